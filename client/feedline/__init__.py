@@ -1,0 +1,1 @@
+from feedline._errors import FeedlineError as FeedlineError
