@@ -20,13 +20,26 @@ from numpy.typing import NDArray
 
 from feedline_server.errors import BadSampleError
 
-__all__ = ["FLIP", "KEPT", "PASS_WIDTH", "RESIZED", "WINDOW", "EncodedImage", "Kernel", "Passes", "Pixels"]
+__all__ = [
+    "FLIP",
+    "KEPT",
+    "MAX_PIXELS",
+    "PASS_WIDTH",
+    "RESIZED",
+    "WINDOW",
+    "EncodedImage",
+    "Kernel",
+    "Passes",
+    "Pixels",
+]
 
 WINDOW = slice(0, 4)
 RESIZED = slice(4, 6)
 KEPT = slice(6, 10)
 FLIP = slice(10, 12)
 PASS_WIDTH = 12
+
+MAX_PIXELS = 200_000_000
 
 Passes = NDArray[np.int32]  # (images, passes, PASS_WIDTH)
 Pixels = NDArray[np.uint8]  # (height, width, 3), C-contiguous
@@ -39,6 +52,10 @@ class EncodedImage:
     data: bytes
     height: int
     width: int
+    format: str = ""  # Pillow's name for it, such as "JPEG" or "PNG".
+    orientation: int = 1  # The EXIF value, 1 to 8, that is still to be applied to the decoded picture.
+    plain_jpeg: bool = False  # An 8-bit grey, YCbCr or RGB JPEG, which kernels decode themselves.
+    multi_scan: bool = False  # A JPEG, such as a progressive one, that is only decoded whole.
 
 
 class Kernel(Protocol):

@@ -1,0 +1,33 @@
+"""From an image file's bytes to its pixels in a batch. Importing this does not import TensorFlow."""
+
+from feedline_server.kernels.formats import looks_like_image
+from feedline_server.kernels.header import read_header
+from feedline_server.kernels.interface import (
+    FLIP,
+    KEPT,
+    MAX_PIXELS,
+    PASS_WIDTH,
+    RESIZED,
+    WINDOW,
+    EncodedImage,
+    Kernel,
+    Passes,
+    Pixels,
+)
+from feedline_server.kernels.loading import load_kernel
+
+__all__ = [
+    "FLIP",
+    "KEPT",
+    "MAX_PIXELS",
+    "PASS_WIDTH",
+    "RESIZED",
+    "WINDOW",
+    "EncodedImage",
+    "Kernel",
+    "Passes",
+    "Pixels",
+    "load_kernel",
+    "looks_like_image",
+    "read_header",
+]

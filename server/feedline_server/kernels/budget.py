@@ -1,0 +1,52 @@
+"""A limit on the memory that all threads together hold for decoding."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+__all__ = ["DECODE_BUDGET", "MemoryBudget"]
+
+
+class MemoryBudget:
+    """Claims are granted in order of arrival, so a large one is not starved. One above the limit runs alone.
+
+    Claims up to `exempt` neither wait nor count: the number of threads bounds them, and ordinary photos should not
+    queue behind a giant.
+    """
+
+    def __init__(self, limit: int, exempt: int = 0) -> None:
+        self._limit = limit
+        self._exempt = exempt
+        self._held = 0
+        self._waiting: deque[object] = deque()
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def claim(self, size: int) -> Iterator[None]:
+        if size <= self._exempt:
+            yield
+            return
+        self._acquire(size)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._held -= size
+                self._changed.notify_all()
+
+    def _acquire(self, size: int) -> None:
+        ticket = object()
+        with self._changed:
+            self._waiting.append(ticket)
+            try:
+                self._changed.wait_for(
+                    lambda: self._waiting[0] is ticket and (not self._held or self._held + size <= self._limit)
+                )
+                self._held += size
+            finally:
+                self._waiting.remove(ticket)
+                self._changed.notify_all()
+
+
+DECODE_BUDGET = MemoryBudget(limit=1 << 30, exempt=16 << 20)

@@ -1,0 +1,59 @@
+"""The framing of PNG, GIF and WebP files. Pillow stops at the first frame's last pixel, and so misses damage."""
+
+import struct
+import zlib
+from collections.abc import Iterator
+
+from feedline_server.errors import BadSampleError
+
+__all__ = ["check_complete", "check_png_sums", "png_chunk"]
+
+
+def check_complete(data: bytes, format: str) -> None:
+    """Raise `BadSampleError` if the file ends before its own framing says that it does."""
+    if format == "PNG":
+        for _ in _png_chunks(data):
+            pass
+    elif format == "GIF":
+        _walk_gif(data)
+    elif format == "WEBP" and len(data) < 8 + int.from_bytes(data[4:8], "little"):
+        raise BadSampleError("truncated", "the WebP is cut short")
+
+
+def png_chunk(data: bytes, name: bytes) -> bytes:
+    """The content of the first chunk of that name, or nothing."""
+    return next((data[start:end] for found, start, end in _png_chunks(data) if found == name), b"")
+
+
+def check_png_sums(data: bytes) -> None:
+    view = memoryview(data)
+    for name, start, end in _png_chunks(data):
+        if name == b"IDAT" and zlib.crc32(view[start - 4 : end]) != int.from_bytes(view[end : end + 4], "big"):
+            raise BadSampleError("corrupt", "the PNG's pixel data fails its checksum")
+
+
+def _png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    at = 8
+    while at + 12 <= len(data):
+        size, name = struct.unpack_from(">I4s", data, at)
+        if name == b"IEND":
+            return
+        yield name, at + 8, at + 8 + size
+        at += 12 + size
+    raise BadSampleError("truncated", "the PNG is cut short")
+
+
+def _walk_gif(data: bytes) -> None:
+    def palette_size(flags: int) -> int:
+        return 6 << (flags & 7) if flags & 0x80 else 0
+
+    try:
+        at = 13 + palette_size(data[10])
+        # Some encoders leave the trailer out, so the file may end after any whole block.
+        while at != len(data) and data[at] in b"!,":
+            at += 2 if data[at] == ord("!") else 11 + palette_size(data[at + 9])
+            while size := data[at]:
+                at += 1 + size
+            at += 1
+    except IndexError:
+        raise BadSampleError("truncated", "the GIF is cut short") from None

@@ -1,0 +1,50 @@
+"""An image's upright size, which its passes are drawn from, read without decoding it."""
+
+from PIL import Image
+
+from feedline_server.errors import BadSampleError
+from feedline_server.kernels.containers import check_complete, png_chunk
+from feedline_server.kernels.exif import read_orientation
+from feedline_server.kernels.formats import identify
+from feedline_server.kernels.interface import MAX_PIXELS, EncodedImage
+from feedline_server.kernels.jpeg_markers import read_frame
+from feedline_server.kernels.pillow_guard import opened
+
+__all__ = ["read_header"]
+
+
+def read_header(data: bytes) -> EncodedImage:
+    """Raises `BadSampleError` for what shows without decoding. `Kernel.render` may still find the data damaged."""
+    format = "JPEG" if data.startswith(b"\xff\xd8\xff") else identify(data)
+    plain_jpeg = multi_scan = False
+    if format == "JPEG":
+        frame = read_frame(data)
+        height, width, orientation = frame.height, frame.width, frame.orientation
+        plain_jpeg, multi_scan = frame.dct and frame.components in (1, 3), frame.multi_scan
+    else:
+        check_complete(data, format)
+        with opened(data, format) as file:
+            height, width, orientation = file.height, file.width, _orientation(data, file)
+
+    if height * width > MAX_PIXELS:
+        raise BadSampleError("too_large", f"the {format} claims {width} × {height} pixels, more than 200 megapixels")
+    # Only from the scan on: a thumbnail in the header has an end marker of its own.
+    if format == "JPEG" and data.rfind(b"\xff\xd9", frame.scan_start) < 0:
+        raise BadSampleError("truncated", "the JPEG is cut short")
+    if orientation >= 5:
+        height, width = width, height
+    return EncodedImage(data, height, width, format, orientation, plain_jpeg, multi_scan)
+
+
+def _orientation(data: bytes, file: Image.Image) -> int:
+    if file.format == "TIFF":
+        return 1  # Pillow turns these itself, and gives their upright size.
+    if file.format != "PNG":
+        return read_orientation(file.info.get("exif") or b"")
+    # Pillow would decode the whole picture to get at a chunk behind it.
+    if exif := png_chunk(data, b"eXIf"):
+        return read_orientation(exif)
+    try:  # ImageMagick's way: three lines of heading, and then hexadecimal digits.
+        return read_orientation(bytes.fromhex(file.info.get("Raw profile type exif", "").split("\n", 3)[-1]))
+    except ValueError:
+        return 1

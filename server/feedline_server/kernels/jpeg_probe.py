@@ -1,0 +1,51 @@
+"""Whether a JPEG has lost data, found out without the native kernel. Decoders fill the gap with grey and go on."""
+
+import re
+
+from feedline_server.errors import BadSampleError
+from feedline_server.kernels.jpeg_markers import START_OF_SCAN, read_frame, segments
+from feedline_server.kernels.pillow_guard import opened
+
+__all__ = ["check_whole"]
+
+_RESTART = re.compile(rb"\xff([\xd0-\xd7])")
+_SCAN_END = re.compile(rb"\xff[^\0\xd0-\xd7\xff]")
+_FILLER = bytes(range(0x55, 0xFF, 3))
+
+
+def check_whole(data: bytes) -> None:
+    """A decoder ignores bytes after a whole scan, and takes them for more of a short one. So add some, and compare."""
+    frame = read_frame(data)
+    if not frame.dct:
+        return
+    scans = [(start, end) for marker, start, end in segments(data) if marker == START_OF_SCAN]
+    finished: set[tuple[int, int]] = set()
+    pieces, taken = [], 0
+    for start, end in scans:
+        finished |= _coefficients_finished(data[start:end], frame.progressive)
+        stop = match.start() if (match := _SCAN_END.search(data, end)) else len(data)
+        cuts = []
+        for number, restart in enumerate(_RESTART.finditer(data, end, stop)):
+            if restart[1][0] & 7 != number & 7:
+                raise BadSampleError("truncated", "a piece of the JPEG is missing: its restart markers skip a number")
+            cuts.append(restart.start())
+        for cut in [*cuts, stop]:
+            pieces.append(data[taken:cut].rstrip(b"\xff"))
+            taken = cut
+    if len(finished) < frame.components * 64:
+        raise BadSampleError("truncated", "the JPEG lacks some of its scans")
+    if _decode(data) != _decode(_FILLER.join([*pieces, data[taken:]])):
+        raise BadSampleError("truncated", "the JPEG's data ends before its picture does")
+
+
+def _coefficients_finished(header: bytes, progressive: bool) -> set[tuple[int, int]]:
+    """The (component, coefficient) pairs whose last bit a scan brings."""
+    if len(header) < 6:
+        raise BadSampleError("corrupt", "the header of one of the JPEG's scans is damaged")
+    first, last, bits = header[-3:] if progressive else (0, 63, 0)
+    return set() if bits & 15 else {(component, k) for component in header[1:-3:2] for k in range(first, last + 1)}
+
+
+def _decode(data: bytes) -> bytes:
+    with opened(data, "JPEG") as file:
+        return file.tobytes()

@@ -1,0 +1,56 @@
+"""Chooses a kernel, and explains a native one that is missing."""
+
+import importlib
+import logging
+from pathlib import Path
+from typing import Literal
+
+from feedline_server.errors import PipelineError
+from feedline_server.kernels.interface import Kernel
+
+__all__ = ["load_kernel"]
+
+_MODULE = f"{__package__}._native"
+_REMEDY = """\
+To get it, install a C++ compiler, Python's headers and libjpeg-turbo:
+  Debian, Ubuntu:  sudo apt install g++ python3-dev libjpeg-dev
+  Fedora, RHEL:    sudo dnf install gcc-c++ python3-devel libjpeg-turbo-devel
+  macOS:           xcode-select --install; brew install jpeg-turbo
+Then reinstall Feedline from where you got it. In a checkout:
+  pip install --force-reinstall --no-deps --no-cache-dir ."""
+
+
+def load_kernel(name: Literal["native", "reference"] | None = None) -> Kernel:
+    """The kernel of that name. Without one, the native kernel, or else the reference kernel and a warning."""
+    if name not in (None, "native", "reference"):
+        raise PipelineError(f'unknown image kernel "{name}"; there are "native" and "reference"')
+    if name != "reference":
+        reason = _why_native_is_missing()
+        if reason is None:
+            from feedline_server.kernels.native import NativeKernel
+
+            return NativeKernel()
+        problem = f"The native image kernel is not available: {reason}."
+        if name == "native":
+            raise PipelineError(f"{problem}\n{_REMEDY}")
+        logging.getLogger("feedline").warning(
+            "%s\nImages go through the reference kernel instead, which is SEVERAL TIMES SLOWER.\n%s", problem, _REMEDY
+        )
+
+    from feedline_server.kernels.reference import ReferenceKernel
+
+    return ReferenceKernel()
+
+
+def _why_native_is_missing() -> str | None:
+    try:
+        importlib.import_module(_MODULE)
+    except ModuleNotFoundError:
+        # The build leaves this in the module's place. An editable install spreads the package over two folders.
+        for folder in importlib.import_module(__package__).__path__:
+            if (note := Path(folder, "build_failure.txt")).exists():
+                return f"when Feedline was installed, {note.read_text(errors='replace').strip()}"
+        return "it has not been built for this Python"
+    except ImportError as error:
+        return f"it was built, but does not load ({error})"
+    return None

@@ -1,0 +1,68 @@
+"""Opens untrusted files with Pillow, so that all that comes out is pixels or a `BadSampleError`."""
+
+import ctypes
+import io
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from PIL import Image, ImageFile, UnidentifiedImageError, features
+
+from feedline_server.errors import BadSampleError
+from feedline_server.kernels.interface import MAX_PIXELS
+
+__all__ = ["opened"]
+
+_OPTIONAL_CODECS = {"AVIF": "avif", "JPEG2000": "jpg_2000", "WEBP": "webp"}
+
+# Pillow refuses images above twice this, and has no setting per file.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
+
+# Pillow leaves libtiff printing each error, besides raising it. Its symbols are not visible in every build.
+with suppress(AttributeError, OSError):
+    ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
+
+_thread = threading.local()
+
+
+class _MatchesWhileOpen(type):
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return getattr(_thread, "open_files", 0) > 0
+
+
+class _AnyWarningWhileOpen(Warning, metaclass=_MatchesWhileOpen):
+    """A category that filters one thread's warnings. `catch_warnings` would change, and race over, those of all."""
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    if not warnings.filters or warnings.filters[0][2] is not _AnyWarningWhileOpen:
+        warnings.simplefilter("ignore", _AnyWarningWhileOpen)
+    _thread.open_files = getattr(_thread, "open_files", 0) + 1
+    try:
+        yield
+    finally:
+        _thread.open_files -= 1
+
+
+@contextmanager
+def opened(data: bytes, format: str) -> Iterator[ImageFile.ImageFile]:
+    """The file with only its header read. Whatever Pillow raises within the block becomes a `BadSampleError`."""
+    try:
+        with _without_warnings():
+            if format in _OPTIONAL_CODECS and not features.check(_OPTIONAL_CODECS[format]):
+                raise BadSampleError("unsupported", f"the installed Pillow was built without {format}")
+            with closing(Image.open(io.BytesIO(data), formats=[format])) as file:
+                yield file
+    except (BadSampleError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise BadSampleError("too_large", f"the {format} has more than 200 megapixels") from error
+    except UnidentifiedImageError as error:
+        raise BadSampleError("corrupt", f"the {format}'s header is damaged, cut short or of a rare kind") from error
+    except Exception as error:  # Pillow's plugins raise nearly every built-in kind on damaged files.
+        if any(words in str(error).lower() for words in ("truncated", "not enough", "not large enough")):
+            raise BadSampleError("truncated", f"the {format} is cut short") from error
+        raise BadSampleError("corrupt", f"the {format} cannot be decoded: {error}") from error

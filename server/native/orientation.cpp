@@ -1,0 +1,49 @@
+#include "orientation.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace feedline {
+
+Orientation::Orientation(int value)
+    : rows_reversed_(value == 3 || value == 4 || value == 6 || value == 7),
+      columns_reversed_(value == 2 || value == 3 || value == 7 || value == 8),
+      transposed_(value >= 5) {
+  if (value < 1 || value > 8) throw std::invalid_argument("an orientation must be from 1 to 8");
+}
+
+Region Orientation::stored_region(Region region, int stored_height, int stored_width) const {
+  if (transposed_) std::swap(region.rows, region.columns);
+  if (rows_reversed_) region.rows.start = stored_height - region.rows.end();
+  if (columns_reversed_) region.columns.start = stored_width - region.columns.end();
+  return region;
+}
+
+Picture Orientation::set_upright(Picture stored, Scratch& scratch) const {
+  if (!rows_reversed_ && !columns_reversed_ && !transposed_) return stored;
+  const uint8_t* corner = stored.row(rows_reversed_ ? stored.height - 1 : 0);
+  if (columns_reversed_) corner += stored.row_bytes() - kChannels;
+  ptrdiff_t down = rows_reversed_ ? -stored.stride : stored.stride;
+  ptrdiff_t right = columns_reversed_ ? -kChannels : kChannels;
+  int height = stored.height, width = stored.width;
+  if (transposed_) {
+    std::swap(down, right);
+    std::swap(height, width);
+  }
+
+  // In strips, so that the stored rows which a transpose cuts across stay in the cache.
+  constexpr ptrdiff_t kStrip = 64;
+  const Canvas upright = scratch.canvas(height, width);
+  for (ptrdiff_t left = 0; left < width; left += kStrip) {
+    const ptrdiff_t end = std::min<ptrdiff_t>(left + kStrip, width);
+    for (int y = 0; y < height; ++y) {
+      for (ptrdiff_t x = left; x < end; ++x) {
+        std::memcpy(upright.row(y) + x * kChannels, corner + y * down + x * right, kChannels);
+      }
+    }
+  }
+  return finished(upright);
+}
+
+}  // namespace feedline
