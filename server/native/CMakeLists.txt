@@ -28,11 +28,11 @@ set(CMAKE_REQUIRED_LIBRARIES JPEG::JPEG)
 check_cxx_source_compiles([[
   #include <cstdio>
   #include <jpeglib.h>
-  static_assert(LIBJPEG_TURBO_VERSION_NUMBER >= 2000006, "");
+  static_assert(LIBJPEG_TURBO_VERSION_NUMBER >= 2001000, "");
   int main() { return jpeg_skip_scanlines(nullptr, 0); }
 ]] JPEG_IS_TURBO)
 if(NOT JPEG_IS_TURBO)
-  message(FATAL_ERROR "${JPEG_LIBRARY} is not libjpeg-turbo 2.0.6 or later")
+  message(FATAL_ERROR "${JPEG_LIBRARY} is not libjpeg-turbo 2.1 or later")
 endif()
 
 execute_process(
@@ -40,8 +40,8 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-# NOMINSIZE, because nanobind would otherwise compile the pixel loops for size.
-nanobind_add_module(_native NOMINSIZE
+# Left to itself, nanobind would compile the pixel loops for size and strip the names that a profiler shows.
+nanobind_add_module(_native NOMINSIZE NOSTRIP
   huffman.cpp jpeg.cpp module.cpp orientation.cpp render.cpp resample.cpp resample_avx2.cpp scan.cpp taps.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE JPEG::JPEG)

@@ -79,7 +79,7 @@ void Jpeg::on_message(j_common_ptr info, int level) {
 
 void Jpeg::on_progress(j_common_ptr info) {
   Jpeg& self = owner(info);
-  if (self.info_.input_scan_number > kMaxScans) self.fail("unsupported", "the JPEG has more than 256 scans");
+  if (self.info_.input_scan_number > kMaxScans) self.fail("corrupt", "the JPEG has more than 256 scans");
 }
 
 Jpeg::Jpeg(Bytes file, Scan* scan) : scan_(scan) {

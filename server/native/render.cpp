@@ -31,7 +31,7 @@ std::vector<Renderer::Stage> Renderer::plan(const Recipe& recipe, int height, in
   return stages;
 }
 
-// Across and then down, with bytes in between, as Pillow does it.
+// Across and then down, rounded to bytes in between. The order is part of the golden pixels.
 void Renderer::run(const std::vector<Stage>& stages, Picture picture, Canvas out, FastPaths fast) {
   const Resampler& resampler = fast.vector_resize ? fastest_resampler() : portable_resampler();
   for (size_t i = 0; i < stages.size(); ++i) {

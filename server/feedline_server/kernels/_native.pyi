@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 from feedline_server.errors import Reason
 from feedline_server.kernels.interface import Passes, Pixels
 
-# A bad sample's reason and cause. A caller's mistake raises TypeError or ValueError instead, before anything is written.
+# A bad sample's reason and cause. A caller's mistake raises TypeError or ValueError, before anything is written.
 _Fault: TypeAlias = tuple[Reason, str] | None
 
 RESAMPLER: Literal["avx2", "portable"]

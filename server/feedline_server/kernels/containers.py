@@ -6,7 +6,11 @@ from collections.abc import Iterator
 
 from feedline_server.errors import BadSampleError
 
-__all__ = ["check_complete", "check_png_sums", "png_chunk"]
+__all__ = ["check_complete", "check_png_length", "check_png_sums", "png_chunk"]
+
+_PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
+# For each pass of an interlaced PNG: top, left, and the steps down and across.
+_ADAM7 = ((0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1))
 
 
 def check_complete(data: bytes, format: str) -> None:
@@ -30,6 +34,21 @@ def check_png_sums(data: bytes) -> None:
     for name, start, end in _png_chunks(data):
         if name == b"IDAT" and zlib.crc32(view[start - 4 : end]) != int.from_bytes(view[end : end + 4], "big"):
             raise BadSampleError("corrupt", "the PNG's pixel data fails its checksum")
+
+
+def check_png_length(data: bytes) -> None:
+    """Inflate the pixel data only to count it. Where it ends in good order but too soon, Pillow leaves black rows."""
+    width, height, depth, colour_type, interlaced = struct.unpack(">IIBBxxB", png_chunk(data, b"IHDR")[:13])
+    missing = 0
+    for top, left, down, across in _ADAM7 if interlaced else [(0, 0, 1, 1)]:
+        if bits := len(range(left, width, across)) * depth * _PNG_CHANNELS[colour_type]:
+            missing += len(range(top, height, down)) * (1 + (bits + 7) // 8)
+    inflater = zlib.decompressobj()
+    for name, start, end in _png_chunks(data):
+        if name == b"IDAT" and missing > 0:
+            missing -= len(inflater.decompress(data[start:end], missing))
+    if missing > 0:
+        raise BadSampleError("truncated", "the PNG's data ends before its picture does")
 
 
 def _png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:

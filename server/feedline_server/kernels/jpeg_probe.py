@@ -24,18 +24,22 @@ def check_whole(data: bytes) -> None:
     for start, end in scans:
         finished |= _coefficients_finished(data[start:end], frame.progressive)
         stop = match.start() if (match := _SCAN_END.search(data, end)) else len(data)
-        cuts = []
-        for number, restart in enumerate(_RESTART.finditer(data, end, stop)):
-            if restart[1][0] & 7 != number & 7:
-                raise BadSampleError("truncated", "a piece of the JPEG is missing: its restart markers skip a number")
-            cuts.append(restart.start())
-        for cut in [*cuts, stop]:
-            pieces.append(data[taken:cut].rstrip(b"\xff"))
-            taken = cut
+        pieces += [data[taken:end], _with_filler(data[end:stop])]
+        taken = stop
     if len(finished) < frame.components * 64:
         raise BadSampleError("truncated", "the JPEG lacks some of its scans")
-    if _decode(data) != _decode(_FILLER.join([*pieces, data[taken:]])):
+    if _decode(data) != _decode(b"".join([*pieces, data[taken:]])):
         raise BadSampleError("truncated", "the JPEG's data ends before its picture does")
+
+
+def _with_filler(scan: bytes) -> bytes:
+    """Filler after each restart interval, and one more interval of it."""
+    parts = _RESTART.split(scan)
+    intervals, markers = parts[::2], parts[1::2]
+    if any(marker[0] & 7 != number & 7 for number, marker in enumerate(markers)):
+        raise BadSampleError("truncated", "a piece of the JPEG is missing: its restart markers skip a number")
+    padded = (part.rstrip(b"\xff") + _FILLER + bytes([0xFF, 0xD0 | i & 7]) for i, part in enumerate(intervals))
+    return b"".join(padded) + _FILLER
 
 
 def _coefficients_finished(header: bytes, progressive: bool) -> set[tuple[int, int]]:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin
 
 from feedline_server.errors import BadSampleError
-from feedline_server.kernels.containers import check_png_sums, png_chunk
+from feedline_server.kernels.containers import check_png_length, check_png_sums, png_chunk
 from feedline_server.kernels.exif import set_upright
 from feedline_server.kernels.formats import identify
 from feedline_server.kernels.interface import EncodedImage, Pixels
@@ -25,6 +25,8 @@ def decode(image: EncodedImage) -> Pixels:
         check_png_sums(image.data)
     with opened(image.data, format) as file:
         file.load()
+        if format == "PNG" and _may_be_unfinished(file):
+            check_png_length(image.data)
         hidden = _colour_keyed(image.data, file) if format == "PNG" else None
         if hidden is None:
             pixels = np.asarray(_on_white(_to_eight_bits(file)))
@@ -36,6 +38,10 @@ def decode(image: EncodedImage) -> Pixels:
     if pixels.shape[:2] != (image.height, image.width):
         raise BadSampleError("corrupt", f"the {format}'s picture is not the size that its header gives")
     return pixels
+
+
+def _may_be_unfinished(png: Image.Image) -> bool:
+    return "interlace" in png.info or not np.asarray(png.crop((0, png.height - 1, png.width, png.height))).any()
 
 
 def _to_eight_bits(file: Image.Image) -> Image.Image:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from PIL import Image, ImageFile, UnidentifiedImageError, features
+from PIL import Image, ImageFile, UnidentifiedImageError, _imaging, features
 
 from feedline_server.errors import BadSampleError
 from feedline_server.kernels.interface import MAX_PIXELS
@@ -22,7 +22,7 @@ if Image.MAX_IMAGE_PIXELS is not None:
 
 # Pillow leaves libtiff printing each error, besides raising it. Its symbols are not visible in every build.
 with suppress(AttributeError, OSError):
-    ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
+    ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
 
 _thread = threading.local()
 

@@ -47,7 +47,7 @@ def _render(image: EncodedImage, passes: Passes) -> Pixels:
     pixels = _decode_jpeg(image) if image.plain_jpeg else pillow_decode.decode(image)
     for numbers in passes.tolist():
         pixels = _resize_and_keep(_cut(pixels, *numbers[WINDOW]), *numbers[RESIZED], *numbers[KEPT])
-        pixels = np.flip(pixels, [axis for axis, flip in enumerate(numbers[FLIP]) if flip])
+        pixels = np.flip(pixels, tuple(axis for axis, flip in enumerate(numbers[FLIP]) if flip))
     return pixels
 
 

@@ -1,0 +1,29 @@
+import importlib
+import importlib.util
+
+import pytest
+
+from feedline_server.kernels import load_kernel
+from tests.requirements import require
+
+
+@pytest.fixture(scope="session")
+def extension():
+    name = "feedline_server.kernels._native"
+    require(importlib.util.find_spec(name), "needs the native kernel: see docs/images.md")
+    return importlib.import_module(name)
+
+
+@pytest.fixture(scope="session")
+def native(extension):
+    return load_kernel("native")
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return load_kernel("reference")
+
+
+@pytest.fixture(scope="session", params=["native", "reference"])
+def kernel(request):
+    return request.getfixturevalue(request.param)

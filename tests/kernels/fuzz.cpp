@@ -1,0 +1,150 @@
+// fuzz SEED ROUNDS FILE...: damaged JPEGs and wild passes through the native kernel. test_sanitizers.py builds it.
+//
+// Besides not crashing, a file must get one verdict whatever the crop, and what the fast paths accept must come out as
+// it does without them.
+#include <algorithm>
+#include <climits>
+#include <cstdlib>
+#include <fstream>
+#include <iostream>
+#include <iterator>
+#include <random>
+
+#include "jpeg.h"
+#include "render.h"
+
+using namespace feedline;
+
+namespace {
+
+using Buffer = std::vector<uint8_t>;
+using Passes = std::vector<int32_t>;
+
+std::mt19937 generator;
+int round_number;
+
+int between(int low, int high) { return low + static_cast<int>(generator() % static_cast<unsigned>(high - low + 1)); }
+
+void expect(bool holds, const char* what) {
+  if (holds) return;
+  std::cerr << "round " << round_number << ": " << what << "\n";
+  std::exit(1);
+}
+
+Buffer damaged(Buffer file) {
+  for (int edits = between(0, 3); edits > 0 && file.size() > 1; --edits) {
+    const int last = static_cast<int>(file.size()) - 1;
+    const int index = between(0, between(0, 2) ? last : std::min(last, 700));  // The tables lie near the start.
+    const auto at = file.begin() + index;
+    switch (between(0, 5)) {
+      case 0: *at = static_cast<uint8_t>(between(0, 255)); break;
+      case 1: *at ^= static_cast<uint8_t>(1 << between(0, 7)); break;
+      case 2: file.erase(at, at + std::min(between(1, 60), last - index)); break;
+      case 3: file.insert(at, between(1, 300), static_cast<uint8_t>(between(0, 255))); break;
+      case 4: file.insert(at, {0xFF, static_cast<uint8_t>(between(0xC0, 0xDF))}); break;
+      case 5: file.erase(at, file.end() - std::min(between(0, 1) * 2, last - index)); break;
+    }
+  }
+  return Buffer(file.begin(), file.end());  // With no spare capacity, in which a stray read would go unseen.
+}
+
+Passes random_passes(int height, int width) {
+  const auto wild = [](int usual, int extreme) { return between(0, 60) ? usual : extreme; };
+  Passes passes(kPassWidth * between(1, 3));
+  for (int axis = 0; axis < 2; ++axis) {
+    int size = axis ? width : height;
+    for (size_t at = axis; at < passes.size(); at += kPassWidth) {
+      int32_t* n = &passes[at];
+      n[0] = wild(between(-4, size - 1), between(0, 1) ? INT_MIN : INT_MAX);
+      n[2] = wild(between(1, size + 4), between(0, 1) ? 5000 : INT_MAX);
+      n[4] = wild(between(0, 3) ? between(1, 80) : n[2], INT_MAX);
+      n[6] = wild(between(0, 1) ? 0 : between(-4, 20), between(0, 1) ? INT_MIN : INT_MAX - 40);
+      n[8] = size = between(1, 80);
+      n[10] = between(0, 1);
+      if (n[2] == INT_MAX && n[4] != INT_MAX) n[4] = 1;  // Refused at once. A little less would only be slow.
+    }
+  }
+  return passes;
+}
+
+struct Outcome {
+  std::string fault;
+  Buffer pixels;
+};
+
+// A new Renderer each time, so that its buffers are no larger than this image needs.
+template <class Draw>
+Outcome attempt(const Passes& passes, Draw draw) {
+  const int height = passes.end()[-4], width = passes.end()[-3];
+  Buffer pixels(static_cast<size_t>(height) * width * kChannels);
+  const Recipe recipe(passes.data(), passes.size() / kPassWidth, {pixels.data(), height, width, width * kChannels});
+  try {
+    draw(*std::make_unique<Renderer>(), recipe);
+    return {"", pixels};
+  } catch (const BadSample& bad) {
+    return {bad.reason, {}};
+  }
+}
+
+void fuzz_pixels() {
+  const int height = between(1, 40), width = between(1, between(0, 1) ? 6 : 200);
+  Buffer pixels(static_cast<size_t>(height) * width * kChannels);
+  for (uint8_t& byte : pixels) byte = static_cast<uint8_t>(generator());
+  const Passes passes = random_passes(height, width);
+  const auto render = [&](FastPaths fast) {
+    return attempt(passes, [&](Renderer& renderer, const Recipe& recipe) {
+      renderer.render_pixels({pixels.data(), height, width, width * kChannels}, recipe, fast);
+    });
+  };
+  expect(render({}).pixels == render({false, false}).pixels, "the resamplers differ");
+}
+
+// Whether the file was accepted.
+bool fuzz_jpeg(const Buffer& file) {
+  const Bytes bytes{file.data(), file.size()};
+  int height, width;
+  try {
+    const Jpeg header(bytes, nullptr);
+    height = header.height();
+    width = header.width();
+  } catch (const BadSample&) {
+    return false;
+  }
+  if (height * width > 1 << 20) return false;
+
+  const Orientation orientation(between(1, 8));
+  const auto render = [&](const Passes& passes, FastPaths fast) {
+    return attempt(passes, [&](Renderer& renderer, const Recipe& recipe) {
+      renderer.render_jpeg(bytes, orientation, recipe, fast);
+    });
+  };
+  const Passes passes = random_passes(height, width);
+  const Outcome cropped = render(passes, {});
+  if (cropped.fault == "too_large") return false;
+  const int side = std::max(height, width);
+  expect(cropped.fault == render({0, 0, side, side, 9, 9, 0, 0, 9, 9, 0, 0}, {}).fault, "the crop changed the verdict");
+
+  const Outcome verified = attempt(passes, [&](Renderer& renderer, const Recipe&) { renderer.verify_jpeg(bytes); });
+  if (!cropped.fault.empty()) return false;
+  expect(verified.fault.empty(), "a file that renders does not verify");
+  expect(cropped.pixels == render(passes, {false, false}).pixels, "the fast paths changed the pixels");
+  return true;
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  generator.seed(std::atoi(arguments[1]));
+  const int rounds = std::atoi(arguments[2]);
+  std::vector<Buffer> files;
+  for (int i = 3; i < count; ++i) {
+    std::ifstream file(arguments[i], std::ios::binary);
+    files.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
+  }
+  int accepted = 0;
+  for (round_number = 0; round_number < rounds; ++round_number) {
+    if (round_number % 4 == 0) fuzz_pixels();
+    accepted += fuzz_jpeg(damaged(files[round_number % files.size()]));
+  }
+  std::cout << accepted << "\n";
+}

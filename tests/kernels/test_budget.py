@@ -1,0 +1,65 @@
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from feedline_server.kernels.budget import DECODE_BUDGET, MemoryBudget
+from tests.kernels.pictures import encode, jpeg, photo, render
+
+
+def queue_up(budget, size, granted):
+    """A thread whose claim is, by the time this returns, waiting."""
+
+    def claim():
+        with budget.claim(size):
+            granted.append(size)
+
+    ahead = len(budget._waiting)
+    thread = threading.Thread(target=claim)
+    thread.start()
+    while len(budget._waiting) == ahead:
+        assert thread.is_alive(), "the claim did not wait"
+        time.sleep(0.001)
+    return thread
+
+
+def test_claims_wait_their_turn_and_one_above_the_limit_runs_alone():
+    budget, granted = MemoryBudget(100), []
+    with budget.claim(60), budget.claim(30):
+        threads = [queue_up(budget, 500, granted), queue_up(budget, 5, granted)]
+        assert granted == []
+    for thread in threads:
+        thread.join()
+    assert granted == [500, 5]
+
+
+def test_small_claims_pass_a_full_budget():
+    budget, granted = MemoryBudget(100, exempt=10), []
+    with budget.claim(100):
+        thread = queue_up(budget, 11, granted)
+        with budget.claim(10):
+            granted.append(10)
+    thread.join()
+    assert granted == [10, 11]
+
+
+def test_a_failure_gives_its_claim_back():
+    budget = MemoryBudget(100)
+    with pytest.raises(KeyError), budget.claim(100):
+        raise KeyError
+    assert budget._held == 0
+
+
+@pytest.mark.parametrize("file", [jpeg(50, 60), encode(photo(50, 60), "PNG")], ids=["JPEG", "PNG"])
+def test_kernels_claim_at_least_the_decoded_picture(kernel, file, monkeypatch):
+    claims = []
+
+    @contextmanager
+    def claim(size):
+        claims.append(size)
+        yield
+
+    monkeypatch.setattr(DECODE_BUDGET, "claim", claim)
+    render(kernel, file)
+    assert max(claims) >= 50 * 60 * 3

@@ -1,0 +1,121 @@
+"""Each fast path gives the bytes of its plain twin, and no argument can make the module misbehave."""
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from feedline_server.kernels.exif import set_upright
+from tests.kernels.pictures import (
+    canvas,
+    encode,
+    examples,
+    exif,
+    jpeg,
+    one_pass,
+    passes_for,
+    photo,
+    pillow_pixels,
+    render,
+    with_claimed_size,
+)
+
+sides = st.integers(1, 90)
+jpeg_options = st.fixed_dictionaries(
+    {
+        "sampling": st.sampled_from([None, (1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]),
+        "quality": st.sampled_from([5, 75, 95, 100]),
+        "optimize": st.booleans(),
+        "progressive": st.sampled_from([False, False, True]),
+        "restart_marker_blocks": st.sampled_from([0, 0, 1, 3, 7]),
+    }
+)
+
+
+@examples(500)
+@given(sides, sides, jpeg_options, st.booleans(), st.data())
+def test_a_window_equals_that_part_of_the_full_decode(extension, height, width, options, own_huffman, data):
+    file = jpeg(height, width, **options)
+    top, left = data.draw(st.integers(0, height - 1)), data.draw(st.integers(0, width - 1))
+    rows, columns = data.draw(st.integers(1, height - top)), data.draw(st.integers(1, width - left))
+    passes = np.array([[one_pass((top, left, rows, columns))]], np.int32)
+    out = canvas(passes[0])
+    assert extension.render_jpegs([file], [1], passes, [out], own_huffman=own_huffman) == [None]
+    np.testing.assert_array_equal(out, pillow_pixels(file)[top : top + rows, left : left + columns])
+
+
+@pytest.mark.parametrize("sampling", [(2, 1), (1, 2), (2, 2), (4, 1)])
+def test_every_single_row_and_column_equals_the_full_decode(native, sampling):
+    file = jpeg(49, 67, sampling, quality=95)
+    rows = [render(native, file, [one_pass((y, 0, 1, 67))]) for y in range(49)]
+    columns = [render(native, file, [one_pass((0, x, 49, 1))]) for x in range(67)]
+    np.testing.assert_array_equal(np.vstack(rows), pillow_pixels(file))
+    np.testing.assert_array_equal(np.hstack(columns), pillow_pixels(file))
+
+
+@examples(150)
+@given(sides, sides, jpeg_options, st.integers(1, 8), st.data())
+def test_a_jpeg_renders_as_its_upright_pixels_do(native, height, width, options, orientation, data):
+    file = jpeg(height, width, exif=exif(orientation), **options)
+    upright = set_upright(pillow_pixels(file), orientation)
+    passes = data.draw(passes_for(*upright.shape[:2]))
+    np.testing.assert_array_equal(render(native, file, passes), render(native, encode(upright, "BMP"), passes))
+
+
+@examples(200)
+@given(sides, st.integers(1, 400), st.data())
+def test_avx2_and_portable_code_give_the_same_bytes(extension, height, width, data):
+    if extension.RESAMPLER == "portable":
+        pytest.skip("this processor has no AVX2")
+    pixels, passes = photo(height, width, noise=255), np.array(data.draw(passes_for(height, width)), np.int32)
+    vector, portable = canvas(passes), canvas(passes)
+    assert extension.render_pixels(pixels, passes, vector) is None
+    assert extension.render_pixels(pixels, passes, portable, vector_resize=False) is None
+    np.testing.assert_array_equal(vector, portable)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"files": []}, ValueError),
+        ({"files": [bytearray(9)]}, TypeError),
+        ({"orientations": [9]}, ValueError),
+        ({"passes": np.zeros((1, 0, 12), np.int32)}, ValueError),
+        ({"passes": np.ones((1, 1, 11), np.int32)}, TypeError),
+        ({"passes": np.array([[one_pass((0, 0, 4, 4))]], np.int64)}, TypeError),
+        ({"passes": np.array([[one_pass((0, 0, 0, 4), (4, 4))]], np.int32)}, ValueError),
+        ({"passes": np.array([[one_pass((0, 0, 4, 4), (-1, 4), (0, 0, 4, 4))]], np.int32)}, ValueError),
+        ({"passes": np.array([[one_pass((0, 0, 4, 4), flip=(2, 0))]], np.int32)}, ValueError),
+        ({"out": [np.zeros((4, 3, 3), np.uint8)]}, ValueError),
+        ({"out": [np.zeros((4, 4, 4), np.uint8)]}, TypeError),
+        ({"out": [np.zeros((4, 4, 3), np.float32)]}, TypeError),
+        ({"out": [np.zeros((4, 8, 3), np.uint8)[:, ::2]]}, TypeError),
+        ({"out": [read_only(np.zeros((4, 4, 3), np.uint8))]}, TypeError),
+        ({"out": [None]}, TypeError),
+    ],
+)
+def test_wrong_arguments_are_refused(extension, change, error):
+    passes = np.array([[one_pass((0, 0, 4, 4))]], np.int32)
+    arguments = {"files": [jpeg(8, 8)], "orientations": [1], "passes": passes, "out": [canvas(passes[0])]}
+    assert extension.render_jpegs(**arguments) == [None]
+    with pytest.raises(error):
+        extension.render_jpegs(**arguments | change)
+
+
+def test_the_module_checks_files_for_itself(extension):
+    assert extension.verify_jpeg(with_claimed_size(jpeg(8, 8), 60_000, 60_000))[0] == "too_large"
+    assert extension.verify_jpeg(jpeg(8, 8)[:-2])[0] == "truncated"
+    assert extension.verify_jpeg(b"")[0] == "corrupt"
+
+
+def test_memory_is_given_back_after_a_huge_image(native):
+    file = encode(np.zeros((5000, 6000), np.uint8), "JPEG", exif=exif(3))
+    before = psutil.Process().memory_info().rss
+    render(native, file, [one_pass((0, 0, 5000, 6000), (8, 8))])
+    assert psutil.Process().memory_info().rss - before < 40e6  # Each of its two pictures took 90 MB.
