@@ -1,1 +1,42 @@
-from feedline._errors import FeedlineError as FeedlineError
+"""Read training batches from a Feedline server.
+
+with feedline.connect("localhost:50051") as client:
+    for images, labels in client.stream("train", batch_size=64):
+        ...
+"""
+
+from feedline._batch import BadSample, Batch
+from feedline._client import Client, connect
+from feedline._errors import (
+    AccessDeniedError,
+    BadDataError,
+    BadSampleWarning,
+    FeedlineError,
+    InvalidRequestError,
+    StalledError,
+    StateMismatchError,
+    UnavailableError,
+)
+from feedline._schema import FieldSpec, PipelineInfo
+from feedline._stats import StreamStats
+from feedline._stream import Epoch, Stream
+
+__all__ = [
+    "AccessDeniedError",
+    "BadDataError",
+    "BadSample",
+    "BadSampleWarning",
+    "Batch",
+    "Client",
+    "Epoch",
+    "FeedlineError",
+    "FieldSpec",
+    "InvalidRequestError",
+    "PipelineInfo",
+    "StalledError",
+    "StateMismatchError",
+    "Stream",
+    "StreamStats",
+    "UnavailableError",
+    "connect",
+]

@@ -1,0 +1,3 @@
+from feedline._cli import main
+
+main(prog_name="feedline")

@@ -1,0 +1,76 @@
+"""The connection to one server."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import grpc
+
+from feedline._errors import InvalidRequestError
+from feedline.v1 import feedline_pb2 as pb
+
+PemPath: TypeAlias = str | os.PathLike[str] | None
+SERVICE = pb.DESCRIPTOR.services_by_name["Feedline"]
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", 64 << 20),  # Batches come in chunks; this is for long lists of classes.
+    # Notice a connection that has died silently, as after a long pause behind a NAT.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Find a server soon after it has started. By default the pause between attempts grows to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Credentials:
+    def __init__(self, token: str | None, ca: PemPath, cert: PemPath, key: PemPath) -> None:
+        if (cert is None) != (key is None):
+            raise InvalidRequestError("give both cert and key, or neither")
+        token = token and token.strip()
+        if token and not re.fullmatch(r"[!-~]+", token):
+            raise InvalidRequestError("the token may hold only printable ASCII characters, without spaces")
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self.tls = grpc.ssl_channel_credentials(_read_pem(ca), _read_pem(key), _read_pem(cert)) if ca or cert else None
+
+
+class Channel:
+    def __init__(self, address: str, credentials: Credentials) -> None:
+        if not (match := re.fullmatch(r"[^\s/]+:(\d+)", address)) or not 0 < int(match[1]) < 65536:
+            raise InvalidRequestError(f"a target is host:port, such as localhost:50051, not {address!r}")
+        self.address = address
+        self._metadata = credentials.metadata
+        if credentials.tls is None:
+            self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+        else:
+            self._channel = grpc.secure_channel(f"dns:///{address}", credentials.tls, _OPTIONS)
+
+    def call(self, method: str, request: Any, timeout: float) -> "grpc.Future[bytes]":
+        """Start a call with one response, which is left serialized."""
+        start: Any = self._channel.unary_unary(f"/{SERVICE.full_name}/{method}")
+        response: grpc.Future[bytes] = start.future(request.SerializeToString(), timeout, self._metadata)
+        return response
+
+    def stream(self, method: str, request: Any) -> Any:
+        """Start a call that can be cancelled, and iterated for its serialized chunks."""
+        start: Any = self._channel.unary_stream(f"/{SERVICE.full_name}/{method}")
+        return start(request.SerializeToString(), metadata=self._metadata)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _read_pem(path: PemPath) -> bytes | None:
+    if path is None:
+        return None
+    try:
+        pem = Path(path).read_bytes()
+    except OSError as error:
+        raise InvalidRequestError(f"{path}: {error.strerror}") from None
+    if b"-----BEGIN" not in pem:
+        raise InvalidRequestError(f"{path}: not a PEM file")
+    return pem

@@ -1,0 +1,196 @@
+"""`connect`, and the client that it returns."""
+
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from feedline._arguments import pipeline_name, rank_and_world_size, whole_number
+from feedline._batch import Batch
+from feedline._channels import Credentials, PemPath
+from feedline._errors import InvalidRequestError, StateMismatchError, UnavailableError
+from feedline._layout import Cursor, Layout, Remainder
+from feedline._schema import PipelineInfo, info_from_message, leaves, nest
+from feedline._servers import Servers
+from feedline._state import Ordering, restore
+from feedline._stream import Stream
+from feedline._transfer import Route, Transfer
+from feedline.v1 import feedline_pb2 as pb
+
+KEYS_PER_CALL = 10_000
+_LONGEST_TIMEOUT = 1e8  # gRPC's deadlines overflow on infinity.
+
+
+def connect(
+    target: str | Sequence[str] | None = None,
+    *,
+    token: str | None = None,
+    ca: PemPath = None,
+    cert: PemPath = None,
+    key: PemPath = None,
+    timeout: float = 60,
+) -> "Client":
+    """Connect to a server, waiting for it if it is still starting.
+
+    Args:
+        target: `host:port`, or several in a list or separated by commas. Defaults to `FEEDLINE_TARGET`.
+        token: A bearer token to send with every call. Defaults to `FEEDLINE_TOKEN`.
+        ca: A PEM file of the authority that signed the server's certificate. Turns TLS on.
+        cert: A PEM file of this client's certificate, for mutual TLS.
+        key: A PEM file of that certificate's private key.
+        timeout: How many seconds any call may go without progress.
+    """
+    if target is None:
+        target = os.environ.get("FEEDLINE_TARGET", "")
+    given = target.split(",") if isinstance(target, str) else target if isinstance(target, Iterable) else [target]
+    addresses = list(dict.fromkeys(filter(None, (str(address).strip() for address in given))))
+    if not addresses:
+        raise InvalidRequestError(
+            'no server was named: pass a target, such as "localhost:50051", or set FEEDLINE_TARGET'
+        )
+    if not isinstance(timeout, Real) or not timeout > 0:
+        raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    credentials = Credentials(os.environ.get("FEEDLINE_TOKEN") if token is None else token, ca, cert, key)
+    client = Client(Servers(addresses, credentials, min(timeout, _LONGEST_TIMEOUT)))
+    try:
+        client.pipelines()
+    except BaseException:
+        client.close()
+        raise
+    return client
+
+
+class Client:
+    """A connection to Feedline, made by `connect`. Threads may share it."""
+
+    def __init__(self, servers: Servers) -> None:
+        self._servers = servers
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._warned: set[tuple[str, str]] = set()
+        self._threads = 1
+
+    def pipelines(self) -> dict[str, PipelineInfo]:
+        """What is served now, by name."""
+        response = pb.ListPipelinesResponse.FromString(self._servers.call("ListPipelines", pb.ListPipelinesRequest()))
+        self._threads = response.threads
+        return {message.name: info_from_message(message) for message in response.pipelines}
+
+    def stream(
+        self,
+        name: str | None = None,
+        *,
+        batch_size: int,
+        seed: int | None = None,
+        epochs: int | None = 1,
+        first_epoch: int = 0,
+        shuffle: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        remainder: Remainder = "keep",
+        state: Mapping[str, Any] | None = None,
+        tag: str | None = None,
+    ) -> Stream:
+        """Open an iterator of batches.
+
+        Args:
+            name: The pipeline. May be left out if there is only one.
+            batch_size: Rows for each rank.
+            seed: Keys the order and every random draw. Defaults to the state's, or 0.
+            epochs: How many epochs from `first_epoch` the stream ends, whatever the state. None never ends.
+            first_epoch: The epoch to start at, unless there is a state.
+            shuffle: Defaults to the state's setting, or the pipeline's.
+            rank: This trainer's number, from 0.
+            world_size: How many trainers share each epoch. Both are needed if `WORLD_SIZE` is above 1.
+            remainder: Whether an epoch's incomplete last step is kept short, padded with fillers, or dropped.
+            state: A saved `Stream.state_dict()` to go on from, under any batch size and world size.
+            tag: A name for this run.
+        """
+        batch_size = whole_number("batch_size", batch_size, 1)
+        seed = None if seed is None else whole_number("seed", seed, 0, bits=64)
+        epochs = None if epochs is None else whole_number("epochs", epochs, 0, bits=62)
+        first_epoch = whole_number("first_epoch", first_epoch, 0, bits=62)
+        if shuffle not in (None, True, False):
+            raise InvalidRequestError(f"shuffle must be True or False, not {shuffle!r}")
+        rank, world_size = rank_and_world_size(rank, world_size)
+
+        info, num_samples = self._counted(name)
+        if state is None:
+            ordering = Ordering(info, seed or 0, info.shuffle if shuffle is None else bool(shuffle))
+            start = Cursor(first_epoch, 0)
+        else:
+            ordering, start = restore(state, info, seed, shuffle)
+            if start.epoch < first_epoch:
+                raise StateMismatchError(f"the state stands in epoch {start.epoch}, before first_epoch={first_epoch}")
+        stream = Stream(
+            self._servers,
+            ordering,
+            Layout(num_samples, batch_size, rank, world_size, remainder),
+            first_epoch=first_epoch,
+            epochs=epochs,
+            start=start,
+            tag="" if tag is None else str(tag),
+            threads=self._threads,
+            warned=self._warned,
+        )
+        self._streams.add(stream)
+        return stream
+
+    def peek(self, name: str | None = None, batch_size: int = 8) -> Batch:
+        """The first batch in the source's order."""
+        with self.stream(name, batch_size=batch_size, shuffle=False, rank=0, world_size=1) as stream:
+            return next(stream)
+
+    def labels(self, name: str | None = None) -> Any:
+        """The label of every sample, by id, without decoding any image. None if the pipeline has no labels."""
+        info, num_samples = self._counted(name)
+        if info.labels is None:
+            return None
+
+        def rest(batches: int, rows: int) -> pb.ReadLabelsRequest:
+            return pb.ReadLabelsRequest(pipeline=info.name, output_fingerprint=info.output_fingerprint, first_id=rows)
+
+        transfer = Transfer(Route(self._servers, "ReadLabels", leaves(info.labels)), rest, num_samples)
+        try:
+            blocks = []
+            while not transfer.exhausted:
+                blocks.append(transfer.take().arrays)
+        finally:
+            transfer.cancel()
+            transfer.join()
+        return nest(info.labels, map(np.concatenate, zip(*blocks, strict=True)))
+
+    def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
+        """Where samples come from: for each id a path relative to the source's root, or `file:row`."""
+        if not isinstance(ids, Iterable):
+            raise InvalidRequestError(f"ids must be a list of sample ids, not {ids!r}")
+        numbers = [whole_number("a sample id", number, 0, bits=63) for number in ids]
+        keys: list[str] = []
+        for start in range(0, len(numbers), KEYS_PER_CALL):
+            request = pb.GetKeysRequest(pipeline=name, ids=numbers[start : start + KEYS_PER_CALL])
+            keys += pb.GetKeysResponse.FromString(self._servers.call("GetKeys", request)).keys
+        return keys
+
+    def close(self) -> None:
+        """Close the connection and all of its streams."""
+        for stream in list(self._streams):
+            stream.close()
+        self._servers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a client cannot be pickled or copied; call feedline.connect() in the other process")
+
+    def _counted(self, name: str | None) -> tuple[PipelineInfo, int]:
+        pipelines = self.pipelines()
+        info = pipelines[pipeline_name(name, pipelines)]
+        if info.num_samples is None:
+            raise UnavailableError(f"the server does not know yet how many samples {info.name!r} has")
+        return info, info.num_samples

@@ -1,0 +1,119 @@
+"""A bounded window of short requests that runs ahead of a stream's cursor."""
+
+import threading
+import uuid
+from collections import deque
+from functools import partial
+
+from feedline import _fork
+from feedline._errors import InvalidRequestError
+from feedline._layout import Cursor, Layout
+from feedline._transfer import Route, Transfer
+from feedline._wire import Payload
+from feedline.v1 import feedline_pb2 as pb
+
+_REQUEST_BYTES = 8 << 20  # A call costs about a millisecond, so small batches share one.
+_REQUEST_STEPS = 32
+_WINDOW_BYTES = 256 << 20
+_ROWS_PER_THREAD = 64  # Enough asked for at once to keep every thread of every server busy.
+
+
+class ReadAhead:
+    """Asks only when a batch is taken. So a trainer that pauses has no call open, and costs its servers nothing."""
+
+    def __init__(
+        self, route: Route, template: pb.ReadBatchesRequest, layout: Layout, end_epoch: int | None, threads: int
+    ) -> None:
+        self._route = route
+        self._template = template
+        self._template.trainer.id = uuid.uuid4().hex
+        self._layout = layout
+        self._end_epoch = end_epoch
+
+        batch_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
+        self._steps = min(max(_REQUEST_BYTES // batch_bytes, 1), _REQUEST_STEPS)
+        wanted = _ROWS_PER_THREAD * threads * len(route.servers.channels) // (self._steps * layout.batch_size) + 1
+        self._window = max(min(max(wanted, 4), _WINDOW_BYTES // (self._steps * batch_bytes)), 2)
+
+        self._transfers: deque[Transfer] = deque()
+        self._next: Cursor | None = None  # What the first transfer gives next.
+        self._asked_to = Cursor(0, 0)
+        self._unreported_wait = 0.0
+        self._known_to_servers = False
+        self._closed = False
+        self._lock = threading.RLock()  # A stream may be closed from another thread than the one that reads it.
+
+    def take(self, cursor: Cursor) -> Payload:
+        """The batch at `cursor`. After an error, the next call starts afresh."""
+        try:
+            if cursor != self._next:
+                self._drop()
+                self._asked_to = cursor
+            transfer = self._top_up()
+            payload = transfer.take()
+            if transfer.exhausted:
+                with self._lock:
+                    if not self._closed:
+                        self._transfers.popleft()
+                        self._ask()
+            self._next = self._layout.advance(cursor, 1)
+        except BaseException:
+            self._drop()
+            raise
+        return payload
+
+    def note_wait(self, seconds: float) -> None:
+        self._unreported_wait += seconds
+
+    def close(self) -> None:
+        if _fork.is_forked():
+            return
+        with self._lock:
+            self._closed = True
+        self._drop()
+        if self._known_to_servers:
+            end = pb.EndStreamRequest(pipeline=self._template.pipeline, trainer=self._trainer())
+            self._route.servers.notify("EndStream", end)
+            self._known_to_servers = False
+
+    def _top_up(self) -> Transfer:
+        with self._lock:
+            if self._closed:
+                raise InvalidRequestError("the stream is closed")
+            self._ask()
+            return self._transfers[0]
+
+    def _ask(self) -> None:
+        layout = self._layout
+        while len(self._transfers) < self._window and self._asked_to.epoch != self._end_epoch:
+            start = self._asked_to
+            steps = min(self._steps, layout.steps_from(start.position))
+            rows = (steps - 1) * layout.batch_size + layout.rows(start.position + (steps - 1) * layout.step_size)
+            request = pb.ReadBatchesRequest()
+            request.CopyFrom(self._template)
+            request.trainer.CopyFrom(self._trainer())
+            request.epoch, request.position, request.steps = start.epoch, start.position, steps
+            self._transfers.append(Transfer(self._route, partial(_rest_of, request, layout.step_size), rows))
+            self._asked_to = layout.advance(start, steps)
+            self._known_to_servers = True
+
+    def _trainer(self) -> pb.Trainer:
+        waited, self._unreported_wait = self._unreported_wait, 0.0
+        return pb.Trainer(id=self._template.trainer.id, tag=self._template.trainer.tag, waited_seconds=waited)
+
+    def _drop(self) -> None:
+        with self._lock:
+            transfers, self._transfers, self._next = self._transfers, deque(), None
+        for transfer in transfers:
+            transfer.cancel()
+        for transfer in transfers:
+            transfer.join()
+
+
+def _rest_of(request: pb.ReadBatchesRequest, step_size: int, batches: int, rows: int) -> pb.ReadBatchesRequest:
+    rest = pb.ReadBatchesRequest()
+    rest.CopyFrom(request)
+    rest.position += batches * step_size
+    rest.steps -= batches
+    request.trainer.waited_seconds = 0  # Reported once, however often the call is repeated.
+    return rest

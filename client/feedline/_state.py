@@ -1,0 +1,66 @@
+"""A stream's saved state: its format, and whether one still fits the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from feedline._errors import InvalidRequestError, StateMismatchError
+from feedline._layout import Cursor
+from feedline._schema import PipelineInfo
+
+# The version also stands for the shuffle and the keyed draws, which give a cursor its meaning.
+VERSION = 1
+_NUMBERS = ("num_samples", "seed", "epoch", "position")
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """All that decides which sample stands at a position of an epoch."""
+
+    info: PipelineInfo
+    seed: int
+    shuffle: bool
+
+    def state_at(self, cursor: Cursor) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "num_samples": self.info.num_samples,
+            "order": dict(self.info.order_fingerprint),
+            "seed": str(self.seed),  # As text, since some JSON readers round integers above 2^53.
+            "shuffle": self.shuffle,
+            "epoch": cursor.epoch,
+            "position": cursor.position,
+        }
+
+
+def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool | None) -> tuple[Ordering, Cursor]:
+    """Read a saved state. `seed` and `shuffle` are what the caller asked for besides, if anything."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise InvalidRequestError("state must be what stream.state_dict() returned")
+    if state["version"] != VERSION:
+        raise StateMismatchError(
+            f"the state has format version {state['version']!r} and this client reads version {VERSION}; upgrade it"
+        )
+    try:
+        num_samples, saved_seed, epoch, position = (int(str(state[name])) for name in _NUMBERS)
+        order, saved_shuffle = dict(state["order"]), state["shuffle"]
+        in_range = 0 <= position < num_samples and 0 <= epoch < 2**63 and 0 <= saved_seed < 2**64
+        if not in_range or saved_shuffle not in (True, False):
+            raise ValueError("a value is out of range")
+    except (KeyError, TypeError, ValueError) as error:
+        what = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InvalidRequestError(f"the state is damaged: {what}") from None
+
+    refusal = f"the state does not fit the pipeline {info.name!r}"
+    advice = f"Serve the data as it was, or leave the state out and start its epoch again with first_epoch={epoch}"
+    if num_samples != info.num_samples:
+        raise StateMismatchError(
+            f"{refusal}: it was saved for {num_samples} samples, and there are now {info.num_samples}. {advice}"
+        )
+    current = info.order_fingerprint
+    if changed := sorted(aspect for aspect in {*order, *current} if order.get(aspect) != current.get(aspect)):
+        raise StateMismatchError(f"{refusal}: the samples' {' and '.join(changed)} have changed. {advice}")
+    for name, asked, saved in (("seed", seed, saved_seed), ("shuffle", shuffle, saved_shuffle)):
+        if asked is not None and asked != saved:
+            raise StateMismatchError(f"the state was saved with {name}={saved}, not {asked}; leave {name} out")
+    return Ordering(info, saved_seed, bool(saved_shuffle)), Cursor(epoch, position)

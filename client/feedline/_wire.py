@@ -1,0 +1,218 @@
+"""Batches as the protocol's chunks, and back.
+
+Chunks are taken and given as serialized bytes. Going through protobuf would copy every payload twice more, so the
+`data` field is framed here.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from feedline._batch import BadSample
+from feedline._errors import FeedlineError
+from feedline._schema import DTYPE_NAMES, DTYPES, FieldSpec
+from feedline.v1 import feedline_pb2 as pb
+
+CHUNK_BYTES = 1 << 20  # gRPC moves messages of this size about three times as fast as ones of 20 MB.
+MAX_BATCH_BYTES = 2 << 30
+_DATA_TAG = pb.Chunk.DATA_FIELD_NUMBER << 3 | 2
+_INT64 = np.dtype("<i8")
+
+
+@dataclass
+class Payload:
+    """A batch in its flat form, with one array for each leaf of the features and labels."""
+
+    ids: NDArray[np.int64]
+    valid: NDArray[np.bool_]
+    arrays: list[NDArray[Any]]
+    lengths: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    errors: list[BadSample] = field(default_factory=list)
+    storage_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    network_seconds: float = 0.0
+    nbytes: int = 0  # Of `arrays` on the wire. Set by encoding and by decoding.
+
+
+def encode(payload: Payload, specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes, bool]]:
+    """Yield each serialized chunk of a batch, and whether it is the last."""
+    header = pb.BatchHeader(
+        rows=len(payload.ids),
+        errors=[pb.BadSample(**vars(error)) for error in payload.errors],
+        timing=pb.Timing(
+            storage_seconds=payload.storage_seconds,
+            decode_seconds=payload.decode_seconds,
+            network_seconds=payload.network_seconds,
+        ),
+    )
+    parts = [_bytes_of(payload.ids), _bytes_of(payload.valid)]
+    for spec, array in zip(specs, payload.arrays, strict=True):
+        parts.append(_pack_text(array, spec) if spec.is_text else _bytes_of(array))
+        header.arrays.add(name=spec.name, dtype=DTYPE_NAMES[spec.dtype], shape=array.shape, byte_size=len(parts[-1]))
+    payload.nbytes = sum(len(part) for part in parts[2:])
+    for name, lengths in payload.lengths.items():
+        parts.append(_bytes_of(lengths))
+        header.lengths.add(name=name, dtype="int64", shape=lengths.shape, byte_size=lengths.nbytes)
+
+    opening = pb.Chunk(header=header).SerializeToString()
+    left = sum(len(part) for part in parts)
+    for pieces, size in _cut(parts):
+        left -= size
+        # Protobuf messages merge when they are joined, so the header can share the first chunk.
+        yield b"".join([opening, _data_prefix(size), *pieces]), left == 0
+        opening = b""
+
+
+class Decoder:
+    """Puts the chunks of one call together again, and checks them against the declared fields before it allocates."""
+
+    def __init__(self, specs: Sequence[FieldSpec]) -> None:
+        self._specs = specs
+        self._payload: Payload | None = None
+        self._shapes: list[tuple[int, ...]] = []
+        self._unfilled: deque[memoryview] = deque()
+        self._started = 0.0
+
+    def feed(self, chunk: bytes) -> Payload | pb.Progress | None:
+        """Take one serialized chunk. Return the batch that it completes or the progress that it reports, if any."""
+        data = _bare_data(chunk)
+        if data is None:
+            try:
+                message = pb.Chunk.FromString(chunk)
+            except DecodeError as error:
+                raise _malformed(str(error)) from None
+            if message.HasField("progress"):
+                return message.progress
+            if message.HasField("header"):
+                self._begin(message.header)
+            data = memoryview(message.data)
+        self._fill(data)
+        return None if self._payload is None or self._unfilled else self._finish(self._payload)
+
+    def _begin(self, header: pb.BatchHeader) -> None:
+        if self._payload is not None:
+            raise _malformed("a batch began before the last one had ended")
+        if len(header.arrays) != len(self._specs):
+            raise _malformed(f"{len(header.arrays)} arrays came for {len(self._specs)} fields")
+        rows = header.rows
+        if 9 * rows + sum(array.byte_size for array in [*header.arrays, *header.lengths]) > MAX_BATCH_BYTES:
+            raise _malformed(f"it is larger than the limit of {MAX_BATCH_BYTES >> 30} GiB")
+        self._started = time.monotonic()
+        self._shapes = [tuple(array.shape) for array in header.arrays]
+        self._payload = payload = Payload(
+            ids=np.empty(rows, np.int64),
+            valid=np.empty(rows, np.bool_),
+            arrays=[_allocate(array, spec, rows) for array, spec in zip(header.arrays, self._specs, strict=True)],
+            lengths={array.name: _allocate(array, FieldSpec(array.name, _INT64, ()), rows) for array in header.lengths},
+            errors=[BadSample(bad.row, bad.id, bad.key, bad.reason, bad.cause) for bad in header.errors],
+            storage_seconds=header.timing.storage_seconds,
+            decode_seconds=header.timing.decode_seconds,
+            network_seconds=header.timing.network_seconds,
+            nbytes=sum(array.byte_size for array in header.arrays),
+        )
+        arrays = [payload.ids, payload.valid, *payload.arrays, *payload.lengths.values()]
+        self._unfilled = deque(_bytes_of(array) for array in arrays if array.size)
+
+    def _fill(self, data: memoryview) -> None:
+        while data:
+            if not self._unfilled:
+                raise _malformed("it has more data than its header says")
+            target = self._unfilled.popleft()
+            size = min(len(target), len(data))
+            target[:size] = data[:size]
+            data = data[size:]
+            if size < len(target):
+                self._unfilled.appendleft(target[size:])
+
+    def _finish(self, payload: Payload) -> Payload:
+        for index, spec in enumerate(self._specs):
+            if spec.is_text:
+                payload.arrays[index] = _unpack_text(payload.arrays[index], spec, self._shapes[index])
+        payload.network_seconds += time.monotonic() - self._started
+        self._payload = None
+        return payload
+
+
+def _allocate(array: pb.Array, spec: FieldSpec, rows: int) -> NDArray[Any]:
+    shape, declared = tuple(array.shape), (rows, *spec.shape)
+    fits = len(shape) == len(declared) and all(want in (None, size) for size, want in zip(shape, declared, strict=True))
+    if not fits or DTYPES.get(array.dtype) != spec.dtype:
+        raise _malformed(f"{spec.name!r} came as {array.dtype}{list(shape)}, not as {rows} rows of {spec}")
+    count = math.prod(shape)
+    if spec.is_text and array.byte_size >= count * _INT64.itemsize:
+        return np.empty(array.byte_size, np.uint8)
+    if not spec.is_text and array.byte_size == count * spec.dtype.itemsize:
+        return np.empty(shape, spec.dtype)
+    raise _malformed(f"{spec.name!r} has {array.byte_size} bytes for the shape {list(shape)}")
+
+
+def _pack_text(array: NDArray[Any], spec: FieldSpec) -> memoryview:
+    items = array.ravel().tolist()
+    if spec.dtype.kind == "U":
+        items = list(map(str.encode, items))
+    sizes = np.fromiter(map(len, items), _INT64, len(items))
+    return memoryview(b"".join([sizes.tobytes(), *items]))
+
+
+def _unpack_text(packed: NDArray[np.uint8], spec: FieldSpec, shape: tuple[int, ...]) -> NDArray[Any]:
+    count = math.prod(shape)
+    sizes, text = packed[: count * 8].view(_INT64), packed[count * 8 :].tobytes()
+    bounds = [0, *np.cumsum(sizes).tolist()]
+    if bounds[-1] != len(text) or (sizes < 0).any():
+        raise _malformed(f"the lengths in {spec.name!r} do not add up")
+    items = [text[start:end] for start, end in pairwise(bounds)]
+    array = np.empty(count, object)
+    try:
+        array[:] = list(map(bytes.decode, items)) if spec.dtype.kind == "U" else items
+    except UnicodeDecodeError:
+        raise _malformed(f"{spec.name!r} is not UTF-8") from None
+    return array.reshape(shape)
+
+
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def _cut(parts: list[memoryview]) -> Iterator[tuple[list[memoryview], int]]:
+    """Regroup buffers into runs of CHUNK_BYTES, without copying them."""
+    pieces: list[memoryview] = []
+    size = 0
+    for part in parts:
+        while part:
+            pieces.append(part[: CHUNK_BYTES - size])
+            part = part[len(pieces[-1]) :]
+            size += len(pieces[-1])
+            if size == CHUNK_BYTES:
+                yield pieces, size
+                pieces, size = [], 0
+    if pieces:
+        yield pieces, size
+
+
+def _data_prefix(size: int) -> bytes:
+    prefix = bytearray([_DATA_TAG])
+    while size >= 0x80:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    prefix.append(size)
+    return bytes(prefix)
+
+
+def _bare_data(chunk: bytes) -> memoryview | None:
+    """The `data` of a chunk that holds nothing else, without a copy."""
+    for prefix_size in range(2, min(len(chunk), 6)):
+        if chunk[0] == _DATA_TAG and chunk.startswith(prefix := _data_prefix(len(chunk) - prefix_size)):
+            return memoryview(chunk)[prefix_size:] if len(prefix) == prefix_size else None
+    return None
+
+
+def _malformed(why: str) -> FeedlineError:
+    return FeedlineError(f"the server sent a malformed batch: {why}")

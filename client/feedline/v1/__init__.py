@@ -1,0 +1,1 @@
+"""Generated from proto/feedline/v1/feedline.proto by `make proto`."""

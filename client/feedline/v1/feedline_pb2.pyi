@@ -1,0 +1,244 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ListPipelinesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListPipelinesResponse(_message.Message):
+    __slots__ = ("pipelines", "threads")
+    PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    pipelines: _containers.RepeatedCompositeFieldContainer[Pipeline]
+    threads: int
+    def __init__(self, pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., threads: _Optional[int] = ...) -> None: ...
+
+class Pipeline(_message.Message):
+    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint")
+    class OrderFingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NUM_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    MAX_BAD_FRACTION_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    num_samples: int
+    features: Structure
+    labels: Structure
+    classes: _containers.RepeatedScalarFieldContainer[str]
+    deterministic: bool
+    shuffle: bool
+    max_bad_fraction: float
+    order_fingerprint: _containers.ScalarMap[str, str]
+    output_fingerprint: str
+    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ...) -> None: ...
+
+class Structure(_message.Message):
+    __slots__ = ("field", "dict", "tuple")
+    class Entry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Structure
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Structure, _Mapping]] = ...) -> None: ...
+    class Dict(_message.Message):
+        __slots__ = ("entries",)
+        ENTRIES_FIELD_NUMBER: _ClassVar[int]
+        entries: _containers.RepeatedCompositeFieldContainer[Structure.Entry]
+        def __init__(self, entries: _Optional[_Iterable[_Union[Structure.Entry, _Mapping]]] = ...) -> None: ...
+    class Tuple(_message.Message):
+        __slots__ = ("items",)
+        ITEMS_FIELD_NUMBER: _ClassVar[int]
+        items: _containers.RepeatedCompositeFieldContainer[Structure]
+        def __init__(self, items: _Optional[_Iterable[_Union[Structure, _Mapping]]] = ...) -> None: ...
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    DICT_FIELD_NUMBER: _ClassVar[int]
+    TUPLE_FIELD_NUMBER: _ClassVar[int]
+    field: Field
+    dict: Structure.Dict
+    tuple: Structure.Tuple
+    def __init__(self, field: _Optional[_Union[Field, _Mapping]] = ..., dict: _Optional[_Union[Structure.Dict, _Mapping]] = ..., tuple: _Optional[_Union[Structure.Tuple, _Mapping]] = ...) -> None: ...
+
+class Field(_message.Message):
+    __slots__ = ("name", "dtype", "shape")
+    class Dimension(_message.Message):
+        __slots__ = ("size",)
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        size: int
+        def __init__(self, size: _Optional[int] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedCompositeFieldContainer[Field.Dimension]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[_Union[Field.Dimension, _Mapping]]] = ...) -> None: ...
+
+class ReadBatchesRequest(_message.Message):
+    __slots__ = ("pipeline", "output_fingerprint", "seed", "shuffle", "batch_size", "rank", "world_size", "remainder", "epoch", "position", "steps", "trainer")
+    class Remainder(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        REMAINDER_KEEP: _ClassVar[ReadBatchesRequest.Remainder]
+        REMAINDER_PAD: _ClassVar[ReadBatchesRequest.Remainder]
+        REMAINDER_DROP: _ClassVar[ReadBatchesRequest.Remainder]
+    REMAINDER_KEEP: ReadBatchesRequest.Remainder
+    REMAINDER_PAD: ReadBatchesRequest.Remainder
+    REMAINDER_DROP: ReadBatchesRequest.Remainder
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SHUFFLE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    REMAINDER_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    output_fingerprint: str
+    seed: int
+    shuffle: bool
+    batch_size: int
+    rank: int
+    world_size: int
+    remainder: ReadBatchesRequest.Remainder
+    epoch: int
+    position: int
+    steps: int
+    trainer: Trainer
+    def __init__(self, pipeline: _Optional[str] = ..., output_fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., remainder: _Optional[_Union[ReadBatchesRequest.Remainder, str]] = ..., epoch: _Optional[int] = ..., position: _Optional[int] = ..., steps: _Optional[int] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ...) -> None: ...
+
+class Trainer(_message.Message):
+    __slots__ = ("id", "tag", "waited_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    tag: str
+    waited_seconds: float
+    def __init__(self, id: _Optional[str] = ..., tag: _Optional[str] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("header", "data", "progress")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    header: BatchHeader
+    data: bytes
+    progress: Progress
+    def __init__(self, header: _Optional[_Union[BatchHeader, _Mapping]] = ..., data: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+
+class BatchHeader(_message.Message):
+    __slots__ = ("rows", "arrays", "lengths", "errors", "timing")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    arrays: _containers.RepeatedCompositeFieldContainer[Array]
+    lengths: _containers.RepeatedCompositeFieldContainer[Array]
+    errors: _containers.RepeatedCompositeFieldContainer[BadSample]
+    timing: Timing
+    def __init__(self, rows: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., lengths: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Array(_message.Message):
+    __slots__ = ("name", "dtype", "shape", "byte_size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    byte_size: int
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., byte_size: _Optional[int] = ...) -> None: ...
+
+class BadSample(_message.Message):
+    __slots__ = ("row", "id", "key", "reason", "cause")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    id: int
+    key: str
+    reason: str
+    cause: str
+    def __init__(self, row: _Optional[int] = ..., id: _Optional[int] = ..., key: _Optional[str] = ..., reason: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("storage_seconds", "decode_seconds", "network_seconds")
+    STORAGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    storage_seconds: float
+    decode_seconds: float
+    network_seconds: float
+    def __init__(self, storage_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., network_seconds: _Optional[float] = ...) -> None: ...
+
+class Progress(_message.Message):
+    __slots__ = ("work_done", "stage", "key")
+    WORK_DONE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    work_done: int
+    stage: str
+    key: str
+    def __init__(self, work_done: _Optional[int] = ..., stage: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
+class ReadLabelsRequest(_message.Message):
+    __slots__ = ("pipeline", "output_fingerprint", "first_id")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    output_fingerprint: str
+    first_id: int
+    def __init__(self, pipeline: _Optional[str] = ..., output_fingerprint: _Optional[str] = ..., first_id: _Optional[int] = ...) -> None: ...
+
+class GetKeysRequest(_message.Message):
+    __slots__ = ("pipeline", "ids")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, pipeline: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class GetKeysResponse(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EndStreamRequest(_message.Message):
+    __slots__ = ("pipeline", "trainer")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    trainer: Trainer
+    def __init__(self, pipeline: _Optional[str] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ...) -> None: ...
+
+class EndStreamResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
