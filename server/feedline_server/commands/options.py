@@ -1,0 +1,20 @@
+"""The options that the server's commands share."""
+
+from pathlib import Path
+
+import click
+
+from feedline._cli.options import option
+
+path = click.argument("path", type=click.Path(path_type=Path))
+cache_dir = option(
+    "--cache-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where indexes and caches are kept.  [default: the user's cache folder]",
+)
+threads = option("--threads", type=click.IntRange(1, 4095), help="Threads that decode.  [default: the cores granted]")
+kernel = option(
+    "--kernel",
+    type=click.Choice(["native", "reference"]),
+    help="The image kernel.  [default: native, if it was built]",
+)

@@ -1,0 +1,39 @@
+"""`feedline serve`."""
+
+import contextlib
+import signal
+from typing import Any
+
+import click
+from prometheus_client import disable_created_metrics
+
+from feedline._cli.options import option
+from feedline._cli.progress import show_progress
+from feedline_server import server
+from feedline_server.commands import options
+
+
+@click.command()
+@options.path
+@option("--host", default="127.0.0.1", help="The address to listen on.")
+@option("--port", type=click.IntRange(0, 65535), default=50051, help="For gRPC. 0 picks a free one.")
+@option("--http-port", type=click.IntRange(0, 65535), default=9051, help="For metrics and probes. 0 picks a free one.")
+@option("--insecure", is_flag=True, help="Listen beyond loopback, where anyone on the network can read the data.")
+@options.cache_dir
+@options.threads
+@options.kernel
+def serve(path: Any, **settings: Any) -> None:
+    """Serve PATH: a folder of data, or a pipeline file in YAML or Python."""
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    with contextlib.suppress(KeyboardInterrupt), server.serve(path, progress=show_progress, **settings) as running:
+        click.echo(running.summary)
+        running.wait()
+    click.echo("Stopped.")
+
+
+def _interrupt(*_: object) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
+    raise KeyboardInterrupt

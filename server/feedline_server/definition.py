@@ -1,0 +1,64 @@
+"""The base of all that users define, in YAML and in Python alike: small frozen classes that validate themselves."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
+
+import pydantic
+
+from feedline._arguments import unknown
+
+_T = TypeVar("_T")
+_CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+Count = Annotated[int, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
+Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def definition(cls: type[_T]) -> type[_T]:
+    return cast(type[_T], pydantic.dataclasses.dataclass(cls, frozen=True, config=_CONFIG))
+
+
+def build(cls: type[_T], options: object) -> _T:
+    """Make a definition from its YAML form, a mapping of options."""
+    if isinstance(options, cls):
+        return options
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    if not isinstance(options, Mapping):
+        raise ValueError(f"expected options such as {{{names[0]}: ...}}, not {options!r}")
+    for name in options:
+        if name not in names:
+            raise ValueError(unknown("option", name, names))
+    return cls(**options)
+
+
+def describe(value: Any) -> Any:
+    """A definition as plain data, for fingerprints. Defaults are left out, so that a new option changes none."""
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if not dataclasses.is_dataclass(value):
+        return value
+    options = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    given = [field.name for field in dataclasses.fields(value) if options[field.name] != field.default]
+    return {type(value).__name__: {name: describe(options[name]) for name in given}}
+
+
+def explain(error: pydantic.ValidationError, root: str) -> str:
+    """The first fault in a definition, as `train.steps[0].size: what is wrong`."""
+    first = error.errors()[0]
+    where = root + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+    if first["type"] == "value_error":
+        return f"{where}: {first['ctx']['error']}"
+    if first["type"] in ("missing", "missing_argument"):
+        return f"{where} is required"
+    if first["type"] == "unexpected_keyword_argument":
+        return f"{where} is not an option"
+    return f"{where}: {first['msg'].replace('Input should be', 'expected')}, not {first['input']!r}"

@@ -1,0 +1,1 @@
+"""Turns requests into batches: order, read, steps, batch."""

@@ -1,0 +1,83 @@
+"""Shares something scarce, such as memory or threads, fairly between trainers. For the event loop's thread only."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Hashable
+
+
+class Claim:
+    """A place in a gate's line. Once `granted` is set it holds its amount, until it is released."""
+
+    def __init__(self, gate: "FairGate", owner: Hashable, amount: int) -> None:
+        self.owner = owner
+        self.amount = amount
+        self.granted = asyncio.Event()
+        self._gate: FairGate | None = gate
+
+    def release(self) -> None:
+        """Give the amount back, or leave the line. Does nothing the second time."""
+        if self._gate is not None:
+            gate, self._gate = self._gate, None
+            gate._withdraw(self)
+
+    async def __aenter__(self) -> None:
+        try:
+            await self.granted.wait()
+        except asyncio.CancelledError:
+            self.release()
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.release()
+
+
+class FairGate:
+    """The next grant goes to the owner who holds least, and among equals they take turns. Each owner's are in order.
+
+    The last `reserve` units go only to owners who hold nothing, so that those who are slow to give theirs back cannot
+    shut the others out.
+    """
+
+    def __init__(self, capacity: int, reserve: int = 0) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._reserve = reserve
+        self._held: Counter[Hashable] = Counter()
+        self._waiting: dict[Hashable, deque[Claim]] = {}
+
+    def waits_besides(self, owner: Hashable) -> bool:
+        return any(other != owner for other in self._waiting)
+
+    def claim(self, owner: Hashable, amount: int) -> Claim:
+        """Join the line. More than the capacity is granted when nothing else is held."""
+        claim = Claim(self, owner, min(amount, self.capacity))
+        self._waiting.setdefault(owner, deque()).append(claim)
+        self._grant()
+        return claim
+
+    def _withdraw(self, claim: Claim) -> None:
+        if claim.granted.is_set():
+            self.used -= claim.amount
+            self._held[claim.owner] -= claim.amount
+            if not self._held[claim.owner]:
+                del self._held[claim.owner]
+        else:
+            self._waiting[claim.owner].remove(claim)
+            if not self._waiting[claim.owner]:
+                del self._waiting[claim.owner]
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting:
+            owner = min(self._waiting, key=self._held.__getitem__)
+            line = self._waiting[owner]
+            # Smaller claims do not overtake, or a large one might never fit.
+            if self.used + line[0].amount > self.capacity - (self._reserve if self._held[owner] else 0):
+                return
+            claim = line.popleft()
+            del self._waiting[owner]
+            if line:
+                self._waiting[owner] = line
+            self.used += claim.amount
+            self._held[owner] += claim.amount
+            claim.granted.set()

@@ -1,0 +1,127 @@
+"""Reads from storage, in threads of their own. One that hangs cannot be cancelled, so it must cost only its thread."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from feedline_server.errors import StorageError
+from feedline_server.sources import Watch
+
+_T = TypeVar("_T")
+_RETRY_PAUSES = (0.05, 0.2, 0.75)
+_IDLE_SECONDS = 5.0
+
+
+def retrying(key: str, access: Callable[[], _T]) -> _T:
+    """The plainest watch: it tries again after an I/O fault, a few times."""
+    for pause in _RETRY_PAUSES:
+        try:
+            return access()
+        except OSError:
+            time.sleep(pause)
+    try:
+        return access()
+    except OSError as error:
+        cause = "it has vanished since the server listed it" if isinstance(error, FileNotFoundError) else error.strerror
+        raise StorageError(f"cannot read {key!r}, after {len(_RETRY_PAUSES) + 1} attempts: {cause or error}") from None
+
+
+class _AbandonedError(Exception):
+    """Nobody waits for this read any more."""
+
+
+class Read:
+    """The watch of one task in the pool. Other threads look at `key` and `accesses` to see how it is doing."""
+
+    def __init__(self, hung: "dict[str, list[Read]]") -> None:
+        self.key = ""
+        self.accesses = 0
+        self.abandoned_at: float | None = None
+        self.finished = False
+        self._hung = hung
+
+    def __call__(self, key: str, access: Callable[[], _T]) -> _T:
+        self.key = key
+        # Trainers ask again and again for a file that hangs. Each thread that it has swallowed doubles the time until
+        # the next may try, so a file that comes back is noticed and one that does not costs few threads.
+        while self.abandoned_at is None and (hung := self._hung.get(key, [])[:]):
+            if time.monotonic() - (hung[-1].abandoned_at or 0) > 0.05 * 2 ** len(hung):
+                break
+            time.sleep(0.05)
+        if self.abandoned_at is not None:
+            raise _AbandonedError
+        result = retrying(key, access)
+        self.key = ""
+        self.accesses += 1
+        return result
+
+
+class ReadPool:
+    """Starts a thread whenever none is idle. The caller limits how many reads it waits for at once."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._hung: dict[str, list[Read]] = {}  # Abandoned reads that have not returned, by key.
+
+    def watch(self) -> Read:
+        return Read(self._hung)
+
+    async def run(self, read: Read, task: Callable[[Watch], None]) -> None:
+        loop = asyncio.get_running_loop()
+        done: asyncio.Future[Exception | None] = loop.create_future()
+        hung_on = None
+
+        def work() -> None:
+            error = None
+            try:
+                task(read)
+            except Exception as caught:
+                error = caught
+            self._idle.release()
+            with contextlib.suppress(RuntimeError):  # The loop has been closed meanwhile.
+                loop.call_soon_threadsafe(finish, error)
+
+        def finish(error: Exception | None) -> None:
+            if hung_on is not None:
+                self._hung[hung_on].remove(read)
+                if not self._hung[hung_on]:
+                    del self._hung[hung_on]
+            if not done.done():
+                done.set_result(error)
+            read.finished = True
+
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="feedline-read", daemon=True).start()
+        self._tasks.put(work)
+        try:
+            error = await done
+        except asyncio.CancelledError:
+            read.abandoned_at = time.monotonic()
+            if not read.finished and (key := read.key):
+                hung_on = key
+                self._hung.setdefault(key, []).append(read)
+            raise
+        if error is not None:
+            raise error
+
+    def close(self) -> None:
+        while self._idle.acquire(blocking=False):
+            self._tasks.put(None)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                task = self._tasks.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):
+                    return
+                continue  # A task has just been promised this thread.
+            if task is None:
+                return
+            task()
+            del task  # It holds the batch.

@@ -1,0 +1,64 @@
+"""Takes slices through reading and processing, and decides whose goes next."""
+
+import time
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.engine.gate import FairGate
+from feedline_server.engine.graph import Graph
+from feedline_server.engine.read_pool import Read, ReadPool
+from feedline_server.samples import Slice
+
+BATCH_MEMORY = 640 << 20  # For batches that are being made or have not been sent yet.
+READ_MEMORY = 192 << 20  # For samples that have been read and not yet processed.
+MAX_READS = 128
+
+
+@dataclass
+class Trace:
+    """Where a slice is, and where it has spent its time."""
+
+    read: Read
+    stage: Literal["queue", "read", "decode", "done"] = "queue"
+    read_seconds: float = 0.0
+    queue_seconds: float = 0.0  # Read, and waiting for a thread.
+    decode_seconds: float = 0.0
+
+
+class Scheduler:
+    """Made anywhere, then used from one event loop."""
+
+    def __init__(self, pipelines: Collection[CompiledPipeline], threads: int) -> None:
+        self.threads = threads
+        self.batch_memory = FairGate(BATCH_MEMORY, reserve=BATCH_MEMORY // 2)
+        self._read_memory = FairGate(READ_MEMORY)
+        self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
+        self._reads = ReadPool()
+        self._graphs = {pipeline: Graph(pipeline.process, threads) for pipeline in pipelines}
+
+    def trace(self) -> Trace:
+        return Trace(self._reads.watch())
+
+    async def run(self, pipeline: CompiledPipeline, samples: Slice, trainer: Hashable, trace: Trace) -> None:
+        """A slice is read whole before it asks for a turn, so slow storage never occupies a thread that decodes."""
+        size = max(len(samples) * pipeline.reader.sample_bytes, READ_MEMORY // MAX_READS)
+        async with self._read_memory.claim(trainer, size):
+            await self.read(pipeline, samples, pipeline.reader.schema, trace)
+            trace.stage, began = "queue", time.perf_counter()
+            async with self._turns.claim(trainer, 1):
+                trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
+                trace.decode_seconds = await self._graphs[pipeline].run(samples)
+        trace.stage = "done"
+
+    async def read(self, pipeline: CompiledPipeline, samples: Slice, fields: Collection[str], trace: Trace) -> None:
+        trace.stage, began = "read", time.perf_counter()
+        await self._reads.run(trace.read, partial(pipeline.reader.read, samples, fields))
+        trace.read_seconds = time.perf_counter() - began
+
+    def close(self) -> None:
+        for graph in self._graphs.values():
+            graph.close()
+        self._reads.close()

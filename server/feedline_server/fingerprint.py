@@ -1,0 +1,22 @@
+"""The digests that fingerprints are made of."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def digest(*parts: bytes | bytearray | NDArray[Any]) -> str:
+    """Saved states hold these, so they must come out the same in every version."""
+    hasher = hashlib.blake2b(digest_size=12)
+    for part in parts:
+        data = np.ascontiguousarray(part).reshape(-1).view(np.uint8).data if isinstance(part, np.ndarray) else part
+        hasher.update(len(data).to_bytes(8, "little"))
+        hasher.update(data)
+    return hasher.hexdigest()
+
+
+def digest_of_value(value: object) -> str:
+    return digest(json.dumps(value, sort_keys=True).encode())

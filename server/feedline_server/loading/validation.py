@@ -1,0 +1,28 @@
+"""Checks a set of pipelines, whether it was read from a file or passed in."""
+
+from collections.abc import Mapping
+
+from pydantic import ValidationError
+
+from feedline_server.definition import build, explain
+from feedline_server.errors import PipelineError
+from feedline_server.pipeline import Pipeline
+
+
+def validate(pipelines: object) -> dict[str, Pipeline]:
+    if not isinstance(pipelines, Mapping) or not pipelines:
+        raise PipelineError("`pipelines` must map at least one name, such as train, to a pipeline")
+    valid = {}
+    for key, value in pipelines.items():
+        name = str(key)
+        if not (0 < len(name) <= 200 and name.isprintable()) or name in valid:
+            raise PipelineError(
+                f"{name!r} cannot name a pipeline: use 1 to 200 printable characters, and each name once"
+            )
+        try:
+            valid[name] = build(Pipeline, value)
+        except ValidationError as error:
+            raise PipelineError(explain(error, name)) from None
+        except ValueError as error:
+            raise PipelineError(f"{name}: {error}") from None
+    return valid

@@ -1,0 +1,85 @@
+"""The Prometheus series. Each server has a registry of its own, and every series has a `pipeline` label."""
+
+from collections.abc import Callable, Iterable
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from feedline import BadSample
+from feedline._wire import Payload
+from feedline_server.errors import Reason
+
+_LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"feedline_{name}_total", meaning, ["pipeline", *labels], registry=registry)
+
+        self.samples = counter("samples", "Rows sent, fillers included.")
+        self.batches = counter("batches", "Batches sent.")
+        self.sent_bytes = counter("sent_bytes", "Bytes of features and labels sent.")
+        self.processed = counter("processed_samples", "Samples read and put through the steps.")
+        self.bad_samples = counter("bad_samples", "Samples that could not be decoded.", "reason")
+        self.stage_seconds = counter("stage_seconds", "Time spent in each stage, summed over parallel work.", "stage")
+        self.trainer_wait = counter("trainer_wait_seconds", "Time that trainers report having waited for batches.")
+        self.queue_depth = Gauge(
+            "feedline_queue_depth",
+            "Batches that are pending (asked for, not yet made) or ready (made, not yet sent).",
+            ["pipeline", "queue"],
+            registry=registry,
+        )
+        self.active_trainers = Gauge(
+            "feedline_active_trainers", "Streams that are reading, or did lately.", ["pipeline"], registry=registry
+        )
+        self.latency = Histogram(
+            "feedline_batch_latency_seconds",
+            "Time from the request for a batch until it was sent.",
+            ["pipeline"],
+            buckets=_LATENCY_BUCKETS,
+            registry=registry,
+        )
+
+
+class PipelineMetrics:
+    """One pipeline's series. They all exist from the start, so that `rate()` sees their first increase."""
+
+    def __init__(self, metrics: Metrics, name: str) -> None:
+        self._metrics = metrics
+        self._name = name
+        self._samples = metrics.samples.labels(name)
+        self._batches = metrics.batches.labels(name)
+        self._sent_bytes = metrics.sent_bytes.labels(name)
+        self._processed = metrics.processed.labels(name)
+        self._latency = metrics.latency.labels(name)
+        self._bad = {reason: metrics.bad_samples.labels(name, reason) for reason in get_args(Reason)}
+        self._stages = [metrics.stage_seconds.labels(name, stage) for stage in ("read", "queue", "decode")]
+        self.send_seconds = metrics.stage_seconds.labels(name, "send")
+        self.trainer_wait = metrics.trainer_wait.labels(name)
+
+    def read_gauges_from(
+        self, pending: Callable[[], int], ready: Callable[[], int], trainers: Callable[[], int]
+    ) -> None:
+        """The functions are called at each scrape, so the gauges cannot drift from what they describe."""
+        self._metrics.queue_depth.labels(self._name, "pending").set_function(pending)
+        self._metrics.queue_depth.labels(self._name, "ready").set_function(ready)
+        self._metrics.active_trainers.labels(self._name).set_function(trainers)
+
+    def count_processed(self, samples: int, read: float, queue: float, decode: float) -> None:
+        self._processed.inc(samples)
+        for series, seconds in zip(self._stages, (read, queue, decode), strict=True):
+            series.inc(seconds)
+
+    def count_sent(self, payload: Payload, latency: float) -> None:
+        self._samples.inc(len(payload.ids))
+        self._batches.inc()
+        self._sent_bytes.inc(payload.nbytes)
+        self._latency.observe(latency)
+        self.count_bad(payload.errors)
+
+    def count_bad(self, errors: Iterable[BadSample]) -> None:
+        for error in errors:
+            self._bad[error.reason].inc()

@@ -1,0 +1,88 @@
+"""Sends the batches of one call, in order, and reports progress while the next is not ready."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+
+from feedline._layout import Cursor
+from feedline._wire import encode
+from feedline.v1 import feedline_pb2 as pb
+from feedline_server.engine.job import Job, StreamSpec
+from feedline_server.engine.scheduler import Scheduler
+from feedline_server.metrics import PipelineMetrics
+
+PROGRESS_SECONDS = 0.1
+STUCK_SECONDS = 1.0
+
+
+class EvictedError(Exception):
+    """The trainer had stopped reading while others waited for the memory. It can simply ask again."""
+
+
+class Delivery:
+    def __init__(
+        self, scheduler: Scheduler, stream: StreamSpec, start: Cursor, steps: int, metrics: PipelineMetrics
+    ) -> None:
+        self._scheduler = scheduler
+        self._stream = stream
+        self._metrics = metrics
+        self._jobs = deque(Job(scheduler, stream, stream.layout.advance(start, step), metrics) for step in range(steps))
+        self._chunks: Iterator[tuple[bytes, bool]] = iter(())
+        self._writing_since: float | None = None
+        self._evicted = False
+        self._watchdog = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._check)
+
+    def count(self, *, made: bool) -> int:
+        """How many unsent batches are made, or are not. May be called from any thread."""
+        return sum(job.made.done() == made for job in self._jobs.copy())
+
+    async def send(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        # No local variable refers to a job or a batch during a write, so that eviction really frees their memory.
+        while self._jobs:
+            if not self._jobs[0].made.done():
+                await asyncio.wait([self._jobs[0].made], timeout=PROGRESS_SECONDS)
+            if not self._jobs[0].made.done():
+                await self._write(write, pb.Chunk(progress=self._jobs[0].progress()).SerializeToString())
+                continue
+            self._begin_batch()
+            last = False
+            while not last:
+                chunk, last = next(self._chunks)
+                if last:  # Before the write, so that a trainer never holds a batch that the metrics have not counted.
+                    self._end_batch()
+                await self._write(write, chunk)
+
+    def close(self) -> None:
+        self._watchdog.cancel()
+        self._chunks = iter(())
+        while self._jobs:
+            self._jobs.pop().release()
+
+    def _begin_batch(self) -> None:
+        job = self._jobs[0]
+        payload = job.made.result()
+        payload.network_seconds = time.perf_counter() - job.made_at
+        self._chunks = encode(payload, self._stream.pipeline.outputs)
+
+    def _end_batch(self) -> None:
+        job = self._jobs.popleft()
+        self._metrics.count_sent(job.made.result(), time.perf_counter() - job.asked_at)
+        self._chunks = iter(())
+        job.release()
+
+    async def _write(self, write: Callable[[bytes], Awaitable[None]], chunk: bytes) -> None:
+        self._writing_since = began = time.perf_counter()
+        await write(chunk)
+        self._writing_since = None
+        self._metrics.send_seconds.inc(time.perf_counter() - began)
+        if self._evicted:
+            raise EvictedError
+
+    def _check(self) -> None:
+        stuck = self._writing_since is not None and time.perf_counter() - self._writing_since > STUCK_SECONDS
+        if stuck and self._jobs and self._scheduler.batch_memory.waits_besides(self._stream.trainer):
+            self._evicted = True
+            self.close()
+        else:
+            self._watchdog = asyncio.get_running_loop().call_later(STUCK_SECONDS / 2, self._check)

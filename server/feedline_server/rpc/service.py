@@ -1,0 +1,174 @@
+"""The calls of the Feedline service: checks each request, and hands it to the engine."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, closing
+from typing import Any, TypeAlias
+
+import grpc
+import numpy as np
+
+from feedline import FeedlineError, InvalidRequestError, StateMismatchError
+from feedline._arguments import pipeline_name
+from feedline._channels import SERVICE
+from feedline._client import KEYS_PER_CALL
+from feedline._layout import REMAINDERS, Cursor, Layout
+from feedline._schema import info_to_message, leaves
+from feedline._status import ERROR_TRAILER, ERRORS
+from feedline._wire import MAX_BATCH_BYTES, Payload, encode
+from feedline.v1 import feedline_pb2 as pb
+from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.engine.job import StreamSpec
+from feedline_server.engine.scheduler import Scheduler
+from feedline_server.errors import StorageError
+from feedline_server.keyed import Keys
+from feedline_server.metrics import Metrics
+from feedline_server.rpc.activity import Activity
+from feedline_server.rpc.delivery import Delivery, EvictedError
+from feedline_server.samples import Slice
+
+MAX_STEPS = 1024
+MAX_BATCH_ROWS = 1 << 24
+_LABELS_PER_BLOCK = 1 << 16
+_MAX_DETAILS = 2000  # A status travels in a header, and gRPC drops those above 8 KB.
+_log = logging.getLogger("feedline")
+_Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+class Service:
+    """Answers UNAVAILABLE until `open` is called, so that the port can be taken before the data is scanned."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._pipelines: Mapping[str, CompiledPipeline] = {}
+        self._activity: dict[str, Activity] = {}
+
+    def open(self, pipelines: Mapping[str, CompiledPipeline], scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._activity = {name: Activity(self._metrics, name) for name in pipelines}
+        messages = [info_to_message(pipeline.info) for pipeline in pipelines.values()]
+        self._listing = pb.ListPipelinesResponse(pipelines=messages, threads=scheduler.threads).SerializeToString()
+        self._pipelines = pipelines
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Responses are written as bytes, which spares batches a copy."""
+        calls: dict[str, Callable[[Any, _Call], Awaitable[bytes | None]]] = {
+            "ListPipelines": self._list_pipelines,
+            "ReadBatches": self._read_batches,
+            "ReadLabels": self._read_labels,
+            "GetKeys": self._get_keys,
+            "EndStream": self._end_stream,
+        }
+        handlers: dict[str, Any] = {}
+        for method in SERVICE.methods:
+            kind = (
+                grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+            )
+            handlers[method.name] = kind(
+                self._guarded(calls[method.name]), getattr(pb, method.input_type.name).FromString
+            )
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+    def _guarded(self, answer: Callable[[Any, _Call], Awaitable[bytes | None]]) -> Any:
+        async def guarded(request: Any, call: _Call) -> bytes | None:
+            if not self._pipelines:
+                await call.abort(grpc.StatusCode.UNAVAILABLE, "the server is still opening its pipelines")
+            async with _errors_as_statuses(call):
+                return await answer(request, call)
+
+        return guarded
+
+    async def _list_pipelines(self, request: pb.ListPipelinesRequest, call: _Call) -> bytes:
+        return self._listing
+
+    async def _read_batches(self, request: pb.ReadBatchesRequest, call: _Call) -> None:
+        pipeline = self._find(request.pipeline, request.output_fingerprint)
+        layout = _layout(request, pipeline)
+        steps = request.steps if request.HasField("steps") else 1
+        if not 1 <= steps <= (allowed := min(layout.steps_from(request.position), MAX_STEPS)):
+            raise InvalidRequestError(
+                f"{steps} steps were asked for; from position {request.position} the most is {allowed}"
+            )
+        shuffle = request.shuffle if request.HasField("shuffle") else pipeline.info.shuffle
+        trainer = request.trainer.id[:64] or call.peer()
+        stream = StreamSpec(pipeline, layout, request.seed, shuffle, trainer)
+
+        activity = self._activity[pipeline.name]
+        activity.note_wait(request.trainer)
+        delivery = Delivery(self._scheduler, stream, Cursor(request.epoch, request.position), steps, activity.metrics)
+        with closing(delivery), activity.delivering(trainer, delivery):
+            await delivery.send(call.write)
+
+    async def _read_labels(self, request: pb.ReadLabelsRequest, call: _Call) -> None:
+        pipeline = self._find(request.pipeline, request.output_fingerprint)
+        specs, reader = leaves(pipeline.info.labels), pipeline.reader
+        for spec in specs:
+            if reader.schema[spec.name].kind == "image":
+                raise InvalidRequestError(f"the label {spec.name!r} is an image, so it only comes in batches")
+        for start in range(request.first_id, len(reader), _LABELS_PER_BLOCK):
+            ids = np.arange(start, min(start + _LABELS_PER_BLOCK, len(reader)))
+            samples = Slice(ids, Keys(0, 0, ids))
+            await self._scheduler.read(pipeline, samples, {spec.name for spec in specs}, self._scheduler.trace())
+            payload = Payload(ids, np.ones(len(ids), np.bool_), [samples.fields[spec.name] for spec in specs])
+            for chunk, _ in encode(payload, specs):
+                await call.write(chunk)
+
+    async def _get_keys(self, request: pb.GetKeysRequest, call: _Call) -> bytes:
+        reader = self._find(request.pipeline).reader
+        if len(request.ids) > KEYS_PER_CALL:
+            raise InvalidRequestError(f"{len(request.ids):,} keys were asked for, and the limit is {KEYS_PER_CALL:,}")
+        if (largest := max(request.ids, default=0)) >= len(reader):
+            raise InvalidRequestError(f"there is no sample {largest}: ids run from 0 to {len(reader) - 1}")
+        return pb.GetKeysResponse(keys=reader.keys(np.array(request.ids, np.int64))).SerializeToString()
+
+    async def _end_stream(self, request: pb.EndStreamRequest, call: _Call) -> bytes:
+        activity = self._activity[self._find(request.pipeline).name]
+        activity.note_wait(request.trainer)
+        activity.note_end(request.trainer.id[:64] or call.peer())
+        return pb.EndStreamResponse().SerializeToString()
+
+    def _find(self, name: str, output_fingerprint: str = "") -> CompiledPipeline:
+        if output_fingerprint and name and name not in self._pipelines:
+            raise StateMismatchError(f"it does not serve the pipeline {name!r}")
+        pipeline = self._pipelines[pipeline_name(name or None, self._pipelines)]
+        if output_fingerprint not in ("", pipeline.info.output_fingerprint):
+            raise StateMismatchError(
+                f"its pipeline {pipeline.name!r} has other samples, other steps or another image kernel than the "
+                "stream began with"
+            )
+        return pipeline
+
+
+def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layout:
+    if request.remainder not in range(len(REMAINDERS)):
+        raise InvalidRequestError(f"unknown remainder {request.remainder}")
+    world_size = request.world_size if request.HasField("world_size") else 1
+    layout = Layout(len(pipeline.reader), request.batch_size, request.rank, world_size, REMAINDERS[request.remainder])
+    rows = layout.rows(0)
+    if rows > MAX_BATCH_ROWS or rows * (pipeline.row_bytes + 9) > MAX_BATCH_BYTES:
+        raise InvalidRequestError(
+            f"a batch of {rows:,} rows would take {rows * pipeline.row_bytes / 2**30:,.1f} GiB, and the limits are "
+            f"{MAX_BATCH_BYTES >> 30} GiB and {MAX_BATCH_ROWS:,} rows; lower batch_size"
+        )
+    return layout
+
+
+@asynccontextmanager
+async def _errors_as_statuses(call: _Call) -> AsyncIterator[None]:
+    try:
+        yield
+    except EvictedError:
+        await call.abort(grpc.StatusCode.UNAVAILABLE, "the call was not being read, and others needed its memory")
+    except grpc.aio.BaseError:
+        pass  # A write failed: the trainer has gone.
+    except Exception as error:
+        kind = next((kind for kind, (_, cls) in ERRORS.items() if isinstance(error, cls)), "internal")
+        if isinstance(error, StorageError):
+            kind = "storage"
+            _log.warning("%s", error)
+        details = str(error)
+        if not isinstance(error, FeedlineError):
+            _log.exception("a request failed")
+            details = f"internal error, {type(error).__name__}: {error}"
+        details = details.encode(errors="backslashreplace")[:_MAX_DETAILS].decode(errors="ignore")
+        await call.abort(ERRORS[kind][0], details, ((ERROR_TRAILER, kind),))

@@ -1,0 +1,53 @@
+"""Samples on their way through a pipeline: what their fields are, and the slices that they travel in."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._schema import FieldSpec
+from feedline_server.errors import BadSampleError
+from feedline_server.keyed import Keys
+
+Ids: TypeAlias = NDArray[np.int64]
+Column: TypeAlias = NDArray[Any]  # One field of several samples, rows first. Text is held in object arrays.
+
+
+@dataclass(frozen=True)
+class Field:
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...] = ()
+    kind: Literal["data", "image"] = "data"
+    """Geometric steps act on images. One whose dtype is still `bytes` is decoded by the first step that needs it."""
+
+    def spec(self, name: str) -> FieldSpec:
+        return FieldSpec(name, self.dtype, self.shape)
+
+
+Schema: TypeAlias = dict[str, Field]
+ENCODED_IMAGE = Field(np.dtype(bytes), kind="image")
+
+
+@dataclass
+class Slice:
+    """A few samples that are read and processed together. Only one thread works on a slice at a time."""
+
+    ids: Ids
+    keys: Keys
+    fields: dict[str, Column] = field(default_factory=dict)
+    bad: dict[int, BadSampleError] = field(default_factory=dict)
+    """By row. A bad row keeps its place in every column, with a value that means nothing."""
+    destination: dict[str, Column] = field(default_factory=dict)
+    """The batch's own rows for some fields, so that a result can be written where it is going."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def allocate(self, name: str, shape: tuple[int, ...], dtype: type[np.generic]) -> Column:
+        """Give the field `name` a new, unfilled column: the batch's own rows, if they fit."""
+        column = self.destination.pop(name, None)
+        if column is None or column.shape[1:] != shape or column.dtype != dtype:
+            column = np.empty((len(self), *shape), dtype)
+        self.fields[name] = column
+        return column

@@ -1,0 +1,89 @@
+"""What a source is: a definition that opens into a numbered list of samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, ClassVar, Protocol, TypeVar
+
+from pydantic import PlainValidator
+
+from feedline._arguments import unknown
+from feedline_server.definition import build
+from feedline_server.progress import Progress
+from feedline_server.samples import Ids, Schema, Slice
+
+_T = TypeVar("_T")
+
+
+class Watch(Protocol):
+    """Every access to storage goes through one of these, which retries it and can say what it hangs on."""
+
+    def __call__(self, key: str, access: Callable[[], _T]) -> _T: ...
+
+
+class Reader(ABC):
+    """An opened source. Many threads read from it at once."""
+
+    schema: Schema
+    main_field: str | None = None
+    """What a pipeline's features are by default. If None, a dict of all fields but the labels."""
+    classes: Sequence[str] | None = None
+    notes: Sequence[str] = ()
+    """What the start-up summary says about how the data was understood."""
+    fingerprint: Mapping[str, str]
+    """Digests of the samples and their numbering, by aspect. They hold no time and no absolute path."""
+    sample_bytes: int
+    """How much memory a sample takes as it is read, on average."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def keys(self, ids: Ids) -> list[str]:
+        """Where samples come from, for people: a relative path, or `file:row`."""
+
+    @abstractmethod
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        """Fill in the named fields, and mark the rows that are bad."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a source may use while it opens."""
+
+    folder: Path
+    """What relative paths start from."""
+    cache_dir: Path
+    progress: Progress
+    classes_of: Callable[[str], Sequence[str]]
+    """The classes of another pipeline, by its name."""
+
+    def resolve(self, path: Path) -> Path:
+        return self.folder / path.expanduser()
+
+
+class Source(ABC):
+    types: ClassVar[dict[str, type["Source"]]] = {}
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            Source.types[name] = cls
+
+    @abstractmethod
+    def open(self, context: Context) -> Reader: ...
+
+
+def _parse(value: object) -> Source:
+    if isinstance(value, Source):
+        return value
+    if not isinstance(value, Mapping) or "type" not in value:
+        raise ValueError(f"expected a source, such as {{type: image_folder, path: photos}}, not {value!r}")
+    options = dict(value)
+    name = str(options.pop("type"))
+    if name not in Source.types:
+        raise ValueError(unknown("source type", name, Source.types))
+    return build(Source.types[name], options)
+
+
+AnySource = Annotated[Source, PlainValidator(_parse)]

@@ -1,0 +1,45 @@
+"""Class names, and the numbers that they get."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from feedline_server.errors import PipelineError
+from feedline_server.sources.base import Context
+
+
+def _distinct(names: Sequence[str]) -> tuple[str, ...]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f'the class "{repeated[0]}" is listed twice')
+    return tuple(names)
+
+
+ClassNames = Annotated[Sequence[str], AfterValidator(_distinct)]
+
+
+def sort_classes(names: Collection[str]) -> list[str]:
+    """By value if all are whole numbers, so that 10 comes after 9; otherwise by code point."""
+    if all(re.fullmatch(r"-?[0-9]{1,100}", name) for name in names):
+        return sorted(names, key=lambda name: (int(name), name))
+    return sorted(names)
+
+
+def given_classes(
+    found: Collection[str], classes: Sequence[str] | None, classes_from: str | None, context: Context, where: object
+) -> Sequence[str] | None:
+    """The classes that a source's options set, if they do, once it is sure that they include all those `found`."""
+    if classes is not None and classes_from is not None:
+        raise PipelineError("give classes or classes_from, not both")
+    if classes_from is not None:
+        classes = context.classes_of(classes_from)
+    if classes is not None and (strangers := sorted(set(found).difference(classes))):
+        listed = ", ".join(f'"{name}"' for name in strangers[:5]) + (" ..." if len(strangers) > 5 else "")
+        owner = "those under `classes:`" if classes_from is None else f'those of the pipeline "{classes_from}"'
+        raise PipelineError(
+            f"{where}: the class {listed} is not among {owner}, so it has no label. "
+            "Rename or remove it, or list all classes under `classes:` in every pipeline"
+        )
+    return classes

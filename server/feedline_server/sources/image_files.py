@@ -1,0 +1,55 @@
+"""Which files are images, and reading them whole."""
+
+import os
+from functools import partial
+
+from feedline_server.errors import BadSampleError, StorageError
+from feedline_server.kernels import looks_like_image
+from feedline_server.sources.base import Watch
+from feedline_server.sources.listing import BROKEN_LINK
+
+MAX_FILE_BYTES = 1 << 30
+
+# HEIC and JPEG XL cannot be decoded. They are listed so that each is reported, not passed over.
+_IMAGES = frozenset(b"jpg jpeg jpe jfif mpo png apng webp bmp gif tif tiff avif ppm pgm pbm pnm heic heif jxl".split())
+# Camera raw files begin as TIFF does, and lie beside the JPEGs of the same photos.
+_RAW = b"arw cr2 cr3 dng nef orf pef raf rw2"
+_NOT_IMAGES = frozenset((b"txt csv tsv json jsonl xml yaml yml md html py npy npz mat zip gz tar pdf " + _RAW).split())
+
+
+def is_image_file(folder: bytes, name: bytes) -> bool:
+    """By the extension if it is a known one, and otherwise by the content."""
+    _, dot, extension = name.lower().rpartition(b".")
+    if dot and extension in _IMAGES:
+        return True
+    if (dot and extension in _NOT_IMAGES) or not os.path.isfile(folder + name):
+        return False
+    try:
+        with open(folder + name, "rb", buffering=0) as file:
+            return looks_like_image(file.read(32))
+    except OSError:
+        return False
+
+
+def read_image_file(path: bytes, key: str, size: int, watch: Watch) -> bytes:
+    """The bytes of a file that had `size` of them when it was listed."""
+    if size == BROKEN_LINK:
+        raise BadSampleError("missing", "it is a link to a file that does not exist")
+    if size > MAX_FILE_BYTES:
+        raise BadSampleError("too_large", f"the file has {size:,} bytes, and the limit is {MAX_FILE_BYTES >> 30} GiB")
+    data = watch(key, partial(_read, path, size))
+    if len(data) != size:
+        raise StorageError(f"{key!r} has changed since the server listed it with {size:,} bytes; restart the server")
+    return data
+
+
+def _read(path: bytes, size: int) -> bytes:
+    # Three system calls, where open().read() makes seven. Each is a handover of the GIL.
+    file = os.open(path, os.O_RDONLY)
+    try:
+        data = os.read(file, size + 1)
+        while len(data) < size and (more := os.read(file, size + 1 - len(data))):
+            data += more
+        return data
+    finally:
+        os.close(file)

@@ -1,0 +1,148 @@
+"""A folder of images, with a subfolder for each class or with no classes."""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY
+from pathlib import Path
+
+import numpy as np
+
+from feedline_server.definition import definition
+from feedline_server.errors import BadSampleError, PipelineError
+from feedline_server.fingerprint import digest
+from feedline_server.samples import ENCODED_IMAGE, Field, Ids, Slice
+from feedline_server.sources.base import Context, Reader, Source, Watch
+from feedline_server.sources.classes import ClassNames, given_classes, sort_classes
+from feedline_server.sources.image_files import is_image_file, read_image_file
+from feedline_server.sources.listing import Listing, as_text, subfolders
+from feedline_server.sources.splits import find_splits
+
+_log = logging.getLogger("feedline")
+_PHOTO_FOLDER = re.compile(r"(.*[\W_]|jpeg|png)?(images?|imgs?|photos?)", re.IGNORECASE)
+_MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
+
+
+@definition
+class ImageFolder(Source, name="image_folder"):
+    """The images under `path`, as the field `image`. The top-level folder that each lies in gives its `label`.
+
+    Attributes:
+        classes: The class folders in the order of their labels. An empty list serves all images without labels.
+        classes_from: Another pipeline, whose classes these images share.
+    """
+
+    path: Path
+    _: KW_ONLY
+    classes: ClassNames | None = None
+    classes_from: str | None = None
+
+    def open(self, context: Context) -> Reader:
+        root = context.resolve(self.path)
+        if not root.is_dir():
+            raise PipelineError(f"{root}: " + ("this is a file, not a folder" if root.exists() else "no such folder"))
+        if self.classes is None and self.classes_from is None:
+            _refuse_splits(root)
+        with context.progress(f"Listing {self.path}", "files") as advance:
+            listing = Listing(root, is_image_file, advance)
+        if not listing:
+            found = f"only other files: {listing.ignored}" if listing.ignored.kinds else "no files at all"
+            raise PipelineError(f"{root}: there are no images here. Found {found}")
+        return ImageFolderReader(listing, self._classes(root, listing, context))
+
+    def _classes(self, root: Path, listing: Listing, context: Context) -> Sequence[str] | None:
+        first_files = dict(reversed(listing.runs))
+        loose = first_files.pop(b"", None)
+        found = [as_text(folder) for folder in first_files]
+        if self.classes is not None and not self.classes:
+            return None
+        if not found:
+            if self.classes or self.classes_from:
+                _log.warning(
+                    "%s: these images lie in no class folders, so they are served without labels. To attach labels, "
+                    "move each image into a subfolder named after its class.",
+                    root,
+                )
+            return None
+        if loose is not None:
+            raise PipelineError(
+                f'{root}: "{as_text(listing.name(loose))}" lies beside the class folders, so it has no label. Move it '
+                "into one or away; or set `classes: []` in a pipeline file to serve all images without labels"
+            )
+        if (given := given_classes(found, self.classes, self.classes_from, context, root)) is not None:
+            return given
+        _refuse_masks(root, found)
+        # An empty folder stays a class, so that losing a class's files cannot shift the labels of the others.
+        taken = {*first_files, *listing.ignored.folders_with_other_files}
+        empty = [as_text(name) for name in map(os.fsencode, subfolders(root)) if name not in taken]
+        if empty:
+            _log.warning("%s: these classes have no images, and still take a label: %s", root, ", ".join(empty))
+        return sort_classes([*found, *empty])
+
+
+class ImageFolderReader(Reader):
+    main_field = "image"
+
+    def __init__(self, listing: Listing, classes: Sequence[str] | None) -> None:
+        self._listing = listing
+        self.classes = classes
+        self.schema = {"image": ENCODED_IMAGE}
+        sizes = np.frombuffer(listing.sizes, np.int64)
+        self.sample_bytes = int(sizes.mean())
+        fingerprint = {"names": digest(listing.names), "sizes": digest(sizes)}
+        notes = [f"ignored: {listing.ignored}"] if listing.ignored.kinds else []
+        if classes is not None:
+            numbers = {name: number for number, name in enumerate(classes)}
+            self._run_starts = np.array([start for _, start in listing.runs], np.int64)
+            self._run_labels = np.array([numbers[as_text(folder)] for folder, _ in listing.runs], np.int64)
+            self.schema["label"] = Field(np.dtype(np.int64))
+            fingerprint["labels"] = digest(self._run_starts, self._run_labels)
+            shifted = [name for name, number in numbers.items() if name.isdecimal() and int(name) != number]
+            if shifted and all(name.isdecimal() for name in classes):
+                notes.append(f"labels count from 0 without gaps, so folder {shifted[0]} is label {numbers[shifted[0]]}")
+        self.fingerprint, self.notes = fingerprint, notes
+
+    def __len__(self) -> int:
+        return len(self._listing)
+
+    def keys(self, ids: Ids) -> list[str]:
+        return [as_text(self._listing.name(index)) for index in ids.tolist()]
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        if "label" in fields:
+            samples.fields["label"] = self._run_labels[self._run_starts.searchsorted(samples.ids, "right") - 1]
+        if "image" in fields:
+            listing = self._listing
+            images = samples.fields["image"] = np.empty(len(samples), object)
+            for row, index in enumerate(samples.ids.tolist()):
+                name = listing.name(index)
+                try:
+                    images[row] = read_image_file(listing.root + name, as_text(name), listing.sizes[index], watch)
+                except BadSampleError as error:
+                    samples.bad[row] = error
+
+
+def _refuse_splits(root: Path) -> None:
+    if splits := find_splits(root, is_image_file):
+        folders = list(splits.values())
+        raise PipelineError(
+            f"{root}: its folders ({', '.join(folders)}) look like splits, not classes. Give each split a pipeline, as "
+            f'with `path: "{root / folders[0]}"`; or, if they are classes, list them under `classes:`'
+        )
+
+
+def _refuse_masks(root: Path, folders: list[str]) -> None:
+    photos = next(filter(_PHOTO_FOLDER.fullmatch, folders), None)
+    masks = next(filter(_MASK_FOLDER.fullmatch, folders), None)
+    if photos and masks:
+        raise PipelineError(
+            f'{root}: "{photos}" and "{masks}" look like photos and their masks, not like two classes. '
+            "To serve the photos alone, save this as pipelines.yaml and serve that file:\n\n"
+            "pipelines:\n"
+            "  train:\n"
+            f"    source: {{type: image_folder, path: {json.dumps(str(root.absolute() / photos))}}}\n"
+            "    steps: [{random_resized_crop: {size: 224}}, random_flip]\n\n"
+            "If they are classes after all, list them under `classes:`."
+        )

@@ -1,0 +1,69 @@
+"""Tells folders that are splits (train, validation ...) from folders that are classes."""
+
+import logging
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+from feedline_server.errors import PipelineError
+from feedline_server.sources.listing import Wanted, holds, subfolders
+
+_log = logging.getLogger("feedline")
+
+_NAMES = {name: name for name in ("train", "val", "valid", "validation", "eval", "dev", "test")}
+_NAMES |= {"training": "train", "evaluation": "eval", "testing": "test"}
+_EMPTY_WORDS = {"split", "set", "data", "dataset", "images", "imgs", "img"}
+
+
+def find_splits(root: Path, wanted: Wanted) -> dict[str, str]:
+    """The subfolder of each split of `root`, with `train` first. Empty if `root` is not divided into splits."""
+    folders = subfolders(root)
+    found = {folder: name for folder, name in _named_as_splits(folders).items() if holds(root / folder, wanted)}
+    if not found:
+        return {}
+    others = [folder for folder in folders if folder not in found and holds(root / folder, wanted)]
+    first = next(iter(found))
+    alone_and_flat = len(found) == 1 and not subfolders(root / first)
+    if alone_and_flat and found[first] == "train" and len(others) > 1:
+        return {}  # Beside bus and car, a train is a vehicle.
+    if others and (alone_and_flat or "train" not in found.values()):
+        raise _unclear(root, first, f'cannot tell whether "{first}" is a split, or a class like "{others[0]}"')
+
+    splits: dict[str, str] = {}
+    for folder, name in sorted(found.items(), key=lambda item: list(_NAMES).index(item[1])):
+        if name in splits:
+            raise _unclear(root, folder, f'both "{splits[name]}" and "{folder}" look like the split "{name}"')
+        splits[name] = folder
+    return splits
+
+
+def warn_of_strays(root: Path, splits: dict[str, str], wanted: Wanted) -> None:
+    """Say which data beside the splits is served by no pipeline."""
+    strays = [folder for folder in subfolders(root) if folder not in splits.values() and holds(root / folder, wanted)]
+    with os.scandir(os.fsencode(root)) as entries:
+        files = [entry.name for entry in entries if entry.is_file() and not entry.name.startswith(b".")]
+    strays += [os.fsdecode(name) for name in sorted(files) if wanted(os.fsencode(root) + b"/", name)]
+    if strays:
+        listed = ", ".join(strays[:5]) + (f" and {len(strays) - 5:,} more" if len(strays) > 5 else "")
+        _log.warning("%s: not served, since they belong to no split: %s. A pipeline file can name them.", root, listed)
+
+
+def _named_as_splits(folders: list[str]) -> dict[str, str]:
+    candidates = {}
+    for folder in folders:
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", folder)
+        names = [_NAMES[word.lower()] for word in words if word.lower() in _NAMES]
+        rest = frozenset(word.lower() for word in words).difference(_NAMES, _EMPTY_WORDS)
+        if len(names) == 1:
+            candidates[folder] = names[0], rest
+    # seg_train beside seg_test are splits; bullet_train beside test_tube are not.
+    alike = Counter(rest for _, rest in set(candidates.values()))
+    return {folder: name for folder, (name, rest) in candidates.items() if not rest or alike[rest] > 1}
+
+
+def _unclear(root: Path, folder: str, why: str) -> PipelineError:
+    return PipelineError(
+        f"{root}: {why}. Write a pipeline file that gives each split its own source, such as "
+        f'`path: "{root / folder}"`, or that lists the classes under `classes:`'
+    )

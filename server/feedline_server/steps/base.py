@@ -1,0 +1,55 @@
+"""What a step is: a definition that becomes part of a stage."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
+
+from pydantic import PlainValidator
+
+from feedline._arguments import unknown
+from feedline_server.definition import build
+from feedline_server.samples import Schema, Slice
+
+
+class Step:
+    types: ClassVar[dict[str, type["Step"]]] = {}
+    name: ClassVar[str]
+    """Its name in YAML. It also keys the step's draws, so it never changes."""
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            cls.name = name
+            Step.types[name] = cls
+
+
+class Stage(ABC):
+    """One or more steps, ready to run. Many threads call it at once, each with a slice of its own."""
+
+    schema: Schema
+    """The fields as they are after it."""
+
+    @abstractmethod
+    def __call__(self, samples: Slice) -> None:
+        """Change the slice's fields in place. Rows that are bad are left out, and more may be marked so."""
+
+
+def _parse(value: object) -> Step:
+    if isinstance(value, Step):
+        return value
+    if isinstance(value, type) and issubclass(value, Step):
+        raise ValueError(f"expected a step, not its class; write {value.__name__}()")
+    if isinstance(value, str):
+        value = {value: None}
+    if not isinstance(value, Mapping) or len(value) != 1:
+        raise ValueError(f"expected one step, such as random_flip or `resize: {{size: 224}}`, not {value!r}")
+    ((name, options),) = value.items()
+    if name not in Step.types:
+        raise ValueError(unknown("step", name, Step.types))
+    cls = Step.types[name]
+    if not isinstance(options, Mapping):  # `center_crop: 224` sets the first option.
+        options = {} if options is None else {dataclasses.fields(cls)[0].name: options}  # type: ignore[arg-type]
+    return build(cls, options)
+
+
+AnyStep = Annotated[Step, PlainValidator(_parse)]

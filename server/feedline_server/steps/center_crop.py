@@ -1,0 +1,19 @@
+import numpy as np
+
+from feedline_server.definition import definition
+from feedline_server.steps.geometry import Draw, GeometricStep, Geometry, Size
+
+
+@definition
+class CenterCrop(GeometricStep, name="center_crop"):
+    """Keep the middle of the image. A smaller image is padded with black."""
+
+    size: Size
+
+    def apply(self, geometry: Geometry, draw: Draw) -> None:
+        # An odd pixel falls as in torchvision, so that its models see the crops they were evaluated on.
+        margins = (geometry.sizes - np.asarray(self.size)) / 2
+        geometry.crop(np.where(margins < 0, np.trunc(margins), np.rint(margins)).astype(np.int64), self.size)
+
+    def evens_sizes(self) -> bool:
+        return True

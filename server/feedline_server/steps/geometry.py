@@ -1,0 +1,101 @@
+"""Geometric steps, and how a run of them folds into a kernel's passes. Pure arithmetic on sizes: no pixels here."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Annotated, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import PlainValidator
+
+from feedline_server.kernels import FLIP, KEPT, PASS_WIDTH, RESIZED, WINDOW
+from feedline_server.steps.base import Step
+
+MAX_SIDE = 16_384
+Pairs: TypeAlias = NDArray[np.int64]  # For each image (height, width) or (top, left).
+Draw: TypeAlias = Callable[[int], NDArray[np.float64]]
+"""Gives a step that many keyed draws from [0, 1) for each image."""
+
+
+def side(value: object) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= int(value) <= MAX_SIDE:
+        raise ValueError(f"expected a whole number of pixels from 1 to {MAX_SIDE}, not {value!r}")
+    return int(value)
+
+
+def _size(value: object) -> tuple[int, int]:
+    if not isinstance(value, list | tuple):
+        return side(value), side(value)
+    if len(value) != 2:
+        raise ValueError(f"expected one number or [height, width], not {value!r}")
+    return side(value[0]), side(value[1])
+
+
+Size = Annotated[int | Sequence[int], PlainValidator(_size)]
+"""[height, width], or one number for a square."""
+
+
+class Geometry:
+    """Collects what is to be done to some images.
+
+    A crop, a resize and a crop fold into one pass, in which the kernel computes only the pixels that are kept. Flips
+    move to the very end, with later crops mirrored to match, so that they never cost a pass of their own.
+    """
+
+    def __init__(self, sizes: Pairs) -> None:
+        self.sizes = sizes
+        self._flipped = np.zeros(sizes.shape, np.bool_)
+        self._passes: list[NDArray[np.int64]] = []
+        self._begin_pass()
+
+    def crop(self, corners: Pairs, sizes: ArrayLike) -> None:
+        """Keep a window of each image. What lies outside the image is black."""
+        sizes = np.broadcast_to(sizes, self.sizes.shape)
+        corners = np.where(self._flipped, self.sizes - corners - sizes, corners)
+        if self._last_set == KEPT:
+            self._begin_pass()
+        self._set(WINDOW if self._last_set is None else KEPT, corners, sizes)
+
+    def resize(self, sizes: ArrayLike) -> None:
+        if self._last_set in (RESIZED, KEPT):
+            self._begin_pass()
+        self._set(RESIZED, np.broadcast_to(sizes, self.sizes.shape))
+
+    def flip(self, axis: int, which: NDArray[np.bool_]) -> None:
+        self._flipped[:, axis] ^= which
+
+    def passes(self) -> NDArray[np.int64]:
+        passes = np.stack(self._passes, axis=1)
+        passes[:, -1, FLIP] = self._flipped
+        return passes
+
+    def _begin_pass(self) -> None:
+        self._passes.append(np.zeros((len(self.sizes), PASS_WIDTH), np.int64))
+        self._set(WINDOW, np.zeros_like(self.sizes), self.sizes)
+        self._last_set: slice | None = None
+
+    def _set(self, part: slice, *pairs: Pairs) -> None:
+        """Fill in one part of the current pass, and make the parts after it change nothing."""
+        current = self._passes[-1]
+        current[:, part] = np.concatenate(pairs, axis=1)
+        self.sizes = pairs[-1]
+        if part == WINDOW:
+            current[:, RESIZED] = self.sizes
+        current[:, KEPT][:, 2:] = self.sizes
+        self._last_set = part
+
+
+class GeometricStep(Step, ABC):
+    @abstractmethod
+    def apply(self, geometry: Geometry, draw: Draw) -> None: ...
+
+    @abstractmethod
+    def evens_sizes(self) -> bool:
+        """Whether all images have one size after it, whatever they had before."""
+
+
+def random_corners(room: Pairs, draws: NDArray[np.float64]) -> Pairs:
+    """Corners from 0 to `room` inclusive, all equally likely. The room is negative where a crop is too large."""
+    corners: Pairs = np.minimum(room, 0) + (draws * (np.abs(room) + 1)).astype(np.int64)
+    return corners

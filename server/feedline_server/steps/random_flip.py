@@ -1,0 +1,20 @@
+from dataclasses import KW_ONLY
+from typing import Literal
+
+from feedline_server.definition import Fraction, definition
+from feedline_server.steps.geometry import Draw, GeometricStep, Geometry
+
+
+@definition
+class RandomFlip(GeometricStep, name="random_flip"):
+    """Mirror the image with probability `p`."""
+
+    p: Fraction = 0.5
+    _: KW_ONLY
+    direction: Literal["horizontal", "vertical"] = "horizontal"
+
+    def apply(self, geometry: Geometry, draw: Draw) -> None:
+        geometry.flip(1 if self.direction == "horizontal" else 0, draw(1)[:, 0] < self.p)
+
+    def evens_sizes(self) -> bool:
+        return False

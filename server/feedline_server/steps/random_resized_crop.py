@@ -1,0 +1,53 @@
+import math
+from dataclasses import KW_ONLY
+
+import numpy as np
+
+from feedline_server.definition import definition
+from feedline_server.steps.geometry import Draw, GeometricStep, Geometry, Pairs, Size, random_corners
+
+_ATTEMPTS = 10
+
+
+@definition
+class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
+    """Keep a random window and resize it to `size`, with the distribution of torchvision's step of this name.
+
+    Attributes:
+        scale: The least and the greatest share of the image's area.
+        ratio: The least and the greatest width over height.
+    """
+
+    size: Size
+    _: KW_ONLY
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.scale[0] <= self.scale[1] <= 1:
+            raise ValueError(f"scale must be [least, greatest], above 0 and up to 1, not {list(self.scale)}")
+        if not 0 < self.ratio[0] <= self.ratio[1]:
+            raise ValueError(f"ratio must be [least, greatest], above 0, not {list(self.ratio)}")
+
+    def apply(self, geometry: Geometry, draw: Draw) -> None:
+        whole = geometry.sizes
+        draws = draw(2 * _ATTEMPTS + 2)
+        area = whole.prod(axis=1, keepdims=True) * np.interp(draws[:, :_ATTEMPTS], (0, 1), self.scale)
+        ratio = np.exp(np.interp(draws[:, _ATTEMPTS:-2], (0, 1), [math.log(bound) for bound in self.ratio]))
+        attempts = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
+        fits = ((attempts > 0) & (attempts <= whole[:, None])).all(axis=2)
+
+        sizes = attempts[np.arange(len(whole)), fits.argmax(axis=1)]
+        corners = random_corners(whole - sizes, draws[:, -2:])
+        if (none_fits := ~fits.any(axis=1)).any():
+            sizes[none_fits] = self._largest_window(whole[none_fits])
+            corners[none_fits] = (whole - sizes)[none_fits] // 2
+        geometry.crop(corners, sizes)
+        geometry.resize(self.size)
+
+    def evens_sizes(self) -> bool:
+        return True
+
+    def _largest_window(self, whole: Pairs) -> Pairs:
+        at_the_limit = np.stack([whole[:, 1] / self.ratio[0], whole[:, 0] * self.ratio[1]], axis=1)
+        return np.clip(np.rint(at_the_limit), 1, whole).astype(np.int64)

@@ -1,0 +1,29 @@
+from dataclasses import KW_ONLY
+from typing import Annotated
+
+from pydantic import PlainValidator
+
+from feedline_server.definition import definition
+from feedline_server.steps.geometry import Draw, GeometricStep, Geometry, Size, side
+
+
+@definition
+class Resize(GeometricStep, name="resize"):
+    """Resize to exactly `size`; or keep the aspect ratio and make the shorter side `short_side`, rounding down."""
+
+    size: Size | None = None
+    _: KW_ONLY
+    short_side: Annotated[int, PlainValidator(side)] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.size is None) == (self.short_side is None):
+            raise ValueError("resize needs either size or short_side")
+
+    def apply(self, geometry: Geometry, draw: Draw) -> None:
+        if self.short_side is not None:
+            geometry.resize(geometry.sizes * self.short_side // geometry.sizes.min(axis=1, keepdims=True))
+        elif self.size is not None:
+            geometry.resize(self.size)
+
+    def evens_sizes(self) -> bool:
+        return self.size is not None
