@@ -19,8 +19,8 @@ struct CodeSpec {
 constexpr int kEndOfBlock = 128;
 
 struct Symbol {
-  uint8_t bits;        // Code and value together. Zero where there is no such code.
-  uint8_t advance;     // Coefficients covered: the zeros before the value and the value itself, or kEndOfBlock.
+  uint8_t bits;     // Code and value together. Zero where there is no such code.
+  uint8_t advance;  // Coefficients covered: the zeros before the value and the value itself, or kEndOfBlock.
   uint8_t code_bits;
   uint8_t value_bits;
 };

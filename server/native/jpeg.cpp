@@ -161,7 +161,8 @@ void Jpeg::check_all_scans_came() const {
 
 // By now libjpeg has checked the scan's header, and that the tables it names exist.
 void Jpeg::take_over_entropy_decoding() {
-  static_assert(D_MAX_BLOCKS_IN_MCU <= kMaxBlocks && NUM_HUFF_TBLS <= kMaxTables && MAX_COMPS_IN_SCAN <= kMaxComponents);
+  static_assert(D_MAX_BLOCKS_IN_MCU <= kMaxBlocks && NUM_HUFF_TBLS <= kMaxTables &&
+                MAX_COMPS_IN_SCAN <= kMaxComponents);
   const auto spec = [](const JHUFF_TBL* table) { return CodeSpec{table->bits + 1, table->huffval}; };
   ScanLayout layout{};
   layout.block_count = info_.blocks_in_MCU;

@@ -59,8 +59,8 @@ class Jpeg {
   char cause_[JMSG_LENGTH_MAX + 32];
 
   Scan* scan_;
-  Span mcu_columns_{};     // Those under the region.
-  int mcu_column_ = 0;     // Of the MCU that libjpeg asks for next.
+  Span mcu_columns_{};  // Those under the region.
+  int mcu_column_ = 0;  // Of the MCU that libjpeg asks for next.
   int64_t mcus_asked_ = 0;
   int64_t mcus_walked_ = 0;  // Lags behind, so that a whole run of unwanted MCUs is skipped in one go.
 };

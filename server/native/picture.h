@@ -46,8 +46,8 @@ struct View {
   Byte* row(int y) const { return data + y * stride; }
   ptrdiff_t row_bytes() const { return ptrdiff_t{width} * kChannels; }
   View cut(Region region) const {
-    return {row(region.rows.start) + ptrdiff_t{region.columns.start} * kChannels, region.rows.size,
-            region.columns.size, stride};
+    return {row(region.rows.start) + ptrdiff_t{region.columns.start} * kChannels, region.rows.size, region.columns.size,
+            stride};
   }
 };
 

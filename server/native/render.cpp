@@ -36,7 +36,8 @@ void Renderer::run(const std::vector<Stage>& stages, Picture picture, Canvas out
   const Resampler& resampler = fast.vector_resize ? fastest_resampler() : portable_resampler();
   for (size_t i = 0; i < stages.size(); ++i) {
     const auto& [rows, columns] = stages[i];
-    const Canvas target = i + 1 == stages.size() ? out : between_passes_[i % 2].canvas(rows.outputs(), columns.outputs());
+    const Canvas target =
+        i + 1 == stages.size() ? out : between_passes_[i % 2].canvas(rows.outputs(), columns.outputs());
     if (columns.copies_input()) {
       resampler.down(picture, rows, target);
     } else if (rows.copies_input()) {
@@ -53,8 +54,8 @@ void Renderer::run(const std::vector<Stage>& stages, Picture picture, Canvas out
 void Renderer::render_jpeg(Bytes file, Orientation orientation, const Recipe& recipe, FastPaths fast) {
   const TrimOnExit trim{*this};
   Jpeg jpeg(file, fast.own_huffman ? &scan_ : nullptr);
-  const std::vector<Stage> stages = orientation.swaps_sides() ? plan(recipe, jpeg.width(), jpeg.height())
-                                                              : plan(recipe, jpeg.height(), jpeg.width());
+  const std::vector<Stage> stages =
+      orientation.swaps_sides() ? plan(recipe, jpeg.width(), jpeg.height()) : plan(recipe, jpeg.height(), jpeg.width());
   const Region region = orientation.stored_region(stages.front().input(), jpeg.height(), jpeg.width());
   run(stages, orientation.set_upright(jpeg.decode(region, decoded_), upright_), recipe.out(), fast);
 }

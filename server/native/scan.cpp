@@ -202,9 +202,8 @@ ScanFault Scan::decode(Block* const* blocks) {
 }
 
 ScanFault Scan::skip(int64_t mcus) {
-  return walk(mcus, [&](BitReader& reader, int, int table, int16_t) {
-    return skip_ac(reader, ac_[table], leaps_[table]);
-  });
+  return walk(mcus,
+              [&](BitReader& reader, int, int table, int16_t) { return skip_ac(reader, ac_[table], leaps_[table]); });
 }
 
 void Scan::trim() {

@@ -37,12 +37,24 @@ Buffer damaged(Buffer file) {
     const int index = between(0, between(0, 2) ? last : std::min(last, 700));  // The tables lie near the start.
     const auto at = file.begin() + index;
     switch (between(0, 5)) {
-      case 0: *at = static_cast<uint8_t>(between(0, 255)); break;
-      case 1: *at ^= static_cast<uint8_t>(1 << between(0, 7)); break;
-      case 2: file.erase(at, at + std::min(between(1, 60), last - index)); break;
-      case 3: file.insert(at, between(1, 300), static_cast<uint8_t>(between(0, 255))); break;
-      case 4: file.insert(at, {0xFF, static_cast<uint8_t>(between(0xC0, 0xDF))}); break;
-      case 5: file.erase(at, file.end() - std::min(between(0, 1) * 2, last - index)); break;
+      case 0:
+        *at = static_cast<uint8_t>(between(0, 255));
+        break;
+      case 1:
+        *at ^= static_cast<uint8_t>(1 << between(0, 7));
+        break;
+      case 2:
+        file.erase(at, at + std::min(between(1, 60), last - index));
+        break;
+      case 3:
+        file.insert(at, between(1, 300), static_cast<uint8_t>(between(0, 255)));
+        break;
+      case 4:
+        file.insert(at, {0xFF, static_cast<uint8_t>(between(0xC0, 0xDF))});
+        break;
+      case 5:
+        file.erase(at, file.end() - std::min(between(0, 1) * 2, last - index));
+        break;
     }
   }
   return Buffer(file.begin(), file.end());  // With no spare capacity, in which a stray read would go unseen.

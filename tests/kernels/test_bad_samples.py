@@ -118,6 +118,17 @@ def test_a_progressive_jpeg_cut_between_scans_is_truncated(kernel):
         assert refusal(kernel, file[: scan.start()] + END, CROPS[0]).reason == "truncated"
 
 
+def test_a_lossless_jpeg_is_read_whole_or_not_at_all(kernel):
+    def segment(marker, *content):
+        return bytes([0xFF, marker, 0, len(content) + 2, *content])
+
+    # 16 × 16 grey. The codes 0 and 10 are a difference of none and of one bit: each byte is +1, -1, 0, 0.
+    frame, scan = segment(0xC3, 8, 0, 16, 0, 16, 1, 1, 0x11, 0), segment(0xDA, 1, 1, 0, 1, 0, 0)
+    header = b"\xff\xd8" + frame + segment(0xC4, 0, 1, 1, *bytes(14), 0, 1) + scan
+    assert render(kernel, header + b"\xb0" * 64 + END)[0, :5, 0].tolist() == [129, 128, 128, 128, 129]
+    assert refusal(kernel, header + b"\xb0" * 40 + END).reason == "truncated"
+
+
 def test_bits_that_are_no_huffman_code_are_corrupt_wherever_the_crop_falls(native):
     file, at = JPEGS["baseline"], in_scan(JPEGS["baseline"], 0.8)
     assert {refusal(native, file[:at] + b"\xff\0" * 6 + file[at:], crop).reason for crop in CROPS} == {"corrupt"}

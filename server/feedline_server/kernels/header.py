@@ -20,7 +20,7 @@ def read_header(data: bytes) -> EncodedImage:
     if format == "JPEG":
         frame = read_frame(data)
         height, width, orientation = frame.height, frame.width, frame.orientation
-        plain_jpeg, multi_scan = frame.dct and frame.components in (1, 3), frame.multi_scan
+        plain_jpeg, multi_scan = frame.plain, frame.multi_scan
     else:
         check_complete(data, format)
         with opened(data, format) as file:

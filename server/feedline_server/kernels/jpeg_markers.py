@@ -7,41 +7,54 @@ from typing import NamedTuple
 from feedline_server.errors import BadSampleError
 from feedline_server.kernels.exif import read_orientation
 
-__all__ = ["END_OF_IMAGE", "START_OF_SCAN", "Frame", "read_frame", "segments"]
+__all__ = ["START_OF_SCAN", "Frame", "read_frame", "segments"]
 
 START_OF_SCAN = 0xDA
-END_OF_IMAGE = 0xD9
+_END_OF_IMAGE = 0xD9
 _APP1 = 0xE1
 _START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _DCT_FRAMES = frozenset({0xC0, 0xC1, 0xC2, 0xC9, 0xCA})  # The others are lossless or hierarchical.
-_PROGRESSIVE_FRAMES = frozenset({0xC2, 0xCA})
 _WITHOUT_LENGTH = frozenset({0x00, 0x01, *range(0xD0, 0xD9)})
 _FRAME_HEADER = struct.Struct(">BHHB")
 
 
 class Frame(NamedTuple):
+    kind: int  # The frame's marker.
     height: int  # As stored.
     width: int
     components: int
     orientation: int
-    dct: bool
-    progressive: bool
-    multi_scan: bool
+    first_scan_components: int
     scan_start: int
+
+    @property
+    def plain(self) -> bool:
+        return self.kind in _DCT_FRAMES and self.components in (1, 3)
+
+    @property
+    def progressive(self) -> bool:
+        return self.kind & 3 == 2
+
+    @property
+    def arithmetic(self) -> bool:
+        return self.kind > 0xC8
+
+    @property
+    def multi_scan(self) -> bool:
+        return self.progressive or self.first_scan_components < self.components
 
 
 def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """Each marker, with the start and end of its content. Stray bytes and compressed data between them are passed over.
 
-    It stops after the end marker, and raises `BadSampleError` if the file ends first.
+    It stops at the end marker, and raises `BadSampleError` if the file ends first.
     """
     at, size = 2, len(data)
     while 0 <= (at := data.find(0xFF, at)) < size - 1:
         marker = data[at + 1]
         if marker == 0xFF or marker in _WITHOUT_LENGTH:
             at += 1
-        elif marker == END_OF_IMAGE:
-            yield marker, at + 2, at + 2
+        elif marker == _END_OF_IMAGE:
             return
         elif at + 4 <= size and (end := at + 2 + max(data[at + 2] << 8 | data[at + 3], 2)) <= size:
             yield marker, at + 4, end
@@ -67,6 +80,4 @@ def read_frame(data: bytes) -> Frame:
         raise BadSampleError("corrupt", "the JPEG's header gives no size")
     if precision != 8:
         raise BadSampleError("unsupported", f"{precision}-bit JPEGs are not supported")
-    progressive = kind in _PROGRESSIVE_FRAMES
-    multi_scan = progressive or (start < end and data[start] < components)
-    return Frame(height, width, components, orientation or 1, kind in _DCT_FRAMES, progressive, multi_scan, end)
+    return Frame(kind, height, width, components, orientation or 1, data[start] if start < end else 0, end)

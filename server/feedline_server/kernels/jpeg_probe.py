@@ -16,8 +16,6 @@ _FILLER = bytes(range(0x55, 0xFF, 3))
 def check_whole(data: bytes) -> None:
     """A decoder ignores bytes after a whole scan, and takes them for more of a short one. So add some, and compare."""
     frame = read_frame(data)
-    if not frame.dct:
-        return
     scans = [(start, end) for marker, start, end in segments(data) if marker == START_OF_SCAN]
     finished: set[tuple[int, int]] = set()
     pieces, taken = [], 0
@@ -28,7 +26,8 @@ def check_whole(data: bytes) -> None:
         taken = stop
     if len(finished) < frame.components * 64:
         raise BadSampleError("truncated", "the JPEG lacks some of its scans")
-    if _decode(data) != _decode(b"".join([*pieces, data[taken:]])):
+    # An arithmetic coder may leave out the zeros at its end, so filler can change a whole file too.
+    if not frame.arithmetic and _decode(data) != _decode(b"".join([*pieces, data[taken:]])):
         raise BadSampleError("truncated", "the JPEG's data ends before its picture does")
 
 

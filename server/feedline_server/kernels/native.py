@@ -8,6 +8,7 @@ from feedline_server.errors import BadSampleError
 from feedline_server.kernels import _native, pillow_decode
 from feedline_server.kernels.budget import DECODE_BUDGET
 from feedline_server.kernels.interface import EncodedImage, Passes, Pixels
+from feedline_server.kernels.jpeg_probe import check_whole
 
 __all__ = ["NativeKernel"]
 
@@ -51,8 +52,10 @@ def _jpeg_memory(image: EncodedImage) -> int:
 
 
 def _render_with_pillow(image: EncodedImage, passes: Passes, out: Pixels) -> None:
-    # Pillow paints the lost part of a JPEG grey without a word. What libjpeg-turbo cannot read is left to Pillow.
-    if image.format == "JPEG" and (fault := _native.verify_jpeg(image.data)) and fault[0] != "unsupported":
-        raise BadSampleError(*fault)
+    # Pillow paints the lost part of a JPEG grey without a word.
+    if image.format == "JPEG" and (fault := _native.verify_jpeg(image.data)):
+        if fault[0] != "unsupported":
+            raise BadSampleError(*fault)
+        check_whole(image.data)  # Pillow may still read it: a lossless JPEG, say.
     if fault := _native.render_pixels(pillow_decode.decode(image), passes, out):
         raise BadSampleError(*fault)
