@@ -90,4 +90,4 @@ def _resize_and_keep(
         kernel_type="triangle",
         antialias=True,
     )
-    return (np.asarray(kept)[0] + 0.5).astype(np.uint8)
+    return np.asarray(kept.numpy()[0] + 0.5, np.uint8)
