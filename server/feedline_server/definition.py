@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
@@ -10,6 +12,13 @@ from feedline._arguments import unknown
 
 _T = TypeVar("_T")
 _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+_POSITIONAL: dict[str, list[str]] = {}  # By class name. Pydantic's errors only number such arguments.
+
+
+def _location(value: object) -> Path:
+    if isinstance(value, bool) or not isinstance(value, str | PathLike | int) or value == "" or "\0" in str(value):
+        raise ValueError(f"expected a path, not {value!r}")
+    return Path(str(value) if isinstance(value, int) else value)  # A folder may be called 2024.
 
 
 def _not_bool(value: object) -> object:
@@ -18,13 +27,16 @@ def _not_bool(value: object) -> object:
     return value
 
 
+Location = Annotated[str | PathLike[str], pydantic.PlainValidator(_location)]
 Count = Annotated[int, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def definition(cls: type[_T]) -> type[_T]:
-    return cast(type[_T], pydantic.dataclasses.dataclass(cls, frozen=True, config=_CONFIG))
+    made = pydantic.dataclasses.dataclass(cls, frozen=True, config=_CONFIG)
+    _POSITIONAL[cls.__name__] = [field.name for field in dataclasses.fields(made) if not field.kw_only]
+    return cast(type[_T], made)
 
 
 def build(cls: type[_T], options: object) -> _T:
@@ -54,7 +66,10 @@ def describe(value: Any) -> Any:
 def explain(error: pydantic.ValidationError, root: str) -> str:
     """The first fault in a definition, as `train.steps[0].size: what is wrong`."""
     first = error.errors()[0]
-    where = root + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
+    parts = list(first["loc"])
+    if parts and isinstance(parts[0], int) and parts[0] < len(names := _POSITIONAL.get(error.title, [])):
+        parts[0] = names[parts[0]]
+    where = root + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
     if first["type"] == "value_error":
         return f"{where}: {first['ctx']['error']}"
     if first["type"] in ("missing", "missing_argument"):

@@ -40,6 +40,7 @@ def bench(target: str, name: str | None, batch_size: int, seconds: float, as_jso
         return
     click.echo(
         f"{printable(name)}: {stats.samples_per_second:,.0f} samples/s, "
-        f"{stats.batches / stats.seconds:,.1f} batches/s, {stats.bytes / stats.seconds / 1e6:,.1f} MB/s over {stats.seconds:.1f} s\n"
+        f"{stats.batches / stats.seconds:,.1f} batches/s, "
+        f"{stats.bytes / stats.seconds / 1e6:,.1f} MB/s over {stats.seconds:.1f} s\n"
         f"Limited by: {stats.bottleneck}. This process spent {1000 * cpu / stats.samples:.3g} ms of CPU on each sample."
     )

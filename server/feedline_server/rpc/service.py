@@ -85,7 +85,8 @@ class Service:
         pipeline = self._find(request.pipeline, request.output_fingerprint)
         layout = _layout(request, pipeline)
         steps = request.steps if request.HasField("steps") else 1
-        if not 1 <= steps <= (allowed := min(layout.steps_from(request.position), MAX_STEPS)):
+        allowed = min(layout.steps_from(request.position), MAX_STEPS)
+        if not 1 <= steps <= allowed:
             raise InvalidRequestError(
                 f"{steps} steps were asked for; from position {request.position} the most is {allowed}"
             )

@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar, Protocol, TypeVar
 from pydantic import PlainValidator
 
 from feedline._arguments import unknown
-from feedline_server.definition import build
+from feedline_server.definition import Location, build
 from feedline_server.progress import Progress
 from feedline_server.samples import Ids, Schema, Slice
 
@@ -59,8 +59,8 @@ class Context:
     classes_of: Callable[[str], Sequence[str]]
     """The classes of another pipeline, by its name."""
 
-    def resolve(self, path: Path) -> Path:
-        return self.folder / path.expanduser()
+    def resolve(self, path: Location) -> Path:
+        return self.folder / Path(path).expanduser()
 
 
 class Source(ABC):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline_server.definition import definition
+from feedline_server.definition import Location, definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.fingerprint import digest
 from feedline_server.samples import ENCODED_IMAGE, Field, Ids, Slice
@@ -34,7 +34,7 @@ class ImageFolder(Source, name="image_folder"):
         classes_from: Another pipeline, whose classes these images share.
     """
 
-    path: Path
+    path: Location
     _: KW_ONLY
     classes: ClassNames | None = None
     classes_from: str | None = None

@@ -1,0 +1,45 @@
+# Each target does its own set-up, in .venv.
+
+PYTHON ?= python3
+BIN := .venv/bin
+BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
+
+.PHONY: demo test test-all bench bench-scale lint format proto clean
+
+demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
+	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+test: .venv/installed  ## The quick tests.
+	$(BIN)/pytest -m "not heavy"
+
+test-all: .venv/installed  ## The rest: installs, sanitizers and other slow tests.
+	$(BIN)/pytest -m heavy
+
+bench: .venv/installed  ## Feedline beside tf.data and tf.data service. DATA=folder uses your own JPEGs.
+	$(BIN)/python -m benchmarks.images $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-scale: .venv/installed  ## Resuming, a million files, and memory over many epochs.
+	$(BIN)/python -m benchmarks.scale $(if $(DATA),"$(DATA)") $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PYTHON=$(PYTHON) scripts/generate-proto --check
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+proto:
+	PYTHON=$(PYTHON) scripts/generate-proto
+
+clean:
+	rm -rf .venv .venv-proto build dist out
+
+.venv/installed: $(BUILD_INPUTS)
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Feedline needs Python 3.11 or later: run make PYTHON=python3.11")'
+	@PYTHON=$(PYTHON) scripts/install-build-tools
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from feedline import FeedlineError, FieldSpec, PipelineInfo
+from feedline._schema import DTYPES, info_from_message, info_to_message
+from feedline._wire import CHUNK_BYTES, Decoder, Payload, encode
+from feedline.v1 import feedline_pb2 as pb
+
+
+def payload_of(*columns, **extras):
+    rows = len(columns[0])
+    return Payload(np.arange(rows), np.ones(rows, bool), list(columns), **extras)
+
+
+def decoded(chunks, specs):
+    decoder = Decoder(specs)
+    *before, payload = [decoder.feed(chunk) for chunk in chunks]
+    assert not any(before)
+    return payload
+
+
+@given(st.sampled_from(list(DTYPES)), arrays.array_shapes(min_dims=0, min_side=0), st.data())
+def test_every_dtype_and_shape_arrives_unchanged(name, shape, data):
+    elements = {"str": st.text(), "bytes": st.binary()}.get(name)
+    column = data.draw(arrays.arrays(name if elements is None else object, (3, *shape), elements=elements))
+    specs = [FieldSpec("x", DTYPES[name], shape)]
+    chunks = [chunk for chunk, _ in encode(payload_of(column, lengths={"x": np.array([1, 0, 2])}), specs)]
+    payload = decoded(chunks, specs)
+    np.testing.assert_array_equal(payload.arrays[0], column, strict=True)
+    assert payload.lengths["x"].tolist() == [1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    "size", [CHUNK_BYTES - 10, CHUNK_BYTES - 9, CHUNK_BYTES - 8, CHUNK_BYTES + 119, 3 * CHUNK_BYTES]
+)
+def test_chunks_are_plain_protobuf_of_bounded_size(size):
+    column = np.random.default_rng(0).integers(0, 256, (1, size), np.uint8)
+    specs = [FieldSpec("x", column.dtype, (None,))]
+    chunks, lasts = zip(*encode(payload_of(column), specs), strict=True)
+    pieces = [pb.Chunk.FromString(chunk).data for chunk in chunks]
+    assert b"".join(pieces) == bytes(8) + b"\1" + column.tobytes()
+    assert max(map(len, pieces)) <= CHUNK_BYTES
+    assert lasts == (*[False] * (len(chunks) - 1), True)
+    assert np.array_equal(decoded(chunks, specs).arrays[0], column)
+
+
+@pytest.mark.parametrize(
+    ("rows", "array", "data"),
+    [
+        (1, {"dtype": "int8", "shape": [1, 2], "byte_size": 2}, b""),
+        (1, {"dtype": "uint8", "shape": [2, 2], "byte_size": 4}, b""),
+        (1, {"dtype": "uint8", "shape": [1, 2, 1], "byte_size": 2}, b""),
+        (1, {"dtype": "uint8", "shape": [1, 2**50], "byte_size": 2}, b""),
+        (1, {"dtype": "uint8", "shape": [1, 2**50], "byte_size": 2**50}, b""),
+        (1, {"dtype": "uint8", "shape": [1, 2], "byte_size": 2}, bytes(12)),
+    ],
+)
+def test_a_batch_that_is_not_as_declared_is_refused(rows, array, data):
+    chunk = pb.Chunk(header=pb.BatchHeader(rows=rows, arrays=[pb.Array(**array)]), data=data)
+    with pytest.raises(FeedlineError, match="malformed"):
+        Decoder([FieldSpec("x", np.dtype(np.uint8), (None,))]).feed(chunk.SerializeToString())
+
+
+def test_nested_fields_survive_the_protocol():
+    a, b = FieldSpec("a", np.dtype(str), ()), FieldSpec("b", np.dtype(np.float32), (None, 3))
+    info = PipelineInfo("p", None, (a, {"z": b, "y": (a,)}), None, ["x"], True, False, 0.1, {"names": "1"}, "2")
+    assert info_from_message(pb.Pipeline.FromString(info_to_message(info).SerializeToString())) == info

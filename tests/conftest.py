@@ -1,0 +1,52 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import feedline
+import feedline_server as fs
+from tests.folders import numbered_folder
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _clean_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith("FEEDLINE_") or name == "WORLD_SIZE":
+                patch.delenv(name)
+        patch.setenv("FEEDLINE_CACHE_DIR", str(cache := tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        yield
+
+
+@pytest.fixture
+def serve():
+    """Starts a real server on a free port and gives a client of it, whose `server` is that server."""
+    with ExitStack() as stack:
+
+        def start(pipelines, timeout=60, **settings):
+            if isinstance(pipelines, fs.Pipeline):
+                pipelines = {"train": pipelines}
+            server = stack.enter_context(fs.serve(pipelines, **settings))
+            client = stack.enter_context(feedline.connect(server.target, timeout=timeout))
+            client.server = server
+            return client
+
+        yield start
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Forty small images in three classes."""
+    return numbered_folder(tmp_path / "photos", 40)
+
+
+@pytest.fixture
+def client(serve, folder):
+    return serve(fs.Pipeline(fs.ImageFolder(folder), [fs.RandomCrop(8), fs.RandomFlip()]))

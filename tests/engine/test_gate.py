@@ -1,0 +1,48 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from feedline_server.engine.gate import FairGate
+
+
+def granted(claims):
+    return [claim.granted.is_set() for claim in claims]
+
+
+def test_owners_take_turns_however_much_one_asks_for():
+    gate = FairGate(1)
+    waiting = [gate.claim(owner, 1) for owner in "aaaaabbc"]
+    order = ""
+    while waiting:
+        (claim,) = [claim for claim in waiting if claim.granted.is_set()]
+        order += claim.owner
+        waiting.remove(claim)
+        claim.release()
+    assert order == "aabcabaa"
+
+
+def test_the_reserve_goes_to_those_who_hold_nothing():
+    gate = FairGate(10, reserve=5)
+    assert granted([gate.claim("greedy", 2) for _ in range(4)]) == [True, True, False, False]
+    assert granted([gate.claim("other", 2), gate.claim("third", 4), gate.claim("late", 1)]) == [True, True, False]
+
+
+def test_a_claim_above_the_capacity_goes_alone_and_is_not_overtaken():
+    gate = FairGate(10)
+    claims = [gate.claim("a", 1), gate.claim("b", 99), gate.claim("c", 1)]
+    assert granted(claims) == [True, False, False]
+    claims[0].release()
+    assert granted(claims[1:]) == [True, False]
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 12)) | st.integers(0, 20), max_size=60))
+def test_no_more_than_the_capacity_is_held_and_all_of_it_comes_back(actions):
+    gate, live = FairGate(10, reserve=3), []
+    for action in actions:
+        if isinstance(action, tuple):
+            live.append(gate.claim(*action))
+        elif live:
+            claim = live.pop(action % len(live))
+            claim.release()
+            claim.release()
+        assert gate.used == sum(claim.amount for claim in live if claim.granted.is_set()) <= 10
+        assert not live or any(granted(live))

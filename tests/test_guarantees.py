@@ -1,0 +1,139 @@
+"""The guarantees, as properties of streams from a real server."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+import feedline
+import feedline_server as fs
+from tests.folders import file_of, label_of, numbered_folder, numbers_in
+
+pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+
+BAD = {1: set(), 2: {0}, 3: set(), 7: set(), 16: {3, 4, 15}, 45: {20}}  # By the number of samples.
+counts = st.sampled_from(list(BAD))
+batch_sizes = st.integers(1, 20)
+world_sizes = st.integers(1, 5)
+remainders = st.sampled_from(["keep", "pad", "drop"])
+seeds = st.sampled_from([0, 1, 2**64 - 1])
+
+
+def image_folder(root, count):
+    numbered_folder(root, count)
+    for number in BAD[count]:
+        file_of(root, number).write_bytes(b"not an image")
+    return fs.Pipeline(fs.ImageFolder(root), [fs.RandomResizedCrop(6), fs.RandomFlip()])
+
+
+@pytest.fixture(scope="module", params=[image_folder])
+def clients(request, tmp_path_factory):
+    """Two servers, with different numbers of threads, on two copies of the data."""
+
+    def serve(threads):
+        pipelines = {str(count): request.param(tmp_path_factory.mktemp("data"), count) for count in BAD}
+        return fs.serve(pipelines, threads=threads)
+
+    with serve(3) as one, serve(1) as other, feedline.connect(one.target) as a, feedline.connect(other.target) as b:
+        yield a, b
+
+
+def streams(client, count, world_size, **settings):
+    return [client.stream(str(count), rank=rank, world_size=world_size, **settings) for rank in range(world_size)]
+
+
+def steps_of(*arguments, **settings):
+    """For each step, the batches of all ranks. Fails unless all ranks have equally many."""
+    return list(zip(*streams(*arguments, **settings), strict=True))
+
+
+def valid_rows(steps):
+    return [
+        (batch.epoch, int(batch.ids[row]), batch.features[row].tobytes())
+        for step in steps
+        for batch in step
+        for row in np.flatnonzero(batch.valid)
+    ]
+
+
+@given(counts, batch_sizes, world_sizes, remainders, seeds)
+def test_an_epoch_is_synchronized_in_lockstep_and_has_each_sample_once(
+    clients, count, batch_size, world_size, remainder, seed
+):
+    settings = {"batch_size": batch_size, "remainder": remainder, "seed": seed}
+    whole_steps, rest = divmod(count, batch_size * world_size)
+    if remainder == "drop" and not whole_steps:
+        with pytest.raises(feedline.InvalidRequestError, match="no steps"):
+            streams(clients[0], count, world_size, **settings)
+        return
+    steps = steps_of(clients[0], count, world_size, **settings)
+    batches = [batch for step in steps for batch in step]
+
+    assert len(steps) == whole_steps + (rest > 0 and remainder != "drop")
+    assert [batch.step for batch in batches] == np.repeat(range(len(steps)), world_size).tolist()
+    for batch in batches:
+        assert batch.features.shape == (len(batch.ids), 6, 6, 3)
+        assert numbers_in(batch.features).tolist() == batch.ids.tolist()
+        assert batch.labels.tolist() == [label_of(number, count) for number in batch.ids]
+        assert not BAD[count].intersection(batch.ids)
+
+    served = [number for _, number, _ in valid_rows(steps)]
+    reported = [error.id for batch in batches for error in batch.errors]
+    assert set(reported) <= BAD[count]
+    assert len({*served, *reported}) == len(served + reported) == count - (rest if remainder == "drop" else 0)
+
+    sizes = [batch_size] * len(batches)
+    if rest and remainder == "keep":
+        sizes[-world_size:] = [max(len(share), 1) for share in np.array_split(range(rest), world_size)]
+    assert [len(batch.ids) for batch in batches] == sizes
+
+
+@given(counts, batch_sizes, world_sizes, st.sampled_from(["keep", "pad"]), seeds, st.booleans())
+def test_rows_depend_on_seed_epoch_and_position_alone(clients, count, batch_size, world_size, remainder, seed, shuffle):
+    settings = {"seed": seed, "shuffle": shuffle, "first_epoch": 3}
+    expected = valid_rows(steps_of(clients[0], count, 1, batch_size=count, **settings))
+    steps = steps_of(clients[1], count, world_size, batch_size=batch_size, remainder=remainder, **settings)
+    assert valid_rows(steps) == expected
+
+
+@given(counts, st.tuples(batch_sizes, batch_sizes), st.tuples(world_sizes, world_sizes), seeds, st.data())
+def test_a_state_continues_at_the_next_sample_under_any_layout(clients, count, batch_size, world_size, seed, data):
+    expected = valid_rows(steps_of(clients[0], count, 1, batch_size=count, seed=seed, epochs=2))
+    ranks = streams(clients[0], count, world_size[0], batch_size=batch_size[0], seed=seed, epochs=2)
+    before = [[next(stream) for stream in ranks] for _ in range(data.draw(st.integers(0, len(ranks[0]))))]
+
+    (saved,) = {json.dumps(stream.state_dict()) for stream in ranks}
+    assert len(saved) < 1000
+    assert not before or before[-1][0].state == json.loads(saved)
+    after = steps_of(clients[1], count, world_size[1], batch_size=batch_size[1], epochs=2, state=json.loads(saved))
+    assert valid_rows(before) + valid_rows(after) == expected
+
+
+@given(counts, st.integers(1, 6), st.integers(1, 3), remainders, st.data())
+def test_a_resumed_stream_equals_an_unbroken_one_fillers_included(
+    clients, count, batch_size, world_size, remainder, data
+):
+    assume(remainder != "drop" or batch_size * world_size <= count)
+    settings = {"batch_size": batch_size, "remainder": remainder, "epochs": 2}
+    settings |= {"world_size": world_size, "rank": data.draw(st.integers(0, world_size - 1))}
+
+    def contents(batches):
+        return [(b.epoch, b.step, b.ids.tolist(), b.valid.tolist(), b.errors, b.features.tobytes()) for b in batches]
+
+    unbroken = list(clients[0].stream(str(count), **settings))
+    cut = data.draw(st.integers(0, len(unbroken) - 1))
+    resumed = clients[1].stream(str(count), state=unbroken[cut].state, **settings)
+    assert contents(resumed) == contents(unbroken[cut + 1 :])
+
+
+@pytest.mark.parametrize("other", [{"seed": 1}, {"first_epoch": 1}])
+def test_another_seed_or_epoch_gives_another_order_and_other_draws(clients, other):
+    def epoch(**settings):
+        return next(clients[0].stream("45", batch_size=45, **settings))
+
+    assert (epoch().ids != epoch(**other).ids).mean() > 0.8
+    first, second = epoch(shuffle=False), epoch(shuffle=False, **other)
+    assert first.ids[first.valid].tolist() == second.ids[second.valid].tolist() == sorted(set(range(45)) - BAD[45])
+    assert (first.features != second.features).any(axis=(1, 2, 3)).mean() > 0.8

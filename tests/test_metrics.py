@@ -1,0 +1,95 @@
+import json
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import feedline_server as fs
+from tests.folders import file_of, hanging
+from tests.processes import eventually, free_port, get, metric, running
+from tests.requirements import program
+
+
+def test_the_counters_equal_what_the_client_received(client):
+    stream = client.stream(batch_size=16, epochs=3, remainder="pad")
+    batches, server = list(stream), client.server
+    assert metric(server, "batches_total") == metric(server, "batch_latency_seconds_count") == len(batches) == 9
+    assert metric(server, "samples_total") == metric(server, "processed_samples_total") == 9 * 16
+    assert metric(server, "sent_bytes_total") == sum(images.nbytes + labels.nbytes for images, labels in batches)
+    assert metric(server, "sent_bytes_total") == stream.stats().bytes
+    assert all(metric(server, "stage_seconds_total", stage=stage) > 0 for stage in ("read", "decode", "send"))
+    eventually(lambda: metric(server, "trainer_wait_seconds_total") == pytest.approx(stream.stats().wait_seconds))
+
+
+def test_trainers_are_active_until_their_streams_end(client):
+    streams = [client.stream(batch_size=4) for _ in range(3)]
+    for stream in streams:
+        next(stream)
+    assert metric(client.server, "active_trainers") == 3
+    streams[0].close()
+    list(streams[1])
+    eventually(lambda: metric(client.server, "active_trainers") == 1)
+
+
+def test_queue_depth_shows_the_batches_behind_a_stuck_one(client, folder):
+    def depths():
+        return [metric(client.server, "queue_depth", queue=queue) for queue in ("pending", "ready")]
+
+    stream = client.stream(batch_size=10, shuffle=False)
+    with hanging(file_of(folder, 15)):
+        next(stream)
+        eventually(lambda: depths() == [1, 2])
+        stream.close()
+        eventually(lambda: depths() == [0, 0])
+
+
+def test_every_series_has_a_pipeline_and_promtool_accepts_them(serve, folder):
+    client = serve({'a "b" \\ ü': fs.Pipeline(fs.ImageFolder(folder), [fs.Resize(4)])})
+    client.peek()
+    text = get(f"{client.server.http_url}/metrics")[1]
+    names = {sample.labels["pipeline"] for family in text_string_to_metric_families(text) for sample in family.samples}
+    assert names == {'a "b" \\ ü'}
+    checked = subprocess.run([program("promtool"), "check", "metrics"], input=text, text=True, capture_output=True)
+    assert (checked.returncode, checked.stderr) == (0, "")
+
+
+@pytest.mark.heavy
+def test_prometheus_scrapes_the_server(client, tmp_path):
+    list(client.stream(batch_size=8))
+    job = {"job_name": "feedline", "static_configs": [{"targets": [client.server.http_url.removeprefix("http://")]}]}
+    (config := tmp_path / "config.yml").write_text(
+        json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]})
+    )
+    address = f"127.0.0.1:{free_port()}"
+    flags = [f"--config.file={config}", f"--storage.tsdb.path={tmp_path / 'data'}", f"--web.listen-address={address}"]
+
+    def scraped():
+        with suppress(OSError, ValueError):
+            answer = json.loads(get(f"http://{address}/api/v1/query?query=feedline_samples_total")[1])
+            return [series["value"][1] for series in answer["data"]["result"]] == ["40"]
+
+    with running([program("prometheus"), *flags]):
+        eventually(scraped, 60)
+
+
+def test_probes_answer_during_the_scan_but_not_as_ready(serve, folder):
+    scanning, go_on, url = threading.Event(), threading.Event(), f"http://127.0.0.1:{(port := free_port())}"
+
+    @contextmanager
+    def held(*task):
+        scanning.set()
+        go_on.wait(60)
+        yield lambda count: None
+
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(serve, folder, http_port=port, progress=held)
+        scanning.wait(60)
+        during = [get(url + route)[0] for route in ("/healthz", "/readyz", "/metrics")]
+        go_on.set()
+        starting.result()
+    assert during == [200, 503, 200]
+    assert [get(url + route)[0] for route in ("/healthz", "/readyz", "/nothing")] == [200, 200, 404]
+    assert "train: 40 samples" in get(url)[1]
