@@ -10,6 +10,7 @@ from prometheus_client import disable_created_metrics
 from feedline._cli.options import option
 from feedline._cli.progress import show_progress
 from feedline_server import server
+from feedline_server.allocator import keep_freed_memory
 from feedline_server.commands import options
 
 
@@ -25,6 +26,7 @@ from feedline_server.commands import options
 def serve(path: Any, **settings: Any) -> None:
     """Serve PATH: a folder of data, or a pipeline file in YAML or Python."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
+    keep_freed_memory()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     with contextlib.suppress(KeyboardInterrupt), server.serve(path, progress=show_progress, **settings) as running:

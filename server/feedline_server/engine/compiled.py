@@ -20,7 +20,7 @@ from feedline_server.steps import Stage
 from feedline_server.steps.geometry import GeometricStep
 from feedline_server.steps.render import Render
 
-_SLICE_ROWS = 16  # Enough to spread Python's cost for a slice, few enough that a batch keeps several cores busy.
+_SLICE_ROWS = 32  # Enough to spread Python's cost for a slice, few enough that a batch keeps several cores busy.
 _SLICE_BYTES = 32 << 20
 _PROBES = 64
 

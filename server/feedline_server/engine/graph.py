@@ -45,7 +45,7 @@ class Graph:
             dataset = tf.data.Dataset.from_generator(self._entering, output_signature=tf.TensorSpec((), tf.int64))
             dataset = dataset.map(
                 tf.autograph.experimental.do_not_convert(lambda n: tf.numpy_function(self._work, [n], tf.int64)),
-                num_parallel_calls=threads + 1,
+                num_parallel_calls=threads,
                 deterministic=False,
             )
             finished = dataset.with_options(options).as_numpy_iterator()
