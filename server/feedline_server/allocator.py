@@ -15,5 +15,5 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-        mallopt(_M_TOP_PAD, 16 << 20)
-        mallopt(_M_ARENA_MAX, 1)  # Further arenas unmap their memory whatever the thresholds are.
+        mallopt(_M_TOP_PAD, 64 << 20)  # As large as the heaps of other threads, or those are unmapped when empty.
+        mallopt(_M_ARENA_MAX, 1)  # Or each thread would keep freed memory of its own.
