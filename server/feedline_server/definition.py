@@ -1,7 +1,8 @@
 """The base of all that users define, in YAML and in Python alike: small frozen classes that validate themselves."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
@@ -18,6 +19,13 @@ def _not_bool(value: object) -> object:
     return value
 
 
+def _distinct(names: Sequence[str]) -> tuple[str, ...]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f'the class "{repeated[0]}" is listed twice')
+    return tuple(names)
+
+
+ClassNames = Annotated[Sequence[str], pydantic.AfterValidator(_distinct)]
 Count = Annotated[int, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
 

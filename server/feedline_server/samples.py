@@ -18,6 +18,7 @@ Column: TypeAlias = NDArray[Any]  # One field of several samples, rows first. Te
 class Field:
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] = ()
+    """Of one sample. In data only the first size may be None: the field then has a length that varies."""
     kind: Literal["data", "image"] = "data"
     """Geometric steps act on images. One whose dtype is still `bytes` is decoded by the first step that needs it."""
 
@@ -36,6 +37,8 @@ class Slice:
     ids: Ids
     keys: Keys
     fields: dict[str, Column] = field(default_factory=dict)
+    lengths: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    """The true lengths of the fields whose length varies. Their columns are padded with zeros or empty text."""
     bad: dict[int, BadSampleError] = field(default_factory=dict)
     """By row. A bad row keeps its place in every column, with a value that means nothing."""
     destination: dict[str, Column] = field(default_factory=dict)

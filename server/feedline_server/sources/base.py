@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Protocol, TypeVar
 
 from pydantic import PlainValidator
 
 from feedline._arguments import unknown
-from feedline_server.definition import build
+from feedline_server.definition import ClassNames, build, definition
 from feedline_server.progress import Progress
 from feedline_server.samples import Ids, Schema, Slice
 
@@ -35,6 +35,8 @@ class Reader(ABC):
     """Digests of the samples and their numbering, by aspect. They hold no time and no absolute path."""
     sample_bytes: int
     """How much memory a sample takes as it is read, on average."""
+    files: Sequence[tuple[str, int]] = ()
+    """Where files hold many samples each: their relative names and how many, in order."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -63,8 +65,22 @@ class Context:
         return self.folder / path.expanduser()
 
 
+@definition
 class Source(ABC):
+    """The options that every source has.
+
+    Attributes:
+        classes: The names of the classes, in the order of their labels.
+        classes_from: Another pipeline, whose classes this one shares.
+        prefix: Is put before the name of each field.
+    """
+
     types: ClassVar[dict[str, type["Source"]]] = {}
+
+    _: KW_ONLY
+    classes: ClassNames | None = None
+    classes_from: str | None = None
+    prefix: str = ""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name is not None:

@@ -1,23 +1,10 @@
 """Class names, and the numbers that they get."""
 
 import re
-from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Annotated
-
-from pydantic import AfterValidator
 
 from feedline_server.errors import PipelineError
 from feedline_server.sources.base import Context
-
-
-def _distinct(names: Sequence[str]) -> tuple[str, ...]:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f'the class "{repeated[0]}" is listed twice')
-    return tuple(names)
-
-
-ClassNames = Annotated[Sequence[str], AfterValidator(_distinct)]
 
 
 def sort_classes(names: Collection[str]) -> list[str]:

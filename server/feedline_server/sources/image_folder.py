@@ -5,7 +5,6 @@ import logging
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import KW_ONLY
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.fingerprint import digest
 from feedline_server.samples import ENCODED_IMAGE, Field, Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source, Watch
-from feedline_server.sources.classes import ClassNames, given_classes, sort_classes
+from feedline_server.sources.classes import given_classes, sort_classes
 from feedline_server.sources.image_files import is_image_file, read_image_file
 from feedline_server.sources.listing import Listing, as_text, subfolders
 from feedline_server.sources.splits import find_splits
@@ -29,15 +28,10 @@ _MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\
 class ImageFolder(Source, name="image_folder"):
     """The images under `path`, as the field `image`. The top-level folder that each lies in gives its `label`.
 
-    Attributes:
-        classes: The class folders in the order of their labels. An empty list serves all images without labels.
-        classes_from: Another pipeline, whose classes these images share.
+    With `classes=[]` all images are served without labels.
     """
 
     path: Path
-    _: KW_ONLY
-    classes: ClassNames | None = None
-    classes_from: str | None = None
 
     def open(self, context: Context) -> Reader:
         root = context.resolve(self.path)
