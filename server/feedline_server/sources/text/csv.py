@@ -1,0 +1,76 @@
+"""CSV and TSV files."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+import pyarrow as pa
+
+from feedline_server.definition import definition
+from feedline_server.progress import Advance
+from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
+from feedline_server.sources.text.cells import read_cells
+from feedline_server.sources.text.columns import converter, find_decimal, notations
+from feedline_server.sources.text.files import suffix_of
+from feedline_server.sources.text.layout import Layout, find_layout
+from feedline_server.sources.text.notes import Notes
+from feedline_server.sources.text.options import CsvOptions
+from feedline_server.sources.text.survey import Survey
+
+
+@definition
+class Csv(CsvOptions, name="csv"):
+    """The rows of delimited text files, with a field for each column.
+
+    The files are read twice: first to learn what each column holds, then to convert it. One late cell can make a
+    column text, and by then numbers made of the earlier ones would have lost their spelling.
+    """
+
+    typed: ClassVar[bool] = False
+
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        return suffix_of(path) in (".csv", ".tsv", ".tab")
+
+    def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
+        notes, advance = Notes(), _halved(scan.advance)
+        layouts: list[Layout] = []
+        for file in files:
+            if layout := find_layout(file, self, layouts[0] if layouts else None, notes):
+                layouts.append(layout)
+            else:
+                scan.advance(file.size)
+        surveys = self._survey(layouts, notes, advance)
+        scan.notes += notes.lines()
+        unused = {layout.dangling for layout in layouts if layout.dangling and surveys[layout.dangling].empty}
+        if unused:
+            scan.notes.append("the delimiter at the end of each line is taken to begin no column")
+        decimal = find_decimal(surveys, self, {layout.dialect.delimiter for layout in layouts})
+        if decimal == ",":
+            scan.notes.append("numbers have a decimal comma")
+        convert = {name: converter(name, survey, decimal, self, scan.notes) for name, survey in surveys.items()}
+        for layout in layouts:
+            names = [name for name in layout.names if name not in unused]
+            for cells in read_cells(layout, self, notes, advance):
+                table = pa.table({name: convert[name](cells.columns[name]) for name in names})
+                yield Chunk(layout.text.file, len(cells.lines), table, cells.bad)
+
+    def _survey(self, layouts: Sequence[Layout], notes: Notes, advance: Advance) -> dict[str, Survey]:
+        possible = notations(self)
+        surveys = {name: Survey(possible) for name in dict.fromkeys(name for one in layouts for name in one.names)}
+        for layout in layouts:
+            for cells in read_cells(layout, self, notes, advance):
+                for name, column in cells.columns.items():
+                    surveys[name].add(column, layout.text.file.name, cells.lines)
+        return surveys
+
+
+def _halved(advance: Advance) -> Advance:
+    total = 0
+
+    def half(count: int) -> None:
+        nonlocal total
+        advance((total + count) // 2 - total // 2)
+        total += count
+
+    return half
