@@ -1,0 +1,7 @@
+"""Shards of records: TFRecord files and WebDataset tars."""
+
+from feedline_server.sources.records.declared import Feature
+from feedline_server.sources.records.tfrecord import TFRecord
+from feedline_server.sources.records.webdataset import WebDataset
+
+__all__ = ["Feature", "TFRecord", "WebDataset"]

@@ -1,0 +1,189 @@
+"""Parses a batch of `tf.Example` or `tf.SequenceExample` records into columns.
+
+An Example is a SequenceExample with only a context, on the wire too. TensorFlow's batched parser is fast, but must be
+told the features and fails as a whole. So a batch with a new feature or a fault is read record by record instead.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from numpy.typing import NDArray
+
+from feedline_server.errors import PipelineError
+from feedline_server.sources.tabular.chunks import MAX_COLUMNS
+from feedline_server.sources.tabular.extents import sum_runs
+from feedline_server.tensorflow import import_tensorflow
+
+_DTYPES: dict[str | None, Any] = {"int64_list": np.int64, "float_list": np.float32, "bytes_list": object, None: object}
+_MAX_CELLS = 1 << 25  # Features times records. A batch reaches it only if nearly all are missing.
+
+
+class Key(NamedTuple):
+    name: str
+    is_list: bool
+    """Whether it is a feature list, with steps."""
+
+
+@dataclass
+class Values:
+    """One feature of a batch of records."""
+
+    kind: str | None
+    """The name of the list in `tf.train.Feature`, or None while no record has had one."""
+    flat: NDArray[Any]
+    counts: NDArray[np.int64]
+    """Of values in each record; or, in a feature list, in each step."""
+    steps: NDArray[np.int64] | None
+    missing: NDArray[np.bool_]
+    """By record: it lacks the feature, or the feature has no kind."""
+
+    def totals(self) -> NDArray[np.int64]:
+        """How many values each record has."""
+        return self.counts if self.steps is None else sum_runs(self.counts, self.steps)
+
+    def rows(self) -> NDArray[np.int64]:
+        """The record of each value."""
+        return np.repeat(np.arange(len(self.missing)), self.totals())
+
+
+class FeatureParser:
+    """Remembers the features that it has met, over all batches."""
+
+    def __init__(self, wanted: Callable[[Key], bool]) -> None:
+        self._tf = import_tensorflow()
+        self._parse_message = self._tf.train.SequenceExample.FromString
+        self._wanted = wanted
+        self.kinds: dict[Key, str | None] = {}
+        """In order of first appearance, the unwanted too."""
+        self._places: dict[Key, str] = {}
+
+    def parse(self, records: Sequence[bytes], place: Callable[[int], str]) -> tuple[dict[Key, Values], list[int]]:
+        """Also gives the rows that are not Examples. Those lack every feature."""
+        try:
+            if (columns := self._together(records)) is not None:
+                return columns, []
+        except (DecodeError, self._tf.errors.InvalidArgumentError):
+            pass
+        return self._one_by_one(records, place)
+
+    def _together(self, records: Sequence[bytes]) -> dict[Key, Values] | None:
+        # Messages that are joined parse as their union, which names every feature of the batch in one call.
+        union = self._parse_message(b"".join(records))
+        context = [Key(name, False) for name in union.context.feature]
+        lists = [Key(name, True) for name in union.feature_lists.feature_list]
+        if len(UnknownFieldSet(union)) or any(key not in self.kinds for key in context + lists):
+            return None
+        context, lists = list(filter(self._wanted, context)), list(filter(self._wanted, lists))
+        if len(context + lists) * len(records) > _MAX_CELLS:
+            return None
+        columns = {}
+        for key, ragged in self._run_tensorflow(records, context, lists).items():
+            flat = ragged.flat_values.numpy()
+            lengths = [np.diff(splits.numpy()) for splits in ragged.nested_row_splits]
+            steps = lengths[0] if key.is_list else None
+            columns[key] = Values(self.kinds[key], flat, lengths[-1], steps, missing=lengths[0] == 0)
+        self._tell_empty_from_missing(records, columns)
+        for key, values in columns.items():
+            if values.kind is None and (len(values.flat) if key.is_list else not values.missing.all()):
+                return None  # It was read as bytes on a guess, and has a kind after all.
+        return columns
+
+    def _run_tensorflow(self, records: Sequence[bytes], context: list[Key], lists: list[Key]) -> dict[Key, Any]:
+        tf = self._tf
+        if not context and not lists:
+            return {}
+        specs = [{key.name: self._ragged(key) for key in keys} for keys in (context, lists)]
+        with tf.device("CPU"):
+            serialized = tf.constant(np.array(records, object), tf.string)
+            if lists:
+                plain, nested, _ = tf.io.parse_sequence_example(serialized, *specs)
+            else:
+                plain, nested = tf.io.parse_example(serialized, specs[0]), {}
+        return {key: (nested if key.is_list else plain)[key.name] for key in context + lists}
+
+    def _ragged(self, key: Key) -> Any:
+        kind = self.kinds[key]
+        dtype = self._tf.string if _DTYPES[kind] is object else _DTYPES[kind]
+        return self._tf.io.RaggedFeature(dtype, row_splits_dtype=self._tf.int64)
+
+    def _tell_empty_from_missing(self, records: Sequence[bytes], columns: dict[Key, Values]) -> None:
+        """TensorFlow gives no values for either."""
+        gaps = {key: values.missing for key, values in columns.items() if values.missing.any()}
+        context = {key.name: missing for key, missing in gaps.items() if not key.is_list}
+        lists = {key.name: missing for key, missing in gaps.items() if key.is_list}
+        for row in np.flatnonzero(np.any([*gaps.values()], axis=0)).tolist():
+            message = self._parse_message(records[row])
+            features = message.context.feature
+            for name in features:
+                if name in context and context[name][row] and features[name].WhichOneof("kind"):
+                    context[name][row] = False
+            for name in lists.keys() & message.feature_lists.feature_list if lists else ():
+                lists[name][row] = False
+
+    def _one_by_one(self, records: Sequence[bytes], place: Callable[[int], str]) -> tuple[dict[Key, Values], list[int]]:
+        found: dict[Key, _Gathered] = {}
+        bad = []
+        for row, record in enumerate(records):
+            try:
+                message = self._parse_message(record)
+            except DecodeError:
+                message = None
+            if message is None or (record and not message.ListFields()):
+                bad.append(row)
+                continue
+            entries = [(Key(name, False), [feature]) for name, feature in message.context.feature.items()]
+            entries += [(Key(name, True), steps.feature) for name, steps in message.feature_lists.feature_list.items()]
+            for key, features in entries:
+                self.kinds.setdefault(key, None)
+                if not self._wanted(key):
+                    continue
+                gathered = found.get(key) or found.setdefault(key, _Gathered())
+                for feature in features:
+                    kind = feature.WhichOneof("kind")
+                    if kind and kind != self.kinds[key]:
+                        self._learn(key, kind, place(row))
+                    gathered.add(getattr(feature, kind).value if kind else ())
+                gathered.end_record(row, len(features), present=key.is_list or kind is not None)
+            if len(found) > MAX_COLUMNS or len(found) * len(records) > _MAX_CELLS:
+                raise PipelineError(
+                    f"{place(row)}: the records so far have {len(self.kinds):,} different features, too many to give "
+                    "each a field. List those to serve under `schema:`"
+                )
+        return {key: gathered.finish(key, self.kinds[key], len(records)) for key, gathered in found.items()}, bad
+
+    def _learn(self, key: Key, kind: str, place: str) -> None:
+        if self.kinds[key] is not None:
+            raise PipelineError(
+                f'the feature "{key.name}" is {self.kinds[key]} in {self._places[key]}, but {kind} in {place}. '
+                "Write it with one kind, or leave it out by listing the other features under `schema:`"
+            )
+        self.kinds[key], self._places[key] = kind, place
+
+
+class _Gathered:
+    """One feature of the records so far."""
+
+    def __init__(self) -> None:
+        self._flat: list[Any] = []
+        self._counts: list[int] = []
+        self._records: list[tuple[int, int, bool]] = []
+
+    def add(self, values: Sequence[Any]) -> None:
+        self._flat += values[:]
+        self._counts.append(len(values))
+
+    def end_record(self, row: int, steps: int, present: bool) -> None:
+        self._records.append((row, steps, present))
+
+    def finish(self, key: Key, kind: str | None, size: int) -> Values:
+        rows, steps, present = np.array(self._records, np.int64).T
+        flat, counts = np.array(self._flat, _DTYPES[kind]), np.array(self._counts, np.int64)
+        lengths, missing = np.zeros(size, np.int64), np.ones(size, bool)
+        lengths[rows], missing[rows] = steps if key.is_list else counts, present == 0
+        if key.is_list:
+            return Values(kind, flat, counts, lengths, missing)
+        return Values(kind, flat, lengths, None, missing)

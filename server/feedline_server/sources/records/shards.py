@@ -1,0 +1,54 @@
+"""What the sources of record shards share."""
+
+import dataclasses
+import itertools
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from feedline_server.definition import definition
+from feedline_server.errors import PipelineError
+from feedline_server.sources.base import Context
+from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.sources.tabular.source import FileSource
+
+_BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
+_MAX_PATHS = 1_000_000
+
+
+@definition
+class ShardSource(FileSource):
+    """`path` may also have braces, as in `shard-{000..146}.tar` or `{train,extra}/*`. Fields are sorted by name."""
+
+    sparse: ClassVar[bool] = True
+
+    def open(self, context: Context) -> TableReader:
+        paths = []
+        for path in [self.path] if isinstance(self.path, Path) else self.path:
+            paths += [path] if os.path.lexists(context.resolve(path)) else expand_braces(path)
+        reader = FileSource.open(dataclasses.replace(self, path=paths), context)
+        reader.schema = dict(sorted(reader.schema.items()))
+        return reader
+
+
+def expand_braces(path: Path) -> list[Path]:
+    """Ranges and lists as a shell expands them, but not nested."""
+    choices: list[Sequence[int | str]] = []
+    template = ""
+    for number, part in enumerate(_BRACES.split(str(path))):
+        if number % 2 == 0:
+            template += part.replace("%", "%%")
+        elif "," in part:
+            template += "%s"
+            choices.append(part.split(","))
+        else:
+            ends = part.split("..")
+            padded = any(len(end) > 1 and end.startswith("0") for end in ends)
+            template += f"%0{max(map(len, ends))}d" if padded else "%d"
+            choices.append(range(min(map(int, ends)), max(map(int, ends)) + 1))
+    if (count := math.prod(map(len, choices))) > _MAX_PATHS:
+        raise PipelineError(f"{path}: this stands for {count:,} paths, and the limit is {_MAX_PATHS:,}. Use * instead")
+    return [Path(template % chosen) for chosen in itertools.product(*choices)]

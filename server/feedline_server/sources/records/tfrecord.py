@@ -1,0 +1,115 @@
+"""TFRecord files of `tf.Example` or `tf.SequenceExample` records."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, replace
+from pathlib import Path
+from typing import Annotated
+
+import pydantic
+
+from feedline._arguments import unknown
+from feedline_server.definition import definition
+from feedline_server.errors import PipelineError
+from feedline_server.sources.base import Context
+from feedline_server.sources.records.compression import Compression, Content, compression_of, read_head
+from feedline_server.sources.records.declared import AnyFeature
+from feedline_server.sources.records.example_rows import ExampleRows
+from feedline_server.sources.records.framing import HEADER_BYTES, Record, Records, begins_with_header, find_header
+from feedline_server.sources.records.shards import ShardSource
+from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
+from feedline_server.sources.tabular.reader import TableReader
+
+_BATCH_RECORDS = 4096
+_BATCH_BYTES = 8 << 20
+_SEARCH_BYTES = 1 << 20
+_NAMED = re.compile(r"\.tfrec(ords?)?(-\d+-of-\d+)?(\.(gz|gzip|z|zz|zlib))?\Z", re.IGNORECASE)
+_NUMBERED = re.compile(r"-\d+-of-\d+(\.gz)?\Z")
+_SIDE_FILES = (".json", ".idx", ".index", ".tfindex", ".txt")
+
+
+@definition
+class TFRecord(ShardSource, name="tfrecord"):
+    """The records in TFRecord files, plain or compressed, with a field for each feature.
+
+    Attributes:
+        schema: The features to serve, and their dtypes and shapes. By default all are served, as they are stored.
+    """
+
+    _: KW_ONLY
+    schema: Annotated[Mapping[str, AnyFeature], pydantic.Field(min_length=1)] | None = None
+
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        if ".tfevents." in path.name:  # TensorBoard's logs have the same framing.
+            return False
+        # The name counts too, so that a shard with a damaged start is reported and not passed over.
+        if _NAMED.search(path.name):
+            return True
+        try:
+            compression = _compression(path)
+            if begins_with_header(read_head(path, compression, HEADER_BYTES)):
+                return True
+            return bool(_NUMBERED.search(path.name)) and _has_record(read_head(path, compression, _SEARCH_BYTES))
+        except OSError:
+            return False
+
+    def open(self, context: Context) -> TableReader:
+        # Else a missing value would turn a declared integer into a float.
+        declared = {name: feature.dtype for name, feature in (self.schema or {}).items() if feature.dtype}
+        return ShardSource.open(replace(self, dtypes={**declared, **(self.dtypes or {})} or None), context)
+
+    def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
+        rows = ExampleRows(self.schema)
+        side_files, any_good, first_fault = 0, False, None
+        for file in files:
+            # A pattern such as train-* takes in the index files beside the shards.
+            if file.name.lower().endswith(_SIDE_FILES) and not self.recognizes(file.path):
+                side_files += 1
+                scan.advance(file.size)
+                continue
+            compression = _compression(file.path)
+            with file.path.open("rb") as stream:
+                for batch in _batches(Records(Content(stream, compression, scan.advance))):
+                    chunk = rows.chunk(file, batch, in_place=compression is None)
+                    any_good |= len(chunk.bad) < chunk.rows
+                    if chunk.bad and first_fault is None:
+                        first_fault = f"{file.name}: {next(iter(chunk.bad.values()))}"
+                    yield chunk
+        if first_fault and not any_good:
+            advice = "Check `schema:`" if self.schema else "Check that these are TFRecord files of tf.Example"
+            raise PipelineError(f"no record can be read. The first fault is in {first_fault}. {advice}")
+        for name in self.schema or ():
+            if any_good and name not in rows.names.values():
+                raise PipelineError("schema: " + unknown("feature", name, sorted(rows.names.values())))
+        if side_files:
+            scan.notes.append(f"ignored: {side_files:,} index or description files")
+        for key, name in rows.names.items():
+            if name != key.name:
+                scan.notes.append(f'"{key.name}" is both a context feature and a feature list; one is now "{name}"')
+
+
+def _has_record(head: bytes) -> bool:
+    return find_header(head) is not None
+
+
+def _compression(path: Path) -> Compression | None:
+    """A record's length can look like a gzip or zlib header, so its checksum is asked first."""
+    head = read_head(path, None, HEADER_BYTES)
+    if begins_with_header(head) or (compression := compression_of(head)) is None:
+        return None
+    if begins_with_header(read_head(path, compression, HEADER_BYTES)):
+        return compression
+    # The start is damaged either way. What follows it decides.
+    return None if _has_record(read_head(path, None, _SEARCH_BYTES)) else compression
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    for record in records:
+        if len(batch) == _BATCH_RECORDS or (batch and record[0] - batch[0][0] >= _BATCH_BYTES):
+            yield batch
+            batch = []
+        batch.append(record)
+    if batch:
+        yield batch
