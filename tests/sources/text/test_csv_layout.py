@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from feedline_server.sources.text import Csv, files, layout, records, sample
+from feedline_server.sources.text import Csv, dialect, files, records, sample
 from tests.sources.text.serving import blocks_of, refusal, serve
 
 CLEAN = "name,size,count\nZoë,1.5,1\nBob,2.25,2\nCy,-3,30\n"
@@ -62,6 +62,7 @@ def test_an_ordinary_file_reads_as_the_clean_one(kind, block):
     [
         (CLEAN.replace(",", "^"), {"delimiter": "^"}),
         (CLEAN.replace(",", " \t "), {"delimiter": " "}),
+        (CLEAN.replace(",2.25,", '\t"2.25"\t').replace(",", " "), {"delimiter": " "}),
         (CLEAN.encode("mac_roman"), {"encoding": "mac_roman"}),
         ("a,b,c\n1,2,3\n" + CLEAN, {"skip_rows": 2}),
         ("%a,b,c\n" + CLEAN + "%d,e,f\n", {"comment": "%"}),
@@ -90,6 +91,7 @@ def test_files_are_recognized_by_name_and_any_named_file_is_read():
 
 def test_quoted_cells_keep_their_commas_newlines_and_spaces():
     served = serve(Csv, 'text,n\n" a, ""b""\r\n\n c ",1\n5" nail,2\n')
+    assert serve(Csv, 'n\tt\n1\t"a\n b"\n', delimiter=" ").columns["t"] == ["a\n b"]
     assert served.columns == {"text": [' a, "b"\r\n\n c ', '5" nail'], "n": [1, 2]}
 
 
@@ -103,10 +105,12 @@ def test_quoted_cells_keep_their_commas_newlines_and_spaces():
         ("0,1,2\n3,4,5\n", ["c0", "c1", "c2"], "`header: true`"),
         ("e,x\np,y\ne,x\np,x\n", ["c0", "c1"], "`header: true`"),
         ("Title\n1,a\n2,b\n", ["c0", "c1"], "title"),
+        ("Title,,\nBy us,,\n,,\n1,2,a\n3,4,b\n", ["c0", "c1", "c2"], "2 lines of title"),
         ("city,land\nRome,Italy\nBern,Swiss\n", ["city", "land"], "`header: false`"),
         ("Title\ncity,land\nRome,Italy\nBern,Swiss\n", ["city", "land"], "title"),
         ("land,2019,2020\nItaly,5,6\nPeru,7,8\n", ["land", "2019", "2020"], "`header: false`"),
         ("0,1\n0.5,0.25\n1.5,2.5\n", ["0", "1"], "`header: false`"),
+        ("id,1,2\nx,0.5,0.25\ny,1.5,2.5\n", ["id", "1", "2"], "`header: false`"),
         (",0,1\n0,5,6\n1,7,8\n", ["c0", "0", "1"], "made unique"),
         (",size\n0,5\n1,7\n", ["c0", "size"], "made unique"),
         ("size,\n5,\n7,\n", ["size"], "end of each line"),
@@ -176,6 +180,9 @@ def test_a_single_column():
         ('a\tb\n1\t"Hank" Pym\n', 'set `quote: ""`'),
         ("a,b\n1,2\n3,\0\n", "line 3: there is a NUL byte"),
         ("a,b\n1,2,3\n4,5,6\n", "line 1: there are 2 names"),
+        ("about 1,2,3\n4,5,6\n", "Set `header: true` or `header: false`"),
+        ("Report, 2024\nname,city,land\nBo,Rome,Italy\n", "set `skip_rows: 1`"),
+        ("Prices\n1,5\n2,25\n", 'Set `delimiter: ";"`'),
         ("a,b\n1,привет\n".encode("cp1251"), "line 2: the byte 0xEF is not UTF-8"),
         ("a,b\n1,é\n".encode() + b"2,\xe9\n", "line 3: the byte 0xE9 is not UTF-8"),
         ("a,b\n1,2\n".encode("utf-16")[:-1], "line 2: this is not utf-16-le"),
@@ -190,6 +197,13 @@ def test_what_cannot_be_read_is_refused_with_its_line(content, message, block):
     assert message in found
 
 
+def test_the_table_is_found_beyond_long_comments_and_cells(monkeypatch):
+    monkeypatch.setattr(dialect, "_HEAD_SIZES", [64, 512, 4096])
+    assert serve(Csv, "%\n" * 200 + CLEAN, comment="%").columns == COLUMNS
+    text = "a;b;c\n" * 200
+    assert serve(Csv, f'n,text\n1,"{text}"\n2,x\n').columns == {"n": [1, 2], "text": [text, "x"]}
+
+
 def test_quotes_can_be_ordinary_characters():
     assert serve(Csv, 'a\tb\n1\t"Hank" Pym\n2\t"\n', quote="").columns["b"] == ['"Hank" Pym', '"']
 
@@ -197,7 +211,7 @@ def test_quotes_can_be_ordinary_characters():
 def test_limits(monkeypatch):
     for module in files, records:
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 100)
-    for module in layout, sample:
+    for module in dialect, sample:
         monkeypatch.setattr(module, "MAX_COLUMNS", 10)
     with blocks_of(16):
         assert "line 2: this line is longer" in refusal(Csv, "a,b\n1," + "x" * 200 + "\n")

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from numpy.typing import NDArray
 
 from feedline_server.errors import BadSampleError
 from feedline_server.progress import Advance
@@ -47,8 +46,8 @@ def read_cells(layout: Layout, options: CsvOptions, notes: Notes, advance: Advan
             dropped[np.flatnonzero(sound)[repeats]] = True
             notes.add("rows that repeat the header left out", file)
         expected = np.full(len(fits), layout.width)
-        for spare in columns[len(layout.names) :]:
-            overfull = np.flatnonzero(fits & (expected == layout.width) & _spread(spare.is_valid(), sound))
+        if layout.width > len(layout.names):
+            overfull = np.flatnonzero(sound)[np.asarray(columns[-1].is_valid())]
             sound[overfull], expected[overfull] = False, len(layout.names)
         kept = np.flatnonzero(~dropped)
         if len(kept) != len(columns[0]) or not sound[kept].all():
@@ -61,12 +60,6 @@ def read_cells(layout: Layout, options: CsvOptions, notes: Notes, advance: Advan
             cause = f"line {line}: {width} cell{'s' * int(width > 1)} where {expected[at]} are expected"
             bad[row] = BadSampleError("corrupt", cause)
         yield Cells(dict(zip(layout.names, columns, strict=False)), records.lines[kept], bad)
-
-
-def _spread(flags: pa.Array, places: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    spread = np.zeros(len(places), bool)
-    spread[places] = flags.to_numpy(zero_copy_only=False)
-    return spread
 
 
 def _parse(data: Bytes, layout: Layout, options: CsvOptions) -> list[pa.Array]:

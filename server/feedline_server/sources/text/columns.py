@@ -65,7 +65,8 @@ def converter(name: str, survey: Survey, decimal: str, options: CsvOptions, note
         strays = list(reading.strays.values())
         raise PipelineError(
             f"{strays[0].describe(name)}, which is not a number. If it stands for a missing value, set `missing: "
-            f"[{', '.join(map(shown, [*options.missing, *reading.strays]))}]`. If the column is text, {as_text(name)}"
+            f"[{', '.join(map(shown, [*options.missing, *reading.strays]))}]`. If the column is text, {as_text(name)}. "
+            "If the row holds totals or units, remove it"
         )
     if reading.long and reading.fractional and not wanted:
         raise PipelineError(

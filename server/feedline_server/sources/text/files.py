@@ -63,7 +63,8 @@ class TextFile:
 
     def blocks(self, advance: Advance | None = None, size: int | None = None) -> Iterator[tuple[int, bytes]]:
         """Blocks that end with a line end, each with the number of its first line. Unchecked if the file is UTF-8."""
-        line, pending, pending_bytes = 1, [], 0
+        pending: list[bytes] = []
+        line, pending_bytes = 1, 0
         try:
             for data in self._utf8(advance, size):
                 # A CR at the very end may be half of a CRLF.
@@ -85,13 +86,12 @@ class TextFile:
         if rest := rest.removeprefix(codecs.BOM_UTF8) if line == 1 else rest:
             yield line, rest + b"\n"
 
-    def head(self, size: int, lines: int) -> bytes:
-        """The first lines: about `size` bytes of them, and more if it takes more to have `lines`."""
+    def head(self, size: int) -> bytes:
+        """The first lines: at least `size` bytes of them, unless that is more than the file has."""
         parts, total = [], 0
-        for line, block in self.blocks(size=size):
+        for _, block in self.blocks(size=size):
             parts.append(block)
-            total += len(block)
-            if total >= size // 2 and (line + count_lines(block) > lines or total > 256 * size):
+            if (total := total + len(block)) >= size:
                 break
         return b"".join(parts)
 

@@ -15,7 +15,9 @@ class Verdict:
     sure: bool
 
 
-def judge(first: Sequence[str], below: Sequence[Sequence[str]], missing: Collection[str]) -> Verdict:
+def judge(first: Sequence[str], below: Sequence[Sequence[str]], missing: Collection[str]) -> Verdict | None:
+    """None if the row looks like both."""
+
     def says_something(cell: str) -> bool:
         return cell not in MISSING and cell not in missing and not is_placeholder(cell)
 
@@ -32,7 +34,7 @@ def judge(first: Sequence[str], below: Sequence[Sequence[str]], missing: Collect
         else:
             recurring += cell in filled
     if words:
-        return Verdict(True, sure=not values)
+        return Verdict(True, sure=not values) if words > values or _counts_up(first) else None
     if values:
         return Verdict(_numbers_are_names(first, columns), sure=False) if _counts_up(first) else Verdict(False, True)
     if not any(map(says_something, first)) and any(cell in MISSING or cell in missing for cell in first):
@@ -62,19 +64,20 @@ def _whole(cell: str) -> int | None:
 
 
 def _counts_up(cells: Sequence[str]) -> bool:
-    """Whether the numbers in a row are 0, 1, 2 as pandas names columns, or rising years."""
+    """Whether the numbers in a row are 0, 1, 2 as pandas names columns, 1, 2, 3 after a name, or rising years."""
     found = [_whole(cell) for cell in cells if is_value(cell)]
     numbers = [number for number in found if number is not None]
     if len(numbers) < len(found):
         return False
     years = len(numbers) > 1 and numbers == sorted(set(numbers)) and numbers[0] >= 1900 and numbers[-1] <= 2100
-    return years or numbers == list(range(len(numbers)))
+    start = int(numbers[:2] == [1, 2] and not is_value(cells[0]))
+    return years or numbers == list(range(start, start + len(numbers)))
 
 
 def _numbers_are_names(first: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
     if not first[0] and list(columns[0]) == [str(row) for row in range(len(columns[0]))]:
         return True
     under = [cell for name, column in zip(first, columns, strict=False) if is_value(name) for cell in column if cell]
-    if "0" in first:
-        return all(map(is_value, first)) and len(first) > 1 and not any(cell.lstrip("-").isdecimal() for cell in under)
+    if "1" in first or "0" in first:
+        return sum(map(is_value, first)) > 1 and not any(cell.lstrip("-").isdecimal() for cell in under)
     return not any(1900 <= (_whole(cell) or 0) <= 2100 for cell in under)

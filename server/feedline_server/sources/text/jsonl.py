@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -57,7 +58,7 @@ class Jsonl(FileSource, name="jsonl"):
         file = DataFile(path, path.name, 0)
         try:
             lines = _first_lines(TextFile(file, unicode_form(file) or "utf-8"))
-            return len([parse_line(line, 0) for line in lines[:2]]) == 2
+            return len([parse_line(line, 0) for line in lines]) == 2
         except (PipelineError, BadSampleError, RecursionError):
             return False
 
@@ -68,12 +69,7 @@ class Jsonl(FileSource, name="jsonl"):
             if text.encoding != "utf-8":
                 notes.add(f"encoding {text.encoding}", file)
             _refuse_document(text)
-            good, fault = 0, None
-            for chunk in self._chunks(text, types, scan):
-                good, fault = good + chunk.rows - len(chunk.bad), fault or next(iter(chunk.bad.values()), None)
-                yield chunk
-            if fault and not good and len(files) == 1:
-                raise PipelineError(f"{file.name}: no line holds a JSON object; {fault.cause}")
+            yield from self._chunks(text, types, scan)
         scan.notes += notes.lines()
 
     def _chunks(self, text: TextFile, types: Types, scan: Scan) -> Chunks:
@@ -155,7 +151,9 @@ def _with_python(text: TextFile, first_line: int, piece: bytes, types: Types) ->
 
 
 def _first_lines(text: TextFile) -> list[bytes]:
-    return [line for line in map(bytes.strip, text.head(_HEAD_BYTES, 2).splitlines()[:1000]) if line]
+    """The first two that are not blank."""
+    lines = (line.strip() for _, block in text.blocks(size=_HEAD_BYTES) for line in block.splitlines())
+    return list(islice(filter(None, lines), 2))
 
 
 def _refuse_document(text: TextFile) -> None:

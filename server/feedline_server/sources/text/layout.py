@@ -1,20 +1,18 @@
 """How a CSV file is laid out: its encoding, its delimiter, its names and where its rows begin."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from feedline_server.errors import PipelineError
-from feedline_server.sources.tabular.chunks import MAX_COLUMNS, DataFile
-from feedline_server.sources.text.files import TextFile, guess_encoding, shown, suffix_of
+from feedline_server.sources.tabular.chunks import DataFile
+from feedline_server.sources.text.dialect import take_sample
+from feedline_server.sources.text.files import TextFile, guess_encoding, shown
 from feedline_server.sources.text.header import Verdict, judge, unique_names
 from feedline_server.sources.text.notes import Notes
 from feedline_server.sources.text.options import CsvOptions
-from feedline_server.sources.text.records import Dialect, check_text
-from feedline_server.sources.text.sample import ROWS, Row, find_delimiter, is_value, sample_rows, usual_width
-
-_HEAD_BYTES = 128 << 10
-_EXCEL_HINT = re.compile(r'"?sep=([\t -/:-@|~^])"?[,;\t]*(\r\n?|\n)', re.IGNORECASE)
+from feedline_server.sources.text.records import Dialect
+from feedline_server.sources.text.sample import Row, is_value, usual_width
+from feedline_server.sources.text.titles import find_top, fit, is_marked
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Layout:
 def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes: Notes) -> Layout | None:
     """None for a file with nothing in it. `first` is the layout of the source's first file, which this must match."""
     text = TextFile(file, options.encoding or guess_encoding(file))
-    dialect, rows = _sample(text, options)
+    dialect, rows = take_sample(text, options)
     if not rows:
         notes.add("empty, and left out", file)
         return None
@@ -44,15 +42,32 @@ def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes
     width = usual_width(rows)
     if dialect.delimiter != "," and width > 1:
         notes.add(f"delimiter {shown(dialect.delimiter)}", file)
-    top = 0 if options.skip_rows is not None else _find_top(text, rows, width, options, first)
+    known_header = first.header if first else None
+    top = find_top(rows, width, options.missing, known_header) if options.skip_rows is None else 0
     if top:
         notes.add(f"the {top} line{'s' * (top > 1)} of title or comment above the table left out", file)
     row, below = rows[top], [row.cells for row in rows[top + 1 :]]
-    cells = [row.cells[0].removeprefix("#").lstrip(), *row.cells[1:]] if _is_marked(row, width) else row.cells
+    cells = [row.cells[0].removeprefix("#").lstrip(), *row.cells[1:]] if is_marked(row, width) else row.cells
     if dialect.delimiter == " " and row.is_remark:
         cells = row.cells[1:]
-    fitted = _fit(cells, below, width)
+    fitted = fit(cells, below, width)
     verdict = _verdict(fitted or cells, below, options, first)
+    if verdict is None:
+        word = next(cell for cell in cells if cell and not is_value(cell))
+        raise text.error(
+            row.line,
+            f"this row has numbers, as data would, and text such as {shown(word)} above numbers, as a header would. "
+            "Set `header: true` or `header: false`",
+        )
+    if fitted is None and not (verdict.header or verdict.sure or first or options.columns):
+        # The row is then a damaged sample, unless names may follow it.
+        after = judge(below[0], below[1:], options.missing) if below else None
+        if after and after.header:
+            raise text.error(
+                row.line,
+                f"this row has {len(cells)} cells but most have {width}. If it is a title, set `skip_rows: "
+                f"{row.next_line - 1}`. If the file has no header, set `header: false`",
+            )
     if first and verdict.header != (first.header is not None):
         having, lacking = (file, first.text.file) if verdict.header else (first.text.file, file)
         raise PipelineError(
@@ -65,7 +80,7 @@ def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes
     if not verdict.header:
         names = list(options.columns or (f"c{index}" for index in range(width)))
         if not options.columns:
-            notes.add(f"no header, so the columns are c0 to c{width - 1}", file)
+            notes.add(f"no header, so the columns are c0 to c{width - 1}; see `header:` and `columns:`", file)
         _check_count(text, row, names, width, [row.cells, *below])
         dangling = names[-1] if not options.columns and width > 1 else None
         return Layout(text, dialect, row.line, names, None, width, dangling)
@@ -83,85 +98,14 @@ def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes
     return Layout(text, dialect, row.next_line, names, cells, width, dangling)
 
 
-def _sample(text: TextFile, options: CsvOptions) -> tuple[Dialect, list[Row]]:
-    skipped = options.skip_rows or 0
-    data = b"".join(text.head(_HEAD_BYTES, skipped + ROWS // 8).splitlines(keepends=True)[skipped:])
-    line, delimiter = skipped + 1, options.delimiter
-    check_text(text, line, data)
-    head = data.decode()
-    if head.startswith("version https://git-lfs"):
-        raise text.error(line, "this is a Git LFS pointer, not the data. Run `git lfs pull`")
-    if hint := _EXCEL_HINT.match(head):
-        head, line, delimiter = head[hint.end() :], line + 1, delimiter or hint[1]
-    if options.comment:
-        head = re.sub(rf"(?<![^\r\n])[ \t]*{re.escape(options.comment)}[^\r\n]*", " ", head)
-    usual = "\t" if suffix_of(text.file.path) in (".tsv", ".tab") else ","
-    dialect = Dialect(delimiter or find_delimiter(head, line, options.quote, usual), options.quote)
-    if dialect.delimiter == dialect.quote:
-        raise text.error(line, f"{shown(dialect.quote)} cannot be both the delimiter and the quote")
-    rows = sample_rows(head, line, dialect)
-    if rows and len(rows[-1].cells) > MAX_COLUMNS:
-        raise text.error(rows[-1].line, f"this row has more than {MAX_COLUMNS:,} cells, which is the limit")
-    return dialect, rows
-
-
-def _is_marked(row: Row, width: int) -> bool:
-    """Whether a row may be a header as NumPy writes it, behind a comment sign."""
-    return row.cells[0].startswith("# ") and len(row.cells) == width > 1 and all(row.cells)
-
-
-def _fit(cells: list[str], below: Sequence[list[str]], width: int) -> list[str] | None:
-    """A row at the table's width, if it differs by no more than delimiters at the end of either."""
-    if len(cells) >= width:
-        return None if any(cells[width:]) else cells[:width]
-    ends = [row[-1] for row in below if len(row) == width]
-    return [*cells, ""] if len(cells) == width - 1 and 10 * sum(map(bool, ends)) < len(ends) + 5 else None
-
-
-def _find_top(text: TextFile, rows: Sequence[Row], width: int, options: CsvOptions, first: Layout | None) -> int:
-    """The index of the table's first row, below any titles and comments."""
-
-    def verdict_on(index: int) -> Verdict:
-        return judge(rows[index].cells, [row.cells for row in rows[index + 1 :]], options.missing)
-
-    def heads_table(index: int) -> bool:
-        cells = _fit(rows[index].cells, [row.cells for row in rows[index + 1 :]], width)
-        verdict = judge(cells, [row.cells for row in rows[index + 1 :]], options.missing) if cells else None
-        return verdict == Verdict(True, sure=True) and (width == 1 or sum(map(bool, cells or ())) > 1)
-
-    # The lowest row of names above the first value: all that is above it is then no part of the table.
-    for index, row in enumerate(rows[:-1]):
-        if first and first.header and sorted(row.cells) == sorted(first.header):
-            return index
-        if len(row.cells) == width and not row.is_remark and (width == 1 or sum(map(bool, row.cells)) > width / 2):
-            set_apart = rows[index + 1].line > row.next_line and not any(map(is_value, rows[index + 1].cells))
-            if not (set_apart and heads_table(index + 1)):
-                break
-    else:
-        index = len(rows) - 1
-    if index and heads_table(index):
-        return index
-    for top, row in enumerate(rows[:index]):
-        below = [other.cells for other in rows[top + 1 :]]
-        spaced = row.cells[0] == "#" and len(row.cells) == width + 1
-        if row.is_remark and not (top == index - 1 and (spaced or _is_marked(row, width))):
-            continue
-        is_title = not any(row.cells[1:]) and not is_value(row.cells[0]) and (width > 2 or len(row.cells) == 1)
-        if row.is_remark or not is_title or (len(row.cells) < width and _fit(row.cells, below, width)):
-            return top
-        if len(row.cells) == width and not verdict_on(index).header:
-            return top
-    return index
-
-
-def _verdict(cells: list[str], below: Sequence[list[str]], options: CsvOptions, first: Layout | None) -> Verdict:
+def _verdict(cells: list[str], below: Sequence[list[str]], options: CsvOptions, first: Layout | None) -> Verdict | None:
     if options.header is not None:
         return Verdict(options.header, sure=True)
     known = first.header if first and first.header else options.columns
     if known and set(filter(None, cells)) == set(filter(None, known)):
         return Verdict(True, sure=True)
     verdict = judge(cells, below, options.missing)
-    if verdict.sure:
+    if verdict is None or verdict.sure:
         return verdict
     if first:
         return replace(verdict, header=first.header is not None)
@@ -170,7 +114,7 @@ def _verdict(cells: list[str], below: Sequence[list[str]], options: CsvOptions, 
 
 
 def _check_count(text: TextFile, row: Row, names: Sequence[str], width: int, rows: Sequence[list[str]]) -> None:
-    if len(names) != width and not (len(names) == width - 1 and _fit(list(names), rows, width)):
+    if len(names) != width and not (len(names) == width - 1 and fit(list(names), rows, width)):
         raise text.error(
             row.line,
             f"there are {len(names)} names, from {shown(names[0])} on, but most rows have {width} cells. Set "

@@ -150,8 +150,8 @@ def _quotes(text: TextFile, dialect: Dialect, line: int, block: bytes) -> Positi
         return quotes
     # Some quotes follow padding, or lie within a cell as in 5" nail.
     q, ends = re.escape(dialect.quote), re.escape(dialect.delimiter) + r"\r\n"
-    pad = r"\t" if dialect.delimiter == " " else dialect.blanks
-    cell = rf"(?<![^{ends}])[{pad}]*+({q})(?:[^{q}]++|{q}{q})*+(?:({q})[{pad}]*+([^{ends}])?)?"
+    ends, pad = (ends + r"\t", "") if dialect.delimiter == " " else (ends, f"[{dialect.blanks}]*+")
+    cell = rf"(?<![^{ends}]){pad}({q})(?:[^{q}]++|{q}{q})*+(?:({q}){pad}([^{ends}])?)?"
     found = []
     for match in re.finditer(cell.encode(), block):
         if match[3]:

@@ -1,4 +1,4 @@
-"""The first rows of a CSV file, read leniently, and the delimiter that they show."""
+"""The first rows of a CSV file, read leniently."""
 
 import re
 from collections import Counter
@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS
 from feedline_server.sources.text.records import Dialect
 
-ROWS = 100
-_FEWEST_ROWS = 12
+_ROWS = 100
+FEWEST_ROWS = 12
 _CELLS = 5_000
-_DELIMITERS = "\t;|,"  # Commas are the likeliest to be part of a cell, so they lose a tie.
 _LINE_END = re.compile(r"\r\n?|\n")
 _VALUE = re.compile(
     r"[-+\u2212(]?[$€£¥]? ?[.,]?\d([\d.,:/'T\s+-]*\d)?\.?(e[-+]?\d+)? ?[Z%$€£¥)]?|[-+]?inf|true|false", re.I
 )
-_DECIMAL_COMMA = re.compile(r"-?\d+(,\d+)?")
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def sample_rows(text: str, line: int, dialect: Dialect) -> list[Row]:
         if any(row.cells):
             rows.append(row)
             cells += len(row.cells)
-        if len(rows) >= (ROWS if cells < _CELLS else _FEWEST_ROWS) or len(row.cells) > MAX_COLUMNS:
+        if len(rows) >= (_ROWS if cells < _CELLS else FEWEST_ROWS) or len(row.cells) > MAX_COLUMNS:
             break
     return rows
 
@@ -57,39 +55,6 @@ def usual_width(rows: Sequence[Row]) -> int:
     if rows and len(rows[0].cells) == 1 and (widths[width] < 2 or 2 * lone > widths[width]):
         return 1
     return width
-
-
-def find_delimiter(text: str, line: int, quote: str, usual: str) -> str:
-    """The delimiter that gives the most rows of one width, and then the most cells that look like values."""
-    scores = {}
-    for delimiter in _DELIMITERS:
-        if delimiter not in text:
-            continue
-        rows = sample_rows(text, line, Dialect(delimiter, quote))
-        if delimiter == "," and _is_column_of_decimals(rows):
-            return ";"
-        if (width := usual_width(rows)) > 1:
-            even = [row for row in rows if len(row.cells) == width]
-            cells = [cell for row in even for cell in row.cells[:50]]
-            filled = any(sum(map(bool, row.cells)) > 1 for row in even)
-            values = sum(map(is_value, cells)) / len(cells)
-            scores[delimiter] = (round(len(even) / len(rows), 2), filled, values, width)
-    if scores:
-        return max(scores, key=scores.__getitem__)
-    rows = [row for row in sample_rows(text, line, Dialect(" ", quote)) if not row.is_remark]
-    width = usual_width(rows)
-    if width > 1 and len(rows) > 1 and len(rows[0].cells) == width:
-        numbers = [re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", cell, re.I) for row in rows[1:] for cell in row.cells]
-        if sum(map(bool, numbers)) > len(numbers) * 2 / 3:
-            return " "
-    return usual
-
-
-def _is_column_of_decimals(rows: Sequence[Row]) -> bool:
-    """One name above cells such as 1,5. Nothing is quoted there, since the delimiter would have been a semicolon."""
-    if len(rows) < 2 or len(rows[0].cells) > 1 or rows[0].is_remark or rows[1].line > rows[0].next_line:
-        return False
-    return usual_width(rows) == 2 and all(_DECIMAL_COMMA.fullmatch(",".join(row.cells)) for row in rows[1:])
 
 
 def _rows(text: str, line: int, dialect: Dialect) -> Iterator[Row]:
