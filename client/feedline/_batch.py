@@ -36,7 +36,7 @@ class Batch:
     lengths: dict[str, NDArray[np.int64]]
     """The true lengths of the fields that were padded."""
     state: dict[str, Any]
-    """The stream's state just after this batch, for code that reads ahead."""
+    """The stream's state just after this batch, for code that reads ahead. Empty for `Client.load`."""
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.features, self.labels))

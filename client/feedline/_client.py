@@ -1,18 +1,19 @@
 """`connect`, and the client that it returns."""
 
 import os
+import uuid
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, Self
-
-import numpy as np
 
 from feedline._arguments import pipeline_name, rank_and_world_size, whole_number
 from feedline._batch import Batch
 from feedline._channels import Credentials, PemPath
 from feedline._errors import InvalidRequestError, StateMismatchError, UnavailableError
 from feedline._layout import Cursor, Layout, Remainder
+from feedline._load import RunningIndex, load_batches
+from feedline._padding import blank_of, concatenate_padded
 from feedline._schema import PipelineInfo, info_from_message, leaves, nest
 from feedline._servers import Servers
 from feedline._state import Ordering, restore
@@ -71,12 +72,16 @@ class Client:
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._warned: set[tuple[str, str]] = set()
         self._threads = 1
+        self._latest: dict[str, PipelineInfo] = {}
+        self._item_index = RunningIndex()
+        self._loader = pb.Trainer(id=uuid.uuid4().hex)
 
     def pipelines(self) -> dict[str, PipelineInfo]:
         """What is served now, by name."""
         response = pb.ListPipelinesResponse.FromString(self._servers.call("ListPipelines", pb.ListPipelinesRequest()))
         self._threads = response.threads
-        return {message.name: info_from_message(message) for message in response.pipelines}
+        self._latest = {message.name: info_from_message(message) for message in response.pipelines}
+        return dict(self._latest)
 
     def stream(
         self,
@@ -158,9 +163,32 @@ class Client:
             while not transfer.exhausted:
                 blocks.append(transfer.take().arrays)
         finally:
-            transfer.cancel()
-            transfer.join()
-        return nest(info.labels, map(np.concatenate, zip(*blocks, strict=True)))
+            transfer.close()
+        blanks = [blank_of(spec.dtype) for spec in leaves(info.labels)]
+        return nest(info.labels, map(concatenate_padded, zip(*blocks, strict=True), blanks))
+
+    def load(
+        self, name: str | None, requests: Iterable[Any], *, seed: int = 0, position: int | None = None, prefetch: int = 2
+    ) -> Generator[Batch, None, None]:
+        """Put batches of your own choosing through a pipeline's steps. Yields one `Batch` for each request, in order.
+
+        Args:
+            name: A pipeline on an `image_folder` or the `on_request` source.
+            requests: Lists of items, or pairs of such a list and its labels. An item is a file name under the source's
+                root, an encoded image, or a dict of fields. It is read lazily.
+            seed: Keys the random draws, together with each item's running index.
+            position: Sets that index. By default it goes on from this client's last item.
+            prefetch: How many requests are read ahead of the batch that the caller has. With 0 they go strictly in turn.
+        """
+        seed, prefetch = whole_number("seed", seed, 0, bits=64), whole_number("prefetch", prefetch, 0, bits=10)
+        position = None if position is None else whole_number("position", position, 0, bits=62)
+        if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
+            raise InvalidRequestError('requests must be an iterable of lists, such as [["a.jpg", "b.jpg"]]')
+        self._servers.check_usable()
+        if name not in self._latest:  # A script may call this for every step.
+            self.pipelines()
+        template = pb.LoadBatchRequest(pipeline=pipeline_name(name, self._latest), seed=seed, trainer=self._loader)
+        return load_batches(self._servers, template, iter(requests), self._item_index, position, prefetch)
 
     def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
         """Where samples come from: for each id a path relative to the source's root, or `file:row`."""
@@ -191,6 +219,8 @@ class Client:
     def _counted(self, name: str | None) -> tuple[PipelineInfo, int]:
         pipelines = self.pipelines()
         info = pipelines[pipeline_name(name, pipelines)]
+        if info.on_request:
+            raise InvalidRequestError(f"the pipeline {info.name!r} has no samples of its own; use client.load()")
         if info.num_samples is None:
             raise UnavailableError(f"the server does not know yet how many samples {info.name!r} has")
         return info, info.num_samples

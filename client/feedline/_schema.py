@@ -57,6 +57,12 @@ class PipelineInfo:
     max_bad_fraction: float
     order_fingerprint: Mapping[str, str] = field(repr=False)
     output_fingerprint: str = field(repr=False)
+    on_request: bool = False
+    """Whether it has no samples of its own, and only serves `Client.load`."""
+    vocabularies: Mapping[str, list[str]] = field(default_factory=dict, repr=False)
+    """By field, the values that `categorical` numbers. Any other value gets the number after the last."""
+    statistics: Mapping[str, dict[str, list[float]]] = field(default_factory=dict, repr=False)
+    """By field, the `mean` and `std` that `standardize` uses for each of its elements."""
 
 
 def leaves(*structures: Structure) -> list[FieldSpec]:
@@ -80,39 +86,47 @@ def nest(structure: Structure, values: Iterator[Any]) -> Any:
 
 
 def info_to_message(info: PipelineInfo) -> pb.Pipeline:
-    structures: dict[str, Any] = {role: _structure_to_message(getattr(info, role)) for role in ("features", "labels")}
-    return pb.Pipeline(**(vars(info) | structures))
+    translated: dict[str, Any] = {
+        "features": structure_to_message(info.features),
+        "labels": structure_to_message(info.labels),
+        "vocabularies": {name: pb.Vocabulary(values=values) for name, values in info.vocabularies.items()},
+        "statistics": {name: pb.Statistics(**moments) for name, moments in info.statistics.items()},
+    }
+    return pb.Pipeline(**(vars(info) | translated))
 
 
 def info_from_message(message: pb.Pipeline) -> PipelineInfo:
     return PipelineInfo(
         name=message.name,
         num_samples=message.num_samples if message.HasField("num_samples") else None,
-        features=_structure_from_message(message.features),
-        labels=_structure_from_message(message.labels),
+        features=structure_from_message(message.features),
+        labels=structure_from_message(message.labels),
         classes=list(message.classes) or None,
         deterministic=message.deterministic,
         shuffle=message.shuffle,
         max_bad_fraction=message.max_bad_fraction,
         order_fingerprint=dict(sorted(message.order_fingerprint.items())),
         output_fingerprint=message.output_fingerprint,
+        on_request=message.on_request,
+        vocabularies={name: list(known.values) for name, known in sorted(message.vocabularies.items())},
+        statistics={name: {"mean": list(s.mean), "std": list(s.std)} for name, s in sorted(message.statistics.items())},
     )
 
 
-def _structure_to_message(structure: Structure) -> pb.Structure | None:
+def structure_to_message(structure: Structure) -> pb.Structure | None:
     if isinstance(structure, FieldSpec):
         shape = [pb.Field.Dimension(size=size) for size in structure.shape]
         return pb.Structure(field=pb.Field(name=structure.name, dtype=DTYPE_NAMES[structure.dtype], shape=shape))
     if isinstance(structure, dict):
-        entries = [pb.Structure.Entry(key=key, value=_structure_to_message(item)) for key, item in structure.items()]
+        entries = [pb.Structure.Entry(key=key, value=structure_to_message(item)) for key, item in structure.items()]
         return pb.Structure(dict=pb.Structure.Dict(entries=entries))
     if isinstance(structure, tuple):
-        items = [_structure_to_message(item) or pb.Structure() for item in structure]
+        items = [structure_to_message(item) or pb.Structure() for item in structure]
         return pb.Structure(tuple=pb.Structure.Tuple(items=items))
     return None
 
 
-def _structure_from_message(message: pb.Structure) -> Structure:
+def structure_from_message(message: pb.Structure) -> Structure:
     match message.WhichOneof("kind"):
         case "field":
             name, dtype = message.field.name, message.field.dtype
@@ -121,7 +135,7 @@ def _structure_from_message(message: pb.Structure) -> Structure:
             shape = tuple(size.size if size.HasField("size") else None for size in message.field.shape)
             return FieldSpec(name, DTYPES[dtype], shape)
         case "dict":
-            return {entry.key: _structure_from_message(entry.value) for entry in message.dict.entries}
+            return {entry.key: structure_from_message(entry.value) for entry in message.dict.entries}
         case "tuple":
-            return tuple(_structure_from_message(item) for item in message.tuple.items)
+            return tuple(structure_from_message(item) for item in message.tuple.items)
     return None

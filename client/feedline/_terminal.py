@@ -21,10 +21,10 @@ def describe_pipeline(info: PipelineInfo) -> str:
     facts = ["an unknown number of samples" if info.num_samples is None else counted(info.num_samples, "sample")]
     if info.classes:
         facts.append(counted(len(info.classes), "class", "classes"))
-    facts.append("shuffled" if info.shuffle else "in order")
+    facts = ["batches on request"] if info.on_request else [*facts, "shuffled" if info.shuffle else "in order"]
     lines = [
         f"{info.name}: {', '.join(facts)}",
-        f"  features: {_describe(info.features)}",
+        f"  features: {'as requested' if info.features is None else _describe(info.features)}",
         f"  labels: {_describe(info.labels)}",
     ]
     return "\n".join(map(printable, lines))

@@ -80,6 +80,10 @@ class Transfer:
         if self._thread is not threading.current_thread():  # The garbage collector may close a stream from any thread.
             self._thread.join(1)
 
+    def close(self) -> None:
+        self.cancel()
+        self.join()
+
     def _run(self) -> None:
         pause = pauses()
         try:

@@ -17,8 +17,8 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from feedline._batch import BadSample
-from feedline._errors import FeedlineError
-from feedline._schema import DTYPE_NAMES, DTYPES, FieldSpec
+from feedline._errors import FeedlineError, InvalidRequestError
+from feedline._schema import DTYPE_NAMES, DTYPES, FieldSpec, Structure, leaves, structure_from_message, structure_to_message
 from feedline.v1 import feedline_pb2 as pb
 
 CHUNK_BYTES = 1 << 20  # gRPC moves messages of this size about three times as fast as ones of 20 MB.
@@ -36,6 +36,7 @@ class Payload:
     arrays: list[NDArray[Any]]
     lengths: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     errors: list[BadSample] = field(default_factory=list)
+    structure: tuple[Structure, Structure] | None = None  # Features and labels, if the batch declares its own.
     storage_seconds: float = 0.0
     decode_seconds: float = 0.0
     network_seconds: float = 0.0
@@ -53,6 +54,9 @@ def encode(payload: Payload, specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes
             network_seconds=payload.network_seconds,
         ),
     )
+    if payload.structure is not None:
+        features, labels = map(structure_to_message, payload.structure)
+        header.MergeFrom(pb.BatchHeader(features=features, labels=labels))
     parts = [_bytes_of(payload.ids), _bytes_of(payload.valid)]
     for spec, array in zip(specs, payload.arrays, strict=True):
         parts.append(_pack_text(array, spec) if spec.is_text else _bytes_of(array))
@@ -64,6 +68,8 @@ def encode(payload: Payload, specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes
 
     opening = pb.Chunk(header=header).SerializeToString()
     left = sum(len(part) for part in parts)
+    if left > MAX_BATCH_BYTES:
+        raise InvalidRequestError(f"a batch came to more than the limit of {MAX_BATCH_BYTES >> 30} GiB; lower batch_size")
     for pieces, size in _cut(parts):
         left -= size
         # Protobuf messages merge when they are joined, so the header can share the first chunk.
@@ -100,6 +106,10 @@ class Decoder:
     def _begin(self, header: pb.BatchHeader) -> None:
         if self._payload is not None:
             raise _malformed("a batch began before the last one had ended")
+        structure = None
+        if header.HasField("features"):
+            structure = structure_from_message(header.features), structure_from_message(header.labels)
+            self._specs = leaves(structure)
         if len(header.arrays) != len(self._specs):
             raise _malformed(f"{len(header.arrays)} arrays came for {len(self._specs)} fields")
         rows = header.rows
@@ -113,6 +123,7 @@ class Decoder:
             arrays=[_allocate(array, spec, rows) for array, spec in zip(header.arrays, self._specs, strict=True)],
             lengths={array.name: _allocate(array, FieldSpec(array.name, _INT64, ()), rows) for array in header.lengths},
             errors=[BadSample(bad.row, bad.id, bad.key, bad.reason, bad.cause) for bad in header.errors],
+            structure=structure,
             storage_seconds=header.timing.storage_seconds,
             decode_seconds=header.timing.decode_seconds,
             network_seconds=header.timing.network_seconds,

@@ -64,6 +64,8 @@ def describe(value: Any) -> Any:
     """A definition as plain data, for fingerprints. Defaults are left out, so that a new option changes none."""
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
+    if isinstance(value, Path):
+        return None  # Where data is mounted is no part of what it is.
     if not dataclasses.is_dataclass(value):
         return value
     options = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from feedline import FeedlineError
 
-__all__ = ["BadSampleError", "PipelineError", "Reason", "StorageError"]
+__all__ = ["BadSampleError", "PipelineError", "Reason", "StorageError", "UnknownFieldError"]
 
 # The values of the `reason` label in the metrics, so the set stays small.
 Reason = Literal["empty", "truncated", "corrupt", "unsupported", "too_large", "missing"]
@@ -12,6 +12,10 @@ Reason = Literal["empty", "truncated", "corrupt", "unsupported", "too_large", "m
 
 class PipelineError(FeedlineError):
     """A pipeline cannot be served as it is defined. The message says what to change."""
+
+
+class UnknownFieldError(PipelineError):
+    """A pipeline names a field that its samples do not have."""
 
 
 class StorageError(FeedlineError):

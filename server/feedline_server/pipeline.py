@@ -1,13 +1,19 @@
 """A pipeline as its author defines it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
-from typing import Literal
+from functools import partial
+from typing import Annotated, Any, Literal
 
-from feedline_server.definition import Fraction, definition
+from pydantic import PlainValidator
+
+from feedline_server.definition import Fraction, build, definition
 from feedline_server.selection import Selection
 from feedline_server.sources import AnySource
-from feedline_server.steps import AnyStep
+from feedline_server.steps import AnyStep, FieldOptions
+from feedline_server.subsets import AnyLimit, AnySplit
+
+_AnyFieldOptions = Annotated[FieldOptions | Mapping[str, Any], PlainValidator(partial(build, FieldOptions))]
 
 
 @definition
@@ -15,8 +21,11 @@ class Pipeline:
     """A source of samples, the steps that change each one, and the fields that trainers get.
 
     Attributes:
-        features: A field's name gives that array; a list of names or patterns gives a dict.
+        features: A field's name gives that array, a list of names or patterns a dict, and a `Stack` one matrix.
         labels: Likewise. By default the field `label`, if there is one.
+        fields: What some fields are, or how they are padded, by name.
+        split: Serve only a part of the source.
+        limit: Serve only so many samples, of that part.
         shuffle: Whether streams are shuffled unless they say otherwise.
         on_error: Whether a bad sample gives its row to a filler, or fails the stream.
         max_bad_fraction: A stream fails once more than this share of its epoch, and more than 10 samples, are bad.
@@ -27,6 +36,9 @@ class Pipeline:
     _: KW_ONLY
     features: Selection | None = None
     labels: Selection | None = None
+    fields: Mapping[str, _AnyFieldOptions] | None = None
+    split: AnySplit | None = None
+    limit: AnyLimit | None = None
     shuffle: bool = True
     on_error: Literal["fill", "fail"] = "fill"
     max_bad_fraction: Fraction = 0.05

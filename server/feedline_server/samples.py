@@ -1,10 +1,11 @@
 """Samples on their way through a pipeline: what their fields are, and the slices that they travel in."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from feedline._schema import FieldSpec
 from feedline_server.errors import BadSampleError
@@ -19,8 +20,19 @@ class Field:
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] = ()
     """Of one sample. In data only the first size may be None: the field then has a length that varies."""
-    kind: Literal["data", "image"] = "data"
-    """Geometric steps act on images. One whose dtype is still `bytes` is decoded by the first step that needs it."""
+    kind: Literal["data", "image", "mask"] = "data"
+    """Geometric steps act on images and masks. Those whose dtype is still `bytes` are yet to be decoded."""
+    classes: tuple[str, ...] | None = None
+    """The names of its values, if they are class numbers."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "US"
+
+    @property
+    def varies(self) -> bool:
+        """Whether it is padded, and has lengths."""
+        return self.kind == "data" and None in self.shape
 
     def spec(self, name: str) -> FieldSpec:
         return FieldSpec(name, self.dtype, self.shape)
@@ -43,11 +55,30 @@ class Slice:
     """By row. A bad row keeps its place in every column, with a value that means nothing."""
     destination: dict[str, Column] = field(default_factory=dict)
     """The batch's own rows for some fields, so that a result can be written where it is going."""
+    locate: Callable[[Ids], list[str]] = lambda ids: [f"sample {number}" for number in ids]
+    """Says where samples come from, for messages."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def allocate(self, name: str, shape: tuple[int, ...], dtype: type[np.generic]) -> Column:
+    def absorb(self, other: "Slice", names: Mapping[str, str]) -> None:
+        """Take over what was read for the same rows. `names` gives each of the other's fields its name here."""
+        self.fields.update((names[name], column) for name, column in other.fields.items())
+        self.lengths.update((names[name], lengths) for name, lengths in other.lengths.items())
+        self.bad = other.bad | self.bad
+
+    def good(self) -> NDArray[np.bool_]:
+        good = np.ones(len(self), np.bool_)
+        good[list(self.bad)] = False
+        return good
+
+    def present(self, name: str) -> NDArray[np.bool_]:
+        """Where a field has real values, by row and, if its length varies, by place: not in bad rows or in padding."""
+        if name not in self.lengths:
+            return self.good()
+        return self.good()[:, None] & (np.arange(self.fields[name].shape[1]) < self.lengths[name][:, None])
+
+    def allocate(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Column:
         """Give the field `name` a new, unfilled column: the batch's own rows, if they fit."""
         column = self.destination.pop(name, None)
         if column is None or column.shape[1:] != shape or column.dtype != dtype:

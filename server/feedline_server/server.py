@@ -11,7 +11,7 @@ from feedline import _fork
 from feedline._arguments import whole_number
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.addresses import Address, resolve
-from feedline_server.engine.catalog import open_pipelines
+from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.http.listener import HttpListener
 from feedline_server.kernels import load_kernel
@@ -66,6 +66,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 0,
     http_port: int = 0,
+    labels: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     kernel: Literal["native", "reference"] | None = None,
@@ -79,6 +80,7 @@ def serve(
         host: The address to listen on. Any but a loopback address needs `insecure`.
         port: For gRPC. 0 picks a free one.
         http_port: For metrics and probes. 0 picks a free one.
+        labels: The field that holds the labels, when `pipelines` is the data itself.
         cache_dir: Where indexes and caches are kept. Defaults to the user's cache folder.
         threads: How many threads decode. Defaults to the cores that the process is granted.
         kernel: The image kernel. Defaults to the native one, or with a warning to the reference if that was not built.
@@ -90,7 +92,7 @@ def serve(
     ip = resolve(host, insecure)
     rpc_address = Address(ip, whole_number("port", port, 0, bits=16))
     http_address = Address(ip, whole_number("http_port", http_port, 0, bits=16))
-    definitions, folder = load(pipelines)
+    definitions, folder = load(pipelines, labels)
     image_kernel = load_kernel(kernel)
 
     server, metrics = Server(), Metrics()
@@ -106,10 +108,10 @@ def serve(
         parts.callback(http.close)
 
         cache = default_cache_dir() if cache_dir is None else Path(cache_dir).expanduser()
-        opened = open_pipelines(definitions, folder, cache, image_kernel, progress)
-        scheduler = Scheduler(opened.values(), threads)
+        catalog = Catalog(definitions, folder, cache, image_kernel, progress)
+        scheduler = Scheduler(catalog.pipelines, threads)
         engine.callback(scheduler.close)
-        service.open(opened, scheduler)
+        service.open(catalog, scheduler)
         listener.set_serving()
         server._parts = parts.pop_all()
     atexit.register(server.stop)
@@ -117,8 +119,8 @@ def serve(
     bound = Address(ip, listener.port)
     server.target, server.http_url = bound.reachable(), f"http://{Address(ip, http.port).reachable()}"
     lines = []
-    for pipeline in opened.values():
-        lines += [describe_pipeline(pipeline.info), *(f"  {printable(note)}" for note in pipeline.reader.notes)]
+    for pipeline in catalog.pipelines.values():
+        lines += [describe_pipeline(pipeline.info), *(f"  {printable(note)}" for note in pipeline.notes)]
     lines.append(f"Serving on {bound} (threads: {threads}, image kernel: {image_kernel.name})")
     server.summary = "\n".join([*lines, f"Metrics at {server.http_url}/metrics"])
     return server

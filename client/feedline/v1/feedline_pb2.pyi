@@ -19,7 +19,7 @@ class ListPipelinesResponse(_message.Message):
     def __init__(self, pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., threads: _Optional[int] = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint")
+    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics")
     class OrderFingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,20 @@ class Pipeline(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class VocabulariesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Vocabulary
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
+    class StatisticsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Statistics
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Statistics, _Mapping]] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUM_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +51,9 @@ class Pipeline(_message.Message):
     MAX_BAD_FRACTION_FIELD_NUMBER: _ClassVar[int]
     ORDER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ON_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARIES_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_samples: int
     features: Structure
@@ -47,7 +64,24 @@ class Pipeline(_message.Message):
     max_bad_fraction: float
     order_fingerprint: _containers.ScalarMap[str, str]
     output_fingerprint: str
-    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ...) -> None: ...
+    on_request: bool
+    vocabularies: _containers.MessageMap[str, Vocabulary]
+    statistics: _containers.MessageMap[str, Statistics]
+    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ...) -> None: ...
+
+class Vocabulary(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, values: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Statistics(_message.Message):
+    __slots__ = ("mean", "std")
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    STD_FIELD_NUMBER: _ClassVar[int]
+    mean: _containers.RepeatedScalarFieldContainer[float]
+    std: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, mean: _Optional[_Iterable[float]] = ..., std: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Structure(_message.Message):
     __slots__ = ("field", "dict", "tuple")
@@ -148,18 +182,22 @@ class Chunk(_message.Message):
     def __init__(self, header: _Optional[_Union[BatchHeader, _Mapping]] = ..., data: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("rows", "arrays", "lengths", "errors", "timing")
+    __slots__ = ("rows", "arrays", "lengths", "errors", "timing", "features", "labels")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
     ERRORS_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     rows: int
     arrays: _containers.RepeatedCompositeFieldContainer[Array]
     lengths: _containers.RepeatedCompositeFieldContainer[Array]
     errors: _containers.RepeatedCompositeFieldContainer[BadSample]
     timing: Timing
-    def __init__(self, rows: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., lengths: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+    features: Structure
+    labels: Structure
+    def __init__(self, rows: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., lengths: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("name", "dtype", "shape", "byte_size")
@@ -206,6 +244,45 @@ class Progress(_message.Message):
     stage: str
     key: str
     def __init__(self, work_done: _Optional[int] = ..., stage: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+
+class LoadBatchRequest(_message.Message):
+    __slots__ = ("pipeline", "output_fingerprint", "seed", "position", "rows", "columns", "trainer")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    output_fingerprint: str
+    seed: int
+    position: int
+    rows: int
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    trainer: Trainer
+    def __init__(self, pipeline: _Optional[str] = ..., output_fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., position: _Optional[int] = ..., rows: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ("name", "values", "array", "numbers", "lengths")
+    class Value(_message.Message):
+        __slots__ = ("text", "data")
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        text: str
+        data: bytes
+        def __init__(self, text: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    ARRAY_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    values: _containers.RepeatedCompositeFieldContainer[Column.Value]
+    array: Array
+    numbers: bytes
+    lengths: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., values: _Optional[_Iterable[_Union[Column.Value, _Mapping]]] = ..., array: _Optional[_Union[Array, _Mapping]] = ..., numbers: _Optional[bytes] = ..., lengths: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadLabelsRequest(_message.Message):
     __slots__ = ("pipeline", "output_fingerprint", "first_id")

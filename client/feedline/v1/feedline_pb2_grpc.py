@@ -24,6 +24,11 @@ class FeedlineStub(object):
                 request_serializer=feedline_dot_v1_dot_feedline__pb2.ReadBatchesRequest.SerializeToString,
                 response_deserializer=feedline_dot_v1_dot_feedline__pb2.Chunk.FromString,
                 )
+        self.LoadBatch = channel.unary_stream(
+                '/feedline.v1.Feedline/LoadBatch',
+                request_serializer=feedline_dot_v1_dot_feedline__pb2.LoadBatchRequest.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_feedline__pb2.Chunk.FromString,
+                )
         self.ReadLabels = channel.unary_stream(
                 '/feedline.v1.Feedline/ReadLabels',
                 request_serializer=feedline_dot_v1_dot_feedline__pb2.ReadLabelsRequest.SerializeToString,
@@ -53,6 +58,13 @@ class FeedlineServicer(object):
 
     def ReadBatches(self, request, context):
         """Sends one rank's batches for consecutive steps of one epoch, in order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadBatch(self, request, context):
+        """Sends one batch of items that the trainer has chosen, put through the pipeline's steps.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -90,6 +102,11 @@ def add_FeedlineServicer_to_server(servicer, server):
             'ReadBatches': grpc.unary_stream_rpc_method_handler(
                     servicer.ReadBatches,
                     request_deserializer=feedline_dot_v1_dot_feedline__pb2.ReadBatchesRequest.FromString,
+                    response_serializer=feedline_dot_v1_dot_feedline__pb2.Chunk.SerializeToString,
+            ),
+            'LoadBatch': grpc.unary_stream_rpc_method_handler(
+                    servicer.LoadBatch,
+                    request_deserializer=feedline_dot_v1_dot_feedline__pb2.LoadBatchRequest.FromString,
                     response_serializer=feedline_dot_v1_dot_feedline__pb2.Chunk.SerializeToString,
             ),
             'ReadLabels': grpc.unary_stream_rpc_method_handler(
@@ -147,6 +164,23 @@ class Feedline(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/feedline.v1.Feedline/ReadBatches',
             feedline_dot_v1_dot_feedline__pb2.ReadBatchesRequest.SerializeToString,
+            feedline_dot_v1_dot_feedline__pb2.Chunk.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LoadBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/feedline.v1.Feedline/LoadBatch',
+            feedline_dot_v1_dot_feedline__pb2.LoadBatchRequest.SerializeToString,
             feedline_dot_v1_dot_feedline__pb2.Chunk.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

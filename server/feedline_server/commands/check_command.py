@@ -13,7 +13,7 @@ from feedline._cli.progress import show_progress
 from feedline._terminal import describe_pipeline, pipeline_as_json, printable
 from feedline_server.checking import Report, check_pipeline
 from feedline_server.commands import options
-from feedline_server.engine.catalog import open_pipelines
+from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.kernels import load_kernel
 from feedline_server.loading import load
@@ -25,21 +25,22 @@ _CLASSES_SHOWN = 20
 @click.command()
 @options.path
 @json_flag
+@options.labels
 @options.cache_dir
 @options.threads
 @options.kernel
 def check(
     path: Path,
     as_json: bool,
+    labels: str | None,
     cache_dir: Path | None,
     threads: int | None,
     kernel: Literal["native", "reference"] | None,
 ) -> None:
     """Read every sample of PATH whole, without serving. Exits with 1 if one is bad."""
-    definitions, folder = load(path)
-    pipelines = open_pipelines(
-        definitions, folder, cache_dir or default_cache_dir(), load_kernel(kernel), show_progress
-    )
+    definitions, folder = load(path, labels)
+    cache_dir = cache_dir or default_cache_dir()
+    pipelines = Catalog(definitions, folder, cache_dir, load_kernel(kernel), show_progress).pipelines
 
     async def check_all(scheduler: Scheduler) -> list[Report]:
         reports = []
@@ -48,7 +49,7 @@ def check(
                 reports.append(await check_pipeline(scheduler, pipeline, advance))
         return reports
 
-    with closing(Scheduler(pipelines.values(), threads or usable_cores())) as scheduler:
+    with closing(Scheduler(pipelines, threads or usable_cores())) as scheduler:
         reports = asyncio.run(check_all(scheduler))
     bad = sum(len(report.bad) for report in reports)
     if as_json:
@@ -66,12 +67,14 @@ def _as_json(report: Report) -> dict[str, Any]:
     return pipeline_as_json(report.info) | {
         "notes": report.notes,
         "class_counts": report.class_counts,
+        "label_ranges": report.label_ranges,
         "bad_samples": bad,
     }
 
 
 def _print(report: Report) -> None:
     lines = list(report.notes)
+    lines += [f"{name} runs from {least:g} to {greatest:g}" for name, (least, greatest) in report.label_ranges.items()]
     if report.class_counts:
         counts = list(report.class_counts.items())
         largest = max(max(report.class_counts.values()), 1)

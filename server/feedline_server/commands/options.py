@@ -12,6 +12,7 @@ cache_dir = option(
     type=click.Path(file_okay=False, path_type=Path),
     help="Where indexes and caches are kept.  [default: the user's cache folder]",
 )
+labels = option("--labels", metavar="FIELD", help="The field that holds the labels, for data without a pipeline file.")
 threads = option("--threads", type=click.IntRange(1, 4095), help="Threads that decode.  [default: the cores granted]")
 kernel = option(
     "--kernel",

@@ -20,11 +20,12 @@ from feedline_server.commands import options
 @option("--port", type=click.IntRange(0, 65535), default=50051, help="For gRPC. 0 picks a free one.")
 @option("--http-port", type=click.IntRange(0, 65535), default=9051, help="For metrics and probes. 0 picks a free one.")
 @option("--insecure", is_flag=True, help="Listen beyond loopback, where anyone on the network can read the data.")
+@options.labels
 @options.cache_dir
 @options.threads
 @options.kernel
 def serve(path: Any, **settings: Any) -> None:
-    """Serve PATH: a folder of data, or a pipeline file in YAML or Python."""
+    """Serve PATH: a file or folder of data, or a pipeline file in YAML or Python."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     keep_freed_memory()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,45 +1,75 @@
-"""A batch's arrays while its slices arrive."""
+"""The arrays of one or more batches while their slices arrive."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from feedline import BadDataError, FieldSpec
+from feedline import FieldSpec
+from feedline._padding import blank_of, padded
+from feedline._wire import Payload
 from feedline_server.samples import Column, Ids, Slice
+from feedline_server.steps.render import uneven
 
 
 class Assembly:
     def __init__(self, outputs: Sequence[FieldSpec], rows: int) -> None:
         self._outputs = outputs
         self.ids = np.empty(rows, np.int64)
+        self.valid = np.ones(rows, np.bool_)
         self._columns = {
             spec.name: np.empty((rows, *shape), object if spec.is_text else spec.dtype)
             for spec in outputs
             if len(shape := [size for size in spec.shape if size is not None]) == len(spec.shape)
         }
+        self._fixed = dict(self._columns)
+        self._lengths: dict[str, Ids] = {}
+        self._witnesses: dict[str, str] = {}  # The sample that a picture of undeclared size took its size from.
 
     def destination(self, rows: Ids) -> dict[str, Column]:
         """The batch's own memory for these rows, if they are adjacent."""
-        if rows[-1] - rows[0] != len(rows) - 1:
-            return {}
-        return {name: column[rows[0] : rows[-1] + 1] for name, column in self._columns.items()}
+        place = _place(rows)
+        return {name: column[place] for name, column in self._fixed.items()} if isinstance(place, slice) else {}
 
     def store(self, rows: Ids, samples: Slice) -> None:
-        self.ids[rows] = samples.ids
+        place = _place(rows)
+        self.ids[place] = samples.ids
         if len(samples.bad) == len(samples):
             return
         for spec in self._outputs:
-            values = samples.fields[spec.name]
-            if spec.name not in self._columns:
-                self._columns[spec.name] = np.empty((len(self.ids), *values.shape[1:]), values.dtype)
-            column = self._columns[spec.name]
-            if values.shape[1:] != column.shape[1:]:
-                raise BadDataError(
-                    f"{spec.name!r} has the shapes {column.shape[1:]} and {values.shape[1:]} in one batch. "
-                    "Add a step that evens them, such as `resize: {size: 224}`"
-                )
-            if values.base is not column:
-                column[rows] = values
+            name, values = spec.name, samples.fields[spec.name]
+            if name in samples.lengths:
+                self._lengths.setdefault(name, np.zeros(len(self.ids), np.int64))[place] = samples.lengths[name]
+            if name not in self._fixed:
+                values = self._make_room(spec, values, samples)
+            if values.base is not self._columns[name]:
+                self._columns[name][place] = values
 
-    def arrays(self) -> list[Column]:
-        return [self._columns[spec.name] for spec in self._outputs]
+    def batch(self, rows: slice) -> Payload:
+        lengths = {name: column[rows] for name, column in self._lengths.items()}
+        arrays = []
+        for spec in self._outputs:
+            array = self._columns[spec.name][rows]
+            if spec.name in lengths and spec.name not in self._fixed:
+                array = array[:, : lengths[spec.name].max()]  # A bad sample may have been longer than any that stayed.
+            arrays.append(array)
+        return Payload(self.ids[rows], self.valid[rows], arrays, lengths)
+
+    def _make_room(self, spec: FieldSpec, values: Column, samples: Slice) -> Column:
+        """For a field whose shape comes from the samples. Gives the values in the shape of its column."""
+        name = spec.name
+        if name in samples.lengths:
+            column = self._columns.get(name, np.empty((len(self.ids), 0, *values.shape[2:]), values.dtype))
+            longest = max(column.shape[1], values.shape[1])
+            self._columns[name] = padded(column, longest, blank_of(spec.dtype))
+            return padded(values, longest, blank_of(spec.dtype))
+        (key,) = samples.locate(samples.ids[samples.present(name)][:1])
+        if name not in self._columns:
+            self._columns[name], self._witnesses[name] = np.empty((len(self.ids), *values.shape[1:]), values.dtype), key
+        if values.shape[1:] != self._columns[name].shape[1:]:
+            raise uneven(self._witnesses[name], self._columns[name].shape[1:], key, values.shape[1:])
+        return values
+
+
+def _place(rows: Ids) -> Ids | slice:
+    """Rows are in ascending order."""
+    return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows

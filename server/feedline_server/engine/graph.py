@@ -17,6 +17,7 @@ from feedline_server.tensorflow import import_tensorflow
 
 @dataclass
 class _Ticket:
+    process: Callable[[Slice], None]
     samples: Slice
     done: asyncio.Future[None]
     seconds: float = 0.0
@@ -30,9 +31,8 @@ class Graph:
     putting either into tensors would copy them. Errors travel on the ticket, since one raised would end the dataset.
     """
 
-    def __init__(self, process: Callable[[Slice], None], threads: int) -> None:
+    def __init__(self, threads: int) -> None:
         tf = import_tensorflow()
-        self._process = process
         self._numbers = itertools.count()
         self._tickets: dict[int, _Ticket] = {}
         self._entries: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -52,10 +52,10 @@ class Graph:
         self._drain = threading.Thread(target=self._hand_back, args=(finished,), name="feedline-graph", daemon=True)
         self._drain.start()
 
-    async def run(self, samples: Slice) -> float:
+    async def run(self, process: Callable[[Slice], None], samples: Slice) -> float:
         """Return the seconds that the stages took. If cancelled, still wait for them: they hold a thread and memory."""
         number = next(self._numbers)
-        ticket = self._tickets[number] = _Ticket(samples, asyncio.get_running_loop().create_future())
+        ticket = self._tickets[number] = _Ticket(process, samples, asyncio.get_running_loop().create_future())
         self._entries.put(number)
         try:
             await asyncio.shield(ticket.done)
@@ -78,7 +78,7 @@ class Graph:
         ticket = self._tickets[int(number)]
         began = time.perf_counter()
         try:
-            self._process(ticket.samples)
+            ticket.process(ticket.samples)
         except Exception as error:
             ticket.error = error
         ticket.seconds = time.perf_counter() - began

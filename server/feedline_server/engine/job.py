@@ -1,8 +1,8 @@
-"""Makes one batch: order, slices, fillers."""
+"""Makes the batches of one step, or of a few small ones: order, slices, fillers."""
 
 import asyncio
 import time
-from collections.abc import Hashable
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,22 +30,38 @@ class StreamSpec:
     layout: Layout
     seed: int
     shuffle: bool
-    trainer: Hashable
+    trainer: str
+    composed: "Composed | None" = None
+
+
+@dataclass(frozen=True)
+class Composed:
+    """Marks the one batch of a pipeline that holds just a trainer's items."""
+
+    first_position: int
+    ids: Ids
 
 
 class Job:
-    """Starts at once, as far as memory allows, and holds its batch's memory until it is released."""
+    """Starts at once, as far as memory allows, and holds its batches' memory until it is released."""
 
-    def __init__(self, scheduler: Scheduler, stream: StreamSpec, cursor: Cursor, metrics: PipelineMetrics) -> None:
+    def __init__(
+        self, scheduler: Scheduler, stream: StreamSpec, start: Cursor, steps: int, metrics: PipelineMetrics
+    ) -> None:
         self._scheduler = scheduler
         self._stream = stream
-        self._cursor = cursor
+        self._epoch = start.epoch
         self._metrics = metrics
         self._traces: list[Trace] = []
+        layout = stream.layout
+        self._starts = range(start.position, start.position + steps * layout.step_size, layout.step_size)
+        self._rows = (steps - 1) * layout.batch_size + layout.rows(self._starts[-1])
+
+        self.unsent = steps
         self.asked_at = self.made_at = time.perf_counter()
-        size = stream.layout.rows(cursor.position) * stream.pipeline.row_bytes
-        self._memory = scheduler.batch_memory.claim(stream.trainer, size)
+        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * stream.pipeline.row_bytes)
         self.made = asyncio.ensure_future(self._make())
+        """The batches. With `on_error: fail`, the message about a bad sample stands in place of its batch."""
 
     def progress(self) -> pb.Progress:
         done = sum(trace.read.accesses + (trace.stage == "done") for trace in self._traces)
@@ -55,81 +71,88 @@ class Job:
         return pb.Progress(work_done=done, stage="queue")
 
     def release(self) -> None:
-        """Stop making the batch, or forget it."""
+        """Stop making the batches, or forget them."""
         self.made.cancel()
         self.made.add_done_callback(self._give_back)
 
-    def _give_back(self, made: asyncio.Future[Payload]) -> None:
+    def _give_back(self, made: asyncio.Future[deque[Payload | str]]) -> None:
         self._memory.release()
         if not made.cancelled():
             made.exception()  # Or asyncio would log it as never retrieved.
 
-    async def _make(self) -> Payload:
+    async def _make(self) -> deque[Payload | str]:
         await self._memory.granted.wait()
-        stream, (epoch, position) = self._stream, self._cursor
-        layout, pipeline = stream.layout, stream.pipeline
-        share, rows = layout.share(position), layout.rows(position)
+        stream, pipeline, layout = self._stream, self._stream.pipeline, self._stream.layout
+        shares = np.concatenate([np.arange(share.start, share.stop) for share in map(layout.share, self._starts)])
+        dealt = np.arange(len(shares))
 
-        # Rows past the share are fillers, with positions of their own beyond the end of the order.
-        positions = np.arange(rows) + layout.num_samples + layout.rank * layout.batch_size
-        positions[: len(share)] = np.arange(share.start, share.stop)
-        keys = Keys(stream.seed, epoch, positions)
-        dealt = np.arange(len(share))
-        ids = keys[dealt].shuffled(layout.num_samples) if stream.shuffle else positions[dealt]
+        # Only the last step has rows past its share. They are fillers, with positions beyond the end of the order.
+        positions = np.arange(self._rows) % layout.batch_size + layout.num_samples + layout.rank * layout.batch_size
+        positions[dealt] = shares
+        keys = Keys(stream.seed, self._epoch, positions + (stream.composed.first_position if stream.composed else 0))
+        ids = keys[dealt].shuffled(layout.num_samples) if stream.shuffle else shares
 
-        batch = Assembly(pipeline.outputs, rows)
-        failures = await self._fill(batch, dealt, ids, keys)
-        errors = [
-            BadSample(row, int(ids[row]), key, failure.reason, failure.cause)
-            for (row, failure), key in zip(failures.items(), pipeline.reader.keys(ids[list(failures)]), strict=True)
-        ]
-        if errors and pipeline.definition.on_error == "fail":
-            self._metrics.count_bad(errors[:1])
-            raise BadDataError(f"{pipeline.name}: the sample {errors[0].key!r} is bad: {errors[0].cause}")
+        block = Assembly(pipeline.outputs, self._rows)
+        failures = await self._fill(block, dealt, ids, keys)
+        errors: list[list[BadSample]] = [[] for _ in self._starts]
+        for (row, failure), key in zip(failures.items(), pipeline.reader.keys(ids[list(failures)]), strict=True):
+            step, row_in_batch = divmod(row, layout.batch_size)
+            errors[step].append(BadSample(row_in_batch, int(ids[row]), key, failure.reason, failure.cause))
+        if failures and (stream.composed or pipeline.definition.on_error == "fail"):
+            step, first = next((step, bad[0]) for step, bad in enumerate(errors) if bad)
+            self._metrics.count_bad([first])
+            message = f"{pipeline.name}: the sample {first.key!r} is bad: {first.cause}"
+            return deque([*self._batches(block, errors[:step]), message])
 
-        valid = np.arange(rows) < len(share)
-        valid[list(failures)] = False
-        await self._add_fillers(batch, np.flatnonzero(~valid), keys)
-        return self._finish(Payload(batch.ids, valid, batch.arrays(), errors=errors))
+        block.valid[len(dealt) :] = False
+        block.valid[list(failures)] = False
+        await self._add_fillers(block, np.flatnonzero(~block.valid), keys)
+        return deque(self._batches(block, errors))
 
-    async def _add_fillers(self, batch: Assembly, rows: Ids, keys: Keys) -> None:
+    async def _add_fillers(self, block: Assembly, rows: Ids, keys: Keys) -> None:
         num_samples, pipeline = self._stream.layout.num_samples, self._stream.pipeline
         probes = min(num_samples, MAX_FILLER_PROBES)
         for probe in range(probes):
             if not len(rows):
                 return
-            failures = await self._fill(batch, rows, keys[rows].filler(num_samples, probe), keys)
+            failures = await self._fill(block, rows, keys[rows].filler(num_samples, probe), keys)
             rows = np.array(list(failures), np.int64)
         if len(rows):
-            (key,) = pipeline.reader.keys(batch.ids[rows[:1]])
+            (key,) = pipeline.reader.keys(block.ids[rows[:1]])
             raise BadDataError(
                 f"{pipeline.name}: no readable sample was found among {probes} tried. One of them is {key!r}: "
                 f"{failures[int(rows[0])].cause}. `feedline check` lists them all"
             )
 
-    async def _fill(self, batch: Assembly, rows: Ids, ids: Ids, keys: Keys) -> dict[int, BadSampleError]:
+    async def _fill(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys) -> dict[int, BadSampleError]:
         """Put the samples `ids` into `rows`. Return the rows for which that failed, in order."""
         size = self._stream.pipeline.slice_rows
         parts = [slice(start, start + size) for start in range(0, len(rows), size)]
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._fill_slice(batch, rows[part], ids[part], keys)) for part in parts]
+                tasks = [group.create_task(self._fill_slice(block, rows[part], ids[part], keys)) for part in parts]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return dict(sorted(failure for task in tasks for failure in task.result().items()))
 
-    async def _fill_slice(self, batch: Assembly, rows: Ids, ids: Ids, keys: Keys) -> dict[int, BadSampleError]:
-        samples = Slice(ids, keys[rows], destination=batch.destination(rows))
+    async def _fill_slice(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys) -> dict[int, BadSampleError]:
+        samples = Slice(ids, keys[rows], destination=block.destination(rows), locate=self._stream.pipeline.reader.keys)
         self._traces.append(trace := self._scheduler.trace())
         await self._scheduler.run(self._stream.pipeline, samples, self._stream.trainer, trace)
         self._metrics.count_processed(len(samples), trace.read_seconds, trace.queue_seconds, trace.decode_seconds)
-        batch.store(rows, samples)
+        block.store(rows, samples)
         return {int(rows[row]): failure for row, failure in samples.bad.items()}
 
-    def _finish(self, payload: Payload) -> Payload:
+    def _batches(self, block: Assembly, errors: list[list[BadSample]]) -> list[Payload]:
         self.made_at = time.perf_counter()
         reading = sum(trace.read_seconds for trace in self._traces)
-        decoding = sum(trace.queue_seconds + trace.decode_seconds for trace in self._traces)
-        payload.storage_seconds = (self.made_at - self.asked_at) * reading / (reading + decoding)
-        payload.decode_seconds = (self.made_at - self.asked_at) - payload.storage_seconds
-        return payload
+        storage_share = reading / (reading + sum(trace.queue_seconds + trace.decode_seconds for trace in self._traces))
+        size, composed, info = self._stream.layout.batch_size, self._stream.composed, self._stream.pipeline.info
+        payloads = [block.batch(slice(step * size, (step + 1) * size)) for step in range(len(errors))]
+        for payload, bad in zip(payloads, errors, strict=True):
+            payload.errors = bad
+            payload.storage_seconds = (self.made_at - self.asked_at) * storage_share
+            payload.decode_seconds = (self.made_at - self.asked_at) * (1 - storage_share)
+            if composed:
+                payload.ids, payload.structure = composed.ids, (info.features, info.labels)
+        return payloads

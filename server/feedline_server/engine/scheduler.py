@@ -31,13 +31,13 @@ class Trace:
 class Scheduler:
     """Made anywhere, then used from one event loop."""
 
-    def __init__(self, pipelines: Collection[CompiledPipeline], threads: int) -> None:
+    def __init__(self, names: Collection[str], threads: int) -> None:
         self.threads = threads
         self.batch_memory = FairGate(BATCH_MEMORY, reserve=BATCH_MEMORY // 2)
         self._read_memory = FairGate(READ_MEMORY)
         self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
         self._reads = ReadPool()
-        self._graphs = {pipeline: Graph(pipeline.process, threads) for pipeline in pipelines}
+        self._graphs = {name: Graph(threads) for name in names}
 
     def trace(self) -> Trace:
         return Trace(self._reads.watch())
@@ -46,17 +46,14 @@ class Scheduler:
         """A slice is read whole before it asks for a turn, so slow storage never occupies a thread that decodes."""
         size = max(len(samples) * pipeline.reader.sample_bytes, READ_MEMORY // MAX_READS)
         async with self._read_memory.claim(trainer, size):
-            await self.read(pipeline, samples, pipeline.reader.schema, trace)
+            trace.stage, began = "read", time.perf_counter()
+            await self._reads.run(trace.read, partial(pipeline.reader.read, samples, pipeline.fields))
+            trace.read_seconds = time.perf_counter() - began
             trace.stage, began = "queue", time.perf_counter()
             async with self._turns.claim(trainer, 1):
                 trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
-                trace.decode_seconds = await self._graphs[pipeline].run(samples)
+                trace.decode_seconds = await self._graphs[pipeline.name].run(pipeline.process, samples)
         trace.stage = "done"
-
-    async def read(self, pipeline: CompiledPipeline, samples: Slice, fields: Collection[str], trace: Trace) -> None:
-        trace.stage, began = "read", time.perf_counter()
-        await self._reads.run(trace.read, partial(pipeline.reader.read, samples, fields))
-        trace.read_seconds = time.perf_counter() - began
 
     def close(self) -> None:
         for graph in self._graphs.values():

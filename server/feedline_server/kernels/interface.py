@@ -25,6 +25,7 @@ __all__ = [
     "KEPT",
     "MAX_PIXELS",
     "PASS_WIDTH",
+    "RAW",
     "RESIZED",
     "WINDOW",
     "EncodedImage",
@@ -40,6 +41,7 @@ FLIP = slice(10, 12)
 PASS_WIDTH = 12
 
 MAX_PIXELS = 200_000_000
+RAW = "RAW"  # The format of an `EncodedImage` whose data is its RGB pixels.
 
 Passes = NDArray[np.int32]  # (images, passes, PASS_WIDTH)
 Pixels = NDArray[np.uint8]  # (height, width, 3), C-contiguous

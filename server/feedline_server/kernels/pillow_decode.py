@@ -8,7 +8,7 @@ from feedline_server.errors import BadSampleError
 from feedline_server.kernels.containers import check_png_length, check_png_sums, png_chunk
 from feedline_server.kernels.exif import set_upright
 from feedline_server.kernels.formats import identify
-from feedline_server.kernels.interface import EncodedImage, Pixels
+from feedline_server.kernels.interface import RAW, EncodedImage, Pixels
 from feedline_server.kernels.pillow_guard import opened
 
 __all__ = ["BYTES_PER_PIXEL", "decode"]
@@ -20,6 +20,8 @@ _PNG_GREY, _PNG_RGB = 0, 2
 
 
 def decode(image: EncodedImage) -> Pixels:
+    if image.format == RAW:
+        return np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3).copy()
     format = image.format or identify(image.data)
     if format == "PNG":
         check_png_sums(image.data)

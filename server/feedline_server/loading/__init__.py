@@ -15,16 +15,21 @@ from feedline_server.pipeline import Pipeline
 Pipelines: TypeAlias = Mapping[str, Pipeline] | str | os.PathLike[str]
 
 
-def load(pipelines: Pipelines) -> tuple[dict[str, Pipeline], Path]:
+def load(pipelines: Pipelines, labels: str | None = None) -> tuple[dict[str, Pipeline], Path]:
     """The definitions, and the folder that their relative paths start from."""
+    misplaced = PipelineError("--labels is for data without a pipeline file. Set `labels` in each pipeline instead")
     if not isinstance(pipelines, str | os.PathLike):
+        if labels is not None:
+            raise misplaced
         return validate(pipelines), Path()
     path = Path(pipelines).expanduser()
     read = {".yaml": read_yaml, ".yml": read_yaml, ".py": read_python}.get(path.suffix.lower())
     if not path.exists():
         raise PipelineError(f"{path}: no such file or folder")
     if read is None or path.is_dir():
-        return infer_pipelines(path), Path()
+        return infer_pipelines(path, labels), Path()
+    if labels is not None:
+        raise misplaced
     try:
         return validate(read(path)), path.parent
     except PipelineError as error:

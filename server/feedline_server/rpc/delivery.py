@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
+from typing import cast
 
+from feedline import BadDataError
 from feedline._layout import Cursor
-from feedline._wire import encode
+from feedline._wire import Payload, encode
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.job import Job, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
@@ -27,7 +29,11 @@ class Delivery:
         self._scheduler = scheduler
         self._stream = stream
         self._metrics = metrics
-        self._jobs = deque(Job(scheduler, stream, stream.layout.advance(start, step), metrics) for step in range(steps))
+        each = stream.pipeline.steps_per_job(stream.layout.batch_size)
+        self._jobs = deque(
+            Job(scheduler, stream, stream.layout.advance(start, step), min(each, steps - step), metrics)
+            for step in range(0, steps, each)
+        )
         self._chunks: Iterator[tuple[bytes, bool]] = iter(())
         self._writing_since: float | None = None
         self._evicted = False
@@ -35,7 +41,7 @@ class Delivery:
 
     def count(self, *, made: bool) -> int:
         """How many unsent batches are made, or are not. May be called from any thread."""
-        return sum(job.made.done() == made for job in self._jobs.copy())
+        return sum(job.unsent for job in self._jobs.copy() if job.made.done() == made)
 
     async def send(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         # No local variable refers to a job or a batch during a write, so that eviction really frees their memory.
@@ -61,15 +67,19 @@ class Delivery:
 
     def _begin_batch(self) -> None:
         job = self._jobs[0]
-        payload = job.made.result()
+        payload = job.made.result()[0]
+        if isinstance(payload, str):
+            raise BadDataError(payload)
         payload.network_seconds = time.perf_counter() - job.made_at
         self._chunks = encode(payload, self._stream.pipeline.outputs)
 
     def _end_batch(self) -> None:
-        job = self._jobs.popleft()
-        self._metrics.count_sent(job.made.result(), time.perf_counter() - job.asked_at)
+        job = self._jobs[0]
+        self._metrics.count_sent(cast(Payload, job.made.result().popleft()), time.perf_counter() - job.asked_at)
         self._chunks = iter(())
-        job.release()
+        job.unsent -= 1
+        if not job.unsent:
+            self._jobs.popleft().release()
 
     async def _write(self, write: Callable[[bytes], Awaitable[None]], chunk: bytes) -> None:
         self._writing_since = began = time.perf_counter()

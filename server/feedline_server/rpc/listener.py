@@ -14,11 +14,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from feedline._channels import SERVICE
+from feedline._items import MAX_UPLOAD_BYTES
 from feedline_server.rpc.service import Service
 
 _T = TypeVar("_T")
 _GRACE_SECONDS = 2.0
 _OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_UPLOAD_BYTES + 1024),
     ("grpc.so_reuseport", 0),  # Or a second server would bind the same port without a word.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # Allows the client's keepalive.
     ("grpc.keepalive_time_ms", 30_000),  # Ends the calls of a trainer that has vanished.

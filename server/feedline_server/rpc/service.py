@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import grpc
@@ -17,8 +18,10 @@ from feedline._schema import info_to_message, leaves
 from feedline._status import ERROR_TRAILER, ERRORS
 from feedline._wire import MAX_BATCH_BYTES, Payload, encode
 from feedline.v1 import feedline_pb2 as pb
+from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.engine.job import StreamSpec
+from feedline_server.engine.composed import Composer
+from feedline_server.engine.job import Composed, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.errors import StorageError
 from feedline_server.keyed import Keys
@@ -29,7 +32,7 @@ from feedline_server.samples import Slice
 
 MAX_STEPS = 1024
 MAX_BATCH_ROWS = 1 << 24
-_LABELS_PER_BLOCK = 1 << 16
+_LABEL_BLOCK_ROWS, _LABEL_BLOCK_BYTES = 1 << 16, 4 << 20
 _MAX_DETAILS = 2000  # A status travels in a header, and gRPC drops those above 8 KB.
 _log = logging.getLogger("feedline")
 _Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -43,8 +46,8 @@ class Service:
         self._pipelines: Mapping[str, CompiledPipeline] = {}
         self._activity: dict[str, Activity] = {}
 
-    def open(self, pipelines: Mapping[str, CompiledPipeline], scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def open(self, catalog: Catalog, scheduler: Scheduler) -> None:
+        self._scheduler, self._composer, pipelines = scheduler, Composer(catalog), catalog.pipelines
         self._activity = {name: Activity(self._metrics, name) for name in pipelines}
         messages = [info_to_message(pipeline.info) for pipeline in pipelines.values()]
         self._listing = pb.ListPipelinesResponse(pipelines=messages, threads=scheduler.threads).SerializeToString()
@@ -55,6 +58,7 @@ class Service:
         calls: dict[str, Callable[[Any, _Call], Awaitable[bytes | None]]] = {
             "ListPipelines": self._list_pipelines,
             "ReadBatches": self._read_batches,
+            "LoadBatch": self._load_batch,
             "ReadLabels": self._read_labels,
             "GetKeys": self._get_keys,
             "EndStream": self._end_stream,
@@ -91,27 +95,36 @@ class Service:
                 f"{steps} steps were asked for; from position {request.position} the most is {allowed}"
             )
         shuffle = request.shuffle if request.HasField("shuffle") else pipeline.info.shuffle
-        trainer = request.trainer.id[:64] or call.peer()
-        stream = StreamSpec(pipeline, layout, request.seed, shuffle, trainer)
+        stream = StreamSpec(pipeline, layout, request.seed, shuffle, _trainer(request.trainer, call))
+        await self._deliver(stream, Cursor(request.epoch, request.position), steps, request.trainer, call)
 
-        activity = self._activity[pipeline.name]
-        activity.note_wait(request.trainer)
-        delivery = Delivery(self._scheduler, stream, Cursor(request.epoch, request.position), steps, activity.metrics)
-        with closing(delivery), activity.delivering(trainer, delivery):
+    async def _load_batch(self, request: pb.LoadBatchRequest, call: _Call) -> None:
+        pipeline, ids = self._composer.compose(self._find(request.pipeline, request.output_fingerprint), request)
+        layout, trainer = _checked(Layout(len(ids), len(ids)), pipeline), _trainer(request.trainer, call)
+        stream = StreamSpec(pipeline, layout, request.seed, False, trainer, Composed(request.position, ids))
+        await self._deliver(stream, Cursor(0, 0), 1, request.trainer, call)
+
+    async def _deliver(self, stream: StreamSpec, start: Cursor, steps: int, report: pb.Trainer, call: _Call) -> None:
+        activity = self._activity[stream.pipeline.name]
+        activity.note_wait(report)
+        delivery = Delivery(self._scheduler, stream, start, steps, activity.metrics)
+        with closing(delivery), activity.delivering(stream.trainer, delivery):
             await delivery.send(call.write)
 
     async def _read_labels(self, request: pb.ReadLabelsRequest, call: _Call) -> None:
         pipeline = self._find(request.pipeline, request.output_fingerprint)
         specs, reader = leaves(pipeline.info.labels), pipeline.reader
-        for spec in specs:
-            if reader.schema[spec.name].kind == "image":
-                raise InvalidRequestError(f"the label {spec.name!r} is an image, so it only comes in batches")
-        for start in range(request.first_id, len(reader), _LABELS_PER_BLOCK):
-            ids = np.arange(start, min(start + _LABELS_PER_BLOCK, len(reader)))
-            samples = Slice(ids, Keys(0, 0, ids))
-            await self._scheduler.read(pipeline, samples, {spec.name for spec in specs}, self._scheduler.trace())
-            payload = Payload(ids, np.ones(len(ids), np.bool_), [samples.fields[spec.name] for spec in specs])
-            for chunk, _ in encode(payload, specs):
+        for name in pipeline.label_fields:
+            if pipeline.schema[name].kind != "data":
+                raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
+        labels_alone = replace(pipeline, fields=frozenset(pipeline.label_fields))
+        label_bytes = max(sum(spec.typical_bytes for spec in specs), 1)
+        rows = min(max(_LABEL_BLOCK_BYTES // label_bytes, 1), _LABEL_BLOCK_ROWS)
+        for start in range(request.first_id, len(reader), rows):
+            samples = reader.slice(np.arange(start, min(start + rows, len(reader))))
+            await self._scheduler.run(labels_alone, samples, call.peer(), self._scheduler.trace())
+            arrays = [samples.fields[spec.name] for spec in specs]
+            for chunk, _ in encode(Payload(samples.ids, samples.good(), arrays, samples.lengths), specs):
                 await call.write(chunk)
 
     async def _get_keys(self, request: pb.GetKeysRequest, call: _Call) -> bytes:
@@ -125,7 +138,7 @@ class Service:
     async def _end_stream(self, request: pb.EndStreamRequest, call: _Call) -> bytes:
         activity = self._activity[self._find(request.pipeline).name]
         activity.note_wait(request.trainer)
-        activity.note_end(request.trainer.id[:64] or call.peer())
+        activity.note_end(_trainer(request.trainer, call))
         return pb.EndStreamResponse().SerializeToString()
 
     def _find(self, name: str, output_fingerprint: str = "") -> CompiledPipeline:
@@ -140,11 +153,21 @@ class Service:
         return pipeline
 
 
+def _trainer(report: pb.Trainer, call: _Call) -> str:
+    return report.id[:64] or call.peer()
+
+
 def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layout:
+    if pipeline.info.on_request:
+        raise InvalidRequestError(f"the pipeline {pipeline.name!r} has no samples of its own; use LoadBatch")
     if request.remainder not in range(len(REMAINDERS)):
         raise InvalidRequestError(f"unknown remainder {request.remainder}")
     world_size = request.world_size if request.HasField("world_size") else 1
     layout = Layout(len(pipeline.reader), request.batch_size, request.rank, world_size, REMAINDERS[request.remainder])
+    return _checked(layout, pipeline)
+
+
+def _checked(layout: Layout, pipeline: CompiledPipeline) -> Layout:
     rows = layout.rows(0)
     if rows > MAX_BATCH_ROWS or rows * (pipeline.row_bytes + 9) > MAX_BATCH_BYTES:
         raise InvalidRequestError(

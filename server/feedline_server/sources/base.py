@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar, Protocol, TypeVar
 
@@ -10,16 +10,11 @@ from pydantic import PlainValidator
 
 from feedline._arguments import unknown
 from feedline_server.definition import ClassNames, Location, build, definition
+from feedline_server.keyed import Keys
 from feedline_server.progress import Progress
 from feedline_server.samples import Ids, Schema, Slice
+from feedline_server.sources.watch import Watch
 
-_T = TypeVar("_T")
-
-
-class Watch(Protocol):
-    """Every access to storage goes through one of these, which retries it and can say what it hangs on."""
-
-    def __call__(self, key: str, access: Callable[[], _T]) -> _T: ...
 
 
 class Reader(ABC):
@@ -28,7 +23,12 @@ class Reader(ABC):
     schema: Schema
     main_field: str | None = None
     """What a pipeline's features are by default. If None, a dict of all fields but the labels."""
-    classes: Sequence[str] | None = None
+    aliases: Mapping[str, str] = {}
+    """Other names that users may know fields by."""
+    root: Path | None = None
+    """The folder that its files' names start from."""
+    options: str = ""
+    """A digest of the source's options that change values."""
     notes: Sequence[str] = ()
     """What the start-up summary says about how the data was understood."""
     fingerprint: Mapping[str, str]
@@ -49,6 +49,18 @@ class Reader(ABC):
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         """Fill in the named fields, and mark the rows that are bad."""
 
+    def stems(self) -> list[str] | None:
+        """Where each sample is a file: their relative paths without extension, which `join` matches."""
+        return None
+
+    def find(self, name: str) -> int | None:
+        """Where each sample is a file: the id of the one with this relative path."""
+        return None
+
+    def slice(self, ids: Ids) -> Slice:
+        """An empty slice, for reading outside any epoch."""
+        return Slice(ids, Keys(0, 0, ids), locate=self.keys)
+
 
 @dataclass(frozen=True)
 class Context:
@@ -58,8 +70,9 @@ class Context:
     """What relative paths start from."""
     cache_dir: Path
     progress: Progress
-    classes_of: Callable[[str], Sequence[str]]
+    classes_of: Callable[[str], Sequence[str] | None]
     """The classes of another pipeline, by its name."""
+    opened: list[tuple["Source", Reader]] = field(default_factory=list)
 
     def resolve(self, path: Location) -> Path:
         return self.folder / Path(path).expanduser()
@@ -76,6 +89,8 @@ class Source(ABC):
     """
 
     types: ClassVar[dict[str, type["Source"]]] = {}
+    loads: ClassVar[bool] = False
+    """Whether trainers may compose batches of the files under its root."""
 
     _: KW_ONLY
     classes: ClassNames | None = None
@@ -87,7 +102,12 @@ class Source(ABC):
             Source.types[name] = cls
 
     @abstractmethod
-    def open(self, context: Context) -> Reader: ...
+    def open(self, context: Context) -> Reader:
+        """Called by `open_source`, which adds the prefix."""
+
+    def parts(self) -> Sequence["Source"]:
+        """This source and all that it is made of."""
+        return [self]
 
 
 def _parse(value: object) -> Source:

@@ -22,11 +22,13 @@ def given_classes(
         raise PipelineError("give classes or classes_from, not both")
     if classes_from is not None:
         classes = context.classes_of(classes_from)
+        if classes is None:
+            raise PipelineError(f'classes_from: the pipeline "{classes_from}" has no classes')
     if classes is not None and (strangers := sorted(set(found).difference(classes))):
         listed = ", ".join(f'"{name}"' for name in strangers[:5]) + (" ..." if len(strangers) > 5 else "")
         owner = "those under `classes:`" if classes_from is None else f'those of the pipeline "{classes_from}"'
         raise PipelineError(
             f"{where}: the class {listed} is not among {owner}, so it has no label. "
-            "Rename or remove it, or list all classes under `classes:` in every pipeline"
+            "Correct or remove it, or list all classes under `classes:` in every pipeline"
         )
     return classes

@@ -53,3 +53,8 @@ def _read(path: bytes, size: int) -> bytes:
         return data
     finally:
         os.close(file)
+
+
+def without_image_extension(name: str) -> str:
+    stem, dot, extension = name.rpartition(".")
+    return stem if dot and extension.lower().encode() in _IMAGES else name

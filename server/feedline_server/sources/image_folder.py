@@ -1,11 +1,14 @@
 """A folder of images, with a subfolder for each class or with no classes."""
 
+import bisect
 import json
 import logging
 import os
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -29,9 +32,18 @@ class ImageFolder(Source, name="image_folder"):
     """The images under `path`, as the field `image`. The top-level folder that each lies in gives its `label`.
 
     With `classes=[]` all images are served without labels.
+
+    Attributes:
+        field: Another name for the field `image`.
+        strip_suffix: What `join` leaves out at the end of each file's stem, such as `_mask`.
     """
 
+    loads: ClassVar[bool] = True
+
     path: Location
+    _: KW_ONLY
+    field: str = "image"
+    strip_suffix: str = ""
 
     def open(self, context: Context) -> Reader:
         root = context.resolve(self.path)
@@ -44,7 +56,7 @@ class ImageFolder(Source, name="image_folder"):
         if not listing:
             found = f"only other files: {listing.ignored}" if listing.ignored.kinds else "no files at all"
             raise PipelineError(f"{root}: there are no images here. Found {found}")
-        return ImageFolderReader(listing, self._classes(root, listing, context))
+        return ImageFolderReader(listing, self._classes(root, listing, context), self.field, self.strip_suffix)
 
     def _classes(self, root: Path, listing: Listing, context: Context) -> Sequence[str] | None:
         first_files = dict(reversed(listing.runs))
@@ -77,21 +89,23 @@ class ImageFolder(Source, name="image_folder"):
 
 
 class ImageFolderReader(Reader):
-    main_field = "image"
+    main_field: str
 
-    def __init__(self, listing: Listing, classes: Sequence[str] | None) -> None:
+    def __init__(self, listing: Listing, classes: Sequence[str] | None, field: str, strip_suffix: str) -> None:
         self._listing = listing
-        self.classes = classes
-        self.schema = {"image": ENCODED_IMAGE}
+        self._strip_suffix = strip_suffix
+        self.root = Path(os.fsdecode(listing.root))
+        self.main_field = field
+        self.schema = {field: ENCODED_IMAGE}
         sizes = np.frombuffer(listing.sizes, np.int64)
         self.sample_bytes = int(sizes.mean())
         fingerprint = {"names": digest(listing.names), "sizes": digest(sizes)}
         notes = [f"ignored: {listing.ignored}"] if listing.ignored.kinds else []
-        if classes is not None:
+        if classes is not None and field != "label":
             numbers = {name: number for number, name in enumerate(classes)}
             self._run_starts = np.array([start for _, start in listing.runs], np.int64)
             self._run_labels = np.array([numbers[as_text(folder)] for folder, _ in listing.runs], np.int64)
-            self.schema["label"] = Field(np.dtype(np.int64))
+            self.schema["label"] = Field(np.dtype(np.int64), classes=tuple(classes))
             fingerprint["labels"] = digest(self._run_starts, self._run_labels)
             shifted = [name for name, number in numbers.items() if name.isdecimal() and int(name) != number]
             if shifted and all(name.isdecimal() for name in classes):
@@ -104,12 +118,19 @@ class ImageFolderReader(Reader):
     def keys(self, ids: Ids) -> list[str]:
         return [as_text(self._listing.name(index)) for index in ids.tolist()]
 
+    def stems(self) -> list[str]:
+        return [os.path.splitext(key)[0].removesuffix(self._strip_suffix) for key in self.keys(np.arange(len(self)))]
+
+    def find(self, name: str) -> int | None:
+        index = bisect.bisect_left(range(len(self)), wanted := os.fsencode(name), key=self._listing.name)
+        return index if index < len(self) and self._listing.name(index) == wanted else None
+
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        if "label" in fields:
+        if "label" in fields and self.main_field != "label":
             samples.fields["label"] = self._run_labels[self._run_starts.searchsorted(samples.ids, "right") - 1]
-        if "image" in fields:
+        if self.main_field in fields:
             listing = self._listing
-            images = samples.fields["image"] = np.empty(len(samples), object)
+            images = samples.fields[self.main_field] = np.empty(len(samples), object)
             for row, index in enumerate(samples.ids.tolist()):
                 name = listing.name(index)
                 try:
@@ -133,10 +154,17 @@ def _refuse_masks(root: Path, folders: list[str]) -> None:
     if photos and masks:
         raise PipelineError(
             f'{root}: "{photos}" and "{masks}" look like photos and their masks, not like two classes. '
-            "To serve the photos alone, save this as pipelines.yaml and serve that file:\n\n"
+            "To serve them in pairs, save this as pipelines.yaml and serve that file:\n\n"
             "pipelines:\n"
             "  train:\n"
-            f"    source: {{type: image_folder, path: {json.dumps(str(root.absolute() / photos))}}}\n"
-            "    steps: [{random_resized_crop: {size: 224}}, random_flip]\n\n"
+            "    source:\n"
+            "      type: join\n"
+            "      sources:\n"
+            f"        - {{type: image_folder, path: {json.dumps(str(root.absolute() / photos))}, classes: []}}\n"
+            f"        - {{type: image_folder, path: {json.dumps(str(root.absolute() / masks))}, classes: [], field: mask}}\n"
+            "    fields: {mask: {kind: mask, fill: 255}}\n"
+            "    steps: [{random_resized_crop: {size: 256}}, random_flip]\n"
+            "    features: image\n"
+            "    labels: mask\n\n"
             "If they are classes after all, list them under `classes:`."
         )

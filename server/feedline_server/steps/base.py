@@ -9,10 +9,11 @@ from pydantic import PlainValidator
 
 from feedline._arguments import unknown
 from feedline_server.definition import build
-from feedline_server.samples import Schema, Slice
+from feedline_server.steps.draft import Draft
+from feedline_server.steps.geometry import Draw, Geometry
 
 
-class Step:
+class Step(ABC):
     types: ClassVar[dict[str, type["Step"]]] = {}
     name: ClassVar[str]
     """Its name in YAML. It also keys the step's draws, so it never changes."""
@@ -22,16 +23,23 @@ class Step:
             cls.name = name
             Step.types[name] = cls
 
+    @abstractmethod
+    def add_to(self, draft: Draft) -> None: ...
 
-class Stage(ABC):
-    """One or more steps, ready to run. Many threads call it at once, each with a slice of its own."""
 
-    schema: Schema
-    """The fields as they are after it."""
+class GeometricStep(Step):
+    """Acts on all of a sample's images and masks with one draw. It is a `Move`."""
+
+    def add_to(self, draft: Draft) -> None:
+        # Draws are keyed by a step's kind and occurrence, so adding a step of another kind moves no crop.
+        occurrence = sum(type(move) is type(self) for move, _ in draft.moves)
+        draft.moves.append((self, f"{self.name} {occurrence}"))
 
     @abstractmethod
-    def __call__(self, samples: Slice) -> None:
-        """Change the slice's fields in place. Rows that are bad are left out, and more may be marked so."""
+    def apply(self, geometry: Geometry, draw: Draw) -> None: ...
+
+    @abstractmethod
+    def evens_sizes(self) -> bool: ...
 
 
 def _parse(value: object) -> Step:

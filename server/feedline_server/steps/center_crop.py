@@ -1,7 +1,8 @@
 import numpy as np
 
 from feedline_server.definition import definition
-from feedline_server.steps.geometry import Draw, GeometricStep, Geometry, Size
+from feedline_server.steps.base import GeometricStep
+from feedline_server.steps.geometry import Draw, Geometry, Size
 
 
 @definition

@@ -1,16 +1,14 @@
-"""Geometric steps, and how a run of them folds into a kernel's passes. Pure arithmetic on sizes: no pixels here."""
+"""How a run of geometric steps folds into a kernel's passes. Pure arithmetic on sizes: no pixels here."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Annotated, TypeAlias
+from typing import Annotated, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import PlainValidator
 
 from feedline_server.kernels import FLIP, KEPT, PASS_WIDTH, RESIZED, WINDOW
-from feedline_server.steps.base import Step
 
 MAX_SIDE = 16_384
 Pairs: TypeAlias = NDArray[np.int64]  # For each image (height, width) or (top, left).
@@ -86,13 +84,14 @@ class Geometry:
         self._last_set = part
 
 
-class GeometricStep(Step, ABC):
-    @abstractmethod
+class Move(Protocol):
+    """What a geometric step does."""
+
     def apply(self, geometry: Geometry, draw: Draw) -> None: ...
 
-    @abstractmethod
     def evens_sizes(self) -> bool:
         """Whether all images have one size after it, whatever they had before."""
+        ...
 
 
 def random_corners(room: Pairs, draws: NDArray[np.float64]) -> Pairs:

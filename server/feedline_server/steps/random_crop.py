@@ -3,7 +3,8 @@ from dataclasses import KW_ONLY
 import numpy as np
 
 from feedline_server.definition import Count, Fraction, definition
-from feedline_server.steps.geometry import MAX_SIDE, Draw, GeometricStep, Geometry, Size, random_corners
+from feedline_server.steps.base import GeometricStep
+from feedline_server.steps.geometry import MAX_SIDE, Draw, Geometry, Size, random_corners
 
 
 @definition

@@ -2,7 +2,8 @@ from dataclasses import KW_ONLY
 from typing import Literal
 
 from feedline_server.definition import Fraction, definition
-from feedline_server.steps.geometry import Draw, GeometricStep, Geometry
+from feedline_server.steps.base import GeometricStep
+from feedline_server.steps.geometry import Draw, Geometry
 
 
 @definition

@@ -4,7 +4,8 @@ from dataclasses import KW_ONLY
 import numpy as np
 
 from feedline_server.definition import definition
-from feedline_server.steps.geometry import Draw, GeometricStep, Geometry, Pairs, Size, random_corners
+from feedline_server.steps.base import GeometricStep
+from feedline_server.steps.geometry import Draw, Geometry, Pairs, Size, random_corners
 
 _ATTEMPTS = 10
 

@@ -1,105 +1,125 @@
-"""The fused stage: decoding and the geometric steps after it, as one call of the image kernel for each slice."""
+"""The fused stage: decoding and all geometric steps, as one call of the image kernel for each field of a slice."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline import BadDataError
 from feedline_server.errors import BadSampleError
-from feedline_server.kernels import KEPT, MAX_PIXELS, RESIZED, EncodedImage, Kernel, read_header
+from feedline_server.kernels import KEPT, MAX_PIXELS, RESIZED, EncodedImage
 from feedline_server.keyed import Keys
-from feedline_server.samples import Field, Ids, Schema, Slice
-from feedline_server.steps.base import Stage
-from feedline_server.steps.geometry import GeometricStep, Geometry
+from feedline_server.samples import Slice
+from feedline_server.steps.geometry import Geometry, Move
+from feedline_server.steps.pictures import Image, Mask, Picture
 
 _MAX_RESIZED_SIDE = 1 << 24
+_MASKS_PROBED = 8
 
 
-class Render(Stage):
-    """All images come out at one size. Where the steps do not see to that, `settle_size` finds it in the data."""
+def uneven(first: str, size: Sequence[int], second: str, other_size: Sequence[int]) -> BadDataError:
+    return BadDataError(
+        f"the images differ in size, so they cannot form a batch: {first!r} comes to {size[0]} × {size[1]} and "
+        f"{second!r} to {other_size[0]} × {other_size[1]}. Add a step that evens them, such as `resize: {{size: 224}}`, "
+        "`center_crop: {size: 224}` or `random_resized_crop: {size: 224}`"
+    )
 
-    def __init__(
-        self,
-        schema: Schema,
-        name: str,
-        steps: Sequence[tuple[GeometricStep, str]],
-        kernel: Kernel,
-        keys_of: Callable[[Ids], list[str]],
-    ) -> None:
-        """Each of `steps` comes with the purpose that keys its draws."""
-        self._name = name
-        self._steps = steps
-        self._kernel = kernel
-        self._keys_of = keys_of
-        self._input = schema
-        self._size: tuple[int, int] | None = None
-        self._witness = ""  # The sample that the size was taken from.
-        if any(step.evens_sizes() for step, _ in steps):
+
+class Render:
+    """Each picture's passes come from its own size and the sample's one set of draws, so equal sizes move as one."""
+
+    def __init__(self, pictures: Sequence[Picture], moves: Sequence[tuple[Move, str]]) -> None:
+        """Each move comes with the purpose that keys its draws."""
+        self.pictures = sorted(pictures, key=lambda picture: isinstance(picture, Mask))
+        self._moves = moves
+        if any(move.evens_sizes() for move, _ in moves):
             any_size, any_key = np.ones((1, 2), np.int64), Keys(0, 0, np.zeros(1, np.int64))
-            self._size = _final_sizes(self._plan(any_size, any_key))[0]
-        self._declare()
+            for picture in pictures:
+                picture.size = _final_sizes(self._plan(any_size, any_key))[0]
 
-    def settle_size(self, slices: Iterable[Slice]) -> None:
-        """Take the size from some samples' headers, so that it can be declared and most misfits show at start-up."""
-        if self._size is None:
-            for samples in slices:
-                rows, _, passes = self._prepare(samples)
-                if rows and self._size is None:
-                    self._size, self._witness = _final_sizes(passes)[0], self._keys_of(samples.ids[rows])[0]
-                self._check_sizes(samples, rows, passes)
-            self._declare()
+    def settle(self, probes: Iterable[Slice]) -> None:
+        """Take what the steps leave open from some samples, so that it can be declared and misfits show at start-up."""
+        open_sizes = any(picture.size is None for picture in self.pictures)
+        if not open_sizes:
+            probes = islice(probes, _MASKS_PROBED if isinstance(self.pictures[-1], Mask) else 0)
+        for samples in probes:
+            for picture, (rows, inputs, passes) in self._prepare(samples).items():
+                if rows and picture.size is None:
+                    picture.size, picture.witness = _final_sizes(passes)[0], samples.locate(samples.ids[rows])[0]
+                _common_size(picture, samples, rows, passes)
+                if rows and isinstance(picture, Mask):
+                    with contextlib.suppress(BadSampleError):
+                        picture.learn_dtype(inputs[0])
 
     def __call__(self, samples: Slice) -> None:
-        rows, images, passes = self._prepare(samples)
-        out = samples.allocate(self._name, (*self._check_sizes(samples, rows, passes), 3), np.uint8)
-        if rows:
-            failures = self._kernel.render(images, passes.astype(np.int32), [out[row] for row in rows])
-            samples.bad.update({rows[index]: error for index, error in failures.items()})
+        for picture, (rows, inputs, passes) in self._prepare(samples).items():
+            shape = (*_common_size(picture, samples, rows, passes), *picture.channels)
+            out = samples.allocate(picture.name, shape, picture.dtype)
+            for index, error in (picture.render(inputs, passes, [out[row] for row in rows]) if rows else {}).items():
+                self._mark(samples, rows[index], picture, error)
 
-    def _declare(self) -> None:
-        self.schema = self._input | {self._name: Field(np.dtype(np.uint8), (*(self._size or (None, None)), 3), "image")}
+    def _prepare(self, samples: Slice) -> dict[Picture, tuple[list[int], list[EncodedImage], NDArray[np.int64]]]:
+        """For each picture that the slice has: the rows that are good so far, their inputs and their passes."""
+        prepared = {}
+        photos: dict[int, EncodedImage] = {}
+        for picture in self.pictures:
+            if picture.name not in samples.fields:
+                continue
+            inputs = self._open(picture, samples, photos)
+            rows = np.array(list(inputs), np.int64)
+            sizes = np.array([(image.height, image.width) for image in inputs.values()], np.int64).reshape(-1, 2)
+            passes = self._plan(sizes, samples.keys[rows])
 
-    def _prepare(self, samples: Slice) -> tuple[list[int], list[EncodedImage], NDArray[np.int64]]:
-        """The rows that are good so far, their images and their passes."""
-        images = {}
-        for row, data in enumerate(samples.fields[self._name]):
-            if row not in samples.bad:
-                try:
-                    images[row] = read_header(data)
-                except BadSampleError as error:
-                    samples.bad[row] = error
-        rows = np.array(list(images), np.int64)
-        sizes = np.array([(image.height, image.width) for image in images.values()], np.int64).reshape(-1, 2)
-        passes = self._plan(sizes, samples.keys[rows])
+            too_large = (passes[:, :, RESIZED] > _MAX_RESIZED_SIDE).any(axis=(1, 2))
+            too_large |= (passes[:, :, KEPT][:, :, 2:].prod(axis=2) > MAX_PIXELS).any(axis=1)
+            for row in rows[too_large].tolist():
+                image = inputs.pop(row)
+                cause = f"the steps would enlarge its {image.height} × {image.width} pixels beyond the limit"
+                self._mark(samples, row, picture, BadSampleError("too_large", cause))
+            prepared[picture] = list(inputs), list(inputs.values()), passes[~too_large]
+            if picture is self.pictures[0] and isinstance(picture, Image):
+                photos = inputs
+        return prepared
 
-        too_large = (passes[:, :, RESIZED] > _MAX_RESIZED_SIDE).any(axis=(1, 2))
-        too_large |= (passes[:, :, KEPT][:, :, 2:].prod(axis=2) > MAX_PIXELS).any(axis=1)
-        for row in rows[too_large].tolist():
-            image = images.pop(row)
-            cause = f"the steps would enlarge its {image.height} × {image.width} pixels beyond the limit"
-            samples.bad[row] = BadSampleError("too_large", cause)
-        return list(images), list(images.values()), passes[~too_large]
+    def _open(self, picture: Picture, samples: Slice, photos: dict[int, EncodedImage]) -> dict[int, EncodedImage]:
+        inputs = {}
+        for row, value in enumerate(samples.fields[picture.name]):
+            if row in samples.bad:
+                continue
+            try:
+                image = picture.open(value)
+                photo = photos.get(row, image) if isinstance(picture, Mask) else image
+                if (image.height, image.width) != (photo.height, photo.width):
+                    sizes = f"{image.height} × {image.width}, and its photo {photo.height} × {photo.width}"
+                    raise BadSampleError("corrupt", f"the mask is {sizes}")
+                inputs[row] = image
+            except BadSampleError as error:
+                self._mark(samples, row, picture, error)
+        return inputs
+
+    def _mark(self, samples: Slice, row: int, picture: Picture, error: BadSampleError) -> None:
+        """With a new error, since the traceback of the one caught would hold the slice in a cycle."""
+        which = f'"{picture.name}": ' if len(self.pictures) > 1 else ""
+        samples.bad.setdefault(row, BadSampleError(error.reason, which + error.cause))
 
     def _plan(self, sizes: NDArray[np.int64], keys: Keys) -> NDArray[np.int64]:
         geometry = Geometry(sizes)
-        for step, purpose in self._steps:
-            step.apply(geometry, partial(keys.uniform, purpose))
+        for move, purpose in self._moves:
+            move.apply(geometry, partial(keys.uniform, purpose))
         return geometry.passes()
 
-    def _check_sizes(self, samples: Slice, rows: list[int], passes: NDArray[np.int64]) -> tuple[int, int]:
-        sizes = _final_sizes(passes)
-        size = self._size or (sizes[0] if sizes else (0, 0))
-        for row, other in zip(rows, sizes, strict=True):
-            if other != size:
-                first, second = self._keys_of(samples.ids[[rows[0], row]])
-                raise BadDataError(
-                    f"the images differ in size, so they cannot form a batch: {self._witness or first!r} comes to "
-                    f"{size[0]} × {size[1]} and {second!r} to {other[0]} × {other[1]}. Add a step that evens them, "
-                    "such as `resize: {size: 224}`, `center_crop: {size: 224}` or `random_resized_crop: {size: 224}`"
-                )
-        return size
+
+def _common_size(picture: Picture, samples: Slice, rows: list[int], passes: NDArray[np.int64]) -> tuple[int, int]:
+    sizes = _final_sizes(passes)
+    size = picture.size or (sizes[0] if sizes else (0, 0))
+    for row, other in zip(rows, sizes, strict=True):
+        if other != size:
+            first, second = samples.locate(samples.ids[[rows[0], row]])
+            raise uneven(picture.witness or first, size, second, other)
+    return size
 
 
 def _final_sizes(passes: NDArray[np.int64]) -> list[tuple[int, int]]:

@@ -4,7 +4,8 @@ from typing import Annotated
 from pydantic import PlainValidator
 
 from feedline_server.definition import definition
-from feedline_server.steps.geometry import Draw, GeometricStep, Geometry, Size, side
+from feedline_server.steps.base import GeometricStep
+from feedline_server.steps.geometry import Draw, Geometry, Size, side
 
 
 @definition

@@ -1,0 +1,89 @@
+"""Turns a batch that a trainer has composed into a pipeline of just those samples, which is then served like any."""
+
+import math
+import posixpath
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from feedline import BadDataError, InvalidRequestError
+from feedline._schema import DTYPES
+from feedline.v1 import feedline_pb2 as pb
+from feedline_server.engine.catalog import Catalog
+from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.errors import PipelineError
+from feedline_server.samples import ENCODED_IMAGE, Column, Field, Ids
+from feedline_server.sources.on_request import Items, NamedSamples
+from feedline_server.steps import DecodeImage, FieldOptions
+
+MAX_ITEMS = 1 << 20
+_MAX_DIMENSIONS = 16
+
+
+class Composer:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._compiled_for = lru_cache(32)(self._compile)
+
+    def compose(self, pipeline: CompiledPipeline, request: pb.LoadBatchRequest) -> tuple[CompiledPipeline, Ids]:
+        """Also gives the id of each row."""
+        if not any(part.loads for part in pipeline.definition.source.parts()[:2]):
+            raise InvalidRequestError(f"load needs an image_folder or the on_request source; {pipeline.name!r} has neither")
+        if not 1 <= request.rows <= MAX_ITEMS or request.position >= 2**62:
+            raise InvalidRequestError(f"a request has 1 to {MAX_ITEMS:,} items, at a position below 2^62")
+        reader = pipeline.reader
+        main = next((name for name, field in reader.schema.items() if field.kind == "image"), "image")
+        pictures = {main, *_declared_pictures(pipeline)}
+
+        schema, columns, lengths = {}, {}, {}
+        for column in request.columns:
+            name = column.name or main
+            schema[name], columns[name] = _decode(column, request.rows, name in pictures)
+            if column.lengths:
+                lengths[name] = np.array(column.lengths, np.int64)
+
+        if len(reader) and list(columns) == [main] and all(isinstance(value, str) for value in columns[main]):
+            names = columns[main].tolist()
+            found = [reader.find(posixpath.normpath(name)) for name in names]
+            ids = np.array([-1 if number is None else number for number in found])
+            return replace(pipeline, reader=NamedSamples(reader, ids, names)), ids
+        compiled = self._compiled_for(pipeline, tuple(schema.items()))
+        items = Items(schema, columns, lengths, request.rows, reader.root)
+        return replace(compiled, reader=items), request.position + np.arange(request.rows)
+
+    def _compile(self, pipeline: CompiledPipeline, fields: tuple[tuple[str, Field], ...]) -> CompiledPipeline:
+        try:
+            return self._catalog.compile(pipeline.name, pipeline.definition, Items(dict(fields), {}, {}, 0, None))
+        except PipelineError as error:
+            raise BadDataError(f"the items do not fit the pipeline {pipeline.name!r}: {error}") from None
+
+
+def _declared_pictures(pipeline: CompiledPipeline) -> list[str]:
+    definition = pipeline.definition
+    declared = [name for name, given in (definition.fields or {}).items() if isinstance(given, FieldOptions) and given.kind]
+    return declared + [step.field for step in definition.steps if isinstance(step, DecodeImage)]
+
+
+def _decode(column: pb.Column, rows: int, is_picture: bool) -> tuple[Field, Column]:
+    malformed = InvalidRequestError(f"the column {column.name!r} does not hold {rows} values as it declares")
+    if not column.HasField("array"):
+        if len(column.values) != rows or column.lengths:
+            raise malformed
+        values = np.empty(rows, object)
+        values[:] = [value.text if value.HasField("text") else value.data for value in column.values]
+        if is_picture:
+            return ENCODED_IMAGE, values
+        if len(kinds := set(map(type, values))) > 1:
+            raise BadDataError(f"the items' values of {column.name!r} are partly str and partly bytes")
+        return Field(np.dtype(kinds.pop())), values
+
+    dtype, shape, numbers = DTYPES.get(column.array.dtype), tuple(column.array.shape), column.numbers
+    if dtype is None or dtype.kind in "US" or shape[:1] != (rows,) or len(shape) > _MAX_DIMENSIONS:
+        raise malformed
+    if len(numbers) != math.prod(shape) * dtype.itemsize or max(shape) >= 2**31:
+        raise malformed
+    if column.lengths and (len(shape) < 2 or len(column.lengths) != rows or max(column.lengths) > shape[1]):
+        raise malformed
+    sample_shape = (None, *shape[2:]) if column.lengths else shape[1:]
+    return Field(dtype, sample_shape, "image" if is_picture else "data"), np.frombuffer(numbers, dtype).reshape(shape)

@@ -1,0 +1,122 @@
+"""Samples that trainers name or send."""
+
+import os
+import stat
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from feedline import InvalidRequestError
+from feedline_server.definition import Location, definition
+from feedline_server.errors import BadSampleError, PipelineError
+from feedline_server.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
+from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.image_files import read_image_file
+from feedline_server.sources.views import Picked
+from feedline_server.sources.watch import Watch
+
+_TYPICAL_FILE_BYTES = 256 << 10
+
+
+@definition
+class OnRequest(Source, name="on_request"):
+    """Has no samples of its own: it serves `client.load`. Nothing is scanned, so files may appear at any time.
+
+    Attributes:
+        path: The folder that file names start from, and cannot leave. Without it, trainers can only send data.
+    """
+
+    loads: ClassVar[bool] = True
+
+    path: Location | None = None
+
+    def open(self, context: Context) -> Reader:
+        root = None if self.path is None else context.resolve(self.path).absolute()
+        if root is not None and not root.is_dir():
+            raise PipelineError(f"{root}: no such folder")
+        return Items({"image": ENCODED_IMAGE}, {}, {}, 0, root)
+
+
+class Items(Reader):
+    """The items of one request. In an image or mask field, a `str` names a file under `root`."""
+
+    def __init__(
+        self, schema: Schema, columns: Mapping[str, Column], lengths: Mapping[str, Ids], rows: int, root: Path | None
+    ) -> None:
+        self.schema, self.root, self.fingerprint = schema, root, {}
+        self._columns, self._lengths, self._rows = columns, lengths, rows
+        self._pictures = [name for name, field in schema.items() if field.kind != "data" and field.is_text]
+        self.main_field = self._pictures[0] if self._pictures else None
+        self.sample_bytes = _TYPICAL_FILE_BYTES * len(self._pictures) + 1
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def keys(self, ids: Ids) -> list[str]:
+        firsts = self._columns[self.main_field][ids] if self.main_field else ids
+        return [first if isinstance(first, str) else f"item {i}" for i, first in zip(ids, firsts, strict=True)]
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        for name in fields:
+            column = samples.fields[name] = self._columns[name][samples.ids]
+            if name in self._lengths:
+                samples.lengths[name] = self._lengths[name][samples.ids]
+            for row, file in enumerate(column if name in self._pictures else ()):
+                if isinstance(file, str):
+                    try:
+                        path, size = watch(file, partial(_confined, self.root, file))
+                        column[row] = read_image_file(path, file, size, watch)
+                    except BadSampleError as error:
+                        samples.bad[row] = error
+
+
+class NamedSamples(Picked):
+    """Samples of an image folder that a trainer has named, with -1 for names that it does not have. As for any name,
+    links may not lead out of the root."""
+
+    def __init__(self, inner: Reader, ids: Ids, names: Sequence[str]) -> None:
+        super().__init__(inner, ids.clip(0))
+        self._names, self._listed = names, ids >= 0
+
+    def keys(self, ids: Ids) -> list[str]:
+        return [self._names[index] for index in ids.tolist()]
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        for row, index in enumerate(samples.ids.tolist()):
+            try:
+                watch(self._names[index], partial(_confined, self.root, self._names[index]))
+                if not self._listed[index]:
+                    raise BadSampleError("missing", "it is not a sample of this pipeline; on_request reads any file")
+            except BadSampleError as error:
+                samples.bad[row] = error
+        if not samples.bad:  # Nothing stands in for a bad item, so the request has failed.
+            super().read(samples, fields, watch)
+
+
+def _confined(root: Path | None, name: str) -> tuple[bytes, int]:
+    """The path and size of a file that lies under `root`. Whether anything exists outside it stays unsaid."""
+    if root is None:
+        raise InvalidRequestError(f"{name!r} cannot be read: the source has no `path`, so send the image's bytes")
+    refusal = InvalidRequestError(f"{name!r} leads out of the source's root; names are relative to it and stay inside")
+    if os.path.isabs(name) or os.path.normpath(name).split("/")[0] == "..":
+        raise refusal
+    path = os.fspath(root)
+    try:
+        for part in name.split("/"):  # One system call for each part, and realpath's many only where it is needed.
+            path = f"{path}/{part}"
+            status = os.lstat(path)
+            if part == ".." or stat.S_ISLNK(status.st_mode):
+                path = os.path.realpath(path)
+                if not Path(path).is_relative_to(os.path.realpath(root)):
+                    raise refusal
+                status = os.lstat(path)
+    except InvalidRequestError:
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        raise BadSampleError("missing", "there is no such file under the source's root") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise BadSampleError("unsupported", "it is not a regular file")
+    return os.fsencode(path), status.st_size

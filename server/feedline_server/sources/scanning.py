@@ -1,0 +1,56 @@
+"""Reads whole columns at start-up, for what depends on all the data."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from feedline._arguments import unknown
+from feedline_server.errors import PipelineError
+from feedline_server.progress import Progress
+from feedline_server.samples import Column, Slice
+from feedline_server.sources.base import Reader
+from feedline_server.sources.watch import retrying
+
+_BLOCK_BYTES = 32 << 20
+_BLOCK_ROWS = 1 << 16
+_PADDED_BLOCK_ROWS = 64  # One long value pads its whole block.
+
+
+def scan(reader: Reader, fields: Collection[str], progress: Progress, purpose: str) -> Iterator[Slice]:
+    """All samples in order. The blocks depend on the schema alone, so sums over them always round alike."""
+    row_bytes = sum(reader.schema[name].spec(name).typical_bytes for name in fields)
+    most = _PADDED_BLOCK_ROWS if any(reader.schema[name].varies for name in fields) else _BLOCK_ROWS
+    rows = min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), most)
+    with progress(purpose, "samples", len(reader)) as advance:
+        for start in range(0, len(reader), rows):
+            samples = reader.slice(np.arange(start, min(start + rows, len(reader))))
+            reader.read(samples, fields, retrying)
+            yield samples
+            advance(len(samples))
+
+
+def scan_as_text(reader: Reader, name: str, progress: Progress, option: str) -> Iterator[list[str | None]]:
+    """A field's single values as text, block by block, and None for bad samples. `option` is what named the field."""
+    if name not in reader.schema:
+        raise PipelineError(f"{option}: {unknown('field', name, reader.schema)}")
+    if reader.schema[name].shape or reader.schema[name].kind != "data":
+        raise PipelineError(f'{option}: the field "{name}" must hold one number or text for each sample')
+    for samples in scan(reader, [name], progress, f"Reading {name}"):
+        values: list[str | None] = [*as_text(samples.fields[name])]
+        for row in samples.bad:
+            values[row] = None
+        yield values
+
+
+def as_text(column: Column) -> list[str]:
+    """Flattened. 5 and 5.0 are spelled alike, since one missing value is enough to turn whole numbers into floats."""
+    values = column.ravel()
+    if values.dtype != object:
+        distinct, places = np.unique(values, return_inverse=True)
+        whole = values.dtype.kind == "f"
+        spelled = [str(int(value)) if whole and float(value).is_integer() else str(value) for value in distinct]
+        values = np.array(spelled, object)[places]
+    items: list[str] = values.tolist()
+    if items and isinstance(values[0], bytes):
+        return [item.decode(errors="backslashreplace") for item in values]
+    return items

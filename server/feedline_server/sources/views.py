@@ -1,0 +1,92 @@
+"""Readers that show another reader differently, and the opening of a source."""
+
+from collections.abc import Collection, Mapping
+
+from feedline_server.fingerprint import digest
+from feedline_server.samples import Ids, Slice
+from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.watch import Watch
+
+
+def open_source(source: Source, context: Context) -> Reader:
+    """Equal sources share one reader, and so one scan."""
+    for other, reader in context.opened:
+        if other == source:
+            return reader
+    reader = source.open(context)
+    if source.prefix:
+        reader = Renamed(reader, {name: source.prefix + name for name in reader.schema})
+    context.opened.append((source, reader))
+    return reader
+
+
+class View(Reader):
+    """Shows a reader as it is. Subclasses change something."""
+
+    def __init__(self, inner: Reader) -> None:
+        self.inner = inner
+        self.schema, self.main_field, self.aliases = inner.schema, inner.main_field, inner.aliases
+        self.fingerprint, self.options, self.notes = inner.fingerprint, inner.options, inner.notes
+        self.root, self.files, self.sample_bytes = inner.root, inner.files, inner.sample_bytes
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def keys(self, ids: Ids) -> list[str]:
+        return self.inner.keys(ids)
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        self.inner.read(samples, fields, watch)
+
+    def stems(self) -> list[str] | None:
+        return self.inner.stems()
+
+    def find(self, name: str) -> int | None:
+        return self.inner.find(name)
+
+
+class Renamed(View):
+    """Has only the fields in `names`, under the names that they map to."""
+
+    def __init__(self, inner: Reader, names: Mapping[str, str]) -> None:
+        super().__init__(inner)
+        self._names = names
+        self._old_names = {new: old for old, new in names.items()}
+        self.schema = {new: inner.schema[old] for old, new in names.items()}
+        self.main_field = names.get(inner.main_field or "")
+        self.aliases = {alias: names[name] for alias, name in inner.aliases.items() if name in names}
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        self.inner.read(part := Slice(samples.ids, samples.keys), {self._old_names[name] for name in fields}, watch)
+        samples.absorb(part, self._names)
+
+
+class Picked(View):
+    """Sample `i` is the inner reader's sample `ids[i]`."""
+
+    def __init__(self, inner: Reader, ids: Ids) -> None:
+        super().__init__(inner)
+        self.ids = ids
+        self.files = ()
+        self.fingerprint = {**inner.fingerprint, "selection": digest(ids, inner.fingerprint.get("selection", "").encode())}
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def keys(self, ids: Ids) -> list[str]:
+        return self.inner.keys(self.ids[ids])
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        self.inner.read(part := Slice(self.ids[samples.ids], samples.keys), fields, watch)
+        samples.absorb(part, {name: name for name in fields})
+
+    def stems(self) -> list[str] | None:
+        stems = self.inner.stems()
+        return stems and [stems[index] for index in self.ids.tolist()]
+
+    def find(self, name: str) -> int | None:
+        """For ids in ascending order, as those of a split or a limit are."""
+        if (wanted := self.inner.find(name)) is None:
+            return None
+        index = int(self.ids.searchsorted(wanted))
+        return index if index < len(self) and self.ids[index] == wanted else None

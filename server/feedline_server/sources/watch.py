@@ -1,0 +1,30 @@
+"""How readers reach storage."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from feedline_server.errors import StorageError
+
+_T = TypeVar("_T")
+_RETRY_PAUSES = (0.05, 0.2, 0.75)
+
+
+class Watch(Protocol):
+    """Every access to storage goes through one of these, which retries it and can say what it hangs on."""
+
+    def __call__(self, key: str, access: Callable[[], _T]) -> _T: ...
+
+
+def retrying(key: str, access: Callable[[], _T]) -> _T:
+    """The plainest watch: it tries again after an I/O fault, a few times."""
+    for pause in _RETRY_PAUSES:
+        try:
+            return access()
+        except OSError:
+            time.sleep(pause)
+    try:
+        return access()
+    except OSError as error:
+        cause = "it has vanished since the server listed it" if isinstance(error, FileNotFoundError) else error.strerror
+        raise StorageError(f"cannot read {key!r}, after {len(_RETRY_PAUSES) + 1} attempts: {cause or error}") from None

@@ -1,0 +1,58 @@
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import KW_ONLY
+from functools import partial
+
+import numpy as np
+
+from feedline_server.definition import Count, definition
+from feedline_server.errors import PipelineError
+from feedline_server.samples import Field, Slice
+from feedline_server.selection import Names
+from feedline_server.sources.classes import sort_classes
+from feedline_server.sources.scanning import as_text
+from feedline_server.steps.base import Step
+from feedline_server.steps.draft import Draft
+from feedline_server.steps.lookup import Lookup
+
+MAX_VALUES = 1_000_000
+
+
+@definition
+class Categorical(Step, name="categorical"):
+    """Replace each value by its number in the field's sorted vocabulary. Any other value gets the number after the last.
+
+    Attributes:
+        fields: By default all text fields but the labels.
+        fit_from: The pipeline whose vocabularies to use. By default they are collected from this one's samples.
+        min_count: Leave rarer values out of the vocabulary.
+    """
+
+    fields: Names | None = None
+    _: KW_ONLY
+    fit_from: str | None = None
+    min_count: Count = 1
+
+    def add_to(self, draft: Draft) -> None:
+        if self.fields is None:
+            names = [name for name, field in draft.schema.items() if field.is_text and field.kind == "data"]
+            names = [name for name in names if name not in draft.labels]
+        else:
+            names = draft.match(self.fields, self.name)
+        if pictures := [name for name in names if draft.schema[name].kind != "data"]:
+            raise PipelineError(f'{self.name}: "{pictures[0]}" is a picture')
+        vocabularies = draft.fit(self.name, names, self.fit_from, partial(self._collect, names))
+        draft.stages.append(Lookup(vocabularies))
+        for name in names:
+            draft.schema[name] = Field(np.dtype(np.int64), draft.schema[name].shape)
+
+    def _collect(self, names: list[str], blocks: Iterator[Slice]) -> dict[str, list[str]]:
+        counts: dict[str, Counter[str]] = {name: Counter() for name in names}
+        for samples in blocks:
+            for name, count in counts.items():
+                count.update(as_text(samples.fields[name][samples.present(name)]))
+                if len(count) > MAX_VALUES:
+                    raise PipelineError(
+                        f'{self.name}: "{name}" has more than {MAX_VALUES:,} different values; leave it out of `fields`'
+                    )
+        return {name: sort_classes([v for v, n in count.items() if n >= self.min_count]) for name, count in counts.items()}

@@ -1,0 +1,52 @@
+"""What a pipeline says about single fields, under `fields:`."""
+
+from dataclasses import KW_ONLY, replace
+from functools import partial
+from typing import Annotated, Literal
+
+import numpy as np
+import pydantic
+
+from feedline._padding import blank_of, padded
+from feedline_server.definition import Count, definition
+from feedline_server.errors import BadSampleError, PipelineError
+from feedline_server.samples import Slice
+from feedline_server.steps.draft import Draft
+
+
+@definition
+class FieldOptions:
+    """
+    Attributes:
+        kind: Decode the field as an image, or as a mask, which keeps its raw values and resizes by nearest.
+        fill: A mask's value where a crop reaches beyond it.
+        dtype: A mask's type. By default `uint8`, unless the first masks need more or `fill` is negative.
+        pad_to: Pad a field to this length, and not to the longest in its batch. A longer value is a bad sample.
+    """
+
+    kind: Literal["image", "mask"] | None = None
+    _: KW_ONLY
+    fill: Annotated[int, pydantic.Field(ge=-(2**31), lt=2**31)] = 0
+    dtype: Literal["uint8", "uint16", "int32", "int64"] | None = None
+    pad_to: Annotated[Count, pydantic.Field(ge=1)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind != "mask" and (self.fill or self.dtype):
+            raise ValueError("fill and dtype are for a field with `kind: mask`")
+
+    def pad(self, name: str, draft: Draft) -> None:
+        field = draft.schema[name]
+        if self.pad_to is not None:
+            if field.kind != "data" or not field.shape:
+                raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
+            draft.stages.append(partial(_pad, name, self.pad_to, blank_of(field.dtype)))
+            draft.schema[name] = replace(field, shape=(self.pad_to, *field.shape[1:]))
+
+
+def _pad(name: str, length: int, blank: object, samples: Slice) -> None:
+    if (column := samples.fields.get(name)) is not None:
+        lengths = samples.lengths.get(name, np.full(len(column), column.shape[1]))
+        for row in np.flatnonzero(lengths > length).tolist():
+            cause = f'"{name}" has the length {lengths[row]}, more than its pad_to of {length}'
+            samples.bad.setdefault(row, BadSampleError("too_large", cause))
+        samples.fields[name], samples.lengths[name] = padded(column[:, :length], length, blank), lengths.clip(max=length)
