@@ -6,6 +6,7 @@ chunks together:
 - A column may be `null` in one chunk, `int64` in the next and `float64` in a third. Nulls are missing values.
 - Numbers, `bool`, `string`, `binary` and their large forms are allowed, alone or in lists. A `list` whose length never
   varies gives a fixed shape; one whose length does gives a padded field with lengths.
+- Structs become one field for each member, as `a.b`. Dictionaries, times and decimals are converted.
 - Bytes that had better stay in the source file are given as an `EXTENT`, which is read when its sample is.
 - A bad row keeps its place, with nulls.
 """
@@ -40,6 +41,8 @@ class DataFile:
     name: str
     """Relative to the source's root: for keys, messages and fingerprints."""
     size: int
+    modified: int = 0
+    """In nanoseconds."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Scan:
     """An empty folder in the cache, removed afterwards."""
     notes: list[str] = field(default_factory=list)
     """For the start-up summary. They are kept with the index."""
+    companions: set[DataFile] = field(default_factory=set)
+    """Files that only add fields to the rows of other files."""
 
 
 Chunks = Iterator[Chunk]

@@ -1,14 +1,28 @@
 """The base of every format's source."""
 
+import dataclasses
+import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
+from feedline_server.cache.entries import obtain
 from feedline_server.definition import definition
-from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.fingerprint import digest_of_value
+from feedline_server.sources.base import Context, Source
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
+from feedline_server.sources.tabular.finding import find_files
+from feedline_server.sources.tabular.indexing import index_files
+from feedline_server.sources.tabular.layout import LAYOUT_VERSION, Layout
+from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.sources.tabular.settings import DtypeNames, Settings, digest_of_options
+
+_NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}  # type: ignore[arg-type]
 
 
 @definition
@@ -29,7 +43,7 @@ class FileSource(Source):
 
     path: Path | Sequence[Path]
     _: KW_ONLY
-    dtypes: Mapping[str, str] | None = None
+    dtypes: DtypeNames | None = None
     defaults: Mapping[str, Any] | None = None
 
     @classmethod
@@ -41,5 +55,31 @@ class FileSource(Source):
     def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
         """Read all files in order. Raises a PipelineError that names the file and the cause if that cannot be done."""
 
-    def open(self, context: Context) -> Reader:
-        raise NotImplementedError
+    def dtype_of(self, name: str) -> np.dtype[Any] | None:
+        """What `dtypes:` says about a field, by its name or a pattern."""
+        return self._settings.dtype_of(name)
+
+    def open(self, context: Context) -> TableReader:
+        paths = [self.path] if isinstance(self.path, Path) else self.path
+        where = ", ".join(map(str, paths[:3])) + (" ..." if len(paths) > 3 else "")
+        kind = next((name for name, cls in Source.types.items() if cls is type(self)), type(self).__name__)
+        files, notes = find_files(paths, kind, self.recognizes, context)
+        options = digest_of_options(self, _NOT_IN_INDEX)
+        places = [(os.fspath(file.path), file.name) for file in files]
+        key = digest_of_value([kind, self.parser_version, LAYOUT_VERSION, options, places])
+        entry = obtain(
+            context.cache_dir / "tables" / key,
+            digest_of_value([(file.size, file.modified) for file in files]),
+            partial(index_files, files, self.parse, self._settings, where, context.progress),
+            context.progress,
+            f"the index of {where}",
+        )
+        reader = TableReader(Layout.from_plain(entry.contents["layout"]), entry.files, files)
+        reader.notes = [*notes, *entry.contents["notes"]]
+        reader.fingerprint = {"names": digest_of_value(reader.files), "content": entry.contents["digest"]}
+        reader.options = options
+        return reader
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings(self.dtypes or {}, self.defaults or {}, self.typed, self.sparse)

@@ -1,0 +1,171 @@
+"""Decides each field's type and shape from its profile and the user's settings."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline._schema import DTYPE_NAMES
+from feedline_server.errors import PipelineError
+from feedline_server.samples import Field
+from feedline_server.sources.tabular.casting import BYTES, STR, misfits
+from feedline_server.sources.tabular.chunks import IMAGE, MAX_RECORD_BYTES, SQUEEZE
+from feedline_server.sources.tabular.profile import Profile, needs_float64
+from feedline_server.sources.tabular.settings import Settings
+
+_FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+_NOT_A_TIME = -(2**63)  # As in NumPy.
+
+
+@dataclass(frozen=True)
+class Axis:
+    """What becomes of the lists at one depth."""
+
+    size: int
+    varies: bool
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    field: Field
+    axes: tuple[Axis, ...]
+    """One more than the field has, if the innermost lists are squeezed."""
+    fill: Any
+    """Stands for a missing value."""
+    missing: int
+    extents: bool
+    time: tuple[str, str] | None
+    chosen: bool
+    """Whether the type is from `dtypes:`."""
+    widened: bool
+    """Whether it is float64 where the format would give float32."""
+
+    @property
+    def largest_bytes(self) -> int:
+        return math.prod(axis.size for axis in self.axes) * (self.field.dtype.itemsize or 8)
+
+    def inner_lengths(self) -> dict[int, str]:
+        """The fields that hold the true lengths along padded axes, by axis."""
+        padded = [number for number, axis in enumerate(self.axes) if number and axis.varies]
+        return {axis: f"{self.name}_lengths" + (f"_{axis}" if axis != padded[0] else "") for axis in padded}
+
+
+def decide(profile: Profile, rows: int, settings: Settings) -> Column:
+    """`rows` counts the table's good rows, with this field or without."""
+    name = profile.name
+    axes = [Axis(level.longest, level.shortest != level.longest) for level in profile.levels]
+    nulls = profile.nulls.copy()
+    nulls[0] += rows - profile.rows
+    shape: list[int | None] = [axis.size for axis in axes]
+    if SQUEEZE in profile.flags and axes and axes[-1].size <= 1:
+        axes[-1] = Axis(1, varies=False)
+        nulls[len(axes)] += profile.levels[-1].empty
+        shape.pop()
+    if axes and axes[0].varies:
+        shape[0] = None
+    # A missing list is an empty one where lengths vary anyway. Elsewhere it leaves a hole to be filled.
+    holes = any(count and not (depth < len(axes) and axes[depth].varies) for depth, count in nulls.items())
+    holes &= all(axis.size for axis in axes)
+
+    chosen = settings.dtype_of(name)
+    dtype = _common(profile, settings.typed) if chosen is None else chosen
+    default = settings.default_of(name, None if dtype is None else dtype in (STR, BYTES))
+    if default is None and profile.time and dtype == _INT64:
+        default = _NOT_A_TIME
+    if dtype is None:
+        dtype = _FLOAT32 if default is None else _dtype_of_default(default)
+    if dtype in (STR, BYTES):
+        fill = default.encode() if isinstance(default, str) else default or b""
+    elif profile.extents:
+        raise PipelineError(f'dtypes: the field "{name}" holds bytes, which cannot be served as numbers')
+    elif holes:
+        if chosen is None:
+            dtype = _with_room_for(default, dtype, profile, settings.typed)
+        fill = _checked_fill(name, default, dtype)
+    else:
+        fill = 0
+
+    field = Field(dtype, tuple(shape), "image" if IMAGE in profile.flags and dtype == BYTES and not shape else "data")
+    widened = chosen is None and not settings.typed and dtype == _FLOAT64
+    time = None if dtype in (STR, BYTES) else profile.time
+    column = Column(name, field, tuple(axes), fill, nulls.total(), profile.extents, time, chosen is not None, widened)
+    if column.largest_bytes > MAX_RECORD_BYTES:
+        raise PipelineError(
+            f'the field "{name}" has a shape of up to {tuple(axis.size for axis in axes)}, which takes '
+            f"{column.largest_bytes:,} bytes. The limit for a row is {MAX_RECORD_BYTES >> 20} MiB"
+        )
+    return column
+
+
+def _common(profile: Profile, typed: bool) -> np.dtype[Any] | None:
+    """The type that holds the values of all chunks. None if there is no sign of one."""
+    dtypes = list(profile.dtypes) or ([] if profile.declared is None else [profile.declared])
+    text = [dtype for dtype in dtypes if dtype in (STR, BYTES)]
+    numbers = [dtype for dtype in dtypes if dtype not in text]
+    if text and numbers:
+        raise PipelineError(
+            f'the field "{profile.name}" holds numbers in {profile.dtypes[numbers[0]]} but text in '
+            f'{profile.dtypes[text[0]]}. Correct one of them, or set `dtypes: {{"{profile.name}": str}}`'
+        )
+    if not numbers:
+        return None if not text else BYTES if BYTES in text else STR
+    common: np.dtype[Any] = np.result_type(*numbers)
+    if all(dtype.kind != "f" for dtype in numbers) and (common.kind == "f" or (not typed and common.kind != "b")):
+        common = _INT64 if not profile.beyond_int64 else _FLOAT64 if profile.negative else np.dtype(np.uint64)
+    if common.kind == "f" and not typed:
+        return _FLOAT64 if profile.beyond_float32 else _FLOAT32
+    return common
+
+
+def _dtype_of_default(default: object) -> np.dtype[Any]:
+    return _FLOAT32 if isinstance(default, float) else np.dtype(type(default))
+
+
+def _with_room_for(default: float | None, dtype: np.dtype[Any], profile: Profile, typed: bool) -> np.dtype[Any]:
+    value = _as_array(math.nan if default is None else default)
+    if dtype.kind != "f":
+        if not misfits(value, dtype).any():
+            return dtype
+        if not misfits(value, _INT64).any() and not profile.beyond_int64:
+            return _INT64
+        dtype = _FLOAT64 if profile.beyond_float32 or (typed and dtype.kind != "b") else _FLOAT32
+    return _FLOAT64 if misfits(value, dtype).any() or needs_float64(value) else dtype
+
+
+def _checked_fill(name: str, default: float | None, dtype: np.dtype[Any]) -> float:
+    if default is None and dtype.kind != "f":
+        raise PipelineError(
+            f'the field "{name}" has missing values, which {DTYPE_NAMES[dtype]} cannot express. Say what stands for '
+            f'them, as with `defaults: {{"{name}": 0}}`, or choose a float under `dtypes:`'
+        )
+    if default is not None and misfits(_as_array(default), dtype).any():
+        raise PipelineError(f'defaults: the field "{name}" is {DTYPE_NAMES[dtype]}, which cannot hold {default!r}')
+    return math.nan if default is None else default
+
+
+def _as_array(default: float) -> np.ndarray[Any, Any]:
+    value = np.array([default])
+    if value.dtype == object:
+        raise PipelineError(f"defaults: {default} does not fit in 64 bits")
+    return value
+
+
+def summarize(columns: Sequence[Column]) -> list[str]:
+    """Lines for the start-up summary."""
+    lacking = sorted((column for column in columns if column.missing), key=lambda column: -column.missing)
+    topics = {
+        "missing values": [f"{column.missing:,} in {column.name}" for column in lacking],
+        "float64, since float32 would change their values": [column.name for column in columns if column.widened],
+        "times, as numbers": [f"{column.name} ({column.time[1]})" for column in columns if column.time],
+        "padded inner lists, with their lengths in": [
+            name for column in columns for name in column.inner_lengths().values()
+        ],
+    }
+    return [f"{topic}: {few(items)}" for topic, items in topics.items() if items]
+
+
+def few(items: Sequence[str], shown: int = 5) -> str:
+    return ", ".join(items[:shown]) + (f" and {len(items) - shown:,} more" if len(items) > shown else "")

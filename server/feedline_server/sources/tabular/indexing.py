@@ -1,0 +1,91 @@
+"""Builds the index of some files in a folder of the cache."""
+
+import errno
+import hashlib
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from feedline_server.errors import PipelineError
+from feedline_server.fingerprint import digest
+from feedline_server.progress import Progress
+from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
+from feedline_server.sources.tabular.columns import summarize
+from feedline_server.sources.tabular.layout import PARTS
+from feedline_server.sources.tabular.settings import Settings
+from feedline_server.sources.tabular.survey import Survey
+from feedline_server.sources.tabular.writer import Writer
+
+_BLOCK_BYTES = 4 << 20
+
+
+def index_files(
+    files: Sequence[DataFile],
+    parse: Callable[[Sequence[DataFile], Scan], Chunks],
+    settings: Settings,
+    where: str,
+    progress: Progress,
+    folder: Path,
+) -> dict[str, Any]:
+    """Write the index's parts, and give its layout, its notes and a digest of the files."""
+    with ExitStack() as stack:
+        parts = {name: stack.enter_context((folder / name).open("wb")) for name in PARTS}
+        survey = Survey(settings, stack.enter_context(tempfile.TemporaryFile(dir=folder)), parts)
+        # Hashing runs beside the parser, so the two mostly share one read of the disk.
+        hashing, stopped = stack.enter_context(ThreadPoolExecutor(1, "feedline-digest")), threading.Event()
+        stack.callback(stopped.set)
+        content = hashing.submit(_digest, files, stopped)
+        try:
+            with (
+                tempfile.TemporaryDirectory(dir=folder) as scratch,
+                progress(f"Reading {where}", "bytes", sum(file.size for file in files)) as advance,
+            ):
+                scan = Scan(advance, Path(scratch))
+                for chunk in parse(files, scan):
+                    survey.add(chunk)
+                content.result()
+        except (PipelineError, OSError):
+            _refuse_changed(files)  # The likelier cause, if one has.
+            raise
+        _refuse_changed(files)
+
+        columns = survey.columns(where)
+        writer = Writer(columns, parts)
+        if (needed := writer.row_bytes * survey.total) > (free := shutil.disk_usage(folder).free):
+            raise OSError(errno.ENOSPC, f"it needs at least {needed:,} bytes, and {free:,} are free")
+        with progress(f"Indexing {where}", "rows", survey.total) as advance:
+            layout = writer.write(survey, [file.name for file in files if file not in scan.companions], advance)
+    return {"layout": layout.to_plain(), "notes": [*scan.notes, *summarize(columns)], "digest": content.result()}
+
+
+def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:
+    digests = bytearray()
+    for file in files:
+        hasher = hashlib.sha256()  # Twice as fast as BLAKE2 on processors that have instructions for it.
+        try:
+            with file.path.open("rb", buffering=0) as stream:
+                while not stopped.is_set() and (block := stream.read(_BLOCK_BYTES)):
+                    hasher.update(block)
+        except OSError as error:
+            raise PipelineError(f"{file.name}: cannot read the file: {error.strerror}") from None
+        digests += hasher.digest()
+        if stopped.is_set():
+            break
+    return digest(digests)
+
+
+def _refuse_changed(files: Sequence[DataFile]) -> None:
+    for file in files:
+        try:
+            status = file.path.stat()
+        except OSError as error:
+            raise PipelineError(f"{file.name}: cannot read the file: {error.strerror}") from None
+        if (status.st_size, status.st_mtime_ns) != (file.size, file.modified):
+            raise PipelineError(
+                f"{file.name}: the file changed while it was being indexed. Start again once it is fully written"
+            ) from None

@@ -1,0 +1,132 @@
+"""What all chunks together show about one field."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline_server.errors import PipelineError
+from feedline_server.sources.tabular.casting import BYTES, STR, misfits
+from feedline_server.sources.tabular.chunks import EXTENT
+from feedline_server.sources.tabular.leaves import NULL, Leaves
+
+_FLOAT32 = np.dtype(np.float32)
+_WHOLE_IN_FLOAT32 = 2**24
+_TIME_UNITS = ["D", "s", "ms", "us", "ns"]
+
+
+@dataclass
+class Lengths:
+    """Of the lists at one depth."""
+
+    shortest: int
+    longest: int
+    empty: int = 0
+
+
+@dataclass
+class Profile:
+    name: str
+    rows: int = 0
+    levels: list[Lengths] = field(default_factory=list)
+    nulls: Counter[int] = field(default_factory=Counter)
+    """By how many lists they lie in."""
+    dtypes: dict[np.dtype[Any], str] = field(default_factory=dict)
+    """The types of the values, each with the first file that has it."""
+    declared: np.dtype[Any] | None = None
+    """The type of a chunk with no values, which counts only if no chunk has any."""
+    flags: frozenset[bytes] = frozenset()
+    time: tuple[str, str] | None = None
+    extents: bool = False
+    negative: bool = False
+    beyond_int64: bool = False
+    beyond_float32: bool = False
+    _values_depth: tuple[int, str] | None = None
+    _deepest_file: str = ""
+    _meanings: dict[str, str] = field(default_factory=dict)
+
+    def add(self, leaves: Leaves, rows: int, file: str, typed: bool) -> None:
+        self.rows += rows
+        self.flags |= leaves.flags
+        self._add_levels(leaves, file)
+        values, depth = leaves.values, len(leaves.levels)
+        self.nulls[depth] += values.null_count
+        if len(values) == values.null_count:
+            if self.declared is None and not pa.types.is_null(values.type):
+                self.declared = _dtype(values.type)
+            if not self.dtypes:
+                self.time = self.time or leaves.time
+        else:
+            self._add_time(leaves.time, file)
+            self._add_values(leaves, file, typed)
+            if self._values_depth is None or depth < self._values_depth[0]:
+                self._values_depth = depth, file
+        if self._values_depth and self._values_depth[0] != len(self.levels):
+            raise PipelineError(
+                f'the field "{self.name}" holds {_nesting(self._values_depth[0])} in {self._values_depth[1]} but '
+                f"{_nesting(len(self.levels))} in {self._deepest_file}. Give it the same nesting in every row"
+            )
+
+    def _add_levels(self, leaves: Leaves, file: str) -> None:
+        for depth, (lists, length) in enumerate(leaves.levels):
+            if isinstance(length, int):
+                seen = Lengths(length, length, 0 if length else lists)
+            else:
+                known = length[length != NULL]
+                self.nulls[depth] += lists - len(known)
+                seen = Lengths(int(known.min()), int(known.max()), int((known == 0).sum()))
+            if depth == len(self.levels):
+                self.levels.append(seen)
+                self._deepest_file = file
+            else:
+                level = self.levels[depth]
+                level.shortest, level.longest = min(level.shortest, seen.shortest), max(level.longest, seen.longest)
+                level.empty += seen.empty
+
+    def _add_time(self, time: tuple[str, str] | None, file: str) -> None:
+        self._meanings.setdefault(time[0] if time else "plain values", file)
+        if len(self._meanings) > 1:
+            both = " but ".join(f"{meaning} in {file}" for meaning, file in self._meanings.items())
+            raise PipelineError(f'the field "{self.name}" holds {both}. Give it the same type in every file')
+        if not self.dtypes or (time and self.time and _TIME_UNITS.index(time[1]) > _TIME_UNITS.index(self.time[1])):
+            self.time = time
+
+    def _add_values(self, leaves: Leaves, file: str, typed: bool) -> None:
+        dtype = _dtype(leaves.values.type)
+        self.dtypes.setdefault(dtype, file)
+        if dtype == BYTES:
+            self.extents |= leaves.values.type == EXTENT
+        elif dtype.kind in "iu" or (dtype.kind == "f" and not typed):
+            numbers = leaves.numbers()
+            low, high = np.fmin.reduce(numbers).item(), np.fmax.reduce(numbers).item()
+            self.negative |= low < 0
+            self.beyond_int64 |= high >= 2**63
+            if not typed and not self.beyond_float32 and max(-low, high) > _WHOLE_IN_FLOAT32:
+                self.beyond_float32 = needs_float64(numbers)
+
+
+def needs_float64(numbers: np.ndarray[Any, Any]) -> bool:
+    """Whether float32 would overflow, or change a whole number. Rounding a fraction or 6.02e23 is expected."""
+    if misfits(numbers, _FLOAT32).any():
+        return True
+    if numbers.dtype.kind != "f":
+        return False
+    whole = numbers[(np.abs(numbers) < 2.0**63) & (numbers == np.floor(numbers))]
+    return bool((whole.astype(_FLOAT32) != whole).any())
+
+
+@cache
+def _dtype(kind: pa.DataType) -> np.dtype[Any]:
+    if kind == pa.large_string():
+        return STR
+    if kind in (pa.large_binary(), EXTENT):
+        return BYTES
+    dtype: np.dtype[Any] = pa.nulls(0, kind).to_numpy(zero_copy_only=False).dtype
+    return dtype
+
+
+def _nesting(depth: int) -> str:
+    return "lists" + " of lists" * (depth - 1) if depth else "single values"

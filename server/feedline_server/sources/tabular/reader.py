@@ -1,0 +1,152 @@
+"""Gathers any rows of an index at once, with no Python for each row unless it has bytes in a source file."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from feedline_server.errors import BadSampleError, Reason
+from feedline_server.samples import Column, Ids, Slice
+from feedline_server.sources.base import Reader, Watch
+from feedline_server.sources.tabular import extents
+from feedline_server.sources.tabular.casting import STR
+from feedline_server.sources.tabular.chunks import DataFile
+from feedline_server.sources.tabular.layout import Layout, Slot, arrange, fixed_size, in_cells
+
+_GAP_BYTES = 64  # Copying this much that nobody wants costs less than a second gather.
+
+
+class TableReader(Reader):
+    """Columns of numbers are strided views of rows that were gathered for their slice alone."""
+
+    options: str = ""
+    """A digest of the source's options that change values."""
+
+    def __init__(self, layout: Layout, parts: Mapping[str, memoryview], sources: Sequence[DataFile] = ()) -> None:
+        self.schema = layout.schema
+        self.files = list(layout.rows.items())
+        self.fingerprint = {}
+        self._sources = [file for file in sources if file.name in layout.rows]
+        self._starts = np.cumsum([0, *layout.rows.values()], dtype=np.int64)
+        slots, widths = arrange(self.schema)
+        self._blocks = {
+            block: np.frombuffer(parts[block], np.uint8).reshape(len(self), width) for block, width in widths.items()
+        }
+        self._spans = lru_cache(16)(partial(_spans, slots))
+        self._in_cells = {name for name, field in self.schema.items() if in_cells(field)}
+        self._with_extents = set(layout.with_extents)
+        self._cells = _cells(parts["cell_ends"], parts["cells"])
+        self._causes = _cells(parts["cause_ends"], parts["causes"])
+        self._bad_ids = np.frombuffer(parts["bad_ids"], np.int64)
+        self.sample_bytes = max(1, sum(widths.values()) + (len(parts["cells"]) + layout.extent_bytes) // len(self))
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def keys(self, ids: Ids) -> list[str]:
+        files = self._files_of(ids)
+        rows = ids - self._starts[files]
+        return [f"{self.files[file][0]}:{row}" for file, row in zip(files.tolist(), rows.tolist(), strict=True)]
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        for span in self._spans(frozenset(fields)):
+            rows = span.gather(self._blocks[span.block], samples.ids)
+            for slot, names in span.groups:
+                samples.fields.update(zip(names, slot.view(rows, span.start).swapaxes(0, 1), strict=True))
+        for name in self._in_cells.intersection(fields):
+            self._follow(name, samples, watch)
+        if len(self._bad_ids):
+            places = self._bad_ids.searchsorted(samples.ids).clip(max=len(self._bad_ids) - 1)
+            bad = np.flatnonzero(self._bad_ids[places] == samples.ids)
+            for row, text in zip(bad.tolist(), self._causes.take(places[bad]).to_pylist(), strict=True):
+                reason, _, cause = text.decode().partition(" ")
+                samples.bad[row] = BadSampleError(cast(Reason, reason), cause)
+
+    def _files_of(self, ids: Ids) -> NDArray[np.intp]:
+        return self._starts.searchsorted(ids, "right") - 1
+
+    def _follow(self, name: str, samples: Slice, watch: Watch) -> None:
+        """Replace a field's references by what they refer to. A bad row's has length 0."""
+        field = self.schema[name]
+        firsts, lengths = np.ascontiguousarray(samples.fields[name].T)
+        if field.dtype.kind in "US":
+            counts = lengths * fixed_size(field)
+            picks = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+            values = self._text(name, self._cells.take(picks), counts, samples, watch)
+        else:
+            cells = self._cells.take(firsts[lengths > 0])
+            values = np.frombuffer(cells.buffers()[2] or b"", field.dtype, int(lengths.sum()) * fixed_size(field))
+        varies = None in field.shape
+        longest = int(lengths.max(initial=0)) if varies else 1
+        inner = tuple(size for size in field.shape if size is not None)
+        if values.flags.writeable and (lengths == longest).all():
+            column = values.reshape(len(samples), longest, *inner)
+        else:
+            column = np.full((len(samples), longest, *inner), field.dtype.type().item(), values.dtype)
+            column[np.arange(longest) < lengths[:, None]] = values.reshape(int(lengths.sum()), *inner)
+        samples.fields[name] = column if varies else column[:, 0]
+        if varies:
+            samples.lengths[name] = lengths
+
+    def _text(self, name: str, cells: pa.Array, counts: NDArray[np.int64], samples: Slice, watch: Watch) -> Column:
+        decoded = self.schema[name].dtype == STR
+        if name not in self._with_extents:
+            return np.asarray((cells.view(pa.large_string()) if decoded else cells).to_numpy(zero_copy_only=False))
+        values: Column = cells.to_numpy(zero_copy_only=False, writable=True)
+        rows = np.repeat(np.arange(len(samples)), counts)
+        extents.resolve(values, [self._sources[file] for file in self._files_of(samples.ids[rows]).tolist()], watch)
+        for index, row in enumerate(rows.tolist() if decoded else ()):
+            try:
+                values[index] = values[index].decode()
+            except UnicodeDecodeError:
+                values[index] = ""
+                samples.bad[row] = BadSampleError("corrupt", f'the field "{name}" is not UTF-8')
+        return values
+
+
+def _cells(ends: memoryview, data: memoryview) -> pa.Array:
+    return pa.Array.from_buffers(pa.large_binary(), len(ends) // 8 - 1, [None, pa.py_buffer(ends), pa.py_buffer(data)])
+
+
+@dataclass
+class _Span:
+    """Neighbouring bytes of a block's rows, which one gather fetches."""
+
+    block: str
+    start: int
+    end: int
+    groups: list[tuple[Slot, list[str]]]
+    """Adjacent fields of one type, as one slot with a leading axis. Iterating over that is the cheapest way to views."""
+
+    def gather(self, block: NDArray[np.uint8], ids: Ids) -> NDArray[np.uint8]:
+        width = self.end - self.start
+        if 2 * width >= block.shape[1] or not width:
+            return block.take(ids, axis=0)[:, self.start : self.end]
+        # `take` would first copy the whole of a strided array.
+        pieces: NDArray[Any] = block[:, self.start : self.end].view(f"V{width}")[:, 0]
+        return pieces[ids].view(np.uint8).reshape(len(ids), width)
+
+
+def _spans(slots: Mapping[str, Slot], fields: frozenset[str]) -> list[_Span]:
+    groups: list[tuple[Slot, list[str]]] = []
+    last = None
+    for name in sorted(fields, key=lambda name: (slots[name].block, slots[name].offset, slots[name].end)):
+        slot = slots[name]
+        if last is None or (last.block, last.end, last.stored) != (slot.block, slot.offset, slot.stored):
+            groups.append((slot, []))
+        groups[-1][1].append(name)
+        last = slot
+    spans: list[_Span] = []
+    for first, names in groups:
+        slot = first.repeated(len(names))
+        if not spans or spans[-1].block != slot.block or slot.offset - spans[-1].end > _GAP_BYTES:
+            spans.append(_Span(slot.block, slot.offset, slot.end, []))
+        span = spans[-1]
+        span.groups.append((slot, names))
+        # Rounded up so that every gathered row is aligned. The block's rows are padded enough for that.
+        span.end = slot.end + (span.start - slot.end) % span.groups[0][0].stored.dtype.itemsize
+    return spans

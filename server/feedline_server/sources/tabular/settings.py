@@ -1,0 +1,73 @@
+"""What the user and the format say about a table's fields."""
+
+import dataclasses
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator
+
+from feedline._arguments import unknown
+from feedline._schema import DTYPES
+from feedline_server.errors import PipelineError
+from feedline_server.fingerprint import digest
+
+
+def _known_dtypes(dtypes: Mapping[str, str]) -> Mapping[str, str]:
+    for dtype in dtypes.values():
+        if dtype not in DTYPES:
+            raise ValueError(unknown("dtype", dtype, DTYPES))
+    return dtypes
+
+
+DtypeNames = Annotated[Mapping[str, str], AfterValidator(_known_dtypes)]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """In `dtypes` and `defaults` a field's own name wins over patterns, and an earlier pattern over a later one."""
+
+    dtypes: Mapping[str, str]
+    defaults: Mapping[str, Any]
+    typed: bool
+    sparse: bool
+
+    def dtype_of(self, name: str) -> np.dtype[Any] | None:
+        if name in self.dtypes:
+            return DTYPES[self.dtypes[name]]
+        return next((DTYPES[dtype] for pattern, dtype in self.dtypes.items() if _matches(name, pattern)), None)
+
+    def default_of(self, name: str, text: bool | None) -> Any:
+        """Patterns pass over fields that their value does not suit. `text` is None if the field may be either."""
+        for key in [name] if name in self.defaults else [key for key in self.defaults if _matches(name, key)]:
+            value = self.defaults[key]
+            value = value.item() if isinstance(value, np.generic) else value
+            if not isinstance(value, int | float | str | bytes):
+                raise PipelineError(f'defaults: "{key}" needs one number or one text, not {value!r}')
+            if text in (None, isinstance(value, str | bytes)):
+                return value
+            if key == name:
+                holds = "text, so put its default in quotes" if text else "numbers, so its default must be one"
+                raise PipelineError(f'defaults: the field "{name}" holds {holds}; it is {value!r}')
+        return None
+
+    def check_names(self, names: Collection[str]) -> None:
+        for option, keys in ("dtypes", self.dtypes), ("defaults", self.defaults):
+            for key in keys:
+                if key not in names and not any(_matches(name, key) for name in names):
+                    raise PipelineError(f"{option}: {unknown('field', key, names)}")
+
+
+def _matches(name: str, pattern: str) -> bool:
+    # Compiling a pattern is slow, and most keys are plain names.
+    return ("*" in pattern or "?" in pattern or "[" in pattern) and fnmatchcase(name, pattern)
+
+
+def digest_of_options(source: Any, left_out: Collection[str]) -> str:
+    """Options at their defaults do not count, so that a new option changes no digest. The order of patterns does."""
+    fields = [field for field in dataclasses.fields(source) if field.name not in left_out]
+    given = {field.name: value for field in fields if (value := getattr(source, field.name)) != field.default}
+    return digest(json.dumps(sorted(given.items()), default=repr).encode())

@@ -1,0 +1,26 @@
+"""Opens sources and reads from them, without a server."""
+
+import numpy as np
+
+from feedline_server.engine.read_pool import retrying
+from feedline_server.keyed import Keys
+from feedline_server.progress import silent
+from feedline_server.samples import Slice
+from feedline_server.sources import Context
+
+
+def open_source(source, tmp_path, progress=silent):
+    # The cache is hidden, so that a source over `tmp_path` itself passes it over.
+    return source.open(Context(tmp_path, tmp_path / ".cache", progress, lambda name: ()))
+
+
+def read(reader, ids, fields=None, watch=retrying):
+    ids = np.asarray(ids, np.int64)
+    samples = Slice(ids, Keys(0, 0, ids))
+    reader.read(samples, list(reader.schema) if fields is None else fields, watch)
+    return samples
+
+
+def read_all(source, tmp_path):
+    reader = open_source(source, tmp_path)
+    return reader, read(reader, range(len(reader)))
