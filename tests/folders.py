@@ -1,10 +1,12 @@
-"""Image folders whose pixels say which file they came from."""
+"""Small data sets, with images whose pixels say which sample they are."""
 
 import os
 from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import Image
+
+from feedline_server.tensorflow import import_tensorflow
 
 
 def save(path, pixels=None, **options):
@@ -21,13 +23,31 @@ def label_of(number, count):
     return number * min(count, 3) // count
 
 
+def numbered(number):
+    """Noise in blue, with the number in red and green, so that any crop of it can be recognized."""
+    pixels = noise(20 + number % 5, 24, seed=number)
+    pixels[..., :2] = divmod(number, 256)
+    return pixels
+
+
 def numbered_folder(root, count):
-    """Sample `n` is noise in blue, with `n` in red and green, so that any crop of it can be recognized."""
     for number in range(count):
-        pixels = noise(20 + number % 5, 24, seed=number)
-        pixels[..., :2] = divmod(number, 256)
-        save(root / f"class{label_of(number, count)}" / f"{number:04}.png", pixels)
+        save(root / f"class{label_of(number, count)}" / f"{number:04}.png", numbered(number))
     return root
+
+
+def write_examples(path, rows):
+    """A TFRecord file from dicts of bytes, ints, floats and lists of them."""
+    tf = import_tensorflow()
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for row in rows:
+            example = tf.train.Example()
+            for name, value in row.items():
+                values = value if isinstance(value, list) else [value]
+                kind = {bytes: "bytes_list", float: "float_list"}.get(type(next(iter(values), 0)), "int64_list")
+                getattr(example.features.feature[name], kind).value.extend(values)
+            writer.write(example.SerializeToString())
+    return path
 
 
 def numbers_in(images):

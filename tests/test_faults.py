@@ -1,6 +1,8 @@
 """Storage and servers that fail."""
 
 import signal
+import sys
+from contextlib import ExitStack
 import threading
 import time
 from itertools import islice
@@ -10,9 +12,10 @@ import pytest
 
 import feedline
 import feedline_server as fs
+from feedline_server.engine import scheduler
 from feedline_server.sources import image_files
 from tests.folders import file_of, hanging
-from tests.processes import eventually, free_port, server_process
+from tests.processes import eventually, free_port, metric, running, server_process
 
 
 def in_order(folder):
@@ -31,6 +34,29 @@ def test_a_file_that_hangs_stalls_only_the_batches_that_need_it(serve, folder):
     assert next(client.stream(batch_size=4, state=state)).ids.tolist() == [8, 9, 10, 11]
 
 
+def test_hung_reads_of_a_paused_trainer_do_not_use_up_the_memory_for_reading(serve, folder, monkeypatch):
+    monkeypatch.setattr(scheduler, "READ_MEMORY", 1)  # One slice takes all of it.
+    client = serve(in_order(folder), timeout=30)
+    with hanging(file_of(folder, 39)), client.stream(batch_size=20) as paused:
+        next(paused)
+        assert client.peek().valid.all()
+
+
+def test_a_trainer_that_was_suspended_does_not_blame_the_server(serve, folder):
+    client = serve(in_order(folder))
+    code = "import sys, feedline; print(len(feedline.connect(sys.argv[1], timeout=3).peek().ids))"
+    with ExitStack() as stack:
+        with hanging(file_of(folder, 0)):
+            trainer = stack.enter_context(running([sys.executable, "-c", code, client.server.target]))
+            eventually(lambda: metric(client.server, "queue_depth", queue="pending") > 0)
+            trainer.send_signal(signal.SIGSTOP)
+            time.sleep(3.5)
+            client.server.stop()
+        serve(in_order(folder), port=int(client.server.target.rpartition(":")[2]))
+        trainer.send_signal(signal.SIGCONT)
+        assert trainer.stdout.read() == "8\n"
+
+
 def test_asking_again_and_again_for_a_hung_file_costs_few_threads(serve, folder, monkeypatch):
     client, attempts, release = serve(in_order(folder)), [], threading.Event()
     monkeypatch.setattr(image_files, "_read", lambda *_: attempts.append(1) or (release.wait() and b""))
@@ -40,7 +66,7 @@ def test_asking_again_and_again_for_a_hung_file_costs_few_threads(serve, folder,
             with pytest.raises(feedline.FeedlineError):
                 next(impatient.stream(batch_size=40))
     release.set()
-    assert 0 < len(attempts) < 3 * 20  # Of 180: each batch has three slices.
+    assert 0 < len(attempts) < 60  # Of 120: each batch has two slices.
 
 
 def test_slow_storage_is_progress_and_is_named_as_the_cause(serve, folder, monkeypatch):

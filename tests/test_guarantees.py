@@ -1,6 +1,8 @@
 """The guarantees, as properties of streams from a real server."""
 
+import io
 import json
+import tarfile
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from tests.folders import file_of, label_of, numbered_folder, numbers_in
+from tests.folders import file_of, label_of, numbered, numbered_folder, numbers_in, save, write_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 
@@ -28,7 +30,37 @@ def image_folder(root, count):
     return fs.Pipeline(fs.ImageFolder(root), [fs.RandomResizedCrop(6), fs.RandomFlip()])
 
 
-@pytest.fixture(scope="module", params=[image_folder])
+def as_png(root, number, count):
+    return b"not an image" if number in BAD[count] else save(root / ".png", numbered(number), format="PNG").read_bytes()
+
+
+def records(root, count):
+    """Two shards and an empty one, so that there are often fewer shards than ranks."""
+    for shard, numbers in enumerate([range(count // 2), (), range(count // 2, count)]):
+        write_examples(root / f"part-{shard}.tfrecord", [{"jpg": as_png(root, n, count), "y": label_of(n, count)} for n in numbers])
+    steps = [fs.DecodeImage("jpg"), fs.RandomResizedCrop(6), fs.RandomFlip()]
+    return fs.Pipeline(fs.TFRecord(root), steps, features="jpg", labels="y")
+
+
+def shards(root, count):
+    with tarfile.open(root / "shard.tar", "w") as tar:
+        for number in range(count):
+            for suffix, content in {"png": as_png(root, number, count), "cls": b"%d" % label_of(number, count)}.items():
+                (member := tarfile.TarInfo(f"{number}.{suffix}")).size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+    return fs.Pipeline(fs.WebDataset(root), [fs.RandomResizedCrop(6), fs.RandomFlip()], features="image")
+
+
+def zipped_tables(root, count):
+    """Without images, so that several steps are made at once. The bad samples are rows of the label file."""
+    np.save(root / "pixels.npy", np.stack([numbered(number)[:6, :6] for number in range(count)]))
+    rows = [f"{n},class{label_of(n, count)}" + ",extra" * (n in BAD[count]) for n in range(count)]
+    (root / "labels.csv").write_text("\n".join(["n,label", *rows]))
+    labels = fs.Csv(root / "labels.csv", header=True, delimiter=",", skip_rows=0, classes=["class0", "class1", "class2"])
+    return fs.Pipeline(fs.Zip([fs.Numpy(root / "pixels.npy", field="pixels"), labels]), features="pixels")
+
+
+@pytest.fixture(scope="module", params=[image_folder, records, shards, zipped_tables])
 def clients(request, tmp_path_factory):
     """Two servers, with different numbers of threads, on two copies of the data."""
 
@@ -37,6 +69,7 @@ def clients(request, tmp_path_factory):
         return fs.serve(pipelines, threads=threads)
 
     with serve(3) as one, serve(1) as other, feedline.connect(one.target) as a, feedline.connect(other.target) as b:
+        a.draws = request.param is not zipped_tables
         yield a, b
 
 
@@ -136,4 +169,4 @@ def test_another_seed_or_epoch_gives_another_order_and_other_draws(clients, othe
     assert (epoch().ids != epoch(**other).ids).mean() > 0.8
     first, second = epoch(shuffle=False), epoch(shuffle=False, **other)
     assert first.ids[first.valid].tolist() == second.ids[second.valid].tolist() == sorted(set(range(45)) - BAD[45])
-    assert (first.features != second.features).any(axis=(1, 2, 3)).mean() > 0.8
+    assert ((first.features != second.features).any(axis=(1, 2, 3)).mean() > 0.8) == clients[0].draws

@@ -64,6 +64,11 @@ def test_yaml_as_windows_saves_it_is_the_same(tmp_path, encoding):
     assert load(tmp_path / "a.yaml") == load(tmp_path / "b.YML")
 
 
+def test_null_labels_are_no_labels(serve, folder, tmp_path):
+    (tmp_path / "p.yaml").write_text(FORMAT_1.replace("labels: label", "labels: null") + "---\n")
+    assert serve(tmp_path / "p.yaml").peek("validation").labels is None
+
+
 def test_class_names_stay_as_typed(tmp_path):
     names = ["no", "yes", "007", "1", "2024_01", "12:30", "2024-01-01"]
     (path := tmp_path / "p.yaml").write_text(
@@ -94,6 +99,9 @@ def test_class_names_stay_as_typed(tmp_path):
         ("  validation:", "  train:", 'line 11: "train" is given twice'),
         ("    shuffle", "\tshuffle", "line 14: found character '\\t' that cannot start any token; indent with spaces"),
         ("pipelines:", "pipeline:", 'unknown key "pipeline"; did you mean "pipelines"?'),
+        ("shuffle: no", "classes: [a]", 'validation: "classes" is an option of the source'),
+        ("[{resize: {short_side: 12}}, {center_crop: 8}]", "random_flip", "validation.steps: expected a list"),
+        ("shuffle: no", "shuffle: !!bool maybe", "not valid YAML"),
         ("version: 1", "version: 2", "the file has format version 2"),
         (FORMAT_1, "", "expected a line `pipelines:`"),
         ("version: 1", "version: !!python/name:os.getcwd ''", "line 1: could not determine a constructor"),

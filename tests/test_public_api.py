@@ -18,7 +18,9 @@ def test_the_client_keeps_its_names():
 def test_the_server_keeps_its_names():
     assert set(fs.__all__) == {
         *("serve", "Server", "Pipeline", "PipelineError"),
-        *("ImageFolder",),
+        *("ImageFolder", "Csv", "Jsonl", "Parquet", "Numpy", "Rows", "TFRecord", "Feature", "WebDataset"),
+        *("Zip", "Join", "OnRequest", "Split", "Limit", "Stack", "FieldOptions"),
+        *("DecodeImage", "Categorical", "Standardize"),
         *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomFlip"),
     }
     assert all(hasattr(fs, name) for name in fs.__all__)

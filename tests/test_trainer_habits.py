@@ -1,5 +1,8 @@
 """What trainers do to a loader."""
 
+import gc
+import tracemalloc
+from itertools import islice
 import signal
 import sys
 import threading
@@ -14,7 +17,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import feedline
 import feedline_server as fs
 from feedline_server.engine import scheduler
-from tests.folders import numbers_in
+from tests.folders import file_of, numbers_in
 from tests.processes import eventually, metric, run_python, running, server_process
 
 
@@ -73,6 +76,21 @@ def test_breaking_out_of_the_loop_leaves_nothing_behind(folder, count):
         assert threads == 0
         assert growth < 60e6
         eventually(lambda: metric(server, "queue_depth") == metric(server, "active_trainers") == 0)
+
+
+@pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+def test_neither_breaks_nor_bad_samples_leave_batches_to_the_garbage_collector(serve, folder):
+    file_of(folder, 3).write_bytes(b"")
+    client = serve(enlarged(folder, 256))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(5):
+            list(islice(client.stream(batch_size=40, epochs=None), 2))
+        eventually(lambda: tracemalloc.get_traced_memory()[0] < 40 * 256 * 256 * 3)  # Client and server together.
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 FORKS = """

@@ -44,10 +44,12 @@ class Channel:
             raise InvalidRequestError(f"a target is host:port, such as localhost:50051, not {address!r}")
         self.address = address
         self._metadata = credentials.metadata
+        # gRPC would follow http_proxy and https_proxy too, which are set for the internet and not for this traffic.
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int("grpc_proxy" in os.environ))]
         if credentials.tls is None:
-            self._channel = grpc.insecure_channel(f"dns:///{address}", _OPTIONS)
+            self._channel = grpc.insecure_channel(f"dns:///{address}", options)
         else:
-            self._channel = grpc.secure_channel(f"dns:///{address}", credentials.tls, _OPTIONS)
+            self._channel = grpc.secure_channel(f"dns:///{address}", credentials.tls, options)
 
     def call(self, method: str, request: Any, timeout: float) -> "grpc.Future[bytes]":
         """Start a call with one response, which is left serialized."""

@@ -168,7 +168,13 @@ class Client:
         return nest(info.labels, map(concatenate_padded, zip(*blocks, strict=True), blanks))
 
     def load(
-        self, name: str | None, requests: Iterable[Any], *, seed: int = 0, position: int | None = None, prefetch: int = 2
+        self,
+        name: str | None,
+        requests: Iterable[Any],
+        *,
+        seed: int = 0,
+        position: int | None = None,
+        prefetch: int = 2,
     ) -> Generator[Batch, None, None]:
         """Put batches of your own choosing through a pipeline's steps. Yields one `Batch` for each request, in order.
 
@@ -178,7 +184,7 @@ class Client:
                 root, an encoded image, or a dict of fields. It is read lazily.
             seed: Keys the random draws, together with each item's running index.
             position: Sets that index. By default it goes on from this client's last item.
-            prefetch: How many requests are read ahead of the batch that the caller has. With 0 they go strictly in turn.
+            prefetch: How many requests are read ahead of the caller. With 0 they go strictly in turn.
         """
         seed, prefetch = whole_number("seed", seed, 0, bits=64), whole_number("prefetch", prefetch, 0, bits=10)
         position = None if position is None else whole_number("position", position, 0, bits=62)

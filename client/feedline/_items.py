@@ -12,7 +12,7 @@ from feedline._schema import DTYPE_NAMES
 from feedline.v1 import feedline_pb2 as pb
 
 MAX_UPLOAD_BYTES = 256 << 20
-_TEXT = str | os.PathLike
+_TEXT = str | os.PathLike  # type: ignore[type-arg]
 _DATA = bytes | bytearray | memoryview
 
 
@@ -35,7 +35,9 @@ def as_columns(items: Sequence[Any]) -> list[pb.Column]:
             raise BadDataError(f"item {number} is {item!r:.80}; expected a file name, bytes or a dict of fields")
         if row.keys() != rows[0].keys():
             odd = min(map(str, row.keys() ^ rows[0].keys()))
-            raise BadDataError(f"item {number} and item 0 have different fields" + (f", such as {odd!r}" if odd else ""))
+            raise BadDataError(
+                f"item {number} and item 0 have different fields" + (f", such as {odd!r}" if odd else "")
+            )
     return [_column(str(name), [row[name] for row in rows]) for name in rows[0]]
 
 

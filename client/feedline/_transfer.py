@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from feedline._channels import Channel
-from feedline._errors import FeedlineError, StalledError, StateMismatchError
+from feedline._errors import FeedlineError, InvalidRequestError, StalledError, StateMismatchError
 from feedline._schema import FieldSpec
 from feedline._servers import Servers, pauses
 from feedline._status import final_error
@@ -58,21 +58,28 @@ class Transfer:
 
     def take(self) -> Payload:
         """The next batch. The timeout counts from now, or from the last progress after now."""
-        began = time.monotonic()
+        timeout, idle = self._route.servers.timeout, 0.0
         with self._changed:
             while not self._arrived:
+                if self._cancelled.is_set():
+                    raise InvalidRequestError("the stream is closed")
                 if self._error is not None:
                     raise self._error
-                left = max(began, self._advanced_at) + self._route.servers.timeout - time.monotonic()
-                if left <= 0:
+                if idle >= timeout:
                     raise self._timed_out()
-                self._changed.wait(min(left, 60))
+                # Counted in short waits and not by the clock, so that the time this process is suspended is not.
+                advanced_at, pause = self._advanced_at, min(timeout - idle, timeout / 8, 1.0) + 1e-3
+                self._changed.wait(pause)
+                idle = idle + pause if self._advanced_at == advanced_at else 0.0
             payload = self._arrived.popleft()
         self._rows_taken += len(payload.ids)
         return payload
 
     def cancel(self) -> None:
         self._cancelled.set()
+        with self._changed:
+            self._arrived.clear()
+            self._changed.notify()
         if (call := self._call) is not None:
             call.cancel()
 
@@ -87,13 +94,11 @@ class Transfer:
     def _run(self) -> None:
         pause = pauses()
         try:
-            while self._rows_received < self._rows:
-                if self._cancelled.wait(next(pause)):
-                    raise FeedlineError("the stream was closed")
+            while self._rows_received < self._rows and not self._cancelled.wait(next(pause)):
                 self._attempt()
         except Exception as error:
             with self._changed:
-                self._error = error
+                self._error = error.with_traceback(None) if isinstance(error, FeedlineError) else error
                 self._changed.notify()
 
     def _attempt(self) -> None:

@@ -18,7 +18,15 @@ from numpy.typing import NDArray
 
 from feedline._batch import BadSample
 from feedline._errors import FeedlineError, InvalidRequestError
-from feedline._schema import DTYPE_NAMES, DTYPES, FieldSpec, Structure, leaves, structure_from_message, structure_to_message
+from feedline._schema import (
+    DTYPE_NAMES,
+    DTYPES,
+    FieldSpec,
+    Structure,
+    leaves,
+    structure_from_message,
+    structure_to_message,
+)
 from feedline.v1 import feedline_pb2 as pb
 
 CHUNK_BYTES = 1 << 20  # gRPC moves messages of this size about three times as fast as ones of 20 MB.
@@ -69,7 +77,9 @@ def encode(payload: Payload, specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes
     opening = pb.Chunk(header=header).SerializeToString()
     left = sum(len(part) for part in parts)
     if left > MAX_BATCH_BYTES:
-        raise InvalidRequestError(f"a batch came to more than the limit of {MAX_BATCH_BYTES >> 30} GiB; lower batch_size")
+        raise InvalidRequestError(
+            f"a batch came to more than the limit of {MAX_BATCH_BYTES >> 30} GiB; lower batch_size"
+        )
     for pieces, size in _cut(parts):
         left -= size
         # Protobuf messages merge when they are joined, so the header can share the first chunk.

@@ -7,13 +7,46 @@ with fs.serve(pipelines) as server:
 
 from feedline_server.errors import PipelineError
 from feedline_server.pipeline import Pipeline
+from feedline_server.selection import Stack
 from feedline_server.server import Server, serve
-from feedline_server.sources import ImageFolder
-from feedline_server.steps import CenterCrop, RandomCrop, RandomFlip, RandomResizedCrop, Resize
+from feedline_server.sources import (
+    Csv,
+    Feature,
+    ImageFolder,
+    Join,
+    Jsonl,
+    OnRequest,
+    Parquet,
+    TFRecord,
+    WebDataset,
+    Zip,
+)
+from feedline_server.steps import (
+    Categorical,
+    CenterCrop,
+    DecodeImage,
+    FieldOptions,
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    Resize,
+    Standardize,
+)
+from feedline_server.subsets import Limit, Split
 
 __all__ = [
+    "Categorical",
     "CenterCrop",
+    "Csv",
+    "DecodeImage",
+    "Feature",
+    "FieldOptions",
     "ImageFolder",
+    "Join",
+    "Jsonl",
+    "Limit",
+    "OnRequest",
+    "Parquet",
     "Pipeline",
     "PipelineError",
     "RandomCrop",
@@ -21,5 +54,11 @@ __all__ = [
     "RandomResizedCrop",
     "Resize",
     "Server",
+    "Split",
+    "Stack",
+    "Standardize",
+    "TFRecord",
+    "WebDataset",
+    "Zip",
     "serve",
 ]

@@ -11,7 +11,6 @@ from feedline._schema import leaves
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.scheduler import Scheduler, Trace
 from feedline_server.errors import StorageError
-from feedline_server.keyed import Keys
 from feedline_server.progress import Advance
 from feedline_server.samples import Column, Slice
 

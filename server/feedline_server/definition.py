@@ -84,6 +84,8 @@ def explain(error: pydantic.ValidationError, root: str) -> str:
         return f"{where}: {first['ctx']['error']}"
     if first["type"] in ("missing", "missing_argument"):
         return f"{where} is required"
+    if first["type"] in ("is_instance_of", "sequence_str", "tuple_type"):
+        return f"{where}: expected a list, as `[a, b]` or with a dash before each line, not {first['input']!r}"
     if first["type"] == "unexpected_keyword_argument":
         return f"{where} is not an option"
     return f"{where}: {first['msg'].replace('Input should be', 'expected')}, not {first['input']!r}"

@@ -22,7 +22,7 @@ class Pipeline:
 
     Attributes:
         features: A field's name gives that array, a list of names or patterns a dict, and a `Stack` one matrix.
-        labels: Likewise. By default the field `label`, if there is one.
+        labels: Likewise. By default the field `label`, if there is one. An empty list gives none.
         fields: What some fields are, or how they are padded, by name.
         split: Serve only a part of the source.
         limit: Serve only so many samples, of that part.

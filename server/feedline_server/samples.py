@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from feedline._schema import FieldSpec
-from feedline_server.errors import BadSampleError
+from feedline_server.errors import BadSampleError, Reason
 from feedline_server.keyed import Keys
 
 Ids: TypeAlias = NDArray[np.int64]
@@ -66,6 +66,10 @@ class Slice:
         self.fields.update((names[name], column) for name, column in other.fields.items())
         self.lengths.update((names[name], lengths) for name, lengths in other.lengths.items())
         self.bad = other.bad | self.bad
+
+    def mark_bad(self, row: int, reason: Reason, cause: str) -> None:
+        """The first cause stands. Never store a caught error: its traceback would hold the batch in a cycle."""
+        self.bad.setdefault(row, BadSampleError(reason, cause))
 
     def good(self) -> NDArray[np.bool_]:
         good = np.ones(len(self), np.bool_)

@@ -17,7 +17,7 @@ from feedline_server.samples import Field, Schema, Slice
 
 def _names(value: object) -> str | tuple[str, ...]:
     names = value if isinstance(value, list | tuple) else [value]
-    if not names or not all(isinstance(name, str | int) and not isinstance(name, bool) for name in names):
+    if not all(isinstance(name, str | int) and not isinstance(name, bool) for name in names):
         raise ValueError(f"expected a field's name, or a list of names or patterns, not {value!r}")
     return tuple(map(str, names)) if names is value else str(value)
 
@@ -26,7 +26,9 @@ Names = Annotated[str | Sequence[str], PlainValidator(_names)]
 """A name or a pattern, or several."""
 
 
-def match(names: Names, schema: Schema, aliases: Mapping[str, str], role: str, labels: Collection[str] = ()) -> list[str]:
+def match(
+    names: Names, schema: Schema, aliases: Mapping[str, str], role: str, labels: Collection[str] = ()
+) -> list[str]:
     """The fields that are meant, those of a pattern in the source's order. No pattern matches one of the `labels`."""
     found: dict[str, None] = {}
     for name in [names] if isinstance(names, str) else names:
@@ -70,7 +72,9 @@ class Stacking:
         ends = np.cumsum(widths).tolist()
         self.field = Field(np.dtype(dtype), (ends[-1],))
         self._name, self._width = name, ends[-1]
-        self._places = [(column, slice(end - width, end)) for column, width, end in zip(columns, widths, ends, strict=True)]
+        self._places = [
+            (column, slice(end - width, end)) for column, width, end in zip(columns, widths, ends, strict=True)
+        ]
 
     def __call__(self, samples: Slice) -> None:
         if all(column in samples.fields for column, _ in self._places):

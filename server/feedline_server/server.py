@@ -107,7 +107,7 @@ def serve(
             http = HttpListener(http_address, metrics.registry, lambda: server.summary)
         parts.callback(http.close)
 
-        cache = default_cache_dir() if cache_dir is None else Path(cache_dir).expanduser()
+        cache = default_cache_dir() if cache_dir is None else Path(os.path.expanduser(cache_dir))
         catalog = Catalog(definitions, folder, cache, image_kernel, progress)
         scheduler = Scheduler(catalog.pipelines, threads)
         engine.callback(scheduler.close)

@@ -15,6 +15,7 @@ from feedline_server.definition import Count, build, definition
 from feedline_server.errors import PipelineError
 from feedline_server.keyed import Keys
 from feedline_server.progress import Progress
+from feedline_server.samples import Column
 from feedline_server.sources.base import Reader
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.views import Picked
@@ -92,7 +93,7 @@ def _keys(reader: Reader, progress: Progress) -> Iterator[list[str]]:
             advance(len(keys))
 
 
-def _hashed(keys: Iterable[str | None]) -> np.typing.NDArray[np.float64]:
+def _hashed(keys: Iterable[str | None]) -> Column:
     """A number from [0, 1) for each. Users' test sets depend on these, so they never change."""
     digests = b"".join(hashlib.blake2b((key or "").encode(), digest_size=8).digest() for key in keys)
-    return (np.frombuffer(digests, "<u8") >> np.uint64(11)) * 2.0**-53
+    return np.asarray((np.frombuffer(digests, "<u8") >> np.uint64(11)) * 2.0**-53)

@@ -30,6 +30,13 @@ def test_a_target_that_is_not_host_and_port_is_refused_at_once(target):
         feedline.connect(target)
 
 
+def test_a_proxy_for_the_internet_is_not_used(client, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.delenv("no_proxy", raising=False)
+    with feedline.connect(client.server.target, timeout=10) as other:
+        assert list(other.pipelines()) == ["train"]
+
+
 def test_an_absent_server_is_named():
     with pytest.raises(feedline.UnavailableError, match=(target := f"127.0.0.1:{free_port()}")):
         feedline.connect(target, timeout=0.3)

@@ -78,7 +78,7 @@ def test_labels_touch_no_image(client, folder):
 
 
 def test_pipelines_declare_their_fields(serve, folder):
-    both = fs.Pipeline(fs.ImageFolder(folder), [fs.Resize([4, 6])], features=["*"])
+    both = fs.Pipeline(fs.ImageFolder(folder), [fs.Resize([4, 6])], features=["*", "label"])
     client = serve({"both": both, "other": both})
     info = client.pipelines()["both"]
     assert (info.num_samples, info.classes, info.deterministic) == (40, ["class0", "class1", "class2"], True)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from feedline_server.engine.read_pool import retrying
 from feedline_server.keyed import Keys
 from feedline_server.progress import silent
 from feedline_server.samples import Slice
 from feedline_server.sources import Context
+from feedline_server.sources.watch import retrying
 
 
 def open_source(source, tmp_path, progress=silent):

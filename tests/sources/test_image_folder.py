@@ -125,6 +125,9 @@ def test_classes_that_sound_like_splits_stay_classes(serve, tree, classes):
         (["cat/1.jpg", "dog/1.jpg", "test/1.jpg"], 'whether "test" is a split'),
         (["train/a/1.jpg", "test1/1.jpg", "test2/1.jpg"], 'both "test1" and "test2"'),
         (["train/train/a/1.jpg", "train/val/a/1.jpg"], "look like splits, not classes"),
+        (["unzipped/train/a/1.jpg", "unzipped/val/a/1.jpg"], '"unzipped" is divided into splits'),
+        (["bottle/train/1.jpg", "bottle/test/1.jpg", "cable/train/1.jpg"], '"bottle" is divided into splits'),
+        (["pets/cat/1.jpg", "pets/dog/1.jpg"], 'all images lie under "pets"'),
     ],
 )
 def test_splits_are_never_merged_or_taken_for_classes(serve, tree, names, message):
@@ -142,7 +145,7 @@ def test_images_and_masks_are_not_two_classes_and_the_offered_yaml_works(serve, 
     with pytest.raises(fs.PipelineError, match="not like two classes") as caught:
         serve(tree(*(f"{folder}/1.png" for folder in folders)))
     (offered := tmp_path_factory.mktemp("elsewhere") / "pipelines.yaml").write_text(str(caught.value).split("\n\n")[1])
-    assert len(serve(offered).peek().ids) == 1
+    assert [array.shape for array in serve(offered).peek()] == [(1, 256, 256, 3), (1, 256, 256)]
 
 
 def test_the_content_decides_for_a_file_without_a_known_extension(serve, tree):
@@ -160,6 +163,18 @@ def test_links_are_followed_but_not_in_circles_and_a_broken_one_is_a_bad_sample(
     assert labelled(client) == {"a/1.jpg": 0, "a/gone.jpg": 0, "b/2.jpg": 1}
     with pytest.warns(feedline.BadSampleWarning, match="a link to a file that does not exist"):
         client.peek()
+
+
+def test_a_link_to_a_folder_that_is_gone_is_an_error_and_shifts_no_label(serve, tree):
+    root = tree("a/1.jpg", "c/1.jpg")
+    (root / "b").symlink_to("unmounted")
+    with pytest.raises(fs.PipelineError, match="b: this link leads nowhere"):
+        serve(root)
+
+
+def test_a_class_is_the_same_however_its_accents_are_spelled(serve, tree):
+    client = serve(tree("train/a/1.jpg", "train/caf\u00e9/1.jpg", "val/cafe\u0301/1.jpg"))
+    assert client.labels("val").tolist() == [1]
 
 
 def test_a_name_that_is_not_utf_8_is_served(serve, tree):
@@ -185,7 +200,7 @@ def test_damaged_files_are_bad_wherever_the_crop_falls(serve, tmp_path, kernel):
 
 
 def test_a_folder_without_images_says_what_it_has(serve, tmp_path):
-    with pytest.raises(fs.PipelineError, match=r"no images here\. Found no files at all"):
+    with pytest.raises(fs.PipelineError, match=r"no images here.*Found no files at all"):
         serve(tmp_path)
     for name in ("a.wav", "b.wav", "c.pdf"):
         (tmp_path / name).write_text("")

@@ -44,6 +44,10 @@ class Assembly:
             if values.base is not self._columns[name]:
                 self._columns[name][place] = values
 
+    def discard(self) -> None:
+        self._columns.clear()
+        self._fixed.clear()
+
     def batch(self, rows: slice) -> Payload:
         lengths = {name: column[rows] for name, column in self._lengths.items()}
         arrays = []

@@ -97,6 +97,6 @@ def _warn_of_disagreement(one: CompiledPipeline, other: CompiledPipeline) -> Non
         if moved := [name for number, name in enumerate(other.info.classes) if numbers.get(name, number) != number]:
             _log.warning('%s give the class "%s" different labels. For one model, set `classes_from`.', pair, moved[0])
     split, other_split = one.definition.split, other.definition.split
-    if split and other_split and one.definition.source == other.definition.source:
-        if (split.parts, split.by) != (other_split.parts, other_split.by):
-            _log.warning("%s split one source with different `parts` or `by`, so they can share samples.", pair)
+    differ = split and other_split and (split.parts, split.by) != (other_split.parts, other_split.by)
+    if differ and one.definition.source == other.definition.source:
+        _log.warning("%s split one source with different `parts` or `by`, so they can share samples.", pair)

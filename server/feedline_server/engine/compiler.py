@@ -13,11 +13,11 @@ from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipeline import Pipeline
-from feedline_server.samples import Field, Slice
+from feedline_server.samples import Field
 from feedline_server.selection import Selection, Stack, Stacking, match
 from feedline_server.sources import Context, Reader
 from feedline_server.sources.on_request import Items
-from feedline_server.sources.watch import retrying
+from feedline_server.sources.scanning import probes
 from feedline_server.steps import FieldOptions
 from feedline_server.steps.class_labels import number_classes
 from feedline_server.steps.draft import Draft, Fitted
@@ -25,7 +25,6 @@ from feedline_server.steps.pictures import Image, Mask, Picture
 from feedline_server.steps.render import Render
 from feedline_server.subsets import Limit
 
-_PROBES = 64
 _log = logging.getLogger("feedline")
 
 
@@ -67,8 +66,8 @@ def compile_pipeline(
     features = definition.features
     if features is None:
         features = reader.main_field or [field for field in draft.schema if field not in label_fields]
-        if not features:
-            raise PipelineError("features: the labels take all the fields, so none is left")
+    if not features:
+        raise PipelineError("features: no field is left for them")
     feature_fields = draft.match(features.stack if isinstance(features, Stack) else features, "features")
     structures = _output(draft, features, feature_fields, "features"), _output(draft, labels, label_fields, "labels")
 
@@ -119,12 +118,16 @@ def compile_pipeline(
     )
 
 
-def _label_fields(name: str, definition: Pipeline, reader: Reader, optional: bool) -> tuple[Selection | None, list[str]]:
-    labels = definition.labels or ("label" if "label" in reader.schema else None)
-    if labels is None:
+def _label_fields(
+    name: str, definition: Pipeline, reader: Reader, optional: bool
+) -> tuple[Selection | None, list[str]]:
+    labels = "label" if definition.labels is None and "label" in reader.schema else definition.labels
+    if not labels:
         return None, []
     try:
-        return labels, match(labels.stack if isinstance(labels, Stack) else labels, reader.schema, reader.aliases, "labels")
+        return labels, match(
+            labels.stack if isinstance(labels, Stack) else labels, reader.schema, reader.aliases, "labels"
+        )
     except PipelineError:
         # Items to predict on have no labels, and nor do many test sets.
         if not optional and definition.source.classes_from is None:
@@ -150,7 +153,7 @@ def _render(draft: Draft, options: Mapping[str, FieldOptions], kernel: Kernel) -
     render = Render(pictures, draft.moves)
     names = [picture.name for picture in render.pictures]
     if not draft.from_trainer:
-        render.settle(_probes(draft.reader, names))
+        render.settle(probes(draft.reader, names))
     draft.stages.append(render)
     draft.schema |= {picture.name: picture.field() for picture in pictures}
     return names
@@ -169,17 +172,10 @@ def _output(draft: Draft, selection: Selection | None, fields: list[str], role: 
     return specs[fields[0]] if is_name else specs
 
 
-def _probes(reader: Reader, fields: list[str], count: int = _PROBES) -> Iterator[Slice]:
-    """A few samples from all over the source, as they are read."""
-    for ids in np.unique(np.linspace(0, len(reader) - 1, count).astype(np.int64))[:, None]:
-        reader.read(samples := reader.slice(ids), fields, retrying)
-        yield samples
-
-
 def _undecoded(draft: Draft, fields: set[str]) -> Iterator[str]:
     """Records may hold boxes or points that a crop would make wrong, so their images are only decoded when asked."""
     names = sorted(name for name in fields if draft.schema[name] == Field(np.dtype(bytes)))
-    for samples in _probes(draft.reader, names, 1) if names and not draft.from_trainer else ():
+    for samples in probes(draft.reader, names, 1) if names and not draft.from_trainer else ():
         for name in names:
             if not samples.bad and looks_like_image(samples.fields[name][0][:32]):
-                yield f'"{name}" is served as encoded images. For pixels, add the step `decode_image: {name}` and a crop'
+                yield f'"{name}" is served encoded. For pixels, add the step `decode_image: {name}` and a crop'

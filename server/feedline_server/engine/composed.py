@@ -29,7 +29,9 @@ class Composer:
     def compose(self, pipeline: CompiledPipeline, request: pb.LoadBatchRequest) -> tuple[CompiledPipeline, Ids]:
         """Also gives the id of each row."""
         if not any(part.loads for part in pipeline.definition.source.parts()[:2]):
-            raise InvalidRequestError(f"load needs an image_folder or the on_request source; {pipeline.name!r} has neither")
+            raise InvalidRequestError(
+                f"load needs an image_folder or the on_request source; {pipeline.name!r} has neither"
+            )
         if not 1 <= request.rows <= MAX_ITEMS or request.position >= 2**62:
             raise InvalidRequestError(f"a request has 1 to {MAX_ITEMS:,} items, at a position below 2^62")
         reader = pipeline.reader
@@ -61,7 +63,9 @@ class Composer:
 
 def _declared_pictures(pipeline: CompiledPipeline) -> list[str]:
     definition = pipeline.definition
-    declared = [name for name, given in (definition.fields or {}).items() if isinstance(given, FieldOptions) and given.kind]
+    declared = [
+        name for name, given in (definition.fields or {}).items() if isinstance(given, FieldOptions) and given.kind
+    ]
     return declared + [step.field for step in definition.steps if isinstance(step, DecodeImage)]
 
 

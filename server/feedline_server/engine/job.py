@@ -53,6 +53,7 @@ class Job:
         self._epoch = start.epoch
         self._metrics = metrics
         self._traces: list[Trace] = []
+        self._block: Assembly | None = None
         layout = stream.layout
         self._starts = range(start.position, start.position + steps * layout.step_size, layout.step_size)
         self._rows = (steps - 1) * layout.batch_size + layout.rows(self._starts[-1])
@@ -77,6 +78,9 @@ class Job:
 
     def _give_back(self, made: asyncio.Future[deque[Payload | str]]) -> None:
         self._memory.release()
+        # A cancelled or failed task sits in cycles of tracebacks, and the collector is slow to come for those.
+        if self._block is not None:
+            self._block.discard()
         if not made.cancelled():
             made.exception()  # Or asyncio would log it as never retrieved.
 
@@ -92,7 +96,7 @@ class Job:
         keys = Keys(stream.seed, self._epoch, positions + (stream.composed.first_position if stream.composed else 0))
         ids = keys[dealt].shuffled(layout.num_samples) if stream.shuffle else shares
 
-        block = Assembly(pipeline.outputs, self._rows)
+        block = self._block = Assembly(pipeline.outputs, self._rows)
         failures = await self._fill(block, dealt, ids, keys)
         errors: list[list[BadSample]] = [[] for _ in self._starts]
         for (row, failure), key in zip(failures.items(), pipeline.reader.keys(ids[list(failures)]), strict=True):
@@ -138,9 +142,12 @@ class Job:
     async def _fill_slice(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys) -> dict[int, BadSampleError]:
         samples = Slice(ids, keys[rows], destination=block.destination(rows), locate=self._stream.pipeline.reader.keys)
         self._traces.append(trace := self._scheduler.trace())
-        await self._scheduler.run(self._stream.pipeline, samples, self._stream.trainer, trace)
+        try:
+            await self._scheduler.run(self._stream.pipeline, samples, self._stream.trainer, trace)
+            block.store(rows, samples)
+        finally:
+            samples.fields, samples.destination = {}, {}
         self._metrics.count_processed(len(samples), trace.read_seconds, trace.queue_seconds, trace.decode_seconds)
-        block.store(rows, samples)
         return {int(rows[row]): failure for row, failure in samples.bad.items()}
 
     def _batches(self, block: Assembly, errors: list[list[BadSample]]) -> list[Payload]:

@@ -64,6 +64,8 @@ class ReadPool:
             error = None
             try:
                 task(read)
+            except _AbandonedError:
+                pass
             except Exception as caught:
                 error = caught
             self._idle.release()

@@ -1,5 +1,6 @@
 """Takes slices through reading and processing, and decides whose goes next."""
 
+import asyncio
 import time
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import partial
 from typing import Literal
 
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.engine.gate import FairGate
+from feedline_server.engine.gate import Claim, FairGate
 from feedline_server.engine.graph import Graph
 from feedline_server.engine.read_pool import Read, ReadPool
 from feedline_server.samples import Slice
@@ -15,6 +16,7 @@ from feedline_server.samples import Slice
 BATCH_MEMORY = 640 << 20  # For batches that are being made or have not been sent yet.
 READ_MEMORY = 192 << 20  # For samples that have been read and not yet processed.
 MAX_READS = 128
+_HUNG_SECONDS = 1.0
 
 
 @dataclass
@@ -45,15 +47,34 @@ class Scheduler:
     async def run(self, pipeline: CompiledPipeline, samples: Slice, trainer: Hashable, trace: Trace) -> None:
         """A slice is read whole before it asks for a turn, so slow storage never occupies a thread that decodes."""
         size = max(len(samples) * pipeline.reader.sample_bytes, READ_MEMORY // MAX_READS)
-        async with self._read_memory.claim(trainer, size):
-            trace.stage, began = "read", time.perf_counter()
-            await self._reads.run(trace.read, partial(pipeline.reader.read, samples, pipeline.fields))
-            trace.read_seconds = time.perf_counter() - began
+        memory = self._read_memory.claim(trainer, size)
+        async with memory:
+            await self._read(pipeline, samples, trace, memory)
             trace.stage, began = "queue", time.perf_counter()
             async with self._turns.claim(trainer, 1):
                 trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
                 trace.decode_seconds = await self._graphs[pipeline.name].run(pipeline.process, samples)
         trace.stage = "done"
+
+    async def _read(self, pipeline: CompiledPipeline, samples: Slice, trace: Trace, memory: Claim) -> None:
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def check(accesses_before: int) -> None:
+            """A read that hangs gives up its place, or a few of them would stall every other."""
+            nonlocal timer
+            if trace.read.accesses == accesses_before:
+                memory.release()
+            else:
+                timer = loop.call_later(_HUNG_SECONDS, check, trace.read.accesses)
+
+        timer = loop.call_later(_HUNG_SECONDS, check, 0)
+        trace.stage, began = "read", time.perf_counter()
+        try:
+            await self._reads.run(trace.read, partial(pipeline.reader.read, samples, pipeline.fields))
+        finally:
+            timer.cancel()
+        trace.read_seconds = time.perf_counter() - began
 
     def close(self) -> None:
         for graph in self._graphs.values():

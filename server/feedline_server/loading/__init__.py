@@ -22,10 +22,8 @@ def load(pipelines: Pipelines, labels: str | None = None) -> tuple[dict[str, Pip
         if labels is not None:
             raise misplaced
         return validate(pipelines), Path()
-    path = Path(pipelines).expanduser()
+    path = Path(os.path.expanduser(pipelines))
     read = {".yaml": read_yaml, ".yml": read_yaml, ".py": read_python}.get(path.suffix.lower())
-    if not path.exists():
-        raise PipelineError(f"{path}: no such file or folder")
     if read is None or path.is_dir():
         return infer_pipelines(path, labels), Path()
     if labels is not None:

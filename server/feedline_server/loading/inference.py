@@ -1,38 +1,89 @@
 """The pipelines for data that comes without a pipeline file."""
 
+import contextlib
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from feedline_server.errors import PipelineError
+from feedline_server.definition import definition
+from feedline_server.errors import BadSampleError, PipelineError
+from feedline_server.kernels import read_header
+from feedline_server.loading.formats import format_of, wanted_by
 from feedline_server.pipeline import Pipeline
 from feedline_server.sources import ImageFolder
 from feedline_server.sources.image_files import is_image_file
-from feedline_server.sources.listing import holds, subfolders
-from feedline_server.sources.splits import find_splits, warn_of_strays
-from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize
+from feedline_server.sources.listing import Ignored, Wanted, as_text, holds, subfolders, walk
+from feedline_server.sources.scanning import probes
+from feedline_server.sources.splits import find_splits, named_as_splits, warn_of_strays
+from feedline_server.steps import AnyStep, CenterCrop, RandomFlip, RandomResizedCrop, Resize, Step
+from feedline_server.steps.draft import Draft
 
-_TRAIN_STEPS = (RandomResizedCrop(224), RandomFlip())
-_VALIDATION_STEPS = (Resize(short_side=256), CenterCrop(224))
+_SIZE = 224
+_TRAIN_STEPS = (RandomResizedCrop(_SIZE), RandomFlip())
+_VALIDATION_STEPS = (Resize(short_side=256), CenterCrop(_SIZE))
+_log = logging.getLogger("feedline")
 
 
-def infer_pipelines(path: Path) -> dict[str, Pipeline]:
-    if not path.is_dir():
-        raise PipelineError(f"{path}: expected a folder of images, or a pipeline file that ends in .yaml, .yml or .py")
-    splits = find_splits(path, is_image_file)
+def infer_pipelines(path: Path, labels: str | None) -> dict[str, Pipeline]:
+    format = format_of(path)
+    wanted = is_image_file if format is ImageFolder else wanted_by(format)
+    splits = find_splits(path, wanted, has_classes=format is ImageFolder) if path.is_dir() else {}
     if splits:
-        warn_of_strays(path, splits, is_image_file)
-    folders = {name: path / folder for name, folder in splits.items()} or {"train": path}
+        warn_of_strays(path, splits, wanted)
+    elif path.is_dir() and format is not ImageFolder:
+        _warn_of_merged_splits(path, wanted)
+    places = {name: path / folder for name, folder in splits.items()} or {"train": path}
 
     # Labels must mean the same in every split, so all take their classes from the first that has any.
-    first = next((name for name, folder in folders.items() if len(folders) > 1 and _has_classes(folder)), None)
-    return {
-        name: Pipeline(
-            ImageFolder(folder, classes_from=None if name == first else first),
-            _TRAIN_STEPS if name == "train" else _VALIDATION_STEPS,
+    labelled = [name for name, place in places.items() if splits and (format is not ImageFolder or _has_classes(place))]
+    pipelines = {}
+    for name, place in places.items():
+        steps = _TRAIN_STEPS if name == "train" else _VALIDATION_STEPS
+        pipelines[name] = Pipeline(
+            format(place, classes_from=labelled[0] if labelled and labelled[0] != name else None),
+            steps if format is ImageFolder else [_ForPhotos(steps)],
+            labels=labels,
             shuffle=name == "train",
         )
-        for name, folder in folders.items()
-    }
+    return pipelines
+
+
+@definition
+class _ForPhotos(Step):
+    """A recipe, if the samples have an image. Small ones of one size, such as digits, are better left as they are."""
+
+    steps: Sequence[AnyStep]
+
+    def add_to(self, draft: Draft) -> None:
+        names = [name for name, field in draft.schema.items() if field.kind == "image"]
+        sizes = set()
+        for samples in probes(draft.reader, names) if names else ():
+            for name in () if samples.bad else names:
+                with contextlib.suppress(BadSampleError):
+                    image = read_header(samples.fields[name][0])
+                    sizes.add((image.height, image.width))
+        if not names or (len(sizes) == 1 and max(*sizes.pop()) < _SIZE):
+            return
+        if len(names) > 1:
+            raise PipelineError(
+                f"each sample has several images ({', '.join(names)}), and a mask must not be resized like a photo. "
+                f"Write a pipeline file, with `fields: {{{names[-1]}: {{kind: mask}}}}` if that is one"
+            )
+        for step in self.steps:
+            step.add_to(draft)
 
 
 def _has_classes(folder: Path) -> bool:
     return any(holds(folder / name, is_image_file) for name in subfolders(folder))
+
+
+def _warn_of_merged_splits(folder: Path, wanted: Wanted) -> None:
+    paths = [as_text(prefix + name) for prefix, name, _ in walk(folder, wanted, Ignored())]
+    examples = {split: path for path, split in reversed(named_as_splits(paths).items())}
+    if len(examples) > 1:
+        _log.warning(
+            "%s: %s look like different splits, and are served together as `train`. To keep them apart, move them into "
+            "subfolders named after the splits, or give each a pipeline in a pipeline file.",
+            folder,
+            " and ".join(sorted(examples.values())),
+        )

@@ -20,9 +20,17 @@ def validate(pipelines: object) -> dict[str, Pipeline]:
                 f"{name!r} cannot name a pipeline: use 1 to 200 printable characters, and each name once"
             )
         try:
-            valid[name] = build(Pipeline, value)
+            valid[name] = build(Pipeline, _as_meant(value) if isinstance(value, Mapping) else value)
         except ValidationError as error:
             raise PipelineError(explain(error, name)) from None
         except ValueError as error:
             raise PipelineError(f"{name}: {error}") from None
     return valid
+
+
+def _as_meant(options: Mapping[str, object]) -> Mapping[str, object]:
+    """For the YAML form, where `labels: null` means none and not the default, and `steps:` may be left empty."""
+    for name in ("type", "path", "classes", "classes_from", "dtypes", "defaults", "missing"):
+        if name in options:
+            raise ValueError(f'"{name}" is an option of the source, so it belongs under `source:`')
+    return {name: [] if value is None and name in ("labels", "steps") else value for name, value in options.items()}

@@ -40,21 +40,24 @@ class _Loader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> object:
     """What the file has under `pipelines`."""
+    content = path.read_bytes()
     try:
-        document = yaml.load(path.read_bytes(), _Loader)
+        documents = [document for document in yaml.load_all(content, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""
+        if "\N{NO-BREAK SPACE}".encode() in content:
+            hint = "; the file has no-break spaces, as text copied from a web page does, so replace those"
         context = f" ({error.context})" if error.context and not hint else ""
         raise PipelineError(f"{line}{error.problem}{context}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise PipelineError(f"unreadable text at offset {error.position}; save the file as UTF-8") from None
-    except (RecursionError, ValueError) as error:
+    except (LookupError, RecursionError, ValueError) as error:
         raise PipelineError(f"not valid YAML: {error}") from None
 
-    if not isinstance(document, dict):
-        raise PipelineError("expected a line `pipelines:` with the pipelines under it")
-    if (version := document.get("version", VERSION)) != VERSION:
+    if len(documents) != 1 or not isinstance(document := documents[0], dict):
+        raise PipelineError("expected a line `pipelines:` with the pipelines under it, once")
+    if (version := document.get("version", VERSION)) not in (VERSION, str(VERSION)):
         raise PipelineError(f"the file has format version {version!r}, and this Feedline reads version {VERSION}")
     for key in document:
         if key not in ("pipelines", "version") and not str(key).startswith("x-"):  # x- keys are a place for anchors.

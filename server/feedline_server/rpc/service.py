@@ -24,11 +24,9 @@ from feedline_server.engine.composed import Composer
 from feedline_server.engine.job import Composed, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.errors import StorageError
-from feedline_server.keyed import Keys
 from feedline_server.metrics import Metrics
 from feedline_server.rpc.activity import Activity
 from feedline_server.rpc.delivery import Delivery, EvictedError
-from feedline_server.samples import Slice
 
 MAX_STEPS = 1024
 MAX_BATCH_ROWS = 1 << 24

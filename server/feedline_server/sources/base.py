@@ -1,10 +1,11 @@
 """What a source is: a definition that opens into a numbered list of samples."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar, Protocol, TypeVar
+from typing import Annotated, ClassVar
 
 from pydantic import PlainValidator
 
@@ -14,7 +15,6 @@ from feedline_server.keyed import Keys
 from feedline_server.progress import Progress
 from feedline_server.samples import Ids, Schema, Slice
 from feedline_server.sources.watch import Watch
-
 
 
 class Reader(ABC):
@@ -75,7 +75,7 @@ class Context:
     opened: list[tuple["Source", Reader]] = field(default_factory=list)
 
     def resolve(self, path: Location) -> Path:
-        return self.folder / Path(path).expanduser()
+        return self.folder / os.path.expanduser(path)
 
 
 @definition

@@ -5,8 +5,8 @@ from functools import partial
 
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.kernels import looks_like_image
-from feedline_server.sources.base import Watch
 from feedline_server.sources.listing import BROKEN_LINK
+from feedline_server.sources.watch import Watch
 
 MAX_FILE_BYTES = 1 << 30
 

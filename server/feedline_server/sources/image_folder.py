@@ -1,10 +1,9 @@
 """A folder of images, with a subfolder for each class or with no classes."""
 
 import bisect
-import json
 import logging
 import os
-import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY
 from pathlib import Path
@@ -16,15 +15,14 @@ from feedline_server.definition import Location, definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.fingerprint import digest
 from feedline_server.samples import ENCODED_IMAGE, Field, Ids, Slice
-from feedline_server.sources.base import Context, Reader, Source, Watch
+from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.classes import given_classes, sort_classes
+from feedline_server.sources.folder_checks import question_classes, refuse_inner_splits, refuse_masks, refuse_splits
 from feedline_server.sources.image_files import is_image_file, read_image_file
 from feedline_server.sources.listing import Listing, as_text, subfolders
-from feedline_server.sources.splits import find_splits
+from feedline_server.sources.watch import Watch
 
 _log = logging.getLogger("feedline")
-_PHOTO_FOLDER = re.compile(r"(.*[\W_]|jpeg|png)?(images?|imgs?|photos?)", re.IGNORECASE)
-_MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
 
 
 @definition
@@ -50,7 +48,7 @@ class ImageFolder(Source, name="image_folder"):
         if not root.is_dir():
             raise PipelineError(f"{root}: " + ("this is a file, not a folder" if root.exists() else "no such folder"))
         if self.classes is None and self.classes_from is None:
-            _refuse_splits(root)
+            refuse_splits(root)
         with context.progress(f"Listing {self.path}", "files") as advance:
             listing = Listing(root, is_image_file, advance)
         if not listing:
@@ -61,7 +59,7 @@ class ImageFolder(Source, name="image_folder"):
     def _classes(self, root: Path, listing: Listing, context: Context) -> Sequence[str] | None:
         first_files = dict(reversed(listing.runs))
         loose = first_files.pop(b"", None)
-        found = [as_text(folder) for folder in first_files]
+        found = [_class_name(folder) for folder in first_files]
         if self.classes is not None and not self.classes:
             return None
         if not found:
@@ -77,12 +75,15 @@ class ImageFolder(Source, name="image_folder"):
                 f'{root}: "{as_text(listing.name(loose))}" lies beside the class folders, so it has no label. Move it '
                 "into one or away; or set `classes: []` in a pipeline file to serve all images without labels"
             )
+        if self.classes is None:
+            refuse_inner_splits(root, listing)
         if (given := given_classes(found, self.classes, self.classes_from, context, root)) is not None:
             return given
-        _refuse_masks(root, found)
+        refuse_masks(root, found)
+        question_classes(root, found, listing)
         # An empty folder stays a class, so that losing a class's files cannot shift the labels of the others.
         taken = {*first_files, *listing.ignored.folders_with_other_files}
-        empty = [as_text(name) for name in map(os.fsencode, subfolders(root)) if name not in taken]
+        empty = [_class_name(name) for name in map(os.fsencode, subfolders(root)) if name not in taken]
         if empty:
             _log.warning("%s: these classes have no images, and still take a label: %s", root, ", ".join(empty))
         return sort_classes([*found, *empty])
@@ -104,7 +105,7 @@ class ImageFolderReader(Reader):
         if classes is not None and field != "label":
             numbers = {name: number for number, name in enumerate(classes)}
             self._run_starts = np.array([start for _, start in listing.runs], np.int64)
-            self._run_labels = np.array([numbers[as_text(folder)] for folder, _ in listing.runs], np.int64)
+            self._run_labels = np.array([numbers[_class_name(folder)] for folder, _ in listing.runs], np.int64)
             self.schema["label"] = Field(np.dtype(np.int64), classes=tuple(classes))
             fingerprint["labels"] = digest(self._run_starts, self._run_labels)
             shifted = [name for name, number in numbers.items() if name.isdecimal() and int(name) != number]
@@ -136,35 +137,9 @@ class ImageFolderReader(Reader):
                 try:
                     images[row] = read_image_file(listing.root + name, as_text(name), listing.sizes[index], watch)
                 except BadSampleError as error:
-                    samples.bad[row] = error
+                    samples.mark_bad(row, error.reason, error.cause)
 
 
-def _refuse_splits(root: Path) -> None:
-    if splits := find_splits(root, is_image_file):
-        folders = list(splits.values())
-        raise PipelineError(
-            f"{root}: its folders ({', '.join(folders)}) look like splits, not classes. Give each split a pipeline, as "
-            f'with `path: "{root / folders[0]}"`; or, if they are classes, list them under `classes:`'
-        )
-
-
-def _refuse_masks(root: Path, folders: list[str]) -> None:
-    photos = next(filter(_PHOTO_FOLDER.fullmatch, folders), None)
-    masks = next(filter(_MASK_FOLDER.fullmatch, folders), None)
-    if photos and masks:
-        raise PipelineError(
-            f'{root}: "{photos}" and "{masks}" look like photos and their masks, not like two classes. '
-            "To serve them in pairs, save this as pipelines.yaml and serve that file:\n\n"
-            "pipelines:\n"
-            "  train:\n"
-            "    source:\n"
-            "      type: join\n"
-            "      sources:\n"
-            f"        - {{type: image_folder, path: {json.dumps(str(root.absolute() / photos))}, classes: []}}\n"
-            f"        - {{type: image_folder, path: {json.dumps(str(root.absolute() / masks))}, classes: [], field: mask}}\n"
-            "    fields: {mask: {kind: mask, fill: 255}}\n"
-            "    steps: [{random_resized_crop: {size: 256}}, random_flip]\n"
-            "    features: image\n"
-            "    labels: mask\n\n"
-            "If they are classes after all, list them under `classes:`."
-        )
+def _class_name(folder: bytes) -> str:
+    """macOS spells é as two code points, and other systems as one."""
+    return unicodedata.normalize("NFC", as_text(folder))

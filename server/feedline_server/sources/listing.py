@@ -64,12 +64,16 @@ class Listing:
         self.ignored = Ignored()
         self.runs: list[tuple[bytes, int]] = []
         """In order: a top-level folder, or b"" for the root itself, and the index of the first file of its run."""
+        self.inner_folders: dict[bytes, set[bytes]] = {}
+        """Those folders directly in each top-level folder that hold wanted files."""
         self._starts = array("q", [0])
 
         last_prefix = None
         for prefix, name, size in walk(root, wanted, self.ignored):
             if prefix is not last_prefix:
-                last_prefix, top = prefix, prefix.partition(b"/")[0]
+                last_prefix, (top, *below) = prefix, prefix.split(b"/")
+                if len(below) > 1:
+                    self.inner_folders.setdefault(top, set()).add(below[0])
                 if not self.runs or self.runs[-1][0] != top:
                     self.runs.append((top, len(self.sizes)))
             self.names += prefix + name + b"\0"
@@ -114,6 +118,9 @@ def _walk(
             yield from _walk(folder + name, prefix + name, wanted, ignored, (*above, real))
         elif wanted(folder, name) and (size := _size(folder + name)) is not None:
             yield prefix, name, size
+        elif b"." not in name and not os.path.exists(folder + name):
+            # Passing over a folder on an absent mount would lose its samples and shift the later classes' labels.
+            raise PipelineError(f"{as_text(folder + name)}: this link leads nowhere; mend or remove it")
         else:
             ignored.add(prefix, name)
 

@@ -57,7 +57,7 @@ class Manifest(View):
                     raise BadSampleError("missing", "there is no such file")
                 images[row] = read_image_file(self._path(file), file, size, watch)
             except BadSampleError as error:
-                samples.bad.setdefault(row, BadSampleError(error.reason, f"{file}: {error.cause}"))
+                samples.mark_bad(row, error.reason, f"{file}: {error.cause}")
         samples.fields[self._name] = images
 
     def _path(self, file: str) -> bytes:

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
-
 from feedline import InvalidRequestError
 from feedline_server.definition import Location, definition
 from feedline_server.errors import BadSampleError, PipelineError
@@ -70,7 +68,7 @@ class Items(Reader):
                         path, size = watch(file, partial(_confined, self.root, file))
                         column[row] = read_image_file(path, file, size, watch)
                     except BadSampleError as error:
-                        samples.bad[row] = error
+                        samples.mark_bad(row, error.reason, error.cause)
 
 
 class NamedSamples(Picked):
@@ -91,7 +89,7 @@ class NamedSamples(Picked):
                 if not self._listed[index]:
                     raise BadSampleError("missing", "it is not a sample of this pipeline; on_request reads any file")
             except BadSampleError as error:
-                samples.bad[row] = error
+                samples.mark_bad(row, error.reason, error.cause)
         if not samples.bad:  # Nothing stands in for a bad item, so the request has failed.
             super().read(samples, fields, watch)
 

@@ -54,3 +54,10 @@ def as_text(column: Column) -> list[str]:
     if items and isinstance(values[0], bytes):
         return [item.decode(errors="backslashreplace") for item in values]
     return items
+
+
+def probes(reader: Reader, fields: Collection[str], count: int = 64) -> Iterator[Slice]:
+    """A few samples from all over the source, one at a time."""
+    for ids in np.unique(np.linspace(0, len(reader) - 1, count).astype(np.int64))[:, None]:
+        reader.read(samples := reader.slice(ids), fields, retrying)
+        yield samples

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from feedline_server.errors import PipelineError
@@ -16,18 +17,18 @@ _NAMES |= {"training": "train", "evaluation": "eval", "testing": "test"}
 _EMPTY_WORDS = {"split", "set", "data", "dataset", "images", "imgs", "img"}
 
 
-def find_splits(root: Path, wanted: Wanted) -> dict[str, str]:
+def find_splits(root: Path, wanted: Wanted, *, has_classes: bool = True) -> dict[str, str]:
     """The subfolder of each split of `root`, with `train` first. Empty if `root` is not divided into splits."""
     folders = subfolders(root)
-    found = {folder: name for folder, name in _named_as_splits(folders).items() if holds(root / folder, wanted)}
+    found = {folder: name for folder, name in named_as_splits(folders).items() if holds(root / folder, wanted)}
     if not found:
         return {}
     others = [folder for folder in folders if folder not in found and holds(root / folder, wanted)]
     first = next(iter(found))
-    alone_and_flat = len(found) == 1 and not subfolders(root / first)
+    alone_and_flat = has_classes and len(found) == 1 and not subfolders(root / first)
     if alone_and_flat and found[first] == "train" and len(others) > 1:
         return {}  # Beside bus and car, a train is a vehicle.
-    if others and (alone_and_flat or "train" not in found.values()):
+    if others and has_classes and (alone_and_flat or "train" not in found.values()):
         raise _unclear(root, first, f'cannot tell whether "{first}" is a split, or a class like "{others[0]}"')
 
     splits: dict[str, str] = {}
@@ -49,7 +50,8 @@ def warn_of_strays(root: Path, splits: dict[str, str], wanted: Wanted) -> None:
         _log.warning("%s: not served, since they belong to no split: %s. A pipeline file can name them.", root, listed)
 
 
-def _named_as_splits(folders: list[str]) -> dict[str, str]:
+def named_as_splits(folders: Iterable[str]) -> dict[str, str]:
+    """Those of some names that stand for a split, and which."""
     candidates = {}
     for folder in folders:
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", folder)

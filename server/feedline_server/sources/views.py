@@ -68,7 +68,10 @@ class Picked(View):
         super().__init__(inner)
         self.ids = ids
         self.files = ()
-        self.fingerprint = {**inner.fingerprint, "selection": digest(ids, inner.fingerprint.get("selection", "").encode())}
+        self.fingerprint = {
+            **inner.fingerprint,
+            "selection": digest(ids, inner.fingerprint.get("selection", "").encode()),
+        }
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -8,7 +8,7 @@ import pydantic
 from feedline_server.definition import definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.fingerprint import digest_of_value
-from feedline_server.samples import Ids, Slice
+from feedline_server.samples import Slice
 from feedline_server.sources.base import AnySource, Context, Reader, Source
 from feedline_server.sources.views import View, open_source
 from feedline_server.sources.watch import Watch

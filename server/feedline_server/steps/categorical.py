@@ -20,7 +20,7 @@ MAX_VALUES = 1_000_000
 
 @definition
 class Categorical(Step, name="categorical"):
-    """Replace each value by its number in the field's sorted vocabulary. Any other value gets the number after the last.
+    """Replace each value by its number in the field's sorted vocabulary. Any other gets the number after the last.
 
     Attributes:
         fields: By default all text fields but the labels.
@@ -55,4 +55,6 @@ class Categorical(Step, name="categorical"):
                     raise PipelineError(
                         f'{self.name}: "{name}" has more than {MAX_VALUES:,} different values; leave it out of `fields`'
                     )
-        return {name: sort_classes([v for v, n in count.items() if n >= self.min_count]) for name, count in counts.items()}
+        return {
+            name: sort_classes([v for v, n in count.items() if n >= self.min_count]) for name, count in counts.items()
+        }

@@ -53,7 +53,11 @@ class Draft:
         self.schema[name] = replace(self.schema[name], kind=kind)
 
     def fit(
-        self, step: str, names: Collection[str], fit_from: str | None, learn: Callable[[Iterator[Slice]], Mapping[str, Any]]
+        self,
+        step: str,
+        names: Collection[str],
+        fit_from: str | None,
+        learn: Callable[[Iterator[Slice]], Mapping[str, Any]],
     ) -> Mapping[str, Any]:
         """What `step` knows of each field: from another pipeline, or by `learn`, which is given all samples."""
         if repeated := set(names).intersection(self.fitted.get(step, ())):

@@ -9,7 +9,7 @@ import pydantic
 
 from feedline._padding import blank_of, padded
 from feedline_server.definition import Count, definition
-from feedline_server.errors import BadSampleError, PipelineError
+from feedline_server.errors import PipelineError
 from feedline_server.samples import Slice
 from feedline_server.steps.draft import Draft
 
@@ -48,5 +48,8 @@ def _pad(name: str, length: int, blank: object, samples: Slice) -> None:
         lengths = samples.lengths.get(name, np.full(len(column), column.shape[1]))
         for row in np.flatnonzero(lengths > length).tolist():
             cause = f'"{name}" has the length {lengths[row]}, more than its pad_to of {length}'
-            samples.bad.setdefault(row, BadSampleError("too_large", cause))
-        samples.fields[name], samples.lengths[name] = padded(column[:, :length], length, blank), lengths.clip(max=length)
+            samples.mark_bad(row, "too_large", cause)
+        samples.fields[name], samples.lengths[name] = (
+            padded(column[:, :length], length, blank),
+            lengths.clip(max=length),
+        )

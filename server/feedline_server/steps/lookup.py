@@ -5,7 +5,6 @@ from itertools import repeat
 
 import numpy as np
 
-from feedline_server.errors import BadSampleError
 from feedline_server.samples import Slice
 from feedline_server.sources.scanning import as_text
 
@@ -21,9 +20,11 @@ class Lookup:
         for name in self._numbers.keys() & samples.fields.keys():
             known, column = self._numbers[name], samples.fields[name]
             values = as_text(column)
-            numbers = np.fromiter(map(known.get, values, repeat(-1 if self._strict else len(known))), np.int64, len(values))
+            numbers = np.fromiter(
+                map(known.get, values, repeat(-1 if self._strict else len(known))), np.int64, len(values)
+            )
             samples.fields[name] = numbers = numbers.reshape(column.shape)
             if name in samples.lengths:
                 numbers[~samples.present(name)] = 0
             for row in np.flatnonzero(numbers < 0).tolist():
-                samples.bad.setdefault(row, BadSampleError("corrupt", f"its label {values[row]!r} is not a class"))
+                samples.mark_bad(row, "corrupt", f"its label {values[row]!r} is not a class")

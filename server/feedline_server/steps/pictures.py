@@ -87,7 +87,9 @@ class Mask(Picture):
             self.dtype = np.dtype(np.int32)
 
     def open(self, value: Any) -> EncodedImage:
-        return read_header(value) if isinstance(value, bytes) else EncodedImage(value.tobytes(), *value.shape, RAW)
+        if isinstance(value, bytes):
+            return read_header(value)
+        return EncodedImage(value.tobytes(), value.shape[0], value.shape[1], RAW)
 
     def render(
         self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]

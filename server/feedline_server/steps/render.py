@@ -23,8 +23,8 @@ _MASKS_PROBED = 8
 def uneven(first: str, size: Sequence[int], second: str, other_size: Sequence[int]) -> BadDataError:
     return BadDataError(
         f"the images differ in size, so they cannot form a batch: {first!r} comes to {size[0]} × {size[1]} and "
-        f"{second!r} to {other_size[0]} × {other_size[1]}. Add a step that evens them, such as `resize: {{size: 224}}`, "
-        "`center_crop: {size: 224}` or `random_resized_crop: {size: 224}`"
+        f"{second!r} to {other_size[0]} × {other_size[1]}. Add a step that evens them, such as "
+        "`resize: {size: 224}`, `center_crop: {size: 224}` or `random_resized_crop: {size: 224}`"
     )
 
 
@@ -101,9 +101,8 @@ class Render:
         return inputs
 
     def _mark(self, samples: Slice, row: int, picture: Picture, error: BadSampleError) -> None:
-        """With a new error, since the traceback of the one caught would hold the slice in a cycle."""
         which = f'"{picture.name}": ' if len(self.pictures) > 1 else ""
-        samples.bad.setdefault(row, BadSampleError(error.reason, which + error.cause))
+        samples.mark_bad(row, error.reason, which + error.cause)
 
     def _plan(self, sizes: NDArray[np.int64], keys: Keys) -> NDArray[np.int64]:
         geometry = Geometry(sizes)

@@ -11,7 +11,7 @@ from feedline_server.sources.records.columns import extents, lists
 from feedline_server.sources.records.declared import Feature, Refuse, convert, reshape
 from feedline_server.sources.records.features import FeatureParser, Key, Values
 from feedline_server.sources.records.framing import HEADER_BYTES, Record, bad_record
-from feedline_server.sources.tabular.chunks import SQUEEZE, Chunk, DataFile
+from feedline_server.sources.tabular.chunks import SQUEEZE, VARYING, Chunk, DataFile
 
 _EXTENT_BYTES = 1024  # On average. Smaller values cost less to copy than to fetch with a read each.
 _INFERRED = Feature()
@@ -93,4 +93,6 @@ def _nest(feature: Feature, values: Values, flat: pa.Array, refuse: Refuse) -> p
 
 
 def _flags(feature: Feature) -> dict[bytes, bytes] | None:
-    return {SQUEEZE: b""} if feature.shape is None else None
+    if feature.shape is None:
+        return {SQUEEZE: b""}
+    return {VARYING: b""} if None in feature.shape else None

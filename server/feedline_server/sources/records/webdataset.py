@@ -33,7 +33,6 @@ class WebDataset(ShardSource, name="webdataset"):
     """
 
     aliases: ClassVar[Mapping[str, str]] = {"cls": "label", **dict.fromkeys(IMAGE_EXTENSIONS, "image")}
-    """What users may call a field, unless another field has that name."""
 
     _: KW_ONLY
     json_fields: Sequence[str] = ()

@@ -33,6 +33,8 @@ IMAGE = b"feedline.image"
 SQUEEZE = b"feedline.squeeze"
 """The format has no scalars: if the innermost lists never hold more than one value, that level is dropped, and an
 empty one is a missing value."""
+VARYING = b"feedline.varying"
+"""The outermost lists count as varying in length, even if all in this data have the same."""
 
 
 @dataclass(frozen=True)

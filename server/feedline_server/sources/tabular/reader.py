@@ -11,20 +11,18 @@ from numpy.typing import NDArray
 
 from feedline_server.errors import BadSampleError, Reason
 from feedline_server.samples import Column, Ids, Slice
-from feedline_server.sources.base import Reader, Watch
+from feedline_server.sources.base import Reader
 from feedline_server.sources.tabular import extents
 from feedline_server.sources.tabular.casting import STR
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.tabular.layout import Layout, Slot, arrange, fixed_size, in_cells
+from feedline_server.sources.watch import Watch
 
 _GAP_BYTES = 64  # Copying this much that nobody wants costs less than a second gather.
 
 
 class TableReader(Reader):
     """Columns of numbers are strided views of rows that were gathered for their slice alone."""
-
-    options: str = ""
-    """A digest of the source's options that change values."""
 
     def __init__(self, layout: Layout, parts: Mapping[str, memoryview], sources: Sequence[DataFile] = ()) -> None:
         self.schema = layout.schema
@@ -120,7 +118,7 @@ class _Span:
     start: int
     end: int
     groups: list[tuple[Slot, list[str]]]
-    """Adjacent fields of one type, as one slot with a leading axis. Iterating over that is the cheapest way to views."""
+    """Adjacent fields of one type, as one slot with a leading axis. Iterating over it gives views cheaply."""
 
     def gather(self, block: NDArray[np.uint8], ids: Ids) -> NDArray[np.uint8]:
         width = self.end - self.start

@@ -41,6 +41,9 @@ class FileSource(Source):
     sparse: ClassVar[bool] = False
     """Whether a record may lack fields that others have. If not, files with different columns are an error."""
 
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """What users may call a field, unless another field has that name."""
+
     path: Path | Sequence[Path]
     _: KW_ONLY
     dtypes: DtypeNames | None = None
@@ -77,7 +80,8 @@ class FileSource(Source):
         reader = TableReader(Layout.from_plain(entry.contents["layout"]), entry.files, files)
         reader.notes = [*notes, *entry.contents["notes"]]
         reader.fingerprint = {"names": digest_of_value(reader.files), "content": entry.contents["digest"]}
-        reader.options = options
+        reader.options, reader.aliases = options, self.aliases
+        reader.root = files[0].path.parents[files[0].name.count("/")]
         return reader
 
     @cached_property
