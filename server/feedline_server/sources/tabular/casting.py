@@ -27,7 +27,6 @@ class MisfitError(Exception):
 def misfits(numbers: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.bool_]:
     """Which numbers `dtype` cannot hold."""
     source = numbers.dtype
-    wrong: NDArray[np.bool_]
     with np.errstate(all="ignore"):
         cast = numbers.astype(dtype)
         if source.kind == "f" and dtype.kind == "f":
@@ -38,7 +37,7 @@ def misfits(numbers: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.bool_]:
             for floats, whole in (numbers, dtype), (cast, source):
                 if floats.dtype.kind == "f" and whole.kind in "iu":
                     wrong |= np.isinf(floats) | (floats.astype(np.float64) >= float(np.iinfo(whole).max + 1))
-    return wrong
+    return np.asarray(wrong)
 
 
 def as_numbers(leaves: Leaves, dtype: np.dtype[Any], fill: Any, unit: str | None) -> NDArray[Any]:

@@ -43,7 +43,7 @@ def sizes_by_row(leaves: Leaves) -> NDArray[np.int64]:
 
 
 def sum_runs(values: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.diff(np.append(0, values.cumsum())[lengths.cumsum()], prepend=0)
+    return np.asarray(np.diff(np.append(0, values.cumsum())[lengths.cumsum()], prepend=0))
 
 
 def resolve(cells: NDArray[np.object_], files: Sequence[DataFile], watch: Watch) -> None:

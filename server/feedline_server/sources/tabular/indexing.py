@@ -22,6 +22,7 @@ from feedline_server.sources.tabular.survey import Survey
 from feedline_server.sources.tabular.writer import Writer
 
 _BLOCK_BYTES = 4 << 20
+_WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
 def index_files(
@@ -49,8 +50,10 @@ def index_files(
                 for chunk in parse(files, scan):
                     survey.add(chunk)
                 content.result()
-        except (PipelineError, OSError):
+        except (PipelineError, OSError) as error:
             _refuse_changed(files)  # The likelier cause, if one has.
+            if isinstance(error, OSError) and error.errno not in _WRITE_FAULTS:
+                raise PipelineError(f"{where}: cannot be read: {error}") from None
             raise
         _refuse_changed(files)
 

@@ -41,7 +41,7 @@ class Slot:
     def view(self, rows: np.ndarray[Any, Any], start: int = 0) -> np.ndarray[Any, Any]:
         """This slot of each row in a matrix of bytes, whose first column is byte `start` of the block's rows."""
         part = rows[:, self.offset - start : self.end - start]
-        return part.view(self.stored.dtype).reshape(len(rows), *self.stored.shape)  # type: ignore[arg-type]
+        return part.view(self.stored.dtype).reshape(len(rows), *self.stored.shape)
 
 
 @dataclass(frozen=True)

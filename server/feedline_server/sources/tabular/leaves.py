@@ -94,10 +94,11 @@ def _walk(
         pairs = pa.large_list(pa.struct([kind.key_field.with_name("key"), kind.item_field.with_name("value")]))
         yield from _walk(name, array.cast(pa.list_(pairs.value_type)), levels, flags, file, depth)
     elif hasattr(array, "value_lengths"):
-        if len(array) == array.null_count:
+        size = getattr(kind, "list_size", None)
+        if len(array) == array.null_count and (size is None or len(array)):
             yield name, Leaves(levels, pa.nulls(len(array)), flags)
         else:
-            level = Level(len(array), _lengths(array, getattr(kind, "list_size", None)))
+            level = Level(len(array), _lengths(array, size))
             yield from _walk(name, array.flatten(), (*levels, level), flags | _flags(kind.value_field), file, depth + 1)
     elif pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
         yield name, _times(array, levels)

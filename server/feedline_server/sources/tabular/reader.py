@@ -120,7 +120,7 @@ class _Span:
     start: int
     end: int
     groups: list[tuple[Slot, list[str]]]
-    """Adjacent fields of one type, as one slot with a leading axis. Iterating over that is the cheapest way to views."""
+    """Adjacent fields of one type, as one slot with a leading axis. Iterating over it gives their views cheaply."""
 
     def gather(self, block: NDArray[np.uint8], ids: Ids) -> NDArray[np.uint8]:
         width = self.end - self.start

@@ -22,7 +22,7 @@ from feedline_server.sources.tabular.layout import LAYOUT_VERSION, Layout
 from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.sources.tabular.settings import DtypeNames, Settings, digest_of_options
 
-_NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}  # type: ignore[arg-type]
+_NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}
 
 
 @definition

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from feedline_server.errors import PipelineError
+from feedline_server.sources import numpy_files
+from feedline_server.sources.numpy_files import Numpy
+from tests.sources.reading import read_all
+
+CUBE = np.arange(60).reshape(5, 4, 3)
+
+
+def served(tmp_path, files, **options):
+    for name, array in files.items():
+        np.save(tmp_path / name, array)
+    return read_all(Numpy(tmp_path, **options), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [CUBE.astype("u1"), CUBE.astype(">f4"), np.asfortranarray(CUBE), CUBE > 9, CUBE[:, 0, 0].astype("f2"), CUBE[:, :0]],
+)
+def test_an_array_keeps_its_values_shape_and_type(tmp_path, monkeypatch, array):
+    monkeypatch.setattr(numpy_files, "_CHUNK_BYTES", 200)
+    _, samples = served(tmp_path, {"a": array})
+    assert_array_equal(samples.fields["data"], array.astype(array.dtype.newbyteorder("=")), strict=True)
+
+
+def test_structured_arrays_give_a_field_for_each_member(tmp_path):
+    dtype = [("box", ">i2", (2,)), ("name", ">U3"), ("raw", "S3"), ("day", "M8[D]")]
+    _, samples = served(tmp_path, {"a": np.array([([1, 2], "é", b"a\0b", "1970-01-04")], dtype)})
+    assert {name: column.tolist() for name, column in samples.fields.items()} == {
+        "data.box": [[1, 2]],
+        "data.name": ["é"],
+        "data.raw": [b"a\0b"],
+        "data.day": [3],
+    }
+
+
+def test_numbered_files_are_shards(tmp_path):
+    _, samples = served(tmp_path, {"part-0": CUBE[:2], "part-1": CUBE[:0], "part-2": CUBE[2:]})
+    assert_array_equal(samples.fields["data"], CUBE)
+
+
+def test_differently_named_files_are_fields_unless_one_is_named(tmp_path):
+    reader, samples = served(tmp_path, {"x_0": [1, 2], "x_1": [3], "y_0": [4, 5], "y_1": [6]})
+    assert {name: column.tolist() for name, column in samples.fields.items()} == {"x": [1, 2, 3], "y": [4, 5, 6]}
+    assert reader.files == [("x_0.npy", 2), ("x_1.npy", 1)]
+    assert served(tmp_path, {}, field="all")[1].fields["all"].tolist() == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"x": [1, 2], "y": [1]}, r"x\.npy has 2, y\.npy has 1.*`field:`"),
+        ({"x0": [1], "x1": [1], "y0": [1], "y2": [1]}, "do not pair up"),
+        ({"x": np.array([{}], object)}, "pickled"),
+        ({"x": [1j]}, "complex128"),
+        ({"x": 1}, "single value"),
+    ],
+)
+def test_what_is_ambiguous_or_unsafe_is_refused(tmp_path, files, message):
+    with pytest.raises(PipelineError, match=message):
+        served(tmp_path, files)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_an_archive_gives_a_field_for_each_chosen_array(tmp_path, save):
+    save(tmp_path / "a.npz", x_train=np.asfortranarray(CUBE), y_train=np.arange(5), y_test=[1])
+    with pytest.raises(PipelineError, match=r"y_train has 5, y_test has 1.*`arrays:`"):
+        served(tmp_path, {})
+    with pytest.raises(PipelineError, match='did you mean "x_train"'):
+        served(tmp_path, {}, arrays=["xtrain"])
+    assert list(served(tmp_path, {}, arrays=["y_test"])[0].schema) == ["y_test"]
+    assert_array_equal(served(tmp_path, {}, arrays={"image": "x_train", "label": "y_train"})[1].fields["image"], CUBE)
+
+
+@pytest.mark.parametrize(("name", "save"), [("a.npy", np.save), ("a.npz", np.savez)])
+@pytest.mark.parametrize("kept", [0, 20, -30])
+def test_a_file_cut_short_is_named(tmp_path, name, save, kept):
+    save(tmp_path / name, CUBE)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:kept])
+    with pytest.raises(PipelineError, match=f"{name}:? cannot be read"):
+        served(tmp_path, {})

@@ -1,0 +1,82 @@
+from datetime import date
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from feedline_server.errors import PipelineError
+from feedline_server.sources import parquet
+from feedline_server.sources.parquet import Parquet
+from tests.sources.reading import read_all
+
+
+def served(tmp_path, *tables, **options):
+    for number, table in enumerate(tables):
+        pq.write_table(pa.table(table), tmp_path / f"{number}.parquet")
+    return read_all(Parquet(tmp_path, **options), tmp_path)[1].fields
+
+
+def test_a_frame_comes_back_with_its_types_and_without_its_index(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_CHUNK_ROWS", 70)
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({kind: rng.uniform(0, 99, 500).astype(kind) for kind in ("?", "u1", "i4", "f2", "f4", "f8")})
+    frame["kind"] = pd.Categorical(rng.choice(["cat", "dog"], 500))
+    frame = frame.sample(frac=1, random_state=0)
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=200)
+    reader, samples = read_all(Parquet("a.parquet"), tmp_path)
+    assert list(reader.schema) == list(frame)
+    for name in frame:
+        np.testing.assert_array_equal(samples.fields[name], frame[name].to_numpy(), strict=True)
+
+
+def test_nested_types_are_flattened(tmp_path):
+    tensors = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
+    table = {
+        "image": [{"bytes": b"\xff\xd8", "path": None}, {"bytes": b"\x89P", "path": "b.png"}],
+        "objects": [[{"id": 1}, {"id": 2}], [{"id": 3}]],
+        "tags": pa.array([[("a", 1)], [("b", 2)]], pa.map_(pa.string(), pa.int8())),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors),
+    }
+    assert {name: column.tolist() for name, column in served(tmp_path, table).items()} == {
+        "image.bytes": [b"\xff\xd8", b"\x89P"],
+        "image.path": ["", "b.png"],
+        "objects.id": [[1, 2], [3, 0]],
+        "tags.key": [["a"], ["b"]],
+        "tags.value": [[1], [2]],
+        "tensor": tensors.tolist(),
+    }
+
+
+def test_times_are_counts_of_the_finest_unit(tmp_path):
+    coarse, fine = np.array(["2020-01-02T03:04", "NaT"], "M8[ms]"), np.array([1_700_000_000_123_456_789], "M8[ns]")
+    fields = served(tmp_path, {"t": coarse, "d": [date(1970, 1, 3)] * 2}, {"t": fine, "d": [date(1969, 12, 31)]})
+    np.testing.assert_array_equal(fields["t"].view("M8[ns]"), np.concatenate([coarse, fine]))
+    assert fields["d"].tolist() == [2, 2, -1]
+
+
+def test_decimals_lose_no_digit(tmp_path):
+    table = {"id": [Decimal(10**17 + 1)], "price": [Decimal("19.99")], "long": [Decimal("0.12345678901234567891")]}
+    assert {name: column[0] for name, column in served(tmp_path, table).items()} == {
+        "id": 10**17 + 1,
+        "price": 19.99,
+        "long": "0.12345678901234567891",
+    }
+
+
+def test_partitions_become_fields(tmp_path):
+    table = {"v": [1, 2, 3], "year": [2020, 2021, 2021], "code": ["007", "12", None], "town": ["a b/c", "d", "d"]}
+    pq.write_to_dataset(pa.table(table), tmp_path / "d", partition_cols=["year", "code", "town"])
+    _, samples = read_all(Parquet("d"), tmp_path)
+    assert {name: column.tolist() for name, column in samples.fields.items()} == table | {"code": ["007", "12", ""]}
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"needle", b"noodle", 1)])
+def test_a_damaged_file_is_named(tmp_path, damage):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"v": ["needle"]}), path, compression="none", write_page_checksum=True)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(PipelineError, match=r"a\.parquet: cannot be read as Parquet"):
+        read_all(Parquet(path), tmp_path)
