@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 
-.PHONY: demo test test-all bench bench-scale lint format proto clean
+.PHONY: demo test test-all bench bench-scale bench-tables bench-load lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -20,6 +20,12 @@ bench: .venv/installed  ## Feedline beside tf.data and tf.data service. DATA=fol
 
 bench-scale: .venv/installed  ## Resuming, a million files, and memory over many epochs.
 	$(BIN)/python -m benchmarks.scale $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-tables: .venv/installed  ## CSV and TFRecord files beside tf.data, and the time to index.
+	$(BIN)/python -m benchmarks.tables $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-load: .venv/installed  ## client.load beside a Pillow loop and tf.data.
+	$(BIN)/python -m benchmarks.load $(if $(DATA),"$(DATA)") $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

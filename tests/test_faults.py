@@ -2,9 +2,9 @@
 
 import signal
 import sys
-from contextlib import ExitStack
 import threading
 import time
+from contextlib import ExitStack
 from itertools import islice
 
 import numpy as np

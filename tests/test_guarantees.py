@@ -37,7 +37,9 @@ def as_png(root, number, count):
 def records(root, count):
     """Two shards and an empty one, so that there are often fewer shards than ranks."""
     for shard, numbers in enumerate([range(count // 2), (), range(count // 2, count)]):
-        write_examples(root / f"part-{shard}.tfrecord", [{"jpg": as_png(root, n, count), "y": label_of(n, count)} for n in numbers])
+        write_examples(
+            root / f"part-{shard}.tfrecord", [{"jpg": as_png(root, n, count), "y": label_of(n, count)} for n in numbers]
+        )
     steps = [fs.DecodeImage("jpg"), fs.RandomResizedCrop(6), fs.RandomFlip()]
     return fs.Pipeline(fs.TFRecord(root), steps, features="jpg", labels="y")
 
@@ -56,7 +58,9 @@ def zipped_tables(root, count):
     np.save(root / "pixels.npy", np.stack([numbered(number)[:6, :6] for number in range(count)]))
     rows = [f"{n},class{label_of(n, count)}" + ",extra" * (n in BAD[count]) for n in range(count)]
     (root / "labels.csv").write_text("\n".join(["n,label", *rows]))
-    labels = fs.Csv(root / "labels.csv", header=True, delimiter=",", skip_rows=0, classes=["class0", "class1", "class2"])
+    labels = fs.Csv(
+        root / "labels.csv", header=True, delimiter=",", skip_rows=0, classes=["class0", "class1", "class2"]
+    )
     return fs.Pipeline(fs.Zip([fs.Numpy(root / "pixels.npy", field="pixels"), labels]), features="pixels")
 
 

@@ -72,9 +72,15 @@ def test_check_reports_the_range_of_labels_and_the_place_of_a_bad_record(tmp_pat
     path = write_examples(tmp_path / "a.tfrecord", [{"x": 0.5, "y": 1 + number % 3} for number in range(7)])
     path.write_bytes(path.read_bytes()[:-3])
     assert "y runs from 1 to 3" in feedline_command("check", path, "--labels", "y", status=1).stdout
-    report = json.loads(feedline_command("check", path, "--labels", "y", "--json", status=1).stdout)["pipelines"]["train"]
+    report = json.loads(feedline_command("check", path, "--labels", "y", "--json", status=1).stdout)["pipelines"][
+        "train"
+    ]
     (bad,) = report["bad_samples"]
-    assert (report["class_counts"], bad["key"], "offset" in bad["cause"]) == ({"1": 2, "2": 2, "3": 2}, "a.tfrecord:6", True)
+    assert (report["class_counts"], bad["key"], "offset" in bad["cause"]) == (
+        {"1": 2, "2": 2, "3": 2},
+        "a.tfrecord:6",
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,14 @@ def test_classes_can_be_given_shared_or_turned_off(serve):
             "captions": rows(["a cat"], classes=[]),
         }
     )
-    assert [client.labels(name).tolist() for name in client.pipelines()] == [[2, 1, 0], [2], [2, 1], [1, 0], [2, 0], ["a cat"]]
+    assert [client.labels(name).tolist() for name in client.pipelines()] == [
+        [2, 1, 0],
+        [2],
+        [2, 1],
+        [1, 0],
+        [2, 0],
+        ["a cat"],
+    ]
     assert client.pipelines()["numbers as places"].classes == ["no", "yes"]
 
 
@@ -95,8 +102,14 @@ def sequences(tmp_path):
 def test_a_varying_length_is_padded_to_the_longest_in_its_batch(serve, sequences):
     client = serve(fs.Pipeline(sequences, labels="tokens", shuffle=False))
     first, second = client.stream(batch_size=2)
-    assert (first.labels.tolist(), second.labels.tolist()) == ([[1, 2, 0, 0, 0], [1, 2, 3, 4, 5]], [[1, 0, 0], [1, 2, 3]])
-    assert (second.lengths["tokens"].tolist(), second.features["words"].tolist()) == ([1, 3], [[b"w", b"w"], [b"w", b""]])
+    assert (first.labels.tolist(), second.labels.tolist()) == (
+        [[1, 2, 0, 0, 0], [1, 2, 3, 4, 5]],
+        [[1, 0, 0], [1, 2, 3]],
+    )
+    assert (second.lengths["tokens"].tolist(), second.features["words"].tolist()) == (
+        [1, 3],
+        [[b"w", b"w"], [b"w", b""]],
+    )
     assert client.pipelines()["train"].labels.shape == (None,)
     assert client.labels()[3].tolist() == [1, 2, 3, 0, 0]
 

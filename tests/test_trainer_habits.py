@@ -1,13 +1,13 @@
 """What trainers do to a loader."""
 
 import gc
-import tracemalloc
-from itertools import islice
 import signal
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import grpc
 import numpy as np

@@ -22,6 +22,10 @@ def _location(value: object) -> Path:
     return Path(str(value) if isinstance(value, int) else value)  # A folder may be called 2024.
 
 
+def _locations(value: object) -> Path | list[Path]:
+    return [*map(_location, value)] if isinstance(value, list | tuple) else _location(value)
+
+
 def _not_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {str(value).lower()}")
@@ -36,6 +40,7 @@ def _distinct(names: Sequence[str]) -> tuple[str, ...]:
 
 ClassNames = Annotated[Sequence[str], pydantic.AfterValidator(_distinct)]
 Location = Annotated[str | PathLike[str], pydantic.PlainValidator(_location)]
+Locations = Annotated[str | PathLike[str] | Sequence[str | PathLike[str]], pydantic.PlainValidator(_locations)]
 Count = Annotated[int, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
 

@@ -136,7 +136,9 @@ def test_dict_rows_go_through_the_pipelines_selection(serve):
     )
     ((features, labels),) = client.load("stacked", [[{"x0": 1, "x1": 2.5, "y0": 3}, {"y0": 6, "x1": 5, "x0": 4}]])
     assert (features.tolist(), labels.tolist()) == ([[1, 2.5], [4, 5]], [[3], [6]])
-    (batch,) = client.load("plain", [[{"tokens": [1, 2], "text": "é", "label": 1}, {"tokens": [], "text": "", "label": 0}]])
+    (batch,) = client.load(
+        "plain", [[{"tokens": [1, 2], "text": "é", "label": 1}, {"tokens": [], "text": "", "label": 0}]]
+    )
     np.testing.assert_array_equal(batch.features["tokens"], np.int64([[1, 2], [0, 0]]), strict=True)
     assert (batch.lengths["tokens"].tolist(), batch.features["text"].tolist()) == ([2, 0], ["é", ""])
     with pytest.raises(feedline.BadDataError, match=r'do not fit.*"x\*"'):

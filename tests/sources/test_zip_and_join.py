@@ -20,7 +20,9 @@ def test_unequal_lengths_are_refused_with_both_counts(serve, csv):
     with pytest.raises(fs.PipelineError, match=r'"x\.csv" has 5 samples and "y\.csv" has 4'):
         serve(fs.Pipeline(fs.Zip([csv("x.csv", "x", range(5)), csv("y.csv", "y", range(4))])))
     with pytest.raises(fs.PipelineError, match=r"sources\[0\] has 5 samples and sources\[1\] has 1"):
-        serve(fs.Pipeline(fs.Zip([csv("x/1.csv", "x", range(2)) and csv("x/2.csv", "x", range(3)), fs.Rows([{"y": 1}])])))
+        serve(
+            fs.Pipeline(fs.Zip([csv("x/1.csv", "x", range(2)) and csv("x/2.csv", "x", range(3)), fs.Rows([{"y": 1}])]))
+        )
 
 
 def test_equally_many_files_are_compared_pair_by_pair(serve, csv):

@@ -52,7 +52,10 @@ def test_padding_counts_in_neither(serve):
     rows = [{"words": ["b", "c", "b"], "values": [1.0, 3.0, 1.0]}, {"words": ["a"], "values": [3.0]}]
     client = serve(fs.Pipeline(fs.Rows(rows), [fs.Categorical(min_count=2), fs.Standardize()]))
     features, _ = client.peek()
-    assert (features["words"].tolist(), features["values"].tolist()) == ([[0, 1, 0], [1, 0, 0]], [[-1, 1, -1], [1, 0, 0]])
+    assert (features["words"].tolist(), features["values"].tolist()) == (
+        [[0, 1, 0], [1, 0, 0]],
+        [[-1, 1, -1], [1, 0, 0]],
+    )
 
 
 def test_labels_come_as_the_steps_leave_them(serve):

@@ -3,9 +3,11 @@
 from feedline_server.sources.base import AnySource, Context, Reader, Source
 from feedline_server.sources.image_folder import ImageFolder
 from feedline_server.sources.join import Join
+from feedline_server.sources.numpy_files import Numpy
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.parquet import Parquet
 from feedline_server.sources.records import Feature, TFRecord, WebDataset
+from feedline_server.sources.rows import Rows
 from feedline_server.sources.text import Csv, Jsonl
 from feedline_server.sources.zip import Zip
 
@@ -17,9 +19,11 @@ __all__ = [
     "ImageFolder",
     "Join",
     "Jsonl",
+    "Numpy",
     "OnRequest",
     "Parquet",
     "Reader",
+    "Rows",
     "Source",
     "TFRecord",
     "WebDataset",

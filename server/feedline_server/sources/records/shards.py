@@ -27,7 +27,7 @@ class ShardSource(FileSource):
 
     def open(self, context: Context) -> TableReader:
         paths = []
-        for path in [self.path] if isinstance(self.path, Path) else self.path:
+        for path in self.paths:
             paths += [path] if os.path.lexists(context.resolve(path)) else expand_braces(path)
         reader = FileSource.open(dataclasses.replace(self, path=paths), context)
         reader.schema = dict(sorted(reader.schema.items()))

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from feedline_server.cache.entries import obtain
-from feedline_server.definition import definition
+from feedline_server.definition import Locations, definition
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
@@ -22,7 +22,7 @@ from feedline_server.sources.tabular.layout import LAYOUT_VERSION, Layout
 from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.sources.tabular.settings import DtypeNames, Settings, digest_of_options
 
-_NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}  # type: ignore[arg-type]
+_NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}
 
 
 @definition
@@ -44,7 +44,7 @@ class FileSource(Source):
     aliases: ClassVar[Mapping[str, str]] = {}
     """What users may call a field, unless another field has that name."""
 
-    path: Path | Sequence[Path]
+    path: Locations
     _: KW_ONLY
     dtypes: DtypeNames | None = None
     defaults: Mapping[str, Any] | None = None
@@ -58,12 +58,16 @@ class FileSource(Source):
     def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
         """Read all files in order. Raises a PipelineError that names the file and the cause if that cannot be done."""
 
+    @property
+    def paths(self) -> list[Path]:
+        return [Path(self.path)] if isinstance(self.path, str | os.PathLike) else [*map(Path, self.path)]
+
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
         """What `dtypes:` says about a field, by its name or a pattern."""
         return self._settings.dtype_of(name)
 
     def open(self, context: Context) -> TableReader:
-        paths = [self.path] if isinstance(self.path, Path) else self.path
+        paths = self.paths
         where = ", ".join(map(str, paths[:3])) + (" ..." if len(paths) > 3 else "")
         kind = next((name for name, cls in Source.types.items() if cls is type(self)), type(self).__name__)
         files, notes = find_files(paths, kind, self.recognizes, context)
