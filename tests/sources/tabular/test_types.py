@@ -6,7 +6,7 @@ import pytest
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.sources.parquet import Parquet
 from feedline_server.sources.tabular.casting import misfits
-from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING, SQUEEZE
+from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING, SQUEEZE, VARYING
 from tests.sources.tabular.scripted import flagged, serve
 
 NAN = float("nan")
@@ -132,6 +132,12 @@ def test_lists_of_one_value_are_squeezed(tmp_path):
     np.testing.assert_array_equal(samples.fields["lacking"], [1, NAN])
     assert samples.fields["steps"].tolist() == [[b"a", b""], [b"c", b""]]
     assert samples.lengths["steps"].tolist() == [2, 1]
+
+
+def test_a_length_can_be_declared_to_vary(tmp_path):
+    reader, samples = serve(tmp_path, flagged(VARYING, boxes=[[[1, 2]], None]))
+    assert (reader.schema["boxes"].dtype, reader.schema["boxes"].shape) == (np.int64, (None, 2))
+    assert samples.lengths["boxes"].tolist() == [1, 0]
 
 
 def test_limits(tmp_path):

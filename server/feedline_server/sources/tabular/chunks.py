@@ -33,6 +33,8 @@ IMAGE = b"feedline.image"
 SQUEEZE = b"feedline.squeeze"
 """The format has no scalars: if the innermost lists never hold more than one value, that level is dropped, and an
 empty one is a missing value."""
+VARYING = b"feedline.varying"
+"""The outermost lists are declared to vary in length, even if all in the data agree."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from feedline._schema import DTYPE_NAMES
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Field
 from feedline_server.sources.tabular.casting import BYTES, STR, misfits
-from feedline_server.sources.tabular.chunks import IMAGE, MAX_RECORD_BYTES, SQUEEZE
+from feedline_server.sources.tabular.chunks import IMAGE, MAX_RECORD_BYTES, SQUEEZE, VARYING
 from feedline_server.sources.tabular.profile import Profile, needs_float64
 from feedline_server.sources.tabular.settings import Settings
 
@@ -57,6 +57,8 @@ def decide(profile: Profile, rows: int, settings: Settings) -> Column:
     """`rows` counts the table's good rows, with this field or without."""
     name = profile.name
     axes = [Axis(level.longest, level.shortest != level.longest) for level in profile.levels]
+    if VARYING in profile.flags and axes:
+        axes[0] = Axis(axes[0].size, varies=True)
     nulls = profile.nulls.copy()
     nulls[0] += rows - profile.rows
     shape: list[int | None] = [axis.size for axis in axes]

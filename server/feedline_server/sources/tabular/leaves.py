@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from feedline_server.errors import PipelineError
-from feedline_server.sources.tabular.chunks import EXTENT, IMAGE, MAX_NESTING, SQUEEZE
+from feedline_server.sources.tabular.chunks import EXTENT, IMAGE, MAX_NESTING, SQUEEZE, VARYING
 
 NULL = -1  # In place of a list's length.
 _DIGITS_IN_FLOAT64 = 15
@@ -66,7 +66,7 @@ def flatten(table: pa.Table, file: str) -> dict[str, Leaves]:
 
 
 def _flags(field: pa.Field) -> frozenset[bytes]:
-    return frozenset((field.metadata or {}).keys() & {IMAGE, SQUEEZE})
+    return frozenset((field.metadata or {}).keys() & {IMAGE, SQUEEZE, VARYING})
 
 
 def _walk(
