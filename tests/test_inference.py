@@ -126,7 +126,7 @@ def test_real_records_arrive_as_tensorflow_reads_them(serve, name, label, compre
     client = serve(root, labels=label)
     for pipeline in client.pipelines():
         files = sorted((root / f"Split-{pipeline}" if name == "penguin" else root).iterdir())
-        records = list(tf.data.TFRecordDataset(list(map(str, files)), compression).batch(99_999).as_numpy_iterator())[0]
+        (records,) = tf.data.TFRecordDataset(list(map(str, files)), compression).batch(99_999).as_numpy_iterator()
         batch = whole(client, pipeline)
         assert len(batch.ids) == len(records)
         for row in range(0, len(records), 7):

@@ -38,6 +38,7 @@ class ReadAhead:
         self._transfers: deque[Transfer] = deque()
         self._next: Cursor | None = None  # What the first transfer gives next.
         self._asked_to = Cursor(0, 0)
+        self._steps_asked = 0
         self._unreported_wait = 0.0
         self._known_to_servers = False
         self._closed = False
@@ -87,7 +88,9 @@ class ReadAhead:
         layout = self._layout
         while len(self._transfers) < self._window and self._asked_to.epoch != self._end_epoch:
             start = self._asked_to
-            steps = min(self._steps, layout.steps_from(start.position))
+            # Requests start small, so the first batch comes soon and a loop that is left at once has cost little.
+            steps = min(self._steps, self._steps_asked + 1, layout.steps_from(start.position))
+            self._steps_asked += steps
             rows = (steps - 1) * layout.batch_size + layout.rows(start.position + (steps - 1) * layout.step_size)
             request = pb.ReadBatchesRequest()
             request.CopyFrom(self._template)

@@ -9,7 +9,7 @@ from feedline import PipelineInfo
 from feedline._schema import Structure, leaves
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.errors import PipelineError
+from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipeline import Pipeline
@@ -163,6 +163,8 @@ def _output(draft: Draft, selection: Selection | None, fields: list[str], role: 
     if selection is None:
         return None
     if isinstance(selection, Stack):
+        if draft.from_trainer and not len(draft.reader):
+            raise UnknownFieldError(f"the {role} are a stack of fields")
         name = f"stacked {role}"
         draft.stages.append(stacking := Stacking(name, draft.schema, fields, selection.dtype, role))
         draft.schema[name] = stacking.field

@@ -1,5 +1,6 @@
 """Which files are images, and reading them whole."""
 
+import errno
 import os
 from functools import partial
 
@@ -9,6 +10,7 @@ from feedline_server.sources.listing import BROKEN_LINK
 from feedline_server.sources.watch import Watch
 
 MAX_FILE_BYTES = 1 << 30
+NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # Faults of a name, not of the storage.
 
 # HEIC and JPEG XL cannot be decoded. They are listed so that each is reported, not passed over.
 _IMAGES = frozenset(b"jpg jpeg jpe jfif mpo png apng webp bmp gif tif tiff avif ppm pgm pbm pnm heic heif jxl".split())

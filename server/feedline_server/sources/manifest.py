@@ -12,7 +12,7 @@ from feedline_server.fingerprint import digest, digest_of_value
 from feedline_server.progress import Progress
 from feedline_server.samples import ENCODED_IMAGE, Slice
 from feedline_server.sources.base import Reader
-from feedline_server.sources.image_files import read_image_file
+from feedline_server.sources.image_files import NO_SUCH_FILE, read_image_file
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.views import View
 from feedline_server.sources.watch import Watch
@@ -68,6 +68,8 @@ class Manifest(View):
             return _ABSENT
         try:
             status = os.stat(self._path(file))
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno not in NO_SUCH_FILE:
+                raise
             return _ABSENT
         return status.st_size if stat.S_ISREG(status.st_mode) else _ABSENT

@@ -12,7 +12,7 @@ from feedline_server.definition import Location, definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.image_files import read_image_file
+from feedline_server.sources.image_files import NO_SUCH_FILE, read_image_file
 from feedline_server.sources.views import Picked
 from feedline_server.sources.watch import Watch
 
@@ -113,7 +113,9 @@ def _confined(root: Path | None, name: str) -> tuple[bytes, int]:
                 status = os.lstat(path)
     except InvalidRequestError:
         raise
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno not in NO_SUCH_FILE:
+            raise
         raise BadSampleError("missing", "there is no such file under the source's root") from None
     if not stat.S_ISREG(status.st_mode):
         raise BadSampleError("unsupported", "it is not a regular file")

@@ -27,6 +27,7 @@ from feedline_server.sources.tabular.survey import Survey
 from feedline_server.sources.tabular.values import from_dicts
 from feedline_server.sources.tabular.writer import Writer
 
+_NAME = "rows"  # Stands for the file in keys and messages.
 _FIRST_CHUNK_ROWS = 64
 _CHUNK_BYTES = 8 << 20
 _CHUNK_ROWS = 65_536
@@ -59,41 +60,36 @@ class Rows(Source):
 
     def open(self, context: Context) -> TableReader:
         with context.progress("Indexing rows", "rows", len(self.rows)) as advance:
-            reader = columns_of(self.rows, "rows", self.dtypes, self.defaults, advance)
+            reader = _index(self.rows, self.dtypes, self.defaults, advance)
         reader.fingerprint = {"names": digest_of_value(reader.files), "content": _digest(reader)}
         reader.options = digest_of_options(self, {"rows", "classes", "classes_from", "prefix"})
         return reader
 
 
-def columns_of(
-    rows: Sequence[Mapping[str, Any]],
-    where: str,
-    dtypes: Mapping[str, str] | None = None,
-    defaults: Mapping[str, Any] | None = None,
-    advance: Advance = lambda count: None,
+def _index(
+    rows: Sequence[Mapping[str, Any]], dtypes: DtypeNames | None, defaults: Mapping[str, Any] | None, advance: Advance
 ) -> TableReader:
-    """A reader of `rows`, in memory and without a fingerprint. Keys and messages call a row `where:number`."""
     parts = {name: io.BytesIO() for name in PARTS}
     survey = Survey(Settings(dtypes or {}, defaults or {}, typed=True, sparse=True), io.BytesIO(), parts)
     start, count = 0, _FIRST_CHUNK_ROWS
     while start < len(rows):
         stop = min(len(rows), start + count)
-        table = _table([rows[index] for index in range(start, stop)], where, start)
-        survey.add(Chunk(DataFile(Path(), where, 0), stop - start, table))
+        table = _table([rows[index] for index in range(start, stop)], start)
+        survey.add(Chunk(DataFile(Path(), _NAME, 0), stop - start, table))
         advance(stop - start)
         start, count = stop, max(1, min(_CHUNK_ROWS, _CHUNK_BYTES * count // (1 + table.nbytes)))
-    columns = survey.columns(where)
-    layout = Writer(columns, parts).write(survey, [where], lambda count: None)
+    columns = survey.columns(_NAME)
+    layout = Writer(columns, parts).write(survey, [_NAME], lambda count: None)
     reader = TableReader(layout, {name: memoryview(part.getvalue()) for name, part in parts.items()})
     reader.notes = summarize(columns)
     return reader
 
 
-def _table(rows: list[Mapping[str, Any]], where: str, start: int) -> pa.Table:
+def _table(rows: list[Mapping[str, Any]], start: int) -> pa.Table:
     for index, row in enumerate(rows):
         if not isinstance(row, Mapping):
-            raise PipelineError(f"{where}:{start + index}: expected a dict of fields, not a {type(row).__name__}")
-    return pa.table(from_dicts(rows, lambda index: f"{where}:{start + index}"))
+            raise PipelineError(f"{_NAME}:{start + index}: expected a dict of fields, not a {type(row).__name__}")
+    return pa.table(from_dicts(rows, lambda index: f"{_NAME}:{start + index}"))
 
 
 def _digest(reader: TableReader) -> str:

@@ -61,20 +61,34 @@ class Standardize(Step, name="standardize"):
 
 
 def _measure(names: list[str], blocks: Iterator[Slice]) -> dict[str, dict[str, list[float]]]:
-    """Merges each block's count, mean and squared deviations, which stays exact where a sum of squares would not."""
-    totals: dict[str, tuple[Any, Any, Any]] = dict.fromkeys(names, (0, 0.0, 0.0))
+    moments = {name: _Moments() for name in names}
     for samples in blocks:
-        for name, (count, mean, squares) in totals.items():
-            values = samples.fields[name][samples.present(name)].astype(np.float64)
-            finite = np.isfinite(values)
-            added = finite.sum(axis=0)
-            block_mean = np.where(finite, values, 0).sum(axis=0) / np.maximum(added, 1)
-            block_squares = np.square(np.where(finite, values, block_mean) - block_mean).sum(axis=0)
-            shift, share = block_mean - mean, added / np.maximum(count + added, 1)
-            totals[name] = count + added, mean + shift * share, squares + block_squares + shift**2 * count * share
-    measured = {}
-    for name, (count, mean, squares) in totals.items():
-        std = np.sqrt(squares / np.maximum(count, 1))
-        constant = std <= np.abs(mean) * 1e-14  # Rounding leaves a trace of deviation.
-        measured[name] = {"mean": np.ravel(mean).tolist(), "std": np.where(constant, 1.0, std).ravel().tolist()}
-    return measured
+        for name in names:
+            moments[name].add(samples.fields[name][samples.present(name)].astype(np.float64))
+    return {name: moments[name].result() for name in names}
+
+
+class _Moments:
+    """Merges each block's mean and squared deviations, which stays accurate where a sum of squares would not."""
+
+    count: Any = 0
+    mean: Any = 0.0
+    squares: Any = 0.0
+    least: Any = np.inf
+    greatest: Any = -np.inf
+
+    def add(self, values: _Numbers) -> None:
+        finite = np.isfinite(values)
+        added = finite.sum(axis=0)
+        mean = values.sum(axis=0, where=finite) / np.maximum(added, 1)
+        shift, share = mean - self.mean, added / np.maximum(self.count + added, 1)
+        self.squares = self.squares + np.square(values - mean).sum(axis=0, where=finite) + shift**2 * self.count * share
+        self.count, self.mean = self.count + added, self.mean + shift * share
+        self.least = np.minimum(self.least, values.min(axis=0, where=finite, initial=np.inf))
+        self.greatest = np.maximum(self.greatest, values.max(axis=0, where=finite, initial=-np.inf))
+
+    def result(self) -> dict[str, list[float]]:
+        # Rounding leaves a constant a trace of deviation, and dividing by that would turn it into noise.
+        mean = np.where(self.least == self.greatest, self.least, self.mean)
+        std = np.where(self.least < self.greatest, np.sqrt(self.squares / np.maximum(self.count, 1)), 1.0)
+        return {"mean": mean.ravel().tolist(), "std": std.ravel().tolist()}
