@@ -50,18 +50,19 @@ def write_records(folder: Path, rows: list[dict[str, Any]]) -> Path:
     return folder
 
 
-def csv_peer(path: Path) -> Batches:
+def csv_peer(path: Path, shuffle: bool) -> Batches:
     tf = import_tensorflow()
 
     def parse(lines: Any) -> Any:
         *features, label = tf.io.decode_csv(lines, [0.0] * 19 + [tf.constant(0, tf.int64)])
         return tf.stack(features, axis=1), label
 
-    lines = tf.data.TextLineDataset(str(path), buffer_size=8 << 20).skip(1).repeat().shuffle(_SHUFFLE_BUFFER)
+    lines = tf.data.TextLineDataset(str(path), buffer_size=8 << 20).skip(1).repeat()
+    lines = lines.shuffle(_SHUFFLE_BUFFER) if shuffle else lines
     yield from tf_data.consume(lines.batch(BATCH_SIZE).map(parse, num_parallel_calls=tf.data.AUTOTUNE))
 
 
-def scalars_peer(folder: Path) -> Batches:
+def scalars_peer(folder: Path, shuffle: bool) -> Batches:
     tf = import_tensorflow()
     schema = dict.fromkeys(COLUMNS, tf.io.FixedLenFeature((), tf.float32)) | {
         "label": tf.io.FixedLenFeature((), tf.int64)
@@ -71,7 +72,7 @@ def scalars_peer(folder: Path) -> Batches:
         features = tf.io.parse_example(records, schema)
         return features, features.pop("label")
 
-    batches = _records(folder).shuffle(_SHUFFLE_BUFFER).batch(BATCH_SIZE)
+    batches = (_records(folder).shuffle(_SHUFFLE_BUFFER) if shuffle else _records(folder)).batch(BATCH_SIZE)
     yield from tf_data.consume(batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE))
 
 
@@ -124,7 +125,8 @@ def indexing(scratch: Path, sizes: list[int]) -> None:
 @race_options
 def main(data: Path | None, only: tuple[str, ...], rounds: int, seconds: float) -> None:
     def against(title: str, ours: Any, peer: Any) -> None:
-        race(title, {"Feedline": ours, "tf.data in one process": peer}, rounds, seconds)
+        peers = {"tf.data, with a shuffle buffer": partial(peer, True), "tf.data, not shuffled": partial(peer, False)}
+        race(title, {"Feedline": ours, **peers}, rounds, seconds)
 
     cap_memory()
     with tempfile.TemporaryDirectory() as name:
@@ -144,7 +146,8 @@ def main(data: Path | None, only: tuple[str, ...], rounds: int, seconds: float) 
             steps = [{"decode_image": "jpeg"}, {"random_resized_crop": 224}, "random_flip"]
             peer = partial(jpegs_peer, path, np.array([Image.open(file).size[::-1] for file in files]))
             ours = _served(path, 64, "tfrecord", steps=steps, features="jpeg")
-            against(f"{photos.describe(folder)} in TFRecords, batch 64", ours, peer)
+            loaders = {"Feedline": ours, "tf.data, with a shuffle buffer": peer}
+            race(f"{photos.describe(folder)} in TFRecords, batch 64", loaders, rounds, seconds)
         if "indexing" in only or not only:
             indexing(scratch, [500_000, 5_000_000])
 

@@ -115,8 +115,8 @@ def test_a_varying_length_is_padded_to_the_longest_in_its_batch(serve, sequences
 
 
 def test_padding_holds_across_slices_and_fillers(serve):
-    source = fs.Rows([{"v": [n] * (n % 7 + 1)} for n in range(9000)])
-    batch = next(serve(fs.Pipeline(source, features="v")).stream(batch_size=9100, remainder="pad"))
+    source = fs.Rows([{"v": [n] * (n % 7 + 1)} for n in range(20_000)])
+    batch = next(serve(fs.Pipeline(source, features="v")).stream(batch_size=20_100, remainder="pad"))
     assert np.array_equal(batch.lengths["v"], batch.ids % 7 + 1)
     assert np.array_equal(batch.features, np.where(np.arange(7) <= batch.ids[:, None] % 7, batch.ids[:, None], 0))
 

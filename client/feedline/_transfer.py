@@ -143,12 +143,12 @@ class Transfer:
                     self._work_done, self._advanced_at = event.work_done, self._heard_at
                 continue
             self._progress, self._advanced_at = None, self._heard_at
-            if event is not None:
+            if event:
                 self._work_done = 0
-                self._batches_received += 1
-                self._rows_received += len(event.ids)
+                self._batches_received += len(event)
+                self._rows_received += sum(len(payload.ids) for payload in event)
                 with self._changed:
-                    self._arrived.append(event)
+                    self._arrived.extend(event)
                     self._changed.notify()
         if self._rows_received != self._rows:
             raise FeedlineError(f"{self._address} sent {self._rows_received} rows where {self._rows} were asked for")

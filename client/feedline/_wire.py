@@ -51,8 +51,20 @@ class Payload:
     nbytes: int = 0  # Of `arrays` on the wire. Set by encoding and by decoding.
 
 
-def encode(payload: Payload, specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes, bool]]:
-    """Yield each serialized chunk of a batch, and whether it is the last."""
+def encode(payloads: Sequence[Payload], specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes, bool]]:
+    """Yield each serialized chunk of some batches, and whether it is the last. A message costs far more than a small
+    batch's bytes do, so they share chunks."""
+    headers, contents = zip(*(_flatten(payload, specs) for payload in payloads), strict=True)
+    parts = [part for content in contents for part in content]
+    opening, left = pb.Chunk(headers=headers).SerializeToString(), sum(map(len, parts))
+    for pieces, size in _cut(parts):
+        left -= size
+        # Protobuf messages merge when they are joined, so the headers can share the first chunk.
+        yield b"".join([opening, _data_prefix(size), *pieces]), left == 0
+        opening = b""
+
+
+def _flatten(payload: Payload, specs: Sequence[FieldSpec]) -> tuple[pb.BatchHeader, list[memoryview]]:
     header = pb.BatchHeader(
         rows=len(payload.ids),
         errors=[pb.BadSample(**vars(error)) for error in payload.errors],
@@ -73,18 +85,9 @@ def encode(payload: Payload, specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes
     for name, lengths in payload.lengths.items():
         parts.append(_bytes_of(lengths))
         header.lengths.add(name=name, dtype="int64", shape=lengths.shape, byte_size=lengths.nbytes)
-
-    opening = pb.Chunk(header=header).SerializeToString()
-    left = sum(len(part) for part in parts)
-    if left > MAX_BATCH_BYTES:
-        raise InvalidRequestError(
-            f"a batch came to more than the limit of {MAX_BATCH_BYTES >> 30} GiB; lower batch_size"
-        )
-    for pieces, size in _cut(parts):
-        left -= size
-        # Protobuf messages merge when they are joined, so the header can share the first chunk.
-        yield b"".join([opening, _data_prefix(size), *pieces]), left == 0
-        opening = b""
+    if sum(map(len, parts)) > MAX_BATCH_BYTES:
+        raise InvalidRequestError(f"a batch came to more than {MAX_BATCH_BYTES >> 30} GiB, the limit; lower batch_size")
+    return header, parts
 
 
 class Decoder:
@@ -92,13 +95,12 @@ class Decoder:
 
     def __init__(self, specs: Sequence[FieldSpec]) -> None:
         self._specs = specs
-        self._payload: Payload | None = None
-        self._shapes: list[tuple[int, ...]] = []
+        self._begun: list[tuple[Payload, pb.BatchHeader]] = []
         self._unfilled: deque[memoryview] = deque()
         self._started = 0.0
 
-    def feed(self, chunk: bytes) -> Payload | pb.Progress | None:
-        """Take one serialized chunk. Return the batch that it completes or the progress that it reports, if any."""
+    def feed(self, chunk: bytes) -> list[Payload] | pb.Progress:
+        """Take one serialized chunk. Return the batches that it completes, or the progress that it reports."""
         data = _bare_data(chunk)
         if data is None:
             try:
@@ -107,15 +109,28 @@ class Decoder:
                 raise _malformed(str(error)) from None
             if message.HasField("progress"):
                 return message.progress
-            if message.HasField("header"):
-                self._begin(message.header)
+            if message.headers:
+                self._begin(message.headers)
             data = memoryview(message.data)
         self._fill(data)
-        return None if self._payload is None or self._unfilled else self._finish(self._payload)
+        if self._unfilled:
+            return []
+        begun, self._begun = self._begun, []
+        return [self._finish(payload, header) for payload, header in begun]
 
-    def _begin(self, header: pb.BatchHeader) -> None:
-        if self._payload is not None:
+    def _begin(self, headers: Sequence[pb.BatchHeader]) -> None:
+        if self._begun:
             raise _malformed("a batch began before the last one had ended")
+        sizes = (9 * h.rows + sum(array.byte_size for array in [*h.arrays, *h.lengths]) for h in headers)
+        if sum(sizes) > MAX_BATCH_BYTES:
+            raise _malformed(f"it is larger than the limit of {MAX_BATCH_BYTES >> 30} GiB")
+        self._started = time.monotonic()
+        for header in headers:
+            self._begun.append((payload := self._empty(header), header))
+            arrays = [payload.ids, payload.valid, *payload.arrays, *payload.lengths.values()]
+            self._unfilled.extend(_bytes_of(array) for array in arrays if array.size)
+
+    def _empty(self, header: pb.BatchHeader) -> Payload:
         structure = None
         if header.HasField("features"):
             structure = structure_from_message(header.features), structure_from_message(header.labels)
@@ -123,11 +138,7 @@ class Decoder:
         if len(header.arrays) != len(self._specs):
             raise _malformed(f"{len(header.arrays)} arrays came for {len(self._specs)} fields")
         rows = header.rows
-        if 9 * rows + sum(array.byte_size for array in [*header.arrays, *header.lengths]) > MAX_BATCH_BYTES:
-            raise _malformed(f"it is larger than the limit of {MAX_BATCH_BYTES >> 30} GiB")
-        self._started = time.monotonic()
-        self._shapes = [tuple(array.shape) for array in header.arrays]
-        self._payload = payload = Payload(
+        return Payload(
             ids=np.empty(rows, np.int64),
             valid=np.empty(rows, np.bool_),
             arrays=[_allocate(array, spec, rows) for array, spec in zip(header.arrays, self._specs, strict=True)],
@@ -139,8 +150,6 @@ class Decoder:
             network_seconds=header.timing.network_seconds,
             nbytes=sum(array.byte_size for array in header.arrays),
         )
-        arrays = [payload.ids, payload.valid, *payload.arrays, *payload.lengths.values()]
-        self._unfilled = deque(_bytes_of(array) for array in arrays if array.size)
 
     def _fill(self, data: memoryview) -> None:
         while data:
@@ -153,12 +162,11 @@ class Decoder:
             if size < len(target):
                 self._unfilled.appendleft(target[size:])
 
-    def _finish(self, payload: Payload) -> Payload:
+    def _finish(self, payload: Payload, header: pb.BatchHeader) -> Payload:
         for index, spec in enumerate(self._specs):
             if spec.is_text:
-                payload.arrays[index] = _unpack_text(payload.arrays[index], spec, self._shapes[index])
+                payload.arrays[index] = _unpack_text(payload.arrays[index], spec, tuple(header.arrays[index].shape))
         payload.network_seconds += time.monotonic() - self._started
-        self._payload = None
         return payload
 
 

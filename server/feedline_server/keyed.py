@@ -51,10 +51,13 @@ class Keys:
 
 def _hash(key: np.uint64 | _Words, counters: _Positions | _Words) -> _Words:
     """Element `counter` of the SplitMix64 sequence that starts at `key`."""
-    x = key + (counters.astype(np.uint64) + np.uint64(1)) * _GOLDEN
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
+    x = key + (counters.view(np.uint64) + np.uint64(1)) * _GOLDEN
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return x
 
 
 def _permute(key: np.uint64, size: int, positions: _Positions) -> _Positions:
@@ -71,6 +74,9 @@ def _permute(key: np.uint64, size: int, positions: _Positions) -> _Positions:
 
 def _feistel(round_keys: _Words, side: np.uint64, values: _Words) -> _Words:
     left, right = np.divmod(values, side)
+    # For many values it is cheaper to hash all that a half can be, and look each one up.
+    halves = np.arange(int(side)) if len(values) > side else None
     for key in round_keys:
-        left, right = right, (left + (_hash(key, right) >> np.uint64(1))) % side
+        left += _hash(key, right) % side if halves is None else (_hash(key, halves) % side).take(right.view(np.int64))
+        left, right = right, np.minimum(left, left - side)  # Modulo `side`, since the difference wraps below zero.
     return left * side + right

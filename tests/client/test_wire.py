@@ -17,7 +17,7 @@ def payload_of(*columns, **extras):
 
 def decoded(chunks, specs):
     decoder = Decoder(specs)
-    *before, payload = [decoder.feed(chunk) for chunk in chunks]
+    *before, (payload,) = [decoder.feed(chunk) for chunk in chunks]
     assert not any(before)
     return payload
 
@@ -27,7 +27,7 @@ def test_every_dtype_and_shape_arrives_unchanged(name, shape, data):
     elements = {"str": st.text(), "bytes": st.binary()}.get(name)
     column = data.draw(arrays.arrays(name if elements is None else object, (3, *shape), elements=elements))
     specs = [FieldSpec("x", DTYPES[name], shape)]
-    chunks = [chunk for chunk, _ in encode(payload_of(column, lengths={"x": np.array([1, 0, 2])}), specs)]
+    chunks = [chunk for chunk, _ in encode([payload_of(column, lengths={"x": np.array([1, 0, 2])})], specs)]
     payload = decoded(chunks, specs)
     np.testing.assert_array_equal(payload.arrays[0], column, strict=True)
     assert payload.lengths["x"].tolist() == [1, 0, 2]
@@ -39,7 +39,7 @@ def test_every_dtype_and_shape_arrives_unchanged(name, shape, data):
 def test_chunks_are_plain_protobuf_of_bounded_size(size):
     column = np.random.default_rng(0).integers(0, 256, (1, size), np.uint8)
     specs = [FieldSpec("x", column.dtype, (None,))]
-    chunks, lasts = zip(*encode(payload_of(column), specs), strict=True)
+    chunks, lasts = zip(*encode([payload_of(column)], specs), strict=True)
     pieces = [pb.Chunk.FromString(chunk).data for chunk in chunks]
     assert b"".join(pieces) == bytes(8) + b"\1" + column.tobytes()
     assert max(map(len, pieces)) <= CHUNK_BYTES
@@ -59,7 +59,7 @@ def test_chunks_are_plain_protobuf_of_bounded_size(size):
     ],
 )
 def test_a_batch_that_is_not_as_declared_is_refused(rows, array, data):
-    chunk = pb.Chunk(header=pb.BatchHeader(rows=rows, arrays=[pb.Array(**array)]), data=data)
+    chunk = pb.Chunk(headers=[pb.BatchHeader(rows=rows, arrays=[pb.Array(**array)])], data=data)
     with pytest.raises(FeedlineError, match="malformed"):
         Decoder([FieldSpec("x", np.dtype(np.uint8), (None,))]).feed(chunk.SerializeToString())
 

@@ -20,7 +20,7 @@ def channel(client):
 def test_a_batch_size_is_all_that_a_request_needs(client, channel):
     chunks = [c for c in FeedlineStub(channel).ReadBatches(pb.ReadBatchesRequest(batch_size=5)) if c.data]
     expected = next(client.stream(batch_size=5))
-    assert [(array.name, array.dtype, array.shape) for array in chunks[0].header.arrays] == [
+    assert [(array.name, array.dtype, array.shape) for array in chunks[0].headers[0].arrays] == [
         ("image", "uint8", [5, 8, 8, 3]),
         ("label", "int64", [5]),
     ]

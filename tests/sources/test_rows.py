@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 from feedline_server.errors import PipelineError
 from feedline_server.sources import rows as rows_module
-from feedline_server.sources.rows import Rows, columns_of
+from feedline_server.sources.rows import Rows
 from tests.sources.reading import open_source, read, read_all
 
 
@@ -41,24 +41,24 @@ def test_keys_may_differ_in_order_and_be_absent(tmp_path):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"v": 1}, {"v": "x"}], "a number in item:0 but text in item:1"),
-        ([{"v": [1, 2]}, {"v": [3, object()]}], 'item:1: "v" is of the type object'),
-        ([{"v": 0.5}, {"v": 2**53 + 1}], "item:1: .* rounded"),
+        ([{"v": 1}, {"v": "x"}], "a number in rows:0 but text in rows:1"),
+        ([{"v": [1, 2]}, {"v": [3, object()]}], 'rows:1: "v" is of the type object'),
+        ([{"v": 0.5}, {"v": 2**53 + 1}], "rows:1: .* rounded"),
         ([{"v": 2**64}], "cannot be served"),
-        ([{"v": 1}, [1]], "item:1: expected a dict"),
+        ([{"v": 1}, [1]], "rows:1: expected a dict"),
         ([{1: 1}], "not text"),
         ([{}], "no fields"),
         ([], "no rows"),
     ],
 )
-def test_errors_name_the_row(rows, message):
+def test_errors_name_the_row(rows, message, tmp_path):
     with pytest.raises(PipelineError, match=message):
-        columns_of(rows, "item")
+        open_source(Rows(rows), tmp_path)
 
 
-def test_a_wide_table_is_served_bit_for_bit():
+def test_a_wide_table_is_served_bit_for_bit(tmp_path):
     matrix = np.random.default_rng(0).normal(size=(70, 1186))
-    reader = columns_of([{f"x{n}": value for n, value in enumerate(row)} for row in matrix.tolist()], "rows")
+    reader = open_source(Rows([{f"x{n}": value for n, value in enumerate(row)} for row in matrix.tolist()]), tmp_path)
     fields = read(reader, [69, 3]).fields
     assert_array_equal(np.stack([fields[name] for name in reader.schema], 1), matrix[[69, 3]], strict=True)
 

@@ -172,14 +172,14 @@ class Trainer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., tag: _Optional[str] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("header", "data", "progress")
-    HEADER_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("headers", "data", "progress")
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
-    header: BatchHeader
+    headers: _containers.RepeatedCompositeFieldContainer[BatchHeader]
     data: bytes
     progress: Progress
-    def __init__(self, header: _Optional[_Union[BatchHeader, _Mapping]] = ..., data: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    def __init__(self, headers: _Optional[_Iterable[_Union[BatchHeader, _Mapping]]] = ..., data: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
     __slots__ = ("rows", "arrays", "lengths", "errors", "timing", "features", "labels")

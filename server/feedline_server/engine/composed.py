@@ -55,8 +55,9 @@ class Composer:
         return replace(compiled, reader=items), request.position + np.arange(request.rows)
 
     def _compile(self, pipeline: CompiledPipeline, fields: tuple[tuple[str, Field], ...]) -> CompiledPipeline:
+        any_item = Items(dict(fields), {}, {}, 1, None)  # Only its schema is looked at.
         try:
-            return self._catalog.compile(pipeline.name, pipeline.definition, Items(dict(fields), {}, {}, 0, None))
+            return self._catalog.compile(pipeline.name, pipeline.definition, any_item)
         except PipelineError as error:
             raise BadDataError(f"the items do not fit the pipeline {pipeline.name!r}: {error}") from None
 

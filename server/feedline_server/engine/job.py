@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,11 +57,12 @@ class Job:
         self._starts = range(start.position, start.position + steps * layout.step_size, layout.step_size)
         self._rows = (steps - 1) * layout.batch_size + layout.rows(self._starts[-1])
 
-        self.unsent = steps
+        self.steps = steps
         self.asked_at = self.made_at = time.perf_counter()
         self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * stream.pipeline.row_bytes)
         self.made = asyncio.ensure_future(self._make())
-        """The batches. With `on_error: fail`, the message about a bad sample stands in place of its batch."""
+        self.fault: str | None = None
+        """Under `on_error: fail`, the message about a bad sample. `made` then has only the batches before it."""
 
     def progress(self) -> pb.Progress:
         done = sum(trace.read.accesses + (trace.stage == "done") for trace in self._traces)
@@ -76,7 +76,7 @@ class Job:
         self.made.cancel()
         self.made.add_done_callback(self._give_back)
 
-    def _give_back(self, made: asyncio.Future[deque[Payload | str]]) -> None:
+    def _give_back(self, made: asyncio.Future[list[Payload]]) -> None:
         self._memory.release()
         # A cancelled or failed task sits in cycles of tracebacks, and the collector is slow to come for those.
         if self._block is not None:
@@ -84,7 +84,7 @@ class Job:
         if not made.cancelled():
             made.exception()  # Or asyncio would log it as never retrieved.
 
-    async def _make(self) -> deque[Payload | str]:
+    async def _make(self) -> list[Payload]:
         await self._memory.granted.wait()
         stream, pipeline, layout = self._stream, self._stream.pipeline, self._stream.layout
         shares = np.concatenate([np.arange(share.start, share.stop) for share in map(layout.share, self._starts)])
@@ -105,13 +105,13 @@ class Job:
         if failures and (stream.composed or pipeline.definition.on_error == "fail"):
             step, first = next((step, bad[0]) for step, bad in enumerate(errors) if bad)
             self._metrics.count_bad([first])
-            message = f"{pipeline.name}: the sample {first.key!r} is bad: {first.cause}"
-            return deque([*self._batches(block, errors[:step]), message])
+            self.fault = f"{pipeline.name}: the sample {first.key!r} is bad: {first.cause}"
+            return self._batches(block, errors[:step])
 
         block.valid[len(dealt) :] = False
         block.valid[list(failures)] = False
         await self._add_fillers(block, np.flatnonzero(~block.valid), keys)
-        return deque(self._batches(block, errors))
+        return self._batches(block, errors)
 
     async def _add_fillers(self, block: Assembly, rows: Ids, keys: Keys) -> None:
         num_samples, pipeline = self._stream.layout.num_samples, self._stream.pipeline

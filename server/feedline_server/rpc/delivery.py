@@ -4,11 +4,10 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from typing import cast
 
 from feedline import BadDataError
 from feedline._layout import Cursor
-from feedline._wire import Payload, encode
+from feedline._wire import encode
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.job import Job, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
@@ -41,7 +40,7 @@ class Delivery:
 
     def count(self, *, made: bool) -> int:
         """How many unsent batches are made, or are not. May be called from any thread."""
-        return sum(job.unsent for job in self._jobs.copy() if job.made.done() == made)
+        return sum(job.steps for job in self._jobs.copy() if job.made.done() == made)
 
     async def send(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         # No local variable refers to a job or a batch during a write, so that eviction really frees their memory.
@@ -51,13 +50,14 @@ class Delivery:
             if not self._jobs[0].made.done():
                 await self._write(write, pb.Chunk(progress=self._jobs[0].progress()).SerializeToString())
                 continue
-            self._begin_batch()
-            last = False
+            fault, last = self._begin_job(), False
             while not last:
                 chunk, last = next(self._chunks)
                 if last:  # Before the write, so that a trainer never holds a batch that the metrics have not counted.
-                    self._end_batch()
+                    self._end_job()
                 await self._write(write, chunk)
+            if fault is not None:
+                raise BadDataError(fault)
 
     def close(self) -> None:
         self._watchdog.cancel()
@@ -65,21 +65,23 @@ class Delivery:
         while self._jobs:
             self._jobs.pop().release()
 
-    def _begin_batch(self) -> None:
+    def _begin_job(self) -> str | None:
+        """Returns the fault that comes after its batches, if there is one."""
         job = self._jobs[0]
-        payload = job.made.result()[0]
-        if isinstance(payload, str):
-            raise BadDataError(payload)
-        payload.network_seconds = time.perf_counter() - job.made_at
-        self._chunks = encode(payload, self._stream.pipeline.outputs)
+        payloads = job.made.result()
+        if not payloads:
+            raise BadDataError(job.fault)
+        for payload in payloads:
+            payload.network_seconds = time.perf_counter() - job.made_at
+        self._chunks = encode(payloads, self._stream.pipeline.outputs)
+        return job.fault
 
-    def _end_batch(self) -> None:
-        job = self._jobs[0]
-        self._metrics.count_sent(cast(Payload, job.made.result().popleft()), time.perf_counter() - job.asked_at)
+    def _end_job(self) -> None:
+        job = self._jobs.popleft()
+        for payload in job.made.result():
+            self._metrics.count_sent(payload, time.perf_counter() - job.asked_at)
         self._chunks = iter(())
-        job.unsent -= 1
-        if not job.unsent:
-            self._jobs.popleft().release()
+        job.release()
 
     async def _write(self, write: Callable[[bytes], Awaitable[None]], chunk: bytes) -> None:
         self._writing_since = began = time.perf_counter()

@@ -122,7 +122,7 @@ class Service:
             samples = reader.slice(np.arange(start, min(start + rows, len(reader))))
             await self._scheduler.run(labels_alone, samples, call.peer(), self._scheduler.trace())
             arrays = [samples.fields[spec.name] for spec in specs]
-            for chunk, _ in encode(Payload(samples.ids, samples.good(), arrays, samples.lengths), specs):
+            for chunk, _ in encode([Payload(samples.ids, samples.good(), arrays, samples.lengths)], specs):
                 await call.write(chunk)
 
     async def _get_keys(self, request: pb.GetKeysRequest, call: _Call) -> bytes:
