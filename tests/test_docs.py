@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.folders import numbered_folder
+from tests.folders import numbered_folder, save
 from tests.requirements import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -33,3 +33,20 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_the_manuals_yaml_for_masks_and_for_fitted_steps_is_served(serve, tmp_path):
+    save(tmp_path / "scenes/images/1.jpg")
+    save(tmp_path / "scenes/masks/1_mask.png")
+    (tmp_path / "people.csv").write_text("age,city,label\n" + "30,Oslo,a\n50,Lima,b\n" * 40)
+    for page, name, shape in [("sources", "segments", (1, 256, 256, 3)), ("steps", "test", (1, 2))]:
+        (path := tmp_path / f"{page}.yaml").write_text(first_block(f"docs/{page}.md", "yaml"))
+        assert serve(path).peek(name, 1).features.shape == shape
+
+
+def test_the_how_tos_quote_their_examples():
+    page = (ROOT / "docs/how-to.md").read_text()
+    quotes = re.findall(r"\]\(\.\./(examples/\w+\.py)\).*?```python\n(.*?)```", page, re.DOTALL)
+    assert len(quotes) == 4
+    for path, code in quotes:
+        assert all(line.strip() in (ROOT / path).read_text() for line in code.splitlines())

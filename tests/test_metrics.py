@@ -38,10 +38,10 @@ def test_queue_depth_shows_the_batches_behind_a_stuck_one(client, folder):
     def depths():
         return [metric(client.server, "queue_depth", queue=queue) for queue in ("pending", "ready")]
 
-    stream = client.stream(batch_size=10, shuffle=False)
-    with hanging(file_of(folder, 15)):
+    stream = client.stream(batch_size=5, shuffle=False)
+    with hanging(file_of(folder, 16)):  # In the first of the four batches that the third request asks for.
         next(stream)
-        eventually(lambda: depths() == [1, 2])
+        eventually(lambda: depths() == [1, 3])
         stream.close()
         eventually(lambda: depths() == [0, 0])
 
