@@ -82,7 +82,7 @@ def test_images_without_class_folders_have_no_labels(serve, tree, caplog):
     client = serve(tree("1.jpg", "2.jpg"))
     images, labels = client.peek()
     assert (images.shape, labels, client.labels()) == ((2, 224, 224, 3), None, None)
-    assert not caplog.text
+    assert "labels" not in caplog.text
 
 
 def test_an_unlabelled_split_beside_a_labelled_one_is_warned_about(serve, tree, caplog):

@@ -16,7 +16,8 @@ from feedline_server.steps.draft import Draft
 
 @definition
 class FieldOptions:
-    """
+    """How one field is decoded or padded.
+
     Attributes:
         kind: Decode the field as an image, or as a mask, which keeps its raw values and resizes by nearest.
         fill: A mask's value where a crop reaches beyond it.
