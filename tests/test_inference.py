@@ -68,6 +68,12 @@ def test_labels_do_not_go_with_a_pipeline_file(serve, tmp_path):
         serve(tmp_path / "p.yaml", labels="y")
 
 
+def test_a_shard_too_damaged_to_recognize_is_a_bad_sample(tmp_path):
+    first, _ = (write_examples(tmp_path / f"x-{number}", [{"v": 1}] * 3) for number in range(2))
+    first.write_bytes(first.read_bytes()[:7])
+    assert "bad: x-0:0" in feedline_command("check", tmp_path, status=1).stdout
+
+
 def test_check_reports_the_range_of_labels_and_the_place_of_a_bad_record(tmp_path):
     path = write_examples(tmp_path / "a.tfrecord", [{"x": 0.5, "y": 1 + number % 3} for number in range(7)])
     path.write_bytes(path.read_bytes()[:-3])

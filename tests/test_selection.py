@@ -1,5 +1,7 @@
 """Features, labels and classes of tables."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -135,3 +137,44 @@ def test_on_error_fail_gives_every_batch_before_the_bad_row(serve, tmp_path):
     assert [next(stream).step, next(stream).step] == [0, 1]
     with pytest.raises(feedline.BadDataError, match=r"a\.csv:9.*line 11"):
         next(stream)
+
+
+def test_a_stack_has_the_column_order_of_the_pipeline_that_it_follows(serve, caplog):
+    def stacked(row, **options):
+        return fs.Pipeline(fs.Rows([row | {"label": "a"}], **options), features=fs.Stack("x*"))
+
+    train, swapped = stacked({"x2": 2, "x1": 1}), {"x1": 1, "x2": 2}
+    live = fs.Pipeline(fs.OnRequest(classes_from="train"), features=fs.Stack("x*"))
+    client = serve({"train": train, "test": stacked(swapped, classes_from="train"), "live": live})
+    assert client.peek("test").features.tolist() == next(client.load("live", [[swapped]])).features.tolist() == [[2, 1]]
+    with pytest.raises(feedline.BadDataError, match='the stack lacks "x2"'):
+        next(client.load("live", [[{"x1": 1}]]))
+    serve({"train": train, "test": stacked(swapped)})
+    assert "or in another order" in caplog.text
+
+
+def test_a_number_means_the_same_class_whichever_others_are_present(serve):
+    client = serve({"train": rows([1, 2, 3], classes=[1, 2, 3]), "test": rows([1, 2], classes=[1, 2, 3])})
+    assert (client.labels("train").tolist(), client.labels("test").tolist()) == ([0, 1, 2], [0, 1])
+    with pytest.raises(fs.PipelineError, match='"0" is not among'):
+        serve(rows([0, 1], classes=[1, 2, 3]))
+
+
+def test_a_state_is_refused_when_the_labels_mean_something_else(serve):
+    client = serve({"before": rows(["a", "b"]), "after": rows(["a", "b"], classes=["b", "a"])})
+    with pytest.raises(feedline.StateMismatchError, match="labels have changed"):
+        client.stream("after", batch_size=1, state=client.peek("before", 1).state)
+
+
+@pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+def test_one_very_long_row_does_not_pad_all_the_others(serve):
+    source = fs.Rows([{"v": [1] * 5}] * 2000 + [{"v": [1] * 200_000}])
+    client = serve({"fixed": fs.Pipeline(source, fields={"v": {"pad_to": 8}}), "free": fs.Pipeline(source)})
+    tracemalloc.start()
+    try:
+        assert client.peek("fixed", 2001).valid.sum() == 2000
+        with pytest.raises(feedline.InvalidRequestError, match="length 200,000 in 'rows:2000'"):
+            client.peek("free", 2001)
+        assert tracemalloc.get_traced_memory()[1] < 200e6  # Padded to the longest, they would take 3,200 MB.
+    finally:
+        tracemalloc.stop()

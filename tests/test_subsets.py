@@ -73,3 +73,11 @@ def test_mistakes_in_a_split_are_named(serve, tmp_path, caplog):
     splits = {"a": fs.Split(PARTS, "train"), "b": fs.Split(PARTS, "val", by="patient")}
     serve({name: fs.Pipeline(source, split=split) for name, split in splits.items()})
     assert "so they can share samples" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+def test_bad_rows_are_spread_over_the_parts(serve, tmp_path):
+    (tmp_path / "a.csv").write_text("id,x\n" + "".join(f"{n},1{',1' * (n % 40 == 39)}\n" for n in range(2000)))
+    halves = {name: fs.Pipeline(fs.Csv(tmp_path), split=fs.Split({"a": 50, "b": 50}, name, by="id")) for name in "ab"}
+    client = serve(halves)
+    assert all(15 < len(client.peek(name, 2000).errors) < 35 for name in halves)

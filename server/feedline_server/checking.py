@@ -16,7 +16,6 @@ from feedline_server.samples import Column, Slice
 
 HUNG_SECONDS = 60.0
 _MOST_NUMBERS_COUNTED = 50_000
-_PADDED_ROWS = 64  # One long value pads its whole slice.
 
 
 @dataclass
@@ -42,7 +41,6 @@ async def check_pipeline(scheduler: Scheduler, pipeline: CompiledPipeline, advan
     counts: Counter[int] | None = Counter()
     labels = [spec for spec in leaves(pipeline.info.labels) if not spec.is_text]
     counted = [s.name for s in labels if pipeline.schema[s.name].classes or (s.dtype.kind in "iu" and not s.shape)]
-    rows_at_once = min(pipeline.slice_rows, _PADDED_ROWS) if pipeline.pads else pipeline.slice_rows
     running: deque[tuple[Slice, Trace, asyncio.Future[None]]] = deque()
 
     async def finish_oldest() -> None:
@@ -65,8 +63,11 @@ async def check_pipeline(scheduler: Scheduler, pipeline: CompiledPipeline, advan
         advance(len(samples))
 
     try:
-        for start in range(0, len(reader), rows_at_once):
-            samples, trace = reader.slice(np.arange(start, min(start + rows_at_once, len(reader)))), scheduler.trace()
+        for start in range(0, len(reader), pipeline.slice_rows):
+            samples, trace = (
+                reader.slice(np.arange(start, min(start + pipeline.slice_rows, len(reader)))),
+                scheduler.trace(),
+            )
             running.append((samples, trace, asyncio.ensure_future(scheduler.run(pipeline, samples, "check", trace))))
             if len(running) > 3 * scheduler.threads:
                 await finish_oldest()

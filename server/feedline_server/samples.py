@@ -24,6 +24,15 @@ class Field:
     """Geometric steps act on images and masks. Those whose dtype is still `bytes` are yet to be decoded."""
     classes: tuple[str, ...] | None = None
     """The names of its values, if they are class numbers."""
+    longest: int = field(default=0, compare=False)
+    """The greatest length in all the data, if it varies. One such value pads its whole slice."""
+
+    @property
+    def padded_bytes(self) -> int:
+        """About what one sample takes in a slice, at worst."""
+        return FieldSpec(
+            "", self.dtype, tuple(self.longest if size is None else size for size in self.shape)
+        ).typical_bytes
 
     @property
     def is_text(self) -> bool:

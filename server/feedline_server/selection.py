@@ -56,6 +56,10 @@ class Stack:
     _: KW_ONLY
     dtype: Literal["float16", "float32", "float64"] = "float32"
 
+    def __post_init__(self) -> None:
+        if not self.stack:
+            raise ValueError("a stack needs at least one field")
+
 
 class Stacking:
     """The stage that adds a stack's matrix as the field `name`."""

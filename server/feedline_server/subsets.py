@@ -43,6 +43,8 @@ class Split:
         total = sum(self.parts.values())
         if not any(math.isclose(total, whole, rel_tol=0.011) for whole in (1, 100)):
             raise ValueError(f"the parts add up to {total:g}, not to 1")
+        if not self._taken:
+            raise ValueError("take: name at least one part")
         for name in self._taken:
             if name not in self.parts:
                 raise ValueError(f"take: {unknown('part', name, self.parts)}")
@@ -51,7 +53,7 @@ class Split:
         names = sorted(self.parts)  # So that the order in which a pipeline lists them cannot matter.
         shares = np.array([self.parts[name] for name in names])
         bounds, taken = np.cumsum(shares / shares.sum())[:-1], np.isin(names, self._taken)
-        blocks = _keys(reader, progress) if self.by is None else scan_as_text(reader, self.by, progress, "split.by")
+        blocks = _keys(reader, progress) if self.by is None else _values(reader, self.by, progress)
         ids = np.flatnonzero(np.concatenate([taken[bounds.searchsorted(_hashed(block), "right")] for block in blocks]))
         if not len(ids):
             few = "samples" if self.by is None else f'different values of "{self.by}"'
@@ -93,7 +95,16 @@ def _keys(reader: Reader, progress: Progress) -> Iterator[list[str]]:
             advance(len(keys))
 
 
-def _hashed(keys: Iterable[str | None]) -> Column:
+def _values(reader: Reader, name: str, progress: Progress) -> Iterator[list[str]]:
+    """Bad samples have none, and go by their keys, or they would all land in one part."""
+    start = 0
+    for block in scan_as_text(reader, name, progress, "split.by"):
+        keys = iter(reader.keys(np.array([start + row for row, value in enumerate(block) if value is None], np.int64)))
+        yield [next(keys) if value is None else value for value in block]
+        start += len(block)
+
+
+def _hashed(keys: Iterable[str]) -> Column:
     """A number from [0, 1) for each. Users' test sets depend on these, so they never change."""
-    digests = b"".join(hashlib.blake2b((key or "").encode(), digest_size=8).digest() for key in keys)
+    digests = b"".join(hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys)
     return np.asarray((np.frombuffer(digests, "<u8") >> np.uint64(11)) * 2.0**-53)

@@ -41,6 +41,13 @@ def test_named_samples_of_a_folder_keep_their_ids_and_labels_unless_labels_are_s
     assert next(loader.load("any", [(A, B)])).labels is None
 
 
+def test_pixels_and_class_names_in_a_dict_come_back_like_files(loader):
+    images, labels = next(loader.load("listed", [[{"label": "class1", "image": numbered(9)}]]))
+    assert (numbers_in(images).tolist(), labels.tolist()) == ([9], [1])
+    with pytest.raises(feedline.BadDataError, match="no pixels"):
+        next(loader.load("any", [[{"image": numbered(9)[:0]}]]))
+
+
 def test_draws_follow_the_running_index_whatever_the_batching_and_prefetch(loader):
     expected = pixels(loader.load("any", [[A] * 6], position=0))
     assert len({image.tobytes() for image in expected}) == 6

@@ -84,3 +84,39 @@ def test_stems_that_repeat_across_folders_match_by_their_paths(serve, tmp_path):
     features, _ = serve(fs.Pipeline(fs.Join(sides), [fs.RandomCrop(4)])).peek()
     assert numbers_in(features["other"]).tolist() == [0, 1]
     assert np.array_equal(features["image"], features["other"])
+
+
+def test_a_zip_whose_order_is_in_doubt_says_so(serve, csv, tmp_path, caplog):
+    parts = [csv(f"x/{number}.csv", "x", [number]) for number in range(11)]
+    serve(fs.Pipeline(fs.Zip([parts[0], csv("y.csv", "y", range(11))])))
+    assert '"10.csv" comes before "2.csv"' in caplog.text
+    for name in ("one/a", "one/b", "two/b", "two/c"):
+        save(tmp_path / f"{name}.png")
+    with pytest.raises(fs.PipelineError, match='it would pair "a" with "b"'):
+        serve(fs.Pipeline(fs.Zip([fs.ImageFolder(tmp_path / "one"), fs.ImageFolder(tmp_path / "two", field="mask")])))
+
+
+def test_a_join_refuses_empty_keys_and_contradicting_folders(serve, csv, tmp_path):
+    with pytest.raises(fs.PipelineError, match=r'a\.csv:1 has no "id"'):
+        serve(
+            fs.Pipeline(fs.Join([csv("a.csv", "id,x", ["1,1", ",2"]), csv("b.csv", "id,y", ["1,1", ",2"])], key="id"))
+        )
+    save(tmp_path / "photos/cat/1.png")
+    with pytest.raises(fs.PipelineError, match='"cat/1" and "dog/1"'):
+        serve(fs.Pipeline(fs.Join([fs.ImageFolder(tmp_path / "photos"), csv("c.csv", "f", ["dog/1.png"])], key="f")))
+
+
+def test_a_joins_key_survives_a_prefix_and_gives_way_to_an_image(serve, csv, tmp_path):
+    sides = [csv("a.csv", "id,v", ["1,10", "2,20"]), csv("b.csv", "id,v", ["2,4", "1,3"], prefix="b_")]
+    assert serve(fs.Pipeline(fs.Join(sides, key="id"))).peek().features["b_v"].tolist() == [3, 4]
+    save(tmp_path / "photos/1.png")
+    sides = [csv("c.csv", "image,label", ["1.png,a cat"], classes=[]), fs.ImageFolder(tmp_path / "photos")]
+    features, labels = serve(fs.Pipeline(fs.Join(sides, key="image"))).peek()
+    assert (features["image"].shape, labels.tolist()) == ((1, 8, 8, 3), ["a cat"])
+
+
+def test_the_classes_of_one_part_do_not_touch_the_label_of_another(serve, csv, tmp_path):
+    for name in ("1/a", "2/b"):
+        save(tmp_path / f"photos/{name}.png")
+    sides = [fs.ImageFolder(tmp_path / "photos", classes=[1, 2]), csv("ages.csv", "file,age", ["a,2", "b,1"])]
+    assert serve(fs.Pipeline(fs.Join(sides, key="file"), labels="age")).labels().tolist() == [2, 1]

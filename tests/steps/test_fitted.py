@@ -71,3 +71,9 @@ def test_fitting_twice_is_warned_about_and_fitting_from_nothing_is_refused(serve
         serve({"train": fs.Pipeline(fs.Rows(TRAIN)), "test": prepared(fs.Rows(TEST), "train")})
     with pytest.raises(fs.PipelineError, match='"city" is not a field of numbers'):
         serve(fs.Pipeline(fs.Rows(TRAIN), [fs.Standardize("city")]))
+
+
+def test_a_column_of_codes_is_categorical_even_where_it_reads_as_numbers(serve):
+    train, test = fs.Rows([{"zip": "02139"}, {"zip": "94110"}, {"zip": ""}]), fs.Rows([{"zip": 94110}, {"zip": None}])
+    client = serve({"train": prepared(train), "test": prepared(test, "train")})
+    assert client.peek("test").features.tolist() == [[2], [0]]

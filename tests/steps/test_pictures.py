@@ -117,3 +117,14 @@ def test_a_manifest_serves_the_images_that_it_names(serve, manifest, tmp_path):
 def test_a_manifest_whose_names_start_elsewhere_says_so(serve, manifest, tmp_path):
     with pytest.raises(fs.PipelineError, match=rf"such as {tmp_path}/2\.png\. Set `root:`"):
         serve(fs.Pipeline(manifest, [fs.DecodeImage("file")]))
+
+
+def test_file_names_start_from_their_own_root(serve, tmp_path):
+    for folder, value in {"x": 1, "y": 2, "masks": 3}.items():
+        save(tmp_path / folder / "a.png", np.full((4, 4), value, np.uint8))
+    (tmp_path / "x/rows.csv").write_text("mask,n\na.png,1\n")
+    (tmp_path / "y/rows.csv").write_text("photo,m\na.png,1\n")
+    source = fs.Zip([fs.Csv(tmp_path / "x/rows.csv"), fs.Csv(tmp_path / "y/rows.csv")])
+    steps = [fs.DecodeImage("photo"), fs.DecodeImage("mask", root=tmp_path / "masks")]
+    features, _ = serve(fs.Pipeline(source, steps, fields={"mask": {"kind": "mask"}})).peek()
+    assert (features["photo"].max(), features["mask"].max(), features["mask"].shape) == (2, 3, (1, 4, 4))

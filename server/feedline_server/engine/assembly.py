@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline import FieldSpec
+from feedline import FieldSpec, InvalidRequestError
 from feedline._padding import blank_of, padded
-from feedline._wire import Payload
+from feedline._wire import MAX_BATCH_BYTES, Payload
 from feedline_server.samples import Column, Ids, Slice
 from feedline_server.steps.render import uneven
 
@@ -64,6 +64,12 @@ class Assembly:
         if name in samples.lengths:
             column = self._columns.get(name, np.empty((len(self.ids), 0, *values.shape[2:]), values.dtype))
             longest = max(column.shape[1], values.shape[1])
+            if longest and len(self.ids) * values[0].nbytes > MAX_BATCH_BYTES:
+                (key,) = samples.locate(samples.ids[[samples.lengths[name].argmax()]])
+                raise InvalidRequestError(
+                    f"{name!r} has the length {longest:,} in {key!r}, so the padded batch would exceed "
+                    f"{MAX_BATCH_BYTES >> 30} GiB; lower batch_size, or give the field a `pad_to`"
+                )
             self._columns[name] = padded(column, longest, blank_of(spec.dtype))
             return padded(values, longest, blank_of(spec.dtype))
         (key,) = samples.locate(samples.ids[samples.present(name)][:1])

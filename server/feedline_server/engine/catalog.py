@@ -90,6 +90,13 @@ def _warn_of_disagreement(one: CompiledPipeline, other: CompiledPipeline) -> Non
     pair = f'The pipelines "{one.name}" and "{other.name}"'
     for step, fitted in one.fitted.items():
         theirs = other.fitted.get(step, {})
+        if step == "stack":
+            for role in fitted.keys() & theirs.keys():
+                if fitted[role]["selection"] == theirs[role]["selection"] and fitted[role] != theirs[role]:
+                    _log.warning(
+                        "%s stack different columns as %s, or in another order. List them by name.", pair, role
+                    )
+            continue
         if differing := [name for name in fitted if theirs.get(name, fitted[name]) != fitted[name]]:
             _log.warning('%s fit %s for "%s" apart. For one model, set `fit_from` in one.', pair, step, differing[0])
     if one.info.classes and other.info.classes and one.info.classes != other.info.classes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from feedline import FieldSpec, PipelineInfo
 from feedline_server.pipeline import Pipeline
@@ -11,6 +12,7 @@ from feedline_server.steps.draft import Fitted, Stage
 
 # A slice is large enough to spread Python's cost for it, and small enough that a batch keeps several cores busy.
 _PICTURE_ROWS, _PICTURE_BYTES = 32, 32 << 20
+_PADDED_BYTES = 32 << 20
 _TABLE_ROWS, _TABLE_BYTES = 16_384, 2 << 20
 
 
@@ -36,19 +38,20 @@ class CompiledPipeline:
     def name(self) -> str:
         return self.info.name
 
-    @property
+    @cached_property
     def slice_rows(self) -> int:
         rows, size = (_PICTURE_ROWS, _PICTURE_BYTES) if self.decodes else (_TABLE_ROWS, _TABLE_BYTES)
-        return min(max(size // max(self.reader.sample_bytes, 1), 1), rows)
+        return max(min(size // max(self.reader.sample_bytes, 1), _PADDED_BYTES // max(self.padded_bytes, 1), rows), 1)
 
-    @property
-    def pads(self) -> bool:
-        return any(self.reader.schema[name].varies for name in self.fields)
+    @cached_property
+    def padded_bytes(self) -> int:
+        """What a row's fields of varying length take in a slice that has the longest of them."""
+        return sum(self.reader.schema[name].padded_bytes for name in self.fields if self.reader.schema[name].varies)
 
     def steps_per_job(self, batch_size: int) -> int:
         """Small batches of a table are made several at a time. Not so those of files, since one that hangs must stall
         only its own batch; nor padded ones, since one long value would pad them all."""
-        return 1 if self.decodes or self.pads else max(self.slice_rows // batch_size, 1)
+        return 1 if self.decodes or self.padded_bytes else max(self.slice_rows // batch_size, 1)
 
     def process(self, samples: Slice) -> None:
         for stage in self.stages:

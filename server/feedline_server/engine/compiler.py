@@ -1,20 +1,20 @@
 """From a pipeline's definition and its opened source to its stages."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from feedline import PipelineInfo
-from feedline._schema import Structure, leaves
+from feedline._schema import leaves
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.engine.outputs import add_output, label_fields_of
+from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Field
-from feedline_server.selection import Selection, Stack, Stacking, match
+from feedline_server.selection import Stack, match
 from feedline_server.sources import Context, Reader
 from feedline_server.sources.on_request import Items
 from feedline_server.sources.scanning import probes
@@ -24,8 +24,6 @@ from feedline_server.steps.draft import Draft, Fitted
 from feedline_server.steps.pictures import Image, Mask, Picture
 from feedline_server.steps.render import Render
 from feedline_server.subsets import Limit
-
-_log = logging.getLogger("feedline")
 
 
 def compile_pipeline(
@@ -38,8 +36,9 @@ def compile_pipeline(
         if subset is not None:
             reader = (Limit(subset) if isinstance(subset, int) else subset).of(reader, context.progress)
 
-    labels, label_fields = _label_fields(name, definition, reader, from_trainer)
+    labels, label_fields = label_fields_of(name, definition, reader, from_trainer)
     draft = Draft(
+        definition.source,
         reader,
         context,
         dict(reader.schema),
@@ -57,11 +56,12 @@ def compile_pipeline(
             draft.mark_picture(field, option.kind)
     for step in definition.steps:
         step.add_to(draft)
+    draft.open_named_files()
     for field, option in options.items():
         option.pad(field, draft)
     pictures = _render(draft, options, kernel)
     if isinstance(labels, str) and len(label_fields) == 1:
-        number_classes(label_fields[0], definition.source, whole, draft)
+        number_classes(label_fields[0], whole, draft)
 
     features = definition.features
     if features is None:
@@ -69,15 +69,21 @@ def compile_pipeline(
     if not features:
         raise PipelineError("features: no field is left for them")
     feature_fields = draft.match(features.stack if isinstance(features, Stack) else features, "features")
-    structures = _output(draft, features, feature_fields, "features"), _output(draft, labels, label_fields, "labels")
+    structures = (
+        add_output(draft, features, feature_fields, "features"),
+        add_output(draft, labels, label_fields, "labels"),
+    )
 
     fields = {*feature_fields, *label_fields}
     if decodes := not fields.isdisjoint(pictures):
         fields.add(pictures[0])  # Masks are checked against it.
     reader, outputs = draft.reader, leaves(structures)
     classes = [draft.schema[spec.name].classes for spec in leaves(structures[1]) if draft.schema[spec.name].classes]
+    order = dict(reader.fingerprint)
+    if label_fields and not all(reader.schema[field].classes for field in label_fields):
+        order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), classes])
     output = {
-        "order": dict(reader.fingerprint),
+        "order": order,
         "options": reader.options,
         "steps": describe([definition.steps, sorted(options.items())]),
         "fitted": draft.fitted,
@@ -93,7 +99,7 @@ def compile_pipeline(
         deterministic=True,
         shuffle=definition.shuffle,
         max_bad_fraction=definition.max_bad_fraction,
-        order_fingerprint=dict(reader.fingerprint),
+        order_fingerprint=order,
         output_fingerprint=digest_of_value(output),
         on_request=from_trainer,
         vocabularies=draft.fitted.get("categorical", {}),
@@ -118,25 +124,6 @@ def compile_pipeline(
     )
 
 
-def _label_fields(
-    name: str, definition: Pipeline, reader: Reader, optional: bool
-) -> tuple[Selection | None, list[str]]:
-    labels = "label" if definition.labels is None and "label" in reader.schema else definition.labels
-    if not labels:
-        return None, []
-    try:
-        return labels, match(
-            labels.stack if isinstance(labels, Stack) else labels, reader.schema, reader.aliases, "labels"
-        )
-    except PipelineError:
-        # Items to predict on have no labels, and nor do many test sets.
-        if not optional and definition.source.classes_from is None:
-            raise
-        if not optional:
-            _log.warning('%s: its data has no field "%s", so it is served without labels.', name, labels)
-        return None, []
-
-
 def _render(draft: Draft, options: Mapping[str, FieldOptions], kernel: Kernel) -> list[str]:
     """Add the fused stage, and return the fields that it makes, images first."""
     pictures: list[Picture] = []
@@ -157,21 +144,6 @@ def _render(draft: Draft, options: Mapping[str, FieldOptions], kernel: Kernel) -
     draft.stages.append(render)
     draft.schema |= {picture.name: picture.field() for picture in pictures}
     return names
-
-
-def _output(draft: Draft, selection: Selection | None, fields: list[str], role: str) -> Structure:
-    if selection is None:
-        return None
-    if isinstance(selection, Stack):
-        if draft.from_trainer and not len(draft.reader):
-            raise UnknownFieldError(f"the {role} are a stack of fields")
-        name = f"stacked {role}"
-        draft.stages.append(stacking := Stacking(name, draft.schema, fields, selection.dtype, role))
-        draft.schema[name] = stacking.field
-        return stacking.field.spec(name)
-    specs: dict[str, Structure] = {name: draft.schema[name].spec(name) for name in fields}
-    is_name = isinstance(selection, str) and (selection in draft.schema or selection in draft.reader.aliases)
-    return specs[fields[0]] if is_name else specs
 
 
 def _undecoded(draft: Draft, fields: set[str]) -> Iterator[str]:

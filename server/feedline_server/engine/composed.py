@@ -39,7 +39,7 @@ class Composer:
         pictures = {main, *_declared_pictures(pipeline)}
 
         schema, columns, lengths = {}, {}, {}
-        for column in request.columns:
+        for column in sorted(request.columns, key=lambda column: column.name not in ("", main)):
             name = column.name or main
             schema[name], columns[name] = _decode(column, request.rows, name in pictures)
             if column.lengths:

@@ -33,6 +33,8 @@ _OPTIONS = [
 def _loop() -> asyncio.AbstractEventLoop:
     """One for all servers of the process: grpc.aio has a single poller, which does not get on with several loops."""
     loop = asyncio.new_event_loop()
+    # Keeps the poller alive between servers. Shutting it down races with its last event, and logs a traceback.
+    loop.call_soon(grpc.aio.init_grpc_aio)
     threading.Thread(target=loop.run_forever, name="feedline-loop", daemon=True).start()
     return loop
 

@@ -116,7 +116,9 @@ class Service:
             if pipeline.schema[name].kind != "data":
                 raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
         labels_alone = replace(pipeline, fields=frozenset(pipeline.label_fields))
-        label_bytes = max(sum(spec.typical_bytes for spec in specs), 1)
+        label_bytes = max(sum(reader.schema[name].padded_bytes for name in pipeline.label_fields), 1)
+        if any(None in spec.shape for spec in specs) and labels_alone.padded_bytes * len(reader) > MAX_BATCH_BYTES:
+            raise InvalidRequestError("padded to the longest, the labels are too large for one array; read batches")
         rows = min(max(_LABEL_BLOCK_BYTES // label_bytes, 1), _LABEL_BLOCK_ROWS)
         for start in range(request.first_id, len(reader), rows):
             samples = reader.slice(np.arange(start, min(start + rows, len(reader))))

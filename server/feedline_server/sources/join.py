@@ -10,7 +10,7 @@ import numpy as np
 from feedline._arguments import unknown
 from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
-from feedline_server.sources.base import Context, Reader
+from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.image_files import without_image_extension
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.views import Picked, Renamed, open_source
@@ -30,42 +30,59 @@ class Join(Zip, name="join"):
 
     def open(self, context: Context) -> Reader:
         readers = [open_source(source, context) for source in self.sources]
-        keys = [self._keys(number, reader, context) for number, reader in enumerate(readers)]
-        if any(self.key not in reader.schema for reader in readers):
-            keys = _as_stems(keys)
+        fields = [self._key_field(source, reader) for source, reader in zip(self.sources, readers, strict=True)]
+        keys = [self._keys(number, readers[number], field, context) for number, field in enumerate(fields)]
+        paths = None
+        if None in fields:
+            # Tables often name files with their extension or folder. Folders count only where stems alone repeat.
+            paths = [
+                [without_image_extension(key.replace("\\", "/").removeprefix("./")) for key in side] for side in keys
+            ]
+            stems = [[posixpath.basename(path) for path in side] for side in paths]
+            keys = stems if all(len(set(side)) == len(side) for side in stems) else paths
         places = [_places(number, readers[number], side) for number, side in enumerate(keys)]
 
-        matched, has_key = [readers[0]], self.key in readers[0].schema
+        matched = [readers[0]]
         for number, reader in enumerate(readers[1:], 1):
             _refuse_unmatched(places, number)
-            reader = Picked(reader, np.array([places[number][key] for key in keys[0]], np.int64))
-            if self.key in reader.schema:
-                if has_key:
-                    reader = Renamed(reader, {name: name for name in reader.schema if name != self.key})
-                has_key = True
-            matched.append(reader)
+            ids = [places[number][key] for key in keys[0]]
+            if paths is not None:
+                _refuse_other_folders(paths[0], [paths[number][index] for index in ids])
+            matched.append(Picked(reader, np.array(ids, np.int64)))
+        # A key is served once, and gives way to an image of its name.
+        for number, field in enumerate(fields):
+            others = [other for other, reader in enumerate(matched) if other != number and field in reader.schema]
+            if any(other < number or fields[other] != field for other in others):
+                matched[number] = Renamed(
+                    matched[number], {name: name for name in matched[number].schema if name != field}
+                )
         return SideBySide(matched)
 
-    def _keys(self, number: int, reader: Reader, context: Context) -> Sequence[str]:
+    def _key_field(self, source: Source, reader: Reader) -> str | None:
+        names = () if self.key is None else (source.prefix + self.key, self.key)
+        return next((name for name in names if name in reader.schema and reader.schema[name].kind == "data"), None)
+
+    def _keys(self, number: int, reader: Reader, field: str | None, context: Context) -> list[str]:
         where = f"join: sources[{number}]"
-        if self.key is None or self.key not in reader.schema:
+        if field is None:
             if stems := reader.stems():
                 return stems
             if self.key is None:
                 raise PipelineError(f"{where} is not a folder of files, so name the column to match under `key:`")
             raise PipelineError(f"{where}: key: {unknown('field', self.key, reader.schema)}")
-        keys = [key for block in scan_as_text(reader, self.key, context.progress, where) for key in block]
-        if None in keys:
-            (sample,) = reader.keys(np.array([keys.index(None)]))
-            raise PipelineError(f"{where}: {sample} is a bad sample, so its key is unknown; mend or remove it")
-        return [key for key in keys if key is not None]
+        keys = [key or "" for block in scan_as_text(reader, field, context.progress, where) for key in block]
+        if "" in keys:
+            (sample,) = reader.keys(np.array([keys.index("")]))
+            raise PipelineError(f'{where}: {sample} has no "{field}", or is a bad sample; mend or remove it')
+        return keys
 
 
-def _as_stems(sides: list[Sequence[str]]) -> list[Sequence[str]]:
-    """Tables often name files with their extension or folder. Folders count only where stems alone repeat."""
-    paths = [[without_image_extension(key.replace("\\", "/").removeprefix("./")) for key in side] for side in sides]
-    stems = [[posixpath.basename(path) for path in side] for side in paths]
-    return [*stems] if all(len(set(side)) == len(side) for side in stems) else [*paths]
+def _refuse_other_folders(paths: Sequence[str], other_paths: Sequence[str]) -> None:
+    for one, other in zip(paths, other_paths, strict=True):
+        if not f"/{one}".endswith(f"/{other}") and not f"/{other}".endswith(f"/{one}"):
+            raise PipelineError(
+                f'join: "{one}" and "{other}" have one stem but different folders, so they do not match'
+            )
 
 
 def _places(number: int, reader: Reader, keys: Sequence[str]) -> dict[str, int]:

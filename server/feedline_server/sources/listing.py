@@ -36,6 +36,11 @@ def as_text(name: bytes) -> str:
     return name.decode(errors="backslashreplace")
 
 
+def natural_order(name: str) -> list[str | int]:
+    """A sort key under which x2 comes before x10."""
+    return [int(part) if number % 2 else part for number, part in enumerate(re.split(r"([0-9]{1,100})", name))]
+
+
 @dataclass
 class Ignored:
     """What a scan passed over."""

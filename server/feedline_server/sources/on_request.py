@@ -47,7 +47,7 @@ class Items(Reader):
         self.schema, self.root, self.fingerprint = schema, root, {}
         self._columns, self._lengths, self._rows = columns, lengths, rows
         self._pictures = [name for name, field in schema.items() if field.kind != "data" and field.is_text]
-        self.main_field = self._pictures[0] if self._pictures else None
+        self.main_field = next((name for name, field in schema.items() if field.kind == "image"), None)
         self.sample_bytes = _TYPICAL_FILE_BYTES * len(self._pictures) + 1
 
     def __len__(self) -> int:

@@ -13,14 +13,12 @@ from feedline_server.sources.watch import retrying
 
 _BLOCK_BYTES = 32 << 20
 _BLOCK_ROWS = 1 << 16
-_PADDED_BLOCK_ROWS = 64  # One long value pads its whole block.
 
 
 def scan(reader: Reader, fields: Collection[str], progress: Progress, purpose: str) -> Iterator[Slice]:
-    """All samples in order. The blocks depend on the schema alone, so sums over them always round alike."""
-    row_bytes = sum(reader.schema[name].spec(name).typical_bytes for name in fields)
-    most = _PADDED_BLOCK_ROWS if any(reader.schema[name].varies for name in fields) else _BLOCK_ROWS
-    rows = min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), most)
+    """All samples in order. The blocks depend on the data alone, so sums over them always round alike."""
+    row_bytes = sum(reader.schema[name].padded_bytes for name in fields)
+    rows = min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), _BLOCK_ROWS)
     with progress(purpose, "samples", len(reader)) as advance:
         for start in range(0, len(reader), rows):
             samples = reader.slice(np.arange(start, min(start + rows, len(reader))))
@@ -43,13 +41,13 @@ def scan_as_text(reader: Reader, name: str, progress: Progress, option: str) -> 
 
 
 def as_text(column: Column) -> list[str]:
-    """Flattened. 5 and 5.0 are spelled alike, since one missing value is enough to turn whole numbers into floats."""
+    """Flattened, with "" for NaN. 5 and 5.0 are spelled alike, since one missing value turns a column into floats."""
     values = column.ravel()
     if values.dtype != object:
         distinct, places = np.unique(values, return_inverse=True)
         whole = values.dtype.kind == "f"
         spelled = [str(int(value)) if whole and float(value).is_integer() else str(value) for value in distinct]
-        values = np.array(spelled, object)[places]
+        values = np.array(["" if text == "nan" else text for text in spelled], object)[places]
     items: list[str] = values.tolist()
     if items and isinstance(values[0], bytes):
         return [item.decode(errors="backslashreplace") for item in values]

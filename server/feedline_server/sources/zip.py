@@ -1,24 +1,31 @@
 """Sources side by side, matched by position."""
 
+import logging
 from collections.abc import Collection, Sequence
-from typing import Annotated
-
-import pydantic
+from itertools import pairwise
 
 from feedline_server.definition import definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Slice
 from feedline_server.sources.base import AnySource, Context, Reader, Source
+from feedline_server.sources.listing import natural_order
+from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.views import View, open_source
 from feedline_server.sources.watch import Watch
+
+_log = logging.getLogger("feedline")
 
 
 @definition
 class Zip(Source, name="zip"):
     """Sample `i` has the fields of sample `i` of each source."""
 
-    sources: Annotated[Sequence[AnySource], pydantic.Field(min_length=2)]
+    sources: Sequence[AnySource]
+
+    def __post_init__(self) -> None:
+        if len(self.sources) < 2 or any(isinstance(source, OnRequest) for source in self.sources):
+            raise ValueError("sources must list at least two, each with samples of its own")
 
     def parts(self) -> Sequence[Source]:
         return [self, *(part for source in self.sources for part in source.parts())]
@@ -33,6 +40,7 @@ class Zip(Source, name="zip"):
                     raise _unequal(f'"{name}"', count, f'"{other_name}"', other_count)
             if len(first) != len(other):
                 raise _unequal("sources[0]", len(first), f"sources[{number}]", len(other))
+            _question_order(first, other)
         return SideBySide(readers)
 
 
@@ -41,6 +49,24 @@ def _unequal(one: str, count: int, other: str, other_count: int) -> PipelineErro
         f"zip: {one} has {count} samples and {other} has {other_count}, so they cannot be matched by position. "
         "Look for a lost row or a header that was taken for data; or, if they share a key, use `type: join`"
     )
+
+
+def _question_order(*pair: Reader) -> None:
+    """Equal counts do not show that two sources are in the same order. Their names may show that they are not."""
+    stems, other_stems = (reader.stems() for reader in pair)
+    if stems and other_stems and stems != other_stems and not set(stems).isdisjoint(other_stems):
+        one, other = next(names for names in zip(stems, other_stems, strict=True) if names[0] != names[1])
+        raise PipelineError(f'zip: it would pair "{one}" with "{other}". To match files by name, use `type: join`')
+    names = [reader.stems() or [name for name, _ in reader.files] for reader in pair]
+    if len(names[0]) != len(names[1]):
+        for earlier, later in (step for side in names for step in pairwise(side)):
+            if natural_order(earlier) > natural_order(later):
+                _log.warning(
+                    'zip: files are taken in the order of their names, so "%s" comes before "%s". If the other source '
+                    "counts upwards, pad the numbers with zeros or use `type: join`.",
+                    *(earlier, later),
+                )
+                return
 
 
 class SideBySide(View):

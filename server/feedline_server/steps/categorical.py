@@ -36,7 +36,7 @@ class Categorical(Step, name="categorical"):
     def add_to(self, draft: Draft) -> None:
         if self.fields is None:
             names = [name for name, field in draft.schema.items() if field.is_text and field.kind == "data"]
-            names = [name for name in names if name not in draft.labels]
+            names = draft.default_fields(self.name, self.fit_from, names)
         else:
             names = draft.match(self.fields, self.name)
         if pictures := [name for name in names if draft.schema[name].kind != "data"]:

@@ -53,7 +53,7 @@ class Image(Picture):
     def open(self, value: Any) -> EncodedImage:
         if isinstance(value, bytes):
             return read_header(value)
-        height, width = value.shape[:2]
+        height, width = _size(value)
         return EncodedImage(np.broadcast_to(np.atleast_3d(value), (height, width, 3)).tobytes(), height, width, RAW)
 
     def render(
@@ -89,7 +89,7 @@ class Mask(Picture):
     def open(self, value: Any) -> EncodedImage:
         if isinstance(value, bytes):
             return read_header(value)
-        return EncodedImage(value.tobytes(), value.shape[0], value.shape[1], RAW)
+        return EncodedImage(value.tobytes(), *_size(value), RAW)
 
     def render(
         self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
@@ -115,3 +115,9 @@ class Mask(Picture):
 
     def _holds(self, least: int, greatest: int) -> bool:
         return np.iinfo(self.dtype).min <= least and greatest <= np.iinfo(self.dtype).max
+
+
+def _size(pixels: NDArray[Any]) -> tuple[int, int]:
+    if not pixels.size:
+        raise BadSampleError("empty", "it has no pixels")
+    return pixels.shape[0], pixels.shape[1]

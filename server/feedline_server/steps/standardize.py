@@ -34,7 +34,8 @@ class Standardize(Step, name="standardize"):
     def add_to(self, draft: Draft) -> None:
         numbers = [name for name, field in draft.schema.items() if field.kind == "data" and not field.is_text]
         if self.fields is None:
-            names = [name for name in numbers if name not in {*draft.labels, *draft.fitted.get("categorical", ())}]
+            names = [name for name in numbers if name not in draft.fitted.get("categorical", ())]
+            names = draft.default_fields(self.name, self.fit_from, names)
         else:
             names = draft.match(self.fields, self.name)
         if others := set(names).difference(numbers):

@@ -1,5 +1,6 @@
 """From a source's `path` to its files, in order, with names that are the same wherever the data is mounted."""
 
+import functools
 import glob
 import os
 import re
@@ -14,6 +15,7 @@ from feedline_server.sources.tabular.chunks import DataFile
 
 # What Spark and Hadoop write beside their output. Some of it is in the data's own format.
 _JOB_LITTER = re.compile(rb"(\A|/)_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)(/|\Z)")
+_DIGITS = re.compile(rb"[0-9]+")
 _MAGIC = re.compile(r"[*?[]")
 
 
@@ -74,11 +76,19 @@ def _within(folder: Path, recognizes: Callable[[Path], bool], ignored: Ignored) 
         )
     start = len(os.fsencode(folder))
 
-    def wanted(parent: bytes, name: bytes) -> bool:
+    @functools.cache
+    def is_recognized(parent: bytes, name: bytes) -> bool:
         path = Path(os.fsdecode(parent + name))
         # Opening a pipe to look at its content would hang.
         special = os.path.exists(path) and not os.path.isfile(path)
         return not special and not _JOB_LITTER.search(parent[start:] + name) and recognizes(path)
+
+    # A shard that is too damaged to recognize is still named like the others, and must be reported with them.
+    series = {_DIGITS.sub(b"0", name) for _, name, _ in walk(folder, is_recognized, Ignored())}
+
+    def wanted(parent: bytes, name: bytes) -> bool:
+        in_series = _DIGITS.search(name) and _DIGITS.sub(b"0", name) in series
+        return is_recognized(parent, name) or bool(in_series and not _JOB_LITTER.search(parent[start:] + name))
 
     for prefix, name, _ in walk(folder, wanted, ignored):
         yield folder / os.fsdecode(prefix + name)

@@ -1,7 +1,7 @@
 """Gathers any rows of an index at once, with no Python for each row unless it has bytes in a source file."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, cast
 
@@ -41,6 +41,10 @@ class TableReader(Reader):
         self._causes = _cells(parts["cause_ends"], parts["causes"])
         self._bad_ids = np.frombuffer(parts["bad_ids"], np.int64)
         self.sample_bytes = max(1, sum(widths.values()) + (len(parts["cells"]) + layout.extent_bytes) // len(self))
+        for name, field in self.schema.items():
+            if field.varies:
+                lengths = slots[name].view(self._blocks[slots[name].block], 0)[:, 1]
+                self.schema[name] = replace(field, longest=int(lengths.max()))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
