@@ -66,7 +66,7 @@ def test_asking_again_and_again_for_a_hung_file_costs_few_threads(serve, folder,
             with pytest.raises(feedline.FeedlineError):
                 next(impatient.stream(batch_size=40))
     release.set()
-    assert 0 < len(attempts) < 60  # Of 120: each batch has two slices.
+    assert 0 < len(attempts) < 40
 
 
 def test_slow_storage_is_progress_and_is_named_as_the_cause(serve, folder, monkeypatch):

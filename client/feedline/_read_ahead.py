@@ -15,7 +15,7 @@ from feedline.v1 import feedline_pb2 as pb
 _REQUEST_BYTES = 8 << 20  # A call costs about a millisecond, so small batches share one.
 _REQUEST_STEPS = 32
 _WINDOW_BYTES = 256 << 20
-_ROWS_PER_THREAD = 96  # Enough asked for at once to keep every thread of every server busy.
+_ROWS_PER_THREAD = 112  # Enough asked for at once to keep every thread of every server busy.
 
 
 class ReadAhead:

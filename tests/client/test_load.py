@@ -127,9 +127,9 @@ def test_the_size_may_change_between_batches_but_not_within_one(serve, tmp_path)
     save(tmp_path / "a.png", noise(40, 60))
     save(tmp_path / "b.png", noise(20, 20))
     client = serve(fs.Pipeline(fs.OnRequest(tmp_path), [fs.RandomCrop(fraction=0.95)]))
-    shapes = [batch.features.shape for batch in client.load(None, [["a.png"] * 40, ["b.png"]])]
-    assert shapes == [(40, 38, 57, 3), (1, 19, 19, 3)]
-    for request in (["a.png", "b.png"], ["a.png"] * 32 + ["b.png"]):
+    shapes = [batch.features.shape for batch in client.load(None, [["a.png"] * 70, ["b.png"]])]
+    assert shapes == [(70, 38, 57, 3), (1, 19, 19, 3)]
+    for request in (["a.png", "b.png"], ["a.png"] * 64 + ["b.png"]):
         with pytest.raises(feedline.BadDataError, match=r"(?=.*a\.png)(?=.*b\.png).*`resize: "):
             next(client.load(None, [request]))
 

@@ -11,7 +11,7 @@ from feedline_server.sources import Reader
 from feedline_server.steps.draft import Fitted, Stage
 
 # A slice is large enough to spread Python's cost for it, and small enough that a batch keeps several cores busy.
-_PICTURE_ROWS, _PICTURE_BYTES = 32, 32 << 20
+_PICTURE_ROWS, _PICTURE_BYTES = 64, 32 << 20
 _PADDED_BYTES = 32 << 20
 _TABLE_ROWS, _TABLE_BYTES = 16_384, 2 << 20
 

@@ -13,7 +13,7 @@ from feedline_server.engine.job import Job, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.metrics import PipelineMetrics
 
-PROGRESS_SECONDS = 0.1
+PROGRESS_SECONDS = 0.25
 STUCK_SECONDS = 1.0
 
 
