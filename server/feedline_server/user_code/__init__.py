@@ -1,0 +1,1 @@
+"""Running code that users wrote, and knowing when it has changed."""

@@ -1,0 +1,193 @@
+"""Digests of user code and of its inputs, which are equal in every process and differ whenever the result may."""
+
+import enum
+import functools
+import hashlib
+import inspect
+import pickle
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline_server.errors import PipelineError
+from feedline_server.user_code import captures
+from feedline_server.user_code.code_text import imported_texts, text_of
+from feedline_server.user_code.libraries import is_library_class, is_library_function, is_library_module, library_name
+from feedline_server.user_code.plain_values import SCALARS, parts_of
+
+_Named: TypeAlias = list[tuple[str, object]]
+
+
+@dataclass(frozen=True)
+class Identity:
+    text: str
+    """A digest of the source text."""
+    values: str
+    """A digest of the plain captured values."""
+    opaque: tuple[str, ...]
+    """The names of captured things that count by their type alone, such as "self.decoder"."""
+
+
+def identify(function: Callable[..., object]) -> Identity:
+    """Call this before the function has run, since it may change what it has captured."""
+    is_object = not isinstance(function, type | FunctionType | functools.partial)
+    walk = _Walk().over("self" if is_object else name_of(function), function)
+    return Identity(walk.text.hexdigest(), walk.values.hexdigest(), tuple(sorted(walk.opaque)))
+
+
+def name_of(function: Callable[..., object]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    return (name if isinstance(name, str) else type(function).__qualname__).rpartition("<locals>.")[2]
+
+
+def digest_of_input(value: object) -> bytes:
+    """16 bytes."""
+    if _is_flat(value):
+        return hashlib.blake2b(ascii(value).encode(), digest_size=16, person=b"flat").digest()
+    walk = _InputWalk().over("input", value)
+    return hashlib.blake2b(walk.text.digest() + walk.values.digest(), digest_size=16).digest()
+
+
+def _is_flat(value: Any) -> bool:
+    return type(value) in SCALARS or (type(value) in (tuple, list) and SCALARS.issuperset(map(type, value)))
+
+
+class _Walk:
+    """Visits all that a value refers to, in a fixed order, and digests code and data apart."""
+
+    def __init__(self) -> None:
+        self.text, self.values = hashlib.blake2b(digest_size=16), hashlib.blake2b(digest_size=16)
+        self.opaque: set[str] = set()
+        self._seen: dict[int, tuple[int, object]] = {}  # Holds each object, so that its id is not given to another.
+
+    def over(self, name: str, value: object) -> "_Walk":
+        waiting: _Named = [(name, value)]
+        while waiting:
+            name, value = waiting.pop()
+            if _is_flat(value):
+                self._note(value)
+            elif id(value) in self._seen:
+                self._note("again", self._seen[id(value)][0])
+            else:
+                # Whether equal constants are one object is the compiler's choice.
+                if not isinstance(value, tuple | frozenset):
+                    self._seen[id(value)] = len(self._seen), value
+                parts = self._open(name, value)
+                self._note("parts", len(parts))
+                waiting += reversed(parts)
+        return self
+
+    def _note(self, *words: object) -> None:
+        self.values.update(ascii(words).encode())
+
+    def _open(self, name: str, value: Any) -> _Named:
+        """Digest what is the value's own, and give what it refers to."""
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, ModuleType):
+            if is_library_module(value):
+                return [(name, ("module", value.__name__))]
+            return self._sorted(captures.of_module(value, name))
+        if callable(value) and (known := library_name(value)):
+            return [(name, ("library", known))]
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, MethodType):
+            return [(name, "method"), (name, value.__self__), (name, value.__func__)]
+        if isinstance(value, BuiltinMethodType | MethodWrapperType):
+            return [(name, ("method", value.__name__)), (name, value.__self__)]
+        if isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:
+            return [(name, ("library", f"numpy.{value.__name__}"))]
+        if inspect.ismethoddescriptor(value) and hasattr(value, "__objclass__"):
+            return [(name, ("method", value.__name__)), (name, value.__objclass__)]
+        return [(name, type(value)), *self._object(name, value)]
+
+    def _class(self, cls: type) -> _Named:
+        if is_library_class(cls):
+            # Without the private modules on the way, which move between versions.
+            self._note("class", *(part for part in str(cls.__module__).split(".") if part[:1] != "_"), cls.__qualname__)
+            return []
+        self._note("user class", cls.__name__)
+        return self._sorted(captures.of_class(cls))
+
+    def _function(self, function: FunctionType) -> _Named:
+        if is_library_function(function):
+            self._note("function", function.__globals__.get("__name__"), function.__code__.co_qualname)
+        else:
+            self._note("user function")
+            self.text.update(ascii([text_of(function), *imported_texts(function)]).encode())
+        return self._sorted(captures.of_function(function))
+
+    def _object(self, name: str, value: Any) -> _Named:
+        cls = type(value)
+        if isinstance(value, enum.Enum):
+            return [(name, value.name), (name, value.value)]
+        parts = self._members(name, value) if isinstance(value, set | frozenset) else parts_of(value)
+        if parts is not None:
+            inner = f"{name}[...]" if isinstance(value, Iterable) and not name.endswith("[...]") else name
+            own = {} if is_library_class(cls) else captures.attributes_of(value)
+            return [*((inner, part) for part in parts), *self._sorted(own, f"{name}.")]
+        attributes = captures.attributes_of(value)
+        if not captures.has_library_state(cls):
+            return self._sorted(attributes, f"{name}.")
+        if cls.__dictoffset__ and "__wrapped__" in vars(value):
+            return [(name, value.__wrapped__)]  # As under lru_cache.
+        self._unknown(name, value)
+        mentioned = captures.names_in_methods(cls)
+        return self._sorted({key: each for key, each in attributes.items() if key in mentioned}, f"{name}.")
+
+    def _members(self, name: str, members: Iterable[object]) -> list[object]:
+        """A set's order varies between processes, so each member is digested alone."""
+        flat, digests = [], []
+        for member in members:
+            if _is_flat(member):
+                flat.append(ascii(member))
+                continue
+            walk = type(self)()
+            walk._seen, walk.opaque = dict(self._seen), self.opaque
+            walk.over(f"{name}[...]", member)
+            digests.append((walk.values.digest(), walk.text.digest()))
+        self.text.update(b"".join(text for _, text in sorted(digests)))
+        return [sorted(flat), sorted(values for values, _ in digests)]
+
+    def _sorted(self, found: captures.Captures, prefix: str = "") -> _Named:
+        self._note(*(names := sorted(found)))
+        return [(prefix + name, found[name]) for name in names]
+
+    def _unknown(self, name: str, value: object) -> None:
+        self.opaque.add(name)
+
+
+class _InputWalk(_Walk):
+    """Passes over nothing, since two inputs with one digest would be served the same samples."""
+
+    def _class(self, cls: type) -> _Named:
+        self._note(*_class_digests(cls))
+        return []
+
+    def _function(self, function: FunctionType) -> _Named:
+        identity = identify(function)
+        self._note(identity.text, identity.values)
+        if identity.opaque:
+            self._unknown(name_of(function), function)
+        return []
+
+    def _unknown(self, name: str, value: object) -> None:
+        try:
+            self._note("pickle", hashlib.blake2b(pickle.dumps(value, protocol=4)).digest())
+        except Exception as error:
+            raise PipelineError(
+                f"{name} is a {type(value).__name__}, which cannot be told from another, as it cannot be pickled "
+                f"({error}). Make the inputs plain values, such as paths and numbers, and open things in the generator"
+            ) from None
+
+
+@functools.lru_cache(256)
+def _class_digests(cls: type) -> tuple[bytes, bytes]:
+    walk = _Walk().over(cls.__name__, cls)
+    return walk.text.digest(), walk.values.digest()
