@@ -50,7 +50,8 @@ def of_class(cls: type) -> Captures:
     """Its bases, methods and constants, without what Python adds to it, which varies between versions."""
     found: Captures = {"__bases__": cls.__bases__, "__class__": type(cls)}
     for name, value in vars(cls).items():
-        function = inspect.unwrap(value) if isinstance(value, FunctionType | staticmethod | classmethod) else None
+        is_method = isinstance(value, FunctionType | staticmethod | classmethod)
+        function = inspect.unwrap(value) if is_method else None
         if isinstance(function, FunctionType):
             if not _is_generated(function):
                 found[name] = value

@@ -101,7 +101,7 @@ class _Walk:
             return [(name, "method"), (name, value.__self__), (name, value.__func__)]
         if isinstance(value, BuiltinMethodType | MethodWrapperType):
             return [(name, ("method", value.__name__)), (name, value.__self__)]
-        if isinstance(value, np.ufunc) and getattr(np, value.__name__, None) is value:
+        if isinstance(value, np.ufunc) and id(vars(np).get(value.__name__)) == id(value):
             return [(name, ("library", f"numpy.{value.__name__}"))]
         if inspect.ismethoddescriptor(value) and hasattr(value, "__objclass__"):
             return [(name, ("method", value.__name__)), (name, value.__objclass__)]

@@ -41,7 +41,7 @@ def parts_of(value: Any) -> list[object] | None:
         case str():
             return [str.__str__(value)]
         case int() | float() | complex():
-            return [*value.__getnewargs__()]
+            return [*value.__getnewargs__()]  # type: ignore[union-attr]
         case bytes() | bytearray():
             return [hashlib.blake2b(value).digest()]
         case array.array() | memoryview():
