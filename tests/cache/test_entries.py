@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from feedline_server.cache import manifest
-from feedline_server.cache.entries import obtain
+from feedline_server.cache.entries import describe, obtain, remove
 from feedline_server.errors import PipelineError
 from feedline_server.progress import silent
 
@@ -95,3 +96,24 @@ def test_a_full_or_unwritable_cache_is_explained(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["e.lock"]
     with pytest.raises(PipelineError, match=r"cannot write the index to the cache.*writable"):
         get(tmp_path / "e.lock/below/e", b"")
+
+
+def test_an_entry_says_what_it_is_and_when_it_was_last_used(tmp_path):
+    get(tmp_path / "e", b"")
+    os.utime(tmp_path / "e", (0, 0))
+    assert describe(tmp_path / "e") == "the index"
+    assert (tmp_path / "e").stat().st_mtime == 0
+    get(tmp_path / "e", b"")
+    assert (tmp_path / "e").stat().st_mtime > 0
+    (tmp_path / "e/manifest").write_text("damaged")
+    assert describe(tmp_path / "e") is describe(tmp_path / "absent") is None
+
+
+def test_an_entry_can_be_removed_unless_it_is_being_built(tmp_path):
+    with halfway_through_building(tmp_path / "e") as other:
+        assert not remove(tmp_path / "e")
+        other.kill()
+    get(tmp_path / "f", b"")
+    assert remove(tmp_path / "e")
+    assert remove(tmp_path / "f")
+    assert {path.suffix for path in tmp_path.iterdir()} == {".lock"}

@@ -202,7 +202,7 @@ def test_damaged_files_are_bad_wherever_the_crop_falls(serve, tmp_path, kernel):
 def test_a_folder_without_images_says_what_it_has(serve, tmp_path):
     with pytest.raises(fs.PipelineError, match=r"no images here.*Found no files at all"):
         serve(tmp_path)
-    for name in ("a.wav", "b.wav", "c.pdf"):
+    for name in ("a.doc", "b.doc", "c.pdf"):
         (tmp_path / name).write_text("")
-    with pytest.raises(fs.PipelineError, match=r"2 \.wav, 1 \.pdf"):
+    with pytest.raises(fs.PipelineError, match=r"2 \.doc, 1 \.pdf"):
         serve(tmp_path)

@@ -1,19 +1,23 @@
 """Finds an entry in the cache or builds it, safely beside other processes and whenever one is killed."""
 
 import contextlib
-import errno
 import fcntl
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from feedline_server.cache.manifest import Entry, UnusableError, load, seal
-from feedline_server.errors import PipelineError
+from feedline_server.cache.manifest import MANIFEST, Entry, UnusableError, load, parse, seal
+from feedline_server.errors import PipelineError, unwritable
 from feedline_server.progress import Progress
 
 _log = logging.getLogger("feedline")
 _UNFINISHED = ".unfinished"
+
+
+class UnwritableError(PipelineError):
+    """The cache is full or read-only."""
 
 
 def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: Progress, what: str) -> Entry:
@@ -22,34 +26,59 @@ def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: 
     `build` fills an empty folder with files, and returns the entry's contents. `what` names the entry in messages.
     """
     with contextlib.suppress(UnusableError):
-        return load(folder, stamp)  # Without the lock, so that a finished cache may be read-only.
+        return use(folder, stamp)  # Without the lock, so that a finished cache may be read-only.
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _locked(folder, progress, what):
             try:
-                return load(folder, stamp)
+                return use(folder, stamp)
             except UnusableError as reason:
                 if folder.exists():
                     _log.info("Rebuilding %s, because %s.", what, reason)
                     shutil.rmtree(folder)
             _sweep(folder.parent)
-            _build(folder, stamp, build)
+            _build(folder, stamp, build, what)
             return load(folder, stamp)
     except (OSError, UnusableError) as error:
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-        raise PipelineError(
-            f"cannot write {what} to the cache at {folder.parent}: {getattr(error, 'strerror', None) or error}. "
-            + ("Free some space there" if full else "Make that folder writable")
-            + ", or choose another with --cache-dir"
-        ) from None
+        raise UnwritableError(str(unwritable(what, folder.parent, error))) from None
 
 
-def _build(folder: Path, stamp: str, build: Callable[[Path], object]) -> None:
+def use(folder: Path, stamp: str) -> Entry:
+    """The entry as it is, or an UnusableError. The folder's modification time says when it was last used."""
+    entry = load(folder, stamp)
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+    return entry
+
+
+def describe(folder: Path) -> str | None:
+    """What the entry holds, if its manifest says so."""
+    try:
+        what: str | None = parse((folder / MANIFEST).read_bytes()).get("what")
+    except (OSError, UnusableError):
+        return None
+    return what
+
+
+def remove(folder: Path) -> bool:
+    """False while the entry is being built. Processes on this machine that are using it go on undisturbed."""
+    with folder.with_suffix(".lock").open("ab") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        for each in (folder, folder.with_suffix(_UNFINISHED)):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(each)
+    return True
+
+
+def _build(folder: Path, stamp: str, build: Callable[[Path], object], what: str) -> None:
     unfinished = folder.with_suffix(_UNFINISHED)
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir()
     try:
-        seal(unfinished, stamp, build(unfinished))
+        seal(unfinished, stamp, build(unfinished), what)
         unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)

@@ -32,7 +32,7 @@ class UnusableError(Exception):
     """The message says why an entry has to be built again."""
 
 
-def seal(folder: Path, stamp: str, contents: object) -> None:
+def seal(folder: Path, stamp: str, contents: object, what: str) -> None:
     """Write the manifest of the files in `folder`, and see that all is on the disk."""
     files = {}
     for path in sorted(folder.iterdir()):
@@ -40,7 +40,7 @@ def seal(folder: Path, stamp: str, contents: object) -> None:
             checksums = [zlib.crc32(block) for block in iter(partial(file.read, BLOCK_BYTES), b"")]
             files[path.name] = {"size": file.tell(), "checksums": checksums}
             os.fsync(file.fileno())
-    body = json.dumps({"version": VERSION, "stamp": stamp, "files": files, "contents": contents}).encode()
+    body = json.dumps({"version": VERSION, "what": what, "stamp": stamp, "files": files, "contents": contents}).encode()
     with (folder / MANIFEST).open("wb") as manifest:
         manifest.write(digest(body).encode() + b"\n" + body)
         manifest.flush()
@@ -53,10 +53,7 @@ def load(folder: Path, stamp: str) -> Entry:
             # All files come from one folder, even if another process puts a new one in its place meanwhile.
             handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, handle)
-            checksum, _, body = bytes(_map(handle, MANIFEST)).partition(b"\n")
-            if checksum != digest(body).encode():
-                raise UnusableError("its manifest is damaged")
-            manifest = json.loads(body)
+            manifest = parse(bytes(_map(handle, MANIFEST)))
             if manifest["version"] != VERSION:
                 raise UnusableError("another version of Feedline wrote it")
             if manifest["stamp"] != stamp:
@@ -68,6 +65,13 @@ def load(folder: Path, stamp: str) -> Entry:
         if len(files[name]) != expected["size"] or not _matches(files[name], expected["checksums"]):
             raise UnusableError(f'its file "{name}" is damaged')
     return Entry(manifest["contents"], files)
+
+
+def parse(manifest: bytes) -> Any:
+    checksum, _, body = manifest.partition(b"\n")
+    if checksum != digest(body).encode():
+        raise UnusableError("its manifest is damaged")
+    return json.loads(body)
 
 
 def _map(folder: int, name: str) -> memoryview:

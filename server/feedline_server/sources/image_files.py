@@ -7,7 +7,7 @@ from functools import partial
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.kernels import looks_like_image
 from feedline_server.sources.listing import BROKEN_LINK
-from feedline_server.sources.watch import Watch
+from feedline_server.watch import Watch
 
 MAX_FILE_BYTES = 1 << 30
 NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # Faults of a name, not of the storage.

@@ -1,16 +1,21 @@
 """Finds the files under a folder, in sorted order, and holds millions of them in little memory."""
 
+import contextlib
 import os
 import re
 import stat
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from feedline_server.errors import PipelineError
+from feedline_server.fingerprint import digest
 from feedline_server.progress import Advance
 
 BROKEN_LINK = -1  # In place of a size.
@@ -24,7 +29,8 @@ _LITTER_NAMES = (
 )
 _LITTER_START = re.compile(rf"\.|~\$|#.*#\Z|({_LITTER_NAMES})\Z".encode(), re.IGNORECASE)
 _LITTER_ENDS = (b"~", b".bak", b".orig", b".tmp", b".swp", b".part", b".crdownload", b"zone.identifier")
-_PROGRESS_STEP = 1000
+_BLOCK_FILES = 1000
+WATCHED_FOLDERS = 2000
 
 
 def is_litter(name: bytes) -> bool:
@@ -59,40 +65,106 @@ class Ignored:
         self.folders_with_other_files.add(prefix.partition(b"/")[0])
 
 
+@dataclass
+class Outline:
+    """What a scan learns about the folders."""
+
+    ignored: Ignored = field(default_factory=Ignored)
+    runs: list[tuple[bytes, int]] = field(default_factory=list)
+    """In order: a top-level folder, or b"" for the root itself, and the index of the first file of its run."""
+    top_folders: list[bytes] = field(default_factory=list)
+    """With or without files."""
+    inner_folders: dict[bytes, set[bytes]] = field(default_factory=dict)
+    """Those folders directly in each top-level folder that hold wanted files."""
+
+
+class Block(NamedTuple):
+    """Some files in a row. All but the names are 64-bit integers."""
+
+    names: bytes
+    ends: bytes
+    sizes: bytes
+    times: bytes
+
+
 class Listing:
-    """The wanted files under `root`, sorted by relative path. Each costs its path's length and 16 bytes."""
+    """The wanted files under `root`, sorted by relative path. Each costs its path's length and 25 bytes."""
 
-    def __init__(self, root: Path, wanted: Wanted, advance: Advance) -> None:
+    def __init__(self, root: Path, outline: Outline, columns: Iterable[bytes | bytearray | memoryview]) -> None:
+        """`columns` are those of all blocks, joined."""
         self.root = os.fsencode(root.absolute()) + b"/"
-        self.names = bytearray()  # Each ends with a zero byte.
-        self.sizes = array("q")
-        self.ignored = Ignored()
-        self.runs: list[tuple[bytes, int]] = []
-        """In order: a top-level folder, or b"" for the root itself, and the index of the first file of its run."""
-        self.inner_folders: dict[bytes, set[bytes]] = {}
-        """Those folders directly in each top-level folder that hold wanted files."""
-        self._starts = array("q", [0])
-
-        last_prefix = None
-        for prefix, name, size in walk(root, wanted, self.ignored):
-            if prefix is not last_prefix:
-                last_prefix, (top, *below) = prefix, prefix.split(b"/")
-                if len(below) > 1:
-                    self.inner_folders.setdefault(top, set()).add(below[0])
-                if not self.runs or self.runs[-1][0] != top:
-                    self.runs.append((top, len(self.sizes)))
-            self.names += prefix + name + b"\0"
-            self._starts.append(len(self.names))
-            self.sizes.append(size)
-            if len(self.sizes) % _PROGRESS_STEP == 0:
-                advance(_PROGRESS_STEP)
-        advance(len(self.sizes) % _PROGRESS_STEP)
+        self.ignored, self.runs = outline.ignored, outline.runs
+        self.top_folders, self.inner_folders = outline.top_folders, outline.inner_folders
+        self._names, *numbers = (memoryview(column) for column in columns)  # Each name ends with a zero byte.
+        self._ends, self.sizes, self.times = (column.cast("q") for column in numbers)
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def name(self, index: int) -> bytes:
-        return bytes(self.names[self._starts[index] : self._starts[index + 1] - 1])
+        return bytes(self._names[self._ends[index - 1] if index else 0 : self._ends[index] - 1])
+
+    def fingerprint(self) -> dict[str, str]:
+        return {"names": digest(np.asarray(self._names)), "sizes": digest(np.asarray(self.sizes))}
+
+    def mean_size(self) -> int:
+        return int(np.asarray(self.sizes).mean())
+
+
+class Scan:
+    """One pass over a folder. It gives the files in blocks, so that they need not all be held."""
+
+    def __init__(self, root: Path, wanted: Wanted, advance: Advance) -> None:
+        self.root = root
+        self.outline = Outline()
+        self.count = 0
+        self.finished = False
+        self.blocks = self._blocks(wanted, advance)
+        self._folder_times: dict[int, list[tuple[bytes, int]]] = {}  # By depth.
+
+    def listing(self, earlier: Iterable[Block] = ()) -> Listing:
+        """In memory: the blocks that were taken `earlier`, and the rest."""
+        columns = [bytearray() for _ in Block._fields]
+        for block in chain(earlier, self.blocks):
+            for column, part in zip(columns, block, strict=True):
+                column += part
+        return Listing(self.root, self.outline, columns)
+
+    def folder_times(self) -> list[tuple[bytes, int]]:
+        """The topmost folders, with their modification times from just before they were read."""
+        return [*islice(chain.from_iterable(self._folder_times.values()), WATCHED_FOLDERS)]
+
+    def _blocks(self, wanted: Wanted, advance: Advance) -> Iterator[Block]:
+        files = _walk(os.fsencode(self.root) + b"/", b"", wanted, self.outline.ignored, (), self._enter)
+        last_prefix, end = None, 0
+        while not self.finished:
+            names, ends, sizes, times = bytearray(), array("q"), array("q"), array("q")
+            for prefix, name, size, time in islice(files, _BLOCK_FILES):
+                if prefix is not last_prefix:
+                    self._place(last_prefix := prefix, self.count + len(sizes))
+                names += prefix + name + b"\0"
+                ends.append(end + len(names))
+                sizes.append(size)
+                times.append(time)
+            end += len(names)
+            self.count += len(sizes)
+            self.finished = len(sizes) < _BLOCK_FILES
+            advance(len(sizes))
+            yield Block(bytes(names), ends.tobytes(), sizes.tobytes(), times.tobytes())
+
+    def _place(self, prefix: bytes, index: int) -> None:
+        top, *below = prefix.split(b"/")
+        if len(below) > 1:
+            self.outline.inner_folders.setdefault(top, set()).add(below[0])
+        if not self.outline.runs or self.outline.runs[-1][0] != top:
+            self.outline.runs.append((top, index))
+
+    def _enter(self, folder: bytes, prefix: bytes) -> None:
+        if (depth := prefix.count(b"/")) == 1:
+            self.outline.top_folders.append(prefix[:-1])
+        if len(times := self._folder_times.setdefault(depth, [])) < WATCHED_FOLDERS:
+            with contextlib.suppress(OSError):  # Listing it will say what is wrong.
+                times.append((prefix, os.stat(folder).st_mtime_ns))
 
 
 def subfolders(folder: Path) -> list[str]:
@@ -106,12 +178,18 @@ def holds(folder: Path, wanted: Wanted) -> bool:
 
 def walk(root: Path, wanted: Wanted, ignored: Ignored) -> Iterator[tuple[bytes, bytes, int]]:
     """Yield the relative folder (empty, or ending in a slash), name and size of each wanted file. Follows links."""
-    return _walk(os.fsencode(root) + b"/", b"", wanted, ignored, ())
+    return (file[:3] for file in _walk(os.fsencode(root) + b"/", b"", wanted, ignored, (), lambda *_: None))
 
 
 def _walk(
-    folder: bytes, prefix: bytes, wanted: Wanted, ignored: Ignored, above: tuple[bytes, ...]
-) -> Iterator[tuple[bytes, bytes, int]]:
+    folder: bytes,
+    prefix: bytes,
+    wanted: Wanted,
+    ignored: Ignored,
+    above: tuple[bytes, ...],
+    enter: Callable[[bytes, bytes], None],
+) -> Iterator[tuple[bytes, bytes, int, int]]:
+    enter(folder, prefix)
     real = os.path.realpath(folder)
     if real in above:
         ignored.kinds["links to a folder above"] += 1
@@ -120,9 +198,9 @@ def _walk(
         if is_litter(name.removesuffix(b"/")):
             ignored.kinds["hidden or system"] += 1
         elif name.endswith(b"/"):
-            yield from _walk(folder + name, prefix + name, wanted, ignored, (*above, real))
-        elif wanted(folder, name) and (size := _size(folder + name)) is not None:
-            yield prefix, name, size
+            yield from _walk(folder + name, prefix + name, wanted, ignored, (*above, real), enter)
+        elif wanted(folder, name) and (status := _size_and_time(folder + name)):
+            yield prefix, name, *status
         elif b"." not in name and not os.path.exists(folder + name):
             # Passing over a folder on an absent mount would lose its samples and shift the later classes' labels.
             raise PipelineError(f"{as_text(folder + name)}: this link leads nowhere; mend or remove it")
@@ -143,12 +221,13 @@ def _is_folder(entry: os.DirEntry[bytes]) -> bool:
     return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
 
 
-def _size(path: bytes) -> int | None:
+def _size_and_time(path: bytes) -> tuple[int, int] | None:
     """None for pipes, sockets and devices."""
     try:
         status = os.stat(path)
     except OSError as error:
         if os.path.islink(path):
-            return BROKEN_LINK
+            return BROKEN_LINK, 0
         raise PipelineError(f"{as_text(path)}: {error.strerror}") from None
-    return status.st_size if stat.S_ISREG(status.st_mode) else None
+    # A damaged file system can give times that do not fit 64 bits.
+    return (status.st_size, status.st_mtime_ns % (1 << 63)) if stat.S_ISREG(status.st_mode) else None

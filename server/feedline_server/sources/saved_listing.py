@@ -1,0 +1,170 @@
+"""Keeps a large folder's listing in the cache, so that a start costs no work and no memory for each file."""
+
+import contextlib
+import logging
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline_server.cache import entries
+from feedline_server.cache.manifest import Entry, UnusableError
+from feedline_server.fingerprint import digest
+from feedline_server.sources.base import Context
+from feedline_server.sources.listing import Block, Ignored, Listing, Outline, Scan, Wanted, as_text
+from feedline_server.sources.splits import named_as_splits
+
+VERSION = 1  # Of the format, and of the rules for which files are listed.
+LARGE_FILES = 100_000
+WARMED_FILES = 10_000
+SLOW_SECONDS = 10.0
+_log = logging.getLogger("feedline")
+
+
+class SavedListing(Listing):
+    def __init__(self, root: Path, entry: Entry, *, is_new: bool) -> None:
+        self._contents = entry.contents
+        super().__init__(root, _outline(entry.contents), (entry.files[name] for name in Block._fields))
+        date = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.contents["began"]))
+        self.note = (
+            f"saved the listing of {len(self):,} files for later starts; --rescan renews it"
+            if is_new
+            else f"uses the saved listing of {len(self):,} files from {date}; --rescan renews it"
+        )
+
+    def fingerprint(self) -> dict[str, str]:
+        return dict(self._contents["fingerprint"])
+
+    def mean_size(self) -> int:
+        return int(self._contents["mean_size"])
+
+
+class SavedListings:
+    """Those of one folder. A renewed one gets the next number, and the one before it stays: on a network file system,
+    removing it would take it from the servers on other machines that still have it mapped."""
+
+    def __init__(self, root: Path, shown: str, wanted: Wanted, kind: str, context: Context) -> None:
+        self._root, self._wanted, self._context = root, wanted, context
+        self._task = f"Listing {shown}"
+        self._what = f"the listing of {as_text(os.fsencode(root.absolute()))}"
+        self._key = digest(os.fsencode(root.resolve()), kind.encode())[:20]
+        self._numbers = self._existing()
+
+    def current(self) -> SavedListing | None:
+        """The latest, unless there is a reason to scan."""
+        if not self._numbers or self._context.rescan:
+            return None
+        try:
+            entry = entries.use(self._folder(self._numbers[-1]), str(VERSION))
+            _check_folders(self._root, entry.contents["folder_times"])
+        except UnusableError as reason:
+            _log.info("Renewing %s, because %s.", self._what, reason)
+            return None
+        return SavedListing(self._root, entry, is_new=False)
+
+    def scan(self) -> Listing:
+        """Lists the folder, and saves the listing if that is worthwhile and possible."""
+        began, deadline = time.time(), time.monotonic() + SLOW_SECONDS
+        enough = WARMED_FILES if self._context.save_listings else LARGE_FILES
+        with self._context.progress(self._task, "files") as advance:
+            scan, first = Scan(self._root, self._wanted, advance), []
+            for block in scan.blocks:
+                first.append(block)
+                # An earlier listing is always replaced, or the next start would go back to it.
+                if scan.count and (scan.count >= enough or time.monotonic() > deadline or self._numbers):
+                    break
+            else:
+                self._remove(self._numbers)
+                return scan.listing(first)
+            held = scan.count
+            try:
+                return self._save(scan, first, began)
+            except entries.UnwritableError as error:
+                _log.warning("The folder will be scanned again at the next start: %s.", error)
+            if scan.count == held:
+                return scan.listing(first)
+        with self._context.progress(self._task, "files") as advance:  # What was written is lost.
+            return Scan(self._root, self._wanted, advance).listing()
+
+    def _save(self, scan: Scan, first: list[Block], began: float) -> SavedListing:
+        folder = self._folder(max(self._numbers, default=0) + 1)
+        write = partial(_write, scan, chain(first, scan.blocks), began)
+        entry = entries.obtain(folder, str(VERSION), write, self._context.progress, self._what)
+        self._remove(self._numbers[:-1])
+        return SavedListing(self._root, entry, is_new=entry.contents["began"] == began)
+
+    def _folder(self, number: int) -> Path:
+        """Named with 24 hex digits, as all entries are."""
+        return self._context.cache_dir / "listings" / f"{number:04x}{self._key}"
+
+    def _existing(self) -> list[int]:
+        try:
+            names = [path.name for path in self._folder(0).parent.glob(f"*{self._key}")]
+        except OSError:
+            return []
+        return sorted(int(found[1], 16) for name in names if (found := re.fullmatch(f"([0-9a-f]+){self._key}", name)))
+
+    def _remove(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            with contextlib.suppress(OSError):
+                entries.remove(self._folder(number))
+
+
+def _check_folders(root: Path, folder_times: list[tuple[str, int]]) -> None:
+    for name, expected in folder_times:
+        with contextlib.suppress(OSError):
+            if os.stat(os.fsencode(root) + b"/" + _bytes(name)).st_mtime_ns == expected:
+                continue
+        raise UnusableError(f'its folder "{as_text(_bytes(name)[:-1])}" has changed' if name else "it has changed")
+
+
+def _write(scan: Scan, blocks: Iterable[Block], began: float, folder: Path) -> dict[str, Any]:
+    with contextlib.ExitStack() as stack:
+        files = [stack.enter_context((folder / name).open("wb")) for name in Block._fields]
+        for block in blocks:
+            for file, part in zip(files, block, strict=True):
+                file.write(part)
+    outline = scan.outline
+    listing = Listing(scan.root, outline, (np.memmap(folder / name, mode="r").data for name in Block._fields))
+    return {
+        "began": began,
+        "fingerprint": listing.fingerprint(),
+        "mean_size": listing.mean_size(),
+        "folder_times": [(_text(name), modified) for name, modified in scan.folder_times()],
+        "ignored": outline.ignored.kinds,
+        "folders_with_other_files": [*map(_text, outline.ignored.folders_with_other_files)],
+        "runs": [(_text(name), start) for name, start in outline.runs],
+        "top_folders": [*map(_text, outline.top_folders)],
+        "inner_folders": {_text(top): [*map(_text, _telling(inner))] for top, inner in outline.inner_folders.items()},
+    }
+
+
+def _outline(contents: dict[str, Any]) -> Outline:
+    return Outline(
+        Ignored(Counter(contents["ignored"]), {*map(_bytes, contents["folders_with_other_files"])}),
+        [(_bytes(name), start) for name, start in contents["runs"]],
+        [*map(_bytes, contents["top_folders"])],
+        {_bytes(top): {*map(_bytes, inner)} for top, inner in contents["inner_folders"].items()},
+    )
+
+
+def _telling(inner_folders: set[bytes]) -> list[bytes]:
+    """There may be one for each file. The checks need only those named as splits, and whether there is another."""
+    splits = named_as_splits(map(as_text, inner_folders))
+    others = (name for name in inner_folders if as_text(name) not in splits)
+    return [name for name in inner_folders if as_text(name) in splits] + sorted(others)[:1]
+
+
+def _text(name: bytes) -> str:
+    return name.decode("latin-1")  # Keeps any bytes, under any locale.
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode("latin-1")
