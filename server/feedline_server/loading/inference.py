@@ -8,11 +8,11 @@ from pathlib import Path
 from feedline_server.definition import definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.kernels import read_header
-from feedline_server.loading.formats import format_of, wanted_by
+from feedline_server.loading.formats import CLASS_FOLDERS, Format, format_of, wanted_by
 from feedline_server.pipeline import Pipeline
 from feedline_server.sources import ImageFolder
-from feedline_server.sources.image_files import is_image_file
 from feedline_server.sources.listing import Ignored, Wanted, as_text, holds, subfolders, walk
+from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.scanning import probes
 from feedline_server.sources.splits import find_splits, named_as_splits, warn_of_strays
 from feedline_server.steps import AnyStep, CenterCrop, RandomFlip, RandomResizedCrop, Resize, Step
@@ -26,26 +26,31 @@ _log = logging.getLogger("feedline")
 
 def infer_pipelines(path: Path, labels: str | None) -> dict[str, Pipeline]:
     format = format_of(path)
-    wanted = is_image_file if format is ImageFolder else wanted_by(format)
-    splits = find_splits(path, wanted, has_classes=format is ImageFolder) if path.is_dir() else {}
+    wanted, has_folders = wanted_by(format), format in CLASS_FOLDERS
+    splits = find_splits(path, wanted, has_classes=has_folders) if path.is_dir() else {}
     if splits:
         warn_of_strays(path, splits, wanted)
-    elif path.is_dir() and format is not ImageFolder:
+    elif path.is_dir() and not has_folders:
         _warn_of_merged_splits(path, wanted)
     places = {name: path / folder for name, folder in splits.items()} or {"train": path}
 
     # Labels must mean the same in every split, so all take their classes from the first that has any.
-    labelled = [name for name, place in places.items() if splits and (format is not ImageFolder or _has_classes(place))]
+    labelled = [name for name, place in places.items() if splits and (not has_folders or _has_classes(place, wanted))]
     pipelines = {}
     for name, place in places.items():
-        steps = _TRAIN_STEPS if name == "train" else _VALIDATION_STEPS
         pipelines[name] = Pipeline(
             format(place, classes_from=labelled[0] if labelled and labelled[0] != name else None),
-            steps if format is ImageFolder else [_ForPhotos(steps)],
+            _steps_for(format, _TRAIN_STEPS if name == "train" else _VALIDATION_STEPS),
             labels=labels,
             shuffle=name == "train",
         )
     return pipelines
+
+
+def _steps_for(format: Format, recipe: Sequence[Step]) -> Sequence[Step]:
+    if format is AudioFolder:
+        return []
+    return recipe if format in (ImageFolder, VideoFolder) else [_ForPhotos(recipe)]
 
 
 @definition
@@ -73,8 +78,8 @@ class _ForPhotos(Step):
             step.add_to(draft)
 
 
-def _has_classes(folder: Path) -> bool:
-    return any(holds(folder / name, is_image_file) for name in subfolders(folder))
+def _has_classes(folder: Path, wanted: Wanted) -> bool:
+    return any(holds(folder / name, wanted) for name in subfolders(folder))
 
 
 def _warn_of_merged_splits(folder: Path, wanted: Wanted) -> None:

@@ -1,0 +1,85 @@
+"""How long a file says that it is. FFmpeg takes most files that were cut short for shorter recordings."""
+
+import re
+from typing import BinaryIO, Literal
+
+_UNKNOWN_SIZE = 0x7F000000  # Programs that write to a pipe put this much or more in place of a size.
+_LONGEST_OGG_PAGE = 65307
+_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
+_DATA_BOXES = (b"moov", b"mdat", b"moof")
+
+
+def declared_size(file: BinaryIO, size: int) -> int:
+    """At least how many bytes the file should have. 0 if its format does not say."""
+    start = file.read(12)
+    if start[4:8] in _FIRST_BOXES:
+        return _of_boxes(file, size)
+    if start[:4] == b"RIFF" and start[8:] == b"WAVE":
+        return _of_chunk(file, b"data", "little")
+    if start[:4] == b"FORM":
+        return _of_chunk(file, b"SSND", "big")
+    if start[:4] == b"RIFF":
+        return length + 8 if (length := int.from_bytes(start[4:8], "little")) < _UNKNOWN_SIZE else 0
+    if start[:4] == b"\x1a\x45\xdf\xa3":
+        return _of_matroska(file)
+    if start[:4] == b"OggS":
+        return _of_ogg(file, size)
+    return _of_mp3(file, start)
+
+
+def _at(file: BinaryIO, offset: int, count: int) -> bytes:
+    file.seek(offset)
+    return file.read(count)
+
+
+def _of_boxes(file: BinaryIO, size: int) -> int:
+    offset = 0
+    while len(header := _at(file, offset, 16)) >= 8:
+        length = int.from_bytes(header[:4])
+        if length == 1:
+            length = int.from_bytes(header[8:])
+        if length < 8:
+            break
+        offset += length
+        if offset > size:
+            return offset if header[4:8] in _DATA_BOXES else 0  # Phones append things that are no boxes.
+    return 0
+
+
+def _of_chunk(file: BinaryIO, name: bytes, order: Literal["little", "big"]) -> int:
+    offset = 12
+    while len(header := _at(file, offset, 8)) == 8 and any(header):
+        length = int.from_bytes(header[4:], order)
+        if header[:4] == name:
+            return offset + 8 + length if length < _UNKNOWN_SIZE else 0
+        offset += 8 + length + length % 2
+    return 0
+
+
+def _of_matroska(file: BinaryIO) -> int:
+    """The end of the segment, which is the second element."""
+    offset = 0
+    for _ in range(2):
+        number = _at(file, offset + 4, 8)
+        width = 9 - int.from_bytes(number[:1]).bit_length()
+        all_ones = (1 << 7 * width) - 1
+        if width > 8 or (length := int.from_bytes(number[:width]) & all_ones) == all_ones:
+            return 0
+        offset += 4 + width + length
+    return offset
+
+
+def _of_ogg(file: BinaryIO, size: int) -> int:
+    """The end of the last page."""
+    tail = _at(file, start := max(size - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE)
+    if (page := tail.rfind(b"OggS\0")) < 0:
+        return 0
+    segments = int.from_bytes(tail[page + 26 : page + 27])
+    return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
+
+
+def _of_mp3(file: BinaryIO, start: bytes) -> int:
+    """From the header that most encoders put into the first frame."""
+    offset = 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(start[6:10])) if start[:3] == b"ID3" else 0
+    header = re.match(rb"\xff.{12,37}?(?:Xing|Info)\0\0\0([\x03\x07\x0b\x0f]).{4}(.{4})", _at(file, offset, 64), re.S)
+    return int.from_bytes(header[2]) if header else 0  # Some count the tag before it and some do not.

@@ -1,0 +1,76 @@
+"""Decodes one stream of a file from start to end, and raises at any sign of damage."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from feedline_server.errors import BadSampleError
+from feedline_server.sources.media.declared_size import declared_size
+
+_OPTIONS = {
+    "protocol_whitelist": "file",  # A playlist under a video's name must not make the server fetch anything.
+    "fflags": "-genpts",  # The times that FFmpeg makes up for an AVI file are out of order.
+}
+_STORAGE_FAULTS = (errno.ENOENT, errno.EACCES, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOMEM)
+
+
+@contextmanager
+def open_stream(path: str, kind: Literal["video", "audio"]) -> Iterator[Any]:
+    """The file's main stream of that kind. FFmpeg's errors inside the block become those of a bad sample."""
+    import av
+
+    _refuse_incomplete(path)
+    try:
+        with av.open(path, container_options=_OPTIONS, metadata_errors="replace") as container:
+            is_cover, is_default = av.stream.Disposition.attached_pic, av.stream.Disposition.default
+            streams = [each for each in container.streams if each.type == kind and not each.disposition & is_cover]
+            if not streams:
+                raise BadSampleError("unsupported", f"it has no {kind} stream")
+            stream = max(streams, key=lambda each: bool(each.disposition & is_default))
+            if stream.codec_context is None:
+                raise BadSampleError("unsupported", f"FFmpeg has no decoder for its {kind} stream")
+            yield stream
+    except av.FFmpegError as error:
+        if error.errno in _STORAGE_FAULTS:
+            _read_through(path)  # FFmpeg gives these for some damaged files too.
+        raise BadSampleError("corrupt", f"it cannot be decoded: {error.strerror}") from None
+
+
+def frames_in(stream: Any) -> Iterator[Any]:
+    decoder = stream.codec_context
+    decoder.thread_count = 1  # Files are decoded side by side, and threads would lose some reports of damage.
+    # Old MP3 encoders wrote wrong checksums.
+    decoder.options = {"err_detect": "explode" if decoder.name.startswith("mp3") else "explode+crccheck"}
+    is_raw = decoder.name.startswith("pcm_")  # Its last packet is flagged whenever the header gives no length.
+    count = 0
+    for packet in stream.container.demux(stream):
+        if packet.is_corrupt and not is_raw:
+            raise BadSampleError("corrupt", f"it is damaged or cut short after {count:,} frames")
+        if not packet.size and packet.dts is not None:
+            continue  # It stands for a dropped frame, and the decoder would take it for the end.
+        for frame in packet.decode():
+            if frame.is_corrupt:
+                raise BadSampleError("corrupt", f"its frame {count:,} is damaged")
+            count += 1
+            yield frame
+    if not count:
+        raise BadSampleError("empty", f"its {stream.type} stream is empty")
+
+
+def _refuse_incomplete(path: str) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise BadSampleError("missing", "it is a link to a file that does not exist")
+    with open(path, "rb") as file:
+        if not (size := os.fstat(file.fileno()).st_size):
+            raise BadSampleError("empty", "the file is empty")
+        if (declared := declared_size(file, size)) > size:
+            raise BadSampleError("truncated", f"it is cut short: it has {size:,} bytes of at least {declared:,}")
+
+
+def _read_through(path: str) -> None:
+    """Raises the storage's own error, if the fault lies there."""
+    with open(path, "rb") as file:
+        while file.read(1 << 20):
+            pass

@@ -1,0 +1,94 @@
+"""A video's frames and clips, as upright RGB."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_server.errors import BadSampleError
+from feedline_server.sources.media.decoding import frames_in, open_stream
+
+VERSION = "1"  # Changes whenever the samples do.
+_Pixels: TypeAlias = NDArray[np.uint8]
+_ASSUMED_RATE = 25  # As FFmpeg assumes for a stream without times.
+
+
+class _Frame(NamedTuple):
+    number: int
+    time: float
+    pixels: _Pixels
+
+
+def frames_of(path: str, short_side: int | None, step: int) -> Iterator[dict[str, Any]]:
+    for frame in _frames(path, short_side, lambda number: number % step == 0):
+        yield {"image": frame.pixels, "frame": np.int64(frame.number), "time": np.float64(frame.time)}
+
+
+def clips_of(path: str, short_side: int | None, step: int, length: int, stride: int) -> Iterator[dict[str, Any]]:
+    """A clip starts at every `stride`th frame, and has `length` frames that are `step` apart."""
+    span = (length - 1) * step + 1
+
+    def starts_of(number: int) -> list[int]:
+        """Of the clips that this frame is in."""
+        return [start for start in range(number, max(number - span, -1), -step) if start % stride == 0]
+
+    begun: dict[int, list[_Frame]] = {}
+    is_too_short = True
+    for frame in _frames(path, short_side, lambda number: bool(starts_of(number))):
+        for start in starts_of(frame.number):
+            begun.setdefault(start, []).append(frame)
+        if clip := begun.pop(frame.number - span + 1, None):
+            is_too_short = False
+            pixels = np.stack([each.pixels for each in clip])
+            yield {"clip": pixels, "frame": np.int64(clip[0].number), "time": np.float64(clip[0].time)}
+    if is_too_short:
+        raise BadSampleError(
+            "unsupported",
+            f"it has fewer than the {span:,} frames that a clip spans; lower `clip_length` or `frame_step`",
+        )
+
+
+def _frames(path: str, short_side: int | None, is_wanted: Callable[[int], bool]) -> Iterator[_Frame]:
+    with open_stream(path, "video") as stream:
+        interval = 1 / float(stream.guessed_rate or _ASSUMED_RATE)
+        for number, frame in enumerate(frames_in(stream)):
+            stamp = frame.best_effort_timestamp
+            if number == 0:
+                convert, start, time = _Converter(frame, short_side), stamp or 0, 0.0
+            else:
+                time = time + interval if stamp is None else float((stamp - start) * stream.time_base)
+            if is_wanted(number):
+                yield _Frame(number, time, convert(frame))
+
+
+class _Converter:
+    """Gives all frames the size and the orientation of the first, even if the stream changes midway."""
+
+    def __init__(self, first: Any, short_side: int | None) -> None:
+        from av.video.reformatter import Interpolation, VideoReformatter
+
+        shortest = min(first.width, first.height)
+        side = min(short_side or shortest, shortest)
+        self._width, self._height = first.width * side // shortest, first.height * side // shortest
+        self._reformatter = VideoReformatter()
+        # Without these flags the pixels depend on the processor, and servers must agree on them.
+        self._method = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.BITEXACT
+        self._method |= Interpolation.FULL_CHR_H_INT
+        matrix = first.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+        self._transposed = abs(b) > abs(a)
+        self._down, self._across = (-1 if entry < 0 else 1 for entry in ((b, c) if self._transposed else (d, a)))
+
+    def __call__(self, frame: Any) -> _Pixels:
+        pixels = self._reformatter.reformat(
+            frame,
+            self._width,
+            self._height,
+            "rgb24",
+            interpolation=self._method,
+            src_color_range=frame.color_range,
+            threads=1,
+        ).to_ndarray()
+        upright = (pixels.swapaxes(0, 1) if self._transposed else pixels)[:: self._down, :: self._across]
+        return np.ascontiguousarray(upright, np.uint8)
