@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 
-.PHONY: demo test test-all bench bench-scale bench-tables bench-load lint format proto clean
+.PHONY: demo test test-all bench bench-scale bench-tables bench-load bench-warm lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -26,6 +26,9 @@ bench-tables: .venv/installed  ## CSV and TFRecord files beside tf.data, and the
 
 bench-load: .venv/installed  ## client.load beside a Pillow loop and tf.data.
 	$(BIN)/python -m benchmarks.load $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-warm: .venv/installed  ## A slow Python generator, beside tf.data's interleave and file cache.
+	$(BIN)/python -m benchmarks.warm $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

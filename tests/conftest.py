@@ -26,11 +26,13 @@ def _clean_environment(tmp_path_factory):
 
 
 @pytest.fixture
-def serve():
+def serve(tmp_path_factory):
     """Starts a real server on a free port and gives a client of it, whose `server` is that server."""
+    cache_dir = tmp_path_factory.mktemp("cache")
     with ExitStack() as stack:
 
         def start(pipelines, timeout=60, **settings):
+            settings.setdefault("cache_dir", cache_dir)
             if isinstance(pipelines, fs.Pipeline):
                 pipelines = {"train": pipelines}
             server = stack.enter_context(fs.serve(pipelines, **settings))

@@ -44,6 +44,12 @@ def test_the_manuals_yaml_for_masks_and_for_fitted_steps_is_served(serve, tmp_pa
         assert serve(path).peek(name, 1).features.shape == shape
 
 
+def test_the_manuals_own_code_is_served(serve, tmp_path):
+    (path := tmp_path / "pipelines.py").write_text(first_block("docs/code.md", "python"))
+    (signal, about), labels = next(serve(path).stream(batch_size=10, shuffle=False))
+    assert (signal.shape, about["start"].tolist(), labels.shape) == ((7, 4), [0, 2, 0, 2, 3, 4, 5], (7, 1))
+
+
 def test_the_how_tos_quote_their_examples():
     page = (ROOT / "docs/how-to.md").read_text()
     quotes = re.findall(r"\]\(\.\./(examples/\w+\.py)\).*?```python\n(.*?)```", page, re.DOTALL)

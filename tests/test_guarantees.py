@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -64,13 +65,44 @@ def zipped_tables(root, count):
     return fs.Pipeline(fs.Zip([fs.Numpy(root / "pixels.npy", field="pixels"), labels]), features="pixels")
 
 
-@pytest.fixture(scope="module", params=[image_folder, records, shards, zipped_tables])
+def cached_folder(root, count):
+    plain = image_folder(root, count)
+    return fs.Pipeline(plain.source, [fs.Cache(), *plain.steps])
+
+
+def generated(root, count):
+    """Inputs of three samples, of none, and of one, which is what a bad sample needs."""
+
+    def pictures(numbers, count):
+        for number in numbers:
+            if number in BAD[count]:
+                raise ValueError("this one is unreadable")
+            yield numbered(number), label_of(number, count)
+
+    bounds = sorted({*range(0, count, 3), *BAD[count], *(number + 1 for number in BAD[count]), count})
+    inputs = [(range(start, end), count) for start, end in [(0, 0), *pairwise(bounds)]]
+    return fs.Pipeline(fs.Generated(inputs, pictures), [fs.RandomResizedCrop(6), fs.RandomFlip()])
+
+
+def filtered_and_mapped(root, count):
+    def jitter(record, rng):
+        record["image"][..., 2] += np.uint8(rng.integers(256))
+        return record
+
+    plain = image_folder(root, count)
+    save(root / "class0/0000-unwanted.png", np.zeros((3, 3, 3), np.uint8))
+    return fs.Pipeline(plain.source, [fs.Filter(lambda r: len(r["image"]) > 3), fs.NumpyMap(jitter), *plain.steps])
+
+
+@pytest.fixture(
+    scope="module", params=[image_folder, records, shards, zipped_tables, cached_folder, generated, filtered_and_mapped]
+)
 def clients(request, tmp_path_factory):
     """Two servers, with different numbers of threads, on two copies of the data."""
 
     def serve(threads):
         pipelines = {str(count): request.param(tmp_path_factory.mktemp("data"), count) for count in BAD}
-        return fs.serve(pipelines, threads=threads)
+        return fs.serve(pipelines, threads=threads, cache_dir=tmp_path_factory.mktemp("cache"))
 
     with serve(3) as one, serve(1) as other, feedline.connect(one.target) as a, feedline.connect(other.target) as b:
         a.draws = request.param is not zipped_tables

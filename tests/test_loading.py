@@ -74,7 +74,7 @@ def test_class_names_stay_as_typed(tmp_path):
     (path := tmp_path / "p.yaml").write_text(
         f"pipelines: {{t: {{source: {{type: image_folder, path: 2024, classes: [{', '.join(names)}]}}}}}}"
     )
-    source = load(path)[0]["t"].source
+    source = load(path).definitions["t"].source
     assert (list(source.classes), str(source.path)) == (names, "2024")
 
 

@@ -9,7 +9,7 @@ def test_the_client_keeps_its_names():
     assert set(feedline.__all__) == {
         *("connect", "Client", "Stream", "Epoch", "Batch", "BadSample", "PipelineInfo", "FieldSpec", "StreamStats"),
         *("FeedlineError", "UnavailableError", "StalledError", "InvalidRequestError", "BadDataError"),
-        *("StateMismatchError", "AccessDeniedError", "BadSampleWarning"),
+        *("StateMismatchError", "AccessDeniedError", "BadSampleWarning", "Warming"),
     }
     errors = [getattr(feedline, name) for name in feedline.__all__ if name.endswith("Error")]
     assert all(issubclass(error, feedline.FeedlineError) for error in errors)
@@ -20,6 +20,8 @@ def test_the_server_keeps_its_names():
         *("serve", "Server", "Pipeline", "PipelineError"),
         *("ImageFolder", "Csv", "Jsonl", "Parquet", "Numpy", "Rows", "TFRecord", "Feature", "WebDataset"),
         *("Zip", "Join", "OnRequest", "Split", "Limit", "Stack", "FieldOptions"),
+        *("Generated", "TFDataset", "LiveDataset", "VideoFolder", "AudioFolder"),
+        *("Map", "NumpyMap", "Filter", "Cache"),
         *("DecodeImage", "Categorical", "Standardize"),
         *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomFlip"),
     }

@@ -17,7 +17,7 @@ from feedline._errors import (
     StateMismatchError,
     UnavailableError,
 )
-from feedline._schema import FieldSpec, PipelineInfo
+from feedline._schema import FieldSpec, PipelineInfo, Warming
 from feedline._stats import StreamStats
 from feedline._stream import Epoch, Stream
 
@@ -38,5 +38,6 @@ __all__ = [
     "Stream",
     "StreamStats",
     "UnavailableError",
+    "Warming",
     "connect",
 ]

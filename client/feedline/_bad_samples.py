@@ -15,7 +15,7 @@ class BadSampleWatch:
 
     def __init__(self, info: PipelineInfo, epoch_share: int, warned: set[tuple[str, str]]) -> None:
         self._info = info
-        self._epoch_share = epoch_share
+        self.epoch_share = epoch_share
         self._warned = warned
         self._epoch = self._in_epoch = self._in_a_row = 0
 
@@ -28,9 +28,9 @@ class BadSampleWatch:
             if in_a_row >= MAX_IN_A_ROW:
                 raise self._too_many(f"{MAX_IN_A_ROW:,} samples in a row are bad", error)
         fraction = self._info.max_bad_fraction
-        if errors and in_epoch > ALWAYS_ALLOWED and in_epoch / self._epoch_share > fraction:
+        if errors and in_epoch > ALWAYS_ALLOWED and in_epoch / self.epoch_share > fraction:
             raise self._too_many(
-                f"{in_epoch} of this stream's {self._epoch_share} samples in epoch {epoch} are bad, "
+                f"{in_epoch} of this stream's {self.epoch_share} samples in epoch {epoch} are bad, "
                 f"more than max_bad_fraction ({fraction:g}) allows",
                 errors[-1],
             )
@@ -38,7 +38,7 @@ class BadSampleWatch:
             if (self._info.name, error.key) not in self._warned:
                 self._warned.add((self._info.name, error.key))
                 message = f"{self._info.name}: a filler stands in for the bad sample {error.key!r}: {error.cause}"
-                warnings.warn(message, BadSampleWarning, stacklevel=3)
+                warnings.warn(message, BadSampleWarning, stacklevel=5)
         self._epoch, self._in_epoch = epoch, in_epoch
         self._in_a_row = in_a_row if next_row == samples else 0
 

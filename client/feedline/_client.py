@@ -4,19 +4,24 @@ import os
 import uuid
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any, Self
 
 from feedline._arguments import pipeline_name, rank_and_world_size, whole_number
 from feedline._batch import Batch
 from feedline._channels import Credentials, PemPath
-from feedline._errors import InvalidRequestError, StateMismatchError, UnavailableError
+from feedline._errors import InvalidRequestError, StateMismatchError
+from feedline._feed import Feed
 from feedline._layout import Cursor, Layout, Remainder
+from feedline._listing import Listing
+from feedline._live import LiveFeed
 from feedline._load import RunningIndex, load_batches
+from feedline._ordered_feed import OrderedFeed
 from feedline._padding import blank_of, concatenate_padded
-from feedline._schema import PipelineInfo, info_from_message, leaves, nest
+from feedline._schema import PipelineInfo, leaves, nest
 from feedline._servers import Servers
-from feedline._state import Ordering, restore
+from feedline._state import Ordering, is_early, restore
 from feedline._stream import Stream
 from feedline._transfer import Route, Transfer
 from feedline.v1 import feedline_pb2 as pb
@@ -71,17 +76,13 @@ class Client:
         self._servers = servers
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._warned: set[tuple[str, str]] = set()
-        self._threads = 1
-        self._latest: dict[str, PipelineInfo] = {}
+        self._listing = Listing(servers)
         self._item_index = RunningIndex()
         self._loader = pb.Trainer(id=uuid.uuid4().hex)
 
     def pipelines(self) -> dict[str, PipelineInfo]:
         """What is served now, by name."""
-        response = pb.ListPipelinesResponse.FromString(self._servers.call("ListPipelines", pb.ListPipelinesRequest()))
-        self._threads = response.threads
-        self._latest = {message.name: info_from_message(message) for message in response.pipelines}
-        return dict(self._latest)
+        return self._listing.fetch()
 
     def stream(
         self,
@@ -98,7 +99,7 @@ class Client:
         state: Mapping[str, Any] | None = None,
         tag: str | None = None,
     ) -> Stream:
-        """Open an iterator of batches.
+        """Open an iterator of batches. While a cache fills this waits, unless one rank reads unshuffled.
 
         Args:
             name: The pipeline. May be left out if there is only one.
@@ -120,26 +121,30 @@ class Client:
         if shuffle not in (None, True, False):
             raise InvalidRequestError(f"shuffle must be True or False, not {shuffle!r}")
         rank, world_size = rank_and_world_size(rank, world_size)
+        layout_of = partial(Layout, batch_size=batch_size, rank=rank, world_size=world_size, remainder=remainder)
+        endless, tag = layout_of(2**62), "" if tag is None else str(tag)
 
-        info, num_samples = self._counted(name)
-        if state is None:
-            ordering = Ordering(info, seed or 0, info.shuffle if shuffle is None else bool(shuffle))
-            start = Cursor(first_epoch, 0)
+        info, start = self._readable(name), Cursor(first_epoch, 0)
+        feed: Feed
+        if info.live:
+            if state is not None:
+                raise InvalidRequestError(f"{info.name!r} is a live dataset, so it cannot be resumed from a state")
+            feed = LiveFeed(self._servers, info, endless, tag)
         else:
-            ordering, start = restore(state, info, seed, shuffle)
-            if start.epoch < first_epoch:
-                raise StateMismatchError(f"the state stands in epoch {start.epoch}, before first_epoch={first_epoch}")
-        stream = Stream(
-            self._servers,
-            ordering,
-            Layout(num_samples, batch_size, rank, world_size, remainder),
-            first_epoch=first_epoch,
-            epochs=epochs,
-            start=start,
-            tag="" if tag is None else str(tag),
-            threads=self._threads,
-            warned=self._warned,
-        )
+            if info.warming is not None:
+                in_order = is_early(state) or (state is None and not (info.shuffle if shuffle is None else shuffle))
+                info = self._listing.await_samples(info.name, 1 if in_order and world_size == 1 else None)
+            ordering = Ordering(info, seed or 0, info.shuffle if shuffle is None else bool(shuffle))
+            if state is not None:
+                ordering, start = restore(state, info, seed, shuffle)
+                if start.epoch < first_epoch:
+                    raise StateMismatchError(
+                        f"the state stands in epoch {start.epoch}, before first_epoch={first_epoch}"
+                    )
+                start = layout_of(info.num_samples or endless.num_samples).advance(start, 0)
+            end_epoch = None if epochs is None else first_epoch + epochs
+            feed = OrderedFeed(self._listing, ordering, layout_of, end_epoch=end_epoch, tag=tag, warned=self._warned)
+        stream = Stream(self._servers, feed, first_epoch=first_epoch, epochs=epochs, start=start)
         self._streams.add(stream)
         return stream
 
@@ -150,9 +155,11 @@ class Client:
 
     def labels(self, name: str | None = None) -> Any:
         """The label of every sample, by id, without decoding any image. None if the pipeline has no labels."""
-        info, num_samples = self._counted(name)
+        info = self._listing.await_samples(self._readable(name).name, None)
         if info.labels is None:
             return None
+        if (num_samples := info.num_samples) is None:
+            raise InvalidRequestError(f"{info.name!r} is a live dataset, so its labels only come in batches")
 
         def rest(batches: int, rows: int) -> pb.ReadLabelsRequest:
             return pb.ReadLabelsRequest(pipeline=info.name, output_fingerprint=info.output_fingerprint, first_id=rows)
@@ -191,9 +198,11 @@ class Client:
         if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
             raise InvalidRequestError('requests must be an iterable of lists, such as [["a.jpg", "b.jpg"]]')
         self._servers.check_usable()
-        if name not in self._latest:  # A script may call this for every step.
+        if name not in self._listing.latest:  # A script may call this for every step.
             self.pipelines()
-        template = pb.LoadBatchRequest(pipeline=pipeline_name(name, self._latest), seed=seed, trainer=self._loader)
+        template = pb.LoadBatchRequest(
+            pipeline=pipeline_name(name, self._listing.latest), seed=seed, trainer=self._loader
+        )
         return load_batches(self._servers, template, iter(requests), self._item_index, position, prefetch)
 
     def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
@@ -222,11 +231,9 @@ class Client:
     def __reduce__(self) -> Any:
         raise TypeError("a client cannot be pickled or copied; call feedline.connect() in the other process")
 
-    def _counted(self, name: str | None) -> tuple[PipelineInfo, int]:
+    def _readable(self, name: str | None) -> PipelineInfo:
         pipelines = self.pipelines()
         info = pipelines[pipeline_name(name, pipelines)]
         if info.on_request:
             raise InvalidRequestError(f"the pipeline {info.name!r} has no samples of its own; use client.load()")
-        if info.num_samples is None:
-            raise UnavailableError(f"the server does not know yet how many samples {info.name!r} has")
-        return info, info.num_samples
+        return info

@@ -63,6 +63,12 @@ class ReadAhead:
             raise
         return payload
 
+    def reach(self, layout: Layout, end_epoch: int | None, output_fingerprint: str | None = None) -> None:
+        """Start afresh, now that more is known of the pipeline."""
+        self._drop()
+        self._layout, self._end_epoch = layout, end_epoch
+        self._template.output_fingerprint = output_fingerprint or self._template.output_fingerprint
+
     def note_wait(self, seconds: float) -> None:
         self._unreported_wait += seconds
 

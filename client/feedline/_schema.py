@@ -44,6 +44,29 @@ Structure: TypeAlias = "FieldSpec | dict[str, Structure] | tuple[Structure, ...]
 
 
 @dataclass(frozen=True)
+class Warming:
+    """How far a pipeline's cache has been filled: `done` of `total` inputs, which are called `unit`."""
+
+    what: str
+    done: int = 0
+    total: int | None = None
+    unit: str = "inputs"
+    samples: int = 0
+    stored_bytes: int = 0
+    samples_per_second: float = 0.0
+    seconds_left: float | None = None
+    projected_bytes: int | None = None
+    work_done: int = field(default=0, repr=False)
+    """Grows whenever the work advances, also within an input."""
+    key: str = ""
+    """The oldest input that is being worked on."""
+    readable: int = 0
+    """How many samples an unshuffled stream can have already."""
+    error: str = ""
+    """Why the work has stopped for good, if it has."""
+
+
+@dataclass(frozen=True)
 class PipelineInfo:
     """A pipeline as a server declares it. `features` and `labels` are nested as they are in its batches."""
 
@@ -63,6 +86,12 @@ class PipelineInfo:
     """By field, the values that `categorical` numbers. Any other value gets the number after the last."""
     statistics: Mapping[str, dict[str, list[float]]] = field(default_factory=dict, repr=False)
     """By field, the `mean` and `std` that `standardize` uses for each of its elements."""
+    live: bool = False
+    """Whether it is a `LiveDataset`, whose streams have no length and no state."""
+    warming: Warming | None = None
+    """Set until its caches are full. Until then `features` and `labels` describe the samples so far, if any."""
+    early_order_fingerprint: str = field(default="", repr=False)
+    early_output_fingerprint: str = field(default="", repr=False)
 
 
 def leaves(*structures: Structure) -> list[FieldSpec]:
@@ -91,6 +120,7 @@ def info_to_message(info: PipelineInfo) -> pb.Pipeline:
         "labels": structure_to_message(info.labels),
         "vocabularies": {name: pb.Vocabulary(values=values) for name, values in info.vocabularies.items()},
         "statistics": {name: pb.Statistics(**moments) for name, moments in info.statistics.items()},
+        "warming": info.warming and pb.Warming(**vars(info.warming)),
     }
     return pb.Pipeline(**(vars(info) | translated))
 
@@ -110,7 +140,15 @@ def info_from_message(message: pb.Pipeline) -> PipelineInfo:
         on_request=message.on_request,
         vocabularies={name: list(known.values) for name, known in sorted(message.vocabularies.items())},
         statistics={name: {"mean": list(s.mean), "std": list(s.std)} for name, s in sorted(message.statistics.items())},
+        live=message.live,
+        warming=_warming(message.warming) if message.HasField("warming") else None,
+        early_order_fingerprint=message.early_order_fingerprint,
+        early_output_fingerprint=message.early_output_fingerprint,
     )
+
+
+def _warming(message: pb.Warming) -> Warming:
+    return Warming(**{"what": "", **{entry.name: value for entry, value in message.ListFields()}})
 
 
 def structure_to_message(structure: Structure) -> pb.Structure | None:

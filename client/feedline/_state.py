@@ -10,7 +10,7 @@ from feedline._schema import PipelineInfo
 
 # The version also stands for the shuffle and the keyed draws, which give a cursor its meaning.
 VERSION = 1
-_NUMBERS = ("num_samples", "seed", "epoch", "position")
+_NUMBERS = ("seed", "epoch", "position")
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,21 @@ class Ordering:
         return {
             "version": VERSION,
             "num_samples": self.info.num_samples,
-            "order": dict(self.info.order_fingerprint),
+            "order": _order(self.info, early=self.info.num_samples is None),
             "seed": str(self.seed),  # As text, since some JSON readers round integers above 2^53.
             "shuffle": self.shuffle,
             "epoch": cursor.epoch,
             "position": cursor.position,
         }
+
+
+def _order(info: PipelineInfo, early: bool) -> dict[str, str]:
+    """A stream that reads along knows neither all samples nor their number, only what they are made from."""
+    return {"inputs or code": info.early_order_fingerprint} if early else dict(info.order_fingerprint)
+
+
+def is_early(state: object) -> bool:
+    return isinstance(state, Mapping) and state.get("num_samples", 0) is None
 
 
 def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool | None) -> tuple[Ordering, Cursor]:
@@ -42,7 +51,8 @@ def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool |
             f"the state has format version {state['version']!r} and this client reads version {VERSION}; upgrade it"
         )
     try:
-        num_samples, saved_seed, epoch, position = (int(str(state[name])) for name in _NUMBERS)
+        saved_seed, epoch, position = (int(str(state[name])) for name in _NUMBERS)
+        num_samples = 2**63 if (early := is_early(state)) else int(str(state["num_samples"]))
         order, saved_shuffle = dict(state["order"]), state["shuffle"]
         in_range = 0 <= position < num_samples and 0 <= epoch < 2**63 and 0 <= saved_seed < 2**64
         if not in_range or saved_shuffle not in (True, False):
@@ -53,11 +63,11 @@ def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool |
 
     refusal = f"the state does not fit the pipeline {info.name!r}"
     advice = f"Serve the data as it was, or leave the state out and start its epoch again with first_epoch={epoch}"
-    if num_samples != info.num_samples:
+    if not early and num_samples != info.num_samples:
         raise StateMismatchError(
             f"{refusal}: it was saved for {num_samples} samples, and there are now {info.num_samples}. {advice}"
         )
-    current = info.order_fingerprint
+    current = _order(info, early)
     if changed := sorted(aspect for aspect in {*order, *current} if order.get(aspect) != current.get(aspect)):
         raise StateMismatchError(f"{refusal}: the samples' {' and '.join(changed)} have changed. {advice}")
     for name, asked, saved in (("seed", seed, saved_seed), ("shuffle", shuffle, saved_shuffle)):

@@ -1,22 +1,17 @@
 """A trainer's cursor into a pipeline."""
 
 import time
-import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
-from feedline._bad_samples import BadSampleWatch
 from feedline._batch import Batch
 from feedline._errors import InvalidRequestError
-from feedline._layout import REMAINDERS, Cursor, Layout
-from feedline._read_ahead import ReadAhead
-from feedline._schema import leaves, nest
+from feedline._feed import Feed
+from feedline._layout import Cursor
+from feedline._schema import nest
 from feedline._servers import Servers
-from feedline._state import Ordering
 from feedline._stats import Meter, StreamStats
-from feedline._transfer import Route
-from feedline.v1 import feedline_pb2 as pb
 
 
 class Stream:
@@ -25,48 +20,20 @@ class Stream:
     Read it from one thread at a time. It is released at its end, by `close`, or when it is dropped.
     """
 
-    def __init__(
-        self,
-        servers: Servers,
-        ordering: Ordering,
-        layout: Layout,
-        *,
-        first_epoch: int,
-        epochs: int | None,
-        start: Cursor,
-        tag: str,
-        threads: int,
-        warned: set[tuple[str, str]],
-    ) -> None:
-        info = ordering.info
-        self._ordering = ordering
-        self._layout = layout
+    def __init__(self, servers: Servers, feed: Feed, *, first_epoch: int, epochs: int | None, start: Cursor) -> None:
+        self._servers = servers
+        self._feed = feed
         self._epochs = epochs
         self._end_epoch = None if epochs is None else first_epoch + epochs
-        self._cursor = layout.advance(start, 0)
+        self._cursor = start
         self._ended = self._closed = False
         self._meter = Meter()
-        self._bad_samples = BadSampleWatch(info, layout.epoch_share(), warned)
-        self._route = Route(servers, "ReadBatches", leaves(info.features, info.labels))
-        self._left_out_warned = 0
-        template = pb.ReadBatchesRequest(
-            pipeline=info.name,
-            output_fingerprint=info.output_fingerprint,
-            seed=ordering.seed,
-            shuffle=ordering.shuffle,
-            batch_size=layout.batch_size,
-            rank=layout.rank,
-            world_size=layout.world_size,
-            remainder=pb.ReadBatchesRequest.Remainder.Name(REMAINDERS.index(layout.remainder)),
-            trainer=pb.Trainer(tag=tag),
-        )
-        self._read_ahead = ReadAhead(self._route, template, layout, self._end_epoch, threads)
-        self._release = weakref.finalize(self, self._read_ahead.close)
+        self._release = weakref.finalize(self, feed.close)
 
     @property
     def steps_per_epoch(self) -> int:
-        """The number of batches in a whole epoch, which is the same for every rank."""
-        return self._layout.steps_from(0)
+        """The number of batches in a whole epoch, which is the same for every rank. Waits for a cache to be full."""
+        return self._feed.steps_from(0)
 
     def __len__(self) -> int:
         """The number of batches from `first_epoch` to the end, whatever the state."""
@@ -86,50 +53,26 @@ class Stream:
         return self
 
     def __next__(self) -> Batch:
-        if self._is_at_end():
-            self._ended = True
-            raise StopIteration
-        self._route.servers.check_usable()
-        if self._closed:
-            raise InvalidRequestError("the stream is closed")
-        cursor, layout, info = self._cursor, self._layout, self._ordering.info
-
-        began = time.monotonic()
-        payload = self._read_ahead.take(cursor)
-        waited = time.monotonic() - began
-        self._read_ahead.note_wait(waited)
-        self._warn_of_servers_left_out()
-        self._bad_samples.admit(cursor.epoch, len(layout.share(cursor.position)), payload.errors)
-        self._meter.record(payload, waited)
-
-        after = layout.advance(cursor, 1)
-        arrays = iter(payload.arrays)
-        batch = Batch(
-            features=nest(info.features, arrays),
-            labels=nest(info.labels, arrays),
-            ids=payload.ids,
-            valid=payload.valid,
-            epoch=cursor.epoch,
-            step=cursor.position // layout.step_size,
-            errors=payload.errors,
-            lengths=payload.lengths,
-            state=self._ordering.state_at(after),
-        )
-        self._move_to(after)
-        return batch
+        while not self._is_at_end():
+            if (batch := self._next_in_epoch()) is not None:
+                return batch
+        self._ended = True
+        raise StopIteration
 
     def by_epoch(self) -> Iterator["Epoch"]:
         """One iterator for each remaining epoch. Moving on to the next skips what is left of the one before."""
         iter(self)
         while not self._is_at_end():
             epoch = self._cursor.epoch
-            yield Epoch(self, epoch, self._layout.steps_from(self._cursor.position))
+            yield Epoch(self, self._cursor)
             self._move_to(max(self._cursor, Cursor(epoch + 1, 0)))
         self._ended = True
 
     def state_dict(self) -> dict[str, Any]:
         """Where the caller stands, for `Client.stream(state=...)`. Small, ready for JSON, and equal on all ranks."""
-        return self._ordering.state_at(self._cursor)
+        if (state := self._feed.state_at(self._cursor)) is None:
+            raise InvalidRequestError(f"{self._feed.info.name!r} is a live dataset, so its streams cannot be resumed")
+        return state
 
     def stats(self) -> StreamStats:
         """The rate so far, the time spent waiting, and what the wait is due to."""
@@ -150,7 +93,7 @@ class Stream:
         raise TypeError("a stream cannot be pickled or copied; save stream.state_dict() instead")
 
     def __repr__(self) -> str:
-        return f"<Stream of {self._ordering.info.name!r} at epoch {self._cursor.epoch}, sample {self._cursor.position}>"
+        return f"<Stream of {self._feed.info.name!r} at epoch {self._cursor.epoch}, sample {self._cursor.position}>"
 
     def _is_at_end(self) -> bool:
         return self._end_epoch is not None and self._cursor.epoch >= self._end_epoch
@@ -160,27 +103,49 @@ class Stream:
         if self._is_at_end():
             self._release()
 
-    def _warn_of_servers_left_out(self) -> None:
-        for reason in list(self._route.left_out.values())[self._left_out_warned :]:
-            self._left_out_warned += 1
-            warnings.warn(f"leaving out the server {reason}", RuntimeWarning, stacklevel=3)
+    def _next_in_epoch(self) -> Batch | None:
+        self._servers.check_usable()
+        if self._closed:
+            raise InvalidRequestError("the stream is closed")
+        cursor, feed, began = self._cursor, self._feed, time.monotonic()
+        payload = feed.take(cursor)
+        feed.note_wait(waited := time.monotonic() - began)
+        if payload is None:
+            self._move_to(Cursor(cursor.epoch + 1, 0))
+            return None
+        self._meter.record(payload, waited)
+
+        after, arrays = feed.after(cursor), iter(payload.arrays)
+        batch = Batch(
+            features=nest(feed.info.features, arrays),
+            labels=nest(feed.info.labels, arrays),
+            ids=payload.ids,
+            valid=payload.valid,
+            epoch=cursor.epoch,
+            step=feed.step(cursor),
+            errors=payload.errors,
+            lengths=payload.lengths,
+            state=feed.state_at(after) or {},
+        )
+        self._move_to(after)
+        return batch
 
 
 class Epoch:
     """The batches that a stream has left in the epoch `number`."""
 
-    def __init__(self, stream: Stream, number: int, steps: int) -> None:
-        self.number = number
+    def __init__(self, stream: Stream, start: Cursor) -> None:
+        self.number = start.epoch
         self._stream = stream
-        self._steps = steps
+        self._start = start
 
     def __len__(self) -> int:
-        return self._steps
+        return self._stream._feed.steps_from(self._start.position)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        if self._stream._cursor.epoch != self.number:
+        if self._stream._cursor.epoch != self.number or (batch := self._stream._next_in_epoch()) is None:
             raise StopIteration
-        return next(self._stream)
+        return batch

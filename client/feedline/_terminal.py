@@ -1,9 +1,10 @@
 """Pipelines and users' text, as commands show them."""
 
 import unicodedata
+from datetime import timedelta
 from typing import Any
 
-from feedline._schema import DTYPE_NAMES, FieldSpec, PipelineInfo, Structure, leaves, nest
+from feedline._schema import DTYPE_NAMES, FieldSpec, PipelineInfo, Structure, Warming, leaves, nest
 
 _FIELDS_SHOWN = 12
 
@@ -22,11 +23,12 @@ def describe_pipeline(info: PipelineInfo) -> str:
     if info.classes:
         facts.append(counted(len(info.classes), "class", "classes"))
     facts = ["batches on request"] if info.on_request else [*facts, "shuffled" if info.shuffle else "in order"]
-    lines = [
-        f"{info.name}: {', '.join(facts)}",
-        f"  features: {'as requested' if info.features is None else _describe(info.features)}",
-        f"  labels: {_describe(info.labels)}",
-    ]
+    lines = [f"{info.name}: {'a live dataset' if info.live else ', '.join(facts)}"]
+    if info.features is not None or info.warming is None:
+        lines.append(f"  features: {'as requested' if info.features is None else _describe(info.features)}")
+        lines.append(f"  labels: {_describe(info.labels)}")
+    if warming := info.warming:
+        lines.append(f"  failed: {warming.error}" if warming.error else f"  warming: {describe_warming(warming)}")
     return "\n".join(map(printable, lines))
 
 
@@ -35,11 +37,32 @@ def pipeline_as_json(info: PipelineInfo) -> dict[str, Any]:
         specs = leaves(fields)
         return nest(fields, ({"name": s.name, "dtype": DTYPE_NAMES[s.dtype], "shape": s.shape} for s in specs))
 
-    return vars(info) | {"features": structure(info.features), "labels": structure(info.labels)}
+    warming = info.warming and vars(info.warming)
+    return vars(info) | {"features": structure(info.features), "labels": structure(info.labels), "warming": warming}
 
 
 def counted(count: int, one: str, several: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "KB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+def describe_warming(warming: Warming) -> str:
+    """What follows a progress bar."""
+    facts = [f"{warming.done:,}" + ("" if warming.total is None else f" of {warming.total:,}") + f" {warming.unit}"]
+    if warming.unit != "samples":
+        facts.append(counted(warming.samples, "sample"))
+    facts.append(f"{warming.samples_per_second:,.{0 if warming.samples_per_second >= 10 else 1}f} samples/s")
+    if warming.seconds_left is not None:
+        facts.append(f"{timedelta(seconds=round(warming.seconds_left))} left")
+    whole = "" if warming.projected_bytes is None else f" of about {size_text(warming.projected_bytes)}"
+    return ", ".join([*facts, f"{size_text(warming.stored_bytes)}{whole} on disk"])
 
 
 def _describe(structure: Structure) -> str:

@@ -131,7 +131,7 @@ class Transfer:
                 call.cancel()
 
     def _receive(self) -> None:
-        decoder = Decoder(self._route.specs)
+        decoder, warmed = Decoder(self._route.specs), 0
         for chunk in self._call:
             self._heard_at = time.monotonic()
             self._faults.clear()
@@ -139,7 +139,10 @@ class Transfer:
             if isinstance(event, pb.Progress):
                 self._progress = event
                 # A repeated request does some work again, which is no progress.
-                if event.work_done > self._work_done:
+                if event.stage == "warm":  # It counts other work, and anew after a restart.
+                    self._advanced_at = self._advanced_at if event.work_done == warmed else self._heard_at
+                    warmed = event.work_done
+                elif event.work_done > self._work_done:
                     self._work_done, self._advanced_at = event.work_done, self._heard_at
                 continue
             self._progress, self._advanced_at = None, self._heard_at

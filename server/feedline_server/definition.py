@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
@@ -38,6 +38,15 @@ def _distinct(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _function(value: object) -> object:
+    if not callable(value):
+        raise ValueError(
+            f"expected a function, which only a pipeline file in Python can give, not a {type(value).__name__}"
+        )
+    return value
+
+
+Function = Annotated[Callable[..., Any], pydantic.PlainValidator(_function)]
 ClassNames = Annotated[Sequence[str], pydantic.AfterValidator(_distinct)]
 Location = Annotated[str | PathLike[str], pydantic.PlainValidator(_location)]
 Locations = Annotated[str | PathLike[str] | Sequence[str | PathLike[str]], pydantic.PlainValidator(_locations)]

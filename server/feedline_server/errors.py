@@ -1,13 +1,15 @@
 """What can go wrong on the server, by who has to act."""
 
+import errno
+from pathlib import Path
 from typing import Literal
 
 from feedline import FeedlineError
 
-__all__ = ["BadSampleError", "PipelineError", "Reason", "StorageError", "UnknownFieldError"]
+__all__ = ["BadSampleError", "PipelineError", "Reason", "StorageError", "UnknownFieldError", "unwritable"]
 
 # The values of the `reason` label in the metrics, so the set stays small.
-Reason = Literal["empty", "truncated", "corrupt", "unsupported", "too_large", "missing"]
+Reason = Literal["empty", "truncated", "corrupt", "unsupported", "too_large", "missing", "failed"]
 
 
 class PipelineError(FeedlineError):
@@ -29,3 +31,12 @@ class BadSampleError(Exception):
         super().__init__(cause)
         self.reason = reason
         self.cause = cause
+
+
+def unwritable(what: str, folder: Path, error: Exception) -> PipelineError:
+    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return PipelineError(
+        f"cannot write {what} to the cache at {folder}: {getattr(error, 'strerror', None) or error}. "
+        + ("Free some space there, as with `feedline cache prune`" if full else "Make that folder writable")
+        + ", or choose another with --cache-dir"
+    )

@@ -35,6 +35,10 @@ class Keys:
         per_row = _hash(self._key(purpose), self.positions)
         return (_hash(per_row[:, None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
 
+    def seeds(self, purpose: str) -> _Words:
+        """Two words for each row, to seed users' own draws with."""
+        return _hash(_hash(self._key(purpose), self.positions)[:, None], np.arange(2))
+
     def shuffled(self, num_samples: int) -> _Positions:
         """The sample that stands at each row's position in the epoch's order."""
         return _permute(self._key("order"), num_samples, self.positions)

@@ -1,15 +1,25 @@
 """The Prometheus series. Each server has a registry of its own, and every series has a `pipeline` label."""
 
+import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from feedline import BadSample
+from feedline import BadSample, Warming
 from feedline._wire import Payload
 from feedline_server.errors import Reason
 
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_WARMING = {
+    "inputs_done": ("Inputs that are cached", "done"),
+    "inputs": ("All inputs", "total"),
+    "samples": ("Samples so far", "samples"),
+    "stored_bytes": ("Size on disk so far", "stored_bytes"),
+    "projected_bytes": ("Expected size on disk", "projected_bytes"),
+    "remaining_seconds": ("Expected time left", "seconds_left"),
+}
 
 
 class Metrics:
@@ -34,6 +44,15 @@ class Metrics:
         )
         self.active_trainers = Gauge(
             "feedline_active_trainers", "Streams that are reading, or did lately.", ["pipeline"], registry=registry
+        )
+        self.warming = {
+            name: Gauge(
+                f"feedline_warm_{name}", f"{meaning}, in the pipeline's cache.", ["pipeline"], registry=registry
+            )
+            for name, (meaning, _) in _WARMING.items()
+        }
+        self.warm = Gauge(
+            "feedline_warm", "1 once all of the pipeline's caches are full.", ["pipeline"], registry=registry
         )
         self.latency = Histogram(
             "feedline_batch_latency_seconds",
@@ -67,6 +86,16 @@ class PipelineMetrics:
         self._metrics.queue_depth.labels(self._name, "pending").set_function(pending)
         self._metrics.queue_depth.labels(self._name, "ready").set_function(ready)
         self._metrics.active_trainers.labels(self._name).set_function(trainers)
+
+    def read_warming_from(self, status: Callable[[], Warming | None], is_warm: Callable[[], bool]) -> None:
+        """`status` is that of the pipeline's last cache, if it has one."""
+
+        def value(attribute: str) -> float:
+            return math.nan if (number := getattr(status(), attribute, 0)) is None else number
+
+        self._metrics.warm.labels(self._name).set_function(is_warm)
+        for name, (_, attribute) in _WARMING.items():
+            self._metrics.warming[name].labels(self._name).set_function(partial(value, attribute))
 
     def count_processed(self, samples: int, read: float, queue: float, decode: float) -> None:
         self._processed.inc(samples)

@@ -29,6 +29,7 @@ class Pipeline:
         shuffle: Whether streams are shuffled unless they say otherwise.
         on_error: Whether a bad sample gives its row to a filler, or fails the stream.
         max_bad_fraction: A stream fails once more than this share of its epoch, and more than 10 samples, are bad.
+        deterministic: False allows steps whose draws are not keyed. Equal requests then no longer give equal bytes.
     """
 
     source: AnySource
@@ -42,3 +43,4 @@ class Pipeline:
     shuffle: bool = True
     on_error: Literal["fill", "fail"] = "fill"
     max_bad_fraction: Fraction = 0.05
+    deterministic: bool = True

@@ -16,3 +16,21 @@ class Progress(Protocol):
 @contextmanager
 def silent(description: str, unit: str, total: int | None = None) -> Iterator[Advance]:
     yield lambda count: None
+
+
+class Pulse:
+    """Passes progress on, and counts it, so that whoever waits can tell that something advances."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self.beats = 0
+
+    @contextmanager
+    def __call__(self, description: str, unit: str, total: int | None = None) -> Iterator[Advance]:
+        with self._progress(description, unit, total) as advance:
+
+            def beat(count: int) -> None:
+                self.beats += 1
+                advance(count)
+
+            yield beat

@@ -19,7 +19,7 @@ Column: TypeAlias = NDArray[Any]  # One field of several samples, rows first. Te
 class Field:
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] = ()
-    """Of one sample. In data only the first size may be None: the field then has a length that varies."""
+    """Of one sample. None is a size that varies."""
     kind: Literal["data", "image", "mask"] = "data"
     """Geometric steps act on images and masks. Those whose dtype is still `bytes` are yet to be decoded."""
     classes: tuple[str, ...] | None = None
@@ -41,7 +41,21 @@ class Field:
     @property
     def varies(self) -> bool:
         """Whether it is padded, and has lengths."""
-        return self.kind == "data" and None in self.shape
+        return None in self.shape and not self.ragged
+
+    @property
+    def ragged(self) -> bool:
+        """Whether its values differ in ways that padding does not even out. Its column may then hold arrays."""
+        return None in (self.shape[1:] if self.kind == "data" else self.shape)
+
+    @property
+    def is_rgb(self) -> bool:
+        """Whether it could be the pixels of an image, or of a clip's frames."""
+        return self.dtype == np.uint8 and self.shape[-1:] == (3,) and len(self.shape) in (3, 4)
+
+    @property
+    def is_mask(self) -> bool:
+        return self.dtype.kind in "biu" and len(self.shape) == 2
 
     def spec(self, name: str) -> FieldSpec:
         return FieldSpec(name, self.dtype, self.shape)

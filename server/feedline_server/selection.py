@@ -88,6 +88,10 @@ class Stacking:
                     matrix[:, place] = fields[column].reshape(len(matrix), -1)
 
 
+def names_of(selection: "Selection") -> Names:
+    return selection.stack if isinstance(selection, Stack) else selection
+
+
 def _selection(value: object) -> Stack | str | tuple[str, ...]:
     return build(Stack, value) if isinstance(value, Stack | Mapping) else _names(value)
 

@@ -3,22 +3,21 @@
 import atexit
 import os
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Literal, Self
 
-from feedline import _fork
+from feedline import Warming, _fork
 from feedline._arguments import whole_number
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.addresses import Address, resolve
-from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.scheduler import Scheduler
+from feedline_server.engine.warmer import Warmer
 from feedline_server.http.listener import HttpListener
-from feedline_server.kernels import load_kernel
-from feedline_server.loading import Pipelines, load
-from feedline_server.machine import default_cache_dir, usable_cores
+from feedline_server.loading import Pipelines
 from feedline_server.metrics import Metrics
-from feedline_server.progress import Progress, silent
+from feedline_server.opening import Settings, catalog_of
+from feedline_server.progress import Progress, Pulse, silent
 from feedline_server.rpc.listener import Listener
 from feedline_server.rpc.service import Service
 
@@ -30,20 +29,24 @@ class Server:
     """`host:port`, for `feedline.connect`."""
     http_url: str
     """Where `/metrics`, `/healthz` and `/readyz` are."""
-    summary: str | None = None
-    """What is served and where, for people. None unless the server is ready."""
 
     def __init__(self) -> None:
+        self._describe: Callable[[], str] | None = None
         self._parts = ExitStack()
         self._stopping = threading.Lock()
         self._stopped = threading.Event()
+
+    @property
+    def summary(self) -> str | None:
+        """What is served and where, for people. None unless the server is ready."""
+        return describe() if (describe := self._describe) else None
 
     def stop(self) -> None:
         """Finish the calls in flight, for a moment at most, and release the ports and threads."""
         if _fork.is_forked():
             return
         with self._stopping:
-            self.summary = None
+            self._describe = None
             atexit.unregister(self.stop)
             self._parts.close()
             self._stopped.set()
@@ -71,9 +74,11 @@ def serve(
     threads: int | None = None,
     kernel: Literal["native", "reference"] | None = None,
     insecure: bool = False,
+    rescan: bool = False,
     progress: Progress = silent,
+    on_warming: Callable[[str, Warming | None], None] = lambda name, warming: None,
 ) -> Server:
-    """Start a server, and return it once it is ready.
+    """Start a server, and return it once it is ready. Caches go on filling in the background.
 
     Args:
         pipelines: Pipelines by name; or the path of a YAML file, a Python file, or the data itself.
@@ -85,21 +90,22 @@ def serve(
         threads: How many threads decode. Defaults to the cores that the process is granted.
         kernel: The image kernel. Defaults to the native one, or with a warning to the reference if that was not built.
         insecure: Allow anyone who can reach `host` to read the data.
+        rescan: List large folders anew, and not from their saved listings.
         progress: Is told how long scans advance.
+        on_warming: Is told how a pipeline's cache fills, several times a second, and None at the end.
     """
     _fork.claim_process()
-    threads = usable_cores() if threads is None else whole_number("threads", threads, 1, bits=12)
+    settings, pulse = Settings(labels, cache_dir, threads, kernel, rescan), Pulse(progress)
     ip = resolve(host, insecure)
     rpc_address = Address(ip, whole_number("port", port, 0, bits=16))
     http_address = Address(ip, whole_number("http_port", http_port, 0, bits=16))
-    definitions, folder = load(pipelines, labels)
-    image_kernel = load_kernel(kernel)
 
     server, metrics = Server(), Metrics()
     service = Service(metrics)
     with ExitStack() as parts:
-        # The ports come first: one that is taken shows at once, and probes get an answer during a long scan.
+        catalog = parts.enter_context(catalog_of(pipelines, settings, pulse))
         engine = parts.enter_context(ExitStack())  # Filled below, and closed only after the calls have ended.
+        # The ports come before the data: one that is taken shows at once, and probes get an answer during a long scan.
         with rpc_address.claiming("--port"):
             listener = Listener(service, str(rpc_address))
         parts.callback(listener.close)
@@ -107,20 +113,26 @@ def serve(
             http = HttpListener(http_address, metrics.registry, lambda: server.summary)
         parts.callback(http.close)
 
-        cache = default_cache_dir() if cache_dir is None else Path(os.path.expanduser(cache_dir))
-        catalog = Catalog(definitions, folder, cache, image_kernel, progress)
-        scheduler = Scheduler(catalog.pipelines, threads)
-        engine.callback(scheduler.close)
-        service.open(catalog, scheduler)
+        for name in catalog.definitions:
+            catalog.open(name)
+        engine.callback((scheduler := Scheduler(catalog.definitions, settings.cores)).close)
+        engine.callback((warmer := Warmer(catalog, pulse, on_warming)).close)
+        warmer.linger()
+        service.open(catalog, warmer, scheduler)
         listener.set_serving()
         server._parts = parts.pop_all()
     atexit.register(server.stop)
 
     bound = Address(ip, listener.port)
     server.target, server.http_url = bound.reachable(), f"http://{Address(ip, http.port).reachable()}"
-    lines = []
-    for pipeline in catalog.pipelines.values():
-        lines += [describe_pipeline(pipeline.info), *(f"  {printable(note)}" for note in pipeline.notes)]
-    lines.append(f"Serving on {bound} (threads: {threads}, image kernel: {image_kernel.name})")
-    server.summary = "\n".join([*lines, f"Metrics at {server.http_url}/metrics"])
+
+    def describe() -> str:
+        lines = []
+        for name in catalog.definitions:
+            notes = pipeline.notes if (pipeline := catalog.pipelines.get(name)) else ()
+            lines += [describe_pipeline(warmer.info(name)), *(f"  {printable(note)}" for note in notes)]
+        lines.append(f"Serving on {bound} (threads: {scheduler.threads}, image kernel: {catalog.kernel.name})")
+        return "\n".join([*lines, f"Metrics at {server.http_url}/metrics"])
+
+    server._describe = describe
     return server

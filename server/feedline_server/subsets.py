@@ -50,6 +50,7 @@ class Split:
                 raise ValueError(f"take: {unknown('part', name, self.parts)}")
 
     def of(self, reader: Reader, progress: Progress) -> Reader:
+        reader.require_whole()
         names = sorted(self.parts)  # So that the order in which a pipeline lists them cannot matter.
         shares = np.array([self.parts[name] for name in names])
         bounds, taken = np.cumsum(shares / shares.sum())[:-1], np.isin(names, self._taken)
@@ -74,6 +75,7 @@ class Limit:
     seed: Count = 0
 
     def of(self, reader: Reader, progress: Progress) -> Reader:
+        reader.require_whole()
         if self.count >= len(reader):
             return reader
         # An epoch that no stream has, or these would be the first samples of an unlimited run's first epoch.
@@ -91,7 +93,7 @@ AnyLimit = Annotated[Limit | int, pydantic.PlainValidator(_limit)]
 def _keys(reader: Reader, progress: Progress) -> Iterator[list[str]]:
     with progress("Splitting", "samples", len(reader)) as advance:
         for start in range(0, len(reader), _BLOCK):
-            yield (keys := reader.keys(np.arange(start, min(start + _BLOCK, len(reader)))))
+            yield (keys := reader.families(np.arange(start, min(start + _BLOCK, len(reader)))))
             advance(len(keys))
 
 
@@ -99,7 +101,9 @@ def _values(reader: Reader, name: str, progress: Progress) -> Iterator[list[str]
     """Bad samples have none, and go by their keys, or they would all land in one part."""
     start = 0
     for block in scan_as_text(reader, name, progress, "split.by"):
-        keys = iter(reader.keys(np.array([start + row for row, value in enumerate(block) if value is None], np.int64)))
+        keys = iter(
+            reader.families(np.array([start + row for row, value in enumerate(block) if value is None], np.int64))
+        )
         yield [next(keys) if value is None else value for value in block]
         start += len(block)
 

@@ -6,7 +6,7 @@ from feedline_server.keyed import Keys
 from feedline_server.progress import silent
 from feedline_server.samples import Slice
 from feedline_server.sources import Context
-from feedline_server.sources.watch import retrying
+from feedline_server.watch import retrying
 
 
 def open_source(source, tmp_path, progress=silent):

@@ -59,7 +59,7 @@ def test_folded_steps_equal_the_steps_one_by_one(tmp_path, chain):
     pixels, keys = noise(31, 44), Keys(0, 0, np.array([0]))
     keyed = [(step, str(number)) for number, step in enumerate(chain)]
     samples = Slice(keys.positions, keys, {"image": np.array([save(tmp_path / "a.png", pixels).read_bytes()], object)})
-    Render([pictures.Image("image", ENCODED_IMAGE, load_kernel())], keyed)(samples)
+    Render([pictures.Image("image", ENCODED_IMAGE, load_kernel())], keyed, uniform=True)(samples)
 
     expected = InPillow(Image.fromarray(pixels))
     for step, purpose in keyed:

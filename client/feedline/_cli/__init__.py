@@ -14,7 +14,7 @@ from feedline._errors import FeedlineError
 from feedline._terminal import printable
 
 _GROUP = "feedline.commands"
-_SERVER_COMMANDS = ("check", "serve")
+_SERVER_COMMANDS = ("cache", "check", "serve", "warm")
 
 
 class _Mistake(click.ClickException):

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Column
 
-from feedline._terminal import printable
+from feedline._schema import Warming
+from feedline._terminal import describe_warming, printable
 
 _SECONDS_BETWEEN_LINES = 5.0
 
@@ -35,3 +37,34 @@ def show_progress(description: str, unit: str, total: int | None = None) -> Iter
             click.echo(f"{description}: {done:,}{f' of {total:,}' if total else ''} {unit}", err=True)
 
     yield advance
+
+
+class WarmingDisplay:
+    """Shows one cache at a time."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._bar: Progress | None = None
+        self._next_line = 0.0
+
+    def show(self, name: str, warming: Warming | None) -> None:
+        if warming is None:
+            self.close()
+        elif not self._console.is_terminal:
+            if time.monotonic() >= self._next_line:
+                self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+                click.echo(printable(f"Warming {name}: {describe_warming(warming)}"), err=True)
+        else:
+            if self._bar is None:
+                facts = TextColumn("{task.fields[facts]}", markup=False, table_column=Column(overflow="fold"))
+                columns = [TextColumn("{task.description}", markup=False), BarColumn(20), facts]
+                self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
+                self._bar.add_task(printable(name), facts="")
+                self._bar.start()
+            (task,) = self._bar.task_ids
+            self._bar.update(task, completed=warming.done, total=warming.total, facts=describe_warming(warming))
+
+    def close(self) -> None:
+        bar, self._bar, self._next_line = self._bar, None, 0.0
+        if bar is not None:
+            bar.stop()

@@ -19,7 +19,7 @@ class ListPipelinesResponse(_message.Message):
     def __init__(self, pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., threads: _Optional[int] = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics")
+    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics", "live", "warming", "early_order_fingerprint", "early_output_fingerprint")
     class OrderFingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,10 @@ class Pipeline(_message.Message):
     ON_REQUEST_FIELD_NUMBER: _ClassVar[int]
     VOCABULARIES_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    WARMING_FIELD_NUMBER: _ClassVar[int]
+    EARLY_ORDER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    EARLY_OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_samples: int
     features: Structure
@@ -67,7 +71,41 @@ class Pipeline(_message.Message):
     on_request: bool
     vocabularies: _containers.MessageMap[str, Vocabulary]
     statistics: _containers.MessageMap[str, Statistics]
-    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ...) -> None: ...
+    live: bool
+    warming: Warming
+    early_order_fingerprint: str
+    early_output_fingerprint: str
+    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., early_order_fingerprint: _Optional[str] = ..., early_output_fingerprint: _Optional[str] = ...) -> None: ...
+
+class Warming(_message.Message):
+    __slots__ = ("what", "done", "total", "unit", "samples", "stored_bytes", "samples_per_second", "seconds_left", "projected_bytes", "work_done", "key", "readable", "error")
+    WHAT_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    STORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    PROJECTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WORK_DONE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    READABLE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    what: str
+    done: int
+    total: int
+    unit: str
+    samples: int
+    stored_bytes: int
+    samples_per_second: float
+    seconds_left: float
+    projected_bytes: int
+    work_done: int
+    key: str
+    readable: int
+    error: str
+    def __init__(self, what: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., unit: _Optional[str] = ..., samples: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., seconds_left: _Optional[float] = ..., projected_bytes: _Optional[int] = ..., work_done: _Optional[int] = ..., key: _Optional[str] = ..., readable: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("values",)
@@ -160,6 +198,24 @@ class ReadBatchesRequest(_message.Message):
     steps: int
     trainer: Trainer
     def __init__(self, pipeline: _Optional[str] = ..., output_fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., remainder: _Optional[_Union[ReadBatchesRequest.Remainder, str]] = ..., epoch: _Optional[int] = ..., position: _Optional[int] = ..., steps: _Optional[int] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ...) -> None: ...
+
+class ReadLiveRequest(_message.Message):
+    __slots__ = ("pipeline", "batch_size", "rank", "world_size", "remainder", "trainer", "batches")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    REMAINDER_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    batch_size: int
+    rank: int
+    world_size: int
+    remainder: ReadBatchesRequest.Remainder
+    trainer: Trainer
+    batches: int
+    def __init__(self, pipeline: _Optional[str] = ..., batch_size: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., remainder: _Optional[_Union[ReadBatchesRequest.Remainder, str]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batches: _Optional[int] = ...) -> None: ...
 
 class Trainer(_message.Message):
     __slots__ = ("id", "tag", "waited_seconds")

@@ -29,6 +29,11 @@ class FeedlineStub(object):
                 request_serializer=feedline_dot_v1_dot_feedline__pb2.LoadBatchRequest.SerializeToString,
                 response_deserializer=feedline_dot_v1_dot_feedline__pb2.Chunk.FromString,
                 )
+        self.ReadLive = channel.stream_stream(
+                '/feedline.v1.Feedline/ReadLive',
+                request_serializer=feedline_dot_v1_dot_feedline__pb2.ReadLiveRequest.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_feedline__pb2.Chunk.FromString,
+                )
         self.ReadLabels = channel.unary_stream(
                 '/feedline.v1.Feedline/ReadLabels',
                 request_serializer=feedline_dot_v1_dot_feedline__pb2.ReadLabelsRequest.SerializeToString,
@@ -65,6 +70,14 @@ class FeedlineServicer(object):
 
     def LoadBatch(self, request, context):
         """Sends one batch of items that the trainer has chosen, put through the pipeline's steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadLive(self, request_iterator, context):
+        """Sends one pass over a live pipeline. The first message opens it, and the call ends when the dataset does. The call
+        is the stream's only state, so it cannot be repeated or moved.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +120,11 @@ def add_FeedlineServicer_to_server(servicer, server):
             'LoadBatch': grpc.unary_stream_rpc_method_handler(
                     servicer.LoadBatch,
                     request_deserializer=feedline_dot_v1_dot_feedline__pb2.LoadBatchRequest.FromString,
+                    response_serializer=feedline_dot_v1_dot_feedline__pb2.Chunk.SerializeToString,
+            ),
+            'ReadLive': grpc.stream_stream_rpc_method_handler(
+                    servicer.ReadLive,
+                    request_deserializer=feedline_dot_v1_dot_feedline__pb2.ReadLiveRequest.FromString,
                     response_serializer=feedline_dot_v1_dot_feedline__pb2.Chunk.SerializeToString,
             ),
             'ReadLabels': grpc.unary_stream_rpc_method_handler(
@@ -181,6 +199,23 @@ class Feedline(object):
             metadata=None):
         return grpc.experimental.unary_stream(request, target, '/feedline.v1.Feedline/LoadBatch',
             feedline_dot_v1_dot_feedline__pb2.LoadBatchRequest.SerializeToString,
+            feedline_dot_v1_dot_feedline__pb2.Chunk.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReadLive(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(request_iterator, target, '/feedline.v1.Feedline/ReadLive',
+            feedline_dot_v1_dot_feedline__pb2.ReadLiveRequest.SerializeToString,
             feedline_dot_v1_dot_feedline__pb2.Chunk.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from feedline_server.cache.manifest import MANIFEST, Entry, UnusableError, load, parse, seal
@@ -13,6 +14,7 @@ from feedline_server.errors import PipelineError, unwritable
 from feedline_server.progress import Progress
 
 _log = logging.getLogger("feedline")
+NOTHING_CACHED = "nothing was cached yet"
 _UNFINISHED = ".unfinished"
 
 
@@ -33,12 +35,13 @@ def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: 
             try:
                 return use(folder, stamp)
             except UnusableError as reason:
+                why = str(reason) if folder.exists() else NOTHING_CACHED
                 if folder.exists():
                     _log.info("Rebuilding %s, because %s.", what, reason)
                     shutil.rmtree(folder)
             _sweep(folder.parent)
             _build(folder, stamp, build, what)
-            return load(folder, stamp)
+            return replace(load(folder, stamp), built_because=why)
     except (OSError, UnusableError) as error:
         raise UnwritableError(str(unwritable(what, folder.parent, error))) from None
 

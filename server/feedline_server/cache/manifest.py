@@ -26,6 +26,8 @@ class Entry:
     """What the builder said about the files, as plain data."""
     files: Mapping[str, memoryview]
     """Mapped into memory, so they outlive the entry's removal."""
+    built_because: str | None = None
+    """Set if this process had to build it."""
 
 
 class UnusableError(Exception):

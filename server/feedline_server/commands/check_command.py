@@ -4,7 +4,7 @@ import asyncio
 import json
 from contextlib import closing
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import click
 
@@ -13,11 +13,9 @@ from feedline._cli.progress import show_progress
 from feedline._terminal import describe_pipeline, pipeline_as_json, printable
 from feedline_server.checking import Report, check_pipeline
 from feedline_server.commands import options
-from feedline_server.engine.catalog import Catalog
+from feedline_server.commands.warm_command import warm_pipeline
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.kernels import load_kernel
-from feedline_server.loading import load
-from feedline_server.machine import default_cache_dir, usable_cores
+from feedline_server.opening import Settings, catalog_of
 
 _CLASSES_SHOWN = 20
 
@@ -25,32 +23,24 @@ _CLASSES_SHOWN = 20
 @click.command()
 @options.path
 @json_flag
-@options.labels
-@options.cache_dir
-@options.threads
-@options.kernel
-def check(
-    path: Path,
-    as_json: bool,
-    labels: str | None,
-    cache_dir: Path | None,
-    threads: int | None,
-    kernel: Literal["native", "reference"] | None,
-) -> None:
+@options.settings
+def check(path: Path, as_json: bool, **given: Any) -> None:
     """Read every sample of PATH whole, without serving. Exits with 1 if one is bad."""
-    definitions, folder = load(path, labels)
-    cache_dir = cache_dir or default_cache_dir()
-    pipelines = Catalog(definitions, folder, cache_dir, load_kernel(kernel), show_progress).pipelines
+    settings = Settings(**given)
 
     async def check_all(scheduler: Scheduler) -> list[Report]:
         reports = []
-        for name, pipeline in pipelines.items():
+        for name in catalog.definitions:
+            pipeline = catalog.pipelines[name]
             with show_progress(f"Checking {name}", "samples", len(pipeline.reader)) as advance:
                 reports.append(await check_pipeline(scheduler, pipeline, advance))
         return reports
 
-    with closing(Scheduler(pipelines, threads or usable_cores())) as scheduler:
-        reports = asyncio.run(check_all(scheduler))
+    with catalog_of(path, settings, show_progress) as catalog:
+        for name in catalog.definitions:
+            warm_pipeline(catalog, name, verify=False)
+        with closing(Scheduler(catalog.definitions, settings.cores)) as scheduler:
+            reports = asyncio.run(check_all(scheduler))
     bad = sum(len(report.bad) for report in reports)
     if as_json:
         click.echo(json.dumps({"pipelines": {r.info.name: _as_json(r) for r in reports}, "num_bad": bad}, indent=2))

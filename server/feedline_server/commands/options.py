@@ -1,5 +1,6 @@
 """The options that the server's commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -19,3 +20,9 @@ kernel = option(
     type=click.Choice(["native", "reference"]),
     help="The image kernel.  [default: native, if it was built]",
 )
+rescan = option("--rescan", is_flag=True, help="List large folders anew, and not from their saved listings.")
+
+
+def settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Those of `opening.Settings`."""
+    return labels(cache_dir(threads(kernel(rescan(command)))))

@@ -39,6 +39,8 @@ class Assembly:
             name, values = spec.name, samples.fields[spec.name]
             if name in samples.lengths:
                 self._lengths.setdefault(name, np.zeros(len(self.ids), np.int64))[place] = samples.lengths[name]
+            if values.dtype == object and not spec.is_text:
+                values = _stacked(name, samples)
             if name not in self._fixed:
                 values = self._make_room(spec, values, samples)
             if values.base is not self._columns[name]:
@@ -72,12 +74,22 @@ class Assembly:
                 )
             self._columns[name] = padded(column, longest, blank_of(spec.dtype))
             return padded(values, longest, blank_of(spec.dtype))
-        (key,) = samples.locate(samples.ids[samples.present(name)][:1])
+        (key,) = samples.locate(samples.ids[samples.good()][:1])
         if name not in self._columns:
             self._columns[name], self._witnesses[name] = np.empty((len(self.ids), *values.shape[1:]), values.dtype), key
         if values.shape[1:] != self._columns[name].shape[1:]:
-            raise uneven(self._witnesses[name], self._columns[name].shape[1:], key, values.shape[1:])
+            raise uneven(name, self._witnesses[name], self._columns[name].shape[1:], key, values.shape[1:])
         return values
+
+
+def _stacked(name: str, samples: Slice) -> Column:
+    """A column of arrays as one. They must be of one shape."""
+    column, (first, *others) = samples.fields[name], np.flatnonzero(samples.good()).tolist()
+    for row in others:
+        if column[row].shape != column[first].shape:
+            one, other = samples.locate(samples.ids[[first, row]])
+            raise uneven(name, one, column[first].shape, other, column[row].shape)
+    return np.stack([column[first if row in samples.bad else row] for row in range(len(samples))])
 
 
 def _place(rows: Ids) -> Ids | slice:

@@ -6,9 +6,10 @@ from functools import cached_property
 
 from feedline import FieldSpec, PipelineInfo
 from feedline_server.pipeline import Pipeline
-from feedline_server.samples import Schema, Slice
+from feedline_server.samples import Schema
 from feedline_server.sources import Reader
-from feedline_server.steps.draft import Fitted, Stage
+from feedline_server.steps.draft import Fitted
+from feedline_server.steps.stages import Route
 
 # A slice is large enough to spread Python's cost for it, and small enough that a batch keeps several cores busy.
 _PICTURE_ROWS, _PICTURE_BYTES = 64, 32 << 20
@@ -21,10 +22,11 @@ class CompiledPipeline:
     definition: Pipeline
     info: PipelineInfo
     reader: Reader
-    fields: Collection[str]
-    """The source's fields that the output is made from."""
+    route: Route
+    """From the source's fields to the output."""
+    label_route: Route | None
+    """To the labels alone. None if they depend on a draw."""
     label_fields: Collection[str]
-    stages: Sequence[Stage]
     schema: Schema
     """The fields as they are after the stages."""
     outputs: Sequence[FieldSpec]
@@ -32,27 +34,28 @@ class CompiledPipeline:
     notes: Sequence[str]
     row_bytes: int
     """About what a row of a batch takes."""
-    decodes: bool
 
     @property
     def name(self) -> str:
         return self.info.name
 
     @cached_property
+    def is_costly(self) -> bool:
+        """Whether each sample takes work of its own, unlike the rows of a table."""
+        return self.route.renders or self.route.runs_code or self.reader.cached
+
+    @cached_property
     def slice_rows(self) -> int:
-        rows, size = (_PICTURE_ROWS, _PICTURE_BYTES) if self.decodes else (_TABLE_ROWS, _TABLE_BYTES)
+        rows, size = (_PICTURE_ROWS, _PICTURE_BYTES) if self.is_costly else (_TABLE_ROWS, _TABLE_BYTES)
         return max(min(size // max(self.reader.sample_bytes, 1), _PADDED_BYTES // max(self.padded_bytes, 1), rows), 1)
 
     @cached_property
     def padded_bytes(self) -> int:
         """What a row's fields of varying length take in a slice that has the longest of them."""
-        return sum(self.reader.schema[name].padded_bytes for name in self.fields if self.reader.schema[name].varies)
+        fields = (self.reader.schema[name] for name in self.route.fields)
+        return sum(field.padded_bytes for field in fields if field.varies)
 
     def steps_per_job(self, batch_size: int) -> int:
         """Small batches of a table are made several at a time. Not so those of files, since one that hangs must stall
         only its own batch; nor padded ones, since one long value would pad them all."""
-        return 1 if self.decodes or self.padded_bytes else max(self.slice_rows // batch_size, 1)
-
-    def process(self, samples: Slice) -> None:
-        for stage in self.stages:
-            stage(samples)
+        return 1 if self.is_costly or self.padded_bytes else max(self.slice_rows // batch_size, 1)

@@ -1,155 +1,160 @@
 """From a pipeline's definition and its opened source to its stages."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from feedline import PipelineInfo
-from feedline._schema import leaves
+from feedline import FieldSpec, PipelineInfo
+from feedline._schema import DTYPE_NAMES, Structure, leaves
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.engine.outputs import add_output, label_fields_of
-from feedline_server.errors import PipelineError
+from feedline_server.engine.outputs import add_output, features_of, labels_of
+from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Field
-from feedline_server.selection import Stack, match
+from feedline_server.selection import names_of
 from feedline_server.sources import Context, Reader
 from feedline_server.sources.on_request import Items
-from feedline_server.sources.scanning import probes
 from feedline_server.steps import FieldOptions
 from feedline_server.steps.class_labels import number_classes
 from feedline_server.steps.draft import Draft, Fitted
-from feedline_server.steps.pictures import Image, Mask, Picture
-from feedline_server.steps.render import Render
 from feedline_server.subsets import Limit
 
 
 def compile_pipeline(
-    name: str, definition: Pipeline, whole: Reader, context: Context, kernel: Kernel, fitted_in: Callable[[str], Fitted]
+    definition: Pipeline, whole: Reader, context: Context, kernel: Kernel, fitted_in: Callable[[str], Fitted]
 ) -> CompiledPipeline:
     """`whole` is the opened source, or the items of a request."""
-    from_trainer = isinstance(whole, Items)
+    name, from_trainer = context.pipeline, isinstance(whole, Items)
+    if whole.live and (definition.steps or definition.split or definition.limit or definition.fields):
+        raise PipelineError("a LiveDataset is served as it is, with no steps, split, limit or fields. Use TFDataset")
     reader = whole
     for subset in () if from_trainer else (definition.split, definition.limit):
         if subset is not None:
             reader = (Limit(subset) if isinstance(subset, int) else subset).of(reader, context.progress)
 
-    labels, label_fields = label_fields_of(name, definition, reader, from_trainer)
     draft = Draft(
         definition.source,
         reader,
         context,
-        dict(reader.schema),
-        label_fields,
+        kernel,
+        None if definition.labels is None else names_of(definition.labels),
         lambda other: draft.fitted if other == name else fitted_in(other),
         from_trainer,
+        definition.deterministic,
     )
-    options = {
-        field: build(FieldOptions, given)
-        for pattern, given in (definition.fields or {}).items()
-        for field in match(pattern, draft.schema, reader.aliases, "fields")
-    }
-    for field, option in options.items():
-        if option.kind is not None:
-            draft.mark_picture(field, option.kind)
-    for step in definition.steps:
-        step.add_to(draft)
-    draft.open_named_files()
-    for field, option in options.items():
-        option.pad(field, draft)
-    pictures = _render(draft, options, kernel)
-    if isinstance(labels, str) and len(label_fields) == 1:
+    _add_steps(draft, definition)
+    labels, label_fields = labels_of(definition, draft)
+    if isinstance(labels, str) and len(label_fields) == 1 and not whole.live:
         number_classes(label_fields[0], whole, draft)
-
-    features = definition.features
-    if features is None:
-        features = reader.main_field or [field for field in draft.schema if field not in label_fields]
-    if not features:
-        raise PipelineError("features: no field is left for them")
-    feature_fields = draft.match(features.stack if isinstance(features, Stack) else features, "features")
+    features, feature_fields = features_of(definition, draft, label_fields)
     structures = (
         add_output(draft, features, feature_fields, "features"),
         add_output(draft, labels, label_fields, "labels"),
     )
 
-    fields = {*feature_fields, *label_fields}
-    if decodes := not fields.isdisjoint(pictures):
-        fields.add(pictures[0])  # Masks are checked against it.
-    reader, outputs = draft.reader, leaves(structures)
-    classes = [draft.schema[spec.name].classes for spec in leaves(structures[1]) if draft.schema[spec.name].classes]
-    order = dict(reader.fingerprint)
-    if label_fields and not all(reader.schema[field].classes for field in label_fields):
-        order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), classes])
-    output = {
-        "order": order,
-        "options": reader.options,
-        "steps": describe([definition.steps, sorted(options.items())]),
-        "fitted": draft.fitted,
-        "outputs": [[f"{spec.name} {spec}" for spec in outputs], feature_fields, label_fields, classes],
-        "kernel": [kernel.name, kernel.pixel_version] if decodes else None,
-    }
-    info = PipelineInfo(
-        name=name,
-        num_samples=None if from_trainer else len(reader),
-        features=structures[0],
-        labels=structures[1],
-        classes=list(classes[0] or ()) if len(classes) == 1 else None,
-        deterministic=True,
-        shuffle=definition.shuffle,
-        max_bad_fraction=definition.max_bad_fraction,
-        order_fingerprint=order,
-        output_fingerprint=digest_of_value(output),
-        on_request=from_trainer,
-        vocabularies=draft.fitted.get("categorical", {}),
-        statistics=draft.fitted.get("standardize", {}),
-    )
+    reader, outputs, route = draft.reader, leaves(structures), draft.route([*feature_fields, *label_fields])
     row_bytes = sum(spec.typical_bytes for spec in outputs)
-    if not decodes and any(spec.is_text or None in spec.shape for spec in outputs):
+    if not route.renders and any(spec.is_text or None in spec.shape for spec in outputs):
         row_bytes = max(reader.sample_bytes, 1)
+    drawn_labels = draft.drawn.intersection(label_fields)
     return CompiledPipeline(
         definition=definition,
-        info=info,
+        info=_info(definition, draft, structures, feature_fields, label_fields),
         reader=reader,
-        fields=frozenset(fields),
+        route=route,
+        label_route=None if drawn_labels else draft.route(label_fields, shortest=True),
         label_fields=label_fields,
-        stages=draft.stages,
         schema=draft.schema,
         outputs=outputs,
         fitted=draft.fitted,
-        notes=[*reader.notes, *_undecoded(draft, fields)],
+        notes=[*reader.notes, *draft.notes, *_undecoded(draft, [*feature_fields, *label_fields])],
         row_bytes=row_bytes,
-        decodes=decodes,
     )
 
 
-def _render(draft: Draft, options: Mapping[str, FieldOptions], kernel: Kernel) -> list[str]:
-    """Add the fused stage, and return the fields that it makes, images first."""
-    pictures: list[Picture] = []
-    for name, field in draft.schema.items():
-        if field.kind == "image":
-            pictures.append(Image(name, field, kernel))
-        elif field.kind == "mask":
-            option = options.get(name, FieldOptions())
-            pictures.append(Mask(name, field, option.fill, option.dtype))
-    if not pictures:
-        if draft.moves:
-            raise PipelineError("the steps crop, resize or flip, but no field is an image. Begin with `decode_image`")
-        return []
-    render = Render(pictures, draft.moves)
-    names = [picture.name for picture in render.pictures]
-    if not draft.from_trainer:
-        render.settle(probes(draft.reader, names))
-    draft.stages.append(render)
-    draft.schema |= {picture.name: picture.field() for picture in pictures}
-    return names
+def _add_steps(draft: Draft, definition: Pipeline) -> None:
+    """The options under `fields` take hold of a field as soon as it exists."""
+    waiting = dict(definition.fields or {})
+
+    def apply_options(last: bool) -> None:
+        for pattern in list(waiting):
+            try:
+                fields = draft.match(pattern, "fields", with_labels=True)
+            except UnknownFieldError:
+                if last:
+                    raise
+                continue
+            option = build(FieldOptions, waiting.pop(pattern))
+            for field in fields:
+                draft.options[field] = option
+                if option.kind is not None:
+                    draft.mark_picture(field, option.kind)
+
+    for number, step in enumerate(definition.steps):
+        apply_options(last=False)
+        draft.following = definition.steps[number + 1 :]
+        draft.history.append(step.recipe(draft.context))
+        step.add_to(draft)
+    apply_options(last=True)
+    for field, option in draft.options.items():
+        if option.pad_to is not None and field in draft.schema:
+            stage, draft.schema[field] = option.padding(field, draft.schema[field])
+            draft.stages.append(stage)
+    draft.render(final=True)
 
 
-def _undecoded(draft: Draft, fields: set[str]) -> Iterator[str]:
+def _info(
+    definition: Pipeline,
+    draft: Draft,
+    structures: tuple[Structure, Structure],
+    feature_fields: list[str],
+    label_fields: list[str],
+) -> PipelineInfo:
+    reader, outputs, whole = draft.reader, leaves(structures), draft.reader.unfilled is None
+    classes = [draft.schema[spec.name].classes for spec in leaves(structures[1]) if draft.schema[spec.name].classes]
+    order = dict(reader.fingerprint)
+    if label_fields and not all(field in reader.schema and reader.schema[field].classes for field in label_fields):
+        order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), classes])
+    making = {
+        "steps": [draft.history, describe(sorted(draft.options.items()))],
+        "fitted": draft.fitted,
+        "fields": [feature_fields, label_fields, classes],
+        "kernel": [draft.kernel.name, draft.kernel.pixel_version] if draft.has_pictures else None,
+    }
+    early_order = reader.origin and digest_of_value([reader.origin, sorted(label_fields)])
+    early_output = reader.origin and digest_of_value([early_order, making, [*map(_without_sizes, outputs)]])
+    output = digest_of_value([order, reader.options, making, [f"{spec.name} {spec}" for spec in outputs]])
+    return PipelineInfo(
+        name=draft.context.pipeline,
+        num_samples=len(reader) if whole and not draft.from_trainer and not reader.live else None,
+        features=structures[0],
+        labels=structures[1],
+        classes=list(classes[0] or ()) if len(classes) == 1 else None,
+        deterministic=definition.deterministic and not reader.live,
+        shuffle=definition.shuffle and not reader.live,
+        max_bad_fraction=definition.max_bad_fraction,
+        order_fingerprint=order if whole else {},
+        output_fingerprint=output if whole else early_output,
+        on_request=draft.from_trainer,
+        vocabularies=draft.fitted.get("categorical", {}),
+        statistics=draft.fitted.get("standardize", {}),
+        live=reader.live,
+        early_order_fingerprint=early_order,
+        early_output_fingerprint=early_output,
+    )
+
+
+def _without_sizes(spec: FieldSpec) -> tuple[str, str, int]:
+    return spec.name, DTYPE_NAMES[spec.dtype], len(spec.shape)
+
+
+def _undecoded(draft: Draft, fields: Collection[str]) -> Iterator[str]:
     """Records may hold boxes or points that a crop would make wrong, so their images are only decoded when asked."""
-    names = sorted(name for name in fields if draft.schema[name] == Field(np.dtype(bytes)))
-    for samples in probes(draft.reader, names, 1) if names and not draft.from_trainer else ():
+    names = sorted(name for name in set(fields) - draft.made if draft.schema[name] == Field(np.dtype(bytes)))
+    for samples in draft.probes(names, 1) if names and not draft.from_trainer and not draft.reader.live else ():
         for name in names:
             if not samples.bad and looks_like_image(samples.fields[name][0][:32]):
                 yield f'"{name}" is served encoded. For pixels, add the step `decode_image: {name}` and a crop'

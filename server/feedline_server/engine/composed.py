@@ -1,9 +1,10 @@
 """Turns a batch that a trainer has composed into a pipeline of just those samples, which is then served like any."""
 
+import asyncio
 import math
 import posixpath
+from collections.abc import Hashable
 from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
@@ -19,14 +20,15 @@ from feedline_server.steps import DecodeImage, FieldOptions
 
 MAX_ITEMS = 1 << 20
 _MAX_DIMENSIONS = 16
+_KINDS_KEPT = 32
 
 
 class Composer:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._compiled_for = lru_cache(32)(self._compile)
+        self._compiled: dict[Hashable, CompiledPipeline] = {}  # By pipeline and the items' fields, oldest first.
 
-    def compose(self, pipeline: CompiledPipeline, request: pb.LoadBatchRequest) -> tuple[CompiledPipeline, Ids]:
+    async def compose(self, pipeline: CompiledPipeline, request: pb.LoadBatchRequest) -> tuple[CompiledPipeline, Ids]:
         """Also gives the id of each row."""
         if not any(part.loads for part in pipeline.definition.source.parts()[:2]):
             raise InvalidRequestError(
@@ -50,14 +52,17 @@ class Composer:
             found = [reader.find(posixpath.normpath(name)) for name in names]
             ids = np.array([-1 if number is None else number for number in found])
             return replace(pipeline, reader=NamedSamples(reader, ids, names)), ids
-        compiled = self._compiled_for(pipeline, tuple(schema.items()))
-        items = Items(schema, columns, lengths, request.rows, reader.root)
+        items, kind = Items(schema, columns, lengths, request.rows, reader.root), (pipeline.name, *schema.items())
+        # Not on the event loop, since a user's step may be tried on the items.
+        compiled = self._compiled.pop(kind, None) or await asyncio.to_thread(self._compile, pipeline, items)
+        self._compiled[kind] = replace(compiled, reader=reader)
+        if len(self._compiled) > _KINDS_KEPT:
+            del self._compiled[next(iter(self._compiled))]
         return replace(compiled, reader=items), request.position + np.arange(request.rows)
 
-    def _compile(self, pipeline: CompiledPipeline, fields: tuple[tuple[str, Field], ...]) -> CompiledPipeline:
-        any_item = Items(dict(fields), {}, {}, 1, None)  # Only its schema is looked at.
+    def _compile(self, pipeline: CompiledPipeline, items: Items) -> CompiledPipeline:
         try:
-            return self._catalog.compile(pipeline.name, pipeline.definition, any_item)
+            return self._catalog.compile(pipeline.name, pipeline.definition, items)
         except PipelineError as error:
             raise BadDataError(f"the items do not fit the pipeline {pipeline.name!r}: {error}") from None
 

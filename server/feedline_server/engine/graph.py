@@ -17,7 +17,7 @@ from feedline_server.tensorflow import import_tensorflow
 
 @dataclass
 class _Ticket:
-    process: Callable[[Slice], None]
+    process: Callable[[Slice], object]
     samples: Slice
     done: asyncio.Future[None]
     seconds: float = 0.0
@@ -52,7 +52,7 @@ class Graph:
         self._drain = threading.Thread(target=self._hand_back, args=(finished,), name="feedline-graph", daemon=True)
         self._drain.start()
 
-    async def run(self, process: Callable[[Slice], None], samples: Slice) -> float:
+    async def run(self, process: Callable[[Slice], object], samples: Slice) -> float:
         """Return the seconds that the stages took. If cancelled, still wait for them: they hold a thread and memory."""
         number = next(self._numbers)
         ticket = self._tickets[number] = _Ticket(process, samples, asyncio.get_running_loop().create_future())

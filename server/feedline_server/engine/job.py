@@ -31,6 +31,8 @@ class StreamSpec:
     shuffle: bool
     trainer: str
     composed: "Composed | None" = None
+    reads_along: bool = False
+    """Whether the trainer has seen only an early description of the pipeline."""
 
 
 @dataclass(frozen=True)
@@ -161,5 +163,7 @@ class Job:
             payload.storage_seconds = (self.made_at - self.asked_at) * storage_share
             payload.decode_seconds = (self.made_at - self.asked_at) * (1 - storage_share)
             if composed:
-                payload.ids, payload.structure = composed.ids, (info.features, info.labels)
+                payload.ids = composed.ids
+            if composed or self._stream.reads_along:
+                payload.structure = info.features, info.labels
         return payloads

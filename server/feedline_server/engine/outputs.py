@@ -5,9 +5,9 @@ import re
 
 from feedline._schema import Structure
 from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.nesting import names_in, nested
 from feedline_server.pipeline import Pipeline
-from feedline_server.selection import Selection, Stack, Stacking, match
-from feedline_server.sources import Reader
+from feedline_server.selection import Selection, Stack, Stacking, match, names_of
 from feedline_server.sources.listing import natural_order
 from feedline_server.steps.draft import Draft
 
@@ -15,15 +15,13 @@ _MASK_NAME = re.compile(r"mask|(\b|_)seg", re.IGNORECASE)
 _log = logging.getLogger("feedline")
 
 
-def label_fields_of(
-    name: str, definition: Pipeline, reader: Reader, optional: bool
-) -> tuple[Selection | None, list[str]]:
-    labels = "label" if definition.labels is None and "label" in reader.schema else definition.labels
+def labels_of(definition: Pipeline, draft: Draft) -> tuple[Selection | None, list[str]]:
+    name, optional = draft.context.pipeline, draft.from_trainer
+    labels = draft.default_labels if definition.labels is None else definition.labels
     if not labels:
         return None, []
     try:
-        names = labels.stack if isinstance(labels, Stack) else labels
-        return labels, match(names, reader.schema, reader.aliases, "labels")
+        return labels, draft.match(names_of(labels), "labels", with_labels=True)
     except UnknownFieldError:
         # Items to predict on have no labels, and nor do many test sets.
         if not optional and definition.source.classes_from is None:
@@ -31,6 +29,18 @@ def label_fields_of(
         if not optional:
             _log.warning('%s: its data has no field "%s", so it is served without labels.', name, labels)
         return None, []
+
+
+def features_of(definition: Pipeline, draft: Draft, label_fields: list[str]) -> tuple[Selection, list[str]]:
+    features, main = definition.features, "features" if draft.is_pair else draft.reader.main_field
+    if features is None:
+        others = [name for name, tree in draft.tree.items() if set(names_in(tree)).difference(label_fields)]
+        features = main if main is not None and main in draft.tree else others
+    if not features:
+        raise PipelineError("features: no field is left for them")
+    fields = draft.match(names_of(features), "features")
+    # What is left of a group that the labels were taken out of.
+    return features, [name for name in fields if definition.features is not None or name not in label_fields] or fields
 
 
 def add_output(draft: Draft, selection: Selection | None, fields: list[str], role: str) -> Structure:
@@ -41,9 +51,14 @@ def add_output(draft: Draft, selection: Selection | None, fields: list[str], rol
             _log.warning('The label "%s" is resized like a photo. If it is a mask, give it `kind: mask`.', name)
     if isinstance(selection, Stack):
         return _add_stack(draft, selection, fields, role)
-    specs: dict[str, Structure] = {name: draft.schema[name].spec(name) for name in fields}
-    is_name = isinstance(selection, str) and (selection in draft.schema or selection in draft.reader.aliases)
-    return specs[fields[0]] if is_name else specs
+    # A top-level name that was asked for keeps the fields under it together.
+    asked = [selection] if isinstance(selection, str) else selection
+    groups = [name for name in asked if name in draft.nesting and set(names_in(draft.nesting[name])) <= set(fields)]
+    group_of = {field: name for name in groups for field in names_in(draft.nesting[name])}
+    trees = {group_of.get(name, name): draft.nesting[group_of[name]] if name in group_of else name for name in fields}
+    specs: dict[str, Structure] = nested(trees, lambda name: draft.schema[name].spec(name))
+    is_name = isinstance(selection, str) and (selection in (*draft.schema, *draft.reader.aliases) or bool(groups))
+    return next(iter(specs.values())) if is_name else specs
 
 
 def _add_stack(draft: Draft, stack: Stack, columns: list[str], role: str) -> Structure:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from feedline_server.sources.watch import Watch, retrying
+from feedline_server.watch import Watch, retrying
 
 _T = TypeVar("_T")
 _IDLE_SECONDS = 5.0

@@ -53,7 +53,7 @@ class Scheduler:
             trace.stage, began = "queue", time.perf_counter()
             async with self._turns.claim(trainer, 1):
                 trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
-                trace.decode_seconds = await self._graphs[pipeline.name].run(pipeline.process, samples)
+                trace.decode_seconds = await self._graphs[pipeline.name].run(pipeline.route.process, samples)
         trace.stage = "done"
 
     async def _read(self, pipeline: CompiledPipeline, samples: Slice, trace: Trace, memory: Claim) -> None:
@@ -71,7 +71,7 @@ class Scheduler:
         timer = loop.call_later(_HUNG_SECONDS, check, 0)
         trace.stage, began = "read", time.perf_counter()
         try:
-            await self._reads.run(trace.read, partial(pipeline.reader.read, samples, pipeline.fields))
+            await self._reads.run(trace.read, partial(pipeline.reader.read, samples, pipeline.route.fields))
         finally:
             timer.cancel()
         trace.read_seconds = time.perf_counter() - began

@@ -1,7 +1,9 @@
 """Finds out which pipelines a path stands for: a YAML file, a Python file, or the data itself."""
 
 import os
+import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,26 +13,54 @@ from feedline_server.loading.python_file import read_python
 from feedline_server.loading.validation import validate
 from feedline_server.loading.yaml_file import read_yaml
 from feedline_server.pipeline import Pipeline
+from feedline_server.user_code.home import Home
+from feedline_server.user_code.known import is_same
 
 Pipelines: TypeAlias = Mapping[str, Pipeline] | str | os.PathLike[str]
 
 
-def load(pipelines: Pipelines, labels: str | None = None) -> tuple[dict[str, Pipeline], Path]:
-    """The definitions, and the folder that their relative paths start from."""
+@dataclass(frozen=True)
+class Loaded:
+    definitions: dict[str, Pipeline]
+    folder: Path = field(default_factory=Path)
+    """What their relative paths start from."""
+    home: Home | None = None
+    """The Python file that defines them, if there is one."""
+
+    def home_of(self, function: object) -> Home | None:
+        for name, pipeline in self.definitions.items():
+            for number, part in enumerate(pipeline.source.parts()):
+                if self.home is not None and is_same(getattr(part, "function", None), function):
+                    return replace(self.home, pipeline=name, part=number)
+        return None
+
+
+def load(pipelines: Pipelines, labels: str | None = None) -> Loaded:
     misplaced = PipelineError("--labels is for data without a pipeline file. Set `labels` in each pipeline instead")
     if not isinstance(pipelines, str | os.PathLike):
         if labels is not None:
             raise misplaced
-        return validate(pipelines), Path()
+        return Loaded(validate(pipelines), home=_program_of(pipelines))
     path = Path(os.path.expanduser(pipelines))
-    read = {".yaml": read_yaml, ".yml": read_yaml, ".py": read_python}.get(path.suffix.lower())
-    if read is None or path.is_dir():
-        return infer_pipelines(path, labels), Path()
+    if path.suffix.lower() not in (".yaml", ".yml", ".py") or path.is_dir():
+        return Loaded(infer_pipelines(path, labels))
     if labels is not None:
         raise misplaced
     try:
-        return validate(read(path)), path.parent
+        if path.suffix.lower() != ".py":
+            return Loaded(validate(read_yaml(path)), path.parent)
+        home = Home(str(path.absolute()), path.read_bytes(), "pipelines", is_pipeline_file=True)
+        return Loaded(validate(read_python(home.file, home.text)), path.parent, home)
     except PipelineError as error:
         raise PipelineError(f"{path}: {error}") from None
     except OSError as error:
         raise PipelineError(f"{path}: {error.strerror}") from None
+
+
+def _program_of(pipelines: object) -> Home | None:
+    """The running script, if it has these pipelines in a variable."""
+    names = vars(sys.modules["__main__"])
+    variable, file = next((name for name, value in names.items() if value is pipelines), None), names.get("__file__")
+    if variable is None or file is None or not os.path.isfile(file):
+        return None
+    return Home(os.path.abspath(file), Path(file).read_bytes(), variable, is_pipeline_file=False)

@@ -1,28 +1,18 @@
 """Runs a pipeline file in Python."""
 
-import sys
 import traceback
-import types
-from pathlib import Path
 
 from pydantic import ValidationError
 
 from feedline_server.definition import explain
 from feedline_server.errors import PipelineError
+from feedline_server.user_code.home import run_file
 
-MODULE_NAME = "__feedline_pipelines__"  # Not __main__, so that a file that can also serve itself does not.
 
-
-def read_python(path: Path) -> object:
-    """The file's variable `pipelines`. As in a script, the modules beside it can be imported."""
-    file = str(path.absolute())
-    source = path.read_bytes()
-    module = sys.modules[MODULE_NAME] = types.ModuleType(MODULE_NAME)
-    module.__file__ = file
-    if (folder := str(path.absolute().parent)) not in sys.path:
-        sys.path.insert(0, folder)
+def read_python(file: str, text: bytes) -> object:
+    """The file's variable `pipelines`."""
     try:
-        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        module = run_file(file, text)
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         line, what = lines[-1] if lines else None, f"{type(error).__name__}: {error}"

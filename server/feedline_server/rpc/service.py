@@ -1,9 +1,11 @@
 """The calls of the Feedline service: checks each request, and hands it to the engine."""
 
+import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
@@ -23,10 +25,12 @@ from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.composed import Composer
 from feedline_server.engine.job import Composed, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
+from feedline_server.engine.warmer import Warmer
 from feedline_server.errors import StorageError
 from feedline_server.metrics import Metrics
 from feedline_server.rpc.activity import Activity
-from feedline_server.rpc.delivery import Delivery, EvictedError
+from feedline_server.rpc.delivery import PROGRESS_SECONDS, Delivery, EvictedError
+from feedline_server.rpc.live import deliver_live
 
 MAX_STEPS = 1024
 MAX_BATCH_ROWS = 1 << 24
@@ -41,15 +45,15 @@ class Service:
 
     def __init__(self, metrics: Metrics) -> None:
         self._metrics = metrics
-        self._pipelines: Mapping[str, CompiledPipeline] = {}
         self._activity: dict[str, Activity] = {}
 
-    def open(self, catalog: Catalog, scheduler: Scheduler) -> None:
-        self._scheduler, self._composer, pipelines = scheduler, Composer(catalog), catalog.pipelines
-        self._activity = {name: Activity(self._metrics, name) for name in pipelines}
-        messages = [info_to_message(pipeline.info) for pipeline in pipelines.values()]
-        self._listing = pb.ListPipelinesResponse(pipelines=messages, threads=scheduler.threads).SerializeToString()
-        self._pipelines = pipelines
+    def open(self, catalog: Catalog, warmer: Warmer, scheduler: Scheduler) -> None:
+        self._catalog, self._warmer, self._scheduler, self._composer = catalog, warmer, scheduler, Composer(catalog)
+        self._listed: dict[str, bytes] = {}  # Of the pipelines that no longer change.
+        activities = {name: Activity(self._metrics, name) for name in catalog.definitions}
+        for name, activity in activities.items():
+            activity.metrics.read_warming_from(partial(warmer.status, name), partial(catalog.is_whole, name))
+        self._activity = activities
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Responses are written as bytes, which spares batches a copy."""
@@ -57,15 +61,17 @@ class Service:
             "ListPipelines": self._list_pipelines,
             "ReadBatches": self._read_batches,
             "LoadBatch": self._load_batch,
+            "ReadLive": self._read_live,
             "ReadLabels": self._read_labels,
             "GetKeys": self._get_keys,
             "EndStream": self._end_stream,
         }
         handlers: dict[str, Any] = {}
         for method in SERVICE.methods:
-            kind = (
-                grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+            sides = (
+                "stream" if streaming else "unary" for streaming in (method.client_streaming, method.server_streaming)
             )
+            kind = getattr(grpc, "{}_{}_rpc_method_handler".format(*sides))
             handlers[method.name] = kind(
                 self._guarded(calls[method.name]), getattr(pb, method.input_type.name).FromString
             )
@@ -73,7 +79,7 @@ class Service:
 
     def _guarded(self, answer: Callable[[Any, _Call], Awaitable[bytes | None]]) -> Any:
         async def guarded(request: Any, call: _Call) -> bytes | None:
-            if not self._pipelines:
+            if not self._activity:
                 await call.abort(grpc.StatusCode.UNAVAILABLE, "the server is still opening its pipelines")
             async with _errors_as_statuses(call):
                 return await answer(request, call)
@@ -81,26 +87,48 @@ class Service:
         return guarded
 
     async def _list_pipelines(self, request: pb.ListPipelinesRequest, call: _Call) -> bytes:
-        return self._listing
+        parts = [pb.ListPipelinesResponse(threads=self._scheduler.threads).SerializeToString()]
+        for name in self._activity:  # Messages merge when they are joined.
+            if (part := self._listed.get(name)) is None:
+                info = self._warmer.info(name)
+                part = pb.ListPipelinesResponse(pipelines=[info_to_message(info)]).SerializeToString()
+                if info.warming is None:
+                    self._listed[name] = part
+            parts.append(part)
+        return b"".join(parts)
 
     async def _read_batches(self, request: pb.ReadBatchesRequest, call: _Call) -> None:
-        pipeline = self._find(request.pipeline, request.output_fingerprint)
-        layout = _layout(request, pipeline)
         steps = request.steps if request.HasField("steps") else 1
+        in_order = request.HasField("shuffle") and not request.shuffle and request.world_size <= 1
+        needed = request.position + steps * request.batch_size if in_order else None
+        pipeline = await self._await(request.pipeline, request.output_fingerprint, call, needed)
+        layout = _layout(request, pipeline)
         allowed = min(layout.steps_from(request.position), MAX_STEPS)
         if not 1 <= steps <= allowed:
             raise InvalidRequestError(
                 f"{steps} steps were asked for; from position {request.position} the most is {allowed}"
             )
         shuffle = request.shuffle if request.HasField("shuffle") else pipeline.info.shuffle
-        stream = StreamSpec(pipeline, layout, request.seed, shuffle, _trainer(request.trainer, call))
+        early = (
+            bool(request.output_fingerprint) and request.output_fingerprint == pipeline.info.early_output_fingerprint
+        )
+        stream = StreamSpec(pipeline, layout, request.seed, shuffle, _trainer(request.trainer, call), reads_along=early)
         await self._deliver(stream, Cursor(request.epoch, request.position), steps, request.trainer, call)
 
     async def _load_batch(self, request: pb.LoadBatchRequest, call: _Call) -> None:
-        pipeline, ids = self._composer.compose(self._find(request.pipeline, request.output_fingerprint), request)
+        pipeline = await self._await(request.pipeline, request.output_fingerprint, call)
+        pipeline, ids = await self._composer.compose(pipeline, request)
         layout, trainer = _checked(Layout(len(ids), len(ids)), pipeline), _trainer(request.trainer, call)
         stream = StreamSpec(pipeline, layout, request.seed, False, trainer, Composed(request.position, ids))
         await self._deliver(stream, Cursor(0, 0), 1, request.trainer, call)
+
+    async def _read_live(self, requests: AsyncIterator[pb.ReadLiveRequest], call: _Call) -> None:
+        requests = aiter(requests)
+        if (first := await anext(requests, None)) is not None:
+            pipeline = self._find(first.pipeline)
+            await deliver_live(
+                pipeline, first, requests, _trainer(first.trainer, call), self._activity[pipeline.name], call.write
+            )
 
     async def _deliver(self, stream: StreamSpec, start: Cursor, steps: int, report: pb.Trainer, call: _Call) -> None:
         activity = self._activity[stream.pipeline.name]
@@ -110,21 +138,28 @@ class Service:
             await delivery.send(call.write)
 
     async def _read_labels(self, request: pb.ReadLabelsRequest, call: _Call) -> None:
-        pipeline = self._find(request.pipeline, request.output_fingerprint)
+        pipeline = await self._await(request.pipeline, request.output_fingerprint, call)
         specs, reader = leaves(pipeline.info.labels), pipeline.reader
         for name in pipeline.label_fields:
             if pipeline.schema[name].kind != "data":
                 raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
-        labels_alone = replace(pipeline, fields=frozenset(pipeline.label_fields))
-        label_bytes = max(sum(reader.schema[name].padded_bytes for name in pipeline.label_fields), 1)
+        if pipeline.label_route is None or pipeline.info.live:
+            raise InvalidRequestError("the labels differ from epoch to epoch, so they only come in batches")
+        labels_alone = replace(pipeline, route=pipeline.label_route)
+        label_bytes = max(sum(reader.schema[name].padded_bytes for name in labels_alone.route.fields), 1)
         if any(None in spec.shape for spec in specs) and labels_alone.padded_bytes * len(reader) > MAX_BATCH_BYTES:
             raise InvalidRequestError("padded to the longest, the labels are too large for one array; read batches")
         rows = min(max(_LABEL_BLOCK_BYTES // label_bytes, 1), _LABEL_BLOCK_ROWS)
+        if labels_alone.route.runs_code or reader.cached:
+            rows = min(rows, labels_alone.slice_rows * (1 if labels_alone.route.runs_code else 64))
         for start in range(request.first_id, len(reader), rows):
             samples = reader.slice(np.arange(start, min(start + rows, len(reader))))
             await self._scheduler.run(labels_alone, samples, call.peer(), self._scheduler.trace())
             arrays = [samples.fields[spec.name] for spec in specs]
-            for chunk, _ in encode([Payload(samples.ids, samples.good(), arrays, samples.lengths)], specs):
+            if any(array.dtype == object and not spec.is_text for array, spec in zip(arrays, specs, strict=True)):
+                raise InvalidRequestError("the labels differ in shape, so they only come in batches")
+            lengths = {spec.name: samples.lengths[spec.name] for spec in specs if spec.name in samples.lengths}
+            for chunk, _ in encode([Payload(samples.ids, samples.good(), arrays, lengths)], specs):
                 await call.write(chunk)
 
     async def _get_keys(self, request: pb.GetKeysRequest, call: _Call) -> bytes:
@@ -136,16 +171,36 @@ class Service:
         return pb.GetKeysResponse(keys=reader.keys(np.array(request.ids, np.int64))).SerializeToString()
 
     async def _end_stream(self, request: pb.EndStreamRequest, call: _Call) -> bytes:
-        activity = self._activity[self._find(request.pipeline).name]
+        activity = self._activity[pipeline_name(request.pipeline or None, self._activity)]
         activity.note_wait(request.trainer)
         activity.note_end(_trainer(request.trainer, call))
         return pb.EndStreamResponse().SerializeToString()
 
-    def _find(self, name: str, output_fingerprint: str = "") -> CompiledPipeline:
-        if output_fingerprint and name and name not in self._pipelines:
+    async def _await(self, name: str, fingerprint: str, call: _Call, samples: int | None = None) -> CompiledPipeline:
+        """Reports progress until the pipeline is whole; or until it has `samples`, for a stream that reads along."""
+        if fingerprint and name and name not in self._activity:
             raise StateMismatchError(f"it does not serve the pipeline {name!r}")
-        pipeline = self._pipelines[pipeline_name(name or None, self._pipelines)]
-        if output_fingerprint not in ("", pipeline.info.output_fingerprint):
+        name = pipeline_name(name or None, self._activity)
+        while (warming := self._warmer.warming(name)) is not None:
+            if warming.error:
+                raise StorageError(f"the server cannot serve {name!r}: {warming.error}")
+            early = self._catalog.pipelines.get(name)
+            if (
+                early
+                and samples
+                and fingerprint == early.info.early_output_fingerprint
+                and len(early.reader) >= samples
+            ):
+                return early
+            progress = pb.Progress(work_done=warming.work_done, stage="warm", key=warming.key)
+            await call.write(pb.Chunk(progress=progress).SerializeToString())
+            await asyncio.sleep(PROGRESS_SECONDS)
+        return self._find(name, fingerprint)
+
+    def _find(self, name: str, output_fingerprint: str = "") -> CompiledPipeline:
+        if (pipeline := self._catalog.pipelines.get(name := pipeline_name(name or None, self._activity))) is None:
+            raise StorageError(f"the pipeline {name!r} has no samples yet, since its cache is being filled")
+        if output_fingerprint not in ("", pipeline.info.output_fingerprint, pipeline.info.early_output_fingerprint):
             raise StateMismatchError(
                 f"its pipeline {pipeline.name!r} has other samples, other steps or another image kernel than the "
                 "stream began with"
@@ -160,6 +215,8 @@ def _trainer(report: pb.Trainer, call: _Call) -> str:
 def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layout:
     if pipeline.info.on_request:
         raise InvalidRequestError(f"the pipeline {pipeline.name!r} has no samples of its own; use LoadBatch")
+    if pipeline.info.live:
+        raise InvalidRequestError(f"the pipeline {pipeline.name!r} is a live dataset; use ReadLive")
     if request.remainder not in range(len(REMAINDERS)):
         raise InvalidRequestError(f"unknown remainder {request.remainder}")
     world_size = request.world_size if request.HasField("world_size") else 1

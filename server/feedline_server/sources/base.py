@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -10,11 +10,19 @@ from typing import Annotated, ClassVar
 from pydantic import PlainValidator
 
 from feedline._arguments import unknown
+from feedline_server.cache.fill import Fill, UnfilledError
+from feedline_server.cache.fills import Fills
+from feedline_server.cache.reading import Shelf
+from feedline_server.cache.work import Work
 from feedline_server.definition import ClassNames, Location, build, definition
+from feedline_server.fingerprint import digest_of_value
 from feedline_server.keyed import Keys
+from feedline_server.nesting import Tree
 from feedline_server.progress import Progress
 from feedline_server.samples import Ids, Schema, Slice
-from feedline_server.sources.watch import Watch
+from feedline_server.user_code.home import Home
+from feedline_server.user_code.known import Functions
+from feedline_server.watch import Watch
 
 
 class Reader(ABC):
@@ -23,6 +31,8 @@ class Reader(ABC):
     schema: Schema
     main_field: str | None = None
     """What a pipeline's features are by default. If None, a dict of all fields but the labels."""
+    nesting: Mapping[str, Tree] = {}
+    """How users' code has nested the fields, if it made them."""
     aliases: Mapping[str, str] = {}
     """Other names that users may know fields by."""
     root: Path | None = None
@@ -37,6 +47,14 @@ class Reader(ABC):
     """How much memory a sample takes as it is read, on average."""
     files: Sequence[tuple[str, int]] = ()
     """Where files hold many samples each: their relative names and how many, in order."""
+    live: bool = False
+    """Whether it is a dataset that runs anew for each stream. It then has fields, but no samples to read."""
+    cached: bool = False
+    """Whether the samples come from a cache."""
+    origin: str = ""
+    """Where they are all that it has: a digest of its inputs and code, which is known before the samples are."""
+    unfilled: Fill | None = None
+    """That cache, if it was still being filled when the reader was made. The reader then grows."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -48,6 +66,20 @@ class Reader(ABC):
     @abstractmethod
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         """Fill in the named fields, and mark the rows that are bad."""
+
+    def stamps(self, ids: Ids) -> list[str]:
+        """For caches: text that changes whenever a sample's values may have, and if possible at no other time."""
+        whole = digest_of_value([self.fingerprint, self.options])
+        return [f"{whole} {number}" for number in ids.tolist()]
+
+    def families(self, ids: Ids) -> list[str]:
+        """What `split` goes by. Samples that have one in common stay together."""
+        return self.keys(ids)
+
+    def require_whole(self) -> None:
+        """For whatever depends on all samples. The pipeline is opened again once they are there."""
+        if self.unfilled is not None:
+            raise UnfilledError(self.unfilled)
 
     def stems(self) -> list[str] | None:
         """Where each sample is a file: their relative paths without extension, which `join` matches."""
@@ -70,9 +102,31 @@ class Context:
     """What relative paths start from."""
     cache_dir: Path
     progress: Progress
-    classes_of: Callable[[str], Sequence[str] | None]
+    classes_of: Callable[[str], Sequence[str] | None] = lambda name: None
     """The classes of another pipeline, by its name."""
+    threads: int = 1
+    """How many threads or processes may fill a cache."""
+    rescan: bool = False
+    """Whether saved listings are made anew."""
+    save_listings: bool = False
+    """Whether smaller listings are saved too."""
+    pipeline: str = ""
+    """The name of the one that is being opened."""
+    max_bad_fraction: float = 0.05
+    home_of: Callable[[object], Home | None] = lambda function: None
+    """Where another process can find a user's function."""
     opened: list[tuple["Source", Reader]] = field(default_factory=list)
+    functions: Functions = field(default_factory=Functions)
+    fills: Fills = field(default_factory=Fills)
+    rebuilt: dict[str, list[str]] = field(default_factory=dict)
+    """By pipeline, the indexes and listings that had to be made, and why."""
+
+    def note_built(self, what: str, because: str) -> None:
+        self.rebuilt.setdefault(self.pipeline, []).append(f"{what}: {because}")
+
+    def shelf(self, key: Hashable, work: Callable[[], Work]) -> Shelf:
+        """The cache of some work. `work` is only called the first time that `key` is met."""
+        return self.fills.open(self.pipeline, key, lambda: Fill(work(), self.cache_dir, self.progress))
 
     def resolve(self, path: Location) -> Path:
         return self.folder / os.path.expanduser(path)

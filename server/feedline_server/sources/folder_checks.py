@@ -1,27 +1,15 @@
 """Layouts of image folders in which the top-level folders are not the classes that they would be taken for."""
 
 import json
-import logging
 import re
 from pathlib import Path
 
 from feedline_server.errors import PipelineError
-from feedline_server.sources.image_files import is_image_file
 from feedline_server.sources.listing import Listing, as_text
-from feedline_server.sources.splits import find_splits, named_as_splits
+from feedline_server.sources.splits import named_as_splits
 
-_log = logging.getLogger("feedline")
 _PHOTO_FOLDER = re.compile(r"(.*[\W_]|jpeg|png)?(images?|imgs?|photos?)", re.IGNORECASE)
 _MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
-
-
-def refuse_splits(root: Path) -> None:
-    if splits := find_splits(root, is_image_file):
-        folders = list(splits.values())
-        raise PipelineError(
-            f"{root}: its folders ({', '.join(folders)}) look like splits, not classes. Give each split a pipeline, as "
-            f'with `path: "{root / folders[0]}"`; or, if they are classes, list them under `classes:`'
-        )
 
 
 def refuse_masks(root: Path, folders: list[str]) -> None:
@@ -55,15 +43,3 @@ def refuse_inner_splits(root: Path, listing: Listing) -> None:
                 f'{root}: "{as_text(top)}" is divided into splits ({", ".join(splits)}), and as a class '
                 f"would merge them. Serve {root / as_text(top)} itself; or list the classes under `classes:`"
             )
-
-
-def question_classes(root: Path, classes: list[str], listing: Listing) -> None:
-    if len(classes) == 1 and listing.inner_folders:
-        raise PipelineError(
-            f'{root}: all images lie under "{classes[0]}", so they would all have one label. Serve {root / classes[0]} '
-            "itself; or, if there is just that class, list it under `classes:`"
-        )
-    if len(classes) == 1:
-        _log.warning('%s: all images lie in "%s", so they all have one label.', root, classes[0])
-    for name in named_as_splits(classes):
-        _log.warning('%s: "%s" is taken for a class, not a split. To confirm that, list the `classes:`.', root, name)

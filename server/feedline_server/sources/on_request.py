@@ -14,7 +14,7 @@ from feedline_server.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.image_files import NO_SUCH_FILE, read_image_file
 from feedline_server.sources.views import Picked
-from feedline_server.sources.watch import Watch
+from feedline_server.watch import Watch
 
 _TYPICAL_FILE_BYTES = 256 << 10
 

@@ -56,6 +56,7 @@ class SavedListings:
         self._what = f"the listing of {as_text(os.fsencode(root.absolute()))}"
         self._key = digest(os.fsencode(root.resolve()), kind.encode())[:20]
         self._numbers = self._existing()
+        self._why = "--rescan was given" if self._numbers else entries.NOTHING_CACHED
 
     def current(self) -> SavedListing | None:
         """The latest, unless there is a reason to scan."""
@@ -66,6 +67,7 @@ class SavedListings:
             _check_folders(self._root, entry.contents["folder_times"])
         except UnusableError as reason:
             _log.info("Renewing %s, because %s.", self._what, reason)
+            self._why = str(reason)
             return None
         return SavedListing(self._root, entry, is_new=False)
 
@@ -98,6 +100,7 @@ class SavedListings:
         write = partial(_write, scan, chain(first, scan.blocks), began)
         entry = entries.obtain(folder, str(VERSION), write, self._context.progress, self._what)
         self._remove(self._numbers[:-1])
+        self._context.note_built(self._what, self._why)
         return SavedListing(self._root, entry, is_new=entry.contents["began"] == began)
 
     def _folder(self, number: int) -> Path:

@@ -9,15 +9,19 @@ from feedline_server.errors import PipelineError
 from feedline_server.progress import Progress
 from feedline_server.samples import Column, Slice
 from feedline_server.sources.base import Reader
-from feedline_server.sources.watch import retrying
+from feedline_server.watch import retrying
 
 _BLOCK_BYTES = 32 << 20
 _BLOCK_ROWS = 1 << 16
+_PICTURE_BYTES = 2 << 20  # Once it is decoded.
 
 
 def scan(reader: Reader, fields: Collection[str], progress: Progress, purpose: str) -> Iterator[Slice]:
     """All samples in order. The blocks depend on the data alone, so sums over them always round alike."""
+    reader.require_whole()
     row_bytes = sum(reader.schema[name].padded_bytes for name in fields)
+    if any(reader.schema[name].kind != "data" for name in fields):
+        row_bytes = max(row_bytes, _PICTURE_BYTES)
     rows = min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), _BLOCK_ROWS)
     with progress(purpose, "samples", len(reader)) as advance:
         for start in range(0, len(reader), rows):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from feedline_server.fingerprint import digest
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.watch import Watch
+from feedline_server.watch import Watch
 
 
 def open_source(source: Source, context: Context) -> Reader:
@@ -16,7 +16,8 @@ def open_source(source: Source, context: Context) -> Reader:
     reader = source.open(context)
     if source.prefix:
         reader = Renamed(reader, {name: source.prefix + name for name in reader.schema})
-    context.opened.append((source, reader))
+    if reader.unfilled is None:
+        context.opened.append((source, reader))
     return reader
 
 
@@ -28,6 +29,12 @@ class View(Reader):
         self.schema, self.main_field, self.aliases = inner.schema, inner.main_field, inner.aliases
         self.fingerprint, self.options, self.notes = inner.fingerprint, inner.options, inner.notes
         self.root, self.files, self.sample_bytes = inner.root, inner.files, inner.sample_bytes
+        self.nesting, self.cached, self.origin, self.unfilled = (
+            inner.nesting,
+            inner.cached,
+            inner.origin,
+            inner.unfilled,
+        )
 
     def __len__(self) -> int:
         return len(self.inner)
@@ -37,6 +44,12 @@ class View(Reader):
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(samples, fields, watch)
+
+    def stamps(self, ids: Ids) -> list[str]:
+        return self.inner.stamps(ids)
+
+    def families(self, ids: Ids) -> list[str]:
+        return self.inner.families(ids)
 
     def stems(self) -> list[str] | None:
         return self.inner.stems()
@@ -53,7 +66,7 @@ class Renamed(View):
         self._names = names
         self._old_names = {new: old for old, new in names.items()}
         self.schema = {new: inner.schema[old] for old, new in names.items()}
-        self.main_field = names.get(inner.main_field or "")
+        self.nesting, self.main_field = {}, names.get(inner.main_field or "")
         self.aliases = {alias: names[name] for alias, name in inner.aliases.items() if name in names}
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
@@ -65,9 +78,10 @@ class Picked(View):
     """Sample `i` is the inner reader's sample `ids[i]`."""
 
     def __init__(self, inner: Reader, ids: Ids) -> None:
+        inner.require_whole()
         super().__init__(inner)
         self.ids = ids
-        self.files = ()
+        self.files, self.origin = (), ""
         self.fingerprint = {
             **inner.fingerprint,
             "selection": digest(ids, inner.fingerprint.get("selection", "").encode()),
@@ -78,6 +92,12 @@ class Picked(View):
 
     def keys(self, ids: Ids) -> list[str]:
         return self.inner.keys(self.ids[ids])
+
+    def stamps(self, ids: Ids) -> list[str]:
+        return self.inner.stamps(self.ids[ids])
+
+    def families(self, ids: Ids) -> list[str]:
+        return self.inner.families(self.ids[ids])
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(part := Slice(self.ids[samples.ids], samples.keys), fields, watch)

@@ -7,12 +7,12 @@ from itertools import pairwise
 from feedline_server.definition import definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.fingerprint import digest_of_value
-from feedline_server.samples import Slice
+from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import AnySource, Context, Reader, Source
 from feedline_server.sources.listing import natural_order
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.views import View, open_source
-from feedline_server.sources.watch import Watch
+from feedline_server.watch import Watch
 
 _log = logging.getLogger("feedline")
 
@@ -32,6 +32,8 @@ class Zip(Source, name="zip"):
 
     def open(self, context: Context) -> Reader:
         first, *others = readers = [open_source(source, context) for source in self.sources]
+        for reader in readers:
+            reader.require_whole()
         for number, other in enumerate(others, 1):
             # Equal totals could hide two files that are off in opposite directions.
             pairs = zip(first.files, other.files, strict=True) if len(first.files) == len(other.files) else ()
@@ -75,7 +77,8 @@ class SideBySide(View):
     def __init__(self, readers: Sequence[Reader]) -> None:
         super().__init__(readers[0])
         self._readers = readers
-        self.schema, self.main_field = {}, None
+        self.schema, self.main_field, self.cached, self.origin = {}, None, False, ""
+        self.nesting = {name: tree for reader in readers for name, tree in reader.nesting.items()}
         for reader in readers:
             if shared := [name for name in reader.schema if name in self.schema]:
                 folders = " For an image folder whose subfolders are not wanted as labels, set `classes: []`."
@@ -90,6 +93,10 @@ class SideBySide(View):
         self.options = digest_of_value([reader.options for reader in readers])
         self.notes = [f"sources[{number}]: {note}" for number, reader in enumerate(readers) for note in reader.notes]
         self.sample_bytes = sum(reader.sample_bytes for reader in readers)
+
+    def stamps(self, ids: Ids) -> list[str]:
+        parts = [part for reader in self._readers for part in (reader.keys(ids), reader.stamps(ids))]
+        return ["\0".join(stamp) for stamp in zip(*parts, strict=True)]
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         for reader in self._readers:

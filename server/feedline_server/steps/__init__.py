@@ -1,10 +1,14 @@
 """What is done to each sample. Importing a step here registers it under its name."""
 
 from feedline_server.steps.base import AnyStep, Step
+from feedline_server.steps.cache import Cache
 from feedline_server.steps.categorical import Categorical
 from feedline_server.steps.center_crop import CenterCrop
 from feedline_server.steps.decode_image import DecodeImage
 from feedline_server.steps.field_options import FieldOptions
+from feedline_server.steps.filter import Filter
+from feedline_server.steps.map import Map
+from feedline_server.steps.numpy_map import NumpyMap
 from feedline_server.steps.random_crop import RandomCrop
 from feedline_server.steps.random_flip import RandomFlip
 from feedline_server.steps.random_resized_crop import RandomResizedCrop
@@ -13,10 +17,14 @@ from feedline_server.steps.standardize import Standardize
 
 __all__ = [
     "AnyStep",
+    "Cache",
     "Categorical",
     "CenterCrop",
     "DecodeImage",
     "FieldOptions",
+    "Filter",
+    "Map",
+    "NumpyMap",
     "RandomCrop",
     "RandomFlip",
     "RandomResizedCrop",

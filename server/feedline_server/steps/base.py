@@ -3,12 +3,13 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainValidator
 
 from feedline._arguments import unknown
-from feedline_server.definition import build
+from feedline_server.definition import build, describe
+from feedline_server.sources.base import Context
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.geometry import Draw, Geometry
 
@@ -26,14 +27,20 @@ class Step(ABC):
     @abstractmethod
     def add_to(self, draft: Draft) -> None: ...
 
+    def recipe(self, context: Context) -> dict[str, Any]:
+        """What decides its result, for fingerprints and caches, by the names that people know those parts by."""
+        return {"steps": describe(self)}
+
 
 class GeometricStep(Step):
     """Acts on all of a sample's images and masks with one draw. It is a `Move`."""
 
+    random: ClassVar[bool] = False
+
     def add_to(self, draft: Draft) -> None:
-        # Draws are keyed by a step's kind and occurrence, so adding a step of another kind moves no crop.
-        occurrence = sum(type(move) is type(self) for move, _ in draft.moves)
-        draft.moves.append((self, f"{self.name} {occurrence}"))
+        draft.add_move(self, self.name)
+        if self.random:
+            draft.random_step = draft.random_step or self.name
 
     @abstractmethod
     def apply(self, geometry: Geometry, draw: Draw) -> None: ...
@@ -56,7 +63,9 @@ def _parse(value: object) -> Step:
         raise ValueError(unknown("step", name, Step.types))
     cls = Step.types[name]
     if not isinstance(options, Mapping):  # `center_crop: 224` sets the first option.
-        options = {} if options is None else {dataclasses.fields(cls)[0].name: options}  # type: ignore[arg-type]
+        if not (fields := dataclasses.fields(cls)) and options is not None:  # type: ignore[arg-type]
+            raise ValueError(f"{name} takes no options")
+        options = {} if options is None else {fields[0].name: options}
     return build(cls, options)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from feedline_server.errors import PipelineError
 from feedline_server.samples import Field
 from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import given_classes, sort_classes
-from feedline_server.sources.scanning import scan_as_text
+from feedline_server.sources.scanning import as_text, scan_as_text
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.lookup import Lookup
 
@@ -56,7 +56,10 @@ def number_classes(name: str, whole: Reader, draft: Draft) -> None:
 
 def _distinct(name: str, reader: Reader, draft: Draft) -> set[str]:
     found: set[str | None] = set()
-    for block in scan_as_text(reader, name, draft.context.progress, "labels"):
+    blocks: Iterable[Iterable[str | None]] = scan_as_text(reader, name, draft.context.progress, "labels")
+    if name in draft.made:
+        blocks = (as_text(samples.fields[name][samples.good()]) for samples in draft.scan([name], f"Reading {name}"))
+    for block in blocks:
         found.update(block)
         if len(found) > MAX_CLASSES:
             raise PipelineError(

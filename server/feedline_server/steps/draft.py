@@ -1,25 +1,31 @@
 """A pipeline while its steps are added to it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 from feedline_server.definition import Location
 from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.fingerprint import digest_of_value
+from feedline_server.kernels import Kernel
+from feedline_server.nesting import Array, Nesting, Tree, is_pair, names_in
 from feedline_server.samples import Schema, Slice
 from feedline_server.selection import Names, match
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.manifest import Manifest
-from feedline_server.sources.scanning import scan
+from feedline_server.sources.scanning import probes, scan
 from feedline_server.sources.views import open_source
+from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.geometry import Move
-
-Stage: TypeAlias = Callable[[Slice], None]
-"""One or more steps, ready to run. Many threads call it at once, each with a slice of its own. It changes those of its
-fields that the slice has, and may mark rows as bad."""
+from feedline_server.steps.pictures import picture_of
+from feedline_server.steps.render import Render
+from feedline_server.steps.stages import Rewrite, Route, Stage, route
 
 Fitted: TypeAlias = dict[str, dict[str, Any]]
 """What steps have learned from the data, by step and then by field."""
+Records: TypeAlias = Callable[[Slice], Iterator[tuple[Nesting, Mapping[str, Array]] | None]]
+"""Gives a slice's samples one by one, with None for those that it has as bad."""
 
 
 @dataclass
@@ -27,31 +33,114 @@ class Draft:
     source: Source
     reader: Reader
     context: Context
-    schema: Schema
-    """The fields as they are after the stages so far."""
-    labels: Collection[str]
+    kernel: Kernel
+    label_names: Names | None
+    """As the pipeline gives them."""
     fitted_in: Callable[[str], Fitted]
     """What another pipeline has fitted, by its name."""
     from_trainer: bool
     """Whether the samples are a request's, which nothing may be learned from."""
+    deterministic: bool
+    """Whether the pipeline promises that equal requests give equal bytes."""
+
+    schema: Schema = field(init=False)
+    """The fields as they are after the stages so far."""
+    nesting: Nesting = field(init=False)
     stages: list[Stage] = field(default_factory=list)
     moves: list[tuple[Move, str]] = field(default_factory=list)
-    """The geometric steps, with the purposes that key their draws. They all become one stage, at the end."""
+    """The geometric steps that are in no stage yet, with the purposes that key their draws."""
+    options: dict[str, FieldOptions] = field(default_factory=dict)
     fitted: Fitted = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    """For each step so far, its part of a recipe. The step that is being added is the last."""
+    following: Sequence[object] = ()
+    """The steps after that one."""
+    random_step: str | None = None
+    """The first one that draws."""
+    made: set[str] = field(default_factory=set)
+    """The fields that users' steps have made or changed."""
+    drawn: set[str] = field(default_factory=set)
+    """Those of them that depend on a draw."""
+    untyped: Records | None = None
+    """A step that leaves it to the cache after it to find out what fields it makes."""
+    has_pictures: bool = False
+    """Whether the image kernel has a part in the output."""
+    notes: list[str] = field(default_factory=list)
     related: list[str] = field(init=False)
     """The pipelines that this one takes classes or fitted steps from, and so feeds one model with."""
+    _occurrences: dict[str, int] = field(default_factory=dict)
     _roots: dict[str, Location | None] = field(default_factory=dict)  # Of the pictures that are given as file names.
+    _rendered: set[str] = field(default_factory=set)  # The pictures that are pixels in a column, ready to be sent.
+    _stranded: str | None = None  # A picture that a user's step has turned into something else.
 
     def __post_init__(self) -> None:
+        self.schema, self.nesting = dict(self.reader.schema), self.reader.nesting
         self.related = [part.classes_from for part in self.source.parts() if part.classes_from is not None]
+
+    @property
+    def tree(self) -> dict[str, Tree]:
+        """The record's top-level names, and the fields under each."""
+        grouped = set(names_in(self.nesting))
+        return {**self.nesting, **{name: name for name in self.schema if name not in grouped}}
+
+    @property
+    def is_pair(self) -> bool:
+        return bool(self.nesting) and is_pair(self.tree)
+
+    @property
+    def default_labels(self) -> str | None:
+        name = "labels" if self.is_pair else "label"
+        return name if name in self.tree else None
+
+    @property
+    def labels(self) -> list[str]:
+        """Those of the labels' fields that exist by now."""
+        names = self.default_labels if self.label_names is None else self.label_names
+        try:
+            return self.match(names or (), "labels", with_labels=True)
+        except UnknownFieldError:
+            return []
 
     def owners(self, name: str) -> list[tuple[Source, Reader]]:
         """The source, and then those of its parts that have a field, from the outside in."""
         (whole, *parts) = [(part, open_source(part, self.context)) for part in self.source.parts()]
         return [whole, *((part, reader) for part, reader in parts if name in reader.schema)]
 
-    def match(self, names: Names, role: str) -> list[str]:
-        return match(names, self.schema, self.reader.aliases, role, self.labels)
+    def match(self, names: Names, role: str, *, with_labels: bool = False) -> list[str]:
+        """A top-level name stands for all fields under it. Only `with_labels` do patterns match the labels."""
+        return match(self._expand(names), self.schema, self.reader.aliases, role, () if with_labels else self.labels)
+
+    def purpose(self, step: str) -> str:
+        """Draws are keyed by a step's kind and occurrence, so adding a step of another kind moves no crop."""
+        self._occurrences[step] = occurrence = self._occurrences.get(step, -1) + 1
+        return f"{step} {occurrence}"
+
+    def recipe(self) -> dict[str, str]:
+        """All that the steps so far do to a sample, by part."""
+        parts = dict.fromkeys(part for step in self.history for part in step)
+        recipe = {part: digest_of_value([step.get(part) for step in self.history]) for part in parts}
+        return recipe | {"fitted steps": digest_of_value(self.fitted)}
+
+    def fork(self) -> "Draft":
+        """A copy that can be added to on its own."""
+        fork = copy(self)
+        vars(fork).update(
+            {name: copy(value) for name, value in vars(self).items() if isinstance(value, list | dict | set)}
+        )
+        return fork
+
+    def route(self, wanted: Collection[str], *, shortest: bool = False) -> Route:
+        return route(self.stages, wanted, shortest)
+
+    def probes(self, wanted: Collection[str], count: int = 64) -> Iterator[Slice]:
+        """A few samples from all over the source, as they are after the stages so far."""
+        way = self.route(wanted, shortest=True)
+        return map(way.process, probes(self.reader, way.fields, count))
+
+    def scan(self, wanted: Collection[str], purpose: str) -> Iterator[Slice]:
+        """All of them."""
+        way = self.route(wanted, shortest=True)
+        return map(way.process, scan(self.reader, way.fields, self.context.progress, purpose))
 
     def mark_picture(self, name: str, kind: Literal["image", "mask"], root: Location | None = None) -> None:
         """Have a field decoded, and moved by the geometric steps. It holds encoded bytes, file names or pixels."""
@@ -60,16 +149,59 @@ class Draft:
         if self.schema[name].is_text and self.schema[name].shape:
             raise PipelineError(f'"{name}" holds several values for each sample, so it cannot be decoded as one {kind}')
         if self.schema[name].is_text and not self.from_trainer and (self.schema[name].dtype.kind == "U" or root):
+            if name in self.made:
+                raise PipelineError(f'"{name}" holds file names that a step made. Have the step read the files')
             self._roots[name] = root or self._roots.get(name)
         self.schema[name] = replace(self.schema[name], kind=kind)
 
-    def open_named_files(self) -> None:
-        """After the steps, since `fields` may say what a picture is and a step where its files are."""
-        for name, root in self._roots.items():
-            if self.reader.schema[name].kind == "data":
-                folder = self.context.resolve(root) if root else self.owners(name)[-1][1].root or self.context.folder
-                self.reader = Manifest(self.reader, name, folder, self.context.progress)
-                self.schema[name] = replace(self.reader.schema[name], kind=self.schema[name].kind)
+    def add_move(self, move: Move, step: str) -> None:
+        if self._stranded is not None:
+            raise PipelineError(
+                f'{step}: a step before it has made "{self._stranded}" something other than uint8 pixels. '
+                "Put the steps that crop, resize or flip first"
+            )
+        if self.nesting and all(field.kind == "data" for field in self.schema.values()):
+            # Users' code declares nothing, so its one field of pixels is taken to be the image.
+            pixels = [name for name, field in self.schema.items() if field.is_rgb and name not in self.labels]
+            if len(pixels) == 1:
+                self.mark_picture(pixels[0], "image")
+        self.moves.append((move, self.purpose(step)))
+
+    def render(self, *, final: bool = False) -> None:
+        """Fuse decoding and the moves so far into a stage. Only the `final` pictures have to be of one size."""
+        self._open_named_files()
+        pictures = [
+            picture_of(name, field, self.options.get(name, FieldOptions()), self.kernel)
+            for name, field in self.schema.items()
+            if field.kind != "data" and (self.moves or name not in self._rendered)
+        ]
+        if not pictures and self.moves:
+            raise PipelineError("the steps crop, resize or flip, but no field is an image. Begin with `decode_image`")
+        if pictures:
+            render = Render(pictures, self.moves, final)
+            if not self.from_trainer:
+                render.settle(self.probes(render.names))
+            self.stages.append(render)
+            self.schema |= {picture.name: picture.field() for picture in pictures}
+            self._rendered |= {name for name in render.names if not self.schema[name].ragged}
+            self.moves, self.has_pictures = [], True
+
+    def rewrite(
+        self, stage: Stage, nesting: Nesting, schema: Schema, *, passed: set[str], drawn: set[str], exact: bool
+    ) -> None:
+        """Add a stage that takes all fields and gives those of `schema`. It leaves the fields `passed` as they are,
+        which is known `exact`ly or from a few samples, and the fields `drawn` depend on its draws."""
+        decodes = any(field.kind != "data" for field in self.schema.values())
+        self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(passed if exact or decodes else ())))
+        self.drawn = drawn | (schema.keys() - passed if self.drawn else set()) | (self.drawn & passed)
+        self._adopt(nesting, schema, passed)
+        self._rendered = {name for name, field in self.schema.items() if field.kind != "data" and not field.ragged}
+
+    def restart(self, reader: Reader, passed: set[str]) -> None:
+        """Go on from a reader that gives what the stages so far would. The fields `passed` are as they were."""
+        self._adopt(reader.nesting, reader.schema, passed)
+        self.reader, self.stages, self.untyped, self._rendered = reader, [], None, set()
+        reader.schema = dict(self.schema)
 
     def default_fields(self, step: str, fit_from: str | None, suitable: Collection[str]) -> list[str]:
         """With `fit_from` they are those fitted there, since a column of codes may be text in one file and numbers in
@@ -78,7 +210,8 @@ class Draft:
             suitable = [name for name in theirs[step] if name not in self.fitted.get(step, ())]
             if absent := [name for name in suitable if name not in self.schema]:
                 raise UnknownFieldError(f'{step}: there is no field "{absent[0]}", which "{fit_from}" was fitted on')
-        return [name for name in suitable if name not in self.labels]
+        labels = set(self.labels)
+        return [name for name in suitable if name not in labels]
 
     def fit(
         self,
@@ -98,12 +231,32 @@ class Draft:
         elif self.from_trainer:
             raise PipelineError(f"{step}: there are no samples to fit on; name another pipeline under `fit_from`")
         else:
-            learned = learn(self._scan(names, f"Fitting {step}"))
+            learned = learn(self.scan(names, f"Fitting {step}"))
         self.fitted.setdefault(step, {}).update(learned)
         return learned
 
-    def _scan(self, names: Collection[str], purpose: str) -> Iterator[Slice]:
-        for samples in scan(self.reader, names, self.context.progress, purpose):
-            for stage in self.stages:
-                stage(samples)
-            yield samples
+    def _expand(self, names: Names) -> list[str]:
+        return [
+            leaf
+            for name in ([names] if isinstance(names, str) else names)
+            for leaf in names_in(self.nesting.get(name, name))
+        ]
+
+    def _adopt(self, nesting: Nesting, schema: Schema, passed: set[str]) -> None:
+        before, self.schema, self.nesting = self.schema, {}, nesting
+        for name, new in schema.items():
+            old = before.get(name, new)
+            kind = old.kind if {"image": new.is_rgb, "mask": new.is_mask}.get(old.kind) else "data"
+            self.schema[name] = replace(new, kind=kind, classes=old.classes if name in passed else None)
+            if kind != old.kind:
+                self._stranded = name
+        self.made = (self.made & passed) | (schema.keys() - passed)
+
+    def _open_named_files(self) -> None:
+        """Late, since `fields` may say what a picture is and a step where its files are."""
+        for name, root in self._roots.items():
+            if self.reader.schema[name].kind == "data":
+                folder = self.context.resolve(root) if root else self.owners(name)[-1][1].root or self.context.folder
+                self.reader = Manifest(self.reader, name, folder, self.context.progress)
+                self.schema[name] = replace(self.reader.schema[name], kind=self.schema[name].kind)
+        self._roots.clear()

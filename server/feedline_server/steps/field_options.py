@@ -1,5 +1,6 @@
 """What a pipeline says about single fields, under `fields:`."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, replace
 from functools import partial
 from typing import Annotated, Literal
@@ -10,8 +11,7 @@ import pydantic
 from feedline._padding import blank_of, padded
 from feedline_server.definition import Count, definition
 from feedline_server.errors import PipelineError
-from feedline_server.samples import Slice
-from feedline_server.steps.draft import Draft
+from feedline_server.samples import Field, Slice
 
 
 @definition
@@ -35,13 +35,12 @@ class FieldOptions:
         if self.kind != "mask" and (self.fill or self.dtype):
             raise ValueError("fill and dtype are for a field with `kind: mask`")
 
-    def pad(self, name: str, draft: Draft) -> None:
-        field = draft.schema[name]
-        if self.pad_to is not None:
-            if field.kind != "data" or not field.shape:
-                raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
-            draft.stages.append(partial(_pad, name, self.pad_to, blank_of(field.dtype)))
-            draft.schema[name] = replace(field, shape=(self.pad_to, *field.shape[1:]))
+    def padding(self, name: str, field: Field) -> tuple[Callable[[Slice], None], Field]:
+        """The stage for `pad_to`, and the field after it."""
+        if field.kind != "data" or not field.shape or field.ragged or self.pad_to is None:
+            raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
+        stage = partial(_pad, name, self.pad_to, blank_of(field.dtype))
+        return stage, replace(field, shape=(self.pad_to, *field.shape[1:]))
 
 
 def _pad(name: str, length: int, blank: object, samples: Slice) -> None:

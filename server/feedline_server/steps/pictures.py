@@ -11,16 +11,18 @@ from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.kernels import RAW, EncodedImage, Kernel, read_header
 from feedline_server.kernels.masks import decode_mask, render_mask
 from feedline_server.samples import Column, Field
+from feedline_server.steps.field_options import FieldOptions
 
 
 class Picture(ABC):
     """All its values come out at one `size`. `witness` is the sample that gave it, if the steps did not."""
 
-    channels: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, stored_size: Sequence[int | None]) -> None:
         self.name = name
+        self.stored_size = stored_size if stored_size and None not in stored_size else None
+        """If it is pixels of one size."""
         self.size: tuple[int, int] | None = None
         self.witness = ""
 
@@ -34,19 +36,28 @@ class Picture(ABC):
     ) -> dict[int, BadSampleError]: ...
 
     @abstractmethod
-    def field(self) -> Field: ...
+    def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]: ...
+
+    def field(self) -> Field:
+        return Field(self.dtype, self.shape(self.size or (None, None)), "mask" if isinstance(self, Mask) else "image")
+
+
+def picture_of(name: str, field: Field, options: FieldOptions, kernel: Kernel) -> Picture:
+    if field.kind == "mask":
+        return Mask(name, field, options.fill, options.dtype)
+    return (Clip if len(field.shape) == 4 else Image)(name, field, kernel)
 
 
 class Image(Picture):
-    channels, dtype = (3,), np.dtype(np.uint8)
+    dtype = np.dtype(np.uint8)
 
     def __init__(self, name: str, source: Field, kernel: Kernel) -> None:
-        super().__init__(name)
+        super().__init__(name, source.shape[:2])
         self._kernel = kernel
         fits = source.dtype == np.uint8 and len(source.shape) > 1 and source.shape[2:] in ((), (1,), (3,))
-        if not source.is_text and (not fits or None in source.shape):
+        if not source.is_text and not fits:
             raise PipelineError(
-                f'"{name}" is {source.spec(name)}. An image is encoded bytes, a file name, or uint8 pixels of a fixed '
+                f'"{name}" is {source.spec(name)}. An image is encoded bytes, a file name, or uint8 pixels of '
                 "height × width, with 1 or 3 channels last"
             )
 
@@ -61,18 +72,44 @@ class Image(Picture):
     ) -> dict[int, BadSampleError]:
         return self._kernel.render(inputs, passes.astype(np.int32), out)
 
-    def field(self) -> Field:
-        return Field(self.dtype, (*(self.size or (None, None)), 3), "image")
+    def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
+        return (*size, 3)
+
+
+class Clip(Picture):
+    """Frames that all get the same passes."""
+
+    dtype = np.dtype(np.uint8)
+
+    def __init__(self, name: str, source: Field, kernel: Kernel) -> None:
+        super().__init__(name, source.shape[1:3])
+        if (frames := source.shape[0]) is None:
+            raise PipelineError(f'"{name}" is {source.spec(name)}. Clips must all have the same number of frames')
+        self._frames, self._frame = frames, Image(name, Field(source.dtype, source.shape[1:]), kernel)
+
+    def open(self, value: Any) -> EncodedImage:
+        return EncodedImage(value, *_size(value[0]), RAW)
+
+    def render(
+        self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
+    ) -> dict[int, BadSampleError]:
+        failures = {}
+        for index, clip in enumerate(inputs):
+            frames = [self._frame.open(frame) for frame in clip.data]
+            for error in self._frame.render(frames, passes[[index] * self._frames], list(out[index])).values():
+                failures[index] = error
+        return failures
+
+    def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
+        return (self._frames, *size, 3)
 
 
 class Mask(Picture):
-    channels = ()
-
     def __init__(self, name: str, source: Field, fill: int, dtype: str | None) -> None:
-        super().__init__(name)
-        if not source.is_text and (source.dtype.kind not in "biu" or len(source.shape) != 2 or None in source.shape):
+        super().__init__(name, source.shape)
+        if not source.is_text and not source.is_mask:
             raise PipelineError(
-                f'"{name}" is {source.spec(name)}. A mask is encoded bytes, a file name, or whole numbers of a fixed '
+                f'"{name}" is {source.spec(name)}. A mask is encoded bytes, a file name, or whole numbers of '
                 "height × width"
             )
         self._fill, self._stored, self._given = fill, source.dtype, dtype is not None
@@ -105,8 +142,8 @@ class Mask(Picture):
                 failures[index] = BadSampleError(error.reason, error.cause)  # Its traceback holds the pixels.
         return failures
 
-    def field(self) -> Field:
-        return Field(self.dtype, self.size or (None, None), "mask")
+    def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
+        return size
 
     def _values(self, image: EncodedImage) -> NDArray[Any]:
         if image.format == RAW:

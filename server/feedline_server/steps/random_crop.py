@@ -1,4 +1,5 @@
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ class RandomCrop(GeometricStep, name="random_crop"):
 
     The window may reach `padding` pixels beyond each edge. There, and round a smaller image, it is black.
     """
+
+    random: ClassVar[bool] = True
 
     size: Size | None = None
     _: KW_ONLY

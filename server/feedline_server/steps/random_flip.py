@@ -1,5 +1,5 @@
 from dataclasses import KW_ONLY
-from typing import Literal
+from typing import ClassVar, Literal
 
 from feedline_server.definition import Fraction, definition
 from feedline_server.steps.base import GeometricStep
@@ -9,6 +9,8 @@ from feedline_server.steps.geometry import Draw, Geometry
 @definition
 class RandomFlip(GeometricStep, name="random_flip"):
     """Mirror the image with probability `p`."""
+
+    random: ClassVar[bool] = True
 
     p: Fraction = 0.5
     _: KW_ONLY

@@ -1,5 +1,6 @@
 import math
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import numpy as np
 
@@ -18,6 +19,8 @@ class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
         scale: The least and the greatest share of the image's area.
         ratio: The least and the greatest width over height.
     """
+
+    random: ClassVar[bool] = True
 
     size: Size
     _: KW_ONLY

@@ -9,21 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import BadDataError
+from feedline_server.columns import value_at
 from feedline_server.errors import BadSampleError
 from feedline_server.kernels import KEPT, MAX_PIXELS, RESIZED, EncodedImage
 from feedline_server.keyed import Keys
-from feedline_server.samples import Slice
+from feedline_server.samples import Column, Slice
 from feedline_server.steps.geometry import Geometry, Move
-from feedline_server.steps.pictures import Image, Mask, Picture
+from feedline_server.steps.pictures import Mask, Picture
 
 _MAX_RESIZED_SIDE = 1 << 24
 _MASKS_PROBED = 8
 
 
-def uneven(first: str, size: Sequence[int], second: str, other_size: Sequence[int]) -> BadDataError:
+def uneven(name: str, first: str, size: Sequence[int], second: str, other_size: Sequence[int]) -> BadDataError:
+    one, other = (" × ".join(map(str, sizes)) for sizes in (size, other_size))
     return BadDataError(
-        f"the images differ in size, so they cannot form a batch: {first!r} comes to {size[0]} × {size[1]} and "
-        f"{second!r} to {other_size[0]} × {other_size[1]}. Add a step that evens them, such as "
+        f'the values of "{name}" differ in size, so they cannot form a batch: {first!r} comes to {one} and '
+        f"{second!r} to {other}. Add a step that evens them, such as "
         "`resize: {size: 224}`, `center_crop: {size: 224}` or `random_resized_crop: {size: 224}`"
     )
 
@@ -31,23 +33,25 @@ def uneven(first: str, size: Sequence[int], second: str, other_size: Sequence[in
 class Render:
     """Each picture's passes come from its own size and the sample's one set of draws, so equal sizes move as one."""
 
-    def __init__(self, pictures: Sequence[Picture], moves: Sequence[tuple[Move, str]]) -> None:
-        """Each move comes with the purpose that keys its draws."""
+    def __init__(self, pictures: Sequence[Picture], moves: Sequence[tuple[Move, str]], uniform: bool) -> None:
+        """Each move comes with the purpose that keys its draws. Pictures that are not to be `uniform` may come out in
+        different sizes, as a column of arrays."""
         self.pictures = sorted(pictures, key=lambda picture: isinstance(picture, Mask))
-        self._moves = moves
-        if any(move.evens_sizes() for move, _ in moves):
-            any_size, any_key = np.ones((1, 2), np.int64), Keys(0, 0, np.zeros(1, np.int64))
-            for picture in pictures:
-                picture.size = _final_sizes(self._plan(any_size, any_key))[0]
+        self.names = [picture.name for picture in self.pictures]
+        self._moves, self._uniform = moves, uniform
+        for picture in pictures:
+            if picture.stored_size or any(move.evens_sizes() for move, _ in moves):
+                any_size, any_key = np.array([picture.stored_size or (1, 1)]), Keys(0, 0, np.zeros(1, np.int64))
+                picture.size = _final_sizes(self._plan(any_size.clip(1), any_key))[0]
 
     def settle(self, probes: Iterable[Slice]) -> None:
         """Take what the steps leave open from some samples, so that it can be declared and misfits show at start-up."""
-        open_sizes = any(picture.size is None for picture in self.pictures)
+        open_sizes = self._uniform and any(picture.size is None for picture in self.pictures)
         if not open_sizes:
             probes = islice(probes, _MASKS_PROBED if isinstance(self.pictures[-1], Mask) else 0)
         for samples in probes:
             for picture, (rows, inputs, passes) in self._prepare(samples).items():
-                if rows and picture.size is None:
+                if rows and picture.size is None and self._uniform:
                     picture.size, picture.witness = _final_sizes(passes)[0], samples.locate(samples.ids[rows])[0]
                 _common_size(picture, samples, rows, passes)
                 if rows and isinstance(picture, Mask):
@@ -56,10 +60,19 @@ class Render:
 
     def __call__(self, samples: Slice) -> None:
         for picture, (rows, inputs, passes) in self._prepare(samples).items():
-            shape = (*_common_size(picture, samples, rows, passes), *picture.channels)
-            out = samples.allocate(picture.name, shape, picture.dtype)
+            out = self._allocate(picture, samples, rows, passes)
             for index, error in (picture.render(inputs, passes, [out[row] for row in rows]) if rows else {}).items():
                 self._mark(samples, rows[index], picture, error)
+
+    def _allocate(self, picture: Picture, samples: Slice, rows: list[int], passes: NDArray[np.int64]) -> Column:
+        samples.lengths.pop(picture.name, None)
+        if self._uniform or picture.size:
+            size = _common_size(picture, samples, rows, passes)
+            return samples.allocate(picture.name, picture.shape(size), picture.dtype)
+        column = samples.fields[picture.name] = np.empty(len(samples), object)
+        for row, size in zip(rows, _final_sizes(passes), strict=True):
+            column[row] = np.empty(picture.shape(size), picture.dtype)
+        return column
 
     def _prepare(self, samples: Slice) -> dict[Picture, tuple[list[int], list[EncodedImage], NDArray[np.int64]]]:
         """For each picture that the slice has: the rows that are good so far, their inputs and their passes."""
@@ -80,17 +93,17 @@ class Render:
                 cause = f"the steps would enlarge its {image.height} × {image.width} pixels beyond the limit"
                 self._mark(samples, row, picture, BadSampleError("too_large", cause))
             prepared[picture] = list(inputs), list(inputs.values()), passes[~too_large]
-            if picture is self.pictures[0] and isinstance(picture, Image):
+            if picture is self.pictures[0] and not isinstance(picture, Mask):
                 photos = inputs
         return prepared
 
     def _open(self, picture: Picture, samples: Slice, photos: dict[int, EncodedImage]) -> dict[int, EncodedImage]:
         inputs = {}
-        for row, value in enumerate(samples.fields[picture.name]):
+        for row in range(len(samples)):
             if row in samples.bad:
                 continue
             try:
-                image = picture.open(value)
+                image = picture.open(value_at(samples, picture.name, row))
                 photo = photos.get(row, image) if isinstance(picture, Mask) else image
                 if (image.height, image.width) != (photo.height, photo.width):
                     sizes = f"{image.height} × {image.width}, and its photo {photo.height} × {photo.width}"
@@ -117,7 +130,7 @@ def _common_size(picture: Picture, samples: Slice, rows: list[int], passes: NDAr
     for row, other in zip(rows, sizes, strict=True):
         if other != size:
             first, second = samples.locate(samples.ids[[rows[0], row]])
-            raise uneven(picture.witness or first, size, second, other)
+            raise uneven(picture.name, picture.witness or first, size, second, other)
     return size
 
 

@@ -109,7 +109,7 @@ def test_damage_to_compressed_data_keeps_the_records_before_it(tmp_path):
 
 def test_a_huge_length_is_refused_without_allocating(shard):
     length = struct.pack("<Q", 1 << 60)
-    header = length + struct.pack("<I", framing._masked(framing.crc32c(length)))
+    header = length + struct.pack("<I", framing.masked(framing.crc32c(length)))
     shard.write_bytes(shard.read_bytes() + header + gzip.compress(b"rest"))
     tracemalloc.start()
     parsed, peak = parse(TFRecord(shard)), tracemalloc.get_traced_memory()[1]

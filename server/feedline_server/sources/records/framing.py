@@ -1,21 +1,20 @@
-"""Splits a TFRecord file into records. Each is a length, the length's checksum, the data, and the data's checksum."""
+"""Splits a TFRecord file into records."""
 
 import struct
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
 from feedline_server.errors import BadSampleError, Reason
 from feedline_server.sources.records.compression import Content
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES
+from feedline_server.tfrecord_frames import HEADER_BYTES, crc32c, masked
 
 Record: TypeAlias = tuple[int, bytes | BadSampleError]
 """The offset of its header in the uncompressed file, and its data."""
 
-HEADER_BYTES = 12
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 _SEARCH_BYTES = 1 << 14
@@ -33,7 +32,7 @@ def bad_record(reason: Reason, offset: int, cause: str) -> BadSampleError:
 
 
 def begins_with_header(data: bytes) -> bool:
-    return data[8:HEADER_BYTES] == _CHECKSUM.pack(_masked(crc32c(data[:8])))
+    return data[8:HEADER_BYTES] == _CHECKSUM.pack(masked(crc32c(data[:8])))
 
 
 def find_header(data: bytes) -> int | None:
@@ -45,13 +44,8 @@ def find_header(data: bytes) -> int | None:
     crcs = np.full(len(places), _CRC_OF_ZERO, np.uint32)
     for byte, terms in enumerate(_CRC_TERMS):
         crcs ^= terms[np.frombuffer(data, np.uint8)[places + byte]]
-    found = places[_masked(crcs) == words[places + 8]]
+    found = places[masked(crcs) == words[places + 8]]
     return int(found[0]) if len(found) else None
-
-
-def _masked(crc: Any) -> Any:
-    """Of one CRC, or an array of them."""
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 class Records:
@@ -68,7 +62,7 @@ class Records:
         while self._have(HEADER_BYTES):
             offset = self._start + self._at
             size, checksum = _HEADER.unpack_from(self._buffer, self._at)
-            if _masked(crc32c(self._buffer[self._at : self._at + 8])) != checksum:
+            if masked(crc32c(self._buffer[self._at : self._at + 8])) != checksum:
                 found = self._seek_header()
                 after = f"the next record is at offset {self._start + self._at}" if found else "no record follows"
                 yield offset, bad_record("corrupt", offset, f"the record's length fails its checksum, and {after}")
@@ -82,7 +76,7 @@ class Records:
                 end = self._at + HEADER_BYTES + size
                 data = self._buffer[end - size : end]
                 self._at = end + _CHECKSUM.size
-                if _masked(crc32c(data)) == _CHECKSUM.unpack_from(self._buffer, end)[0]:
+                if masked(crc32c(data)) == _CHECKSUM.unpack_from(self._buffer, end)[0]:
                     yield offset, data
                 else:
                     yield offset, bad_record("corrupt", offset, "the record's data fails its checksum")

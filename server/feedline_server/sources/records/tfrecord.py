@@ -15,10 +15,11 @@ from feedline_server.sources.base import Context
 from feedline_server.sources.records.compression import Compression, Content, compression_of, read_head
 from feedline_server.sources.records.declared import AnyFeature
 from feedline_server.sources.records.example_rows import ExampleRows
-from feedline_server.sources.records.framing import HEADER_BYTES, Record, Records, begins_with_header, find_header
+from feedline_server.sources.records.framing import Record, Records, begins_with_header, find_header
 from feedline_server.sources.records.shards import ShardSource
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
 from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.tfrecord_frames import HEADER_BYTES
 
 _BATCH_RECORDS = 4096
 _BATCH_BYTES = 8 << 20

@@ -16,7 +16,7 @@ from feedline_server.errors import StorageError
 from feedline_server.sources.tabular.casting import as_bytes
 from feedline_server.sources.tabular.chunks import EXTENT, DataFile
 from feedline_server.sources.tabular.leaves import Leaves
-from feedline_server.sources.watch import Watch
+from feedline_server.watch import Watch
 
 INLINE = b"\0"
 _CELL = struct.Struct("<xqq")

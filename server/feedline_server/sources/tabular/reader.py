@@ -16,7 +16,7 @@ from feedline_server.sources.tabular import extents
 from feedline_server.sources.tabular.casting import STR
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.tabular.layout import Layout, Slot, arrange, fixed_size, in_cells
-from feedline_server.sources.watch import Watch
+from feedline_server.watch import Watch
 
 _GAP_BYTES = 64  # Copying this much that nobody wants costs less than a second gather.
 
@@ -29,6 +29,7 @@ class TableReader(Reader):
         self.files = list(layout.rows.items())
         self.fingerprint = {}
         self._sources = [file for file in sources if file.name in layout.rows]
+        self._companions = [(file.name, file.size, file.modified) for file in sources if file.name not in layout.rows]
         self._starts = np.cumsum([0, *layout.rows.values()], dtype=np.int64)
         slots, widths = arrange(self.schema)
         self._blocks = {
@@ -53,6 +54,12 @@ class TableReader(Reader):
         files = self._files_of(ids)
         rows = ids - self._starts[files]
         return [f"{self.files[file][0]}:{row}" for file, row in zip(files.tolist(), rows.tolist(), strict=True)]
+
+    def stamps(self, ids: Ids) -> list[str]:
+        if not self._sources:
+            return super().stamps(ids)
+        states = [f"{file.size} {file.modified} {self._companions}" for file in self._sources]
+        return [states[file] for file in self._files_of(ids).tolist()]
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         for span in self._spans(frozenset(fields)):

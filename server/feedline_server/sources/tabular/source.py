@@ -81,6 +81,8 @@ class FileSource(Source):
             context.progress,
             f"the index of {where}",
         )
+        if entry.built_because:
+            context.note_built(f"the index of {where}", entry.built_because)
         reader = TableReader(Layout.from_plain(entry.contents["layout"]), entry.files, files)
         reader.notes = [*notes, *entry.contents["notes"]]
         reader.fingerprint = {"names": digest_of_value(reader.files), "content": entry.contents["digest"]}

@@ -16,7 +16,6 @@ MISSING = frozenset(
 UNITS = "$€£¥₹%"
 EXACT_IN_FLOAT = 2**53
 
-_MISSING = pa.array(sorted(MISSING))
 _SPACES = " \u00a0\u202f"
 _APOSTROPHES = "'\u2019"
 _PLACEHOLDER = re.compile(r"[\W_]+|#[A-Z/0]+[!?]|n\.?[ad]\.?|missing|unknown|none|null|nil", re.IGNORECASE)
@@ -28,7 +27,7 @@ def is_placeholder(cell: str) -> bool:
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
-    missing = pc.is_in(cells, _MISSING)
+    missing = pc.is_in(cells, pa.array(sorted(MISSING)))
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 

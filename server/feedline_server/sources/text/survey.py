@@ -16,7 +16,7 @@ MAX_STRAYS = 5
 """With more spellings of other things than this, a column is text however many numbers it has."""
 
 _ONLY_WITH_POINT = re.compile(r"-?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))(e.*)?")
-_TRUTH_VALUES = pa.array(["true", "True", "TRUE", "false", "False", "FALSE"])
+_TRUTH_VALUES = ["true", "True", "TRUE", "false", "False", "FALSE"]
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Survey:
     def _add_any(self, block: _Block) -> None:
         cells = block.cells
         valid = np.asarray(cells.is_valid())
-        self.truth_values += pc.is_in(cells, _TRUTH_VALUES).true_count
+        self.truth_values += pc.is_in(cells, pa.array(_TRUTH_VALUES)).true_count
         found = {sign: matches(cells, reading.notation.pattern) for sign, reading in self.readings.items()}
         either = np.logical_or.reduce(list(found.values()))
         for sign, reading in self.readings.items():

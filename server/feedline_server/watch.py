@@ -16,15 +16,16 @@ class Watch(Protocol):
     def __call__(self, key: str, access: Callable[[], _T]) -> _T: ...
 
 
-def retrying(key: str, access: Callable[[], _T]) -> _T:
+def retrying(key: str, access: Callable[[], _T], fault: type[Exception] = OSError) -> _T:
     """The plainest watch: it tries again after an I/O fault, a few times."""
     for pause in _RETRY_PAUSES:
         try:
             return access()
-        except OSError:
+        except fault:
             time.sleep(pause)
     try:
         return access()
-    except OSError as error:
-        cause = "it has vanished since the server listed it" if isinstance(error, FileNotFoundError) else error.strerror
+    except fault as error:
+        vanished = isinstance(error, FileNotFoundError)
+        cause = "it has vanished since the server listed it" if vanished else getattr(error, "strerror", None)
         raise StorageError(f"cannot read {key!r}, after {len(_RETRY_PAUSES) + 1} attempts: {cause or error}") from None

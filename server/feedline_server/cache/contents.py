@@ -1,0 +1,137 @@
+"""Which samples each input of some work has come to, and where they lie."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_server.cache.encoding import Form
+from feedline_server.cache.packs import PLACE, Pack
+from feedline_server.cache.work import Work
+from feedline_server.errors import BadSampleError, PipelineError
+from feedline_server.fingerprint import digest
+from feedline_server.nesting import MisfitError
+from feedline_server.samples import Ids
+from feedline_server.signature import Signature
+
+MISSING, FAILED = -1, -2  # In place of a pack's number.
+
+
+@dataclass(frozen=True, slots=True)
+class PackFile:
+    path: Path
+    forms: Sequence[Form]
+
+
+class Contents:
+    """Ids follow the order of the inputs, whatever order they are done in. So the samples that can be read are those
+    before the first input that is missing."""
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+        self._lock = threading.Lock()
+        self.inputs = len(work.keys)
+        self.pack_of = np.full(self.inputs, MISSING, np.int32)
+        self.counts = np.zeros(self.inputs, np.int64)
+        self._firsts = np.zeros(self.inputs, np.int64)  # In `_places`.
+        self._starts = np.zeros(self.inputs + 1, np.int64)  # The id of each ready input's first sample.
+        self._places, self._placed = np.empty(0, PLACE), 0
+        self._forms: dict[tuple[Form, ...], Sequence[Form]] = {}  # Most packs have the same.
+        self._ready = 0
+        self.packs: list[PackFile] = []
+        self.failures: dict[int, BadSampleError] = {}
+        self.signature = Signature()
+        self.in_bodies: frozenset[str] = frozenset()
+        self.done = self.samples = self.stored_bytes = 0
+
+    @property
+    def whole(self) -> bool:
+        return self._ready == self.inputs
+
+    @property
+    def readable(self) -> int:
+        return int(self._starts[self._ready])
+
+    def missing(self, inputs: Ids) -> Ids:
+        inputs = inputs[inputs < self.inputs]
+        return inputs.compress(self.pack_of[inputs] == MISSING)
+
+    def adopt(self, pack: Pack, inputs: Ids, within: Ids) -> None:
+        """`inputs` are the pack's inputs number `within`. One that was here before must have come out the same."""
+        counts = pack.counts[within]
+        places = pack.places[_ranges((pack.counts.cumsum() - pack.counts)[within], counts)]
+        with self._lock:
+            try:
+                self.signature.merge(pack.signature)
+            except MisfitError as error:
+                name = self._work.name(int(inputs[0]))
+                raise PipelineError(f"the samples of {name!r} do not go with the others: {error}") from None
+            new = self.pack_of[inputs] == MISSING
+            if not new.all() and _digest(counts, places) != self._digest(inputs):
+                raise PipelineError(
+                    f"{self._work.name(int(inputs[0]))!r} was computed again, and came out differently. Make the code "
+                    "deterministic, and restart the server"
+                )
+            self._firsts[inputs] = self._append(places) + counts.cumsum() - counts
+            self.packs.append(PackFile(pack.path, self._forms.setdefault(tuple(pack.forms), pack.forms)))
+            self.in_bodies |= {name for form in pack.forms for name, _, _, large in form if large}
+            self.stored_bytes += pack.size * int(new.sum()) // len(pack.counts)
+            self._settle(inputs, counts, len(self.packs) - 1)
+
+    def fail(self, index: int, error: BadSampleError) -> None:
+        with self._lock:
+            self.failures[index] = error
+            self._firsts[index] = self._append(np.zeros(1, PLACE))
+            self._settle(np.array([index]), np.ones(1, np.int64), FAILED)
+
+    def inputs_of(self, ids: Ids) -> tuple[Ids, Ids]:
+        """Each sample's input, and its number within that."""
+        inputs = self._starts[: self._ready + 1].searchsorted(ids, "right") - 1
+        return inputs, ids - self._starts[inputs]
+
+    def locate(self, ids: Ids) -> tuple[Ids, NDArray[np.int32], NDArray[Any]]:
+        """Each sample's input, the number of its pack, and its place there."""
+        inputs, rows = self.inputs_of(ids)
+        with self._lock:
+            return inputs, self.pack_of[inputs], self._places[self._firsts[inputs] + rows]
+
+    def digest(self) -> str:
+        """Of all samples, however they are packed."""
+        with self._lock:
+            return self._digest(np.arange(self._ready))
+
+    def _digest(self, inputs: Ids) -> str:
+        return _digest(self.counts[inputs], self._places[_ranges(self._firsts[inputs], self.counts[inputs])])
+
+    def _append(self, places: NDArray[Any]) -> int:
+        start, self._placed = self._placed, self._placed + len(places)
+        if self._placed > len(self._places):
+            self._places = np.concatenate([self._places[:start], np.empty(len(places) + start // 2, PLACE)])
+        self._places[start : self._placed] = places
+        return start
+
+    def _settle(self, inputs: Ids, counts: Ids, pack: int) -> None:
+        new = self.pack_of[inputs] == MISSING
+        self.done, self.samples = self.done + int(new.sum()), self.samples + int(counts[new].sum())
+        self.counts[inputs], self.pack_of[inputs] = counts, pack
+        if self._work.ends_with(last := int(inputs[-1]), int(counts[-1])):
+            self.inputs = min(self.inputs, last + 1)
+        while (ready := self._ready) < self.inputs and self.pack_of[ready] != MISSING:
+            there = np.append(self.pack_of[ready : min(ready + 4096, self.inputs)] != MISSING, False)
+            end = ready + int(there.argmin())
+            self._starts[ready + 1 : end + 1] = self._starts[ready] + self.counts[ready:end].cumsum()
+            self._ready = end
+
+
+def _digest(counts: Ids, places: NDArray[Any]) -> str:
+    return digest(counts, places["head_crc"], places["body_crc"])
+
+
+def _ranges(starts: Ids, counts: Ids) -> Ids:
+    """Runs of numbers, one after another."""
+    numbers: Ids = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+    return numbers

@@ -1,0 +1,92 @@
+"""One sample's values as the two records of a pack, and back.
+
+A head is the number of the sample's *form* and then, for each field, its byte count and its sizes, all as uint32. The
+small values follow, and the large ones make up the body. Numbers are little-endian and in row-major order. Text is the
+length of each item as uint32, and then the items. A bad sample's head is 2^32 - 1, its reason, a space and its cause.
+"""
+
+import math
+import struct
+from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
+from typing import TypeAlias, cast
+
+import numpy as np
+
+from feedline._schema import DTYPE_NAMES, DTYPES
+from feedline_server.errors import BadSampleError, Reason
+from feedline_server.nesting import Array, MisfitError, dtype_of
+
+Form: TypeAlias = Sequence[tuple[str, str, int, bool]]
+"""For each field its name, its dtype, its number of axes, and whether it lies in the body."""
+
+MAX_SAMPLE_BYTES = 1 << 30
+_SMALL_BYTES = 512
+_BAD = b"\xff" * 4
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self._numbers: dict[Form, int] = {}
+
+    @property
+    def forms(self) -> list[Form]:
+        return list(self._numbers)
+
+    def encode(self, values: Mapping[str, Array]) -> tuple[list[bytes], list[bytes]]:
+        """The pieces of the head and of the body."""
+        head: list[bytes] = []
+        body: list[bytes] = []
+        form, sizes, total = [], [], 0
+        for name, value in values.items():
+            data = _text_bytes(name, value) if value.dtype == object else value.tobytes()
+            (body if (large := len(data) > _SMALL_BYTES) else head).append(data)
+            form.append((name, DTYPE_NAMES[dtype_of(value)], value.ndim, large))
+            sizes += [len(data), *value.shape]
+            total += len(data)
+        if total > MAX_SAMPLE_BYTES:
+            raise MisfitError(f"it has {total:,} bytes, and the limit is {MAX_SAMPLE_BYTES >> 30} GiB")
+        number = self._numbers.setdefault(tuple(form), len(self._numbers))
+        return [struct.pack(f"<{1 + len(sizes)}I", number, *sizes), *head], body
+
+
+def bad_head(error: BadSampleError) -> bytes:
+    return _BAD + f"{error.reason} {error.cause}".encode(errors="backslashreplace")
+
+
+def decode(
+    head: Array, body: Array, forms: Sequence[Form], names: Collection[str]
+) -> dict[str, Array] | BadSampleError:
+    """The named values, as read-only views where they are numbers."""
+    if (start := head[:4].tobytes()) == _BAD:
+        reason, _, cause = head[4:].tobytes().decode().partition(" ")
+        return BadSampleError(cast(Reason, reason), cause)
+    form = forms[int.from_bytes(start, "little")]
+    count = sum(1 + axes for _, _, axes, _ in form)
+    numbers, values = struct.unpack_from(f"<{count}I", head.data, 4), {}
+    at, offsets = 0, [4 + 4 * count, 0]
+    for name, dtype, axes, large in form:
+        size, shape, offset = numbers[at], numbers[at + 1 : at + 1 + axes], offsets[large]
+        at, offsets[large] = at + 1 + axes, offset + size
+        if name in names:
+            data = (body if large else head)[offset : offset + size]
+            is_text = dtype in ("str", "bytes")
+            values[name] = _text(data, shape, dtype) if is_text else data.view(DTYPES[dtype]).reshape(shape)
+    return values
+
+
+def _text_bytes(name: str, value: Array) -> bytes:
+    try:
+        items = [item.encode() if isinstance(item, str) else item for item in value.flat]
+    except UnicodeEncodeError:
+        raise MisfitError(f'"{name}" is text that UTF-8 cannot spell; give it as bytes') from None
+    return b"".join([struct.pack(f"<{len(items)}I", *map(len, items)), *items])
+
+
+def _text(data: Array, shape: tuple[int, ...], dtype: str) -> Array:
+    count = math.prod(shape)
+    text, bounds = data[4 * count :].tobytes(), [0, *data[: 4 * count].view("<u4").cumsum().tolist()]
+    items = [text[start:end] for start, end in pairwise(bounds)]
+    array = np.empty(count, object)
+    array[:] = [item.decode() for item in items] if dtype == "str" else items
+    return array.reshape(shape)

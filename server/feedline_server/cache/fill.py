@@ -1,0 +1,233 @@
+"""Computes the inputs that a store lacks, beside any other processes that share it."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from feedline._bad_samples import ALWAYS_ALLOWED
+from feedline._terminal import counted
+from feedline_server.cache.contents import Contents
+from feedline_server.cache.entries import NOTHING_CACHED
+from feedline_server.cache.locks import claim
+from feedline_server.cache.meter import Meter
+from feedline_server.cache.packs import DamagedError, Pack, load_pack
+from feedline_server.cache.stores import CLAIM, Store
+from feedline_server.cache.work import Compute, InputFailedError, StoppedError, Work
+from feedline_server.errors import BadSampleError, PipelineError, unwritable
+from feedline_server.progress import Progress
+from feedline_server.samples import Ids
+
+_TICK_SECONDS = 0.1
+_PACK_SECONDS = 0.25  # About what a kill loses in each lane, where a pack has several inputs.
+_STOP_SECONDS = 5.0
+_TRACEBACKS_LOGGED = 10
+_log = logging.getLogger("feedline")
+
+
+class Fill:
+    """Begins with what the store has. `run` adds the rest."""
+
+    def __init__(self, work: Work, cache_dir: Path, progress: Progress) -> None:
+        self.work = work
+        self.store = Store.of(cache_dir, work.recipe)
+        self.contents = Contents(work)
+        self.meter = Meter(work, self.contents, self.store.folder)
+        self.stopped = threading.Event()
+        self.computed = 0
+        """How many inputs this process has computed."""
+        self.reasons: list[str] = []
+        """Why it had to."""
+        self._error: BaseException | None = None
+        self._counting = threading.Lock()
+        self.store.open(work.what, work.recipe)
+        try:
+            self._take_stock(progress)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, on_tick: Callable[[], None]) -> None:
+        """Return once all inputs are there. Meanwhile call `on_tick` several times a second."""
+        missing, size = self.contents.missing(np.arange(self.contents.inputs)), self.work.claimed_together
+        runs = deque(np.unique(missing // size * size).tolist())
+        lanes = [
+            threading.Thread(target=self._lane, args=(runs,), name="feedline-fill", daemon=True)
+            for _ in range(min(self.work.lanes, len(runs)))
+        ]
+        self.meter.start()
+        try:
+            for lane in lanes:
+                lane.start()
+            for lane in lanes:
+                while lane.is_alive() and not self.stopped.is_set():
+                    on_tick()
+                    self.meter.warn_if_too_large()
+                    lane.join(_TICK_SECONDS)
+        except BaseException:
+            self.stopped.set()
+            raise
+        finally:
+            deadline = time.monotonic() + _STOP_SECONDS  # Users' code in a thread cannot be interrupted.
+            for lane in filter(threading.Thread.is_alive, lanes):
+                lane.join(max(deadline - time.monotonic(), 0))
+        if self.stopped.is_set():
+            raise self._error or StoppedError
+
+    def compute(self, inputs: Ids, compute: Compute, heartbeat: Path | None = None) -> None:
+        """Make one pack, and take it in."""
+        path, beaten_at = self.path_of(inputs[0]), time.monotonic()
+
+        def report(samples: int, stored_bytes: int) -> None:
+            nonlocal beaten_at
+            if self.stopped.is_set():
+                raise StoppedError
+            self.meter.advance(int(inputs[0]), samples, stored_bytes)
+            if heartbeat and time.monotonic() - beaten_at > _TICK_SECONDS:
+                beaten_at = time.monotonic()
+                os.utime(heartbeat)
+
+        try:
+            report(0, 0)
+            compute(inputs, path, report)
+            self.contents.adopt(load_pack(path), inputs, np.arange(len(inputs)))
+        except (OSError, DamagedError) as error:
+            raise unwritable(self.work.what, self.store.folder, error) from None
+        finally:
+            self.meter.forget(int(inputs[0]))
+        with self._counting:
+            self.computed += len(inputs)
+
+    def adopt(self, pack: Pack, inputs: Ids) -> int:
+        """Take in those of `inputs` that the pack has, and say how many they are."""
+        within = {key.tobytes(): number for number, key in enumerate(pack.keys)}
+        found = np.array([within.get(key.tobytes(), -1) for key in self.work.keys[inputs]])
+        if (there := found >= 0).any():
+            self.contents.adopt(pack, inputs[there], found[there])
+        return int(there.sum())
+
+    def path_of(self, index: int) -> Path:
+        return self.store.path(self.work.keys[index].tobytes())
+
+    def close(self) -> None:
+        self.stopped.set()
+        self.store.close()
+
+    def _take_stock(self, progress: Progress) -> None:
+        wanted = self.work.keys.view("S16")
+        order, names, damaged = wanted.argsort(kind="stable"), [np.empty(0, "S8")], 0
+        with progress(f"Opening the cache of {self.work.what}", "packs") as advance:
+            for pack in self.store.packs():
+                advance(1)
+                if pack is None:
+                    damaged += 1
+                    continue
+                names.append(pack.keys["name"])
+                keys = pack.keys.view("S16")
+                inputs = order[wanted.searchsorted(keys, sorter=order).clip(max=len(order) - 1)]
+                if len(inputs := self.contents.missing(np.unique(inputs[wanted[inputs] == keys]))):
+                    self.adopt(pack, inputs)
+        missing = self.work.keys["name"][self.contents.missing(np.arange(self.contents.inputs))]
+        if len(missing):
+            self.reasons = self._explain(int(np.isin(missing, np.concatenate(names)).sum()), len(missing), damaged)
+
+    def _explain(self, changed: int, missing: int, damaged: int) -> list[str]:
+        if not (changed or damaged or self.contents.done):
+            parts = self.store.changes()
+            return [f"its {' and '.join(parts)} changed" if parts else NOTHING_CACHED]
+        if self.work.open_ended:
+            return ["its data changed" if changed else "a part of it was missing or damaged"]
+        unit, others = self.work.unit, missing - changed
+        causes = {
+            f"{changed:,} of its {unit} changed": changed,
+            f"{counted(damaged, 'pack')} of the cache had been damaged": damaged,
+            f"{others:,} of its {unit} were new or not finished": others > damaged,
+        }
+        return [cause for cause, holds in causes.items() if holds]
+
+    def _lane(self, runs: deque[int]) -> None:
+        beats: dict[int, int] = {}  # For the runs that others hold, when they last advanced.
+        try:
+            with self.work.lane(self.stopped.is_set) as compute:
+                pace = _Pace(self.work.packed_together)
+                while not self.stopped.is_set() and (start := _next(runs)) is not None:
+                    inputs = np.arange(start, min(start + self.work.claimed_together, self.contents.inputs))
+                    if self._finish(inputs, held := self.path_of(start).with_suffix(CLAIM), compute, pace):
+                        continue
+                    runs.append(start)
+                    self.stopped.wait(_TICK_SECONDS / len(runs or [0]) * (start in beats))
+                    with contextlib.suppress(OSError):
+                        if beats.get(start) != (beat := held.stat().st_mtime_ns):
+                            beats[start] = beat
+                            self.meter.advance_elsewhere(start)
+        except BaseException as error:
+            failure = unwritable(self.work.what, self.store.folder, error) if isinstance(error, OSError) else error
+            self._error = self._error or failure
+            self.stopped.set()
+
+    def _finish(self, inputs: Ids, held: Path, compute: Compute, pace: "_Pace") -> bool:
+        """False if another process is at work on these inputs."""
+        if not len(self._still_missing(inputs)):
+            return True
+        self.store.folder.mkdir(parents=True, exist_ok=True)
+        with claim(held) as mine:
+            while mine and len(missing := self._still_missing(inputs)):
+                try:
+                    pace.run(partial(self.compute, missing[: pace.size], compute, held))
+                except InputFailedError as failure:
+                    self._note_failure(int(missing[0]), failure)
+        return mine
+
+    def _still_missing(self, inputs: Ids) -> Ids:
+        """After taking in what other processes have committed meanwhile."""
+        with contextlib.suppress(FileNotFoundError, DamagedError):
+            while len(missing := self.contents.missing(inputs)):
+                if not self.adopt(load_pack(self.path_of(missing[0])), missing):
+                    break
+        return missing
+
+    def _note_failure(self, index: int, failure: InputFailedError) -> None:
+        self.contents.fail(index, BadSampleError(failure.reason, failure.cause))
+        work, failed = self.work, len(self.contents.failures)
+        details = f"\n{failure.details}" if failure.details and failed <= _TRACEBACKS_LOGGED else ""
+        _log.warning("%s failed on %r: %s%s", work.what, work.name(index), failure.cause, details)
+        if failed == len(work.keys) or failed > max(ALWAYS_ALLOWED, work.max_failed_fraction * len(work.keys)):
+            raise PipelineError(
+                f"{work.what} failed on {failed:,} of its {len(work.keys):,} {work.unit}, more than max_bad_fraction "
+                f"allows. The last is {work.name(index)!r}: {failure.cause}"
+            )
+
+
+class _Pace:
+    """How many inputs one lane puts into a pack."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.size = 1
+
+    def run(self, compute: Callable[[], None]) -> None:
+        began = time.monotonic()
+        compute()
+        quick = time.monotonic() - began < _PACK_SECONDS
+        self.size = min(self.size * 2, self._most) if quick else max(self.size // 2, 1)
+
+
+def _next(runs: deque[int]) -> int | None:
+    try:
+        return runs.popleft()
+    except IndexError:
+        return None
+
+
+class UnfilledError(Exception):
+    """A pipeline cannot be opened any further before this cache has more samples."""
+
+    def __init__(self, fill: Fill) -> None:
+        self.fill = fill

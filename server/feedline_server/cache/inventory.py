@@ -1,0 +1,74 @@
+"""What a cache directory holds, and removing it. Only folders that are recognizably Feedline's are ever touched."""
+
+import contextlib
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from feedline_server.cache import entries
+from feedline_server.cache.stores import FOLDER, REMOVED, Store
+
+_KINDS = (FOLDER, "tables", "listings")
+_NAME = re.compile(r"[0-9a-f]{24}(-[0-9]+)?")
+
+
+@dataclass(frozen=True)
+class Item:
+    folder: Path
+    what: str
+    size: int
+    last_used: float
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def kind(self) -> str:
+        return self.folder.parent.name
+
+    def remove(self) -> bool:
+        """False if it is in use."""
+        if self.kind != FOLDER:
+            return entries.remove(self.folder)
+        with (store := Store(self.folder)).alone() as alone:
+            if alone:
+                store.remove()
+        return alone
+
+    def tidy(self) -> int:
+        """Remove what is outdated within it, unless it is in use. Gives the bytes freed."""
+        if self.kind != FOLDER:
+            return 0
+        with (store := Store(self.folder)).alone() as alone:
+            for path in store.outdated() if alone else ():
+                path.unlink(missing_ok=True)
+        return self.size - _size(self.folder)
+
+
+def items_in(cache_dir: Path) -> list[Item]:
+    """The last used first."""
+    found = []
+    for folder in (path for kind in _KINDS for path in cache_dir.glob(f"{kind}/*/") if _NAME.fullmatch(path.name)):
+        with contextlib.suppress(FileNotFoundError):
+            if folder.parent.name == FOLDER:
+                what, last_used = Store(folder).about()["what"], Store(folder).last_used()
+            else:
+                what, last_used = entries.describe(folder), folder.stat().st_mtime
+            found.append(Item(folder, what or "unknown", _size(folder), last_used))
+    return sorted(found, key=lambda item: -item.last_used)
+
+
+def remove_leftovers(cache_dir: Path) -> None:
+    """Of a prune that was killed."""
+    for folder in cache_dir.glob(f"{FOLDER}/{REMOVED}*/"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            size += path.stat().st_size
+    return size

@@ -1,0 +1,165 @@
+"""A pack holds the samples of one or more inputs. It appears whole or not at all, and never changes.
+
+It is a TFRecord file. Each sample is two records, a head with its small values and a body with the others, so that
+labels can be read without pixels. Four records follow: the inputs, the samples' places, a description in JSON, and
+the offset of the first of those.
+"""
+
+import contextlib
+import json
+import os
+import struct
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import google_crc32c
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_server.cache.encoding import Encoder, Form, bad_head
+from feedline_server.cache.locks import try_lock
+from feedline_server.cache.work import KEY
+from feedline_server.errors import BadSampleError
+from feedline_server.nesting import Array, Nesting
+from feedline_server.signature import Signature
+from feedline_server.tfrecord_frames import HEADER_BYTES, TRAILER_BYTES, crc32c, header_of, trailer_of
+
+VERSION = 1
+PACK, PART = ".pack", ".part"
+PLACE = np.dtype([("offset", "<i8"), ("head", "<u4"), ("body", "<u4"), ("head_crc", "<u4"), ("body_crc", "<u4")])
+"""Where a sample's records begin, and the size and checksum of each one's data."""
+_INPUT = np.dtype([("key", KEY), ("samples", "<i8")])
+_PLACE = struct.Struct("<qIIII")
+_FRAME_BYTES = HEADER_BYTES + TRAILER_BYTES
+_LAST_BYTES = _FRAME_BYTES + 8
+
+
+class DamagedError(Exception):
+    """A pack is gone, or is not what it was."""
+
+    def __str__(self) -> str:
+        return "a file there fails its checksum"
+
+
+@dataclass(frozen=True)
+class Pack:
+    path: Path
+    keys: NDArray[Any]
+    counts: NDArray[np.int64]
+    places: NDArray[Any]
+    forms: Sequence[Form]
+    signature: Signature
+    size: int
+
+
+class PackWriter:
+    """Streams to a file of its own, which is removed unless it is committed. Nothing is flushed to the disk: what a
+    power cut damages fails its checksum, and is computed again."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        handle = None
+        while handle is None:  # A sweep may take a new file for one that a killed writer has left.
+            handle = try_lock(part := path.with_name(uuid.uuid4().hex + PART))
+        self._part, self._file = part, open(handle, "wb", buffering=1 << 20)  # noqa: SIM115
+        self._encoder, self._signature = Encoder(), Signature()
+        self._places, self._inputs = bytearray(), bytearray()
+        self._before_input = 0
+        self.samples = self.size = 0
+
+    def add(self, nesting: Nesting, values: Mapping[str, Array]) -> None:
+        """Raises MisfitError if the sample does not go with those before it."""
+        self._signature.add(nesting, values)
+        self._add(*self._encoder.encode(values))
+
+    def add_bad(self, error: BadSampleError) -> None:
+        self._add([bad_head(error)], [])
+
+    def end_input(self, key: bytes) -> None:
+        """The samples since the last call are those of the input with this `KEY`."""
+        self._inputs += key + struct.pack("<q", self.samples - self._before_input)
+        self._before_input = self.samples
+
+    def commit(self) -> None:
+        start = self.size
+        about = {"version": VERSION, "forms": self._encoder.forms, "signature": self._signature.to_plain()}
+        for data in (self._inputs, self._places, json.dumps(about).encode(), struct.pack("<q", start)):
+            self._record([bytes(data)])
+        self._file.flush()
+        self._part.rename(self._path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._part.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # What is left in the buffer meets the same full disk.
+            self._file.close()
+
+    def _add(self, head: Sequence[bytes], body: Sequence[bytes]) -> None:
+        offset, (head_size, head_crc), (body_size, body_crc) = self.size, self._record(head), self._record(body)
+        self._places += _PLACE.pack(offset, head_size, body_size, head_crc, body_crc)
+        self.samples += 1
+
+    def _record(self, parts: Sequence[bytes]) -> tuple[int, int]:
+        size, crc = sum(map(len, parts)), 0
+        for part in parts:
+            crc = google_crc32c.extend(crc, part)
+        self._file.writelines([header_of(size), *parts, trailer_of(crc)])
+        self.size += size + _FRAME_BYTES
+        return size, crc
+
+
+def load_pack(path: Path) -> Pack:
+    """Raises FileNotFoundError if there is none."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        (last,) = _records(os.pread(file.fileno(), _LAST_BYTES, max(size - _LAST_BYTES, 0)), 1)
+        (start,) = struct.unpack("<q", last)
+        if not 0 <= start < size:
+            raise DamagedError
+        file.seek(start)
+        inputs, places, about, _ = _records(file.readall(), 4)
+    plain, table = json.loads(about), np.frombuffer(inputs, _INPUT)
+    if plain["version"] != VERSION:
+        raise DamagedError
+    forms = [tuple(map(tuple, form)) for form in plain["forms"]]
+    signature = Signature.from_plain(plain["signature"])
+    return Pack(path, table["key"].copy(), table["samples"], np.frombuffer(places, PLACE), forms, signature, size)
+
+
+def read_sample(file: int, place: tuple[int, ...], with_body: bool) -> tuple[Array, Array]:
+    """Its head and body as bytes, checked against a `PLACE`."""
+    offset, head_size, body_size, head_crc, body_crc = place
+    size = head_size + (_FRAME_BYTES + body_size) * with_body
+    data = np.frombuffer(os.pread(file, size, offset + HEADER_BYTES), np.uint8)
+    head, body = data[:head_size], data[head_size + _FRAME_BYTES :]
+    if len(data) != size or crc32c(head) != head_crc or (with_body and crc32c(body) != body_crc):
+        raise DamagedError
+    return head, body
+
+
+def verify(pack: Pack, advance: Callable[[int], None]) -> None:
+    """Reads every byte of the samples, their frames included."""
+    with pack.path.open("rb", buffering=1 << 20) as file:
+        for _, head_size, body_size, _, _ in pack.places.tolist():
+            _records(data := file.read(head_size + body_size + 2 * _FRAME_BYTES), 2)
+            advance(len(data))
+
+
+def _records(data: bytes, count: int) -> list[bytes]:
+    """`data` must be exactly so many records."""
+    records, at = [], 0
+    for _ in range(count):
+        size, start = int.from_bytes(data[at : at + 8], "little"), at + HEADER_BYTES
+        records.append(record := data[start : start + size])
+        if data[at:start] != header_of(size) or data[start + size : (at := start + size + TRAILER_BYTES)] != trailer_of(
+            crc32c(record)
+        ):
+            raise DamagedError
+    if at != len(data):
+        raise DamagedError
+    return records

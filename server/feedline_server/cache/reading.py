@@ -1,0 +1,154 @@
+"""Reads samples from a store, and computes again whatever turns out to be damaged."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from feedline_server.cache.contents import FAILED, Contents
+from feedline_server.cache.encoding import decode
+from feedline_server.cache.fill import Fill
+from feedline_server.cache.packs import DamagedError, load_pack, read_sample, verify
+from feedline_server.cache.work import InputFailedError, StoppedError
+from feedline_server.columns import set_column
+from feedline_server.errors import BadSampleError, PipelineError, StorageError
+from feedline_server.nesting import Array
+from feedline_server.samples import Ids, Schema, Slice
+from feedline_server.watch import Watch
+
+_Sample: TypeAlias = dict[str, Array] | BadSampleError
+_log = logging.getLogger("feedline")
+
+
+class Extent:
+    """The fields of a cache's samples as far as they are known now, and how many samples those hold for."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        # In this order, since the signature learns of samples before they count.
+        self.whole, self._samples = contents.whole, contents.readable
+        self.schema = contents.signature.schema()
+
+    def __len__(self) -> int:
+        if not self.whole and (readable := self._contents.readable) > self._samples:
+            self._samples = readable if self._contents.signature.schema() == self.schema else self._samples
+        return self._samples
+
+
+class Shelf:
+    """The reading side of a fill."""
+
+    def __init__(self, fill: Fill) -> None:
+        self.fill = fill
+        self._unverified, self._bytes_before = range(len(fill.contents.packs)), fill.contents.stored_bytes
+        self._repairs: dict[int, Future[None]] = {}  # By pack.
+        self._lock = threading.Lock()
+
+    def extent(self) -> Extent:
+        return Extent(self.fill.contents)
+
+    def read(self, samples: Slice, schema: Schema, watch: Watch) -> None:
+        """Fill in the fields of `schema`."""
+        rows = self._fetch(samples.ids, schema.keys(), watch)
+        for row, sample in enumerate(rows):
+            if isinstance(sample, BadSampleError):
+                samples.mark_bad(row, sample.reason, sample.cause)
+        for name, field in schema.items():
+            values = [sample[name] if isinstance(sample, dict) else None for sample in rows]
+            set_column(samples, name, field, values, as_views=not field.is_text)
+
+    def unverified_bytes(self) -> int:
+        return self._bytes_before if self._unverified else 0
+
+    def verify(self, advance: Callable[[int], None]) -> None:
+        """Check every byte of what was cached before, now and not only when it is served."""
+        unverified, self._unverified = self._unverified, range(0)
+        for number in unverified:
+            try:
+                verify(load_pack(self.fill.contents.packs[number].path), advance)
+            except (DamagedError, FileNotFoundError):
+                self._repair(number)
+
+    def _fetch(self, ids: Ids, names: Collection[str], watch: Watch) -> list[_Sample]:
+        contents = self.fill.contents
+        inputs, packs, places = contents.locate(ids)
+        samples: dict[int, _Sample] = {}
+        by_pack: dict[int, list[int]] = {}
+        for row, number in enumerate(packs.tolist()):
+            by_pack.setdefault(number, []).append(row)
+        for number, rows in by_pack.items():
+            found: list[_Sample] | None
+            if number == FAILED:
+                found = [contents.failures[index] for index in inputs[rows].tolist()]
+            else:
+                key = os.fspath(contents.packs[number].path)
+                found = watch(key, partial(self._read_pack, number, places[rows].tolist(), names))
+            if found is None:
+                self._await_repair(number, self.fill.work.name(int(inputs[rows[0]])), watch)
+                found = self._fetch(ids[rows], names, watch)
+            samples.update(zip(rows, found, strict=True))
+        return [samples[row] for row in range(len(ids))]
+
+    def _read_pack(self, number: int, places: list[tuple[int, ...]], names: Collection[str]) -> list[_Sample] | None:
+        """None if it is damaged or gone."""
+        pack, with_body = self.fill.contents.packs[number], not self.fill.contents.in_bodies.isdisjoint(names)
+        with contextlib.suppress(DamagedError, FileNotFoundError):
+            file = os.open(pack.path, os.O_RDONLY)
+            try:
+                return [decode(*read_sample(file, place, with_body), pack.forms, names) for place in places]
+            finally:
+                os.close(file)
+        return None
+
+    def _await_repair(self, number: int, key: str, watch: Watch) -> None:
+        """In a thread of its own, so that it goes on when a trainer gives up, and all who need it share it."""
+        with self._lock:
+            if (repair := self._repairs.get(number)) is None:
+                repair = self._repairs[number] = Future()
+                threading.Thread(target=self._repair_for, args=(number, repair), daemon=True).start()
+
+        def until_it_advances() -> None:
+            before = self.fill.meter.work_done
+            while not wait([repair], 0.1).done and self.fill.meter.work_done == before:
+                pass
+
+        while not repair.done():
+            watch(key, until_it_advances)  # Each access counts as progress.
+        repair.result()
+
+    def _repair_for(self, number: int, repair: Future[None]) -> None:
+        try:
+            self._repair(number)
+            repair.set_result(None)
+        except Exception as error:
+            repair.set_exception(StorageError(str(error)) if isinstance(error, PipelineError | StoppedError) else error)
+        finally:
+            with self._lock:
+                del self._repairs[number]
+
+    def _repair(self, number: int) -> None:
+        fill = self.fill
+        inputs, damaged = np.flatnonzero(fill.contents.pack_of == number), fill.contents.packs[number].path
+        if not len(inputs):
+            return
+        with contextlib.suppress(DamagedError, FileNotFoundError):  # Another process may have been first.
+            verify(pack := load_pack(fill.path_of(inputs[0])), lambda size: None)
+            if fill.adopt(pack, inputs) == len(inputs):
+                return
+        reason = f"the cached samples of {fill.work.name(int(inputs[0]))!r} were damaged"
+        _log.warning("%s: %s, and are computed again.", fill.work.what, reason)
+        fill.reasons.append(reason)
+        with contextlib.suppress(OSError):
+            damaged.unlink(missing_ok=True)
+            fill.store.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with fill.work.lane(fill.stopped.is_set) as compute:
+                fill.compute(np.flatnonzero(fill.contents.pack_of == number), compute)
+        except InputFailedError as failure:
+            raise PipelineError(f"{reason}, and computing them again failed: {failure.cause}") from None

@@ -1,0 +1,76 @@
+"""`feedline warm`."""
+
+import json
+import signal
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import click
+
+from feedline._arguments import pipeline_name
+from feedline._cli.options import json_flag, option
+from feedline._cli.progress import WarmingDisplay, show_progress
+from feedline._terminal import counted, printable, size_text
+from feedline_server.commands import options
+from feedline_server.engine.catalog import Catalog
+from feedline_server.engine.warmer import fill_now
+from feedline_server.opening import Settings, catalog_of
+
+
+@click.command()
+@options.path
+@click.argument("names", nargs=-1)
+@json_flag
+@option("--no-verify", is_flag=True, help="Do not read what is cached already. Damage then shows when it is served.")
+@options.settings
+def warm(path: Path, names: tuple[str, ...], as_json: bool, no_verify: bool, **settings: Any) -> None:
+    """Fill the caches and indexes of PATH, or of its pipelines NAMES. It can be stopped, and goes on from there."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+    with catalog_of(path, Settings(**settings), show_progress, warming=True) as catalog:
+        wanted = [pipeline_name(name, catalog.definitions) for name in names] or list(catalog.definitions)
+        try:
+            for name in wanted:  # So that a mistake in the last shows before the first has taken hours.
+                catalog.open(name)
+            reports = {name: warm_pipeline(catalog, name, verify=not no_verify) for name in wanted}
+        except KeyboardInterrupt:
+            click.echo("Stopped. What is done is kept, and the same command goes on from there.", err=True)
+            raise SystemExit(130) from None
+    if as_json:
+        click.echo(json.dumps({"pipelines": reports}, indent=2))
+    else:
+        click.echo("\n".join(printable(line) for name, report in reports.items() for line in _lines(name, report)))
+
+
+def warm_pipeline(catalog: Catalog, name: str, *, verify: bool) -> dict[str, Any]:
+    with closing(WarmingDisplay()) as display:
+        fill_now(catalog, name, lambda fill: display.show(name, fill.meter.status()))
+    fills = [shelf.fill for shelf in catalog.shelves(name)]
+    for shelf in catalog.shelves(name) if verify else ():
+        with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:
+            shelf.verify(advance)
+    pipeline = catalog.pipelines[name]
+    return {
+        "num_samples": pipeline.info.num_samples,
+        "computed_inputs": sum(fill.computed for fill in fills),
+        "stored_bytes": sum(fill.contents.stored_bytes for fill in fills),
+        "rebuilt": [*catalog.rebuilt(name), *(f"{fill.work.what}: {why}" for fill in fills for why in fill.reasons)],
+        "failed_inputs": [
+            {"key": fill.work.name(index), "cause": error.cause}
+            for fill in fills
+            for index, error in sorted(fill.contents.failures.items())
+        ],
+        "notes": list(pipeline.notes),
+    }
+
+
+def _lines(name: str, report: dict[str, Any]) -> list[str]:
+    count = "no samples of its own" if report["num_samples"] is None else counted(report["num_samples"], "sample")
+    stored = f", {size_text(report['stored_bytes'])} cached" if report["stored_bytes"] else ""
+    return [
+        f"{name}: {count}{stored}",
+        *(f"  computed: {reason}" for reason in report["rebuilt"]),
+        *(f"  failed: {failure['key']}: {failure['cause']}" for failure in report["failed_inputs"]),
+        *(f"  {note}" for note in report["notes"]),
+    ]

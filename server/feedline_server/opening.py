@@ -1,0 +1,58 @@
+"""From what a command or a program names to a catalog of pipelines."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from feedline._arguments import whole_number
+from feedline_server.engine.catalog import Catalog
+from feedline_server.errors import PipelineError
+from feedline_server.kernels import load_kernel
+from feedline_server.loading import Pipelines, load
+from feedline_server.machine import default_cache_dir, usable_cores
+from feedline_server.progress import Progress, silent
+from feedline_server.sources import Context
+from feedline_server.user_code.home import IN_WORKER
+
+
+@dataclass(frozen=True)
+class Settings:
+    """As `serve` takes them."""
+
+    labels: str | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    threads: int | None = None
+    kernel: Literal["native", "reference"] | None = None
+    rescan: bool = False
+
+    @property
+    def cache_folder(self) -> Path:
+        return default_cache_dir() if self.cache_dir is None else Path(os.path.expanduser(self.cache_dir))
+
+    @property
+    def cores(self) -> int:
+        return usable_cores() if self.threads is None else whole_number("threads", self.threads, 1, bits=12)
+
+
+@contextmanager
+def catalog_of(
+    pipelines: Pipelines, settings: Settings, progress: Progress = silent, *, warming: bool = False
+) -> Iterator[Catalog]:
+    """Its definitions are checked, and none is opened yet."""
+    if IN_WORKER in os.environ:
+        raise PipelineError('a worker has to import this file, so put `fs.serve` under `if __name__ == "__main__":`')
+    threads, loaded = settings.cores, load(pipelines, settings.labels)
+    context = Context(
+        loaded.folder,
+        settings.cache_folder,
+        progress,
+        threads=threads,
+        rescan=settings.rescan,
+        save_listings=warming,
+        home_of=loaded.home_of,
+    )
+    with closing(Catalog(loaded.definitions, context, load_kernel(settings.kernel))) as catalog:
+        yield catalog

@@ -1,0 +1,101 @@
+"""What the steps that run a user's function share."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, replace
+from typing import Any, Literal
+
+from feedline import BadDataError
+from feedline._arguments import unknown
+from feedline_server.columns import fits, set_column
+from feedline_server.definition import Count, Function, definition, describe
+from feedline_server.errors import PipelineError
+from feedline_server.nesting import Array, Nesting, dtype_of
+from feedline_server.samples import Field, Schema, Slice
+from feedline_server.sources.base import Context
+from feedline_server.steps.base import Step
+from feedline_server.user_code.faults import Faults
+from feedline_server.user_code.identity import name_of
+
+
+@definition
+class CodeStep(Step):
+    """
+    Attributes:
+        version: Counts as a change of the function. For what its code and captured values do not show.
+        on_error: Whether an exception fails the stream, or makes its sample a bad one.
+    """
+
+    function: Function
+    _: KW_ONLY
+    version: str | None = None
+    on_error: Literal["fail", "fill"] = "fail"
+
+    def recipe(self, context: Context) -> dict[str, Any]:
+        code = context.functions.recipe(self.function, self.version, context.pipeline)
+        options = {name: describe(value) for name, value in vars(self).items() if name not in ("function", "version")}
+        return {"steps": [self.name, options], **code}
+
+    @property
+    def what(self) -> str:
+        return f"{type(self).__name__}({name_of(self.function)})"
+
+    @property
+    def takes_randomness(self) -> bool:
+        """A function may leave its second parameter out."""
+        try:
+            inspect.signature(self.function).bind("record", "randomness")
+        except (TypeError, ValueError):
+            return False
+        second = list(inspect.signature(self.function).parameters.values())[:2][-1]
+        return second.default is second.empty or second.name in ("seed", "rng")
+
+    def faults(self) -> Faults:
+        return Faults(self.what, self.on_error == "fill")
+
+
+@definition
+class MapStep(CodeStep):
+    """
+    Attributes:
+        shapes: The shape of a field that the function returns, with None for a size that varies, where the first few
+            samples do not show it.
+    """
+
+    _: KW_ONLY
+    shapes: Mapping[str, Sequence[Count | None]] | None = None
+
+    def declared(self, schema: Schema) -> Schema:
+        """The fields as they were inferred, with `shapes` in place."""
+        for name, shape in (self.shapes or {}).items():
+            if name not in schema:
+                raise PipelineError(f"{self.what}: shapes: {unknown('field', name, schema)}")
+            schema = schema | {name: replace(schema[name], shape=tuple(shape))}
+        return schema
+
+    def store(
+        self,
+        samples: Slice,
+        nesting: Nesting,
+        schema: Schema,
+        rows: Sequence[tuple[Nesting, Mapping[str, Array]] | None],
+    ) -> None:
+        """Replace the slice's fields by what the function gave for each row that is not bad."""
+        for row, record in enumerate(rows):
+            if record is not None and (misfit := _misfit(nesting, schema, *record)):
+                raise BadDataError(f"{self.what} gave the sample {samples.locate(samples.ids[[row]])[0]!r} {misfit}")
+        samples.fields, samples.lengths = {}, {}
+        for name, field in schema.items():
+            set_column(samples, name, field, [record and record[1][name] for record in rows])
+
+
+def _misfit(nesting: Nesting, schema: Schema, given: Nesting, values: Mapping[str, Array]) -> str | None:
+    if given != nesting:
+        return f"the fields {', '.join(values)}, and the first samples {', '.join(schema)}"
+    for name, value in values.items():
+        field, dtype = schema[name], dtype_of(value)
+        typed = dtype == field.dtype or not value.size or (dtype.kind in "biu" and field.dtype.kind == "f")
+        if not typed or not fits(value, field):
+            advice = f'If it varies, say so: shapes={{"{name}": {[None] * value.ndim}}}' if typed else "Cast it"
+            return f'the field "{name}" as {Field(dtype, value.shape).spec(name)}, not as {field.spec(name)}. {advice}'
+    return None

@@ -1,0 +1,136 @@
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import TypeAlias
+
+import numpy as np
+
+from feedline import BadDataError
+from feedline_server.columns import copy_at
+from feedline_server.definition import definition
+from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.nesting import Array, MisfitError, Nesting, as_array, flatten, nested
+from feedline_server.samples import Field, Schema, Slice
+from feedline_server.signature import Signature
+from feedline_server.steps.cache import Cache, after_random
+from feedline_server.steps.code import MapStep
+from feedline_server.steps.draft import Draft
+
+_Record: TypeAlias = tuple[Nesting, Mapping[str, Array]]
+_PROBES = 8
+
+
+@definition
+class NumpyMap(MapStep, name="numpy_map"):
+    """Replace each record by `function(record, rng)`. The record is a dict of NumPy values, and `rng` a
+    `numpy.random.Generator` that is keyed by seed, epoch and position."""
+
+    def add_to(self, draft: Draft) -> None:
+        draft.render()
+        run = _Run(self, draft.tree, draft.purpose(self.name))
+        if draft.following and isinstance(draft.following[0], Cache) and not draft.from_trainer:
+            draft.untyped = run.for_cache
+        elif not len(draft.reader):
+            raise UnknownFieldError(f"what {self.what} returns depends on them")
+        else:
+            self._add_as_probed(draft, run)
+
+    def _add_as_probed(self, draft: Draft, run: "_Run") -> None:
+        signature, passed, drawn = Signature(), set(draft.schema), set[str]()
+        for number, (samples, record, drew) in enumerate(islice(_tried(draft, run), _PROBES)):
+            try:
+                signature.add(*record)
+            except MisfitError as error:
+                raise PipelineError(f"{self.what} on {samples.locate(samples.ids)[0]!r}: {error}") from None
+            passed -= _differing({name: as_array(copy_at(samples, name, 0)) for name in passed}, record)
+            if number == 0 and draft.deterministic and _differing(record[1], next(run.records(samples))[0]):
+                raise PipelineError(
+                    f"{self.what} gave one sample two different results. Draw only from its second argument, `rng`; "
+                    "or give the pipeline deterministic=False"
+                )
+            if drew or not draft.deterministic:
+                draft.random_step = draft.random_step or self.what
+                drawn |= _differing(
+                    record[1], next(run.records(replace(samples, keys=replace(samples.keys, seed=1))))[0]
+                )
+        if not (inferred := signature.schema()):
+            raise PipelineError(f"{self.what}: none of the samples tried is readable, so what it returns is unknown")
+
+        schema = self.declared({n: _kept_open(f, draft.schema.get(n), n in passed) for n, f in inferred.items()})
+        stage = partial(self._apply, run, signature.nesting, schema)
+        draft.rewrite(stage, signature.nesting, schema, passed=passed, drawn=drawn, exact=False)
+
+    def _apply(self, run: "_Run", nesting: Nesting, schema: Schema, samples: Slice) -> None:
+        self.store(samples, nesting, schema, [record for record, _ in run.records(samples)])
+
+
+class _Run:
+    def __init__(self, step: NumpyMap, tree: Nesting, purpose: str) -> None:
+        self._step, self._tree, self._purpose = step, tree, purpose
+        self._takes_rng, self.faults = step.takes_randomness, step.faults()
+
+    def records(self, samples: Slice) -> Iterator[tuple[_Record | None, bool]]:
+        """For each row, its new record unless it is bad, and whether the function drew."""
+        for row, seed in enumerate(samples.keys.seeds(self._purpose).tolist()):
+            if row in samples.bad:
+                yield None, False
+                continue
+            rng = np.random.Generator(np.random.PCG64(seed)) if self._takes_rng else None
+            record, before = nested(self._tree, partial(copy_at, samples, row=row)), rng and rng.bit_generator.state
+            try:
+                result = self._step.function(record, rng) if rng else self._step.function(record)
+            except (Exception, SystemExit) as error:
+                self.faults.meet(samples, row, error)
+                yield None, False
+                continue
+            try:
+                # Copied, since a function may hand out one buffer again and again.
+                flat = flatten(result, lambda value: as_array(value).copy())
+            except MisfitError as error:
+                key = samples.locate(samples.ids[[row]])[0]
+                raise BadDataError(f"what {self._step.what} returned for {key!r} cannot be served: {error}") from None
+            yield flat, before != (rng and rng.bit_generator.state)
+
+    def for_cache(self, samples: Slice) -> Iterator[_Record | None]:
+        for record, drew in self.records(samples):
+            if drew:
+                raise after_random("cache", self._step.what)
+            yield record
+
+
+def _tried(draft: Draft, run: _Run) -> Iterator[tuple[Slice, _Record, bool]]:
+    """A sample that fails here is left for the stream to meet, unless all do."""
+    failure, any_good = None, False
+    for count in (_PROBES, 8 * _PROBES):
+        for samples in draft.probes(draft.schema, count):
+            try:
+                record, drew = next(run.records(samples))
+            except BadDataError as error:
+                failure = failure or str(error)
+                continue
+            if record is not None:
+                any_good = True
+                yield samples, record, drew
+        if any_good:
+            return
+        if failure is not None:
+            raise PipelineError(failure)
+
+
+def _differing(values: Mapping[str, Array], record: _Record | None) -> set[str]:
+    def equal(one: Array, other: Array | None) -> bool:
+        if other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
+            return False
+        return one.tolist() == other.tolist() if one.dtype == object else one.tobytes() == other.tobytes()
+
+    return {name for name, value in values.items() if not equal(value, record[1].get(name) if record else None)}
+
+
+def _kept_open(new: Field, old: Field | None, passed: bool) -> Field:
+    """What varied before the step may be alike in a few samples by chance."""
+    if old is not None and passed:
+        return Field(old.dtype, old.shape, longest=old.longest)
+    if old is not None and old.kind != "data" and old.ragged and len(new.shape) == len(old.shape):
+        return replace(new, shape=tuple(was and size for was, size in zip(old.shape, new.shape, strict=True)))
+    return new

@@ -1,0 +1,88 @@
+"""Work whose inputs are a draft's samples, for the steps whose results are kept on disk."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from feedline._schema import DTYPE_NAMES
+from feedline_server.cache.packs import PackWriter
+from feedline_server.cache.reading import Shelf
+from feedline_server.cache.work import Compute, Report, Work, keys_of
+from feedline_server.definition import describe
+from feedline_server.fingerprint import digest_of_value
+from feedline_server.samples import Ids, Slice
+from feedline_server.sources.views import open_source
+from feedline_server.steps.draft import Draft
+from feedline_server.steps.stages import Route
+from feedline_server.watch import retrying
+
+_BLOCK = 1 << 16
+_SLICE_BYTES = 16 << 20
+
+
+class SampleWork(Work):
+    """Is made from the draft as it stands, and does not follow it further."""
+
+    unit = "samples"
+
+    def __init__(self, draft: Draft, what: str) -> None:
+        draft.reader.require_whole()
+        self._reader, self._route = draft.reader, draft.route(draft.schema)
+        parts = [open_source(part, draft.context) for part in draft.source.parts()]
+        roots = [os.path.realpath(part.root) for part in parts if part.root is not None]
+        fields = {name: [DTYPE_NAMES[f.dtype], f.shape, f.kind] for name, f in self._reader.schema.items()}
+        self.what = f"{what} of {draft.context.pipeline}"
+        self.recipe = draft.recipe() | {
+            "source": digest_of_value([roots, [part.options for part in parts], fields]),
+            "field options": digest_of_value(describe(sorted(draft.options.items()))),
+            "image kernel": f"{draft.kernel.name} {draft.kernel.pixel_version}" if self._route.renders else "",
+        }
+        self.lanes = draft.context.threads
+        self.claimed_together = self.packed_together = 256 if self._route.renders else 4096
+        self._slice_rows = max(min(_SLICE_BYTES // self._reader.sample_bytes, 16 if self._route.renders else 1024), 1)
+
+    def shelf(self, draft: Draft) -> Shelf:
+        def stamped() -> "SampleWork":
+            with draft.context.progress(
+                f"Looking at the samples for {self.what}", "samples", len(self._reader)
+            ) as advance:
+                self.keys = keys_of(self._stamps(advance))
+            return self
+
+        return draft.context.shelf((digest_of_value([self.recipe, self._reader.fingerprint]),), stamped)
+
+    @abstractmethod
+    def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
+        """Add what each sample comes to, and yield after each."""
+
+    def name(self, index: int) -> str:
+        return self._reader.keys(np.array([index]))[0]
+
+    def lane(self, stopped: Callable[[], bool]) -> AbstractContextManager[Compute]:
+        return nullcontext(self._compute)
+
+    def read(self, ids: Ids, route: Route | None = None) -> Slice:
+        route = route or self._route
+        self._reader.read(samples := self._reader.slice(ids), route.fields, retrying)
+        return route.process(samples)
+
+    def _compute(self, inputs: Ids, pack: Path, report: Report) -> None:
+        with PackWriter(pack) as writer:
+            for start in range(0, len(inputs), self._slice_rows):
+                ids = inputs[start : start + self._slice_rows]
+                for key, _ in zip(self.keys[ids], self.write(ids, writer), strict=True):
+                    writer.end_input(key.tobytes())
+                    report(writer.samples, writer.size)
+            writer.commit()
+
+    def _stamps(self, advance: Callable[[int], None]) -> Iterator[tuple[bytes, bytes]]:
+        for start in range(0, len(self._reader), _BLOCK):
+            ids = np.arange(start, min(start + _BLOCK, len(self._reader)))
+            yield from zip(
+                map(str.encode, self._reader.keys(ids)), map(str.encode, self._reader.stamps(ids)), strict=True
+            )
+            advance(len(ids))

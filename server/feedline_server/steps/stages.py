@@ -1,0 +1,57 @@
+"""Stages, and which of them and of the source's fields it takes to make some fields."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from feedline_server.samples import Slice
+from feedline_server.steps.render import Render
+
+Stage: TypeAlias = Callable[[Slice], None]
+"""One or more steps, ready to run. Many threads call it at once, each with a slice of its own. It changes those of its
+fields that the slice has, and may mark rows as bad."""
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A stage of users' code. It needs all its `inputs`, and replaces the slice's fields."""
+
+    run: Stage
+    inputs: frozenset[str]
+    passed: frozenset[str]
+    """The fields that it leaves as they are."""
+
+    def __call__(self, samples: Slice) -> None:
+        self.run(samples)
+
+
+@dataclass(frozen=True)
+class Route:
+    fields: frozenset[str]
+    """What to read."""
+    stages: Sequence[Stage]
+    renders: bool
+
+    @property
+    def runs_code(self) -> bool:
+        return any(isinstance(stage, Rewrite) for stage in self.stages)
+
+    def process(self, samples: Slice) -> Slice:
+        for stage in self.stages:
+            stage(samples)
+        return samples
+
+
+def route(stages: Sequence[Stage], wanted: Collection[str], shortest: bool) -> Route:
+    """The `shortest` goes round users' steps that leave all the wanted fields as they are."""
+    fields, kept, renders = set(wanted), [], False
+    for stage in reversed(stages):
+        if isinstance(stage, Rewrite):
+            if shortest and fields <= stage.passed:
+                continue
+            fields = set(stage.inputs)
+        elif isinstance(stage, Render) and not fields.isdisjoint(stage.names):
+            fields.add(stage.names[0])  # Masks are checked against it.
+            renders = True
+        kept.append(stage)
+    return Route(frozenset(fields), kept[::-1], renders)

@@ -1,0 +1,39 @@
+"""What the trainer and the server's log are told when users' code raises."""
+
+import logging
+import threading
+
+from feedline import BadDataError
+from feedline_server.samples import Slice
+
+_TRACEBACKS_LOGGED = 10
+_LONGEST_SUMMARY = 1000
+_log = logging.getLogger("feedline")
+
+
+def summary_of(error: BaseException) -> str:
+    text = f"{type(error).__name__}: {error}".removesuffix(": ").encode(errors="backslashreplace").decode()
+    return text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]} ..."
+
+
+class Faults:
+    """For one step. Nothing says whether an exception is the sample's fault or a passing one, so by default nothing is
+    served in the sample's place."""
+
+    def __init__(self, what: str, fill: bool) -> None:
+        self.what = what
+        self._fill = fill
+        self._logged = 0
+        self._lock = threading.Lock()
+
+    def meet(self, samples: Slice, row: int, error: BaseException, summary: str | None = None) -> None:
+        """Mark the row as bad, or raise."""
+        (key,) = samples.locate(samples.ids[[row]])
+        cause = f"{self.what} raised {summary or summary_of(error)}"
+        with self._lock:
+            self._logged += 1
+            if not self._fill or self._logged <= _TRACEBACKS_LOGGED:
+                _log.error("%s failed on the sample %r.", self.what, key, exc_info=error)
+        if not self._fill:
+            raise BadDataError(f"the sample {key!r} failed: {cause}") from None
+        samples.mark_bad(row, "failed", cause)

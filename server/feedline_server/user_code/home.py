@@ -1,0 +1,40 @@
+"""Lets another process find a user's function by running the file that defines its pipeline."""
+
+import sys
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MODULE_NAME = "__feedline_pipelines__"  # Not __main__, so that a file that can also serve itself does not.
+IN_WORKER = "_FEEDLINE_WORKER"  # Set in the environment of the processes that do this.
+
+
+@dataclass(frozen=True)
+class Home:
+    """The function of source number `part` in `variable[pipeline]`. With the file's text as it was at start-up, since
+    a worker may start hours later."""
+
+    file: str
+    text: bytes
+    variable: str
+    is_pipeline_file: bool
+    """If not, it is a program that embeds the server."""
+    pipeline: str = ""
+    part: int = 0
+
+    def find(self) -> Any:
+        pipelines = getattr(run_file(self.file, self.text), self.variable)
+        pipeline = {str(name): pipeline for name, pipeline in pipelines.items()}[self.pipeline]
+        return (pipeline["source"] if isinstance(pipeline, Mapping) else pipeline.source).parts()[self.part].function
+
+
+def run_file(file: str, text: bytes) -> types.ModuleType:
+    """As in a script, the modules beside it can be imported."""
+    module = sys.modules[MODULE_NAME] = types.ModuleType(MODULE_NAME)
+    module.__file__ = file
+    if (folder := str(Path(file).parent)) not in sys.path:
+        sys.path.insert(0, folder)
+    exec(compile(text, file, "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,110 @@
+"""The process that runs a generator. It takes one input at a time, and writes its samples into a pack."""
+
+import ctypes
+import errno
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+from feedline_server.cache.packs import PackWriter
+from feedline_server.cache.work import InputFailedError
+from feedline_server.errors import BadSampleError, StorageError
+from feedline_server.nesting import MisfitError, as_array, flatten
+from feedline_server.user_code.faults import summary_of
+from feedline_server.user_code.home import Home
+from feedline_server.user_code.identity import identify
+
+_REPORT_SECONDS = 0.1
+_PR_SET_PDEATHSIG = 1
+_PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ENOMEM, errno.EMFILE, errno.ENOSPC)
+
+
+def main(handle: int, server: int) -> NoReturn:
+    _die_with(server)
+    connection = Connection(handle)
+    try:
+        sys.argv[:], ways = connection.recv()
+        if (function := _find(ways, connection)) is not None:
+            while True:
+                connection.send(_answer(function, connection, *connection.recv()))
+    except (EOFError, ConnectionError):
+        pass
+    sys.stdout.flush()
+    os._exit(0)  # Threads that the user's code has left must not keep it alive.
+
+
+def _die_with(server: int) -> None:
+    def watch() -> None:
+        while os.getppid() == server:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if sys.platform == "linux":  # This also works while native code holds the GIL.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _find(ways: Sequence[Home | bytes], connection: Connection) -> Callable[..., Any] | None:
+    faults = []
+    for way in ways:
+        try:
+            function: Callable[..., Any] = way.find() if isinstance(way, Home) else pickle.loads(way)
+        except (Exception, SystemExit) as error:
+            faults.append(summary_of(error))
+        else:
+            connection.send(("ready", identify(function) if isinstance(way, Home) else None))
+            return function
+    connection.send(("broken", faults[0]))
+    return None
+
+
+def _answer(function: Callable[..., Any], connection: Connection, given: bytes, key: bytes, path: Path) -> Any:
+    try:
+        with PackWriter(path) as pack:
+            reported_at = time.monotonic()
+            for sample in _samples(function, given):
+                try:
+                    pack.add(*flatten(sample, as_array))
+                except MisfitError as error:
+                    raise InputFailedError(f"its sample {pack.samples} cannot be served: {error}") from None
+                if time.monotonic() - reported_at > _REPORT_SECONDS:
+                    reported_at = time.monotonic()
+                    connection.send(("advanced", (pack.samples, pack.size)))
+            pack.end_input(key)
+            pack.commit()
+    except InputFailedError as failure:
+        return "failed", (failure.cause, failure.details, failure.reason)
+    except StorageError as error:
+        return "unreadable", str(error)
+    except OSError as error:
+        return "unwritable", (error.errno, error.strerror)
+    return "done", None
+
+
+def _samples(function: Callable[..., Any], given: bytes) -> Iterator[object]:
+    """Only what the user's code raises is the input's fault. A full disk is not."""
+    try:
+        samples = function(*pickle.loads(given))
+        if not isinstance(samples, Iterator | list):
+            raise TypeError(f"the function must yield its samples, and it returned a {type(samples).__name__}")
+        yield from samples
+    except BadSampleError as error:
+        raise InputFailedError(error.cause, reason=error.reason) from None
+    except (Exception, SystemExit) as error:
+        if _may_pass(error):
+            raise StorageError(summary_of(error)) from None
+        raise InputFailedError(summary_of(error), traceback.format_exc().rstrip()) from None
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether it is a fault of the storage or the machine. Decoders have their own errors, with the same numbers."""
+    passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _PASSING_FAULTS
+    return passing and type(error).__module__ == "builtins"
