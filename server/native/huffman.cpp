@@ -1,67 +1,103 @@
 #include "huffman.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "picture.h"
 
 namespace feedline {
 namespace {
 
-constexpr uint8_t kSixteenZeros = 0xF0;
+int advance_of(uint8_t symbol, Code::Kind kind) {
+  if (kind == Code::Kind::kDc || symbol & 15) return (symbol >> 4) + 1;
+  return symbol == 0xF0 ? kSixteenZeros : kEndOfBlock;
+}
 
-Symbol describe(uint8_t symbol, int code_bits, SymbolTable::Kind kind) {
-  const int value_bits = symbol & 15;
-  const bool ends_block = kind == SymbolTable::Kind::kAc && value_bits == 0 && symbol != kSixteenZeros;
-  return {static_cast<uint8_t>(code_bits + value_bits),
-          static_cast<uint8_t>(ends_block ? kEndOfBlock : (symbol >> 4) + 1), static_cast<uint8_t>(code_bits),
-          static_cast<uint8_t>(value_bits)};
+Leap leap_over(const Code::Word& word) { return static_cast<Leap>(word.advance << 8 | word.bits()); }
+
+bool within_reach(Leap leap) {
+  constexpr Leap kBeyond = (LeapTable::kReach + 1) << 8;
+  return (leap < kBeyond) | (static_cast<Leap>(leap - (kEndOfBlock << 8)) < kBeyond);
 }
 
 }  // namespace
 
-bool SymbolTable::build(CodeSpec spec, Kind kind) {
-  auto next_short = short_.begin();
-  int code = 0;
-  count_ = 0;
-  for (int length = 1; length <= 16; ++length, code <<= 1) {
-    const int codes = spec.counts[length - 1];
-    if (count_ + codes > 256 || code + codes > 1 << length) return false;
-    offset_[length] = count_ - code;
-    for (int i = 0; i < codes; ++i, ++count_) {
-      if (kind == Kind::kDc && spec.symbols[count_] > 15) return false;
-      const Symbol symbol = symbols_[count_] = describe(spec.symbols[count_], length, kind);
-      if (length <= kShortBits) next_short = std::fill_n(next_short, 1 << (kShortBits - length), symbol);
-    }
-    code += codes;
-    limit_[length] = static_cast<uint32_t>(code) << (16 - length);
+void Code::assign(CodeSpec spec, Kind kind) {
+  if (valid_ && std::equal(counts_.begin(), counts_.end(), spec.counts) &&
+      std::equal(symbols_.begin(), symbols_.begin() + count_, spec.symbols)) {
+    return;
   }
-  std::fill(next_short, short_.end(), Symbol{});
-  return true;
+  const auto invalid = [] { return BadSample("corrupt", "the JPEG has an invalid Huffman table"); };
+  valid_ = false;
+  ++edition_;
+  count_ = 0;
+  for (int length = 1, code = 0; length <= 16; ++length, code <<= 1) {
+    const int codes = counts_[length - 1] = spec.counts[length - 1];
+    if (count_ + codes > 256 || code + codes > 1 << length) throw invalid();
+    offsets_[length - 1] = count_ - code;
+    for (int i = 0; i < codes; ++i, ++count_, ++code) {
+      const uint8_t symbol = symbols_[count_] = spec.symbols[count_];
+      if (kind == Kind::kDc && symbol > 15) throw invalid();
+      words_[count_] = {static_cast<uint16_t>(code), static_cast<uint8_t>(length), static_cast<uint8_t>(symbol & 15),
+                        static_cast<uint8_t>(advance_of(symbol, kind))};
+    }
+    limits_[length - 1] = static_cast<uint32_t>(code) << (16 - length);
+  }
+  valid_ = true;
+}
+
+void SymbolTable::update(const Code& code) {
+  if (std::exchange(edition_, code.edition()) == code.edition()) return;
+  auto next = entries_.begin();
+  for (const Code::Word& word : code) {
+    if (word.code_bits > kBits) break;
+    if (word.code_bits == kBits) {
+      *next++ = word.value_bits ? Symbol{} : word.symbol(true);
+      continue;
+    }
+    for (const bool positive : {false, true}) {
+      next = std::fill_n(next, 1 << (kBits - word.code_bits - 1), word.symbol(positive));
+    }
+  }
+  std::fill(next, entries_.end(), Symbol{});
+}
+
+void StepTable::update(const Code& code) {
+  if (std::exchange(edition_, code.edition()) == code.edition()) return;
+  auto next = entries_.begin();
+  for (const Code::Word& word : code) {
+    if (word.code_bits > kBits) break;
+    next = std::fill_n(next, 1 << (kBits - word.code_bits), leap_over(word));
+  }
+  std::fill(next, entries_.end(), Leap{});
 }
 
 // A leap within `width` bits is one symbol and then the leap within the bits that it leaves. So the table grows from
 // those of smaller widths by whole runs, which is quick enough to do anew for every file.
-void LeapTable::build(const SymbolTable& table) {
-  std::array<uint16_t, 1 << kBits> narrower;  // The table of width w starts at index 1 << w.
+void LeapTable::update(const Code& code) {
+  if (std::exchange(edition_, code.edition()) == code.edition()) return;
+  std::array<Leap, 1 << kBits> narrower;  // The table of width w starts at index 1 << w.
   for (int width = 1; width <= kBits; ++width) {
-    uint16_t* entry = width == kBits ? entries_.data() : narrower.data() + (1 << width);
-    uint16_t* const end = entry + (1 << width);
-    for (int i = 0; i < table.count_ && table.symbols_[i].code_bits <= width; ++i) {
-      const Symbol symbol = table.symbols_[i];
-      const auto alone = static_cast<uint16_t>(symbol.advance << 8 | symbol.bits);
-      if (symbol.bits >= width || symbol.advance == kEndOfBlock) {
-        entry = std::fill_n(entry, 1 << (width - symbol.code_bits), alone);
+    Leap* entry = width == kBits ? entries_.data() : narrower.data() + (1 << width);
+    Leap* const end = entry + (1 << width);
+    for (const Code::Word& word : code) {
+      if (word.code_bits > width) break;
+      const Leap alone = leap_over(word);
+      if (word.bits() >= width || word.advance > kReach) {
+        entry = std::fill_n(entry, 1 << (width - word.code_bits), alone);
         continue;
       }
-      const int size = 1 << (width - symbol.bits);
-      const uint16_t* rest = narrower.data() + size;
+      const int size = 1 << (width - word.bits());
+      const Leap* rest = narrower.data() + size;
       for (int j = 0; j < size; ++j) {
-        const auto both = static_cast<uint16_t>(alone + rest[j]);
-        entry[j] = both & (64 << 8) ? alone : both;  // No block has room for an advance of 64.
+        const auto both = static_cast<Leap>(alone + rest[j]);
+        entry[j] = within_reach(both) ? both : alone;
       }
-      const int run = size << symbol.value_bits;  // The same again for every value.
+      const int run = size << word.value_bits;  // The same again for every value.
       for (int done = size; done < run; done *= 2) std::copy_n(entry, done, entry + done);
       entry += run;
     }
-    std::fill(entry, end, static_cast<uint16_t>(width == kBits ? kNoLeap << 8 : 0));
+    std::fill(entry, end, Leap{});
   }
 }
 

@@ -1,7 +1,7 @@
 // Look-up tables for a JPEG's Huffman codes (ITU T.81, annexes C and F).
 //
-// A symbol is a code and then the bits of a value. Decoding waits, symbol by symbol, for the length of the one before,
-// so each table gives in one load all that is needed to move on.
+// A symbol is a code and then the bits of a value. In every method, `ahead` holds the next bits of the stream from its
+// top bit down.
 #pragma once
 
 #include <array>
@@ -15,69 +15,113 @@ struct CodeSpec {
   const uint8_t* symbols;  // 256 entries, in the order of their codes.
 };
 
-// Added to a coefficient's index by the end-of-block symbol. Nothing else takes an index that far.
-constexpr int kEndOfBlock = 128;
+// A symbol's advance is the number of coefficients that it covers, 1 to 16, or one of these. They lie so far apart that
+// a place in the block plus an advance, called an arrival, still tells which kind of symbol led there.
+constexpr int kEndOfBlock = 80;
+constexpr int kSixteenZeros = 144;
+constexpr int kArrivals = kSixteenZeros + 64;
+
+// How many of its block's coefficients are behind an arrival. Zeros may run over the block's end; a value may not.
+constexpr int covered_at(int arrival) {
+  return arrival < kEndOfBlock ? arrival : arrival < kSixteenZeros ? 64 : arrival - kSixteenZeros + 16;
+}
+constexpr bool overruns(int arrival) { return arrival > 64 && arrival < kEndOfBlock; }
 
 struct Symbol {
-  uint8_t bits;     // Code and value together. Zero where there is no such code.
-  uint8_t advance;  // Coefficients covered: the zeros before the value and the value itself, or kEndOfBlock.
-  uint8_t code_bits;
-  uint8_t value_bits;
+  uint8_t bits;  // Code and value together. Zero where there is no such code.
+  uint8_t advance;
+  uint16_t bias;  // Takes the code away again, and corrects a negative value.
+
+  int16_t value(uint64_t ahead) const { return static_cast<int16_t>((ahead >> (-bits & 63)) + bias); }
 };
 
-// One symbol per look-up. In every method, `ahead` holds the next bits of the stream from its top bit down.
-class SymbolTable {
+// One table's codes, searched by length. The tables below are quicker, and leave only long codes to this.
+class Code {
  public:
   enum class Kind { kDc, kAc };
 
-  // False if `spec` is not a prefix code, or has a symbol that its kind cannot have.
-  bool build(CodeSpec spec, Kind kind);
+  struct Word {
+    uint16_t code;
+    uint8_t code_bits, value_bits, advance;
+
+    uint8_t bits() const { return static_cast<uint8_t>(code_bits + value_bits); }
+    // A value's first bit is 1 if it is positive. A negative one is stored as its magnitude's complement.
+    Symbol symbol(bool positive) const {
+      return {bits(), advance, static_cast<uint16_t>((positive ? 0 : 1 - (1 << value_bits)) - (code << value_bits))};
+    }
+  };
+
+  // Throws BadSample if `spec` is not a prefix code, or has a symbol that its kind cannot have.
+  void assign(CodeSpec spec, Kind kind);
+
+  // Changes whenever the code does. Files of one camera or program share their codes, and so the tables.
+  uint64_t edition() const { return edition_; }
+  const Word* begin() const { return words_.data(); }
+  const Word* end() const { return words_.data() + count_; }
 
   Symbol find(uint64_t ahead) const {
-    const Symbol symbol = short_[ahead >> (64 - kShortBits)];
-    return __builtin_expect(symbol.bits != 0, 1) ? symbol : find_long(ahead);
+    const uint32_t front = static_cast<uint32_t>(ahead >> 48);
+    int length = 1;
+    for (int i = 0; i < 16; ++i) length += front >= limits_[i];
+    if (length > 16) return {};
+    const Word& word = words_[offsets_[length - 1] + static_cast<int>(front >> (16 - length))];
+    return word.symbol(ahead << length >> 63);
   }
 
  private:
-  friend class LeapTable;
-  static constexpr int kShortBits = 10;
+  std::array<uint8_t, 16> counts_;
+  std::array<uint8_t, 256> symbols_;
+  bool valid_ = false;
+  uint64_t edition_ = 0;
 
-  Symbol find_long(uint64_t ahead) const {
-    const uint32_t code = static_cast<uint32_t>(ahead >> 48);
-    for (int length = kShortBits + 1; length <= 16; ++length) {
-      if (code < limit_[length]) return symbols_[offset_[length] + static_cast<int>(code >> (16 - length))];
-    }
-    return {};
-  }
-
-  std::array<Symbol, 1 << kShortBits> short_;
-  std::array<Symbol, 256> symbols_;  // In the order of their codes.
-  int count_;
-  std::array<uint32_t, 17> limit_;  // By length: the first code that is longer, filled up to 16 bits.
-  std::array<int, 17> offset_;      // By length: from a code to its place in `symbols_`.
+  std::array<Word, 256> words_;  // In the order of their codes.
+  int count_ = 0;
+  std::array<uint32_t, 16> limits_;  // By length: the first code that is longer, filled up to 16 bits.
+  std::array<int, 16> offsets_;      // By length: from a code to its place in `words_`.
 };
 
-// Several AC symbols per look-up, without their values: for blocks that only have to be got past.
-class LeapTable {
+// One symbol per look-up, wherever its code and the sign of its value lie within kBits.
+class SymbolTable {
  public:
-  // All the symbols whose codes lie within the next kBits, up to the end of the block.
-  struct Leap {
-    unsigned bits;
-    unsigned advance;  // Under 64, plus kEndOfBlock if the last symbol is that. kNoLeap if not even one fits.
-  };
-  static constexpr unsigned kNoLeap = 64;
+  static constexpr int kBits = 11;
 
-  void build(const SymbolTable& table);
-
-  Leap find(uint64_t ahead) const {
-    const unsigned entry = entries_[ahead >> (64 - kBits)];
-    return {entry & 0xFF, entry >> 8};
-  }
+  void update(const Code& code);
+  const Symbol& find(uint64_t ahead) const { return entries_[ahead >> (64 - kBits)]; }
 
  private:
-  static constexpr int kBits = 12;
+  std::array<Symbol, 1 << kBits> entries_;
+  uint64_t edition_ = 0;
+};
 
-  std::array<uint16_t, 1 << kBits> entries_;  // advance << 8 | bits
+// Symbols without their values, for blocks that only have to be got past. Zero where not even one code fits.
+using Leap = uint16_t;  // advance << 8 | bits
+
+// One symbol per leap.
+class StepTable {
+ public:
+  static constexpr int kBits = 10;
+
+  void update(const Code& code);
+  const Leap* entries() const { return entries_.data(); }
+
+ private:
+  std::array<Leap, 1 << kBits> entries_;
+  uint64_t edition_ = 0;
+};
+
+// As many AC symbols per leap as have their codes within kBits, and together cover at most kReach coefficients.
+// Closer than that to a block's end, a leap might take the next block's first bits for more of this one.
+class LeapTable {
+ public:
+  static constexpr int kBits = 12;
+  static constexpr int kReach = 12;
+
+  void update(const Code& code);
+  const Leap* entries() const { return entries_.data(); }
+
+ private:
+  std::array<Leap, 1 << kBits> entries_;
+  uint64_t edition_ = 0;
 };
 
 }  // namespace feedline

@@ -5,21 +5,11 @@
 #include <algorithm>
 #include <new>
 
-// The public API has no way to supply coefficients as they are needed. This is how the private jpegint.h, which most
-// packages leave out, begins the struct in every release so far. Later ones keep their own decoder until checked.
-struct jpeg_entropy_decoder {
-  void (*start_pass)(j_decompress_ptr);
-  boolean (*decode_mcu)(j_decompress_ptr, JBLOCKROW*);
-};
-constexpr bool kKnownEntropyDecoder = LIBJPEG_TURBO_VERSION_NUMBER < 4'000'000;
-
 namespace feedline {
 namespace {
 
 // Encoders write about ten. Each costs a pass over the whole picture, however few bytes it has.
 constexpr int kMaxScans = 256;
-
-constexpr const char* kEndsEarly = "the JPEG's data ends before its picture does";
 
 template <class Info>
 Jpeg& owner(Info info) {
@@ -82,7 +72,7 @@ void Jpeg::on_progress(j_common_ptr info) {
   if (self.info_.input_scan_number > kMaxScans) self.fail("corrupt", "the JPEG has more than 256 scans");
 }
 
-Jpeg::Jpeg(Bytes file, Scan* scan) : scan_(scan) {
+Jpeg::Jpeg(Bytes file, int reduction, Entropy* entropy) : file_(file), entropy_(entropy) {
   info_.err = jpeg_std_error(&errors_);
   errors_.error_exit = on_error;
   errors_.emit_message = on_message;
@@ -97,56 +87,97 @@ Jpeg::Jpeg(Bytes file, Scan* scan) : scan_(scan) {
   info_.progress = &progress_;
   info_.dct_method = JDCT_ISLOW;
   info_.do_fancy_upsampling = TRUE;
+  info_.scale_num = 1;
+  info_.scale_denom = static_cast<unsigned>(reduction);
 }
 
-Picture Jpeg::decode(Region region, Scratch& scratch) {
+bool Jpeg::decode(Region region, Bytes seek_index, Scratch& scratch) {
   info_.out_color_space = JCS_EXT_RGB;
-  return read(region, scratch);
+  if (!is_ours()) {
+    decoded_ = read(region, scratch);
+    return false;
+  }
+  const Scan scan = start_scan();
+  Planes& planes = planes_.emplace(info_, region, scratch, entropy_->instructions);
+  return entropy_->decode(file_, seek_index, scan, planes.window(), planes);
 }
 
-void Jpeg::verify(Scratch& scratch) { read({{0, 1}, {0, 1}}, scratch); }
+Picture Jpeg::pixels(Span rows, Scratch& scratch) {
+  return planes_ ? planes_->pixels(rows, scratch) : decoded_.cut({rows, {0, decoded_.width}});
+}
+
+void Jpeg::verify(Scratch& scratch) {
+  if (is_ours()) return entropy_->verify(start_scan());
+  read({{0, 1}, {0, 1}}, scratch);
+}
+
+std::vector<uint8_t> Jpeg::index() {
+  info_.out_color_space = JCS_EXT_RGB;
+  return is_ours() ? entropy_->index(file_, start_scan()) : std::vector<uint8_t>();
+}
+
+bool Jpeg::is_ours() {
+  const bool lossless = info_.Ss && !info_.Se;
+  return kKnownLibjpeg && entropy_ && !jpeg_has_multiple_scans(&info_) && !info_.arith_code && !lossless &&
+         info_.data_precision == 8 && file_.size <= kMaxScanBytes;
+}
+
+// Reads all the scans, if there are several.
+void Jpeg::start() {
+  guarded([&] { jpeg_start_decompress(&info_); });
+}
+
+Scan Jpeg::start_scan() {
+  static_assert(D_MAX_BLOCKS_IN_MCU <= kMaxBlocks && NUM_HUFF_TBLS <= kMaxTables &&
+                MAX_COMPS_IN_SCAN <= kMaxComponents);
+  start();  // libjpeg checks the scan's header, and that the tables it names exist.
+
+  Scan scan{};
+  scan.data = {info_.src->next_input_byte, info_.src->bytes_in_buffer};
+  scan.rows = static_cast<int>(info_.MCU_rows_in_scan);
+  scan.columns = static_cast<int>(info_.MCUs_per_row);
+  scan.has_restarts = info_.restart_interval != 0;
+  scan.restart_interval = scan.has_restarts ? static_cast<int>(info_.restart_interval) : scan.mcus();
+  scan.block_count = info_.blocks_in_MCU;
+  scan.codes = &entropy_->codes;
+  scan.cycle.size = 1;
+  const auto spec = [](const JHUFF_TBL* table) { return CodeSpec{table->bits + 1, table->huffval}; };
+  for (int i = 0; i < scan.block_count; ++i) {
+    const jpeg_component_info& component = *info_.cur_comp_info[scan.component[i] = info_.MCU_membership[i]];
+    const auto [dc, ac] = scan.cycle.blocks[i] = {component.dc_tbl_no, component.ac_tbl_no};
+    if (!(scan.cycle.blocks[i] == scan.cycle.blocks[0])) scan.cycle.size = scan.block_count;
+    entropy_->codes.dc[dc].assign(spec(info_.dc_huff_tbl_ptrs[dc]), Code::Kind::kDc);
+    entropy_->codes.ac[ac].assign(spec(info_.ac_huff_tbl_ptrs[ac]), Code::Kind::kAc);
+  }
+  return scan;
+}
 
 Picture Jpeg::read(Region region, Scratch& scratch) {
+  const bool one_scan = !jpeg_has_multiple_scans(&info_);
+  start();
+  if (!one_scan) check_all_scans_came();
+
   // Upsampling blends neighbouring chroma samples, and takes the crop's edge for the picture's.
   const int margin = info_.max_h_samp_factor > 1 ? 2 * info_.max_h_samp_factor : 0;
   JDIMENSION left = std::max(region.columns.start - margin, 0);
-  JDIMENSION columns = std::min(region.columns.end() + margin, width()) - left;
-  bool one_scan = false;
-  guarded([&] {
-    one_scan = !jpeg_has_multiple_scans(&info_);
-    jpeg_start_decompress(&info_);  // Reads all the scans, if there are several.
-    jpeg_crop_scanline(&info_, &left, &columns);
-  });
-  if (!one_scan) check_all_scans_came();
+  JDIMENSION columns = std::min<JDIMENSION>(region.columns.end() + margin, info_.output_width) - left;
+  guarded([&] { jpeg_crop_scanline(&info_, &left, &columns); });
 
-  // Lossless files are the ones with Ss above zero and Se zero.
-  const bool ours = kKnownEntropyDecoder && scan_ && one_scan && !info_.arith_code && !(info_.Ss && !info_.Se);
-  if (ours) {
-    const int mcu_width = DCTSIZE * (info_.num_components == 1 ? 1 : info_.max_h_samp_factor);
-    mcu_columns_ = {static_cast<int>(left) / mcu_width, (static_cast<int>(columns) + mcu_width - 1) / mcu_width};
-    take_over_entropy_decoding();
-  }
-
-  // libjpeg-turbo writes aligned rows with stores that bypass the cache, which the resize is about to read from.
-  const ptrdiff_t stride = (ptrdiff_t{info_.output_components} * columns + 15) / 16 * 16;
-  uint8_t* const rows = scratch.bytes(static_cast<size_t>(stride * (region.rows.size + 1) + 1)) + 1;
+  const Canvas rows = unaligned_rows(scratch, region.rows.size + 1, static_cast<int>(columns), info_.output_components);
   guarded([&] {
     jpeg_skip_scanlines(&info_, region.rows.start);
     for (int y = 0; y < region.rows.size;) {
       JSAMPROW batch[16];
       const int count = std::min(16, region.rows.size - y);
-      for (int i = 0; i < count; ++i) batch[i] = rows + (y + i) * stride;
+      for (int i = 0; i < count; ++i) batch[i] = rows.row(y + i);
       y += static_cast<int>(jpeg_read_scanlines(&info_, batch, count));
     }
-    // The rest is walked too: only its last block shows that a scan is whole.
-    if (ours) {
-      skip_to(int64_t{info_.MCUs_per_row} * info_.MCU_rows_in_scan);
-    } else if (one_scan) {
-      JSAMPROW spare = rows + region.rows.size * stride;
-      while (info_.output_scanline < info_.output_height) jpeg_read_scanlines(&info_, &spare, 1);
-    }
+    // The rest is read too: only its last block shows that a scan is whole.
+    JSAMPROW spare = rows.row(region.rows.size);
+    while (one_scan && info_.output_scanline < info_.output_height) jpeg_read_scanlines(&info_, &spare, 1);
   });
-  return {rows + (region.columns.start - left) * kChannels, region.rows.size, region.columns.size, stride};
+  const int indent = region.columns.start - static_cast<int>(left);
+  return finished(rows).cut({{0, region.rows.size}, {indent, region.columns.size}});
 }
 
 // A file that is cut between two scans and given an end marker draws no warning.
@@ -156,56 +187,6 @@ void Jpeg::check_all_scans_came() const {
     const bool whole = info_.progressive_mode ? std::all_of(info_.coef_bits[i], info_.coef_bits[i] + DCTSIZE2, is_exact)
                                               : info_.comp_info[i].quant_table != nullptr;
     if (!whole) throw BadSample("truncated", "the JPEG lacks some of its scans");
-  }
-}
-
-// By now libjpeg has checked the scan's header, and that the tables it names exist.
-void Jpeg::take_over_entropy_decoding() {
-  static_assert(D_MAX_BLOCKS_IN_MCU <= kMaxBlocks && NUM_HUFF_TBLS <= kMaxTables &&
-                MAX_COMPS_IN_SCAN <= kMaxComponents);
-  const auto spec = [](const JHUFF_TBL* table) { return CodeSpec{table->bits + 1, table->huffval}; };
-  ScanLayout layout{};
-  layout.block_count = info_.blocks_in_MCU;
-  layout.restart_interval = info_.restart_interval;
-  for (int i = 0; i < layout.block_count; ++i) {
-    const int component = info_.MCU_membership[i];
-    const int dc = info_.cur_comp_info[component]->dc_tbl_no, ac = info_.cur_comp_info[component]->ac_tbl_no;
-    layout.blocks[i] = {component, dc, ac};
-    layout.dc_codes[dc] = spec(info_.dc_huff_tbl_ptrs[dc]);
-    layout.ac_codes[ac] = spec(info_.ac_huff_tbl_ptrs[ac]);
-  }
-  scan_->open(layout, {info_.src->next_input_byte, info_.src->bytes_in_buffer});
-  info_.entropy->decode_mcu = on_mcu;
-}
-
-// libjpeg asks for every MCU in turn, with no blocks in the rows that it skips.
-boolean Jpeg::on_mcu(j_decompress_ptr info, JBLOCKROW* blocks) {
-  Jpeg& self = owner(info);
-  if (blocks && self.mcu_column_ >= self.mcu_columns_.start && self.mcu_column_ < self.mcu_columns_.end()) {
-    self.skip_to(self.mcus_asked_);
-    self.check(self.scan_->decode(blocks));
-    ++self.mcus_walked_;
-  }
-  ++self.mcus_asked_;
-  if (++self.mcu_column_ == static_cast<int>(info->MCUs_per_row)) self.mcu_column_ = 0;
-  return TRUE;
-}
-
-void Jpeg::skip_to(int64_t mcu) {
-  if (mcu > mcus_walked_) check(scan_->skip(mcu - mcus_walked_));
-  mcus_walked_ = mcu;
-}
-
-void Jpeg::check(ScanFault fault) {
-  switch (fault) {
-    case ScanFault::kNone:
-      return;
-    case ScanFault::kEndsEarly:
-      fail("truncated", kEndsEarly);
-    case ScanFault::kLostRestart:
-      fail("truncated", "a piece of the JPEG is missing: a restart marker is not where it should be");
-    case ScanFault::kBadCode:
-      fail("corrupt", "the JPEG's compressed data is damaged");
   }
 }
 

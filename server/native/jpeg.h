@@ -2,31 +2,39 @@
 #pragma once
 
 #include <csetjmp>
-#include <cstdio>
-// jpeglib.h needs FILE and size_t declared before it.
-#include <jpeglib.h>
+#include <optional>
 
+#include "entropy.h"
+#include "libjpeg.h"
 #include "picture.h"
-#include "scan.h"
+#include "planes.h"
 
 namespace feedline {
 
-// Serves one file, once. Every method throws BadSample.
+// Serves one file, for one call of `decode`, `verify` or `index`. Every method throws BadSample.
 class Jpeg {
  public:
-  // Reads the header. Without a `scan` to use, libjpeg-turbo does its own entropy decoding.
-  Jpeg(Bytes file, Scan* scan);
+  // Reads the header. The picture is decoded at 1 / `reduction` of its size: 1, 2, 4 or 8.
+  // Without an `entropy` to use, libjpeg-turbo does all the work.
+  Jpeg(Bytes file, int reduction, Entropy* entropy);
   Jpeg(const Jpeg&) = delete;
   Jpeg& operator=(const Jpeg&) = delete;
 
+  // At full size.
   int height() const { return static_cast<int>(info_.image_height); }
   int width() const { return static_cast<int>(info_.image_width); }
 
-  // The file must be grey, YCbCr or RGB, and the region within it.
-  Picture decode(Region region, Scratch& scratch);
+  // The file must be grey, YCbCr or RGB, and the region within the reduced picture. True if `seek_index` served.
+  bool decode(Region region, Bytes seek_index, Scratch& scratch);
+
+  // Some rows of the decoded region. They last until the next call, and need another scratch than `decode` had.
+  Picture pixels(Span rows, Scratch& scratch);
 
   // Only the checks, for a file in any colour space.
   void verify(Scratch& scratch);
+
+  // Empty for a file that can have no seek index.
+  std::vector<uint8_t> index();
 
  private:
   // A member, so that it is also destroyed if the constructor throws.
@@ -35,17 +43,16 @@ class Jpeg {
     ~Decompressor() { jpeg_destroy_decompress(this); }
   };
 
+  bool is_ours();
+  void start();
+  Scan start_scan();
   Picture read(Region region, Scratch& scratch);
-  void take_over_entropy_decoding();
   void check_all_scans_came() const;
-  void skip_to(int64_t mcu);
-  void check(ScanFault fault);
 
   template <class Calls>
   void guarded(Calls calls);
   [[noreturn]] void fail(const char* reason, const char* cause);
 
-  static boolean on_mcu(j_decompress_ptr info, JBLOCKROW* blocks);
   static void on_error(j_common_ptr info);
   static void on_message(j_common_ptr info, int level);
   static void on_progress(j_common_ptr info);
@@ -58,11 +65,10 @@ class Jpeg {
   const char* reason_ = nullptr;
   char cause_[JMSG_LENGTH_MAX + 32];
 
-  Scan* scan_;
-  Span mcu_columns_{};  // Those under the region.
-  int mcu_column_ = 0;  // Of the MCU that libjpeg asks for next.
-  int64_t mcus_asked_ = 0;
-  int64_t mcus_walked_ = 0;  // Lags behind, so that a whole run of unwanted MCUs is skipped in one go.
+  Bytes file_;
+  Entropy* entropy_;
+  std::optional<Planes> planes_;  // What `decode` made: these, or else the pixels.
+  Picture decoded_{};
 };
 
 }  // namespace feedline

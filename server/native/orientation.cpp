@@ -13,6 +13,16 @@ Orientation::Orientation(int value)
   if (value < 1 || value > 8) throw std::invalid_argument("an orientation must be from 1 to 8");
 }
 
+// The last stored pixel may reach beyond the picture, and reversing makes it the first.
+std::pair<Grid, Grid> Orientation::upright_grids(int stored_height, int stored_width, int reduction) const {
+  const auto grid = [&](int side, bool reversed) {
+    const int size = divide_up(side, reduction);
+    return Grid{size, reduction, reversed ? size * reduction - side : 0};
+  };
+  const Grid rows = grid(stored_height, rows_reversed_), columns = grid(stored_width, columns_reversed_);
+  return transposed_ ? std::pair(columns, rows) : std::pair(rows, columns);
+}
+
 Region Orientation::stored_region(Region region, int stored_height, int stored_width) const {
   if (transposed_) std::swap(region.rows, region.columns);
   if (rows_reversed_) region.rows.start = stored_height - region.rows.end();
@@ -21,7 +31,7 @@ Region Orientation::stored_region(Region region, int stored_height, int stored_w
 }
 
 Picture Orientation::set_upright(Picture stored, Scratch& scratch) const {
-  if (!rows_reversed_ && !columns_reversed_ && !transposed_) return stored;
+  if (is_upright()) return stored;
   const uint8_t* corner = stored.row(rows_reversed_ ? stored.height - 1 : 0);
   if (columns_reversed_) corner += stored.row_bytes() - kChannels;
   ptrdiff_t down = rows_reversed_ ? -stored.stride : stored.stride;

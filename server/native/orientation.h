@@ -1,7 +1,10 @@
 // EXIF orientation: how the picture in a file is turned and mirrored to stand upright.
 #pragma once
 
+#include <utility>
+
 #include "picture.h"
+#include "taps.h"
 
 namespace feedline {
 
@@ -10,7 +13,10 @@ class Orientation {
   // Throws std::invalid_argument outside 1 to 8.
   explicit Orientation(int exif_value);
 
-  bool swaps_sides() const { return transposed_; }
+  bool is_upright() const { return !rows_reversed_ && !columns_reversed_ && !transposed_; }
+
+  // The rows and the columns of the upright picture, when the stored one is decoded at 1 / `reduction` of its size.
+  std::pair<Grid, Grid> upright_grids(int stored_height, int stored_width, int reduction) const;
 
   // Where a region of the upright picture lies in the stored one.
   Region stored_region(Region upright, int stored_height, int stored_width) const;

@@ -6,11 +6,14 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace feedline {
 
 constexpr int kChannels = 3;
 constexpr int64_t kMaxPixels = 200'000'000;
+
+constexpr int divide_up(int number, int divisor) { return (number + divisor - 1) / divisor; }
 
 // A fault of one sample, not of the caller. `reason` is one of feedline_server.errors.Reason.
 struct BadSample : std::runtime_error {
@@ -56,6 +59,14 @@ using Canvas = View<uint8_t>;
 
 inline Picture finished(Canvas canvas) { return {canvas.data, canvas.height, canvas.width, canvas.stride}; }
 
+// Keeps one huge image from raising a thread's memory for good, while a camera's photos reuse theirs.
+constexpr size_t kKeptBytes = size_t{8} << 20;
+
+template <class Item>
+void trim_vector(std::vector<Item>& items) {
+  if (items.capacity() * sizeof(Item) > kKeptBytes) items = std::vector<Item>();
+}
+
 // Uninitialized memory that is reused from image to image, since fresh pages cost a fault each.
 class Scratch {
  public:
@@ -68,6 +79,11 @@ class Scratch {
     return memory_.get();
   }
 
+  template <class Item>
+  Item* items(size_t count) {
+    return reinterpret_cast<Item*>(bytes(count * sizeof(Item)));
+  }
+
   Canvas canvas(int height, int width) {
     if (int64_t{height} * width > kMaxPixels) {
       throw BadSample("too_large", "the steps need a picture of more than 200 megapixels");
@@ -76,14 +92,11 @@ class Scratch {
     return {bytes(static_cast<size_t>(height * stride)), height, width, stride};
   }
 
-  // Keeps one huge image from raising a thread's memory for good.
   void trim() {
     if (capacity_ > kKeptBytes) release();
   }
 
  private:
-  static constexpr size_t kKeptBytes = size_t{4} << 20;
-
   void release() {
     memory_.reset();
     capacity_ = 0;

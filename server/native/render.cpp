@@ -3,6 +3,16 @@
 #include "jpeg.h"
 
 namespace feedline {
+namespace {
+
+// Rows that are converted to RGB at a time, so that the resize finds them in the cache.
+constexpr int kStripRows = 16;
+
+auto rows_of(Picture picture) {
+  return [picture](Span rows) { return picture.cut({rows, {0, picture.width}}); };
+}
+
+}  // namespace
 
 Recipe::Recipe(const int32_t* numbers, size_t count, Canvas out) : out_(out) {
   if (count == 0) throw std::invalid_argument("an image needs at least one pass");
@@ -18,63 +28,98 @@ Recipe::Recipe(const int32_t* numbers, size_t count, Canvas out) : out_(out) {
   }
 }
 
+void Recipe::check_reduction(int reduction) const {
+  if (reduction == 1) return;
+  const auto fits = [&](const Axis& axis) { return axis.window.size / reduction >= axis.resized; };
+  if ((reduction != 2 && reduction != 4 && reduction != 8) || !fits(passes_[0].rows) || !fits(passes_[0].columns)) {
+    throw std::invalid_argument("a reduction must be 1, 2, 4 or 8, and no more than the first pass shrinks by");
+  }
+}
+
 // From the last pass back to the first, so that each makes only what the next one reads.
-std::vector<Renderer::Stage> Renderer::plan(const Recipe& recipe, int height, int width) {
+std::vector<Renderer::Stage> Renderer::plan(const Recipe& recipe, Grid rows, Grid columns) {
   const std::vector<Recipe::Pass>& passes = recipe.passes();
   std::vector<Stage> stages(passes.size());
   Region wanted{{0, recipe.out().height}, {0, recipe.out().width}};
   for (size_t i = passes.size(); i-- > 0;) {
-    stages[i] = {plan_taps(passes[i].rows, i ? passes[i - 1].rows.kept.size : height, wanted.rows),
-                 plan_taps(passes[i].columns, i ? passes[i - 1].columns.kept.size : width, wanted.columns)};
+    stages[i] = {plan_taps(passes[i].rows, i ? Grid{passes[i - 1].rows.kept.size} : rows, wanted.rows),
+                 plan_taps(passes[i].columns, i ? Grid{passes[i - 1].columns.kept.size} : columns, wanted.columns)};
     wanted = stages[i].input();
   }
   return stages;
 }
 
 // Across and then down, rounded to bytes in between. The order is part of the golden pixels.
-void Renderer::run(const std::vector<Stage>& stages, Picture picture, Canvas out, FastPaths fast) {
-  const Resampler& resampler = fast.vector_resize ? fastest_resampler() : portable_resampler();
+template <class Rows>
+void Renderer::resize(const Stage& stage, Rows rows_of_input, Canvas out, const Resampler& resampler) {
+  const auto& [rows, columns] = stage;
+  const int height = rows.input.size;
+  if (columns.copies_input()) return resampler.down(rows_of_input({0, height}), rows, out);
+  const bool only_across = rows.copies_input();
+  const Canvas half = only_across ? out : half_resized_.canvas(height, out.width);
+  for (int y = 0; y < height; y += kStripRows) {
+    const Span strip{y, std::min(kStripRows, height - y)};
+    resampler.across(rows_of_input(strip), columns, half.cut({strip, {0, half.width}}));
+  }
+  if (!only_across) resampler.down(finished(half), rows, out);
+}
+
+template <class Rows>
+void Renderer::run(const std::vector<Stage>& stages, Rows rows_of_input, Canvas out, FastPaths fast) {
+  const Resampler& resampler = resampler_for(fast.instructions());
+  Picture previous{};
   for (size_t i = 0; i < stages.size(); ++i) {
-    const auto& [rows, columns] = stages[i];
+    const Stage& stage = stages[i];
     const Canvas target =
-        i + 1 == stages.size() ? out : between_passes_[i % 2].canvas(rows.outputs(), columns.outputs());
-    if (columns.copies_input()) {
-      resampler.down(picture, rows, target);
-    } else if (rows.copies_input()) {
-      resampler.across(picture, columns, target);
+        i + 1 == stages.size() ? out : between_passes_[i % 2].canvas(stage.rows.outputs(), stage.columns.outputs());
+    if (i == 0) {
+      resize(stage, rows_of_input, target, resampler);
     } else {
-      const Canvas half = half_resized_.canvas(picture.height, target.width);
-      resampler.across(picture, columns, half);
-      resampler.down(finished(half), rows, target);
+      resize(stage, rows_of(previous), target, resampler);
     }
-    picture = finished(target);
+    previous = finished(target);
   }
 }
 
-void Renderer::render_jpeg(Bytes file, Orientation orientation, const Recipe& recipe, FastPaths fast) {
+bool Renderer::render_jpeg(const JpegSource& source, const Recipe& recipe, FastPaths fast) {
   const TrimOnExit trim{*this};
-  Jpeg jpeg(file, fast.own_huffman ? &scan_ : nullptr);
-  const std::vector<Stage> stages =
-      orientation.swaps_sides() ? plan(recipe, jpeg.width(), jpeg.height()) : plan(recipe, jpeg.height(), jpeg.width());
-  const Region region = orientation.stored_region(stages.front().input(), jpeg.height(), jpeg.width());
-  run(stages, orientation.set_upright(jpeg.decode(region, decoded_), upright_), recipe.out(), fast);
+  const auto& [file, orientation, reduction, seek_index] = source;
+  entropy_.instructions = fast.instructions();
+  Jpeg jpeg(file, reduction, fast.own_huffman ? &entropy_ : nullptr);
+  const auto [rows, columns] = orientation.upright_grids(jpeg.height(), jpeg.width(), reduction);
+  const std::vector<Stage> stages = plan(recipe, rows, columns);
+  const Region region = orientation.stored_region(stages.front().input(), divide_up(jpeg.height(), reduction),
+                                                  divide_up(jpeg.width(), reduction));
+  const bool index_served = jpeg.decode(region, seek_index, decoded_);
+  const auto stored_rows = [&](Span span) { return jpeg.pixels(span, coloured_); };
+  if (orientation.is_upright()) {
+    run(stages, stored_rows, recipe.out(), fast);
+  } else {
+    run(stages, rows_of(orientation.set_upright(stored_rows({0, region.rows.size}), upright_)), recipe.out(), fast);
+  }
+  return index_served;
 }
 
 void Renderer::render_pixels(Picture upright, const Recipe& recipe, FastPaths fast) {
-  if (upright.height < 1 || upright.width < 1) throw std::invalid_argument("a picture cannot be empty");
   const TrimOnExit trim{*this};
-  const std::vector<Stage> stages = plan(recipe, upright.height, upright.width);
-  run(stages, upright.cut(stages.front().input()), recipe.out(), fast);
+  const std::vector<Stage> stages = plan(recipe, {upright.height}, {upright.width});
+  run(stages, rows_of(upright.cut(stages.front().input())), recipe.out(), fast);
 }
 
 void Renderer::verify_jpeg(Bytes file) {
   const TrimOnExit trim{*this};
-  Jpeg(file, &scan_).verify(decoded_);
+  Jpeg(file, 1, &entropy_).verify(decoded_);
+}
+
+std::vector<uint8_t> Renderer::index_jpeg(Bytes file) {
+  const TrimOnExit trim{*this};
+  return Jpeg(file, 1, &entropy_).index();
 }
 
 Renderer::TrimOnExit::~TrimOnExit() {
-  renderer.scan_.trim();
+  renderer.entropy_.trim();
   renderer.decoded_.trim();
+  renderer.coloured_.trim();
   renderer.upright_.trim();
   renderer.half_resized_.trim();
   for (Scratch& scratch : renderer.between_passes_) scratch.trim();

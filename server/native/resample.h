@@ -2,6 +2,7 @@
 #pragma once
 
 #include "picture.h"
+#include "processor.h"
 #include "taps.h"
 
 namespace feedline {
@@ -15,7 +16,6 @@ struct Resampler {
 
 const Resampler& portable_resampler();
 
-// The portable one where the processor has nothing better.
-const Resampler& fastest_resampler();
+const Resampler& resampler_for(Instructions instructions);
 
 }  // namespace feedline

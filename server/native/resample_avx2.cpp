@@ -1,4 +1,3 @@
-// Only the functions marked for it use AVX2, so the module loads on any x86-64 processor.
 #include "resample.h"
 
 #if defined(__x86_64__)
@@ -7,8 +6,6 @@
 
 #include <algorithm>
 #include <cstring>
-
-#define FEEDLINE_AVX2 __attribute__((target("avx2")))
 
 namespace feedline {
 namespace {
@@ -26,60 +23,85 @@ FEEDLINE_AVX2 inline __m256i to_bytes(const __m256i (&sums)[4]) {
       _mm256_packs_epi32(_mm256_srai_epi32(sums[2], kWeightBits), _mm256_srai_epi32(sums[3], kWeightBits)));
 }
 
-FEEDLINE_AVX2 inline void store_four_pixels(uint8_t* target, __m128i pixels) {
-  const int32_t rest = _mm_extract_epi32(pixels, 2);
-  std::memcpy(target, &pixels, 8);
-  std::memcpy(target + 8, &rest, sizeof rest);
+FEEDLINE_AVX2 inline __m256i in_both_halves(__m128i half) { return _mm256_broadcastsi128_si256(half); }
+
+struct RowPair {
+  const uint8_t *upper, *lower;
+  uint8_t *upper_out, *lower_out;
+};
+
+// The sums of one output pixel in two rows, one in each half of a vector, over the taps that one load holds.
+template <int kPairs>
+FEEDLINE_AVX2 inline __m256i add_taps(__m256i sums, const RowPair& rows, ptrdiff_t at, const int16_t* weights) {
+  // Each puts the same channel of two neighbouring pixels side by side, as 16-bit numbers. There is no sixth pixel.
+  const __m256i pairs[] = {in_both_halves(_mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1)),
+                           in_both_halves(_mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1)),
+                           in_both_halves(_mm_setr_epi8(12, -1, -1, -1, 13, -1, -1, -1, 14, -1, -1, -1, -1, -1, -1, -1))};
+  const __m256i pixels = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows.lower + at),
+                                             reinterpret_cast<const __m128i*>(rows.upper + at));
+  for (int i = 0; i < kPairs; ++i) {
+    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, pairs[i]), repeat_pair(weights + 2 * i)));
+  }
+  return sums;
 }
 
-// Rows y and y + 1, one in each half of a vector. A `kStride` above zero is taps.stride, known to the compiler.
-template <int kStride>
-FEEDLINE_AVX2 void two_rows_across(Picture in, const Taps& taps, Canvas out, int y) {
-  // Each puts the same channel of two neighbouring pixels side by side, as 16-bit numbers.
-  const __m256i front = _mm256_broadcastsi128_si256(  //
-      _mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1));
-  const __m256i back = _mm256_broadcastsi128_si256(  //
-      _mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1));
-  const __m256i close_gaps = _mm256_broadcastsi128_si256(  //
-      _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
-  const ptrdiff_t stride = kStride ? kStride : taps.stride;
-  const int* first = taps.first.data();
-  const int16_t* weights = taps.weights.data();
-  const uint8_t *upper = in.row(y), *lower = in.row(y + 1);
-
-  for (ptrdiff_t next = 0; next < out.width; next += 4) {
-    const ptrdiff_t x = std::min<ptrdiff_t>(next, out.width - 4);  // The last step overlaps the one before.
-    __m256i sums[4];
-    for (int i = 0; i < 4; ++i) {
-      sums[i] = _mm256_set1_epi32(kWeightOne / 2);
+// Four pixels of both rows, in the first 12 bytes of each half. A `kCount` above zero is at least taps.count.
+template <int kCount>
+FEEDLINE_AVX2 inline __m256i four_pixels(const RowPair& rows, const int* first, const int16_t* weights,
+                                         ptrdiff_t stride) {
+  __m256i sums[4];
+  for (int i = 0; i < 4; ++i) {
+    const ptrdiff_t at = ptrdiff_t{first[i]} * kChannels;
+    sums[i] = _mm256_set1_epi32(kWeightOne / 2);
+    if constexpr (kCount > 0) {
+      sums[i] = add_taps<divide_up(kCount, 2)>(sums[i], rows, at, weights + i * stride);
+    } else {
       for (ptrdiff_t tap = 0; tap < stride; tap += kTapGroup) {
-        const ptrdiff_t at = (first[x + i] + tap) * kChannels;
-        const int16_t* group = weights + (x + i) * stride + tap;
-        const __m256i pixels = _mm256_inserti128_si256(
-            _mm256_castsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(upper + at))),
-            _mm_loadu_si128(reinterpret_cast<const __m128i*>(lower + at)), 1);
-        sums[i] = _mm256_add_epi32(
-            sums[i], _mm256_add_epi32(_mm256_madd_epi16(_mm256_shuffle_epi8(pixels, front), repeat_pair(group)),
-                                      _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, back), repeat_pair(group + 2))));
+        sums[i] = add_taps<kTapGroup / 2>(sums[i], rows, at + tap * kChannels, weights + i * stride + tap);
       }
     }
-    const __m256i pixels = _mm256_shuffle_epi8(to_bytes(sums), close_gaps);
-    store_four_pixels(out.row(y) + x * kChannels, _mm256_castsi256_si128(pixels));
-    store_four_pixels(out.row(y + 1) + x * kChannels, _mm256_extracti128_si256(pixels, 1));
+  }
+  return _mm256_shuffle_epi8(to_bytes(sums),
+                             in_both_halves(_mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1)));
+}
+
+template <int kCount>
+FEEDLINE_AVX2 void two_rows_across(RowPair rows, const Taps& taps) {
+  const ptrdiff_t stride = kCount ? divide_up(kCount, kTapGroup) * kTapGroup : taps.stride, width = taps.outputs();
+  const int* first = taps.first.data();
+  const int16_t* weights = taps.weights.data();
+  ptrdiff_t x = 0;
+  for (; x + 6 <= width; x += 4) {  // The next step writes over the four bytes too many.
+    _mm256_storeu2_m128i(reinterpret_cast<__m128i*>(rows.lower_out + x * kChannels),
+                         reinterpret_cast<__m128i*>(rows.upper_out + x * kChannels),
+                         four_pixels<kCount>(rows, first + x, weights + x * stride, stride));
+  }
+  for (; x < width; x += 4) {
+    x = std::min(x, width - 4);
+    uint8_t pixels[32];
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(pixels),
+                        four_pixels<kCount>(rows, first + x, weights + x * stride, stride));
+    std::memcpy(rows.upper_out + x * kChannels, pixels, 4 * kChannels);
+    std::memcpy(rows.lower_out + x * kChannels, pixels + 16, 4 * kChannels);
   }
 }
 
 void across(Picture in, const Taps& taps, Canvas out) {
-  // A load may reach this far beyond its row, under weights of zero. Rows too near the end go the portable way.
+  // A load may reach this far beyond its row, under weights of zero. So the last row is read from a longer copy.
   constexpr ptrdiff_t kOverreach = 16 - kChannels;
-  const ptrdiff_t safe_rows = in.height - (kOverreach + in.stride - 1) / in.stride;
-  const auto two_rows = taps.stride == 4   ? two_rows_across<4>
-                        : taps.stride == 8 ? two_rows_across<8>
-                                           : two_rows_across<0>;
-  int y = 0;
-  for (; out.width >= 4 && y + 2 <= safe_rows; y += 2) two_rows(in, taps, out, y);
-  const Span rest{y, in.height - y};
-  portable_resampler().across(in.cut({rest, {0, in.width}}), taps, out.cut({rest, {0, out.width}}));
+  if (out.width < 4 || in.stride < kOverreach) return portable_resampler().across(in, taps, out);
+  std::vector<uint8_t> last_row(in.row_bytes() + kOverreach);
+  std::memcpy(last_row.data(), in.row(in.height - 1), in.row_bytes());
+  const auto row = [&](int y) { return y + 1 < in.height ? in.row(y) : last_row.data(); };
+
+  const auto two_rows = taps.count <= 2   ? two_rows_across<2>
+                        : taps.count <= 4 ? two_rows_across<4>
+                        : taps.count == 5 ? two_rows_across<5>
+                                          : two_rows_across<0>;
+  for (int y = 0; y < in.height; y += 2) {
+    const int below = std::min(y + 1, in.height - 1);
+    two_rows({row(y), row(below), out.row(y), out.row(below)}, taps);
+  }
 }
 
 FEEDLINE_AVX2 void down(Picture in, const Taps& taps, Canvas out) {
@@ -117,15 +139,15 @@ FEEDLINE_AVX2 void down(Picture in, const Taps& taps, Canvas out) {
 
 }  // namespace
 
-const Resampler& fastest_resampler() {
+const Resampler& resampler_for(Instructions instructions) {
   static constexpr Resampler kAvx2{"avx2", across, down};
-  return __builtin_cpu_supports("avx2") ? kAvx2 : portable_resampler();
+  return instructions == Instructions::kAvx2 ? kAvx2 : portable_resampler();
 }
 
 }  // namespace feedline
 
 #else
 
-const feedline::Resampler& feedline::fastest_resampler() { return portable_resampler(); }
+const feedline::Resampler& feedline::resampler_for(Instructions) { return portable_resampler(); }
 
 #endif

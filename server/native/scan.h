@@ -1,9 +1,8 @@
-// The entropy decoder for sequential Huffman JPEGs, which is where most of a decode's time goes.
-//
-// It goes through a scan's MCUs (the blocks of all components over one patch of the picture) in order, and either
-// decodes or skips each. Both accept exactly the same streams, so a file's verdict does not depend on its crop.
+// The one scan of a sequential Huffman JPEG: a grid of MCUs, each the blocks of all components over one patch.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <vector>
 
 #include "huffman.h"
@@ -14,52 +13,53 @@ namespace feedline {
 constexpr int kMaxComponents = 4;
 constexpr int kMaxTables = 4;
 constexpr int kMaxBlocks = 10;
+constexpr size_t kMaxScanBytes = (size_t{1} << 28) - 64;  // So that a position in bits leaves the top bit of 32 free.
+
+constexpr const char* kEndsEarly = "the JPEG's data ends before its picture does";
 
 using Block = int16_t[64];
 
-struct ScanLayout {
-  struct BlockSource {
-    int component, dc_table, ac_table;
+// The tables of the blocks, in the order in which they repeat.
+struct TableCycle {
+  struct Tables {
+    int dc, ac;
+    bool operator==(const Tables& other) const { return dc == other.dc && ac == other.ac; }
   };
-  CodeSpec dc_codes[kMaxTables], ac_codes[kMaxTables];  // Only those that a block names are looked at.
-  BlockSource blocks[kMaxBlocks];                       // Of one MCU.
-  int block_count;
-  unsigned restart_interval;  // In MCUs, or zero.
+  std::array<Tables, kMaxBlocks> blocks{};
+  int size = 0;  // That of an MCU, or 1 if all its blocks have the same tables.
+
+  bool operator==(const TableCycle& other) const { return size == other.size && blocks == other.blocks; }
 };
 
-// Faults are values here, as these calls are made from within libjpeg, which no exception may cross.
-enum class ScanFault { kNone, kEndsEarly, kLostRestart, kBadCode };
+struct Codes {
+  Code dc[kMaxTables], ac[kMaxTables];
+};
 
-class Scan {
- public:
-  // `data` runs from the end of the scan's header to the end of the file. Throws BadSample.
-  void open(const ScanLayout& layout, Bytes data);
+struct Scan {
+  Bytes data;  // From the end of the scan's header to the end of the file.
+  int rows, columns;
+  int restart_interval;  // In MCUs. All of them, if there are no restarts.
+  bool has_restarts;
+  int block_count;                        // Of one MCU.
+  std::array<int, kMaxBlocks> component;  // Of each of them.
+  TableCycle cycle;
+  const Codes* codes;  // Only those that the cycle names are set.
 
-  // Writes the next MCU's coefficients, row by row, into blocks that hold zeros.
-  ScanFault decode(Block* const* blocks);
-  ScanFault skip(int64_t mcus);
+  int mcus() const { return rows * columns; }
+  int end_of_interval(int mcu) const { return std::min(mcus(), (mcu / restart_interval + 1) * restart_interval); }
+};
 
-  void trim();
+// All that is needed to start decoding at an MCU.
+struct Mark {
+  uint32_t position;                        // In bits.
+  std::array<uint16_t, kMaxComponents> dc;  // The values that its first ones are differences from.
+};
 
- private:
-  void build_tables();
-  void unstuff(Bytes data);
-  template <class BlockReader>
-  ScanFault walk(int64_t mcus, BlockReader read_block);
-
-  ScanLayout layout_;
-  SymbolTable dc_[kMaxTables], ac_[kMaxTables];
-  LeapTable leaps_[kMaxTables];
-
-  Scratch scratch_;
-  const uint8_t* stream_;              // The scan's bits with no stuffing and no markers, and then zeros.
-  std::vector<size_t> interval_ends_;  // In bytes of the stream. One entry if there are no restarts.
-
-  // Where the walk stands, which is all that an index would have to store to start it elsewhere.
-  size_t position_;  // In bits of the stream.
-  size_t interval_;
-  int64_t mcus_to_restart_;
-  uint16_t dc_values_[kMaxComponents];
+// MCUs of one row, with no restart between them.
+struct Run {
+  Mark start;
+  int row;
+  Span columns;
 };
 
 }  // namespace feedline

@@ -16,27 +16,33 @@ struct Range {
 };
 
 // Pillow's bilinear filter: a triangle that reaches one pixel to each side, of the input or of the output, whichever
-// is wider. Positions are in 1 / (2 * to) of an input pixel, which makes them whole and equal on every machine.
+// is wider. Positions are in 1 / (2 * to) of a full-size pixel, which makes them whole and equal on every machine.
 class Triangle {
  public:
-  Triangle(int64_t from, int64_t to) : from_(from), to_(to), reach_(2 * std::max(from, to)) {}
+  // The window starts `phase` full-size pixels into input 0, and the filter sees every input that it touches.
+  Triangle(int64_t from, int64_t to, int64_t reduction, int64_t phase)
+      : from_(from),
+        half_(to * reduction),
+        start_(2 * to * phase),
+        reach_(2 * std::max(from, half_)),
+        inputs_((phase + from + reduction - 1) / reduction) {}
 
-  int64_t widest() const { return reach_ / to_ + 1; }
+  int64_t widest() const { return reach_ / half_ + 1; }
 
   // The inputs whose weight is above zero.
   Range support(int64_t output) const {
     const int64_t low = centre(output) - reach_, high = centre(output) + reach_;
-    return {low < 0 ? 0 : (low + to_) / (2 * to_), std::min(from_, (high - 1 + to_) / (2 * to_))};
+    return {low < 0 ? 0 : (low + half_) / (2 * half_), std::min(inputs_, (high - 1 + half_) / (2 * half_))};
   }
 
   int64_t weight(int64_t output, int64_t input) const {
-    return reach_ - std::abs((2 * input + 1) * to_ - centre(output));
+    return reach_ - std::abs((2 * input + 1) * half_ - centre(output));
   }
 
  private:
-  int64_t centre(int64_t output) const { return (2 * output + 1) * from_; }
+  int64_t centre(int64_t output) const { return start_ + (2 * output + 1) * from_; }
 
-  int64_t from_, to_, reach_;
+  int64_t from_, half_, start_, reach_, inputs_;  // `half_` is half an input pixel.
 };
 
 }  // namespace
@@ -49,27 +55,29 @@ bool Taps::copies_input() const {
   return true;
 }
 
-Taps plan_taps(const Axis& axis, int input_size, Span wanted) {
-  const Triangle filter(axis.window.size, axis.resized);
+Taps plan_taps(const Axis& axis, Grid input, Span wanted) {
+  const int64_t start = int64_t{axis.window.start} + input.lead, phase = start & (input.reduction - 1);
+  const int64_t origin = (start - phase) / input.reduction, input_size = input.size;
+  const Triangle filter(axis.window.size, axis.resized, input.reduction, phase);
   if (filter.widest() + kTapGroup > kMaxWeights / wanted.size) {
     throw BadSample("too_large", "a side of the picture is too long to resize");
   }
-  const int64_t origin = axis.window.start;
   const auto resized_index = [&](int i) {
     const int64_t index = wanted.start + i;
     return axis.kept.start + (axis.flip ? axis.kept.size - 1 - index : index);
   };
-  // The input pixels under an output. None where it is black.
-  const auto visible = [&](int64_t output) {
-    if (output < 0 || output >= axis.resized) return Range{0, 0};
-    const Range support = filter.support(output);
+  // The part of a support that lies within the input.
+  const auto visible = [&](Range support) {
     return Range{std::max<int64_t>(origin + support.begin, 0), std::min<int64_t>(origin + support.end, input_size)};
   };
 
+  std::vector<Range> supports(wanted.size);  // Empty where an output is black.
   Range read{input_size, 0};
   int64_t count = 1;
   for (int i = 0; i < wanted.size; ++i) {
-    const Range seen = visible(resized_index(i));
+    const int64_t output = resized_index(i);
+    if (output < 0 || output >= axis.resized) continue;
+    const Range seen = visible(supports[i] = filter.support(output));
     if (seen.empty()) continue;
     read = {std::min(read.begin, seen.begin), std::max(read.end, seen.end)};
     count = std::max(count, seen.end - seen.begin);
@@ -85,12 +93,11 @@ Taps plan_taps(const Axis& axis, int input_size, Span wanted) {
 
   for (int i = 0; i < wanted.size; ++i) {
     const int64_t output = resized_index(i);
-    const Range seen = visible(output);
+    const Range support = supports[i], seen = visible(support);
     if (seen.empty()) continue;
     const int64_t first = std::min(seen.begin, read.end - count);
     taps.first[i] = static_cast<int>(first - read.begin);
 
-    const Range support = filter.support(output);
     int64_t total = 0;
     for (int64_t j = support.begin; j < support.end; ++j) total += filter.weight(output, j);
 

@@ -19,6 +19,13 @@ struct Axis {
   bool flip;
 };
 
+// One axis of a pass's input. A pass speaks of full-size pixels, also where a JPEG is decoded smaller.
+struct Grid {
+  int size;           // In the input's own pixels.
+  int reduction = 1;  // Full-size pixels in each of them.
+  int lead = 0;       // Full-size pixels by which the first of them starts before the picture.
+};
+
 // Cutting, black borders and mirroring all end up in these numbers, so the pixel loops know of none of them.
 struct Taps {
   Span input;                    // The part of the input that is read. Never empty, never outside the input.
@@ -33,6 +40,6 @@ struct Taps {
 };
 
 // The taps of the outputs in `wanted`, a part of the kept span counted from its start after mirroring.
-Taps plan_taps(const Axis& axis, int input_size, Span wanted);
+Taps plan_taps(const Axis& axis, Grid input, Span wanted);
 
 }  // namespace feedline

@@ -1,7 +1,8 @@
-// fuzz SEED ROUNDS FILE...: damaged JPEGs and wild passes through the native kernel. test_sanitizers.py builds it.
+// fuzz SEED ROUNDS FILE...: damaged JPEGs, damaged seek indexes and wild passes through the native kernel.
+// test_sanitizers.py builds it.
 //
 // Besides not crashing, a file must get one verdict whatever the crop, and what the fast paths accept must come out as
-// it does without them.
+// it does without them. No seek index may change a pixel, unless its checksum was forged.
 #include <algorithm>
 #include <climits>
 #include <cstdlib>
@@ -10,8 +11,10 @@
 #include <iterator>
 #include <random>
 
+#include "header.h"
 #include "jpeg.h"
 #include "render.h"
+#include "seek_index.h"
 
 using namespace feedline;
 
@@ -60,7 +63,18 @@ Buffer damaged(Buffer file) {
   return Buffer(file.begin(), file.end());  // With no spare capacity, in which a stray read would go unseen.
 }
 
-Passes random_passes(int height, int width) {
+// Of the same size, which is the first thing that is checked.
+Buffer overwritten(Buffer index) {
+  for (int edits = between(1, 4); edits > 0; --edits) {
+    uint8_t& byte = index[between(8, static_cast<int>(index.size()) - 1)];
+    byte = static_cast<uint8_t>(between(0, 1) ? byte + between(-9, 9) : between(0, 255));
+  }
+  return index;
+}
+
+Bytes bytes_of(const Buffer& buffer) { return {buffer.data(), buffer.size()}; }
+
+Passes random_passes(int height, int width, int reduction = 1) {
   const auto wild = [](int usual, int extreme) { return between(0, 60) ? usual : extreme; };
   Passes passes(kPassWidth * between(1, 3));
   for (int axis = 0; axis < 2; ++axis) {
@@ -75,6 +89,9 @@ Passes random_passes(int height, int width) {
       n[10] = between(0, 1);
       if (n[2] == INT_MAX && n[4] != INT_MAX) n[4] = 1;  // Refused at once. A little less would only be slow.
     }
+    if (reduction == 1) continue;
+    passes[2 + axis] = std::max(passes[2 + axis], reduction);
+    passes[4 + axis] = std::min(passes[4 + axis], passes[2 + axis] == INT_MAX ? 1 : passes[2 + axis] / reduction);
   }
   return passes;
 }
@@ -82,6 +99,8 @@ Passes random_passes(int height, int width) {
 struct Outcome {
   std::string fault;
   Buffer pixels;
+
+  bool operator==(const Outcome& other) const { return fault == other.fault && pixels == other.pixels; }
 };
 
 // A new Renderer each time, so that its buffers are no larger than this image needs.
@@ -111,30 +130,63 @@ void fuzz_pixels() {
   expect(render({}).pixels == render({false, false}).pixels, "the resamplers differ");
 }
 
-// Whether the file was accepted.
-bool fuzz_jpeg(const Buffer& file) {
-  const Bytes bytes{file.data(), file.size()};
+Buffer index_of(const Buffer& file) {
+  try {
+    return std::make_unique<Renderer>()->index_jpeg(bytes_of(file));
+  } catch (const BadSample&) {
+    return {};
+  }
+}
+
+// Whether the file was accepted. `foreign` is the index of the file before it was damaged, or of another.
+bool fuzz_jpeg(const Buffer& file, const Buffer& foreign) {
+  const Bytes bytes = bytes_of(file);
+  const std::optional<PlainHeader> plain = read_plain_header(bytes);
   int height, width;
   try {
-    const Jpeg header(bytes, nullptr);
+    const Jpeg header(bytes, 1, nullptr);
     height = header.height();
     width = header.width();
   } catch (const BadSample&) {
     return false;
   }
+  expect(!plain || plain->height * plain->width == height * width, "the header was read in two ways");
   if (height * width > 1 << 20) return false;
 
   const Orientation orientation(between(1, 8));
-  const auto render = [&](const Passes& passes, FastPaths fast) {
+  const int reduction = between(0, 1) ? 1 : 1 << between(1, 3);
+  bool served = false;
+  const auto render = [&](const Passes& passes, FastPaths fast, const Buffer& index = {}) {
     return attempt(passes, [&](Renderer& renderer, const Recipe& recipe) {
-      renderer.render_jpeg(bytes, orientation, recipe, fast);
+      recipe.check_reduction(reduction);
+      served = renderer.render_jpeg({bytes, orientation, reduction, bytes_of(index)}, recipe, fast);
     });
   };
-  const Passes passes = random_passes(height, width);
+  const Passes passes = random_passes(height, width, reduction);
   const Outcome cropped = render(passes, {});
   if (cropped.fault == "too_large") return false;
-  const int side = std::max(height, width);
-  expect(cropped.fault == render({0, 0, side, side, 9, 9, 0, 0, 9, 9, 0, 0}, {}).fault, "the crop changed the verdict");
+  const int side = std::max({height, width, 72});
+  const Passes whole{0, 0, side, side, 9, 9, 0, 0, 9, 9, 0, 0};
+  expect(cropped.fault == render(whole, {}).fault, "the crop changed the verdict");
+
+  static Renderer reused;  // With the tables of earlier files in it.
+  const auto again = [&](Renderer&, const Recipe& recipe) { reused.render_jpeg({bytes, orientation, reduction}, recipe, {}); };
+  expect(cropped == attempt(passes, again), "an earlier file changed the outcome");
+
+  const Buffer index = index_of(file);
+  const auto forge = [&](Buffer forged) {
+    seal_seek_index(bytes, forged);
+    render(between(0, 1) ? passes : whole, {}, forged);
+  };
+  if (!foreign.empty()) {
+    expect(cropped == render(passes, {}, foreign), "a foreign index changed the outcome");
+    forge(foreign);
+  }
+  if (!index.empty()) {
+    expect(cropped == render(passes, {between(0, 1) == 1}, index) && served, "the index changed the outcome");
+    expect(cropped == render(passes, {}, damaged(overwritten(index))), "a damaged index changed the outcome");
+    forge(overwritten(index));
+  }
 
   const Outcome verified = attempt(passes, [&](Renderer& renderer, const Recipe&) { renderer.verify_jpeg(bytes); });
   if (!cropped.fault.empty()) return false;
@@ -148,15 +200,17 @@ bool fuzz_jpeg(const Buffer& file) {
 int main(int count, char** arguments) {
   generator.seed(std::atoi(arguments[1]));
   const int rounds = std::atoi(arguments[2]);
-  std::vector<Buffer> files;
+  std::vector<Buffer> files, indexes;
   for (int i = 3; i < count; ++i) {
     std::ifstream file(arguments[i], std::ios::binary);
     files.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
+    indexes.push_back(index_of(files.back()));
   }
   int accepted = 0;
   for (round_number = 0; round_number < rounds; ++round_number) {
     if (round_number % 4 == 0) fuzz_pixels();
-    accepted += fuzz_jpeg(damaged(files[round_number % files.size()]));
+    const size_t which = round_number % files.size();
+    accepted += fuzz_jpeg(damaged(files[which]), indexes[between(0, 3) ? which : generator() % files.size()]);
   }
   std::cout << accepted << "\n";
 }

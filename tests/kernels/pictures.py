@@ -56,6 +56,18 @@ def jpeg(height, width, sampling=(2, 2), **options):
     return bytes(data)
 
 
+SAMPLINGS = [None, (1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]
+
+_choices = {
+    "sampling": st.sampled_from(SAMPLINGS),
+    "quality": st.sampled_from([5, 75, 95, 100]),
+    "optimize": st.booleans(),
+    "restart_marker_blocks": st.sampled_from([0, 0, 1, 3, 7]),
+}
+baseline_options = st.fixed_dictionaries(_choices)
+jpeg_options = st.fixed_dictionaries(_choices | {"progressive": st.sampled_from([False, False, True])})
+
+
 def with_claimed_size(data, height, width):
     at = data.index(b"\xff\xc0\x00") + 5
     return data[:at] + struct.pack(">HH", height, width) + data[at + 4 :]
@@ -105,14 +117,24 @@ def canvas(passes):
     return np.full((*passes[-1][KEPT][2:], 3), 0xA5, np.uint8)
 
 
-def render(kernel, data, passes=None):
+def render(kernel, data, passes=None, *, seek_index=None, scaled=False):
     """One file's pixels, by default all of them. Raises what either stage finds wrong."""
-    image = read_header(data)
+    image = read_header(data, seek_index)
     passes = passes or [one_pass((0, 0, image.height, image.width))]
     out = canvas(passes)
-    for failure in kernel.render([image], np.array([passes], np.int32), [out]).values():
+    for failure in kernel.render([image], np.array([passes], np.int32), [out], scaled=scaled).values():
         raise failure
     return out
+
+
+def render_jpeg(extension, data, passes, seek_index=None, reduction=1, **fast_paths):
+    """A good JPEG's pixels straight from the native module, and whether the seek index served."""
+    out, orientation = canvas(passes), read_header(data).orientation
+    faults, served = extension.render_jpegs(
+        [data], [orientation], [reduction], [seek_index], np.array([passes], np.int32), [out], **fast_paths
+    )
+    assert faults == [None]
+    return out, bool(served)
 
 
 def refusal(kernel, data, passes=None):

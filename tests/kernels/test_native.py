@@ -13,35 +13,26 @@ from tests.kernels.pictures import (
     examples,
     exif,
     jpeg,
+    jpeg_options,
     one_pass,
     passes_for,
     photo,
     pillow_pixels,
     render,
+    render_jpeg,
     with_claimed_size,
 )
 
 sides = st.integers(1, 90)
-jpeg_options = st.fixed_dictionaries(
-    {
-        "sampling": st.sampled_from([None, (1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]),
-        "quality": st.sampled_from([5, 75, 95, 100]),
-        "optimize": st.booleans(),
-        "progressive": st.sampled_from([False, False, True]),
-        "restart_marker_blocks": st.sampled_from([0, 0, 1, 3, 7]),
-    }
-)
 
 
 @examples(500)
-@given(sides, sides, jpeg_options, st.booleans(), st.data())
-def test_a_window_equals_that_part_of_the_full_decode(extension, height, width, options, own_huffman, data):
+@given(sides, sides, jpeg_options, st.booleans(), st.booleans(), st.data())
+def test_a_window_equals_that_part_of_the_full_decode(extension, height, width, options, own_huffman, avx2, data):
     file = jpeg(height, width, **options)
     top, left = data.draw(st.integers(0, height - 1)), data.draw(st.integers(0, width - 1))
     rows, columns = data.draw(st.integers(1, height - top)), data.draw(st.integers(1, width - left))
-    passes = np.array([[one_pass((top, left, rows, columns))]], np.int32)
-    out = canvas(passes[0])
-    assert extension.render_jpegs([file], [1], passes, [out], own_huffman=own_huffman) == [None]
+    out, _ = render_jpeg(extension, file, [one_pass((top, left, rows, columns))], own_huffman=own_huffman, avx2=avx2)
     np.testing.assert_array_equal(out, pillow_pixels(file)[top : top + rows, left : left + columns])
 
 
@@ -70,8 +61,8 @@ def test_avx2_and_portable_code_give_the_same_bytes(extension, height, width, da
         pytest.skip("this processor has no AVX2")
     pixels, passes = photo(height, width, noise=255), np.array(data.draw(passes_for(height, width)), np.int32)
     vector, portable = canvas(passes), canvas(passes)
-    assert extension.render_pixels(pixels, passes, vector) is None
-    assert extension.render_pixels(pixels, passes, portable, vector_resize=False) is None
+    assert extension.render_pixels([pixels], passes[np.newaxis], [vector]) == [None]
+    assert extension.render_pixels([pixels], passes[np.newaxis], [portable], avx2=False) == [None]
     np.testing.assert_array_equal(vector, portable)
 
 
@@ -86,6 +77,11 @@ def read_only(array):
         ({"files": []}, ValueError),
         ({"files": [bytearray(9)]}, TypeError),
         ({"orientations": [9]}, ValueError),
+        ({"reductions": [0]}, ValueError),
+        ({"reductions": [2]}, ValueError),
+        ({"reductions": [3], "passes": np.array([[one_pass((0, 0, 40, 40), (4, 4))]], np.int32)}, ValueError),
+        ({"seek_indexes": []}, ValueError),
+        ({"seek_indexes": ["index"]}, TypeError),
         ({"passes": np.zeros((1, 0, 12), np.int32)}, ValueError),
         ({"passes": np.ones((1, 1, 11), np.int32)}, TypeError),
         ({"passes": np.array([[one_pass((0, 0, 4, 4))]], np.int64)}, TypeError),
@@ -103,7 +99,8 @@ def read_only(array):
 def test_wrong_arguments_are_refused(extension, change, error):
     passes = np.array([[one_pass((0, 0, 4, 4))]], np.int32)
     arguments = {"files": [jpeg(8, 8)], "orientations": [1], "passes": passes, "out": [canvas(passes[0])]}
-    assert extension.render_jpegs(**arguments) == [None]
+    arguments |= {"reductions": [1], "seek_indexes": [None]}
+    assert extension.render_jpegs(**arguments) == ([None], 0)
     with pytest.raises(error):
         extension.render_jpegs(**arguments | change)
 

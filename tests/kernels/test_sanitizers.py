@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.kernels.pictures import encode, jpeg, photo
+from tests.kernels.pictures import encode, exif, jpeg, photo
 from tests.requirements import ROOT, program
 
 ROUNDS = 20_000
@@ -15,7 +15,7 @@ ROUNDS = 20_000
 
 @pytest.mark.heavy
 @pytest.mark.timeout(600)
-def test_damaged_jpegs_and_wild_passes_under_sanitizers(extension, tmp_path):
+def test_damaged_jpegs_damaged_indexes_and_wild_passes_under_sanitizers(extension, tmp_path):
     """CXXFLAGS and LDFLAGS can point this at another libjpeg-turbo."""
     native = ROOT / "server/native"
     sources = [path for path in sorted(native.glob("*.cpp")) if path.name != "module.cpp"]
@@ -36,7 +36,7 @@ def test_damaged_jpegs_and_wild_passes_under_sanitizers(extension, tmp_path):
         {"progressive": True},
     ]
     files = [jpeg(41, 70, sampling, **kind) for sampling, kind in itertools.product(samplings, kinds)]
-    files += [jpeg(1, 1), encode(Image.fromarray(photo(20, 20)).convert("CMYK"), "JPEG")]
+    files += [jpeg(1, 1), jpeg(30, 50, exif=exif(6)), encode(Image.fromarray(photo(20, 20)).convert("CMYK"), "JPEG")]
     paths = [tmp_path / f"{i}.jpg" for i in range(len(files))]
     for path, file in zip(paths, files, strict=True):
         path.write_bytes(file)

@@ -14,6 +14,7 @@ from feedline_server.kernels.interface import (
     Kernel,
     Passes,
     Pixels,
+    reductions,
 )
 from feedline_server.kernels.loading import load_kernel
 
@@ -32,4 +33,5 @@ __all__ = [
     "load_kernel",
     "looks_like_image",
     "read_header",
+    "reductions",
 ]

@@ -8,16 +8,26 @@ from feedline_server.kernels.interface import Passes, Pixels
 _Fault: TypeAlias = tuple[Reason, str] | None
 
 RESAMPLER: Literal["avx2", "portable"]
+SEEK_INDEX_VERSION: int
 
+# Upright height and width, orientation, and whether there are several scans. None for all but orderly, plain JPEGs.
+def read_jpeg_headers(files: Sequence[bytes]) -> list[tuple[int, int, int, bool] | None]: ...
+def index_jpegs(files: Sequence[bytes]) -> list[bytes | None]: ...
+
+# Also returns how many of the seek indexes served.
 # The keyword arguments turn a fast path off, so that tests can compare it with its plain twin.
 def render_jpegs(
     files: Sequence[bytes],
     orientations: Sequence[int],
+    reductions: Sequence[int],
+    seek_indexes: Sequence[bytes | None],
     passes: Passes,
     out: Sequence[Pixels],
     *,
-    vector_resize: bool = True,
+    avx2: bool = True,
     own_huffman: bool = True,
+) -> tuple[list[_Fault], int]: ...
+def render_pixels(
+    pixels: Sequence[Pixels], passes: Passes, out: Sequence[Pixels], *, avx2: bool = True
 ) -> list[_Fault]: ...
-def render_pixels(pixels: Pixels, passes: Passes, out: Pixels, *, vector_resize: bool = True) -> _Fault: ...
 def verify_jpeg(data: bytes) -> _Fault: ...

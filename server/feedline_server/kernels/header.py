@@ -10,10 +10,10 @@ from feedline_server.kernels.interface import MAX_PIXELS, EncodedImage
 from feedline_server.kernels.jpeg_markers import read_frame
 from feedline_server.kernels.pillow_guard import opened
 
-__all__ = ["read_header"]
+__all__ = ["header_or_error", "read_header"]
 
 
-def read_header(data: bytes) -> EncodedImage:
+def read_header(data: bytes, seek_index: bytes | None = None) -> EncodedImage:
     """Raises `BadSampleError` for what shows without decoding. `Kernel.render` may still find the data damaged."""
     format = "JPEG" if data.startswith(b"\xff\xd8\xff") else identify(data)
     plain_jpeg = multi_scan = False
@@ -33,7 +33,14 @@ def read_header(data: bytes) -> EncodedImage:
         raise BadSampleError("truncated", "the JPEG is cut short")
     if orientation >= 5:
         height, width = width, height
-    return EncodedImage(data, height, width, format, orientation, plain_jpeg, multi_scan)
+    return EncodedImage(data, height, width, format, orientation, plain_jpeg, multi_scan, seek_index)
+
+
+def header_or_error(data: bytes, seek_index: bytes | None) -> EncodedImage | BadSampleError:
+    try:
+        return read_header(data, seek_index)
+    except BadSampleError as error:
+        return BadSampleError(error.reason, error.cause)  # A fresh one, as a traceback would keep the file alive.
 
 
 def _orientation(data: bytes, file: Image.Image) -> int:

@@ -32,6 +32,7 @@ __all__ = [
     "Kernel",
     "Passes",
     "Pixels",
+    "reductions",
 ]
 
 WINDOW = slice(0, 4)
@@ -43,6 +44,8 @@ PASS_WIDTH = 12
 MAX_PIXELS = 200_000_000
 RAW = "RAW"  # The format of an `EncodedImage` whose data is its RGB pixels.
 
+_REDUCTIONS = np.array([1, 1, 2, 2, 4, 4, 4, 4, 8], np.int64)
+
 Passes = NDArray[np.int32]  # (images, passes, PASS_WIDTH)
 Pixels = NDArray[np.uint8]  # (height, width, 3), C-contiguous
 
@@ -51,13 +54,27 @@ Pixels = NDArray[np.uint8]  # (height, width, 3), C-contiguous
 class EncodedImage:
     """An image file whose header has been read. `height` and `width` are those of the upright picture."""
 
-    data: bytes
+    data: bytes | Pixels  # An array only for `RAW`. It is read in place if it is C-contiguous.
     height: int
     width: int
     format: str = ""  # Pillow's name for it, such as "JPEG" or "PNG".
     orientation: int = 1  # The EXIF value, 1 to 8, that is still to be applied to the decoded picture.
     plain_jpeg: bool = False  # An 8-bit grey, YCbCr or RGB JPEG, which kernels decode themselves.
     multi_scan: bool = False  # A JPEG, such as a progressive one, that is only decoded whole.
+    seek_index: bytes | None = None  # From `Kernel.index`. One that is damaged or another file's is passed over.
+
+    @property
+    def file(self) -> bytes:
+        """The data of any image but a `RAW` one."""
+        if not isinstance(self.data, bytes):
+            raise TypeError("only a RAW image's data may be an array")
+        return self.data
+
+    @property
+    def pixels(self) -> Pixels:
+        """The data of a `RAW` image."""
+        array = self.data if isinstance(self.data, np.ndarray) else np.frombuffer(self.data, np.uint8)
+        return np.ascontiguousarray(array).reshape(self.height, self.width, 3)
 
 
 class Kernel(Protocol):
@@ -65,9 +82,33 @@ class Kernel(Protocol):
 
     name: str
     pixel_version: int  # Part of the output fingerprint: changes when, and only when, the golden pixels do.
+    index_version: int  # Of the seek indexes that it makes and uses, or 0. Stored ones of another version are useless.
+
+    def read_headers(
+        self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
+    ) -> list[EncodedImage | BadSampleError]:
+        """What `read_header` returns or raises for each file, and its seek index if those are given."""
+        ...
+
+    def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
+        """A seek index for each image that can have one. It makes `render` quicker, and changes no pixel."""
+        ...
 
     def render(
-        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels]
+        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
     ) -> dict[int, BadSampleError]:
-        """Write image `i` into `out[i]`, which has the size of its last `KEPT`. Return the failures by index."""
+        """Write image `i` into `out[i]`, which has the size of its last `KEPT`. Return the failures by index.
+
+        With `scaled`, plain JPEGs are decoded as much smaller as `reductions` gives, which changes their pixels.
+        """
         ...
+
+
+def reductions(passes: NDArray[np.integer]) -> NDArray[np.int64]:
+    """For each image 1, 2, 4 or 8: by how much a scaled decode shrinks it, if it is a plain JPEG.
+
+    That is the most that leaves the first pass's window no smaller than its resized size, on either axis.
+    """
+    first = passes[:, 0]
+    times = (first[:, WINDOW][:, 2:] // np.maximum(first[:, RESIZED], 1)).min(axis=1)
+    return _REDUCTIONS.take(times, mode="clip")

@@ -20,15 +20,15 @@ _BYTES_PER_PIXEL = 12
 def decode_mask(image: EncodedImage) -> NDArray[Any]:
     """Height × width. A palette gives its indices, and nothing is scaled or composited."""
     if image.format == "PNG":
-        check_png_sums(image.data)
-    with DECODE_BUDGET.claim(image.height * image.width * _BYTES_PER_PIXEL), opened(image.data, image.format) as file:
+        check_png_sums(image.file)
+    with DECODE_BUDGET.claim(image.height * image.width * _BYTES_PER_PIXEL), opened(image.file, image.format) as file:
         file.load()
         if image.format == "PNG":
-            check_png_length(image.data)
+            check_png_length(image.file)
         values, mode = np.asarray(file), file.mode
     if mode == "1":
         values = values.astype(np.uint8).clip(max=1)
-    elif mode == "L" and image.format == "PNG" and (depth := image.data[24]) < 8:
+    elif mode == "L" and image.format == "PNG" and (depth := image.file[24]) < 8:
         values = values // (255 // (2**depth - 1))  # Pillow has stretched them to 255.
     elif values.ndim == 3:
         grey = mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and (values[..., :3] == values[..., :1]).all())

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline_server.errors import BadSampleError
+from feedline_server.errors import BadSampleError, Reason
 from feedline_server.kernels import _native, pillow_decode
 from feedline_server.kernels.budget import DECODE_BUDGET
-from feedline_server.kernels.interface import EncodedImage, Passes, Pixels
+from feedline_server.kernels.header import header_or_error
+from feedline_server.kernels.interface import RAW, EncodedImage, Passes, Pixels, reductions
 from feedline_server.kernels.jpeg_probe import check_whole
 
 __all__ = ["NativeKernel"]
@@ -16,46 +17,88 @@ __all__ = ["NativeKernel"]
 class NativeKernel:
     name = "native"
     pixel_version = 1
+    index_version = _native.SEEK_INDEX_VERSION
+
+    def read_headers(
+        self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
+    ) -> list[EncodedImage | BadSampleError]:
+        indexes = [None] * len(files) if seek_indexes is None else seek_indexes
+        return [
+            EncodedImage(file, header[0], header[1], "JPEG", header[2], True, header[3], index)
+            if header
+            else header_or_error(file, index)
+            for file, header, index in zip(files, _native.read_jpeg_headers(files), indexes, strict=True)
+        ]
+
+    def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
+        jpegs = {i: image for i, image in enumerate(images) if image.plain_jpeg and not image.multi_scan}
+        with DECODE_BUDGET.claim(max(map(_walk_memory, jpegs.values()), default=0)):
+            made = dict(zip(jpegs, _native.index_jpegs([image.file for image in jpegs.values()]), strict=True))
+        return [made.get(i) for i in range(len(images))]
 
     def render(
-        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels]
+        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
     ) -> dict[int, BadSampleError]:
         if not len(images) == len(passes) == len(out):
             raise ValueError("images, passes and outputs must be equally many")
         passes = np.ascontiguousarray(passes)
-        failures = {}
-        if jpegs := [i for i, image in enumerate(images) if image.plain_jpeg]:
-            # They are decoded one after another, so the largest sets the claim.
-            with DECODE_BUDGET.claim(max(_jpeg_memory(images[i]) for i in jpegs)):
-                faults = _native.render_jpegs(
-                    [images[i].data for i in jpegs],
-                    [images[i].orientation for i in jpegs],
-                    passes[jpegs],
-                    [out[i] for i in jpegs],
-                )
-            failures = {i: BadSampleError(*fault) for i, fault in zip(jpegs, faults, strict=True) if fault}
+        jpegs: list[int] = []
+        raws: list[int] = []
+        others: list[int] = []
         for i, image in enumerate(images):
-            if not image.plain_jpeg:
-                try:
-                    with DECODE_BUDGET.claim(image.height * image.width * pillow_decode.BYTES_PER_PIXEL):
-                        _render_with_pillow(image, passes[i], out[i])
-                except BadSampleError as error:
-                    # A fresh one, as a traceback would keep the decoded picture alive.
-                    failures[i] = BadSampleError(error.reason, error.cause)
+            (jpegs if image.plain_jpeg else raws if image.format == RAW else others).append(i)
+
+        failures = {}
+        if jpegs:
+            faults = _render_jpegs([images[i] for i in jpegs], passes[jpegs], [out[i] for i in jpegs], scaled)
+            failures |= {i: BadSampleError(*fault) for i, fault in zip(jpegs, faults, strict=True) if fault}
+        if raws:
+            faults = _native.render_pixels([images[i].pixels for i in raws], passes[raws], [out[i] for i in raws])
+            failures |= {i: BadSampleError(*fault) for i, fault in zip(raws, faults, strict=True) if fault}
+        for i in others:
+            try:
+                with DECODE_BUDGET.claim(images[i].height * images[i].width * pillow_decode.BYTES_PER_PIXEL):
+                    _render_with_pillow(images[i], passes[i : i + 1], out[i])
+            except BadSampleError as error:
+                # A fresh one, as a traceback would keep the decoded picture alive.
+                failures[i] = BadSampleError(error.reason, error.cause)
         return failures
 
 
-def _jpeg_memory(image: EncodedImage) -> int:
-    """At most: the pixels, their upright copy, and either all the coefficients or a copy of the scan."""
+def _render_jpegs(
+    images: list[EncodedImage], passes: Passes, out: list[Pixels], scaled: bool
+) -> list[tuple[Reason, str] | None]:
+    smaller = reductions(passes).tolist() if scaled else [1] * len(images)
+    # They are decoded one after another, so the largest sets the claim.
+    with DECODE_BUDGET.claim(max(map(_jpeg_memory, images, smaller))):
+        faults, _ = _native.render_jpegs(
+            [image.file for image in images],
+            [image.orientation for image in images],
+            smaller,
+            [image.seek_index for image in images],
+            passes,
+            out,
+        )
+    return faults
+
+
+def _jpeg_memory(image: EncodedImage, reduction: int) -> int:
+    """At most: the samples, their RGB and its upright copy, and either all the coefficients or what a walk takes."""
     pixels = image.height * image.width
-    return pixels * (3 if image.orientation == 1 else 6) + (pixels * 6 if image.multi_scan else len(image.data))
+    decoded = pixels * (6 if image.orientation == 1 else 9) // (reduction * reduction)
+    return decoded + (pixels * 6 if image.multi_scan else _walk_memory(image))
+
+
+def _walk_memory(image: EncodedImage) -> int:
+    """At most: a copy of the scan, and where its blocks end."""
+    return len(image.data) + image.height * image.width // 2
 
 
 def _render_with_pillow(image: EncodedImage, passes: Passes, out: Pixels) -> None:
     # Pillow paints the lost part of a JPEG grey without a word.
-    if image.format == "JPEG" and (fault := _native.verify_jpeg(image.data)):
+    if image.format == "JPEG" and (fault := _native.verify_jpeg(image.file)):
         if fault[0] != "unsupported":
             raise BadSampleError(*fault)
-        check_whole(image.data)  # Pillow may still read it: a lossless JPEG, say.
-    if fault := _native.render_pixels(pillow_decode.decode(image), passes, out):
+        check_whole(image.file)  # Pillow may still read it: a lossless JPEG, say.
+    if fault := _native.render_pixels([pillow_decode.decode(image)], passes, [out])[0]:
         raise BadSampleError(*fault)

@@ -21,15 +21,15 @@ _PNG_GREY, _PNG_RGB = 0, 2
 
 def decode(image: EncodedImage) -> Pixels:
     if image.format == RAW:
-        return np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3).copy()
-    format = image.format or identify(image.data)
+        return image.pixels
+    format = image.format or identify(image.file)
     if format == "PNG":
-        check_png_sums(image.data)
-    with opened(image.data, format) as file:
+        check_png_sums(image.file)
+    with opened(image.file, format) as file:
         file.load()
         if format == "PNG" and _may_be_unfinished(file):
-            check_png_length(image.data)
-        hidden = _colour_keyed(image.data, file) if format == "PNG" else None
+            check_png_length(image.file)
+        hidden = _colour_keyed(image.file, file) if format == "PNG" else None
         if hidden is None:
             pixels = np.asarray(_on_white(_to_eight_bits(file)))
         else:

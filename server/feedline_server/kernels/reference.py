@@ -4,6 +4,7 @@ The ops run eagerly. So nothing is traced, and nothing waits for the thread pool
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +13,18 @@ from feedline_server.errors import BadSampleError
 from feedline_server.kernels import pillow_decode
 from feedline_server.kernels.budget import DECODE_BUDGET
 from feedline_server.kernels.exif import set_upright
-from feedline_server.kernels.interface import FLIP, KEPT, MAX_PIXELS, RESIZED, WINDOW, EncodedImage, Passes, Pixels
+from feedline_server.kernels.header import header_or_error
+from feedline_server.kernels.interface import (
+    FLIP,
+    KEPT,
+    MAX_PIXELS,
+    RESIZED,
+    WINDOW,
+    EncodedImage,
+    Passes,
+    Pixels,
+    reductions,
+)
 from feedline_server.kernels.jpeg_probe import check_whole
 
 __all__ = ["ReferenceKernel"]
@@ -24,40 +36,55 @@ _BYTES_PER_PIXEL = max(24, pillow_decode.BYTES_PER_PIXEL)
 class ReferenceKernel:
     name = "reference"
     pixel_version = 1
+    index_version = 0
+
+    def read_headers(
+        self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
+    ) -> list[EncodedImage | BadSampleError]:
+        indexes = [None] * len(files) if seek_indexes is None else seek_indexes
+        return [header_or_error(file, index) for file, index in zip(files, indexes, strict=True)]
+
+    def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
+        return [None] * len(images)
 
     def render(
-        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels]
+        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
     ) -> dict[int, BadSampleError]:
         failures = {}
         for i, (image, own_passes, target) in enumerate(zip(images, passes, out, strict=True)):
             if target.shape != (*own_passes[-1, KEPT][2:], 3):
                 raise ValueError("an output must have the size that its last pass keeps")
+            reduction = int(reductions(own_passes[np.newaxis])[0]) if scaled else 1
             try:
                 with DECODE_BUDGET.claim(image.height * image.width * _BYTES_PER_PIXEL), tf.device("/CPU:0"):
-                    target[...] = _render(image, own_passes)
+                    target[...] = _render(image, own_passes, reduction)
             except BadSampleError as error:
                 # A fresh one, as a traceback would keep the decoded picture alive.
                 failures[i] = BadSampleError(error.reason, error.cause)
         return failures
 
 
-def _render(image: EncodedImage, passes: Passes) -> Pixels:
+def _render(image: EncodedImage, passes: Passes, reduction: int) -> Pixels:
     if image.format == "JPEG":
-        check_whole(image.data)
-    pixels = _decode_jpeg(image) if image.plain_jpeg else pillow_decode.decode(image)
-    for numbers in passes.tolist():
-        pixels = _resize_and_keep(_cut(pixels, *numbers[WINDOW]), *numbers[RESIZED], *numbers[KEPT])
+        check_whole(image.file)
+    pixels, reduction = _decode(image, reduction)
+    for index, numbers in enumerate(passes.tolist()):
+        if index == 0 and reduction > 1:
+            pixels = _resize_reduced(pixels, image, reduction, numbers)
+        else:
+            pixels = _resize_and_keep(_cut(pixels, *numbers[WINDOW]), *numbers[RESIZED], *numbers[KEPT])
         pixels = np.flip(pixels, tuple(axis for axis, flip in enumerate(numbers[FLIP]) if flip))
     return pixels
 
 
-def _decode_jpeg(image: EncodedImage) -> Pixels:
-    try:
-        stored = tf.io.decode_jpeg(image.data, channels=3, dct_method="INTEGER_ACCURATE").numpy()
-    except tf.errors.InvalidArgumentError:
+def _decode(image: EncodedImage, reduction: int) -> tuple[Pixels, int]:
+    """The upright picture, and the reduction that it came out with."""
+    if image.plain_jpeg:
         # TensorFlow stops at 179 megapixels. If the file is at fault, Pillow says so in better words.
-        return pillow_decode.decode(image)
-    return set_upright(stored, image.orientation)
+        with suppress(tf.errors.InvalidArgumentError):
+            stored = tf.io.decode_jpeg(image.file, channels=3, ratio=reduction, dct_method="INTEGER_ACCURATE")
+            return set_upright(stored.numpy(), image.orientation), reduction
+    return pillow_decode.decode(image), 1
 
 
 def _check_size(height: int, width: int) -> None:
@@ -80,14 +107,34 @@ def _resize_and_keep(
 ) -> Pixels:
     if window.shape[:2] == (resized_height, resized_width):
         return _cut(window, top, left, height, width)
-    _check_size(height, width)
-    # The op behind tf.image.resize(antialias=True). Called directly it makes only the kept part, black beyond the edge.
-    kept = tf.raw_ops.ScaleAndTranslate(
-        images=window[np.newaxis],
-        size=[height, width],
-        scale=[resized_height / window.shape[0], resized_width / window.shape[1]],
-        translation=[-float(top), -float(left)],
+    scale = [resized_height / window.shape[0], resized_width / window.shape[1]]
+    return _scale_and_translate(window, [height, width], scale, [-float(top), -float(left)])
+
+
+def _resize_reduced(pixels: Pixels, image: EncodedImage, reduction: int, numbers: list[int]) -> Pixels:
+    """A pass, up to its flip, on a picture that was decoded smaller. The window's edges fall within its pixels."""
+    corner, size = np.reshape(numbers[WINDOW], (2, 2))
+    kept_corner, kept_size = np.reshape(numbers[KEPT], (2, 2))
+    resized = np.array(numbers[RESIZED])
+    # The last stored row and column may reach beyond the picture, and turning it upright may make them the first.
+    reversed_axes = [image.orientation in (3, 4, 7, 8), image.orientation in (2, 3, 6, 7)]
+    lead = -np.array([image.height, image.width]) % reduction * reversed_axes
+    first, phase = np.divmod(corner + lead, reduction)
+    touched = _cut(pixels, *first.tolist(), *(-(-(phase + size) // reduction)).tolist())
+    scale = resized / size
+    result = _scale_and_translate(touched, resized.tolist(), (scale * reduction).tolist(), (-phase * scale).tolist())
+    return _cut(result, *kept_corner.tolist(), *kept_size.tolist())
+
+
+def _scale_and_translate(pixels: Pixels, size: list[int], scale: list[float], translation: list[float]) -> Pixels:
+    """The op behind tf.image.resize(antialias=True). Called directly it makes only `size`, black beyond the edge."""
+    _check_size(*size)
+    result = tf.raw_ops.ScaleAndTranslate(
+        images=pixels[np.newaxis],
+        size=size,
+        scale=scale,
+        translation=translation,
         kernel_type="triangle",
         antialias=True,
     )
-    return np.asarray(kept.numpy()[0] + 0.5, np.uint8)
+    return np.asarray(result.numpy()[0] + 0.5, np.uint8)

@@ -1,0 +1,53 @@
+// Decodes runs of MCUs to their coefficients, several side by side.
+#pragma once
+
+#include "lanes.h"
+#include "scan.h"
+#include "stream.h"
+
+namespace feedline {
+
+class BlockSink {
+ public:
+  // The blocks of some MCUs of one row, each with its coefficients row by row. Rows come in no fixed order.
+  virtual void take(int row, Span columns, Block* blocks) = 0;
+
+ protected:
+  ~BlockSink() = default;
+};
+
+class Decoder {
+ public:
+  // The runs are taken to be sound, as a walk finds them. Any others give wrong blocks or false, but do no harm.
+  bool decode(const Scan& scan, const Stream& stream, const std::vector<Run>& runs, BlockSink& sink,
+              Instructions instructions);
+
+ private:
+  struct Lane;
+  struct Step;
+
+  // Few enough to stay in the fastest cache until the sink has had them.
+  static constexpr int kBatchBlocks = 36;
+  struct Batch {
+    alignas(64) Block blocks[kBatchBlocks];
+    Run rest;  // Starts with the first of the blocks.
+  };
+
+  void prepare(const Scan& scan);
+  static void hand_over(const Scan& scan, Batch& batch, int mcus, BlockSink& sink);
+
+  SymbolTable dc_symbols_[kMaxTables], ac_symbols_[kMaxTables];
+
+  // A state is a block's place in the cycle times kArrivals, plus an arrival.
+  static constexpr int kStates = kMaxBlocks * kArrivals;
+  TableCycle cycle_;                   // The one that these were made for.
+  const SymbolTable* table_[kStates];  // For the next symbol.
+  const Code* code_[kStates];          // For when the table has no answer.
+  uint16_t base_[kStates];             // Plus that symbol's advance, the next state.
+  uint8_t place_[kStates];             // In the block, of the value that led here. Zeros go where there is a zero.
+  uint8_t stride_[kStates];            // To the block of the next symbol: 0 or 64.
+
+  Batch batches_[kLanes];
+};
+
+}  // namespace feedline

@@ -1,0 +1,103 @@
+#include "planes.h"
+
+namespace feedline {
+namespace {
+
+// libjpeg-turbo's vector code reads whole vectors, from aligned rows.
+constexpr int kAlignment = 32;
+
+size_t aligned(int size) { return static_cast<size_t>(divide_up(size, kAlignment)) * kAlignment; }
+
+Span mcus_under(Span pixels, int margin, int picture_side, int mcu_side) {
+  const int first = std::max(pixels.start - margin, 0) / mcu_side;
+  return {first, divide_up(std::min(pixels.end() + margin, picture_side), mcu_side) - first};
+}
+
+}  // namespace
+
+Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, Instructions instructions)
+    : info_(info), instructions_(instructions), planes_(info.comps_in_scan) {
+  const int side = DCTSIZE / static_cast<int>(info.scale_denom);
+  const int mcu_height = side * (planes_.size() == 1 ? 1 : info.max_v_samp_factor);
+  const int mcu_width = side * (planes_.size() == 1 ? 1 : info.max_h_samp_factor);
+  bool blends_rows = false, blends_columns = false;
+  for (size_t i = 0; i < planes_.size(); ++i) {
+    Plane& plane = planes_[i];
+    const jpeg_component_info& component = *(plane.component = info.cur_comp_info[i]);
+    plane.side = block_side(component);
+    const int across = mcu_width / (component.MCU_width * plane.side);
+    const int down = mcu_height / (component.MCU_height * plane.side);
+    const bool smooth = side > 1 && down <= 2 && (across == 2 ? component.downsampled_width > 2 : across * down == 2);
+    plane.stretch = {across, down, smooth};
+    blends_rows |= smooth && down == 2;
+    blends_columns |= smooth && across == 2;
+  }
+
+  window_ = {mcus_under(region.rows, blends_rows, static_cast<int>(info.output_height), mcu_height),
+             mcus_under(region.columns, blends_columns, static_cast<int>(info.output_width), mcu_width)};
+  const int top = window_.rows.start * mcu_height, left = window_.columns.start * mcu_width;
+  const int height = window_.rows.size * mcu_height, width = window_.columns.size * mcu_width;
+  region_ = {{region.rows.start - top, region.rows.size}, {region.columns.start - left, region.columns.size}};
+  sums_.resize(width + 2);
+
+  size_t size = kAlignment;
+  for (const Plane& plane : planes_) {
+    size += aligned(width) + height / plane.stretch.down * aligned(width / plane.stretch.across);
+  }
+  uint8_t* next = scratch.bytes(size);
+  next += -reinterpret_cast<uintptr_t>(next) % kAlignment;
+  for (Plane& plane : planes_) {
+    const auto [across, down, smooth] = plane.stretch;
+    plane.height = std::min(height / down, static_cast<int>(plane.component->downsampled_height) - top / down);
+    plane.width = std::min(width / across, static_cast<int>(plane.component->downsampled_width) - left / across);
+    plane.stretched = std::exchange(next, next + aligned(width));
+    plane.rows.resize(height / down);
+    for (JSAMPROW& row : plane.rows) row = std::exchange(next, next + aligned(width / across));
+  }
+}
+
+void Planes::take(int row, Span columns, Block* blocks) {
+  const int skipped = std::max(window_.columns.start - columns.start, 0);
+  const int first = columns.start - window_.columns.start, blocks_in_mcu = info_.blocks_in_MCU;
+  for (Plane& plane : planes_) {
+    jpeg_component_info* const component = plane.component;
+    const auto inverse_dct = info_.idct->inverse_DCT[component->component_index];
+    const int height = component->MCU_height, width = component->MCU_width, side = plane.side;
+    for (int y = 0; y < height; ++y) {
+      JSAMPARRAY rows = &plane.rows[((row - window_.rows.start) * height + y) * side];
+      for (int x = 0; x < width; ++x, ++blocks) {
+        for (int mcu = skipped; mcu < columns.size; ++mcu) {
+          inverse_dct(&info_, component, blocks[mcu * blocks_in_mcu], rows, ((first + mcu) * width + x) * side);
+        }
+      }
+    }
+  }
+}
+
+JSAMPROW Planes::row_of(const Plane& plane, int y) {
+  const Stretch stretch = plane.stretch;
+  if (stretch.across == 1 && !stretch.smooth) return plane.rows[stretch.down == 1 ? y : y / stretch.down];
+  const int near = y / stretch.down;
+  const bool lower = y % 2;
+  const int far = stretch.down == 2 ? std::clamp(near + (lower ? 1 : -1), 0, plane.height - 1) : near;
+  upsample_row(stretch, plane.rows[near], plane.rows[far], lower, plane.width, sums_.data(), plane.stretched,
+               instructions_);
+  return plane.stretched;
+}
+
+Picture Planes::pixels(Span rows, Scratch& scratch) {
+  const Canvas out = unaligned_rows(scratch, rows.size, region_.columns.end(), kChannels);
+  info_.output_width = static_cast<JDIMENSION>(out.width);  // How much the conversion takes of a row.
+  JSAMPROW samples[kChannels];
+  JSAMPARRAY components[] = {&samples[0], &samples[1], &samples[2]};
+  for (int y = 0; y < rows.size; ++y) {
+    for (const Plane& plane : planes_) {
+      samples[plane.component->component_index] = row_of(plane, region_.rows.start + rows.start + y);
+    }
+    JSAMPROW target = out.row(y);
+    info_.cconvert->color_convert(&info_, components, 0, &target, 1);
+  }
+  return finished(out).cut({{0, rows.size}, region_.columns});
+}
+
+}  // namespace feedline

@@ -1,0 +1,46 @@
+// From blocks of coefficients to RGB, for one region of a JPEG. The IDCT and the colour conversion are libjpeg-turbo's.
+#pragma once
+
+#include <vector>
+
+#include "decoder.h"
+#include "libjpeg.h"
+#include "upsample.h"
+
+namespace feedline {
+
+class Planes final : public BlockSink {
+ public:
+  // `info` has started to decompress one scan of 1 or 3 components to RGB, and must outlive this.
+  Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, Instructions instructions);
+
+  // The MCUs that the region needs.
+  Region window() const { return window_; }
+
+  void take(int row, Span columns, Block* blocks) override;
+
+  // Some of the region's rows, once the whole window has been taken.
+  Picture pixels(Span rows, Scratch& scratch);
+
+ private:
+  // One component's samples under the window.
+  struct Plane {
+    jpeg_component_info* component;
+    int side;  // Of a block.
+    Stretch stretch;
+    std::vector<JSAMPROW> rows;
+    int height, width;   // Without what only fills up the picture's last MCUs.
+    JSAMPROW stretched;  // Room for one row of pixels.
+  };
+
+  JSAMPROW row_of(const Plane& plane, int y);
+
+  jpeg_decompress_struct& info_;
+  Instructions instructions_;
+  Region window_;
+  Region region_;  // From the window's corner.
+  std::vector<Plane> planes_;  // In the order of the scan.
+  std::vector<uint16_t> sums_;
+};
+
+}  // namespace feedline

@@ -1,0 +1,118 @@
+#include "seek_index.h"
+
+#include "checksum.h"
+
+namespace feedline {
+namespace {
+
+constexpr size_t kChecksumSize = 8, kVersionAt = 8, kSpacingAt = 10, kHeaderSize = 12, kMarkSize = 10;
+constexpr int kStoredComponents = 3;
+
+constexpr size_t kMostPercentOfFile = 7;
+// Closer marks than these limits allow would save next to nothing.
+constexpr int kLeastSpacing = 2;
+constexpr size_t kMostMarksInRow = 32;
+
+template <class Number>
+Number load(const uint8_t* at) {
+  uint64_t number = 0;
+  for (size_t i = 0; i < sizeof(Number); ++i) number |= uint64_t{at[i]} << 8 * i;
+  return static_cast<Number>(number);
+}
+
+template <class Number>
+void store(uint8_t* at, Number number) {
+  for (size_t i = 0; i < sizeof(Number); ++i) at[i] = static_cast<uint8_t>(number >> 8 * i);
+}
+
+Mark load_mark(const uint8_t* at) {
+  Mark mark{load<uint32_t>(at), {}};
+  for (int i = 0; i < kStoredComponents; ++i) mark.dc[i] = load<uint16_t>(at + 4 + 2 * i);
+  return mark;
+}
+
+void store_mark(uint8_t* at, const Mark& mark) {
+  store(at, mark.position);
+  for (int i = 0; i < kStoredComponents; ++i) store(at + 4 + 2 * i, mark.dc[i]);
+}
+
+uint64_t checksum_of(Bytes file, Bytes index) {
+  return checksum({index.data + kChecksumSize, index.size - kChecksumSize}, checksum(file, 0));
+}
+
+size_t size_of_index(const Scan& scan, int spacing) {
+  return kHeaderSize + kMarkSize * scan.rows * divide_up(scan.columns, spacing);
+}
+
+}  // namespace
+
+std::vector<uint8_t> make_seek_index(Bytes file, const Scan& scan, Stream& stream, Walker& walker,
+                                     Instructions instructions) {
+  const size_t room = std::max(file.size * kMostPercentOfFile / 100, kHeaderSize) - kHeaderSize;
+  const int marks_in_row = static_cast<int>(std::min(room / kMarkSize / scan.rows, kMostMarksInRow));
+  if (marks_in_row == 0) return {};
+  const int spacing = std::max(divide_up(scan.columns, marks_in_row), kLeastSpacing);
+
+  std::vector<Stream::Origin> origins;
+  stream.read(scan, &origins);
+  walker.walk(scan, stream, instructions);
+
+  std::vector<uint8_t> index(size_of_index(scan, spacing));
+  store<uint16_t>(&index[kVersionAt], kSeekIndexVersion);
+  store(&index[kSpacingAt], static_cast<uint16_t>(spacing));
+  uint8_t* next = index.data() + kHeaderSize;
+  auto origin = origins.begin();
+  for (int row = 0; row < scan.rows; ++row) {
+    for (int column = 0; column < scan.columns; column += spacing, next += kMarkSize) {
+      Mark mark = walker.mark(row * scan.columns + column);
+      while (origin + 1 != origins.end() && origin[1].in_stream <= mark.position / 8) ++origin;
+      mark.position += (origin->in_data - origin->in_stream) * 8;
+      store_mark(next, mark);
+    }
+  }
+  seal_seek_index(file, index);
+  return index;
+}
+
+void seal_seek_index(Bytes file, std::vector<uint8_t>& index) {
+  store(index.data(), checksum_of(file, {index.data(), index.size()}));
+}
+
+bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Stream& stream, std::vector<Run>& runs) {
+  if (index.size < kHeaderSize || load<uint16_t>(index.data + kVersionAt) != kSeekIndexVersion) return false;
+  const int spacing = load<uint16_t>(index.data + kSpacingAt);
+  if (spacing == 0 || index.size != size_of_index(scan, spacing)) return false;
+  if (load<uint64_t>(index.data) != checksum_of(file, index)) return false;
+
+  const int marks_in_row = divide_up(scan.columns, spacing);
+  const auto place_of = [&](int row, int mark) { return kHeaderSize + kMarkSize * (row * marks_in_row + mark); };
+  const int left_mark = window.columns.start / spacing, right_mark = divide_up(window.columns.end(), spacing);
+
+  // One row's piece may share its last byte with the next row's, and no more.
+  stream.clear(scan.data.size + window.rows.size);
+  size_t taken = 0;
+  for (int row = window.rows.start; row < window.rows.end(); ++row) {
+    Mark mark = load_mark(index.data + place_of(row, left_mark));
+    const size_t after = place_of(row, right_mark), begin = mark.position / 8;
+    const size_t end = after < index.size ? load_mark(index.data + after).position / 8 + 1 : scan.data.size;
+    if (begin + 1 < taken || begin >= end || end > scan.data.size) return false;
+    taken = end;
+
+    const int row_start = row * scan.columns, last = row_start + window.columns.end();
+    int mcu = row_start + left_mark * spacing;
+    size_t marker = stream.markers().size();
+    mark.position = stream.bits() + mark.position % 8;
+    stream.append(scan, begin, end, mcu / scan.restart_interval);
+    while (true) {
+      const int stop = std::min(scan.end_of_interval(mcu), last);
+      if (stop > row_start + window.columns.start) runs.push_back({mark, row, {mcu - row_start, stop - mcu}});
+      if (stop == last) break;
+      if (marker == stream.markers().size()) return false;
+      mark = {stream.markers()[marker++], {}};
+      mcu = stop;
+    }
+  }
+  return true;
+}
+
+}  // namespace feedline

@@ -1,0 +1,20 @@
+// Stretches a subsampled component to the picture's resolution, to the same bytes as libjpeg-turbo does.
+#pragma once
+
+#include <cstdint>
+
+#include "processor.h"
+
+namespace feedline {
+
+struct Stretch {
+  int across, down;  // Pixels for each sample.
+  bool smooth;       // Blends each sample 3 : 1 with its neighbour, instead of repeating it. Needs factors of 1 or 2.
+};
+
+// Writes one row of `count * stretch.across` pixels. `far` is the row that `near` is blended with, and lies below it if
+// `lower`. The first and last samples are taken for the picture's edges. `sums` has room for `count + 2`.
+void upsample_row(Stretch stretch, const uint8_t* near, const uint8_t* far, bool lower, int count, uint16_t* sums,
+                  uint8_t* out, Instructions instructions);
+
+}  // namespace feedline
