@@ -21,42 +21,58 @@ constexpr std::array<uint8_t, 64> kZigzag = [] {
 }  // namespace
 
 struct Decoder::Lane {
-  size_t position;
+  const uint8_t* byte;
+  uint64_t ahead;  // What is left of the 63 bits from `byte` on, and then a one, whose place tells how many are gone.
   size_t state;
   int16_t* block;
   int16_t* stop;
+
+  FEEDLINE_INLINE void refill() {
+    const size_t gone = static_cast<unsigned>(__builtin_ctzll(ahead));
+    byte += gone / 8;
+    ahead = (bits_at(byte, 0) | 1) << gone % 8;
+  }
 };
 
-struct Decoder::Step {
+struct Decoder::Turn {
   const Decoder& decoder;
-  const uint8_t* stream;
-  size_t limit;
+  const uint8_t* limit;
 
-  // Two symbols from one read: the first has at most 31 bits, and a table's symbols have at most 25.
-  FEEDLINE_INLINE bool operator()(Lane& lane) const {
-    uint64_t ahead = bits_at(stream, lane.position);
-    return take_symbol(lane, ahead) && take_symbol(lane, ahead) && lane.position <= limit;
+  template <class... Lanes>
+  FEEDLINE_INLINE bool operator()(Lanes&... lanes) const {
+    if (((lanes.byte > limit) || ...)) return false;
+    (lanes.refill(), ...);
+#pragma GCC unroll 4
+    for (int i = 0; i < 56 / SymbolTable::kLongest; ++i) {
+      if (!(take_symbol(lanes) && ...)) return false;
+    }
+    return true;
   }
 
-  FEEDLINE_INLINE bool take_symbol(Lane& lane, uint64_t& ahead) const {
-    const Symbol& entry = decoder.table_[lane.state]->find(ahead);
-    size_t bits = entry.bits, advance = entry.advance, bias = entry.bias;
-    if (__builtin_expect(bits == 0, 0)) {
-      ahead = bits_at(stream, lane.position);
-      Symbol symbol = decoder.code_[lane.state]->find(ahead);
+  FEEDLINE_INLINE bool take_symbol(Lane& lane) const {
+    const Symbol& entry = decoder.table_[lane.state]->find(lane.ahead);
+    size_t advance = entry.advance;
+    int16_t value;
+    if (__builtin_expect(entry.bits != 0, 1)) {
+      value = entry.value(lane.ahead);
+      lane.ahead <<= entry.bits;
+    } else {
+      lane.refill();
+      Symbol symbol = decoder.code_[lane.state]->find(lane.ahead);
       if (symbol.bits == 0) symbol = {1, kEndOfBlock, 0};
-      bits = symbol.bits, advance = symbol.advance, bias = symbol.bias;
+      advance = symbol.advance;
+      value = symbol.value(lane.ahead);
+      lane.ahead <<= symbol.bits;
+      lane.refill();
     }
     lane.state = decoder.base_[lane.state] + advance;
-    lane.position += bits;
-    lane.block[decoder.place_[lane.state]] = static_cast<int16_t>((ahead >> (-bits & 63)) + bias);
+    lane.block[decoder.place_[lane.state]] = value;
     lane.block += decoder.stride_[lane.state];
-    ahead <<= bits;
     return __builtin_expect(lane.block != lane.stop, 1);
   }
 };
 
-void Decoder::prepare(const Scan& scan) {
+void Decoder::prepare(const Scan& scan, const BlockLayout& layout) {
   const TableCycle& cycle = scan.cycle;
   const Codes& codes = *scan.codes;
   for (int block = 0; block < cycle.size; ++block) {
@@ -64,7 +80,9 @@ void Decoder::prepare(const Scan& scan) {
     dc_symbols_[dc].update(codes.dc[dc]);
     ac_symbols_[ac].update(codes.ac[ac]);
   }
-  if (std::exchange(cycle_, cycle) == cycle) return;
+  if (cycle_ == cycle && layout_ == layout) return;
+  cycle_ = cycle;
+  layout_ = layout;
 
   for (int state = 0; state < cycle.size * kArrivals; ++state) {
     const int reached = std::min(covered_at(state % kArrivals), 64), covered = reached % 64;
@@ -73,22 +91,23 @@ void Decoder::prepare(const Scan& scan) {
     table_[state] = covered ? &ac_symbols_[ac] : &dc_symbols_[dc];
     code_[state] = covered ? &codes.ac[ac] : &codes.dc[dc];
     base_[state] = static_cast<uint16_t>(block * kArrivals + covered);
-    place_[state] = kZigzag[std::max(reached - 1, 0)];
+    place_[state] = layout[kZigzag[std::max(reached - 1, 0)]];
     stride_[state] = static_cast<uint8_t>(reached - covered);
   }
 }
 
 bool Decoder::decode(const Scan& scan, const Stream& stream, const std::vector<Run>& runs, BlockSink& sink,
                      Instructions instructions) {
-  prepare(scan);
+  prepare(scan, sink.layout());
   const int most_mcus = kBatchBlocks / scan.block_count;
   const auto mcus_in = [&](const Batch& batch) { return std::min(batch.rest.columns.size, most_mcus); };
-  const auto start = [&](Batch& batch) {
+  const auto start = [&](Lane& lane, Batch& batch) {
     const int blocks = mcus_in(batch) * scan.block_count;
     std::memset(batch.blocks, 0, blocks * sizeof(Block));
-    int16_t* const first = reinterpret_cast<int16_t*>(batch.blocks);
-    return Lane{batch.rest.start.position, 0, first, first + blocks * 64};
+    lane.block = reinterpret_cast<int16_t*>(batch.blocks);
+    lane.stop = lane.block + blocks * 64;
   };
+  const uint8_t* const limit = stream.data() + stream.bits() / 8;
 
   Lane lanes[kLanes];
   Batch* batches[kLanes];
@@ -98,17 +117,17 @@ bool Decoder::decode(const Scan& scan, const Stream& stream, const std::vector<R
     for (; next != runs.end() && busy < kLanes; ++next, ++busy) {
       if (next->start.position > stream.bits()) return false;
       batches[busy]->rest = *next;
-      lanes[busy] = start(*batches[busy]);
+      lanes[busy] = {stream.data() + next->start.position / 8, uint64_t{1} << next->start.position % 8, 0, {}, {}};
+      start(lanes[busy], *batches[busy]);
     }
-    advance_lanes(Step{*this, stream.data(), stream.bits()}, lanes, busy, instructions);
+    advance_lanes<kLanes>(Turn{*this, limit}, lanes, busy, instructions);
     for (int i = busy; i-- > 0;) {
-      if (lanes[i].position > stream.bits()) return false;
+      if (lanes[i].byte > limit) return false;
       if (lanes[i].block != lanes[i].stop) continue;
       Batch& batch = *batches[i];
       hand_over(scan, batch, mcus_in(batch), sink);
       if (batch.rest.columns.size > 0) {
-        batch.rest.start.position = static_cast<uint32_t>(lanes[i].position);
-        lanes[i] = start(batch);
+        start(lanes[i], batch);
       } else {
         lanes[i] = lanes[--busy];
         std::swap(batches[i], batches[busy]);

@@ -9,7 +9,9 @@ namespace feedline {
 
 class BlockSink {
  public:
-  // The blocks of some MCUs of one row, each with its coefficients row by row. Rows come in no fixed order.
+  virtual const BlockLayout& layout() const = 0;
+
+  // The blocks of some MCUs of one row. Rows come in no fixed order.
   virtual void take(int row, Span columns, Block* blocks) = 0;
 
  protected:
@@ -24,23 +26,26 @@ class Decoder {
 
  private:
   struct Lane;
-  struct Step;
+  struct Turn;
+
+  static constexpr int kLanes = 4;
 
   // Few enough to stay in the fastest cache until the sink has had them.
-  static constexpr int kBatchBlocks = 36;
+  static constexpr int kBatchBlocks = 24;
   struct Batch {
     alignas(64) Block blocks[kBatchBlocks];
     Run rest;  // Starts with the first of the blocks.
   };
 
-  void prepare(const Scan& scan);
+  void prepare(const Scan& scan, const BlockLayout& layout);
   static void hand_over(const Scan& scan, Batch& batch, int mcus, BlockSink& sink);
 
   SymbolTable dc_symbols_[kMaxTables], ac_symbols_[kMaxTables];
 
   // A state is a block's place in the cycle times kArrivals, plus an arrival.
   static constexpr int kStates = kMaxBlocks * kArrivals;
-  TableCycle cycle_;                   // The one that these were made for.
+  TableCycle cycle_;  // These two are what the states were made for.
+  BlockLayout layout_;
   const SymbolTable* table_[kStates];  // For the next symbol.
   const Code* code_[kStates];          // For when the table has no answer.
   uint16_t base_[kStates];             // Plus that symbol's advance, the next state.

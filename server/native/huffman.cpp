@@ -56,7 +56,7 @@ void SymbolTable::update(const Code& code) {
       continue;
     }
     for (const bool positive : {false, true}) {
-      next = std::fill_n(next, 1 << (kBits - word.code_bits - 1), word.symbol(positive));
+      next = std::fill_n(next, 1 << (kBits - word.code_bits - 1), word.bits() > kLongest ? Symbol{} : word.symbol(positive));
     }
   }
   std::fill(next, entries_.end(), Symbol{});

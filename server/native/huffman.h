@@ -83,7 +83,8 @@ class Code {
 // One symbol per look-up, wherever its code and the sign of its value lie within kBits.
 class SymbolTable {
  public:
-  static constexpr int kBits = 11;
+  static constexpr int kBits = 10;
+  static constexpr int kLongest = 18;  // Symbols of more bits are left out.
 
   void update(const Code& code);
   const Symbol& find(uint64_t ahead) const { return entries_[ahead >> (64 - kBits)]; }
@@ -113,7 +114,7 @@ class StepTable {
 // Closer than that to a block's end, a leap might take the next block's first bits for more of this one.
 class LeapTable {
  public:
-  static constexpr int kBits = 12;
+  static constexpr int kBits = 11;
   static constexpr int kReach = 12;
 
   void update(const Code& code);

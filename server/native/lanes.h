@@ -11,38 +11,36 @@
 
 namespace feedline {
 
-constexpr int kLanes = 4;
-
 namespace lanes_detail {
 
-template <class Step, class Lane, size_t... kIndex>
-FEEDLINE_INLINE void take_turns(Step step, Lane* lanes, std::index_sequence<kIndex...>) {
+template <class Turn, class Lane, size_t... kIndex>
+FEEDLINE_INLINE void take_turns(Turn turn, Lane* lanes, std::index_sequence<kIndex...>) {
   Lane in_registers[] = {lanes[kIndex]...};
-  while (__builtin_expect((step(in_registers[kIndex]) && ...), 1)) {
+  while (__builtin_expect(turn(in_registers[kIndex]...), 1)) {
   }
   ((lanes[kIndex] = in_registers[kIndex]), ...);
 }
 
-template <int kCount, class Step, class Lane>
-__attribute__((noinline)) void portable(Step step, Lane* lanes) {
-  take_turns(step, lanes, std::make_index_sequence<kCount>());
+template <int kCount, class Turn, class Lane>
+__attribute__((noinline)) void portable(Turn turn, Lane* lanes) {
+  take_turns(turn, lanes, std::make_index_sequence<kCount>());
 }
 
-template <int kCount, class Step, class Lane>
-FEEDLINE_AVX2 __attribute__((noinline)) void extended(Step step, Lane* lanes) {
-  take_turns(step, lanes, std::make_index_sequence<kCount>());
+template <int kCount, class Turn, class Lane>
+FEEDLINE_AVX2 __attribute__((noinline)) void extended(Turn turn, Lane* lanes) {
+  take_turns(turn, lanes, std::make_index_sequence<kCount>());
 }
 
 }  // namespace lanes_detail
 
-// Calls `step` on the first `count` lanes in turn, until it returns false for one.
-template <int kMost = kLanes, class Step, class Lane>
-void advance_lanes(Step step, Lane* lanes, int count, Instructions instructions) {
+// Calls `turn` with the first `count` lanes, again and again until it returns false.
+template <int kMost, class Turn, class Lane>
+void advance_lanes(Turn turn, Lane* lanes, int count, Instructions instructions) {
   if constexpr (kMost > 1) {
-    if (count < kMost) return advance_lanes<kMost - 1>(step, lanes, count, instructions);
+    if (count < kMost) return advance_lanes<kMost - 1>(turn, lanes, count, instructions);
   }
-  if (instructions == Instructions::kAvx2) return lanes_detail::extended<kMost>(step, lanes);
-  lanes_detail::portable<kMost>(step, lanes);
+  if (instructions == Instructions::kAvx2) return lanes_detail::extended<kMost>(turn, lanes);
+  lanes_detail::portable<kMost>(turn, lanes);
 }
 
 }  // namespace feedline

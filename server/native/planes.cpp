@@ -1,5 +1,7 @@
 #include "planes.h"
 
+#include "idct_avx2.h"
+
 namespace feedline {
 namespace {
 
@@ -16,7 +18,10 @@ Span mcus_under(Span pixels, int margin, int picture_side, int mcu_side) {
 }  // namespace
 
 Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, Instructions instructions)
-    : info_(info), instructions_(instructions), planes_(info.comps_in_scan) {
+    : info_(info),
+      instructions_(instructions),
+      paired_(instructions == Instructions::kAvx2 && info.scale_denom == 1),
+      planes_(info.comps_in_scan) {
   const int side = DCTSIZE / static_cast<int>(info.scale_denom);
   const int mcu_height = side * (planes_.size() == 1 ? 1 : info.max_v_samp_factor);
   const int mcu_width = side * (planes_.size() == 1 ? 1 : info.max_h_samp_factor);
@@ -24,6 +29,8 @@ Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, In
   for (size_t i = 0; i < planes_.size(); ++i) {
     Plane& plane = planes_[i];
     const jpeg_component_info& component = *(plane.component = info.cur_comp_info[i]);
+    const BlockLayout& places = layout();
+    for (int k = 0; k < 64; ++k) plane.quantizers[places[k]] = static_cast<int16_t>(component.quant_table->quantval[k]);
     plane.side = block_side(component);
     const int across = mcu_width / (component.MCU_width * plane.side);
     const int down = mcu_height / (component.MCU_height * plane.side);
@@ -56,22 +63,32 @@ Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, In
   }
 }
 
+const BlockLayout& Planes::layout() const { return paired_ ? kPairedLayout : kRowByRow; }
+
 void Planes::take(int row, Span columns, Block* blocks) {
   const int skipped = std::max(window_.columns.start - columns.start, 0);
   const int first = columns.start - window_.columns.start, blocks_in_mcu = info_.blocks_in_MCU;
   for (Plane& plane : planes_) {
-    jpeg_component_info* const component = plane.component;
-    const auto inverse_dct = info_.idct->inverse_DCT[component->component_index];
-    const int height = component->MCU_height, width = component->MCU_width, side = plane.side;
+    const int height = plane.component->MCU_height, width = plane.component->MCU_width, side = plane.side;
     for (int y = 0; y < height; ++y) {
-      JSAMPARRAY rows = &plane.rows[((row - window_.rows.start) * height + y) * side];
+      const JSAMPARRAY rows = &plane.rows[((row - window_.rows.start) * height + y) * side];
       for (int x = 0; x < width; ++x, ++blocks) {
         for (int mcu = skipped; mcu < columns.size; ++mcu) {
-          inverse_dct(&info_, component, blocks[mcu * blocks_in_mcu], rows, ((first + mcu) * width + x) * side);
+          Block& block = blocks[mcu * blocks_in_mcu];
+          const int column = ((first + mcu) * width + x) * side;
+          if (paired_ && inverse_dct_avx2(block, plane.quantizers, rows[0] + column, rows[1] - rows[0])) continue;
+          transform_with_libjpeg(plane, block, rows, column);
         }
       }
     }
   }
+}
+
+void Planes::transform_with_libjpeg(const Plane& plane, Block& block, JSAMPARRAY rows, int column) {
+  alignas(32) Block row_by_row;
+  for (int i = 0; paired_ && i < 64; ++i) row_by_row[i] = block[kPairedLayout[i]];
+  info_.idct->inverse_DCT[plane.component->component_index](&info_, plane.component, paired_ ? row_by_row : block, rows,
+                                                            static_cast<JDIMENSION>(column));
 }
 
 JSAMPROW Planes::row_of(const Plane& plane, int y) {

@@ -1,4 +1,5 @@
-// From blocks of coefficients to RGB, for one region of a JPEG. The IDCT and the colour conversion are libjpeg-turbo's.
+// From blocks of coefficients to RGB, for one region of a JPEG. The colour conversion is libjpeg-turbo's, and so
+// is the IDCT wherever ours does not apply.
 #pragma once
 
 #include <vector>
@@ -17,6 +18,7 @@ class Planes final : public BlockSink {
   // The MCUs that the region needs.
   Region window() const { return window_; }
 
+  const BlockLayout& layout() const override;
   void take(int row, Span columns, Block* blocks) override;
 
   // Some of the region's rows, once the whole window has been taken.
@@ -25,6 +27,7 @@ class Planes final : public BlockSink {
  private:
   // One component's samples under the window.
   struct Plane {
+    alignas(32) Block quantizers;  // In the layout of the blocks.
     jpeg_component_info* component;
     int side;  // Of a block.
     Stretch stretch;
@@ -33,10 +36,12 @@ class Planes final : public BlockSink {
     JSAMPROW stretched;  // Room for one row of pixels.
   };
 
+  void transform_with_libjpeg(const Plane& plane, Block& block, JSAMPARRAY rows, int column);
   JSAMPROW row_of(const Plane& plane, int y);
 
   jpeg_decompress_struct& info_;
   Instructions instructions_;
+  bool paired_;  // Whether blocks come in the layout for our own IDCT.
   Region window_;
   Region region_;  // From the window's corner.
   std::vector<Plane> planes_;  // In the order of the scan.

@@ -19,6 +19,15 @@ constexpr const char* kEndsEarly = "the JPEG's data ends before its picture does
 
 using Block = int16_t[64];
 
+// Where a Block holds each coefficient, counted row by row. The DC value always comes first.
+using BlockLayout = std::array<uint8_t, 64>;
+
+inline constexpr BlockLayout kRowByRow = [] {
+  BlockLayout layout{};
+  for (uint8_t i = 0; i < 64; ++i) layout[i] = i;
+  return layout;
+}();
+
 // The tables of the blocks, in the order in which they repeat.
 struct TableCycle {
   struct Tables {

@@ -35,7 +35,7 @@ class Stream {
   // True if it met the scan's end.
   bool append(const Scan& scan, size_t begin, size_t end, int interval, std::vector<Origin>* origins = nullptr);
 
-  // Readers may start up to 128 bits beyond the end.
+  // Readers may start up to 24 bytes beyond the end.
   const uint8_t* data() const { return data_; }
   uint32_t bits() const { return static_cast<uint32_t>(size_ * 8); }
 

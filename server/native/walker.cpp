@@ -25,11 +25,16 @@ struct Walker::Lane {
   bool goes_on() const { return position <= limit && end < stop; }
 };
 
-struct Walker::Step {
+struct Walker::Turn {
   const Walker& walker;
   const uint8_t* stream;
 
-  FEEDLINE_INLINE bool operator()(Lane& lane) const {
+  template <class... Lanes>
+  FEEDLINE_INLINE bool operator()(Lanes&... lanes) const {
+    return (take_leap(lanes) && ...);
+  }
+
+  FEEDLINE_INLINE bool take_leap(Lane& lane) const {
     const uint64_t ahead = bits_at(stream, lane.position);
     size_t leap = walker.table_[lane.state][ahead >> walker.shift_[lane.state]];
     if (__builtin_expect(leap == 0, 0)) {
@@ -108,7 +113,7 @@ void Walker::prepare() {
 }
 
 void Walker::advance(Lane* lanes, int count) const {
-  advance_lanes(Step{*this, stream_->data()}, lanes, count, instructions_);
+  advance_lanes<kLanes>(Turn{*this, stream_->data()}, lanes, count, instructions_);
 }
 
 // A lane that ran out of bits leaves its position as the end of the block that it was in, for `check` to find.

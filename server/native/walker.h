@@ -22,7 +22,9 @@ class Walker {
 
  private:
   struct Lane;
-  struct Step;
+  struct Turn;
+
+  static constexpr int kLanes = 4;
 
   void prepare();
   void walk_intervals(int count);
