@@ -17,6 +17,8 @@ from feedline_server.progress import Progress, silent
 from feedline_server.sources import Context
 from feedline_server.user_code.home import IN_WORKER
 
+SHARED_CACHE_MIB = 256
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -27,10 +29,16 @@ class Settings:
     threads: int | None = None
     kernel: Literal["native", "reference"] | None = None
     rescan: bool = False
+    jpeg_index: bool = True
+    shared_cache: int = SHARED_CACHE_MIB
 
     @property
     def cache_folder(self) -> Path:
         return default_cache_dir() if self.cache_dir is None else Path(os.path.expanduser(self.cache_dir))
+
+    @property
+    def shared_bytes(self) -> int:
+        return whole_number("shared_cache", self.shared_cache, 0) << 20
 
     @property
     def cores(self) -> int:
@@ -52,6 +60,7 @@ def catalog_of(
         threads=threads,
         rescan=settings.rescan,
         save_listings=warming,
+        jpeg_index=settings.jpeg_index,
         home_of=loaded.home_of,
     )
     with closing(Catalog(loaded.definitions, context, load_kernel(settings.kernel))) as catalog:

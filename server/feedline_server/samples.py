@@ -1,6 +1,6 @@
 """Samples on their way through a pipeline: what their fields are, and the slices that they travel in."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -78,17 +78,37 @@ class Slice:
     """By row. A bad row keeps its place in every column, with a value that means nothing."""
     destination: dict[str, Column] = field(default_factory=dict)
     """The batch's own rows for some fields, so that a result can be written where it is going."""
+    seek_indexes: dict[str, list[bytes | None]] = field(default_factory=dict)
+    """For some fields of JPEGs, what lets the kernel decode just a part of each."""
     locate: Callable[[Ids], list[str]] = lambda ids: [f"sample {number}" for number in ids]
     """Says where samples come from, for messages."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def nbytes(self) -> int:
+        """Of its columns, and of the text and the arrays that they refer to."""
+        held = (value for column in self.fields.values() if column.dtype == object for value in column.flat)
+        sizes = (value.nbytes if isinstance(value, np.ndarray) else len(value or "") for value in held)
+        return sum(column.nbytes for column in self.fields.values()) + sum(sizes)
+
     def absorb(self, other: "Slice", names: Mapping[str, str]) -> None:
         """Take over what was read for the same rows. `names` gives each of the other's fields its name here."""
         self.fields.update((names[name], column) for name, column in other.fields.items())
         self.lengths.update((names[name], lengths) for name, lengths in other.lengths.items())
+        self.seek_indexes.update((names[name], indexes) for name, indexes in other.seek_indexes.items())
         self.bad = other.bad | self.bad
+
+    def part(self, rows: range, names: Iterable[str]) -> "Slice":
+        """Some rows of some fields, without a copy."""
+        cut = slice(rows.start, rows.stop)
+        part = Slice(
+            self.ids[cut], self.keys[cut], {name: self.fields[name][cut] for name in names}, locate=self.locate
+        )
+        part.lengths = {name: lengths[cut] for name, lengths in self.lengths.items() if name in part.fields}
+        part.bad = {row - rows.start: error for row, error in self.bad.items() if row in rows}
+        return part
 
     def mark_bad(self, row: int, reason: Reason, cause: str) -> None:
         """The first cause stands. Never store a caught error: its traceback would hold the batch in a cycle."""

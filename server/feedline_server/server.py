@@ -11,12 +11,13 @@ from feedline import Warming, _fork
 from feedline._arguments import whole_number
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.addresses import Address, resolve
+from feedline_server.engine.indexer import Indexer
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.engine.warmer import Warmer
 from feedline_server.http.listener import HttpListener
 from feedline_server.loading import Pipelines
 from feedline_server.metrics import Metrics
-from feedline_server.opening import Settings, catalog_of
+from feedline_server.opening import SHARED_CACHE_MIB, Settings, catalog_of
 from feedline_server.progress import Progress, Pulse, silent
 from feedline_server.rpc.listener import Listener
 from feedline_server.rpc.service import Service
@@ -75,6 +76,8 @@ def serve(
     kernel: Literal["native", "reference"] | None = None,
     insecure: bool = False,
     rescan: bool = False,
+    jpeg_index: bool = True,
+    shared_cache: int = SHARED_CACHE_MIB,
     progress: Progress = silent,
     on_warming: Callable[[str, Warming | None], None] = lambda name, warming: None,
 ) -> Server:
@@ -91,11 +94,13 @@ def serve(
         kernel: The image kernel. Defaults to the native one, or with a warning to the reference if that was not built.
         insecure: Allow anyone who can reach `host` to read the data.
         rescan: List large folders anew, and not from their saved listings.
+        jpeg_index: Use seek indexes for JPEGs, and make them while the server is idle.
+        shared_cache: MiB of finished rows to keep for other trainers that want the same. 0 shares nothing.
         progress: Is told how long scans advance.
         on_warming: Is told how a pipeline's cache fills, several times a second, and None at the end.
     """
     _fork.claim_process()
-    settings, pulse = Settings(labels, cache_dir, threads, kernel, rescan), Pulse(progress)
+    settings, pulse = Settings(labels, cache_dir, threads, kernel, rescan, jpeg_index, shared_cache), Pulse(progress)
     ip = resolve(host, insecure)
     rpc_address = Address(ip, whole_number("port", port, 0, bits=16))
     http_address = Address(ip, whole_number("http_port", http_port, 0, bits=16))
@@ -115,8 +120,9 @@ def serve(
 
         for name in catalog.definitions:
             catalog.open(name)
-        engine.callback((scheduler := Scheduler(catalog.definitions, settings.cores)).close)
+        engine.callback((scheduler := Scheduler(catalog.definitions, settings.cores, settings.shared_bytes)).close)
         engine.callback((warmer := Warmer(catalog, pulse, on_warming)).close)
+        engine.callback(Indexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
         warmer.linger()
         service.open(catalog, warmer, scheduler)
         listener.set_serving()

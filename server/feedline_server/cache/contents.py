@@ -99,6 +99,13 @@ class Contents:
         with self._lock:
             return inputs, self.pack_of[inputs], self._places[self._firsts[inputs] + rows]
 
+    def first_samples(self, inputs: Ids) -> tuple[NDArray[np.int32], NDArray[Any]]:
+        """The pack of each input that is there and has a sample, and MISSING for the others; and the places of those
+        samples."""
+        with self._lock:
+            packs = np.where(self.counts[inputs] > 0, self.pack_of[inputs], MISSING)
+            return packs, self._places[self._firsts[inputs[packs >= 0]]]
+
     def digest(self) -> str:
         """Of all samples, however they are packed."""
         with self._lock:

@@ -54,12 +54,13 @@ class Fill:
             self.close()
             raise
 
-    def run(self, on_tick: Callable[[], None]) -> None:
-        """Return once all inputs are there. Meanwhile call `on_tick` several times a second."""
+    def run(self, on_tick: Callable[[], None], may_run: Callable[[], bool] = lambda: True) -> None:
+        """Return once all inputs are there. Meanwhile call `on_tick` several times a second. No run of inputs is begun
+        unless `may_run`."""
         missing, size = self.contents.missing(np.arange(self.contents.inputs)), self.work.claimed_together
         runs = deque(np.unique(missing // size * size).tolist())
         lanes = [
-            threading.Thread(target=self._lane, args=(runs,), name="feedline-fill", daemon=True)
+            threading.Thread(target=self._lane, args=(runs, may_run), name="feedline-fill", daemon=True)
             for _ in range(min(self.work.lanes, len(runs)))
         ]
         self.meter.start()
@@ -152,12 +153,15 @@ class Fill:
         }
         return [cause for cause, holds in causes.items() if holds]
 
-    def _lane(self, runs: deque[int]) -> None:
+    def _lane(self, runs: deque[int], may_run: Callable[[], bool]) -> None:
         beats: dict[int, int] = {}  # For the runs that others hold, when they last advanced.
         try:
             with self.work.lane(self.stopped.is_set) as compute:
                 pace = _Pace(self.work.packed_together)
                 while not self.stopped.is_set() and (start := _next(runs)) is not None:
+                    while not may_run():
+                        if self.stopped.wait(_TICK_SECONDS / 4):
+                            return
                     inputs = np.arange(start, min(start + self.work.claimed_together, self.contents.inputs))
                     if self._finish(inputs, held := self.path_of(start).with_suffix(CLAIM), compute, pace):
                         continue

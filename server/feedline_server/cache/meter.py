@@ -23,7 +23,7 @@ class Meter:
         self._folder = folder
         self._in_hand: dict[int, tuple[int, int]] = {}  # Samples and bytes so far, by input.
         self._elsewhere: int | None = None
-        self._warned = False
+        self.will_not_fit = False
         self.work_done = 0
         self.start()
 
@@ -64,12 +64,12 @@ class Meter:
         )
 
     def warn_if_too_large(self) -> None:
-        if self._warned or not (status := self.status()).projected_bytes:
+        if self.will_not_fit or not (status := self.status()).projected_bytes:
             return
         with contextlib.suppress(OSError):
             free = shutil.disk_usage(self._folder).free
             if (needed := status.projected_bytes - status.stored_bytes) > free:
-                self._warned = True
+                self.will_not_fit = True
                 _log.warning(
                     "The cache of %s will not fit: going by the %s so far it needs %s more, and %s are free at %s. "
                     "Free some with `feedline cache prune`, or choose another --cache-dir.",

@@ -131,11 +131,11 @@ def load_pack(path: Path) -> Pack:
     return Pack(path, table["key"].copy(), table["samples"], np.frombuffer(places, PLACE), forms, signature, size)
 
 
-def read_sample(file: int, place: tuple[int, ...], with_body: bool) -> tuple[Array, Array]:
-    """Its head and body as bytes, checked against a `PLACE`."""
+def read_sample(read: Callable[[int, int], Array], place: tuple[int, ...], with_body: bool) -> tuple[Array, Array]:
+    """Its head and body as bytes, checked against a `PLACE`. `read` takes a size and an offset."""
     offset, head_size, body_size, head_crc, body_crc = place
     size = head_size + (_FRAME_BYTES + body_size) * with_body
-    data = np.frombuffer(os.pread(file, size, offset + HEADER_BYTES), np.uint8)
+    data = read(size, offset + HEADER_BYTES)
     head, body = data[:head_size], data[head_size + _FRAME_BYTES :]
     if len(data) != size or crc32c(head) != head_crc or (with_body and crc32c(body) != body_crc):
         raise DamagedError

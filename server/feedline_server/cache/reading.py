@@ -14,6 +14,7 @@ import numpy as np
 from feedline_server.cache.contents import FAILED, Contents
 from feedline_server.cache.encoding import decode
 from feedline_server.cache.fill import Fill
+from feedline_server.cache.mapping import Mappings
 from feedline_server.cache.packs import DamagedError, load_pack, read_sample, verify
 from feedline_server.cache.work import InputFailedError, StoppedError
 from feedline_server.columns import set_column
@@ -47,6 +48,7 @@ class Shelf:
     def __init__(self, fill: Fill) -> None:
         self.fill = fill
         self._unverified, self._bytes_before = range(len(fill.contents.packs)), fill.contents.stored_bytes
+        self._mappings = Mappings()
         self._repairs: dict[int, Future[None]] = {}  # By pack.
         self._lock = threading.Lock()
 
@@ -55,13 +57,29 @@ class Shelf:
 
     def read(self, samples: Slice, schema: Schema, watch: Watch) -> None:
         """Fill in the fields of `schema`."""
-        rows = self._fetch(samples.ids, schema.keys(), watch)
+        # The kernel reads pixels where they lie. Anything else is copied into its column, so a mapping gains nothing.
+        mapped = any(field.kind != "data" and not field.is_text for field in schema.values())
+        rows = self._fetch(samples.ids, schema.keys(), mapped, watch)
         for row, sample in enumerate(rows):
             if isinstance(sample, BadSampleError):
                 samples.mark_bad(row, sample.reason, sample.cause)
         for name, field in schema.items():
             values = [sample[name] if isinstance(sample, dict) else None for sample in rows]
             set_column(samples, name, field, values, as_views=not field.is_text)
+
+    def look_up(self, inputs: Ids, names: Collection[str], watch: Watch) -> list[dict[str, Array] | None]:
+        """Each input's one sample, for what can be done without: None if it is not there yet, or cannot be read."""
+        packs, places = self.fill.contents.first_samples(inputs)
+        found: list[dict[str, Array] | None] = [None] * len(inputs)
+
+        def read_all() -> None:
+            for row, number, place in zip(np.flatnonzero(packs >= 0), packs[packs >= 0], places.tolist(), strict=True):
+                with contextlib.suppress(OSError):
+                    (sample,) = self._read_pack(number, [place], names) or [None]
+                    found[row] = sample if isinstance(sample, dict) else None
+
+        watch(os.fspath(self.fill.store.folder), read_all)
+        return found
 
     def unverified_bytes(self) -> int:
         return self._bytes_before if self._unverified else 0
@@ -75,7 +93,7 @@ class Shelf:
             except (DamagedError, FileNotFoundError):
                 self._repair(number)
 
-    def _fetch(self, ids: Ids, names: Collection[str], watch: Watch) -> list[_Sample]:
+    def _fetch(self, ids: Ids, names: Collection[str], mapped: bool, watch: Watch) -> list[_Sample]:
         contents = self.fill.contents
         inputs, packs, places = contents.locate(ids)
         samples: dict[int, _Sample] = {}
@@ -88,23 +106,34 @@ class Shelf:
                 found = [contents.failures[index] for index in inputs[rows].tolist()]
             else:
                 key = os.fspath(contents.packs[number].path)
-                found = watch(key, partial(self._read_pack, number, places[rows].tolist(), names))
+                found = watch(key, partial(self._read_pack, number, places[rows].tolist(), names, mapped))
             if found is None:
                 self._await_repair(number, self.fill.work.name(int(inputs[rows[0]])), watch)
-                found = self._fetch(ids[rows], names, watch)
+                found = self._fetch(ids[rows], names, mapped, watch)
             samples.update(zip(rows, found, strict=True))
         return [samples[row] for row in range(len(ids))]
 
-    def _read_pack(self, number: int, places: list[tuple[int, ...]], names: Collection[str]) -> list[_Sample] | None:
+    def _read_pack(
+        self, number: int, places: list[tuple[int, ...]], names: Collection[str], mapped: bool = False
+    ) -> list[_Sample] | None:
         """None if it is damaged or gone."""
         pack, with_body = self.fill.contents.packs[number], not self.fill.contents.in_bodies.isdisjoint(names)
-        with contextlib.suppress(DamagedError, FileNotFoundError):
-            file = os.open(pack.path, os.O_RDONLY)
-            try:
-                return [decode(*read_sample(file, place, with_body), pack.forms, names) for place in places]
-            finally:
+        file = None
+
+        def read(size: int, offset: int) -> Array:
+            nonlocal file
+            if mapped and (view := self._mappings.view(number, pack.path, size, offset)) is not None:
+                return view
+            file = os.open(pack.path, os.O_RDONLY) if file is None else file
+            return np.frombuffer(os.pread(file, size, offset), np.uint8)
+
+        try:
+            return [decode(*read_sample(read, place, with_body), pack.forms, names) for place in places]
+        except (DamagedError, FileNotFoundError):
+            return None
+        finally:
+            if file is not None:
                 os.close(file)
-        return None
 
     def _await_repair(self, number: int, key: str, watch: Watch) -> None:
         """In a thread of its own, so that it goes on when a trainer gives up, and all who need it share it."""

@@ -13,7 +13,7 @@ from feedline._cli.progress import show_progress
 from feedline._terminal import describe_pipeline, pipeline_as_json, printable
 from feedline_server.checking import Report, check_pipeline
 from feedline_server.commands import options
-from feedline_server.commands.warm_command import warm_pipeline
+from feedline_server.commands.warm_command import fill_caches
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.opening import Settings, catalog_of
 
@@ -38,7 +38,7 @@ def check(path: Path, as_json: bool, **given: Any) -> None:
 
     with catalog_of(path, settings, show_progress) as catalog:
         for name in catalog.definitions:
-            warm_pipeline(catalog, name, verify=False)
+            fill_caches(catalog, name)
         with closing(Scheduler(catalog.definitions, settings.cores)) as scheduler:
             reports = asyncio.run(check_all(scheduler))
     bad = sum(len(report.bad) for report in reports)

@@ -16,6 +16,7 @@ from feedline_server.commands import options
 from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.warmer import fill_now
 from feedline_server.opening import Settings, catalog_of
+from feedline_server.steps.seek_indexes import Indexed
 
 
 @click.command()
@@ -33,7 +34,7 @@ def warm(path: Path, names: tuple[str, ...], as_json: bool, no_verify: bool, **s
         try:
             for name in wanted:  # So that a mistake in the last shows before the first has taken hours.
                 catalog.open(name)
-            reports = {name: warm_pipeline(catalog, name, verify=not no_verify) for name in wanted}
+            reports = {name: _warm(catalog, name, verify=not no_verify) for name in wanted}
         except KeyboardInterrupt:
             click.echo("Stopped. What is done is kept, and the same command goes on from there.", err=True)
             raise SystemExit(130) from None
@@ -43,9 +44,16 @@ def warm(path: Path, names: tuple[str, ...], as_json: bool, no_verify: bool, **s
         click.echo("\n".join(printable(line) for name, report in reports.items() for line in _lines(name, report)))
 
 
-def warm_pipeline(catalog: Catalog, name: str, *, verify: bool) -> dict[str, Any]:
+def fill_caches(catalog: Catalog, name: str) -> None:
     with closing(WarmingDisplay()) as display:
         fill_now(catalog, name, lambda fill: display.show(name, fill.meter.status()))
+
+
+def _warm(catalog: Catalog, name: str, *, verify: bool) -> dict[str, Any]:
+    fill_caches(catalog, name)
+    if isinstance(reader := catalog.pipelines[name].reader, Indexed) and (index := reader.open(show_progress)):
+        with closing(WarmingDisplay()) as display:
+            index.run(lambda: display.show(f"the JPEG index of {name}", index.meter.status()))
     fills = [shelf.fill for shelf in catalog.shelves(name)]
     for shelf in catalog.shelves(name) if verify else ():
         with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:

@@ -20,6 +20,7 @@ from feedline_server.sources.on_request import Items
 from feedline_server.steps import FieldOptions
 from feedline_server.steps.class_labels import number_classes
 from feedline_server.steps.draft import Draft, Fitted
+from feedline_server.steps.seek_indexes import with_seek_indexes
 from feedline_server.subsets import Limit
 
 
@@ -63,7 +64,7 @@ def compile_pipeline(
     return CompiledPipeline(
         definition=definition,
         info=_info(definition, draft, structures, feature_fields, label_fields),
-        reader=reader,
+        reader=with_seek_indexes(draft, route),
         route=route,
         label_route=None if drawn_labels else draft.route(label_fields, shortest=True),
         label_fields=label_fields,

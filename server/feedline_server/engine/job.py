@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,13 +14,15 @@ from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.assembly import Assembly
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.engine.scheduler import Scheduler, Trace
+from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
+from feedline_server.engine.shared_rows import Order, Run
 from feedline_server.errors import BadSampleError
 from feedline_server.keyed import Keys
 from feedline_server.metrics import PipelineMetrics
 from feedline_server.samples import Ids, Slice
 
 MAX_FILLER_PROBES = 256
+_Failures: TypeAlias = dict[int, BadSampleError]  # By row.
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,14 @@ class StreamSpec:
     composed: "Composed | None" = None
     reads_along: bool = False
     """Whether the trainer has seen only an early description of the pipeline."""
+
+    @property
+    def order(self) -> Order | None:
+        """Set if its rows are worth sharing with other streams, and may be."""
+        info, route = self.pipeline.info, self.pipeline.route
+        if self.composed or self.reads_along or not info.deterministic or not (route.renders or route.runs_code):
+            return None
+        return Order(info.output_fingerprint, self.seed, self.shuffle)
 
 
 @dataclass(frozen=True)
@@ -99,7 +111,8 @@ class Job:
         ids = keys[dealt].shuffled(layout.num_samples) if stream.shuffle else shares
 
         block = self._block = Assembly(pipeline.outputs, self._rows)
-        failures = await self._fill(block, dealt, ids, keys)
+        order = stream.order if self._scheduler.shared_rows.capacity else None
+        failures = await self._fill(block, dealt, ids, keys, order)
         errors: list[list[BadSample]] = [[] for _ in self._starts]
         for (row, failure), key in zip(failures.items(), pipeline.reader.keys(ids[list(failures)]), strict=True):
             step, row_in_batch = divmod(row, layout.batch_size)
@@ -130,26 +143,65 @@ class Job:
                 f"{failures[int(rows[0])].cause}. `feedline check` lists them all"
             )
 
-    async def _fill(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys) -> dict[int, BadSampleError]:
+    async def _fill(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, order: Order | None = None) -> _Failures:
         """Put the samples `ids` into `rows`. Return the rows for which that failed, in order."""
         size = self._stream.pipeline.slice_rows
         parts = [slice(start, start + size) for start in range(0, len(rows), size)]
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._fill_slice(block, rows[part], ids[part], keys)) for part in parts]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return dict(sorted(failure for task in tasks for failure in task.result().items()))
+        return await _together(self._fill_slice(block, rows[part], ids[part], keys, order) for part in parts)
 
-    async def _fill_slice(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys) -> dict[int, BadSampleError]:
-        samples = Slice(ids, keys[rows], destination=block.destination(rows), locate=self._stream.pipeline.reader.keys)
-        self._traces.append(trace := self._scheduler.trace())
+    async def _fill_slice(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, order: Order | None) -> _Failures:
+        """With an `order`, the rows have consecutive positions, and other streams may be making some of them."""
+        if order is None:
+            return await self._make_slice(block, rows, ids, keys, self._scheduler.trace())
+        shared = self._scheduler.shared_rows
+        first = self._epoch * self._stream.layout.num_samples + int(keys.positions[rows[0]])
+        tasks, mine = [], []
+        for places, run in shared.cover(order, range(first, first + len(rows)), self._stream.trainer):
+            part = slice(places.start - first, places.stop - first)
+            if run.maker is None:
+                run.maker = trace = self._scheduler.trace()
+                mine.append(run)
+                tasks.append(self._make_slice(block, rows[part], ids[part], keys, trace, run))
+            else:
+                tasks.append(self._borrow(block, rows[part], ids[part], keys, run, places))
         try:
-            await self._scheduler.run(self._stream.pipeline, samples, self._stream.trainer, trace)
-            block.store(rows, samples)
+            return await _together(tasks)
         finally:
-            samples.fields, samples.destination = {}, {}
+            for run in mine:
+                shared.settle(run, None)
+
+    async def _make_slice(
+        self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, trace: Trace, run: Run | None = None
+    ) -> _Failures:
+        pipeline = self._stream.pipeline
+        samples = Slice(ids, keys[rows], destination=block.destination(rows), locate=pipeline.reader.keys)
+        self._traces.append(trace)
+        try:
+            await self._scheduler.run(pipeline, samples, self._stream.trainer, trace)
+            block.store(rows, samples)
+            if run is not None:
+                outputs = samples.part(range(len(rows)), (spec.name for spec in pipeline.outputs))
+                self._scheduler.shared_rows.settle(run, outputs, max(outputs.nbytes, len(rows) * pipeline.row_bytes))
+        finally:
+            samples.fields, samples.destination, samples.seek_indexes = {}, {}, {}
         self._metrics.count_processed(len(samples), trace.read_seconds, trace.queue_seconds, trace.decode_seconds)
+        return {int(rows[row]): failure for row, failure in samples.bad.items()}
+
+    async def _borrow(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, run: Run, places: range) -> _Failures:
+        trace = run.maker
+        assert isinstance(trace, Trace)
+        self._traces.append(trace)
+        while not run.made.done():
+            accesses = trace.read.accesses
+            await asyncio.wait([run.made], timeout=HUNG_SECONDS)
+            if trace.stage == "read" and trace.read.accesses == accesses:  # Perhaps on a file that is not needed here.
+                self._traces.remove(trace)
+                return await self._fill_slice(block, rows, ids, keys, None)
+        if (made := run.made.result()) is None:
+            self._traces.remove(trace)
+            return await self._fill_slice(block, rows, ids, keys, run.order)
+        samples = made.part(range(places.start - run.places.start, places.stop - run.places.start), made.fields)
+        block.store(rows, samples)
         return {int(rows[row]): failure for row, failure in samples.bad.items()}
 
     def _batches(self, block: Assembly, errors: list[list[BadSample]]) -> list[Payload]:
@@ -167,3 +219,14 @@ class Job:
             if composed or self._stream.reads_along:
                 payload.structure = info.features, info.labels
         return payloads
+
+
+async def _together(fillings: Iterable[Coroutine[Any, Any, _Failures]]) -> _Failures:
+    if len(listed := list(fillings)) == 1:
+        return dict(sorted((await listed[0]).items()))
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(filling) for filling in listed]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return dict(sorted(failure for task in tasks for failure in task.result().items()))

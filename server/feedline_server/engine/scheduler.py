@@ -11,12 +11,13 @@ from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.gate import Claim, FairGate
 from feedline_server.engine.graph import Graph
 from feedline_server.engine.read_pool import Read, ReadPool
+from feedline_server.engine.shared_rows import SharedRows
 from feedline_server.samples import Slice
 
 BATCH_MEMORY = 640 << 20  # For batches that are being made or have not been sent yet.
 READ_MEMORY = 192 << 20  # For samples that have been read and not yet processed.
 MAX_READS = 128
-_HUNG_SECONDS = 1.0
+HUNG_SECONDS = 1.0
 
 
 @dataclass
@@ -33,13 +34,19 @@ class Trace:
 class Scheduler:
     """Made anywhere, then used from one event loop."""
 
-    def __init__(self, names: Collection[str], threads: int) -> None:
+    def __init__(self, names: Collection[str], threads: int, shared_bytes: int = 0) -> None:
         self.threads = threads
         self.batch_memory = FairGate(BATCH_MEMORY, reserve=BATCH_MEMORY // 2)
+        self.shared_rows = SharedRows(shared_bytes)
         self._read_memory = FairGate(READ_MEMORY)
         self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
         self._reads = ReadPool()
         self._graphs = {name: Graph(threads) for name in names}
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no slice is being read or processed. May be asked from any thread."""
+        return not self._read_memory.used and not self._turns.used
 
     def trace(self) -> Trace:
         return Trace(self._reads.watch())
@@ -66,9 +73,9 @@ class Scheduler:
             if trace.read.accesses == accesses_before:
                 memory.release()
             else:
-                timer = loop.call_later(_HUNG_SECONDS, check, trace.read.accesses)
+                timer = loop.call_later(HUNG_SECONDS, check, trace.read.accesses)
 
-        timer = loop.call_later(_HUNG_SECONDS, check, 0)
+        timer = loop.call_later(HUNG_SECONDS, check, 0)
         trace.stage, began = "read", time.perf_counter()
         try:
             await self._reads.run(trace.read, partial(pipeline.reader.read, samples, pipeline.route.fields))

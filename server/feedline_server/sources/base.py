@@ -110,6 +110,7 @@ class Context:
     """Whether saved listings are made anew."""
     save_listings: bool = False
     """Whether smaller listings are saved too."""
+    jpeg_index: bool = False
     pipeline: str = ""
     """The name of the one that is being opened."""
     max_bad_fraction: float = 0.05

@@ -16,7 +16,7 @@ from feedline_server.sources.base import Reader
 from feedline_server.sources.views import View
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
-from feedline_server.steps.sample_work import SampleWork
+from feedline_server.steps.sample_work import StepWork
 from feedline_server.watch import Watch, retrying
 
 
@@ -38,7 +38,7 @@ class Cache(Step, name="cache"):
             return
         if draft.untyped is None:
             draft.render()
-        reader = _Cached(draft.reader, _Caching(draft).shelf(draft))
+        reader = _Cached(draft.reader, _Caching(draft).shelf(draft.context))
         if draft.untyped is None:
             for name, field in draft.schema.items():  # Only the size of pictures may have been open.
                 found = reader.schema[name]
@@ -49,7 +49,7 @@ class Cache(Step, name="cache"):
             draft.restart(reader, _kept_classes(draft, reader))
 
 
-class _Caching(SampleWork):
+class _Caching(StepWork):
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft, "the cache step")
         self._tree, self._names, self._records = draft.tree, list(draft.schema), draft.untyped or self._as_they_are

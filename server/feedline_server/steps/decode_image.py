@@ -11,12 +11,17 @@ class DecodeImage(Step, name="decode_image"):
 
     Attributes:
         root: The folder that file names start from. By default that of the source's files.
+        scaled: Decode a JPEG at a half, a quarter or an eighth of its size where the first crop is that much larger than
+            what it is resized to. Quicker for large photos, with slightly other pixels.
     """
 
     field: str = "image"
     _: KW_ONLY
     root: Location | None = None
+    scaled: bool = False
 
     def add_to(self, draft: Draft) -> None:
         for name in draft.match(self.field, self.name):
             draft.mark_picture(name, "mask" if draft.schema[name].kind == "mask" else "image", self.root)
+            if self.scaled:
+                draft.scaled.add(name)

@@ -27,6 +27,8 @@ Fitted: TypeAlias = dict[str, dict[str, Any]]
 Records: TypeAlias = Callable[[Slice], Iterator[tuple[Nesting, Mapping[str, Array]] | None]]
 """Gives a slice's samples one by one, with None for those that it has as bad."""
 
+_LARGE_PHOTO_BYTES = 400_000  # Smaller files are not even looked at.
+
 
 @dataclass
 class Draft:
@@ -50,6 +52,8 @@ class Draft:
     moves: list[tuple[Move, str]] = field(default_factory=list)
     """The geometric steps that are in no stage yet, with the purposes that key their draws."""
     options: dict[str, FieldOptions] = field(default_factory=dict)
+    scaled: set[str] = field(default_factory=set)
+    """The images that may be decoded at a smaller size."""
     fitted: Fitted = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
     """For each step so far, its part of a recipe. The step that is being added is the last."""
@@ -171,7 +175,7 @@ class Draft:
         """Fuse decoding and the moves so far into a stage. Only the `final` pictures have to be of one size."""
         self._open_named_files()
         pictures = [
-            picture_of(name, field, self.options.get(name, FieldOptions()), self.kernel)
+            picture_of(name, field, self.options.get(name, FieldOptions()), self.kernel, name in self.scaled)
             for name, field in self.schema.items()
             if field.kind != "data" and (self.moves or name not in self._rendered)
         ]
@@ -181,6 +185,9 @@ class Draft:
             render = Render(pictures, self.moves, final)
             if not self.from_trainer:
                 render.settle(self.probes(render.names))
+                if self.reader.sample_bytes > _LARGE_PHOTO_BYTES and not self.stages:
+                    advice = "the photos are large, and `decode_image: {{field: {}, scaled: true}}` would be quicker"
+                    self.notes += map(advice.format, render.worth_scaling(self.probes(render.names, 8)))
             self.stages.append(render)
             self.schema |= {picture.name: picture.field() for picture in pictures}
             self._rendered |= {name for name in render.names if not self.schema[name].ragged}

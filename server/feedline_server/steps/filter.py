@@ -16,7 +16,7 @@ from feedline_server.sources.views import Picked
 from feedline_server.steps.cache import after_random
 from feedline_server.steps.code import CodeStep
 from feedline_server.steps.draft import Draft
-from feedline_server.steps.sample_work import SampleWork
+from feedline_server.steps.sample_work import StepWork
 
 
 @definition
@@ -33,7 +33,7 @@ class Filter(CodeStep, name="filter"):
         if draft.from_trainer:
             return
         # Only the filter's own copy of the draft decodes here, so the steps around it still fuse.
-        fill = _Filtering(draft.fork(), self).shelf(draft).fill
+        fill = _Filtering(draft.fork(), self).shelf(draft.context).fill
         if not fill.contents.whole:
             raise UnfilledError(fill)
         if not len(ids := np.flatnonzero(fill.contents.counts)):
@@ -42,7 +42,7 @@ class Filter(CodeStep, name="filter"):
         draft.reader = Picked(draft.reader, ids)
 
 
-class _Filtering(SampleWork):
+class _Filtering(StepWork):
     """A sample that is kept comes to one without fields. A bad one is kept, so that it stays visible."""
 
     often_quick = True

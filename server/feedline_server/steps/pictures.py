@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.errors import BadSampleError, PipelineError
-from feedline_server.kernels import RAW, EncodedImage, Kernel, read_header
+from feedline_server.kernels import RAW, EncodedImage, Kernel
+from feedline_server.kernels.header import header_or_error
 from feedline_server.kernels.masks import decode_mask, render_mask
 from feedline_server.samples import Column, Field
 from feedline_server.steps.field_options import FieldOptions
+
+Opened: TypeAlias = EncodedImage | BadSampleError
 
 
 class Picture(ABC):
@@ -27,8 +30,8 @@ class Picture(ABC):
         self.witness = ""
 
     @abstractmethod
-    def open(self, value: Any) -> EncodedImage:
-        """One sample's value, with its size known."""
+    def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
+        """Some samples' values, each with its size known."""
 
     @abstractmethod
     def render(
@@ -42,18 +45,18 @@ class Picture(ABC):
         return Field(self.dtype, self.shape(self.size or (None, None)), "mask" if isinstance(self, Mask) else "image")
 
 
-def picture_of(name: str, field: Field, options: FieldOptions, kernel: Kernel) -> Picture:
+def picture_of(name: str, field: Field, options: FieldOptions, kernel: Kernel, scaled: bool) -> Picture:
     if field.kind == "mask":
         return Mask(name, field, options.fill, options.dtype)
-    return (Clip if len(field.shape) == 4 else Image)(name, field, kernel)
+    return Clip(name, field, kernel) if len(field.shape) == 4 else Image(name, field, kernel, scaled)
 
 
 class Image(Picture):
     dtype = np.dtype(np.uint8)
 
-    def __init__(self, name: str, source: Field, kernel: Kernel) -> None:
+    def __init__(self, name: str, source: Field, kernel: Kernel, scaled: bool = False) -> None:
         super().__init__(name, source.shape[:2])
-        self._kernel = kernel
+        self._kernel, self._encoded, self.scaled = kernel, source.is_text, scaled
         fits = source.dtype == np.uint8 and len(source.shape) > 1 and source.shape[2:] in ((), (1,), (3,))
         if not source.is_text and not fits:
             raise PipelineError(
@@ -61,16 +64,15 @@ class Image(Picture):
                 "height × width, with 1 or 3 channels last"
             )
 
-    def open(self, value: Any) -> EncodedImage:
-        if isinstance(value, bytes):
-            return read_header(value)
-        height, width = _size(value)
-        return EncodedImage(np.broadcast_to(np.atleast_3d(value), (height, width, 3)).tobytes(), height, width, RAW)
+    def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
+        if self._encoded:
+            return self._kernel.read_headers(values, seek_indexes)
+        return [_raw(v if v.shape[2:] == (3,) else np.atleast_3d(v).repeat(3, axis=2), v.shape) for v in values]
 
     def render(
         self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
     ) -> dict[int, BadSampleError]:
-        return self._kernel.render(inputs, passes.astype(np.int32), out)
+        return self._kernel.render(inputs, passes.astype(np.int32), out, scaled=self.scaled)
 
     def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
         return (*size, 3)
@@ -87,15 +89,15 @@ class Clip(Picture):
             raise PipelineError(f'"{name}" is {source.spec(name)}. Clips must all have the same number of frames')
         self._frames, self._frame = frames, Image(name, Field(source.dtype, source.shape[1:]), kernel)
 
-    def open(self, value: Any) -> EncodedImage:
-        return EncodedImage(value, *_size(value[0]), RAW)
+    def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
+        return [_raw(value, value.shape[1:]) for value in values]
 
     def render(
         self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
     ) -> dict[int, BadSampleError]:
         failures = {}
         for index, clip in enumerate(inputs):
-            frames = [self._frame.open(frame) for frame in clip.data]
+            frames = [frame for frame in self._frame.open(list(clip.data), None) if isinstance(frame, EncodedImage)]
             for error in self._frame.render(frames, passes[[index] * self._frames], list(out[index])).values():
                 failures[index] = error
         return failures
@@ -112,7 +114,7 @@ class Mask(Picture):
                 f'"{name}" is {source.spec(name)}. A mask is encoded bytes, a file name, or whole numbers of '
                 "height × width"
             )
-        self._fill, self._stored, self._given = fill, source.dtype, dtype is not None
+        self._fill, self._given = fill, dtype is not None
         self.dtype = np.dtype(dtype or ("uint8" if source.is_text or source.dtype.kind == "b" else source.dtype))
         if not self._holds(fill, fill):
             if self._given:
@@ -123,10 +125,8 @@ class Mask(Picture):
         if not self._given and self._values(image).dtype.itemsize > self.dtype.itemsize:
             self.dtype = np.dtype(np.int32)
 
-    def open(self, value: Any) -> EncodedImage:
-        if isinstance(value, bytes):
-            return read_header(value)
-        return EncodedImage(value.tobytes(), *_size(value), RAW)
+    def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
+        return [header_or_error(value) if isinstance(value, bytes) else _raw(value, value.shape) for value in values]
 
     def render(
         self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
@@ -147,14 +147,12 @@ class Mask(Picture):
 
     def _values(self, image: EncodedImage) -> NDArray[Any]:
         if image.format == RAW:
-            return np.frombuffer(image.data, self._stored).reshape(image.height, image.width)
+            return np.asarray(image.data)
         return decode_mask(image)
 
     def _holds(self, least: int, greatest: int) -> bool:
         return np.iinfo(self.dtype).min <= least and greatest <= np.iinfo(self.dtype).max
 
 
-def _size(pixels: NDArray[Any]) -> tuple[int, int]:
-    if not pixels.size:
-        raise BadSampleError("empty", "it has no pixels")
-    return pixels.shape[0], pixels.shape[1]
+def _raw(pixels: NDArray[Any], size: Sequence[int]) -> Opened:
+    return EncodedImage(pixels, size[0], size[1], RAW) if pixels.size else BadSampleError("empty", "it has no pixels")

@@ -1,6 +1,7 @@
 """The fused stage: decoding and all geometric steps, as one call of the image kernel for each field of a slice."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import islice
@@ -11,11 +12,11 @@ from numpy.typing import NDArray
 from feedline import BadDataError
 from feedline_server.columns import value_at
 from feedline_server.errors import BadSampleError
-from feedline_server.kernels import KEPT, MAX_PIXELS, RESIZED, EncodedImage
+from feedline_server.kernels import KEPT, MAX_PIXELS, RESIZED, EncodedImage, reductions
 from feedline_server.keyed import Keys
 from feedline_server.samples import Column, Slice
 from feedline_server.steps.geometry import Geometry, Move
-from feedline_server.steps.pictures import Mask, Picture
+from feedline_server.steps.pictures import Image, Mask, Picture
 
 _MAX_RESIZED_SIDE = 1 << 24
 _MASKS_PROBED = 8
@@ -58,6 +59,15 @@ class Render:
                     with contextlib.suppress(BadSampleError):
                         picture.learn_dtype(inputs[0])
 
+    def worth_scaling(self, probes: Iterable[Slice]) -> list[str]:
+        """The images that are not decoded scaled, although in most of these samples they could be."""
+        votes: Counter[str] = Counter()
+        for samples in probes:
+            for picture, (rows, inputs, passes) in self._prepare(samples).items():
+                if rows and isinstance(picture, Image) and not picture.scaled:
+                    votes[picture.name] += 1 if inputs[0].plain_jpeg and reductions(passes)[0] > 1 else -1
+        return list(+votes)
+
     def __call__(self, samples: Slice) -> None:
         for picture, (rows, inputs, passes) in self._prepare(samples).items():
             out = self._allocate(picture, samples, rows, passes)
@@ -98,19 +108,21 @@ class Render:
         return prepared
 
     def _open(self, picture: Picture, samples: Slice, photos: dict[int, EncodedImage]) -> dict[int, EncodedImage]:
-        inputs = {}
-        for row in range(len(samples)):
-            if row in samples.bad:
-                continue
-            try:
-                image = picture.open(value_at(samples, picture.name, row))
-                photo = photos.get(row, image) if isinstance(picture, Mask) else image
-                if (image.height, image.width) != (photo.height, photo.width):
-                    sizes = f"{image.height} × {image.width}, and its photo {photo.height} × {photo.width}"
-                    raise BadSampleError("corrupt", f"the mask is {sizes}")
+        name, inputs = picture.name, {}
+        rows = [row for row in range(len(samples)) if row not in samples.bad]
+        indexes = samples.seek_indexes.pop(name, None)
+        opened = picture.open(
+            [value_at(samples, name, row) for row in rows], indexes and [indexes[row] for row in rows]
+        )
+        for row, image in zip(rows, opened, strict=True):
+            photo = photos.get(row) if isinstance(picture, Mask) else None
+            if isinstance(image, BadSampleError):
+                self._mark(samples, row, picture, image)
+            elif photo is not None and (image.height, image.width) != (photo.height, photo.width):
+                sizes = f"{image.height} × {image.width}, and its photo {photo.height} × {photo.width}"
+                self._mark(samples, row, picture, BadSampleError("corrupt", f"the mask is {sizes}"))
+            else:
                 inputs[row] = image
-            except BadSampleError as error:
-                self._mark(samples, row, picture, error)
         return inputs
 
     def _mark(self, samples: Slice, row: int, picture: Picture, error: BadSampleError) -> None:

@@ -1,8 +1,8 @@
-"""Work whose inputs are a draft's samples, for the steps whose results are kept on disk."""
+"""Work whose inputs are a source's samples: the cache step, filters and JPEG indexes."""
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from feedline_server.cache.work import Compute, Report, Work, keys_of
 from feedline_server.definition import describe
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Ids, Slice
+from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.views import open_source
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.stages import Route
@@ -24,36 +25,31 @@ _BLOCK = 1 << 16
 _SLICE_BYTES = 16 << 20
 
 
-class SampleWork(Work):
-    """Is made from the draft as it stands, and does not follow it further."""
+def source_digest(draft: Draft) -> str:
+    """Where the samples lie and how they are read. Their names and stamps tell them apart only within that."""
+    parts = [open_source(part, draft.context) for part in draft.source.parts()]
+    roots = [os.path.realpath(part.root) for part in parts if part.root is not None]
+    fields = {name: [DTYPE_NAMES[f.dtype], f.shape, f.kind] for name, f in draft.reader.schema.items()}
+    return digest_of_value([roots, [part.options for part in parts], fields])
 
+
+class SampleWork(Work):
     unit = "samples"
 
-    def __init__(self, draft: Draft, what: str) -> None:
-        draft.reader.require_whole()
-        self._reader, self._route = draft.reader, draft.route(draft.schema)
-        parts = [open_source(part, draft.context) for part in draft.source.parts()]
-        roots = [os.path.realpath(part.root) for part in parts if part.root is not None]
-        fields = {name: [DTYPE_NAMES[f.dtype], f.shape, f.kind] for name, f in self._reader.schema.items()}
-        self.what = f"{what} of {draft.context.pipeline}"
-        self.recipe = draft.recipe() | {
-            "source": digest_of_value([roots, [part.options for part in parts], fields]),
-            "field options": digest_of_value(describe(sorted(draft.options.items()))),
-            "image kernel": f"{draft.kernel.name} {draft.kernel.pixel_version}" if self._route.renders else "",
-        }
-        self.lanes = draft.context.threads
-        self.claimed_together = self.packed_together = 256 if self._route.renders else 4096
-        self._slice_rows = max(min(_SLICE_BYTES // self._reader.sample_bytes, 16 if self._route.renders else 1024), 1)
+    def __init__(self, reader: Reader, route: Route, what: str, recipe: Mapping[str, str], lanes: int) -> None:
+        reader.require_whole()
+        self._reader, self._route = reader, route
+        self.what, self.recipe, self.lanes = what, recipe, lanes
+        self.claimed_together = self.packed_together = 256 if route.renders else 4096
+        self._slice_rows = max(min(_SLICE_BYTES // reader.sample_bytes, 16 if route.renders else 1024), 1)
 
-    def shelf(self, draft: Draft) -> Shelf:
+    def shelf(self, context: Context) -> Shelf:
         def stamped() -> "SampleWork":
-            with draft.context.progress(
-                f"Looking at the samples for {self.what}", "samples", len(self._reader)
-            ) as advance:
+            with context.progress(f"Looking at the samples for {self.what}", "samples", len(self._reader)) as advance:
                 self.keys = keys_of(self._stamps(advance))
             return self
 
-        return draft.context.shelf((digest_of_value([self.recipe, self._reader.fingerprint]),), stamped)
+        return context.shelf((digest_of_value([self.recipe, self._reader.fingerprint]),), stamped)
 
     @abstractmethod
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
@@ -86,3 +82,16 @@ class SampleWork(Work):
                 map(str.encode, self._reader.keys(ids)), map(str.encode, self._reader.stamps(ids)), strict=True
             )
             advance(len(ids))
+
+
+class StepWork(SampleWork):
+    """On the samples as they are after a draft's steps so far. It does not follow the draft further."""
+
+    def __init__(self, draft: Draft, what: str) -> None:
+        route = draft.route(draft.schema)
+        recipe = draft.recipe() | {
+            "source": source_digest(draft),
+            "field options": digest_of_value(describe(sorted(draft.options.items()))),
+            "image kernel": f"{draft.kernel.name} {draft.kernel.pixel_version}" if route.renders else "",
+        }
+        super().__init__(draft.reader, route, f"{what} of {draft.context.pipeline}", recipe, draft.context.threads)

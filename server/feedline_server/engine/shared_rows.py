@@ -1,0 +1,108 @@
+"""Lets streams that want the same rows at about the same time share the work. For the event loop's thread only."""
+
+import asyncio
+import bisect
+import math
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from feedline_server.samples import Slice
+
+_MOST_RUNS = 512
+_FORGET_SECONDS = 30.0
+
+
+class Order(NamedTuple):
+    """All that a row's bytes depend on, besides its epoch and position."""
+
+    output_fingerprint: str
+    seed: int
+    shuffle: bool
+
+
+@dataclass(eq=False)
+class Run:
+    """Consecutive rows. Their `places` count positions on through the epochs."""
+
+    order: Order
+    places: range
+    made: asyncio.Future[Slice | None] = field(default_factory=asyncio.Future)
+    """None if whoever was making them has failed, or has been cancelled."""
+    maker: object = None
+    size: int = 0
+
+
+class SharedRows:
+    """A stream makes what it does not find here, so none waits for a slower one, and none misses a row.
+
+    When it is full, it drops the rows that will be needed last, if at all. Dropping the oldest would keep a stream
+    that is a little too far behind from ever finding one; this way it finds some, gains ground, and joins the others.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self._runs: dict[Order, list[Run]] = {}  # In the order of their places, which never overlap.
+        self._kept: dict[Run, None] = {}  # Those that are made, oldest first.
+        self._streams: dict[Hashable, tuple[Order, int, float]] = {}  # How far each has asked, and when; oldest first.
+        self._timer: asyncio.TimerHandle | None = None
+
+    def cover(self, order: Order, places: range, stream: Hashable) -> list[tuple[range, Run]]:
+        """The runs that hold these places. The caller must `settle` each that has no `maker` yet."""
+        self._note(stream, order, places.stop)
+        runs = self._runs.setdefault(order, [])
+        index, parts = bisect.bisect_right(runs, places.start, key=lambda run: run.places.stop), []
+        while places:
+            following = runs[index].places.start if index < len(runs) else places.stop
+            if following > places.start:
+                runs.insert(index, Run(order, range(places.start, min(following, places.stop))))
+            parts.append((part := places[: runs[index].places.stop - places.start], runs[index]))
+            index, places = index + 1, places[len(part) :]
+        return parts
+
+    def settle(self, run: Run, samples: Slice | None, size: int = 0) -> None:
+        """Does nothing the second time."""
+        if run.made.done():
+            return
+        run.made.set_result(samples)
+        run.size, self._kept[run] = size, None
+        self.used += size
+        if samples is None:
+            self._drop(run)
+        while self.used > self.capacity or len(self._kept) > _MOST_RUNS:
+            self._drop(self._needed_last())
+
+    def _note(self, stream: Hashable, order: Order, reached: int) -> None:
+        before, now = self._streams.pop(stream, None), time.monotonic()
+        self._streams[stream] = order, max(reached, before[1]) if before and before[0] == order else reached, now
+        while now - next(iter(self._streams.values()))[2] > _FORGET_SECONDS:
+            del self._streams[next(iter(self._streams))]
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, self.clear)
+
+    def clear(self) -> None:
+        for run in list(self._kept):
+            self._drop(run)
+
+    def _needed_last(self) -> Run:
+        distances = {}
+        for run in self._kept:
+            distances[run] = min(self._distances_to(run), default=math.inf)
+            if distances[run] == math.inf:
+                return run
+        return max(distances, key=distances.__getitem__)
+
+    def _distances_to(self, run: Run) -> Iterator[int]:
+        for order, reached, _ in self._streams.values():
+            if reached < run.places.stop and order == run.order:
+                yield run.places.start - reached
+
+    def _drop(self, run: Run) -> None:
+        del self._kept[run]
+        self.used -= run.size
+        self._runs[run.order].remove(run)
+        if not self._runs[run.order]:
+            del self._runs[run.order]

@@ -1,0 +1,87 @@
+"""Keeps a seek index for each JPEG of a source, and hands it to the kernel with the file."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from feedline_server.cache.fill import Fill
+from feedline_server.cache.packs import PackWriter
+from feedline_server.cache.reading import Shelf
+from feedline_server.kernels import EncodedImage
+from feedline_server.progress import Progress
+from feedline_server.samples import Ids, Slice
+from feedline_server.sources.base import Reader
+from feedline_server.sources.scanning import probes
+from feedline_server.sources.views import View
+from feedline_server.steps.draft import Draft
+from feedline_server.steps.pictures import Image
+from feedline_server.steps.render import Render
+from feedline_server.steps.sample_work import SampleWork, source_digest
+from feedline_server.steps.stages import Rewrite, Route
+from feedline_server.watch import Watch
+
+MOST_SAMPLES = 20_000_000  # Each costs about 70 bytes of memory, and a few microseconds at every start.
+_RUN_BYTES = 32 << 20
+
+
+def with_seek_indexes(draft: Draft, route: Route) -> Reader:
+    """The draft's reader, with indexes for the images that the route decodes, if they may be of use."""
+    reader, first = draft.reader, next((s for s in route.stages if isinstance(s, Render | Rewrite)), None)
+    possible = draft.context.jpeg_index and draft.kernel.index_version and not draft.from_trainer
+    if not possible or not isinstance(first, Render) or reader.unfilled or len(reader) > MOST_SAMPLES:
+        return reader
+    images = [picture.name for picture in first.pictures if isinstance(picture, Image) and picture.name in route.fields]
+    names = [name for name in images if reader.schema[name].dtype == np.dtype(bytes)]
+    return Indexed(draft, names) if names else reader
+
+
+class Indexed(View):
+    """Until it is opened, and for any file without an index, it changes nothing. Nor can a wrong index: the kernel
+    checks each against its file."""
+
+    def __init__(self, draft: Draft, names: Sequence[str]) -> None:
+        super().__init__(draft.reader)
+        self._work = _Indexing(draft, names)
+        self._context = draft.context
+        self._names = names
+        self._shelf: Shelf | None = None
+
+    def open(self, progress: Progress) -> Fill | None:
+        """Begin to use the indexes that there are. Gives what makes the rest, unless the images are not JPEGs."""
+        values = (samples.fields[name][0] for samples in probes(self.inner, self._names, 8) for name in self._names)
+        if self._shelf is None and any(value and value.startswith(b"\xff\xd8") for value in values):
+            self._shelf = self._work.shelf(replace(self._context, progress=progress))
+        return self._shelf and self._shelf.fill
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        self.inner.read(samples, fields, watch)
+        if self._shelf is not None and (names := [name for name in self._names if name in fields]):
+            found = self._shelf.look_up(samples.ids, names, watch)
+            for name in names:
+                samples.seek_indexes[name] = [(sample and sample[name].tobytes()) or None for sample in found]
+
+
+class _Indexing(SampleWork):
+    def __init__(self, draft: Draft, names: Sequence[str]) -> None:
+        reader, self._kernel, self._names = draft.reader, draft.kernel, names
+        recipe = {"source": source_digest(draft), "format": f"{self._kernel.index_version} {sorted(names)}"}
+        route = Route(frozenset(names), [], renders=True)
+        super().__init__(reader, route, f"the JPEG index of {draft.context.pipeline}", recipe, draft.context.threads)
+        self.claimed_together = self.packed_together = min(max(_RUN_BYTES // reader.sample_bytes, 8), 256)
+
+    def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
+        samples = self.read(ids)
+        indexes = {name: self._index(samples, name) for name in self._names}
+        for row in range(len(ids)):
+            if any(row in made for made in indexes.values()):
+                values = {name: np.frombuffer(made.get(row, b""), np.uint8) for name, made in indexes.items()}
+                pack.add({name: name for name in values}, values)
+            yield
+
+    def _index(self, samples: Slice, name: str) -> dict[int, bytes]:
+        rows = np.flatnonzero(samples.good()).tolist()
+        headers = zip(rows, self._kernel.read_headers(samples.fields[name][rows].tolist()), strict=True)
+        images = {row: image for row, image in headers if isinstance(image, EncodedImage)}
+        made = zip(images, self._kernel.index(list(images.values())), strict=True)
+        return {row: index for row, index in made if index is not None}

@@ -1,0 +1,89 @@
+"""Trainers that want the same rows."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import feedline
+import feedline_server as fs
+from feedline_server.engine.shared_rows import Order, SharedRows
+from tests.folders import file_of, hanging, numbered_folder
+from tests.processes import metric
+
+ORDER = Order("", 0, True)
+
+
+def rows(stream):
+    return b"".join(batch.features[batch.valid].tobytes() for batch in stream)
+
+
+def test_streams_on_one_seed_share_the_work_whatever_their_batch_sizes_and_ranks(serve, folder):
+    pipeline = fs.Pipeline(fs.ImageFolder(folder), [fs.RandomResizedCrop(8)])
+    expected = rows(serve(pipeline, shared_cache=0).stream(batch_size=40, epochs=2))
+    client = serve(pipeline)
+    streams = [client.stream(batch_size=size, epochs=2) for size in (7, 16, 3)]
+    firsts = [rows([next(stream)]) for stream in streams]
+    assert [first + rows(stream) for first, stream in zip(firsts, streams, strict=True)] == [expected] * 3
+    ranks = [client.stream(batch_size=5, epochs=2, rank=rank, world_size=2) for rank in range(2)]
+    assert rows(batch for step in zip(*ranks, strict=True) for batch in step) == expected
+    assert (metric(client.server, "processed_samples_total"), metric(client.server, "samples_total")) == (80, 320)
+
+    assert rows(client.stream(batch_size=40, epochs=2, seed=1)) != expected
+    assert metric(client.server, "processed_samples_total") == 160
+
+
+def test_every_stream_is_told_of_a_shared_bad_sample(serve, folder):
+    file_of(folder, 5).write_bytes(b"")
+    client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.CenterCrop(8)]))
+    with pytest.warns(feedline.BadSampleWarning):
+        errors = [[(e.id, e.row) for b in client.stream(batch_size=n, shuffle=False) for e in b.errors] for n in (9, 4)]
+    assert errors == [[(5, 5)], [(5, 1)]]
+
+
+def test_a_stream_does_not_hang_on_a_file_that_only_another_needs(serve, tmp_path):
+    folder = numbered_folder(tmp_path / "photos", 8)
+    client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.CenterCrop(8)]), timeout=10)
+    with hanging(file_of(folder, 7)), feedline.connect(client.server.target, timeout=0.5) as impatient:
+        stuck = impatient.stream(batch_size=8, shuffle=False)
+        stuck._feed._read_ahead._top_up()
+        assert next(client.stream(batch_size=2, shuffle=False)).ids.tolist() == [0, 1]
+
+
+def run(coroutine):
+    return asyncio.run(coroutine())
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 60), st.integers(1, 20), st.booleans()), max_size=30))
+def test_any_request_is_covered_exactly_within_the_capacity(requests):
+    @run
+    async def _():
+        shared = SharedRows(25)
+        for stream, start, count, succeeds in requests:
+            parts = shared.cover(ORDER, range(start, start + count), stream)
+            assert [place for places, _ in parts for place in places] == [*range(start, start + count)]
+            for places, each in parts:
+                assert set(places) <= set(each.places)
+                shared.settle(each, "rows" if succeeds else None, len(each.places))
+            assert shared.used <= 25
+
+
+def test_a_stream_that_starts_too_far_behind_catches_up_and_a_paused_one_hinders_nobody():
+    """Each turn, a stream makes one run or takes up to four that are there."""
+
+    @run
+    async def _():
+        shared, made, reached = SharedRows(20), 0, {"paused": 0, "first": 0, "late": 0}
+        for turn in range(2000):
+            for stream in ["first"] + ["paused"] * (turn == 0) + ["late"] * (turn >= 50):
+                for _ in range(4):
+                    ((_, each),) = shared.cover(ORDER, range(reached[stream], reached[stream] + 1), stream)
+                    reached[stream] += 1
+                    if not each.made.done():
+                        shared.settle(each, "rows", 1)
+                        made += 1
+                        break
+        assert made < 1.05 * max(reached.values())
+        assert np.ptp([reached["first"], reached["late"]]) < 20
