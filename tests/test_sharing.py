@@ -52,14 +52,9 @@ def test_a_stream_does_not_hang_on_a_file_that_only_another_needs(serve, tmp_pat
         assert next(client.stream(batch_size=2, shuffle=False)).ids.tolist() == [0, 1]
 
 
-def run(coroutine):
-    return asyncio.run(coroutine())
-
-
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 60), st.integers(1, 20), st.booleans()), max_size=30))
 def test_any_request_is_covered_exactly_within_the_capacity(requests):
-    @run
-    async def _():
+    async def on_a_loop():
         shared = SharedRows(25)
         for stream, start, count, succeeds in requests:
             parts = shared.cover(ORDER, range(start, start + count), stream)
@@ -69,12 +64,13 @@ def test_any_request_is_covered_exactly_within_the_capacity(requests):
                 shared.settle(each, "rows" if succeeds else None, len(each.places))
             assert shared.used <= 25
 
+    asyncio.run(on_a_loop())
+
 
 def test_a_stream_that_starts_too_far_behind_catches_up_and_a_paused_one_hinders_nobody():
     """Each turn, a stream makes one run or takes up to four that are there."""
 
-    @run
-    async def _():
+    async def on_a_loop():
         shared, made, reached = SharedRows(20), 0, {"paused": 0, "first": 0, "late": 0}
         for turn in range(2000):
             for stream in ["first"] + ["paused"] * (turn == 0) + ["late"] * (turn >= 50):
@@ -87,3 +83,5 @@ def test_a_stream_that_starts_too_far_behind_catches_up_and_a_paused_one_hinders
                         break
         assert made < 1.05 * max(reached.values())
         assert np.ptp([reached["first"], reached["late"]]) < 20
+
+    asyncio.run(on_a_loop())

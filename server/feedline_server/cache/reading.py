@@ -75,8 +75,8 @@ class Shelf:
         def read_all() -> None:
             for row, number, place in zip(np.flatnonzero(packs >= 0), packs[packs >= 0], places.tolist(), strict=True):
                 with contextlib.suppress(OSError):
-                    (sample,) = self._read_pack(number, [place], names) or [None]
-                    found[row] = sample if isinstance(sample, dict) else None
+                    for sample in self._read_pack(number, [place], names) or ():
+                        found[row] = sample if isinstance(sample, dict) else None
 
         watch(os.fspath(self.fill.store.folder), read_all)
         return found

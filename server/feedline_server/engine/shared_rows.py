@@ -4,7 +4,7 @@ import asyncio
 import bisect
 import math
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -34,6 +34,22 @@ class Run:
     size: int = 0
 
 
+@dataclass
+class _Stream:
+    """Its times are on a clock that counts the rows which all streams together have asked for."""
+
+    order: Order
+    began_at: int
+    asked_at: int = 0
+    rows: int = 0
+    reached: int = 0
+    seen: float = 0.0  # In seconds.
+
+    def time_until(self, place: int, now: int) -> float:
+        """At its pace so far. One that has paused is expected to stay so for as long again."""
+        return now - self.asked_at + max(place - self.reached, 0) * (now - self.began_at) / self.rows
+
+
 class SharedRows:
     """A stream makes what it does not find here, so none waits for a slower one, and none misses a row.
 
@@ -46,12 +62,13 @@ class SharedRows:
         self.used = 0
         self._runs: dict[Order, list[Run]] = {}  # In the order of their places, which never overlap.
         self._kept: dict[Run, None] = {}  # Those that are made, oldest first.
-        self._streams: dict[Hashable, tuple[Order, int, float]] = {}  # How far each has asked, and when; oldest first.
+        self._streams: dict[Hashable, _Stream] = {}  # The one that has not asked for longest comes first.
+        self._clock = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def cover(self, order: Order, places: range, stream: Hashable) -> list[tuple[range, Run]]:
         """The runs that hold these places. The caller must `settle` each that has no `maker` yet."""
-        self._note(stream, order, places.stop)
+        self._note(stream, order, places)
         runs = self._runs.setdefault(order, [])
         index, parts = bisect.bisect_right(runs, places.start, key=lambda run: run.places.stop), []
         while places:
@@ -74,31 +91,30 @@ class SharedRows:
         while self.used > self.capacity or len(self._kept) > _MOST_RUNS:
             self._drop(self._needed_last())
 
-    def _note(self, stream: Hashable, order: Order, reached: int) -> None:
-        before, now = self._streams.pop(stream, None), time.monotonic()
-        self._streams[stream] = order, max(reached, before[1]) if before and before[0] == order else reached, now
-        while now - next(iter(self._streams.values()))[2] > _FORGET_SECONDS:
+    def _note(self, name: Hashable, order: Order, places: range) -> None:
+        if (stream := self._streams.pop(name, None)) is None or stream.order != order:
+            stream = _Stream(order, self._clock)
+        self._streams[name], self._clock = stream, self._clock + len(places)
+        stream.asked_at, stream.seen = self._clock, time.monotonic()
+        stream.rows, stream.reached = stream.rows + len(places), max(stream.reached, places.stop)
+        while stream.seen - next(iter(self._streams.values())).seen > _FORGET_SECONDS:
             del self._streams[next(iter(self._streams))]
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, self.clear)
+        self._timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, self._clear)
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         for run in list(self._kept):
             self._drop(run)
 
     def _needed_last(self) -> Run:
-        distances = {}
+        waits = {}
         for run in self._kept:
-            distances[run] = min(self._distances_to(run), default=math.inf)
-            if distances[run] == math.inf:
+            coming = (s for s in self._streams.values() if s.reached < run.places.stop and s.order == run.order)
+            waits[run] = min((stream.time_until(run.places.start, self._clock) for stream in coming), default=math.inf)
+            if waits[run] == math.inf:
                 return run
-        return max(distances, key=distances.__getitem__)
-
-    def _distances_to(self, run: Run) -> Iterator[int]:
-        for order, reached, _ in self._streams.values():
-            if reached < run.places.stop and order == run.order:
-                yield run.places.start - reached
+        return max(waits, key=waits.__getitem__)
 
     def _drop(self, run: Run) -> None:
         del self._kept[run]

@@ -11,8 +11,8 @@ class DecodeImage(Step, name="decode_image"):
 
     Attributes:
         root: The folder that file names start from. By default that of the source's files.
-        scaled: Decode a JPEG at a half, a quarter or an eighth of its size where the first crop is that much larger than
-            what it is resized to. Quicker for large photos, with slightly other pixels.
+        scaled: Decode a JPEG at a half, a quarter or an eighth of its size where the first crop is that much larger
+            than what it is resized to. Quicker for large photos, with slightly other pixels.
     """
 
     field: str = "image"

@@ -126,7 +126,7 @@ class Mask(Picture):
             self.dtype = np.dtype(np.int32)
 
     def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
-        return [header_or_error(value) if isinstance(value, bytes) else _raw(value, value.shape) for value in values]
+        return [header_or_error(v, None) if isinstance(v, bytes) else _raw(v, v.shape) for v in values]
 
     def render(
         self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]

@@ -52,7 +52,7 @@ class Indexed(View):
         values = (samples.fields[name][0] for samples in probes(self.inner, self._names, 8) for name in self._names)
         if self._shelf is None and any(value and value.startswith(b"\xff\xd8") for value in values):
             self._shelf = self._work.shelf(replace(self._context, progress=progress))
-        return self._shelf and self._shelf.fill
+        return None if self._shelf is None else self._shelf.fill
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(samples, fields, watch)
