@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -61,6 +62,11 @@ class Channel:
         """Start a call that can be cancelled, and iterated for its serialized chunks."""
         start: Any = self._channel.unary_stream(f"/{SERVICE.full_name}/{method}")
         return start(request.SerializeToString(), metadata=self._metadata)
+
+    def exchange(self, method: str, requests: Iterator[Any]) -> Any:
+        """Like `stream`, with requests that a thread of gRPC's takes from the iterator until that ends."""
+        start: Any = self._channel.stream_stream(f"/{SERVICE.full_name}/{method}")
+        return start((request.SerializeToString() for request in requests), metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()

@@ -5,12 +5,17 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.metrics import Metrics, PipelineMetrics
-from feedline_server.rpc.delivery import Delivery
 
 ACTIVE_SECONDS = 30.0
+
+
+class Sending(Protocol):
+    def count(self, *, made: bool) -> int:
+        """How many unsent batches are made, or are not."""
 
 
 class Activity:
@@ -18,7 +23,7 @@ class Activity:
 
     def __init__(self, metrics: Metrics, name: str) -> None:
         self.metrics = PipelineMetrics(metrics, name)
-        self._deliveries: dict[Delivery, str] = {}
+        self._deliveries: dict[Sending, str] = {}
         self._seen: OrderedDict[str, float] = OrderedDict()  # By trainer, oldest first.
         self._ended: set[str] = set()  # Kept while seen, since a cancelled call can arrive after its stream's end.
         self.metrics.read_gauges_from(
@@ -28,7 +33,7 @@ class Activity:
         )
 
     @contextmanager
-    def delivering(self, trainer: str, delivery: Delivery) -> Iterator[None]:
+    def delivering(self, trainer: str, delivery: Sending) -> Iterator[None]:
         self._deliveries[delivery] = trainer
         try:
             yield

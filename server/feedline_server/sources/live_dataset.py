@@ -1,0 +1,122 @@
+"""A user's tf.data dataset, which runs anew for each stream and is served as it is."""
+
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, replace
+from functools import lru_cache, partial
+from typing import Any
+
+from feedline_server.definition import Function, definition
+from feedline_server.errors import PipelineError
+from feedline_server.nesting import names_in
+from feedline_server.samples import Field, Ids, Slice
+from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.tensorflow import import_tensorflow
+from feedline_server.user_code.identity import name_of
+from feedline_server.user_code.tf_datasets import is_batched
+from feedline_server.user_code.tf_elements import flattened, iterate, make_dataset
+from feedline_server.user_code.tf_errors import short_summary
+from feedline_server.user_code.tf_graphs import Graph
+from feedline_server.user_code.tf_values import Shape, dense, served_dtype, static_shape
+from feedline_server.watch import Watch
+
+MAX_PASSES = 128
+
+
+@definition
+class LiveDataset(Source):
+    """Any `tf.data.Dataset` that `function(rank, world_size)` returns: random, batched or endless. Its streams stay on
+    one server, and are neither reproducible nor resumable. Sharing the data out between the ranks is up to it.
+
+    Attributes:
+        batched: Whether its elements are batches. By default that is read from its graph.
+    """
+
+    function: Function
+    _: KW_ONLY
+    batched: bool | None = None
+
+    def open(self, context: Context) -> "LiveReader":
+        if self.prefix:
+            raise PipelineError("a LiveDataset is served as it is, so it takes no prefix")
+        reader = LiveReader(self.function, self.batched)
+        if classes := self.classes if self.classes_from is None else context.classes_of(self.classes_from):
+            reader.name_classes(classes)
+        return reader
+
+
+class LiveReader(Reader):
+    live = True
+
+    def __init__(self, function: Callable[[int, int], Any], batched: bool | None) -> None:
+        self.what = what = f"LiveDataset({name_of(function)})"
+        # Kept, since a seeded shuffle only moves on, and `cache()` only helps, when one dataset is iterated again.
+        self.dataset: Callable[[int, int], Any] = lru_cache(MAX_PASSES)(partial(make_dataset, what, function))
+        self.vacancies = threading.BoundedSemaphore(MAX_PASSES)
+        """For passes. Each holds a thread and an iterator."""
+        dataset = self.dataset(0, 1)
+        self.nesting, flat = flattened(what, dataset, partial(padded_rows, allowed=batched is not False), _values)
+        shapes = self._shapes(flat)
+        self.batched = self._looks_batched(dataset, shapes) if batched is None else batched
+        if not self.batched:
+            flattened(what, dataset, dense)  # Only batches may be ragged.
+        elif single := [name for name, shape in shapes.items() if not shape]:
+            raise PipelineError(f'{what} is said to be batched, but its field "{single[0]}" has no axis for the rows')
+        self.schema = {
+            name: Field(served_dtype(flat.element_spec[name].dtype), shapes[name][self.batched :])
+            for name in names_in(self.nesting)
+        }
+        self.fingerprint, self.sample_bytes = {}, max(sum(f.spec("").typical_bytes for f in self.schema.values()), 1)
+        how = "its own batches are sent, whatever the batch_size" if self.batched else "the server batches it"
+        self.notes = [f"{how}; it is only read when a trainer asks, so its samples are not counted or checked"]
+
+    def __len__(self) -> int:
+        return 0
+
+    def keys(self, ids: Ids) -> list[str]:
+        return [f"row {number}" for number in ids.tolist()]
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        raise PipelineError(f"{self.what} has no numbered samples, so nothing can be built on it. Use TFDataset")
+
+    def name_classes(self, classes: Sequence[str]) -> None:
+        labels = names_in(self.nesting.get("labels") or self.nesting.get("label") or ())
+        if not labels or self.schema[labels[0]].dtype.kind not in "iu":
+            raise PipelineError(f"classes: the labels of {self.what} are not whole numbers")
+        self.schema[labels[0]] = replace(self.schema[labels[0]], classes=tuple(classes))
+
+    def _shapes(self, flat: Any) -> dict[str, Shape]:
+        """A rank that is not declared, as after `tf.py_function`, is taken from the first element."""
+        shapes = {name: static_shape(spec) for name, spec in flat.element_spec.items()}
+        first = None
+        if None in shapes.values():
+            try:
+                first = next(iterate(flat), None)
+            except import_tensorflow().errors.OpError as error:
+                raise PipelineError(f"{self.what} failed at its first element: {short_summary(error)}") from None
+            if first is None:
+                raise PipelineError(f"{self.what} has no elements, and does not declare their shapes")
+        return {
+            name: (None,) * first[name].ndim if first and shape is None else shape or ()
+            for name, shape in shapes.items()
+        }
+
+    def _looks_batched(self, dataset: Any, shapes: dict[str, Shape]) -> bool:
+        if not all(shapes.values()) or len({shape[0] for shape in shapes.values()} - {None}) > 1:
+            return False
+        if (graph := Graph.of_dataset(dataset)) is None:
+            raise PipelineError(
+                f"the graph of {self.what} cannot be examined, so give it batched=True or batched=False"
+            )
+        return is_batched(graph)
+
+
+def padded_rows(value: Any, allowed: bool = True) -> tuple[Any, Any]:
+    """A plain tensor, and the length of each row if it was a batch of ragged ones."""
+    if allowed and isinstance(value, import_tensorflow().RaggedTensor) and value.ragged_rank == 1:
+        return dense(value.to_tensor()), value.row_lengths()
+    return dense(value), None
+
+
+def _values(fields: dict[str, tuple[Any, Any]]) -> dict[str, Any]:
+    return {name: value for name, (value, _) in fields.items()}

@@ -1,0 +1,192 @@
+"""Samples from a finite tf.data dataset, which is read once, into the cache."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import Any
+
+from feedline_server.cache.packs import PackWriter
+from feedline_server.cache.work import Compute, Report, keys_of
+from feedline_server.definition import Function, definition
+from feedline_server.errors import PipelineError
+from feedline_server.fingerprint import digest_of_value
+from feedline_server.nesting import MisfitError, names_in
+from feedline_server.samples import Field, Ids
+from feedline_server.sources.base import Context, Source
+from feedline_server.sources.made import MadeReader, Making
+from feedline_server.tensorflow import import_tensorflow
+from feedline_server.user_code.identity import name_of
+from feedline_server.user_code.tf_datasets import endlessness, is_batched, randomness
+from feedline_server.user_code.tf_elements import flattened, iterate, make_dataset
+from feedline_server.user_code.tf_errors import short_summary
+from feedline_server.user_code.tf_graphs import Graph
+from feedline_server.user_code.tf_stamp import stamp_of
+from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape
+
+_MOST_ELEMENTS = 2**40
+_REPORTS_PER_SKIP = 4096
+_AS_IT_IS = "or serve the dataset as it is with fs.LiveDataset"
+_log = logging.getLogger("feedline")
+
+
+def _piece_bounds() -> list[int]:
+    """Each piece is a 64th of all before it: a kill loses little, and even a huge dataset has few files."""
+    bounds = [0]
+    while bounds[-1] < _MOST_ELEMENTS:
+        bounds.append(bounds[-1] + 1 + bounds[-1] // 64)
+    return bounds
+
+
+_BOUNDS = _piece_bounds()
+
+
+@definition
+class TFDataset(Source):
+    """The elements of the finite, unbatched, non-random `tf.data.Dataset` that `function()` returns, served from a
+    cache. An element is a dict of fields, or `(features, labels)` nested in tuples and dicts.
+
+    Attributes:
+        version: Any new value computes the cache anew. For changes that neither the function's code and captured
+            values show, nor the files that the dataset names.
+    """
+
+    function: Function
+    _: KW_ONLY
+    version: str | None = None
+
+    def open(self, context: Context) -> MadeReader:
+        recipe = context.functions.recipe(self.function, self.version, context.pipeline)
+        # Functions with one recipe may still hold different datasets.
+        key = (digest_of_value(recipe), id(self.function))
+        shelf = context.shelf(key, lambda: _Iterating(context, self.function, recipe))
+        work = shelf.fill.work
+        assert isinstance(work, _Iterating)
+        reader = MadeReader(shelf, work.declared)
+        reader.notes = [*reader.notes, *context.functions.notes(self.function, context.pipeline)]
+        return reader
+
+
+class _Iterating(Making):
+    """Its inputs are consecutive pieces of the dataset."""
+
+    unit, open_ended = "samples", True
+    claimed_together = len(_BOUNDS) - 1
+
+    def __init__(self, context: Context, function: Callable[[], Any], recipe: dict[str, str]) -> None:
+        self.what, self.recipe = f"TFDataset({name_of(function)})", recipe
+        dataset = make_dataset(self.what, function)
+        graph = _checked_graph(self.what, dataset)
+        self.nesting, self.dataset = flattened(self.what, dataset, dense)
+        self.declared = {
+            name: Field(served_dtype(spec.dtype), shape)
+            for name, spec in self.dataset.element_spec.items()
+            if (shape := static_shape(spec)) is not None
+        }
+        if is_batched(graph) and all(field.shape for field in self.declared.values()):
+            _log.warning(
+                "%s looks batched, and each of its batches will be one sample. Unless that is meant, take out its "
+                "batch(), since trainers choose their batch_size; %s.",
+                *(self.what, _AS_IT_IS),
+            )
+        self._total = count if (count := int(dataset.cardinality())) >= 0 else None
+        with context.progress(f"Looking at the files of {self.what}", "files") as advance:
+            stamp = stamp_of(graph, advance)
+        self.keys = keys_of((b"from %d" % start, stamp) for start in _BOUNDS[:-1])
+
+    def name(self, index: int) -> str:
+        first, last = _BOUNDS[index], _BOUNDS[index + 1] - 1
+        return f"element {first}" if first == last else f"elements {first} to {last}"
+
+    def key(self, index: int, row: int) -> str:
+        return f"element {_BOUNDS[index] + row}"
+
+    def family(self, index: int, row: int) -> str:
+        return self.key(index, row)
+
+    def ends_with(self, index: int, samples: int) -> bool:
+        return samples < _BOUNDS[index + 1] - _BOUNDS[index]
+
+    def progress(self, inputs: int, samples: int) -> tuple[int, int | None]:
+        return samples, self._total
+
+    @contextmanager
+    def lane(self, stopped: Callable[[], bool]) -> Iterator[Compute]:
+        with closing(_Lane(self)) as lane:
+            yield lane
+
+
+class _Lane:
+    """Keeps its iterator from piece to piece. It reports at each element, which raises once the work is to stop."""
+
+    def __init__(self, work: _Iterating) -> None:
+        self._work, self._names = work, names_in(work.nesting)
+        self._elements: Any = None
+        self._next: int | None = None
+
+    def __call__(self, inputs: Ids, pack: Path, report: Report) -> None:
+        (index,), work = inputs.tolist(), self._work
+        if self._next != _BOUNDS[index]:
+            self._skip_to(_BOUNDS[index], report)
+        with PackWriter(pack) as writer:
+            for number in range(_BOUNDS[index], _BOUNDS[index + 1]):
+                if (element := self._take(f"at element {number}")) is None:
+                    break
+                try:
+                    writer.add(work.nesting, {name: array_of(element[name]) for name in self._names})
+                except MisfitError as error:
+                    raise PipelineError(f"element {number} of {work.what} cannot be cached: {error}") from None
+                report(writer.samples, writer.size)
+            writer.end_input(work.keys[index].tobytes())
+            writer.commit()
+        self._next = _BOUNDS[index + 1]
+
+    def close(self) -> None:
+        self._elements = self._next = None
+
+    def _skip_to(self, start: int, report: Report) -> None:
+        """`Dataset.skip` would compute what it skips just the same, and give no sign of life for that long."""
+        tf, dataset, stride = import_tensorflow(), self._work.dataset, 1 + start // _REPORTS_PER_SKIP
+        if start:
+            plain = tf.autograph.experimental.do_not_convert
+            dataset = dataset.enumerate().filter(plain(lambda number, _: (number >= start) | (number % stride == 0)))
+            dataset = dataset.map(plain(lambda _, element: element))
+        self._elements = self._guarded("at its start", lambda: iterate(dataset))
+        for _ in range(0, start, stride):
+            if self._take(f"on its way back to element {start}") is None:
+                raise PipelineError(
+                    f"{self._work.what} has ended before element {start}, and it was longer when it was cached. If its "
+                    "data has changed, give it a new `version`"
+                )
+            report(0, 0)
+
+    def _take(self, where: str) -> Any:
+        return self._guarded(where, lambda: next(self._elements, None))
+
+    def _guarded(self, where: str, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except Exception as error:
+            _log.error("%s failed %s.", self._work.what, where, exc_info=error)
+            raise PipelineError(f"{self._work.what} failed {where}: {short_summary(error)}") from None
+
+
+def _checked_graph(what: str, dataset: Any) -> Graph:
+    if (graph := Graph.of_dataset(dataset)) is None:
+        raise PipelineError(
+            f"{what} cannot be examined, since TensorFlow cannot write down its graph, as when that holds more than "
+            f"2 GiB of arrays. Have it read its data from files, {_AS_IT_IS}"
+        )
+    unordered = "deterministic=False in its options" if dataset.options().deterministic is False else None
+    if cause := randomness(graph) or unordered:
+        raise PipelineError(
+            f"{what} is random, because of {cause}, and the cache would keep one outcome for ever. Take that out, "
+            f"since Feedline shuffles and fs.Map draws anew in each epoch; {_AS_IT_IS}"
+        )
+    infinite = dataset.cardinality() == import_tensorflow().data.INFINITE_CARDINALITY
+    if cause := endlessness(graph) or ("an endless input" if infinite else None):
+        raise PipelineError(
+            f"{what} never ends, because of {cause}. Take that out, since trainers choose their epochs; {_AS_IT_IS}"
+        )
+    return graph

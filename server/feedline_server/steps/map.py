@@ -1,0 +1,204 @@
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from feedline import BadDataError
+from feedline._padding import blank_of
+from feedline_server.columns import fits, set_column
+from feedline_server.definition import definition
+from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.nesting import BYTES, STR, Array, MisfitError
+from feedline_server.samples import Field, Ids, Schema, Slice
+from feedline_server.signature import Signature
+from feedline_server.steps.code import MapStep
+from feedline_server.steps.draft import Draft
+from feedline_server.tensorflow import import_tensorflow
+from feedline_server.user_code.tf_errors import short_summary, users_line
+from feedline_server.user_code.tf_function import Loop, Traced, Values
+from feedline_server.user_code.tf_random import is_random
+from feedline_server.user_code.tf_values import served_dtype, static_shape
+
+_PROBES = 16
+_MAKES_BYTES = re.compile(r"ReadFile|DecodeBase64|DecodeCompressed|Encode(?!Base64).*|Serialize.*")
+
+
+@definition
+class Map(MapStep, name="map"):
+    """Replace each record by `function(record, seed)`, which is traced as TensorFlow code. The record is a dict of
+    tensors, and `seed` is for the stateless random ops: two integers that are keyed by seed, epoch and position."""
+
+    def add_to(self, draft: Draft) -> None:
+        draft.render()
+        traced, inputs = self._trace(draft), list(draft.schema)
+        if (draw := traced.stateful_draw()) is not None and draft.deterministic:
+            raise PipelineError(
+                f"{self.what} uses {draw}, so equal requests would give different bytes. Use {draw.stateless} with "
+                "the function's second argument, `seed`; or give the pipeline deterministic=False"
+            )
+        copies = {
+            name: inputs[f.copy_of]
+            for name, f in traced.flows.items()
+            if f.copy_of is not None and f.copy_of < len(inputs)
+        }
+        passed = {name for name, source in copies.items() if name == source and name not in (self.shapes or {})}
+        drawn = {
+            name
+            for name, flow in traced.flows.items()
+            if len(inputs) in flow.arguments
+            or (draw and any(is_random(op) or op == "ReadVariableOp" for op in flow.ops))
+        }
+        if drawn or draw:
+            draft.random_step = draft.random_step or self.what
+
+        schema = {
+            name: draft.schema[copies[name]] if name in copies else _field(traced, name) for name in traced.results
+        }
+        schema = {name: field if name in passed else replace(field, kind="data") for name, field in schema.items()}
+        run = _Run(
+            self, traced, {name: schema[name] for name in schema if name not in passed}, draft.purpose(self.name)
+        )
+        unsure = [name for name in schema if name not in copies and name not in (self.shapes or {})]
+        schema = self.declared(schema | self._probed(draft, run, traced, unsure))
+        stage = partial(self._apply, run, schema, passed)
+        draft.rewrite(stage, traced.nesting, schema, passed=passed, drawn=drawn, exact=True)
+
+    def _trace(self, draft: Draft) -> Traced:
+        try:
+            return Traced(self.function, draft.tree, dict(draft.schema), self.takes_randomness)
+        except MisfitError as error:
+            raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
+        except Exception as error:
+            failure = f"{self.what} failed{users_line(error)} while it was traced: {short_summary(error).rstrip('.')}"
+            if isinstance(error, KeyError):
+                raise UnknownFieldError(f"{failure}. The record has {', '.join(draft.tree)}") from None
+            raise PipelineError(f"{failure}. It is given symbolic tensors; for other code, use NumpyMap") from None
+
+    def _probed(self, draft: Draft, run: "_Run", traced: Traced, names: list[str]) -> Schema:
+        """Those of the fields whose shape the graph leaves too open for padding, as a few samples show them."""
+        shapes = {name: static_shape(traced.results[name]) for name in names}
+        # One request's items say nothing about the sizes in the next.
+        names = [
+            name for name, shape in shapes.items() if shape is None or (None in shape[1:] and not draft.from_trainer)
+        ]
+        if not names:
+            return {}
+        if not len(draft.reader):
+            raise UnknownFieldError(f'the shape of "{names[0]}" from {self.what} depends on them')
+        signature = Signature()
+        for samples, values in islice(_tried(draft, run), _PROBES):
+            try:
+                signature.add({}, {name: values[name][0] for name in names})
+            except MisfitError as error:
+                raise PipelineError(f"{self.what} on {samples.locate(samples.ids)[0]!r}: {error}") from None
+        if not (found := signature.schema()):
+            raise PipelineError(f"{self.what}: none of the samples tried is readable, so what it returns is unknown")
+        probed, inputs = {}, list(draft.schema.values())
+        for name, field in found.items():
+            # What varied before the step may be alike in a few samples by chance.
+            sources = [inputs[index] for index in traced.flows[name].arguments if index < len(inputs)]
+            shape, static = field.shape, shapes[name]
+            if draft.from_trainer:
+                shape = (None,) * len(shape)
+            elif static is not None and any(source.ragged for source in sources):
+                shape = static
+            elif static is not None and any(source.varies for source in sources):
+                shape = (static[0], *shape[1:])
+            probed[name] = Field(run.fields[name].dtype, shape, longest=field.longest)
+        return probed
+
+    def _apply(self, run: "_Run", schema: Schema, passed: set[str], samples: Slice) -> None:
+        rows, results = run(samples)
+        samples.fields = {name: samples.fields[name] for name in passed}
+        samples.lengths = {name: lengths for name, lengths in samples.lengths.items() if name in passed}
+        for name in run.fields:
+            field, values = schema[name], results.get(name, [])
+            if isinstance(values, np.ndarray) and values.shape[1:] == field.shape:
+                column = samples.allocate(name, values.shape[1:], values.dtype)
+                column[rows], column[list(samples.bad)] = values, blank_of(field.dtype)
+                continue
+            by_row: list[Array | None] = [None] * len(samples)
+            for index, row in enumerate(rows.tolist()):
+                value = values[index, ...] if isinstance(values, np.ndarray) else values[index]
+                if not fits(value, field):
+                    raise BadDataError(
+                        f'{self.what} gave the sample {samples.locate(samples.ids[[row]])[0]!r} the field "{name}" as '
+                        f"{replace(field, shape=value.shape).spec(name)}, not as {field.spec(name)}. If it varies, "
+                        f'say so: shapes={{"{name}": {[None] * value.ndim}}}'
+                    )
+                by_row[row] = value
+            set_column(samples, name, field, by_row)
+
+
+class _Run:
+    def __init__(self, step: Map, traced: Traced, fields: Schema, purpose: str) -> None:
+        self.fields = fields
+        self._loop, self._purpose, self._faults = Loop(traced, list(fields)), purpose, step.faults()
+        self._errors = (import_tensorflow().errors.OpError, UnicodeError)
+
+    def __call__(self, samples: Slice) -> tuple[Ids, dict[str, Values]]:
+        """The rows that are good afterwards, and their new values."""
+        rows, seeds = np.flatnonzero(samples.good()), samples.keys.seeds(self._purpose)
+        if len(rows) > 1:
+            try:
+                return rows, self._compute(samples, rows, seeds)
+            except self._errors:
+                pass  # Only row by row does it show which sample it was.
+        singles = []
+        for row in rows.tolist():
+            try:
+                singles.append(self._compute(samples, np.array([row]), seeds))
+            except self._errors as error:
+                self._faults.meet(samples, row, error, short_summary(error))
+        joined = {name: _joined([single[name] for single in singles]) for name in self.fields if singles}
+        return np.flatnonzero(samples.good()), joined
+
+    def _compute(self, samples: Slice, rows: Ids, seeds: Array) -> dict[str, Values]:
+        results = self._loop(samples, rows, seeds)
+        for name, values in results.items():
+            if self.fields[name].dtype == STR:
+                decode = partial(_decoded, name)
+                results[name] = list(map(decode, values)) if isinstance(values, list) else decode(values)
+        return results
+
+
+def _field(traced: Traced, name: str) -> Field:
+    """TensorFlow has one type for text and bytes, so a field is `str` only if it was before."""
+    result, before = traced.results[name], traced.schema.get(name, Field(BYTES))
+    dtype = served_dtype(result.dtype)
+    if dtype == BYTES and before.dtype == STR and not any(map(_MAKES_BYTES.fullmatch, traced.flows[name].ops)):
+        dtype = STR
+    return Field(dtype, static_shape(result) or (), longest=before.longest)
+
+
+def _decoded(name: str, values: Array) -> Array:
+    try:
+        return np.array([item.decode() for item in values.flat], object).reshape(values.shape)
+    except UnicodeDecodeError:
+        raise UnicodeError(f'"{name}" was text and is no longer UTF-8; return bytes under another name') from None
+
+
+def _joined(parts: list[Values]) -> Values:
+    return [part[0] for part in parts] if isinstance(parts[0], list) else np.concatenate(parts)
+
+
+def _tried(draft: Draft, run: _Run) -> Iterator[tuple[Slice, dict[str, Values]]]:
+    """A sample that fails here is left for the stream to meet, unless all do."""
+    failure, any_good = None, False
+    for count in (_PROBES, 4 * _PROBES):
+        for samples in draft.probes(draft.schema, count):
+            try:
+                rows, values = run(samples)
+            except BadDataError as error:
+                failure = failure or str(error)
+                continue
+            if len(rows):
+                any_good = True
+                yield samples, values
+        if any_good:
+            return
+        if failure is not None:
+            raise PipelineError(failure)

@@ -1,0 +1,107 @@
+"""What the graph of a user's dataset says about it: whether it is random, endless or batched."""
+
+import re
+from typing import Any
+
+from feedline_server.user_code.tf_graphs import CALLS, Body, Graph, inputs_of
+from feedline_server.user_code.tf_random import draw_of, is_random
+
+_BATCHING = re.compile(r"(Experimental)?(|Padded|Parallel|MapAnd|DenseToSparse)BatchDataset(V\d)?|RebatchDataset.*")
+_NESTING = re.compile(r"FlatMapDataset|(?!Directed).*InterleaveDataset.*|GroupByWindowDataset")
+_COUNTLESS = 2**62
+
+
+def randomness(graph: Graph) -> str | None:
+    """What makes its elements or their order differ between passes, for people."""
+    nodes = [(body, node) for body in graph.bodies() for node in body.nodes.values()]
+    for body, node in nodes:
+        op = f"(the op {node.op})"
+        if "Dataset" not in node.op:
+            # The top level has no ops of the user's, but it assigns the variables that the dataset only reads.
+            if body is not graph.main and is_random(node.op):
+                return str(draw_of(node))
+        elif "Shuffle" in node.op:
+            listed = (source := body.producer(node.input[0])) is not None and _attribute(source, "is_files").b
+            return f"the shuffle that list_files does unless shuffle=False {op}" if listed else f"shuffle {op}"
+        elif is_random(node.op):
+            mixes = any(other.op == "DirectedInterleaveDataset" for _, other in nodes)
+            return f"{'sample_from_datasets' if mixes else 'random'} {op}"
+        elif _attribute(node, "deterministic").s == b"false" or _attribute(node, "sloppy").b:
+            return f"deterministic=False {op}"
+    return None
+
+
+def endlessness(graph: Graph) -> str | None:
+    """What keeps it from ending, for people. Unlike the cardinality, this sees through filters."""
+    return _endless(graph, graph.main, graph.main.producer(graph.main.results[0]))
+
+
+def is_batched(graph: Graph) -> bool:
+    return _batched(graph, graph.main, graph.main.producer(graph.main.results[0]))
+
+
+def _endless(graph: Graph, body: Body, node: Any) -> str | None:
+    if node is None or node.op == "TakeWhileDataset":
+        return None
+    if node.op in ("TakeDataset", "RepeatDataset"):
+        unlimited = (count := body.number(node.input[1])) is not None and count < 0
+        if node.op == "RepeatDataset" and unlimited:
+            return "repeat (the op RepeatDataset)"
+        if count == 0 or (node.op == "TakeDataset" and not unlimited):
+            return None
+    if node.op == "RangeDataset":
+        return "counter (the op RangeDataset)" if abs(body.number(node.input[1]) or 0) >= _COUNTLESS else None
+    causes = [_endless(graph, body, source) for source in _sources(body, node)]
+    causes += [_endless(graph, *made) for made in _made_inside(graph, node)]
+    if node.op == "ScanDataset" and any(causes) and _repeats_one_element(body, body.producer(node.input[0])):
+        return "counter (the ops RepeatDataset and ScanDataset)"
+    if node.op == "ZipDataset" and not all(causes):
+        return None
+    if node.op == "DirectedInterleaveDataset":
+        choices, *chosen = causes
+        goes_on = all(chosen) if _attribute(node, "stop_on_empty_dataset").b else any(chosen)
+        return choices if goes_on else None
+    return next(filter(None, causes), None)
+
+
+def _repeats_one_element(body: Body, node: Any) -> bool:
+    return (
+        getattr(node, "op", "") == "RepeatDataset"
+        and getattr(body.producer(node.input[0]), "op", "") == "TensorDataset"
+    )
+
+
+def _batched(graph: Graph, body: Body, node: Any) -> bool:
+    if node is None or node.op == "UnbatchDataset":
+        return False
+    if _BATCHING.fullmatch(node.op):
+        return True
+    if inside := _made_inside(graph, node):
+        # Batching each window is how sequences are made, and each of those is one sample.
+        of_windows = any(source is not None and source.op == "WindowDataset" for source in _sources(body, node))
+        return not of_windows and all(_batched(graph, *made) for made in inside)
+    sources = _sources(body, node)[node.op == "DirectedInterleaveDataset" :]
+    return bool(sources) and all(_batched(graph, body, source) for source in sources)
+
+
+def _sources(body: Body, node: Any) -> list[Any]:
+    """The nodes of the datasets that it reads. None stands for one that its function was given."""
+    producers = [body.producer(tensor) for tensor in inputs_of(node)]
+    if node.op in ("ZipDataset", "ConcatenateDataset", "DirectedInterleaveDataset"):
+        return producers
+    return [first for first in producers[:1] if first is not None and ("Dataset" in first.op or first.op in CALLS)]
+
+
+def _made_inside(graph: Graph, node: Any) -> list[tuple[Body, Any]]:
+    """The datasets that its functions return, if its elements are theirs."""
+    if node.op not in (*CALLS, "If", "StatelessIf") and not _NESTING.fullmatch(node.op):
+        return []
+    bodies = (
+        [graph.functions[node.attr["reduce_func"].func.name]] if "reduce_func" in node.attr else graph.called_by(node)
+    )
+    return [(body, body.producer(body.results[0])) for body in bodies if body.results]
+
+
+def _attribute(node: Any, name: str) -> Any:
+    """Looking up one that is absent would add it."""
+    return node.attr.get(name) or type(node).AttrEntry().value

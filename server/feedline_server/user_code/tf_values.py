@@ -1,0 +1,44 @@
+"""Between TensorFlow's types and those of fields."""
+
+from typing import Any
+
+import numpy as np
+
+from feedline._schema import DTYPES
+from feedline_server.nesting import BYTES, Array, MisfitError
+from feedline_server.tensorflow import import_tensorflow
+
+Shape = tuple[int | None, ...]
+
+
+def served_dtype(dtype: Any) -> np.dtype[Any]:
+    if dtype.name == "string":
+        return BYTES
+    if dtype.name not in DTYPES:
+        raise MisfitError(f"has the dtype {dtype.name}, which cannot be served; convert it, as with tf.cast")
+    return DTYPES[dtype.name]
+
+
+def static_shape(value: Any) -> Shape | None:
+    """Of a tensor or a spec. None if even the rank is unknown."""
+    return None if value.shape.rank is None else tuple(value.shape.as_list())
+
+
+def dense(value: Any) -> Any:
+    """As a plain tensor that can be served. The gaps of a sparse one become zeros or empty text."""
+    tf = import_tensorflow()
+    if isinstance(value, tf.RaggedTensor):
+        raise MisfitError("is a RaggedTensor; pad it with .to_tensor(), or give its values and row lengths as fields")
+    if isinstance(value, tf.SparseTensor):
+        value = tf.ensure_shape(tf.sparse.to_dense(tf.sparse.reorder(value)), value.shape)
+    try:
+        tensor = tf.convert_to_tensor(value)
+    except (TypeError, ValueError):
+        raise MisfitError(f"is a {type(value).__name__.lstrip('_')}, which cannot be made a tensor") from None
+    served_dtype(tensor.dtype)
+    return tensor
+
+
+def array_of(tensor: Any) -> Array:
+    """Numbers are not copied, and so may be read-only."""
+    return np.array(tensor.numpy(), object) if tensor.dtype.name == "string" else np.asarray(memoryview(tensor))

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+
+import feedline
+import feedline_server as fs
+from feedline_server.tensorflow import import_tensorflow
+
+tf = import_tensorflow()
+Dataset = tf.data.Dataset
+
+
+def everything(client):
+    return next(client.stream(batch_size=1000, shuffle=True))
+
+
+def test_elements_keep_their_nesting_and_lost_pieces_are_made_again(serve, tmp_path):
+    def make():
+        return Dataset.range(7).repeat().take(150).map(lambda n: ({"a": tf.range(n), "b": "x\0"}, n))
+
+    first = everything(client := serve(fs.Pipeline(fs.TFDataset(make)), cache_dir=tmp_path))
+    assert sorted(first.ids) == list(range(150))
+    assert np.array_equal(first.labels, first.ids % 7)
+    assert np.array_equal(first.lengths["features.a"], first.labels)
+    assert (first.features["b"][0], client.keys(None, [117])) == (b"x\0", ["element 117"])
+    client.server.stop()
+    for pack in sorted(tmp_path.rglob("*.pack"))[:3]:
+        pack.unlink()
+    again = everything(serve(fs.Pipeline(fs.TFDataset(make)), cache_dir=tmp_path))
+    assert np.array_equal(again.features["a"], first.features["a"])
+
+
+def test_a_changed_file_is_read_again(serve, tmp_path):
+    def make():
+        return Dataset.list_files(str(tmp_path / "*.txt"), shuffle=False).flat_map(tf.data.TextLineDataset)
+
+    (tmp_path / "a.txt").write_text("a\n")
+    for text in ("b\n", "b\nc\n"):
+        (tmp_path / "b.txt").write_text(text)
+        assert len(everything(serve(fs.Pipeline(fs.TFDataset(make)))).ids) == 1 + len(text) // 2
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Dataset.range(3).shuffle(3), "shuffle"),
+        (lambda: Dataset.list_files(__file__), "list_files"),
+        (lambda: Dataset.random().take(3), "random"),
+        (lambda: Dataset.sample_from_datasets([Dataset.range(3)] * 2), "sample_from_datasets"),
+        (lambda: Dataset.range(3).interleave(lambda n: Dataset.range(n).map(lambda _: tf.random.normal([]))), "normal"),
+        (lambda: Dataset.range(3).map(abs, num_parallel_calls=2, deterministic=False), "deterministic=False"),
+        (lambda: Dataset.range(3).repeat().filter(lambda n: n > 0), "repeat"),
+        (lambda: Dataset.range(3).flat_map(lambda n: Dataset.range(n).repeat()), "repeat"),
+        (lambda: Dataset.counter().filter(lambda n: n > 0), "counter"),
+    ],
+)
+def test_a_random_or_endless_dataset_is_refused(serve, make, cause):
+    with pytest.raises(fs.PipelineError, match=f"because of .*{cause}.*fs.LiveDataset"):
+        serve(fs.Pipeline(fs.TFDataset(make)))
+
+
+def test_a_batched_dataset_is_warned_of(serve, caplog):
+    assert len(everything(serve(fs.Pipeline(fs.TFDataset(lambda: Dataset.range(4).enumerate().batch(2))))).ids) == 2
+    assert "looks batched" in caplog.text
+
+
+def test_an_error_names_its_element(serve, caplog):
+    def numbers():
+        yield from range(3)
+        raise ValueError("no more")
+
+    source = fs.TFDataset(lambda: Dataset.from_generator(numbers, output_signature=tf.TensorSpec((), tf.int64)))
+    with pytest.raises(feedline.FeedlineError, match=r"at element 3: ValueError: no more$"):
+        everything(serve(fs.Pipeline(source)))
+    assert "in numbers" in caplog.text
