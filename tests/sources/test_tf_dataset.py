@@ -72,3 +72,14 @@ def test_an_error_names_its_element(serve, caplog):
     with pytest.raises(feedline.FeedlineError, match=r"at element 3: ValueError: no more$"):
         everything(serve(fs.Pipeline(source)))
     assert "in numbers" in caplog.text
+
+
+def test_a_dataset_that_is_made_anew_finds_its_cache(serve, tmp_path):
+    def make():
+        entries = tf.lookup.KeyValueTensorInitializer([f"k{n}" for n in range(50)], list(range(50)))
+        words = Dataset.from_generator(lambda: ["k7"], output_signature=tf.TensorSpec((), tf.string))
+        return words.map(tf.lookup.StaticHashTable(entries, -1).lookup).cache()
+
+    for _ in range(2):
+        assert everything(serve(fs.Pipeline(fs.TFDataset(make)), cache_dir=tmp_path)).features.tolist() == [7]
+        assert len(list(tmp_path.rglob("*.pack"))) == 2

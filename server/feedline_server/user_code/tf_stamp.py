@@ -12,6 +12,7 @@ from feedline_server.fingerprint import digest
 from feedline_server.progress import Advance
 from feedline_server.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_graphs import Body, Graph
+from feedline_server.user_code.tf_values import array_of
 
 _LONGEST_PATH = 4096
 _MOST_PATTERNS = 1024  # A constant with more strings than this is data, in which a star is only a star.
@@ -35,7 +36,7 @@ def _constants(body: Body) -> Iterator[bytes]:
     for node in body.nodes.values():
         # A lookup table writes down its entries in an order of the moment.
         if node.op == "LookupTableImportV2" and tensors.keys() >= set(node.input[1:3]):
-            keys, values = (tf.make_ndarray(tensors.pop(name)).tolist() for name in node.input[1:3])
+            keys, values = (_items(tensors.pop(name)) for name in node.input[1:3])
             yield ascii(sorted(zip(keys, values, strict=True))).encode()
     for tensor in tensors.values():
         if tensor.dtype != tf.resource.as_datatype_enum:
@@ -45,7 +46,7 @@ def _constants(body: Body) -> Iterator[bytes]:
 def _paths(graph: Graph) -> Iterator[bytes]:
     matches = any(node.op.startswith("MatchingFiles") for body in graph.bodies() for node in body.nodes.values())
     for tensor in (tensor for body in graph.bodies() for tensor in _tensors(body).values()):
-        texts = _strings(tensor)
+        texts = _items(tensor) if tensor.dtype == import_tensorflow().string.as_datatype_enum else []
         for text in texts:
             if len(text) < _LONGEST_PATH and b"\0" not in text:
                 yield (path := text.removeprefix(b"file://"))
@@ -57,11 +58,7 @@ def _tensors(body: Body) -> dict[str, Any]:
     return {name: node.attr["value"].tensor for name, node in body.nodes.items() if node.op == "Const"}
 
 
-def _strings(tensor: Any) -> list[bytes]:
+def _items(tensor: Any) -> list[Any]:
+    """`tf.make_ndarray` cannot read strings as a dataset writes them down."""
     tf = import_tensorflow()
-    if tensor.dtype != tf.string.as_datatype_enum:
-        return []
-    if not tensor.tensor_content:
-        return list(tensor.string_val)
-    # Packed in a form that only TensorFlow's own parser reads.
-    return list(tf.io.parse_tensor(tensor.SerializeToString(), tf.string).numpy().flat)
+    return list(array_of(tf.io.parse_tensor(tensor.SerializeToString(), tensor.dtype)).reshape(-1).tolist())
