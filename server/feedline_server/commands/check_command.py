@@ -47,7 +47,8 @@ def check(path: Path, as_json: bool, **given: Any) -> None:
     else:
         for report in reports:
             _print(report)
-        click.echo(f"{bad:,} bad sample{'s' * (bad != 1)}." if bad else "Every sample is readable.")
+        unread = " A live dataset is not read." * any(report.info.live for report in reports)
+        click.echo((f"{bad:,} bad sample{'s' * (bad != 1)}." if bad else "Every sample is readable.") + unread)
     if bad:
         raise SystemExit(1)
 

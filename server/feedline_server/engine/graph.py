@@ -35,16 +35,18 @@ class Graph:
         tf = import_tensorflow()
         self._numbers = itertools.count()
         self._tickets: dict[int, _Ticket] = {}
-        self._entries: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._entries: queue.SimpleQueue[int] = queue.SimpleQueue()
 
         options = tf.data.Options()
         options.autotune.enabled = False  # The scheduler in front decides what is in flight.
         options.experimental_optimization.inject_prefetch = False
         options.threading.private_threadpool_size = threads + 1  # One of them waits for entries.
+        as_it_is = tf.autograph.experimental.do_not_convert
         with tf.device("/CPU:0"):
-            dataset = tf.data.Dataset.from_generator(self._entering, output_signature=tf.TensorSpec((), tf.int64))
-            dataset = dataset.map(
-                tf.autograph.experimental.do_not_convert(lambda n: tf.numpy_function(self._work, [n], tf.int64)),
+            # Not from_generator, which sets the whole process's allocator to give freed memory back at once.
+            dataset = tf.data.Dataset.counter().map(as_it_is(lambda _: tf.numpy_function(self._enter, [], tf.int64)))
+            dataset = dataset.take_while(as_it_is(lambda number: tf.reshape(number, ()) >= 0)).map(
+                as_it_is(lambda number: tf.numpy_function(self._work, [number], tf.int64)),
                 num_parallel_calls=threads,
                 deterministic=False,
             )
@@ -67,12 +69,11 @@ class Graph:
         return ticket.seconds
 
     def close(self) -> None:
-        self._entries.put(None)
+        self._entries.put(-1)
         self._drain.join(10)
 
-    def _entering(self) -> Iterator[int]:
-        while (number := self._entries.get()) is not None:
-            yield number
+    def _enter(self) -> np.int64:
+        return np.int64(self._entries.get())
 
     def _work(self, number: np.int64) -> np.int64:
         ticket = self._tickets[int(number)]

@@ -166,7 +166,7 @@ class Service:
         reader = self._find(request.pipeline).reader
         if len(request.ids) > KEYS_PER_CALL:
             raise InvalidRequestError(f"{len(request.ids):,} keys were asked for, and the limit is {KEYS_PER_CALL:,}")
-        if (largest := max(request.ids, default=0)) >= len(reader):
+        if (largest := max(request.ids, default=0)) >= (2**63 if reader.live else len(reader)):
             raise InvalidRequestError(f"there is no sample {largest}: ids run from 0 to {len(reader) - 1}")
         return pb.GetKeysResponse(keys=reader.keys(np.array(request.ids, np.int64))).SerializeToString()
 

@@ -10,6 +10,7 @@ from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import AnySource, Context, Reader, Source
 from feedline_server.sources.listing import natural_order
+from feedline_server.sources.live_dataset import LiveDataset
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.views import View, open_source
 from feedline_server.watch import Watch
@@ -24,7 +25,7 @@ class Zip(Source, name="zip"):
     sources: Sequence[AnySource]
 
     def __post_init__(self) -> None:
-        if len(self.sources) < 2 or any(isinstance(source, OnRequest) for source in self.sources):
+        if len(self.sources) < 2 or any(isinstance(source, OnRequest | LiveDataset) for source in self.sources):
             raise ValueError("sources must list at least two, each with samples of its own")
 
     def parts(self) -> Sequence[Source]:
