@@ -24,8 +24,8 @@ struct Decoder::Lane {
   const uint8_t* byte;
   uint64_t ahead;  // What is left of the 63 bits from `byte` on, and then a one, whose place tells how many are gone.
   size_t state;
-  int16_t* block;
-  int16_t* stop;
+  char* block;
+  char* stop;
 
   FEEDLINE_INLINE void refill() {
     const size_t gone = static_cast<unsigned>(__builtin_ctzll(ahead));
@@ -36,20 +36,20 @@ struct Decoder::Lane {
 
 struct Decoder::Turn {
   const Decoder& decoder;
-  const uint8_t* limit;
 
+  // A lane may take two symbols beyond its stop, which both belong to the block there.
   template <class... Lanes>
   FEEDLINE_INLINE bool operator()(Lanes&... lanes) const {
-    if (((lanes.byte > limit) || ...)) return false;
+    static_assert(3 * SymbolTable::kLongest <= 56);
+    if (((lanes.block >= lanes.stop) || ...)) return false;
     (lanes.refill(), ...);
-#pragma GCC unroll 4
-    for (int i = 0; i < 56 / SymbolTable::kLongest; ++i) {
-      if (!(take_symbol(lanes) && ...)) return false;
-    }
+    (take_symbol(lanes), ...);
+    (take_symbol(lanes), ...);
+    (take_symbol(lanes), ...);
     return true;
   }
 
-  FEEDLINE_INLINE bool take_symbol(Lane& lane) const {
+  FEEDLINE_INLINE void take_symbol(Lane& lane) const {
     const Symbol& entry = decoder.table_[lane.state]->find(lane.ahead);
     size_t advance = entry.advance;
     int16_t value;
@@ -66,9 +66,8 @@ struct Decoder::Turn {
       lane.refill();
     }
     lane.state = decoder.base_[lane.state] + advance;
-    lane.block[decoder.place_[lane.state]] = value;
+    reinterpret_cast<int16_t*>(lane.block)[decoder.place_[lane.state]] = value;
     lane.block += decoder.stride_[lane.state];
-    return __builtin_expect(lane.block != lane.stop, 1);
   }
 };
 
@@ -92,7 +91,7 @@ void Decoder::prepare(const Scan& scan, const BlockLayout& layout) {
     code_[state] = covered ? &codes.ac[ac] : &codes.dc[dc];
     base_[state] = static_cast<uint16_t>(block * kArrivals + covered);
     place_[state] = layout[kZigzag[std::max(reached - 1, 0)]];
-    stride_[state] = static_cast<uint8_t>(reached - covered);
+    stride_[state] = reached == 64 ? sizeof(Block) : 0;
   }
 }
 
@@ -101,13 +100,25 @@ bool Decoder::decode(const Scan& scan, const Stream& stream, const std::vector<R
   prepare(scan, sink.layout());
   const int most_mcus = kBatchBlocks / scan.block_count;
   const auto mcus_in = [&](const Batch& batch) { return std::min(batch.rest.columns.size, most_mcus); };
-  const auto start = [&](Lane& lane, Batch& batch) {
-    const int blocks = mcus_in(batch) * scan.block_count;
-    std::memset(batch.blocks, 0, blocks * sizeof(Block));
-    lane.block = reinterpret_cast<int16_t*>(batch.blocks);
-    lane.stop = lane.block + blocks * 64;
+  // Moves what the lane took beyond its stop to the front of the batch.
+  const auto resume = [&](Lane& lane, Batch& batch) {
+    char* const first = reinterpret_cast<char*>(batch.blocks);
+    const size_t size = mcus_in(batch) * scan.block_count * sizeof(Block);
+    std::memcpy(first, lane.stop, sizeof(Block));
+    std::memset(first + sizeof(Block), 0, size);
+    lane.block = first + (lane.block - lane.stop);
+    lane.stop = first + size;
   };
-  const uint8_t* const limit = stream.data() + stream.bits() / 8;
+  const auto start = [&](Lane& lane, Batch& batch, const Run& run) {
+    char* const empty = static_cast<char*>(std::memset(batch.blocks[1], 0, sizeof(Block)));
+    batch.rest = run;
+    lane = {stream.data() + run.start.position / 8, uint64_t{1} << run.start.position % 8, 0, empty, empty};
+    resume(lane, batch);
+  };
+  // Lanes are held to the stream's end only between batches.
+  constexpr size_t kSlack = 16;
+  static_assert(kSlack + (kBatchBlocks + 1) * 64 * 4 + 16 <= Stream::kPadding);
+  const uint8_t* const limit = stream.data() + stream.bits() / 8 + kSlack;
 
   Lane lanes[kLanes];
   Batch* batches[kLanes];
@@ -116,18 +127,16 @@ bool Decoder::decode(const Scan& scan, const Stream& stream, const std::vector<R
   for (auto next = runs.begin(); next != runs.end() || busy > 0;) {
     for (; next != runs.end() && busy < kLanes; ++next, ++busy) {
       if (next->start.position > stream.bits()) return false;
-      batches[busy]->rest = *next;
-      lanes[busy] = {stream.data() + next->start.position / 8, uint64_t{1} << next->start.position % 8, 0, {}, {}};
-      start(lanes[busy], *batches[busy]);
+      start(lanes[busy], *batches[busy], *next);
     }
-    advance_lanes<kLanes>(Turn{*this, limit}, lanes, busy, instructions);
+    advance_lanes<kLanes>(Turn{*this}, lanes, busy, instructions);
     for (int i = busy; i-- > 0;) {
+      if (lanes[i].block < lanes[i].stop) continue;
       if (lanes[i].byte > limit) return false;
-      if (lanes[i].block != lanes[i].stop) continue;
       Batch& batch = *batches[i];
       hand_over(scan, batch, mcus_in(batch), sink);
       if (batch.rest.columns.size > 0) {
-        start(lanes[i], batch);
+        resume(lanes[i], batch);
       } else {
         lanes[i] = lanes[--busy];
         std::swap(batches[i], batches[busy]);

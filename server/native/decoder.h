@@ -28,12 +28,12 @@ class Decoder {
   struct Lane;
   struct Turn;
 
-  static constexpr int kLanes = 4;
+  static constexpr int kLanes = 3;
 
   // Few enough to stay in the fastest cache until the sink has had them.
-  static constexpr int kBatchBlocks = 24;
+  static constexpr int kBatchBlocks = 30;
   struct Batch {
-    alignas(64) Block blocks[kBatchBlocks];
+    alignas(64) Block blocks[kBatchBlocks + 1];
     Run rest;  // Starts with the first of the blocks.
   };
 
@@ -50,7 +50,7 @@ class Decoder {
   const Code* code_[kStates];          // For when the table has no answer.
   uint16_t base_[kStates];             // Plus that symbol's advance, the next state.
   uint8_t place_[kStates];             // In the block, of the value that led here. Zeros go where there is a zero.
-  uint8_t stride_[kStates];            // To the block of the next symbol: 0 or 64.
+  size_t stride_[kStates];             // In bytes, to the block of the next symbol.
 
   Batch batches_[kLanes];
 };

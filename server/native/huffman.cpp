@@ -13,11 +13,14 @@ int advance_of(uint8_t symbol, Code::Kind kind) {
   return symbol == 0xF0 ? kSixteenZeros : kEndOfBlock;
 }
 
-Leap leap_over(const Code::Word& word) { return static_cast<Leap>(word.advance << 8 | word.bits()); }
+Leap leap_over(const Code::Word& word) {
+  return static_cast<Leap>(word.bits() > kLongestLeap ? 0 : word.advance << 8 | word.bits());
+}
 
-bool within_reach(Leap leap) {
+bool is_allowed(Leap leap) {
   constexpr Leap kBeyond = (LeapTable::kReach + 1) << 8;
-  return (leap < kBeyond) | (static_cast<Leap>(leap - (kEndOfBlock << 8)) < kBeyond);
+  const bool within_reach = (leap < kBeyond) | (static_cast<Leap>(leap - (kEndOfBlock << 8)) < kBeyond);
+  return within_reach & ((leap & 0xFF) <= kLongestLeap);
 }
 
 }  // namespace
@@ -91,7 +94,7 @@ void LeapTable::update(const Code& code) {
       const Leap* rest = narrower.data() + size;
       for (int j = 0; j < size; ++j) {
         const auto both = static_cast<Leap>(alone + rest[j]);
-        entry[j] = within_reach(both) ? both : alone;
+        entry[j] = is_allowed(both) ? both : alone;
       }
       const int run = size << word.value_bits;  // The same again for every value.
       for (int done = size; done < run; done *= 2) std::copy_n(entry, done, entry + done);

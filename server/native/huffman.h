@@ -96,6 +96,7 @@ class SymbolTable {
 
 // Symbols without their values, for blocks that only have to be got past. Zero where not even one code fits.
 using Leap = uint16_t;  // advance << 8 | bits
+constexpr int kLongestLeap = 22;  // In bits. Longer ones are left out too.
 
 // One symbol per leap.
 class StepTable {
@@ -114,8 +115,8 @@ class StepTable {
 // Closer than that to a block's end, a leap might take the next block's first bits for more of this one.
 class LeapTable {
  public:
-  static constexpr int kBits = 11;
-  static constexpr int kReach = 12;
+  static constexpr int kBits = 12;
+  static constexpr int kReach = 10;
 
   void update(const Code& code);
   const Leap* entries() const { return entries_.data(); }

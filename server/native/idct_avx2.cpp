@@ -51,7 +51,8 @@ FEEDLINE_AVX2 FEEDLINE_INLINE void store_two_rows(__m128i rows, uint8_t* out, pt
   _mm_storeh_pi(reinterpret_cast<__m64*>(out + stride), _mm_castsi128_ps(rows));
 }
 
-FEEDLINE_AVX2 bool inverse_dct(const __m256i* block, const __m256i* quantizers, uint8_t* out, ptrdiff_t stride) {
+FEEDLINE_AVX2 FEEDLINE_INLINE bool one_block(const __m256i* block, const __m256i* quantizers, uint8_t* out,
+                                             ptrdiff_t stride) {
   __m256i pairs[4], rows[8], columns[8];
   for (int i = 0; i < 4; ++i) pairs[i] = _mm256_mullo_epi16(block[i], quantizers[i]);
   transform<11, 0>(pairs, rows);
@@ -80,16 +81,23 @@ FEEDLINE_AVX2 bool inverse_dct(const __m256i* block, const __m256i* quantizers, 
   return true;
 }
 
+FEEDLINE_AVX2 bool all_blocks(BlockRun run, const __m256i* quantizers) {
+  for (; run.count > 0; --run.count, run.blocks += run.step, run.out += run.out_step) {
+    if (!one_block(reinterpret_cast<const __m256i*>(run.blocks), quantizers, run.out, run.stride)) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
-bool inverse_dct_avx2(const Block& block, const Block& quantizers, uint8_t* out, ptrdiff_t stride) {
-  return inverse_dct(reinterpret_cast<const __m256i*>(block), reinterpret_cast<const __m256i*>(quantizers), out, stride);
+bool inverse_dct_avx2(const BlockRun& run, const Block& quantizers) {
+  return all_blocks(run, reinterpret_cast<const __m256i*>(quantizers));
 }
 
 }  // namespace feedline
 
 #else
 
-bool feedline::inverse_dct_avx2(const Block&, const Block&, uint8_t*, ptrdiff_t) { return false; }
+bool feedline::inverse_dct_avx2(const BlockRun&, const Block&) { return false; }
 
 #endif

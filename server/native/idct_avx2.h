@@ -16,8 +16,16 @@ inline constexpr BlockLayout kPairedLayout = [] {
   return layout;
 }();
 
-// Only for Instructions::kAvx2. `block` and `quantizers` are in that layout, and aligned to 32 bytes.
-// False, with nothing written, for values far beyond any picture's, with which libjpeg's arithmetic overflows.
-bool inverse_dct_avx2(const Block& block, const Block& quantizers, uint8_t* out, ptrdiff_t stride);
+// Blocks at even distances, whose samples lie side by side at even distances.
+struct BlockRun {
+  Block* blocks;
+  int count, step;
+  uint8_t* out;
+  ptrdiff_t out_step, stride;
+};
+
+// Only for Instructions::kAvx2. The blocks and `quantizers` are in that layout, and aligned to 32 bytes.
+// False if it stopped at a block with values far beyond any picture's, with which libjpeg's arithmetic overflows.
+bool inverse_dct_avx2(const BlockRun& run, const Block& quantizers);
 
 }  // namespace feedline

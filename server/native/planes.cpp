@@ -67,18 +67,21 @@ const BlockLayout& Planes::layout() const { return paired_ ? kPairedLayout : kRo
 
 void Planes::take(int row, Span columns, Block* blocks) {
   const int skipped = std::max(window_.columns.start - columns.start, 0);
-  const int first = columns.start - window_.columns.start, blocks_in_mcu = info_.blocks_in_MCU;
+  const int first = columns.start + skipped - window_.columns.start, count = columns.size - skipped;
+  if (count <= 0) return;
+  const int step = info_.blocks_in_MCU;
+  blocks += skipped * step;
   for (Plane& plane : planes_) {
     const int height = plane.component->MCU_height, width = plane.component->MCU_width, side = plane.side;
     for (int y = 0; y < height; ++y) {
       const JSAMPARRAY rows = &plane.rows[((row - window_.rows.start) * height + y) * side];
       for (int x = 0; x < width; ++x, ++blocks) {
-        for (int mcu = skipped; mcu < columns.size; ++mcu) {
-          Block& block = blocks[mcu * blocks_in_mcu];
-          const int column = ((first + mcu) * width + x) * side;
-          if (paired_ && inverse_dct_avx2(block, plane.quantizers, rows[0] + column, rows[1] - rows[0])) continue;
-          transform_with_libjpeg(plane, block, rows, column);
+        const int column = (first * width + x) * side;
+        if (paired_) {
+          const BlockRun run{blocks, count, step, rows[0] + column, width * side, rows[1] - rows[0]};
+          if (inverse_dct_avx2(run, plane.quantizers)) continue;
         }
+        for (int i = 0; i < count; ++i) transform_with_libjpeg(plane, blocks[i * step], rows, column + i * width * side);
       }
     }
   }

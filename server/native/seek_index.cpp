@@ -112,6 +112,7 @@ bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Stream& stre
       mcu = stop;
     }
   }
+  stream.close();
   return true;
 }
 

@@ -4,13 +4,13 @@ namespace feedline {
 namespace {
 
 constexpr uint8_t kFirstRestart = 0xD0;
-constexpr size_t kPadding = 32;
 
 }  // namespace
 
 void Stream::read(const Scan& scan, std::vector<Origin>* origins) {
   clear(scan.data.size);
   if (!append(scan, 0, scan.data.size, 0, origins)) throw BadSample("truncated", "the JPEG has no end marker");
+  close();
 }
 
 void Stream::clear(size_t capacity) {
@@ -39,9 +39,10 @@ bool Stream::append(const Scan& scan, size_t begin, size_t end, int interval, st
     }
     next = mark + 1;
   }
-  std::memset(data_ + size_, 0, kPadding);
   return ended;
 }
+
+void Stream::close() { std::memset(data_ + size_, 0, kPadding); }
 
 void Stream::trim() {
   scratch_.trim();

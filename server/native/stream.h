@@ -20,6 +20,8 @@ inline uint64_t bits_at(const uint8_t* stream, size_t position) {
 
 class Stream {
  public:
+  static constexpr size_t kPadding = 8192;
+
   // From here on, the stream's bytes and those of the scan's data go in step again.
   struct Origin {
     uint32_t in_stream, in_data;
@@ -35,7 +37,9 @@ class Stream {
   // True if it met the scan's end.
   bool append(const Scan& scan, size_t begin, size_t end, int interval, std::vector<Origin>* origins = nullptr);
 
-  // Readers may start up to 24 bytes beyond the end.
+  // Follows the last piece with kPadding zeros, which readers may run into.
+  void close();
+
   const uint8_t* data() const { return data_; }
   uint32_t bits() const { return static_cast<uint32_t>(size_ * 8); }
 

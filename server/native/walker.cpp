@@ -13,6 +13,9 @@ constexpr uint32_t kLeastBitsInPart = 4096;
 
 constexpr Leap kNoLeaps[2] = {};
 
+// As many as one read of the stream is sure to hold the codes of.
+constexpr int kLeapsInRead = 1 + (57 - LeapTable::kBits) / kLongestLeap;
+
 }  // namespace
 
 struct Walker::Lane {
@@ -22,36 +25,48 @@ struct Walker::Lane {
   size_t limit;
   uint32_t* stop;
 
-  bool goes_on() const { return position <= limit && end < stop; }
+  bool has_room(int leaps) const { return position <= limit && stop - end >= leaps; }
+  bool goes_on() const { return has_room(1); }
 };
 
+template <int kLeaps>
 struct Walker::Turn {
   const Walker& walker;
   const uint8_t* stream;
 
   template <class... Lanes>
   FEEDLINE_INLINE bool operator()(Lanes&... lanes) const {
-    return (take_leap(lanes) && ...);
+    return (take_leaps(lanes) && ...);
   }
 
-  FEEDLINE_INLINE bool take_leap(Lane& lane) const {
-    const uint64_t ahead = bits_at(stream, lane.position);
-    size_t leap = walker.table_[lane.state][ahead >> walker.shift_[lane.state]];
-    if (__builtin_expect(leap == 0, 0)) {
-      const Code* code = walker.code_[lane.state];
-      const Symbol symbol = code ? code->find(ahead) : Symbol{};
-      if (symbol.bits == 0) {
-        *lane.end++ = static_cast<uint32_t>(lane.position++) | kUnreadable;
-        lane.state = walker.base_[lane.state] / kArrivals * kArrivals + kEndOfBlock;
-        return lane.goes_on();
+  FEEDLINE_INLINE bool take_leaps(Lane& lane) const {
+    uint64_t ahead = bits_at(stream, lane.position);
+#pragma GCC unroll 4
+    for (int i = 0; i < kLeaps; ++i) {
+      const size_t leap = walker.table_[lane.state][ahead >> walker.shift_[lane.state]];
+      if (__builtin_expect(leap == 0, 0)) {
+        take_rare_symbol(lane);
+        break;
       }
-      leap = symbol.advance << 8 | symbol.bits;
+      take(lane, leap & 0xFF, leap >> 8);
+      ahead <<= leap & 63;
     }
-    lane.position += leap & 0xFF;
-    lane.state = walker.base_[lane.state] + (leap >> 8);
+    return __builtin_expect(lane.has_room(kLeaps), 1);
+  }
+
+  FEEDLINE_INLINE void take_rare_symbol(Lane& lane) const {
+    const Code* code = walker.code_[lane.state];
+    const Symbol symbol = code ? code->find(bits_at(stream, lane.position)) : Symbol{};
+    if (symbol.bits != 0) return take(lane, symbol.bits, symbol.advance);
+    *lane.end++ = static_cast<uint32_t>(lane.position++) | kUnreadable;
+    lane.state = walker.base_[lane.state] / kArrivals * kArrivals + kEndOfBlock;
+  }
+
+  FEEDLINE_INLINE void take(Lane& lane, size_t bits, size_t advance) const {
+    lane.position += bits;
+    lane.state = walker.base_[lane.state] + advance;
     *lane.end = static_cast<uint32_t>(lane.position);
     lane.end += walker.ends_block_[lane.state];
-    return lane.goes_on();
   }
 };
 
@@ -112,8 +127,17 @@ void Walker::prepare() {
   }
 }
 
+// Until one of the lanes, which all go on, no longer does.
 void Walker::advance(Lane* lanes, int count) const {
-  advance_lanes<kLanes>(Turn{*this, stream_->data()}, lanes, count, instructions_);
+  const auto near_its_stop = [&] {
+    return std::find_if(lanes, lanes + count, [](const Lane& lane) { return !lane.has_room(kLeapsInRead); });
+  };
+  if (near_its_stop() == lanes + count) {
+    advance_lanes<kLanes>(Turn<kLeapsInRead>{*this, stream_->data()}, lanes, count, instructions_);
+  }
+  if (Lane* lane = near_its_stop(); lane->goes_on()) {
+    advance_lanes<1>(Turn<1>{*this, stream_->data()}, lane, 1, instructions_);
+  }
 }
 
 // A lane that ran out of bits leaves its position as the end of the block that it was in, for `check` to find.

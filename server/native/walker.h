@@ -22,9 +22,10 @@ class Walker {
 
  private:
   struct Lane;
+  template <int kLeaps>
   struct Turn;
 
-  static constexpr int kLanes = 4;
+  static constexpr int kLanes = 3;
 
   void prepare();
   void walk_intervals(int count);
