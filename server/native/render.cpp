@@ -1,16 +1,26 @@
 #include "render.h"
 
+#include <limits>
+
 #include "jpeg.h"
 
 namespace feedline {
 namespace {
 
-// Rows that are converted to RGB at a time, so that the resize finds them in the cache.
-constexpr int kStripRows = 16;
+// A pass reads its input as strips of rows.
+struct WholePicture {
+  static constexpr int kStripRows = std::numeric_limits<int>::max();
+  Picture picture;
+  Picture operator()(Span rows) const { return picture.cut({rows, {0, picture.width}}); }
+};
 
-auto rows_of(Picture picture) {
-  return [picture](Span rows) { return picture.cut({rows, {0, picture.width}}); };
-}
+// Converted to RGB a strip at a time, so that the resize finds it in the cache.
+struct DecodedRegion {
+  static constexpr int kStripRows = 16;
+  Jpeg& jpeg;
+  Scratch& scratch;
+  Picture operator()(Span rows) const { return jpeg.pixels(rows, scratch); }
+};
 
 }  // namespace
 
@@ -57,8 +67,8 @@ void Renderer::resize(const Stage& stage, Rows rows_of_input, Canvas out, const 
   if (columns.copies_input()) return resampler.down(rows_of_input({0, height}), rows, out);
   const bool only_across = rows.copies_input();
   const Canvas half = only_across ? out : half_resized_.canvas(height, out.width);
-  for (int y = 0; y < height; y += kStripRows) {
-    const Span strip{y, std::min(kStripRows, height - y)};
+  for (Span strip{0, 0}; strip.end() < height;) {
+    strip = {strip.end(), std::min(Rows::kStripRows, height - strip.end())};
     resampler.across(rows_of_input(strip), columns, half.cut({strip, {0, half.width}}));
   }
   if (!only_across) resampler.down(finished(half), rows, out);
@@ -75,7 +85,7 @@ void Renderer::run(const std::vector<Stage>& stages, Rows rows_of_input, Canvas 
     if (i == 0) {
       resize(stage, rows_of_input, target, resampler);
     } else {
-      resize(stage, rows_of(previous), target, resampler);
+      resize(stage, WholePicture{previous}, target, resampler);
     }
     previous = finished(target);
   }
@@ -91,11 +101,12 @@ bool Renderer::render_jpeg(const JpegSource& source, const Recipe& recipe, FastP
   const Region region = orientation.stored_region(stages.front().input(), divide_up(jpeg.height(), reduction),
                                                   divide_up(jpeg.width(), reduction));
   const bool index_served = jpeg.decode(region, seek_index, decoded_);
-  const auto stored_rows = [&](Span span) { return jpeg.pixels(span, coloured_); };
+  const DecodedRegion stored_rows{jpeg, coloured_};
   if (orientation.is_upright()) {
     run(stages, stored_rows, recipe.out(), fast);
   } else {
-    run(stages, rows_of(orientation.set_upright(stored_rows({0, region.rows.size}), upright_)), recipe.out(), fast);
+    const Picture upright = orientation.set_upright(stored_rows({0, region.rows.size}), upright_);
+    run(stages, WholePicture{upright}, recipe.out(), fast);
   }
   return index_served;
 }
@@ -103,7 +114,7 @@ bool Renderer::render_jpeg(const JpegSource& source, const Recipe& recipe, FastP
 void Renderer::render_pixels(Picture upright, const Recipe& recipe, FastPaths fast) {
   const TrimOnExit trim{*this};
   const std::vector<Stage> stages = plan(recipe, {upright.height}, {upright.width});
-  run(stages, rows_of(upright.cut(stages.front().input())), recipe.out(), fast);
+  run(stages, WholePicture{upright.cut(stages.front().input())}, recipe.out(), fast);
 }
 
 void Renderer::verify_jpeg(Bytes file) {

@@ -10,6 +10,8 @@
 namespace feedline {
 namespace {
 
+constexpr ptrdiff_t kVectorBytes = sizeof(__m256i);
+
 FEEDLINE_AVX2 inline __m256i repeat_pair(const int16_t* weights) {
   int32_t pair;
   std::memcpy(&pair, weights, sizeof pair);
@@ -86,6 +88,9 @@ FEEDLINE_AVX2 void two_rows_across(RowPair rows, const Taps& taps) {
   }
 }
 
+// A window's rows are too short for the processor to learn to fetch them early.
+constexpr int kPrefetchRows = 4;
+
 void across(Picture in, const Taps& taps, Canvas out) {
   // A load may reach this far beyond its row, under weights of zero. So the last row is read from a longer copy.
   constexpr ptrdiff_t kOverreach = 16 - kChannels;
@@ -100,40 +105,48 @@ void across(Picture in, const Taps& taps, Canvas out) {
                                           : two_rows_across<0>;
   for (int y = 0; y < in.height; y += 2) {
     const int below = std::min(y + 1, in.height - 1);
+    for (int ahead = y + kPrefetchRows; ahead < std::min(y + kPrefetchRows + 2, in.height); ++ahead) {
+      for (ptrdiff_t x = 0; x < in.row_bytes(); x += 64) __builtin_prefetch(in.row(ahead) + x);
+    }
     two_rows({row(y), row(below), out.row(y), out.row(below)}, taps);
   }
 }
 
-FEEDLINE_AVX2 void down(Picture in, const Taps& taps, Canvas out) {
-  constexpr ptrdiff_t kStep = sizeof(__m256i);
-  const ptrdiff_t size = out.row_bytes();
-  if (size < kStep) return portable_resampler().down(in, taps, out);
+// One row of the output from `count` rows. A `kCount` above zero is that count, known to the compiler.
+template <int kCount>
+FEEDLINE_AVX2 void one_row_down(const uint8_t* top, ptrdiff_t stride, const int16_t* __restrict weights, int count,
+                                uint8_t* __restrict out, ptrdiff_t size) {
+  if (kCount) count = kCount;
   const __m256i zero = _mm256_setzero_si256(), half = _mm256_set1_epi32(kWeightOne / 2);
+  for (ptrdiff_t next = 0; next < size; next += kVectorBytes) {
+    const ptrdiff_t x = std::min(next, size - kVectorBytes);
+    __m256i sums[4] = {half, half, half, half};
+    for (int tap = 0; tap < count; tap += 2) {
+      // An odd last row is paired with itself, under a weight of zero.
+      const uint8_t* upper = top + tap * stride + x;
+      const uint8_t* lower = tap + 1 < count ? upper + stride : upper;
+      const __m256i a = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(upper));
+      const __m256i b = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(lower));
+      const __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
+      const __m256i pair = repeat_pair(weights + tap);
+      sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), pair));
+      sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), pair));
+      sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), pair));
+      sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), pair));
+    }
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(out + x), to_bytes(sums));
+  }
+}
 
+void down(Picture in, const Taps& taps, Canvas out) {
+  if (out.row_bytes() < kVectorBytes) return portable_resampler().down(in, taps, out);
+  constexpr decltype(&one_row_down<0>) kByCount[] = {one_row_down<0>, one_row_down<1>, one_row_down<2>, one_row_down<3>,
+                                                     one_row_down<4>};
   for (int y = 0; y < out.height; ++y) {
     const int16_t* weights = taps.weights_of(y);
-    const uint8_t* top = in.row(taps.first[y]);
     int count = taps.count;
     while (count > 1 && weights[count - 1] == 0) --count;
-
-    for (ptrdiff_t next = 0; next < size; next += kStep) {
-      const ptrdiff_t x = std::min(next, size - kStep);
-      __m256i sums[4] = {half, half, half, half};
-      for (int tap = 0; tap < count; tap += 2) {
-        // An odd last row is paired with itself, under a weight of zero.
-        const uint8_t* upper = top + tap * in.stride + x;
-        const uint8_t* lower = tap + 1 < count ? upper + in.stride : upper;
-        const __m256i a = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(upper));
-        const __m256i b = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(lower));
-        const __m256i low = _mm256_unpacklo_epi8(a, b), high = _mm256_unpackhi_epi8(a, b);
-        const __m256i pair = repeat_pair(weights + tap);
-        sums[0] = _mm256_add_epi32(sums[0], _mm256_madd_epi16(_mm256_unpacklo_epi8(low, zero), pair));
-        sums[1] = _mm256_add_epi32(sums[1], _mm256_madd_epi16(_mm256_unpackhi_epi8(low, zero), pair));
-        sums[2] = _mm256_add_epi32(sums[2], _mm256_madd_epi16(_mm256_unpacklo_epi8(high, zero), pair));
-        sums[3] = _mm256_add_epi32(sums[3], _mm256_madd_epi16(_mm256_unpackhi_epi8(high, zero), pair));
-      }
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(out.row(y) + x), to_bytes(sums));
-    }
+    kByCount[count <= 4 ? count : 0](in.row(taps.first[y]), in.stride, weights, count, out.row(y), out.row_bytes());
   }
 }
 

@@ -24,7 +24,9 @@ struct Walker::Lane {
   uint32_t* end;  // Of the block that it is in.
   size_t limit;
   uint32_t* stop;
+  uint64_t ahead = 0;
 
+  void read(const uint8_t* stream) { ahead = bits_at(stream, position); }
   bool has_room(int leaps) const { return position <= limit && stop - end >= leaps; }
   bool goes_on() const { return has_room(1); }
 };
@@ -36,22 +38,21 @@ struct Walker::Turn {
 
   template <class... Lanes>
   FEEDLINE_INLINE bool operator()(Lanes&... lanes) const {
-    return (take_leaps(lanes) && ...);
+    (lanes.read(stream), ...);
+#pragma GCC unroll 4
+    for (int i = 0; i < kLeaps; ++i) (take_leap(lanes), ...);
+    return (lanes.has_room(kLeaps) && ...);
   }
 
-  FEEDLINE_INLINE bool take_leaps(Lane& lane) const {
-    uint64_t ahead = bits_at(stream, lane.position);
-#pragma GCC unroll 4
-    for (int i = 0; i < kLeaps; ++i) {
-      const size_t leap = walker.table_[lane.state][ahead >> walker.shift_[lane.state]];
-      if (__builtin_expect(leap == 0, 0)) {
-        take_rare_symbol(lane);
-        break;
-      }
+  FEEDLINE_INLINE void take_leap(Lane& lane) const {
+    const size_t leap = walker.table_[lane.state][lane.ahead >> walker.shift_[lane.state]];
+    if (__builtin_expect(leap != 0, 1)) {
       take(lane, leap & 0xFF, leap >> 8);
-      ahead <<= leap & 63;
+      lane.ahead <<= leap & 63;
+    } else {
+      take_rare_symbol(lane);
+      lane.read(stream);
     }
-    return __builtin_expect(lane.has_room(kLeaps), 1);
   }
 
   FEEDLINE_INLINE void take_rare_symbol(Lane& lane) const {
