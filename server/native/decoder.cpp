@@ -59,7 +59,7 @@ struct Decoder::Turn {
     } else {
       lane.refill();
       Symbol symbol = decoder.code_[lane.state]->find(lane.ahead);
-      if (symbol.bits == 0) symbol = {1, kEndOfBlock, 0};
+      if (symbol.bits == 0) symbol = {1, 1, 0};  // Like any DC symbol, it must not end a block that it starts.
       advance = symbol.advance;
       value = symbol.value(lane.ahead);
       lane.ahead <<= symbol.bits;

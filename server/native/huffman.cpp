@@ -59,7 +59,8 @@ void SymbolTable::update(const Code& code) {
       continue;
     }
     for (const bool positive : {false, true}) {
-      next = std::fill_n(next, 1 << (kBits - word.code_bits - 1), word.bits() > kLongest ? Symbol{} : word.symbol(positive));
+      const Symbol symbol = word.bits() > kLongest ? Symbol{} : word.symbol(positive);
+      next = std::fill_n(next, 1 << (kBits - word.code_bits - 1), symbol);
     }
   }
   std::fill(next, entries_.end(), Symbol{});

@@ -1,7 +1,7 @@
 // Follows several places of a Huffman stream at once.
 //
-// Each symbol waits for the length of the one before, which leaves a processor idle most of the time. Taking one step in
-// each of several lanes in turn fills that time. It only pays if steps do not branch, not even at the end of a block.
+// Each symbol waits for the length of the one before, which leaves a processor idle most of the time. A step in each of
+// several lanes in turn fills that time. It only pays if steps do not branch, not even at the end of a block.
 #pragma once
 
 #include <cstddef>

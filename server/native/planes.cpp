@@ -7,6 +7,7 @@ namespace {
 
 // libjpeg-turbo's vector code reads whole vectors, from aligned rows.
 constexpr int kAlignment = 32;
+static_assert(kAlignment % kSampleGroup == 0);
 
 size_t aligned(int size) { return static_cast<size_t>(divide_up(size, kAlignment)) * kAlignment; }
 
@@ -45,11 +46,12 @@ Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, In
   const int top = window_.rows.start * mcu_height, left = window_.columns.start * mcu_width;
   const int height = window_.rows.size * mcu_height, width = window_.columns.size * mcu_width;
   region_ = {{region.rows.start - top, region.rows.size}, {region.columns.start - left, region.columns.size}};
-  sums_.resize(width + 2);
+  sums_.resize(aligned(width) + 2);
+  const size_t stretched_size = aligned(width) + kSampleGroup;
 
   size_t size = kAlignment;
   for (const Plane& plane : planes_) {
-    size += aligned(width) + height / plane.stretch.down * aligned(width / plane.stretch.across);
+    size += stretched_size + height / plane.stretch.down * aligned(width / plane.stretch.across);
   }
   uint8_t* next = scratch.bytes(size);
   next += -reinterpret_cast<uintptr_t>(next) % kAlignment;
@@ -57,7 +59,7 @@ Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, In
     const auto [across, down, smooth] = plane.stretch;
     plane.height = std::min(height / down, static_cast<int>(plane.component->downsampled_height) - top / down);
     plane.width = std::min(width / across, static_cast<int>(plane.component->downsampled_width) - left / across);
-    plane.stretched = std::exchange(next, next + aligned(width));
+    plane.stretched = std::exchange(next, next + stretched_size);
     plane.rows.resize(height / down);
     for (JSAMPROW& row : plane.rows) row = std::exchange(next, next + aligned(width / across));
   }
@@ -81,7 +83,9 @@ void Planes::take(int row, Span columns, Block* blocks) {
           const BlockRun run{blocks, count, step, rows[0] + column, width * side, rows[1] - rows[0]};
           if (inverse_dct_avx2(run, plane.quantizers)) continue;
         }
-        for (int i = 0; i < count; ++i) transform_with_libjpeg(plane, blocks[i * step], rows, column + i * width * side);
+        for (int i = 0; i < count; ++i) {
+          transform_with_libjpeg(plane, blocks[i * step], rows, column + i * width * side);
+        }
       }
     }
   }

@@ -36,13 +36,14 @@ struct RowPair {
 template <int kPairs>
 FEEDLINE_AVX2 inline __m256i add_taps(__m256i sums, const RowPair& rows, ptrdiff_t at, const int16_t* weights) {
   // Each puts the same channel of two neighbouring pixels side by side, as 16-bit numbers. There is no sixth pixel.
-  const __m256i pairs[] = {in_both_halves(_mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1)),
-                           in_both_halves(_mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1)),
-                           in_both_halves(_mm_setr_epi8(12, -1, -1, -1, 13, -1, -1, -1, 14, -1, -1, -1, -1, -1, -1, -1))};
+  const __m128i pairs[] = {_mm_setr_epi8(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1),
+                           _mm_setr_epi8(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1),
+                           _mm_setr_epi8(12, -1, -1, -1, 13, -1, -1, -1, 14, -1, -1, -1, -1, -1, -1, -1)};
   const __m256i pixels = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(rows.lower + at),
                                              reinterpret_cast<const __m128i*>(rows.upper + at));
   for (int i = 0; i < kPairs; ++i) {
-    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, pairs[i]), repeat_pair(weights + 2 * i)));
+    const __m256i pair = _mm256_shuffle_epi8(pixels, in_both_halves(pairs[i]));
+    sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pair, repeat_pair(weights + 2 * i)));
   }
   return sums;
 }

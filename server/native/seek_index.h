@@ -1,4 +1,4 @@
-// The seek index: marks at even distances along each row of a JPEG's MCUs, so that a window is decoded from its own bits.
+// The seek index: marks at even distances along each row of a JPEG's MCUs, so that a window needs only its own bits.
 //
 // Only a file that passed the walk gets one, and the checksum shows that it is still that file. So an index also stands
 // in for checking the rest of the file. Numbers are little-endian.
@@ -6,7 +6,7 @@
 //   8 bytes   checksum of all that follows, seeded with the checksum of the file
 //   2         format version
 //   2         spacing: MCUs from one mark to the next
-//   10 each   the marks, row by row: 4 for the position in bits of the scan's data as the file has it, 3 x 2 for DC values
+//   10 each   the marks, row by row: 4 for the position, in bits of the scan as the file has it; 3 x 2 for DC values
 #pragma once
 
 #include <vector>

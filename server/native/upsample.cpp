@@ -1,6 +1,7 @@
 #include "upsample.h"
 
 #include <cstddef>
+#include <cstring>
 
 namespace feedline {
 namespace {
@@ -14,17 +15,20 @@ FEEDLINE_INLINE void stretch_row(Stretch stretch, const uint8_t* near, const uin
     }
     return;
   }
+  const ptrdiff_t padded = (count + kSampleGroup - 1) & -kSampleGroup;
   if (stretch.across == 1) {
-    for (ptrdiff_t x = 0; x < count; ++x) out[x] = static_cast<uint8_t>((3 * near[x] + far[x] + 1 + lower) >> 2);
+    for (ptrdiff_t x = 0; x < padded; ++x) out[x] = static_cast<uint8_t>((3 * near[x] + far[x] + 1 + lower) >> 2);
     return;
   }
-  for (ptrdiff_t x = 0; x < count; ++x) sums[x + 1] = static_cast<uint16_t>(3 * near[x] + far[x]);
+  for (ptrdiff_t x = 0; x < padded; ++x) sums[x + 1] = static_cast<uint16_t>(3 * near[x] + far[x]);
   sums[0] = sums[1];
   sums[count + 1] = sums[count];
   const uint16_t left_half = stretch.down == 2 ? 8 : 4, right_half = stretch.down == 2 ? 7 : 8;
-  for (ptrdiff_t x = 0; x < count; ++x) {
-    out[2 * x] = static_cast<uint8_t>(static_cast<uint16_t>(3 * sums[x + 1] + sums[x] + left_half) >> 4);
-    out[2 * x + 1] = static_cast<uint8_t>(static_cast<uint16_t>(3 * sums[x + 1] + sums[x + 2] + right_half) >> 4);
+  for (ptrdiff_t x = 0; x < padded; ++x) {
+    const uint16_t left = static_cast<uint16_t>(3 * sums[x + 1] + sums[x] + left_half) >> 4;
+    const uint16_t right = static_cast<uint16_t>(3 * sums[x + 1] + sums[x + 2] + right_half) >> 4;
+    const uint16_t both = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? left | right << 8 : left << 8 | right;
+    std::memcpy(out + 2 * x, &both, sizeof both);
   }
 }
 

@@ -1,7 +1,7 @@
 // Goes through a whole scan without decoding it, to check it and to find where each block ends.
 //
 // Restart intervals are walked side by side. A scan without them is cut into parts, and the walk of each starts at a
-// guess. Huffman codes soon fall into step by themselves, and a part counts from where the true walk is seen to meet it.
+// guess. Huffman codes soon fall into step by themselves, and a part counts from where the true walk meets it.
 #pragma once
 
 #include "processor.h"

@@ -170,7 +170,9 @@ bool fuzz_jpeg(const Buffer& file, const Buffer& foreign) {
   expect(cropped.fault == render(whole, {}).fault, "the crop changed the verdict");
 
   static Renderer reused;  // With the tables of earlier files in it.
-  const auto again = [&](Renderer&, const Recipe& recipe) { reused.render_jpeg({bytes, orientation, reduction}, recipe, {}); };
+  const auto again = [&](Renderer&, const Recipe& recipe) {
+    reused.render_jpeg({bytes, orientation, reduction}, recipe, {});
+  };
   expect(cropped == attempt(passes, again), "an earlier file changed the outcome");
 
   const Buffer index = index_of(file);

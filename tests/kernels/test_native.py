@@ -45,6 +45,25 @@ def test_every_single_row_and_column_equals_the_full_decode(native, sampling):
     np.testing.assert_array_equal(np.hstack(columns), pillow_pixels(file))
 
 
+@pytest.mark.parametrize("interval", range(1, 33))
+def test_the_filler_after_a_restart_interval_disturbs_no_block(native, interval):
+    """Filler bits are ones, which are no code in tables as short as those of this faint picture."""
+    faint = np.random.RandomState(interval).randint(126, 131, (160, 16 * interval, 3)).astype(np.uint8)
+    file = encode(faint, "JPEG", quality=90, subsampling=0, optimize=True, restart_marker_blocks=interval)
+    np.testing.assert_array_equal(render(native, file), pillow_pixels(file))
+
+
+@pytest.mark.parametrize("quantizer", [3, 12, 40, 255])
+def test_values_beyond_any_pictures_come_out_as_libjpeg_has_them(extension, quantizer):
+    file = bytearray(jpeg(64, 64, None, quality=100))
+    table = file.index(b"\xff\xdb") + 5
+    file[table : table + 64] = [quantizer] * 64
+    ours, libjpegs = (
+        render_jpeg(extension, bytes(file), [one_pass((0, 0, 64, 64))], own_huffman=own)[0] for own in (True, False)
+    )
+    np.testing.assert_array_equal(ours, libjpegs)
+
+
 @examples(150)
 @given(sides, sides, jpeg_options, st.integers(1, 8), st.data())
 def test_a_jpeg_renders_as_its_upright_pixels_do(native, height, width, options, orientation, data):

@@ -33,9 +33,10 @@ def test_damaged_jpegs_damaged_indexes_and_wild_passes_under_sanitizers(extensio
         {"quality": 100},
         {"quality": 20, "optimize": True},
         {"restart_marker_blocks": 2},
+        {"restart_marker_blocks": 10, "optimize": True},
         {"progressive": True},
     ]
-    files = [jpeg(41, 70, sampling, **kind) for sampling, kind in itertools.product(samplings, kinds)]
+    files = [jpeg(33, 90, sampling, **kind) for sampling, kind in itertools.product(samplings, kinds)]
     files += [jpeg(1, 1), jpeg(30, 50, exif=exif(6)), encode(Image.fromarray(photo(20, 20)).convert("CMYK"), "JPEG")]
     paths = [tmp_path / f"{i}.jpg" for i in range(len(files))]
     for path, file in zip(paths, files, strict=True):

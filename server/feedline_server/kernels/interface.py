@@ -111,4 +111,4 @@ def reductions(passes: NDArray[np.integer]) -> NDArray[np.int64]:
     """
     first = passes[:, 0]
     times = (first[:, WINDOW][:, 2:] // np.maximum(first[:, RESIZED], 1)).min(axis=1)
-    return _REDUCTIONS.take(times, mode="clip")
+    return np.asarray(_REDUCTIONS.take(times, mode="clip"))

@@ -48,7 +48,7 @@ class NativeKernel:
         for i, image in enumerate(images):
             (jpegs if image.plain_jpeg else raws if image.format == RAW else others).append(i)
 
-        failures = {}
+        failures: dict[int, BadSampleError] = {}
         if jpegs:
             faults = _render_jpegs([images[i] for i in jpegs], passes[jpegs], [out[i] for i in jpegs], scaled)
             failures |= {i: BadSampleError(*fault) for i, fault in zip(jpegs, faults, strict=True) if fault}
