@@ -7,6 +7,7 @@ namespace {
 
 // libjpeg-turbo's vector code reads whole vectors, from aligned rows.
 constexpr int kAlignment = 32;
+static_assert(kAlignment % kSampleGroup == 0);
 
 size_t aligned(int size) { return static_cast<size_t>(divide_up(size, kAlignment)) * kAlignment; }
 
@@ -45,11 +46,12 @@ Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, In
   const int top = window_.rows.start * mcu_height, left = window_.columns.start * mcu_width;
   const int height = window_.rows.size * mcu_height, width = window_.columns.size * mcu_width;
   region_ = {{region.rows.start - top, region.rows.size}, {region.columns.start - left, region.columns.size}};
-  sums_.resize(width + 2);
+  sums_.resize(aligned(width) + 2);
+  const size_t stretched_size = aligned(width) + kSampleGroup;
 
   size_t size = kAlignment;
   for (const Plane& plane : planes_) {
-    size += aligned(width) + height / plane.stretch.down * aligned(width / plane.stretch.across);
+    size += stretched_size + height / plane.stretch.down * aligned(width / plane.stretch.across);
   }
   uint8_t* next = scratch.bytes(size);
   next += -reinterpret_cast<uintptr_t>(next) % kAlignment;
@@ -57,7 +59,7 @@ Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, In
     const auto [across, down, smooth] = plane.stretch;
     plane.height = std::min(height / down, static_cast<int>(plane.component->downsampled_height) - top / down);
     plane.width = std::min(width / across, static_cast<int>(plane.component->downsampled_width) - left / across);
-    plane.stretched = std::exchange(next, next + aligned(width));
+    plane.stretched = std::exchange(next, next + stretched_size);
     plane.rows.resize(height / down);
     for (JSAMPROW& row : plane.rows) row = std::exchange(next, next + aligned(width / across));
   }
@@ -67,17 +69,22 @@ const BlockLayout& Planes::layout() const { return paired_ ? kPairedLayout : kRo
 
 void Planes::take(int row, Span columns, Block* blocks) {
   const int skipped = std::max(window_.columns.start - columns.start, 0);
-  const int first = columns.start - window_.columns.start, blocks_in_mcu = info_.blocks_in_MCU;
+  const int first = columns.start + skipped - window_.columns.start, count = columns.size - skipped;
+  if (count <= 0) return;
+  const int step = info_.blocks_in_MCU;
+  blocks += skipped * step;
   for (Plane& plane : planes_) {
     const int height = plane.component->MCU_height, width = plane.component->MCU_width, side = plane.side;
     for (int y = 0; y < height; ++y) {
       const JSAMPARRAY rows = &plane.rows[((row - window_.rows.start) * height + y) * side];
       for (int x = 0; x < width; ++x, ++blocks) {
-        for (int mcu = skipped; mcu < columns.size; ++mcu) {
-          Block& block = blocks[mcu * blocks_in_mcu];
-          const int column = ((first + mcu) * width + x) * side;
-          if (paired_ && inverse_dct_avx2(block, plane.quantizers, rows[0] + column, rows[1] - rows[0])) continue;
-          transform_with_libjpeg(plane, block, rows, column);
+        const int column = (first * width + x) * side;
+        if (paired_) {
+          const BlockRun run{blocks, count, step, rows[0] + column, width * side, rows[1] - rows[0]};
+          if (inverse_dct_avx2(run, plane.quantizers)) continue;
+        }
+        for (int i = 0; i < count; ++i) {
+          transform_with_libjpeg(plane, blocks[i * step], rows, column + i * width * side);
         }
       }
     }
