@@ -1,15 +1,15 @@
 """Which samples each input of some work has come to, and where they lie."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.cache.encoding import Form
+from feedline_server.cache.encoding import Decoder, Form
 from feedline_server.cache.packs import PLACE, Pack
 from feedline_server.cache.work import Work
 from feedline_server.errors import BadSampleError, PipelineError
@@ -23,8 +23,8 @@ MISSING, FAILED = -1, -2  # In place of a pack's number.
 
 @dataclass(frozen=True, slots=True)
 class PackFile:
-    path: Path
-    forms: Sequence[Form]
+    path: str
+    decoder: Decoder
 
 
 class Contents:
@@ -40,7 +40,7 @@ class Contents:
         self._firsts = np.zeros(self.inputs, np.int64)  # In `_places`.
         self._starts = np.zeros(self.inputs + 1, np.int64)  # The id of each ready input's first sample.
         self._places, self._placed = np.empty(0, PLACE), 0
-        self._forms: dict[tuple[Form, ...], Sequence[Form]] = {}  # Most packs have the same.
+        self._decoder_of: Callable[[tuple[Form, ...]], Decoder] = cache(Decoder)  # Most packs have the same forms.
         self._ready = 0
         self.packs: list[PackFile] = []
         self.failures: dict[int, BadSampleError] = {}
@@ -77,7 +77,7 @@ class Contents:
                     "deterministic, and restart the server"
                 )
             self._firsts[inputs] = self._append(places) + counts.cumsum() - counts
-            self.packs.append(PackFile(pack.path, self._forms.setdefault(tuple(pack.forms), pack.forms)))
+            self.packs.append(PackFile(str(pack.path), self._decoder_of(tuple(pack.forms))))
             self.in_bodies |= {name for form in pack.forms for name, _, _, large in form if large}
             self.stored_bytes += pack.size * int(new.sum()) // len(pack.counts)
             self._settle(inputs, counts, len(self.packs) - 1)

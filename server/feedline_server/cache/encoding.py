@@ -7,8 +7,8 @@ length of each item as uint32, and then the items. A bad sample's head is 2^32 -
 
 import math
 import struct
-from collections.abc import Collection, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Container, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import TypeAlias, cast
 
 import numpy as np
@@ -54,25 +54,34 @@ def bad_head(error: BadSampleError) -> bytes:
     return _BAD + f"{error.reason} {error.cause}".encode(errors="backslashreplace")
 
 
-def decode(
-    head: Array, body: Array, forms: Sequence[Form], names: Collection[str]
-) -> dict[str, Array] | BadSampleError:
-    """The named values, as read-only views where they are numbers."""
-    if (start := head[:4].tobytes()) == _BAD:
-        reason, _, cause = head[4:].tobytes().decode().partition(" ")
-        return BadSampleError(cast(Reason, reason), cause)
-    form = forms[int.from_bytes(start, "little")]
-    count = sum(1 + axes for _, _, axes, _ in form)
-    numbers, values = struct.unpack_from(f"<{count}I", head.data, 4), {}
-    at, offsets = 0, [4 + 4 * count, 0]
-    for name, dtype, axes, large in form:
-        size, shape, offset = numbers[at], numbers[at + 1 : at + 1 + axes], offsets[large]
-        at, offsets[large] = at + 1 + axes, offset + size
-        if name in names:
-            data = (body if large else head)[offset : offset + size]
-            is_text = dtype in ("str", "bytes")
-            values[name] = _text(data, shape, dtype) if is_text else data.view(DTYPES[dtype]).reshape(shape)
-    return values
+class Decoder:
+    def __init__(self, forms: Sequence[Form]) -> None:
+        self._forms = [
+            (
+                struct.Struct(f"<4x{sum(1 + axes for _, _, axes, _ in form)}I"),
+                [(name, DTYPES[dtype], axes, large) for name, dtype, axes, large in form],
+            )
+            for form in forms
+        ]
+
+    def decode(self, head: bytes, body: Array, names: Container[str]) -> dict[str, Array] | BadSampleError:
+        """The named values, as read-only views where they are numbers."""
+        if head.startswith(_BAD):
+            reason, _, cause = head[4:].decode().partition(" ")
+            return BadSampleError(cast(Reason, reason), cause)
+        sizes, fields = self._forms[int.from_bytes(head[:4], "little")]
+        numbers, values = sizes.unpack_from(head), {}
+        at, offsets = 0, [sizes.size, 0]
+        for name, dtype, axes, large in fields:
+            if name in names:
+                shape, data, offset = numbers[at + 1 : at + 1 + axes], body if large else head, offsets[large]
+                if dtype.itemsize:
+                    values[name] = np.ndarray(shape, dtype, data, offset)
+                else:
+                    values[name] = _text(bytes(data[offset : offset + numbers[at]]), shape, dtype.kind == "U")
+            offsets[large] += numbers[at]
+            at += 1 + axes
+        return values
 
 
 def _text_bytes(name: str, value: Array) -> bytes:
@@ -83,10 +92,10 @@ def _text_bytes(name: str, value: Array) -> bytes:
     return b"".join([struct.pack(f"<{len(items)}I", *map(len, items)), *items])
 
 
-def _text(data: Array, shape: tuple[int, ...], dtype: str) -> Array:
+def _text(data: bytes, shape: tuple[int, ...], is_str: bool) -> Array:
     count = math.prod(shape)
-    text, bounds = data[4 * count :].tobytes(), [0, *data[: 4 * count].view("<u4").cumsum().tolist()]
-    items = [text[start:end] for start, end in pairwise(bounds)]
+    bounds = accumulate(struct.unpack_from(f"<{count}I", data), initial=4 * count)
+    items = [data[start:end] for start, end in pairwise(bounds)]
     array = np.empty(count, object)
-    array[:] = [item.decode() for item in items] if dtype == "str" else items
+    array[:] = [item.decode() for item in items] if is_str else items
     return array.reshape(shape)

@@ -131,13 +131,20 @@ def load_pack(path: Path) -> Pack:
     return Pack(path, table["key"].copy(), table["samples"], np.frombuffer(places, PLACE), forms, signature, size)
 
 
-def read_sample(read: Callable[[int, int], Array], place: tuple[int, ...], with_body: bool) -> tuple[Array, Array]:
-    """Its head and body as bytes, checked against a `PLACE`. `read` takes a size and an offset."""
-    offset, head_size, body_size, head_crc, body_crc = place
-    size = head_size + (_FRAME_BYTES + body_size) * with_body
-    data = read(size, offset + HEADER_BYTES)
-    head, body = data[:head_size], data[head_size + _FRAME_BYTES :]
-    if len(data) != size or crc32c(head) != head_crc or (with_body and crc32c(body) != body_crc):
+def span_of(place: Sequence[int], with_body: bool) -> tuple[int, int]:
+    """The size and the offset of what has to be read for the sample at a `PLACE`."""
+    return place[1] + (_FRAME_BYTES + place[2]) * with_body, place[0] + HEADER_BYTES
+
+
+def checked(data: Array, place: Sequence[int], with_body: bool) -> tuple[bytes, Array]:
+    """The head and the body in those bytes."""
+    _, head_size, _, head_crc, body_crc = place
+    head, body = data[:head_size].tobytes(), data[head_size + _FRAME_BYTES :]
+    if (
+        len(data) != span_of(place, with_body)[0]
+        or crc32c(head) != head_crc
+        or (with_body and crc32c(body) != body_crc)
+    ):
         raise DamagedError
     return head, body
 

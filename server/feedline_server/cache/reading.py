@@ -6,16 +6,17 @@ import os
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
+from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
 from feedline_server.cache.contents import FAILED, Contents
-from feedline_server.cache.encoding import decode
 from feedline_server.cache.fill import Fill
-from feedline_server.cache.mapping import Mappings
-from feedline_server.cache.packs import DamagedError, load_pack, read_sample, verify
+from feedline_server.cache.packs import DamagedError, load_pack, verify
+from feedline_server.cache.sample_reader import Mappings, SampleReader
 from feedline_server.cache.work import InputFailedError, StoppedError
 from feedline_server.columns import set_column
 from feedline_server.errors import BadSampleError, PipelineError, StorageError
@@ -71,12 +72,12 @@ class Shelf:
         """Each input's one sample, for what can be done without: None if it is not there yet, or cannot be read."""
         packs, places = self.fill.contents.first_samples(inputs)
         found: list[dict[str, Array] | None] = [None] * len(inputs)
+        rows, numbers = np.flatnonzero(packs >= 0).tolist(), packs[packs >= 0].tolist()
 
         def read_all() -> None:
-            for row, number, place in zip(np.flatnonzero(packs >= 0), packs[packs >= 0], places.tolist(), strict=True):
-                with contextlib.suppress(OSError):
-                    for sample in self._read_pack(number, [place], names) or ():
-                        found[row] = sample if isinstance(sample, dict) else None
+            with contextlib.suppress(OSError), closing(SampleReader(self.fill.contents, names)) as reader:
+                for row, number, place in zip(rows, numbers, places.tolist(), strict=True):
+                    found[row] = sample if isinstance(sample := reader.read(number, place), dict) else None
 
         watch(os.fspath(self.fill.store.folder), read_all)
         return found
@@ -89,51 +90,24 @@ class Shelf:
         unverified, self._unverified = self._unverified, range(0)
         for number in unverified:
             try:
-                verify(load_pack(self.fill.contents.packs[number].path), advance)
+                verify(load_pack(Path(self.fill.contents.packs[number].path)), advance)
             except (DamagedError, FileNotFoundError):
                 self._repair(number)
 
     def _fetch(self, ids: Ids, names: Collection[str], mapped: bool, watch: Watch) -> list[_Sample]:
         contents = self.fill.contents
-        inputs, packs, places = contents.locate(ids)
-        samples: dict[int, _Sample] = {}
-        by_pack: dict[int, list[int]] = {}
-        for row, number in enumerate(packs.tolist()):
-            by_pack.setdefault(number, []).append(row)
-        for number, rows in by_pack.items():
-            found: list[_Sample] | None
-            if number == FAILED:
-                found = [contents.failures[index] for index in inputs[rows].tolist()]
-            else:
-                key = os.fspath(contents.packs[number].path)
-                found = watch(key, partial(self._read_pack, number, places[rows].tolist(), names, mapped))
-            if found is None:
-                self._await_repair(number, self.fill.work.name(int(inputs[rows[0]])), watch)
-                found = self._fetch(ids[rows], names, mapped, watch)
-            samples.update(zip(rows, found, strict=True))
-        return [samples[row] for row in range(len(ids))]
-
-    def _read_pack(
-        self, number: int, places: list[tuple[int, ...]], names: Collection[str], mapped: bool = False
-    ) -> list[_Sample] | None:
-        """None if it is damaged or gone."""
-        pack, with_body = self.fill.contents.packs[number], not self.fill.contents.in_bodies.isdisjoint(names)
-        file = None
-
-        def read(size: int, offset: int) -> Array:
-            nonlocal file
-            if mapped and (view := self._mappings.view(number, pack.path, size, offset)) is not None:
-                return view
-            file = os.open(pack.path, os.O_RDONLY) if file is None else file
-            return np.frombuffer(os.pread(file, size, offset), np.uint8)
-
-        try:
-            return [decode(*read_sample(read, place, with_body), pack.forms, names) for place in places]
-        except (DamagedError, FileNotFoundError):
-            return None
-        finally:
-            if file is not None:
-                os.close(file)
+        inputs, packs, places = (array.tolist() for array in contents.locate(ids))
+        samples: list[_Sample] = []
+        with closing(SampleReader(contents, names, self._mappings if mapped else None)) as reader:
+            for row, (index, number, place) in enumerate(zip(inputs, packs, places, strict=True)):
+                if number == FAILED:
+                    samples.append(contents.failures[index])
+                elif (sample := watch(contents.packs[number].path, partial(reader.read, number, place))) is not None:
+                    samples.append(sample)
+                else:
+                    self._await_repair(number, self.fill.work.name(index), watch)
+                    samples += self._fetch(ids[[row]], names, mapped, watch)
+        return samples
 
     def _await_repair(self, number: int, key: str, watch: Watch) -> None:
         """In a thread of its own, so that it goes on when a trainer gives up, and all who need it share it."""
@@ -174,7 +148,7 @@ class Shelf:
         _log.warning("%s: %s, and are computed again.", fill.work.what, reason)
         fill.reasons.append(reason)
         with contextlib.suppress(OSError):
-            damaged.unlink(missing_ok=True)
+            Path(damaged).unlink(missing_ok=True)
             fill.store.folder.mkdir(parents=True, exist_ok=True)
         try:
             with fill.work.lane(fill.stopped.is_set) as compute:
