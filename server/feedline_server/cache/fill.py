@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 
@@ -59,26 +60,23 @@ class Fill:
         unless `may_run`."""
         missing, size = self.contents.missing(np.arange(self.contents.inputs)), self.work.claimed_together
         runs = deque(np.unique(missing // size * size).tolist())
-        lanes = [
-            threading.Thread(target=self._lane, args=(runs, may_run), name="feedline-fill", daemon=True)
-            for _ in range(min(self.work.lanes, len(runs)))
-        ]
+        lanes: list[Future[None]] = []  # Not joined, since Ctrl-C during a join makes a thread look finished.
         self.meter.start()
         try:
-            for lane in lanes:
-                lane.start()
-            for lane in lanes:
-                while lane.is_alive() and not self.stopped.is_set():
-                    on_tick()
-                    self.meter.warn_if_too_large()
-                    lane.join(_TICK_SECONDS)
+            for _ in range(min(self.work.lanes, len(runs))):
+                lanes.append(ended := Future())
+                threading.Thread(
+                    target=self._lane, args=(runs, may_run, ended), name="feedline-fill", daemon=True
+                ).start()
+            while wait(lanes, 0).not_done and not self.stopped.is_set():
+                on_tick()
+                self.meter.warn_if_too_large()
+                wait(lanes, _TICK_SECONDS)
         except BaseException:
             self.stopped.set()
             raise
         finally:
-            deadline = time.monotonic() + _STOP_SECONDS  # Users' code in a thread cannot be interrupted.
-            for lane in filter(threading.Thread.is_alive, lanes):
-                lane.join(max(deadline - time.monotonic(), 0))
+            wait(lanes, _STOP_SECONDS)  # Users' code in a thread cannot be interrupted.
         if self.stopped.is_set():
             raise self._error or StoppedError
 
@@ -153,7 +151,7 @@ class Fill:
         }
         return [cause for cause, holds in causes.items() if holds]
 
-    def _lane(self, runs: deque[int], may_run: Callable[[], bool]) -> None:
+    def _lane(self, runs: deque[int], may_run: Callable[[], bool], ended: Future[None]) -> None:
         beats: dict[int, int] = {}  # For the runs that others hold, when they last advanced.
         try:
             with self.work.lane(self.stopped.is_set) as compute:
@@ -175,6 +173,8 @@ class Fill:
             failure = unwritable(self.work.what, self.store.folder, error) if isinstance(error, OSError) else error
             self._error = self._error or failure
             self.stopped.set()
+        finally:
+            ended.set_result(None)
 
     def _finish(self, inputs: Ids, held: Path, compute: Compute, pace: "_Pace") -> bool:
         """False if another process is at work on these inputs."""
