@@ -24,7 +24,7 @@ _OPTIONS = [
     # Find a server soon after it has started. By default the pause between attempts grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.use_local_subchannel_pool", 1),  # Each channel is a connection of its own.
 ]
 
 

@@ -25,6 +25,7 @@ class Listing:
     def fetch(self) -> dict[str, PipelineInfo]:
         response = pb.ListPipelinesResponse.FromString(self.servers.call("ListPipelines", pb.ListPipelinesRequest()))
         self.threads = response.threads
+        self.servers.note_processes(response.processes)
         self.latest = latest = {message.name: info_from_message(message) for message in response.pipelines}
         return dict(latest)
 

@@ -12,9 +12,11 @@ from feedline._transfer import Route, Transfer
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 
-_REQUEST_BYTES = 8 << 20  # A call costs about a millisecond, so small batches share one.
+_REQUEST_BYTES = 20 << 20  # A call costs each side about a millisecond, so batches share one.
 _REQUEST_STEPS = 32
-_WINDOW_BYTES = 256 << 20
+_FEWEST_REQUESTS = 4
+_WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 256 << 20, 1 << 30  # For each process of a server, and in all.
+_PLACE_ROWS = 256  # So many positions in a row are asked of one process, whatever the size of small batches.
 _ROWS_PER_THREAD = 112  # Enough asked for at once to keep every thread of every server busy.
 
 
@@ -32,8 +34,15 @@ class ReadAhead:
 
         batch_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
         self._steps = min(max(_REQUEST_BYTES // batch_bytes, 1), _REQUEST_STEPS)
-        wanted = _ROWS_PER_THREAD * threads * len(route.servers.channels) // (self._steps * layout.batch_size) + 1
-        self._window = max(min(max(wanted, 4), _WINDOW_BYTES // (self._steps * batch_bytes)), 2)
+        self._place_rows = max(_PLACE_ROWS, self._steps * layout.batch_size)
+        processes, request_rows = route.servers.processes, self._steps * layout.batch_size
+        if processes > 1:  # Requests end with their place, which is sooner among many ranks.
+            request_rows = min(request_rows, -(-self._place_rows // layout.step_size) * layout.batch_size)
+        busy_rows = max(_ROWS_PER_THREAD * threads, self._place_rows * (processes - 1)) * len(route.servers.channels)
+        # A request is replaced only when it is used up, so it takes one more than keeps the threads busy.
+        wanted = max(-(-busy_rows // request_rows) + 1, _FEWEST_REQUESTS)
+        allowed = min(_WINDOW_BYTES * processes, _LARGEST_WINDOW_BYTES) // (self._steps * batch_bytes)
+        self._window = max(min(wanted, allowed), 2)
 
         self._transfers: deque[Transfer] = deque()
         self._next: Cursor | None = None  # What the first transfer gives next.
@@ -96,13 +105,17 @@ class ReadAhead:
             start = self._asked_to
             # Requests start small, so the first batch comes soon and a loop that is left at once has cost little.
             steps = min(self._steps, self._steps_asked + 1, layout.steps_from(start.position))
+            block, offset = divmod(layout.share(start.position).start, self._place_rows)
+            if self._route.servers.processes > 1:
+                steps = min(steps, -(-(self._place_rows - offset) // layout.step_size))
             self._steps_asked += steps
             rows = (steps - 1) * layout.batch_size + layout.rows(start.position + (steps - 1) * layout.step_size)
             request = pb.ReadBatchesRequest()
             request.CopyFrom(self._template)
             request.trainer.CopyFrom(self._trainer())
             request.epoch, request.position, request.steps = start.epoch, start.position, steps
-            self._transfers.append(Transfer(self._route, partial(_rest_of, request, layout.step_size), rows))
+            rest = partial(_rest_of, request, layout.step_size)
+            self._transfers.append(Transfer(self._route, rest, rows, place=start.epoch + block))
             self._asked_to = layout.advance(start, steps)
             self._known_to_servers = True
 

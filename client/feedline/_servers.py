@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 from collections.abc import Container, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,6 +13,7 @@ import grpc
 from feedline import _fork
 from feedline._channels import Channel, Credentials
 from feedline._errors import InvalidRequestError, UnavailableError
+from feedline._processes import Processes
 from feedline._status import final_error
 
 _REST_SECONDS = 1.0  # How long a server that has failed is passed over, if there is another.
@@ -28,6 +30,10 @@ class Servers:
         _fork.claim_process()
         self.timeout = timeout
         self.channels = [Channel(address, credentials) for address in addresses]
+        self.processes = 1  # In the server that was last asked for its pipelines. The others are taken to be alike.
+        self._connections = {
+            channel: Processes(channel, partial(Channel, channel.address, credentials)) for channel in self.channels
+        }
         self._turn = itertools.count()
         self._failed_at = dict.fromkeys(self.channels, -_REST_SECONDS)
         self._notices: set[grpc.Future[bytes]] = set()
@@ -45,6 +51,15 @@ class Servers:
         rested = [channel for channel in allowed if time.monotonic() - self._failed_at[channel] >= _REST_SECONDS]
         choices = rested or allowed
         return choices[next(self._turn) % len(choices)] if choices else None
+
+    def connection(self, channel: Channel, place: int | None) -> Channel:
+        """To the process of that server which serves `place`; with None, to each in turn."""
+        return self._connections[channel].connection(place) if self.processes > 1 else channel
+
+    def note_processes(self, processes: int) -> None:
+        self.processes = max(processes, 1)
+        for connections in self._connections.values() if processes > 1 else ():
+            connections.refresh()
 
     def note_failure(self, channel: Channel) -> None:
         self._failed_at[channel] = time.monotonic()
@@ -90,4 +105,5 @@ class Servers:
         for notice in list(self._notices):
             notice.exception()
         for channel in self.channels:
+            self._connections[channel].close()
             channel.close()

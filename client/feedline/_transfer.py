@@ -29,12 +29,16 @@ class Route:
 
 
 class Transfer:
-    """Receives `rows` rows. `request(batches, rows)` gives the message that asks for the rest after so many."""
+    """Receives `rows` rows. `request(batches, rows)` gives the message that asks for the rest after so many.
 
-    def __init__(self, route: Route, request: Callable[[int, int], Any], rows: int) -> None:
+    Transfers of one `place` go to the same process of a server.
+    """
+
+    def __init__(self, route: Route, request: Callable[[int, int], Any], rows: int, place: int | None = None) -> None:
         self._route = route
         self._request = request
         self._rows = rows
+        self._place = place
         self._batches_received = self._rows_received = self._rows_taken = 0
 
         self._changed = threading.Condition()
@@ -111,7 +115,8 @@ class Transfer:
             )
         self._address = channel.address
         try:
-            self._call = channel.stream(route.method, self._request(self._batches_received, self._rows_received))
+            request = self._request(self._batches_received, self._rows_received)
+            self._call = route.servers.connection(channel, self._place).stream(route.method, request)
             if self._cancelled.is_set():
                 self._call.cancel()
             self._receive()

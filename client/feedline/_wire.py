@@ -29,8 +29,9 @@ from feedline._schema import (
 )
 from feedline.v1 import feedline_pb2 as pb
 
-CHUNK_BYTES = 1 << 20  # gRPC moves messages of this size about three times as fast as ones of 20 MB.
+CHUNK_BYTES = 2 << 20  # Smaller messages cost more in Python and in waking threads, and larger ones in cache misses.
 MAX_BATCH_BYTES = 2 << 30
+_HEADER_TAG = pb.Chunk.HEADERS_FIELD_NUMBER << 3 | 2
 _DATA_TAG = pb.Chunk.DATA_FIELD_NUMBER << 3 | 2
 _INT64 = np.dtype("<i8")
 
@@ -101,17 +102,17 @@ class Decoder:
 
     def feed(self, chunk: bytes) -> list[Payload] | pb.Progress:
         """Take one serialized chunk. Return the batches that it completes, or the progress that it reports."""
-        data = _bare_data(chunk)
-        if data is None:
+        rest, data = _split(chunk)
+        if rest:
             try:
-                message = pb.Chunk.FromString(chunk)
+                message = pb.Chunk.FromString(rest)
             except DecodeError as error:
                 raise _malformed(str(error)) from None
             if message.HasField("progress"):
                 return message.progress
             if message.headers:
                 self._begin(message.headers)
-            data = memoryview(message.data)
+            data = data or memoryview(message.data)
         self._fill(data)
         if self._unfilled:
             return []
@@ -235,12 +236,21 @@ def _data_prefix(size: int) -> bytes:
     return bytes(prefix)
 
 
-def _bare_data(chunk: bytes) -> memoryview | None:
-    """The `data` of a chunk that holds nothing else, without a copy."""
-    for prefix_size in range(2, min(len(chunk), 6)):
-        if chunk[0] == _DATA_TAG and chunk.startswith(prefix := _data_prefix(len(chunk) - prefix_size)):
-            return memoryview(chunk)[prefix_size:] if len(prefix) == prefix_size else None
-    return None
+def _split(chunk: bytes) -> tuple[bytes, memoryview]:
+    """A chunk without its `data`, and that without a copy; if it is laid out as `encode` does. Or else all of it."""
+    start = 0
+    while start < len(chunk) and chunk[start] in (_HEADER_TAG, _DATA_TAG):
+        size, content = 0, start + 1
+        for shift, byte in enumerate(chunk[content : content + 5]):
+            size, content = size | (byte & 0x7F) << 7 * shift, content + 1
+            if byte < 0x80:
+                break
+        else:
+            break
+        if chunk[start] == _DATA_TAG and size and content + size == len(chunk):
+            return chunk[:start], memoryview(chunk)[content:]
+        start = content + size
+    return chunk, memoryview(b"")
 
 
 def _malformed(why: str) -> FeedlineError:

@@ -5,19 +5,28 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import Literal, Self
 
-from feedline import Warming, _fork
+from prometheus_client import CollectorRegistry
+
+from feedline import InvalidRequestError, Warming, _fork
 from feedline._arguments import whole_number
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.addresses import Address, resolve
+from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.indexer import Indexer
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.engine.warmer import Warmer
+from feedline_server.errors import PipelineError
 from feedline_server.http.listener import HttpListener
 from feedline_server.loading import Pipelines
 from feedline_server.metrics import Metrics
 from feedline_server.opening import SHARED_CACHE_MIB, Settings, catalog_of
+from feedline_server.processes.reports import Report
+from feedline_server.processes.siblings import Brief, Siblings
+from feedline_server.processes.team import Team, claiming_shared
 from feedline_server.progress import Progress, Pulse, silent
 from feedline_server.rpc.listener import Listener
 from feedline_server.rpc.service import Service
@@ -73,6 +82,7 @@ def serve(
     labels: str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
+    processes: int | None = 1,
     kernel: Literal["native", "reference"] | None = None,
     insecure: bool = False,
     rescan: bool = False,
@@ -91,6 +101,8 @@ def serve(
         labels: The field that holds the labels, when `pipelines` is the data itself.
         cache_dir: Where indexes and caches are kept. Defaults to the user's cache folder.
         threads: How many threads decode. Defaults to the cores that the process is granted.
+        processes: How many processes share those threads and the port; with None, one for each 12 threads. Several
+            need `pipelines` to be a path, which each of them opens.
         kernel: The image kernel. Defaults to the native one, or with a warning to the reference if that was not built.
         insecure: Allow anyone who can reach `host` to read the data.
         rescan: List large folders anew, and not from their saved listings.
@@ -105,31 +117,38 @@ def serve(
     rpc_address = Address(ip, whole_number("port", port, 0, bits=16))
     http_address = Address(ip, whole_number("http_port", http_port, 0, bits=16))
 
-    server, metrics = Server(), Metrics()
-    service = Service(metrics)
+    team = Team.of(settings.cores, processes)
+    path = Path(os.path.expanduser(pipelines)).absolute() if isinstance(pipelines, str | os.PathLike) else None
+    if team.processes > 1 and path is None:
+        raise InvalidRequestError("several processes need the path of a pipeline file or of the data, not objects")
+    settings = replace(settings, threads=team.own_threads)
+
+    server, service = Server(), Service(Metrics(), team)
+    siblings, registry = Siblings(service.report), CollectorRegistry()
+    registry.register(siblings)
     with ExitStack() as parts:
         catalog = parts.enter_context(catalog_of(pipelines, settings, pulse))
         engine = parts.enter_context(ExitStack())  # Filled below, and closed only after the calls have ended.
         # The ports come before the data: one that is taken shows at once, and probes get an answer during a long scan.
-        with rpc_address.claiming("--port"):
-            listener = Listener(service, str(rpc_address))
+        listener = _claim_port(service, rpc_address, shared=team.processes > 1)
+        parts.callback(siblings.close)
         parts.callback(listener.close)
+        parts.callback(siblings.ask_to_stop)  # So that all finish their calls at the same time.
+        bound = Address(ip, listener.port)
         with http_address.claiming("--http-port"):
-            http = HttpListener(http_address, metrics.registry, lambda: server.summary)
+            http = HttpListener(http_address, registry, lambda: server.summary)
         parts.callback(http.close)
 
-        for name in catalog.definitions:
-            catalog.open(name)
-        engine.callback((scheduler := Scheduler(catalog.definitions, settings.cores, settings.shared_bytes)).close)
-        engine.callback((warmer := Warmer(catalog, pulse, on_warming)).close)
-        engine.callback(Indexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
-        warmer.linger()
+        warmer, scheduler = _start_engine(catalog, settings, engine, pulse, on_warming)
+        if path is not None:  # Only now, so that listings and indexes are made once.
+            siblings.start(
+                team, lambda member: Brief(path, _settings_of(member, settings), bound, member, _whole(catalog))
+            )
         service.open(catalog, warmer, scheduler)
         listener.set_serving()
         server._parts = parts.pop_all()
     atexit.register(server.stop)
 
-    bound = Address(ip, listener.port)
     server.target, server.http_url = bound.reachable(), f"http://{Address(ip, http.port).reachable()}"
 
     def describe() -> str:
@@ -137,8 +156,65 @@ def serve(
         for name in catalog.definitions:
             notes = pipeline.notes if (pipeline := catalog.pipelines.get(name)) else ()
             lines += [describe_pipeline(warmer.info(name)), *(f"  {printable(note)}" for note in notes)]
-        lines.append(f"Serving on {bound} (threads: {scheduler.threads}, image kernel: {catalog.kernel.name})")
+        threads = f"{team.threads} in {team.processes} processes" if team.processes > 1 else team.threads
+        lines.append(f"Serving on {bound} (threads: {threads}, image kernel: {catalog.kernel.name})")
         return "\n".join([*lines, f"Metrics at {server.http_url}/metrics"])
 
     server._describe = describe
     return server
+
+
+def join_team(brief: Brief, parts: ExitStack) -> Callable[[], Report]:
+    """Serve beside a server's first process until `parts` is closed. Gives what reports this process's series."""
+    pulse, service = Pulse(silent), Service(Metrics(), brief.team)
+    catalog = parts.enter_context(catalog_of(brief.path, brief.settings, pulse))
+    warmer, scheduler = _start_engine(catalog, brief.settings, parts, pulse, lambda name, warming: None)
+    whole = _whole(catalog)
+    for name, fingerprint in brief.fingerprints.items():
+        if name not in catalog.definitions or whole.get(name, fingerprint) != fingerprint:
+            raise PipelineError(
+                f"it finds other samples or steps in {name!r} than the first process did. If they have changed, start "
+                "the server again; if they differ every time that they are opened, use --processes 1"
+            )
+    service.open(catalog, warmer, scheduler)
+    try:  # The port comes last, since the kernel sends trainers here from then on.
+        listener = Listener(service, str(brief.address), shared=True)
+    except RuntimeError:
+        raise InvalidRequestError(f"cannot listen on {brief.address}") from None
+    parts.callback(listener.close)
+    listener.set_serving()
+    return service.report
+
+
+def _claim_port(service: Service, address: Address, *, shared: bool) -> Listener:
+    if shared:
+        with claiming_shared(address, "--port") as chosen:
+            return Listener(service, str(chosen), shared=True)
+    with address.claiming("--port"):
+        return Listener(service, str(address))
+
+
+def _start_engine(
+    catalog: Catalog,
+    settings: Settings,
+    engine: ExitStack,
+    pulse: Pulse,
+    on_warming: Callable[[str, Warming | None], None],
+) -> tuple[Warmer, Scheduler]:
+    for name in catalog.definitions:
+        catalog.open(name)
+    engine.callback((scheduler := Scheduler(catalog.definitions, settings.cores, settings.shared_bytes)).close)
+    engine.callback((warmer := Warmer(catalog, pulse, on_warming)).close)
+    engine.callback(Indexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
+    warmer.linger()
+    return warmer, scheduler
+
+
+def _settings_of(sibling: Team, first: Settings) -> Settings:
+    return replace(first, threads=sibling.own_threads, rescan=False)
+
+
+def _whole(catalog: Catalog) -> dict[str, str]:
+    """The output fingerprints that are final."""
+    names = filter(catalog.is_whole, catalog.definitions)
+    return {name: catalog.pipelines[name].info.output_fingerprint for name in names}

@@ -47,6 +47,23 @@ def test_chunks_are_plain_protobuf_of_bounded_size(size):
     assert np.array_equal(decoded(chunks, specs).arrays[0], column)
 
 
+@pytest.mark.parametrize("unknown", [b"", b"\x78\x01"])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1), (1, 0, 2)])
+def test_a_chunk_may_have_its_fields_in_any_order_and_unknown_ones(order, unknown):
+    specs = [FieldSpec("x", np.dtype(np.uint8), (200,))]
+    ((chunk, _),) = encode([payload_of(column := np.arange(200, dtype=np.uint8)[None])], specs)
+    message = pb.Chunk.FromString(chunk)
+    parts = [pb.Chunk(headers=message.headers).SerializeToString(), pb.Chunk(data=message.data).SerializeToString()]
+    parts.append(unknown)
+    assert np.array_equal(decoded([b"".join(parts[index] for index in order)], specs).arrays[0], column)
+
+
+@pytest.mark.parametrize("chunk", [b"\x12", b"\x12\x05ab", b"\x0a\x80", b"\x12" + b"\xff" * 12])
+def test_a_chunk_that_is_cut_short_is_refused(chunk):
+    with pytest.raises(FeedlineError, match="malformed"):
+        Decoder([]).feed(chunk)
+
+
 @pytest.mark.parametrize(
     ("rows", "array", "data"),
     [

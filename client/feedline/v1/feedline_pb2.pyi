@@ -7,16 +7,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ListPipelinesRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("omit_pipelines",)
+    OMIT_PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    omit_pipelines: bool
+    def __init__(self, omit_pipelines: bool = ...) -> None: ...
 
 class ListPipelinesResponse(_message.Message):
-    __slots__ = ("pipelines", "threads")
+    __slots__ = ("pipelines", "threads", "processes", "process")
     PIPELINES_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
     pipelines: _containers.RepeatedCompositeFieldContainer[Pipeline]
     threads: int
-    def __init__(self, pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., threads: _Optional[int] = ...) -> None: ...
+    processes: int
+    process: int
+    def __init__(self, pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., threads: _Optional[int] = ..., processes: _Optional[int] = ..., process: _Optional[int] = ...) -> None: ...
 
 class Pipeline(_message.Message):
     __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics", "live", "warming", "early_order_fingerprint", "early_output_fingerprint")

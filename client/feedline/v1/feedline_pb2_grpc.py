@@ -98,7 +98,7 @@ class FeedlineServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def EndStream(self, request, context):
-        """Tells the server that a stream has ended. Only the metrics depend on this.
+        """Tells the server that a stream has ended. Only the metrics depend on this. Any of its processes will do.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

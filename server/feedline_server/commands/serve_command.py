@@ -13,6 +13,7 @@ from feedline._cli.progress import WarmingDisplay, show_progress
 from feedline_server import server
 from feedline_server.allocator import keep_freed_memory
 from feedline_server.commands import options
+from feedline_server.processes.team import THREADS_PER_PROCESS
 
 
 @click.command()
@@ -21,6 +22,11 @@ from feedline_server.commands import options
 @option("--port", type=click.IntRange(0, 65535), default=50051, help="For gRPC. 0 picks a free one.")
 @option("--http-port", type=click.IntRange(0, 65535), default=9051, help="For metrics and probes. 0 picks a free one.")
 @option("--insecure", is_flag=True, help="Listen beyond loopback, where anyone on the network can read the data.")
+@option(
+    "--processes",
+    type=click.IntRange(1, 4095),
+    help=f"Processes that share the port and the threads.  [default: one for each {THREADS_PER_PROCESS} threads]",
+)
 @options.settings
 def serve(path: Any, **settings: Any) -> None:
     """Serve PATH: a file or folder of data, or a pipeline file in YAML or Python."""

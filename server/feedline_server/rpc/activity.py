@@ -9,6 +9,7 @@ from typing import Protocol
 
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.metrics import Metrics, PipelineMetrics
+from feedline_server.processes.reports import Trainers, count_active
 
 ACTIVE_SECONDS = 30.0
 
@@ -29,7 +30,7 @@ class Activity:
         self.metrics.read_gauges_from(
             pending=lambda: sum(delivery.count(made=False) for delivery in self._deliveries.copy()),
             ready=lambda: sum(delivery.count(made=True) for delivery in self._deliveries.copy()),
-            trainers=self._count_trainers,
+            trainers=lambda: count_active([self.trainers()]),
         )
 
     @contextmanager
@@ -55,6 +56,6 @@ class Activity:
         while now - next(iter(self._seen.values())) > ACTIVE_SECONDS:
             self._ended.discard(self._seen.popitem(last=False)[0])
 
-    def _count_trainers(self) -> int:
+    def trainers(self) -> Trainers:
         lately = {trainer for trainer, at in list(self._seen.items()) if time.monotonic() - at <= ACTIVE_SECONDS}
-        return len(lately.union(self._deliveries.copy().values()) - self._ended)
+        return Trainers(lately.union(self._deliveries.copy().values()), self._ended.copy())

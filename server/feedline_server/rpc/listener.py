@@ -21,7 +21,6 @@ _T = TypeVar("_T")
 _GRACE_SECONDS = 2.0
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_UPLOAD_BYTES + 1024),
-    ("grpc.so_reuseport", 0),  # Or a second server would bind the same port without a word.
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # Allows the client's keepalive.
     ("grpc.keepalive_time_ms", 30_000),  # Ends the calls of a trainer that has vanished.
     ("grpc.keepalive_timeout_ms", 20_000),
@@ -48,8 +47,9 @@ def run_on_loop(coroutine: Coroutine[Any, Any, _T]) -> _T:
 
 
 class Listener:
-    def __init__(self, service: Service, address: str) -> None:
-        self.port = run_on_loop(self._start(service, address))
+    def __init__(self, service: Service, address: str, *, shared: bool = False) -> None:
+        """A port that is `shared` can be bound by further processes, and so by another server without a word."""
+        self.port = run_on_loop(self._start(service, address, [*_OPTIONS, ("grpc.so_reuseport", int(shared))]))
 
     def set_serving(self) -> None:
         run_on_loop(self._set_health(health_pb2.HealthCheckResponse.SERVING))
@@ -59,8 +59,8 @@ class Listener:
         run_on_loop(self._health.enter_graceful_shutdown())
         run_on_loop(self._server.stop(_GRACE_SECONDS))
 
-    async def _start(self, service: Service, address: str) -> int:
-        self._server = server = grpc.aio.server(handlers=[service.handler()], options=_OPTIONS)
+    async def _start(self, service: Service, address: str, options: list[tuple[str, int]]) -> int:
+        self._server = server = grpc.aio.server(handlers=[service.handler()], options=options)
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

@@ -28,6 +28,8 @@ from feedline_server.engine.scheduler import Scheduler
 from feedline_server.engine.warmer import Warmer
 from feedline_server.errors import StorageError
 from feedline_server.metrics import Metrics
+from feedline_server.processes.reports import Report
+from feedline_server.processes.team import Team
 from feedline_server.rpc.activity import Activity
 from feedline_server.rpc.delivery import PROGRESS_SECONDS, Delivery, EvictedError
 from feedline_server.rpc.live import deliver_live
@@ -43,8 +45,9 @@ _Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 class Service:
     """Answers UNAVAILABLE until `open` is called, so that the port can be taken before the data is scanned."""
 
-    def __init__(self, metrics: Metrics) -> None:
+    def __init__(self, metrics: Metrics, team: Team) -> None:
         self._metrics = metrics
+        self._team = team
         self._activity: dict[str, Activity] = {}
 
     def open(self, catalog: Catalog, warmer: Warmer, scheduler: Scheduler) -> None:
@@ -54,6 +57,11 @@ class Service:
         for name, activity in activities.items():
             activity.metrics.read_warming_from(partial(warmer.status, name), partial(catalog.is_whole, name))
         self._activity = activities
+
+    def report(self) -> Report:
+        """This process's series. May be called from any thread."""
+        trainers = {name: activity.trainers() for name, activity in self._activity.items()}
+        return Report(list(self._metrics.registry.collect()), trainers)
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Responses are written as bytes, which spares batches a copy."""
@@ -87,8 +95,10 @@ class Service:
         return guarded
 
     async def _list_pipelines(self, request: pb.ListPipelinesRequest, call: _Call) -> bytes:
-        parts = [pb.ListPipelinesResponse(threads=self._scheduler.threads).SerializeToString()]
-        for name in self._activity:  # Messages merge when they are joined.
+        team = self._team
+        who = pb.ListPipelinesResponse(threads=team.threads, processes=team.processes, process=team.process)
+        parts = [who.SerializeToString()]
+        for name in () if request.omit_pipelines else self._activity:  # Messages merge when they are joined.
             if (part := self._listed.get(name)) is None:
                 info = self._warmer.info(name)
                 part = pb.ListPipelinesResponse(pipelines=[info_to_message(info)]).SerializeToString()

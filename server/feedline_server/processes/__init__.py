@@ -1,0 +1,1 @@
+"""Several processes behind one port, since the transport of one fills at about 13 cores of decoding."""

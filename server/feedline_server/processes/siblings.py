@@ -1,0 +1,176 @@
+"""The first process's side of the others: starts them, starts them again, and gathers their series."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from prometheus_client import Metric
+
+from feedline_server.addresses import Address
+from feedline_server.opening import Settings
+from feedline_server.processes.reports import Report, merged
+from feedline_server.processes.team import Team
+
+# The path comes first, so that a sibling imports what the first process does, and nothing from the current folder.
+_START = """\
+import sys; _, handle, first, *sys.path[:] = sys.argv
+from feedline_server.processes.sibling import main; main(int(handle), int(first))"""
+_REPORT_SECONDS = 1.0  # What a process has counted since its last report is lost if it dies.
+_SCRAPE_SECONDS = 2.0
+_STOP_SECONDS = 15.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
+_log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class Brief:
+    """All that a sibling is told."""
+
+    path: Path
+    settings: Settings
+    address: Address
+    team: Team
+    fingerprints: Mapping[str, str]
+    """Of the pipelines that the first process has whole."""
+
+
+class Siblings:
+    """Also the collector of the whole server's series."""
+
+    def __init__(self, own_report: Callable[[], Report]) -> None:
+        self._own_report = own_report
+        self._siblings: list[_Sibling] = []
+
+    def start(self, team: Team, brief_for: Callable[[Team], Brief]) -> None:
+        """Returns when each is serving, or has failed once."""
+        for process in range(1, team.processes):
+            self._siblings.append(_Sibling(replace(team, process=process), brief_for))
+        for sibling in self._siblings:
+            while not sibling.tried.wait(0.2):  # A signal that reaches another thread does not end an endless wait.
+                pass
+
+    def collect(self) -> list[Metric]:
+        tickets, deadline = [sibling.ask() for sibling in self._siblings], time.monotonic() + _SCRAPE_SECONDS
+        reports = [self._own_report()]
+        for sibling, ticket in zip(self._siblings, tickets, strict=False):
+            reports += sibling.reports(ticket, deadline)
+        return merged(reports)
+
+    def ask_to_stop(self) -> None:
+        for sibling in self._siblings:
+            sibling.ask_to_stop()
+
+    def close(self) -> None:
+        self.ask_to_stop()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for sibling in self._siblings:
+            sibling.join(deadline)
+
+
+class _Sibling:
+    """One thread does all the talking, so a process that is frozen holds up nothing else."""
+
+    def __init__(self, team: Team, brief_for: Callable[[Team], Brief]) -> None:
+        self.tried = threading.Event()
+        self._brief = partial(brief_for, team)
+        self._name = f"Process {team.process + 1} of {team.processes}"
+        self._changed = threading.Condition()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._serving = self._stopping = False
+        self._asked = self._answered = 0
+        self._latest = self._of_the_dead = Report()
+        self._thread = threading.Thread(target=self._run, name="feedline-sibling", daemon=True)
+        self._thread.start()
+
+    def ask(self) -> int:
+        with self._changed:
+            self._asked += 1
+            self._changed.notify_all()
+            return self._asked
+
+    def reports(self, ticket: int, deadline: float) -> list[Report]:
+        """Made after `ask` gave the ticket, unless that takes too long."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._answered >= ticket or not self._serving, deadline - time.monotonic())
+            return [self._of_the_dead, self._latest]
+
+    def ask_to_stop(self) -> None:
+        with self._changed:
+            if self._process is not None and not self._stopping:
+                self._process.terminate()
+            self._stopping = True
+            self._changed.notify_all()
+
+    def join(self, deadline: float) -> None:
+        self._thread.join(max(deadline - time.monotonic(), 0))
+        if self._process is not None:
+            self._process.kill()
+            self._process.wait()
+
+    def _run(self) -> None:
+        pause = _FIRST_PAUSE
+        while True:
+            began = time.monotonic()
+            try:
+                fate = self._live()
+            except OSError as error:
+                fate = f"could not start: {error}"
+            pause = _FIRST_PAUSE if time.monotonic() - began > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
+            with self._changed:
+                self._of_the_dead = Report(merged([self._of_the_dead, self._latest.lasting()]))
+                self._latest, self._serving = Report(), False
+                self._changed.notify_all()
+                # Not logged at once, since a signal to the whole service may reach a sibling first.
+                if not self._changed.wait_for(lambda: self._stopping, _FIRST_PAUSE):
+                    _log.warning("%s %s. The others go on, and it is started again.", self._name, fate)
+                self.tried.set()
+                if self._changed.wait_for(lambda: self._stopping, pause - _FIRST_PAUSE):
+                    return
+
+    def _live(self) -> str:
+        """Run the process to its end, and say what that was."""
+        ours, theirs = socket.socketpair()
+        with Connection(ours.detach()) as connection:
+            with theirs, self._changed:
+                if self._stopping:
+                    return "was not started"
+                self._process = process = subprocess.Popen(
+                    [sys.executable, "-c", _START, str(theirs.fileno()), str(os.getpid()), *sys.path],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the first process, which stops the others.
+                )
+            refusal = None
+            with suppress(EOFError, OSError):
+                connection.send((sys.argv, self._brief()))
+                if (refusal := connection.recv()) is None:
+                    self._follow(connection)
+        status = process.wait()
+        if refusal is not None:
+            return f"could not start: {refusal}"
+        return f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+
+    def _follow(self, connection: Connection) -> None:
+        self._serving = True
+        self.tried.set()
+        while True:
+            ticket = self._asked
+            connection.send(None)
+            report = connection.recv()
+            with self._changed:
+                self._latest, self._answered = report, ticket
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._asked > self._answered or self._stopping, _REPORT_SECONDS)
+                if self._stopping:
+                    return
