@@ -1,10 +1,11 @@
 # Each target does its own set-up, in .venv.
 
 PYTHON ?= python3
+PEERS ?= .venv-peers
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 
-.PHONY: demo test test-all bench bench-scale bench-tables bench-load bench-warm lint format proto clean
+.PHONY: demo test test-all bench bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -15,8 +16,8 @@ test: .venv/installed  ## The quick tests.
 test-all: .venv/installed  ## The rest: installs, sanitizers and other slow tests.
 	$(BIN)/pytest -m heavy
 
-bench: .venv/installed  ## Feedline beside tf.data and tf.data service. DATA=folder uses your own JPEGs.
-	$(BIN)/python -m benchmarks.images $(if $(DATA),"$(DATA)") $(ARGS)
+bench: .venv/installed $(PEERS)/installed  ## Feedline beside other loaders. DATA=folder uses your JPEGs; ARGS=--help.
+	$(BIN)/python -m benchmarks --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-scale: .venv/installed  ## Resuming, a million files, and memory over many epochs.
 	$(BIN)/python -m benchmarks.scale $(if $(DATA),"$(DATA)") $(ARGS)
@@ -29,6 +30,12 @@ bench-load: .venv/installed  ## client.load beside a Pillow loop and tf.data.
 
 bench-warm: .venv/installed  ## A slow Python generator, beside tf.data's interleave and file cache.
 	$(BIN)/python -m benchmarks.warm $(ARGS)
+
+bench-wire: .venv/installed  ## The transport and the client alone.
+	$(BIN)/python -m benchmarks.wire $(ARGS)
+
+bench-kernel: .venv/installed  ## The image kernel alone, stage by stage.
+	$(BIN)/python -m benchmarks.kernel $(if $(DATA),"$(DATA)") $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -44,11 +51,17 @@ proto:
 	PYTHON=$(PYTHON) scripts/generate-proto
 
 clean:
-	rm -rf .venv .venv-proto build dist out
+	rm -rf .venv .venv-peers .venv-proto build dist out
 
 .venv/installed: $(BUILD_INPUTS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Feedline needs Python 3.11 or later: run make PYTHON=python3.11")'
 	@PYTHON=$(PYTHON) scripts/install-build-tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# Several GB. A peer that fails to install is listed as absent; remove this file to try it again.
+$(PEERS)/installed: benchmarks/peers/requirements.txt
+	test -x $(PEERS)/bin/pip || $(PYTHON) -m venv $(PEERS)
+	grep -v '^#' $< | while read -r peer; do $(PEERS)/bin/pip install --quiet $$peer || echo "Not installed: $$peer"; done
 	@touch $@

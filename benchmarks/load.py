@@ -13,7 +13,8 @@ import yaml
 from PIL import Image
 
 import feedline
-from benchmarks import photos, tf_data
+from benchmarks import photos
+from benchmarks.peers import tf_data
 from benchmarks.processes import feedline_server
 from benchmarks.race import Batches, race, race_options
 from feedline_server.tensorflow import import_tensorflow
@@ -31,7 +32,7 @@ def feedline_load(folder: Path, names: list[str]) -> Batches:
     pipeline = {"source": {"type": "on_request", "path": str(folder)}, "steps": [{"random_crop": {"fraction": 0.95}}]}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         yaml.dump({"pipelines": {"picked": pipeline}}, file)
-        with feedline_server(file.name) as (target, _), feedline.connect(target) as client:
+        with feedline_server(file.name, "--no-jpeg-index") as (target, _), feedline.connect(target) as client:
             for images, _ in client.load("picked", picks(names)):
                 yield len(images)
 

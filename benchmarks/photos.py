@@ -1,5 +1,6 @@
 """The photos that benchmarks read."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,27 @@ def photo_folder(data: Path | None) -> Path:
 
 def jpegs(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+
+
+def linked(paths: list[Path], folder: Path) -> Path:
+    """A folder of links to the files, in classes by their folders' names. A file may be given several times."""
+    classes = {name: number for number, name in enumerate(sorted({path.parent.name for path in paths}))}
+    for number, path in enumerate(paths):
+        link = folder / str(classes[path.parent.name]) / f"{number}.jpg"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path.resolve())
+    return folder
+
+
+def pick(folder: Path, limit: int) -> list[Path]:
+    """Up to so many of a folder's JPEGs, evenly spread. ImageNet has a PNG so named, which would stop some peers."""
+    paths = jpegs(folder)
+    return [path for path in paths[:: math.ceil(len(paths) / limit) or 1] if _is_jpeg(path)]
+
+
+def _is_jpeg(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\xff\xd8"
 
 
 def describe(folder: Path) -> str:

@@ -1,6 +1,7 @@
 """What must not grow: the time to resume, the cost of each file in a large folder, and the server's memory."""
 
 import io
+import itertools
 import os
 import signal
 import statistics
@@ -25,10 +26,14 @@ for batch in feedline.connect(sys.argv[1]).stream("train", batch_size=256, epoch
 
 
 def resuming(client: feedline.Client) -> None:
+    seeds = itertools.count(1)  # A fresh one for each stream, so that none finds its samples in the shared cache.
+
     def first_batch(state: dict[str, Any] | None) -> float:
+        seed = next(seeds)
+        state = state and state | {"seed": str(seed)}
         time.sleep(0.3)  # Lets the server finish what the last stream asked for.
         began = time.perf_counter()
-        with client.stream("train", batch_size=64, epochs=90, state=state) as stream:
+        with client.stream("train", batch_size=64, epochs=90, seed=seed, state=state) as stream:
             next(stream)
             return time.perf_counter() - began
 
@@ -44,8 +49,8 @@ def resuming(client: feedline.Client) -> None:
     )
 
 
-def memory(folder: Path) -> None:
-    with feedline_server(folder) as (target, server), feedline.connect(target) as client:
+def memory(folder: Path, cache: str) -> None:
+    with feedline_server(folder, "--cache-dir", cache) as (target, server), feedline.connect(target) as client:
 
         def twenty_epochs(case: str) -> None:
             resident = []
@@ -69,7 +74,7 @@ def large_folder(files: int) -> None:
     Image.new("RGB", (8, 8)).save(jpeg, "JPEG")
     figures = []
     for count in (1000, files):
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cache:
             for number in range(count):  # Named and spread as in ImageNet. Hard links keep it small on disk.
                 folder = f"{scratch}/n{number // 1000:08}"
                 if number % 1000 == 0:
@@ -78,7 +83,7 @@ def large_folder(files: int) -> None:
                 else:
                     os.link(original, f"{folder}/n{number // 1000:08}_{number}.JPEG")
             began = time.perf_counter()
-            with feedline_server(scratch) as (_, server):
+            with feedline_server(scratch, "--cache-dir", cache) as (_, server):
                 figures.append((time.perf_counter() - began, peak_memory(server)))
     (small_seconds, small_memory), (seconds, large_memory) = figures
     print(
@@ -92,7 +97,8 @@ def large_folder(files: int) -> None:
 @click.option("--files", default=1_000_000, type=click.IntRange(2000), show_default=True)
 def main(data: Path | None, files: int) -> None:
     cap_memory()
-    memory(photos.photo_folder(data))
+    with tempfile.TemporaryDirectory() as cache:
+        memory(photos.photo_folder(data), cache)
     large_folder(files)
 
 

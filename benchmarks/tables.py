@@ -12,10 +12,12 @@ import yaml
 from PIL import Image
 
 import feedline
-from benchmarks import photos, tf_data
-from benchmarks.images import feedline_batches
+from benchmarks import photos
+from benchmarks.crops import train_windows
+from benchmarks.peers import tf_data
 from benchmarks.processes import cap_memory, feedline_server, peak_memory
 from benchmarks.race import Batches, race, race_options
+from benchmarks.trainer import feedline_batches
 from feedline_server.tensorflow import import_tensorflow
 
 COLUMNS = [f"x{number}" for number in range(19)]  # And the label.
@@ -80,7 +82,7 @@ def jpegs_peer(folder: Path, sizes: Any) -> Batches:
     """Each record finds its next crop by its number, so the peer reads no header and draws nothing."""
     tf = import_tensorflow()
     schema = {"jpeg": tf.io.FixedLenFeature((), tf.string), "label": tf.io.FixedLenFeature((), tf.int64)}
-    windows = tf.constant(tf_data.train_windows(np.tile(sizes, (100, 1))).reshape(100, -1, 4))
+    windows = tf.constant(train_windows(np.tile(sizes, (100, 1))).reshape(100, -1, 4))
 
     def load(step: Any, record: Any) -> Any:
         features = tf.io.parse_single_example(record, schema)
@@ -95,10 +97,10 @@ def _records(folder: Path) -> Any:
     return import_tensorflow().data.TFRecordDataset(sorted(map(str, folder.iterdir())), buffer_size=8 << 20).repeat()
 
 
-def _served(path: Path, batch_size: int, kind: str, **options: Any) -> "partial[Batches]":
+def _served(path: Path, batch_size: int, kind: str, *flags: str, **options: Any) -> "partial[Batches]":
     file = path.with_suffix(".yaml")
     file.write_text(yaml.dump({"pipelines": {"train": {"source": {"type": kind, "path": path.name}, **options}}}))
-    return partial(feedline_batches, file, batch_size, "--cache-dir", str(path.with_suffix(".cache")))
+    return partial(feedline_batches, file, batch_size, "--cache-dir", str(path.with_suffix(".cache")), *flags)
 
 
 def indexing(scratch: Path, sizes: list[int]) -> None:
@@ -145,7 +147,7 @@ def main(data: Path | None, only: tuple[str, ...], rounds: int, seconds: float) 
             path = write_records(scratch / "jpegs", [{"jpeg": f.read_bytes(), "label": n} for n, f in enumerate(files)])
             steps = [{"decode_image": "jpeg"}, {"random_resized_crop": 224}, "random_flip"]
             peer = partial(jpegs_peer, path, np.array([Image.open(file).size[::-1] for file in files]))
-            ours = _served(path, 64, "tfrecord", steps=steps, features="jpeg")
+            ours = _served(path, 64, "tfrecord", "--no-jpeg-index", steps=steps, features="jpeg")
             loaders = {"Feedline": ours, "tf.data, with a shuffle buffer": peer}
             race(f"{photos.describe(folder)} in TFRecords, batch 64", loaders, rounds, seconds)
         if "indexing" in only or not only:

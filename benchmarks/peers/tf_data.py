@@ -1,33 +1,47 @@
 """The tf.data peers, tuned as TensorFlow's performance guide advises. Run as a module, this is a tf.data service."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from benchmarks.processes import started
-from benchmarks.race import Batches
-from feedline_server import RandomResizedCrop
-from feedline_server.kernels import WINDOW
-from feedline_server.steps.geometry import Geometry
+from benchmarks.processes import awaited, running
+from benchmarks.recipe import BATCH_SIZE, REDUCTIONS, SIDE, Crops
+from benchmarks.timing import Batches
 from feedline_server.tensorflow import import_tensorflow
 
 
-def train_windows(sizes: NDArray[np.int64]) -> NDArray[np.int32]:
-    """Crops with the same distribution as Feedline's. They are drawn beforehand, which spares the peers that work."""
-    geometry, rng = Geometry(sizes), np.random.default_rng(0)
-    RandomResizedCrop(224).apply(geometry, lambda count: rng.random((len(sizes), count)))
-    return geometry.passes()[:, 0, WINDOW].astype(np.int32)
+def batches(crops: Crops, antialias: bool) -> Batches:
+    yield from consume(train_dataset(crops, antialias))
 
 
-def train_recipe(jpeg: Any, window: Any) -> Any:
-    """With TensorFlow's fastest choices, which are not Feedline's: the fast DCT, and no antialiasing."""
+def service_batches(crops: Crops) -> Batches:
+    with through_service(lambda: train_dataset(crops, antialias=False)) as dataset:
+        yield from consume(dataset)
+
+
+def train_dataset(crops: Crops, antialias: bool) -> Any:
+    tf, scaled = import_tensorflow(), crops.reductions.max() > 1
+    paths = tf.constant(crops.paths)
+
+    def load(file: Any, window: Any, level: Any, label: Any) -> Any:
+        recipe = partial(train_recipe, tf.io.read_file(paths[file]), window, antialias)
+        # The ratio is fixed in the graph, so each has a branch.
+        return tf.switch_case(level, [partial(recipe, ratio) for ratio in REDUCTIONS]) if scaled else recipe(), label
+
+    levels = np.searchsorted(REDUCTIONS, crops.reductions).astype(np.int32)
+    dataset = tf.data.Dataset.from_tensor_slices((crops.order, crops.windows, levels, crops.labels[crops.order]))
+    return dataset.map(load, num_parallel_calls=tf.data.AUTOTUNE).batch(BATCH_SIZE, drop_remainder=True)
+
+
+def train_recipe(jpeg: Any, window: Any, antialias: bool = False, ratio: int = 1) -> Any:
+    """With TensorFlow's fastest choices, which are not Feedline's: the fast DCT, and by default no antialiasing."""
     tf = import_tensorflow()
-    image = tf.image.resize(tf.io.decode_and_crop_jpeg(jpeg, window, channels=3), (224, 224))
-    return tf.image.random_flip_left_right(tf.cast(image, tf.uint8))
+    crop = tf.io.decode_and_crop_jpeg(jpeg, window, channels=3, ratio=ratio)
+    return tf.image.random_flip_left_right(tf.cast(tf.image.resize(crop, (SIDE, SIDE), antialias=antialias), tf.uint8))
 
 
 def unordered(dataset: Any) -> Any:
@@ -43,11 +57,12 @@ def consume(dataset: Any) -> Batches:
 
 
 @contextmanager
-def through_service(dataset: Any) -> Iterator[Any]:
+def through_service(make_dataset: Callable[[], Any]) -> Iterator[Any]:
     """Without compression, which costs more than it saves on loopback."""
-    service = import_tensorflow().data.experimental.service
-    with started([sys.executable, "-m", __name__], r"(grpc://\S+)") as (target, _):
-        yield unordered(dataset).apply(service.distribute("parallel_epochs", target, compression=None))
+    with running([sys.executable, "-m", __name__]) as server:
+        dataset = unordered(make_dataset())  # Both processes import TensorFlow at once.
+        target, service = awaited(server, r"(grpc://\S+)"), import_tensorflow().data.experimental.service
+        yield dataset.apply(service.distribute("parallel_epochs", target, compression=None))
 
 
 def _serve() -> None:

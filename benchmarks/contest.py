@@ -1,0 +1,41 @@
+"""Feedline's ways against the peers on one folder. Each lead is over the fastest peer of the same round."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks import photos
+from benchmarks.race import Loader, spread, take_turns
+from benchmarks.served import prepare
+from benchmarks.setting import Setting
+
+
+def contest(
+    setting: Setting,
+    folder: Path,
+    ways: Iterable[str],
+    peers: Mapping[str, tuple[str, Loader]],
+    *,
+    scaled: bool = False,
+) -> dict[str, Any]:
+    """`peers` has the title and the loader for each name that `--loaders` takes."""
+    ours = {f"Feedline, {way}": prepare(way, folder, setting.scratch, scaled=scaled) for way in setting.chosen(ways)}
+    theirs = dict(peers[name] for name in setting.chosen(peers))
+    installed = {title: loader for title, loader in theirs.items() if Path(loader.python).exists()}
+    loaders = {title: served.loader for title, served in ours.items()} | installed
+    standings = take_turns(loaders, setting.rounds, setting.seconds, may_fail=installed)
+    standings.absent.update({title: "the peers are not installed" for title in theirs if title not in installed})
+    leads = {title: standings.leads(title, standings.runs.keys() - ours.keys()) for title in ours}
+    warmings = {title: served.warming for title, served in ours.items() if served.warming}
+
+    print(f"{photos.describe(folder)}. Medians of {setting.rounds} runs of {setting.seconds:g} s, with the range.\n")
+    standings.print("Lead over the fastest peer", {title: spread(leads[title], unit="×") for title in ours})
+    for title, warming in warmings.items():
+        print(f"\n{title}: {warming}")
+    return {
+        "data": photos.describe(folder),
+        **asdict(standings),
+        "leads": leads,
+        "warming": {title: asdict(warming) for title, warming in warmings.items()},
+    }

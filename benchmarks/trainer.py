@@ -1,0 +1,30 @@
+"""Feedline's trainers. Run as a module, this one reads an epoch from a target, at a time given on its input."""
+
+import sys
+import time
+from pathlib import Path
+
+import feedline
+from benchmarks.processes import feedline_server
+from benchmarks.recipe import BATCH_SIZE
+from benchmarks.timing import Batches
+
+
+def feedline_batches(path: Path, batch_size: int, *flags: str) -> Batches:
+    """A new server has nothing in its shared cache, and each epoch has new crops."""
+    with feedline_server(path, *flags) as (target, _), feedline.connect(target) as client:
+        for batch in client.stream("train", batch_size=batch_size, epochs=None):
+            yield len(batch.ids)
+
+
+def _read_an_epoch(target: str) -> None:
+    with feedline.connect(target) as client:
+        print("ready", flush=True)
+        time.sleep(max(float(input()) - time.time(), 0))
+        began = time.time()
+        ids = [number for batch in client.stream("train", batch_size=BATCH_SIZE) for number in batch.ids.tolist()]
+        print("read", began, time.time(), len(ids), len(set(ids)), flush=True)
+
+
+if __name__ == "__main__":
+    _read_an_epoch(sys.argv[1])
