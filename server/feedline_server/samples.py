@@ -78,6 +78,8 @@ class Slice:
     """By row. A bad row keeps its place in every column, with a value that means nothing."""
     destination: dict[str, Column] = field(default_factory=dict)
     """The batch's own rows for some fields, so that a result can be written where it is going."""
+    kept_by: str | None = None
+    """The step that will store the result, if one will. Nothing before it may draw."""
     seek_indexes: dict[str, list[bytes | None]] = field(default_factory=dict)
     """For some fields of JPEGs, what lets the kernel decode just a part of each."""
     locate: Callable[[Ids], list[str]] = lambda ids: [f"sample {number}" for number in ids]

@@ -1,10 +1,12 @@
 import ctypes
 import errno
 import os
+import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,6 @@ import pytest
 import feedline
 import feedline_server as fs
 from tests.folders import noise
-from tests.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 
@@ -124,6 +125,36 @@ def test_the_samples_of_one_input_stay_together_in_a_split(serve):
     assert sorted(a + b) == np.repeat(range(30), 3).tolist()
 
 
+def test_files_with_common_names_are_split_one_by_one_wherever_they_lie(serve):
+    def part(root):
+        inputs = [(f"{root}/s{number // 2}/{number % 2}/video.mp4", number) for number in range(24)]
+        source = fs.Generated(inputs, lambda path, number: iter([{"x": number}]))
+        return everything(serve(fs.Pipeline(source, split=fs.Split({"a": 0.5, "b": 0.5}, "a")))).features["x"].tolist()
+
+    assert (numbers := part("/here")) == part("/over/there")
+    assert {number % 2 for number in numbers} == {0, 1}
+
+
+@pytest.mark.parametrize("holding", [lambda path: SimpleNamespace(path=path), lambda path: np.array([path], object)])
+def test_a_file_is_noticed_inside_any_input(serve, tmp_path, holding):
+    source = fs.Generated([holding(path := tmp_path / "a.txt")], lambda given: iter([{"text": path.read_text()}]))
+    for text in ("old", "newer"):
+        path.write_text(text)
+        assert everything(serve(fs.Pipeline(source))).features["text"].tolist() == [text]
+
+
+def test_a_file_that_vanishes_during_the_warm_is_no_bad_sample(serve, tmp_path):
+    def samples(path):
+        yield {"text": path.read_text()}
+        (tmp_path / "b").unlink()
+
+    for name in "ab":
+        (tmp_path / name).touch()
+    client = serve(fs.Pipeline(fs.Generated([tmp_path / "a", tmp_path / "b"], samples)), threads=1)
+    with pytest.raises(feedline.UnavailableError, match="b' has vanished"):
+        everything(client)
+
+
 SCRIPT = """
 import threading
 import feedline, feedline_server as fs
@@ -152,7 +183,17 @@ def test_a_method_of_an_unpicklable_object_works_in_a_pipeline_file_and_in_a_scr
     assert "a change to self.lock goes unnoticed" in client.server.summary
 
     file.write_text(SCRIPT.replace("Reader(5)", "Reader(7)"))
-    assert run_python(f"import os; os.execv({sys.executable!r}, [{sys.executable!r}, {str(file)!r}])") == "[7, 14]\n"
+    assert subprocess.check_output([sys.executable, file], text=True) == "[7, 14]\n"
+
+
+def test_values_that_a_worker_would_not_see_are_an_error(tmp_path):
+    changed = SCRIPT.replace(
+        "    with fs.serve", "    pipelines['train'].source.function.__self__.factor = 9\n    with fs.serve"
+    )
+    (file := tmp_path / "script.py").write_text(changed)
+    result = subprocess.run([sys.executable, file], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "captures other values in a worker" in result.stderr
 
 
 def test_a_function_that_no_worker_can_get_is_refused_at_once(serve):

@@ -1,5 +1,6 @@
 """NumpyMap, Filter and the cache step."""
 
+import io
 import os
 
 import numpy as np
@@ -66,8 +67,13 @@ def test_a_map_sees_whole_decoded_images_and_geometric_steps_go_on_after_it(serv
     assert client.labels("mapped").tolist() == [label_of(number, 40) for number in range(40)]
 
 
-def test_labels_that_depend_on_a_draw_come_only_in_batches(serve):
-    client = serve(fs.Pipeline(ROWS, [fs.NumpyMap(lambda record, rng: {**record, "label": rng.integers(1000)})]))
+@pytest.mark.parametrize("where", [range(30), [13]], ids=["often", "rarely"])
+def test_labels_that_depend_on_a_draw_come_only_in_batches(serve, where):
+    def noisy(record, rng):
+        noise = rng.integers(1000)
+        return {**record, "label": noise if record["x"] in where else record["label"]}
+
+    client = serve(fs.Pipeline(ROWS, [fs.NumpyMap(noisy)]))
     with pytest.raises(feedline.InvalidRequestError, match="differ from epoch to epoch"):
         client.labels()
 
@@ -142,10 +148,36 @@ def test_nothing_is_stored_after_a_random_step(serve, folder, step):
         serve(fs.Pipeline(fs.ImageFolder(folder), [fs.Resize(8), fs.RandomFlip(), step]))
 
 
-def test_a_map_that_draws_is_not_cached(serve):
-    steps = [fs.NumpyMap(lambda record, rng: {"x": rng.random() if record["x"] == 13 else 0.0}), fs.Cache()]
-    with pytest.raises(feedline.UnavailableError, match=r"cache cannot come after NumpyMap\(<lambda>\)"):
-        epoch(serve(fs.Pipeline(ROWS, steps)))
+RARELY = fs.NumpyMap(lambda record, rng: {"x": rng.random() if record["x"] == 13 else 0.0})
+UNKEYED = fs.NumpyMap(lambda record: {"x": np.random.random()})
+
+
+@pytest.mark.parametrize("steps", [[RARELY], [RARELY, fs.NumpyMap(dict)], [UNKEYED]])
+def test_a_map_that_draws_is_not_cached(serve, steps):
+    with pytest.raises(feedline.UnavailableError, match=r"cache step cannot come after NumpyMap\(<lambda>\)"):
+        epoch(serve(fs.Pipeline(ROWS, [*steps, fs.Cache()])))
+
+
+def test_a_passing_fault_is_not_cached_as_a_bad_sample(serve, tmp_path):
+    def fetch(record):
+        if record["x"] == 13 and not (tmp_path / "up").exists():
+            raise ConnectionResetError
+        return record
+
+    pipeline = fs.Pipeline(ROWS, [fs.NumpyMap(fetch, on_error="fill"), fs.Cache()])
+    with pytest.raises(feedline.UnavailableError, match=r"rows:13.*ConnectionResetError"):
+        epoch(serve(pipeline))
+    (tmp_path / "up").touch()
+    assert epoch(serve(pipeline)).valid.all()
+
+
+def test_functions_that_differ_only_in_what_cannot_be_described_get_their_own_caches_and_a_note(serve):
+    def reading(stream):
+        return fs.NumpyMap(lambda record: {"text": stream.getvalue()})
+
+    client = serve({name: fs.Pipeline(ROWS, [reading(io.StringIO(name)), fs.Cache()]) for name in "ab"})
+    assert [epoch(client, name).features["text"][0] for name in "ab"] == ["a", "b"]
+    assert "a change to stream goes unnoticed" in client.server.summary
 
 
 @pytest.mark.parametrize("before", [[], [fs.Resize(short_side=16)], [fs.Resize(16), fs.CenterCrop(12)]])
@@ -174,7 +206,7 @@ def test_the_cache_step_computes_only_new_and_changed_files(serve, folder, tmp_p
     batch = epoch(client := serve(pipeline))
     assert batch.features["mean"].tolist() == [numbered(number).mean() for number in range(40)]
     assert client.pipelines()["train"].classes == ["class0", "class1", "class2"]
-    assert calls() == [*range(40)]
+    assert calls() == [0, *range(40)]  # The first twice, to see that nothing is drawn.
 
     save(folder / "class0/0003a.png", numbered(77))
     Image.fromarray(numbered(78)).save(changed := file_of(folder, 9))
@@ -191,7 +223,7 @@ def test_a_new_file_of_a_table_costs_only_its_own_rows(serve, tmp_path):
     for name, rows in [("b.csv", "x\n1\n2\n"), ("a.csv", "x\n3\n")]:
         (tmp_path / "rows" / name).write_text(rows)
         texts = epoch(serve(fs.Pipeline(fs.Csv(tmp_path / "rows"), steps))).features["text"]
-        assert calls() == [*map(int, rows.split()[1:])]
+        assert set(calls()) == {*map(int, rows.split()[1:])}
     assert texts.tolist() == ["", "a", "ab"]
 
 

@@ -46,7 +46,7 @@ class Contents:
         self.failures: dict[int, BadSampleError] = {}
         self.signature = Signature()
         self.in_bodies: frozenset[str] = frozenset()
-        self.done = self.samples = self.stored_bytes = 0
+        self.done = self.samples = self.bad_samples = self.stored_bytes = 0
 
     @property
     def whole(self) -> bool:
@@ -79,12 +79,14 @@ class Contents:
             self._firsts[inputs] = self._append(places) + counts.cumsum() - counts
             self.packs.append(PackFile(str(pack.path), self._decoder_of(tuple(pack.forms))))
             self.in_bodies |= {name for form in pack.forms for name, _, _, large in form if large}
+            self.bad_samples += int(pack.bad[within[new]].sum())
             self.stored_bytes += pack.size * int(new.sum()) // len(pack.counts)
             self._settle(inputs, counts, len(self.packs) - 1)
 
     def fail(self, index: int, error: BadSampleError) -> None:
         with self._lock:
             self.failures[index] = error
+            self.bad_samples += 1
             self._firsts[index] = self._append(np.zeros(1, PLACE))
             self._settle(np.array([index]), np.ones(1, np.int64), FAILED)
 

@@ -64,7 +64,7 @@ class Fill:
         self.meter.start()
         try:
             for _ in range(min(self.work.lanes, len(runs))):
-                lanes.append(ended := Future())
+                lanes.append(ended := Future[None]())
                 threading.Thread(
                     target=self._lane, args=(runs, may_run, ended), name="feedline-fill", daemon=True
                 ).start()
@@ -133,6 +133,10 @@ class Fill:
                 inputs = order[wanted.searchsorted(keys, sorter=order).clip(max=len(order) - 1)]
                 if len(inputs := self.contents.missing(np.unique(inputs[wanted[inputs] == keys]))):
                     self.adopt(pack, inputs)
+        for index in self.contents.missing(np.arange(self.contents.inputs)) if self.store.is_read_only else ():
+            if (failure := self.store.noted_failure(self.work.keys[index].tobytes())) is None:
+                break
+            self.contents.fail(int(index), failure)
         missing = self.work.keys["name"][self.contents.missing(np.arange(self.contents.inputs))]
         if len(missing):
             self.reasons = self._explain(int(np.isin(missing, np.concatenate(names)).sum()), len(missing), damaged)
@@ -152,22 +156,19 @@ class Fill:
         return [cause for cause, holds in causes.items() if holds]
 
     def _lane(self, runs: deque[int], may_run: Callable[[], bool], ended: Future[None]) -> None:
-        beats: dict[int, int] = {}  # For the runs that others hold, when they last advanced.
+        elsewhere: dict[int, int] = {}  # The runs that other processes held, and when each last advanced.
         try:
             with self.work.lane(self.stopped.is_set) as compute:
                 pace = _Pace(self.work.packed_together)
-                while not self.stopped.is_set() and (start := _next(runs)) is not None:
-                    while not may_run():
-                        if self.stopped.wait(_TICK_SECONDS / 4):
-                            return
-                    inputs = np.arange(start, min(start + self.work.claimed_together, self.contents.inputs))
-                    if self._finish(inputs, held := self.path_of(start).with_suffix(CLAIM), compute, pace):
-                        continue
-                    runs.append(start)
-                    self.stopped.wait(_TICK_SECONDS / len(runs or [0]) * (start in beats))
-                    with contextlib.suppress(OSError):
-                        if beats.get(start) != (beat := held.stat().st_mtime_ns):
-                            beats[start] = beat
+                while not self.stopped.is_set() and (runs or elsewhere):
+                    if not runs or not may_run():
+                        self.stopped.wait(_TICK_SECONDS / 4)
+                    # Those are looked at again after each of its own, so that what is readable keeps up.
+                    for start in [*elsewhere, *_next(runs)] if may_run() else ():
+                        if self._finish(start, compute, pace):
+                            elsewhere.pop(start, None)
+                        elif elsewhere.get(start) != (beat := _changed_at(self._claim_of(start))):
+                            elsewhere[start] = beat
                             self.meter.advance_elsewhere(start)
         except BaseException as error:
             failure = unwritable(self.work.what, self.store.folder, error) if isinstance(error, OSError) else error
@@ -176,12 +177,16 @@ class Fill:
         finally:
             ended.set_result(None)
 
-    def _finish(self, inputs: Ids, held: Path, compute: Compute, pace: "_Pace") -> bool:
-        """False if another process is at work on these inputs."""
+    def _claim_of(self, start: int) -> Path:
+        return self.path_of(start).with_suffix(CLAIM)
+
+    def _finish(self, start: int, compute: Compute, pace: "_Pace") -> bool:
+        """False if another process is at work on this run of inputs."""
+        inputs = np.arange(start, min(start + self.work.claimed_together, self.contents.inputs))
         if not len(self._still_missing(inputs)):
             return True
         self.store.folder.mkdir(parents=True, exist_ok=True)
-        with claim(held) as mine:
+        with claim(held := self._claim_of(start)) as mine:
             while mine and len(missing := self._still_missing(inputs)):
                 try:
                     pace.run(partial(self.compute, missing[: pace.size], compute, held))
@@ -198,7 +203,8 @@ class Fill:
         return missing
 
     def _note_failure(self, index: int, failure: InputFailedError) -> None:
-        self.contents.fail(index, BadSampleError(failure.reason, failure.cause))
+        self.contents.fail(index, error := BadSampleError(failure.reason, failure.cause))
+        self.store.note_failure(self.work.keys[index].tobytes(), error)
         work, failed = self.work, len(self.contents.failures)
         details = f"\n{failure.details}" if failure.details and failed <= _TRACEBACKS_LOGGED else ""
         _log.warning("%s failed on %r: %s%s", work.what, work.name(index), failure.cause, details)
@@ -223,11 +229,18 @@ class _Pace:
         self.size = min(self.size * 2, self._most) if quick else max(self.size // 2, 1)
 
 
-def _next(runs: deque[int]) -> int | None:
+def _next(runs: deque[int]) -> list[int]:
     try:
-        return runs.popleft()
-    except IndexError:
-        return None
+        return [runs.popleft()]
+    except IndexError:  # Another lane was quicker.
+        return []
+
+
+def _changed_at(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
 
 
 class UnfilledError(Exception):

@@ -37,14 +37,15 @@ class Item:
                 store.remove()
         return alone
 
-    def tidy(self) -> int:
-        """Remove what is outdated within it, unless it is in use. Gives the bytes freed."""
+    def tidy(self, dry_run: bool) -> int:
+        """Remove what is outdated within it, unless it is in use. Gives the bytes that this frees."""
         if self.kind != FOLDER:
             return 0
         with (store := Store(self.folder)).alone() as alone:
-            for path in store.outdated() if alone else ():
-                path.unlink(missing_ok=True)
-        return self.size - _size(self.folder)
+            sizes = {path: path.stat().st_size for path in (store.outdated() if alone else ())}
+            for path in () if dry_run else sizes:
+                path.unlink()
+        return sum(sizes.values())
 
 
 def items_in(cache_dir: Path) -> list[Item]:

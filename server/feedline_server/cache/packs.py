@@ -31,7 +31,7 @@ VERSION = 1
 PACK, PART = ".pack", ".part"
 PLACE = np.dtype([("offset", "<i8"), ("head", "<u4"), ("body", "<u4"), ("head_crc", "<u4"), ("body_crc", "<u4")])
 """Where a sample's records begin, and the size and checksum of each one's data."""
-_INPUT = np.dtype([("key", KEY), ("samples", "<i8")])
+_INPUT = np.dtype([("key", KEY), ("samples", "<i8"), ("bad", "<i8")])
 _PLACE = struct.Struct("<qIIII")
 _FRAME_BYTES = HEADER_BYTES + TRAILER_BYTES
 _LAST_BYTES = _FRAME_BYTES + 8
@@ -49,6 +49,8 @@ class Pack:
     path: Path
     keys: NDArray[Any]
     counts: NDArray[np.int64]
+    bad: NDArray[np.int64]
+    """How many of each input's samples are bad."""
     places: NDArray[Any]
     forms: Sequence[Form]
     signature: Signature
@@ -67,7 +69,7 @@ class PackWriter:
         self._part, self._file = part, open(handle, "wb", buffering=1 << 20)  # noqa: SIM115
         self._encoder, self._signature = Encoder(), Signature()
         self._places, self._inputs = bytearray(), bytearray()
-        self._before_input = 0
+        self._before_input = self._bad = 0
         self.samples = self.size = 0
 
     def add(self, nesting: Nesting, values: Mapping[str, Array]) -> None:
@@ -77,11 +79,12 @@ class PackWriter:
 
     def add_bad(self, error: BadSampleError) -> None:
         self._add([bad_head(error)], [])
+        self._bad += 1
 
     def end_input(self, key: bytes) -> None:
         """The samples since the last call are those of the input with this `KEY`."""
-        self._inputs += key + struct.pack("<q", self.samples - self._before_input)
-        self._before_input = self.samples
+        self._inputs += key + struct.pack("<qq", self.samples - self._before_input, self._bad)
+        self._before_input, self._bad = self.samples, 0
 
     def commit(self) -> None:
         start = self.size
@@ -128,7 +131,9 @@ def load_pack(path: Path) -> Pack:
         raise DamagedError
     forms = [tuple(map(tuple, form)) for form in plain["forms"]]
     signature = Signature.from_plain(plain["signature"])
-    return Pack(path, table["key"].copy(), table["samples"], np.frombuffer(places, PLACE), forms, signature, size)
+    return Pack(
+        path, table["key"].copy(), table["samples"], table["bad"], np.frombuffer(places, PLACE), forms, signature, size
+    )
 
 
 def span_of(place: Sequence[int], with_body: bool) -> tuple[int, int]:

@@ -8,18 +8,19 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from feedline_server.cache.locks import claim, try_lock
 from feedline_server.cache.packs import PACK, PART, VERSION, DamagedError, Pack, load_pack
+from feedline_server.errors import BadSampleError, Reason
 from feedline_server.fingerprint import digest_of_value
 
 FOLDER = "samples"
 CLAIM = ".claim"
 REMOVED = "removed-"
-_ABOUT, _IN_USE = "about.json", "in-use"
+_ABOUT, _IN_USE, _FAILED = "about.json", "in-use", ".failed"
 
 
 class Store:
@@ -75,6 +76,21 @@ class Store:
     def path(self, key: bytes, suffix: str = PACK) -> Path:
         """A pack is named after its first input."""
         return self.folder / (key.hex() + suffix)
+
+    @property
+    def is_read_only(self) -> bool:
+        return self._in_use is None
+
+    def note_failure(self, key: bytes, error: BadSampleError) -> None:
+        """For whoever gets the store read-only, and so cannot try that input again."""
+        with contextlib.suppress(OSError):
+            self.path(key, _FAILED).write_text(json.dumps([error.reason, error.cause]))
+
+    def noted_failure(self, key: bytes) -> BadSampleError | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            reason, cause = json.loads(self.path(key, _FAILED).read_bytes())
+            return BadSampleError(reason if reason in get_args(Reason) else "failed", str(cause))
+        return None
 
     def packs(self) -> Iterator[Pack | None]:
         """None for each that is damaged."""

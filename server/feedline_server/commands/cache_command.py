@@ -44,7 +44,7 @@ def ls(cache_dir: Path | None, as_json: bool) -> None:
     "--older-than", type=click.FloatRange(0), default=30.0, metavar="DAYS", help="Remove what was not used for so long."
 )
 @option("--all", "everything", is_flag=True, help="Remove everything that is not in use.")
-@option("--dry-run", is_flag=True, help="Only list the entries that would go.")
+@option("--dry-run", is_flag=True, help="Only say what would go.")
 @json_flag
 def prune(
     ids: tuple[str, ...], cache_dir: Path | None, older_than: float, everything: bool, dry_run: bool, as_json: bool
@@ -59,8 +59,9 @@ def prune(
     try:
         removed = [item for item in chosen if dry_run or item.remove()]
         freed = sum(item.size for item in removed)
-        if not ids and not dry_run:
-            freed += sum(item.tidy() for item in items if item not in chosen)
+        if not ids:
+            freed += sum(item.tidy(dry_run) for item in items if item not in chosen)
+        if not dry_run:
             remove_leftovers(folder)
     except OSError as error:
         raise PipelineError(f"{error.filename}: cannot be removed: {error.strerror}") from None

@@ -61,6 +61,7 @@ def _warm(catalog: Catalog, name: str, *, verify: bool) -> dict[str, Any]:
     pipeline = catalog.pipelines[name]
     return {
         "num_samples": pipeline.info.num_samples,
+        "cached_bad_samples": max((fill.contents.bad_samples for fill in fills), default=0),
         "computed_inputs": sum(fill.computed for fill in fills),
         "stored_bytes": sum(fill.contents.stored_bytes for fill in fills),
         "rebuilt": [*catalog.rebuilt(name), *(f"{fill.work.what}: {why}" for fill in fills for why in fill.reasons)],
@@ -76,8 +77,9 @@ def _warm(catalog: Catalog, name: str, *, verify: bool) -> dict[str, Any]:
 def _lines(name: str, report: dict[str, Any]) -> list[str]:
     count = "no samples of its own" if report["num_samples"] is None else counted(report["num_samples"], "sample")
     stored = f", {size_text(report['stored_bytes'])} cached" if report["stored_bytes"] else ""
+    bad = f", {report['cached_bad_samples']:,} of them bad" if report["cached_bad_samples"] else ""
     return [
-        f"{name}: {count}{stored}",
+        f"{name}: {count}{bad}{stored}",
         *(f"  computed: {reason}" for reason in report["rebuilt"]),
         *(f"  failed: {failure['key']}: {failure['cause']}" for failure in report["failed_inputs"]),
         *(f"  {note}" for note in report["notes"]),

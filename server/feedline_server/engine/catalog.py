@@ -16,6 +16,7 @@ from feedline_server.pipeline import Pipeline
 from feedline_server.sources import Context, OnRequest, Reader
 from feedline_server.sources.views import open_source
 from feedline_server.steps.draft import Fitted
+from feedline_server.user_code.known import Functions
 
 
 class _LocatedError(PipelineError):
@@ -34,7 +35,9 @@ class Catalog:
         """Those that can be served. One that also awaits a cache has only the samples that are there by now."""
         self.awaited: dict[str, Fill] = {}
         self.kernel = kernel
-        self._context = replace(context, classes_of=self._classes_of)
+        parts = [(part, name) for name, each in definitions.items() for part in (*each.source.parts(), *each.steps)]
+        functions = Functions((part.function, name) for part, name in parts if hasattr(part, "function"))
+        self._context = replace(context, classes_of=self._classes_of, functions=functions)
         self._opening: list[str] = []
 
     def open(self, name: str) -> None:

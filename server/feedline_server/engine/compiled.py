@@ -26,6 +26,7 @@ class CompiledPipeline:
     """From the source's fields to the output."""
     label_route: Route | None
     """To the labels alone. None if they depend on a draw."""
+    draws: bool
     label_fields: Collection[str]
     schema: Schema
     """The fields as they are after the stages."""

@@ -17,8 +17,9 @@ from feedline_server.samples import Field
 from feedline_server.selection import names_of
 from feedline_server.sources import Context, Reader
 from feedline_server.sources.on_request import Items
-from feedline_server.steps import FieldOptions
+from feedline_server.steps import Cache, FieldOptions, Filter
 from feedline_server.steps.class_labels import number_classes
+from feedline_server.steps.code import CodeStep
 from feedline_server.steps.draft import Draft, Fitted
 from feedline_server.steps.seek_indexes import with_seek_indexes
 from feedline_server.subsets import Limit
@@ -67,6 +68,7 @@ def compile_pipeline(
         reader=with_seek_indexes(draft, route),
         route=route,
         label_route=None if drawn_labels else draft.route(label_fields, shortest=True),
+        draws=draft.random_step is not None,
         label_fields=label_fields,
         schema=draft.schema,
         outputs=outputs,
@@ -99,6 +101,9 @@ def _add_steps(draft: Draft, definition: Pipeline) -> None:
         draft.following = definition.steps[number + 1 :]
         draft.history.append(step.recipe(draft.context))
         step.add_to(draft)
+        # What the code's identity misses matters only where its results are stored.
+        if isinstance(step, CodeStep) and any(isinstance(s, Cache | Filter) for s in definition.steps[number:]):
+            draft.notes += draft.context.functions.notes(step.function, draft.context.pipeline)
     apply_options(last=True)
     for field, option in draft.options.items():
         if option.pad_to is not None and field in draft.schema:

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,12 +17,13 @@ from feedline._client import KEYS_PER_CALL
 from feedline._layout import REMAINDERS, Cursor, Layout
 from feedline._schema import info_to_message, leaves
 from feedline._status import ERROR_TRAILER, ERRORS
-from feedline._wire import MAX_BATCH_BYTES, Payload, encode
+from feedline._wire import MAX_BATCH_BYTES, encode
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.composed import Composer
 from feedline_server.engine.job import Composed, StreamSpec
+from feedline_server.engine.labels import read_labels
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.engine.warmer import Warmer
 from feedline_server.errors import StorageError
@@ -36,7 +36,6 @@ from feedline_server.rpc.live import deliver_live
 
 MAX_STEPS = 1024
 MAX_BATCH_ROWS = 1 << 24
-_LABEL_BLOCK_ROWS, _LABEL_BLOCK_BYTES = 1 << 16, 4 << 20
 _MAX_DETAILS = 2000  # A status travels in a header, and gRPC drops those above 8 KB.
 _log = logging.getLogger("feedline")
 _Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -149,27 +148,8 @@ class Service:
 
     async def _read_labels(self, request: pb.ReadLabelsRequest, call: _Call) -> None:
         pipeline = await self._await(request.pipeline, request.output_fingerprint, call)
-        specs, reader = leaves(pipeline.info.labels), pipeline.reader
-        for name in pipeline.label_fields:
-            if pipeline.schema[name].kind != "data":
-                raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
-        if pipeline.label_route is None or pipeline.info.live:
-            raise InvalidRequestError("the labels differ from epoch to epoch, so they only come in batches")
-        labels_alone = replace(pipeline, route=pipeline.label_route)
-        label_bytes = max(sum(reader.schema[name].padded_bytes for name in labels_alone.route.fields), 1)
-        if any(None in spec.shape for spec in specs) and labels_alone.padded_bytes * len(reader) > MAX_BATCH_BYTES:
-            raise InvalidRequestError("padded to the longest, the labels are too large for one array; read batches")
-        rows = min(max(_LABEL_BLOCK_BYTES // label_bytes, 1), _LABEL_BLOCK_ROWS)
-        if labels_alone.route.runs_code or reader.cached:
-            rows = min(rows, labels_alone.slice_rows * (1 if labels_alone.route.runs_code else 64))
-        for start in range(request.first_id, len(reader), rows):
-            samples = reader.slice(np.arange(start, min(start + rows, len(reader))))
-            await self._scheduler.run(labels_alone, samples, call.peer(), self._scheduler.trace())
-            arrays = [samples.fields[spec.name] for spec in specs]
-            if any(array.dtype == object and not spec.is_text for array, spec in zip(arrays, specs, strict=True)):
-                raise InvalidRequestError("the labels differ in shape, so they only come in batches")
-            lengths = {spec.name: samples.lengths[spec.name] for spec in specs if spec.name in samples.lengths}
-            for chunk, _ in encode([Payload(samples.ids, samples.good(), arrays, lengths)], specs):
+        async for payload in read_labels(self._scheduler, pipeline, request.first_id, call.peer()):
+            for chunk, _ in encode([payload], leaves(pipeline.info.labels)):
                 await call.write(chunk)
 
     async def _get_keys(self, request: pb.GetKeysRequest, call: _Call) -> bytes:

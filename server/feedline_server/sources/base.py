@@ -37,6 +37,8 @@ class Reader(ABC):
     """Other names that users may know fields by."""
     root: Path | None = None
     """The folder that its files' names start from."""
+    lineage: str = ""
+    """Where there is no such folder: what tells its samples from another source's that have the same names."""
     options: str = ""
     """A digest of the source's options that change values."""
     notes: Sequence[str] = ()

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainValidator
 
-from feedline_server.cache.work import Compute, Report
+from feedline_server.cache.work import Compute, InputFailedError, Report
 from feedline_server.definition import Function, definition
 from feedline_server.errors import StorageError
 from feedline_server.fingerprint import digest_of_value
@@ -116,7 +116,12 @@ class _Generating(Making):
         def compute(inputs: Ids, pack: Path, report: Report) -> None:
             (index,) = inputs.tolist()
             run = partial(worker.run, self._inputs.values[index], self.keys[index].tobytes(), pack, report)
-            retrying(self.name(index), run, StorageError)
+            try:
+                retrying(self.name(index), run, StorageError)
+            except InputFailedError:
+                if self._inputs.has_changed(index):
+                    raise StorageError(f"{self.name(index)!r} has vanished or changed since the start") from None
+                raise
 
         with closing(Worker(self.what, self._ways, self._identity, stopped)) as worker:
             yield compute

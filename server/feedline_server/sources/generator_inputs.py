@@ -5,8 +5,11 @@ import os
 import reprlib
 import stat
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from functools import cached_property
 from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +19,7 @@ from feedline_server.sources.listing import as_text
 from feedline_server.user_code.identity import digest_of_input
 
 _LONGEST_PATH = 4096
+_DEEPEST = 5
 
 
 class Inputs:
@@ -44,32 +48,61 @@ class Inputs:
         return name if self._uses[file] == 1 else f"{name}#{index}"
 
     def family(self, index: int) -> str:
-        """Only the end of a path, so that a split stays the same wherever the data is mounted."""
+        """The shortest end of its path, of two parts or more, that no other has. So a split stays the same wherever
+        the data is mounted."""
         if self._names is not None:
             return self._names[index]
         if (file := self._files[index]) is None:
-            return self.keys[index]["name"].hex()  # type: ignore[no-any-return]
-        return as_text(os.fsencode("/".join(PurePath(file).parts[-2:])))
+            return str(self.keys[index]["name"].hex())
+        end = next((end for end in _ends(file) if self._end_counts[end] == 1), file)
+        return as_text(os.fsencode(end))
+
+    def has_changed(self, index: int) -> bool:
+        """Since it was stamped."""
+        return bool(keys_of([self._identity(index)[0]])[0] != self.keys[index])
+
+    @cached_property
+    def _end_counts(self) -> Counter[str]:
+        return Counter(end for file in set(self._files) if file is not None for end in _ends(file))
 
     def _stamped(self, index: int, advance: Advance) -> tuple[bytes, bytes]:
-        states, files = [], []
-        for path in _paths(self.values[index]):
-            found = list(_states(path, self._uses[path] == 1))
-            states.append(found)
-            if found or "/" in path:
-                files.append(path)
-                self.sizes[index] += sum(size for _, size, _ in found) // self._uses[path]
-        self._files.append(min(files, key=self._uses.__getitem__, default=None))
+        identity, sizes = self._identity(index)
+        self.sizes[index] = sum(size // self._uses[path] for path, size in sizes.items())
+        self._files.append(min(sizes, key=self._uses.__getitem__, default=None))
         advance(1)
-        return digest_of_input(self.values[index]), repr(states).encode()
+        return identity
+
+    def _identity(self, index: int) -> tuple[tuple[bytes, bytes], dict[str, int]]:
+        """Its name and stamp, and the size of each file that it names."""
+        states = {path: list(_states(path, self._uses[path] == 1)) for path in _paths(self.values[index])}
+        sizes = {path: sum(size for _, size, _ in found) for path, found in states.items() if found or "/" in path}
+        return (digest_of_input(self.values[index]), repr([*states.values()]).encode()), sizes
 
 
-def _paths(value: object) -> Iterator[str]:
-    if isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _paths(item)
-    elif isinstance(value, str | bytes | os.PathLike) and len(os.fspath(value)) < _LONGEST_PATH:
-        yield os.fsdecode(value)
+def _ends(path: str) -> list[str]:
+    parts = PurePath(path).parts
+    return ["/".join(parts[-count:]) for count in range(2, max(len(parts), 2) + 1)]
+
+
+def _paths(value: object, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, str | bytes | os.PathLike):
+        if len(os.fspath(value)) < _LONGEST_PATH:
+            yield os.fsdecode(value)
+    elif depth < _DEEPEST:
+        for item in _items(value):
+            yield from _paths(item, depth + 1)
+
+
+def _items(value: Any) -> Iterable[object]:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if hasattr(value, "dtype"):  # An array, a record of one, or a row of pandas.
+        return [value.tolist()] if getattr(value.dtype, "kind", "") in "OSUV" and hasattr(value, "tolist") else ()
+    if is_dataclass(value):
+        return [getattr(value, field.name, None) for field in fields(value)]
+    return getattr(value, "__dict__", {}).values() if not callable(value) else ()
 
 
 def _states(path: str, with_folders: bool) -> Iterator[tuple[str, int, int]]:

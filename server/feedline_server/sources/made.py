@@ -48,7 +48,8 @@ class MadeReader(Reader):
             for name, field in extent.schema.items()
         }
         self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)
-        self.origin = digest(digest_of_value(fill.work.recipe).encode(), fill.work.keys)
+        self.lineage = digest_of_value(fill.work.recipe)
+        self.origin = digest(self.lineage.encode(), fill.work.keys)
         self.fingerprint = {"content": digest(contents.digest().encode(), str(self.nesting).encode())}
         if failed := len(contents.failures):
             self.notes = [f"{counted(failed, 'input')} failed, and each is one bad sample. A restart tries them again"]

@@ -62,6 +62,7 @@ class Rows(Source):
         with context.progress("Indexing rows", "rows", len(self.rows)) as advance:
             reader = _index(self.rows, self.dtypes, self.defaults, advance)
         reader.fingerprint = {"names": digest_of_value(reader.files), "content": _digest(reader)}
+        reader.lineage = reader.fingerprint["content"]
         reader.options = digest_of_options(self, {"rows", "classes", "classes_from", "prefix"})
         return reader
 

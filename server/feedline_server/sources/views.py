@@ -28,6 +28,7 @@ class View(Reader):
         self.inner = inner
         self.schema, self.main_field, self.aliases = inner.schema, inner.main_field, inner.aliases
         self.fingerprint, self.options, self.notes = inner.fingerprint, inner.options, inner.notes
+        self.lineage = inner.lineage
         self.root, self.files, self.sample_bytes = inner.root, inner.files, inner.sample_bytes
         self.nesting, self.cached, self.origin, self.unfilled = (
             inner.nesting,

@@ -33,7 +33,7 @@ class Cache(Step, name="cache"):
 
     def add_to(self, draft: Draft) -> None:
         if draft.random_step is not None:
-            raise after_random(self.name, draft.random_step)
+            raise after_random("the cache step", draft.random_step)
         if draft.from_trainer or (draft.reader.cached and not (draft.stages or draft.moves or draft.untyped)):
             return
         if draft.untyped is None:

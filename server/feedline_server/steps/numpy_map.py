@@ -44,7 +44,7 @@ class NumpyMap(MapStep, name="numpy_map"):
             except MisfitError as error:
                 raise PipelineError(f"{self.what} on {samples.locate(samples.ids)[0]!r}: {error}") from None
             passed -= _differing({name: as_array(copy_at(samples, name, 0)) for name in passed}, record)
-            if number == 0 and draft.deterministic and _differing(record[1], next(run.records(samples))[0]):
+            if number == 0 and draft.deterministic and run.varies(samples, record):
                 raise PipelineError(
                     f"{self.what} gave one sample two different results. Draw only from its second argument, `rng`; "
                     "or give the pipeline deterministic=False"
@@ -90,13 +90,20 @@ class _Run:
             except MisfitError as error:
                 key = samples.locate(samples.ids[[row]])[0]
                 raise BadDataError(f"what {self._step.what} returned for {key!r} cannot be served: {error}") from None
-            yield flat, before != (rng and rng.bit_generator.state)
+            drew = before != (rng and rng.bit_generator.state)
+            if drew and samples.kept_by is not None:
+                raise after_random(samples.kept_by, self._step.what)
+            yield flat, drew
 
     def for_cache(self, samples: Slice) -> Iterator[_Record | None]:
-        for record, drew in self.records(samples):
-            if drew:
-                raise after_random("cache", self._step.what)
+        for row, (record, _) in enumerate(self.records(samples)):
+            if record is not None and samples.ids[row] == 0 and self.varies(samples, record):
+                raise after_random("the cache step", self._step.what)
             yield record
+
+    def varies(self, samples: Slice, record: _Record) -> bool:
+        """Whether the first row comes out as something else the second time."""
+        return bool(_differing(record[1], next(self.records(samples))[0]))
 
 
 def _tried(draft: Draft, run: _Run) -> Iterator[tuple[Slice, _Record, bool]]:

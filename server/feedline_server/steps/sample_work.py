@@ -28,13 +28,14 @@ _SLICE_BYTES = 16 << 20
 def source_digest(draft: Draft) -> str:
     """Where the samples lie and how they are read. Their names and stamps tell them apart only within that."""
     parts = [open_source(part, draft.context) for part in draft.source.parts()]
-    roots = [os.path.realpath(part.root) for part in parts if part.root is not None]
+    roots = [part.lineage if part.root is None else os.path.realpath(part.root) for part in parts]
     fields = {name: [DTYPE_NAMES[f.dtype], f.shape, f.kind] for name, f in draft.reader.schema.items()}
     return digest_of_value([roots, [part.options for part in parts], fields])
 
 
 class SampleWork(Work):
     unit = "samples"
+    step: str | None = None
 
     def __init__(self, reader: Reader, route: Route, what: str, recipe: Mapping[str, str], lanes: int) -> None:
         reader.require_whole()
@@ -64,6 +65,7 @@ class SampleWork(Work):
     def read(self, ids: Ids, route: Route | None = None) -> Slice:
         route = route or self._route
         self._reader.read(samples := self._reader.slice(ids), route.fields, retrying)
+        samples.kept_by = self.step
         return route.process(samples)
 
     def _compute(self, inputs: Ids, pack: Path, report: Report) -> None:
@@ -88,7 +90,7 @@ class StepWork(SampleWork):
     """On the samples as they are after a draft's steps so far. It does not follow the draft further."""
 
     def __init__(self, draft: Draft, what: str) -> None:
-        route = draft.route(draft.schema)
+        route, self.step = draft.route(draft.schema), what
         recipe = draft.recipe() | {
             "source": source_digest(draft),
             "field options": digest_of_value(describe(sorted(draft.options.items()))),

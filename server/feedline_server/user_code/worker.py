@@ -1,7 +1,6 @@
 """The process that runs a generator. It takes one input at a time, and writes its samples into a pack."""
 
 import ctypes
-import errno
 import os
 import pickle
 import signal
@@ -18,13 +17,12 @@ from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.work import InputFailedError
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.nesting import MisfitError, as_array, flatten
-from feedline_server.user_code.faults import summary_of
+from feedline_server.user_code.faults import may_pass, summary_of
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.identity import identify
 
 _REPORT_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
-_PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ENOMEM, errno.EMFILE, errno.ENOSPC)
 
 
 def main(handle: int, server: int) -> NoReturn:
@@ -99,12 +97,6 @@ def _samples(function: Callable[..., Any], given: bytes) -> Iterator[object]:
     except BadSampleError as error:
         raise InputFailedError(error.cause, reason=error.reason) from None
     except (Exception, SystemExit) as error:
-        if _may_pass(error):
+        if may_pass(error):
             raise StorageError(summary_of(error)) from None
         raise InputFailedError(summary_of(error), traceback.format_exc().rstrip()) from None
-
-
-def _may_pass(error: BaseException) -> bool:
-    """Whether it is a fault of the storage or the machine. Decoders have their own errors, with the same numbers."""
-    passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _PASSING_FAULTS
-    return passing and type(error).__module__ == "builtins"

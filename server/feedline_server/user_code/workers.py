@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import marshal
 import os
 import pickle
@@ -33,7 +32,6 @@ from feedline_server.user_code.worker import main; main(int(handle), int(server)
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
 _POLL_SECONDS = 0.1
 _IMPORT_SECONDS = 120.0  # For so long, starting counts as progress.
-_log = logging.getLogger("feedline")
 
 
 def ways_to(function: Callable[..., Any], home: Home | None) -> list[Home | bytes]:
@@ -156,10 +154,10 @@ class Worker:
         if found is not None and found.text != self._expected.text:
             raise PipelineError(f"the code of {self._what} has changed since it was loaded; start again")
         if found is not None and found.values != self._expected.values:
-            _log.warning(
-                "%s captures other values in a worker than in the server. Its file must define the same each time it "
-                "is run, or the cache holds samples made with different ones.",
-                self._what,
+            raise PipelineError(
+                f"{self._what} captures other values in a worker than in the server. Workers run its file anew, "
+                'but not what is under `if __name__ == "__main__":`, so set those values at the top level, '
+                "the same each time"
             )
 
     def _send(self, message: object) -> None:

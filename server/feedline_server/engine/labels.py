@@ -1,0 +1,55 @@
+"""All of a pipeline's labels, with as little work as gives them."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+import numpy as np
+
+from feedline import InvalidRequestError
+from feedline._schema import leaves
+from feedline._wire import MAX_BATCH_BYTES, Payload
+from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.engine.scheduler import Scheduler
+from feedline_server.keyed import Keys
+from feedline_server.samples import Ids, Slice
+
+_BLOCK_ROWS, _BLOCK_BYTES, _CACHED_ROWS = 1 << 16, 4 << 20, 4096
+_DRAWN = "the labels differ from epoch to epoch, so they only come in batches"
+
+
+async def read_labels(
+    scheduler: Scheduler, pipeline: CompiledPipeline, first_id: int, trainer: str
+) -> AsyncIterator[Payload]:
+    specs, reader = leaves(pipeline.info.labels), pipeline.reader
+    for name in pipeline.label_fields:
+        if pipeline.schema[name].kind != "data":
+            raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
+    if pipeline.label_route is None or pipeline.info.live:
+        raise InvalidRequestError(_DRAWN)
+    alone = replace(pipeline, route=pipeline.label_route)
+    if any(None in spec.shape for spec in specs) and alone.padded_bytes * len(reader) > MAX_BATCH_BYTES:
+        raise InvalidRequestError("padded to the longest, the labels are too large for one array; read batches")
+
+    async def block(ids: Ids, seed: int) -> Payload:
+        samples = Slice(ids, Keys(seed, 0, ids), locate=reader.keys)
+        await scheduler.run(alone, samples, trainer, scheduler.trace())
+        arrays = [samples.fields[spec.name] for spec in specs]
+        if any(array.dtype == object and not spec.is_text for array, spec in zip(arrays, specs, strict=True)):
+            raise InvalidRequestError("the labels differ in shape, so they only come in batches")
+        lengths = {spec.name: samples.lengths[spec.name] for spec in specs if spec.name in samples.lengths}
+        return Payload(ids, samples.good(), arrays, lengths)
+
+    row_bytes = max(sum(reader.schema[name].padded_bytes for name in alone.route.fields), 1)
+    most = alone.slice_rows if alone.route.runs_code else _CACHED_ROWS if reader.cached else _BLOCK_ROWS
+    rows = min(max(_BLOCK_BYTES // row_bytes, 1), most)
+    for start in range(first_id, len(reader), rows):
+        payload = await block(ids := np.arange(start, min(start + rows, len(reader))), 0)
+        # A few samples at start-up do not show a label that is changed only now and then.
+        if alone.route.runs_code and pipeline.draws and not _same(payload, await block(ids, 1)):
+            raise InvalidRequestError(_DRAWN)
+        yield payload
+
+
+def _same(one: Payload, other: Payload) -> bool:
+    pairs = zip(one.arrays, other.arrays, strict=True)
+    return all(np.array_equal(mine, theirs, equal_nan=mine.dtype.kind == "f") for mine, theirs in pairs)
