@@ -81,9 +81,10 @@ FEEDLINE_AVX2 FEEDLINE_INLINE bool one_block(const __m256i* block, const __m256i
   return true;
 }
 
-FEEDLINE_AVX2 bool all_blocks(BlockRun run, const __m256i* quantizers) {
-  for (; run.count > 0; --run.count, run.blocks += run.step, run.out += run.out_step) {
-    if (!one_block(reinterpret_cast<const __m256i*>(run.blocks), quantizers, run.out, run.stride)) return false;
+FEEDLINE_AVX2 bool all_blocks(const BlockRun& run, const __m256i* quantizers) {
+  for (int i = 0; i < run.count; ++i) {
+    const auto* block = reinterpret_cast<const __m256i*>(run.blocks + i * run.step);
+    if (!one_block(block, quantizers, run.out + i * run.out_step, run.stride)) return false;
   }
   return true;
 }
