@@ -87,6 +87,7 @@ class ReadAhead:
         with self._lock:
             self._closed = True
         self._drop()
+        self._route.recycler.close()
         if self._known_to_servers:
             end = pb.EndStreamRequest(pipeline=self._template.pipeline, trainer=self._trainer())
             self._route.servers.notify("EndStream", end)

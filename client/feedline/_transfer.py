@@ -11,6 +11,7 @@ import grpc
 
 from feedline._channels import Channel
 from feedline._errors import FeedlineError, InvalidRequestError, StalledError, StateMismatchError
+from feedline._recycling import Recycler
 from feedline._schema import FieldSpec
 from feedline._servers import Servers, pauses
 from feedline._status import final_error
@@ -26,6 +27,7 @@ class Route:
     method: str
     specs: Sequence[FieldSpec]
     left_out: dict[Channel, str] = field(default_factory=dict)  # Servers with other output, and what they said.
+    recycler: Recycler = field(default_factory=Recycler)
 
 
 class Transfer:
@@ -136,7 +138,7 @@ class Transfer:
                 call.cancel()
 
     def _receive(self) -> None:
-        decoder, warmed = Decoder(self._route.specs), 0
+        decoder, warmed = Decoder(self._route.specs, self._route.recycler), 0
         for chunk in self._call:
             self._heard_at = time.monotonic()
             self._faults.clear()

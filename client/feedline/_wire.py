@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from feedline._batch import BadSample
 from feedline._errors import FeedlineError, InvalidRequestError
+from feedline._recycling import Recycler
 from feedline._schema import (
     DTYPE_NAMES,
     DTYPES,
@@ -94,8 +95,9 @@ def _flatten(payload: Payload, specs: Sequence[FieldSpec]) -> tuple[pb.BatchHead
 class Decoder:
     """Puts the chunks of one call together again, and checks them against the declared fields before it allocates."""
 
-    def __init__(self, specs: Sequence[FieldSpec]) -> None:
+    def __init__(self, specs: Sequence[FieldSpec], recycler: Recycler | None = None) -> None:
         self._specs = specs
+        self._recycler = recycler
         self._begun: list[tuple[Payload, pb.BatchHeader]] = []
         self._unfilled: deque[memoryview] = deque()
         self._started = 0.0
@@ -142,7 +144,10 @@ class Decoder:
         return Payload(
             ids=np.empty(rows, np.int64),
             valid=np.empty(rows, np.bool_),
-            arrays=[_allocate(array, spec, rows) for array, spec in zip(header.arrays, self._specs, strict=True)],
+            arrays=[
+                _allocate(array, spec, rows, self._recycler)
+                for array, spec in zip(header.arrays, self._specs, strict=True)
+            ],
             lengths={array.name: _allocate(array, FieldSpec(array.name, _INT64, ()), rows) for array in header.lengths},
             errors=[BadSample(bad.row, bad.id, bad.key, bad.reason, bad.cause) for bad in header.errors],
             structure=structure,
@@ -171,7 +176,7 @@ class Decoder:
         return payload
 
 
-def _allocate(array: pb.Array, spec: FieldSpec, rows: int) -> NDArray[Any]:
+def _allocate(array: pb.Array, spec: FieldSpec, rows: int, recycler: Recycler | None = None) -> NDArray[Any]:
     shape, declared = tuple(array.shape), (rows, *spec.shape)
     fits = len(shape) == len(declared) and all(want in (None, size) for size, want in zip(shape, declared, strict=True))
     if not fits or DTYPES.get(array.dtype) != spec.dtype:
@@ -180,7 +185,7 @@ def _allocate(array: pb.Array, spec: FieldSpec, rows: int) -> NDArray[Any]:
     if spec.is_text and array.byte_size >= count * _INT64.itemsize:
         return np.empty(array.byte_size, np.uint8)
     if not spec.is_text and array.byte_size == count * spec.dtype.itemsize:
-        return np.empty(shape, spec.dtype)
+        return np.empty(shape, spec.dtype) if recycler is None else recycler.empty(shape, spec.dtype)
     raise _malformed(f"{spec.name!r} has {array.byte_size} bytes for the shape {list(shape)}")
 
 
