@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -83,3 +87,55 @@ def test_a_dataset_that_is_made_anew_finds_its_cache(serve, tmp_path):
     for _ in range(2):
         assert everything(serve(fs.Pipeline(fs.TFDataset(make)), cache_dir=tmp_path)).features.tolist() == [7]
         assert len(list(tmp_path.rglob("*.pack"))) == 2
+
+
+@pytest.mark.parametrize(("lost", "changed"), [(-2, 0), (-2, 145), (0, 1)])
+def test_two_passes_that_differ_are_not_spliced(serve, tmp_path, monkeypatch, lost, changed):
+    def numbers():
+        return (-1 if str(n) == os.environ.get("CHANGED") else n for n in range(150))
+
+    source = fs.TFDataset(lambda: Dataset.from_generator(numbers, output_signature=tf.TensorSpec((), tf.int64)))
+    everything(client := serve(fs.Pipeline(source), cache_dir=tmp_path))
+    client.server.stop()
+    sorted(tmp_path.rglob("*.pack"), key=lambda pack: pack.stat().st_mtime_ns)[lost].unlink()
+    monkeypatch.setenv("CHANGED", str(changed))
+    with pytest.raises((fs.PipelineError, feedline.FeedlineError), match=r"from pass to pass.*`version`.*LiveDataset"):
+        everything(serve(fs.Pipeline(source), cache_dir=tmp_path))
+
+
+def test_the_ops_of_a_captured_dataset_count(serve, tmp_path):
+    def served(function):
+        dataset = Dataset.from_tensor_slices([2.0]).map(function)
+        return everything(serve(fs.Pipeline(fs.TFDataset(lambda: dataset)), cache_dir=tmp_path)).features.item()
+
+    assert [*map(served, [tf.negative, tf.square, lambda x: x - 3, lambda x: 3 - x])] == [-2, 4, -1, 1]
+
+
+def test_a_dataset_that_was_saved_again_is_read_again(serve, tmp_path):
+    source = fs.TFDataset(lambda: Dataset.load(str(tmp_path)))
+    for value, packs in ((1, 2), (None, 2), (5, None)):
+        if value:
+            Dataset.from_tensor_slices([expected := value]).save(str(tmp_path))
+        assert everything(serve(fs.Pipeline(source), cache_dir=tmp_path / "cache")).features.item() == expected
+        assert packs in (None, len(list(tmp_path.rglob("*.pack"))))
+
+
+def test_processes_agree_on_a_stamp_whatever_they_have_traced(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import pathlib, sys, tensorflow as tf
+from feedline_server.user_code.tf_graphs import Graph
+from feedline_server.user_code.tf_stamp import stamp_of
+for _ in range(int(sys.argv[1])):
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([*"abcdef"], [*range(6)]), -1)
+    scale = tf.Variable(2)
+    def parse(text):
+        n = table.lookup(tf.strings.split(text, "/")[0]) * scale
+        n = tf.while_loop(lambda n: n < 5, lambda n: [n + 1], [n])[0]
+        return tf.cond(n > 1, lambda: tf.py_function(abs, [n], tf.int32), lambda: tf.numpy_function(abs, [n], tf.int32))
+    words = tf.data.Dataset.from_generator(lambda: "a", output_signature=tf.TensorSpec((), tf.string))
+    dataset = words.interleave(lambda word: tf.data.Dataset.from_tensors(word).map(parse)).cache().prefetch(1)
+print(stamp_of(Graph.of_dataset(dataset), pathlib.Path("cache"), lambda count: None))
+""")
+    runs = [subprocess.Popen([sys.executable, tmp_path / "script.py", n], stdout=subprocess.PIPE) for n in "13"]
+    first, second = (run.communicate()[0] for run in runs)
+    assert first == second != b""

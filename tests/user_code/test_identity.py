@@ -64,7 +64,7 @@ VALUES = {
     "keyword default": "N = @\ndef f(*, n=N): return n",
     "partial": "def g(n): return n\nf = functools.partial(g, n=@)",
     "attribute": "class A:\n def g(self): return self.n\na = A()\na.n = @\na.me = a\nf = a.g",
-    "slot": "class A:\n __slots__ = ('n', 'm')\n def __call__(self): pass\nf = A()\nf.n = @",
+    "slot": "class A:\n __slots__ = ('n', 'm')\n def __call__(self): return self.n\nf = A()\nf.n = @",
     "class constant": "class A(abc.ABC):\n N = @\n def __call__(self): return self.N\nf = A()",
     "dataclass": "@dataclasses.dataclass\nclass A:\n n: int\nV = A(@)\ndef f(): return V",
     "dataclass default": "@dataclasses.dataclass(slots=True)\nclass A:\n n: int = @\ndef f(): return A()",
@@ -92,6 +92,59 @@ def test_only_a_change_that_matters_changes_the_identity(define, case):
     assert first == moved
     assert first.opaque == ()
     assert (first.text != other.text, first.values != other.values) == (case in CODE, case in VALUES)
+
+
+REACHING = {
+    "directly": "def g(self): return self.n",
+    "method": "def g(self): return [*map(self.h, 'a')]\n def h(me, x): return me.n, me.g",
+    "property": "def g(self): return self.h\n @property\n def h(self): return self.n",
+    "cached property": "def g(self): return self.h\n @functools.cached_property\n def h(self): return self.n",
+    "closure": "def g(self): return lambda: [self.n for _ in 'a']",
+    "private": "def g(self): return self.__h()\n def __h(self): return self.n",
+    "super": "def g(self): return super().g()",
+    "super with arguments": "def g(self): return super(A, self).g()",
+    "inherited": "pass",
+}
+ESCAPING = {
+    "passed on": "def g(self): return print(self)",
+    "alias": "def g(self):\n  me = self\n  return me.n",
+    "getattr": "def g(self): return getattr(self, 'n')",
+    "vars": "def g(self): return vars(self)",
+    "locals": "def g(self): return locals()",
+    "__dict__": "def g(self): return self.__dict__",
+    "__getattr__": "def __getattr__(self, name): raise AttributeError(name)",
+    "kept super": "def g(self):\n  base = super()\n  return base.g()",
+    "in a helper": "def g(self): return self.h()\n def h(self): return self[0]",
+    "decorated": "def g(self): return self.h()\n @functools.cache\n def h(self): return self.n",
+    "star": "def g(*given): return given[0].n",
+    "way back": "def g(self): return self.n, self.ring",
+}
+
+
+@pytest.mark.parametrize("case", [*REACHING, *ESCAPING])
+@pytest.mark.parametrize("entry", ["a.g", "functools.partial(a.g)", "a"])
+def test_of_an_object_counts_what_its_method_can_reach(define, case, entry):
+    def of(n, files):
+        return identify(
+            define(
+                "class Base:\n def g(self): return self.n\n def __call__(self): return self.g()\n"
+                f"class A(Base):\n {(REACHING | ESCAPING)[case]}\n"
+                f"a = A()\na.n, a.files, a.lock, a.ring = {n}, {files}, threading.Lock(), [a]\nf = {entry}"
+            )
+        )
+
+    first = of(1, [1])
+    assert first == of(1, [1]) != of(2, [1])
+    assert (first != of(1, [1, 2]), bool(first.opaque)) == (case in ESCAPING,) * 2
+
+
+def test_other_methods_count_only_if_they_make_what_cannot_be_described(define):
+    def of(made, unused):
+        methods = f"def __init__(self): self.n = {made}\n def g(self): return self.n\n def h(self): return {unused}"
+        return identify(define(f"class A:\n {methods}\nf = A().g"))
+
+    assert of("2", 1) == of("1 + 1", 2)
+    assert of("iter([1])", 1) == of("iter([1])", 2) != of("iter([2])", 1)
 
 
 def test_docstrings_and_formatting_change_nothing(define):
@@ -130,7 +183,7 @@ def test_what_cannot_be_described_is_named(define):
     source = (
         "from os.path import join\nfrom numpy import sin, stack, float32\nLOCKS = [threading.Lock()]\n"
         "class A:\n def __init__(self): self.decoder = threading.Lock()\n"
-        " def g(self): return LOCKS, np.pi, join, sin, stack, float32, threading.Thread\nf = A().g"
+        " def g(self): return self.decoder, LOCKS, np.pi, join, sin, stack, float32, threading.Thread\nf = A().g"
     )
     assert identify(define(source)) == identify(define(source))
     assert identify(define(source)).opaque == ("LOCKS[...]", "self.decoder")

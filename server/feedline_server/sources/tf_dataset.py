@@ -7,16 +7,19 @@ from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Any
 
-from feedline_server.cache.packs import PackWriter
+from feedline_server.cache.encoding import Encoder
+from feedline_server.cache.packs import DamagedError, Pack, PackWriter, load_pack
+from feedline_server.cache.stores import Store
 from feedline_server.cache.work import Compute, Report, keys_of
 from feedline_server.definition import Function, definition
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
-from feedline_server.nesting import MisfitError, names_in
+from feedline_server.nesting import Array, MisfitError, names_in
 from feedline_server.samples import Field, Ids
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.made import MadeReader, Making
 from feedline_server.tensorflow import import_tensorflow
+from feedline_server.tfrecord_frames import crc32c
 from feedline_server.user_code.identity import name_of
 from feedline_server.user_code.tf_datasets import endlessness, is_batched, randomness
 from feedline_server.user_code.tf_elements import flattened, iterate, make_dataset
@@ -27,6 +30,7 @@ from feedline_server.user_code.tf_values import array_of, dense, served_dtype, s
 
 _MOST_ELEMENTS = 2**40
 _REPORTS_PER_SKIP = 4096
+_FIRST_COMPARED = 32  # Pieces, which have one element each that early.
 _AS_IT_IS = "or serve the dataset as it is with fs.LiveDataset"
 _log = logging.getLogger("feedline")
 
@@ -92,8 +96,16 @@ class _Iterating(Making):
             )
         self._total = count if (count := int(dataset.cardinality())) >= 0 else None
         with context.progress(f"Looking at the files of {self.what}", "files") as advance:
-            stamp = stamp_of(graph, advance)
+            stamp = stamp_of(graph, context.cache_dir, advance)
         self.keys = keys_of((b"from %d" % start, stamp) for start in _BOUNDS[:-1])
+        self._store = Store.of(context.cache_dir, recipe)
+
+    def stored(self, index: int) -> Pack | None:
+        try:
+            pack = load_pack(self._store.path(self.keys[index].tobytes()))
+        except (FileNotFoundError, DamagedError):
+            return None
+        return pack if pack.keys.tobytes() == self.keys[index].tobytes() else None
 
     def name(self, index: int) -> str:
         first, last = _BOUNDS[index], _BOUNDS[index + 1] - 1
@@ -128,38 +140,70 @@ class _Lane:
     def __call__(self, inputs: Ids, pack: Path, report: Report) -> None:
         (index,), work = inputs.tolist(), self._work
         if self._next != _BOUNDS[index]:
-            self._skip_to(_BOUNDS[index], report)
+            self._skip_to(index, report)
+        self._next = None
         with PackWriter(pack) as writer:
-            for number in range(_BOUNDS[index], _BOUNDS[index + 1]):
-                if (element := self._take(f"at element {number}")) is None:
-                    break
+            for number, values in self._piece(index):
                 try:
-                    writer.add(work.nesting, {name: array_of(element[name]) for name in self._names})
+                    writer.add(work.nesting, values)
                 except MisfitError as error:
                     raise PipelineError(f"element {number} of {work.what} cannot be cached: {error}") from None
                 report(writer.samples, writer.size)
+            # A piece that was lost has to go with what comes after it, too.
+            if (following := work.stored(index + 1)) is not None:
+                self._compare(index + 1, following, lambda: report(writer.samples, writer.size))
             writer.end_input(work.keys[index].tobytes())
             writer.commit()
-        self._next = _BOUNDS[index + 1]
+        self._next = _BOUNDS[index + 1 + (following is not None)]
 
     def close(self) -> None:
         self._elements = self._next = None
 
-    def _skip_to(self, start: int, report: Report) -> None:
-        """`Dataset.skip` would compute what it skips just the same, and give no sign of life for that long."""
-        tf, dataset, stride = import_tensorflow(), self._work.dataset, 1 + start // _REPORTS_PER_SKIP
-        if start:
+    def _skip_to(self, index: int, report: Report) -> None:
+        """The first pieces and the last one on the way are compared with the cache. For those between, `Dataset.skip`
+        would compute what it skips just the same, and give no sign of life for that long."""
+        tf, dataset, last = import_tensorflow(), self._work.dataset, max(index - 1, 0)
+        first_skipped = min(_FIRST_COMPARED, last)
+        start, end = _BOUNDS[first_skipped], _BOUNDS[last]
+        stride = 1 + end // _REPORTS_PER_SKIP
+        if start < end:
             plain = tf.autograph.experimental.do_not_convert
-            dataset = dataset.enumerate().filter(plain(lambda number, _: (number >= start) | (number % stride == 0)))
-            dataset = dataset.map(plain(lambda _, element: element))
+            is_kept = plain(lambda number, _: (number < start) | (number >= end) | ((number - start) % stride == 0))
+            dataset = dataset.enumerate().filter(is_kept).map(plain(lambda _, element: element))
         self._elements = self._guarded("at its start", lambda: iterate(dataset))
-        for _ in range(0, start, stride):
-            if self._take(f"on its way back to element {start}") is None:
-                raise PipelineError(
-                    f"{self._work.what} has ended before element {start}, and it was longer when it was cached. If its "
-                    "data has changed, give it a new `version`"
-                )
+        for piece in range(first_skipped):
+            self._compare(piece, self._work.stored(piece), lambda: report(0, 0))
+        for _ in range(start, end, stride):
+            self._take(f"on its way back to element {_BOUNDS[index]}")  # An early end shows in the last piece.
             report(0, 0)
+        if index:
+            self._compare(last, self._work.stored(last), lambda: report(0, 0))
+
+    def _compare(self, index: int, stored: Pack | None, on_element: Callable[[], None]) -> None:
+        """Takes a piece from the iterator. If its pack has vanished, only its length is known."""
+        encoder, checks = Encoder(), []
+        for _, values in self._piece(index):
+            try:
+                checks.append(tuple(crc32c(b"".join(parts)) for parts in encoder.encode(values)))
+            except MisfitError:
+                break
+            on_element()
+        if stored is None:
+            is_same = not self._work.ends_with(index, len(checks))
+        else:
+            is_same = checks == stored.places[["head_crc", "body_crc"]].tolist()
+        if not is_same:
+            raise PipelineError(
+                f"{self._work.what} differs from pass to pass: what it gives as {self._work.name(index)} is not what "
+                "an earlier pass has cached. If its data has changed, give it a new `version`. If it is random, take "
+                f"that out and give it a new `version`, {_AS_IT_IS}"
+            )
+
+    def _piece(self, index: int) -> Iterator[tuple[int, dict[str, Array]]]:
+        for number in range(_BOUNDS[index], _BOUNDS[index + 1]):
+            if (element := self._take(f"at element {number}")) is None:
+                return
+            yield number, {name: array_of(element[name]) for name in self._names}
 
     def _take(self, where: str) -> Any:
         return self._guarded(where, lambda: next(self._elements, None))

@@ -22,7 +22,7 @@ _CALL_FLAGS = 0x2AC  # *args, **kwargs, generator, coroutine, asynchronous gener
 
 def text_of(function: FunctionType) -> str:
     """Its syntax tree. Without the source that it was compiled from, its bytecode, which varies between Pythons."""
-    node = _definition(function.__code__)
+    node = definition_of(function.__code__)
     return _bytecode(function.__code__) if node is None else _spelled(node)
 
 
@@ -41,6 +41,11 @@ def names_read(code: CodeType) -> set[tuple[str, ...]]:
             elif instruction.opname not in _WITHOUT_EFFECT:
                 chain = []
     return set(map(tuple, chains))
+
+
+def names_in_code(code: CodeType) -> set[str]:
+    """The attributes that it mentions, among other names."""
+    return {name for inner in _nested(code) for name in inner.co_names}
 
 
 def imported_texts(function: FunctionType) -> list[str]:
@@ -76,7 +81,7 @@ def _user_file(module: str) -> str | None:
     return file if file and not is_library_file(file) else None
 
 
-def _definition(code: CodeType) -> _Definition | None:
+def definition_of(code: CodeType) -> _Definition | None:
     linecache.checkcache(code.co_filename)
     compiled = _compiled("".join(linecache.getlines(code.co_filename)))
     if compiled is None or code not in _nested(compiled[1]):

@@ -17,6 +17,7 @@ from feedline_server.user_code import captures
 from feedline_server.user_code.code_text import imported_texts, text_of
 from feedline_server.user_code.libraries import is_library_class, is_library_function, is_library_module, library_name
 from feedline_server.user_code.plain_values import SCALARS, parts_of
+from feedline_server.user_code.reach import Reach, reach_of
 
 _Named: TypeAlias = list[tuple[str, object]]
 
@@ -33,8 +34,15 @@ class Identity:
 
 def identify(function: Callable[..., object]) -> Identity:
     """Call this before the function has run, since it may change what it has captured."""
-    is_object = not isinstance(function, type | FunctionType | functools.partial)
-    walk = _Walk().over("self" if is_object else name_of(function), function)
+    inner, given = function, []
+    while type(inner) is functools.partial:
+        given.append((inner.args, inner.keywords))
+        inner = inner.func
+    if reach := reach_of(inner):
+        walk = _Walk().over(name_of(function), given).within(reach)
+    else:
+        is_object = not isinstance(function, type | FunctionType | functools.partial)
+        walk = _Walk().over("self" if is_object else name_of(function), function)
     return Identity(walk.text.hexdigest(), walk.values.hexdigest(), tuple(sorted(walk.opaque)))
 
 
@@ -80,6 +88,17 @@ class _Walk:
                 parts = self._open(name, value)
                 self._note("parts", len(parts))
                 waiting += reversed(parts)
+        return self
+
+    def within(self, reach: Reach) -> "_Walk":
+        self.over("self", reach.method)
+        for name, member in self._sorted(reach.members, "self."):
+            self.over(name, member)
+        for name, attribute in self._sorted(reach.attributes, "self."):
+            known = len(self.opaque)
+            self.over(name, attribute)
+            if len(self.opaque) > known:  # The code that has made it is all that tells of it.
+                self.over(name, reach.setters(name.removeprefix("self.")))
         return self
 
     def _note(self, *words: object) -> None:

@@ -1,29 +1,34 @@
-"""A digest of the data that a dataset stands on, which is the same in every process."""
+"""A digest of a dataset's ops and of the data that it stands on, which is the same in every process."""
 
 import contextlib
 import glob
+import graphlib
 import hashlib
 import os
 import stat
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from feedline_server.fingerprint import digest
+from feedline_server.fingerprint import digest, digest_of_value
 from feedline_server.progress import Advance
 from feedline_server.tensorflow import import_tensorflow
-from feedline_server.user_code.tf_graphs import Body, Graph
+from feedline_server.user_code.tf_graphs import Body, Graph, inputs_of, split
 from feedline_server.user_code.tf_values import array_of
 
 _LONGEST_PATH = 4096
 _MOST_PATTERNS = 1024  # A constant with more strings than this is data, in which a star is only a star.
+# Numbered by all that the process has traced before, or of no effect on the elements.
+_INCIDENTAL = frozenset(
+    {"token", "shared_name", "container", "debug_name", "metadata", "config", "config_proto", "serialized_options"}
+)
 
 
-def stamp_of(graph: Graph, advance: Advance) -> bytes:
-    """Its constants, and the size and time of each local file that they name. The names of nodes and functions are
-    left out, since they are numbered by all that the process has traced before."""
-    main, *functions = (digest(*_constants(body)).encode() for body in graph.bodies())
-    hasher = hashlib.blake2b(b" ".join([main, *sorted(functions)]))
-    for path in sorted(set(_paths(graph))):
+def stamp_of(graph: Graph, cache_dir: Path, advance: Advance) -> bytes:
+    """Its ops and constants, and the size and time of each local file that those name, match or hold."""
+    hasher = hashlib.blake2b(_digest_of_ops(graph).encode())
+    for path in sorted(set(_paths(graph, cache_dir))):
         with contextlib.suppress(OSError):
             if stat.S_ISREG((status := os.stat(path)).st_mode):
                 hasher.update(b"%b\0%d %d\0" % (path, status.st_size, status.st_mtime_ns))
@@ -31,27 +36,83 @@ def stamp_of(graph: Graph, advance: Advance) -> bytes:
     return hasher.digest()
 
 
-def _constants(body: Body) -> Iterator[bytes]:
-    tf, tensors = import_tensorflow(), _tensors(body)
+def _digest_of_ops(graph: Graph) -> str:
+    """Nodes and functions are known by what they do to which inputs, since their names are generated."""
+
+    @cache
+    def of_function(name: str) -> str:
+        return of_body(graph.functions[name]) if name in graph.functions else name
+
+    def of_attribute(value: Any) -> str:
+        if functions := [each.name for each in (value.func, *value.list.func) if each.name]:
+            return " ".join(map(of_function, functions))
+        is_handle = value.tensor.dtype == import_tensorflow().resource.as_datatype_enum
+        return "" if is_handle else digest(value.SerializeToString(deterministic=True))
+
+    def of_body(body: Body) -> str:
+        known = {name: str(index) for index, name in enumerate(body.arguments)} | _table_entries(body)
+
+        def of_tensor(tensor: str) -> list[str]:
+            name, *output = tensor.split(":")
+            return [known.get(name, ""), *output]
+
+        needs = {
+            name: [split(each)[0] for each in inputs_of(node) if node.op != "NextIteration"]  # That closes a loop.
+            for name, node in body.nodes.items()
+        }
+        for name in graphlib.TopologicalSorter(needs).static_order():
+            if name not in known and (node := body.nodes.get(name)) is not None:
+                keys = sorted(key for key in node.attr if key not in _INCIDENTAL and not key.startswith("_"))
+                inputs = [*map(of_tensor, inputs_of(node))] if needs[name] else []
+                known[name] = digest_of_value([node.op, inputs, [[key, of_attribute(node.attr[key])] for key in keys]])
+        return digest_of_value([sorted(known.values()), [*map(of_tensor, body.results)]])
+
+    return of_body(graph.main)
+
+
+def _table_entries(body: Body) -> dict[str, str]:
+    """Digests for the constants of lookup tables, which write down their entries in an order of the moment."""
+    tensors, found = _tensors(body), dict[str, str]()
     for node in body.nodes.values():
-        # A lookup table writes down its entries in an order of the moment.
-        if node.op == "LookupTableImportV2" and tensors.keys() >= set(node.input[1:3]):
-            keys, values = (_items(tensors.pop(name)) for name in node.input[1:3])
-            yield ascii(sorted(zip(keys, values, strict=True))).encode()
-    for tensor in tensors.values():
-        if tensor.dtype != tf.resource.as_datatype_enum:
-            yield digest(tensor.SerializeToString(deterministic=True)).encode()
+        if node.op == "LookupTableImportV2" and tensors.keys() >= set(names := node.input[1:3]):
+            keys, values = (_items(tensors[name]) for name in names)
+            found |= dict.fromkeys(names, digest(ascii(sorted(zip(keys, values, strict=True))).encode()))
+    return found
 
 
-def _paths(graph: Graph) -> Iterator[bytes]:
-    matches = any(node.op.startswith("MatchingFiles") for body in graph.bodies() for node in body.nodes.values())
-    for tensor in (tensor for body in graph.bodies() for tensor in _tensors(body).values()):
-        texts = _items(tensor) if tensor.dtype == import_tensorflow().string.as_datatype_enum else []
-        for text in texts:
-            if len(text) < _LONGEST_PATH and b"\0" not in text:
-                yield (path := text.removeprefix(b"file://"))
-                if len(texts) <= _MOST_PATTERNS and (matches or b"/" in path) and glob.escape(path) != path:
-                    yield from glob.iglob(path)
+def _paths(graph: Graph, cache_dir: Path) -> Iterator[bytes]:
+    ops = {node.op for body in graph.bodies() for node in body.nodes.values()}
+    matches = any(op.startswith("MatchingFiles") for op in ops)
+    for body in graph.bodies():
+        snapshots = [node for node in body.nodes.values() if node.op.startswith("SnapshotDataset")]
+        written = {split(each)[0] for node in snapshots if node.op != "SnapshotDatasetReader" for each in node.input}
+        for name, tensor in _tensors(body).items():
+            texts = _items(tensor) if tensor.dtype == import_tensorflow().string.as_datatype_enum else []
+            for text in texts:
+                if len(text) < _LONGEST_PATH and b"\0" not in text:
+                    yield (path := text.removeprefix(b"file://"))
+                    if len(texts) > _MOST_PATTERNS:
+                        continue
+                    if (matches or b"/" in path) and glob.escape(path) != path:
+                        yield from glob.iglob(path)
+                    if ("LoadDataset" in ops or b"/" in path) and name not in written and os.path.isdir(path):
+                        yield from _files_under(path, cache_dir)
+
+
+def _files_under(folder: bytes, cache_dir: Path) -> Iterator[bytes]:
+    """None in the working directory or above it: "/" is a separator, and a project's own files change all the time."""
+    if Path.cwd().is_relative_to(_resolved(folder)):
+        return
+    own = cache_dir.resolve()
+    for parent, folders, files in os.walk(folder):
+        if _resolved(parent) == own:
+            folders.clear()
+        else:
+            yield from (os.path.join(parent, file) for file in files)  # noqa: PTH118
+
+
+def _resolved(path: bytes) -> Path:
+    return Path(os.fsdecode(path)).resolve()
 
 
 def _tensors(body: Body) -> dict[str, Any]:
