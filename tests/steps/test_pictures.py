@@ -105,7 +105,7 @@ def manifest(tmp_path):
 @quiet
 def test_a_manifest_serves_the_images_that_it_names(serve, manifest, tmp_path):
     steps = [fs.DecodeImage("file", root=tmp_path / "photos"), fs.CenterCrop(4)]
-    client = serve(fs.Pipeline(manifest, steps, features="file"))
+    client = serve(fs.Pipeline(manifest, steps, features="file"), shared_cache=0)
     batch = client.peek()
     assert (numbers_in(batch.features[batch.valid]).tolist(), batch.labels[batch.valid].tolist()) == ([2, 0], [1, 2])
     assert [(error.key, error.cause) for error in batch.errors] == [("list.csv:1", "9.png: there is no such file")]

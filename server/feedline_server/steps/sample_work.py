@@ -42,7 +42,7 @@ class SampleWork(Work):
         self._reader, self._route = reader, route
         self.what, self.recipe, self.lanes = what, recipe, lanes
         self.claimed_together = self.packed_together = 256 if route.renders else 4096
-        self._slice_rows = max(min(_SLICE_BYTES // reader.sample_bytes, 16 if route.renders else 1024), 1)
+        self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if route.renders else 1024), 1)
 
     def shelf(self, context: Context) -> Shelf:
         def stamped() -> "SampleWork":

@@ -68,7 +68,7 @@ class _Indexing(SampleWork):
         recipe = {"source": source_digest(draft), "format": f"{self._kernel.index_version} {sorted(names)}"}
         route = Route(frozenset(names), [], renders=True)
         super().__init__(reader, route, f"the JPEG index of {draft.context.pipeline}", recipe, draft.context.threads)
-        self.claimed_together = self.packed_together = min(max(_RUN_BYTES // reader.sample_bytes, 8), 256)
+        self.claimed_together = self.packed_together = min(max(_RUN_BYTES // max(reader.sample_bytes, 1), 8), 256)
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
         samples = self.read(ids)
