@@ -15,6 +15,7 @@ from feedline_server.cache.fills import Fills
 from feedline_server.cache.reading import Shelf
 from feedline_server.cache.work import Work
 from feedline_server.definition import ClassNames, Location, build, definition
+from feedline_server.devices.device import CPU, Device
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.keyed import Keys
 from feedline_server.nesting import Tree
@@ -113,6 +114,7 @@ class Context:
     save_listings: bool = False
     """Whether smaller listings are saved too."""
     jpeg_index: bool = False
+    device: Device = CPU
     pipeline: str = ""
     """The name of the one that is being opened."""
     max_bad_fraction: float = 0.05

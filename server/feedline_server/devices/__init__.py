@@ -1,0 +1,1 @@
+"""What a server computes on: the CPU, or some GPUs."""

@@ -1,0 +1,33 @@
+"""A choice of device that has been checked against the machine."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    number: int
+    """CUDA's, which counts only those in CUDA_VISIBLE_DEVICES."""
+    model: str
+    uuid: str
+    memory: int
+
+
+@dataclass(frozen=True)
+class Device:
+    gpus: tuple[Gpu, ...] = ()
+    """All of one model. There are none for the CPU."""
+    decoder_memory: int = 0
+    """On each GPU, for this process."""
+    tensorflow_memory: int = 0
+
+    @property
+    def kind(self) -> str:
+        return "gpu" if self.gpus else "cpu"
+
+    @property
+    def model(self) -> str:
+        """Part of the fingerprint of whatever is computed here, since models round differently."""
+        return self.gpus[0].model if self.gpus else "CPU"
+
+
+CPU = Device()
