@@ -21,7 +21,7 @@ def test_the_server_keeps_its_names():
         *("ImageFolder", "Csv", "Jsonl", "Parquet", "Numpy", "Rows", "TFRecord", "Feature", "WebDataset"),
         *("Zip", "Join", "OnRequest", "Split", "Limit", "Stack", "FieldOptions"),
         *("Generated", "TFDataset", "LiveDataset", "VideoFolder", "AudioFolder"),
-        *("Map", "NumpyMap", "Filter", "Cache"),
+        *("Map", "NumpyMap", "Filter", "Cache", "BatchMap"),
         *("DecodeImage", "Categorical", "Standardize"),
         *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomFlip"),
     }

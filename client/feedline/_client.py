@@ -19,7 +19,7 @@ from feedline._live import LiveFeed
 from feedline._load import RunningIndex, load_batches
 from feedline._ordered_feed import OrderedFeed
 from feedline._padding import blank_of, concatenate_padded
-from feedline._schema import PipelineInfo, leaves, nest
+from feedline._schema import PipelineInfo, Structure, leaves, nest
 from feedline._servers import Servers
 from feedline._state import Ordering, is_early, restore
 from feedline._stream import Stream
@@ -154,7 +154,8 @@ class Client:
             return next(stream)
 
     def labels(self, name: str | None = None) -> Any:
-        """The label of every sample, by id, without decoding any image. None if the pipeline has no labels."""
+        """The label of every sample, by id, as it is before any batch steps. Decodes no image. None if the pipeline's
+        batches have no labels."""
         info = self._listing.await_samples(self._readable(name).name, None)
         if info.labels is None:
             return None
@@ -167,12 +168,14 @@ class Client:
         transfer = Transfer(Route(self._servers, "ReadLabels", leaves(info.labels)), rest, num_samples)
         try:
             blocks = []
+            labels: Structure = info.labels
             while not transfer.exhausted:
-                blocks.append(transfer.take().arrays)
+                blocks.append((payload := transfer.take()).arrays)
+                labels = labels if payload.structure is None else payload.structure[1]
         finally:
             transfer.close()
-        blanks = [blank_of(spec.dtype) for spec in leaves(info.labels)]
-        return nest(info.labels, map(concatenate_padded, zip(*blocks, strict=True), blanks))
+        blanks = [blank_of(spec.dtype) for spec in leaves(labels)]
+        return nest(labels, map(concatenate_padded, zip(*blocks, strict=True), blanks))
 
     def load(
         self,

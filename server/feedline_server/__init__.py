@@ -5,6 +5,7 @@ with fs.serve(pipelines) as server:
     print(server.target)
 """
 
+from feedline_server.batch_steps import BatchMap
 from feedline_server.errors import PipelineError
 from feedline_server.pipeline import Pipeline
 from feedline_server.selection import Stack
@@ -47,6 +48,7 @@ from feedline_server.subsets import Limit, Split
 
 __all__ = [
     "AudioFolder",
+    "BatchMap",
     "Cache",
     "Categorical",
     "CenterCrop",

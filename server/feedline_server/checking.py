@@ -36,10 +36,10 @@ class Report:
 
 
 async def check_pipeline(scheduler: Scheduler, pipeline: CompiledPipeline, advance: Advance) -> Report:
-    reader, classes = pipeline.reader, pipeline.info.classes
+    reader, classes = pipeline.reader, pipeline.sample_info.classes
     report = Report(pipeline.info, list(pipeline.notes))
     counts: Counter[int] | None = Counter()
-    labels = [spec for spec in leaves(pipeline.info.labels) if not spec.is_text]
+    labels = [spec for spec in leaves(pipeline.sample_info.labels) if not spec.is_text]
     counted = [s.name for s in labels if pipeline.schema[s.name].classes or (s.dtype.kind in "iu" and not s.shape)]
     running: deque[tuple[Slice, Trace, asyncio.Future[None]]] = deque()
 

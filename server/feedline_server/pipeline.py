@@ -10,7 +10,8 @@ from pydantic import PlainValidator
 from feedline_server.definition import Fraction, build, definition
 from feedline_server.selection import Selection
 from feedline_server.sources import AnySource
-from feedline_server.steps import AnyStep, FieldOptions
+from feedline_server.step_lists import AnyBatchStep, AnyStep
+from feedline_server.steps import FieldOptions
 from feedline_server.subsets import AnyLimit, AnySplit
 
 _AnyFieldOptions = Annotated[FieldOptions | Mapping[str, Any], PlainValidator(partial(build, FieldOptions))]
@@ -21,6 +22,7 @@ class Pipeline:
     """A source of samples, the steps that change each one, and the fields that trainers get.
 
     Attributes:
+        batch_steps: What changes each whole batch, once its features and labels have been picked.
         features: A field's name gives that array, a list of names or patterns a dict, and a `Stack` one matrix.
         labels: Likewise. By default the field `label`, if there is one. An empty list gives none.
         fields: What some fields are, or how they are padded, by name.
@@ -35,6 +37,7 @@ class Pipeline:
     source: AnySource
     steps: Sequence[AnyStep] = ()
     _: KW_ONLY
+    batch_steps: Sequence[AnyBatchStep] = ()
     features: Selection | None = None
     labels: Selection | None = None
     fields: Mapping[str, _AnyFieldOptions] | None = None

@@ -34,8 +34,13 @@ class Catalog:
         self.pipelines: dict[str, CompiledPipeline] = {}
         """Those that can be served. One that also awaits a cache has only the samples that are there by now."""
         self.awaited: dict[str, Fill] = {}
-        self.kernel = kernel
-        parts = [(part, name) for name, each in definitions.items() for part in (*each.source.parts(), *each.steps)]
+        self.kernel, self.device = kernel, context.device
+        self.device = context.device
+        parts = [
+            (part, name)
+            for name, each in definitions.items()
+            for part in (*each.source.parts(), *each.steps, *each.batch_steps)
+        ]
         functions = Functions((part.function, name) for part, name in parts if hasattr(part, "function"))
         self._context = replace(context, classes_of=self._classes_of, functions=functions)
         self._opening: list[str] = []
@@ -80,7 +85,7 @@ class Catalog:
         return self._other(name, "fit_from").fitted
 
     def _classes_of(self, name: str) -> Sequence[str] | None:
-        return self._other(name, "classes_from").info.classes
+        return self._other(name, "classes_from").sample_info.classes
 
     def _other(self, name: str, option: str) -> CompiledPipeline:
         if name not in self.definitions:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from feedline import FieldSpec, PipelineInfo
+from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Schema
 from feedline_server.sources import Reader
@@ -21,6 +22,9 @@ _TABLE_ROWS, _TABLE_BYTES = 16_384, 2 << 20
 class CompiledPipeline:
     definition: Pipeline
     info: PipelineInfo
+    """What trainers are told."""
+    sample_info: PipelineInfo
+    """What they would be told if there were no batch steps."""
     reader: Reader
     route: Route
     """From the source's fields to the output."""
@@ -31,14 +35,22 @@ class CompiledPipeline:
     schema: Schema
     """The fields as they are after the stages."""
     outputs: Sequence[FieldSpec]
+    """The fields that batches are assembled from."""
+    batch_route: BatchRoute | None
+    """From those to the fields that are sent, if there are batch steps."""
     fitted: Fitted
     notes: Sequence[str]
     row_bytes: int
-    """About what a row of a batch takes."""
+    """About what a row of a batch takes, before any batch steps."""
 
     @property
     def name(self) -> str:
         return self.info.name
+
+    @property
+    def batch_step_bytes(self) -> int:
+        """About what batch steps make of a row."""
+        return self.batch_route.row_bytes if self.batch_route else 0
 
     @cached_property
     def is_costly(self) -> bool:
@@ -59,4 +71,5 @@ class CompiledPipeline:
     def steps_per_job(self, batch_size: int) -> int:
         """Small batches of a table are made several at a time. Not so those of files, since one that hangs must stall
         only its own batch; nor padded ones, since one long value would pad them all."""
-        return 1 if self.is_costly or self.padded_bytes else max(self.slice_rows // batch_size, 1)
+        rows = min(self.slice_rows, _TABLE_BYTES // max(self.batch_step_bytes, 1))
+        return 1 if self.is_costly or self.padded_bytes else max(rows // batch_size, 1)

@@ -1,11 +1,14 @@
 """From a pipeline's definition and its opened source to its stages."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from feedline import FieldSpec, PipelineInfo
 from feedline._schema import DTYPE_NAMES, Structure, leaves
+from feedline_server.batch_steps.draft import BatchDraft
+from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.outputs import add_output, features_of, labels_of
@@ -32,6 +35,10 @@ def compile_pipeline(
     name, from_trainer = context.pipeline, isinstance(whole, Items)
     if whole.live and (definition.steps or definition.split or definition.limit or definition.fields):
         raise PipelineError("a LiveDataset is served as it is, with no steps, split, limit or fields. Use TFDataset")
+    if whole.live and definition.batch_steps:
+        raise PipelineError(
+            "a LiveDataset is served as it is, with no batch_steps. Use TFDataset, or the dataset's map"
+        )
     reader = whole
     for subset in () if from_trainer else (definition.split, definition.limit):
         if subset is not None:
@@ -62,9 +69,12 @@ def compile_pipeline(
     if not route.renders and any(spec.is_text or None in spec.shape for spec in outputs):
         row_bytes = max(reader.sample_bytes, 1)
     drawn_labels = draft.drawn.intersection(label_fields)
+    sample_info = _info(definition, draft, structures, feature_fields, label_fields)
+    info, batch_route = _add_batch_steps(draft, definition, sample_info, row_bytes)
     return CompiledPipeline(
         definition=definition,
-        info=_info(definition, draft, structures, feature_fields, label_fields),
+        info=info,
+        sample_info=sample_info,
         reader=with_seek_indexes(draft, route),
         route=route,
         label_route=None if drawn_labels else draft.route(label_fields, shortest=True),
@@ -72,6 +82,7 @@ def compile_pipeline(
         label_fields=label_fields,
         schema=draft.schema,
         outputs=outputs,
+        batch_route=batch_route,
         fitted=draft.fitted,
         notes=[*reader.notes, *draft.notes, *_undecoded(draft, [*feature_fields, *label_fields])],
         row_bytes=row_bytes,
@@ -110,6 +121,32 @@ def _add_steps(draft: Draft, definition: Pipeline) -> None:
             stage, draft.schema[field] = option.padding(field, draft.schema[field])
             draft.stages.append(stage)
     draft.render(final=True)
+
+
+def _add_batch_steps(
+    draft: Draft, definition: Pipeline, info: PipelineInfo, row_bytes: int
+) -> tuple[PipelineInfo, BatchRoute | None]:
+    if not definition.batch_steps:
+        return info, None
+    context, awaits_items = draft.context, draft.from_trainer and not len(draft.reader)
+    batches = BatchDraft(
+        context, info.features, info.labels, draft.schema, draft.purpose, definition.deterministic, awaits_items
+    )
+    making = [[step.recipe(context) for step in definition.batch_steps], context.device.model]
+    for step in definition.batch_steps:
+        step.add_to(batches)
+    outputs, early = leaves(batches.features, batches.labels), info.early_output_fingerprint
+    early = early and digest_of_value([early, making, [*map(_without_sizes, outputs)]])
+    output = digest_of_value([info.output_fingerprint, making, [f"{spec.name} {spec}" for spec in outputs]])
+    info = replace(
+        info,
+        features=batches.features,
+        labels=batches.labels,
+        classes=batches.classes,
+        output_fingerprint=output if draft.reader.unfilled is None else early,
+        early_output_fingerprint=early,
+    )
+    return info, batches.route(row_bytes)
 
 
 def _info(

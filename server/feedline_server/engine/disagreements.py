@@ -20,9 +20,10 @@ def warn_of_disagreement(one: CompiledPipeline, other: CompiledPipeline) -> None
             continue
         if differing := [name for name in fitted if theirs.get(name, fitted[name]) != fitted[name]]:
             _log.warning('%s fit %s for "%s" apart. For one model, set `fit_from` in one.', pair, step, differing[0])
-    if one.info.classes and other.info.classes and one.info.classes != other.info.classes:
-        numbers = {name: number for number, name in enumerate(one.info.classes)}
-        if moved := [name for number, name in enumerate(other.info.classes) if numbers.get(name, number) != number]:
+    classes, other_classes = one.sample_info.classes, other.sample_info.classes
+    if classes and other_classes and classes != other_classes:
+        numbers = {name: number for number, name in enumerate(classes)}
+        if moved := [name for number, name in enumerate(other_classes) if numbers.get(name, number) != number]:
             _log.warning('%s give the class "%s" different labels. For one model, set `classes_from`.', pair, moved[0])
     split, other_split = one.definition.split, other.definition.split
     differ = split and other_split and (split.parts, split.by) != (other_split.parts, other_split.by)

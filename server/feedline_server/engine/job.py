@@ -1,4 +1,4 @@
-"""Makes the batches of one step, or of a few small ones: order, slices, fillers."""
+"""Makes the batches of one step, or of a few small ones: order, slices, fillers, batch steps."""
 
 import asyncio
 import time
@@ -10,8 +10,10 @@ import numpy as np
 
 from feedline import BadDataError, BadSample
 from feedline._layout import Cursor, Layout
+from feedline._schema import leaves
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
+from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.engine.assembly import Assembly
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
@@ -41,7 +43,7 @@ class StreamSpec:
     @property
     def order(self) -> Order | None:
         """Set if its rows are worth sharing with other streams, and may be."""
-        info, route = self.pipeline.info, self.pipeline.route
+        info, route = self.pipeline.sample_info, self.pipeline.route
         if self.composed or self.reads_along or not info.deterministic or not (route.renders or route.runs_code):
             return None
         return Order(info.output_fingerprint, self.seed, self.shuffle)
@@ -67,16 +69,19 @@ class Job:
         self._metrics = metrics
         self._traces: list[Trace] = []
         self._block: Assembly | None = None
+        self._payloads: list[Payload] = []
         layout = stream.layout
         self._starts = range(start.position, start.position + steps * layout.step_size, layout.step_size)
         self._rows = (steps - 1) * layout.batch_size + layout.rows(self._starts[-1])
 
         self.steps = steps
         self.asked_at = self.made_at = time.perf_counter()
-        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * stream.pipeline.row_bytes)
+        row_bytes = stream.pipeline.row_bytes + stream.pipeline.batch_step_bytes
+        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * row_bytes)
         self.made = asyncio.ensure_future(self._make())
         self.fault: str | None = None
-        """Under `on_error: fail`, the message about a bad sample. `made` then has only the batches before it."""
+        """The message about a batch step that failed or, under `on_error: fail`, about a bad sample. `made` then has
+        only the batches before it."""
 
     def progress(self) -> pb.Progress:
         done = sum(trace.read.accesses + (trace.stage == "done") for trace in self._traces)
@@ -95,8 +100,9 @@ class Job:
         # A cancelled or failed task sits in cycles of tracebacks, and the collector is slow to come for those.
         if self._block is not None:
             self._block.discard()
-        if not made.cancelled():
-            made.exception()  # Or asyncio would log it as never retrieved.
+        if made.cancelled() or made.exception():  # Asked for, or asyncio would log it as never retrieved.
+            for payload in self._payloads:
+                payload.arrays = []
 
     async def _make(self) -> list[Payload]:
         await self._memory.granted.wait()
@@ -121,12 +127,12 @@ class Job:
             step, first = next((step, bad[0]) for step, bad in enumerate(errors) if bad)
             self._metrics.count_bad([first])
             self.fault = f"{pipeline.name}: the sample {first.key!r} is bad: {first.cause}"
-            return self._batches(block, errors[:step])
+            return await self._batches(block, errors[:step], keys)
 
         block.valid[len(dealt) :] = False
         block.valid[list(failures)] = False
         await self._add_fillers(block, np.flatnonzero(~block.valid), keys)
-        return self._batches(block, errors)
+        return await self._batches(block, errors, keys)
 
     async def _add_fillers(self, block: Assembly, rows: Ids, keys: Keys) -> None:
         num_samples, pipeline = self._stream.layout.num_samples, self._stream.pipeline
@@ -204,13 +210,38 @@ class Job:
         block.store(rows, samples)
         return {int(rows[row]): failure for row, failure in samples.bad.items()}
 
-    def _batches(self, block: Assembly, errors: list[list[BadSample]]) -> list[Payload]:
+    async def _change(self, route: BatchRoute, payload: Payload, keys: Keys) -> None:
+        """Each batch takes a turn of its own, so that many small ones neither hold a thread nor hide their progress."""
+        pipeline, trace = self._stream.pipeline, self._scheduler.trace()
+        fields = {spec.name: array for spec, array in zip(pipeline.outputs, payload.arrays, strict=True)}
+        batch = Slice(payload.ids, keys, fields, payload.lengths, locate=pipeline.reader.keys)
+        self._traces.append(trace)
+        try:
+            await self._scheduler.process(pipeline, route.process, batch, self._stream.trainer, trace)
+            payload.arrays = [batch.fields[spec.name] for spec in leaves(pipeline.info.features, pipeline.info.labels)]
+            payload.lengths = batch.lengths
+        finally:
+            fields.clear()
+            batch.fields = {}
+        self._metrics.count_processed(0, 0.0, trace.queue_seconds, trace.decode_seconds)
+
+    async def _batches(self, block: Assembly, errors: list[list[BadSample]], keys: Keys) -> list[Payload]:
+        size, composed, info = self._stream.layout.batch_size, self._stream.composed, self._stream.pipeline.info
+        payloads = self._payloads
+        for step in range(len(errors)):
+            payloads.append(block.batch(rows := slice(step * size, (step + 1) * size)))
+            if (route := self._stream.pipeline.batch_route) is not None:
+                try:
+                    await self._change(route, payloads[-1], keys[rows])
+                except BadDataError as error:
+                    self.fault = f"{info.name}: {error}"
+                    payloads.pop()
+                    break
+
         self.made_at = time.perf_counter()
         reading = sum(trace.read_seconds for trace in self._traces)
         storage_share = reading / (reading + sum(trace.queue_seconds + trace.decode_seconds for trace in self._traces))
-        size, composed, info = self._stream.layout.batch_size, self._stream.composed, self._stream.pipeline.info
-        payloads = [block.batch(slice(step * size, (step + 1) * size)) for step in range(len(errors))]
-        for payload, bad in zip(payloads, errors, strict=True):
+        for payload, bad in zip(payloads, errors, strict=False):
             payload.errors = bad
             payload.storage_seconds = (self.made_at - self.asked_at) * storage_share
             payload.decode_seconds = (self.made_at - self.asked_at) * (1 - storage_share)

@@ -20,7 +20,9 @@ _DRAWN = "the labels differ from epoch to epoch, so they only come in batches"
 async def read_labels(
     scheduler: Scheduler, pipeline: CompiledPipeline, first_id: int, trainer: str
 ) -> AsyncIterator[Payload]:
-    specs, reader = leaves(pipeline.info.labels), pipeline.reader
+    specs, reader = leaves(pipeline.sample_info.labels), pipeline.reader
+    if pipeline.info.labels is not None and not specs:
+        raise InvalidRequestError("the labels are made by batch steps, so they only come in batches")
     for name in pipeline.label_fields:
         if pipeline.schema[name].kind != "data":
             raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
@@ -30,6 +32,9 @@ async def read_labels(
     if any(None in spec.shape for spec in specs) and alone.padded_bytes * len(reader) > MAX_BATCH_BYTES:
         raise InvalidRequestError("padded to the longest, the labels are too large for one array; read batches")
 
+    # They are from before the batch steps, so the pipeline's description may not fit them.
+    structure = ((), pipeline.sample_info.labels) if pipeline.batch_route else None
+
     async def block(ids: Ids, seed: int) -> Payload:
         samples = Slice(ids, Keys(seed, 0, ids), locate=reader.keys)
         await scheduler.run(alone, samples, trainer, scheduler.trace())
@@ -37,7 +42,7 @@ async def read_labels(
         if any(array.dtype == object and not spec.is_text for array, spec in zip(arrays, specs, strict=True)):
             raise InvalidRequestError("the labels differ in shape, so they only come in batches")
         lengths = {spec.name: samples.lengths[spec.name] for spec in specs if spec.name in samples.lengths}
-        return Payload(ids, samples.good(), arrays, lengths)
+        return Payload(ids, samples.good(), arrays, lengths, structure=structure)
 
     row_bytes = max(sum(reader.schema[name].padded_bytes for name in alone.route.fields), 1)
     most = alone.slice_rows if alone.route.runs_code else _CACHED_ROWS if reader.cached else _BLOCK_ROWS

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -57,10 +57,21 @@ class Scheduler:
         memory = self._read_memory.claim(trainer, size)
         async with memory:
             await self._read(pipeline, samples, trace, memory)
-            trace.stage, began = "queue", time.perf_counter()
-            async with self._turns.claim(trainer, 1):
-                trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
-                trace.decode_seconds = await self._graphs[pipeline.name].run(pipeline.route.process, samples)
+            await self.process(pipeline, pipeline.route.process, samples, trainer, trace)
+
+    async def process(
+        self,
+        pipeline: CompiledPipeline,
+        stages: Callable[[Slice], object],
+        samples: Slice,
+        trainer: Hashable,
+        trace: Trace,
+    ) -> None:
+        """Wait for a turn, and put a slice or a whole batch through `stages`."""
+        trace.stage, began = "queue", time.perf_counter()
+        async with self._turns.claim(trainer, 1):
+            trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
+            trace.decode_seconds = await self._graphs[pipeline.name].run(stages, samples)
         trace.stage = "done"
 
     async def _read(self, pipeline: CompiledPipeline, samples: Slice, trace: Trace, memory: Claim) -> None:

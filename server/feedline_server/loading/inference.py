@@ -15,7 +15,8 @@ from feedline_server.sources.listing import Ignored, Wanted, as_text, holds, sub
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.scanning import probes
 from feedline_server.sources.splits import find_splits, named_as_splits, warn_of_strays
-from feedline_server.steps import AnyStep, CenterCrop, RandomFlip, RandomResizedCrop, Resize, Step
+from feedline_server.step_lists import AnyStep
+from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize, Step
 from feedline_server.steps.draft import Draft
 
 _SIZE = 224

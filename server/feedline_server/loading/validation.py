@@ -33,4 +33,5 @@ def _as_meant(options: Mapping[str, object]) -> Mapping[str, object]:
     for name in ("type", "path", "classes", "classes_from", "dtypes", "defaults", "missing"):
         if name in options:
             raise ValueError(f'"{name}" is an option of the source, so it belongs under `source:`')
-    return {name: [] if value is None and name in ("labels", "steps") else value for name, value in options.items()}
+    lists = ("labels", "steps", "batch_steps")
+    return {name: [] if value is None and name in lists else value for name, value in options.items()}

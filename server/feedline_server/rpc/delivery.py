@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from feedline import BadDataError
 from feedline._layout import Cursor
+from feedline._schema import leaves
 from feedline._wire import encode
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.job import Job, StreamSpec
@@ -73,7 +74,8 @@ class Delivery:
             raise BadDataError(job.fault)
         for payload in payloads:
             payload.network_seconds = time.perf_counter() - job.made_at
-        self._chunks = encode(payloads, self._stream.pipeline.outputs)
+        info = self._stream.pipeline.info
+        self._chunks = encode(payloads, leaves(info.features, info.labels))
         return job.fault
 
     def _end_job(self) -> None:

@@ -149,7 +149,7 @@ class Service:
     async def _read_labels(self, request: pb.ReadLabelsRequest, call: _Call) -> None:
         pipeline = await self._await(request.pipeline, request.output_fingerprint, call)
         async for payload in read_labels(self._scheduler, pipeline, request.first_id, call.peer()):
-            for chunk, _ in encode([payload], leaves(pipeline.info.labels)):
+            for chunk, _ in encode([payload], leaves(pipeline.sample_info.labels)):
                 await call.write(chunk)
 
     async def _get_keys(self, request: pb.GetKeysRequest, call: _Call) -> bytes:
@@ -215,10 +215,10 @@ def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layou
 
 
 def _checked(layout: Layout, pipeline: CompiledPipeline) -> Layout:
-    rows = layout.rows(0)
-    if rows > MAX_BATCH_ROWS or rows * (pipeline.row_bytes + 9) > MAX_BATCH_BYTES:
+    rows, row_bytes = layout.rows(0), max(pipeline.row_bytes, pipeline.batch_step_bytes)
+    if rows > MAX_BATCH_ROWS or rows * (row_bytes + 9) > MAX_BATCH_BYTES:
         raise InvalidRequestError(
-            f"a batch of {rows:,} rows would take {rows * pipeline.row_bytes / 2**30:,.1f} GiB, and the limits are "
+            f"a batch of {rows:,} rows would take {rows * row_bytes / 2**30:,.1f} GiB, and the limits are "
             f"{MAX_BATCH_BYTES >> 30} GiB and {MAX_BATCH_ROWS:,} rows; lower batch_size"
         )
     return layout

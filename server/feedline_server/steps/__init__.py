@@ -1,6 +1,6 @@
 """What is done to each sample. Importing a step here registers it under its name."""
 
-from feedline_server.steps.base import AnyStep, Step
+from feedline_server.steps.base import Step
 from feedline_server.steps.cache import Cache
 from feedline_server.steps.categorical import Categorical
 from feedline_server.steps.center_crop import CenterCrop
@@ -16,7 +16,6 @@ from feedline_server.steps.resize import Resize
 from feedline_server.steps.standardize import Standardize
 
 __all__ = [
-    "AnyStep",
     "Cache",
     "Categorical",
     "CenterCrop",

@@ -1,14 +1,9 @@
 """What a step is: a definition that becomes part of a stage."""
 
-import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import PlainValidator
-
-from feedline._arguments import unknown
-from feedline_server.definition import build, describe
+from feedline_server.definition import describe
 from feedline_server.sources.base import Context
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.geometry import Draw, Geometry
@@ -47,26 +42,3 @@ class GeometricStep(Step):
 
     @abstractmethod
     def evens_sizes(self) -> bool: ...
-
-
-def _parse(value: object) -> Step:
-    if isinstance(value, Step):
-        return value
-    if isinstance(value, type) and issubclass(value, Step):
-        raise ValueError(f"expected a step, not its class; write {value.__name__}()")
-    if isinstance(value, str):
-        value = {value: None}
-    if not isinstance(value, Mapping) or len(value) != 1:
-        raise ValueError(f"expected one step, such as random_flip or `resize: {{size: 224}}`, not {value!r}")
-    ((name, options),) = value.items()
-    if name not in Step.types:
-        raise ValueError(unknown("step", name, Step.types))
-    cls = Step.types[name]
-    if not isinstance(options, Mapping):  # `center_crop: 224` sets the first option.
-        if not (fields := dataclasses.fields(cls)) and options is not None:  # type: ignore[arg-type]
-            raise ValueError(f"{name} takes no options")
-        options = {} if options is None else {fields[0].name: options}
-    return build(cls, options)
-
-
-AnyStep = Annotated[Step, PlainValidator(_parse)]

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from feedline import BadDataError
 from feedline._arguments import unknown
@@ -19,17 +19,17 @@ from feedline_server.user_code.identity import name_of
 
 
 @definition
-class CodeStep(Step):
-    """
+class Code:
+    """A step or a batch step that has a user's function.
+
     Attributes:
         version: Counts as a change of the function. For what its code and captured values do not show.
-        on_error: Whether an exception fails the stream, or makes its sample a bad one.
     """
 
+    name: ClassVar[str]
     function: Function
     _: KW_ONLY
     version: str | None = None
-    on_error: Literal["fail", "fill"] = "fail"
 
     def recipe(self, context: Context) -> dict[str, Any]:
         code = context.functions.recipe(self.function, self.version, context.pipeline)
@@ -40,15 +40,25 @@ class CodeStep(Step):
     def what(self) -> str:
         return f"{type(self).__name__}({name_of(self.function)})"
 
-    @property
-    def takes_randomness(self) -> bool:
-        """A function may leave its second parameter out."""
+    def takes_randomness(self, after: int = 1) -> bool:
+        """A function may leave out the parameter for it, which comes `after` so many others."""
         try:
-            inspect.signature(self.function).bind("record", "randomness")
+            inspect.signature(self.function).bind(*["data"] * after, "randomness")
         except (TypeError, ValueError):
             return False
-        second = list(inspect.signature(self.function).parameters.values())[:2][-1]
-        return second.default is second.empty or second.name in ("seed", "rng")
+        last = list(inspect.signature(self.function).parameters.values())[: after + 1][-1]
+        return last.default is last.empty or last.name in ("seed", "rng")
+
+
+@definition
+class CodeStep(Code, Step):
+    """
+    Attributes:
+        on_error: Whether an exception fails the stream, or makes its sample a bad one.
+    """
+
+    _: KW_ONLY
+    on_error: Literal["fail", "fill"] = "fail"
 
     def faults(self) -> Faults:
         return Faults(self.what, self.on_error == "fill")

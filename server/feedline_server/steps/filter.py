@@ -50,7 +50,7 @@ class _Filtering(StepWork):
     def __init__(self, draft: Draft, step: Filter) -> None:
         draft.render()
         super().__init__(draft, step.what)
-        self._function, self._takes_rng, self._faults = step.function, step.takes_randomness, step.faults()
+        self._function, self._takes_rng, self._faults = step.function, step.takes_randomness(), step.faults()
         self._tree = draft.tree
         self._pictures = {name for name, field in draft.schema.items() if field.kind != "data"}
         self._without_pictures = draft.route(draft.schema.keys() - self._pictures)

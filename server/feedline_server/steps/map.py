@@ -1,4 +1,3 @@
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,19 +10,18 @@ from feedline._padding import blank_of
 from feedline_server.columns import fits, set_column
 from feedline_server.definition import definition
 from feedline_server.errors import PipelineError, UnknownFieldError
-from feedline_server.nesting import BYTES, STR, Array, MisfitError
+from feedline_server.nesting import STR, Array, MisfitError
 from feedline_server.samples import Field, Ids, Schema, Slice
 from feedline_server.signature import Signature
 from feedline_server.steps.code import MapStep
 from feedline_server.steps.draft import Draft
 from feedline_server.tensorflow import import_tensorflow
-from feedline_server.user_code.tf_errors import short_summary, users_line
+from feedline_server.user_code.tf_errors import short_summary, tracing_failure
 from feedline_server.user_code.tf_function import Loop, Traced, Values
 from feedline_server.user_code.tf_random import is_random
-from feedline_server.user_code.tf_values import served_dtype, static_shape
+from feedline_server.user_code.tf_values import decoded, static_shape
 
 _PROBES = 16
-_MAKES_BYTES = re.compile(r"ReadFile|DecodeBase64|DecodeCompressed|Encode(?!Base64).*|Serialize.*")
 
 
 @definition
@@ -35,15 +33,8 @@ class Map(MapStep, name="map"):
         draft.render()
         traced, inputs = self._trace(draft), list(draft.schema)
         if (draw := traced.stateful_draw()) is not None and draft.deterministic:
-            raise PipelineError(
-                f"{self.what} uses {draw}, so equal requests would give different bytes. Use {draw.stateless} with "
-                "the function's second argument, `seed`; or give the pipeline deterministic=False"
-            )
-        copies = {
-            name: inputs[f.copy_of]
-            for name, f in traced.flows.items()
-            if f.copy_of is not None and f.copy_of < len(inputs)
-        }
+            raise draw.refusal(self.what, "second")
+        copies = traced.copies
         passed = {name for name, source in copies.items() if name == source and name not in (self.shapes or {})}
         drawn = {
             name
@@ -54,9 +45,7 @@ class Map(MapStep, name="map"):
         if drawn or draw:
             draft.random_step = draft.random_step or self.what
 
-        schema = {
-            name: draft.schema[copies[name]] if name in copies else _field(traced, name) for name in traced.results
-        }
+        schema = {name: draft.schema[copies[name]] if name in copies else traced.field(name) for name in traced.results}
         schema = {name: field if name in passed else replace(field, kind="data") for name, field in schema.items()}
         run = _Run(
             self, traced, {name: schema[name] for name in schema if name not in passed}, draft.purpose(self.name)
@@ -68,11 +57,11 @@ class Map(MapStep, name="map"):
 
     def _trace(self, draft: Draft) -> Traced:
         try:
-            return Traced(self.function, draft.tree, dict(draft.schema), self.takes_randomness)
+            return Traced(self.function, draft.tree, dict(draft.schema), self.takes_randomness())
         except MisfitError as error:
             raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
         except Exception as error:
-            failure = f"{self.what} failed{users_line(error)} while it was traced: {short_summary(error).rstrip('.')}"
+            failure = tracing_failure(self.what, error)
             if isinstance(error, KeyError):
                 raise UnknownFieldError(f"{failure}. The record has {', '.join(draft.tree)}") from None
             raise PipelineError(f"{failure}. It is given symbolic tensors; for other code, use NumpyMap") from None
@@ -160,25 +149,9 @@ class _Run:
         results = self._loop(samples, rows, seeds)
         for name, values in results.items():
             if self.fields[name].dtype == STR:
-                decode = partial(_decoded, name)
+                decode = partial(decoded, name)
                 results[name] = list(map(decode, values)) if isinstance(values, list) else decode(values)
         return results
-
-
-def _field(traced: Traced, name: str) -> Field:
-    """TensorFlow has one type for text and bytes, so a field is `str` only if it was before."""
-    result, before = traced.results[name], traced.schema.get(name, Field(BYTES))
-    dtype = served_dtype(result.dtype)
-    if dtype == BYTES and before.dtype == STR and not any(map(_MAKES_BYTES.fullmatch, traced.flows[name].ops)):
-        dtype = STR
-    return Field(dtype, static_shape(result) or (), longest=before.longest)
-
-
-def _decoded(name: str, values: Array) -> Array:
-    try:
-        return np.array([item.decode() for item in values.flat], object).reshape(values.shape)
-    except UnicodeDecodeError:
-        raise UnicodeError(f'"{name}" was text and is no longer UTF-8; return bytes under another name') from None
 
 
 def _joined(parts: list[Values]) -> Values:

@@ -68,7 +68,7 @@ class NumpyMap(MapStep, name="numpy_map"):
 class _Run:
     def __init__(self, step: NumpyMap, tree: Nesting, purpose: str) -> None:
         self._step, self._tree, self._purpose = step, tree, purpose
-        self._takes_rng, self.faults = step.takes_randomness, step.faults()
+        self._takes_rng, self.faults = step.takes_randomness(), step.faults()
 
     def records(self, samples: Slice) -> Iterator[tuple[_Record | None, bool]]:
         """For each row, its new record unless it is bad, and whether the function drew."""

@@ -3,6 +3,7 @@
 import errno
 import logging
 import threading
+from typing import NoReturn
 
 from feedline import BadDataError
 from feedline_server.errors import StorageError
@@ -48,3 +49,15 @@ class Faults:
         if not self._fill:
             raise BadDataError(f"the sample {key!r} failed: {cause}") from None
         samples.mark_bad(row, "failed", cause)
+
+    def meet_batch(self, batch: Slice, error: BaseException, summary: str | None = None) -> NoReturn:
+        """No row can be blamed, so nothing is served in a batch's place."""
+        self.log_batch(batch, error)
+        raise BadDataError(f"{_named(batch)} failed: {self.what} raised {summary or summary_of(error)}") from None
+
+    def log_batch(self, batch: Slice, error: BaseException) -> None:
+        _log.error("%s failed on %s.", self.what, _named(batch), exc_info=error)
+
+
+def _named(batch: Slice) -> str:
+    return f"the batch that begins with {batch.locate(batch.ids[:1])[0]!r}"

@@ -29,6 +29,10 @@ def short_summary(error: BaseException) -> str:
     return whole.removeprefix(": ") if wraps_another and text else type(error).__name__ + whole
 
 
+def tracing_failure(what: str, error: BaseException) -> str:
+    return f"{what} failed{users_line(error)} while it was traced: {short_summary(error).rstrip('.')}"
+
+
 def users_line(error: BaseException) -> str:
     """` at file:line` of the innermost frame that is no library's, if there is one. AutoGraph runs a rewritten copy of
     the code, and gives the true places in the message."""

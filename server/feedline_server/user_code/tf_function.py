@@ -1,19 +1,22 @@
-"""A user's TensorFlow function of one record: traced once, and run over many records in one call."""
+"""A user's TensorFlow function, traced once; and one of a record, run over many records in one call."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline_server.columns import value_at
-from feedline_server.nesting import Array, MisfitError, Nesting, flatten, nested
+from feedline_server.nesting import BYTES, STR, Array, MisfitError, Nesting, flatten, nested
 from feedline_server.samples import Field, Ids, Schema, Slice
 from feedline_server.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_flow import flows
 from feedline_server.user_code.tf_graphs import Graph
 from feedline_server.user_code.tf_random import Draw, draw_of, is_random
-from feedline_server.user_code.tf_values import array_of, dense, static_shape
+from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape, tensor_dtype
+
+_MAKES_BYTES = re.compile(r"ReadFile|DecodeBase64|DecodeCompressed|Encode(?!Base64).*|Serialize.*")
 
 Values = Array | list[Array]
 """One field of some rows: a column if its shape is known from the graph, and otherwise an array for each."""
@@ -22,7 +25,17 @@ Values = Array | list[Array]
 class Traced:
     """Its arguments are the fields of `schema` and then the seed. Raises whatever the function does, or MisfitError."""
 
-    def __init__(self, function: Callable[..., Any], tree: Nesting, schema: Schema, takes_seed: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        tree: Nesting,
+        schema: Schema,
+        takes_seed: bool,
+        *,
+        place: str = "/CPU:0",
+        as_pair: bool = False,
+    ) -> None:
+        """`as_pair`, the function takes features and labels in place of a record, and must return both."""
         tf = import_tensorflow()
         self.schema = schema
         self.nesting: Nesting = {}
@@ -32,11 +45,14 @@ class Traced:
         @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
         def arguments(tensors: Sequence[Any]) -> tuple[Any, ...]:
             record = nested(tree, dict(zip(schema, tensors, strict=False)).__getitem__)
-            return (record, tensors[-1]) if takes_seed else (record,)
+            data = (record["features"], record.get("labels")) if as_pair else (record,)
+            return (*data, tensors[-1]) if takes_seed else data
 
         @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
         def results(result: object) -> list[Any]:
             try:
+                if as_pair and not (isinstance(result, tuple) and len(result) == 2):
+                    raise MisfitError("it must be a tuple of two, `features, labels`, with None for no labels")
                 self.nesting, fields = flatten(result, dense)
             except MisfitError as error:  # AutoGraph would wrap it.
                 misfits.append(error)
@@ -47,14 +63,28 @@ class Traced:
         def call(*tensors: Any) -> Any:
             return results(function(*arguments(tensors)))
 
-        specs = [tf.TensorSpec(field.shape, _dtype(field)) for field in schema.values()]
-        with tf.device("/CPU:0"):
+        specs = [tf.TensorSpec(field.shape, tensor_dtype(field.dtype)) for field in schema.values()]
+        with tf.device(place):
             self.function = tf.function(call).get_concrete_function(*specs, tf.TensorSpec([2], tf.int64))
         if misfits:
             raise misfits[0]
         self.results = dict(zip(names, self.function.structured_outputs, strict=True))
         self._graph = Graph.of_function(self.function)
         self.flows = dict(zip(names, flows(self._graph), strict=False))
+
+    @property
+    def copies(self) -> dict[str, str]:
+        """The results that are an argument, unchanged, and which one."""
+        inputs = dict(enumerate(self.schema))
+        return {name: inputs[flow.copy_of] for name, flow in self.flows.items() if flow.copy_of in inputs}
+
+    def field(self, name: str) -> Field:
+        """Of a result. TensorFlow has one type for text and bytes, so it is `str` only if it was before."""
+        result, before = self.results[name], self.schema.get(name, Field(BYTES))
+        dtype = served_dtype(result.dtype)
+        if dtype == BYTES and before.dtype == STR and not any(map(_MAKES_BYTES.fullmatch, self.flows[name].ops)):
+            dtype = STR
+        return Field(dtype, static_shape(result) or (), longest=before.longest)
 
     def stateful_draw(self) -> Draw | None:
         for body in self._graph.bodies():
@@ -120,18 +150,13 @@ class Loop:
         return done, [[array.stack() if fixed else array.concat() for array in arrays] for fixed, arrays in pairs]
 
 
-def _dtype(field: Field) -> Any:
-    tf = import_tensorflow()
-    return tf.string if field.is_text else tf.as_dtype(field.dtype)
-
-
 def _column_specs(field: Field) -> list[Any]:
     """Values of differing shapes travel flattened and joined, with their bounds and their shapes."""
     tf = import_tensorflow()
     if None not in field.shape:
-        return [tf.TensorSpec([None, *field.shape], _dtype(field))]
+        return [tf.TensorSpec([None, *field.shape], tensor_dtype(field.dtype))]
     shapes = tf.TensorSpec([None, len(field.shape)], tf.int64)
-    return [tf.TensorSpec([None], _dtype(field)), tf.TensorSpec([None], tf.int64), shapes]
+    return [tf.TensorSpec([None], tensor_dtype(field.dtype)), tf.TensorSpec([None], tf.int64), shapes]
 
 
 def _column(samples: Slice, name: str, field: Field, rows: Ids) -> list[Any]:
@@ -140,14 +165,19 @@ def _column(samples: Slice, name: str, field: Field, rows: Ids) -> list[Any]:
         column = column if len(rows) == len(column) else column[rows]
         return [
             tf.constant(
-                np.stack(list(column)) if column.dtype == object and not field.is_text else column, _dtype(field)
+                np.stack(list(column)) if column.dtype == object and not field.is_text else column,
+                tensor_dtype(field.dtype),
             )
         ]
     values = [value_at(samples, name, row) for row in rows.tolist()]
     empty = [size or 0 for size in field.shape]  # An empty list has one axis, whatever its field has.
     shapes = np.array([value.shape if value.ndim == len(empty) else empty for value in values], np.int64)
     joined = np.concatenate([value.reshape(-1) for value in values])
-    return [tf.constant(joined, _dtype(field)), tf.constant(np.append(0, shapes.prod(1).cumsum())), tf.constant(shapes)]
+    return [
+        tf.constant(joined, tensor_dtype(field.dtype)),
+        tf.constant(np.append(0, shapes.prod(1).cumsum())),
+        tf.constant(shapes),
+    ]
 
 
 def _value(column: list[Any], field: Field, row: Any) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from feedline_server.errors import PipelineError
 from feedline_server.tensorflow import import_tensorflow
 
 _FUNCTIONS = {
@@ -42,6 +43,12 @@ class Draw:
 
     def __str__(self) -> str:
         return f"{self.function} (the op {self.op})"
+
+    def refusal(self, what: str, seed_place: str) -> PipelineError:
+        return PipelineError(
+            f"{what} uses {self}, so equal requests would give different bytes. Use {self.stateless} with "
+            f"the function's {seed_place} argument, `seed`; or give the pipeline deterministic=False"
+        )
 
 
 def is_random(op: str) -> bool:

@@ -19,6 +19,11 @@ def served_dtype(dtype: Any) -> np.dtype[Any]:
     return DTYPES[dtype.name]
 
 
+def tensor_dtype(dtype: np.dtype[Any]) -> Any:
+    tf = import_tensorflow()
+    return tf.string if dtype.kind in "US" else tf.as_dtype(dtype)
+
+
 def static_shape(value: Any) -> Shape | None:
     """Of a tensor or a spec. None if even the rank is unknown."""
     return None if value.shape.rank is None else tuple(value.shape.as_list())
@@ -42,3 +47,10 @@ def dense(value: Any) -> Any:
 def array_of(tensor: Any) -> Array:
     """Numbers are not copied, and so may be read-only."""
     return np.array(tensor.numpy(), object) if tensor.dtype.name == "string" else np.asarray(memoryview(tensor))
+
+
+def decoded(name: str, values: Array) -> Array:
+    try:
+        return np.array([item.decode() for item in values.flat], object).reshape(values.shape)
+    except UnicodeDecodeError:
+        raise UnicodeError(f'"{name}" was text and is no longer UTF-8; return bytes under another name') from None

@@ -1,0 +1,6 @@
+"""What is done to each whole batch. Importing a batch step here registers it under its name."""
+
+from feedline_server.batch_steps.base import BatchStep
+from feedline_server.batch_steps.batch_map import BatchMap
+
+__all__ = ["BatchMap", "BatchStep"]
