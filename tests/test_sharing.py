@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from feedline_server.engine.shared_rows import Order, SharedRows
-from tests.folders import file_of, hanging, numbered_folder
+from feedline_server.engine.shared_rows import Batch, Order, SharedRows
+from tests.folders import file_of, hanging, numbered_folder, save
 from tests.processes import metric
 
-ORDER = Order("", 0, True)
+ORDER = Order("", "", 0, True)
 
 
 def rows(stream):
@@ -33,6 +33,25 @@ def test_streams_on_one_seed_share_the_work_whatever_their_batch_sizes_and_ranks
 
     assert rows(client.stream(batch_size=40, epochs=2, seed=1)) != expected
     assert metric(client.server, "processed_samples_total") == 160
+
+
+def test_two_folders_of_equal_names_and_sizes_share_nothing(serve, tmp_path):
+    for name, level in {"dark": 10, "bright": 240}.items():
+        save(tmp_path / name / "a.bmp", np.full((8, 8, 3), level, np.uint8))
+    client = serve({name: fs.Pipeline(fs.ImageFolder(tmp_path / name)) for name in ("dark", "bright")})
+    assert [client.peek(name).features.mean() for name in ("dark", "bright")] == [10, 240]
+
+
+def test_a_batch_counts_whole_for_as_long_as_any_of_its_rows_is_kept():
+    async def on_a_loop():
+        shared, used = SharedRows(25), []
+        for place, batch in enumerate([*[Batch(20)] * 2, Batch(10), Batch(30)]):
+            ((_, each),) = shared.cover(ORDER, range(place, place + 1), "stream")
+            shared.settle(each, "rows", 1, batch)
+            used.append(shared.used)
+        assert used == [21, 22, 11, 0]
+
+    asyncio.run(on_a_loop())
 
 
 def test_every_stream_is_told_of_a_shared_bad_sample(serve, folder):

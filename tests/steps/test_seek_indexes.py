@@ -10,6 +10,7 @@ from PIL import Image
 
 import feedline_server as fs
 from feedline._cli import main
+from feedline_server.engine.scheduler import Scheduler
 from feedline_server.kernels import load_kernel
 from tests.folders import noise, save, write_examples
 from tests.processes import eventually, metric
@@ -90,6 +91,13 @@ def test_an_idle_server_indexes_by_itself_also_in_records(serve, photos, tmp_pat
     client = ready(serve(fs.Pipeline(fs.TFRecord(shard), [fs.DecodeImage("jpg"), *RECIPE], features="jpg")), 12)
     assert pixels(client) == pixels(serve(photos, jpeg_index=False))
     assert sum(indexed) == 11
+
+
+def test_a_server_that_is_never_idle_uses_what_a_warm_beside_it_has_made(serve, photos, tmp_path, indexed, monkeypatch):
+    monkeypatch.setattr(Scheduler, "is_idle", False)
+    client = serve(photos, cache_dir=tmp_path / "cache", shared_cache=0)
+    warm(photos, tmp_path / "cache")
+    eventually(lambda: pixels(client) and any(indexed))
 
 
 @pytest.mark.heavy

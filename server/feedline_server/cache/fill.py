@@ -163,6 +163,7 @@ class Fill:
                 while not self.stopped.is_set() and (runs or elsewhere):
                     if not runs or not may_run():
                         self.stopped.wait(_TICK_SECONDS / 4)
+                        self._pass_finished(runs)
                     # Those are looked at again after each of its own, so that what is readable keeps up.
                     for start in [*elsewhere, *_next(runs)] if may_run() else ():
                         if self._finish(start, compute, pace):
@@ -177,12 +178,22 @@ class Fill:
         finally:
             ended.set_result(None)
 
+    def _pass_finished(self, runs: deque[int]) -> None:
+        """Take in what another process has committed, which is cheap enough even while this one may not compute."""
+        while not self.stopped.is_set() and (starts := list(_next(runs))):
+            if len(self._still_missing(self._inputs_from(starts[0]))):
+                runs.appendleft(starts[0])
+                return
+
+    def _inputs_from(self, start: int) -> Ids:
+        return np.arange(start, min(start + self.work.claimed_together, self.contents.inputs))
+
     def _claim_of(self, start: int) -> Path:
         return self.path_of(start).with_suffix(CLAIM)
 
     def _finish(self, start: int, compute: Compute, pace: "_Pace") -> bool:
         """False if another process is at work on this run of inputs."""
-        inputs = np.arange(start, min(start + self.work.claimed_together, self.contents.inputs))
+        inputs = self._inputs_from(start)
         if not len(self._still_missing(inputs)):
             return True
         self.store.folder.mkdir(parents=True, exist_ok=True)

@@ -24,7 +24,8 @@ _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 class Mappings:
     """A page fault would wait for the disk with the GIL held, and would end the process if the disk failed or the file
-    had been cut. So pages are brought in beforehand, by a call that has neither fault."""
+    had been cut. So pages are brought in beforehand, by a call that has neither fault. That leaves a file which is cut
+    in the moment between that call and the resize: Feedline itself only ever renames and deletes packs."""
 
     def __init__(self) -> None:
         self._usable = sys.platform == "linux"

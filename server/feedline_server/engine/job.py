@@ -17,7 +17,7 @@ from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.engine.assembly import Assembly
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
-from feedline_server.engine.shared_rows import Order, Run
+from feedline_server.engine.shared_rows import Batch, Order, Run
 from feedline_server.errors import BadSampleError
 from feedline_server.keyed import Keys
 from feedline_server.metrics import PipelineMetrics
@@ -46,7 +46,7 @@ class StreamSpec:
         info, route = self.pipeline.sample_info, self.pipeline.route
         if self.composed or self.reads_along or not info.deterministic or not (route.renders or route.runs_code):
             return None
-        return Order(info.output_fingerprint, self.seed, self.shuffle)
+        return Order(info.name, info.output_fingerprint, self.seed, self.shuffle)
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,8 @@ class Job:
         layout = stream.layout
         self._starts = range(start.position, start.position + steps * layout.step_size, layout.step_size)
         self._rows = (steps - 1) * layout.batch_size + layout.rows(self._starts[-1])
+
+        self._as_shared = Batch(self._rows * stream.pipeline.row_bytes)
 
         self.steps = steps
         self.asked_at = self.made_at = time.perf_counter()
@@ -187,7 +189,8 @@ class Job:
             block.store(rows, samples)
             if run is not None:
                 outputs = samples.part(range(len(rows)), (spec.name for spec in pipeline.outputs))
-                self._scheduler.shared_rows.settle(run, outputs, max(outputs.nbytes, len(rows) * pipeline.row_bytes))
+                beyond = max(outputs.nbytes - len(rows) * pipeline.row_bytes, 0)
+                self._scheduler.shared_rows.settle(run, outputs, beyond, self._as_shared)
         finally:
             samples.fields, samples.destination, samples.seek_indexes = {}, {}, {}
         self._metrics.count_processed(len(samples), trace.read_seconds, trace.queue_seconds, trace.decode_seconds)

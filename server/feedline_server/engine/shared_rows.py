@@ -17,6 +17,8 @@ _FORGET_SECONDS = 30.0
 class Order(NamedTuple):
     """All that a row's bytes depend on, besides its epoch and position."""
 
+    pipeline: str
+    """Fingerprints know files by name and size, so those of two folders may be equal."""
     output_fingerprint: str
     seed: int
     shuffle: bool
@@ -32,6 +34,15 @@ class Run:
     """None if whoever was making them has failed, or has been cancelled."""
     maker: object = None
     size: int = 0
+    batch: "Batch | None" = None
+
+
+@dataclass(eq=False)
+class Batch:
+    """Memory that runs are views of. All of it stays for as long as one of them does."""
+
+    size: int
+    runs: int = 0
 
 
 @dataclass
@@ -79,13 +90,16 @@ class SharedRows:
             index, places = index + 1, places[len(part) :]
         return parts
 
-    def settle(self, run: Run, samples: Slice | None, size: int = 0) -> None:
-        """Does nothing the second time."""
+    def settle(self, run: Run, samples: Slice | None, size: int = 0, batch: Batch | None = None) -> None:
+        """`size` is what the samples take outside the `batch`. Does nothing the second time."""
         if run.made.done():
             return
         run.made.set_result(samples)
-        run.size, self._kept[run] = size, None
+        run.size, run.batch, self._kept[run] = size, batch, None
         self.used += size
+        if batch is not None:
+            batch.runs += 1
+            self.used += batch.size * (batch.runs == 1)
         if samples is None:
             self._drop(run)
         while self.used > self.capacity or len(self._kept) > _MOST_RUNS:
@@ -119,6 +133,9 @@ class SharedRows:
     def _drop(self, run: Run) -> None:
         del self._kept[run]
         self.used -= run.size
+        if run.batch is not None:
+            run.batch.runs -= 1
+            self.used -= run.batch.size * (run.batch.runs == 0)
         self._runs[run.order].remove(run)
         if not self._runs[run.order]:
             del self._runs[run.order]
