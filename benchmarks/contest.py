@@ -30,7 +30,8 @@ def contest(
     warmings = {title: served.warming for title, served in ours.items() if served.warming}
 
     print(f"{photos.describe(folder)}. Medians of {setting.rounds} runs of {setting.seconds:g} s, with the range.\n")
-    standings.print("Lead over the fastest peer", {title: spread(leads[title], unit="×") for title in ours})
+    heading = "Lead over the fastest peer" + " that ran" * bool(standings.absent)
+    standings.print(heading, {title: spread(leads[title], unit="×") for title in ours})
     for title, warming in warmings.items():
         print(f"\n{title}: {warming}")
     return {

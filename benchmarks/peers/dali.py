@@ -1,4 +1,4 @@
-"""NVIDIA DALI on the CPU, with a thread for each core and the decoder that decodes only the crop."""
+"""NVIDIA DALI on the CPU, with a thread for each core, the decoder that decodes only the crop, and the fast DCT."""
 
 from nvidia.dali import Pipeline, fn, types
 
@@ -11,7 +11,11 @@ def batches(crops: Crops, cores: int) -> Batches:
     with pipeline:
         jpegs, labels = fn.readers.file(files=crops.paths, labels=crops.labels.tolist(), shuffle_after_epoch=True)
         images = fn.decoders.image_random_crop(
-            jpegs, device="cpu", output_type=types.RGB, random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3]
+            jpegs,
+            output_type=types.RGB,
+            random_area=[0.08, 1.0],
+            random_aspect_ratio=[3 / 4, 4 / 3],
+            use_fast_idct=True,
         )
         width = fn.random.uniform(values=[-SIDE, SIDE])  # A negative width flips within the resize.
         pipeline.set_outputs(fn.resize(images, resize_x=width, resize_y=SIDE, antialias=False), labels)

@@ -38,7 +38,7 @@ def train_dataset(crops: Crops, antialias: bool) -> Any:
 
 
 def train_recipe(jpeg: Any, window: Any, antialias: bool = False, ratio: int = 1) -> Any:
-    """With TensorFlow's fastest choices, which are not Feedline's: the fast DCT, and by default no antialiasing."""
+    """With TensorFlow's defaults, which cost less than Feedline's pixels: the fast DCT, and no antialiasing."""
     tf = import_tensorflow()
     crop = tf.io.decode_and_crop_jpeg(jpeg, window, channels=3, ratio=ratio)
     return tf.image.random_flip_left_right(tf.cast(tf.image.resize(crop, (SIDE, SIDE), antialias=antialias), tf.uint8))
