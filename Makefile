@@ -5,19 +5,25 @@ PEERS ?= .venv-peers
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 
-.PHONY: demo test test-all bench bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
+.PHONY: demo test test-all test-gpu bench bench-gpu bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 test: .venv/installed  ## The quick tests.
-	$(BIN)/pytest -m "not heavy"
+	$(BIN)/pytest -m "not heavy and not gpu"
 
-test-all: .venv/installed  ## The rest: installs, sanitizers and other slow tests.
-	$(BIN)/pytest -m heavy
+test-all: .venv/with-dali  ## The rest: installs, sanitizers, DALI on the CPU and other slow tests.
+	$(BIN)/pytest -m "heavy and not gpu"
+
+test-gpu: .venv/with-gpu  ## On a machine with an NVIDIA GPU.
+	$(BIN)/pytest -m gpu
 
 bench: .venv/installed $(PEERS)/installed  ## Feedline beside other loaders. DATA=folder uses your JPEGs; ARGS=--help.
 	$(BIN)/python -m benchmarks --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-gpu: .venv/with-dali  ## The GPU kernel beside plain DALI and the CPU kernel, and then serving several trainers.
+	$(BIN)/python -m benchmarks.gpu $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-scale: .venv/installed  ## Resuming, a million files, and memory over many epochs.
 	$(BIN)/python -m benchmarks.scale $(if $(DATA),"$(DATA)") $(ARGS)
@@ -58,6 +64,10 @@ clean:
 	@PYTHON=$(PYTHON) scripts/install-build-tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+.venv/with-%: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev,$*]'
 	@touch $@
 
 # Several GB. A peer that fails to install is listed as absent; remove this file to try it again.

@@ -1,4 +1,6 @@
-"""Feedline's trainers. Run as a module, this one reads an epoch from a target, at a time given on its input."""
+"""Feedline's trainers. Run as a module, this one reads from a target at a time given on its input: an epoch,
+or else for so many seconds with a seed.
+"""
 
 import sys
 import time
@@ -26,5 +28,19 @@ def _read_an_epoch(target: str) -> None:
         print("read", began, time.time(), len(ids), len(set(ids)), flush=True)
 
 
+def _read_for(target: str, seconds: float, seed: int) -> None:
+    with feedline.connect(target) as client:
+        print("ready", flush=True)
+        start, samples = float(input()), 0
+        for batch in client.stream("train", batch_size=BATCH_SIZE, seed=seed, epochs=None):
+            if (elapsed := time.time() - start) > seconds:
+                break
+            samples += len(batch.ids) * (elapsed > 0)
+        print("read", samples, flush=True)
+
+
 if __name__ == "__main__":
-    _read_an_epoch(sys.argv[1])
+    if sys.argv[2:]:
+        _read_for(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]))
+    else:
+        _read_an_epoch(sys.argv[1])

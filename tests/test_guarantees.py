@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from PIL import Image
 
 import feedline
 import feedline_server as fs
 from tests.folders import file_of, label_of, numbered, numbered_folder, numbers_in, save, write_examples
+from tests.requirements import require_dali
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 
@@ -94,18 +96,46 @@ def filtered_and_mapped(root, count):
     return fs.Pipeline(plain.source, [fs.Filter(lambda r: len(r["image"]) > 3), fs.NumpyMap(jitter), *plain.steps])
 
 
+def jpeg_folder(root, count):
+    """JPEG keeps no exact colours, so the number is in the tint, with noise in the brightness."""
+    for number in range(count):
+        luma = numbered(number)[..., 2] // 5 + 100
+        planes = [luma, np.full_like(luma, 128), np.full_like(luma, 84 + 2 * number)]
+        (path := root / f"class{label_of(number, count)}" / f"{number:04}.jpg").parent.mkdir(exist_ok=True)
+        Image.merge("YCbCr", list(map(Image.fromarray, planes))).save(path, quality=100, subsampling=0)
+        if number in BAD[count]:  # Only reading all of it shows that.
+            path.write_bytes(path.read_bytes()[:-60] + b"\xff\xd9")
+    return fs.Pipeline(fs.ImageFolder(root), [fs.RandomResizedCrop(6), fs.RandomFlip()])
+
+
+def numbers_in_tint(images):
+    return ((images[..., 0].astype(int) - images[..., 2]).mean(axis=(1, 2)) / 2.804 + 22).round().astype(int)
+
+
+SOURCES = [image_folder, records, shards, zipped_tables, cached_folder, generated, filtered_and_mapped]
+
+
 @pytest.fixture(
-    scope="module", params=[image_folder, records, shards, zipped_tables, cached_folder, generated, filtered_and_mapped]
+    scope="module",
+    params=[
+        *(pytest.param((source, {}), id=source.__name__) for source in SOURCES),
+        pytest.param((jpeg_folder, {"kernel": "dali"}), id="dali", marks=pytest.mark.heavy),
+        pytest.param((jpeg_folder, {"device": "gpu"}), id="gpu", marks=pytest.mark.gpu),
+    ],
 )
 def clients(request, tmp_path_factory):
     """Two servers, with different numbers of threads, on two copies of the data."""
+    source, settings = request.param
+    if settings:
+        require_dali()
 
     def serve(threads):
-        pipelines = {str(count): request.param(tmp_path_factory.mktemp("data"), count) for count in BAD}
-        return fs.serve(pipelines, threads=threads, cache_dir=tmp_path_factory.mktemp("cache"))
+        pipelines = {str(count): source(tmp_path_factory.mktemp("data"), count) for count in BAD}
+        return fs.serve(pipelines, threads=threads, cache_dir=tmp_path_factory.mktemp("cache"), **settings)
 
     with serve(3) as one, serve(1) as other, feedline.connect(one.target) as a, feedline.connect(other.target) as b:
-        a.draws = request.param is not zipped_tables
+        a.draws = source is not zipped_tables
+        a.numbers_in = numbers_in_tint if source is jpeg_folder else numbers_in
         yield a, b
 
 
@@ -144,7 +174,7 @@ def test_an_epoch_is_synchronized_in_lockstep_and_has_each_sample_once(
     assert [batch.step for batch in batches] == np.repeat(range(len(steps)), world_size).tolist()
     for batch in batches:
         assert batch.features.shape == (len(batch.ids), 6, 6, 3)
-        assert numbers_in(batch.features).tolist() == batch.ids.tolist()
+        assert clients[0].numbers_in(batch.features).tolist() == batch.ids.tolist()
         assert batch.labels.tolist() == [label_of(number, count) for number in batch.ids]
         assert not BAD[count].intersection(batch.ids)
 

@@ -6,7 +6,15 @@ from typing import Literal
 
 from feedline import FeedlineError
 
-__all__ = ["BadSampleError", "PipelineError", "Reason", "StorageError", "UnknownFieldError", "unwritable"]
+__all__ = [
+    "BadSampleError",
+    "DeviceError",
+    "PipelineError",
+    "Reason",
+    "StorageError",
+    "UnknownFieldError",
+    "unwritable",
+]
 
 # The values of the `reason` label in the metrics, so the set stays small.
 Reason = Literal["empty", "truncated", "corrupt", "unsupported", "too_large", "missing", "failed"]
@@ -22,6 +30,10 @@ class UnknownFieldError(PipelineError):
 
 class StorageError(FeedlineError):
     """A sample could not be fetched. The sample itself may be fine, so nothing is served in its place."""
+
+
+class DeviceError(StorageError):
+    """The device cannot be used, or has failed. As with storage, no sample is at fault."""
 
 
 class BadSampleError(Exception):

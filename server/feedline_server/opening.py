@@ -1,16 +1,21 @@
 """From what a command or a program names to a catalog of pipelines."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from feedline._arguments import whole_number
+from feedline import InvalidRequestError
+from feedline._arguments import unknown, whole_number
+from feedline_server.devices.choosing import choose_gpus
+from feedline_server.devices.device import CPU, Device
+from feedline_server.devices.self_test import run_self_test
+from feedline_server.devices.tensorflow import confine
 from feedline_server.engine.catalog import Catalog
 from feedline_server.errors import PipelineError
-from feedline_server.kernels import load_kernel
+from feedline_server.kernels import KernelName, load_kernel
 from feedline_server.loading import Pipelines, load
 from feedline_server.machine import default_cache_dir, usable_cores
 from feedline_server.progress import Progress, silent
@@ -27,10 +32,18 @@ class Settings:
     labels: str | None = None
     cache_dir: str | os.PathLike[str] | None = None
     threads: int | None = None
-    kernel: Literal["native", "reference"] | None = None
+    kernel: KernelName | None = None
     rescan: bool = False
     jpeg_index: bool = True
     shared_cache: int = SHARED_CACHE_MIB
+    device: Literal["cpu", "gpu"] = "cpu"
+    gpus: Sequence[int] | Literal["all"] | None = None
+    gpu_memory: int | None = None
+    gpu_hardware_decoder: bool = False
+    processes: int = 1
+    """How many share the GPUs."""
+    is_first: bool = True
+    """Of those. It alone runs the self-test."""
 
     @property
     def cache_folder(self) -> Path:
@@ -44,6 +57,19 @@ class Settings:
     def cores(self) -> int:
         return usable_cores() if self.threads is None else whole_number("threads", self.threads, 1, bits=12)
 
+    def open_device(self) -> Device:
+        if self.device not in ("cpu", "gpu"):
+            raise InvalidRequestError(unknown("device", self.device, ("cpu", "gpu")))
+        if self.device == "cpu":
+            if self.gpus is not None or self.gpu_memory is not None or self.gpu_hardware_decoder:
+                raise InvalidRequestError("--gpus, --gpu-memory and --gpu-hardware-decoder need --device gpu")
+            return CPU
+        device = choose_gpus(self.gpus, self.gpu_memory, self.processes, hardware_decoder=self.gpu_hardware_decoder)
+        if self.is_first:
+            run_self_test(device)
+        confine(device)
+        return device
+
 
 @contextmanager
 def catalog_of(
@@ -52,7 +78,8 @@ def catalog_of(
     """Its definitions are checked, and none is opened yet."""
     if IN_WORKER in os.environ:
         raise PipelineError('a worker has to import this file, so put `fs.serve` under `if __name__ == "__main__":`')
-    threads, loaded = settings.cores, load(pipelines, settings.labels)
+    threads, device = settings.cores, settings.open_device()  # Before a pipeline file can start TensorFlow.
+    loaded = load(pipelines, settings.labels)
     context = Context(
         loaded.folder,
         settings.cache_folder,
@@ -61,7 +88,8 @@ def catalog_of(
         rescan=settings.rescan,
         save_listings=warming,
         jpeg_index=settings.jpeg_index,
+        device=device,
         home_of=loaded.home_of,
     )
-    with closing(Catalog(loaded.definitions, context, load_kernel(settings.kernel))) as catalog:
+    with closing(Catalog(loaded.definitions, context, load_kernel(settings.kernel, device, threads))) as catalog:
         yield catalog

@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,12 +15,15 @@ from feedline import InvalidRequestError, Warming, _fork
 from feedline._arguments import whole_number
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.addresses import Address, resolve
+from feedline_server.devices.choosing import has_gpu
+from feedline_server.devices.series import DeviceSeries
 from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.indexer import Indexer
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.engine.warmer import Warmer
 from feedline_server.errors import PipelineError
 from feedline_server.http.listener import HttpListener
+from feedline_server.kernels import KernelName
 from feedline_server.loading import Pipelines
 from feedline_server.metrics import Metrics
 from feedline_server.opening import SHARED_CACHE_MIB, Settings, catalog_of
@@ -83,7 +86,11 @@ def serve(
     cache_dir: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     processes: int | None = 1,
-    kernel: Literal["native", "reference"] | None = None,
+    kernel: KernelName | None = None,
+    device: Literal["cpu", "gpu"] = "cpu",
+    gpus: Sequence[int] | Literal["all"] | None = None,
+    gpu_memory: int | None = None,
+    gpu_hardware_decoder: bool = False,
     insecure: bool = False,
     rescan: bool = False,
     jpeg_index: bool = True,
@@ -104,6 +111,10 @@ def serve(
         processes: How many processes share those threads and the port; with None, one for each 12 threads. Several
             need `pipelines` to be a path, which each of them opens.
         kernel: The image kernel. Defaults to the native one, or with a warning to the reference if that was not built.
+        device: Where images are decoded and resized, and where `BatchMap` runs.
+        gpus: CUDA's numbers of those to use together. Defaults to the first.
+        gpu_memory: The most MiB to use of each, so that a trainer can have the rest.
+        gpu_hardware_decoder: Use the JPEG engines that some GPUs have.
         insecure: Allow anyone who can reach `host` to read the data.
         rescan: List large folders anew, and not from their saved listings.
         jpeg_index: Use seek indexes for JPEGs, and make them while the server is idle.
@@ -121,13 +132,17 @@ def serve(
     path = Path(os.path.expanduser(pipelines)).absolute() if isinstance(pipelines, str | os.PathLike) else None
     if team.processes > 1 and path is None:
         raise InvalidRequestError("several processes need the path of a pipeline file or of the data, not objects")
-    settings = replace(settings, threads=team.own_threads)
+    settings = replace(settings, threads=team.own_threads, processes=team.processes)
+    settings = replace(
+        settings, device=device, gpus=gpus, gpu_memory=gpu_memory, gpu_hardware_decoder=gpu_hardware_decoder
+    )
 
     server, service = Server(), Service(Metrics(), team)
     siblings, registry = Siblings(service.report), CollectorRegistry()
     registry.register(siblings)
     with ExitStack() as parts:
         catalog = parts.enter_context(catalog_of(pipelines, settings, pulse))
+        registry.register(DeviceSeries(catalog.device, catalog.kernel.name, catalog.definitions))
         engine = parts.enter_context(ExitStack())  # Filled below, and closed only after the calls have ended.
         # The ports come before the data: one that is taken shows at once, and probes get an answer during a long scan.
         listener = _claim_port(service, rpc_address, shared=team.processes > 1)
@@ -157,6 +172,8 @@ def serve(
             notes = pipeline.notes if (pipeline := catalog.pipelines.get(name)) else ()
             lines += [describe_pipeline(warmer.info(name)), *(f"  {printable(note)}" for note in notes)]
         threads = f"{team.threads} in {team.processes} processes" if team.processes > 1 else team.threads
+        if not catalog.device.gpus and any(each.route.renders for each in catalog.pipelines.values()) and has_gpu():
+            lines.append("This machine has an NVIDIA GPU. With --device gpu, JPEGs are decoded and resized there.")
         lines.append(f"Serving on {bound} (threads: {threads}, image kernel: {catalog.kernel.name})")
         return "\n".join([*lines, f"Metrics at {server.http_url}/metrics"])
 
@@ -211,7 +228,7 @@ def _start_engine(
 
 
 def _settings_of(sibling: Team, first: Settings) -> Settings:
-    return replace(first, threads=sibling.own_threads, rescan=False)
+    return replace(first, threads=sibling.own_threads, rescan=False, is_first=False)
 
 
 def _whole(catalog: Catalog) -> dict[str, str]:

@@ -3,8 +3,9 @@ import importlib.util
 
 import pytest
 
+from feedline_server.devices.choosing import choose_gpus
 from feedline_server.kernels import load_kernel
-from tests.requirements import require
+from tests.requirements import require, require_dali
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +25,22 @@ def reference():
     return load_kernel("reference")
 
 
-@pytest.fixture(scope="session", params=["native", "reference"])
+@pytest.fixture(scope="session")
+def dali(native):
+    require_dali()
+    return load_kernel("dali", threads=2)
+
+
+@pytest.fixture(scope="session")
+def gpu(native):
+    return load_kernel("dali", choose_gpus(None, None, 1, hardware_decoder=False), threads=4)
+
+
+@pytest.fixture(scope="session")
+def gpu_with_hardware_decoder(native):
+    return load_kernel("dali", choose_gpus(None, None, 1, hardware_decoder=True), threads=4)
+
+
+@pytest.fixture(scope="session", params=["native", "reference", pytest.param("dali", marks=pytest.mark.heavy)])
 def kernel(request):
     return request.getfixturevalue(request.param)

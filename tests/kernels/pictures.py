@@ -148,13 +148,20 @@ def pillow_pixels(data):
         return np.asarray(file.convert("RGB"))
 
 
-def pillow_passes(pixels, passes):
+def pillow_passes(pixels, passes, repeat_edges=False):
+    def resize(picture, size):
+        if not repeat_edges:
+            return picture.resize(size, Image.Resampling.BILINEAR)
+        width, height = picture.size
+        padded = Image.fromarray(np.pad(np.asarray(picture), ((height,) * 2, (width,) * 2, (0, 0)), "edge"))
+        return padded.resize(size, Image.Resampling.BILINEAR, (width, height, 2 * width, 2 * height))
+
     def cut(picture, top, left, height, width):
         return picture.crop((left, top, left + width, top + height))
 
     for numbers in passes:
         picture = cut(Image.fromarray(pixels), *numbers[WINDOW])
-        pixels = np.asarray(cut(picture.resize(numbers[RESIZED][::-1], Image.Resampling.BILINEAR), *numbers[KEPT]))
+        pixels = np.asarray(cut(resize(picture, numbers[RESIZED][::-1]), *numbers[KEPT]))
         pixels = np.flip(pixels, [axis for axis in (0, 1) if numbers[FLIP][axis]])
     return pixels
 

@@ -128,6 +128,7 @@ GOLDEN = {
 }
 
 
+@pytest.mark.parametrize("kernel", ["native", "reference"], indirect=True)  # DALI's version is in its pixel_version.
 def test_golden_pixels(kernel):
     # Halving, away from the edges, is exact in floating point. Only integers give the same bytes at any scale.
     recipes = [[one_pass((3, 1, 40, 44), (20, 22), (1, 1, 18, 20), (0, 1))]]

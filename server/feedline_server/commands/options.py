@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, get_args
 
 import click
 
 from feedline._cli.options import option
+from feedline_server.kernels import KernelName
 from feedline_server.opening import SHARED_CACHE_MIB
+from feedline_server.tensorflow import keep_off_gpus
 
 path = click.argument("path", type=click.Path(path_type=Path))
 cache_dir = option(
@@ -18,8 +21,8 @@ labels = option("--labels", metavar="FIELD", help="The field that holds the labe
 threads = option("--threads", type=click.IntRange(1, 4095), help="Threads that decode.  [default: the cores granted]")
 kernel = option(
     "--kernel",
-    type=click.Choice(["native", "reference"]),
-    help="The image kernel.  [default: native, if it was built]",
+    type=click.Choice(get_args(KernelName)),
+    help="The image kernel.  [default: native, if it was built; dali on a GPU]",
 )
 rescan = option("--rescan", is_flag=True, help="List large folders anew, and not from their saved listings.")
 jpeg_index = option(
@@ -38,6 +41,35 @@ shared_cache = option(
 )
 
 
+def _note_device(context: click.Context, parameter: click.Parameter, device: str) -> str:
+    if device == "cpu":
+        keep_off_gpus()
+    return device
+
+
+def _parse_gpus(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> list[int] | Literal["all"] | None:
+    if text is None:
+        return None
+    return "all" if text == "all" else [click.INT.convert(each, parameter, context) for each in text.split(",")]
+
+
+device = option(
+    "--device",
+    type=click.Choice(["cpu", "gpu"]),
+    default="cpu",
+    callback=_note_device,
+    help="Where to decode and resize.",
+)
+gpus = option("--gpus", metavar="0,1|all", callback=_parse_gpus, help="The GPUs to use together.  [default: 0]")
+gpu_memory = option(
+    "--gpu-memory", type=click.IntRange(1), metavar="MIB", help="The most to use of each GPU.  [default: all of it]"
+)
+gpu_hardware_decoder = option("--gpu-hardware-decoder", is_flag=True, help="Use the GPU's JPEG engines, if it has any.")
+
+
 def settings(command: Callable[..., None]) -> Callable[..., None]:
     """Those of `opening.Settings`."""
+    command = device(gpus(gpu_memory(gpu_hardware_decoder(command))))
     return labels(cache_dir(threads(kernel(rescan(jpeg_index(shared_cache(command)))))))

@@ -11,14 +11,20 @@ class Gpu:
     uuid: str
     memory: int
 
+    def __str__(self) -> str:
+        return f"GPU {self.number} ({self.model})"
+
 
 @dataclass(frozen=True)
 class Device:
     gpus: tuple[Gpu, ...] = ()
     """All of one model. There are none for the CPU."""
+    memory: int = 0
+    """What the whole server may use of each."""
     decoder_memory: int = 0
-    """On each GPU, for this process."""
+    """Of that, for this process."""
     tensorflow_memory: int = 0
+    hardware_decoder: bool = False
 
     @property
     def kind(self) -> str:

@@ -16,7 +16,7 @@ from feedline_server.kernels.interface import (
     Pixels,
     reductions,
 )
-from feedline_server.kernels.loading import load_kernel
+from feedline_server.kernels.loading import KernelName, load_kernel
 
 __all__ = [
     "FLIP",
@@ -28,6 +28,7 @@ __all__ = [
     "WINDOW",
     "EncodedImage",
     "Kernel",
+    "KernelName",
     "Passes",
     "Pixels",
     "load_kernel",

@@ -81,7 +81,7 @@ class Kernel(Protocol):
     """Decodes images and applies their passes. One kernel serves many threads at once."""
 
     name: str
-    pixel_version: int  # Part of the output fingerprint: changes when, and only when, the golden pixels do.
+    pixel_version: int | str  # Part of the output fingerprint, with the name. It changes when the pixels may have.
     index_version: int  # Of the seek indexes that it makes and uses, or 0. Stored ones of another version are useless.
 
     def read_headers(

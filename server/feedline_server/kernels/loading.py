@@ -3,12 +3,17 @@
 import importlib
 import logging
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias, get_args
 
+from feedline._arguments import unknown
+from feedline_server.devices.choosing import require_dali
+from feedline_server.devices.device import CPU, Device
 from feedline_server.errors import PipelineError
 from feedline_server.kernels.interface import Kernel
 
-__all__ = ["load_kernel"]
+__all__ = ["KernelName", "load_kernel"]
+
+KernelName: TypeAlias = Literal["native", "reference", "dali"]
 
 _MODULE = f"{__package__}._native"
 _REMEDY = """\
@@ -20,10 +25,18 @@ Then reinstall Feedline from where you got it. In a checkout:
   pip install --force-reinstall --no-deps --no-cache-dir ."""
 
 
-def load_kernel(name: Literal["native", "reference"] | None = None) -> Kernel:
-    """The kernel of that name. Without one, the native kernel, or else the reference kernel and a warning."""
-    if name not in (None, "native", "reference"):
-        raise PipelineError(f'unknown image kernel "{name}"; there are "native" and "reference"')
+def load_kernel(name: KernelName | None = None, device: Device = CPU, threads: int = 1) -> Kernel:
+    """The kernel of that name. Without one, DALI on GPUs; on the CPU the native kernel, or else the reference kernel
+    and a warning."""
+    if name is not None and name not in get_args(KernelName):
+        raise PipelineError(unknown("image kernel", name, get_args(KernelName)))
+    if device.gpus and name not in (None, "dali"):
+        raise PipelineError(f"the {name} kernel runs only on the CPU; leave out --kernel or --device gpu")
+    if device.gpus or name == "dali":
+        require_dali("the dali kernel", "dali")
+        from feedline_server.kernels.dali.kernel import DaliKernel
+
+        return DaliKernel(load_kernel(), device, threads)
     if name != "reference":
         reason = _why_native_is_missing()
         if reason is None:

@@ -16,7 +16,7 @@ __all__ = ["NativeKernel"]
 
 class NativeKernel:
     name = "native"
-    pixel_version = 1
+    pixel_version: int | str = 1
     index_version = _native.SEEK_INDEX_VERSION
 
     def read_headers(

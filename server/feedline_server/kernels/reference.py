@@ -35,7 +35,7 @@ _BYTES_PER_PIXEL = max(24, pillow_decode.BYTES_PER_PIXEL)
 
 class ReferenceKernel:
     name = "reference"
-    pixel_version = 1
+    pixel_version: int | str = 1
     index_version = 0
 
     def read_headers(

@@ -12,6 +12,7 @@ from feedline import FeedlineError
 from feedline._cli import _Messages
 from feedline_server.allocator import keep_freed_memory
 from feedline_server.server import join_team
+from feedline_server.tensorflow import keep_off_gpus
 from feedline_server.user_code.worker import _die_with
 
 
@@ -27,6 +28,8 @@ def main(handle: int, first: int) -> None:
     with Connection(handle) as connection, ExitStack() as parts, suppress(KeyboardInterrupt, EOFError, ConnectionError):
         try:
             sys.argv[:], brief = connection.recv()
+            if brief.settings.device == "cpu":
+                keep_off_gpus()
             try:
                 report = join_team(brief, parts)
             except FeedlineError as error:

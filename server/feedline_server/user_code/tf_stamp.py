@@ -108,7 +108,7 @@ def _files_under(folder: bytes, cache_dir: Path) -> Iterator[bytes]:
         if _resolved(parent) == own:
             folders.clear()
         else:
-            yield from (os.path.join(parent, file) for file in files)  # noqa: PTH118
+            yield from (os.path.join(parent, file) for file in files)
 
 
 def _resolved(path: bytes) -> Path:

@@ -1,0 +1,64 @@
+"""From a user's settings to a device, with an error that says what is missing if there is none."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from feedline import InvalidRequestError
+from feedline._arguments import whole_number
+from feedline_server.devices.device import Device, Gpu
+from feedline_server.errors import DeviceError
+
+LEAST_MIB = 2048  # For each process.
+_CONTEXT_BYTES = 512 << 20  # CUDA's own, and the code of the libraries.
+_DRIVERS_GPUS = Path("/proc/driver/nvidia/gpus")
+
+
+def choose_gpus(
+    numbers: Sequence[int] | Literal["all"] | None, memory_mib: int | None, processes: int, *, hardware_decoder: bool
+) -> Device:
+    require_dali("--device gpu", "gpu")
+    from feedline_server.devices import cuda
+
+    gpus = _pick(cuda.find_gpus(), numbers)
+    if len(models := sorted({gpu.model for gpu in gpus})) > 1:
+        raise DeviceError(f"the GPUs must be of one model, since pixels may differ between {' and '.join(models)}")
+    memory = min(gpu.memory for gpu in gpus)
+    if memory_mib is not None:
+        memory = min(memory, whole_number("gpu_memory", memory_mib, 1) << 20)
+    if memory < processes * LEAST_MIB << 20:
+        raise DeviceError(
+            f"each process needs {LEAST_MIB:,} MiB of a GPU, and there are {memory >> 20:,} MiB for {processes}. Raise "
+            "--gpu-memory, or lower --processes"
+        )
+    own = memory // processes - _CONTEXT_BYTES
+    return Device(gpus, memory, own - own // 4, own // 4, hardware_decoder)
+
+
+def require_dali(what: str, extra: str) -> None:
+    if sys.platform != "linux":
+        raise DeviceError(f"{what} needs Linux, as NVIDIA DALI does")
+    if not all(find_spec(name.partition(".")[0]) and find_spec(name) for name in ("nvidia.dali", "cuda.bindings")):
+        raise DeviceError(f"{what} needs NVIDIA DALI. In a checkout of Feedline: pip install '.[{extra}]'")
+
+
+def has_gpu() -> bool:
+    """A guess that starts no driver and needs no package."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any(_DRIVERS_GPUS.glob("*"))
+
+
+def _pick(found: Sequence[Gpu], numbers: Sequence[int] | Literal["all"] | None) -> tuple[Gpu, ...]:
+    if not found:
+        raise DeviceError("NVIDIA's driver finds no GPU")
+    if numbers == "all":
+        return tuple(found)
+    if isinstance(numbers, str) or (numbers is not None and not numbers):
+        raise InvalidRequestError(f'gpus must be a list of numbers, or "all", not {numbers!r}')
+    chosen = sorted({whole_number("gpus", number, 0) for number in numbers or (0,)})
+    if chosen[-1] >= len(found):
+        raise DeviceError(f"there is no GPU {chosen[-1]}, only {', '.join(map(str, found))}")
+    return tuple(found[number] for number in chosen)

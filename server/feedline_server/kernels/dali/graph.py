@@ -1,0 +1,46 @@
+"""The DALI graph. The device is the only difference between its two forms."""
+
+from nvidia.dali import Pipeline, fn, types
+from nvidia.dali.data_node import DataNode
+
+MOST_IMAGES = 64
+
+
+def define(passes: int, threads: int, *, on_gpu: bool, number: int | None, hardware_decoder: bool) -> Pipeline:
+    """It takes `files`, and the `cuts` and `resizes` of a `Plan`. Without its GPU's `number` it needs no driver yet."""
+    # With a depth of 1, `run` gives the result of the inputs that it is given. Overlap comes from several graphs.
+    pipeline = Pipeline(MOST_IMAGES, threads, number, prefetch_queue_depth=1, exec_dynamic=True)
+    with pipeline:
+        files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
+        cuts = fn.external_source(name="cuts", dtype=types.INT32, ndim=3)
+        resizes = fn.external_source(name="resizes", dtype=types.FLOAT, ndim=3)
+        images = fn.decoders.image_slice(
+            files,
+            start=cuts[0, 0],
+            shape=cuts[0, 1],
+            axis_names="HW",
+            device="mixed" if on_gpu else "cpu",
+            output_type=types.RGB,
+            adjust_orientation=False,
+            use_fast_idct=False,
+            # The rest is for the GPU alone.
+            hw_decoder_load=float(hardware_decoder),  # A share between would split a batch between two decoders.
+            jpeg_fancy_upsampling=False,  # With it, nvJPEG before 13.2 declines to decode a window.
+            affine=False,  # Or the threads of all graphs would be pinned to the same few cores.
+        )
+        for index in range(passes):
+            images = fn.resize(
+                _cut(images, cuts, index + 1),
+                size=resizes[index, 0],
+                roi_start=resizes[index, 1],
+                roi_end=resizes[index, 2],
+                interp_type=types.INTERP_LINEAR,
+                antialias=True,
+            )
+        pipeline.set_outputs(_cut(images, cuts, passes + 1))
+    return pipeline
+
+
+def _cut(images: DataNode, cuts: DataNode, index: int) -> DataNode:
+    start, shape = cuts[index, 0], cuts[index, 1]
+    return fn.slice(images, start=start, shape=shape, axis_names="HW", out_of_bounds_policy="pad", fill_values=0)

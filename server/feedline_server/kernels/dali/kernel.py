@@ -1,0 +1,184 @@
+"""Divides a slice between DALI's graph and a CPU kernel, and keeps one file's failure from its neighbours."""
+
+import contextlib
+import logging
+import queue
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from nvidia import dali
+
+from feedline_server.devices import cuda
+from feedline_server.devices.device import Device
+from feedline_server.errors import BadSampleError, DeviceError
+from feedline_server.kernels.dali.graph import MOST_IMAGES
+from feedline_server.kernels.dali.lane import SCRATCH_PER_PIXEL, Lane, whole_pictures
+from feedline_server.kernels.dali.plan import Plan, plan_of
+from feedline_server.kernels.dali.routing import Routing
+from feedline_server.kernels.interface import KEPT, MAX_PIXELS, EncodedImage, Kernel, Passes, Pixels
+
+__all__ = ["DaliKernel"]
+
+_PIXEL_VERSION = 1
+_LANES = 2  # On each GPU.
+_MOST_THREADS = 16  # In a lane.
+_CPU_MEMORY = 4 << 30
+_HEADROOM = 256 << 20  # With less than this to spare, a failure may be for lack of memory.
+_ONE_PIXEL = np.array([[[0, 0, 1, 1, 1, 1, 0, 0, 1, 1, 0, 0]]], np.int32)
+_OUT_OF_MEMORY = re.compile(r"out of memory|bad_alloc|Can't allocate|MemoryAllocation|OUT_OF_MEMORY", re.IGNORECASE)
+_log = logging.getLogger("feedline")
+
+
+class DaliKernel:
+    """On the `device`'s GPUs, or else with DALI's operators for the CPU. `scaled` has no effect on the graph."""
+
+    def __init__(self, cpu: Kernel, device: Device, threads: int, *, may_decline: bool = True) -> None:
+        """Unless it `may_decline` them, files that the graph fails on are errors, and not left to the `cpu` kernel."""
+        self._cpu, self._routing, self._may_decline = cpu, Routing(), may_decline
+        self.name = f"dali on {device.model}" + " with its hardware decoder" * device.hardware_decoder
+        libraries = (
+            dali.__version__,
+            dali.backend.GetNvimgcodecVersion(),
+            device.gpus and dali.backend.GetNvjpegVersion(),
+        )
+        self.pixel_version: int | str = f"{_PIXEL_VERSION} {libraries} {cpu.name} {cpu.pixel_version}"
+        self.index_version = cpu.index_version
+
+        gpus = (device.gpus or (None,)) * _LANES
+        each = min(-(-threads // len(gpus)), _MOST_THREADS)
+        self._buffer_bytes = (device.decoder_memory or _CPU_MEMORY) // _LANES // 2  # The other half is for scratch.
+        self._lanes: queue.SimpleQueue[Lane] = queue.SimpleQueue()
+        for gpu in gpus:
+            self._lanes.put(Lane(gpu, each, self._buffer_bytes, hardware_decoder=device.hardware_decoder))
+
+    def read_headers(
+        self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
+    ) -> list[EncodedImage | BadSampleError]:
+        return self._cpu.read_headers(files, seek_indexes)
+
+    def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
+        return self._cpu.index(images)
+
+    def render(
+        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
+    ) -> dict[int, BadSampleError]:
+        if [target.shape for target in out] != [(*kept[2:], 3) for kept in passes[:, -1, KEPT].tolist()]:
+            raise ValueError("an output must have the size that its last pass keeps")
+        rows = [row for row, image in enumerate(images) if self._routing.takes(image)]
+        failures = self._check(images, rows)
+        rows = [row for row in rows if row not in failures]
+        done = {*failures}
+        for run, plan in self._runs(images, passes, rows, failures):
+            with self._lane() as lane:
+                declined = self._render(lane, [images[row] for row in run], plan, [out[row] for row in run])
+            done.update(row for index, row in enumerate(run) if index not in declined)
+
+        if rest := [row for row in range(len(images)) if row not in done and row not in failures]:
+            faults = self._cpu.render([images[i] for i in rest], passes[rest], [out[i] for i in rest], scaled=scaled)
+            failures |= {rest[index]: fault for index, fault in faults.items()}
+        return failures
+
+    def _check(self, images: Sequence[EncodedImage], rows: list[int]) -> dict[int, BadSampleError]:
+        """nvJPEG does not notice damage outside its window. The CPU kernel checks a whole file even to make one pixel,
+        and with a seek index that takes only a checksum."""
+        pixels = list(np.empty((len(rows), 1, 1, 3), np.uint8))
+        faults = self._cpu.render([images[row] for row in rows], _ONE_PIXEL.repeat(len(rows), axis=0), pixels)
+        return {rows[index]: fault for index, fault in faults.items()}
+
+    def _runs(
+        self, images: Sequence[EncodedImage], passes: Passes, rows: list[int], failures: dict[int, BadSampleError]
+    ) -> Iterator[tuple[list[int], Plan]]:
+        """As many of the rows at a time as a lane has memory for."""
+        if not rows:
+            return
+        facts = np.array([(images[row].height, images[row].width, images[row].orientation) for row in rows])
+        plan = plan_of(facts[:, :2], facts[:, 2], passes[rows])
+        needs, too_large = plan.buffer_bytes().tolist(), plan.areas().max(axis=1) > MAX_PIXELS
+        start = total = 0
+        for index, need in enumerate(needs):
+            if too_large[index] or index - start == MOST_IMAGES or total + need > self._buffer_bytes:
+                if start < index:
+                    yield rows[start:index], plan[start:index]
+                start, total = index, 0
+            total += need
+            if too_large[index]:
+                failures[rows[index]] = BadSampleError(
+                    "too_large", "the steps need a picture of more than 200 megapixels"
+                )
+                start, total = index + 1, 0
+            elif need > self._buffer_bytes:
+                raise DeviceError(
+                    f"the steps need {need >> 20:,} MiB for one image, and the decoder may use "
+                    f"{self._buffer_bytes >> 20:,} MiB at a time. Make the sizes smaller, or raise --gpu-memory"
+                )
+        if start < len(rows):
+            yield rows[start:], plan[start:]
+
+    def _render(self, lane: Lane, images: list[EncodedImage], plan: Plan, out: list[Pixels]) -> set[int]:
+        """Gives the images that the decoder cannot read. One of them fails a whole run, so halves are tried in turn."""
+        if (failure := _failure_of(lane, images, plan, out)) is None:
+            return set()
+        if not self._may_decline:
+            raise _broken(lane, failure)
+        if half := len(images) // 2:
+            first = self._render(lane, images[:half], plan[:half], out[:half])
+            return first | {half + index for index in self._render(lane, images[half:], plan[half:], out[half:])}
+        self._blame_file(lane, images[0], failure)
+        self._routing.decline(images[0])
+        _log.warning(
+            "DALI cannot read a JPEG of %d bytes, so the CPU kernel decodes it: %s", len(images[0].file), failure
+        )
+        return {0}
+
+    def _blame_file(self, lane: Lane, image: EncodedImage, failure: str) -> None:
+        """Raises unless it is the file that cannot be read, whatever its window and however busy the device is."""
+        size = np.array([(image.width, image.height) if image.orientation >= 5 else (image.height, image.width)])
+        plan = whole_pictures(size, 1)
+        need = int(plan.buffer_bytes()[0] + size.prod() * SCRATCH_PER_PIXEL)
+        if lane.gpu is not None and cuda.free_memory(lane.gpu) < need + _HEADROOM:
+            raise _out_of_memory(lane, failure)
+        try:
+            lane.prepare(1)
+        except Exception as error:
+            raise _broken(lane, _summary(error)) from None
+        if _failure_of(lane, [image], plan, [np.empty((1, 1, 3), np.uint8)]) is None:
+            raise _broken(lane, failure)
+
+    @contextlib.contextmanager
+    def _lane(self) -> Iterator[Lane]:
+        """The one that has been idle longest, so that GPUs take turns."""
+        lane = self._lanes.get()
+        try:
+            yield lane
+        finally:
+            self._lanes.put(lane)
+
+
+def _failure_of(lane: Lane, images: list[EncodedImage], plan: Plan, out: list[Pixels]) -> str | None:
+    try:
+        lane.render([image.file for image in images], max(image.height * image.width for image in images), plan, out)
+    except DeviceError:
+        raise
+    except Exception as error:  # DALI's are of many types.
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise _out_of_memory(lane, _summary(error)) from None
+        return _summary(error)
+    return None
+
+
+def _summary(error: Exception) -> str:
+    """DALI puts the cause between the Python that defined the operator and a C++ stack."""
+    cause = str(error).rpartition("encountered:")[2].partition("Stacktrace")[0].partition("Current pipeline object")[0]
+    return " ".join(cause.split())[:300] or type(error).__name__
+
+
+def _out_of_memory(lane: Lane, cause: str) -> DeviceError:
+    return DeviceError(
+        f"{lane.gpu or 'the CPU'} has run out of memory for decoding ({cause}). Leave more of it free, or lower "
+        "--gpu-memory so that fewer images are decoded at once"
+    )
+
+
+def _broken(lane: Lane, cause: str) -> DeviceError:
+    return DeviceError(f"decoding has failed on {lane.gpu or 'the CPU'}, and no file is at fault: {cause}")
