@@ -91,7 +91,7 @@ def test_the_self_test_passes_on_the_cpu_form_and_the_command_serves_it(folder):
     [
         ("", [], "CUDA_ERROR_NO_DEVICE"),
         ("A", ["--gpus", "0,1"], "no GPU 1, only GPU 0 (Model A)"),
-        ("A", ["--gpus", "first"], "'first' is not a valid integer"),
+        ("A", ["--gpus", "first"], "expected numbers such as 0,1"),
         ("AB", ["--gpus", "all"], "one model"),
         ("A", ["--gpu-memory", "3000", "--threads", "2", "--processes", "2"], "3,000 MiB for 2"),
         ("AA", ["--gpus", "1"], "the self-test on GPU 1 (Model A) failed"),

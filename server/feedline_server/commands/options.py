@@ -52,7 +52,10 @@ def _parse_gpus(
 ) -> list[int] | Literal["all"] | None:
     if text is None:
         return None
-    return "all" if text == "all" else [click.INT.convert(each, parameter, context) for each in text.split(",")]
+    try:
+        return "all" if text == "all" else [int(each) for each in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f'expected numbers such as 0,1, or "all", not {text!r}') from None
 
 
 device = option(
