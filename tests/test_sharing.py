@@ -49,7 +49,7 @@ def test_a_batch_counts_whole_for_as_long_as_any_of_its_rows_is_kept():
             ((_, each),) = shared.cover(ORDER, range(place, place + 1), "stream")
             shared.settle(each, "rows", 1, batch)
             used.append(shared.used)
-        assert used == [21, 22, 11, 0]
+        assert used == [21, 22, 22, 22]
 
     asyncio.run(on_a_loop())
 

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_SMALLEST_BYTES = 32 << 20  # glibc learns to keep smaller blocks by itself, and then keeps gRPC's buffers too.
+_SMALLEST_BYTES = 1 << 20
+_LARGEST_HEAP_BYTES = 31 << 20
 _SPARE_BYTES = 256 << 20
 
 
@@ -22,6 +23,8 @@ class Recycler:
     def __init__(self) -> None:
         self._spare: deque[NDArray[np.uint8]] = deque()
         self._closed = False
+        # Once it has freed a block of this size, glibc keeps smaller ones, such as gRPC's buffers. It is never touched.
+        np.empty(_LARGEST_HEAP_BYTES, np.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize

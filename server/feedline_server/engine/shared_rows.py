@@ -33,6 +33,7 @@ class Run:
     made: asyncio.Future[Slice | None] = field(default_factory=asyncio.Future)
     """None if whoever was making them has failed, or has been cancelled."""
     maker: object = None
+    made_at: float = 0.0
     size: int = 0
     batch: "Batch | None" = None
 
@@ -95,7 +96,7 @@ class SharedRows:
         if run.made.done():
             return
         run.made.set_result(samples)
-        run.size, run.batch, self._kept[run] = size, batch, None
+        run.made_at, run.size, run.batch, self._kept[run] = time.monotonic(), size, batch, None
         self.used += size
         if batch is not None:
             batch.runs += 1
@@ -122,8 +123,11 @@ class SharedRows:
             self._drop(run)
 
     def _needed_last(self) -> Run:
-        waits = {}
-        for run in self._kept:
+        """Of the rows that no stream is coming for, the newest go, so that a stream which is yet to start finds the
+        first ones. That also lets a lone stream make its batches in the same memory, which is much the quickest."""
+        waits, oldest = {}, next(iter(self._kept))
+        stale = [oldest] * (time.monotonic() - oldest.made_at > _FORGET_SECONDS)
+        for run in (*stale, *reversed(self._kept)):
             coming = (s for s in self._streams.values() if s.reached < run.places.stop and s.order == run.order)
             waits[run] = min((stream.time_until(run.places.start, self._clock) for stream in coming), default=math.inf)
             if waits[run] == math.inf:
