@@ -32,6 +32,8 @@ from feedline.v1 import feedline_pb2 as pb
 
 CHUNK_BYTES = 2 << 20  # Smaller messages cost more in Python and in waking threads, and larger ones in cache misses.
 MAX_BATCH_BYTES = 2 << 30
+_MAX_HEADERS = 1 << 16  # In one chunk.
+_MAX_DIMENSIONS = 32  # As in NumPy 1.
 _HEADER_TAG = pb.Chunk.HEADERS_FIELD_NUMBER << 3 | 2
 _DATA_TAG = pb.Chunk.DATA_FIELD_NUMBER << 3 | 2
 _INT64 = np.dtype("<i8")
@@ -98,7 +100,7 @@ class Decoder:
     def __init__(self, specs: Sequence[FieldSpec], recycler: Recycler | None = None) -> None:
         self._specs = specs
         self._recycler = recycler
-        self._begun: list[tuple[Payload, pb.BatchHeader]] = []
+        self._begun: list[tuple[Payload, pb.BatchHeader, Sequence[FieldSpec]]] = []
         self._unfilled: deque[memoryview] = deque()
         self._started = 0.0
 
@@ -119,17 +121,19 @@ class Decoder:
         if self._unfilled:
             return []
         begun, self._begun = self._begun, []
-        return [self._finish(payload, header) for payload, header in begun]
+        return [self._finish(*each) for each in begun]
 
     def _begin(self, headers: Sequence[pb.BatchHeader]) -> None:
         if self._begun:
             raise _malformed("a batch began before the last one had ended")
+        if len(headers) > _MAX_HEADERS:
+            raise _malformed(f"{len(headers):,} batches began at once")
         sizes = (9 * h.rows + sum(array.byte_size for array in [*h.arrays, *h.lengths]) for h in headers)
         if sum(sizes) > MAX_BATCH_BYTES:
             raise _malformed(f"it is larger than the limit of {MAX_BATCH_BYTES >> 30} GiB")
         self._started = time.monotonic()
         for header in headers:
-            self._begun.append((payload := self._empty(header), header))
+            self._begun.append((payload := self._empty(header), header, self._specs))
             arrays = [payload.ids, payload.valid, *payload.arrays, *payload.lengths.values()]
             self._unfilled.extend(_bytes_of(array) for array in arrays if array.size)
 
@@ -141,6 +145,10 @@ class Decoder:
         if len(header.arrays) != len(self._specs):
             raise _malformed(f"{len(header.arrays)} arrays came for {len(self._specs)} fields")
         rows = header.rows
+        if header.lengths and len({array.name for array in header.lengths}) < len(header.lengths):
+            raise _malformed("a field's lengths came twice")
+        if any(bad.row >= rows for bad in header.errors):
+            raise _malformed(f"a bad sample lies outside its {rows} rows")
         return Payload(
             ids=np.empty(rows, np.int64),
             valid=np.empty(rows, np.bool_),
@@ -168,8 +176,8 @@ class Decoder:
             if size < len(target):
                 self._unfilled.appendleft(target[size:])
 
-    def _finish(self, payload: Payload, header: pb.BatchHeader) -> Payload:
-        for index, spec in enumerate(self._specs):
+    def _finish(self, payload: Payload, header: pb.BatchHeader, specs: Sequence[FieldSpec]) -> Payload:
+        for index, spec in enumerate(specs):
             if spec.is_text:
                 payload.arrays[index] = _unpack_text(payload.arrays[index], spec, tuple(header.arrays[index].shape))
         payload.network_seconds += time.monotonic() - self._started
@@ -182,6 +190,9 @@ def _allocate(array: pb.Array, spec: FieldSpec, rows: int, recycler: Recycler | 
     if not fits or DTYPES.get(array.dtype) != spec.dtype:
         raise _malformed(f"{spec.name!r} came as {array.dtype}{list(shape)}, not as {rows} rows of {spec}")
     count = math.prod(shape)
+    # An array with a side of 0 takes no bytes, whatever its other sides claim.
+    if len(shape) > _MAX_DIMENSIONS or (not count and math.prod(filter(None, shape)) > MAX_BATCH_BYTES):
+        raise _malformed(f"{spec.name!r} has the shape {list(shape)}")
     if spec.is_text and array.byte_size >= count * _INT64.itemsize:
         return np.empty(array.byte_size, np.uint8)
     if not spec.is_text and array.byte_size == count * spec.dtype.itemsize:
@@ -201,7 +212,7 @@ def _unpack_text(packed: NDArray[np.uint8], spec: FieldSpec, shape: tuple[int, .
     count = math.prod(shape)
     sizes, text = packed[: count * 8].view(_INT64), packed[count * 8 :].tobytes()
     bounds = [0, *np.cumsum(sizes).tolist()]
-    if bounds[-1] != len(text) or (sizes < 0).any():
+    if bounds[-1] != len(text) or ((sizes < 0) | (sizes > len(text))).any():
         raise _malformed(f"the lengths in {spec.name!r} do not add up")
     items = [text[start:end] for start, end in pairwise(bounds)]
     array = np.empty(count, object)

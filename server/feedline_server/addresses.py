@@ -1,5 +1,6 @@
 """Where the server listens."""
 
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -8,18 +9,24 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from feedline import InvalidRequestError
+from feedline_server.access import Access
 
 
-def resolve(host: str, insecure: bool) -> IPv4Address | IPv6Address:
+def resolve(host: str, access: Access, insecure: bool) -> IPv4Address | IPv6Address:
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise InvalidRequestError(f"cannot listen on the host {host!r}: {error}") from None
     ip = min((ip_address(entry[4][0]) for entry in found), key=lambda ip: ip.version)
-    if not ip.is_loopback and not insecure:
+    if not ip.is_loopback and not access.keeps_strangers_out and not insecure:
         raise InvalidRequestError(
-            f"on {host}, anyone who can reach this machine could read the data. If its network is trusted, "
-            "add --insecure (insecure=True in Python)"
+            f"on {host}, anyone who can reach this machine could read the data. Give a --token-file or a "
+            "--tls-client-ca; or, if its network is trusted, add --insecure (insecure=True in Python)"
+        )
+    if not ip.is_loopback and access.token_file is not None and access.tls_cert is None:
+        logging.getLogger("feedline").warning(
+            "Tokens and data cross the network unencrypted, so whoever can watch it can use them. "
+            "Add --tls-cert and --tls-key."
         )
     return ip
 

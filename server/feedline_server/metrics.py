@@ -1,11 +1,13 @@
 """The Prometheus series. Each server has a registry of its own, and every series has a `pipeline` label."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from feedline import BadSample, Warming
 from feedline._wire import Payload
@@ -36,6 +38,7 @@ class Metrics:
         self.bad_samples = counter("bad_samples", "Samples that could not be decoded.", "reason")
         self.stage_seconds = counter("stage_seconds", "Time spent in each stage, summed over parallel work.", "stage")
         self.trainer_wait = counter("trainer_wait_seconds", "Time that trainers report having waited for batches.")
+        self._refused = counter("refused_requests", "gRPC calls that were turned away.", "reason")
         self.queue_depth = Gauge(
             "feedline_queue_depth",
             "Batches that are pending (asked for, not yet made) or ready (made, not yet sent).",
@@ -61,6 +64,38 @@ class Metrics:
             buckets=_LATENCY_BUCKETS,
             registry=registry,
         )
+
+    def count_refusal(self, reason: str) -> None:
+        """Under no pipeline, since most are refused before they have named one."""
+        self._refused.labels("", reason).inc()
+
+
+class UpkeepSeries(Collector):
+    """How changes to the server's files have gone. The first process reports them, the same under each pipeline."""
+
+    def __init__(self, pipelines: Collection[str], access_is_current: Callable[[], bool]) -> None:
+        self._pipelines, self._access_is_current = pipelines, access_is_current
+        self._reloads = {"succeeded": 0, "failed": 0}
+        self._last_succeeded = True
+
+    def count_reload(self, *, succeeded: bool) -> None:
+        self._reloads["succeeded" if succeeded else "failed"] += 1
+        self._last_succeeded = succeeded
+
+    def collect(self) -> Iterator[Metric]:
+        reloads = CounterMetricFamily("feedline_reloads", "Reloads of the pipelines.", labels=["pipeline", "result"])
+        last = GaugeMetricFamily(
+            "feedline_last_reload_successful", "0 from a failed reload until one succeeds.", labels=["pipeline"]
+        )
+        access = GaugeMetricFamily(
+            "feedline_access_files_valid", "0 while a token or TLS file cannot be used.", labels=["pipeline"]
+        )
+        for pipeline in list(self._pipelines):
+            for result, count in self._reloads.items():
+                reloads.add_metric([pipeline, result], count)
+            last.add_metric([pipeline], self._last_succeeded)
+            access.add_metric([pipeline], self._access_is_current())
+        yield from (reloads, last, access)
 
 
 class PipelineMetrics:
@@ -96,6 +131,11 @@ class PipelineMetrics:
         self._metrics.warm.labels(self._name).set_function(is_warm)
         for name, (_, attribute) in _WARMING.items():
             self._metrics.warming[name].labels(self._name).set_function(partial(value, attribute))
+
+    def forget_warming(self) -> None:
+        """For a pipeline that is no longer served. Its counters stay."""
+        for gauge in (self._metrics.warm, *self._metrics.warming.values()):
+            gauge.remove(self._name)
 
     def count_processed(self, samples: int, read: float, queue: float, decode: float) -> None:
         self._processed.inc(samples)

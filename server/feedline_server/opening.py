@@ -16,13 +16,14 @@ from feedline_server.devices.tensorflow import confine
 from feedline_server.engine.catalog import Catalog
 from feedline_server.errors import PipelineError
 from feedline_server.kernels import KernelName, load_kernel
+from feedline_server.limits import SHARED_CACHE_MIB
 from feedline_server.loading import Pipelines, load
 from feedline_server.machine import default_cache_dir, usable_cores
 from feedline_server.progress import Progress, silent
 from feedline_server.sources import Context
 from feedline_server.user_code.home import IN_WORKER
 
-SHARED_CACHE_MIB = 256
+OBJECT_CACHE_MIB = 10_240
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Settings:
     gpus: Sequence[int] | Literal["all"] | None = None
     gpu_memory: int | None = None
     gpu_hardware_decoder: bool = False
+    object_cache: int = OBJECT_CACHE_MIB
     processes: int = 1
     """How many share the GPUs."""
     is_first: bool = True
@@ -50,8 +52,8 @@ class Settings:
         return default_cache_dir() if self.cache_dir is None else Path(os.path.expanduser(self.cache_dir))
 
     @property
-    def shared_bytes(self) -> int:
-        return whole_number("shared_cache", self.shared_cache, 0) << 20
+    def object_cache_bytes(self) -> int:
+        return whole_number("object_cache", self.object_cache, 0) << 20
 
     @property
     def cores(self) -> int:
@@ -73,12 +75,19 @@ class Settings:
 
 @contextmanager
 def catalog_of(
-    pipelines: Pipelines, settings: Settings, progress: Progress = silent, *, warming: bool = False
+    pipelines: Pipelines,
+    settings: Settings,
+    progress: Progress = silent,
+    *,
+    warming: bool = False,
+    beside: Catalog | None = None,
 ) -> Iterator[Catalog]:
-    """Its definitions are checked, and none is opened yet."""
+    """Its definitions are checked, and none is opened yet. It shares the device and kernel of one that it is `beside`,
+    since a GPU is divided only once."""
     if IN_WORKER in os.environ:
         raise PipelineError('a worker has to import this file, so put `fs.serve` under `if __name__ == "__main__":`')
-    threads, device = settings.cores, settings.open_device()  # Before a pipeline file can start TensorFlow.
+    # Before a pipeline file can start TensorFlow.
+    threads, device = settings.cores, settings.open_device() if beside is None else beside.device
     loaded = load(pipelines, settings.labels)
     context = Context(
         loaded.folder,
@@ -88,8 +97,10 @@ def catalog_of(
         rescan=settings.rescan,
         save_listings=warming,
         jpeg_index=settings.jpeg_index,
+        object_cache_bytes=settings.object_cache_bytes,
         device=device,
         home_of=loaded.home_of,
     )
-    with closing(Catalog(loaded.definitions, context, load_kernel(settings.kernel, device, threads))) as catalog:
+    kernel = load_kernel(settings.kernel, device, threads) if beside is None else beside.kernel
+    with closing(Catalog(loaded.definitions, context, kernel)) as catalog:
         yield catalog

@@ -4,33 +4,33 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
 from prometheus_client import CollectorRegistry
 
-from feedline import InvalidRequestError, Warming, _fork
+from feedline import InvalidRequestError, _fork
 from feedline._arguments import whole_number
 from feedline._terminal import describe_pipeline, printable
+from feedline_server.access import EVERYTHING, Access, Guard, Scope
 from feedline_server.addresses import Address, resolve
 from feedline_server.devices.choosing import has_gpu
 from feedline_server.devices.series import DeviceSeries
-from feedline_server.engine.catalog import Catalog
-from feedline_server.engine.indexer import Indexer
-from feedline_server.engine.scheduler import Scheduler
-from feedline_server.engine.warmer import Warmer
-from feedline_server.errors import PipelineError
+from feedline_server.editions.edition import OnWarming
+from feedline_server.editions.reloads import Reloads
+from feedline_server.editions.succession import Succession
 from feedline_server.http.listener import HttpListener
 from feedline_server.kernels import KernelName
+from feedline_server.limits import MAX_REQUESTS, MAX_TRAINER_REQUESTS, SHARED_CACHE_MIB, Limits
 from feedline_server.loading import Pipelines
-from feedline_server.metrics import Metrics
-from feedline_server.opening import SHARED_CACHE_MIB, Settings, catalog_of
-from feedline_server.processes.reports import Report
+from feedline_server.metrics import UpkeepSeries
+from feedline_server.opening import OBJECT_CACHE_MIB, Settings
 from feedline_server.processes.siblings import Brief, Siblings
 from feedline_server.processes.team import Team, claiming_shared
-from feedline_server.progress import Progress, Pulse, silent
+from feedline_server.progress import Progress, silent
 from feedline_server.rpc.listener import Listener
 from feedline_server.rpc.service import Service
 
@@ -44,7 +44,8 @@ class Server:
     """Where `/metrics`, `/healthz` and `/readyz` are."""
 
     def __init__(self) -> None:
-        self._describe: Callable[[], str] | None = None
+        self._describe: Callable[[Scope], str] | None = None
+        self._reloads: Reloads | None = None
         self._parts = ExitStack()
         self._stopping = threading.Lock()
         self._stopped = threading.Event()
@@ -52,14 +53,24 @@ class Server:
     @property
     def summary(self) -> str | None:
         """What is served and where, for people. None unless the server is ready."""
-        return describe() if (describe := self._describe) else None
+        return self._summary_for(EVERYTHING)
+
+    def reload(self) -> None:
+        """Open the pipelines anew while the old ones serve, and then serve those. Calls in flight end as they began.
+
+        Raises:
+            PipelineError: If they cannot be opened. The old ones then go on serving.
+        """
+        if (reloads := self._reloads) is None:
+            raise InvalidRequestError("the server has stopped")
+        reloads.reload()
 
     def stop(self) -> None:
-        """Finish the calls in flight, for a moment at most, and release the ports and threads."""
+        """Refuse new calls, finish those in flight within `drain_seconds`, and release the ports and threads."""
         if _fork.is_forked():
             return
         with self._stopping:
-            self._describe = None
+            self._describe = self._reloads = None
             atexit.unregister(self.stop)
             self._parts.close()
             self._stopped.set()
@@ -74,6 +85,9 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    def _summary_for(self, scope: Scope) -> str | None:
+        return describe(scope) if (describe := self._describe) else None
 
 
 def serve(
@@ -91,18 +105,30 @@ def serve(
     gpus: Sequence[int] | Literal["all"] | None = None,
     gpu_memory: int | None = None,
     gpu_hardware_decoder: bool = False,
+    token_file: str | os.PathLike[str] | None = None,
+    tls_cert: str | os.PathLike[str] | None = None,
+    tls_key: str | os.PathLike[str] | None = None,
+    tls_client_ca: str | os.PathLike[str] | None = None,
+    private_metrics: bool = False,
     insecure: bool = False,
     rescan: bool = False,
     jpeg_index: bool = True,
     shared_cache: int = SHARED_CACHE_MIB,
+    object_cache: int = OBJECT_CACHE_MIB,
+    memory: int | None = None,
+    max_batch: int | None = None,
+    max_upload: int | None = None,
+    max_requests: int = MAX_REQUESTS,
+    max_trainer_requests: int = MAX_TRAINER_REQUESTS,
+    drain_seconds: float = 2.0,
     progress: Progress = silent,
-    on_warming: Callable[[str, Warming | None], None] = lambda name, warming: None,
+    on_warming: OnWarming = lambda name, warming: None,
 ) -> Server:
     """Start a server, and return it once it is ready. Caches go on filling in the background.
 
     Args:
-        pipelines: Pipelines by name; or the path of a YAML file, a Python file, or the data itself.
-        host: The address to listen on. Any but a loopback address needs `insecure`.
+        pipelines: Pipelines by name; or the path of a YAML file, a Python file, or the data itself, which may be a URL.
+        host: The address to listen on. Any but a loopback address needs `token_file`, `tls_client_ca` or `insecure`.
         port: For gRPC. 0 picks a free one.
         http_port: For metrics and probes. 0 picks a free one.
         labels: The field that holds the labels, when `pipelines` is the data itself.
@@ -115,92 +141,91 @@ def serve(
         gpus: CUDA's numbers of those to use together. Defaults to the first.
         gpu_memory: The most MiB to use of each, so that a trainer can have the rest.
         gpu_hardware_decoder: Use the JPEG engines that some GPUs have.
+        token_file: Callers need one of its tokens. Each line has one, and then any pipelines that it is limited to.
+        tls_cert: A PEM file of the server's certificate, and of its chain. Turns TLS on.
+        tls_key: A PEM file of that certificate's private key.
+        tls_client_ca: A PEM file of authorities. Callers need a certificate that one of them has signed.
+        private_metrics: Guard `/metrics` as the status page is guarded.
         insecure: Allow anyone who can reach `host` to read the data.
         rescan: List large folders anew, and not from their saved listings.
         jpeg_index: Use seek indexes for JPEGs, and make them while the server is idle.
         shared_cache: MiB of finished rows to keep for other trainers that want the same. 0 shares nothing.
+        object_cache: MiB of disk for copies of what is read from object storage. 0 keeps none.
+        memory: MiB for all processes together. Defaults to four fifths of the machine's, or of its container's limit.
+        max_batch: MiB for one batch. Defaults to what `memory` has room for, up to 2,048.
+        max_upload: MiB for one request to `Client.load`. Defaults to what `memory` has room for, up to 256.
+        max_requests: How many requests for batches each process has in flight.
+        max_trainer_requests: How many of those may be one stream's.
+        drain_seconds: How long `Server.stop` waits for the calls in flight.
         progress: Is told how long scans advance.
         on_warming: Is told how a pipeline's cache fills, several times a second, and None at the end.
     """
     _fork.claim_process()
-    settings, pulse = Settings(labels, cache_dir, threads, kernel, rescan, jpeg_index, shared_cache), Pulse(progress)
-    ip = resolve(host, insecure)
+    settings = Settings(labels, cache_dir, threads, kernel, rescan, jpeg_index, shared_cache, object_cache=object_cache)
+    access = Access.of(token_file, tls_cert, tls_key, tls_client_ca)
+    if private_metrics and not access.keeps_strangers_out:
+        raise InvalidRequestError("--private-metrics needs --token-file or --tls-client-ca")
+    ip = resolve(host, access, insecure)
     rpc_address = Address(ip, whole_number("port", port, 0, bits=16))
     http_address = Address(ip, whole_number("http_port", http_port, 0, bits=16))
 
-    team = Team.of(settings.cores, processes)
-    path = Path(os.path.expanduser(pipelines)).absolute() if isinstance(pipelines, str | os.PathLike) else None
+    team, path = Team.of(settings.cores, processes), _path_of(pipelines)
     if team.processes > 1 and path is None:
         raise InvalidRequestError("several processes need the path of a pipeline file or of the data, not objects")
     settings = replace(settings, threads=team.own_threads, processes=team.processes)
     settings = replace(
         settings, device=device, gpus=gpus, gpu_memory=gpu_memory, gpu_hardware_decoder=gpu_hardware_decoder
     )
+    limits = Limits.of(
+        team,
+        memory=memory,
+        shared_cache=shared_cache,
+        max_batch=max_batch,
+        max_upload=max_upload,
+        max_requests=max_requests,
+        max_trainer_requests=max_trainer_requests,
+        drain_seconds=drain_seconds,
+    )
 
-    server, service = Server(), Service(Metrics(), team)
-    siblings, registry = Siblings(service.report), CollectorRegistry()
-    registry.register(siblings)
+    server, registry = Server(), CollectorRegistry()
     with ExitStack() as parts:
-        catalog = parts.enter_context(catalog_of(pipelines, settings, pulse))
-        registry.register(DeviceSeries(catalog.device, catalog.kernel.name, catalog.definitions))
-        engine = parts.enter_context(ExitStack())  # Filled below, and closed only after the calls have ended.
+        guard = parts.enter_context(closing(Guard(access)))
+        service = Service(team, limits, guard)
+        succession = parts.enter_context(closing(Succession(pipelines, settings, service, progress, on_warming)))
+        siblings, upkeep = Siblings(service.report), UpkeepSeries(succession.names, lambda: guard.is_current)
+        catalog = succession.current.catalog
+        for series in (siblings, DeviceSeries(catalog.device, catalog.kernel.name, succession.names), upkeep):
+            registry.register(series)
+        probes = parts.enter_context(ExitStack())  # Filled below, and closed only after the calls have ended.
         # The ports come before the data: one that is taken shows at once, and probes get an answer during a long scan.
         listener = _claim_port(service, rpc_address, shared=team.processes > 1)
         parts.callback(siblings.close)
         parts.callback(listener.close)
-        parts.callback(siblings.ask_to_stop)  # So that all finish their calls at the same time.
+        parts.callback(siblings.ask_to_stop, limits.drain_seconds)  # So that all finish their calls at the same time.
         bound = Address(ip, listener.port)
         with http_address.claiming("--http-port"):
-            http = HttpListener(http_address, registry, lambda: server.summary)
-        parts.callback(http.close)
+            http = HttpListener(http_address, registry, server._summary_for, guard, private_metrics=private_metrics)
+        probes.callback(http.close)
 
-        warmer, scheduler = _start_engine(catalog, settings, engine, pulse, on_warming)
+        succession.prepare()
         if path is not None:  # Only now, so that listings and indexes are made once.
-            siblings.start(
-                team, lambda member: Brief(path, _settings_of(member, settings), bound, member, _whole(catalog))
-            )
-        service.open(catalog, warmer, scheduler)
+            siblings.start(team, partial(_brief, Brief(path, settings, limits, access, bound, team, {}), succession))
+        succession.adopt()
         listener.set_serving()
         server._parts = parts.pop_all()
     atexit.register(server.stop)
 
     server.target, server.http_url = bound.reachable(), f"http://{Address(ip, http.port).reachable()}"
-
-    def describe() -> str:
-        lines = []
-        for name in catalog.definitions:
-            notes = pipeline.notes if (pipeline := catalog.pipelines.get(name)) else ()
-            lines += [describe_pipeline(warmer.info(name)), *(f"  {printable(note)}" for note in notes)]
-        threads = f"{team.threads} in {team.processes} processes" if team.processes > 1 else team.threads
-        if not catalog.device.gpus and any(each.route.renders for each in catalog.pipelines.values()) and has_gpu():
-            lines.append("This machine has an NVIDIA GPU. With --device gpu, JPEGs are decoded and resized there.")
-        lines.append(f"Serving on {bound} (threads: {threads}, image kernel: {catalog.kernel.name})")
-        return "\n".join([*lines, f"Metrics at {server.http_url}/metrics"])
-
-    server._describe = describe
+    server._reloads = Reloads(succession, siblings, upkeep)
+    server._describe = partial(_describe, succession, team, access, bound, server.http_url)
     return server
 
 
-def join_team(brief: Brief, parts: ExitStack) -> Callable[[], Report]:
-    """Serve beside a server's first process until `parts` is closed. Gives what reports this process's series."""
-    pulse, service = Pulse(silent), Service(Metrics(), brief.team)
-    catalog = parts.enter_context(catalog_of(brief.path, brief.settings, pulse))
-    warmer, scheduler = _start_engine(catalog, brief.settings, parts, pulse, lambda name, warming: None)
-    whole = _whole(catalog)
-    for name, fingerprint in brief.fingerprints.items():
-        if name not in catalog.definitions or whole.get(name, fingerprint) != fingerprint:
-            raise PipelineError(
-                f"it finds other samples or steps in {name!r} than the first process did. If they have changed, start "
-                "the server again; if they differ every time that they are opened, use --processes 1"
-            )
-    service.open(catalog, warmer, scheduler)
-    try:  # The port comes last, since the kernel sends trainers here from then on.
-        listener = Listener(service, str(brief.address), shared=True)
-    except RuntimeError:
-        raise InvalidRequestError(f"cannot listen on {brief.address}") from None
-    parts.callback(listener.close)
-    listener.set_serving()
-    return service.report
+def _path_of(pipelines: Pipelines) -> Path | str | None:
+    """What another process can open. A URL stays text, since a path would lose one of its slashes."""
+    if isinstance(pipelines, str) and "://" in pipelines:
+        return pipelines
+    return Path(os.path.expanduser(pipelines)).absolute() if isinstance(pipelines, str | os.PathLike) else None
 
 
 def _claim_port(service: Service, address: Address, *, shared: bool) -> Listener:
@@ -211,27 +236,21 @@ def _claim_port(service: Service, address: Address, *, shared: bool) -> Listener
         return Listener(service, str(address))
 
 
-def _start_engine(
-    catalog: Catalog,
-    settings: Settings,
-    engine: ExitStack,
-    pulse: Pulse,
-    on_warming: Callable[[str, Warming | None], None],
-) -> tuple[Warmer, Scheduler]:
-    for name in catalog.definitions:
-        catalog.open(name)
-    engine.callback((scheduler := Scheduler(catalog.definitions, settings.cores, settings.shared_bytes)).close)
-    engine.callback((warmer := Warmer(catalog, pulse, on_warming)).close)
-    engine.callback(Indexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
-    warmer.linger()
-    return warmer, scheduler
+def _brief(first: Brief, succession: Succession, sibling: Team) -> Brief:
+    settings = replace(first.settings, threads=sibling.own_threads, rescan=False, is_first=False)
+    return replace(first, settings=settings, team=sibling, fingerprints=succession.current.fingerprints())
 
 
-def _settings_of(sibling: Team, first: Settings) -> Settings:
-    return replace(first, threads=sibling.own_threads, rescan=False, is_first=False)
-
-
-def _whole(catalog: Catalog) -> dict[str, str]:
-    """The output fingerprints that are final."""
-    names = filter(catalog.is_whole, catalog.definitions)
-    return {name: catalog.pipelines[name].info.output_fingerprint for name in names}
+def _describe(succession: Succession, team: Team, access: Access, bound: Address, http_url: str, scope: Scope) -> str:
+    edition, lines = succession.current, []
+    catalog = edition.catalog
+    for name in scope.among(catalog.definitions):
+        notes = pipeline.notes if (pipeline := catalog.pipelines.get(name)) else ()
+        lines += [describe_pipeline(edition.warmer.info(name)), *(f"  {printable(note)}" for note in notes)]
+    threads = f"{team.threads} in {team.processes} processes" if team.processes > 1 else team.threads
+    if not catalog.device.gpus and any(each.route.renders for each in catalog.pipelines.values()) and has_gpu():
+        lines.append("This machine has an NVIDIA GPU. With --device gpu, JPEGs are decoded and resized there.")
+    if access != Access():
+        lines.append(str(access))
+    lines.append(f"Serving on {bound} (threads: {threads}, image kernel: {catalog.kernel.name})")
+    return "\n".join([*lines, f"Metrics at {http_url}/metrics"])

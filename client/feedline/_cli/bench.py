@@ -2,6 +2,7 @@
 
 import json
 import time
+from typing import Any
 
 import click
 
@@ -18,10 +19,10 @@ from feedline._terminal import printable
 @options.option("--batch-size", type=click.IntRange(1), default=64, help="Rows in each batch.")
 @options.option("--seconds", type=click.FloatRange(0, min_open=True), default=10.0, help="How long to read.")
 @options.json_flag
-@options.timeout
-def bench(target: str, name: str | None, batch_size: int, seconds: float, as_json: bool, timeout: float) -> None:
+@options.connection
+def bench(target: str, name: str | None, batch_size: int, seconds: float, as_json: bool, **connection: Any) -> None:
     """Measure how fast the pipeline NAME, by default the first, arrives from TARGET."""
-    with connect(target, timeout=timeout) as client:
+    with connect(target, **connection) as client:
         pipelines = client.pipelines()
         name = pipeline_name(name or next(iter(pipelines)), pipelines)
         stream = client.stream(name, batch_size=batch_size, epochs=None, rank=0, world_size=1, tag="feedline bench")

@@ -1,6 +1,7 @@
 """`feedline ls`."""
 
 import json
+from typing import Any
 
 import click
 
@@ -14,10 +15,10 @@ from feedline._terminal import describe_pipeline, pipeline_as_json, printable
 @options.target
 @options.name
 @options.json_flag
-@options.timeout
-def ls(target: str, name: str | None, as_json: bool, timeout: float) -> None:
+@options.connection
+def ls(target: str, name: str | None, as_json: bool, **connection: Any) -> None:
     """List the pipelines of the server at TARGET. With NAME, that one and its classes."""
-    with connect(target, timeout=timeout) as client:
+    with connect(target, **connection) as client:
         pipelines = client.pipelines()
     if name is not None:
         pipelines = {name: pipelines[pipeline_name(name, pipelines)]}

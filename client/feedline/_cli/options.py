@@ -17,4 +17,13 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[_F], _F]:
 target = click.argument("target", envvar="FEEDLINE_TARGET")
 name = click.argument("name", required=False)
 json_flag = option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
-timeout = option("--timeout", type=float, default=10.0, help="Seconds to wait without progress.")
+
+
+def connection(command: _F) -> _F:
+    """The keyword arguments of `connect`."""
+    token = option("--token", help="The bearer token. Other users can see a flag, so prefer FEEDLINE_TOKEN.")
+    ca = option("--ca", metavar="PEM", help="The authority that signed the server's certificate. Turns TLS on.")
+    cert = option("--cert", metavar="PEM", help="This client's certificate, for mutual TLS.")
+    key = option("--key", metavar="PEM", help="That certificate's private key.")
+    timeout = option("--timeout", type=float, default=10.0, help="Seconds to wait without progress.")
+    return token(ca(cert(key(timeout(command)))))

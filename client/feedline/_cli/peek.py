@@ -30,14 +30,14 @@ _COLUMNS_SHOWN = 8
 @options.option("--shuffle", is_flag=True, help="Show samples from all over the data, not the first ones.")
 @options.option("--image", type=click.Path(dir_okay=False, path_type=Path), help="Draw the batch into this PNG file.")
 @options.json_flag
-@options.timeout
+@options.connection
 def peek(
-    target: str, name: str | None, batch_size: int, shuffle: bool, image: Path | None, as_json: bool, timeout: float
+    target: str, name: str | None, batch_size: int, shuffle: bool, image: Path | None, as_json: bool, **connection: Any
 ) -> None:
     """Show the first batch of the pipeline NAME, by default the first pipeline, at TARGET."""
     if image is not None and image.suffix.lower() != ".png":
         raise InvalidRequestError(f"{image}: the picture is a PNG, so its name must end in .png")
-    with connect(target, timeout=timeout) as client:
+    with connect(target, **connection) as client:
         pipelines = client.pipelines()
         info = pipelines[pipeline_name(name or next(iter(pipelines)), pipelines)]
         batch = next(client.stream(info.name, batch_size=batch_size, shuffle=shuffle, rank=0, world_size=1))

@@ -8,10 +8,11 @@ import click
 
 from feedline._cli.options import option
 from feedline_server.kernels import KernelName
-from feedline_server.opening import SHARED_CACHE_MIB
+from feedline_server.limits import SHARED_CACHE_MIB
+from feedline_server.opening import OBJECT_CACHE_MIB
 from feedline_server.tensorflow import keep_off_gpus
 
-path = click.argument("path", type=click.Path(path_type=Path))
+path = click.argument("path", type=click.Path())  # As text, since it may be a URL.
 cache_dir = option(
     "--cache-dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -38,6 +39,13 @@ shared_cache = option(
     default=SHARED_CACHE_MIB,
     metavar="MIB",
     help="For finished rows that other trainers may want too.",
+)
+object_cache = option(
+    "--object-cache",
+    type=click.IntRange(0),
+    default=OBJECT_CACHE_MIB,
+    metavar="MIB",
+    help="Disk for copies of what is read from object storage. 0 keeps none.",
 )
 
 
@@ -74,5 +82,5 @@ gpu_hardware_decoder = option("--gpu-hardware-decoder", is_flag=True, help="Use 
 
 def settings(command: Callable[..., None]) -> Callable[..., None]:
     """Those of `opening.Settings`."""
-    command = device(gpus(gpu_memory(gpu_hardware_decoder(command))))
+    command = object_cache(device(gpus(gpu_memory(gpu_hardware_decoder(command)))))
     return labels(cache_dir(threads(kernel(rescan(jpeg_index(shared_cache(command)))))))

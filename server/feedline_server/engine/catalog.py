@@ -35,7 +35,6 @@ class Catalog:
         """Those that can be served. One that also awaits a cache has only the samples that are there by now."""
         self.awaited: dict[str, Fill] = {}
         self.kernel, self.device = kernel, context.device
-        self.device = context.device
         parts = [
             (part, name)
             for name, each in definitions.items()

@@ -19,6 +19,7 @@ from feedline_server.sources.on_request import Items, NamedSamples
 from feedline_server.steps import DecodeImage, FieldOptions
 
 MAX_ITEMS = 1 << 20
+MAX_COLUMNS = 1 << 16
 _MAX_DIMENSIONS = 16
 _KINDS_KEPT = 32
 
@@ -38,6 +39,9 @@ class Composer:
             raise InvalidRequestError(f"a request has 1 to {MAX_ITEMS:,} items, at a position below 2^62")
         reader = pipeline.reader
         main = next((name for name, field in reader.schema.items() if field.kind == "image"), "image")
+        count = len(request.columns)
+        if not 1 <= count <= MAX_COLUMNS or len({column.name or main for column in request.columns}) < count:
+            raise InvalidRequestError(f"a request has 1 to {MAX_COLUMNS:,} columns, each with a name of its own")
         pictures = {main, *_declared_pictures(pipeline)}
 
         schema, columns, lengths = {}, {}, {}
@@ -91,7 +95,8 @@ def _decode(column: pb.Column, rows: int, is_picture: bool) -> tuple[Field, Colu
     dtype, shape, numbers = DTYPES.get(column.array.dtype), tuple(column.array.shape), column.numbers
     if dtype is None or dtype.kind in "US" or shape[:1] != (rows,) or len(shape) > _MAX_DIMENSIONS:
         raise malformed
-    if len(numbers) != math.prod(shape) * dtype.itemsize or max(shape) >= 2**31:
+    # An array with a side of 0 takes no bytes, whatever its other sides claim.
+    if len(numbers) != math.prod(shape) * dtype.itemsize or math.prod(filter(None, shape)) >= 2**31:
         raise malformed
     if column.lengths and (len(shape) < 2 or len(column.lengths) != rows or max(column.lengths) > shape[1]):
         raise malformed

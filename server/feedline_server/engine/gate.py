@@ -20,6 +20,12 @@ class Claim:
             gate, self._gate = self._gate, None
             gate._withdraw(self)
 
+    def shrink(self, amount: int) -> None:
+        """Keep only so much of what has been granted."""
+        if self._gate is not None and self.granted.is_set() and (excess := self.amount - max(amount, 1)) > 0:
+            self.amount -= excess
+            self._gate._take_back(self.owner, excess)
+
     async def __aenter__(self) -> None:
         try:
             await self.granted.wait()
@@ -57,14 +63,18 @@ class FairGate:
 
     def _withdraw(self, claim: Claim) -> None:
         if claim.granted.is_set():
-            self.used -= claim.amount
-            self._held[claim.owner] -= claim.amount
-            if not self._held[claim.owner]:
-                del self._held[claim.owner]
-        else:
-            self._waiting[claim.owner].remove(claim)
-            if not self._waiting[claim.owner]:
-                del self._waiting[claim.owner]
+            self._take_back(claim.owner, claim.amount)
+            return
+        self._waiting[claim.owner].remove(claim)
+        if not self._waiting[claim.owner]:
+            del self._waiting[claim.owner]
+        self._grant()
+
+    def _take_back(self, owner: Hashable, amount: int) -> None:
+        self.used -= amount
+        self._held[owner] -= amount
+        if not self._held[owner]:
+            del self._held[owner]
         self._grant()
 
     def _grant(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Hashable
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -12,8 +13,11 @@ from feedline_server.engine.gate import Claim, FairGate
 from feedline_server.engine.graph import Graph
 from feedline_server.engine.read_pool import Read, ReadPool
 from feedline_server.engine.shared_rows import SharedRows
+from feedline_server.kernels.budget import DECODE_BUDGET
+from feedline_server.limits import Limits
 from feedline_server.samples import Slice
 
+# More would make nothing faster. A server with little memory has less.
 BATCH_MEMORY = 640 << 20  # For batches that are being made or have not been sent yet.
 READ_MEMORY = 192 << 20  # For samples that have been read and not yet processed.
 MAX_READS = 128
@@ -34,14 +38,32 @@ class Trace:
 class Scheduler:
     """Made anywhere, then used from one event loop."""
 
-    def __init__(self, names: Collection[str], threads: int, shared_bytes: int = 0) -> None:
+    def __init__(self, names: Collection[str], threads: int, limits: Limits | None = None) -> None:
+        batch_memory, read_memory, shared_memory = BATCH_MEMORY, READ_MEMORY, 0
+        if limits is not None:
+            batch_memory, read_memory = min(batch_memory, limits.batch_memory), min(read_memory, limits.read_memory)
+            shared_memory, DECODE_BUDGET._limit = limits.shared_memory, limits.decode_memory
         self.threads = threads
-        self.batch_memory = FairGate(BATCH_MEMORY, reserve=BATCH_MEMORY // 2)
-        self.shared_rows = SharedRows(shared_bytes)
-        self._read_memory = FairGate(READ_MEMORY)
+        self.batch_memory = FairGate(batch_memory, reserve=batch_memory // 2)
+        self.shared_rows = SharedRows(shared_memory)
+        self._read_memory = FairGate(read_memory)
         self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
         self._reads = ReadPool()
         self._graphs = {name: Graph(threads) for name in names}
+
+    def for_pipelines(self, names: Collection[str]) -> "Scheduler":
+        """One that has this one's memory and threads, and closes with it. Its shared rows are its own, since a pipeline
+        may keep its name and even its fingerprint through a reload, and still have other files."""
+        for name in names:
+            if name not in self._graphs:
+                self._graphs[name] = Graph(self.threads)
+        other = copy(self)
+        other.shared_rows = SharedRows(self.shared_rows.capacity)
+        return other
+
+    def stop_sharing(self) -> None:
+        self.shared_rows.capacity = 0
+        self.shared_rows._clear()
 
     @property
     def is_idle(self) -> bool:
@@ -53,7 +75,7 @@ class Scheduler:
 
     async def run(self, pipeline: CompiledPipeline, samples: Slice, trainer: Hashable, trace: Trace) -> None:
         """A slice is read whole before it asks for a turn, so slow storage never occupies a thread that decodes."""
-        size = max(len(samples) * pipeline.reader.sample_bytes, READ_MEMORY // MAX_READS)
+        size = max(len(samples) * pipeline.reader.sample_bytes, self._read_memory.capacity // MAX_READS)
         memory = self._read_memory.claim(trainer, size)
         async with memory:
             await self._read(pipeline, samples, trace, memory)

@@ -38,7 +38,8 @@ class Warmer:
         self._catalog = catalog
         self._pulse = pulse
         self._show = show
-        self._errors: dict[str, str] = {}
+        self.errors: dict[str, str] = {}
+        """Why pipelines were given up."""
         self._readable_at_opening: dict[str, int] = {}
         self._thread = threading.Thread(target=self._run, name="feedline-warmer", daemon=True)
         self._thread.start()
@@ -52,7 +53,7 @@ class Warmer:
             # A pipeline that waits its turn is not stuck while another advances.
             work_done=self._pulse.beats + self._catalog.work_done(),
             readable=0 if pipeline is None else len(pipeline.reader),
-            error=self._errors.get(name, ""),
+            error=self.errors.get(name, ""),
         )
 
     def status(self, name: str) -> Warming | None:
@@ -65,7 +66,7 @@ class Warmer:
         if (pipeline := self._catalog.pipelines.get(name)) is not None:
             return pipeline.info if pipeline.reader.unfilled is None else replace(pipeline.info, warming=warming)
         definition = self._catalog.definitions[name]
-        facts = definition.deterministic, definition.shuffle, definition.max_bad_fraction
+        facts = definition.deterministic, bool(definition.shuffle), definition.max_bad_fraction
         return PipelineInfo(name, None, None, None, None, *facts, {}, "", warming=warming)
 
     def linger(self) -> None:
@@ -82,7 +83,7 @@ class Warmer:
 
     def _run(self) -> None:
         awaited = self._catalog.awaited
-        while waiting := [name for name in awaited if name not in self._errors]:
+        while waiting := [name for name in awaited if name not in self.errors]:
             name = min(waiting, key=lambda name: not awaited[name].contents.whole)  # Several may share a cache.
             try:
                 fill_now(self._catalog, name, partial(self._on_tick, name))
@@ -90,8 +91,8 @@ class Warmer:
                 return
             except Exception as error:
                 known = isinstance(error, FeedlineError)
-                self._errors[name] = str(error).removeprefix(f"{name}: ") if known else f"internal error, {error!r}"
-                _log.error("%s cannot be served: %s", name, self._errors[name], exc_info=not known)
+                self.errors[name] = str(error).removeprefix(f"{name}: ") if known else f"internal error, {error!r}"
+                _log.error("%s cannot be served: %s", name, self.errors[name], exc_info=not known)
             else:
                 _log.info("%s is warm: %s.", name, counted(len(self._catalog.pipelines[name].reader), "sample"))
             finally:
@@ -104,7 +105,7 @@ class Warmer:
         for other in [other for other, awaited in self._catalog.awaited.items() if awaited is fill]:
             pipeline, tried_at = self._catalog.pipelines.get(other), self._readable_at_opening.get(other, 0)
             behind = readable > 2 * tried_at if pipeline is None else readable > len(pipeline.reader)
-            if behind and not fill.contents.whole and other not in self._errors:
+            if behind and not fill.contents.whole and other not in self.errors:
                 self._readable_at_opening[other] = readable
                 try:
                     self._catalog.open(other)

@@ -1,19 +1,28 @@
-"""A process beside the first. It serves the same pipelines on the same port, and reports its series when asked."""
+"""A process beside the first. It serves the same pipelines on the same port, and follows the first one's orders."""
 
 import logging
 import signal
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 
 from prometheus_client import disable_created_metrics
 
-from feedline import FeedlineError
+from feedline import FeedlineError, InvalidRequestError
 from feedline._cli import _Messages
+from feedline_server.access import Guard
 from feedline_server.allocator import keep_freed_memory
-from feedline_server.server import join_team
+from feedline_server.editions.succession import Succession
+from feedline_server.processes.orders import Do, Order, Prepare
+from feedline_server.processes.siblings import Brief
+from feedline_server.rpc.listener import Listener
+from feedline_server.rpc.service import Service
 from feedline_server.tensorflow import keep_off_gpus
 from feedline_server.user_code.worker import _die_with
+
+_log = logging.getLogger("feedline")
 
 
 def main(handle: int, first: int) -> None:
@@ -21,28 +30,61 @@ def main(handle: int, first: int) -> None:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     keep_freed_memory()
     signal.signal(signal.SIGTERM, _interrupt)
-    log = logging.getLogger("feedline")
-    log.addHandler(_Messages())
-    log.propagate = False
-    log.setLevel(logging.ERROR)  # The first process has said what there is to say about opening the pipelines.
+    signal.signal(signal.SIGHUP, lambda *_: None)  # One for the whole service reaches the first process too.
+    _log.addHandler(_Messages())
+    _log.propagate = False
+    _log.setLevel(logging.ERROR)  # The first process has said what there is to say about opening the pipelines.
     with Connection(handle) as connection, ExitStack() as parts, suppress(KeyboardInterrupt, EOFError, ConnectionError):
         try:
             sys.argv[:], brief = connection.recv()
             if brief.settings.device == "cpu":
                 keep_off_gpus()
             try:
-                report = join_team(brief, parts)
+                follow = _join(brief, parts)
             except FeedlineError as error:
                 connection.send(str(error))
                 return
-            log.setLevel(logging.WARNING)
+            _log.setLevel(logging.WARNING)
             connection.send(None)
             while True:
                 if connection.poll(0.2):  # A signal that reaches another thread does not end an endless wait.
-                    connection.recv()
-                    connection.send(report())
+                    connection.send(follow(connection.recv()))
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _join(brief: Brief, parts: ExitStack) -> Callable[[Order], object]:
+    """Serve until `parts` is closed."""
+    service = Service(brief.team, brief.limits, parts.enter_context(closing(Guard(brief.access, logs=False))))
+    succession = parts.enter_context(closing(Succession(brief.path, brief.settings, service)))
+    succession.prepare(brief.fingerprints)
+    succession.adopt()
+    try:  # The port comes last, since the kernel sends trainers here from then on.
+        listener = Listener(service, str(brief.address), shared=True)
+    except RuntimeError:
+        raise InvalidRequestError(f"cannot listen on {brief.address}") from None
+    parts.callback(listener.close)
+    listener.set_serving()
+    return partial(_follow, service, succession)
+
+
+def _follow(service: Service, succession: Succession, order: Order) -> object:
+    match order:
+        case Do.REPORT:
+            return service.report()
+        case Do.ADOPT:
+            succession.adopt()
+        case Do.DISCARD:
+            succession.discard()
+        case Prepare(fingerprints):
+            _log.setLevel(logging.ERROR)
+            try:
+                succession.prepare(fingerprints)
+            except Exception as error:
+                return str(error) if isinstance(error, FeedlineError) else f"internal error, {error!r}"
+            finally:
+                _log.setLevel(logging.WARNING)
+    return None
 
 
 def _interrupt(*_: object) -> None:

@@ -1,4 +1,4 @@
-"""The first process's side of the others: starts them, starts them again, and gathers their series."""
+"""The first process's side of the others: starts them, starts them again, reloads them, and gathers their series."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,8 +18,12 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
+from feedline_server.access import Access
 from feedline_server.addresses import Address
+from feedline_server.errors import PipelineError
+from feedline_server.limits import Limits
 from feedline_server.opening import Settings
+from feedline_server.processes.orders import Do, Order, Prepare
 from feedline_server.processes.reports import Report, merged
 from feedline_server.processes.team import Team
 
@@ -28,7 +33,8 @@ import sys; _, handle, first, *sys.path[:] = sys.argv
 from feedline_server.processes.sibling import main; main(int(handle), int(first))"""
 _REPORT_SECONDS = 1.0  # What a process has counted since its last report is lost if it dies.
 _SCRAPE_SECONDS = 2.0
-_STOP_SECONDS = 15.0
+_ADOPT_SECONDS = 10.0
+_STOP_SECONDS = 15.0  # After the time for draining.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 _log = logging.getLogger("feedline")
 
@@ -37,8 +43,10 @@ _log = logging.getLogger("feedline")
 class Brief:
     """All that a sibling is told."""
 
-    path: Path
+    path: Path | str
     settings: Settings
+    limits: Limits
+    access: Access
     address: Address
     team: Team
     fingerprints: Mapping[str, str]
@@ -51,6 +59,7 @@ class Siblings:
     def __init__(self, own_report: Callable[[], Report]) -> None:
         self._own_report = own_report
         self._siblings: list[_Sibling] = []
+        self._drained_by = 0.0
 
     def start(self, team: Team, brief_for: Callable[[Team], Brief]) -> None:
         """Returns when each is serving, or has failed once."""
@@ -67,13 +76,35 @@ class Siblings:
             reports += sibling.reports(ticket, deadline)
         return merged(reports)
 
-    def ask_to_stop(self) -> None:
+    def prepare(self, fingerprints: Mapping[str, str], patience: float) -> None:
+        """Have each open the pipelines anew. One that is down or frozen does not hold up the others."""
+        for sibling, refusal in self._order_all(Prepare(fingerprints), patience):
+            if refusal is not None:
+                raise PipelineError(f"{sibling.name} could not reload: {refusal}")
+
+    def adopt(self) -> None:
+        """After the first process has. Those that cannot follow are started again, and so open the new pipelines."""
+        for sibling in self._siblings:
+            sibling.kill_unless_prepared()
+        self._order_all(Do.ADOPT, _ADOPT_SECONDS)
+
+    def discard(self) -> None:
+        self._order_all(Do.DISCARD, 0)
+
+    def _order_all(self, order: Order, patience: float) -> list[tuple["_Sibling", str | None]]:
+        deadline = time.monotonic() + patience
+        for sibling in self._siblings:
+            sibling.order(order)
+        return [(sibling, sibling.answer(deadline)) for sibling in self._siblings]
+
+    def ask_to_stop(self, drain_seconds: float = 0.0) -> None:
+        self._drained_by = max(self._drained_by, time.monotonic() + drain_seconds)
         for sibling in self._siblings:
             sibling.ask_to_stop()
 
     def close(self) -> None:
         self.ask_to_stop()
-        deadline = time.monotonic() + _STOP_SECONDS
+        deadline = self._drained_by + _STOP_SECONDS
         for sibling in self._siblings:
             sibling.join(deadline)
 
@@ -84,11 +115,14 @@ class _Sibling:
     def __init__(self, team: Team, brief_for: Callable[[Team], Brief]) -> None:
         self.tried = threading.Event()
         self._brief = partial(brief_for, team)
-        self._name = f"Process {team.process + 1} of {team.processes}"
+        self.name = f"Process {team.process + 1} of {team.processes}"
         self._changed = threading.Condition()
         self._process: subprocess.Popen[bytes] | None = None
         self._serving = self._stopping = False
         self._asked = self._answered = 0
+        self._orders: deque[Order] = deque()  # The first stays until it is answered.
+        self._refusal: str | None = None
+        self._prepared = False
         self._latest = self._of_the_dead = Report()
         self._thread = threading.Thread(target=self._run, name="feedline-sibling", daemon=True)
         self._thread.start()
@@ -104,6 +138,25 @@ class _Sibling:
         with self._changed:
             self._changed.wait_for(lambda: self._answered >= ticket or not self._serving, deadline - time.monotonic())
             return [self._of_the_dead, self._latest]
+
+    def order(self, order: Order) -> None:
+        with self._changed:
+            self._refusal, self._prepared = None, False
+            if self._serving:
+                self._orders.append(order)
+                self._changed.notify_all()
+
+    def answer(self, deadline: float) -> str | None:
+        """Why it has refused the last order, if it has done so in time."""
+        with self._changed:
+            while self._orders and not self._stopping and time.monotonic() < deadline:
+                self._changed.wait(0.2)  # A signal that reaches another thread does not end a long wait.
+            return None if self._orders else self._refusal
+
+    def kill_unless_prepared(self) -> None:
+        with self._changed:
+            if not self._prepared and self._process is not None:
+                self._process.kill()
 
     def ask_to_stop(self) -> None:
         with self._changed:
@@ -129,11 +182,12 @@ class _Sibling:
             pause = _FIRST_PAUSE if time.monotonic() - began > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
             with self._changed:
                 self._of_the_dead = Report(merged([self._of_the_dead, self._latest.lasting()]))
-                self._latest, self._serving = Report(), False
+                self._latest, self._serving, self._prepared = Report(), False, False
+                self._orders.clear()
                 self._changed.notify_all()
                 # Not logged at once, since a signal to the whole service may reach a sibling first.
                 if not self._changed.wait_for(lambda: self._stopping, _FIRST_PAUSE):
-                    _log.warning("%s %s. The others go on, and it is started again.", self._name, fate)
+                    _log.warning("%s %s. The others go on, and it is started again.", self.name, fate)
                 self.tried.set()
                 if self._changed.wait_for(lambda: self._stopping, pause - _FIRST_PAUSE):
                     return
@@ -165,12 +219,22 @@ class _Sibling:
         self._serving = True
         self.tried.set()
         while True:
+            while self._orders:
+                connection.send(order := self._orders[0])
+                refusal = connection.recv()
+                with self._changed:
+                    self._orders.popleft()
+                    self._refusal = refusal
+                    self._prepared = isinstance(order, Prepare) and refusal is None and not self._orders
+                    self._changed.notify_all()
             ticket = self._asked
-            connection.send(None)
+            connection.send(Do.REPORT)
             report = connection.recv()
             with self._changed:
                 self._latest, self._answered = report, ticket
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._asked > self._answered or self._stopping, _REPORT_SECONDS)
+                self._changed.wait_for(
+                    lambda: self._asked > self._answered or self._orders or self._stopping, _REPORT_SECONDS
+                )
                 if self._stopping:
                     return

@@ -13,13 +13,11 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.job import Job, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.metrics import PipelineMetrics
+from feedline_server.rpc.admission import BusyError
 
 PROGRESS_SECONDS = 0.25
 STUCK_SECONDS = 1.0
-
-
-class EvictedError(Exception):
-    """The trainer had stopped reading while others waited for the memory. It can simply ask again."""
+_JOBS_AHEAD = 16  # Even a job that waits takes memory, and a call may ask for a thousand.
 
 
 class Delivery:
@@ -29,11 +27,10 @@ class Delivery:
         self._scheduler = scheduler
         self._stream = stream
         self._metrics = metrics
-        each = stream.pipeline.steps_per_job(stream.layout.batch_size)
-        self._jobs = deque(
-            Job(scheduler, stream, stream.layout.advance(start, step), min(each, steps - step), metrics)
-            for step in range(0, steps, each)
-        )
+        self._start, self._steps, self._steps_begun = start, steps, 0
+        self._asked_at = time.perf_counter()
+        self._jobs: deque[Job] = deque()
+        self._add_jobs()
         self._chunks: Iterator[tuple[bytes, bool]] = iter(())
         self._writing_since: float | None = None
         self._evicted = False
@@ -41,7 +38,8 @@ class Delivery:
 
     def count(self, *, made: bool) -> int:
         """How many unsent batches are made, or are not. May be called from any thread."""
-        return sum(job.steps for job in self._jobs.copy() if job.made.done() == made)
+        begun = sum(job.steps for job in self._jobs.copy() if job.made.done() == made)
+        return begun if made else begun + self._steps - self._steps_begun
 
     async def send(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         # No local variable refers to a job or a batch during a write, so that eviction really frees their memory.
@@ -62,9 +60,17 @@ class Delivery:
 
     def close(self) -> None:
         self._watchdog.cancel()
-        self._chunks = iter(())
+        self._chunks, self._steps = iter(()), self._steps_begun
         while self._jobs:
             self._jobs.pop().release()
+
+    def _add_jobs(self) -> None:
+        stream = self._stream
+        each = stream.pipeline.steps_per_job(stream.layout.batch_size)
+        while len(self._jobs) < _JOBS_AHEAD and (steps := min(each, self._steps - self._steps_begun)):
+            start = stream.layout.advance(self._start, self._steps_begun)
+            self._jobs.append(Job(self._scheduler, stream, start, steps, self._metrics))
+            self._steps_begun += steps
 
     def _begin_job(self) -> str | None:
         """Returns the fault that comes after its batches, if there is one."""
@@ -81,9 +87,10 @@ class Delivery:
     def _end_job(self) -> None:
         job = self._jobs.popleft()
         for payload in job.made.result():
-            self._metrics.count_sent(payload, time.perf_counter() - job.asked_at)
+            self._metrics.count_sent(payload, time.perf_counter() - self._asked_at)
         self._chunks = iter(())
         job.release()
+        self._add_jobs()
 
     async def _write(self, write: Callable[[bytes], Awaitable[None]], chunk: bytes) -> None:
         self._writing_since = began = time.perf_counter()
@@ -91,7 +98,7 @@ class Delivery:
         self._writing_since = None
         self._metrics.send_seconds.inc(time.perf_counter() - began)
         if self._evicted:
-            raise EvictedError
+            raise BusyError("slow", "the call was not being read, and others needed its memory")
 
     def _check(self) -> None:
         stuck = self._writing_since is not None and time.perf_counter() - self._writing_since > STUCK_SECONDS

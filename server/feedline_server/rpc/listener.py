@@ -5,27 +5,34 @@ Calls are coroutines, so any number of trainers can wait without starving each o
 
 import asyncio
 import functools
+import logging
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health, health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from feedline._channels import SERVICE
-from feedline._items import MAX_UPLOAD_BYTES
+from feedline._terminal import counted
+from feedline_server.rpc.intake import Context, further
 from feedline_server.rpc.service import Service
+from feedline_server.rpc.statuses import with_statuses
 
 _T = TypeVar("_T")
-_GRACE_SECONDS = 2.0
+_GRACE_SECONDS = 1.0  # For the last bytes of calls that have ended.
 _OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_UPLOAD_BYTES + 1024),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # Allows the client's keepalive.
     ("grpc.keepalive_time_ms", 30_000),  # Ends the calls of a trainer that has vanished.
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
+    # Holds a request that has not been asked for to its first 64 KiB. The window would grow to many megabytes a call.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.max_frame_size", 1 << 20),
+    ("grpc.compression_enabled_algorithms_bitset", 1),  # None, since a small message could unpack to any size.
 ]
+_log = logging.getLogger("feedline")
 
 
 @functools.cache
@@ -49,26 +56,56 @@ def run_on_loop(coroutine: Coroutine[Any, Any, _T]) -> _T:
 class Listener:
     def __init__(self, service: Service, address: str, *, shared: bool = False) -> None:
         """A port that is `shared` can be bound by further processes, and so by another server without a word."""
-        self.port = run_on_loop(self._start(service, address, [*_OPTIONS, ("grpc.so_reuseport", int(shared))]))
+        self._service = service
+        self._tls = service.guard.grpc_tls()  # gRPC calls back into this, and does not keep it alive.
+        largest = ("grpc.max_receive_message_length", service.limits.upload_bytes + 1024)
+        self.port = run_on_loop(self._start(address, [*_OPTIONS, largest, ("grpc.so_reuseport", int(shared))]))
 
     def set_serving(self) -> None:
-        run_on_loop(self._set_health(health_pb2.HealthCheckResponse.SERVING))
+        run_on_loop(self._health.set("", health_pb2.HealthCheckResponse.SERVING))
 
     def close(self) -> None:
-        """Refuse new calls, and give those in flight a moment to finish."""
+        """Drains first. The port stays open meanwhile, so that health checks and new calls are told why."""
         run_on_loop(self._health.enter_graceful_shutdown())
+        if left := run_on_loop(self._service.admission.drain()):
+            _log.warning("Cutting off %s after --drain-seconds.", counted(left, "call"))
         run_on_loop(self._server.stop(_GRACE_SECONDS))
 
-    async def _start(self, service: Service, address: str, options: list[tuple[str, int]]) -> int:
-        self._server = server = grpc.aio.server(handlers=[service.handler()], options=options)
+    async def _start(self, address: str, options: list[tuple[str, int]]) -> int:
         self._health: Any = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        await self._set_health(health_pb2.HealthCheckResponse.NOT_SERVING)
-        port = server.add_insecure_port(address)
+        await self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+        handlers = [self._service.handler(), self._health_handler(), self._reflection_handler()]
+        self._server = server = grpc.aio.server(handlers=handlers, options=options)
+        port = server.add_insecure_port(address) if self._tls is None else server.add_secure_port(address, self._tls)
         await server.start()
         return port
 
-    async def _set_health(self, status: int) -> None:
-        for name in ("", SERVICE.full_name):
-            await self._health.set(name, status)
+    def _health_handler(self) -> grpc.GenericRpcHandler:
+        """Anyone may call these, so their requests, which could be of any size, are not received. All that one would
+        say is the name of a service, and those have the same status."""
+        request, serialize = health_pb2.HealthCheckRequest(), health_pb2.HealthCheckResponse.SerializeToString
+
+        async def check(requests: object, context: Context) -> Any:
+            return await self._health.Check(request, context)
+
+        async def watch(requests: object, context: Context) -> Any:
+            await self._health.Watch(request, context)
+
+        handlers: dict[str, Any] = {
+            "Check": grpc.stream_unary_rpc_method_handler(check, response_serializer=serialize),
+            "Watch": grpc.stream_stream_rpc_method_handler(watch, response_serializer=serialize),
+        }
+        return grpc.method_handlers_generic_handler(health.SERVICE_NAME, handlers)
+
+    def _reflection_handler(self) -> grpc.GenericRpcHandler:
+        names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        servicer: Any = reflection.aio.ReflectionServicer(names)
+
+        async def reflect(context: Context) -> None:
+            self._service.scope_of(context)
+            requests = further(context, reflection_pb2.ServerReflectionRequest)
+            async for response in servicer.ServerReflectionInfo(requests, context):
+                await context.write(response.SerializeToString())
+
+        handler: Any = grpc.stream_stream_rpc_method_handler(with_statuses(reflect, self._service.metrics))
+        return grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, {"ServerReflectionInfo": handler})

@@ -12,10 +12,11 @@ import numpy as np
 
 from feedline import FeedlineError, InvalidRequestError
 from feedline._layout import REMAINDERS, Layout
-from feedline._wire import MAX_BATCH_BYTES, Payload, encode
+from feedline._wire import Payload, encode
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.errors import StorageError
+from feedline_server.limits import Limits
 from feedline_server.metrics import PipelineMetrics
 from feedline_server.rpc.activity import Activity
 from feedline_server.rpc.delivery import PROGRESS_SECONDS
@@ -24,7 +25,6 @@ from feedline_server.sources.live_dataset import LiveReader
 from feedline_server.sources.live_pass import LivePass
 
 _BATCHES_HELD = 2  # Being made, or made and not sent, however much credit there is.
-_MAX_ROWS = 1 << 24
 
 
 async def deliver_live(
@@ -33,11 +33,12 @@ async def deliver_live(
     requests: AsyncIterator[pb.ReadLiveRequest],
     trainer: str,
     activity: Activity,
+    limits: Limits,
     write: Callable[[bytes], Awaitable[None]],
 ) -> None:
     if not isinstance(reader := pipeline.reader, LiveReader):
         raise InvalidRequestError(f"the pipeline {pipeline.name!r} is not a live dataset; use ReadBatches")
-    delivery = _LiveDelivery(pipeline, reader, _layout(first, reader), activity.metrics)
+    delivery = _LiveDelivery(pipeline, reader, _layout(first, reader, limits), activity.metrics)
 
     def hear(request: pb.ReadLiveRequest) -> None:
         activity.note_wait(request.trainer)
@@ -55,21 +56,19 @@ async def deliver_live(
     try:
         with activity.delivering(trainer, delivery):
             await delivery.send(write)
+        if listening.done():
+            listening.result()  # A malformed request must not look like the end of the dataset.
     finally:
         delivery.close()
         listening.cancel()
         await asyncio.gather(listening, return_exceptions=True)
 
 
-def _layout(request: pb.ReadLiveRequest, reader: LiveReader) -> Layout:
+def _layout(request: pb.ReadLiveRequest, reader: LiveReader, limits: Limits) -> Layout:
     if request.remainder not in range(len(REMAINDERS)):
         raise InvalidRequestError(f"unknown remainder {request.remainder}")
     rows, world_size = 1 if reader.batched else request.batch_size, request.world_size or 1
-    fixed_bytes = sum(field.padded_bytes for field in reader.schema.values() if not field.is_text)
-    if rows > _MAX_ROWS or rows * fixed_bytes > MAX_BATCH_BYTES:
-        raise InvalidRequestError(
-            f"a batch may have {MAX_BATCH_BYTES >> 30} GiB and {_MAX_ROWS:,} rows; lower batch_size"
-        )
+    limits.check_batch(rows, sum(field.padded_bytes for field in reader.schema.values() if not field.is_text))
     return Layout(2**63, rows, request.rank, world_size, REMAINDERS[request.remainder])
 
 

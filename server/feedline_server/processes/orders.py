@@ -1,0 +1,22 @@
+"""What the first process asks of a sibling. Each order gets one answer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Open the pipelines anew, and expect these fingerprints. The answer is None, or why that has failed."""
+
+    fingerprints: Mapping[str, str]
+
+
+class Do(Enum):
+    REPORT = auto()
+    ADOPT = auto()
+    DISCARD = auto()
+
+
+Order: TypeAlias = Prepare | Do
