@@ -3,6 +3,7 @@
 import io
 import json
 import tarfile
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +16,7 @@ import feedline
 import feedline_server as fs
 from tests.folders import file_of, label_of, numbered, numbered_folder, numbers_in, save, write_examples
 from tests.requirements import require_dali
+from tests.storage.buckets import upload
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 
@@ -54,6 +56,15 @@ def shards(root, count):
                 (member := tarfile.TarInfo(f"{number}.{suffix}")).size = len(content)
                 tar.addfile(member, io.BytesIO(content))
     return fs.Pipeline(fs.WebDataset(root), [fs.RandomResizedCrop(6), fs.RandomFlip()], features="image")
+
+
+def in_blocks(root, count):
+    """Most counts leave a short block and a short window, and some have less than a block."""
+    return replace(shards(root, count), shuffle={"block": 4, "window": 3})
+
+
+def in_blocks_in_a_bucket(root, count):
+    return replace(in_blocks(root, count), source=fs.WebDataset(upload(root)))
 
 
 def zipped_tables(root, count):
@@ -112,13 +123,14 @@ def numbers_in_tint(images):
     return ((images[..., 0].astype(int) - images[..., 2]).mean(axis=(1, 2)) / 2.804 + 22).round().astype(int)
 
 
-SOURCES = [image_folder, records, shards, zipped_tables, cached_folder, generated, filtered_and_mapped]
+SOURCES = [image_folder, records, shards, in_blocks, zipped_tables, cached_folder, generated, filtered_and_mapped]
 
 
 @pytest.fixture(
     scope="module",
     params=[
         *(pytest.param((source, {}), id=source.__name__) for source in SOURCES),
+        pytest.param((in_blocks_in_a_bucket, {}), id="bucket", marks=pytest.mark.heavy),
         pytest.param((jpeg_folder, {"kernel": "dali"}), id="dali", marks=pytest.mark.heavy),
         pytest.param((jpeg_folder, {"device": "gpu"}), id="gpu", marks=pytest.mark.gpu),
     ],

@@ -10,19 +10,22 @@ from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 import pydantic
 
 from feedline._arguments import unknown
+from feedline_server.storage import ObjectPath, Place, place_of
 
 _T = TypeVar("_T")
 _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 _POSITIONAL: dict[str, list[str]] = {}  # By class name. Pydantic's errors only number such arguments.
 
 
-def _location(value: object) -> Path:
+def _location(value: object) -> Place:
+    if isinstance(value, ObjectPath):
+        return value
     if isinstance(value, bool) or not isinstance(value, str | PathLike | int) or value == "" or "\0" in str(value):
         raise ValueError(f"expected a path, not {value!r}")
-    return Path(str(value) if isinstance(value, int) else value)  # A folder may be called 2024.
+    return place_of(str(value) if isinstance(value, int) else value)  # A folder may be called 2024.
 
 
-def _locations(value: object) -> Path | list[Path]:
+def _locations(value: object) -> Place | list[Place]:
     return [*map(_location, value)] if isinstance(value, list | tuple) else _location(value)
 
 
@@ -48,8 +51,9 @@ def _function(value: object) -> object:
 
 Function = Annotated[Callable[..., Any], pydantic.PlainValidator(_function)]
 ClassNames = Annotated[Sequence[str], pydantic.AfterValidator(_distinct)]
-Location = Annotated[str | PathLike[str], pydantic.PlainValidator(_location)]
-Locations = Annotated[str | PathLike[str] | Sequence[str | PathLike[str]], pydantic.PlainValidator(_locations)]
+_Given = str | PathLike[str] | ObjectPath
+Location = Annotated[_Given, pydantic.PlainValidator(_location)]
+Locations = Annotated[_Given | Sequence[_Given], pydantic.PlainValidator(_locations)]
 Count = Annotated[int, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
 
@@ -78,7 +82,7 @@ def describe(value: Any) -> Any:
     """A definition as plain data, for fingerprints. Defaults are left out, so that a new option changes none."""
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
-    if isinstance(value, Path):
+    if isinstance(value, Path | ObjectPath):
         return None  # Where data is mounted is no part of what it is.
     if not dataclasses.is_dataclass(value):
         return value

@@ -43,6 +43,25 @@ class Keys:
         """The sample that stands at each row's position in the epoch's order."""
         return _permute(self._key("order"), num_samples, self.positions)
 
+    def block_shuffled(self, num_samples: int, block: int, window: int) -> _Positions:
+        """As `shuffled`, but neighbours come at about the same time. The samples are cut into blocks, the blocks are
+        shuffled, and then the samples within each `window` of so many blocks. What is left of a block comes last."""
+        key, span = self._key("window order"), block * window
+        windows, places = np.divmod(self.positions, span)
+        in_turn = np.argsort(windows, kind="stable")
+        for rows in np.split(in_turn, np.flatnonzero(np.diff(windows[in_turn])) + 1) if len(in_turn) else ():
+            size = min(span, num_samples - int(windows[rows[0]]) * span)
+            places[rows] = _permute(_hash(key, windows[rows[:1]])[0], size, places[rows])
+        blocks, within = np.divmod(windows * span + places, block)
+        whole = blocks < num_samples // block
+        blocks[whole] = _permute(self._key("block order"), num_samples // block, blocks[whole])
+        ids: _Positions = (blocks * block + within + self.first_cut(num_samples)) % num_samples
+        return ids
+
+    def first_cut(self, num_samples: int) -> int:
+        """The sample at which this epoch's first block begins. It moves, so that other samples meet in each epoch."""
+        return int(self._key("first cut")) % num_samples
+
     def filler(self, num_samples: int, probe: int) -> _Positions:
         """The sample to try as a filler for each row, at attempt `probe`. No row is offered the same one twice."""
         start = _hash(self._key("filler start"), self.positions) % np.uint64(num_samples)

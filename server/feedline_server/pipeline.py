@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
+from feedline_server.block_shuffle import AnyShuffle
 from feedline_server.definition import Fraction, build, definition
 from feedline_server.selection import Selection
 from feedline_server.sources import AnySource
@@ -28,7 +29,7 @@ class Pipeline:
         fields: What some fields are, or how they are padded, by name.
         split: Serve only a part of the source.
         limit: Serve only so many samples, of that part.
-        shuffle: Whether streams are shuffled unless they say otherwise.
+        shuffle: Whether streams are shuffled unless they say otherwise. The options of a `BlockShuffle` also say how.
         on_error: Whether a bad sample gives its row to a filler, or fails the stream.
         max_bad_fraction: A stream fails once more than this share of its epoch, and more than 10 samples, are bad.
         deterministic: False allows steps whose draws are not keyed. Equal requests then no longer give equal bytes.
@@ -43,7 +44,7 @@ class Pipeline:
     fields: Mapping[str, _AnyFieldOptions] | None = None
     split: AnySplit | None = None
     limit: AnyLimit | None = None
-    shuffle: bool = True
+    shuffle: AnyShuffle = True
     on_error: Literal["fill", "fail"] = "fill"
     max_bad_fraction: Fraction = 0.05
     deterministic: bool = True

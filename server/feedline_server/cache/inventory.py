@@ -8,8 +8,9 @@ from pathlib import Path
 
 from feedline_server.cache import entries
 from feedline_server.cache.stores import FOLDER, REMOVED, Store
+from feedline_server.storage import object_cache
 
-_KINDS = (FOLDER, "tables", "listings")
+_KINDS = (FOLDER, "tables", "listings", object_cache.FOLDER)
 _NAME = re.compile(r"[0-9a-f]{24}(-[0-9]+)?")
 
 
@@ -55,6 +56,8 @@ def items_in(cache_dir: Path) -> list[Item]:
         with contextlib.suppress(FileNotFoundError):
             if folder.parent.name == FOLDER:
                 what, last_used = Store(folder).about()["what"], Store(folder).last_used()
+            elif folder.parent.name == object_cache.FOLDER:
+                what, last_used = object_cache.WHAT, folder.stat().st_mtime
             else:
                 what, last_used = entries.describe(folder), folder.stat().st_mtime
             found.append(Item(folder, what or "unknown", _size(folder), last_used))
@@ -68,6 +71,8 @@ def remove_leftovers(cache_dir: Path) -> None:
 
 
 def _size(folder: Path) -> int:
+    if folder.parent.name == object_cache.FOLDER:
+        return object_cache.stored_bytes(folder)
     size = 0
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):

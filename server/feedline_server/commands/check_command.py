@@ -24,7 +24,7 @@ _CLASSES_SHOWN = 20
 @options.path
 @json_flag
 @options.settings
-def check(path: Path, as_json: bool, **given: Any) -> None:
+def check(path: str | Path, as_json: bool, **given: Any) -> None:
     """Read every sample of PATH whole, without serving. Exits with 1 if one is bad."""
     settings = Settings(**given)
 

@@ -6,8 +6,10 @@ from functools import cached_property
 
 from feedline import FieldSpec, PipelineInfo
 from feedline_server.batch_steps.stages import BatchRoute
+from feedline_server.block_shuffle import BlockShuffle
+from feedline_server.keyed import Keys
 from feedline_server.pipeline import Pipeline
-from feedline_server.samples import Schema
+from feedline_server.samples import Ids, Schema
 from feedline_server.sources import Reader
 from feedline_server.steps.draft import Fitted
 from feedline_server.steps.stages import Route
@@ -67,6 +69,11 @@ class CompiledPipeline:
         """What a row's fields of varying length take in a slice that has the longest of them."""
         fields = (self.reader.schema[name] for name in self.route.fields)
         return sum(field.padded_bytes for field in fields if field.varies)
+
+    def shuffled(self, keys: Keys, num_samples: int) -> Ids:
+        """The samples at some positions of a shuffled epoch."""
+        way = self.definition.shuffle
+        return way.order(keys, num_samples) if isinstance(way, BlockShuffle) else keys.shuffled(num_samples)
 
     def steps_per_job(self, batch_size: int) -> int:
         """Small batches of a table are made several at a time. Not so those of files, since one that hangs must stall

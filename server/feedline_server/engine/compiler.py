@@ -9,6 +9,7 @@ from feedline import FieldSpec, PipelineInfo
 from feedline._schema import DTYPE_NAMES, Structure, leaves
 from feedline_server.batch_steps.draft import BatchDraft
 from feedline_server.batch_steps.stages import BatchRoute
+from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.outputs import add_output, features_of, labels_of
@@ -64,6 +65,8 @@ def compile_pipeline(
         add_output(draft, labels, label_fields, "labels"),
     )
 
+    if isinstance(definition.shuffle, BlockShuffle):
+        draft.reader = definition.shuffle.of(draft.reader, context)
     reader, outputs, route = draft.reader, leaves(structures), draft.route([*feature_fields, *label_fields])
     row_bytes = sum(spec.typical_bytes for spec in outputs)
     if not route.renders and any(spec.is_text or None in spec.shape for spec in outputs):
@@ -161,6 +164,8 @@ def _info(
     order = dict(reader.fingerprint)
     if label_fields and not all(field in reader.schema and reader.schema[field].classes for field in label_fields):
         order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), classes])
+    if isinstance(definition.shuffle, BlockShuffle):
+        order["shuffle blocks"] = f"{definition.shuffle.block} {definition.shuffle.window}"
     making = {
         "steps": [draft.history, describe(sorted(draft.options.items()))],
         "fitted": draft.fitted,
@@ -177,7 +182,7 @@ def _info(
         labels=structures[1],
         classes=list(classes[0] or ()) if len(classes) == 1 else None,
         deterministic=definition.deterministic and not reader.live,
-        shuffle=definition.shuffle and not reader.live,
+        shuffle=bool(definition.shuffle) and not reader.live,
         max_bad_fraction=definition.max_bad_fraction,
         order_fingerprint=order if whole else {},
         output_fingerprint=output if whole else early_output,

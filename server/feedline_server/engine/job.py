@@ -116,7 +116,7 @@ class Job:
         positions = np.arange(self._rows) % layout.batch_size + layout.num_samples + layout.rank * layout.batch_size
         positions[dealt] = shares
         keys = Keys(stream.seed, self._epoch, positions + (stream.composed.first_position if stream.composed else 0))
-        ids = keys[dealt].shuffled(layout.num_samples) if stream.shuffle else shares
+        ids = pipeline.shuffled(keys[dealt], layout.num_samples) if stream.shuffle else shares
 
         block = self._block = Assembly(pipeline.outputs, self._rows)
         order = stream.order if self._scheduler.shared_rows.capacity else None

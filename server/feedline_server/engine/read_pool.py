@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import queue
-import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from feedline_server.threads import Threads
 from feedline_server.watch import Watch, retrying
 
 _T = TypeVar("_T")
-_IDLE_SECONDS = 5.0
 
 
 class _AbandonedError(Exception):
@@ -48,8 +46,7 @@ class ReadPool:
     """Starts a thread whenever none is idle. The caller limits how many reads it waits for at once."""
 
     def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
+        self._threads = Threads("feedline-read")
         self._hung: dict[str, list[Read]] = {}  # Abandoned reads that have not returned, by key.
 
     def watch(self) -> Read:
@@ -68,7 +65,6 @@ class ReadPool:
                 pass
             except Exception as caught:
                 error = caught
-            self._idle.release()
             with contextlib.suppress(RuntimeError):  # The loop has been closed meanwhile.
                 loop.call_soon_threadsafe(finish, error)
 
@@ -81,9 +77,7 @@ class ReadPool:
                 done.set_result(error)
             read.finished = True
 
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="feedline-read", daemon=True).start()
-        self._tasks.put(work)
+        self._threads.start(work)
         try:
             error = await done
         except asyncio.CancelledError:
@@ -96,18 +90,4 @@ class ReadPool:
             raise error
 
     def close(self) -> None:
-        while self._idle.acquire(blocking=False):
-            self._tasks.put(None)
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                task = self._tasks.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                if self._idle.acquire(blocking=False):
-                    return
-                continue  # A task has just been promised this thread.
-            if task is None:
-                return
-            task()
-            del task  # It holds the batch.
+        self._threads.close()

@@ -7,16 +7,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeAlias
 
-from feedline_server.errors import PipelineError
+from feedline_server.errors import PipelineError, StorageError
 from feedline_server.loading.inference import infer_pipelines
 from feedline_server.loading.python_file import read_python
 from feedline_server.loading.validation import validate
 from feedline_server.loading.yaml_file import read_yaml
 from feedline_server.pipeline import Pipeline
+from feedline_server.storage import ObjectPath, place_of, remembering
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.known import is_same
 
 Pipelines: TypeAlias = Mapping[str, Pipeline] | str | os.PathLike[str]
+_PIPELINE_FILES = (".yaml", ".yml", ".py")
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,13 @@ def load(pipelines: Pipelines, labels: str | None = None) -> Loaded:
         if labels is not None:
             raise misplaced
         return Loaded(validate(pipelines), home=_program_of(pipelines))
-    path = Path(os.path.expanduser(pipelines))
-    if path.suffix.lower() not in (".yaml", ".yml", ".py") or path.is_dir():
+    try:
+        path = place_of(os.path.expanduser(pipelines))
+    except ValueError as error:
+        raise PipelineError(str(error)) from None
+    if isinstance(path, ObjectPath):
+        return Loaded(_infer_in_bucket(path, labels))
+    if path.suffix.lower() not in _PIPELINE_FILES or path.is_dir():
         return Loaded(infer_pipelines(path, labels))
     if labels is not None:
         raise misplaced
@@ -55,6 +62,16 @@ def load(pipelines: Pipelines, labels: str | None = None) -> Loaded:
         raise PipelineError(f"{path}: {error}") from None
     except OSError as error:
         raise PipelineError(f"{path}: {error.strerror}") from None
+
+
+def _infer_in_bucket(path: ObjectPath, labels: str | None) -> dict[str, Pipeline]:
+    if path.suffix.lower() in _PIPELINE_FILES and path.parents:
+        raise PipelineError(f"{path}: a pipeline file must be local. Copy it here; its sources may lie in a bucket")
+    try:
+        with remembering():
+            return infer_pipelines(path, labels)
+    except StorageError as error:
+        raise PipelineError(str(error)) from None
 
 
 def _program_of(pipelines: object) -> Home | None:

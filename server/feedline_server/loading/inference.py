@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from feedline_server.definition import definition
 from feedline_server.errors import BadSampleError, PipelineError
@@ -18,6 +17,7 @@ from feedline_server.sources.splits import find_splits, named_as_splits, warn_of
 from feedline_server.step_lists import AnyStep
 from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize, Step
 from feedline_server.steps.draft import Draft
+from feedline_server.storage import Place
 
 _SIZE = 224
 _TRAIN_STEPS = (RandomResizedCrop(_SIZE), RandomFlip())
@@ -25,7 +25,7 @@ _VALIDATION_STEPS = (Resize(short_side=256), CenterCrop(_SIZE))
 _log = logging.getLogger("feedline")
 
 
-def infer_pipelines(path: Path, labels: str | None) -> dict[str, Pipeline]:
+def infer_pipelines(path: Place, labels: str | None) -> dict[str, Pipeline]:
     format = format_of(path)
     wanted, has_folders = wanted_by(format), format in CLASS_FOLDERS
     splits = find_splits(path, wanted, has_classes=has_folders) if path.is_dir() else {}
@@ -79,11 +79,11 @@ class _ForPhotos(Step):
             step.add_to(draft)
 
 
-def _has_classes(folder: Path, wanted: Wanted) -> bool:
+def _has_classes(folder: Place, wanted: Wanted) -> bool:
     return any(holds(folder / name, wanted) for name in subfolders(folder))
 
 
-def _warn_of_merged_splits(folder: Path, wanted: Wanted) -> None:
+def _warn_of_merged_splits(folder: Place, wanted: Wanted) -> None:
     paths = [as_text(prefix + name) for prefix, name, _ in walk(folder, wanted, Ignored())]
     examples = {split: path for path, split in reversed(named_as_splits(paths).items())}
     if len(examples) > 1:

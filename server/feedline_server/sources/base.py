@@ -16,11 +16,15 @@ from feedline_server.cache.reading import Shelf
 from feedline_server.cache.work import Work
 from feedline_server.definition import ClassNames, Location, build, definition
 from feedline_server.devices.device import CPU, Device
+from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.keyed import Keys
 from feedline_server.nesting import Tree
 from feedline_server.progress import Progress
 from feedline_server.samples import Ids, Schema, Slice
+from feedline_server.storage import ObjectPath, ObjectReader, Piece, Place, place_of
+from feedline_server.storage.held import Held
+from feedline_server.storage.object_cache import ObjectCache
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.known import Functions
 from feedline_server.watch import Watch
@@ -36,7 +40,7 @@ class Reader(ABC):
     """How users' code has nested the fields, if it made them."""
     aliases: Mapping[str, str] = {}
     """Other names that users may know fields by."""
-    root: Path | None = None
+    root: Place | None = None
     """The folder that its files' names start from."""
     lineage: str = ""
     """Where there is no such folder: what tells its samples from another source's that have the same names."""
@@ -50,6 +54,8 @@ class Reader(ABC):
     """How much memory a sample takes as it is read, on average."""
     files: Sequence[tuple[str, int]] = ()
     """Where files hold many samples each: their relative names and how many, in order."""
+    has_pieces: bool = False
+    """Whether values are read by their offset in larger files, where neighbouring samples lie side by side."""
     live: bool = False
     """Whether it is a dataset that runs anew for each stream. It then has fields, but no samples to read."""
     cached: bool = False
@@ -69,6 +75,10 @@ class Reader(ABC):
     @abstractmethod
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         """Fill in the named fields, and mark the rows that are bad."""
+
+    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
+        """If it `has_pieces`: those that reading these fields would fetch. This reads none of them."""
+        return []
 
     def stamps(self, ids: Ids) -> list[str]:
         """For caches: text that changes whenever a sample's values may have, and if possible at no other time."""
@@ -114,6 +124,8 @@ class Context:
     save_listings: bool = False
     """Whether smaller listings are saved too."""
     jpeg_index: bool = False
+    object_cache_bytes: int = 0
+    """How much of the cache folder may hold copies of what is read from object storage."""
     device: Device = CPU
     pipeline: str = ""
     """The name of the one that is being opened."""
@@ -123,6 +135,7 @@ class Context:
     opened: list[tuple["Source", Reader]] = field(default_factory=list)
     functions: Functions = field(default_factory=Functions)
     fills: Fills = field(default_factory=Fills)
+    held: Held = field(default_factory=Held)
     rebuilt: dict[str, list[str]] = field(default_factory=dict)
     """By pipeline, the indexes and listings that had to be made, and why."""
 
@@ -133,8 +146,20 @@ class Context:
         """The cache of some work. `work` is only called the first time that `key` is met."""
         return self.fills.open(self.pipeline, key, lambda: Fill(work(), self.cache_dir, self.progress))
 
-    def resolve(self, path: Location) -> Path:
-        return self.folder / os.path.expanduser(path)
+    def object_reader(self) -> ObjectReader:
+        capacity = self.object_cache_bytes
+        return ObjectReader(ObjectCache(self.cache_dir, capacity) if capacity else None, self.held)
+
+    def resolve(self, path: Location) -> Place:
+        place = place_of(path)
+        return place if isinstance(place, ObjectPath) else self.folder / os.path.expanduser(place)
+
+    def resolve_local(self, path: Location, source: str) -> Path:
+        if isinstance(place := self.resolve(path), ObjectPath):
+            raise PipelineError(
+                f"{place}: {source} reads only local files. Copy them here, or mount the bucket as a folder"
+            )
+        return place
 
 
 @definition

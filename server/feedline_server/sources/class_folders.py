@@ -3,7 +3,6 @@
 import logging
 import unicodedata
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from feedline_server.sources.classes import given_classes, sort_classes
 from feedline_server.sources.folder_checks import refuse_inner_splits, refuse_masks
 from feedline_server.sources.listing import Listing, Wanted, as_text
 from feedline_server.sources.splits import find_splits, named_as_splits
+from feedline_server.storage import Place
 
 _log = logging.getLogger("feedline")
 
@@ -36,13 +36,12 @@ class FolderLabels:
         return self._labels[self._starts.searchsorted(files, "right") - 1]
 
 
-def existing_folder(root: Path) -> Path:
+def require_folder(root: Place) -> None:
     if not root.is_dir():
         raise PipelineError(f"{root}: " + ("this is a file, not a folder" if root.exists() else "no such folder"))
-    return root
 
 
-def refuse_splits(source: Source, root: Path, wanted: Wanted) -> None:
+def refuse_splits(source: Source, root: Place, wanted: Wanted) -> None:
     if source.classes is None and source.classes_from is None and (splits := find_splits(root, wanted)):
         folders = list(splits.values())
         raise PipelineError(
@@ -51,7 +50,7 @@ def refuse_splits(source: Source, root: Path, wanted: Wanted) -> None:
         )
 
 
-def classes_in(listing: Listing, source: Source, root: Path, noun: str, context: Context) -> Sequence[str] | None:
+def classes_in(listing: Listing, source: Source, root: Place, noun: str, context: Context) -> Sequence[str] | None:
     """None if the files have no labels. `noun` is what messages call one of them."""
     if not listing:
         others = f"only other files: {listing.ignored}" if listing.ignored.kinds else "no files at all"
@@ -89,7 +88,7 @@ def classes_in(listing: Listing, source: Source, root: Path, noun: str, context:
     return sort_classes([*found, *empty])
 
 
-def _question(root: Path, classes: list[str], listing: Listing, noun: str) -> None:
+def _question(root: Place, classes: list[str], listing: Listing, noun: str) -> None:
     if len(classes) == 1 and listing.inner_folders:
         raise PipelineError(
             f'{root}: all {noun}s lie under "{classes[0]}", so they would all have one label. '

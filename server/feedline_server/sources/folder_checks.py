@@ -2,17 +2,17 @@
 
 import json
 import re
-from pathlib import Path
 
 from feedline_server.errors import PipelineError
 from feedline_server.sources.listing import Listing, as_text
 from feedline_server.sources.splits import named_as_splits
+from feedline_server.storage import Place
 
 _PHOTO_FOLDER = re.compile(r"(.*[\W_]|jpeg|png)?(images?|imgs?|photos?)", re.IGNORECASE)
 _MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
 
 
-def refuse_masks(root: Path, folders: list[str]) -> None:
+def refuse_masks(root: Place, folders: list[str]) -> None:
     photos = next(filter(_PHOTO_FOLDER.fullmatch, folders), None)
     masks = next(filter(_MASK_FOLDER.fullmatch, folders), None)
     if photos and masks:
@@ -35,7 +35,7 @@ def refuse_masks(root: Path, folders: list[str]) -> None:
         )
 
 
-def refuse_inner_splits(root: Path, listing: Listing) -> None:
+def refuse_inner_splits(root: Place, listing: Listing) -> None:
     for top, inner in listing.inner_folders.items():
         splits = named_as_splits(sorted(map(as_text, inner)))
         if len(splits) > 1 or len(splits) == len(inner):

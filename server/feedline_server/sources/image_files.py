@@ -2,12 +2,19 @@
 
 import errno
 import os
+from collections.abc import Sequence
 from functools import partial
+from typing import TypeAlias
 
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.kernels import looks_like_image
 from feedline_server.sources.listing import BROKEN_LINK
+from feedline_server.storage import ObjectReader, Piece, State, is_url, place_of
+from feedline_server.storage.paths import is_file
 from feedline_server.watch import Watch
+
+ImageFile: TypeAlias = tuple[bytes, str, int, int]
+"""Its path or URL, its key, and its size and version when it was listed."""
 
 MAX_FILE_BYTES = 1 << 30
 NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # Faults of a name, not of the storage.
@@ -24,25 +31,35 @@ def is_image_file(folder: bytes, name: bytes) -> bool:
     _, dot, extension = name.lower().rpartition(b".")
     if dot and extension in _IMAGES:
         return True
-    if (dot and extension in _NOT_IMAGES) or not os.path.isfile(folder + name):
+    if (dot and extension in _NOT_IMAGES) or not is_file(path := place_of(folder + name)):
         return False
     try:
-        with open(folder + name, "rb", buffering=0) as file:
+        with path.open("rb") as file:
             return looks_like_image(file.read(32))
     except OSError:
         return False
 
 
-def read_image_file(path: bytes, key: str, size: int, watch: Watch) -> bytes:
-    """The bytes of a file that had `size` of them when it was listed."""
-    if size == BROKEN_LINK:
-        raise BadSampleError("missing", "it is a link to a file that does not exist")
-    if size > MAX_FILE_BYTES:
-        raise BadSampleError("too_large", f"the file has {size:,} bytes, and the limit is {MAX_FILE_BYTES >> 30} GiB")
-    data = watch(key, partial(_read, path, size))
-    if len(data) != size:
-        raise StorageError(f"{key!r} has changed since the server listed it with {size:,} bytes; restart the server")
-    return data
+def read_image_files(files: Sequence[ImageFile], objects: ObjectReader, watch: Watch) -> list[bytes | BadSampleError]:
+    """Local files are read one after another, which is quickest from a local disk. Objects are read all at once."""
+    found: dict[int, bytes | BadSampleError] = {}
+    remote: dict[int, Piece] = {}
+    for number, (path, key, size, version) in enumerate(files):
+        if size == BROKEN_LINK:
+            found[number] = BadSampleError("missing", "it is a link to a file that does not exist")
+        elif size > MAX_FILE_BYTES:
+            cause = f"the file has {size:,} bytes, and the limit is {MAX_FILE_BYTES >> 30} GiB"
+            found[number] = BadSampleError("too_large", cause)
+        elif is_url(path):
+            remote[number] = Piece(os.fsdecode(path), State(size, version), 0, size, key)
+        elif len(data := watch(key, partial(_read, path, size))) == size:
+            found[number] = data
+        else:
+            raise StorageError(
+                f"{key!r} has changed since the server listed it with {size:,} bytes; restart the server"
+            )
+    found.update(zip(remote, objects.read(list(remote.values()), watch), strict=True))
+    return [found[number] for number in range(len(files))]
 
 
 def _read(path: bytes, size: int) -> bytes:

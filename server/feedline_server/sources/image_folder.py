@@ -13,11 +13,12 @@ from feedline_server.definition import Location, definition
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.class_folders import FolderLabels, classes_in, existing_folder, refuse_splits
-from feedline_server.sources.image_files import is_image_file, read_image_file
-from feedline_server.sources.listing import Listing, as_text
+from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
+from feedline_server.sources.image_files import is_image_file, read_image_files
+from feedline_server.sources.listing import Listing, Scan, as_text
 from feedline_server.sources.saved_listing import SavedListing, SavedListings
 from feedline_server.sources.splits import named_as_splits
+from feedline_server.storage import ObjectReader, place_of
 from feedline_server.watch import Watch
 
 
@@ -40,25 +41,33 @@ class ImageFolder(Source, name="image_folder"):
     strip_suffix: str = ""
 
     def open(self, context: Context) -> Reader:
-        root = existing_folder(context.resolve(self.path))
-        saved = SavedListings(root, str(self.path), is_image_file, "images", context)
-        listing: Listing | None = saved.current()
+        require_folder(root := context.resolve(self.path))
+        # A bucket's folders have no times that would show a saved listing to be stale.
+        saved = (
+            SavedListings(root, str(self.path), is_image_file, "images", context) if isinstance(root, Path) else None
+        )
+        listing: Listing | None = saved.current() if saved else None
         # This reads the top folder, which may hold all the files, so it is spared where the answer is known.
         if listing is None or named_as_splits(map(os.fsdecode, listing.top_folders)):
             refuse_splits(self, root, is_image_file)
-        if listing is None:
+        if listing is None and saved is not None:
             listing = saved.scan()
+        elif listing is None:
+            with context.progress(f"Listing {root}", "files") as advance:
+                listing = Scan(root, is_image_file, advance).listing()
         classes = classes_in(listing, self, root, "image", context)
-        return ImageFolderReader(listing, classes, self.field, self.strip_suffix)
+        return ImageFolderReader(listing, classes, self.field, self.strip_suffix, context.object_reader())
 
 
 class ImageFolderReader(Reader):
     main_field: str
 
-    def __init__(self, listing: Listing, classes: Sequence[str] | None, field: str, strip_suffix: str) -> None:
-        self._listing = listing
+    def __init__(
+        self, listing: Listing, classes: Sequence[str] | None, field: str, strip_suffix: str, objects: ObjectReader
+    ) -> None:
+        self._listing, self._objects = listing, objects
         self._strip_suffix = strip_suffix
-        self.root = Path(os.fsdecode(listing.root))
+        self.root = place_of(listing.root)
         self.main_field = field
         self.schema = {field: ENCODED_IMAGE}
         self.sample_bytes = listing.mean_size()
@@ -97,17 +106,24 @@ class ImageFolderReader(Reader):
         if "label" in fields and self._labels is not None:
             samples.fields["label"] = self._labels.of(samples.ids)
         if self.main_field in fields:
-            listing = self._listing
             images = samples.fields[self.main_field] = np.empty(len(samples), object)
-            for row, index in enumerate(samples.ids.tolist()):
-                name = listing.name(index)
-                try:
-                    images[row] = read_image_file(listing.root + name, as_text(name), listing.sizes[index], watch)
-                except BadSampleError as error:
-                    samples.mark_bad(row, error.reason, error.cause)
-                except StorageError as error:
-                    if not isinstance(listing, SavedListing):
-                        raise
-                    raise StorageError(
-                        f"{error}. The folder's listing is a saved one: after changing files, start with --rescan"
-                    ) from None
+            for row, content in enumerate(self._contents(samples.ids.tolist(), watch)):
+                if isinstance(content, BadSampleError):
+                    samples.mark_bad(row, content.reason, content.cause)
+                else:
+                    images[row] = content
+
+    def _contents(self, ids: list[int], watch: Watch) -> list[bytes | BadSampleError]:
+        listing = self._listing
+        files = [
+            (listing.root + name, as_text(name), listing.sizes[index], listing.times[index])
+            for index, name in zip(ids, map(listing.name, ids), strict=True)
+        ]
+        try:
+            return read_image_files(files, self._objects, watch)
+        except StorageError as error:
+            if not isinstance(listing, SavedListing):
+                raise
+            raise StorageError(
+                f"{error}. The folder's listing is a saved one: after changing files, start with --rescan"
+            ) from None

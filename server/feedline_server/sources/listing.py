@@ -8,8 +8,8 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,6 +17,9 @@ import numpy as np
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest
 from feedline_server.progress import Advance
+from feedline_server.storage import Place, is_url
+from feedline_server.storage.folders import Entries, entries, entries_of_each
+from feedline_server.storage.paths import encoded
 
 BROKEN_LINK = -1  # In place of a size.
 Wanted: TypeAlias = Callable[[bytes, bytes], bool]
@@ -90,9 +93,9 @@ class Block(NamedTuple):
 class Listing:
     """The wanted files under `root`, sorted by relative path. Each costs its path's length and 25 bytes."""
 
-    def __init__(self, root: Path, outline: Outline, columns: Iterable[bytes | bytearray | memoryview]) -> None:
-        """`columns` are those of all blocks, joined."""
-        self.root = os.fsencode(root.absolute()) + b"/"
+    def __init__(self, root: Place, outline: Outline, columns: Iterable[bytes | bytearray | memoryview]) -> None:
+        """`columns` are those of all blocks, joined. In a bucket, the `times` are the objects' versions."""
+        self.root = encoded(root.absolute()) + b"/"
         self.ignored, self.runs = outline.ignored, outline.runs
         self.top_folders, self.inner_folders = outline.top_folders, outline.inner_folders
         self._names, *numbers = (memoryview(column) for column in columns)  # Each name ends with a zero byte.
@@ -114,7 +117,7 @@ class Listing:
 class Scan:
     """One pass over a folder. It gives the files in blocks, so that they need not all be held."""
 
-    def __init__(self, root: Path, wanted: Wanted, advance: Advance) -> None:
+    def __init__(self, root: Place, wanted: Wanted, advance: Advance) -> None:
         self.root = root
         self.outline = Outline()
         self.count = 0
@@ -135,7 +138,8 @@ class Scan:
         return [*islice(chain.from_iterable(self._folder_times.values()), WATCHED_FOLDERS)]
 
     def _blocks(self, wanted: Wanted, advance: Advance) -> Iterator[Block]:
-        files = _walk(os.fsencode(self.root) + b"/", b"", wanted, self.outline.ignored, (), self._enter)
+        root = encoded(self.root) + b"/"
+        files = _walk(root, partial(entries, root), b"", wanted, self.outline.ignored, (), self._enter)
         last_prefix, end = None, 0
         while not self.finished:
             names, ends, sizes, times = bytearray(), array("q"), array("q"), array("q")
@@ -162,27 +166,33 @@ class Scan:
     def _enter(self, folder: bytes, prefix: bytes) -> None:
         if (depth := prefix.count(b"/")) == 1:
             self.outline.top_folders.append(prefix[:-1])
-        if len(times := self._folder_times.setdefault(depth, [])) < WATCHED_FOLDERS:
+        if len(times := self._folder_times.setdefault(depth, [])) < WATCHED_FOLDERS and not is_url(folder):
             with contextlib.suppress(OSError):  # Listing it will say what is wrong.
                 times.append((prefix, os.stat(folder).st_mtime_ns))
 
 
-def subfolders(folder: Path) -> list[str]:
-    names = [entry[:-1] for entry in _entries(os.fsencode(folder)) if entry.endswith(b"/")]
-    return [os.fsdecode(name) for name in names if not is_litter(name)]
+def names_in(folder: Place) -> list[bytes]:
+    """Sorted. Those of folders end in a slash."""
+    return _listed(path := encoded(folder), partial(entries, path)).names
 
 
-def holds(folder: Path, wanted: Wanted) -> bool:
+def subfolders(folder: Place) -> list[str]:
+    return [os.fsdecode(name[:-1]) for name in names_in(folder) if _is_subfolder(name)]
+
+
+def holds(folder: Place, wanted: Wanted) -> bool:
     return next(walk(folder, wanted, Ignored()), None) is not None
 
 
-def walk(root: Path, wanted: Wanted, ignored: Ignored) -> Iterator[tuple[bytes, bytes, int]]:
+def walk(root: Place, wanted: Wanted, ignored: Ignored) -> Iterator[tuple[bytes, bytes, int]]:
     """Yield the relative folder (empty, or ending in a slash), name and size of each wanted file. Follows links."""
-    return (file[:3] for file in _walk(os.fsencode(root) + b"/", b"", wanted, ignored, (), lambda *_: None))
+    folder = encoded(root) + b"/"
+    return (file[:3] for file in _walk(folder, partial(entries, folder), b"", wanted, ignored, (), lambda *_: None))
 
 
 def _walk(
     folder: bytes,
+    lister: Callable[[], Entries],
     prefix: bytes,
     wanted: Wanted,
     ignored: Ignored,
@@ -190,35 +200,35 @@ def _walk(
     enter: Callable[[bytes, bytes], None],
 ) -> Iterator[tuple[bytes, bytes, int, int]]:
     enter(folder, prefix)
-    real = os.path.realpath(folder)
+    real = folder if is_url(folder) else os.path.realpath(folder)
     if real in above:
         ignored.kinds["links to a folder above"] += 1
         return
-    for name in _entries(folder):
+    names, states = _listed(folder, lister)
+    below = entries_of_each(folder, filter(_is_subfolder, names))
+    for name in names:
         if is_litter(name.removesuffix(b"/")):
             ignored.kinds["hidden or system"] += 1
         elif name.endswith(b"/"):
-            yield from _walk(folder + name, prefix + name, wanted, ignored, (*above, real), enter)
-        elif wanted(folder, name) and (status := _size_and_time(folder + name)):
+            yield from _walk(folder + name, next(below), prefix + name, wanted, ignored, (*above, real), enter)
+        elif wanted(folder, name) and (status := states.get(name) or _size_and_time(folder + name)):
             yield prefix, name, *status
-        elif b"." not in name and not os.path.exists(folder + name):
+        elif b"." not in name and name not in states and not os.path.exists(folder + name):
             # Passing over a folder on an absent mount would lose its samples and shift the later classes' labels.
             raise PipelineError(f"{as_text(folder + name)}: this link leads nowhere; mend or remove it")
         else:
             ignored.add(prefix, name)
 
 
-def _entries(folder: bytes) -> list[bytes]:
-    """The names in a folder. Those of folders end in a slash, so that they sort as whole paths would."""
+def _listed(folder: bytes, lister: Callable[[], Entries]) -> Entries:
     try:
-        with os.scandir(folder) as entries:
-            return sorted(entry.name + b"/" if _is_folder(entry) else entry.name for entry in entries)
+        return lister()
     except OSError as error:
         raise PipelineError(f"{as_text(folder)}: cannot list the folder: {error.strerror}") from None
 
 
-def _is_folder(entry: os.DirEntry[bytes]) -> bool:
-    return os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
+def _is_subfolder(name: bytes) -> bool:
+    return name.endswith(b"/") and not is_litter(name[:-1])
 
 
 def _size_and_time(path: bytes) -> tuple[int, int] | None:

@@ -2,34 +2,45 @@
 
 import os
 import stat
-from collections.abc import Collection
-from pathlib import Path
+from array import array
+from collections.abc import Collection, Sequence
+from itertools import chain
 
 import numpy as np
 
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.fingerprint import digest, digest_of_value
-from feedline_server.progress import Progress
+from feedline_server.progress import silent
 from feedline_server.samples import ENCODED_IMAGE, Ids, Slice
-from feedline_server.sources.base import Reader
-from feedline_server.sources.image_files import NO_SUCH_FILE, read_image_file
+from feedline_server.sources.base import Context, Reader
+from feedline_server.sources.image_files import NO_SUCH_FILE, read_image_files
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.views import View
+from feedline_server.storage import ObjectPath, Place, State, is_url, place_of
+from feedline_server.storage.reader import states
 from feedline_server.watch import Watch, retrying
 
 _ABSENT = -1
+_NOTHING = State(_ABSENT, 0)
+_ASKED_AT_ONCE = 2048
 
 
 class Manifest(View):
     """The files are looked up once, like those of an image folder: one that is absent then is a bad sample, and one
     that goes or changes later is a fault of the storage."""
 
-    def __init__(self, inner: Reader, name: str, root: Path, progress: Progress) -> None:
+    def __init__(self, inner: Reader, name: str, root: Place, context: Context) -> None:
         super().__init__(inner)
         self._name = name
         self._root = root.absolute()
-        blocks = scan_as_text(inner, name, progress, "decode_image")
-        self._sizes = np.fromiter((self._state(file)[0] for block in blocks for file in block), np.int64, len(inner))
+        self._objects, progress = context.object_reader(), context.progress
+        numbers = array("q")
+        with progress(f"Looking up the files under {name}", "files", len(inner)) as advance:
+            for block in scan_as_text(inner, name, silent, "decode_image"):
+                for start in range(0, len(block), _ASKED_AT_ONCE):
+                    numbers.extend(chain.from_iterable(self._states(files := block[start : start + _ASKED_AT_ONCE])))
+                    advance(len(files))
+        self._sizes, self._versions = np.frombuffer(numbers, np.int64).reshape(-1, 2).T
         found = self._sizes[self._sizes != _ABSENT]
         if not len(found):
             example = next(filter(None, next(scan_as_text(inner, name, progress, "decode_image"))), "")
@@ -49,33 +60,48 @@ class Manifest(View):
         if self._name not in fields:
             return
         images = np.empty(len(samples), object)
-        sizes = self._sizes[samples.ids].tolist()
-        for row, (value, size) in enumerate(zip(samples.fields[self._name], sizes, strict=True)):
-            file = os.fsdecode(value)
-            try:
-                if size == _ABSENT:
-                    raise BadSampleError("missing", "there is no such file")
-                images[row] = read_image_file(self._path(file), file, size, watch)
-            except BadSampleError as error:
-                samples.mark_bad(row, error.reason, f"{file}: {error.cause}")
+        names, listed = [*map(os.fsdecode, samples.fields[self._name])], self._listed(samples.ids)
+        rows = [row for row, (size, _) in enumerate(listed) if size != _ABSENT]
+        files = [(os.fsencode(self._path(names[row])), names[row], *listed[row]) for row in rows]
+        contents = dict(zip(rows, read_image_files(files, self._objects, watch), strict=True))
+        for row, file in enumerate(names):
+            content = contents[row] if row in contents else BadSampleError("missing", "there is no such file")
+            if isinstance(content, BadSampleError):
+                samples.mark_bad(row, content.reason, f"{file}: {content.cause}")
+            else:
+                images[row] = content
         samples.fields[self._name] = images
 
     def stamps(self, ids: Ids) -> list[str]:
-        self.inner.read(samples := self.slice(ids), [self._name], retrying)
-        states = (self._state(os.fsdecode(file)) for file in samples.fields[self._name])
-        return [f"{stamp} {self._root} {state}" for stamp, state in zip(self.inner.stamps(ids), states, strict=True)]
+        pairs = zip(self.inner.stamps(ids), self._listed(ids), strict=True)
+        return [f"{stamp} {self._root} {state}" for stamp, state in pairs]
 
-    def _path(self, file: str) -> bytes:
-        return os.fsencode(os.path.join(self._root, file.replace("\\", "/")))  # Windows writes backslashes.
+    def _listed(self, ids: Ids) -> list[tuple[int, int]]:
+        return list(zip(self._sizes[ids].tolist(), self._versions[ids].tolist(), strict=True))
 
-    def _state(self, file: str | None) -> tuple[int, int]:
-        """The size and the time of the last change."""
-        if not file:
-            return _ABSENT, 0
-        try:
-            status = os.stat(self._path(file))
-        except (OSError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno not in NO_SUCH_FILE:
-                raise
-            return _ABSENT, 0
-        return status.st_size if stat.S_ISREG(status.st_mode) else _ABSENT, status.st_mtime_ns
+    def _path(self, file: str) -> str:
+        """A name may also be an absolute path or a URL. Empty if it can be no file's."""
+        file = file.replace("\\", "/")  # Windows writes backslashes.
+        if is_url(file):
+            try:
+                return str(place_of(file))
+            except ValueError:
+                return ""
+        if isinstance(self._root, ObjectPath):
+            return str(self._root / file)  # Data in a bucket has no business naming this machine's files.
+        return os.path.join(self._root, file)
+
+    def _states(self, files: Sequence[str | None]) -> list[State]:
+        paths = [self._path(file) if file else "" for file in files]
+        remote = states({path: path for path in paths if is_url(path)}, retrying)
+        return [(remote[path] or _NOTHING) if path in remote else _local_state(path) for path in paths]
+
+
+def _local_state(path: str) -> State:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError) as error:
+        if isinstance(error, OSError) and error.errno not in NO_SUCH_FILE:
+            raise
+        return _NOTHING
+    return State(status.st_size if stat.S_ISREG(status.st_mode) else _ABSENT, status.st_mtime_ns % (1 << 63))

@@ -21,6 +21,7 @@ from feedline_server.sources.tabular.arrays import from_numpy
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, Chunk, Chunks, DataFile, Scan
 from feedline_server.sources.tabular.columns import few
 from feedline_server.sources.tabular.source import FileSource
+from feedline_server.storage import Place
 
 _CHUNK_BYTES = 16 << 20
 _SHARD_NUMBER = re.compile(r"[-_. ]*\d+(-of-\d+)?")
@@ -43,7 +44,7 @@ class Numpy(FileSource, name="numpy"):
     arrays: Sequence[str] | Mapping[str, str] | None = None
 
     @classmethod
-    def recognizes(cls, path: Path) -> bool:
+    def recognizes(cls, path: Place) -> bool:
         return path.suffix.lower() in (".npy", ".npz")
 
     def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
@@ -63,12 +64,13 @@ class Numpy(FileSource, name="numpy"):
                 _refuse_unequal(arrays, f"{file.name}: its arrays", "Choose those that belong together with `arrays:`")
                 yield from _chunks(file, arrays, file.size, scan)
         for shard in () if archives else self._shards(files, scan):
-            arrays = {name: _map(file.path, file.name) for name, file in shard.items()}
-            by_file = {file.name: arrays[name] for name, file in shard.items()}
-            _refuse_unequal(by_file, "the files", "Narrow `path`; or, if they are parts of one array, set `field:`")
-            first, *others = shard.values()
-            scan.companions.update(others)
-            yield from _chunks(first, arrays, sum(file.size for file in shard.values()), scan)
+            with tempfile.TemporaryDirectory(dir=scan.scratch) as folder:
+                arrays = {name: _map(_local(file, folder), file.name) for name, file in shard.items()}
+                by_file = {file.name: arrays[name] for name, file in shard.items()}
+                _refuse_unequal(by_file, "the files", "Narrow `path`; or, if they are parts of one array, set `field:`")
+                first, *others = shard.values()
+                scan.companions.update(others)
+                yield from _chunks(first, arrays, sum(file.size for file in shard.values()), scan)
 
     def _shards(self, files: Sequence[DataFile], scan: Scan) -> list[dict[str, DataFile]]:
         """For each run of rows, the file of each field."""
@@ -94,7 +96,7 @@ class Numpy(FileSource, name="numpy"):
         """Arrays in an archive cannot be mapped, and loading them whole would limit their size to memory."""
         arrays = {}
         try:
-            with zipfile.ZipFile(file.path) as archive:
+            with file.path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
                 members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
                 chosen = members if self.arrays is None else self.arrays
                 fields = self.arrays if isinstance(self.arrays, Mapping) else {name: name for name in chosen}
@@ -117,6 +119,15 @@ def _is_archive(file: DataFile) -> bool:
             return stream.read(2) == b"PK"
     except OSError as error:
         raise PipelineError(f"{file.name}: cannot read the file: {error.strerror}") from None
+
+
+def _local(file: DataFile, folder: str) -> Path:
+    """An object cannot be mapped, so it is copied to `folder`."""
+    if isinstance(file.path, Path):
+        return file.path
+    with file.path.open("rb") as stream, tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
+        shutil.copyfileobj(stream, copy)
+    return Path(copy.name)
 
 
 def _map(path: Path, what: str) -> Column:

@@ -12,11 +12,15 @@ from feedline_server.definition import Location, definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.image_files import NO_SUCH_FILE, read_image_file
+from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, read_image_files
 from feedline_server.sources.views import Picked
+from feedline_server.storage import ObjectPath, ObjectReader, Place
+from feedline_server.storage.paths import encoded
+from feedline_server.storage.reader import states
 from feedline_server.watch import Watch
 
 _TYPICAL_FILE_BYTES = 256 << 10
+_NO_SUCH_FILE = "there is no such file under the source's root"
 
 
 @definition
@@ -42,7 +46,7 @@ class Items(Reader):
     """The items of one request. In an image or mask field, a `str` names a file under `root`."""
 
     def __init__(
-        self, schema: Schema, columns: Mapping[str, Column], lengths: Mapping[str, Ids], rows: int, root: Path | None
+        self, schema: Schema, columns: Mapping[str, Column], lengths: Mapping[str, Ids], rows: int, root: Place | None
     ) -> None:
         self.schema, self.root, self.fingerprint = schema, root, {}
         self._columns, self._lengths, self._rows = columns, lengths, rows
@@ -62,13 +66,15 @@ class Items(Reader):
             column = samples.fields[name] = self._columns[name][samples.ids]
             if name in self._lengths:
                 samples.lengths[name] = self._lengths[name][samples.ids]
-            for row, file in enumerate(column if name in self._pictures else ()):
-                if isinstance(file, str):
-                    try:
-                        path, size = watch(file, partial(_confined, self.root, file))
-                        column[row] = read_image_file(path, file, size, watch)
-                    except BadSampleError as error:
-                        samples.mark_bad(row, error.reason, error.cause)
+            if name in self._pictures:
+                names = {row: file for row, file in enumerate(column) if isinstance(file, str)}
+                files = _find(self.root, names, samples, watch)
+                contents = read_image_files(list(files.values()), ObjectReader(), watch)
+                for row, content in zip(files, contents, strict=True):
+                    if isinstance(content, BadSampleError):
+                        samples.mark_bad(row, content.reason, content.cause)
+                    else:
+                        column[row] = content
 
 
 class NamedSamples(Picked):
@@ -83,24 +89,48 @@ class NamedSamples(Picked):
         return [self._names[index] for index in ids.tolist()]
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        for row, index in enumerate(samples.ids.tolist()):
-            try:
-                watch(self._names[index], partial(_confined, self.root, self._names[index]))
-                if not self._listed[index]:
-                    raise BadSampleError("missing", "it is not a sample of this pipeline; on_request reads any file")
-            except BadSampleError as error:
-                samples.mark_bad(row, error.reason, error.cause)
+        listed = self._listed[samples.ids].tolist()
+        # A bucket has no links, so what is listed there needs no second look.
+        rows = [row for row in range(len(samples)) if not (listed[row] and isinstance(self.root, ObjectPath))]
+        for row in _find(self.root, dict(zip(rows, self.keys(samples.ids[rows]), strict=True)), samples, watch):
+            if not listed[row]:
+                samples.mark_bad(row, "missing", "it is not a sample of this pipeline; on_request reads any file")
         if not samples.bad:  # Nothing stands in for a bad item, so the request has failed.
             super().read(samples, fields, watch)
 
 
-def _confined(root: Path | None, name: str) -> tuple[bytes, int]:
-    """The path and size of a file that lies under `root`. Whether anything exists outside it stays unsaid."""
-    if root is None:
-        raise InvalidRequestError(f"{name!r} cannot be read: the source has no `path`, so send the image's bytes")
-    refusal = InvalidRequestError(f"{name!r} leads out of the source's root; names are relative to it and stay inside")
-    if os.path.isabs(name) or os.path.normpath(name).split("/")[0] == "..":
-        raise refusal
+def _find(root: Place | None, names: Mapping[int, str], samples: Slice, watch: Watch) -> dict[int, ImageFile]:
+    """By row, the named files under `root`. The other rows are marked bad. Whether anything exists outside the root
+    stays unsaid."""
+    for name in names.values():
+        if root is None:
+            raise InvalidRequestError(f"{name!r} cannot be read: the source has no `path`, so send the image's bytes")
+        if os.path.isabs(name) or os.path.normpath(name).split("/")[0] == "..":
+            raise _refusal(name)
+    files: dict[int, ImageFile] = {}
+    if isinstance(root, ObjectPath):
+        found = states({name: str(root / name) for name in names.values()}, watch)
+        for row, name in names.items():
+            if (state := found.get(name)) is None:
+                samples.mark_bad(row, "missing", _NO_SUCH_FILE)
+            else:
+                files[row] = encoded(root / name), name, *state
+    elif root is not None:
+        for row, name in names.items():
+            try:
+                path, size = watch(name, partial(_confined, root, name))
+                files[row] = path, name, size, 0
+            except BadSampleError as error:
+                samples.mark_bad(row, error.reason, error.cause)
+    return files
+
+
+def _refusal(name: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{name!r} leads out of the source's root; names are relative to it and stay inside")
+
+
+def _confined(root: Path, name: str) -> tuple[bytes, int]:
+    """The path and size of a local file, which no link has led out of `root`."""
     path = os.fspath(root)
     try:
         for part in name.split("/"):  # One system call for each part, and realpath's many only where it is needed.
@@ -109,14 +139,14 @@ def _confined(root: Path | None, name: str) -> tuple[bytes, int]:
             if part == ".." or stat.S_ISLNK(status.st_mode):
                 path = os.path.realpath(path)
                 if not Path(path).is_relative_to(os.path.realpath(root)):
-                    raise refusal
+                    raise _refusal(name)
                 status = os.lstat(path)
     except InvalidRequestError:
         raise
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno not in NO_SUCH_FILE:
             raise
-        raise BadSampleError("missing", "there is no such file under the source's root") from None
+        raise BadSampleError("missing", _NO_SUCH_FILE) from None
     if not stat.S_ISREG(status.st_mode):
         raise BadSampleError("unsupported", "it is not a regular file")
     return os.fsencode(path), status.st_size

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -12,6 +11,7 @@ from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
 from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
 from feedline_server.sources.tabular.source import FileSource
+from feedline_server.storage import Place
 
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 65_536
@@ -25,7 +25,7 @@ class Parquet(FileSource, name="parquet"):
     """The rows of Parquet files. A folder named `key=value` below `path` gives its files' rows the field `key`."""
 
     @classmethod
-    def recognizes(cls, path: Path) -> bool:
+    def recognizes(cls, path: Place) -> bool:
         if path.suffix.lower() in (".parquet", ".parq", ".pq"):
             return True
         try:

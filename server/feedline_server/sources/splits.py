@@ -5,10 +5,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 
 from feedline_server.errors import PipelineError
-from feedline_server.sources.listing import Wanted, holds, subfolders
+from feedline_server.sources.listing import Wanted, holds, names_in, subfolders
+from feedline_server.storage import Place
+from feedline_server.storage.paths import encoded, is_file
 
 _log = logging.getLogger("feedline")
 
@@ -17,7 +18,7 @@ _NAMES |= {"training": "train", "evaluation": "eval", "testing": "test"}
 _EMPTY_WORDS = {"split", "set", "data", "dataset", "images", "imgs", "img"}
 
 
-def find_splits(root: Path, wanted: Wanted, *, has_classes: bool = True) -> dict[str, str]:
+def find_splits(root: Place, wanted: Wanted, *, has_classes: bool = True) -> dict[str, str]:
     """The subfolder of each split of `root`, with `train` first. Empty if `root` is not divided into splits."""
     folders = subfolders(root)
     found = {folder: name for folder, name in named_as_splits(folders).items() if holds(root / folder, wanted)}
@@ -39,12 +40,12 @@ def find_splits(root: Path, wanted: Wanted, *, has_classes: bool = True) -> dict
     return splits
 
 
-def warn_of_strays(root: Path, splits: dict[str, str], wanted: Wanted) -> None:
+def warn_of_strays(root: Place, splits: dict[str, str], wanted: Wanted) -> None:
     """Say which data beside the splits is served by no pipeline."""
     strays = [folder for folder in subfolders(root) if folder not in splits.values() and holds(root / folder, wanted)]
-    with os.scandir(os.fsencode(root)) as entries:
-        files = [entry.name for entry in entries if entry.is_file() and not entry.name.startswith(b".")]
-    strays += [os.fsdecode(name) for name in sorted(files) if wanted(os.fsencode(root) + b"/", name)]
+    names = [name for name in names_in(root) if not name.startswith(b".") and not name.endswith(b"/")]
+    files = [name for name in names if is_file(root / os.fsdecode(name))]
+    strays += [os.fsdecode(name) for name in files if wanted(encoded(root) + b"/", name)]
     if strays:
         listed = ", ".join(strays[:5]) + (f" and {len(strays) - 5:,} more" if len(strays) > 5 else "")
         _log.warning("%s: not served, since they belong to no split: %s. A pipeline file can name them.", root, listed)
@@ -64,7 +65,7 @@ def named_as_splits(folders: Iterable[str]) -> dict[str, str]:
     return {folder: name for folder, (name, rest) in candidates.items() if not rest or alike[rest] > 1}
 
 
-def _unclear(root: Path, folder: str, why: str) -> PipelineError:
+def _unclear(root: Place, folder: str, why: str) -> PipelineError:
     return PipelineError(
         f"{root}: {why}. Write a pipeline file that gives each split its own source, such as "
         f'`path: "{root / folder}"`, or that lists the classes under `classes:`'

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from feedline_server.fingerprint import digest
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.storage import Piece, remembering
 from feedline_server.watch import Watch
 
 
@@ -13,7 +14,8 @@ def open_source(source: Source, context: Context) -> Reader:
     for other, reader in context.opened:
         if other == source:
             return reader
-    reader = source.open(context)
+    with remembering():
+        reader = source.open(context)
     if source.prefix:
         reader = Renamed(reader, {name: source.prefix + name for name in reader.schema})
     if reader.unfilled is None:
@@ -28,7 +30,7 @@ class View(Reader):
         self.inner = inner
         self.schema, self.main_field, self.aliases = inner.schema, inner.main_field, inner.aliases
         self.fingerprint, self.options, self.notes = inner.fingerprint, inner.options, inner.notes
-        self.lineage = inner.lineage
+        self.lineage, self.has_pieces = inner.lineage, inner.has_pieces
         self.root, self.files, self.sample_bytes = inner.root, inner.files, inner.sample_bytes
         self.nesting, self.cached, self.origin, self.unfilled = (
             inner.nesting,
@@ -45,6 +47,9 @@ class View(Reader):
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(samples, fields, watch)
+
+    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
+        return self.inner.pieces(ids, fields)
 
     def stamps(self, ids: Ids) -> list[str]:
         return self.inner.stamps(ids)
@@ -73,6 +78,9 @@ class Renamed(View):
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(part := Slice(samples.ids, samples.keys), {self._old_names[name] for name in fields}, watch)
         samples.absorb(part, self._names)
+
+    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
+        return self.inner.pieces(ids, {self._old_names[name] for name in fields})
 
 
 class Picked(View):
@@ -103,6 +111,9 @@ class Picked(View):
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(part := Slice(self.ids[samples.ids], samples.keys), fields, watch)
         samples.absorb(part, {name: name for name in fields})
+
+    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
+        return self.inner.pieces(self.ids[ids], fields)
 
     def stems(self) -> list[str] | None:
         stems = self.inner.stems()

@@ -13,6 +13,7 @@ from feedline_server.sources.listing import natural_order
 from feedline_server.sources.live_dataset import LiveDataset
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.views import View, open_source
+from feedline_server.storage import Piece
 from feedline_server.watch import Watch
 
 _log = logging.getLogger("feedline")
@@ -94,6 +95,11 @@ class SideBySide(View):
         self.options = digest_of_value([reader.options for reader in readers])
         self.notes = [f"sources[{number}]: {note}" for number, reader in enumerate(readers) for note in reader.notes]
         self.sample_bytes = sum(reader.sample_bytes for reader in readers)
+        self.has_pieces = any(reader.has_pieces for reader in readers)
+
+    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
+        parts = (reader for reader in self._readers if reader.has_pieces)
+        return [piece for part in parts for piece in part.pieces(ids, part.schema.keys() & set(fields))]
 
     def stamps(self, ids: Ids) -> list[str]:
         parts = [part for reader in self._readers for part in (reader.keys(ids), reader.stamps(ids))]

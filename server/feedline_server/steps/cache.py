@@ -81,7 +81,7 @@ class _Cached(View):
             raise PipelineError("cache: no sample is readable") if extent.whole else UnfilledError(shelf.fill)
         self.schema, self.nesting = dict(extent.schema), contents.signature.nesting
         self.cached, self.unfilled = True, None if extent.whole else shelf.fill
-        self.origin = digest_of_value(inner.fingerprint)
+        self.origin, self.has_pieces = digest_of_value(inner.fingerprint), False
         self.options = digest_of_value([inner.options, contents.digest()])
         self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)
 

@@ -264,6 +264,6 @@ class Draft:
         for name, root in self._roots.items():
             if self.reader.schema[name].kind == "data":
                 folder = self.context.resolve(root) if root else self.owners(name)[-1][1].root or self.context.folder
-                self.reader = Manifest(self.reader, name, folder, self.context.progress)
+                self.reader = Manifest(self.reader, name, folder, self.context)
                 self.schema[name] = replace(self.reader.schema[name], kind=self.schema[name].kind)
         self._roots.clear()

@@ -1,6 +1,5 @@
 """Work whose inputs are a source's samples: the cache step, filters and JPEG indexes."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +18,7 @@ from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.views import open_source
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.stages import Route
+from feedline_server.storage.paths import canonical
 from feedline_server.watch import retrying
 
 _BLOCK = 1 << 16
@@ -28,7 +28,7 @@ _SLICE_BYTES = 16 << 20
 def source_digest(draft: Draft) -> str:
     """Where the samples lie and how they are read. Their names and stamps tell them apart only within that."""
     parts = [open_source(part, draft.context) for part in draft.source.parts()]
-    roots = [part.lineage if part.root is None else os.path.realpath(part.root) for part in parts]
+    roots = [part.lineage if part.root is None else canonical(part.root) for part in parts]
     fields = {name: [DTYPE_NAMES[f.dtype], f.shape, f.kind] for name, f in draft.reader.schema.items()}
     return digest_of_value([roots, [part.options for part in parts], fields])
 

@@ -11,7 +11,7 @@ from feedline_server.definition import Count, Location, definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.samples import Field
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.class_folders import existing_folder
+from feedline_server.sources.class_folders import require_folder
 from feedline_server.sources.listing import holds
 from feedline_server.sources.media.audio import VERSION, rate_of, waveforms_of
 from feedline_server.sources.media.files import is_sound_file, is_video_file
@@ -39,7 +39,7 @@ class AudioFolder(Source, name="audio_folder"):
     duration: Annotated[float, pydantic.Field(gt=0, strict=True)] | None = None
 
     def open(self, context: Context) -> Reader:
-        root = existing_folder(context.resolve(self.path))
+        require_folder(root := context.resolve_local(self.path, "audio_folder"))
         wanted = is_video_file if not holds(root, is_sound_file) and holds(root, is_video_file) else is_sound_file
         files = MediaFiles(self, root, wanted, "sound file", context)
         rate = self.sample_rate or _common_rate(root, files)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from feedline_server.samples import Field, Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.class_folders import FolderLabels, classes_in, existing_folder, refuse_splits
+from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
 from feedline_server.sources.generated import open_generated
 from feedline_server.sources.listing import Scan, Wanted, as_text
 from feedline_server.sources.made import MadeReader
@@ -16,7 +16,8 @@ from feedline_server.watch import Watch
 
 class MediaFiles:
     def __init__(self, source: Source, root: Path, wanted: Wanted, noun: str, context: Context) -> None:
-        refuse_splits(source, existing_folder(root), wanted)
+        require_folder(root)
+        refuse_splits(source, root, wanted)
         with context.progress(f"Listing {root}", "files") as advance:
             listing = Scan(root, wanted, advance).listing()
         classes = classes_in(listing, source, root, noun, context)

@@ -41,7 +41,7 @@ class VideoFolder(Source, name="video_folder"):
             raise ValueError("clip_stride needs a clip_length. To take every so many single frames, set frame_step")
 
     def open(self, context: Context) -> Reader:
-        files = MediaFiles(self, context.resolve(self.path), is_video_file, "video", context)
+        files = MediaFiles(self, context.resolve_local(self.path, "video_folder"), is_video_file, "video", context)
         options = (self.short_side, self.frame_step)
         if self.clip_length is None:
             return files.open(frames_of, options, VERSION, {"image": _pixels()})

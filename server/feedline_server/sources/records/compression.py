@@ -7,11 +7,11 @@ import bz2
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import BinaryIO, Literal, TypeAlias
 
 from feedline_server.errors import BadSampleError
 from feedline_server.progress import Advance
+from feedline_server.storage import Place
 
 Compression = Literal["gzip", "zlib", "bzip2", "xz"]
 _Inflater: TypeAlias = "zlib._Decompress | bz2.BZ2Decompressor | lzma.LZMADecompressor"
@@ -80,7 +80,7 @@ class Content:
             self.fault = BadSampleError("truncated", f"the {self._compression} data is cut short")
 
 
-def read_head(path: Path, compression: Compression | None, size: int) -> bytes:
+def read_head(path: Place, compression: Compression | None, size: int) -> bytes:
     """The first `size` bytes of a shard's content, or as many as can be had."""
     head = b""
     with path.open("rb") as file:

@@ -3,10 +3,8 @@
 import dataclasses
 import itertools
 import math
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import ClassVar
 
 from feedline_server.definition import definition
@@ -14,6 +12,8 @@ from feedline_server.errors import PipelineError
 from feedline_server.sources.base import Context
 from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.sources.tabular.source import FileSource
+from feedline_server.storage import Place, place_of
+from feedline_server.storage.paths import exists
 
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
 _MAX_PATHS = 1_000_000
@@ -28,13 +28,14 @@ class ShardSource(FileSource):
     def open(self, context: Context) -> TableReader:
         paths = []
         for path in self.paths:
-            paths += [path] if os.path.lexists(context.resolve(path)) else expand_braces(path)
+            is_plain = not _BRACES.search(str(path)) or exists(context.resolve(path))
+            paths += [path] if is_plain else expand_braces(path)
         reader = FileSource.open(dataclasses.replace(self, path=paths), context)
         reader.schema = dict(sorted(reader.schema.items()))
         return reader
 
 
-def expand_braces(path: Path) -> list[Path]:
+def expand_braces(path: Place) -> list[Place]:
     """Ranges and lists as a shell expands them, but not nested."""
     choices: list[Sequence[int | str]] = []
     template = ""
@@ -51,4 +52,4 @@ def expand_braces(path: Path) -> list[Path]:
             choices.append(range(min(map(int, ends)), max(map(int, ends)) + 1))
     if (count := math.prod(map(len, choices))) > _MAX_PATHS:
         raise PipelineError(f"{path}: this stands for {count:,} paths, and the limit is {_MAX_PATHS:,}. Use * instead")
-    return [Path(template % chosen) for chosen in itertools.product(*choices)]
+    return [place_of(template % chosen) for chosen in itertools.product(*choices)]

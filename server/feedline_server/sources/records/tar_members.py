@@ -6,10 +6,11 @@
 import io
 import tarfile
 from collections.abc import Generator, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from feedline_server.errors import Reason
+from feedline_server.storage import Place
+from feedline_server.storage.paths import open_raw, state_of
 
 BLOCK = tarfile.BLOCKSIZE
 _MAX_HEADER_BYTES = 1 << 20
@@ -41,10 +42,10 @@ def is_header(block: bytes) -> bool:
     return True
 
 
-def list_members(path: Path) -> Iterator[tarfile.TarInfo | Damage]:
+def list_members(path: Place) -> Iterator[tarfile.TarInfo | Damage]:
     """Reading goes on after a damaged header, and after an end marker, as `cat a.tar b.tar` leaves one."""
-    size = path.stat().st_size
-    with _Headers(io.FileIO(path)) as file:
+    size = state_of(path).size
+    with _Headers(open_raw(path)) as file:
         offset = 0
         while offset < size:
             stop = yield from _run(file, offset, size)

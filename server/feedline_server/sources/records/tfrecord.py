@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, replace
-from pathlib import Path
 from typing import Annotated
 
 import pydantic
@@ -19,6 +18,7 @@ from feedline_server.sources.records.framing import Record, Records, begins_with
 from feedline_server.sources.records.shards import ShardSource
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
 from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.storage import Place
 from feedline_server.tfrecord_frames import HEADER_BYTES
 
 _BATCH_RECORDS = 4096
@@ -41,7 +41,7 @@ class TFRecord(ShardSource, name="tfrecord"):
     schema: Annotated[Mapping[str, AnyFeature], pydantic.Field(min_length=1)] | None = None
 
     @classmethod
-    def recognizes(cls, path: Path) -> bool:
+    def recognizes(cls, path: Place) -> bool:
         if ".tfevents." in path.name:  # TensorBoard's logs have the same framing.
             return False
         # The name counts too, so that a shard with a damaged start is reported and not passed over.
@@ -94,7 +94,7 @@ def _has_record(head: bytes) -> bool:
     return find_header(head) is not None
 
 
-def _compression(path: Path) -> Compression | None:
+def _compression(path: Place) -> Compression | None:
     """A record's length can look like a gzip or zlib header, so its checksum is asked first."""
     head = read_head(path, None, HEADER_BYTES)
     if begins_with_header(head) or (compression := compression_of(head)) is None:

@@ -19,6 +19,7 @@ from feedline_server.sources.records.tar_members import BLOCK, Damage, is_header
 from feedline_server.sources.records.tar_rows import TarRows
 from feedline_server.sources.records.tar_samples import Sample, Shard, group
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
+from feedline_server.storage import Place
 
 _EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _MAX_SUFFIXES = 1000
@@ -38,7 +39,7 @@ class WebDataset(ShardSource, name="webdataset"):
     json_fields: Sequence[str] = ()
 
     @classmethod
-    def recognizes(cls, path: Path) -> bool:
+    def recognizes(cls, path: Place) -> bool:
         # By name too, so that a shard with a damaged start is reported and not passed over.
         try:
             return path.name.lower().endswith(_EXTENSIONS) or is_header(read_head(path, _compression(path), BLOCK))
@@ -78,7 +79,7 @@ class WebDataset(ShardSource, name="webdataset"):
         return [name for name in fields if not any(fnmatchcase(name, pattern) for pattern in self.defaults or ())]
 
 
-def _compression(path: Path) -> Compression | None:
+def _compression(path: Place) -> Compression | None:
     head = read_head(path, None, BLOCK)
     return None if is_header(head) else compression_of(head)
 

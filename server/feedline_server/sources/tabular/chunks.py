@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from feedline_server.errors import BadSampleError
 from feedline_server.progress import Advance
+from feedline_server.storage import Place, State
 
 MAX_RECORD_BYTES = 256 << 20
 MAX_COLUMNS = 100_000
@@ -39,12 +40,16 @@ VARYING = b"feedline.varying"
 
 @dataclass(frozen=True)
 class DataFile:
-    path: Path
+    path: Place
     name: str
     """Relative to the source's root: for keys, messages and fingerprints."""
     size: int
     modified: int = 0
-    """In nanoseconds."""
+    """In nanoseconds; for an object, its version."""
+
+    @property
+    def state(self) -> State:
+        return State(self.size, self.modified)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from feedline_server.errors import StorageError
 from feedline_server.sources.tabular.casting import as_bytes
 from feedline_server.sources.tabular.chunks import EXTENT, DataFile
 from feedline_server.sources.tabular.leaves import Leaves
+from feedline_server.storage import ObjectPath, ObjectReader, Piece
 from feedline_server.watch import Watch
 
 INLINE = b"\0"
@@ -46,22 +47,32 @@ def sum_runs(values: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[n
     return np.asarray(np.diff(np.append(0, values.cumsum())[lengths.cumsum()], prepend=0))
 
 
-def resolve(cells: NDArray[np.object_], files: Sequence[DataFile], watch: Watch) -> None:
-    """Replace each cell by the bytes that it stands for. `files` has each cell's file."""
-    wanted: dict[DataFile, list[int]] = defaultdict(list)
-    for index, cell in enumerate(cells):
+def piece_of(cell: bytes, file: DataFile) -> Piece:
+    offset, size = _CELL.unpack(cell)
+    return Piece(str(file.path), file.state, offset, size, file.name)
+
+
+def resolve(cells: NDArray[np.object_], files: Sequence[DataFile], objects: ObjectReader, watch: Watch) -> None:
+    """Replace each cell by the bytes that it stands for."""
+    local: dict[DataFile, list[int]] = defaultdict(list)
+    remote: dict[int, Piece] = {}
+    for index, (cell, file) in enumerate(zip(cells, files, strict=True)):
         if cell.startswith(INLINE):
             cells[index] = cell[1:]
+        elif isinstance(file.path, ObjectPath):
+            remote[index] = piece_of(cell, file)
         else:
-            wanted[files[index]].append(index)
-    for file, indices in wanted.items():
+            local[file].append(index)
+    for file, indices in local.items():
         read = partial(_read, file, [_CELL.unpack(cells[index]) for index in indices])
         for index, data in zip(indices, watch(file.name, read), strict=True):
             cells[index] = data
+    for index, data in zip(remote, objects.read(list(remote.values()), watch), strict=True):
+        cells[index] = data
 
 
 def _read(file: DataFile, extents: list[tuple[int, int]]) -> list[bytes]:
-    handle = os.open(file.path, os.O_RDONLY)
+    handle = os.open(str(file.path), os.O_RDONLY)
     try:
         found = []
         for offset, size in extents:

@@ -1,86 +1,99 @@
 """From a source's `path` to its files, in order, with names that are the same wherever the data is mounted."""
 
 import functools
-import glob
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from feedline_server.errors import PipelineError
 from feedline_server.sources.base import Context
 from feedline_server.sources.listing import Ignored, as_text, is_litter, walk
 from feedline_server.sources.tabular.chunks import DataFile
+from feedline_server.storage import ObjectPath, Place, is_url, place_of
+from feedline_server.storage.folders import matches, split_pattern
+from feedline_server.storage.paths import encoded, exists, is_file, is_folder
 
 # What Spark and Hadoop write beside their output. Some of it is in the data's own format.
 _JOB_LITTER = re.compile(rb"(\A|/)_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)(/|\Z)")
 _DIGITS = re.compile(rb"[0-9]+")
 _MAGIC = re.compile(r"[*?[]")
+_WORTH_LISTING = 16  # So many named objects in one folder.
 
 
 def find_files(
-    paths: Sequence[Path], kind: str, recognizes: Callable[[Path], bool], context: Context
+    paths: Sequence[Place], kind: str, recognizes: Callable[[Place], bool], context: Context
 ) -> tuple[list[DataFile], list[str]]:
     """The files, and notes on what was passed over. One that is named or matched need not be recognized."""
     if not paths:
         raise PipelineError("path: the list is empty; name at least one file")
+    if len({tuple(str(path).split("/")[:3]) if is_url(str(path)) else () for path in paths}) > 1:
+        raise PipelineError("path: the files of one source must all be local, or all lie in one bucket")
+    for folder, count in Counter(path.parent for path in paths if isinstance(path, ObjectPath)).items():
+        if count >= _WORTH_LISTING:
+            folder.is_dir()  # Its listing is remembered, and answers for all of them.
     ignored = Ignored()
     roots, found = [], {}
     with context.progress(f"Listing {paths[0]}", "files") as advance:
         for given in paths:
             path = context.resolve(given).absolute()
-            root, matches = _expand(path, ignored)
-            roots.append(os.path.abspath(root))
+            root, matched = _expand(path, ignored)
+            roots.append(_normal(root).rstrip("/").split("/"))
             count = 0
-            for match in matches:
-                for file in _within(match, recognizes, ignored) if os.path.isdir(match) else [match]:
-                    found[os.path.abspath(file)] = file
+            for match in matched:
+                for file in _within(match, recognizes, ignored) if is_folder(match) else [match]:
+                    found[_normal(file)] = file
                     count += 1
                     advance(1)
             if not count:
                 others = f"only other files: {ignored}" if ignored.kinds else "no files at all"
                 raise PipelineError(f"{path}: there are no {kind} files here. Found {others}")
-    start = len(os.path.commonpath(roots).rstrip("/")) + 1
+    start = len("/".join(os.path.commonprefix(roots))) + 1  # noqa: RUF071 - These are lists of parts.
     files = [_describe(found[path], as_text(os.fsencode(path[start:]))) for path in sorted(found, key=os.fsencode)]
     return files, [f"ignored: {ignored}"] if ignored.kinds else []
 
 
-def _expand(path: Path, ignored: Ignored) -> tuple[Path, list[Path]]:
+def _normal(path: Place) -> str:
+    return os.path.abspath(path) if isinstance(path, Path) else path.url
+
+
+def _expand(path: Place, ignored: Ignored) -> tuple[Place, list[Place]]:
     """The folder that names start from, and the files and folders that `path` stands for."""
-    if os.path.lexists(path):
-        return path if os.path.isdir(path) else path.parent, [path]
-    root = next(parent for parent in path.parents if os.path.isdir(parent))
-    pattern = str(path.relative_to(root))
+    if exists(path):
+        return path if is_folder(path) else path.parent, [path]
+    root, pattern = split_pattern(path)
     if not _MAGIC.search(pattern):
         raise PipelineError(f"{path}: no such file or folder. {_contents(root)}")
     if pattern == "**":
         return root, [root]
-    matches = []
-    for name in glob.glob(pattern.removesuffix("/**"), root_dir=root, recursive=True):
-        encoded = os.fsencode(name)
-        if _JOB_LITTER.search(encoded) or any(map(is_litter, encoded.split(b"/"))):
+    matched = []
+    for name in matches(root, pattern.removesuffix("/**")):
+        relative = os.fsencode(name)
+        if _JOB_LITTER.search(relative) or any(map(is_litter, relative.split(b"/"))):
             ignored.kinds["hidden or system"] += 1
         else:
-            matches.append(root / name)
-    if not matches:
+            matched.append(root / name)
+    if not matched:
         raise PipelineError(f"{path}: no file matches this pattern. {_contents(root)}")
-    return root, matches
+    return root, matched
 
 
-def _within(folder: Path, recognizes: Callable[[Path], bool], ignored: Ignored) -> Iterator[Path]:
-    if os.path.isdir(folder / "_delta_log"):
+def _within(folder: Place, recognizes: Callable[[Place], bool], ignored: Ignored) -> Iterator[Place]:
+    if is_folder(folder / "_delta_log"):
         raise PipelineError(
             f"{folder}: this is a Delta table, whose files also hold rows that were deleted or replaced. Export it as "
             "plain Parquet; or, to serve all the files as they are, name them with a pattern"
         )
-    start = len(os.fsencode(folder))
+    start = len(encoded(folder))
 
     @functools.cache
     def is_recognized(parent: bytes, name: bytes) -> bool:
-        path = Path(os.fsdecode(parent + name))
+        path = place_of(parent + name)
         # Opening a pipe to look at its content would hang.
-        special = os.path.exists(path) and not os.path.isfile(path)
+        special = isinstance(path, Path) and os.path.exists(path) and not is_file(path)
         return not special and not _JOB_LITTER.search(parent[start:] + name) and recognizes(path)
 
     # A shard that is too damaged to recognize is still named like the others, and must be reported with them.
@@ -94,13 +107,16 @@ def _within(folder: Path, recognizes: Callable[[Path], bool], ignored: Ignored) 
         yield folder / os.fsdecode(prefix + name)
 
 
-def _contents(folder: Path) -> str:
-    names = sorted(as_text(os.fsencode(name)) for name in glob.glob("*", root_dir=folder))
+def _contents(folder: Place) -> str:
+    names = sorted(as_text(os.fsencode(name)) for name in matches(folder, "*"))
     more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
     return f"{folder} holds {', '.join(names[:5]) or 'nothing'}{more}"
 
 
-def _describe(path: Path, name: str) -> DataFile:
+def _describe(path: Place, name: str) -> DataFile:
+    if isinstance(path, ObjectPath):
+        state = path.state()
+        return DataFile(replace(path, listed=state), name, *state)
     try:
         status = path.stat()
     except OSError as error:

@@ -20,6 +20,7 @@ from feedline_server.sources.tabular.layout import PARTS
 from feedline_server.sources.tabular.settings import Settings
 from feedline_server.sources.tabular.survey import Survey
 from feedline_server.sources.tabular.writer import Writer
+from feedline_server.storage.paths import open_raw, state_of
 
 _BLOCK_BYTES = 4 << 20
 _WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
@@ -71,7 +72,7 @@ def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:
     for file in files:
         hasher = hashlib.sha256()  # Twice as fast as BLAKE2 on processors that have instructions for it.
         try:
-            with file.path.open("rb", buffering=0) as stream:
+            with open_raw(file.path) as stream:
                 while not stopped.is_set() and (block := stream.read(_BLOCK_BYTES)):
                     hasher.update(block)
         except OSError as error:
@@ -83,12 +84,13 @@ def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:
 
 
 def _refuse_changed(files: Sequence[DataFile]) -> None:
+    """An object passes, since each read of it has checked its ETag."""
     for file in files:
         try:
-            status = file.path.stat()
+            state = state_of(file.path)
         except OSError as error:
             raise PipelineError(f"{file.name}: cannot read the file: {error.strerror}") from None
-        if (status.st_size, status.st_mtime_ns) != (file.size, file.modified):
+        if state != file.state:
             raise PipelineError(
                 f"{file.name}: the file changed while it was being indexed. Start again once it is fully written"
             ) from None

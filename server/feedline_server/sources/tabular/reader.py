@@ -16,6 +16,7 @@ from feedline_server.sources.tabular import extents
 from feedline_server.sources.tabular.casting import STR
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.tabular.layout import Layout, Slot, arrange, fixed_size, in_cells
+from feedline_server.storage import ObjectReader, Piece
 from feedline_server.watch import Watch
 
 _GAP_BYTES = 64  # Copying this much that nobody wants costs less than a second gather.
@@ -24,7 +25,14 @@ _GAP_BYTES = 64  # Copying this much that nobody wants costs less than a second 
 class TableReader(Reader):
     """Columns of numbers are strided views of rows that were gathered for their slice alone."""
 
-    def __init__(self, layout: Layout, parts: Mapping[str, memoryview], sources: Sequence[DataFile] = ()) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        parts: Mapping[str, memoryview],
+        sources: Sequence[DataFile] = (),
+        objects: ObjectReader | None = None,
+    ) -> None:
+        self._objects = objects or ObjectReader()
         self.schema = layout.schema
         self.files = list(layout.rows.items())
         self.fingerprint = {}
@@ -38,6 +46,7 @@ class TableReader(Reader):
         self._spans = lru_cache(16)(partial(_spans, slots))
         self._in_cells = {name for name, field in self.schema.items() if in_cells(field)}
         self._with_extents = set(layout.with_extents)
+        self.has_pieces = bool(self._with_extents)
         self._cells = _cells(parts["cell_ends"], parts["cells"])
         self._causes = _cells(parts["cause_ends"], parts["causes"])
         self._bad_ids = np.frombuffer(parts["bad_ids"], np.int64)
@@ -62,10 +71,7 @@ class TableReader(Reader):
         return [states[file] for file in self._files_of(ids).tolist()]
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        for span in self._spans(frozenset(fields)):
-            rows = span.gather(self._blocks[span.block], samples.ids)
-            for slot, names in span.groups:
-                samples.fields.update(zip(names, slot.view(rows, span.start).swapaxes(0, 1), strict=True))
+        self._gather(samples, fields)
         for name in self._in_cells.intersection(fields):
             self._follow(name, samples, watch)
         if len(self._bad_ids):
@@ -75,17 +81,40 @@ class TableReader(Reader):
                 reason, _, cause = text.decode().partition(" ")
                 samples.bad[row] = BadSampleError(cast(Reason, reason), cause)
 
+    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
+        self._gather(samples := self.slice(ids), names := self._with_extents.intersection(fields))
+        found = []
+        for name in names:
+            cells, counts = self._text_cells(name, samples)
+            pairs = zip(cells.to_pylist(), self._sources_of(np.repeat(ids, counts)), strict=True)
+            found += [extents.piece_of(cell, file) for cell, file in pairs if not cell.startswith(extents.INLINE)]
+        return found
+
+    def _gather(self, samples: Slice, fields: Collection[str]) -> None:
+        for span in self._spans(frozenset(fields)):
+            rows = span.gather(self._blocks[span.block], samples.ids)
+            for slot, names in span.groups:
+                samples.fields.update(zip(names, slot.view(rows, span.start).swapaxes(0, 1), strict=True))
+
     def _files_of(self, ids: Ids) -> NDArray[np.intp]:
         return self._starts.searchsorted(ids, "right") - 1
+
+    def _sources_of(self, ids: Ids) -> list[DataFile]:
+        return [self._sources[file] for file in self._files_of(ids).tolist()]
+
+    def _text_cells(self, name: str, samples: Slice) -> tuple[pa.Array, NDArray[np.int64]]:
+        """The cells that a field's references stand for, and how many each row has."""
+        firsts, lengths = samples.fields[name].T
+        counts = lengths * fixed_size(self.schema[name])
+        picks = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+        return self._cells.take(picks), counts
 
     def _follow(self, name: str, samples: Slice, watch: Watch) -> None:
         """Replace a field's references by what they refer to. A bad row's has length 0."""
         field = self.schema[name]
         firsts, lengths = np.ascontiguousarray(samples.fields[name].T)
         if field.dtype.kind in "US":
-            counts = lengths * fixed_size(field)
-            picks = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
-            values = self._text(name, self._cells.take(picks), counts, samples, watch)
+            values = self._text(name, *self._text_cells(name, samples), samples, watch)
         else:
             cells = self._cells.take(firsts[lengths > 0])
             values = np.frombuffer(cells.buffers()[2] or b"", field.dtype, int(lengths.sum()) * fixed_size(field))
@@ -107,7 +136,7 @@ class TableReader(Reader):
             return np.asarray((cells.view(pa.large_string()) if decoded else cells).to_numpy(zero_copy_only=False))
         values: Column = cells.to_numpy(zero_copy_only=False, writable=True)
         rows = np.repeat(np.arange(len(samples)), counts)
-        extents.resolve(values, [self._sources[file] for file in self._files_of(samples.ids[rows]).tolist()], watch)
+        extents.resolve(values, self._sources_of(samples.ids[rows]), self._objects, watch)
         for index, row in enumerate(rows.tolist() if decoded else ()):
             try:
                 values[index] = values[index].decode()

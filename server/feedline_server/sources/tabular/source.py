@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,6 +20,7 @@ from feedline_server.sources.tabular.indexing import index_files
 from feedline_server.sources.tabular.layout import LAYOUT_VERSION, Layout
 from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.sources.tabular.settings import DtypeNames, Settings, digest_of_options
+from feedline_server.storage import ObjectPath, Place, place_of
 
 _NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}
 
@@ -51,7 +51,7 @@ class FileSource(Source):
 
     @classmethod
     @abstractmethod
-    def recognizes(cls, path: Path) -> bool:
+    def recognizes(cls, path: Place) -> bool:
         """Whether a file found in a folder is of this format. Quick, and never raises."""
 
     @abstractmethod
@@ -59,8 +59,9 @@ class FileSource(Source):
         """Read all files in order. Raises a PipelineError that names the file and the cause if that cannot be done."""
 
     @property
-    def paths(self) -> list[Path]:
-        return [Path(self.path)] if isinstance(self.path, str | os.PathLike) else [*map(Path, self.path)]
+    def paths(self) -> list[Place]:
+        given = [self.path] if isinstance(self.path, str | os.PathLike | ObjectPath) else self.path
+        return [place_of(path) for path in given]
 
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
         """What `dtypes:` says about a field, by its name or a pattern."""
@@ -72,7 +73,7 @@ class FileSource(Source):
         kind = next((name for name, cls in Source.types.items() if cls is type(self)), type(self).__name__)
         files, notes = find_files(paths, kind, self.recognizes, context)
         options = digest_of_options(self, _NOT_IN_INDEX)
-        places = [(os.fspath(file.path), file.name) for file in files]
+        places = [(str(file.path), file.name) for file in files]
         key = digest_of_value([kind, self.parser_version, LAYOUT_VERSION, options, places])
         entry = obtain(
             context.cache_dir / "tables" / key,
@@ -83,7 +84,7 @@ class FileSource(Source):
         )
         if entry.built_because:
             context.note_built(f"the index of {where}", entry.built_because)
-        reader = TableReader(Layout.from_plain(entry.contents["layout"]), entry.files, files)
+        reader = TableReader(Layout.from_plain(entry.contents["layout"]), entry.files, files, context.object_reader())
         reader.notes = [*notes, *entry.contents["notes"]]
         reader.fingerprint = {"names": digest_of_value(reader.files), "content": entry.contents["digest"]}
         reader.options, reader.aliases = options, self.aliases

@@ -1,7 +1,6 @@
 """CSV and TSV files."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import ClassVar
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ from feedline_server.sources.text.layout import Layout, find_layout
 from feedline_server.sources.text.notes import Notes
 from feedline_server.sources.text.options import CsvOptions
 from feedline_server.sources.text.survey import Survey
+from feedline_server.storage import Place
 
 
 @definition
@@ -29,7 +29,7 @@ class Csv(CsvOptions, name="csv"):
     typed: ClassVar[bool] = False
 
     @classmethod
-    def recognizes(cls, path: Path) -> bool:
+    def recognizes(cls, path: Place) -> bool:
         return suffix_of(path) in (".csv", ".tsv", ".tab")
 
     def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:

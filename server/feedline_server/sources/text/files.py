@@ -15,6 +15,7 @@ from pydantic import AfterValidator
 from feedline_server.errors import PipelineError
 from feedline_server.progress import Advance
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, DataFile
+from feedline_server.storage import Place
 
 BLOCK_BYTES = 8 << 20
 
@@ -40,7 +41,7 @@ def _codec(name: str) -> str:
 Encoding = Annotated[str, AfterValidator(_codec)]
 
 
-def suffix_of(path: Path) -> str:
+def suffix_of(path: Place) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -23,6 +22,7 @@ from feedline_server.sources.text.notes import Notes
 from feedline_server.sources.text.numerals import EXACT_IN_FLOAT
 from feedline_server.sources.text.options import Spellings
 from feedline_server.sources.text.wanted import wanted_kind
+from feedline_server.storage import Place
 
 PIECE_LINES = 512
 _PIECE_BYTES = 256 << 10
@@ -51,7 +51,7 @@ class Jsonl(FileSource, name="jsonl"):
     missing: Spellings = ()
 
     @classmethod
-    def recognizes(cls, path: Path) -> bool:
+    def recognizes(cls, path: Place) -> bool:
         if suffix_of(path) != ".json":
             return suffix_of(path) in (".jsonl", ".ndjson")
         # A single line is more likely to be a description of the data than the data.

@@ -1,0 +1,44 @@
+"""Parts of files, and which of them one read can fetch together."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_GAP_BYTES = 64 << 10  # Fetching this much that nobody wants costs less than another request.
+_RUN_BYTES = 8 << 20  # A longer run arrives sooner as several.
+
+
+class State(NamedTuple):
+    size: int
+    version: int
+    """A file's modification time in nanoseconds, or 63 bits of a digest of an object's ETag; 0 if it has none."""
+
+
+class Piece(NamedTuple):
+    path: str
+    state: State
+    """What the whole file was like when it was listed."""
+    offset: int
+    size: int
+    key: str
+    """The file's name in messages."""
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+def runs(pieces: Iterable[Piece]) -> list[list[Piece]]:
+    """Each piece once, with its neighbours in the same file, in the order of their offsets."""
+    found: list[list[Piece]] = []
+    for piece in sorted(set(pieces)):
+        run = found[-1] if found else None
+        if (
+            run
+            and run[0][:2] == piece[:2]
+            and 0 <= piece.offset - run[-1].end <= _GAP_BYTES
+            and piece.end - run[0].offset <= _RUN_BYTES
+        ):
+            run.append(piece)
+        else:
+            found.append([piece])
+    return found
