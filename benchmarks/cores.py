@@ -13,7 +13,7 @@ from benchmarks.setting import Setting
 
 
 def run(setting: Setting) -> dict[str, Any]:
-    if len(cores := _separate_cores()) < 2:
+    if len(cores := separate_cores()) < 2:
         print(why := "Absent: this needs Linux and two cores.")
         return {"absent": why}
     ways = {way: prepare(way, setting.photos, setting.scratch) for way in setting.chosen(WAYS)}
@@ -38,7 +38,7 @@ def run(setting: Setting) -> dict[str, Any]:
     return {"data": data, **asdict(standings), "ratios": ratios, "gil": shares}
 
 
-def _separate_cores() -> tuple[int, ...]:
+def separate_cores() -> tuple[int, ...]:
     """One hardware thread of each core, since two of the same core are far from twice as fast."""
     cores: dict[str, int] = {}
     for number in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():

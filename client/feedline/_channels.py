@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
+from feedline._discovery import Address
 from feedline._errors import InvalidRequestError
 from feedline.v1 import feedline_pb2 as pb
 
@@ -24,6 +25,7 @@ _OPTIONS = [
     # Find a server soon after it has started. By default the pause between attempts grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
     ("grpc.use_local_subchannel_pool", 1),  # Each channel is a connection of its own.
 ]
 
@@ -40,13 +42,13 @@ class Credentials:
 
 
 class Channel:
-    def __init__(self, address: str, credentials: Credentials) -> None:
-        if not (match := re.fullmatch(r"[^\s/]+:(\d+)", address)) or not 0 < int(match[1]) < 65536:
-            raise InvalidRequestError(f"a target is host:port, such as localhost:50051, not {address!r}")
-        self.address = address
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        self.address = str(address)
         self._metadata = credentials.metadata
         # gRPC would follow http_proxy and https_proxy too, which are set for the internet and not for this traffic.
-        options = [*_OPTIONS, ("grpc.enable_http_proxy", int("grpc_proxy" in os.environ))]
+        options: list[tuple[str, int | str]] = [*_OPTIONS, ("grpc.enable_http_proxy", int("grpc_proxy" in os.environ))]
+        if address.endpoint is not None:
+            options.append(("grpc.default_authority", address.target))
         if credentials.tls is None:
             self._channel = grpc.insecure_channel(f"dns:///{address}", options)
         else:

@@ -19,11 +19,12 @@ from feedline._live import LiveFeed
 from feedline._load import RunningIndex, load_batches
 from feedline._ordered_feed import OrderedFeed
 from feedline._padding import blank_of, concatenate_padded
+from feedline._route import Route
 from feedline._schema import PipelineInfo, Structure, leaves, nest
 from feedline._servers import Servers
 from feedline._state import Ordering, is_early, restore
 from feedline._stream import Stream
-from feedline._transfer import Route, Transfer
+from feedline._transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
 KEYS_PER_CALL = 10_000
@@ -42,7 +43,8 @@ def connect(
     """Connect to a server, waiting for it if it is still starting.
 
     Args:
-        target: `host:port`, or several in a list or separated by commas. Defaults to `FEEDLINE_TARGET`.
+        target: `host:port`, or several in a list or separated by commas. A name with several addresses is several
+            servers. Defaults to `FEEDLINE_TARGET`.
         token: A bearer token to send with every call. Defaults to `FEEDLINE_TOKEN`.
         ca: A PEM file of the authority that signed the server's certificate. Turns TLS on.
         cert: A PEM file of this client's certificate, for mutual TLS.
@@ -165,7 +167,7 @@ class Client:
         def rest(batches: int, rows: int) -> pb.ReadLabelsRequest:
             return pb.ReadLabelsRequest(pipeline=info.name, output_fingerprint=info.output_fingerprint, first_id=rows)
 
-        transfer = Transfer(Route(self._servers, "ReadLabels", leaves(info.labels)), rest, num_samples)
+        transfer = Transfer(Route(self._servers, "ReadLabels", leaves(info.labels), info), rest, num_samples)
         try:
             blocks = []
             labels: Structure = info.labels

@@ -60,6 +60,6 @@ class Listing:
             )
 
     def _stalled(self, warming: Warming) -> StalledError:
-        server = ", ".join(channel.address for channel in self.servers.channels)
+        server = ", ".join(server.address for server in self.servers.all)
         where = f" on {warming.key!r}" if warming.key else ""
         return StalledError(f'{server} made no progress for {self.servers.timeout:g} s in stage "warm"{where}')

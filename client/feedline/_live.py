@@ -38,8 +38,11 @@ class LiveFeed(Feed):
             trainer=pb.Trainer(id=uuid.uuid4().hex, tag=tag),
             batches=_CREDIT,
         )
-        first = layout.rank % len(servers.channels)  # Spreads the ranks over the servers.
-        self._channels = [*servers.channels[first:], *servers.channels[:first]]
+        known = servers.all
+        for server in known:
+            server.is_kept = True
+        first = layout.rank % len(known)  # Spreads the ranks over the servers.
+        self._channels = [server.channel for server in (*known[first:], *known[:first])]
         self._pass: _Pass | None = None
         self._epoch: int | None = None
         self._steps = self._rows = 0

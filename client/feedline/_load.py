@@ -11,9 +11,10 @@ from feedline import _fork
 from feedline._batch import Batch
 from feedline._errors import InvalidRequestError
 from feedline._items import MAX_UPLOAD_BYTES, as_columns, split_request
+from feedline._route import Route
 from feedline._schema import nest
 from feedline._servers import Servers
-from feedline._transfer import Route, Transfer
+from feedline._transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
 

@@ -13,9 +13,9 @@ from feedline._feed import Feed
 from feedline._layout import REMAINDERS, Cursor, Layout
 from feedline._listing import Listing
 from feedline._read_ahead import ReadAhead
+from feedline._route import Route
 from feedline._schema import leaves
 from feedline._state import Ordering
-from feedline._transfer import Route
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 
@@ -41,7 +41,7 @@ class OrderedFeed(Feed):
         self._end_epoch = end_epoch
         self._layout = layout = layout_of(2**62 if info.num_samples is None else info.num_samples)
         self._bad_samples = BadSampleWatch(info, layout.epoch_share(), warned)
-        self._route = Route(listing.servers, "ReadBatches", leaves(info.features, info.labels))
+        self._route = Route(listing.servers, "ReadBatches", leaves(info.features, info.labels), info)
         self._left_out_warned = 0
         self._closed = False
         template = pb.ReadBatchesRequest(
@@ -65,7 +65,7 @@ class OrderedFeed(Feed):
         if not self._layout.steps_from(cursor.position):
             return None
         payload = self._read_ahead.take(cursor)
-        for reason in list(self._route.left_out.values())[self._left_out_warned :]:
+        for reason in list(self._route.reasons)[self._left_out_warned :]:
             self._left_out_warned += 1
             warnings.warn(f"leaving out the server {reason}", RuntimeWarning, stacklevel=4)
         self._bad_samples.admit(cursor.epoch, len(self._layout.share(cursor.position)), payload.errors)
@@ -111,7 +111,7 @@ class OrderedFeed(Feed):
         self._layout = self._layout_of(info.num_samples)
         self._read_ahead.reach(self._layout, self._end_epoch, info.output_fingerprint)
         self.info, self._ordering = info, replace(self._ordering, info=info)
-        self._route.specs = leaves(info.features, info.labels)
+        self._route.specs, self._route.info = leaves(info.features, info.labels), info
         self._bad_samples.epoch_share = self._layout.epoch_share()
 
     def _check_open(self) -> None:

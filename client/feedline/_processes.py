@@ -21,6 +21,21 @@ _SOON_SECONDS, _CHECK_SECONDS, _LATEST_SECONDS = 1.0, 5.0, 60.0
 _WHO = pb.ListPipelinesRequest(omit_pipelines=True)
 
 
+def ask_who(channel: Channel) -> "grpc.Future[bytes]":
+    return channel.call("ListPipelines", _WHO, _ANSWER_SECONDS)
+
+
+def process_in(answer: "grpc.Future[bytes]") -> int | None:
+    """Waits for it. None if there is none."""
+    return None if (who := _who_in(answer)) is None else who.process
+
+
+def _who_in(answer: "grpc.Future[bytes]") -> pb.ListPipelinesResponse | None:
+    if answer.cancelled() or answer.exception() is not None:
+        return None
+    return pb.ListPipelinesResponse.FromString(answer.result())
+
+
 class Processes:
     """Searches in the background, and only while it is used. Any process can answer any call, so none waits for it."""
 
@@ -42,6 +57,10 @@ class Processes:
         turn, process = divmod(place, self._count)
         others = list(found.values()) or [self._first]
         return found.get(process) or others[turn % len(others)]
+
+    def number_of(self, channel: Channel) -> int:
+        """The process that it led to when they were last asked."""
+        return next((process for process, found in self._found.items() if found is channel), 0)
 
     def refresh(self) -> None:
         """A connection whose process has died comes back to any other without a word, so they are asked regularly."""
@@ -91,9 +110,7 @@ class Processes:
         return len(self._found) >= self._count
 
     def _ask(self, channel: Channel) -> int | None:
-        try:
-            answer = pb.ListPipelinesResponse.FromString(channel.call("ListPipelines", _WHO, _ANSWER_SECONDS).result())
-        except grpc.RpcError:
+        if (answer := _who_in(ask_who(channel))) is None:
             return None
         self._count = max(answer.processes, 1)
         return answer.process

@@ -8,14 +8,15 @@ from functools import partial
 from feedline import _fork
 from feedline._errors import InvalidRequestError
 from feedline._layout import Cursor, Layout
-from feedline._transfer import Route, Transfer
+from feedline._route import Route
+from feedline._transfer import Transfer
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 
 _REQUEST_BYTES = 20 << 20  # A call costs each side about a millisecond, so batches share one.
 _REQUEST_STEPS = 32
-_FEWEST_REQUESTS = 4
-_WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 256 << 20, 1 << 30  # For each process of a server, and in all.
+_FEWEST_REQUESTS, _MOST_REQUESTS = 4, 128
+_WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 256 << 20, 1 << 30  # For each process of each server, and in all.
 _PLACE_ROWS = 256  # So many positions in a row are asked of one process, whatever the size of small batches.
 _ROWS_PER_THREAD = 112  # Enough asked for at once to keep every thread of every server busy.
 
@@ -35,14 +36,7 @@ class ReadAhead:
         batch_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
         self._steps = min(max(_REQUEST_BYTES // batch_bytes, 1), _REQUEST_STEPS)
         self._place_rows = max(_PLACE_ROWS, self._steps * layout.batch_size)
-        processes, request_rows = route.servers.processes, self._steps * layout.batch_size
-        if processes > 1:  # Requests end with their place, which is sooner among many ranks.
-            request_rows = min(request_rows, -(-self._place_rows // layout.step_size) * layout.batch_size)
-        busy_rows = max(_ROWS_PER_THREAD * threads, self._place_rows * (processes - 1)) * len(route.servers.channels)
-        # A request is replaced only when it is used up, so it takes one more than keeps the threads busy.
-        wanted = max(-(-busy_rows // request_rows) + 1, _FEWEST_REQUESTS)
-        allowed = min(_WINDOW_BYTES * processes, _LARGEST_WINDOW_BYTES) // (self._steps * batch_bytes)
-        self._window = max(min(wanted, allowed), 2)
+        self._threads, self._request_bytes = threads, self._steps * batch_bytes
 
         self._transfers: deque[Transfer] = deque()
         self._next: Cursor | None = None  # What the first transfer gives next.
@@ -69,6 +63,7 @@ class ReadAhead:
             self._next = self._layout.advance(cursor, 1)
         except BaseException:
             self._drop()
+            self._route.start_afresh()
             raise
         return payload
 
@@ -100,14 +95,29 @@ class ReadAhead:
             self._ask()
             return self._transfers[0]
 
+    def _window(self, processes: int) -> int:
+        """How many requests to keep open, for so many processes in all servers."""
+        layout, servers = self._layout, self._route.servers
+        request_rows = self._steps * layout.batch_size
+        if processes > 1:  # Requests end with their place, which is sooner among many ranks.
+            request_rows = min(request_rows, -(-self._place_rows // layout.step_size) * layout.batch_size)
+        busy_rows = max(
+            _ROWS_PER_THREAD * self._threads * len(servers.all), self._place_rows * processes * (processes > 1)
+        )
+        # A request is replaced only when it is used up, so it takes one more than keeps the threads busy.
+        wanted = max(-(-busy_rows // request_rows) + min(processes, 2), _FEWEST_REQUESTS)
+        allowed = min(_WINDOW_BYTES * processes, _LARGEST_WINDOW_BYTES) // self._request_bytes
+        return max(min(wanted, allowed, _MOST_REQUESTS), 2)
+
     def _ask(self) -> None:
-        layout = self._layout
-        while len(self._transfers) < self._window and self._asked_to.epoch != self._end_epoch:
+        layout, servers = self._layout, self._route.servers
+        window = self._window(processes := len(servers.all) * servers.processes)
+        while len(self._transfers) < window and self._asked_to.epoch != self._end_epoch:
             start = self._asked_to
             # Requests start small, so the first batch comes soon and a loop that is left at once has cost little.
             steps = min(self._steps, self._steps_asked + 1, layout.steps_from(start.position))
             block, offset = divmod(layout.share(start.position).start, self._place_rows)
-            if self._route.servers.processes > 1:
+            if processes > 1:
                 steps = min(steps, -(-(self._place_rows - offset) // layout.step_size))
             self._steps_asked += steps
             rows = (steps - 1) * layout.batch_size + layout.rows(start.position + (steps - 1) * layout.step_size)

@@ -92,6 +92,8 @@ class PipelineInfo:
     """Set until its caches are full. Until then `features` and `labels` describe the samples so far, if any."""
     early_order_fingerprint: str = field(default="", repr=False)
     early_output_fingerprint: str = field(default="", repr=False)
+    kernel: str = field(default="", repr=False)
+    """The image kernel's name and pixel version, if it has a part in the output."""
 
 
 def leaves(*structures: Structure) -> list[FieldSpec]:
@@ -144,6 +146,7 @@ def info_from_message(message: pb.Pipeline) -> PipelineInfo:
         warming=_warming(message.warming) if message.HasField("warming") else None,
         early_order_fingerprint=message.early_order_fingerprint,
         early_output_fingerprint=message.early_output_fingerprint,
+        kernel=message.kernel,
     )
 
 

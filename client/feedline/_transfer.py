@@ -1,39 +1,38 @@
-"""One request for batches, carried through broken connections by a thread of its own."""
+"""One request for batches, carried through the faults of a fleet by threads of its own."""
 
+import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 
-from feedline._channels import Channel
-from feedline._errors import FeedlineError, InvalidRequestError, StalledError, StateMismatchError
-from feedline._recycling import Recycler
-from feedline._schema import FieldSpec
-from feedline._servers import Servers, pauses
+from feedline._attempt import Attempt
+from feedline._errors import FeedlineError, InvalidRequestError, StalledError, StateMismatchError, UnavailableError
+from feedline._route import Route
+from feedline._server import Server
+from feedline._servers import pauses
 from feedline._status import final_error
 from feedline._wire import Decoder, Payload
 from feedline.v1 import feedline_pb2 as pb
 
-
-@dataclass
-class Route:
-    """What the transfers of one stream have in common."""
-
-    servers: Servers
-    method: str
-    specs: Sequence[FieldSpec]
-    left_out: dict[Channel, str] = field(default_factory=dict)  # Servers with other output, and what they said.
-    recycler: Recycler = field(default_factory=Recycler)
+SILENT_SECONDS = 2.0  # Then a server counts as frozen.
+LATE_SECONDS, _LATE_BY = 1.0, 3.0  # A batch is late after this, and so many times what a call usually takes.
+_LOOK_SECONDS = 0.25
+_CALM_SECONDS = 0.5, 0.9  # After a death, so that a whole fleet that is killed at once is not blamed on a batch.
+_MOST_RUNNERS = 2
 
 
 class Transfer:
     """Receives `rows` rows. `request(batches, rows)` gives the message that asks for the rest after so many.
 
-    Transfers of one `place` go to the same process of a server.
+    Transfers of one `place` go to the same process of the same server. A *runner* makes one attempt after another. If
+    the caller waits too long, a second runner asks another server, and whichever is first with a batch gives it.
+
+    When a server dies, any request that it had may be the cause. Each then goes on one batch at a time, and only while
+    the caller waits for it, so that a second death points at one batch.
     """
 
     def __init__(self, route: Route, request: Callable[[int, int], Any], rows: int, place: int | None = None) -> None:
@@ -46,17 +45,19 @@ class Transfer:
         self._changed = threading.Condition()
         self._arrived: deque[Payload] = deque()
         self._error: Exception | None = None
-        self._cancelled = threading.Event()
-        self._call: Any = None
+        self._ended = threading.Event()  # Nothing more is to be asked for.
+        self._cancelled = self._awaited = False
+        self._attempts: list[Attempt] = []
+        self._runners: list[threading.Thread] = []
 
-        self._address = ""
         self._faults: dict[str, str] = {}  # Why servers failed, since any was last heard from.
-        self._progress: pb.Progress | None = None
-        self._work_done = 0
-        self._heard_at = self._advanced_at = time.monotonic()
-
-        self._thread = threading.Thread(target=self._run, name="feedline-transfer", daemon=True)
-        self._thread.start()
+        self._refusals: dict[str, UnavailableError] = {}  # Servers that could not get at the data.
+        self._died: list[str] = []
+        self._calm_at = 0.0
+        self._fatal: Any = None  # The request for a batch that has killed two servers.
+        self._work_done: dict[str, int] = {}
+        self._advanced_at = time.monotonic()
+        self._start_runner()
 
     @property
     def exhausted(self) -> bool:
@@ -64,112 +65,218 @@ class Transfer:
 
     def take(self) -> Payload:
         """The next batch. The timeout counts from now, or from the last progress after now."""
-        timeout, idle = self._route.servers.timeout, 0.0
         with self._changed:
-            while not self._arrived:
-                if self._cancelled.is_set():
-                    raise InvalidRequestError("the stream is closed")
-                if self._error is not None:
-                    raise self._error
-                if idle >= timeout:
-                    raise self._timed_out()
-                # Counted in short waits and not by the clock, so that the time this process is suspended is not.
-                advanced_at, pause = self._advanced_at, min(timeout - idle, timeout / 8, 1.0) + 1e-3
-                self._changed.wait(pause)
-                idle = idle + pause if self._advanced_at == advanced_at else 0.0
-            payload = self._arrived.popleft()
+            self._await_batch()
+            payload = self._arrived.popleft() if self._arrived else None
+        if payload is None:
+            raise self._route.blame(self._fatal, self._died)
         self._rows_taken += len(payload.ids)
         return payload
 
     def cancel(self) -> None:
-        self._cancelled.set()
         with self._changed:
+            self._cancelled = True
             self._arrived.clear()
-            self._changed.notify()
-        if (call := self._call) is not None:
-            call.cancel()
+            self._end()
 
     def join(self) -> None:
-        if self._thread is not threading.current_thread():  # The garbage collector may close a stream from any thread.
-            self._thread.join(1)
+        for runner in self._runners[:]:
+            if runner is not threading.current_thread():  # The garbage collector may close a stream from any thread.
+                runner.join(1)
 
     def close(self) -> None:
         self.cancel()
         self.join()
 
+    def _await_batch(self) -> None:
+        timeout, idle, waited = self._route.servers.timeout, 0.0, 0.0
+        try:
+            while not self._arrived and self._fatal is None:
+                if self._cancelled:
+                    raise InvalidRequestError("the stream is closed")
+                if self._error is not None:
+                    raise self._error
+                if idle >= timeout:
+                    raise self._timed_out()
+                if not self._awaited:
+                    self._awaited = True
+                    self._changed.notify_all()
+                self._ask_another_if_late(waited)
+                # Counted in short waits and not by the clock, so that the time this process is suspended is not.
+                advanced_at, pause = self._advanced_at, min(timeout - idle, timeout / 8, _LOOK_SECONDS) + 1e-3
+                pause *= not self._changed.wait(pause)
+                idle, waited = idle + pause if self._advanced_at == advanced_at else 0.0, waited + pause
+        finally:
+            self._awaited = False
+
+    def _ask_another_if_late(self, waited: float) -> None:
+        servers, attempts = self._route.servers, self._attempts
+        if not attempts or len(servers.all) * servers.processes == 1:
+            return
+        silent = [attempt for attempt in attempts if attempt.silence > SILENT_SECONDS]
+        for attempt in silent:
+            attempt.server.note_failure()
+        usual = servers.call_seconds or SILENT_SECONDS
+        is_late = not self._died and waited > max(LATE_SECONDS, _LATE_BY * usual)
+        is_frozen = len(silent) == len(attempts)
+        if not (is_late or is_frozen) or (
+            self._pick(only_up=True) is None and not (is_frozen and servers.processes > 1)
+        ):
+            return
+        if len(self._runners) < _MOST_RUNNERS:
+            self._start_runner()
+        elif is_frozen and len(attempts) == _MOST_RUNNERS:
+            attempts[0].cancel()
+
+    def _start_runner(self) -> None:
+        self._runners.append(runner := threading.Thread(target=self._run, name="feedline-transfer", daemon=True))
+        runner.start()
+
+    def _end(self, spare: Attempt | None = None) -> None:
+        self._ended.set()
+        self._changed.notify_all()
+        for attempt in self._attempts:
+            if attempt is not spare:
+                attempt.cancel()
+
     def _run(self) -> None:
         pause = pauses()
         try:
-            while self._rows_received < self._rows and not self._cancelled.wait(next(pause)):
-                self._attempt()
+            while not self._ended.wait(next(pause)) and self._await_turn():
+                if (attempt := self._begin()) is None:
+                    return
+                if self._make(attempt):
+                    pause = pauses()
         except Exception as error:
             with self._changed:
-                self._error = error.with_traceback(None) if isinstance(error, FeedlineError) else error
-                self._changed.notify()
+                if not self._ended.is_set():
+                    self._error = error.with_traceback(None) if isinstance(error, FeedlineError) else error
+                    self._end()
+        finally:
+            with self._changed:
+                self._runners.remove(threading.current_thread())
 
-    def _attempt(self) -> None:
-        route = self._route
-        channel = route.servers.pick(avoid=route.left_out)
-        if channel is None:
-            raise StateMismatchError(
-                f"{'; '.join(route.left_out.values())}. To go on with what is served now, open a new stream with "
-                "state=stream.state_dict()"
-            )
-        self._address = channel.address
+    def _await_turn(self) -> bool:
+        if self._died:
+            with self._changed:
+                self._changed.wait_for(lambda: (self._awaited and not self._arrived) or self._ended.is_set())
+            self._ended.wait(self._calm_at - time.monotonic())
+        return not self._ended.is_set()
+
+    def _pick(self, *, only_up: bool) -> Server | None:
+        busy = (attempt.server.address for attempt in self._attempts)
+        avoid = {*self._route.left_out(), *self._refusals, *busy}
+        return self._route.servers.pick(self._place, self._rows - self._rows_received, avoid, only_up=only_up)
+
+    def _begin(self) -> Attempt | None:
+        """None if this runner is not needed."""
+        servers = self._route.servers
+        with self._changed:
+            others = self._attempts
+            server = self._pick(only_up=bool(others or self._refusals))
+            if server is None and others and servers.processes > 1 and others[0].silence > SILENT_SECONDS:
+                server = others[0].server
+            if self._ended.is_set() or (server is None and others):
+                return None
+            if server is None:
+                raise next(iter(self._refusals.values()), None) or self._route.none_matches()
+            skip = sum(other.server is server for other in others)
+            attempt = Attempt(server, servers.connection(server, self._place, skip), is_second=bool(others))
+            self._attempts = [*others, attempt]
+            return attempt
+
+    def _make(self, attempt: Attempt) -> bool:
+        """Whether it went well."""
+        route, server = self._route, attempt.server
+        with self._changed:
+            attempt.first_row = attempt.next_row = self._rows_received
+            request, on_trial = self._request(self._batches_received, self._rows_received), bool(self._died)
+        if in_steps := on_trial and isinstance(request, pb.ReadBatchesRequest):
+            request.steps = 1
+        server.begin(rows := self._rows - attempt.first_row)
         try:
-            request = self._request(self._batches_received, self._rows_received)
-            self._call = route.servers.connection(channel, self._place).stream(route.method, request)
-            if self._cancelled.is_set():
-                self._call.cancel()
-            self._receive()
+            route.check_not_blamed(request)
+            if on_trial and not attempt.finds_server_alive():
+                self._note_fault(server, "no answer")
+                return False
+            attempt.run(route.method, request, Decoder(route.specs, route.recycler), self._on_event)
+            if attempt.next_row != self._rows and not (in_steps and attempt.first_row < attempt.next_row < self._rows):
+                raise FeedlineError(f"{server.address} sent {attempt.next_row} rows where {self._rows} were asked for")
+            route.servers.note_call(time.monotonic() - attempt.began_at)
+            return True
         except grpc.RpcError as error:
             error.__traceback__ = None  # The error is the call itself, so its traceback would hold both in a cycle.
-            final = final_error(error, channel.address)
-            if isinstance(final, StateMismatchError):
-                route.left_out[channel] = str(final)
-            elif final is not None:
-                raise final from None
-            elif not self._cancelled.is_set():
-                self._faults[channel.address] = error.details() or "the call failed"
-                route.servers.note_failure(channel)
+            self._on_failure(attempt, error, request if on_trial else None)
+            return False
         finally:
-            if (call := self._call) is not None:
-                self._call = None
-                call.cancel()
+            # One that another has overtaken is at least as slow as it has been so far.
+            sent = attempt.next_row - attempt.first_row
+            overtaken = attempt.cancelled and not self._cancelled and not attempt.is_second
+            server.end(rows, attempt.began_at, max(sent, 1) if sent == rows or overtaken else None)
+            with self._changed:
+                self._attempts = [other for other in self._attempts if other is not attempt]
 
-    def _receive(self) -> None:
-        decoder, warmed = Decoder(self._route.specs, self._route.recycler), 0
-        for chunk in self._call:
-            self._heard_at = time.monotonic()
-            self._faults.clear()
-            event = decoder.feed(chunk)
-            if isinstance(event, pb.Progress):
-                self._progress = event
-                # A repeated request does some work again, which is no progress.
-                if event.stage == "warm":  # It counts other work, and anew after a restart.
-                    self._advanced_at = self._advanced_at if event.work_done == warmed else self._heard_at
-                    warmed = event.work_done
-                elif event.work_done > self._work_done:
-                    self._work_done, self._advanced_at = event.work_done, self._heard_at
-                continue
-            self._progress, self._advanced_at = None, self._heard_at
-            if event:
-                self._work_done = 0
-                self._batches_received += len(event)
-                self._rows_received += sum(len(payload.ids) for payload in event)
-                with self._changed:
-                    self._arrived.extend(event)
-                    self._changed.notify()
-        if self._rows_received != self._rows:
-            raise FeedlineError(f"{self._address} sent {self._rows_received} rows where {self._rows} were asked for")
+    def _on_event(self, attempt: Attempt, payloads: list[Payload] | None) -> None:
+        self._faults.clear()
+        attempt.server.note_answer()
+        if (progress := attempt.progress) is not None:
+            # A repeated request does some work again, which is no progress. A warm counts anew after a restart.
+            key = attempt.server.address if progress.stage == "warm" else ""
+            before = self._work_done.get(key, 0)
+            if progress.work_done > before or (key and progress.work_done != before):
+                self._work_done[key], self._advanced_at = progress.work_done, attempt.heard_at
+            return
+        self._advanced_at, row = attempt.heard_at, attempt.next_row
+        if not payloads:
+            return
+        with self._changed:
+            for payload in payloads:
+                if row == self._rows_received and not self._ended.is_set():
+                    self._arrived.append(payload)
+                    self._batches_received += 1
+                    self._rows_received += len(payload.ids)
+                    self._work_done.pop("", None)
+                row += len(payload.ids)
+            if self._rows_received >= self._rows:
+                self._end(spare=attempt)
+            self._changed.notify_all()
+
+    def _on_failure(self, attempt: Attempt, error: grpc.RpcError, on_trial: Any) -> None:
+        server = attempt.server
+        if attempt.cancelled or self._ended.is_set():
+            return
+        final = final_error(error, server.address)
+        if isinstance(final, StateMismatchError):
+            self._route.leave_out(server, str(final))
+        elif isinstance(final, UnavailableError):  # Its storage or its device has failed, and another's may not have.
+            self._refusals[server.address] = final
+            server.note_failure()
+        elif final is not None:
+            raise final from None
+        else:
+            self._note_fault(server, error.details() or "the call failed")
+            if attempt.saw_server_die(error):
+                self._note_death(server, on_trial if attempt.next_row == attempt.first_row else None)
+
+    def _note_fault(self, server: Server, why: str) -> None:
+        self._faults[server.address] = why
+        server.note_failure()
+
+    def _note_death(self, server: Server, on_trial: Any) -> None:
+        with self._changed:
+            self._died = [*self._died[-1:], server.address]
+            self._calm_at = time.monotonic() + random.SystemRandom().uniform(*_CALM_SECONDS)
+            if on_trial is not None:
+                self._fatal = on_trial
+                self._end()
 
     def _timed_out(self) -> FeedlineError:
         servers = self._route.servers
-        if self._address in self._faults:
-            return servers.unavailable(dict(self._faults))
-        stuck = f"{self._address} made no progress for {servers.timeout:g} s"
-        progress = self._progress
-        if progress is None or time.monotonic() - self._heard_at > max(servers.timeout / 2, 1):
+        attempt = min(self._attempts, key=lambda attempt: attempt.silence, default=None)
+        if attempt is None or attempt.server.address in self._faults:
+            return self._route.unavailable(self._faults.copy())
+        stuck = f"{attempt.server.address} made no progress for {servers.timeout:g} s"
+        if (progress := attempt.progress) is None or attempt.silence > max(servers.timeout / 2, 1):
             return StalledError(f'{stuck} in stage "network": nothing arrives, so it is frozen or cut off')
         file = f" on {progress.key!r}" if progress.key else ""
         return StalledError(f'{stuck} in stage "{progress.stage}"{file}')

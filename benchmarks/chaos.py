@@ -1,0 +1,183 @@
+"""Real servers and ranks under seeded faults. Every byte is compared with an undisturbed run."""
+
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import click
+import numpy as np
+import yaml
+from PIL import Image
+
+from benchmarks.chaos_rank import digests
+from benchmarks.processes import SERVING, awaited, cap_memory, feedline_server, running, serve_command
+from benchmarks.relay import Relay
+
+_RANKS = 3
+_SAMPLES = 1001
+_BATCHES_BETWEEN = 48  # After each fault every rank has to get so many, which is more than it had read ahead.
+_HANG_SECONDS = 120.0
+
+
+class Member:
+    """A server behind a relay, whose address stays when the server is started again."""
+
+    def __init__(self, file: Path, stack: ExitStack) -> None:
+        self._file, self._starts = file, 0
+        self._running = stack.enter_context(ExitStack())
+        self.relay = stack.enter_context(closing(Relay()))
+
+    def start(self) -> None:
+        """Each time with other settings, none of which may change a byte."""
+        self._starts += 1
+        flags = ["--threads", str(self._starts % 2 + 1), "--shared-cache", str(self._starts % 3 * 16)]
+        flags += ["--cache-dir", str(self._file.with_name("cache")), *["--no-jpeg-index"] * (self._starts % 4 == 0)]
+        self._running.close()
+        self.process = self._running.enter_context(running(serve_command(self._file, *flags)))
+
+    def await_ready(self) -> None:
+        self.relay.target = awaited(self.process, SERVING)
+
+    def stop(self, number: signal.Signals) -> None:
+        self.process.send_signal(number)
+        status = self.process.wait(_HANG_SECONDS)
+        self.relay.target = None
+        if number == signal.SIGTERM and status:
+            raise click.ClickException(f"a server ended with status {status} on SIGTERM")
+
+
+class Rank:
+    """Follows what a trainer's process prints."""
+
+    def __init__(self, process: "subprocess.Popen[str]") -> None:
+        self.process = process
+        self.digests: list[str] = []
+        self.waits: list[float] = []
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def _follow(self) -> None:
+        for line in self.process.stdout or ():
+            if line.endswith("\n"):
+                digest, waited = line.split()
+                self.waits.append(float(waited))
+                self.digests.append(digest)
+
+
+class Chaos:
+    def __init__(self, members: list[Member], ranks: list[Rank], seed: int) -> None:
+        self._members, self._ranks, self._random = members, ranks, random.Random(seed)
+        self.delays: dict[str, list[float]] = defaultdict(list)
+        """For each fault of a kind, the longest that any rank then waited for a batch."""
+
+    def run(self, count: int) -> None:
+        kinds = {self.kill: 5, self.freeze: 4, self.cut: 7, self.reload: 2, self.upgrade: 1, self.restart_all: 1}
+        faults: list[Callable[[Member], None]] = [*kinds][:count]
+        faults += self._random.choices([*kinds], [*kinds.values()], k=count - len(faults))
+        self._await_batches()
+        for number, fault in enumerate(faults, 1):
+            before = [len(rank.waits) for rank in self._ranks]
+            time.sleep(self._random.uniform(0, 0.1))
+            fault(self._random.choice(self._members))
+            self._await_batches()
+            delay = max(max(rank.waits[start:]) for rank, start in zip(self._ranks, before, strict=True))
+            self.delays[fault.__doc__ or ""].append(delay)
+            print(f"fault {number}: {fault.__name__}, the longest wait was {delay:.2f} s", file=sys.stderr)
+
+    def kill(self, member: Member) -> None:
+        """`kill -9` of one server, and a restart"""
+        self._restart([member], signal.SIGKILL)
+
+    def freeze(self, member: Member) -> None:
+        """SIGSTOP of one server, until the ranks have gone on without it"""
+        member.process.send_signal(signal.SIGSTOP)
+        self._await_batches()
+        member.process.send_signal(signal.SIGCONT)
+
+    def cut(self, member: Member) -> None:
+        """All connections to one server cut"""
+        member.relay.cut()
+
+    def reload(self, member: Member) -> None:
+        """SIGHUP of one server"""
+        member.process.send_signal(signal.SIGHUP)
+
+    def upgrade(self, _: Member) -> None:
+        """A rolling upgrade: SIGTERM and a restart of each server in turn"""
+        for member in self._members:
+            self._restart([member], signal.SIGTERM)
+
+    def restart_all(self, _: Member) -> None:
+        """`kill -9` of all servers, and a restart"""
+        self._restart(self._members, signal.SIGKILL)
+
+    def _restart(self, members: list[Member], number: signal.Signals) -> None:
+        for member in members:
+            member.stop(number)
+        for member in members:
+            member.start()
+        for member in members:
+            member.await_ready()
+
+    def _await_batches(self) -> None:
+        deadline = time.monotonic() + _HANG_SECONDS
+        for index, (rank, had) in enumerate([(rank, len(rank.digests)) for rank in self._ranks]):
+            while len(rank.digests) < had + _BATCHES_BETWEEN:
+                if rank.process.poll() is not None or time.monotonic() > deadline:
+                    raise click.ClickException(f"rank {index} {'hangs' if rank.process.poll() is None else 'failed'}")
+                time.sleep(0.02)
+
+
+def _write_data(folder: Path) -> Path:
+    """With a bad sample, and a count that leaves a remainder."""
+    rng = np.random.default_rng(0)
+    for number in range(_SAMPLES):
+        (path := folder / "photos" / str(number % 7) / f"{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(rng.integers(0, 256, (12, 16, 3), np.uint8)).resize((160, 120)).save(path)
+    path.write_bytes(path.read_bytes()[:-99])
+    steps = [{"random_resized_crop": {"size": 224}}, "random_flip"]
+    pipeline = {"source": {"type": "image_folder", "path": "photos"}, "steps": steps}
+    (file := folder / "pipelines.yaml").write_text(yaml.dump({"pipelines": {"train": pipeline}}))
+    return file
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--faults", type=click.IntRange(1), default=200, help="The first six are one of each kind.")
+@click.option("--servers", type=click.IntRange(2), default=3)
+@click.option("--seed", default=0)
+def main(faults: int, servers: int, seed: int) -> None:
+    cap_memory()
+    with tempfile.TemporaryDirectory() as scratch:
+        file = _write_data(Path(scratch))
+        with ExitStack() as stack:
+            members = [Member(file, stack) for _ in range(servers)]
+            for step in (Member.start, Member.await_ready):
+                for member in members:
+                    step(member)
+            command = [sys.executable, "-m", "benchmarks.chaos_rank", ",".join(each.relay.address for each in members)]
+            ranks = [Rank(stack.enter_context(running([*command, str(n), str(_RANKS)]))) for n in range(_RANKS)]
+            (chaos := Chaos(members, ranks, seed)).run(faults)
+            received = [rank.digests[:] for rank in ranks]
+
+        with feedline_server(file, "--cache-dir", str(file.with_name("other cache"))) as (target, _):
+            for rank, theirs in enumerate(received):
+                with closing(digests(target, rank, _RANKS)) as expected:
+                    for step, (one, (other, _)) in enumerate(zip(theirs, expected, strict=False)):
+                        if one != other:
+                            raise click.ClickException(f"batch {step} of rank {rank} differs from the undisturbed run")
+
+    print("| Fault | Times | Longest wait for a batch: median | Greatest |\n|---|---|---|---|")
+    for kind, delays in chaos.delays.items():
+        print(f"| {kind} | {len(delays)} | {np.median(delays):.2f} s | {max(delays):.2f} s |")
+    print(f"\nAfter {faults} faults, all {sum(map(len, received)):,} batches equal those of an undisturbed run.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""One call for batches, to one server."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from feedline._channels import Channel
+from feedline._processes import ask_who, process_in
+from feedline._server import Server
+from feedline._wire import Decoder, Payload
+from feedline.v1 import feedline_pb2 as pb
+
+# gRPC has one status for a refusal, a connection that was never made, and one that broke.
+_BROKEN = re.compile(r"Socket closed|Connection reset|Broken pipe|recvmsg|sendmsg|Stream removed|End of TCP", re.I)
+_NEVER_MADE = "failed to connect"
+
+
+class Attempt:
+    """Run by one thread. Others look at it, and may cancel it."""
+
+    def __init__(self, server: Server, channel: Channel, *, is_second: bool) -> None:
+        self.server, self.is_second = server, is_second
+        self.first_row = self.next_row = 0
+        self.began_at = self.heard_at = time.monotonic()
+        self.progress: pb.Progress | None = None
+        self.cancelled = False
+        self._channel = channel
+        self._process: int | None = None
+        self._call: Any = None
+
+    @property
+    def silence(self) -> float:
+        """A server that is at work says so several times a second."""
+        return time.monotonic() - self.heard_at
+
+    def run(
+        self, method: str, request: Any, decoder: Decoder, on_event: Callable[["Attempt", list[Payload] | None], None]
+    ) -> None:
+        """`on_event` gets the batches that each chunk completes, or None for `progress`."""
+        self._call = call = self._channel.stream(method, request)
+        try:
+            if self.cancelled:
+                call.cancel()
+            for chunk in call:
+                self.heard_at, event = time.monotonic(), decoder.feed(chunk)
+                self.progress, payloads = (event, None) if isinstance(event, pb.Progress) else (None, event)
+                on_event(self, payloads)
+                self.next_row += sum(len(payload.ids) for payload in payloads or ())
+        finally:
+            self._call = None
+            call.cancel()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if (call := self._call) is not None:
+            call.cancel()
+
+    def finds_server_alive(self) -> bool:
+        self._process = process_in(ask_who(self._channel))
+        return self._process is not None
+
+    def saw_server_die(self, error: grpc.RpcError) -> bool:
+        """Whether the connection broke, and the process at its end no longer answers."""
+        details = error.details() or ""
+        if self.cancelled or _NEVER_MADE in details or not _BROKEN.search(details):
+            return False
+        before = self.server.processes.number_of(self._channel) if self._process is None else self._process
+        return process_in(ask_who(self._channel)) != before

@@ -1,0 +1,112 @@
+"""What the transfers of one stream have in common, and what they have found out about servers and batches."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import grpc
+
+from feedline._errors import BadDataError, FeedlineError, StateMismatchError, UnavailableError
+from feedline._recycling import Recycler
+from feedline._schema import FieldSpec, PipelineInfo, info_from_message, leaves
+from feedline._server import Server
+from feedline._servers import Servers
+from feedline.v1 import feedline_pb2 as pb
+
+LEFT_OUT_SECONDS = 30.0  # Then it is asked again, since it may have been mended.
+_ANSWER_SECONDS = 2.0
+_MOST_NAMED = 256
+_RESUME = "To go on with what is served now, open a new stream with state=stream.state_dict()"
+
+
+class Route:
+    def __init__(
+        self, servers: Servers, method: str, specs: Sequence[FieldSpec], info: PipelineInfo | None = None
+    ) -> None:
+        self.servers, self.method, self.specs, self.info = servers, method, specs, info
+        self.recycler = Recycler()
+        self.reasons: dict[str, None] = {}
+        """Why servers have been left out, each reason once and in order."""
+        self._left_out: dict[str, tuple[str, float]] = {}
+        self._blamed: dict[tuple[int, int], str] = {}
+
+    def left_out(self) -> dict[str, str]:
+        """The servers with other output, and what differs."""
+        now = time.monotonic()
+        return {address: why for address, (why, until) in self._left_out.copy().items() if now < until}
+
+    def leave_out(self, server: Server, said: str) -> None:
+        if server.address not in self.left_out():
+            differences = " and ".join(self._differences(server))
+            why = f"{server.address}: its pipeline differs from the stream's in {differences}" if differences else said
+            self._left_out[server.address] = why, time.monotonic() + LEFT_OUT_SECONDS
+            self.reasons[why] = None
+
+    def none_matches(self) -> StateMismatchError:
+        return StateMismatchError(f"{'; '.join(why for why, _ in self._left_out.copy().values())}. {_RESUME}")
+
+    def unavailable(self, faults: dict[str, str]) -> UnavailableError:
+        error = self.servers.unavailable(faults | dict.fromkeys(self.left_out(), "left out"))
+        return UnavailableError(f"{error}. {self.none_matches()}") if self.left_out() else error
+
+    def start_afresh(self) -> None:
+        self._left_out.clear()
+
+    def blame(self, request: Any, servers: Sequence[str]) -> BadDataError:
+        """For a batch that was being made each time that these servers died."""
+        message = (
+            f"{' and then '.join(servers)} died while making one batch, so it is not sent to another server. It has "
+            f"{self._samples_of(request)}. The servers' logs may say why, and `feedline check` reads every sample"
+        )
+        if isinstance(request, pb.ReadBatchesRequest):
+            self._blamed[request.epoch, request.position] = message
+        return BadDataError(message)
+
+    def check_not_blamed(self, request: Any) -> None:
+        if isinstance(request, pb.ReadBatchesRequest) and (said := self._blamed.get((request.epoch, request.position))):
+            raise BadDataError(said)
+
+    def _samples_of(self, request: Any) -> str:
+        if isinstance(request, pb.ReadLabelsRequest):
+            return f"the labels from sample {request.first_id} on"
+        if isinstance(request, pb.LoadBatchRequest):
+            names = [value.text for value in request.columns[0].values if value.HasField("text")]
+            return f"the items from number {request.position} on{_listed(names)}"
+        keys: Sequence[str] = ()
+        with contextlib.suppress(FeedlineError):
+            question = pb.GetKeysRequest(pipeline=request.pipeline, batch=request)
+            keys = pb.GetKeysResponse.FromString(self.servers.call("GetKeys", question, self.left_out())).keys
+        return f"rank {request.rank}'s samples from position {request.position} of epoch {request.epoch}{_listed(keys)}"
+
+    def _differences(self, server: Server) -> Iterator[str]:
+        try:
+            answer = server.channel.call("ListPipelines", pb.ListPipelinesRequest(), _ANSWER_SECONDS).result()
+        except (grpc.RpcError, ValueError):
+            return
+        for message in pb.ListPipelinesResponse.FromString(answer).pipelines:
+            if self.info is not None and message.name == self.info.name:
+                yield from differences(self.info, info_from_message(message))
+
+
+def differences(ours: PipelineInfo, theirs: PipelineInfo) -> list[str]:
+    """The most telling of them: others follow from these."""
+    if None in (ours.num_samples, theirs.num_samples):
+        return []
+    if ours.num_samples != theirs.num_samples:
+        return [f"the number of samples ({theirs.num_samples:,}, not {ours.num_samples:,})"]
+    aspects = sorted({aspect for aspect, _ in ours.order_fingerprint.items() ^ theirs.order_fingerprint.items()})
+    if aspects:
+        return [f"the samples' {aspect}" for aspect in aspects]
+    found = []
+    if ours.kernel != theirs.kernel:
+        found.append(f"the image kernel ({theirs.kernel or 'none'}, not {ours.kernel or 'none'})")
+    one, other = (", ".join(map(str, leaves(info.features, info.labels))) for info in (theirs, ours))
+    if one != other:
+        found.append(f"the output ({one}, not {other})")
+    return found or ["its steps, their code or the source's options"]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return f": {', '.join(map(repr, names[:_MOST_NAMED]))}{more}" if names else ""

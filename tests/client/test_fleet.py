@@ -1,0 +1,236 @@
+"""One stream from several servers."""
+
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+import warnings
+from contextlib import ExitStack, closing
+from itertools import islice
+
+import pytest
+
+import feedline
+import feedline_server as fs
+from benchmarks.relay import Relay
+from feedline import _route, _servers, _transfer
+from tests.folders import file_of, hanging, numbered_folder
+from tests.processes import eventually, free_port, metric, server_process
+from tests.requirements import ROOT, program, require
+
+NAME = "fleet.invalid"
+
+
+def cropped(folder, size=8, *steps):
+    return fs.Pipeline(fs.ImageFolder(folder), [fs.RandomCrop(size), *steps])
+
+
+def contents(batches):
+    return [(batch.ids.tolist(), batch.features.tobytes()) for batch in batches]
+
+
+def sent(client):
+    return metric(client.server, "batches_total")
+
+
+@pytest.fixture
+def name(monkeypatch):
+    """The addresses that NAME stands for."""
+    with socket.socket() as probe:
+        require(probe.connect_ex(("127.0.0.2", free_port())) == 111, "needs more loopback addresses than one")
+    addresses, real = [], socket.getaddrinfo
+
+    def answer(host, *arguments, **options):
+        if host == NAME and not addresses:
+            raise socket.gaierror
+        return [each for ip in (addresses if host == NAME else [host]) for each in real(ip, *arguments, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", answer)
+    monkeypatch.setattr(_servers, "LOOK_UP_SECONDS", 0.05)
+    return addresses
+
+
+def test_a_name_is_all_its_addresses_as_they_come_and_go(serve, folder, name):
+    port, hosts = free_port(), ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
+    first, second, third = (serve(cropped(folder), host=host, port=port) for host in hosts)
+    name[:] = hosts[:2]
+    received = []
+    with feedline.connect(f"{NAME}:{port}") as client:
+        stream = client.stream(batch_size=20, epochs=None)
+
+        def read():
+            received.extend(contents(islice(stream, 20)))
+            return True
+
+        assert (read(), sent(first) > 0, sent(second) > 0, sent(third)) == (True, True, True, 0)
+        name[:] = hosts[1:]
+        eventually(lambda: read() and sent(third))
+        eventually(lambda: sent(first) == (read() and read() and sent(first)))
+        name.clear()  # As when the look-up fails.
+        time.sleep(0.1)
+        assert read()
+    assert received == contents(islice(first.stream(batch_size=20, epochs=None), len(received)))
+
+
+def test_a_certificate_is_checked_against_the_name_and_not_the_address(folder, name, tmp_path):
+    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+    request = [
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-subj",
+        "/CN=x",
+        "-addext",
+        f"subjectAltName=DNS:{NAME}",
+    ]
+    subprocess.run([program("openssl"), *request, "-out", cert, "-keyout", key], check=True, capture_output=True)
+    name[:] = "127.0.0.2", "127.0.0.3"
+    with fs.serve(folder, host=name[1], port=port, tls_cert=cert, tls_key=key):
+        with feedline.connect(f"{NAME}:{port}", ca=cert) as client:
+            assert client.peek().valid.all()
+        with pytest.raises(feedline.UnavailableError):
+            feedline.connect(f"{name[1]}:{port}", ca=cert, timeout=0.5)
+
+
+def test_trainers_that_list_the_servers_differently_still_share_work(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline._balancing._SLACK_SECONDS", 60)
+    monkeypatch.setattr(_transfer, "LATE_SECONDS", 60)
+    monkeypatch.setattr(_transfer, "SILENT_SECONDS", 60)
+    servers = [serve(cropped(numbered_folder(tmp_path / name, 40))).server for name in "ab"]
+    for order in (servers, servers[::-1]):
+        with feedline.connect([server.target for server in order]) as client:
+            assert len(list(client.stream(batch_size=20, epochs=6))) == 12
+    assert [metric(server, "processed_samples_total") for server in servers] == [120, 120]
+
+
+def test_a_server_that_is_stuck_is_overtaken_and_then_passed_over(serve, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(_transfer, "LATE_SECONDS", 0.2)
+    monkeypatch.setattr("feedline._server._FORGET_SECONDS", 600)
+    quick, slow = serve(cropped(folder)), serve(cropped(copy := numbered_folder(tmp_path / "copy", 40)))
+    with hanging(file_of(copy, 0)), feedline.connect([slow.server.target, quick.server.target]) as client:
+        received = contents(client.stream(batch_size=40, epochs=60))
+        assert {client._servers.pick(place, 40, ()).address for place in range(4)} == {quick.server.target}
+    assert received == contents(quick.stream(batch_size=40, epochs=60))
+
+
+def test_a_server_that_cannot_read_a_file_leaves_it_to_another(serve, tmp_path):
+    folders = [numbered_folder(tmp_path / name, 40) for name in "ab"]
+    one, other = (serve(cropped(folder), shared_cache=0) for folder in folders)
+    expected = contents(one.stream(batch_size=40, epochs=4))
+    file_of(folders[0], 3).unlink()
+    with feedline.connect([one.server.target, other.server.target]) as client:
+        assert contents(client.stream(batch_size=40, epochs=4)) == expected
+        file_of(folders[1], 3).unlink()
+        with pytest.raises(feedline.UnavailableError, match="vanished"):
+            client.peek()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("count", r"the number of samples \(39, not 40\)"),
+        ("name", "the samples' names"),
+        ("size", r"the output \(uint8\[9, 9, 3\]"),
+        ("step", "its steps"),
+        ("kernel", r"the image kernel \(reference 1, not native 1\)"),
+    ],
+)
+def test_the_warning_says_what_differs_and_the_error_how_to_resume(serve, folder, tmp_path, change, words):
+    copy = numbered_folder(tmp_path / "copy", 40)
+    if change in ("count", "name"):
+        (last := file_of(copy, 39)).rename(tmp_path / "gone" if change == "count" else last.with_name("z.png"))
+    pipeline = cropped(copy, 9 if change == "size" else 8, *[fs.RandomFlip()] * (change == "step"))
+    ours, theirs = serve(cropped(folder)), serve(pipeline, kernel="reference" if change == "kernel" else None)
+    require("native" in ours.server.summary or change != "kernel", "needs the native kernel")
+    with feedline.connect([ours.server.target, theirs.server.target], timeout=1) as client:
+        stream = client.stream(batch_size=40, epochs=None)
+        with pytest.warns(RuntimeWarning, match=f"leaving out the server {theirs.server.target}: .*{words}"):
+            list(islice(stream, 20))
+        ours.server.stop()
+        with pytest.raises(feedline.UnavailableError, match=rf"{words}.*state=stream\.state_dict"):
+            list(stream)
+
+
+def test_a_server_that_was_left_out_is_used_once_it_matches(serve, folder, monkeypatch):
+    monkeypatch.setattr(_route, "LEFT_OUT_SECONDS", 0.1)
+    ours, theirs = serve(cropped(folder)), serve(cropped(folder, 9), port=(port := free_port()))
+    with feedline.connect([ours.server.target, theirs.server.target]) as client:
+        stream = client.stream(batch_size=40, epochs=None)
+        with pytest.warns(RuntimeWarning, match="leaving out"):
+            list(islice(stream, 20))
+        theirs.server.stop()
+        mended = serve(cropped(folder), port=port)
+        with warnings.catch_warnings(action="ignore"):
+            eventually(lambda: list(islice(stream, 10)) and sent(mended))
+
+
+def test_cut_connections_lose_nothing_blame_no_batch_and_draw_from_nobodys_generator(serve, folder):
+    direct = serve(cropped(folder), shared_cache=0)
+    random.seed(0)
+    before, received = random.getstate(), []
+    with ExitStack() as stack:
+        relays = [stack.enter_context(closing(Relay(direct.server.target))) for _ in range(2)]
+        client = stack.enter_context(feedline.connect([relay.address for relay in relays]))
+        for step, batch in enumerate(client.stream(batch_size=10, epochs=30)):
+            received.append(batch)
+            if step % 20 == 0:
+                relays[step // 20 % 2].cut()
+    assert random.getstate() == before
+    assert contents(received) == contents(direct.stream(batch_size=10, epochs=30))
+
+
+DEADLY = """
+import os, feedline_server as fs
+
+def check(record):
+    if record["n"] == 13 and os.path.exists(os.path.join(os.path.dirname(__file__), "armed")):
+        os._exit(1)
+    return record
+
+pipelines = {"train": fs.Pipeline(fs.Rows([{"n": n} for n in range(40)]), [fs.NumpyMap(check)], features="n")}
+"""
+
+
+@pytest.mark.heavy
+def test_a_batch_that_has_killed_two_servers_is_named_and_not_sent_to_a_third(tmp_path):
+    (file := tmp_path / "deadly.py").write_text(DEADLY)
+    with ExitStack() as stack:
+        servers = [stack.enter_context(server_process(file)) for _ in range(3)]
+        client = stack.enter_context(feedline.connect([server.target for server in servers]))
+        (tmp_path / "armed").touch()
+        stream = client.stream(batch_size=4, shuffle=False)
+        assert [batch.ids[0] for batch in islice(stream, 3)] == [0, 4, 8]
+        for _ in range(2):
+            with pytest.raises(feedline.BadDataError, match="died while making one batch") as raised:
+                next(stream)
+            assert ", ".join(map(repr, client.keys("train", range(12, 16)))) + "." in str(raised.value)
+        assert sorted(server.poll() is None for server in servers) == [False, False, True]
+
+
+@pytest.mark.heavy
+def test_a_frozen_process_of_one_server_is_gone_round(folder):
+    import psutil
+
+    with server_process(folder, "--threads", 2, "--processes", 2) as server, feedline.connect(server.target) as client:
+        expected = contents(client.stream(batch_size=20, epochs=4))
+        eventually(lambda: len(client._servers.all[0].processes._found) == 2)
+        stream = client.stream(batch_size=20, epochs=4)
+        (sibling,) = psutil.Process(server.pid).children()
+        sibling.send_signal(signal.SIGSTOP)
+        try:
+            assert contents(stream) == expected
+        finally:
+            sibling.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(400)
+def test_a_short_run_of_chaos():
+    command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "8", "--servers", "2"]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stderr[-3000:]
+    assert "equal those of an undisturbed run" in ended.stdout
