@@ -1,9 +1,10 @@
 """Which samples each input of some work has come to, and where they lie."""
 
+import os
+import pickle
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ class Contents:
         self._firsts = np.zeros(self.inputs, np.int64)  # In `_places`.
         self._starts = np.zeros(self.inputs + 1, np.int64)  # The id of each ready input's first sample.
         self._places, self._placed = np.empty(0, PLACE), 0
-        self._decoder_of: Callable[[tuple[Form, ...]], Decoder] = cache(Decoder)  # Most packs have the same forms.
+        self._decoders: dict[tuple[Form, ...], Decoder] = {}  # Most packs have the same forms.
         self._ready = 0
         self.packs: list[PackFile] = []
         self.failures: dict[int, BadSampleError] = {}
@@ -112,6 +113,28 @@ class Contents:
         """Of all samples, however they are packed."""
         with self._lock:
             return self._digest(np.arange(self._ready))
+
+    def dump(self) -> bytes:
+        """For the same work in another process of the same version. It is never stored."""
+        with self._lock:
+            forms = {id(decoder): forms for forms, decoder in self._decoders.items()}
+            packs = [(os.path.basename(pack.path), forms[id(pack.decoder)]) for pack in self.packs]
+            failures = {index: (error.reason, error.cause) for index, error in self.failures.items()}
+            apart = ("_work", "_lock", "_decoders", "packs", "failures")
+            return pickle.dumps((packs, failures, {name: v for name, v in vars(self).items() if name not in apart}))
+
+    def load(self, dumped: bytes, folder: Path) -> None:
+        """Become a copy of what was dumped, whose packs are looked for in `folder`."""
+        packs, failures, rest = pickle.loads(dumped)
+        with self._lock:
+            vars(self).update(rest)
+            self.packs = [PackFile(str(folder / name), self._decoder_of(forms)) for name, forms in packs]
+            self.failures = {index: BadSampleError(*failure) for index, failure in failures.items()}
+
+    def _decoder_of(self, forms: tuple[Form, ...]) -> Decoder:
+        if forms not in self._decoders:
+            self._decoders[forms] = Decoder(forms)
+        return self._decoders[forms]
 
     def _digest(self, inputs: Ids) -> str:
         return _digest(self.counts[inputs], self._places[_ranges(self._firsts[inputs], self.counts[inputs])])

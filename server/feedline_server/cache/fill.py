@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from feedline_server.cache.locks import claim
 from feedline_server.cache.meter import Meter
 from feedline_server.cache.packs import DamagedError, Pack, load_pack
 from feedline_server.cache.stores import CLAIM, Store
-from feedline_server.cache.work import Compute, InputFailedError, StoppedError, Work
+from feedline_server.cache.work import Compute, InputFailedError, Lane, LaneLostError, Lanes, StoppedError, Work
 from feedline_server.errors import BadSampleError, PipelineError, unwritable
 from feedline_server.progress import Progress
 from feedline_server.samples import Ids
@@ -55,28 +55,32 @@ class Fill:
             self.close()
             raise
 
-    def run(self, on_tick: Callable[[], None], may_run: Callable[[], bool] = lambda: True) -> None:
+    def run(
+        self, on_tick: Callable[[], None], may_run: Callable[[], bool] = lambda: True, lanes: Lanes | None = None
+    ) -> None:
         """Return once all inputs are there. Meanwhile call `on_tick` several times a second. No run of inputs is begun
-        unless `may_run`."""
+        unless `may_run`. `lanes` take the place of the work's own, and may come and go."""
         missing, size = self.contents.missing(np.arange(self.contents.inputs)), self.work.claimed_together
         runs = deque(np.unique(missing // size * size).tolist())
-        lanes: list[Future[None]] = []  # Not joined, since Ctrl-C during a join makes a thread look finished.
+        busy: dict[Hashable, Future[None]] = {}  # Not joined, since Ctrl-C during a join makes a thread look finished.
         self.meter.start()
         try:
-            for _ in range(min(self.work.lanes, len(runs))):
-                lanes.append(ended := Future[None]())
-                threading.Thread(
-                    target=self._lane, args=(runs, may_run, ended), name="feedline-fill", daemon=True
-                ).start()
-            while wait(lanes, 0).not_done and not self.stopped.is_set():
+            while (busy or runs) and not self.stopped.is_set():
+                free = [(name, lane) for name, lane in (lanes or self._own_lanes)().items() if name not in busy]
+                for name, lane in free[: len(runs)]:
+                    busy[name] = ended = Future()
+                    threading.Thread(
+                        target=self._lane, args=(lane, runs, may_run, ended), name="feedline-fill", daemon=True
+                    ).start()
                 on_tick()
                 self.meter.warn_if_too_large()
-                wait(lanes, _TICK_SECONDS)
+                wait(busy.values(), _TICK_SECONDS) if busy else self.stopped.wait(_TICK_SECONDS)
+                busy = {name: ended for name, ended in busy.items() if not ended.done()}
         except BaseException:
             self.stopped.set()
             raise
         finally:
-            wait(lanes, _STOP_SECONDS)  # Users' code in a thread cannot be interrupted.
+            wait(busy.values(), _STOP_SECONDS)  # Users' code in a thread cannot be interrupted.
         if self.stopped.is_set():
             raise self._error or StoppedError
 
@@ -155,22 +159,29 @@ class Fill:
         }
         return [cause for cause, holds in causes.items() if holds]
 
-    def _lane(self, runs: deque[int], may_run: Callable[[], bool], ended: Future[None]) -> None:
+    def _own_lanes(self) -> dict[Hashable, Lane]:
+        return dict.fromkeys(range(self.work.lanes), self.work.lane)
+
+    def _lane(self, lane: Lane, runs: deque[int], may_run: Callable[[], bool], ended: Future[None]) -> None:
         elsewhere: dict[int, int] = {}  # The runs that other processes held, and when each last advanced.
+        in_hand: list[int] = []
         try:
-            with self.work.lane(self.stopped.is_set) as compute:
+            with lane(self.stopped.is_set) as compute:
                 pace = _Pace(self.work.packed_together)
                 while not self.stopped.is_set() and (runs or elsewhere):
                     if not runs or not may_run():
                         self.stopped.wait(_TICK_SECONDS / 4)
                         self._pass_finished(runs)
                     # Those are looked at again after each of its own, so that what is readable keeps up.
-                    for start in [*elsewhere, *_next(runs)] if may_run() else ():
+                    in_hand = [*elsewhere, *_next(runs)] if may_run() else []
+                    for start in in_hand:
                         if self._finish(start, compute, pace):
                             elsewhere.pop(start, None)
                         elif elsewhere.get(start) != (beat := _changed_at(self._claim_of(start))):
                             elsewhere[start] = beat
                             self.meter.advance_elsewhere(start)
+        except LaneLostError:
+            runs.extendleft(in_hand)
         except BaseException as error:
             failure = unwritable(self.work.what, self.store.folder, error) if isinstance(error, OSError) else error
             self._error = self._error or failure

@@ -57,9 +57,9 @@ class Pack:
     size: int
 
 
-class PackWriter:
-    """Streams to a file of its own, which is removed unless it is committed. Nothing is flushed to the disk: what a
-    power cut damages fails its checksum, and is computed again."""
+class PartFile:
+    """A file of its own, which becomes `path` if it is committed and is removed if not. Nothing is flushed to the disk:
+    what a power cut damages fails its checksum, and is computed again."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -67,6 +67,26 @@ class PackWriter:
         while handle is None:  # A sweep may take a new file for one that a killed writer has left.
             handle = try_lock(part := path.with_name(uuid.uuid4().hex + PART))
         self._part, self._file = part, open(handle, "wb", buffering=1 << 20)  # noqa: SIM115
+
+    def write(self, *parts: bytes) -> None:
+        self._file.writelines(parts)
+
+    def commit(self) -> None:
+        self._file.flush()
+        self._part.rename(self._path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._part.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # What is left in the buffer meets the same full disk.
+            self._file.close()
+
+
+class PackWriter(PartFile):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
         self._encoder, self._signature = Encoder(), Signature()
         self._places, self._inputs = bytearray(), bytearray()
         self._before_input = self._bad = 0
@@ -91,16 +111,7 @@ class PackWriter:
         about = {"version": VERSION, "forms": self._encoder.forms, "signature": self._signature.to_plain()}
         for data in (self._inputs, self._places, json.dumps(about).encode(), struct.pack("<q", start)):
             self._record([bytes(data)])
-        self._file.flush()
-        self._part.rename(self._path)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._part.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # What is left in the buffer meets the same full disk.
-            self._file.close()
+        super().commit()
 
     def _add(self, head: Sequence[bytes], body: Sequence[bytes]) -> None:
         offset, (head_size, head_crc), (body_size, body_crc) = self.size, self._record(head), self._record(body)
@@ -111,7 +122,7 @@ class PackWriter:
         size, crc = sum(map(len, parts)), 0
         for part in parts:
             crc = google_crc32c.extend(crc, part)
-        self._file.writelines([header_of(size), *parts, trailer_of(crc)])
+        self.write(header_of(size), *parts, trailer_of(crc))
         self.size += size + _FRAME_BYTES
         return size, crc
 

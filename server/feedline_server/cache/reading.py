@@ -22,7 +22,7 @@ from feedline_server.columns import set_column
 from feedline_server.errors import BadSampleError, PipelineError, StorageError
 from feedline_server.nesting import Array
 from feedline_server.samples import Ids, Schema, Slice
-from feedline_server.watch import Watch
+from feedline_server.watch import Watch, retrying
 
 _Sample: TypeAlias = dict[str, Array] | BadSampleError
 _log = logging.getLogger("feedline")
@@ -49,7 +49,8 @@ class Shelf:
     def __init__(self, fill: Fill) -> None:
         self.fill = fill
         self._unverified, self._bytes_before = range(len(fill.contents.packs)), fill.contents.stored_bytes
-        self._mappings = Mappings()
+        self._mappings: Mappings | None = Mappings()
+        self._restore: Callable[[int, Ids], None] = self._compute_again
         self._repairs: dict[int, Future[None]] = {}  # By pack.
         self._lock = threading.Lock()
 
@@ -94,6 +95,21 @@ class Shelf:
             except (DamagedError, FileNotFoundError):
                 self._repair(number)
 
+    def sound_pack(self, index: int) -> Path:
+        """The pack that holds an input, checked whole and repaired if need be."""
+        contents = self.fill.contents
+        number = int(contents.pack_of[index])
+        try:
+            verify(load_pack(Path(contents.packs[number].path)), lambda size: None)
+        except (DamagedError, FileNotFoundError):
+            self._await_repair(number, self.fill.work.name(index), retrying)
+        return Path(contents.packs[contents.pack_of[index]].path)
+
+    def borrow(self, fetch: Callable[[Ids], None]) -> None:
+        """From now on, `fetch` brings a pack that is not here and has the fill adopt it, given its inputs."""
+        self._restore = lambda number, inputs: fetch(inputs)
+        self._mappings = None  # They would keep the space of packs that have been given back.
+
     def _fetch(self, ids: Ids, names: Collection[str], mapped: bool, watch: Watch) -> list[_Sample]:
         contents = self.fill.contents
         inputs, packs, places = (array.tolist() for array in contents.locate(ids))
@@ -137,13 +153,16 @@ class Shelf:
 
     def _repair(self, number: int) -> None:
         fill = self.fill
-        inputs, damaged = np.flatnonzero(fill.contents.pack_of == number), fill.contents.packs[number].path
-        if not len(inputs):
+        if not len(inputs := np.flatnonzero(fill.contents.pack_of == number)):
             return
         with contextlib.suppress(DamagedError, FileNotFoundError):  # Another process may have been first.
             verify(pack := load_pack(fill.path_of(inputs[0])), lambda size: None)
             if fill.adopt(pack, inputs) == len(inputs):
                 return
+        self._restore(number, inputs)
+
+    def _compute_again(self, number: int, inputs: Ids) -> None:
+        fill, damaged = self.fill, self.fill.contents.packs[number].path
         reason = f"the cached samples of {fill.work.name(int(inputs[0]))!r} were damaged"
         _log.warning("%s: %s, and are computed again.", fill.work.what, reason)
         fill.reasons.append(reason)

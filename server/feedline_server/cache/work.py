@@ -2,10 +2,10 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +41,10 @@ class StoppedError(Exception):
         return "the server is stopping"
 
 
+class LaneLostError(Exception):
+    """A lane's machine or process is gone. No input is at fault, so another lane takes those that it had."""
+
+
 class Report(Protocol):
     def __call__(self, samples: int, stored_bytes: int) -> None:
         """Says that work advances, and what the inputs in hand have come to so far. Raises if it is to stop."""
@@ -49,6 +53,12 @@ class Report(Protocol):
 class Compute(Protocol):
     def __call__(self, inputs: Ids, pack: Path, report: Report) -> None:
         """Write these inputs, which are in ascending order, with a `PackWriter` at `pack`, and commit it."""
+
+
+Lane: TypeAlias = Callable[[Callable[[], bool]], AbstractContextManager[Compute]]
+"""Like `Work.lane`."""
+Lanes: TypeAlias = Callable[[], Mapping[Hashable, Lane]]
+"""Gives the lanes that there are now, each under a name that it keeps."""
 
 
 class Work(ABC):

@@ -2,19 +2,24 @@
 
 import json
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import click
 
+from feedline import FeedlineError
 from feedline._arguments import pipeline_name
 from feedline._cli.options import json_flag, option
 from feedline._cli.progress import WarmingDisplay, show_progress
 from feedline._terminal import counted, printable, size_text
+from feedline_server.cache.fill import Fill
 from feedline_server.commands import options
 from feedline_server.engine.catalog import Catalog
-from feedline_server.engine.warmer import fill_now
+from feedline_server.errors import PipelineError
+from feedline_server.on_ray.cluster import connect
+from feedline_server.on_ray.crew import Crew
+from feedline_server.on_ray.guest import Origin
 from feedline_server.opening import Settings, catalog_of
 from feedline_server.steps.seek_indexes import Indexed
 
@@ -24,36 +29,55 @@ from feedline_server.steps.seek_indexes import Indexed
 @click.argument("names", nargs=-1)
 @json_flag
 @option("--no-verify", is_flag=True, help="Do not read what is cached already. Damage then shows when it is served.")
+@option("--ray", metavar="ADDRESS", help='Compute on the Ray cluster at this host:port, or "auto".')
 @options.settings
-def warm(path: Path, names: tuple[str, ...], as_json: bool, no_verify: bool, **settings: Any) -> None:
+def warm(
+    path: str | Path, names: tuple[str, ...], as_json: bool, no_verify: bool, ray: str | None, **given: Any
+) -> None:
     """Fill the caches and indexes of PATH, or of its pipelines NAMES. It can be stopped, and goes on from there."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
-    with catalog_of(path, Settings(**settings), show_progress, warming=True) as catalog:
-        wanted = [pipeline_name(name, catalog.definitions) for name in names] or list(catalog.definitions)
-        try:
+    settings = Settings(**given)
+    try:
+        with ExitStack() as parts:
+            cluster = None if ray is None else parts.enter_context(connect(ray))
+            catalog = parts.enter_context(catalog_of(path, settings, show_progress, warming=True))
+            crew = None
+            if cluster is not None:
+                crew = parts.enter_context(closing(Crew(cluster, Origin.of(path), settings, catalog)))
+            wanted = [pipeline_name(name, catalog.definitions) for name in names] or list(catalog.definitions)
             for name in wanted:  # So that a mistake in the last shows before the first has taken hours.
                 catalog.open(name)
-            reports = {name: _warm(catalog, name, verify=not no_verify) for name in wanted}
-        except KeyboardInterrupt:
-            click.echo("Stopped. What is done is kept, and the same command goes on from there.", err=True)
-            raise SystemExit(130) from None
+            reports = {name: _warm(catalog, name, crew, verify=not no_verify) for name in wanted}
+    except KeyboardInterrupt:
+        click.echo("Stopped. What is done is kept, and the same command goes on from there.", err=True)
+        raise SystemExit(130) from None
     if as_json:
         click.echo(json.dumps({"pipelines": reports}, indent=2))
     else:
         click.echo("\n".join(printable(line) for name, report in reports.items() for line in _lines(name, report)))
 
 
-def fill_caches(catalog: Catalog, name: str) -> None:
+def fill_caches(catalog: Catalog, name: str, crew: Crew | None = None) -> None:
+    catalog.open(name)
+    while (fill := catalog.awaited.get(name)) is not None:
+        _run(fill, name, name, crew)
+        catalog.open(name)
+
+
+def _run(fill: Fill, name: str, title: str, crew: Crew | None) -> None:
+    lanes = None if crew is None else crew.lanes_for(name, fill.work)
     with closing(WarmingDisplay()) as display:
-        fill_now(catalog, name, lambda fill: display.show(name, fill.meter.status()))
+        try:
+            fill.run(lambda: display.show(title, fill.meter.status()), lanes=lanes)
+        except FeedlineError as error:
+            raise PipelineError(f"{name}: {error}") from None
 
 
-def _warm(catalog: Catalog, name: str, *, verify: bool) -> dict[str, Any]:
-    fill_caches(catalog, name)
+def _warm(catalog: Catalog, name: str, crew: Crew | None, *, verify: bool) -> dict[str, Any]:
+    fill_caches(catalog, name, crew)
     if isinstance(reader := catalog.pipelines[name].reader, Indexed) and (index := reader.open(show_progress)):
-        with closing(WarmingDisplay()) as display:
-            index.run(lambda: display.show(f"the JPEG index of {name}", index.meter.status()))
+        _run(index, name, f"the JPEG index of {name}", crew)
     fills = [shelf.fill for shelf in catalog.shelves(name)]
     for shelf in catalog.shelves(name) if verify else ():
         with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:

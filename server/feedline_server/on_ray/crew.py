@@ -1,0 +1,105 @@
+"""The command's side of a warm on Ray: a lane for each free CPU of the cluster, for as long as its node lives."""
+
+import logging
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from concurrent.futures import wait
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from feedline_server.cache.work import Compute, Lane, LaneLostError, Lanes, Report, Work
+from feedline_server.engine.catalog import Catalog
+from feedline_server.errors import PipelineError
+from feedline_server.on_ray.actors import LostError
+from feedline_server.on_ray.cluster import Cluster
+from feedline_server.on_ray.filler import Filler
+from feedline_server.on_ray.guest import Origin
+from feedline_server.on_ray.lending import Lender, Task
+from feedline_server.on_ray.member import Member
+from feedline_server.opening import Settings
+from feedline_server.samples import Ids
+
+_LOOK_SECONDS = 0.5
+_ALONE_SECONDS = 5.0
+_STOP_SECONDS = 10.0
+_CHUNKS_AT_ONCE = 8
+_MOST_LOSSES = 3
+_log = logging.getLogger("feedline")
+
+
+class Crew:
+    """Takes no CPU before the first input is missing."""
+
+    def __init__(self, cluster: Cluster, origin: Origin, settings: Settings, catalog: Catalog) -> None:
+        self._cluster, self._origin, self._settings = cluster, origin, settings
+        self._lender = Lender(catalog)
+        self._chunks = threading.Semaphore(_CHUNKS_AT_ONCE)
+        self._members: list[Member] = []
+        self._next_look = 0.0
+        self._warn_at: float | None = None
+
+    def lanes_for(self, pipeline: str, work: Work) -> Lanes | None:
+        """None for work whose inputs can only be done one after another."""
+        if work.open_ended:
+            return None
+        return partial(self._lanes, self._lender.task(pipeline, work), work, Counter())
+
+    def close(self) -> None:
+        for member in self._members:
+            member.stopping.set()
+        wait([member.ended for member in self._members], _STOP_SECONDS)
+
+    def _lanes(self, task: Task, work: Work, losses: Counter[int]) -> dict[Hashable, Lane]:
+        for member in [member for member in self._members if member.ended.done()]:
+            self._members.remove(member)
+            member.ended.result()
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+            self._recruit()
+        return {
+            (member, number): partial(_lane, member, number, task, work, losses)
+            for member in self._members
+            if member.is_ready
+            for number in range(member.actor.cpus)
+        }
+
+    def _recruit(self) -> None:
+        settings = self._settings
+        for node in self._cluster.nodes():
+            allowed = node.cpus if settings.threads is None else settings.threads - self._cluster.cpus_held(node)
+            cpus, gpus = min(node.cpus, allowed), node.gpus_for(settings.device, settings.gpus)
+            if cpus > 0 and gpus <= node.gpus:
+                make = partial(Filler, self._origin, replace(settings, threads=cpus, gpus="all" if gpus else None))
+                self._members.append(Member(self._cluster.place(node, cpus, gpus), make, self._lender, self._chunks))
+        if self._members:
+            self._warn_at = None
+        elif self._warn_at is None:
+            self._warn_at = time.monotonic() + _ALONE_SECONDS
+        elif time.monotonic() > self._warn_at:
+            self._warn_at = math.inf
+            _log.warning("Waiting for a Ray node with a free CPU%s.", " and GPU" * (settings.device == "gpu"))
+
+
+def _lane(
+    member: Member, number: int, task: Task, work: Work, losses: Counter[int], stopped: Callable[[], bool]
+) -> AbstractContextManager[Compute]:
+    """An input that ends every process that touches it would otherwise go round for ever."""
+
+    def compute(inputs: Ids, pack: Path, report: Report) -> None:
+        try:
+            member.compute(task, number, inputs, pack, report, stopped)
+        except LostError as fate:
+            losses[first := int(inputs[0])] += 1
+            if losses[first] < _MOST_LOSSES:
+                raise LaneLostError from None
+            raise PipelineError(
+                f"{_MOST_LOSSES} processes on Ray have ended while {work.what} was at work on {work.name(first)!r}, "
+                f"and the last {fate}. If they ran out of memory, lower --threads"
+            ) from None
+
+    return nullcontext(compute)
