@@ -3,6 +3,7 @@ check answers, and the server's peak memory against its --memory. Exits with 1 i
 """
 
 import multiprocessing
+import os
 import statistics
 import tempfile
 import time
@@ -70,7 +71,9 @@ def main(data: Path | None, streams: int, batch_size: int, seconds: float, settl
         folder = photos.linked(photos.pick(photos.photo_folder(data), 5000), scratch / "photos")
         flags = "--memory", str(memory), "--cache-dir", str(scratch / "cache"), "--no-jpeg-index"
         target, server = stack.enter_context(feedline_server(folder, *flags))
-        pool = stack.enter_context(ProcessPoolExecutor(len(groups), multiprocessing.get_context("spawn")))
+        # Real trainers have machines of their own. Here their thousand threads must not crowd out the server's few.
+        pool = ProcessPoolExecutor(len(groups), multiprocessing.get_context("spawn"), partial(os.nice, 15))
+        stack.enter_context(pool)
         list(pool.map(time.sleep, [1] * len(groups)))  # Starts the processes.
         start = time.time() + settle
         counted = pool.map(partial(_read_all, target, batch_size, start, start + seconds), groups)

@@ -35,7 +35,7 @@ def final_error(error: grpc.RpcError, server: str) -> FeedlineError | None:
     match error.code():
         case grpc.StatusCode.UNAUTHENTICATED | grpc.StatusCode.PERMISSION_DENIED:
             return AccessDeniedError(message)
-        case grpc.StatusCode.RESOURCE_EXHAUSTED:  # From gRPC itself, which does not know the limit's name.
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "pending requests" not in message:  # Both are from gRPC itself.
             too_large = "larger than max" in message and "CLIENT" not in message
             return InvalidRequestError(message + "; send fewer items, or raise the server's --max-upload" * too_large)
         case grpc.StatusCode.UNIMPLEMENTED:

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 
 from feedline import StateMismatchError
 from feedline._arguments import pipeline_name
@@ -11,8 +12,8 @@ from feedline_server.editions.edition import Edition
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.errors import StorageError
 from feedline_server.rpc.admission import Admission, BusyError
-from feedline_server.rpc.delivery import PROGRESS_SECONDS
 from feedline_server.rpc.intake import Context
+from feedline_server.rpc.pacing import Pacer
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Call:
     scope: Scope
     edition: Edition
     admission: Admission
+    pacer: Pacer
 
     def names(self) -> list[str]:
         return self.scope.among(self.edition.catalog.definitions)
@@ -63,6 +65,6 @@ class Call:
             if self.edition.is_retired:
                 raise BusyError("reloaded", "the server has reloaded its pipelines")
             progress = pb.Progress(work_done=warming.work_done, stage="warm", key=warming.key)
-            await self.context.write(pb.Chunk(progress=progress).SerializeToString())
-            await asyncio.sleep(PROGRESS_SECONDS)
+            report = partial(self.context.write, pb.Chunk(progress=progress).SerializeToString())
+            await self.pacer.wait(asyncio.Future(), report)
         return self.find(name, fingerprint)

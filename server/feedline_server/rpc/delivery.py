@@ -14,8 +14,8 @@ from feedline_server.engine.job import Job, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.metrics import PipelineMetrics
 from feedline_server.rpc.admission import BusyError
+from feedline_server.rpc.pacing import Pacer
 
-PROGRESS_SECONDS = 0.25
 STUCK_SECONDS = 1.0
 _JOBS_AHEAD = 16  # Even a job that waits takes memory, and a call may ask for a thousand.
 
@@ -41,13 +41,14 @@ class Delivery:
         begun = sum(job.steps for job in self._jobs.copy() if job.made.done() == made)
         return begun if made else begun + self._steps - self._steps_begun
 
-    async def send(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def send(self, write: Callable[[bytes], Awaitable[None]], pacer: Pacer) -> None:
+        def report() -> Awaitable[None]:
+            return self._write(write, pb.Chunk(progress=self._jobs[0].progress()).SerializeToString())
+
         # No local variable refers to a job or a batch during a write, so that eviction really frees their memory.
         while self._jobs:
             if not self._jobs[0].made.done():
-                await asyncio.wait([self._jobs[0].made], timeout=PROGRESS_SECONDS)
-            if not self._jobs[0].made.done():
-                await self._write(write, pb.Chunk(progress=self._jobs[0].progress()).SerializeToString())
+                await pacer.wait(self._jobs[0].made, report)
                 continue
             fault, last = self._begin_job(), False
             while not last:

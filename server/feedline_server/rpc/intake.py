@@ -17,7 +17,7 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.gate import Claim, FairGate
 from feedline_server.limits import UPLOADS_AT_ONCE
 from feedline_server.rpc.admission import BusyError
-from feedline_server.rpc.delivery import PROGRESS_SECONDS
+from feedline_server.rpc.pacing import PROGRESS_SECONDS
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _M = TypeVar("_M", bound=Message)

@@ -31,6 +31,10 @@ _OPTIONS = [
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.max_frame_size", 1 << 20),
     ("grpc.compression_enabled_algorithms_bitset", 1),  # None, since a small message could unpack to any size.
+    # Calls that the loop has yet to take up. gRPC would drop some of a burst, and send the oldest to the back.
+    ("grpc.server.max_pending_requests", 8192),
+    ("grpc.server.max_pending_requests_hard_limit", 8192),
+    ("grpc.server_max_unrequested_time_in_server", 600),
 ]
 _log = logging.getLogger("feedline")
 
@@ -74,13 +78,18 @@ class Listener:
     async def _start(self, address: str, options: list[tuple[str, int]]) -> int:
         self._health: Any = health.aio.HealthServicer()
         await self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
-        handlers = [self._service.handler(), self._health_handler(), self._reflection_handler()]
-        self._server = server = grpc.aio.server(handlers=handlers, options=options)
+        checks = self._health_handlers()
+        generic_checks = grpc.method_handlers_generic_handler(health.SERVICE_NAME, checks)
+        handlers = [self._service.handler(), generic_checks, self._reflection_handler()]
+        server: Any = grpc.aio.server(handlers=handlers, options=options)
+        # Gives them a queue of their own, so that they pass a burst of other calls. An older gRPC ignores this.
+        server.add_registered_method_handlers(health.SERVICE_NAME, checks)
+        self._server = server
         port = server.add_insecure_port(address) if self._tls is None else server.add_secure_port(address, self._tls)
         await server.start()
-        return port
+        return int(port)
 
-    def _health_handler(self) -> grpc.GenericRpcHandler:
+    def _health_handlers(self) -> dict[str, Any]:
         """Anyone may call these, so their requests, which could be of any size, are not received. All that one would
         say is the name of a service, and those have the same status."""
         request, serialize = health_pb2.HealthCheckRequest(), health_pb2.HealthCheckResponse.SerializeToString
@@ -91,11 +100,10 @@ class Listener:
         async def watch(requests: object, context: Context) -> Any:
             await self._health.Watch(request, context)
 
-        handlers: dict[str, Any] = {
+        return {
             "Check": grpc.stream_unary_rpc_method_handler(check, response_serializer=serialize),
             "Watch": grpc.stream_stream_rpc_method_handler(watch, response_serializer=serialize),
         }
-        return grpc.method_handlers_generic_handler(health.SERVICE_NAME, handlers)
 
     def _reflection_handler(self) -> grpc.GenericRpcHandler:
         names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -19,7 +19,7 @@ from feedline_server.errors import StorageError
 from feedline_server.limits import Limits
 from feedline_server.metrics import PipelineMetrics
 from feedline_server.rpc.activity import Activity
-from feedline_server.rpc.delivery import PROGRESS_SECONDS
+from feedline_server.rpc.pacing import PROGRESS_SECONDS
 from feedline_server.samples import Slice
 from feedline_server.sources.live_dataset import LiveReader
 from feedline_server.sources.live_pass import LivePass

@@ -31,6 +31,7 @@ from feedline_server.rpc.call import Call
 from feedline_server.rpc.delivery import Delivery
 from feedline_server.rpc.intake import Context, Intake, further
 from feedline_server.rpc.live import deliver_live
+from feedline_server.rpc.pacing import Pacer
 from feedline_server.rpc.statuses import with_statuses
 from feedline_server.samples import Ids
 
@@ -45,6 +46,7 @@ class Service:
         self.metrics, self.limits, self.guard = Metrics(), limits, guard
         self.admission = Admission(limits)
         self._team = team
+        self._pacer = Pacer()
         self._intake = Intake(limits.upload_bytes)
         self._edition: Edition | None = None
         self._activity: dict[str, Activity] = {}  # Also of pipelines that a reload has removed.
@@ -105,7 +107,7 @@ class Service:
             async with self._intake.request(context, kind) as request:
                 trainer = getattr(request, "trainer", pb.Trainer()).id[:64] or context.peer()
                 with self.admission.trainer(trainer) if for_batches else nullcontext(), self._edition.in_use() as used:
-                    return await answer(request, Call(context, trainer, scope, used, self.admission))
+                    return await answer(request, Call(context, trainer, scope, used, self.admission, self._pacer))
 
     async def _list_pipelines(self, request: pb.ListPipelinesRequest, call: Call) -> bytes:
         team, names, listed = self._team, call.names(), call.edition.listed
@@ -162,7 +164,7 @@ class Service:
         activity.note_wait(report)
         delivery = Delivery(call.edition.scheduler, stream, start, steps, activity.metrics)
         with closing(delivery), activity.delivering(stream.trainer, delivery):
-            await delivery.send(call.context.write)
+            await delivery.send(call.context.write, call.pacer)
 
     async def _read_labels(self, request: pb.ReadLabelsRequest, call: Call) -> None:
         pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint)
