@@ -70,8 +70,7 @@ def seaweed(folder: Path) -> Iterator[Seaweed]:
 
     point_environment_at(port := ports["s3.port"])
     store = S3Store(BUCKET, client_options={"allow_http": True}, retry_config={"max_retries": 3})
-    # It would make seven volumes at the first write, and fail other writes meanwhile.
-    environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+    environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # One volume at a time, and not seven.
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, env=environment) as process,
@@ -110,7 +109,9 @@ def _is_ready(filer_port: int, store: S3Store) -> bool:
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=10).close()
         except urllib.error.HTTPError as error:  # It is there already.
             error.close()
-        store.put(".ready", b"ready")
+        # After its first write it pauses until it is 15 seconds old, and fails writes that come together meanwhile.
+        for _ in range(2):
+            store.put(".ready", b"ready")
     except (OSError, BaseError):
         return False
     return True

@@ -27,7 +27,8 @@ def test_the_values_that_saved_states_rely_on_never_change():
 @given(st.integers(1, 5000), st.integers(1, 70), st.integers(1, 40), st.integers(0, 2**64 - 1))
 def test_an_order_has_every_sample_once_and_a_window_has_whole_blocks(size, block, window, seed):
     keys = Keys(seed, 0, np.arange(size))
-    assert np.array_equal(np.sort(ids := keys.block_shuffled(size, block, window)), np.arange(size))
+    ids = keys.block_shuffled(size, block, window)
+    assert np.array_equal(np.sort(ids), np.arange(size))
     some = np.array([size - 1, size // 2, 0])
     assert np.array_equal(keys[some].block_shuffled(size, block, window), ids[some])
     blocks = (ids - keys.first_cut(size)) % size // block

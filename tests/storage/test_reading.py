@@ -15,6 +15,7 @@ import feedline_server as fs
 from feedline._cli import main
 from feedline_server.storage import held
 from tests.folders import file_of, numbered, numbers_in, save
+from tests.processes import eventually
 from tests.sources.records.shards import write_tar
 from tests.storage.buckets import answer, key_of, s3, upload
 
@@ -75,6 +76,22 @@ def test_a_block_shuffle_reads_each_block_with_one_ranged_request(start, wire, t
         assert sum(length for _, length in wire.reads) < size
     else:  # What does not fit is read singly, and no block twice.
         assert size < sum(length for _, length in wire.reads) < 2 * size
+
+
+def test_blocks_are_read_whole_through_a_zip_a_prefix_and_a_limit_and_not_behind_a_cache(start, wire, tmp_path):
+    (root := tmp_path / "data").mkdir()
+    images = (save(tmp_path / "scratch.png", numbered(number)).read_bytes() for number in range(64))
+    write_tar(root / "0.tar", {f"{number:03}.png": image for number, image in enumerate(images)})
+    (root / "labels.csv").write_text("label\n" + "".join(f"{number}\n" for number in range(64)))
+    source = fs.Zip([fs.Csv(f"{(url := upload(root))}/labels.csv"), fs.WebDataset(f"{url}/0.tar", prefix="a_")])
+    plain = fs.Pipeline(source, [fs.CenterCrop(8)], features="a_image", limit=48, shuffle={"block": 12, "window": 4})
+    client = start({"plain": plain, "cached": replace(plain, steps=[*plain.steps, fs.Cache()])})
+    eventually(lambda: client.pipelines()["cached"].num_samples)
+    for name, requests in [("cached", [0]), ("plain", [1, 2, 3, 4, 5])]:
+        wire.reads.clear()
+        batches = list(client.stream(name, batch_size=2))
+        assert all(numbers_in(batch.features).tolist() == batch.labels.tolist() for batch in batches)
+        assert (len(batches), len(wire.reads) in requests) == (24, True)
 
 
 @pytest.mark.parametrize("fault", ["busy", "closed", "cut short"])

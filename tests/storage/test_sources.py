@@ -16,6 +16,7 @@ import feedline_server as fs
 from feedline._cli import main
 from feedline_server.storage import place_of
 from tests.folders import noise, numbered, numbered_folder, numbers_in, save, write_examples
+from tests.processes import server_process
 from tests.sources.reading import open_source
 from tests.sources.records.shards import write_tar
 from tests.storage.buckets import key_of, s3, upload
@@ -102,13 +103,22 @@ def test_a_bucket_has_the_fingerprints_and_the_batches_of_a_local_copy(serve, tm
     assert client.keys("remote", range(local.num_samples)) == client.keys("local", range(local.num_samples))
 
 
-def test_a_url_is_the_path_of_a_command_and_its_splits_are_found(tmp_path):
+@pytest.mark.parametrize("command", ["check", "warm"])
+def test_a_url_is_the_path_of_a_command_and_its_splits_are_found(tmp_path, command):
     for split, count in {"train": 9, "val": 6}.items():
         numbered_folder(tmp_path / "data" / split, count)
     url = upload(tmp_path / "data")
-    result = CliRunner().invoke(main, ["check", url + "/", "--json", "--cache-dir", str(tmp_path / "cache")])
+    result = CliRunner().invoke(main, [command, url + "/", "--json", "--cache-dir", str(tmp_path / "cache")])
     reports = json.loads(result.stdout)["pipelines"]
     assert {name: report["num_samples"] for name, report in reports.items()} == {"train": 9, "val": 6}
+
+
+def test_a_server_process_serves_a_url_and_ends_when_told(folder):
+    with server_process(upload(folder)) as server, feedline.connect(server.target) as client:
+        assert numbers_in(client.peek().features).tolist() == list(range(8))
+        assert "dummy" not in server.summary
+        server.terminate()
+        assert server.wait() == 0
 
 
 def test_a_listing_has_all_its_pages(wire, tmp_path):

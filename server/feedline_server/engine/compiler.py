@@ -192,6 +192,7 @@ def _info(
         live=reader.live,
         early_order_fingerprint=early_order,
         early_output_fingerprint=early_output,
+        kernel=f"{draft.kernel.name} {draft.kernel.pixel_version}" if draft.has_pictures else "",
     )
 
 
