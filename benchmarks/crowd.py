@@ -61,20 +61,24 @@ def _health_delays(target: str, end: float) -> list[float]:
 @click.option("--streams", type=click.IntRange(1), default=256)
 @click.option("--batch-size", type=click.IntRange(1), default=8)
 @click.option("--seconds", type=click.FloatRange(1), default=40, help="How long to count.")
-@click.option("--settle", type=click.FloatRange(0), default=15, help="Seconds before that, while the streams open.")
+@click.option("--settle", type=click.FloatRange(0), default=30, help="Seconds before that, while the streams open.")
 @click.option("--memory", type=click.IntRange(1), default=1536, help="The server's, in MiB.")
 def main(data: Path | None, streams: int, batch_size: int, seconds: float, settle: float, memory: int) -> None:
     cap_memory()
+    if len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        raise click.UsageError("the server and the trainers need a core each")
+    half = len(cores) // 2
     groups = [range(streams)[first : first + _STREAMS_PER_PROCESS] for first in range(0, streams, _STREAMS_PER_PROCESS)]
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder = photos.linked(photos.pick(photos.photo_folder(data), 5000), scratch / "photos")
         flags = "--memory", str(memory), "--cache-dir", str(scratch / "cache"), "--no-jpeg-index"
-        target, server = stack.enter_context(feedline_server(folder, *flags))
         # Real trainers have machines of their own. Here their thousand threads must not crowd out the server's few.
-        pool = ProcessPoolExecutor(len(groups), multiprocessing.get_context("spawn"), partial(os.nice, 15))
-        stack.enter_context(pool)
-        list(pool.map(time.sleep, [1] * len(groups)))  # Starts the processes.
+        os.sched_setaffinity(0, cores[half:])
+        pool = stack.enter_context(ProcessPoolExecutor(len(groups), multiprocessing.get_context("fork")))
+        pool.submit(int).result()  # Forks them all, before this process uses gRPC.
+        os.sched_setaffinity(0, cores[:half])  # For the server, and for the health checks.
+        target, server = stack.enter_context(feedline_server(folder, *flags))
         start = time.time() + settle
         counted = pool.map(partial(_read_all, target, batch_size, start, start + seconds), groups)
         delays = _health_delays(target, start + seconds)
@@ -82,7 +86,7 @@ def main(data: Path | None, streams: int, batch_size: int, seconds: float, settl
         peak, described = sum(map(peak_memory, family(server))) >> 20, photos.describe(folder)
 
     mean = statistics.fmean(rates)
-    print(f"{streams} streams with batches of {batch_size}, for {seconds:g} s, on {described}.")
+    print(f"{streams} streams with batches of {batch_size}, for {seconds:g} s, on {described}. Server cores: {half}.")
     print(f"Samples/s: {sum(rates):,.0f} in all. A stream: {min(rates):.2f} to {max(rates):.2f}, mean {mean:.2f}.")
     print(f"The slowest has {min(rates) / (mean or 1):.2f} of the mean.")
     print(f"Health, {len(delays)} checks: median {statistics.median(delays):.3f} s, longest {max(delays):.3f} s.")

@@ -78,12 +78,16 @@ class Listener:
     async def _start(self, address: str, options: list[tuple[str, int]]) -> int:
         self._health: Any = health.aio.HealthServicer()
         await self._health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
-        checks = self._health_handlers()
-        generic_checks = grpc.method_handlers_generic_handler(health.SERVICE_NAME, checks)
-        handlers = [self._service.handler(), generic_checks, self._reflection_handler()]
+        services = {
+            SERVICE.full_name: self._service.handlers(),
+            health.SERVICE_NAME: self._health_handlers(),
+            reflection.SERVICE_NAME: self._reflection_handlers(),
+        }
+        handlers = [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
         server: Any = grpc.aio.server(handlers=handlers, options=options)
-        # Gives them a queue of their own, so that they pass a burst of other calls. An older gRPC ignores this.
-        server.add_registered_method_handlers(health.SERVICE_NAME, checks)
+        # Gives each a queue of its own, so that it passes a burst of requests for batches. An older gRPC ignores this.
+        for name, method in ((health.SERVICE_NAME, "Check"), (SERVICE.full_name, "ListPipelines")):
+            server.add_registered_method_handlers(name, {method: services[name][method]})
         self._server = server
         port = server.add_insecure_port(address) if self._tls is None else server.add_secure_port(address, self._tls)
         await server.start()
@@ -105,7 +109,7 @@ class Listener:
             "Watch": grpc.stream_stream_rpc_method_handler(watch, response_serializer=serialize),
         }
 
-    def _reflection_handler(self) -> grpc.GenericRpcHandler:
+    def _reflection_handlers(self) -> dict[str, Any]:
         names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         servicer: Any = reflection.aio.ReflectionServicer(names)
 
@@ -115,5 +119,5 @@ class Listener:
             async for response in servicer.ServerReflectionInfo(requests, context):
                 await context.write(response.SerializeToString())
 
-        handler: Any = grpc.stream_stream_rpc_method_handler(with_statuses(reflect, self._service.metrics))
-        return grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, {"ServerReflectionInfo": handler})
+        behaviour = with_statuses(reflect, self._service.metrics)
+        return {"ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(behaviour)}

@@ -80,7 +80,7 @@ class Service:
         scheme, _, token = str(header).partition(" ")
         return self.guard.scope_of(token.strip() if scheme.lower() == "bearer" else None)
 
-    def handler(self) -> grpc.GenericRpcHandler:
+    def handlers(self) -> dict[str, Any]:
         """Responses are written as bytes, which spares batches a copy."""
         answers: dict[str, _Answer] = {
             "ListPipelines": self._list_pipelines,
@@ -97,7 +97,7 @@ class Service:
             let_in = partial(self._let_in, answers[method.name], getattr(pb, method.input_type.name), streams)
             kind: Any = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
             handlers[method.name] = kind(with_statuses(let_in, self.metrics))
-        return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+        return handlers
 
     async def _let_in(self, answer: _Answer, kind: Any, for_batches: bool, context: Context) -> bytes | None:
         scope = self.scope_of(context)
