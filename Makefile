@@ -5,7 +5,7 @@ PEERS ?= .venv-peers
 BIN := .venv/bin
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 
-.PHONY: demo test test-all test-gpu bench bench-gpu bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
+.PHONY: demo test test-all test-gpu chaos bench bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -13,17 +13,29 @@ demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses 
 test: .venv/installed  ## The quick tests.
 	$(BIN)/pytest -m "not heavy and not gpu"
 
-test-all: .venv/with-dali  ## The rest: installs, sanitizers, DALI on the CPU and other slow tests.
+test-all: .venv/with-dali,ray  ## The rest: installs, sanitizers, DALI on the CPU, Ray, S3 and other slow tests.
 	$(BIN)/pytest -m "heavy and not gpu"
 
 test-gpu: .venv/with-gpu  ## On a machine with an NVIDIA GPU.
 	$(BIN)/pytest -m gpu
+
+chaos: .venv/installed  ## Servers and ranks under 200 seeded faults. ARGS=--help.
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 bench: .venv/installed $(PEERS)/installed  ## Feedline beside other loaders. DATA=folder uses your JPEGs; ARGS=--help.
 	$(BIN)/python -m benchmarks --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-gpu: .venv/with-dali  ## The GPU kernel beside plain DALI and the CPU kernel, and then serving several trainers.
 	$(BIN)/python -m benchmarks.gpu $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-fleet: .venv/installed  ## Two servers beside one, each on a core of its own.
+	$(BIN)/python -m benchmarks.fleet $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-crowd: .venv/installed  ## 256 streams at once.
+	$(BIN)/python -m benchmarks.crowd $(ARGS)
+
+bench-storage: .venv/installed  ## S3 with added latency, beside local files. Needs SeaweedFS's `weed` on PATH.
+	$(BIN)/python -m benchmarks.object_storage $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 bench-scale: .venv/installed  ## Resuming, a million files, and memory over many epochs.
 	$(BIN)/python -m benchmarks.scale $(if $(DATA),"$(DATA)") $(ARGS)
