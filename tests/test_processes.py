@@ -68,8 +68,8 @@ def await_both(client):
     eventually(lambda: len(set(makers(client, seed=next(seeds)))) == 2, 60)
 
 
-@pytest.mark.parametrize(("threads", "shares"), [(1, [1]), (12, [12]), (13, [7, 6]), (64, [11, 11, 11, 11, 10, 10])])
-def test_there_is_a_process_for_each_twelve_threads(threads, shares):
+@pytest.mark.parametrize(("threads", "shares"), [(1, [1]), (4, [4]), (5, [3, 2]), (18, [4, 4, 4, 3, 3])])
+def test_there_is_a_process_for_each_four_threads(threads, shares):
     count = Team.of(threads, None).processes
     assert [Team(threads, count, process).own_threads for process in range(count)] == shares
 

@@ -12,7 +12,7 @@ from feedline import InvalidRequestError
 from feedline._arguments import whole_number
 from feedline_server.addresses import Address
 
-THREADS_PER_PROCESS = 12
+THREADS_PER_PROCESS = 4
 _LOCK_SECONDS = 5.0
 
 
