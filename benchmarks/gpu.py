@@ -22,17 +22,20 @@ from benchmarks.recipe import BATCH_SIZE, SIDE, Crops
 from benchmarks.served import prepare
 from feedline_server.devices.choosing import choose_gpus
 from feedline_server.devices.device import CPU
-from feedline_server.kernels import EncodedImage, load_kernel
+from feedline_server.devices.self_test import tested
+from feedline_server.kernels import EncodedImage, load_kernel, read_header
 from feedline_server.machine import usable_cores
 
 
-def kernel_batches(crops: Crops, name: Literal["native", "dali"], on_gpu: bool, hardware: bool) -> Batches:
-    """As a server calls it, with a slice for each thread and with seek indexes. The pixels end in host memory."""
+def kernel_batches(
+    crops: Crops, name: Literal["native", "dali"], on_gpu: bool, hardware: bool, indexed: bool
+) -> Batches:
+    """As a server calls it, with a slice for each thread. The pixels end in host memory."""
     threads = usable_cores()
-    device = choose_gpus(None, None, 1, hardware_decoder=hardware) if on_gpu else CPU
+    device = tested(choose_gpus(None, None, 1, hardware_decoder=hardware)) if on_gpu else CPU
     kernel = load_kernel(name, device, threads)
     files = [Path(path).read_bytes() for path in crops.paths]
-    indexes = kernel.index([image for image in kernel.read_headers(files) if isinstance(image, EncodedImage)])
+    indexes = kernel.index(list(map(read_header, files))) if indexed else [None] * len(files)
     rest = np.tile(np.array([SIDE, SIDE, 0, 0, SIDE, SIDE, 0, 0], np.int32), (len(crops.order), 1))
     rest[::2, -1] = 1
     passes = np.hstack([crops.windows, rest])[:, np.newaxis]
@@ -105,11 +108,12 @@ def main(data: Path | None, trainers: int, cpu: bool, rounds: int, seconds: floa
         crops, served = draw_crops(folder, seconds), prepare("indexed", folder, Path(scratch))
         for hardware in (False,) if cpu else (False, True):
             loaders = {
-                "Feedline's DALI kernel": partial(kernel_batches, crops, "dali", not cpu, hardware),
+                "Feedline's DALI kernel": partial(kernel_batches, crops, "dali", not cpu, hardware, True),
+                "The same without seek indexes": partial(kernel_batches, crops, "dali", not cpu, hardware, False),
                 "Plain DALI": partial(plain_dali_batches, crops, not cpu, hardware),
-                "Feedline's CPU kernel": partial(kernel_batches, crops, "native", False, False),
+                "Feedline's CPU kernel": partial(kernel_batches, crops, "native", False, False, True),
             }
-            where = "the CPU" if cpu else "the GPU" + " with its hardware decoder" * hardware
+            where = "the CPU" if cpu else "the GPU" + ", hardware decoder allowed" * hardware
             race(f"{photos.describe(folder)}, on {where}", loaders, rounds, seconds)
             flags = [*served.flags, "--kernel", "dali", "--device", "cpu" if cpu else "gpu"]
             flags += ["--gpu-hardware-decoder"] * hardware

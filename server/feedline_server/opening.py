@@ -11,7 +11,7 @@ from feedline import InvalidRequestError
 from feedline._arguments import unknown, whole_number
 from feedline_server.devices.choosing import choose_gpus
 from feedline_server.devices.device import CPU, Device
-from feedline_server.devices.self_test import run_self_test
+from feedline_server.devices.self_test import tested
 from feedline_server.devices.tensorflow import confine
 from feedline_server.engine.catalog import Catalog
 from feedline_server.errors import PipelineError
@@ -42,8 +42,6 @@ class Settings:
     gpu_hardware_decoder: bool = False
     processes: int = 1
     """How many share the GPUs."""
-    is_first: bool = True
-    """Of those. It alone runs the self-test."""
 
     @property
     def cache_folder(self) -> Path:
@@ -65,9 +63,7 @@ class Settings:
                 raise InvalidRequestError("--gpus, --gpu-memory and --gpu-hardware-decoder need --device gpu")
             return CPU
         device = choose_gpus(self.gpus, self.gpu_memory, self.processes, hardware_decoder=self.gpu_hardware_decoder)
-        if self.is_first:
-            run_self_test(device)
-        confine(device)
+        confine(device := tested(device))
         return device
 
 

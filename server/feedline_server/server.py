@@ -15,7 +15,7 @@ from feedline import InvalidRequestError, Warming, _fork
 from feedline._arguments import whole_number
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.addresses import Address, resolve
-from feedline_server.devices.choosing import has_gpu
+from feedline_server.devices.choosing import has_gpu, most_processes
 from feedline_server.devices.series import DeviceSeries
 from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.indexer import Indexer
@@ -108,7 +108,7 @@ def serve(
         labels: The field that holds the labels, when `pipelines` is the data itself.
         cache_dir: Where indexes and caches are kept. Defaults to the user's cache folder.
         threads: How many threads decode. Defaults to the cores that the process is granted.
-        processes: How many processes share those threads and the port; with None, one for each 12 threads. Several
+        processes: How many processes share those threads and the port; with None, one for each 4 threads. Several
             need `pipelines` to be a path, which each of them opens.
         kernel: The image kernel. Defaults to the native one, or with a warning to the reference if that was not built.
         device: Where images are decoded and resized, and where `BatchMap` runs.
@@ -129,6 +129,8 @@ def serve(
     http_address = Address(ip, whole_number("http_port", http_port, 0, bits=16))
 
     team = Team.of(settings.cores, processes)
+    if device == "gpu" and processes is None:
+        team = replace(team, processes=min(team.processes, most_processes(gpu_memory)))
     path = Path(os.path.expanduser(pipelines)).absolute() if isinstance(pipelines, str | os.PathLike) else None
     if team.processes > 1 and path is None:
         raise InvalidRequestError("several processes need the path of a pipeline file or of the data, not objects")
@@ -228,7 +230,7 @@ def _start_engine(
 
 
 def _settings_of(sibling: Team, first: Settings) -> Settings:
-    return replace(first, threads=sibling.own_threads, rescan=False, is_first=False)
+    return replace(first, threads=sibling.own_threads, rescan=False)
 
 
 def _whole(catalog: Catalog) -> dict[str, str]:

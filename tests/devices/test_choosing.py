@@ -74,13 +74,22 @@ def test_a_self_test_that_crashes_or_hangs_is_a_reason(tmp_path, monkeypatch, sc
     monkeypatch.setattr(sys, "executable", str(python))
     monkeypatch.setattr(self_test, "_SECONDS", 0.3 if "sleep" in script else 60)
     with pytest.raises(DeviceError, match=f"self-test.*{reason}.*--device cpu"):
-        self_test.run_self_test(CPU)
+        self_test.tested(CPU)
+
+
+def test_where_only_windows_fail_whole_pictures_are_decoded(monkeypatch, caplog):
+    def run(device):
+        if device.windowed:
+            raise DeviceError("it crashed")
+
+    monkeypatch.setattr(self_test, "_run_apart", run)
+    assert (self_test.tested(CPU).windowed, "it crashed" in caplog.text) == (False, True)
 
 
 @pytest.mark.heavy
 def test_the_self_test_passes_on_the_cpu_form_and_the_command_serves_it(folder):
     require_dali()
-    self_test.run_self_test(CPU)
+    assert self_test.tested(CPU) == CPU
     with server_process(folder, "--kernel", "dali") as server, feedline.connect(server.target) as client:
         assert ("dali on CPU" in server.summary, client.peek().valid.all()) == (True, True)
 

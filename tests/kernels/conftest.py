@@ -4,6 +4,7 @@ import importlib.util
 import pytest
 
 from feedline_server.devices.choosing import choose_gpus
+from feedline_server.devices.self_test import tested
 from feedline_server.kernels import load_kernel
 from tests.requirements import require, require_dali
 
@@ -33,14 +34,22 @@ def dali(native):
 
 @pytest.fixture(scope="session")
 def gpu(native):
-    return load_kernel("dali", choose_gpus(None, None, 1, hardware_decoder=False), threads=4)
+    return load_kernel("dali", tested(choose_gpus(None, None, 1, hardware_decoder=False)), threads=4)
 
 
 @pytest.fixture(scope="session")
 def gpu_with_hardware_decoder(native):
-    return load_kernel("dali", choose_gpus(None, None, 1, hardware_decoder=True), threads=4)
+    return load_kernel("dali", tested(choose_gpus(None, None, 1, hardware_decoder=True)), threads=4)
 
 
-@pytest.fixture(scope="session", params=["native", "reference", pytest.param("dali", marks=pytest.mark.heavy)])
+@pytest.fixture(
+    scope="session",
+    params=[
+        "native",
+        "reference",
+        pytest.param("dali", marks=pytest.mark.heavy),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
+)
 def kernel(request):
     return request.getfixturevalue(request.param)

@@ -16,6 +16,12 @@ from feedline_server.kernels import FLIP, KEPT, RESIZED, WINDOW, read_header
 END = b"\xff\xd9"
 
 
+on_the_cpu = pytest.mark.parametrize(
+    "kernel", ["native", "reference", pytest.param("dali", marks=pytest.mark.heavy)], indirect=True
+)
+"""For tests that expect libjpeg-turbo's very pixels, which nvJPEG does not give."""
+
+
 def examples(count):
     return settings(max_examples=count, derandomize=True, deadline=None, database=None)
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import feedline
 import feedline_server as fs
-from feedline_server.devices.device import Device
+from feedline_server.devices.device import CPU, Device, Gpu
 from feedline_server.devices.self_test import compare
 from feedline_server.errors import DeviceError
 from feedline_server.kernels import load_kernel, read_header
@@ -142,15 +142,8 @@ def test_a_file_that_dali_cannot_read_goes_to_the_cpu_kernel_and_changes_no_neig
     assert [record.levelno for record in caplog.records] == [logging.WARNING]
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        (RuntimeError("Can't allocate 4194304 bytes on device 0."), "run out of memory.*--gpu-memory"),
-        (MemoryError(), "run out of memory"),
-        (RuntimeError("Failed to decode sample #0"), "no file is at fault: Failed to decode"),
-    ],
-)
-def test_a_passing_failure_is_an_error_and_never_a_change_of_path(dali, runs, error, message):
+@pytest.mark.parametrize("error", [RuntimeError("Can't allocate 4194304 bytes on device 0."), MemoryError()])
+def test_a_lack_of_memory_is_an_error_and_never_a_change_of_path(dali, runs, error):
     expected, _ = render_all(dali, files := some_jpegs(1))
 
     def fail(_):
@@ -158,12 +151,55 @@ def test_a_passing_failure_is_an_error_and_never_a_change_of_path(dali, runs, er
             raise error
 
     runs.fail = fail
-    with pytest.raises(DeviceError, match=message):
+    with pytest.raises(DeviceError, match=r"run out of memory.*--gpu-memory"):
         render_all(dali, files)
-    runs.clear()
-    del runs.fail
     np.testing.assert_array_equal(render_all(dali, files)[0], expected)
-    assert runs == [files]
+    assert runs == [files] * 3
+
+
+@pytest.mark.parametrize(("failing_runs", "by_the_graph"), [({1}, True), ({1, 2}, False)])
+def test_a_failure_in_one_window_leaves_the_files_other_windows_to_the_graph(
+    dali, native, runs, failing_runs, by_the_graph
+):
+    files = some_jpegs(1)
+    graphs, cpus = render_all(dali, files, size=9)[0], render_all(native, files, size=9)[0]
+    assert (graphs != cpus).any()
+
+    def fail(_):
+        if len(runs) - 1 in failing_runs:
+            raise RuntimeError("Failed to decode sample #0")
+
+    runs.fail = fail
+    np.testing.assert_array_equal(render_all(dali, files, size=9)[0], graphs if by_the_graph else cpus)
+    np.testing.assert_array_equal(render_all(dali, files, size=9)[0], graphs)
+
+
+@pytest.mark.parametrize(
+    ("free", "message"), [(1 << 20, "GPU 0 .A. has run out of memory"), (1 << 32, "no file is at fault")]
+)
+def test_a_gpu_that_is_full_or_broken_is_not_taken_for_a_bad_file(native, runs, monkeypatch, free, message):
+    from feedline_server.devices import cuda
+    from feedline_server.kernels.dali.lane import Lane
+
+    def fail(*_):
+        raise RuntimeError("Failed to decode sample #0")
+
+    runs.fail = fail
+    monkeypatch.setattr(Lane, "prepare", fail)
+    monkeypatch.setattr(cuda, "free_memory", lambda gpu: free)
+    kernel = load_kernel(None, Device((Gpu(0, "A", "", 0),)))
+    assert (kernel.name, "nvidia-nvjpeg-" in kernel.pixel_version) == ("dali on A", True)
+    with pytest.raises(DeviceError, match=message):
+        render_all(kernel, some_jpegs(2))
+
+
+def test_decoding_whole_pictures_gives_the_same_pixels_under_another_name(dali):
+    whole, files = (
+        load_kernel("dali", Device(windowed=False)),
+        [jpeg(40, 50, (1, 1), exif=exif(n)) for n in range(1, 9)],
+    )
+    np.testing.assert_array_equal(render_all(whole, files)[0], render_all(dali, files)[0])
+    assert whole.name != dali.name
 
 
 def test_little_memory_makes_smaller_runs_of_the_same_pixels(dali, runs):
@@ -177,9 +213,9 @@ def test_little_memory_makes_smaller_runs_of_the_same_pixels(dali, runs):
 
 
 def test_dali_is_left_no_other_decoder_to_fall_back_on():
-    from feedline_server.kernels.dali.lane import Lane, whole_pictures
+    from feedline_server.kernels.dali.lane import Lane, first_pixels
 
-    lane, plan = Lane(None, 1, 1 << 30, hardware_decoder=False), whole_pictures(np.array([[9, 9]]), 1)
+    lane, plan = Lane(CPU, None, 1, 1 << 30), first_pixels(np.array([[9, 9]]), 1, windowed=True)
     lane.render([encode(photo(9, 9), "JPEG")], 81, plan, out := [np.empty((1, 1, 3), np.uint8)])
     with pytest.raises(RuntimeError, match="Failed to decode"):
         lane.render([encode(photo(9, 9), "PNG")], 81, plan, out)
@@ -190,7 +226,7 @@ def test_the_gpu_form_differs_from_the_cpu_form_in_devices_alone(hardware_decode
     from feedline_server.kernels.dali.graph import define
 
     def operators(on_gpu):
-        pipeline = define(2, 1, on_gpu=on_gpu, number=None, hardware_decoder=hardware_decoder)
+        pipeline = define(2, 1, Device((Gpu(0, "A", "", 0),) * on_gpu, hardware_decoder=hardware_decoder), None)
         assert b"ImageSlice" in pipeline.serialize()
         return [(re.sub(r"^\w+__", "", op._op.schema.Name()), op._op.device) for op in pipeline._ops]
 
@@ -329,4 +365,4 @@ with fs.serve({"train": pipeline}, device="gpu", gpu_memory=2048) as server, fee
     import tensorflow as tf
     print(tf.config.experimental.get_memory_info("GPU:0")["peak"])
 """
-    assert 0 < int(run_python(code, tmp_path)) < 512 << 20
+    assert 32 * 32 * 3 * 4 <= int(run_python(code, tmp_path)) < 512 << 20

@@ -15,6 +15,7 @@ from tests.kernels.pictures import (
     examples,
     exif,
     jpeg,
+    on_the_cpu,
     one_pass,
     passes_for,
     photo,
@@ -43,6 +44,7 @@ def test_the_kernels_agree(native, reference, height, width, data):
     assert difference(render(native, file, passes), render(reference, file, passes)).max() <= 1
 
 
+@on_the_cpu
 def test_the_validation_recipe_is_close_to_pillow_on_real_photos(kernel):
     means = []
     for path in sorted(shared_data("photos/clothing").rglob("*.jpg"))[::60]:
@@ -54,6 +56,7 @@ def test_the_validation_recipe_is_close_to_pillow_on_real_photos(kernel):
     assert max(means) < 0.3
 
 
+@on_the_cpu
 def test_an_image_smaller_than_the_crop_is_padded_with_black(kernel):
     file = jpeg(10, 12)
     expected = np.pad(pillow_pixels(file), [(3, 3), (2, 2), (0, 0)])

@@ -38,6 +38,11 @@ def choose_gpus(
     return Device(gpus, memory, own - own // 4, own // 4, hardware_decoder)
 
 
+def most_processes(memory_mib: int | None) -> int:
+    """By default. Each has a context of its own on every GPU, and those take turns."""
+    return 4 if memory_mib is None else min(max(whole_number("gpu_memory", memory_mib, 1) // LEAST_MIB, 1), 4)
+
+
 def require_dali(what: str, extra: str) -> None:
     if sys.platform != "linux":
         raise DeviceError(f"{what} needs Linux, as NVIDIA DALI does")

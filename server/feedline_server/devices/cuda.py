@@ -29,7 +29,7 @@ def find_gpus() -> list[Gpu]:
 
 
 def free_memory(gpu: Gpu) -> int:
-    with _current(gpu):
+    with current(gpu):
         return int(_call("cuMemGetInfo"))
 
 
@@ -54,7 +54,7 @@ class PinnedMemory:
         do not wait for it, since they are non-blocking."""
         if size > self._size:
             self.free()
-        with _current(self._gpu):
+        with current(self._gpu):
             if not self._size:
                 self._address, self._size = int(_call("cuMemAllocHost", size)), size
             _call("cuMemcpyDtoH", self._address, device_address, size)
@@ -63,12 +63,12 @@ class PinnedMemory:
     def free(self) -> None:
         address, self._address, self._size = self._address, 0, 0
         if address:
-            with _current(self._gpu):
+            with current(self._gpu):
                 _call("cuMemFreeHost", address)
 
 
 @contextlib.contextmanager
-def _current(gpu: Gpu) -> Iterator[None]:
+def current(gpu: Gpu) -> Iterator[None]:
     _call("cuCtxPushCurrent", _primary_context(gpu))
     try:
         yield

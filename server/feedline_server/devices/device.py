@@ -25,6 +25,8 @@ class Device:
     """Of that, for this process."""
     tensorflow_memory: int = 0
     hardware_decoder: bool = False
+    windowed: bool = True
+    """Whether only a crop's window is decoded. The self-test turns that off where it fails."""
 
     @property
     def kind(self) -> str:

@@ -4,6 +4,7 @@ It runs in a process of its own, since a driver or a decoder that does not suit 
 """
 
 import io
+import logging
 import pickle
 import signal
 import subprocess
@@ -23,9 +24,23 @@ from feedline_server.kernels import EncodedImage, Kernel, Passes, load_kernel, r
 MOST_MEAN_DIFFERENCE = 1.5
 _SECONDS = 180  # CUDA may have to compile code for a GPU that is newer than the libraries.
 _SIDE = 224
+_log = logging.getLogger("feedline")
 
 
-def run_self_test(device: Device) -> None:
+def tested(device: Device) -> Device:
+    """nvImageCodec 0.9 is reported to fail or crash on windows on some GPUs, so whole pictures are tried next."""
+    try:
+        _run_apart(device)
+    except DeviceError as error:
+        try:
+            _run_apart(device := replace(device, windowed=False))
+        except DeviceError:
+            raise DeviceError(f"{error}. With --device cpu the server does without the GPU") from None
+        _log.warning("Whole pictures are decoded, which is slower. With windows, %s.", error)
+    return device
+
+
+def _run_apart(device: Device) -> None:
     command = [sys.executable, "-P", "-m", __name__]
     try:
         ended = subprocess.run(command, input=pickle.dumps(device), capture_output=True, timeout=_SECONDS)
@@ -74,10 +89,8 @@ def _cases() -> Iterator[tuple[EncodedImage, Passes]]:
 
 
 def _failed(device: Device, reason: str) -> DeviceError:
-    return DeviceError(
-        f"the self-test on {' and '.join(map(str, device.gpus)) or 'the CPU'} failed: {reason.rstrip('.')}. "
-        "With --device cpu the server does without the GPU"
-    )
+    where = " and ".join(map(str, device.gpus)) or "the CPU"
+    return DeviceError(f"the self-test on {where} failed: {reason.rstrip('.')}")
 
 
 def _main() -> None:

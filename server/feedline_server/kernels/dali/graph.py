@@ -1,12 +1,16 @@
 """The DALI graph. The device is the only difference between its two forms."""
 
+from functools import partial
+
 from nvidia.dali import Pipeline, fn, types
 from nvidia.dali.data_node import DataNode
+
+from feedline_server.devices.device import Device
 
 MOST_IMAGES = 64
 
 
-def define(passes: int, threads: int, *, on_gpu: bool, number: int | None, hardware_decoder: bool) -> Pipeline:
+def define(passes: int, threads: int, device: Device, number: int | None) -> Pipeline:
     """It takes `files`, and the `cuts` and `resizes` of a `Plan`. Without its GPU's `number` it needs no driver yet."""
     # With a depth of 1, `run` gives the result of the inputs that it is given. Overlap comes from several graphs.
     pipeline = Pipeline(MOST_IMAGES, threads, number, prefetch_queue_depth=1, exec_dynamic=True)
@@ -14,17 +18,17 @@ def define(passes: int, threads: int, *, on_gpu: bool, number: int | None, hardw
         files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
         cuts = fn.external_source(name="cuts", dtype=types.INT32, ndim=3)
         resizes = fn.external_source(name="resizes", dtype=types.FLOAT, ndim=3)
-        images = fn.decoders.image_slice(
+        decode = fn.decoders.image
+        if device.windowed:
+            decode = partial(fn.decoders.image_slice, start=cuts[0, 0], shape=cuts[0, 1], axis_names="HW")
+        images = decode(
             files,
-            start=cuts[0, 0],
-            shape=cuts[0, 1],
-            axis_names="HW",
-            device="mixed" if on_gpu else "cpu",
+            device="mixed" if device.gpus else "cpu",
             output_type=types.RGB,
             adjust_orientation=False,
             use_fast_idct=False,
             # The rest is for the GPU alone.
-            hw_decoder_load=float(hardware_decoder),  # A share between would split a batch between two decoders.
+            hw_decoder_load=float(device.hardware_decoder),  # A share between would split a batch between two decoders.
             jpeg_fancy_upsampling=False,  # With it, nvJPEG before 13.2 declines to decode a window.
             affine=False,  # Or the threads of all graphs would be pinned to the same few cores.
         )

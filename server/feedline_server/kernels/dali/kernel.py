@@ -5,16 +5,16 @@ import logging
 import queue
 import re
 from collections.abc import Iterator, Sequence
+from importlib.metadata import distributions
 
 import numpy as np
-from nvidia import dali
 
 from feedline_server.devices import cuda
 from feedline_server.devices.device import Device
 from feedline_server.errors import BadSampleError, DeviceError
 from feedline_server.kernels.dali.graph import MOST_IMAGES
-from feedline_server.kernels.dali.lane import SCRATCH_PER_PIXEL, Lane, whole_pictures
-from feedline_server.kernels.dali.plan import Plan, plan_of
+from feedline_server.kernels.dali.lane import SCRATCH_PER_PIXEL, Lane, first_pixels
+from feedline_server.kernels.dali.plan import FIRST_PIXEL, Plan, plan_of
 from feedline_server.kernels.dali.routing import Routing
 from feedline_server.kernels.interface import KEPT, MAX_PIXELS, EncodedImage, Kernel, Passes, Pixels
 
@@ -25,7 +25,7 @@ _LANES = 2  # On each GPU.
 _MOST_THREADS = 16  # In a lane.
 _CPU_MEMORY = 4 << 30
 _HEADROOM = 256 << 20  # With less than this to spare, a failure may be for lack of memory.
-_ONE_PIXEL = np.array([[[0, 0, 1, 1, 1, 1, 0, 0, 1, 1, 0, 0]]], np.int32)
+_LIBRARIES = re.compile(r"nvidia-(dali|nvimgcodec|nvjpeg)(-cu\w+)?")
 _OUT_OF_MEMORY = re.compile(r"out of memory|bad_alloc|Can't allocate|MemoryAllocation|OUT_OF_MEMORY", re.IGNORECASE)
 _log = logging.getLogger("feedline")
 
@@ -35,14 +35,10 @@ class DaliKernel:
 
     def __init__(self, cpu: Kernel, device: Device, threads: int, *, may_decline: bool = True) -> None:
         """Unless it `may_decline` them, files that the graph fails on are errors, and not left to the `cpu` kernel."""
-        self._cpu, self._routing, self._may_decline = cpu, Routing(), may_decline
-        self.name = f"dali on {device.model}" + " with its hardware decoder" * device.hardware_decoder
-        libraries = (
-            dali.__version__,
-            dali.backend.GetNvimgcodecVersion(),
-            device.gpus and dali.backend.GetNvjpegVersion(),
-        )
-        self.pixel_version: int | str = f"{_PIXEL_VERSION} {libraries} {cpu.name} {cpu.pixel_version}"
+        self._cpu, self._device, self._routing, self._may_decline = cpu, device, Routing(), may_decline
+        self.name = f"dali on {device.model}" + ", hardware decoder allowed" * device.hardware_decoder
+        self.name += ", decoding whole pictures" * (not device.windowed)
+        self.pixel_version: int | str = f"{_PIXEL_VERSION}, {_libraries()}, {cpu.name} {cpu.pixel_version}"
         self.index_version = cpu.index_version
 
         gpus = (device.gpus or (None,)) * _LANES
@@ -50,7 +46,7 @@ class DaliKernel:
         self._buffer_bytes = (device.decoder_memory or _CPU_MEMORY) // _LANES // 2  # The other half is for scratch.
         self._lanes: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         for gpu in gpus:
-            self._lanes.put(Lane(gpu, each, self._buffer_bytes, hardware_decoder=device.hardware_decoder))
+            self._lanes.put(Lane(device, gpu, each, self._buffer_bytes))
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
@@ -83,7 +79,7 @@ class DaliKernel:
         """nvJPEG does not notice damage outside its window. The CPU kernel checks a whole file even to make one pixel,
         and with a seek index that takes only a checksum."""
         pixels = list(np.empty((len(rows), 1, 1, 3), np.uint8))
-        faults = self._cpu.render([images[row] for row in rows], _ONE_PIXEL.repeat(len(rows), axis=0), pixels)
+        faults = self._cpu.render([images[row] for row in rows], np.tile(FIRST_PIXEL, (len(rows), 1, 1)), pixels)
         return {rows[index]: fault for index, fault in faults.items()}
 
     def _runs(
@@ -93,7 +89,7 @@ class DaliKernel:
         if not rows:
             return
         facts = np.array([(images[row].height, images[row].width, images[row].orientation) for row in rows])
-        plan = plan_of(facts[:, :2], facts[:, 2], passes[rows])
+        plan = plan_of(facts[:, :2], facts[:, 2], passes[rows], windowed=self._device.windowed)
         needs, too_large = plan.buffer_bytes().tolist(), plan.areas().max(axis=1) > MAX_PIXELS
         start = total = 0
         for index, need in enumerate(needs):
@@ -124,26 +120,29 @@ class DaliKernel:
         if half := len(images) // 2:
             first = self._render(lane, images[:half], plan[:half], out[:half])
             return first | {half + index for index in self._render(lane, images[half:], plan[half:], out[half:])}
-        self._blame_file(lane, images[0], failure)
-        self._routing.decline(images[0])
-        _log.warning(
-            "DALI cannot read a JPEG of %d bytes, so the CPU kernel decodes it: %s", len(images[0].file), failure
-        )
-        return {0}
+        return {0} if self._is_declined(lane, images[0], plan, out, failure) else set()
 
-    def _blame_file(self, lane: Lane, image: EncodedImage, failure: str) -> None:
-        """Raises unless it is the file that cannot be read, whatever its window and however busy the device is."""
-        size = np.array([(image.width, image.height) if image.orientation >= 5 else (image.height, image.width)])
-        plan = whole_pictures(size, 1)
-        need = int(plan.buffer_bytes()[0] + size.prod() * SCRATCH_PER_PIXEL)
-        if lane.gpu is not None and cuda.free_memory(lane.gpu) < need + _HEADROOM:
-            raise _out_of_memory(lane, failure)
+    def _is_declined(self, lane: Lane, image: EncodedImage, plan: Plan, out: list[Pixels], failure: str) -> bool:
+        """For an image that has failed alone. Raises where the device may be the cause, since the CPU kernel's pixels
+        must not stand in for the graph's just because of the load."""
+        pixels = image.height * image.width
+        if lane.gpu is not None and "Failed to decode" in failure:  # Which is also all that nvJPEG says of memory.
+            need = int(plan.buffer_bytes()[0]) + pixels * SCRATCH_PER_PIXEL
+            if cuda.free_memory(lane.gpu) < need + _HEADROOM:
+                raise _out_of_memory(lane, failure)
         try:
-            lane.prepare(1)
+            lane.prepare(plan.resizes.shape[1], pixels)
         except Exception as error:
             raise _broken(lane, _summary(error)) from None
-        if _failure_of(lane, [image], plan, [np.empty((1, 1, 3), np.uint8)]) is None:
-            raise _broken(lane, failure)
+        if _failure_of(lane, [image], plan, out) is None:
+            return False
+        size = np.array([(image.width, image.height) if image.orientation >= 5 else (image.height, image.width)])
+        if _failure_of(
+            lane, [image], first_pixels(size, 1, windowed=self._device.windowed), [np.empty((1, 1, 3), "u1")]
+        ):
+            self._routing.decline(image)  # Then so would any window.
+        _log.warning("DALI cannot read a JPEG of %d bytes, so the CPU kernel decodes it: %s", len(image.file), failure)
+        return True
 
     @contextlib.contextmanager
     def _lane(self) -> Iterator[Lane]:
@@ -153,6 +152,11 @@ class DaliKernel:
             yield lane
         finally:
             self._lanes.put(lane)
+
+
+def _libraries() -> str:
+    found = {f"{each.name} {each.version}" for each in distributions() if _LIBRARIES.fullmatch(each.name or "")}
+    return ", ".join(sorted(found))
 
 
 def _failure_of(lane: Lane, images: list[EncodedImage], plan: Plan, out: list[Pixels]) -> str | None:

@@ -1,7 +1,9 @@
 """A way through a device, for one thread at a time. While one lane copies its results out, another decodes."""
 
+import contextlib
 import ctypes
 import io
+import traceback
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -12,55 +14,54 @@ from nvidia.dali import Pipeline, backend
 from PIL import Image
 
 from feedline_server.devices import cuda
-from feedline_server.devices.device import Gpu
+from feedline_server.devices.device import Device, Gpu
 from feedline_server.kernels.dali import graph
 from feedline_server.kernels.dali.codecs import only_jpeg_library
-from feedline_server.kernels.dali.plan import Plan, plan_of
+from feedline_server.kernels.dali.plan import FIRST_PIXEL, Plan, plan_of
+from feedline_server.kernels.dali.routing import MOST_PIXELS
 from feedline_server.kernels.interface import Pixels
 
 SCRATCH_PER_PIXEL = 12  # Each of nvJPEG's threads keeps two buffers for the coefficients of the largest file it met.
+_SMALL_PIXELS = 2 << 20
 _PRIMER_SIDE = 64
 
 
 class Lane:
     """Its methods raise whatever DALI does. A graph that has failed is useless, and is built anew."""
 
-    def __init__(self, gpu: Gpu | None, threads: int, scratch_bytes: int, *, hardware_decoder: bool) -> None:
+    def __init__(self, device: Device, gpu: Gpu | None, threads: int, scratch_bytes: int) -> None:
         self.gpu = gpu
-        self._threads, self._scratch_bytes, self._hardware_decoder = threads, scratch_bytes, hardware_decoder
-        self._graphs: dict[int, Pipeline] = {}  # By the number of passes.
-        self._largest: dict[int, int] = {}  # Likewise, in pixels.
+        self._device, self._threads, self._scratch_bytes = device, threads, scratch_bytes
+        self._graphs: dict[tuple[int, int], Pipeline] = {}  # By the numbers of passes and of threads.
         self._pinned = None if gpu is None else cuda.PinnedMemory(gpu)
 
     def render(self, files: Sequence[bytes], largest: int, plan: Plan, out: Sequence[Pixels]) -> None:
-        passes = plan.resizes.shape[1]
+        """`largest` is the most pixels that one of the files has."""
         try:
-            self._store(_run(self.prepare(passes), files, plan), plan, out)
-        except Exception:
-            self.clear()
+            self._store(_run(self.prepare(plan.resizes.shape[1], largest), files, plan), plan, out)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the graph.
+            self._clear()
             raise
-        self._largest[passes] = max(self._largest.get(passes, 0), largest)
-        if sum(self._largest.values()) * self._threads * SCRATCH_PER_PIXEL > self._scratch_bytes:
-            self.clear()
 
-    def prepare(self, passes: int) -> Pipeline:
-        if passes not in self._graphs:
-            on_gpu, number = self.gpu is not None, self.gpu.number if self.gpu else None
-            pipeline = graph.define(
-                passes, self._threads, on_gpu=on_gpu, number=number, hardware_decoder=self._hardware_decoder
-            )
-            with only_jpeg_library(on_gpu=on_gpu):
+    def prepare(self, passes: int, largest: int) -> Pipeline:
+        """Large files get a graph of fewer threads, where memory is short. That changes no pixel."""
+        per_thread = (_SMALL_PIXELS if largest <= _SMALL_PIXELS else MOST_PIXELS) * SCRATCH_PER_PIXEL
+        threads = min(max(self._scratch_bytes // 2 // per_thread, 1), self._threads)
+        if (passes, threads) not in self._graphs:
+            pipeline = graph.define(passes, threads, self._device, self.gpu.number if self.gpu else None)
+            with only_jpeg_library(on_gpu=self.gpu is not None):
                 pipeline.build()
             # The hardware decoder never takes more than its first batch had. The rest would go to another decoder.
             sizes = np.full((graph.MOST_IMAGES, 2), _PRIMER_SIDE)
-            _run(pipeline, [_primer()] * graph.MOST_IMAGES, whole_pictures(sizes, passes))
-            self._graphs[passes] = pipeline
-        return self._graphs[passes]
+            _run(pipeline, [_primer()] * graph.MOST_IMAGES, first_pixels(sizes, passes, windowed=False))
+            self._graphs[passes, threads] = pipeline
+        return self._graphs[passes, threads]
 
-    def clear(self) -> None:
-        """Give back the device's memory."""
-        self._graphs.clear()
-        self._largest.clear()
+    def _clear(self) -> None:
+        """Give back the device's memory. DALI does not switch to a graph's GPU to destroy it."""
+        with contextlib.nullcontext() if self.gpu is None else cuda.current(self.gpu):
+            self._graphs.clear()
         if self._pinned is not None:
             self._pinned.free()
             backend.ReleaseUnusedMemory()
@@ -78,11 +79,9 @@ class Lane:
         return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
-def whole_pictures(sizes: NDArray[np.int64], passes: int) -> Plan:
-    """Decodes all of each picture, and keeps its first pixel."""
-    numbers = np.tile(np.array([0, 0, 1, 1, 1, 1, 0, 0, 1, 1, 0, 0], np.int32), (len(sizes), passes, 1))
-    numbers[:, 0, 2:4] = numbers[:, 0, 4:6] = sizes
-    return plan_of(sizes, np.ones(len(sizes), np.int64), numbers)
+def first_pixels(sizes: NDArray[np.int64], passes: int, *, windowed: bool) -> Plan:
+    numbers = np.tile(FIRST_PIXEL, (len(sizes), passes, 1))
+    return plan_of(sizes, np.ones(len(sizes), np.int64), numbers, windowed=windowed)
 
 
 def _run(pipeline: Pipeline, files: Sequence[bytes], plan: Plan) -> Any:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from feedline_server.kernels.interface import FLIP, KEPT, PASS_WIDTH, RESIZED, WINDOW, Passes
 
 _Pairs = NDArray[np.int64]  # For each image, a number for each axis.
+FIRST_PIXEL = np.array([0, 0, 1, 1, 1, 1, 0, 0, 1, 1, 0, 0], np.int32)  # A pass.
 _SWAP_AXES = np.arange(PASS_WIDTH) ^ 1
 _MIRRORED_AXES = np.array([(each in (3, 4, 7, 8), each in (2, 3, 6, 7)) for each in range(9)])  # By EXIF orientation.
 _NOWHERE = -(1 << 28)
@@ -40,12 +41,12 @@ class Plan:
         return np.asarray(3 * (self.areas().sum(axis=1) + (sizes.prod(axis=2) + 4 * halfway).sum(axis=1)))
 
 
-def plan_of(sizes: _Pairs, orientations: NDArray[np.int64], passes: Passes) -> Plan:
+def plan_of(sizes: _Pairs, orientations: NDArray[np.int64], passes: Passes, *, windowed: bool = True) -> Plan:
     """`sizes` and `passes` are upright. The plan is for the pictures as they are stored, so that EXIF is read in one
     place for all kernels."""
     sizes, stored, transposed = _as_stored(sizes, orientations, passes.astype(np.int64))
     corner, size = _halves(stored[:, 0, WINDOW])
-    start, length, offset = _inside(corner, size, sizes)
+    start, length, offset = _inside(corner, size, sizes) if windowed else (0 * sizes, sizes, -corner)
     cuts = [(start, length)]
     resizes: list[tuple[ArrayLike, ArrayLike, ArrayLike]] = []
     for numbers in stored.transpose(1, 0, 2):
