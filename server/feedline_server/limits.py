@@ -93,11 +93,20 @@ def granted_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Pa
     return min(sizes)
 
 
+def processes_within(memory: int | None) -> int:
+    """The most that leave each as much for work as for itself."""
+    return max(_total(memory) // (2 * _PROCESS_MIB), 1)
+
+
+def _total(memory: int | None) -> int:
+    return (granted_memory() >> 20) * 4 // 5 if memory is None else whole_number("memory", memory, 1)
+
+
 def _spare(team: Team, memory: int | None) -> int:
     """The MiB that each process has for work."""
     fixed = _PROCESS_MIB * team.processes + _THREAD_MIB * team.threads
     least = fixed + _LEAST_SPARE_MIB * team.processes
-    total = (granted_memory() >> 20) * 4 // 5 if memory is None else whole_number("memory", memory, 1)
+    total = _total(memory)
     if total < least:
         needs = f"with these --threads and --processes the server needs {least:,} MiB"
         if memory is not None:

@@ -17,14 +17,14 @@ from feedline._arguments import whole_number
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.access import EVERYTHING, Access, Guard, Scope
 from feedline_server.addresses import Address, resolve
-from feedline_server.devices.choosing import has_gpu
+from feedline_server.devices.choosing import has_gpu, most_processes
 from feedline_server.devices.series import DeviceSeries
 from feedline_server.editions.edition import OnWarming
 from feedline_server.editions.reloads import Reloads
 from feedline_server.editions.succession import Succession
 from feedline_server.http.listener import HttpListener
 from feedline_server.kernels import KernelName
-from feedline_server.limits import MAX_REQUESTS, MAX_TRAINER_REQUESTS, SHARED_CACHE_MIB, Limits
+from feedline_server.limits import MAX_REQUESTS, MAX_TRAINER_REQUESTS, SHARED_CACHE_MIB, Limits, processes_within
 from feedline_server.loading import Pipelines
 from feedline_server.metrics import UpkeepSeries
 from feedline_server.opening import OBJECT_CACHE_MIB, Settings
@@ -134,7 +134,7 @@ def serve(
         labels: The field that holds the labels, when `pipelines` is the data itself.
         cache_dir: Where indexes and caches are kept. Defaults to the user's cache folder.
         threads: How many threads decode. Defaults to the cores that the process is granted.
-        processes: How many processes share those threads and the port; with None, one for each 12 threads. Several
+        processes: How many processes share those threads and the port; with None, one for each 4 threads. Several
             need `pipelines` to be a path, which each of them opens.
         kernel: The image kernel. Defaults to the native one, or with a warning to the reference if that was not built.
         device: Where images are decoded and resized, and where `BatchMap` runs.
@@ -170,6 +170,9 @@ def serve(
     http_address = Address(ip, whole_number("http_port", http_port, 0, bits=16))
 
     team, path = Team.of(settings.cores, processes), _path_of(pipelines)
+    if processes is None:
+        on_device = most_processes(gpu_memory) if device == "gpu" else team.processes
+        team = replace(team, processes=min(team.processes, on_device, processes_within(memory)))
     if team.processes > 1 and path is None:
         raise InvalidRequestError("several processes need the path of a pipeline file or of the data, not objects")
     settings = replace(settings, threads=team.own_threads, processes=team.processes)
@@ -237,7 +240,7 @@ def _claim_port(service: Service, address: Address, *, shared: bool) -> Listener
 
 
 def _brief(first: Brief, succession: Succession, sibling: Team) -> Brief:
-    settings = replace(first.settings, threads=sibling.own_threads, rescan=False, is_first=False)
+    settings = replace(first.settings, threads=sibling.own_threads, rescan=False)
     return replace(first, settings=settings, team=sibling, fingerprints=succession.current.fingerprints())
 
 
