@@ -158,9 +158,10 @@ def main(faults: int, servers: int, seed: int) -> None:
         file = _write_data(Path(scratch))
         with ExitStack() as stack:
             members = [Member(file, stack) for _ in range(servers)]
-            for step in (Member.start, Member.await_ready):
-                for member in members:
-                    step(member)
+            for member in members:
+                member.start()
+            for member in members:
+                member.await_ready()
             command = [sys.executable, "-m", "benchmarks.chaos_rank", ",".join(each.relay.address for each in members)]
             ranks = [Rank(stack.enter_context(running([*command, str(n), str(_RANKS)]))) for n in range(_RANKS)]
             (chaos := Chaos(members, ranks, seed)).run(faults)

@@ -17,7 +17,8 @@ def digests(target: str, rank: int, world_size: int) -> Generator[tuple[str, flo
         began = time.monotonic()
         for batch in client.stream(batch_size=16, epochs=None, rank=rank, world_size=world_size):
             waited = time.monotonic() - began
-            parts = batch.ids, batch.valid, batch.features, batch.labels, repr((batch.state, batch.errors)).encode()
+            parts = [array.data for array in (batch.ids, batch.valid, batch.features, batch.labels)]
+            parts.append(repr((batch.state, batch.errors)).encode())
             yield "".join(f"{zlib.crc32(part):08x}" for part in parts), waited
             began = time.monotonic()
 

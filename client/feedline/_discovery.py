@@ -42,5 +42,5 @@ def look_up(target: str) -> list[Address] | None:
         return None
     old = {f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET}
     new = {f"[{entry[4][0]}]:{port}" for entry in found if entry[0] == socket.AF_INET6}
-    endpoints = sorted(max(old, new, key=len))
+    endpoints = sorted(new if len(new) > len(old) else old)
     return [Address(target, endpoint) for endpoint in endpoints] if len(endpoints) > 1 else [Address(target)]

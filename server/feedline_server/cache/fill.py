@@ -68,7 +68,7 @@ class Fill:
             while (busy or runs) and not self.stopped.is_set():
                 free = [(name, lane) for name, lane in (lanes or self._own_lanes)().items() if name not in busy]
                 for name, lane in free[: len(runs)]:
-                    busy[name] = ended = Future()
+                    ended = busy[name] = Future[None]()
                     threading.Thread(
                         target=self._lane, args=(lane, runs, may_run, ended), name="feedline-fill", daemon=True
                     ).start()
