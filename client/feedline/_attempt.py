@@ -24,6 +24,8 @@ class Attempt:
     def __init__(self, server: Server, channel: Channel, *, is_second: bool) -> None:
         self.server, self.is_second = server, is_second
         self.first_row = self.next_row = 0
+        self.chunks = 0
+        """Of the batch that is arriving."""
         self.began_at = self.heard_at = time.monotonic()
         self.progress: pb.Progress | None = None
         self.cancelled = False
@@ -47,6 +49,7 @@ class Attempt:
             for chunk in call:
                 self.heard_at, event = time.monotonic(), decoder.feed(chunk)
                 self.progress, payloads = (event, None) if isinstance(event, pb.Progress) else (None, event)
+                self.chunks = 0 if payloads else self.chunks + (payloads is not None)
                 on_event(self, payloads)
                 self.next_row += sum(len(payload.ids) for payload in payloads or ())
         finally:
@@ -68,4 +71,4 @@ class Attempt:
         if self.cancelled or _NEVER_MADE in details or not _BROKEN.search(details):
             return False
         before = self.server.processes.number_of(self._channel) if self._process is None else self._process
-        return process_in(ask_who(self._channel)) != before
+        return not self.server.processes.reaches(before)

@@ -203,12 +203,13 @@ class Client:
         if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
             raise InvalidRequestError('requests must be an iterable of lists, such as [["a.jpg", "b.jpg"]]')
         self._servers.check_usable()
-        if name not in self._listing.latest:  # A script may call this for every step.
-            self.pipelines()
+        if name not in (latest := self._listing.latest):  # A script may call this for every step.
+            latest = self.pipelines()
+        info = latest[pipeline_name(name, latest)]
         template = pb.LoadBatchRequest(
-            pipeline=pipeline_name(name, self._listing.latest), seed=seed, trainer=self._loader
+            pipeline=info.name, output_fingerprint=info.output_fingerprint, seed=seed, trainer=self._loader
         )
-        return load_batches(self._servers, template, iter(requests), self._item_index, position, prefetch)
+        return load_batches(self._listing, info, template, iter(requests), self._item_index, position, prefetch)
 
     def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
         """Where samples come from: for each id a path relative to the source's root, or `file:row`."""

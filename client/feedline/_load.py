@@ -9,11 +9,11 @@ from typing import Any
 
 from feedline import _fork
 from feedline._batch import Batch
-from feedline._errors import InvalidRequestError
+from feedline._errors import InvalidRequestError, StateMismatchError
 from feedline._items import MAX_UPLOAD_BYTES, as_columns, split_request
+from feedline._listing import Listing
 from feedline._route import Route
-from feedline._schema import nest
-from feedline._servers import Servers
+from feedline._schema import PipelineInfo, nest
 from feedline._transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
@@ -46,14 +46,16 @@ class _Pending:
 
 
 def load_batches(
-    servers: Servers,
+    listing: Listing,
+    info: PipelineInfo,
     template: pb.LoadBatchRequest,
     requests: Iterator[Any],
     index: RunningIndex,
     position: int | None,
     prefetch: int,
 ) -> Generator[Batch, None, None]:
-    route = Route(servers, "LoadBatch", ())
+    servers = listing.servers
+    route = Route(servers, "LoadBatch", (), info)
     pending: deque[_Pending] = deque()
     ending: Exception | None = None  # Raised in its turn, after the batches before it.
     step, waited = 0, 0.0
@@ -85,11 +87,15 @@ def load_batches(
             began = time.monotonic()
             payload = pending[0].transfer.take()
             waited += time.monotonic() - began
+            route.warn(stacklevel=2)
             given = pending.popleft().labels
             features, labels = nest(payload.structure, iter(payload.arrays))
             labels = labels if given is None else given
             yield Batch(features, labels, payload.ids, payload.valid, 0, step, [], payload.lengths, {})
             step += 1
+    except StateMismatchError:
+        listing.latest = {}  # The next call takes what is served then.
+        raise
     finally:
         while pending and not _fork.is_forked():
             unwanted = pending.pop()

@@ -1,6 +1,5 @@
 """The batches of a pipeline with an order: nearly all."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -42,7 +41,6 @@ class OrderedFeed(Feed):
         self._layout = layout = layout_of(2**62 if info.num_samples is None else info.num_samples)
         self._bad_samples = BadSampleWatch(info, layout.epoch_share(), warned)
         self._route = Route(listing.servers, "ReadBatches", leaves(info.features, info.labels), info)
-        self._left_out_warned = 0
         self._closed = False
         template = pb.ReadBatchesRequest(
             pipeline=info.name,
@@ -65,9 +63,7 @@ class OrderedFeed(Feed):
         if not self._layout.steps_from(cursor.position):
             return None
         payload = self._read_ahead.take(cursor)
-        for reason in list(self._route.reasons)[self._left_out_warned :]:
-            self._left_out_warned += 1
-            warnings.warn(f"leaving out the server {reason}", RuntimeWarning, stacklevel=4)
+        self._route.warn(stacklevel=4)
         self._bad_samples.admit(cursor.epoch, len(self._layout.share(cursor.position)), payload.errors)
         if self.info.num_samples is None:  # Any field may yet turn out to vary in length.
             for spec, array in zip(self._route.specs, payload.arrays, strict=True):

@@ -62,6 +62,15 @@ class Processes:
         """The process that it led to when they were last asked."""
         return next((process for process, found in self._found.items() if found is channel), 0)
 
+    def reaches(self, process: int) -> bool:
+        """Whether that process is alive. One that has died takes seconds to be replaced."""
+        for _ in range(min(_TRIES_PER_PROCESS * self._count, _MOST_TRIES)):
+            answered = self._ask(channel := self._connect())
+            channel.close()
+            if answered in (None, process) or self._count == 1:
+                return answered is not None
+        return False
+
     def refresh(self) -> None:
         """A connection whose process has died comes back to any other without a word, so they are asked regularly."""
         with self._lock:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,7 +18,6 @@ from feedline.v1 import feedline_pb2 as pb
 LEFT_OUT_SECONDS = 30.0  # Then it is asked again, since it may have been mended.
 _ANSWER_SECONDS = 2.0
 _MOST_NAMED = 256
-_RESUME = "To go on with what is served now, open a new stream with state=stream.state_dict()"
 
 
 class Route:
@@ -26,8 +26,7 @@ class Route:
     ) -> None:
         self.servers, self.method, self.specs, self.info = servers, method, specs, info
         self.recycler = Recycler()
-        self.reasons: dict[str, None] = {}
-        """Why servers have been left out, each reason once and in order."""
+        self._warned: dict[str, bool] = {}  # By each reason for which a server has been left out.
         self._left_out: dict[str, tuple[str, float]] = {}
         self._blamed: dict[tuple[int, int], str] = {}
 
@@ -41,10 +40,18 @@ class Route:
             differences = " and ".join(self._differences(server))
             why = f"{server.address}: its pipeline differs from the stream's in {differences}" if differences else said
             self._left_out[server.address] = why, time.monotonic() + LEFT_OUT_SECONDS
-            self.reasons[why] = None
+            self._warned.setdefault(why, False)
+
+    def warn(self, stacklevel: int) -> None:
+        """In the caller's own thread."""
+        for why in [why for why, warned in self._warned.copy().items() if not warned]:
+            self._warned[why] = True
+            warnings.warn(f"leaving out the server {why}", RuntimeWarning, stacklevel=stacklevel + 1)
 
     def none_matches(self) -> StateMismatchError:
-        return StateMismatchError(f"{'; '.join(why for why, _ in self._left_out.copy().values())}. {_RESUME}")
+        reasons = "; ".join(why for why, _ in self._left_out.copy().values())
+        how = "open a new stream with state=stream.state_dict()" if self.method == "ReadBatches" else "call again"
+        return StateMismatchError(f"{reasons}. To go on with what is served now, {how}")
 
     def unavailable(self, faults: dict[str, str]) -> UnavailableError:
         error = self.servers.unavailable(faults | dict.fromkeys(self.left_out(), "left out"))

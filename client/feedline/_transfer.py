@@ -56,6 +56,7 @@ class Transfer:
         self._calm_at = 0.0
         self._fatal: Any = None  # The request for a batch that has killed two servers.
         self._work_done: dict[str, int] = {}
+        self._most_chunks = 0
         self._advanced_at = time.monotonic()
         self._start_runner()
 
@@ -173,7 +174,9 @@ class Transfer:
         servers = self._route.servers
         with self._changed:
             others = self._attempts
-            server = self._pick(only_up=bool(others or self._refusals))
+            if self._died and any(other.silence < SILENT_SECONDS for other in others):
+                return None
+            server = self._pick(only_up=bool(others))
             if server is None and others and servers.processes > 1 and others[0].silence > SILENT_SECONDS:
                 server = others[0].server
             if self._ended.is_set() or (server is None and others):
@@ -208,6 +211,10 @@ class Transfer:
             error.__traceback__ = None  # The error is the call itself, so its traceback would hold both in a cycle.
             self._on_failure(attempt, error, request if on_trial else None)
             return False
+        except ValueError as error:
+            if isinstance(error, FeedlineError) or "closed channel" not in str(error).lower():
+                raise
+            return False  # The next attempt finds out whether the whole client is closed.
         finally:
             # One that another has overtaken is at least as slow as it has been so far.
             sent = attempt.next_row - attempt.first_row
@@ -226,9 +233,11 @@ class Transfer:
             if progress.work_done > before or (key and progress.work_done != before):
                 self._work_done[key], self._advanced_at = progress.work_done, attempt.heard_at
             return
-        self._advanced_at, row = attempt.heard_at, attempt.next_row
-        if not payloads:
+        if not payloads:  # Nor is it progress if a connection breaks at the same part of a batch again and again.
+            if attempt.chunks > self._most_chunks:
+                self._most_chunks, self._advanced_at = attempt.chunks, attempt.heard_at
             return
+        self._most_chunks, self._advanced_at, row = 0, attempt.heard_at, attempt.next_row
         with self._changed:
             for payload in payloads:
                 if row == self._rows_received and not self._ended.is_set():
@@ -274,7 +283,7 @@ class Transfer:
         servers = self._route.servers
         attempt = min(self._attempts, key=lambda attempt: attempt.silence, default=None)
         if attempt is None or attempt.server.address in self._faults:
-            return self._route.unavailable(self._faults.copy())
+            return next(iter(self._refusals.values()), None) or self._route.unavailable(self._faults.copy())
         stuck = f"{attempt.server.address} made no progress for {servers.timeout:g} s"
         if (progress := attempt.progress) is None or attempt.silence > max(servers.timeout / 2, 1):
             return StalledError(f'{stuck} in stage "network": nothing arrives, so it is frozen or cut off')

@@ -183,6 +183,17 @@ def test_cut_connections_lose_nothing_blame_no_batch_and_draw_from_nobodys_gener
     assert contents(received) == contents(direct.stream(batch_size=10, epochs=30))
 
 
+def test_load_never_changes_its_steps_silently(serve, folder):
+    client, names = serve(cropped(folder), port=(port := free_port())), [["class0/0000.png"]] * 9
+    batches = client.load("train", names, prefetch=0)
+    assert next(batches).features.shape == (1, 8, 8, 3)
+    client.server.stop()
+    serve(cropped(folder, 9), port=port)
+    with pytest.raises(feedline.StateMismatchError, match=r"differs.*call again"):
+        next(batches)
+    assert next(client.load("train", names)).features.shape == (1, 9, 9, 3)
+
+
 DEADLY = """
 import os, feedline_server as fs
 
@@ -218,6 +229,8 @@ def test_a_frozen_process_of_one_server_is_gone_round(folder):
     with server_process(folder, "--threads", 2, "--processes", 2) as server, feedline.connect(server.target) as client:
         expected = contents(client.stream(batch_size=20, epochs=4))
         eventually(lambda: len(client._servers.all[0].processes._found) == 2)
+        assert all(map(client._servers.all[0].processes.reaches, (0, 1)))  # So a cut connection is no death.
+        assert not client._servers.all[0].processes.reaches(2)
         stream = client.stream(batch_size=20, epochs=4)
         (sibling,) = psutil.Process(server.pid).children()
         sibling.send_signal(signal.SIGSTOP)

@@ -31,6 +31,6 @@ def _connect(scheme: str, settings: tuple[tuple[str, str], ...]) -> "ObjectFileS
         from feedline_server.storage.file_system import ObjectFileSystem
     except ModuleNotFoundError as error:
         raise PipelineError(
-            f"{scheme}:// paths need the package {error.name}. Install it with: pip install 'feedline[storage]'"
+            f"{scheme}:// paths need the package {error.name}. In a checkout of Feedline: pip install '.[storage]'"
         ) from None
     return ObjectFileSystem(scheme, dict(settings))
