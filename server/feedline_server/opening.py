@@ -102,5 +102,6 @@ def catalog_of(
         home_of=loaded.home_of,
     )
     kernel = load_kernel(settings.kernel, device, threads) if beside is None else beside.kernel
+    del beside  # Or it would live as long as this one.
     with closing(Catalog(loaded.definitions, context, kernel)) as catalog:
         yield catalog
