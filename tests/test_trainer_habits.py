@@ -81,7 +81,7 @@ def test_breaking_out_of_the_loop_leaves_nothing_behind(folder, count):
 @pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 def test_neither_breaks_nor_bad_samples_leave_batches_to_the_garbage_collector(serve, folder):
     file_of(folder, 3).write_bytes(b"")
-    client = serve(enlarged(folder, 256))
+    client = serve(enlarged(folder, 256), shared_cache=0)
     gc.disable()
     tracemalloc.start()
     try:

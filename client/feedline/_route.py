@@ -44,7 +44,7 @@ class Route:
 
     def warn(self, stacklevel: int) -> None:
         """In the caller's own thread."""
-        for why in [why for why, warned in self._warned.copy().items() if not warned]:
+        for why in [why for why, warned in self._warned.copy().items() if not warned and len(self.servers.all) > 1]:
             self._warned[why] = True
             warnings.warn(f"leaving out the server {why}", RuntimeWarning, stacklevel=stacklevel + 1)
 

@@ -18,7 +18,7 @@ from feedline._status import final_error
 from feedline._wire import Decoder, Payload
 from feedline.v1 import feedline_pb2 as pb
 
-SILENT_SECONDS = 2.0  # Then a server counts as frozen.
+SILENT_SECONDS = 3.0  # Then a server counts as frozen.
 LATE_SECONDS, _LATE_BY = 1.0, 3.0  # A batch is late after this, and so many times what a call usually takes.
 _LOOK_SECONDS = 0.25
 _CALM_SECONDS = 0.5, 0.9  # After a death, so that a whole fleet that is killed at once is not blamed on a batch.

@@ -11,7 +11,7 @@ from feedline import InvalidRequestError
 from feedline._arguments import whole_number
 from feedline._items import MAX_UPLOAD_BYTES
 from feedline._wire import MAX_BATCH_BYTES
-from feedline_server.machine import _words
+from feedline_server.machine import words_in
 from feedline_server.processes.team import Team
 
 SHARED_CACHE_MIB = 256
@@ -85,10 +85,10 @@ class Limits:
 def granted_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
     """The machine's bytes of memory, or its container's limit if that is less."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for _, controllers, path in (line.split(":", 2) for line in _words(membership, "\n")):
+    for _, controllers, path in (line.split(":", 2) for line in words_in(membership, "\n")):
         if not controllers or "memory" in controllers.split(","):
             group, file = PurePosixPath(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-            words = (word for part in (group, *group.parents) for word in _words(cgroups / controllers / part / file))
+            words = (word for part in (group, *group.parents) for word in words_in(cgroups / controllers / part / file))
             sizes += map(int, filter(str.isdecimal, words))
     return min(sizes)
 

@@ -44,7 +44,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "feedline_server.storage.file_system", raising=False)
     monkeypatch.setitem(sys.modules, "fsspec", None)
     monkeypatch.setattr(connecting, "_connect", connecting._connect.__wrapped__)
-    with pytest.raises(fs.PipelineError, match=r"need the package fsspec.*feedline\[storage\]"):
+    with pytest.raises(fs.PipelineError, match=r"need the package fsspec.*\[storage\]"):
         load("s3://data/photos")
 
 

@@ -42,7 +42,7 @@ class Scheduler:
         batch_memory, read_memory, shared_memory = BATCH_MEMORY, READ_MEMORY, 0
         if limits is not None:
             batch_memory, read_memory = min(batch_memory, limits.batch_memory), min(read_memory, limits.read_memory)
-            shared_memory, DECODE_BUDGET._limit = limits.shared_memory, limits.decode_memory
+            shared_memory, DECODE_BUDGET.limit = limits.shared_memory, limits.decode_memory
         self.threads = threads
         self.batch_memory = FairGate(batch_memory, reserve=batch_memory // 2)
         self.shared_rows = SharedRows(shared_memory)
@@ -63,7 +63,7 @@ class Scheduler:
 
     def stop_sharing(self) -> None:
         self.shared_rows.capacity = 0
-        self.shared_rows._clear()
+        self.shared_rows.clear()
 
     @property
     def is_idle(self) -> bool:

@@ -116,9 +116,9 @@ class SharedRows:
             del self._streams[next(iter(self._streams))]
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, self._clear)
+        self._timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, self.clear)
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         for run in list(self._kept):
             self._drop(run)
 

@@ -16,7 +16,7 @@ class MemoryBudget:
     """
 
     def __init__(self, limit: int, exempt: int = 0) -> None:
-        self._limit = limit
+        self.limit = limit
         self._exempt = exempt
         self._held = 0
         self._waiting: deque[object] = deque()
@@ -41,7 +41,7 @@ class MemoryBudget:
             self._waiting.append(ticket)
             try:
                 self._changed.wait_for(
-                    lambda: self._waiting[0] is ticket and (not self._held or self._held + size <= self._limit)
+                    lambda: self._waiting[0] is ticket and (not self._held or self._held + size <= self.limit)
                 )
                 self._held += size
             finally:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 PROGRESS_SECONDS = 0.25
-_LATEST_SECONDS = 1.25  # After two seconds of silence, a client takes a server for frozen.
+_LATEST_SECONDS = 1.25  # After three seconds of silence, a client takes a server for frozen.
 _REPORTS_PER_SECOND = 400
 _STUCK_SECONDS = 0.05
 
