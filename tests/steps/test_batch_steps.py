@@ -188,7 +188,7 @@ def test_running_out_of_memory_says_what_to_change(serve):
 
 def test_a_larger_result_counts_towards_the_limit_of_a_batch(serve):
     client = serve(table(lambda x, labels: (x, tf.one_hot(labels, 1 << 26))))
-    with pytest.raises(feedline.InvalidRequestError, match=r"would take 3\.0 GiB"):
+    with pytest.raises(feedline.InvalidRequestError, match=r"would take 3,072\.0 MiB"):
         client.peek(batch_size=12)
 
 
