@@ -3,6 +3,7 @@
 PYTHON ?= python3
 PEERS ?= .venv-peers
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 
 .PHONY: demo test test-all test-gpu chaos bench bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
@@ -11,10 +12,10 @@ demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses 
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 test: .venv/installed  ## The quick tests.
-	$(BIN)/pytest -m "not heavy and not gpu"
+	$(PYTEST) -m "not heavy and not gpu"
 
 test-all: .venv/with-dali,ray  ## The rest: installs, sanitizers, DALI on the CPU, Ray, S3 and other slow tests.
-	$(BIN)/pytest -m "heavy and not gpu"
+	$(PYTEST) -m "heavy and not gpu"
 
 test-gpu: .venv/with-gpu  ## On a machine with an NVIDIA GPU.
 	$(BIN)/pytest -m gpu
