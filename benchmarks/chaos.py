@@ -23,7 +23,7 @@ from benchmarks.relay import Relay
 
 _RANKS = 3
 _SAMPLES = 1001
-_BATCHES_BETWEEN = 48  # After each fault every rank has to get so many, which is more than it had read ahead.
+_BATCHES_BETWEEN = 66  # After each fault every rank has to get so many, which is more than it had read ahead.
 _HANG_SECONDS = 120.0
 
 
@@ -72,13 +72,14 @@ class Rank:
 
 
 class Chaos:
-    def __init__(self, members: list[Member], ranks: list[Rank], seed: int) -> None:
+    def __init__(self, members: list[Member], ranks: list[Rank], seed: int, dawdle: Path) -> None:
+        self._dawdle = dawdle
         self._members, self._ranks, self._random = members, ranks, random.Random(seed)
         self.delays: dict[str, list[float]] = defaultdict(list)
         """For each fault of a kind, the longest that any rank then waited for a batch."""
 
     def run(self, count: int) -> None:
-        kinds = {self.kill: 5, self.freeze: 4, self.cut: 7, self.reload: 2, self.upgrade: 1, self.restart_all: 1}
+        kinds = {self.kill: 8, self.freeze: 8, self.cut: 16, self.reload: 6, self.upgrade: 1, self.restart_all: 1}
         faults: list[Callable[[Member], None]] = [*kinds][:count]
         faults += self._random.choices([*kinds], [*kinds.values()], k=count - len(faults))
         self._await_batches()
@@ -86,7 +87,7 @@ class Chaos:
             before = [len(rank.waits) for rank in self._ranks]
             time.sleep(self._random.uniform(0, 0.1))
             fault(self._random.choice(self._members))
-            self._await_batches()
+            self._await_batches(_BATCHES_BETWEEN if fault in (self.cut, self.reload, self.restart_all) else 1)
             delay = max(max(rank.waits[start:]) for rank, start in zip(self._ranks, before, strict=True))
             self.delays[fault.__doc__ or ""].append(delay)
             print(f"fault {number}: {fault.__name__}, the longest wait was {delay:.2f} s", file=sys.stderr)
@@ -121,15 +122,19 @@ class Chaos:
     def _restart(self, members: list[Member], number: signal.Signals) -> None:
         for member in members:
             member.stop(number)
+        if len(members) == 1:
+            self._await_batches()
+        self._dawdle.touch()  # Or the ranks would leave a small machine little time for the start.
         for member in members:
             member.start()
         for member in members:
             member.await_ready()
+        self._dawdle.unlink()
 
-    def _await_batches(self) -> None:
+    def _await_batches(self, count: int = _BATCHES_BETWEEN) -> None:
         deadline = time.monotonic() + _HANG_SECONDS
         for index, (rank, had) in enumerate([(rank, len(rank.digests)) for rank in self._ranks]):
-            while len(rank.digests) < had + _BATCHES_BETWEEN:
+            while len(rank.digests) < had + count:
                 if rank.process.poll() is not None or time.monotonic() > deadline:
                     raise click.ClickException(f"rank {index} {'hangs' if rank.process.poll() is None else 'failed'}")
                 time.sleep(0.02)
@@ -163,8 +168,10 @@ def main(faults: int, servers: int, seed: int) -> None:
             for member in members:
                 member.await_ready()
             command = [sys.executable, "-m", "benchmarks.chaos_rank", ",".join(each.relay.address for each in members)]
-            ranks = [Rank(stack.enter_context(running([*command, str(n), str(_RANKS)]))) for n in range(_RANKS)]
-            (chaos := Chaos(members, ranks, seed)).run(faults)
+            dawdle = file.with_name("dawdle")
+            commands = ([*command, str(rank), str(_RANKS), str(dawdle)] for rank in range(_RANKS))
+            ranks = [Rank(stack.enter_context(running(each))) for each in commands]
+            (chaos := Chaos(members, ranks, seed, dawdle)).run(faults)
             received = [rank.digests[:] for rank in ranks]
 
         with feedline_server(file, "--cache-dir", str(file.with_name("other cache"))) as (target, _):

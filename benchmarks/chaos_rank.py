@@ -1,14 +1,15 @@
-"""A trainer that prints a digest of each batch, and how long it waited for it."""
+"""A trainer that prints a digest of each batch, and how long it waited for it. It dawdles while a file exists."""
 
 import sys
 import time
 import warnings
 import zlib
 from collections.abc import Generator
+from pathlib import Path
 
 import feedline
 
-_STEP_SECONDS = 0.03  # It leaves the servers a little time to start in.
+_DAWDLE_SECONDS = 0.1
 
 
 def digests(target: str, rank: int, world_size: int) -> Generator[tuple[str, float], None, None]:
@@ -26,4 +27,5 @@ def digests(target: str, rank: int, world_size: int) -> Generator[tuple[str, flo
 if __name__ == "__main__":
     for digest, seconds in digests(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])):
         print(digest, seconds, flush=True)
-        time.sleep(_STEP_SECONDS)
+        if Path(sys.argv[4]).exists():
+            time.sleep(_DAWDLE_SECONDS)

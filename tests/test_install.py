@@ -20,7 +20,7 @@ with feedline.connect(sys.argv[1]) as client:
 
 def environment(folder, *requirements):
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-compile", *requirements], check=True)
     return folder / "bin"
 
 
