@@ -137,6 +137,16 @@ def test_uploads_wait_for_memory_and_a_stalled_one_gives_up_its_place(server, ch
         never.set()
 
 
+def test_a_call_that_sends_no_request_gives_up_its_place(server, channel, monkeypatch):
+    monkeypatch.setattr(intake, "SLOW_UPLOAD_SECONDS", 0.2)
+    never = threading.Event()
+    call = channel.stream_stream("/feedline.v1.Feedline/ReadBatches")(iter(never.wait, True))
+    try:
+        assert outcome(call)[:2] == ("UNAVAILABLE", "the call's request did not arrive")
+    finally:
+        never.set()
+
+
 def test_more_uploads_than_fit_at_once_all_arrive(serve):
     client = serve(fs.Pipeline(fs.OnRequest(), features="x"), max_upload=1)
 

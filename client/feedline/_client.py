@@ -79,6 +79,7 @@ class Client:
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._warned: set[tuple[str, str]] = set()
         self._listing = Listing(servers)
+        self._streamed: dict[str | None, PipelineInfo] = {}  # As the latest stream of each pipeline found it.
         self._item_index = RunningIndex()
         self._loader = pb.Trainer(id=uuid.uuid4().hex)
 
@@ -148,6 +149,7 @@ class Client:
             feed = OrderedFeed(self._listing, ordering, layout_of, end_epoch=end_epoch, tag=tag, warned=self._warned)
         stream = Stream(self._servers, feed, first_epoch=first_epoch, epochs=epochs, start=start)
         self._streams.add(stream)
+        self._streamed[name] = self._streamed[info.name] = info
         return stream
 
     def peek(self, name: str | None = None, batch_size: int = 8) -> Batch:
@@ -212,13 +214,17 @@ class Client:
         return load_batches(self._listing, info, template, iter(requests), self._item_index, position, prefetch)
 
     def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
-        """Where samples come from: for each id a path relative to the source's root, or `file:row`."""
+        """Where samples come from: for each id a path relative to the source's root, or `file:row`. The ids are those
+        of this client's latest stream of the pipeline, so a server that numbers its samples otherwise is left out."""
         if not isinstance(ids, Iterable):
             raise InvalidRequestError(f"ids must be a list of sample ids, not {ids!r}")
         numbers = [whole_number("a sample id", number, 0, bits=63) for number in ids]
         keys: list[str] = []
+        order = info.order_fingerprint if (info := self._streamed.get(name)) and info.warming is None else None
         for start in range(0, len(numbers), KEYS_PER_CALL):
-            request = pb.GetKeysRequest(pipeline=name, ids=numbers[start : start + KEYS_PER_CALL])
+            request = pb.GetKeysRequest(
+                pipeline=name, ids=numbers[start : start + KEYS_PER_CALL], order_fingerprint=order
+            )
             keys += pb.GetKeysResponse.FromString(self._servers.call("GetKeys", request)).keys
         return keys
 

@@ -13,7 +13,7 @@ from feedline import _fork
 from feedline._balancing import choose
 from feedline._channels import Channel, Credentials
 from feedline._discovery import Address, check_target, is_name, look_up
-from feedline._errors import InvalidRequestError, UnavailableError
+from feedline._errors import InvalidRequestError, StateMismatchError, UnavailableError
 from feedline._server import Server
 from feedline._status import final_error
 
@@ -85,9 +85,11 @@ class Servers:
         self.call_seconds = seconds if self.call_seconds is None else 0.9 * self.call_seconds + 0.1 * seconds
 
     def call(self, method: str, request: Any, avoid: Container[str] = ()) -> bytes:
-        """Get a serialized response from the first server, in the user's order, that gives one."""
+        """Get a serialized response from the first server, in the user's order, that gives one. Those with other data
+        than the request is about are passed over."""
         deadline, patience = time.monotonic() + self.timeout, _FIRST_DEADLINE
         faults: dict[str, str] = {}
+        mismatches: dict[str, StateMismatchError] = {}
         pause = pauses()
         while deadline > time.monotonic():
             self._refresh()
@@ -101,7 +103,10 @@ class Servers:
                 except ValueError:  # Its channel has just been closed.
                     continue
                 except grpc.RpcError as error:
-                    if final := final_error(error, server.address):
+                    if isinstance(final := final_error(error, server.address), StateMismatchError):
+                        mismatches[server.address], faults[server.address] = final, "it has other data"
+                        continue
+                    if final:
                         raise final from None
                     server.note_failure()
                     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -111,6 +116,8 @@ class Servers:
                 else:
                     server.note_answer()
                     return response
+            if servers and all(server.address in mismatches for server in servers):
+                raise mismatches[servers[0].address]
             self._closed.wait(next(pause))
         raise self.unavailable(faults)
 

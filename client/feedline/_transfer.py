@@ -32,7 +32,8 @@ class Transfer:
     the caller waits too long, a second runner asks another server, and whichever is first with a batch gives it.
 
     When a server dies, any request that it had may be the cause. Each then goes on one batch at a time, and only while
-    the caller waits for it, so that a second death points at one batch.
+    the caller waits for it, so that a second death points at one batch. A second runner asks for one at a time too,
+    since a batch may be late because it is killing its server.
     """
 
     def __init__(self, route: Route, request: Callable[[int, int], Any], rows: int, place: int | None = None) -> None:
@@ -194,7 +195,7 @@ class Transfer:
         with self._changed:
             attempt.first_row = attempt.next_row = self._rows_received
             request, on_trial = self._request(self._batches_received, self._rows_received), bool(self._died)
-        if in_steps := on_trial and isinstance(request, pb.ReadBatchesRequest):
+        if in_steps := (on_trial or attempt.is_second) and isinstance(request, pb.ReadBatchesRequest):
             request.steps = 1
         server.begin(rows := self._rows - attempt.first_row)
         try:
@@ -209,7 +210,7 @@ class Transfer:
             return True
         except grpc.RpcError as error:
             error.__traceback__ = None  # The error is the call itself, so its traceback would hold both in a cycle.
-            self._on_failure(attempt, error, request if on_trial else None)
+            self._on_failure(attempt, error, request if on_trial or self._outlived_another(attempt) else None)
             return False
         except ValueError as error:
             if isinstance(error, FeedlineError) or "closed channel" not in str(error).lower():
@@ -222,6 +223,11 @@ class Transfer:
             server.end(rows, attempt.began_at, max(sent, 1) if sent == rows or overtaken else None)
             with self._changed:
                 self._attempts = [other for other in self._attempts if other is not attempt]
+
+    def _outlived_another(self, attempt: Attempt) -> bool:
+        """Whether it was asking for a late batch while that batch's first server died, and went on for a while."""
+        is_due = attempt.is_second and attempt.first_row == self._rows_received
+        return is_due and bool(self._died) and time.monotonic() > self._calm_at
 
     def _on_event(self, attempt: Attempt, payloads: list[Payload] | None) -> None:
         self._faults.clear()

@@ -194,11 +194,26 @@ def test_load_never_changes_its_steps_silently(serve, folder):
     assert next(client.load("train", names)).features.shape == (1, 9, 9, 3)
 
 
+def test_keys_come_only_from_a_server_with_the_streams_samples(serve, folder, tmp_path):
+    file_of(copy := numbered_folder(tmp_path / "copy", 40), 0).unlink()
+    ours, port = serve(cropped(folder)), free_port()
+    with feedline.connect([f"127.0.0.1:{port}", ours.server.target]) as client:
+        ids = client.peek().ids
+        serve(cropped(copy), port=port)
+        eventually(lambda: client.pipelines()["train"].num_samples == 39)
+        assert client.keys("train", ids) == client.keys(None, ids) == ours.keys("train", ids)
+        ours.server.stop()
+        serve(cropped(copy), port=int(ours.server.target.rpartition(":")[2]))
+        with pytest.raises(feedline.StateMismatchError, match="other samples than those that the ids are of"):
+            client.keys("train", ids)
+
+
 DEADLY = """
-import os, feedline_server as fs
+import os, time, feedline_server as fs
 
 def check(record):
     if record["n"] == 13 and os.path.exists(os.path.join(os.path.dirname(__file__), "armed")):
+        time.sleep(SECONDS)
         os._exit(1)
     return record
 
@@ -207,8 +222,10 @@ pipelines = {"train": fs.Pipeline(fs.Rows([{"n": n} for n in range(40)]), [fs.Nu
 
 
 @pytest.mark.heavy
-def test_a_batch_that_has_killed_two_servers_is_named_and_not_sent_to_a_third(tmp_path):
-    (file := tmp_path / "deadly.py").write_text(DEADLY)
+@pytest.mark.parametrize("seconds", [0, 5], ids=["at once", "after it is late"])
+def test_a_batch_that_has_killed_two_servers_is_named_and_not_sent_to_a_third(tmp_path, monkeypatch, seconds):
+    monkeypatch.setattr(_transfer, "LATE_SECONDS", 2.5)
+    (file := tmp_path / "deadly.py").write_text(DEADLY.replace("SECONDS", str(seconds)))
     with ExitStack() as stack:
         servers = [stack.enter_context(server_process(file)) for _ in range(3)]
         client = stack.enter_context(feedline.connect([server.target for server in servers]))

@@ -359,14 +359,23 @@ class ReadLabelsRequest(_message.Message):
     def __init__(self, pipeline: _Optional[str] = ..., output_fingerprint: _Optional[str] = ..., first_id: _Optional[int] = ...) -> None: ...
 
 class GetKeysRequest(_message.Message):
-    __slots__ = ("pipeline", "ids", "batch")
+    __slots__ = ("pipeline", "ids", "batch", "order_fingerprint")
+    class OrderFingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     pipeline: str
     ids: _containers.RepeatedScalarFieldContainer[int]
     batch: ReadBatchesRequest
-    def __init__(self, pipeline: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., batch: _Optional[_Union[ReadBatchesRequest, _Mapping]] = ...) -> None: ...
+    order_fingerprint: _containers.ScalarMap[str, str]
+    def __init__(self, pipeline: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ..., batch: _Optional[_Union[ReadBatchesRequest, _Mapping]] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class GetKeysResponse(_message.Message):
     __slots__ = ("keys",)

@@ -35,7 +35,7 @@ class Intake:
     async def request(self, context: Context, kind: type[_M]) -> AsyncIterator[_M]:
         """A call's first message. An upload's size shows only once it is here, so until then it counts as largest."""
         if kind is not pb.LoadBatchRequest:
-            yield _parse(await context.read(), kind)
+            yield _parse(await _promptly(context), kind)
             return
         claim = self._memory.claim(context.peer(), self._upload_bytes)
         try:
@@ -61,6 +61,15 @@ class Intake:
         body = reading.result()
         claim.shrink(len(body) if isinstance(body, bytes) else 0)
         return body
+
+
+async def _promptly(context: Context) -> object:
+    """A call that sends nothing would hold one of the server's --max-requests for ever."""
+    try:
+        async with asyncio.timeout(SLOW_UPLOAD_SECONDS):
+            return await context.read()
+    except TimeoutError:
+        raise BusyError("slow", "the call's request did not arrive") from None
 
 
 async def further(context: Context, kind: type[_M]) -> AsyncIterator[_M]:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import grpc
 import numpy as np
 
-from feedline import InvalidRequestError
+from feedline import InvalidRequestError, StateMismatchError
 from feedline._channels import SERVICE
 from feedline._client import KEYS_PER_CALL
 from feedline._layout import REMAINDERS, Cursor, Layout
@@ -177,7 +177,10 @@ class Service:
             pipeline = call.find(request.pipeline, request.batch.output_fingerprint)
             keys = pipeline.reader.keys(_first_ids(request.batch, pipeline))
             return pb.GetKeysResponse(keys=keys).SerializeToString()
-        reader = call.find(request.pipeline).reader
+        pipeline = call.find(request.pipeline)
+        if request.order_fingerprint and dict(request.order_fingerprint) != pipeline.info.order_fingerprint:
+            raise StateMismatchError(f"its pipeline {pipeline.name!r} has other samples than those that the ids are of")
+        reader = pipeline.reader
         if len(request.ids) > KEYS_PER_CALL:
             raise InvalidRequestError(f"{len(request.ids):,} keys were asked for, and the limit is {KEYS_PER_CALL:,}")
         if (largest := max(request.ids, default=0)) >= (2**63 if reader.live else len(reader)):
