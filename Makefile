@@ -5,6 +5,9 @@ PEERS ?= .venv-peers
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
+# Most modules of TensorFlow and PyTorch are never imported, so each is compiled when it first is, and then kept.
+INSTALL := $(BIN)/pip install --quiet --no-compile --editable
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-gpu chaos bench bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
 
@@ -14,7 +17,7 @@ demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses 
 test: .venv/installed  ## The quick tests.
 	$(PYTEST) -m "not heavy and not gpu"
 
-test-all: .venv/with-dali,ray  ## The rest: installs, sanitizers, DALI on the CPU, Ray, S3 and other slow tests.
+test-all: .venv/with-test-all  ## The rest: installs, frameworks, a browser, DALI on the CPU, Ray, S3 and other slow tests.
 	$(PYTEST) -m "heavy and not gpu"
 
 test-gpu: .venv/with-gpu  ## On a machine with an NVIDIA GPU.
@@ -76,11 +79,11 @@ clean:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Feedline needs Python 3.11 or later: run make PYTHON=python3.11")'
 	@PYTHON=$(PYTHON) scripts/install-build-tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	@touch $@
 
 .venv/with-%: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[dev,$*]'
+	$(INSTALL) '.[dev,$*]'
 	@touch $@
 
 # Several GB. A peer that fails to install is listed as absent; remove this file to try it again.

@@ -3,15 +3,22 @@
 import re
 
 import pytest
+import yaml
 
+import feedline_server as fs
+from feedline_server.loading import load
 from tests.folders import numbered_folder, save
 from tests.requirements import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 def first_block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+    return blocks(page, language)[0]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/client.md", "docs/pipelines.md"])
@@ -35,6 +42,17 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_pipeline_in_yaml_is_valid(page, tmp_path):
+    """A block is a whole file, a part of one pipeline, or sources to choose from, one to a line."""
+    for block in blocks(page, "yaml"):
+        for text in block.splitlines() if block.count("\nsource:") > 1 else [block]:
+            if "pipelines" not in (given := yaml.safe_load(text)):
+                text = yaml.dump({"pipelines": {"train": {"source": {"type": "image_folder", "path": "x"}, **given}}})
+            (path := tmp_path / "pipelines.yaml").write_text(text)
+            assert load(path).definitions
+
+
 def test_the_manuals_yaml_for_masks_and_for_fitted_steps_is_served(serve, tmp_path):
     save(tmp_path / "scenes/images/1.jpg")
     save(tmp_path / "scenes/masks/1_mask.png")
@@ -48,6 +66,15 @@ def test_the_manuals_own_code_is_served(serve, tmp_path):
     (path := tmp_path / "pipelines.py").write_text(first_block("docs/code.md", "python"))
     (signal, about), labels = next(serve(path).stream(batch_size=10, shuffle=False))
     assert (signal.shape, about["start"].tolist(), labels.shape) == ((7, 4), [0, 2, 0, 2, 3, 4, 5], (7, 1))
+
+
+def test_the_manuals_batch_step_and_rows_are_served(serve, tmp_path):
+    numbered_folder(tmp_path / "photos/train", 6)
+    (path := tmp_path / "pipelines.py").write_text(blocks("docs/code.md", "python")[1])
+    images, labels = serve(path).peek(batch_size=2)
+    assert (images.dtype, labels.shape) == ("float32", (2, 10))
+    rows = eval(first_block("docs/tables.md", "python"), {"fs": fs})
+    assert serve(fs.Pipeline(rows)).peek().features["x"].tolist() == [[0.5, 1.5], [2.5, 3.5]]
 
 
 def test_the_how_tos_quote_their_examples():
