@@ -20,12 +20,14 @@ class Field:
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] = ()
     """Of one sample. None is a size that varies."""
-    kind: Literal["data", "image", "mask"] = "data"
-    """Geometric steps act on images and masks. Those whose dtype is still `bytes` are yet to be decoded."""
+    kind: Literal["data", "image", "mask", "boxes"] = "data"
+    """Geometric steps act on all but data. Images and masks whose dtype is still `bytes` are yet to be decoded."""
     classes: tuple[str, ...] | None = None
     """The names of its values, if they are class numbers."""
     longest: int = field(default=0, compare=False)
     """The greatest length in all the data, if it varies. One such value pads its whole slice."""
+    objects: str = ""
+    """Is the same for a field of boxes and for the fields that have one value for each of its boxes."""
 
     @property
     def padded_bytes(self) -> int:
@@ -39,6 +41,10 @@ class Field:
         return self.dtype.kind in "US"
 
     @property
+    def is_picture(self) -> bool:
+        return self.kind in ("image", "mask")
+
+    @property
     def varies(self) -> bool:
         """Whether it is padded, and has lengths."""
         return None in self.shape and not self.ragged
@@ -46,7 +52,7 @@ class Field:
     @property
     def ragged(self) -> bool:
         """Whether its values differ in ways that padding does not even out. Its column may then hold arrays."""
-        return None in (self.shape[1:] if self.kind == "data" else self.shape)
+        return None in (self.shape if self.is_picture else self.shape[1:])
 
     @property
     def is_rgb(self) -> bool:

@@ -16,6 +16,7 @@ from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.manifest import Manifest
 from feedline_server.sources.scanning import probes, scan
 from feedline_server.sources.views import open_source
+from feedline_server.steps.boxes import Boxes, BoxField
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.geometry import Move
 from feedline_server.steps.pictures import picture_of
@@ -171,13 +172,24 @@ class Draft:
                 self.mark_picture(pixels[0], "image")
         self.moves.append((move, self.purpose(step)))
 
+    def boxes(self, *, drawn: bool) -> Boxes:
+        """The box fields, for a stage that is going to move them. `drawn` says whether that depends on a draw."""
+        fields = []
+        for name, boxes in self.schema.items():
+            if boxes.kind == "boxes":
+                others = (n for n, f in self.schema.items() if f.kind == "data" and f.objects == boxes.objects != "")
+                fields.append(BoxField(name, tuple(others)))
+        found = Boxes(fields)
+        self.drawn |= found.names if drawn else set()
+        return found
+
     def render(self, *, final: bool = False) -> None:
         """Fuse decoding and the moves so far into a stage. Only the `final` pictures have to be of one size."""
         self._open_named_files()
         pictures = [
             picture_of(name, field, self.options.get(name, FieldOptions()), self.kernel, name in self.scaled)
             for name, field in self.schema.items()
-            if field.kind != "data" and (self.moves or name not in self._rendered)
+            if field.is_picture and (self.moves or name not in self._rendered)
         ]
         if not pictures and self.moves:
             raise PipelineError("the steps crop, resize or flip, but no field is an image. Begin with `decode_image`")
