@@ -26,13 +26,16 @@ struct DecodedRegion {
 
 Recipe::Recipe(const int32_t* numbers, size_t count, Canvas out) : out_(out) {
   if (count == 0) throw std::invalid_argument("an image needs at least one pass");
-  const auto axis = [](const int32_t* n) {
+  const auto axis = [](const int32_t* n, int32_t interpolation) {
     if (n[2] < 1 || n[4] < 1 || n[8] < 1) throw std::invalid_argument("every size in a pass must be at least 1");
     if (n[10] != 0 && n[10] != 1) throw std::invalid_argument("a flip must be 0 or 1");
-    return Axis{{n[0], n[2]}, n[4], {n[6], n[8]}, n[10] == 1};
+    if (interpolation < 0 || interpolation > 2) throw std::invalid_argument("an interpolation must be 0, 1 or 2");
+    return Axis{{n[0], n[2]}, n[4], {n[6], n[8]}, n[10] == 1, static_cast<Interpolation>(interpolation)};
   };
   // Every pair of numbers is (vertical, horizontal).
-  for (size_t i = 0; i < count; ++i, numbers += kPassWidth) passes_.push_back({axis(numbers), axis(numbers + 1)});
+  for (size_t i = 0; i < count; ++i, numbers += kPassWidth) {
+    passes_.push_back({axis(numbers, numbers[12]), axis(numbers + 1, numbers[12])});
+  }
   if (passes_.back().rows.kept.size != out.height || passes_.back().columns.kept.size != out.width) {
     throw std::invalid_argument("an output must have the size that its last pass keeps");
   }

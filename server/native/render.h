@@ -11,7 +11,7 @@
 
 namespace feedline {
 
-constexpr int kPassWidth = 12;
+constexpr int kPassWidth = 13;
 
 // The passes of one image, checked. Throws std::invalid_argument.
 class Recipe {

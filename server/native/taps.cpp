@@ -15,33 +15,49 @@ struct Range {
   bool empty() const { return begin >= end; }
 };
 
-// Pillow's bilinear filter: a triangle that reaches one pixel to each side, of the input or of the output, whichever
-// is wider. Positions are in 1 / (2 * to) of a full-size pixel, which makes them whole and equal on every machine.
-class Triangle {
+// Keys' cubic with a = -1/2, at `distance` / `unit` from its centre. In integers, so that all machines round it alike.
+int64_t cubic(int64_t distance, int64_t unit) {
+  constexpr int64_t kOne = 1 << 16, kCoarser = 1 << 20;  // The latter leaves room for a sum of kMaxWeights.
+  const int64_t x = distance * kOne / unit, rest = kOne - x, far = 2 * kOne - x;
+  return (x < kOne ? rest * (2 * kOne * (kOne + x) - 3 * x * x) : rest * far * far) / kCoarser;
+}
+
+// Pillow's filters. The bilinear one is a triangle that reaches one pixel to each side, of the input or of the output,
+// whichever is wider, and the bicubic one reaches two. Nearest takes the input under the output's centre.
+// Positions are in 1 / (2 * to) of a full-size pixel, which makes them whole and equal on every machine.
+class Filter {
  public:
   // The window starts `phase` full-size pixels into input 0, and the filter sees every input that it touches.
-  Triangle(int64_t from, int64_t to, int64_t reduction, int64_t phase)
-      : from_(from),
+  Filter(Interpolation interpolation, int64_t from, int64_t to, int64_t reduction, int64_t phase)
+      : interpolation_(interpolation),
+        from_(from),
         half_(to * reduction),
         start_(2 * to * phase),
-        reach_(2 * std::max(from, half_)),
+        reach_((interpolation == Interpolation::kBicubic ? 4 : 2) * std::max(from, half_)),
         inputs_((phase + from + reduction - 1) / reduction) {}
 
   int64_t widest() const { return reach_ / half_ + 1; }
 
-  // The inputs whose weight is above zero.
+  // The inputs within its reach.
   Range support(int64_t output) const {
+    if (interpolation_ == Interpolation::kNearest) {
+      const int64_t under = centre(output) / (2 * half_);
+      return {under, under + 1};
+    }
     const int64_t low = centre(output) - reach_, high = centre(output) + reach_;
     return {low < 0 ? 0 : (low + half_) / (2 * half_), std::min(inputs_, (high - 1 + half_) / (2 * half_))};
   }
 
+  // Weights count only in proportion to each other, so any will do for nearest's single input.
   int64_t weight(int64_t output, int64_t input) const {
-    return reach_ - std::abs((2 * input + 1) * half_ - centre(output));
+    const int64_t distance = std::abs((2 * input + 1) * half_ - centre(output));
+    return interpolation_ == Interpolation::kBicubic ? cubic(distance, reach_ / 2) : reach_ - distance;
   }
 
  private:
   int64_t centre(int64_t output) const { return start_ + (2 * output + 1) * from_; }
 
+  Interpolation interpolation_;
   int64_t from_, half_, start_, reach_, inputs_;  // `half_` is half an input pixel.
 };
 
@@ -58,7 +74,7 @@ bool Taps::copies_input() const {
 Taps plan_taps(const Axis& axis, Grid input, Span wanted) {
   const int64_t start = int64_t{axis.window.start} + input.lead, phase = start & (input.reduction - 1);
   const int64_t origin = (start - phase) / input.reduction, input_size = input.size;
-  const Triangle filter(axis.window.size, axis.resized, input.reduction, phase);
+  const Filter filter(axis.interpolation, axis.window.size, axis.resized, input.reduction, phase);
   if (filter.widest() + kTapGroup > kMaxWeights / wanted.size) {
     throw BadSample("too_large", "a side of the picture is too long to resize");
   }
@@ -106,7 +122,8 @@ Taps plan_taps(const Axis& axis, Grid input, Span wanted) {
     int given = 0;
     for (int64_t j = support.begin; origin + j < seen.end; ++j) {
       running += filter.weight(output, j);
-      const int due = static_cast<int>(static_cast<double>(running) / static_cast<double>(total) * kWeightOne + 0.5);
+      const double share = static_cast<double>(running) / static_cast<double>(total) * kWeightOne;
+      const int due = static_cast<int>(share + (share < 0 ? -0.5 : 0.5));
       if (origin + j >= seen.begin) {
         taps.weights[int64_t{i} * taps.stride + (origin + j - first)] = static_cast<int16_t>(due - given);
       }

@@ -11,12 +11,15 @@ constexpr int kWeightBits = 14;
 constexpr int kWeightOne = 1 << kWeightBits;
 constexpr int kTapGroup = 4;
 
+enum class Interpolation { kBilinear, kNearest, kBicubic };
+
 // What a pass does along one axis; see kernels/interface.py. Both cuts may reach beyond their input.
 struct Axis {
   Span window;
   int resized;
   Span kept;
   bool flip;
+  Interpolation interpolation;
 };
 
 // One axis of a pass's input. A pass speaks of full-size pixels, also where a JPEG is decoded smaller.
@@ -32,7 +35,7 @@ struct Taps {
   int count;                     // Output i sums `count` pixels from first[i] on, all of them within `input`.
   int stride;                    // `count`, filled up to a multiple of kTapGroup with zero weights.
   std::vector<int> first;        // Counted from input.start.
-  std::vector<int16_t> weights;  // Never negative. An output's sum is kWeightOne, less what falls on black.
+  std::vector<int16_t> weights;  // An output's sum is kWeightOne, less what falls on black.
 
   int outputs() const { return static_cast<int>(first.size()); }
   const int16_t* weights_of(int output) const { return weights.data() + ptrdiff_t{output} * stride; }

@@ -87,6 +87,7 @@ Passes random_passes(int height, int width, int reduction = 1) {
       n[6] = wild(between(0, 1) ? 0 : between(-4, 20), between(0, 1) ? INT_MIN : INT_MAX - 40);
       n[8] = size = between(1, 80);
       n[10] = between(0, 1);
+      n[12 - axis] = between(0, 2);
       if (n[2] == INT_MAX && n[4] != INT_MAX) n[4] = 1;  // Refused at once. A little less would only be slow.
     }
     if (reduction == 1) continue;
@@ -106,7 +107,7 @@ struct Outcome {
 // A new Renderer each time, so that its buffers are no larger than this image needs.
 template <class Draw>
 Outcome attempt(const Passes& passes, Draw draw) {
-  const int height = passes.end()[-4], width = passes.end()[-3];
+  const int height = passes.end()[-5], width = passes.end()[-4];
   Buffer pixels(static_cast<size_t>(height) * width * kChannels);
   const Recipe recipe(passes.data(), passes.size() / kPassWidth, {pixels.data(), height, width, width * kChannels});
   try {
@@ -166,7 +167,7 @@ bool fuzz_jpeg(const Buffer& file, const Buffer& foreign) {
   const Outcome cropped = render(passes, {});
   if (cropped.fault == "too_large") return false;
   const int side = std::max({height, width, 72});
-  const Passes whole{0, 0, side, side, 9, 9, 0, 0, 9, 9, 0, 0};
+  const Passes whole{0, 0, side, side, 9, 9, 0, 0, 9, 9, 0, 0, 0};
   expect(cropped.fault == render(whole, {}).fault, "the crop changed the verdict");
 
   static Renderer reused;  // With the tables of earlier files in it.

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from feedline_server.errors import BadSampleError
-from feedline_server.kernels import FLIP, KEPT, RESIZED, WINDOW, read_header
+from feedline_server.kernels import FLIP, INTERPOLATION, INTERPOLATIONS, KEPT, RESIZED, WINDOW, read_header
 
 END = b"\xff\xd9"
 
@@ -94,13 +94,13 @@ def png(samples, depth, colour_type, before=b"", after=b"", size=None):
     return b"\x89PNG\r\n\x1a\n" + header + before + pixels + after + png_chunk(b"IEND", b"")
 
 
-def one_pass(window, resized=None, kept=None, flip=(0, 0)):
+def one_pass(window, resized=None, kept=None, flip=(0, 0), interpolation="bilinear"):
     resized = resized or window[2:]
-    return [*window, *resized, *(kept or (0, 0, *resized)), *flip]
+    return [*window, *resized, *(kept or (0, 0, *resized)), *flip, INTERPOLATIONS.index(interpolation)]
 
 
 @st.composite
-def passes_for(draw, height, width, most=3):
+def passes_for(draw, height, width, most=3, interpolations=INTERPOLATIONS):
     """Up to `most` passes, whose cuts may lie partly or wholly outside."""
 
     def cut(height, width):
@@ -114,7 +114,8 @@ def passes_for(draw, height, width, most=3):
         window = cut(height, width)
         resized = [draw(st.just(side) | st.integers(1, 70)) for side in window[2:]]
         kept = cut(*resized)
-        passes.append(one_pass(window, resized, kept, (draw(st.integers(0, 1)), draw(st.integers(0, 1)))))
+        flip = draw(st.integers(0, 1)), draw(st.integers(0, 1))
+        passes.append(one_pass(window, resized, kept, flip, draw(st.sampled_from(interpolations))))
         height, width = kept[2:]
     return passes
 
@@ -154,10 +155,19 @@ def pillow_pixels(data):
         return np.asarray(file.convert("RGB"))
 
 
+def pillow_resize(picture, size, interpolation):
+    """`size` is (width, height)."""
+    if interpolation != "nearest":
+        return picture.resize(size, Image.Resampling[interpolation.upper()])
+    # A hair to the right, since Pillow's rounding is its own where a centre falls exactly between two pixels.
+    scales = (picture.width / size[0], 0, 1e-4, 0, picture.height / size[1], 1e-4)
+    return picture.transform(size, Image.Transform.AFFINE, scales, Image.Resampling.NEAREST)
+
+
 def pillow_passes(pixels, passes, repeat_edges=False):
-    def resize(picture, size):
+    def resize(picture, size, interpolation):
         if not repeat_edges:
-            return picture.resize(size, Image.Resampling.BILINEAR)
+            return pillow_resize(picture, size, interpolation)
         width, height = picture.size
         padded = Image.fromarray(np.pad(np.asarray(picture), ((height,) * 2, (width,) * 2, (0, 0)), "edge"))
         return padded.resize(size, Image.Resampling.BILINEAR, (width, height, 2 * width, 2 * height))
@@ -167,7 +177,8 @@ def pillow_passes(pixels, passes, repeat_edges=False):
 
     for numbers in passes:
         picture = cut(Image.fromarray(pixels), *numbers[WINDOW])
-        pixels = np.asarray(cut(resize(picture, numbers[RESIZED][::-1]), *numbers[KEPT]))
+        picture = resize(picture, numbers[RESIZED][::-1], INTERPOLATIONS[numbers[INTERPOLATION]])
+        pixels = np.asarray(cut(picture, *numbers[KEPT]))
         pixels = np.flip(pixels, [axis for axis in (0, 1) if numbers[FLIP][axis]])
     return pixels
 

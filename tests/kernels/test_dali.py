@@ -90,7 +90,7 @@ def with_stray_bytes(file):
 def test_any_passes_in_any_orientation_match_pillow(graph_kernel, native, height, width, orientation, data):
     file = jpeg(height, width, (1, 1), exif=exif(orientation))
     image = read_header(file)
-    passes = data.draw(passes_for(image.height, image.width))
+    passes = data.draw(passes_for(image.height, image.width, interpolations=["bilinear"]))
     slack = 0 if graph_kernel.name.endswith("CPU") else 4  # For nvJPEG's own IDCT and conversion of colours.
     expected = pillow_passes(render(native, file), passes, repeat_edges=True)
     assert difference(render(graph_kernel, file, passes), expected).max() <= len(passes) + 2 + slack

@@ -56,6 +56,14 @@ def test_the_validation_recipe_is_close_to_pillow_on_real_photos(kernel):
     assert max(means) < 0.3
 
 
+@pytest.mark.parametrize("size", [(23, 31), (97, 150)])
+@pytest.mark.parametrize(("interpolation", "most"), [("nearest", 0), ("bicubic", 2)])
+def test_the_other_interpolations_are_pillows_at_sharp_edges(kernel, interpolation, most, size):
+    file = encode(np.where(photo(48, 64, noise=255) > 127, 255, 0).astype(np.uint8), "JPEG", quality=95)
+    passes = [one_pass((0, 0, 48, 64), size, interpolation=interpolation)]
+    assert difference(render(kernel, file, passes), pillow_passes(pillow_pixels(file), passes)).max() <= most
+
+
 @on_the_cpu
 def test_an_image_smaller_than_the_crop_is_padded_with_black(kernel):
     file = jpeg(10, 12)
@@ -147,3 +155,15 @@ def test_golden_pixels(kernel):
     ]
     pixels = b"".join(render(kernel, file, passes).tobytes() for file in files for passes in recipes)
     assert hashlib.sha256(pixels).hexdigest()[:16] == GOLDEN[kernel.name, kernel.pixel_version]
+
+
+def test_golden_pixels_of_the_other_interpolations(native):
+    recipes = [
+        [
+            one_pass((-2, 5, 47, 31), (13, 50), interpolation=first),
+            one_pass((1, 1, 11, 47), (29, 9), interpolation=then),
+        ]
+        for first, then in (("bicubic", "nearest"), ("nearest", "bicubic"))
+    ]
+    pixels = b"".join(render(native, encode(photo(48, 56), "PNG"), passes).tobytes() for passes in recipes)
+    assert (native.pixel_version, hashlib.sha256(pixels).hexdigest()[:16]) == (1, "GOLD")

@@ -19,6 +19,7 @@ from tests.kernels.pictures import (
     jpeg_options,
     one_pass,
     photo,
+    pillow_pixels,
     render,
     render_jpeg,
 )
@@ -65,7 +66,8 @@ def shrinking_passes(draw):
     reduction, resized = draw(st.sampled_from([2, 4, 8])), (draw(st.integers(1, 12)), draw(st.integers(1, 12)))
     size = [side * reduction + draw(st.integers(0, side * reduction - 1)) for side in resized]
     corner, kept = (draw(st.integers(-9, 60)), draw(st.integers(-9, 60))), draw(st.sampled_from([None, (-1, 1, 9, 9)]))
-    return [one_pass((*corner, *size), resized, kept, (draw(st.integers(0, 1)), draw(st.integers(0, 1))))]
+    flip = draw(st.integers(0, 1)), draw(st.integers(0, 1))
+    return [one_pass((*corner, *size), resized, kept, flip, draw(st.sampled_from(["bilinear", "bicubic"])))]
 
 
 sides = st.integers(1, 130)
@@ -94,6 +96,11 @@ def test_small_crops_and_other_formats_are_left_alone(kernel):
     for file, resized in (jpeg(64, 64), (33, 8)), (encode(photo(64, 64), "PNG"), (8, 8)):
         passes = [one_pass((0, 0, 64, 64), resized)]
         np.testing.assert_array_equal(render(kernel, file, passes, scaled=True), render(kernel, file, passes))
+
+
+def test_nearest_is_left_alone(kernel):
+    file, passes = jpeg(64, 64), [one_pass((0, 0, 64, 64), (8, 8), interpolation="nearest")]
+    np.testing.assert_array_equal(render(kernel, file, passes, scaled=True), pillow_pixels(file)[4::8, 4::8])
 
 
 def test_damage_is_found_all_the_same(kernel):

@@ -4,6 +4,8 @@ from feedline_server.kernels.formats import looks_like_image
 from feedline_server.kernels.header import read_header
 from feedline_server.kernels.interface import (
     FLIP,
+    INTERPOLATION,
+    INTERPOLATIONS,
     KEPT,
     MAX_PIXELS,
     PASS_WIDTH,
@@ -11,6 +13,7 @@ from feedline_server.kernels.interface import (
     RESIZED,
     WINDOW,
     EncodedImage,
+    Interpolation,
     Kernel,
     Passes,
     Pixels,
@@ -20,6 +23,8 @@ from feedline_server.kernels.loading import KernelName, load_kernel
 
 __all__ = [
     "FLIP",
+    "INTERPOLATION",
+    "INTERPOLATIONS",
     "KEPT",
     "MAX_PIXELS",
     "PASS_WIDTH",
@@ -27,6 +32,7 @@ __all__ = [
     "RESIZED",
     "WINDOW",
     "EncodedImage",
+    "Interpolation",
     "Kernel",
     "KernelName",
     "Passes",

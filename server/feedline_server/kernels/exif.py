@@ -6,7 +6,11 @@ import numpy as np
 
 from feedline_server.kernels.interface import Pixels
 
-__all__ = ["read_orientation", "set_upright"]
+__all__ = ["MIRRORED_AXES", "read_orientation", "set_upright"]
+
+MIRRORED_AXES = np.array([(each in (3, 4, 7, 8), each in (2, 3, 6, 7)) for each in range(9)])
+"""By orientation: whether the upright picture's rows, and its columns, run against the stored ones. From 5 on, rows and
+columns have changed places too."""
 
 _ORIENTATION = 0x0112
 _ENTRY_SIZE = 12
@@ -33,8 +37,5 @@ def read_orientation(exif: bytes) -> int:
 
 
 def set_upright(stored: Pixels, orientation: int) -> Pixels:
-    if orientation in (3, 4, 6, 7):
-        stored = stored[::-1]
-    if orientation in (2, 3, 7, 8):
-        stored = stored[:, ::-1]
-    return np.ascontiguousarray(stored.swapaxes(0, 1) if orientation >= 5 else stored)
+    turned = stored.swapaxes(0, 1) if orientation >= 5 else stored
+    return np.ascontiguousarray(np.flip(turned, tuple(np.flatnonzero(MIRRORED_AXES[orientation]))))

@@ -4,16 +4,17 @@ A kernel draws nothing. It is told, for each image, a fixed number of *passes*, 
 RGB picture. One pass does four things, any of which may change nothing:
 
 1. cut `WINDOW` (top, left, height, width) out of its input;
-2. resize that to `RESIZED` (height, width) with an antialiased bilinear filter, which sees nothing outside the window;
+2. resize that to `RESIZED` (height, width) by its `INTERPOLATION`, which sees nothing outside the window;
 3. cut `KEPT` (top, left, height, width) out of the result;
 4. mirror it top to bottom and left to right, where `FLIP` (vertical, horizontal) is 1.
 
-Either cut may reach beyond what it is cut from, and is black there.
+Either cut may reach beyond what it is cut from, and is black there. The interpolations are Pillow's, so bilinear and
+bicubic are antialiased.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,8 @@ from feedline_server.errors import BadSampleError
 
 __all__ = [
     "FLIP",
+    "INTERPOLATION",
+    "INTERPOLATIONS",
     "KEPT",
     "MAX_PIXELS",
     "PASS_WIDTH",
@@ -29,6 +32,7 @@ __all__ = [
     "RESIZED",
     "WINDOW",
     "EncodedImage",
+    "Interpolation",
     "Kernel",
     "Passes",
     "Pixels",
@@ -39,7 +43,11 @@ WINDOW = slice(0, 4)
 RESIZED = slice(4, 6)
 KEPT = slice(6, 10)
 FLIP = slice(10, 12)
-PASS_WIDTH = 12
+INTERPOLATION = 12  # Its place among the `INTERPOLATIONS`.
+PASS_WIDTH = 13
+
+Interpolation: TypeAlias = Literal["bilinear", "nearest", "bicubic"]
+INTERPOLATIONS: tuple[Interpolation, ...] = ("bilinear", "nearest", "bicubic")
 
 MAX_PIXELS = 200_000_000
 RAW = "RAW"  # The format of an `EncodedImage` whose data is its RGB pixels.
@@ -107,8 +115,10 @@ class Kernel(Protocol):
 def reductions(passes: NDArray[np.integer]) -> NDArray[np.int64]:
     """For each image 1, 2, 4 or 8: by how much a scaled decode shrinks it, if it is a plain JPEG.
 
-    That is the most that leaves the first pass's window no smaller than its resized size, on either axis.
+    That is the most that leaves the first pass's window no smaller than its resized size, on either axis. It is 1
+    for nearest, which must not mix pixels.
     """
     first = passes[:, 0]
     times = (first[:, WINDOW][:, 2:] // np.maximum(first[:, RESIZED], 1)).min(axis=1)
+    times[first[:, INTERPOLATION] == INTERPOLATIONS.index("nearest")] = 1
     return np.asarray(_REDUCTIONS.take(times, mode="clip"))

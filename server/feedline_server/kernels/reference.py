@@ -12,20 +12,24 @@ import tensorflow as tf
 from feedline_server.errors import BadSampleError
 from feedline_server.kernels import pillow_decode
 from feedline_server.kernels.budget import DECODE_BUDGET
-from feedline_server.kernels.exif import set_upright
+from feedline_server.kernels.exif import MIRRORED_AXES, set_upright
 from feedline_server.kernels.header import header_or_error
 from feedline_server.kernels.interface import (
     FLIP,
+    INTERPOLATION,
+    INTERPOLATIONS,
     KEPT,
     MAX_PIXELS,
     RESIZED,
     WINDOW,
     EncodedImage,
+    Interpolation,
     Passes,
     Pixels,
     reductions,
 )
 from feedline_server.kernels.jpeg_probe import check_whole
+from feedline_server.kernels.masks import render_mask
 
 __all__ = ["ReferenceKernel"]
 
@@ -69,10 +73,14 @@ def _render(image: EncodedImage, passes: Passes, reduction: int) -> Pixels:
         check_whole(image.file)
     pixels, reduction = _decode(image, reduction)
     for index, numbers in enumerate(passes.tolist()):
+        interpolation = INTERPOLATIONS[numbers[INTERPOLATION]]
+        if interpolation == "nearest":
+            pixels = _by_nearest(pixels, passes[index])
+            continue
         if index == 0 and reduction > 1:
-            pixels = _resize_reduced(pixels, image, reduction, numbers)
+            pixels = _resize_reduced(pixels, image, reduction, numbers, interpolation)
         else:
-            pixels = _resize_and_keep(_cut(pixels, *numbers[WINDOW]), *numbers[RESIZED], *numbers[KEPT])
+            pixels = _resize_and_keep(_cut(pixels, *numbers[WINDOW]), numbers[RESIZED], numbers[KEPT], interpolation)
         pixels = np.flip(pixels, tuple(axis for axis, flip in enumerate(numbers[FLIP]) if flip))
     return pixels
 
@@ -102,31 +110,52 @@ def _cut(pixels: Pixels, top: int, left: int, height: int, width: int) -> Pixels
     return result
 
 
-def _resize_and_keep(
-    window: Pixels, resized_height: int, resized_width: int, top: int, left: int, height: int, width: int
+def _by_nearest(pixels: Pixels, numbers: Passes) -> Pixels:
+    """A whole pass, exactly as masks have it."""
+    height, width = numbers[KEPT][2:].tolist()
+    _check_size(height, width)
+    render_mask(pixels, numbers[np.newaxis].astype(np.int64), 0, result := np.empty((height, width, 3), np.uint8))
+    return result
+
+
+def _resize_and_keep(window: Pixels, resized: list[int], kept: list[int], interpolation: Interpolation) -> Pixels:
+    if list(window.shape[:2]) == resized:
+        return _cut(window, *kept)
+    scale = [resized[0] / window.shape[0], resized[1] / window.shape[1]]
+    return _resample(window, kept[2:], scale, [-float(kept[0]), -float(kept[1])], interpolation)
+
+
+def _resize_reduced(
+    pixels: Pixels, image: EncodedImage, reduction: int, numbers: list[int], interpolation: Interpolation
 ) -> Pixels:
-    if window.shape[:2] == (resized_height, resized_width):
-        return _cut(window, top, left, height, width)
-    scale = [resized_height / window.shape[0], resized_width / window.shape[1]]
-    return _scale_and_translate(window, [height, width], scale, [-float(top), -float(left)])
-
-
-def _resize_reduced(pixels: Pixels, image: EncodedImage, reduction: int, numbers: list[int]) -> Pixels:
     """A pass, up to its flip, on a picture that was decoded smaller. The window's edges fall within its pixels."""
     corner, size = np.reshape(numbers[WINDOW], (2, 2))
     kept_corner, kept_size = np.reshape(numbers[KEPT], (2, 2))
     resized = np.array(numbers[RESIZED])
     # The last stored row and column may reach beyond the picture, and turning it upright may make them the first.
-    reversed_axes = [image.orientation in (3, 4, 7, 8), image.orientation in (2, 3, 6, 7)]
-    lead = -np.array([image.height, image.width]) % reduction * reversed_axes
+    lead = -np.array([image.height, image.width]) % reduction * MIRRORED_AXES[image.orientation]
     first, phase = np.divmod(corner + lead, reduction)
     touched = _cut(pixels, *first.tolist(), *(-(-(phase + size) // reduction)).tolist())
     scale = resized / size
-    result = _scale_and_translate(touched, resized.tolist(), (scale * reduction).tolist(), (-phase * scale).tolist())
+    result = _resample(
+        touched, resized.tolist(), (scale * reduction).tolist(), (-phase * scale).tolist(), interpolation
+    )
     return _cut(result, *kept_corner.tolist(), *kept_size.tolist())
 
 
-def _scale_and_translate(pixels: Pixels, size: list[int], scale: list[float], translation: list[float]) -> Pixels:
+def _resample(
+    pixels: Pixels, size: list[int], scale: list[float], shift: list[float], interpolation: Interpolation
+) -> Pixels:
+    if interpolation == "bilinear":
+        return _scale_and_translate(pixels, size, scale, shift, "triangle")
+    # Across and then down, since Pillow cuts off the overshoot in between.
+    across = _scale_and_translate(pixels, [len(pixels), size[1]], [1.0, scale[1]], [0.0, shift[1]], "keyscubic")
+    return _scale_and_translate(across, size, [scale[0], 1.0], [shift[0], 0.0], "keyscubic")
+
+
+def _scale_and_translate(
+    pixels: Pixels, size: list[int], scale: list[float], translation: list[float], kernel: str
+) -> Pixels:
     """The op behind tf.image.resize(antialias=True). Called directly it makes only `size`, black beyond the edge."""
     _check_size(*size)
     result = tf.raw_ops.ScaleAndTranslate(
@@ -134,7 +163,7 @@ def _scale_and_translate(pixels: Pixels, size: list[int], scale: list[float], tr
         size=size,
         scale=scale,
         translation=translation,
-        kernel_type="triangle",
+        kernel_type=kernel,
         antialias=True,
     )
-    return np.asarray(result.numpy()[0] + 0.5, np.uint8)
+    return np.asarray(result.numpy()[0].clip(0, 255) + 0.5, np.uint8)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline_server.kernels.interface import FLIP, KEPT, PASS_WIDTH, RESIZED, WINDOW, Passes
+from feedline_server.kernels.exif import MIRRORED_AXES
+from feedline_server.kernels.interface import FLIP, INTERPOLATION, KEPT, RESIZED, WINDOW, Passes
 
 _Pairs = NDArray[np.int64]  # For each image, a number for each axis.
-FIRST_PIXEL = np.array([0, 0, 1, 1, 1, 1, 0, 0, 1, 1, 0, 0], np.int32)  # A pass.
-_SWAP_AXES = np.arange(PASS_WIDTH) ^ 1
-_MIRRORED_AXES = np.array([(each in (3, 4, 7, 8), each in (2, 3, 6, 7)) for each in range(9)])  # By EXIF orientation.
+FIRST_PIXEL = np.array([0, 0, 1, 1, 1, 1, 0, 0, 1, 1, 0, 0, 0], np.int32)  # A pass.
+_SWAP_AXES = np.append(np.arange(INTERPOLATION) ^ 1, INTERPOLATION)
 _NOWHERE = -(1 << 28)
 
 
@@ -77,7 +77,7 @@ def _inside(corner: _Pairs, size: _Pairs, whole: _Pairs) -> tuple[_Pairs, _Pairs
 def _as_stored(
     sizes: _Pairs, orientations: NDArray[np.int64], passes: NDArray[np.int64]
 ) -> tuple[_Pairs, NDArray[np.int64], NDArray[np.bool_]]:
-    mirrored = _MIRRORED_AXES[orientations]
+    mirrored = MIRRORED_AXES[orientations]
     first = passes[:, 0]
     for part, whole in ((WINDOW, sizes), (KEPT, first[:, RESIZED])):
         corner, size = _halves(first[:, part])
