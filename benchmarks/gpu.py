@@ -36,8 +36,8 @@ def kernel_batches(
     kernel = load_kernel(name, device, threads)
     files = [Path(path).read_bytes() for path in crops.paths]
     indexes = kernel.index(list(map(read_header, files))) if indexed else [None] * len(files)
-    rest = np.tile(np.array([SIDE, SIDE, 0, 0, SIDE, SIDE, 0, 0], np.int32), (len(crops.order), 1))
-    rest[::2, -1] = 1
+    rest = np.tile(np.array([SIDE, SIDE, 0, 0, SIDE, SIDE, 0, 0, 0], np.int32), (len(crops.order), 1))
+    rest[::2, -2] = 1
     passes = np.hstack([crops.windows, rest])[:, np.newaxis]
 
     def render(rows: slice) -> int:

@@ -85,7 +85,7 @@ def _cases() -> Iterator[tuple[EncodedImage, Passes]]:
         whole = np.array([image.height, image.width])
         size = whole if index == 3 else random.integers(whole // 3, whole)
         corner = random.integers(0, whole - size + 1) - 9 * (index == 5)
-        yield image, np.array([[*corner, *size, 256, 240, 16, 8, _SIDE, _SIDE, index % 2, index // 2 % 2]], np.int32)
+        yield image, np.array([[*corner, *size, 256, 240, 16, 8, _SIDE, _SIDE, index % 2, index // 2 % 2, 0]], np.int32)
 
 
 def _failed(device: Device, reason: str) -> DeviceError:
