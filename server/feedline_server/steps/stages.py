@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias, runtime_checkable
 
 from feedline_server.samples import Slice
 from feedline_server.steps.render import Render
@@ -10,6 +10,15 @@ from feedline_server.steps.render import Render
 Stage: TypeAlias = Callable[[Slice], None]
 """One or more steps, ready to run. Many threads call it at once, each with a slice of its own. It changes those of its
 fields that the slice has, and may mark rows as bad."""
+
+
+@runtime_checkable
+class Dependent(Protocol):
+    """A stage that changes or makes some fields with the help of others."""
+
+    def needs(self, wanted: set[str]) -> set[str]:
+        """The fields that a slice must have before it, if it is to have those `wanted` after it."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -50,8 +59,8 @@ def route(stages: Sequence[Stage], wanted: Collection[str], shortest: bool) -> R
             if shortest and fields <= stage.passed:
                 continue
             fields = set(stage.inputs)
-        elif isinstance(stage, Render) and not fields.isdisjoint(stage.names):
-            fields.add(stage.names[0])  # Masks are checked against it.
-            renders = True
+        elif isinstance(stage, Dependent):
+            fields = stage.needs(fields)
+            renders |= isinstance(stage, Render) and not fields.isdisjoint(stage.names)
         kept.append(stage)
     return Route(frozenset(fields), kept[::-1], renders)
