@@ -1,0 +1,145 @@
+"""The rows of an annotation file's table, and their annotations held against the images themselves."""
+
+import posixpath
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from feedline_server.columns import value_at
+from feedline_server.errors import BadSampleError
+from feedline_server.kernels import EncodedImage
+from feedline_server.kernels.exif import MIRRORED_AXES, set_upright
+from feedline_server.kernels.header import header_or_error
+from feedline_server.nesting import STR
+from feedline_server.samples import Column, Field, Ids, Slice
+from feedline_server.sources.base import Reader
+from feedline_server.sources.coco import segments
+from feedline_server.sources.views import View
+from feedline_server.watch import Watch
+
+_LISTS = {"boxes": "box", "labels": "category", "area": "area", "iscrowd": "iscrowd"}  # The fields' columns.
+_NEED_THE_FILE = frozenset({"image", "boxes", "mask", "size"})
+
+
+class Listed(Reader):
+    """What the annotation file says, with the file's name as each `image`."""
+
+    main_field = "image"
+
+    def __init__(self, table: pa.Table, classes: Sequence[str], labels: Ids, objects: str) -> None:
+        """`labels` has the class of each category, and `objects` is as a `Field` has it."""
+        self.table, self.labels = table, labels
+        longest = pc.max(pc.list_value_length(table["box"])).as_py()
+        per_box = Field(np.dtype(np.float32), (None,), longest=longest, objects=objects)
+        self.schema = {
+            "image": Field(STR),
+            "boxes": replace(per_box, shape=(None, 4), kind="boxes"),
+            "labels": replace(per_box, dtype=np.dtype(np.int64), classes=tuple(classes)),
+            "area": per_box,
+            "iscrowd": replace(per_box, dtype=np.dtype(np.uint8)),
+            "image_id": Field(np.dtype(np.int64) if table["id"].type == pa.int64() else STR),
+            "size": Field(np.dtype(np.int64), (2,)),
+        }
+        self.sample_bytes = table.nbytes // len(table) + 1
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def keys(self, ids: Ids) -> list[str]:
+        keys: list[str] = self.column("file", ids).to_pylist()
+        return keys
+
+    def stems(self) -> list[str]:
+        return [posixpath.splitext(key)[0] for key in self.keys(np.arange(len(self)))]
+
+    def column(self, name: str, ids: Ids) -> pa.Array:
+        return self.table[name].chunk(0).take(ids)
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        for name in _LISTS.keys() & set(fields):
+            lists, field = self.column(_LISTS[name], samples.ids), self.schema[name]
+            values = (lists.flatten().flatten() if name == "boxes" else lists.flatten()).to_numpy()
+            values = self.labels[values] if name == "labels" else values.reshape(-1, *(4,) * (name == "boxes"))
+            lengths = samples.lengths[name] = lists.value_lengths().to_numpy().astype(np.int64)
+            column = samples.fields[name] = np.zeros((len(samples), lengths.max(), *values.shape[1:]), field.dtype)
+            column[np.arange(column.shape[1]) < lengths[:, None]] = values
+        for name, stored in {"image": "file", "image_id": "id"}.items():
+            if name in fields:
+                samples.fields[name] = self.column(stored, samples.ids).to_numpy(zero_copy_only=False, writable=True)
+        if "size" in fields:
+            samples.fields["size"] = self.column("size", samples.ids).flatten().to_numpy().reshape(-1, 2).copy()
+
+
+class Annotated(View):
+    """Turns the annotations upright with their image, draws the mask, and finds the rows that are bad."""
+
+    def __init__(self, with_files: Reader, listed: Listed, masks: bool, on_stored: bool) -> None:
+        super().__init__(with_files)
+        self._listed, self._on_stored = listed, on_stored
+        if masks:
+            # In uint8, 255 is left free to be a `fill`.
+            dtype = np.dtype(np.uint8 if len(listed.schema["labels"].classes or ()) <= 255 else np.int32)
+            self.schema = self.schema | {"mask": Field(dtype, (None, None), "mask")}
+            sizes = listed.table["size"].chunk(0).flatten().to_numpy().reshape(-1, 2)
+            self.sample_bytes += int(np.median(sizes.prod(axis=1, dtype=np.float64))) * dtype.itemsize
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        for row, fault in enumerate(self._listed.column("fault", samples.ids).to_pylist()):
+            if fault is not None:
+                samples.mark_bad(row, "corrupt", fault)
+        if _NEED_THE_FILE.isdisjoint(fields):
+            self.inner.read(samples, fields, watch)
+            return
+        self.inner.read(samples, {*fields, "image", "size"} - {"mask"}, watch)
+        if "mask" in fields:
+            samples.fields["mask"] = np.empty(len(samples), object)
+        for row in np.flatnonzero(samples.good()).tolist():
+            image = header_or_error(samples.fields["image"][row], None)
+            if isinstance(image, BadSampleError):
+                samples.bad[row] = image
+                continue
+            try:
+                self._fit(samples, row, image)
+            except ValueError as error:
+                samples.mark_bad(row, "corrupt", str(error))
+        for name in {"image", "size"}.difference(fields):
+            del samples.fields[name]
+
+    def _fit(self, samples: Slice, row: int, image: EncodedImage) -> None:
+        turn = self._turn(image, tuple(samples.fields["size"][row].tolist()))
+        samples.fields["size"][row] = image.height, image.width
+        if turn != 1 and "boxes" in samples.fields:
+            boxes = value_at(samples, "boxes", row)
+            boxes[:] = _upright(boxes, turn, image)
+        if "mask" in samples.fields:
+            size = (image.width, image.height) if turn >= 5 else (image.height, image.width)
+            samples.fields["mask"][row] = set_upright(self._mask(samples.ids[[row]], *size), turn)
+
+    def _turn(self, image: EncodedImage, listed: tuple[int, ...]) -> int:
+        """The EXIF orientation that the annotations are still to get. The size that the file lists shows whether they
+        were drawn on the upright or on the stored pixels, if those differ in size."""
+        upright = image.height, image.width
+        stored = upright[::-1] if image.orientation >= 5 else upright
+        if 0 in listed or listed == upright == stored:
+            return image.orientation if self._on_stored else 1
+        if listed not in (upright, stored):
+            sizes = f"{listed[0]} × {listed[1]}, and the file is {image.height} × {image.width}"
+            raise ValueError(f"the annotations are for an image of {sizes}")
+        return 1 if listed == upright else image.orientation
+
+    def _mask(self, id: Ids, height: int, width: int) -> Column:
+        """Small objects are drawn last, since they mostly lie in front of those that they overlap."""
+        packed, categories, areas = (self._listed.column(n, id)[0].as_py() for n in ("segment", "category", "area"))
+        order = sorted(range(len(areas)), key=lambda place: -areas[place])
+        objects = ((packed[place], int(self._listed.labels[categories[place]])) for place in order)
+        return segments.draw(objects, height, width, self.schema["mask"].dtype)
+
+
+def _upright(boxes: NDArray[np.float32], orientation: int, image: EncodedImage) -> NDArray[np.float32]:
+    corners = boxes.reshape(-1, 2, 2)[:, :, :: -1 if orientation >= 5 else 1]
+    mirrored = np.array([image.width, image.height], np.float32) - corners[:, ::-1]
+    return np.where(MIRRORED_AXES[orientation][::-1], mirrored, corners).reshape(-1, 4)

@@ -1,0 +1,256 @@
+"""COCO annotation files, against pycocotools."""
+
+import json
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import feedline_server as fs
+from feedline_server.sources.coco import annotations, segments
+from tests.folders import noise, save
+from tests.kernels.pictures import exif
+from tests.requirements import require
+from tests.steps.test_boxes import objects_in, quiet
+from tests.test_docs import first_block
+
+# pycocotools 2.0.11 makes its arrays in a way that NumPy 2 deprecates.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+CATEGORIES = [{"id": 18, "name": "dog"}, {"id": 3, "name": "car"}, {"id": 90, "name": "toothbrush"}]
+ALL = ["boxes", "labels", "area", "iscrowd", "image_id", "size"]
+
+
+@pytest.fixture
+def tools():
+    require(find_spec("pycocotools"), "needs pycocotools")
+    from pycocotools import mask
+
+    return mask
+
+
+def rectangle(image, category, x, y, width, height, **more):
+    outline = [x, y, x + width, y, x + width, y + height, x, y + height]
+    where = {"bbox": [x, y, width, height], "area": width * height, "segmentation": [outline]}
+    return {"id": x, "image_id": image, "category_id": category, "iscrowd": 0, **where, **more}
+
+
+def write(root, objects, count=3, name="a.json", **more):
+    """The images have the ids 10, 11 and so on, and are 20 × 30."""
+    images = [{"id": 10 + n, "file_name": f"images/{n}.png", "height": 20, "width": 30} for n in range(count)]
+    for number in range(count):
+        save(root / f"images/{number}.png", noise(20, 30, number))
+    (root / name).write_text(json.dumps({"images": images, "annotations": objects, "categories": CATEGORIES} | more))
+    return root / name
+
+
+OBJECTS = [rectangle(12, 90, 4, 4, 2, 3), rectangle(10, 18, 1, 2, 10, 5), rectangle(12, 3, 2, 2, 40, 9, iscrowd=1)]
+
+
+def test_images_come_with_their_objects(serve, tmp_path):
+    path = write(tmp_path, OBJECTS)
+    client = serve({"train": fs.Pipeline(fs.Coco(path)), "all": fs.Pipeline(fs.Coco(path), labels=ALL)})
+    assert client.pipelines()["train"].classes == ["car", "dog", "toothbrush"]
+    assert list(client.peek("train").labels) == ALL[:4]
+    batch = client.peek("all")
+    np.testing.assert_array_equal(batch.features, [noise(20, 30, number) for number in range(3)])
+    assert objects_in(batch) == [[[1, 2, 11, 7]], [], [[4, 4, 6, 7], [2, 2, 30, 11]]]
+    assert [objects_in(batch, name) for name in ALL[1:4]] == [
+        [[1], [], [2, 0]],
+        [[50], [], [6, 360]],
+        [[0], [], [0, 1]],
+    ]
+    assert (batch.labels["image_id"].tolist(), batch.labels["size"].tolist()) == ([10, 11, 12], [[20, 30]] * 3)
+    assert client.keys("all", [2]) == ["images/2.png"]
+
+
+def test_the_options_choose_objects_images_and_classes(serve, tmp_path):
+    path = write(tmp_path, OBJECTS)
+    sources = {
+        "train": fs.Coco(path, crowds=False, skip_empty=True, background=True),
+        "follows": fs.Coco(
+            write(tmp_path, OBJECTS[:1], name="b.json", categories=CATEGORIES[2:]), classes_from="train"
+        ),
+        "given": fs.Coco(path, classes=["toothbrush", "cat", "car", "dog"]),
+    }
+    client = serve({name: fs.Pipeline(source) for name, source in sources.items()})
+    assert client.pipelines()["follows"].classes == ["background", "car", "dog", "toothbrush"]
+    labels = [objects_in(client.peek(name), "labels") for name in sources]
+    assert labels == [[[2], [3]], [[], [], [3]], [[3], [], [0, 2]]]
+
+
+def test_a_crop_drops_all_of_an_objects_fields_under_a_prefix_too(serve, tmp_path):
+    source = fs.Coco(write(tmp_path, OBJECTS), prefix="c_")
+    batch = serve(fs.Pipeline(source, [fs.CenterCrop((20, 10))])).peek()
+    assert [objects_in(batch, f"c_{name}")[2] for name in ALL[:4]] == [[[0, 2, 10, 11]], [0], [360], [1]]
+
+
+def test_polygons_have_the_very_pixels_of_pycocotools(tools):
+    rng = np.random.default_rng(0)
+    for number in range(600):
+        height, width = rng.integers(1, 60, 2).tolist()
+        shapes = [
+            rng.uniform(-8, 68, 2 * rng.integers(3, 12)).round(number % 3).tolist() for _ in range(1 + number % 2)
+        ]
+        expected = tools.decode(tools.merge(tools.frPyObjects(shapes, height, width)))
+        drawn = segments.draw([(segments.pack(shapes), 1)], height, width, np.dtype(np.uint8))
+        np.testing.assert_array_equal(drawn, expected, str(shapes))
+
+
+def test_run_lengths_are_read_as_pycocotools_writes_them(tools):
+    rng = np.random.default_rng(0)
+    for share in (0, 0.0001, 0.01, 0.5, 0.999, 1):
+        mask = (rng.random((200, 310)) < share).astype(np.uint8)
+        ends = np.flatnonzero(np.diff(mask.T.ravel(), prepend=0, append=2))
+        for counts in tools.encode(np.asfortranarray(mask))["counts"].decode(), np.diff(ends, prepend=0).tolist():
+            packed = segments.pack({"size": [200, 310], "counts": counts})
+            np.testing.assert_array_equal(segments.draw([(packed, 1)], 200, 310, mask.dtype), mask)
+
+
+def test_a_mask_has_each_pixels_class_with_small_objects_in_front(serve, tmp_path):
+    column = rectangle(11, 18, 1, 0, 1, 20, segmentation={"size": [20, 30], "counts": [20, 20, 560]})
+    source = fs.Coco(write(tmp_path, [*OBJECTS, column]), masks=True)
+    pipeline = fs.Pipeline(source, [fs.CenterCrop((22, 30))], fields={"mask": {"kind": "mask", "fill": 255}})
+    batch, expected = serve(pipeline).peek(), np.zeros((3, 20, 30), np.uint8)
+    expected[0, 2:7, 1:11], expected[1, :, 1], expected[2, 2:11, 2:], expected[2, 4:7, 4:6] = 2, 2, 1, 3
+    expected = np.pad(expected, ((0, 0), (1, 1), (0, 0)), constant_values=255)
+    np.testing.assert_array_equal(batch.labels["mask"], expected, strict=True)
+    assert objects_in(batch, "labels") == [[2], [2], [3, 1]]
+
+
+@pytest.mark.parametrize("drawn_on", ["upright", "stored"])
+def test_annotations_stay_on_their_object_whatever_exif_says(serve, tmp_path, drawn_on):
+    """From orientation 5 on the listed size decides, and `drawn_on` does not matter."""
+    stored, images, objects = np.zeros((20, 30, 3), np.uint8), [], []
+    stored[2:7, 1:11] = 255
+    turns = [
+        None,
+        None,
+        "FLIP_LEFT_RIGHT",
+        "ROTATE_180",
+        "FLIP_TOP_BOTTOM",
+        "TRANSPOSE",
+        "ROTATE_270",
+        "TRANSVERSE",
+        "ROTATE_90",
+    ]
+    for orientation in range(1, 9):
+        save(tmp_path / f"{orientation}.png", stored, exif=exif(orientation))
+        for frame in [drawn_on] if orientation < 5 else ["upright", "stored"]:
+            seen = Image.fromarray(stored)
+            if frame == "upright" and turns[orientation]:
+                seen = seen.transpose(Image.Transpose[turns[orientation]])
+            left, top, right, bottom = seen.getbbox()
+            objects.append(rectangle(len(images), 3, left, top, right - left, bottom - top))
+            images.append(
+                {"id": len(images), "file_name": f"{orientation}.png", "height": seen.height, "width": seen.width}
+            )
+    source = fs.Coco(write(tmp_path, objects, 0, images=images), masks=True, drawn_on=drawn_on)
+    batch = serve(fs.Pipeline(source, [fs.CenterCrop(30)])).peek(batch_size=12)
+    np.testing.assert_array_equal(batch.labels["mask"], batch.features[..., 0] // 255)
+    assert objects_in(batch) == [[list(Image.fromarray(image).getbbox())] for image in batch.features]
+    assert batch.valid.tolist() == [True] * 12
+
+
+@quiet
+def test_a_fault_spoils_only_its_own_image(serve, tmp_path):
+    faults = {
+        "the annotation 1: its bbox is not [x, y, width, height]": {"bbox": [1, 2, 3]},
+        "the annotation 1: its bbox [5, 5, -2, 2] has a negative width or height": {"bbox": [5, 5, -2, 2]},
+        "the annotation 1: its bbox has None, which is not a finite number": {"bbox": [1, None, 2, 2]},
+        "an annotation has the unknown category 4": {"category_id": 4},
+        "the annotation 1: its segmentation is neither polygons of x, y pairs nor run lengths": {
+            "segmentation": [[1] * 7]
+        },
+        "the annotation 1: its segmentation's counts do not add up to 20 × 30": {
+            "segmentation": {"size": [20, 30], "counts": "4"}
+        },
+        "a segmentation is 2 × 3, and its image 20 × 30": {"segmentation": {"size": [2, 3], "counts": [6]}},
+        "the annotations are for an image of 20 × 30, and the file is 10 × 15": {},
+        "images/8.png: there is no such file": {},
+    }
+    path = write(tmp_path, [rectangle(10 + n, 3, 1, 1, 2, 2) | more for n, more in enumerate(faults.values())], 60)
+    save(tmp_path / "images/7.png", noise(10, 15))
+    (tmp_path / "images/8.png").unlink()
+    batch = serve(fs.Pipeline(fs.Coco(path, masks=True))).peek(batch_size=10)
+    assert [error.cause for error in batch.errors] == list(faults)
+    assert batch.valid.tolist() == [False] * 9 + [True]
+
+
+def test_the_habits_of_other_tools(serve, tmp_path):
+    images = [
+        {"id": "first", "file_name": "images\\0.png"},
+        {"id": 7, "coco_url": "http://images.example/images/1.png", "height": "20", "width": 30.0},
+    ]
+    objects = [
+        {"image_id": "first", "category_id": "3", "bbox": ["1.5", "2", 3, 4]},
+        {"image_id": 7.0, "category_id": 0, "bbox": [], "segmentation": [2, 2, 9, 3, 4, 8], "iscrowd": False},
+        {"image_id": 99, "category_id": 3, "bbox": [1, 1, 1, 1]},
+    ]
+    path = write(tmp_path, objects, images=images, categories=[{"id": 0, "name": "car"}, *CATEGORIES])
+    path.write_text(path.read_text(), "utf-8-sig")
+    client = serve(fs.Pipeline(fs.Coco(path), labels=ALL))
+    batch = client.peek()
+    assert (objects_in(batch), objects_in(batch, "labels")) == ([[[1.5, 2, 4.5, 6]], [[2, 2, 9, 8]]], [[0], [0]])
+    assert (batch.labels["image_id"].tolist(), batch.labels["size"].tolist()) == (["first", "7"], [[20, 30]] * 2)
+    assert annotations.Parser("", False, True, False).parse(path.read_bytes(), lambda count: None).notes == [
+        "categories that are merged with another of the same name: 1",
+        "annotations of images that are not listed: 1",
+    ]
+
+
+def test_a_test_set_has_no_annotations(serve, tmp_path):
+    batch = serve(fs.Pipeline(fs.Coco(write(tmp_path, None), masks=True), [fs.RandomFlip()])).peek()
+    assert (batch.labels["boxes"].shape, batch.labels["mask"].any()) == ((3, 0, 4), False)
+
+
+def test_the_file_is_parsed_once_until_it_changes(serve, tmp_path, monkeypatch):
+    pipeline = fs.Pipeline(fs.Coco(write(tmp_path, OBJECTS)))
+    before = serve(pipeline).pipelines()["train"]
+    with monkeypatch.context() as patch:
+        patch.delattr(annotations.Parser, "parse")
+        assert serve(pipeline).pipelines()["train"] == before
+    write(tmp_path, OBJECTS[:1])
+    client = serve(pipeline)
+    assert client.peek().lengths["boxes"].tolist() == [0, 0, 1]
+    assert client.pipelines()["train"].order_fingerprint != before.order_fingerprint
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ('{"images": [', {}, r"a\.json: line 1, column 13: it is not JSON"),
+        ("[]", {}, r"a\.json: it is not a COCO annotation file"),
+        ({"annotations": [{"image_id": 10, "caption": "a dog"}]}, {}, "not its captions"),
+        ({"categories": []}, {}, 'no "categories"'),
+        ({"categories": CATEGORIES * 2}, {}, r"categories\[3\] has no id of its own"),
+        ({"images": []}, {}, "it has no images"),
+        ({"images": [{"id": 1, "file_name": "a"}] * 2}, {}, r"images\[1\] has the id 1, like"),
+        ({"images": [{"id": 1}]}, {}, r"images\[0\] has no file_name"),
+        ({"annotations": [OBJECTS[0] | {"segmentation": []}]}, {"masks": True}, "no annotation has a segmentation"),
+        ({}, {"root": "/nowhere"}, r"such as /nowhere/images/0\.png\. Set `root:`"),
+        ({}, {"classes": ["dog"]}, 'the class "car", "toothbrush" is not among'),
+    ],
+)
+def test_a_file_that_cannot_be_served_is_named_with_the_cause(serve, tmp_path, change, options, message):
+    path = write(tmp_path, OBJECTS, **(change if isinstance(change, dict) else {}))
+    if isinstance(change, str):
+        path.write_text(change)
+    with pytest.raises(fs.PipelineError, match=message):
+        serve(fs.Pipeline(fs.Coco(path, **options)))
+
+
+def test_its_boxes_cannot_be_declared_to_be_in_the_files_format(serve, tmp_path):
+    with pytest.raises(fs.PipelineError, match="already xyxy in pixels"):
+        serve(fs.Pipeline(fs.Coco(write(tmp_path, OBJECTS)), fields={"boxes": {"kind": "boxes", "format": "xywh"}}))
+
+
+def test_the_manuals_pipelines_are_served(serve, tmp_path):
+    for split in ("train", "val"):
+        write(tmp_path / f"coco/{split}2017", OBJECTS).rename(tmp_path / f"coco/instances_{split}2017.json")
+    (path := tmp_path / "pipelines.yaml").write_text(first_block("docs/detection.md", "yaml"))
+    client = serve(path)
+    assert client.peek("train").features.shape == (2, 640, 640, 3)
+    names = {"batch": client.peek("validation"), "np": np}
+    exec(first_block("docs/detection.md", "python"), names)
+    np.testing.assert_allclose(names["targets"][0]["boxes"], np.array([1, 2, 11, 7]) * [[640 / 30, 427 / 20] * 2], 1e-6)
