@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline._padding import blank_of
 from feedline_server.nesting import Array
@@ -14,6 +15,11 @@ def value_at(samples: Slice, name: str, row: int) -> Any:
     """Without its padding, and not a copy."""
     value = samples.fields[name][row]
     return value[: samples.lengths[name][row]] if name in samples.lengths else value
+
+
+def lengths_of(samples: Slice, name: str) -> NDArray[np.int64]:
+    """Also of a field whose length does not vary."""
+    return samples.lengths.get(name, np.full(len(samples), samples.fields[name].shape[1]))
 
 
 def copy_at(samples: Slice, name: str, row: int) -> Any:
@@ -34,7 +40,7 @@ def set_column(
 ) -> None:
     """From a value that fits for each row, or None for a bad one. Pictures that go on to the kernel need no copy."""
     samples.lengths.pop(name, None)
-    if field.ragged or (field.kind != "data" and as_views):
+    if field.ragged or (field.is_picture and as_views):
         column = samples.fields[name] = np.empty(len(values), object)
         for row, value in enumerate(values):
             column[row] = None if value is None else value.astype(field.dtype, copy=False)

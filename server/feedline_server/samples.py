@@ -27,7 +27,7 @@ class Field:
     longest: int = field(default=0, compare=False)
     """The greatest length in all the data, if it varies. One such value pads its whole slice."""
     objects: str = ""
-    """Is the same for a field of boxes and for the fields that have one value for each of its boxes."""
+    """A source gives the same name here to a field of boxes and to those that have one value for each of its boxes."""
 
     @property
     def padded_bytes(self) -> int:
@@ -62,6 +62,10 @@ class Field:
     @property
     def is_mask(self) -> bool:
         return self.dtype.kind in "biu" and len(self.shape) == 2
+
+    @property
+    def is_boxes(self) -> bool:
+        return self.dtype.kind in "iuf" and self.shape[1:] == (4,)
 
     def spec(self, name: str) -> FieldSpec:
         return FieldSpec(name, self.dtype, self.shape)

@@ -18,16 +18,19 @@ from feedline_server.steps import pictures
 from feedline_server.steps.geometry import Geometry
 from feedline_server.steps.render import Render
 from tests.folders import noise, save
+from tests.kernels.pictures import pillow_resize
 from tests.requirements import shared_data
 
 sides = st.integers(1, 40)
+interpolations = st.sampled_from(["bilinear", "bicubic"])  # Ties of nearest fall the other way in a mirror.
 steps = st.one_of(
-    st.builds(fs.Resize, st.tuples(sides, sides)),
+    st.builds(fs.Resize, st.tuples(sides, sides), interpolation=interpolations),
+    st.builds(fs.Letterbox, st.tuples(sides, sides), align=st.sampled_from(["center", "top_left"])),
     st.builds(fs.Resize, short_side=st.integers(1, 20)),
     st.builds(fs.CenterCrop, st.tuples(sides, sides)),
     st.builds(fs.RandomCrop, st.tuples(sides, sides), padding=st.integers(0, 3)),
     st.builds(fs.RandomCrop, fraction=st.just(0.7)),
-    st.builds(fs.RandomResizedCrop, sides),
+    st.builds(fs.RandomResizedCrop, sides, interpolation=interpolations),
     st.builds(fs.RandomFlip, st.just(1), direction=st.sampled_from(["horizontal", "vertical"])),
 )
 
@@ -46,8 +49,8 @@ class InPillow:
         (top, left), (height, width) = corners[0], np.ravel(sizes)
         self.image = self.image.crop((left, top, left + width, top + height))
 
-    def resize(self, sizes):
-        self.image = self.image.resize(np.ravel(sizes)[::-1].tolist(), Image.Resampling.BILINEAR)
+    def resize(self, sizes, interpolation):
+        self.image = pillow_resize(self.image, np.ravel(sizes)[::-1].tolist(), interpolation)
 
     def flip(self, axis, which):
         if which[0]:
@@ -106,6 +109,35 @@ def test_an_image_smaller_than_the_crop_is_padded_with_black(serve, tmp_path):
     save(tmp_path / "small.png", pixels := noise(5, 12))
     (image,) = serve(fs.Pipeline(fs.ImageFolder(tmp_path), [fs.CenterCrop(8)])).peek().features
     assert np.array_equal(image, np.pad(pixels[:, 2:10], ((1, 2), (0, 0), (0, 0))))
+
+
+@pytest.mark.parametrize(
+    ("options", "fitted", "padding"),
+    [
+        ({"fill": 114}, (6, 16), ((3, 4), (0, 0))),
+        ({"fill": [1, 2, 3], "enlarge": False}, (4, 11), ((4, 5), (2, 3))),
+        ({"align": "top_left", "interpolation": "bicubic"}, (6, 16), ((0, 7), (0, 0))),
+    ],
+)
+def test_a_letterbox_keeps_the_aspect_ratio_and_pads_the_rest(serve, tmp_path, options, fitted, padding):
+    save(tmp_path / "wide.png", pixels := noise(4, 11))
+    letterbox, flip = fs.Letterbox((13, 16), **options), fs.RandomFlip(1, direction="vertical")
+    chains = {"plain": [letterbox], "before": [flip, letterbox], "after": [letterbox, flip]}
+    client = serve({name: fs.Pipeline(fs.ImageFolder(tmp_path), chain) for name, chain in chains.items()})
+
+    def expected(pixels):
+        resized = np.asarray(pillow_resize(Image.fromarray(pixels), fitted[::-1], letterbox.interpolation))
+        levels = enumerate(np.broadcast_to(letterbox.fill, 3))
+        return np.dstack([np.pad(resized[..., channel], padding, constant_values=level) for channel, level in levels])
+
+    for name, image in zip(chains, (expected(pixels), expected(pixels[::-1]), expected(pixels)[::-1]), strict=True):
+        assert np.abs(client.peek(name).features[0].astype(int) - image).max() <= 1
+
+
+@pytest.mark.parametrize("fill", [256, -1, True, "grey", [1, 2], 0.5])
+def test_a_letterbox_refuses_what_is_no_colour(fill):
+    with pytest.raises(ValueError, match="a level from 0 to 255"):
+        fs.Letterbox(8, fill=fill)
 
 
 def test_adding_a_step_of_another_kind_moves_no_crop(serve, folder):

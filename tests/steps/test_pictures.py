@@ -37,11 +37,8 @@ def test_one_crop_and_flip_moves_a_photo_and_its_mask(serve, tmp_path):
 
 
 class InPillowByNearest(InPillow):
-    def resize(self, sizes):
-        # A hair to the right, since Pillow's rounding is its own where a centre falls exactly between two pixels.
-        (height, width), (old_width, old_height) = np.ravel(sizes).tolist(), self.image.size
-        scales = (old_width / width, 0, 1e-4, 0, old_height / height, 1e-4)
-        self.image = self.image.transform((width, height), Image.Transform.AFFINE, scales, Image.Resampling.NEAREST)
+    def resize(self, sizes, interpolation):
+        super().resize(sizes, "nearest")
 
 
 @given(st.lists(steps, max_size=5))

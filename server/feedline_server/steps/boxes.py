@@ -19,6 +19,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feedline_server.columns import lengths_of
 from feedline_server.kernels import FLIP, KEPT, RESIZED, WINDOW
 from feedline_server.samples import Slice
 
@@ -38,6 +39,8 @@ class BoxField:
     """The fields that have one value for each of its boxes."""
     min_size: float = 1
     min_visible: float = 0
+    normalized: bool = False
+    """Whether it is still in fractions of its image's sides. The fused stage is the first to know those."""
 
     def move(self, samples: Slice, frames: Sequence[Frame]) -> None:
         counts = lengths_of(samples, self.name)
@@ -91,12 +94,17 @@ class Boxes:
             if field.name in samples.fields:
                 field.move(samples, [(matrices, sizes)])
 
+    def follow(self, samples: Slice, sizes: NDArray[np.int64], passes: NDArray[np.int64]) -> None:
+        """As `move`, by what a kernel's passes do to images of these sizes."""
+        for field in self.fields:
+            if field.name in samples.fields:
+                field.move(samples, _frames(sizes, passes, field.normalized))
 
-def frames_of(sizes: NDArray[np.int64], passes: NDArray[np.int64]) -> list[Frame]:
-    """What a kernel's passes do to images of these sizes. There is a frame for each cut, since what one has cut off
-    stays off when the next one pads."""
+
+def _frames(sizes: NDArray[np.int64], passes: NDArray[np.int64], normalized: bool) -> list[Frame]:
+    """There is one for each cut, since what one has cut off stays off when the next one pads."""
     ones = np.ones(sizes.shape)
-    frames: list[Frame] = [(_along_axes(ones, 0 * ones), sizes)]
+    frames: list[Frame] = [(_along_axes(sizes if normalized else ones, 0 * ones), sizes)]
     for numbers in passes.swapaxes(0, 1):
         window, kept, flipped = numbers[:, WINDOW], numbers[:, KEPT], numbers[:, FLIP]
         sign = 1 - 2 * flipped
@@ -104,11 +112,6 @@ def frames_of(sizes: NDArray[np.int64], passes: NDArray[np.int64]) -> list[Frame
         frames.append((_along_axes(ones, -window[:, :2]), window[:, 2:]))
         frames.append((_along_axes(scale, flipped * kept[:, 2:] - sign * kept[:, :2]), kept[:, 2:]))
     return frames
-
-
-def lengths_of(samples: Slice, name: str) -> NDArray[np.int64]:
-    """Also of a field whose length does not vary."""
-    return samples.lengths.get(name, np.full(len(samples), samples.fields[name].shape[1]))
 
 
 def _along_axes(scale: NDArray[np.number], shift: NDArray[np.number]) -> Matrices:

@@ -42,7 +42,7 @@ class Cache(Step, name="cache"):
         if draft.untyped is None:
             for name, field in draft.schema.items():  # Only the size of pictures may have been open.
                 found = reader.schema[name]
-                reader.schema[name] = found if field.kind != "data" else replace(field, longest=found.longest)
+                reader.schema[name] = found if field.is_picture else replace(field, longest=found.longest)
             reader.nesting = draft.nesting
             draft.restart(reader, set(draft.schema))
         else:

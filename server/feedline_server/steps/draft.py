@@ -5,11 +5,13 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from feedline_server.definition import Location
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel
-from feedline_server.nesting import Array, Nesting, Tree, is_pair, names_in
+from feedline_server.nesting import Array, Nesting, Tree, is_pair, names_in, nested
 from feedline_server.samples import Schema, Slice
 from feedline_server.selection import Names, match
 from feedline_server.sources.base import Context, Reader, Source
@@ -29,6 +31,11 @@ Records: TypeAlias = Callable[[Slice], Iterator[tuple[Nesting, Mapping[str, Arra
 """Gives a slice's samples one by one, with None for those that it has as bad."""
 
 _LARGE_PHOTO_BYTES = 400_000  # Smaller files are not even looked at.
+
+
+def view_name(name: str, number: int) -> str:
+    """As users' code would call that member of a tuple."""
+    return f"{name}.{number}"
 
 
 @dataclass
@@ -53,6 +60,13 @@ class Draft:
     moves: list[tuple[Move, str]] = field(default_factory=list)
     """The geometric steps that are in no stage yet, with the purposes that key their draws."""
     options: dict[str, FieldOptions] = field(default_factory=dict)
+    per_box: dict[str, tuple[str, ...]] = field(init=False)
+    """For each field of boxes, the fields that have one value for each box."""
+    unplaced: dict[str, bool] = field(init=False)
+    """The boxes that have not met their image yet, and whether they are normalized."""
+    boxes_fixed: str | None = None
+    """Once the boxes cannot be moved any more: what to tell whoever tries."""
+    has_views: bool = False
     scaled: set[str] = field(default_factory=set)
     """The images that may be decoded at a smaller size."""
     fitted: Fitted = field(default_factory=dict)
@@ -81,6 +95,12 @@ class Draft:
     def __post_init__(self) -> None:
         self.schema, self.nesting = dict(self.reader.schema), self.reader.nesting
         self.related = [part.classes_from for part in self.source.parts() if part.classes_from is not None]
+        self.per_box = {
+            name: tuple(n for n, f in self.schema.items() if n != name and f.objects == boxes.objects != "")
+            for name, boxes in self.schema.items()
+            if boxes.kind == "boxes"
+        }
+        self.unplaced = dict.fromkeys(self.per_box, False)
 
     @property
     def tree(self) -> dict[str, Tree]:
@@ -93,8 +113,16 @@ class Draft:
         return bool(self.nesting) and is_pair(self.tree)
 
     @property
-    def default_labels(self) -> str | None:
+    def box_fields(self) -> set[str]:
+        """Those of boxes, and those that go with them."""
+        return self.schema.keys() & set(self.per_box).union(*self.per_box.values())
+
+    @property
+    def default_labels(self) -> str | list[str] | None:
         name = "labels" if self.is_pair else "label"
+        if not self.is_pair and (targets := self.box_fields):
+            targets |= {name for name, field in self.schema.items() if field.kind == "mask"} | {name}
+            return [name for name, tree in self.tree.items() if not targets.isdisjoint(names_in(tree))]
         return name if name in self.tree else None
 
     @property
@@ -134,6 +162,34 @@ class Draft:
         )
         return fork
 
+    def branch(self) -> "Draft":
+        """A fork for one view. It renders its own copy of each picture, which its stages may then change in place."""
+        fork = self.fork()
+        fork.made, fork.notes, fork._rendered, fork._occurrences = set(), [], set(), {}
+        return fork
+
+    def join(self, views: Sequence["Draft"], names: Sequence[str]) -> None:
+        """Go on after a stage that has made each of these fields a tuple, with a member from each of some branches."""
+        members = {name: tuple(view_name(name, number) for number in range(len(views))) for name in names}
+        if taken := self.schema.keys() & set().union(*members.values()):
+            raise PipelineError(f'views: there already is a field "{min(taken)}"')
+        tree = self.tree | {name: name for name in names if name not in self.schema}
+        self.nesting = nested(tree, lambda name: members.get(name, name))
+        self.schema = {name: field for name, field in self.schema.items() if name not in members}
+        self.per_box, self.has_views = {}, True
+        for number, view in enumerate(views):
+            new = {name: members[name][number] for name in names}
+            self.schema |= {new[name]: view.schema[name] for name in names}
+            self.options |= {new[name]: view.options[name] for name in names if name in view.options}
+            self.per_box |= {new[name]: tuple(map(new.__getitem__, view.per_box[name])) for name in view.per_box}
+            self._rendered |= {new[name] for name in view._rendered}
+            self.made |= set(new.values())
+            self.drawn |= set(new.values()) if view.random_step else set()
+            self.notes += (note for note in view.notes if note not in self.notes)
+            self.random_step, self._stranded = self.random_step or view.random_step, self._stranded or view._stranded
+        if self.per_box:
+            self.boxes_fixed = "Each view has boxes of its own, so put such steps before `views` or within them"
+
     def route(self, wanted: Collection[str], *, shortest: bool = False) -> Route:
         return route(self.stages, wanted, shortest)
 
@@ -165,56 +221,70 @@ class Draft:
                 f'{step}: a step before it has made "{self._stranded}" something other than uint8 pixels. '
                 "Put the steps that crop, resize or flip first"
             )
-        if self.nesting and all(field.kind == "data" for field in self.schema.values()):
-            # Users' code declares nothing, so its one field of pixels is taken to be the image.
+        self.find_image()
+        self.moves.append((move, self.purpose(step)))
+
+    def find_image(self) -> None:
+        """Users' code declares nothing, so its one field of pixels is taken to be the image."""
+        if self.nesting and not any(field.is_picture for field in self.schema.values()):
             pixels = [name for name, field in self.schema.items() if field.is_rgb and name not in self.labels]
             if len(pixels) == 1:
                 self.mark_picture(pixels[0], "image")
-        self.moves.append((move, self.purpose(step)))
 
     def boxes(self, *, drawn: bool) -> Boxes:
         """The box fields, for a stage that is going to move them. `drawn` says whether that depends on a draw."""
+        if self.boxes_fixed is not None:
+            raise PipelineError(f"the boxes cannot follow a step that moves their image. {self.boxes_fixed}")
         fields = []
-        for name, boxes in self.schema.items():
-            if boxes.kind == "boxes":
-                others = (n for n, f in self.schema.items() if f.kind == "data" and f.objects == boxes.objects != "")
-                fields.append(BoxField(name, tuple(others)))
+        for name, others in self.per_box.items():
+            options = self.options.get(name, FieldOptions())
+            fields.append(BoxField(name, others, options.min_size, options.min_visible, self.unplaced.get(name, False)))
+            self.schema[name] = replace(self.schema[name], dtype=np.dtype(np.float32))
         found = Boxes(fields)
+        self.schema |= {n: replace(self.schema[n], shape=(None, *self.schema[n].shape[1:])) for n in found.names}
         self.drawn |= found.names if drawn else set()
         return found
 
-    def render(self, *, final: bool = False) -> None:
+    def render(self, *, final: bool = False, border: int | Sequence[int] | None = None) -> None:
         """Fuse decoding and the moves so far into a stage. Only the `final` pictures have to be of one size."""
+        if self.unplaced:
+            self.find_image()
         self._open_named_files()
+        all_anew = bool(self.moves or self.unplaced)
         pictures = [
             picture_of(name, field, self.options.get(name, FieldOptions()), self.kernel, name in self.scaled)
             for name, field in self.schema.items()
-            if field.is_picture and (self.moves or name not in self._rendered)
+            if field.is_picture and (all_anew or name not in self._rendered)
         ]
-        if not pictures and self.moves:
-            raise PipelineError("the steps crop, resize or flip, but no field is an image. Begin with `decode_image`")
-        if pictures:
-            render = Render(pictures, self.moves, final)
+        if not pictures:
+            if self.moves or (final and self.unplaced):
+                cause = "the steps crop, resize or flip" if self.moves else f'"{min(self.unplaced)}" holds boxes'
+                raise PipelineError(f"{cause}, but no field is an image. Begin with `decode_image`")
+            return
+        boxes = self.boxes(drawn=self.random_step is not None) if all_anew else None
+        # The pictures of different views need not be of one size.
+        for together in [[picture] for picture in pictures] if self.has_views else [pictures]:
+            render = Render(together, self.moves, final, boxes, border)
             if not self.from_trainer:
                 render.settle(self.probes(render.names))
                 if self.reader.sample_bytes > _LARGE_PHOTO_BYTES and not self.stages:
                     advice = "the photos are large, and `decode_image: {{field: {}, scaled: true}}` would be quicker"
                     self.notes += map(advice.format, render.worth_scaling(self.probes(render.names, 8)))
             self.stages.append(render)
-            self.schema |= {picture.name: picture.field() for picture in pictures}
-            self._rendered |= {name for name in render.names if not self.schema[name].ragged}
-            self.moves, self.has_pictures = [], True
+        self.schema |= {picture.name: picture.field() for picture in pictures}
+        self._rendered |= {picture.name for picture in pictures if not self.schema[picture.name].ragged}
+        self.moves, self.unplaced, self.has_pictures = [], {}, True
 
     def rewrite(
         self, stage: Stage, nesting: Nesting, schema: Schema, *, passed: set[str], drawn: set[str], exact: bool
     ) -> None:
         """Add a stage that takes all fields and gives those of `schema`. It leaves the fields `passed` as they are,
         which is known `exact`ly or from a few samples, and the fields `drawn` depend on its draws."""
-        decodes = any(field.kind != "data" for field in self.schema.values())
+        decodes = any(field.is_picture for field in self.schema.values())
         self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(passed if exact or decodes else ())))
         self.drawn = drawn | (schema.keys() - passed if self.drawn else set()) | (self.drawn & passed)
         self._adopt(nesting, schema, passed)
-        self._rendered = {name for name, field in self.schema.items() if field.kind != "data" and not field.ragged}
+        self._rendered = {name for name, field in self.schema.items() if field.is_picture and not field.ragged}
 
     def restart(self, reader: Reader, passed: set[str]) -> None:
         """Go on from a reader that gives what the stages so far would. The fields `passed` are as they were."""
@@ -265,10 +335,16 @@ class Draft:
         before, self.schema, self.nesting = self.schema, {}, nesting
         for name, new in schema.items():
             old = before.get(name, new)
-            kind = old.kind if {"image": new.is_rgb, "mask": new.is_mask}.get(old.kind) else "data"
+            kept = {"image": new.is_rgb, "mask": new.is_mask, "boxes": new.is_boxes}.get(old.kind)
+            kind = old.kind if kept else "data"
             self.schema[name] = replace(new, kind=kind, classes=old.classes if name in passed else None)
-            if kind != old.kind:
+            if kind != old.kind == "boxes":
+                self.boxes_fixed = f'A step before has made "{name}" something other than four numbers for each box'
+            elif kind != old.kind:
                 self._stranded = name
+        lists = {name for name, field in self.schema.items() if field.shape and not field.ragged}
+        self.per_box = {n: tuple(filter(lists.__contains__, self.per_box[n])) for n in self.per_box if n in schema}
+        self.unplaced = {name: normalized for name, normalized in self.unplaced.items() if name in schema}
         self.made = (self.made & passed) | (schema.keys() - passed)
 
     def _open_named_files(self) -> None:

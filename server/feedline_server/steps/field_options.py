@@ -9,9 +9,14 @@ import numpy as np
 import pydantic
 
 from feedline._padding import blank_of, padded
-from feedline_server.definition import Count, definition
+from feedline_server.columns import lengths_of
+from feedline_server.definition import Count, Fraction, definition
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Field, Slice
+from feedline_server.selection import Names
+from feedline_server.steps.box_formats import BoxFormat
+
+_FOR_BOXES = ("format", "normalized", "columns", "per_box", "min_size", "min_visible")
 
 
 @definition
@@ -19,25 +24,43 @@ class FieldOptions:
     """How one field is decoded or padded.
 
     Attributes:
-        kind: Decode the field as an image, or as a mask, which keeps its raw values and resizes by nearest.
+        kind: Decode the field as an image, or as a mask, which keeps its raw values and resizes by nearest. Or
+            have it move with the image as boxes.
         fill: A mask's value where a crop reaches beyond it.
         dtype: A mask's type. By default `uint8`, unless the first masks need more or `fill` is negative.
         pad_to: Pad a field to this length, and not to the longest in its batch. A longer value is a bad sample.
+        format: How the boxes are stored. The steps and the trainer get xyxy in pixels.
+        normalized: Whether they are stored in fractions of the image's width and height.
+        columns: Four fields that the boxes are put together from, in the order of `format`.
+        per_box: The fields that have one value for each box, which is dropped when the box is.
+        min_size: A box is dropped once its width or its height is less than so many pixels.
+        min_visible: Or once the steps have left less than this share of its area in the image.
     """
 
-    kind: Literal["image", "mask"] | None = None
+    kind: Literal["image", "mask", "boxes"] | None = None
     _: KW_ONLY
     fill: Annotated[int, pydantic.Field(ge=-(2**31), lt=2**31)] = 0
     dtype: Literal["uint8", "uint16", "int32", "int64"] | None = None
     pad_to: Annotated[Count, pydantic.Field(ge=1)] | None = None
+    format: BoxFormat = "xyxy"
+    normalized: bool = False
+    columns: Names | None = None
+    per_box: Names | None = None
+    min_size: Annotated[float, pydantic.Field(ge=0)] = 1
+    min_visible: Fraction = 0
 
     def __post_init__(self) -> None:
         if self.kind != "mask" and (self.fill or self.dtype):
             raise ValueError("fill and dtype are for a field with `kind: mask`")
+        for name in () if self.kind == "boxes" else _FOR_BOXES:
+            if getattr(self, name) != getattr(FieldOptions, name):
+                raise ValueError(f"{name} is for a field with `kind: boxes`")
+        if self.columns is not None and (isinstance(self.columns, str) or len(set(self.columns)) != 4):
+            raise ValueError(f"columns must name four fields, in the order of {self.format}")
 
     def padding(self, name: str, field: Field) -> tuple[Callable[[Slice], None], Field]:
         """The stage for `pad_to`, and the field after it."""
-        if field.kind != "data" or not field.shape or field.ragged or self.pad_to is None:
+        if field.is_picture or not field.shape or field.ragged or self.pad_to is None:
             raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
         stage = partial(_pad, name, self.pad_to, blank_of(field.dtype))
         return stage, replace(field, shape=(self.pad_to, *field.shape[1:]))
@@ -45,7 +68,7 @@ class FieldOptions:
 
 def _pad(name: str, length: int, blank: object, samples: Slice) -> None:
     if (column := samples.fields.get(name)) is not None:
-        lengths = samples.lengths.get(name, np.full(len(column), column.shape[1]))
+        lengths = lengths_of(samples, name)
         for row in np.flatnonzero(lengths > length).tolist():
             cause = f'"{name}" has the length {lengths[row]}, more than its pad_to of {length}'
             samples.mark_bad(row, "too_large", cause)

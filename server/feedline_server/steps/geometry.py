@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import PlainValidator
 
-from feedline_server.kernels import FLIP, KEPT, PASS_WIDTH, RESIZED, WINDOW
+from feedline_server.kernels import (
+    FLIP,
+    INTERPOLATION,
+    INTERPOLATIONS,
+    KEPT,
+    PASS_WIDTH,
+    RESIZED,
+    WINDOW,
+    Interpolation,
+)
 
 MAX_SIDE = 16_384
 Pairs: TypeAlias = NDArray[np.int64]  # For each image (height, width) or (top, left).
@@ -55,10 +64,11 @@ class Geometry:
             self._begin_pass()
         self._set(WINDOW if self._last_set is None else KEPT, corners, sizes)
 
-    def resize(self, sizes: ArrayLike) -> None:
+    def resize(self, sizes: ArrayLike, interpolation: Interpolation = "bilinear") -> None:
         if self._last_set in (RESIZED, KEPT):
             self._begin_pass()
         self._set(RESIZED, np.broadcast_to(sizes, self.sizes.shape))
+        self._passes[-1][:, INTERPOLATION] = INTERPOLATIONS.index(interpolation)
 
     def flip(self, axis: int, which: NDArray[np.bool_]) -> None:
         self._flipped[:, axis] ^= which

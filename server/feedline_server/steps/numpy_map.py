@@ -57,7 +57,10 @@ class NumpyMap(MapStep, name="numpy_map"):
         if not (inferred := signature.schema()):
             raise PipelineError(f"{self.what}: none of the samples tried is readable, so what it returns is unknown")
 
-        schema = self.declared({n: _kept_open(f, draft.schema.get(n), n in passed) for n, f in inferred.items()})
+        schema = {
+            n: _kept_open(f, draft.schema.get(n), n in passed, n in draft.box_fields) for n, f in inferred.items()
+        }
+        schema = self.declared(schema)
         stage = partial(self._apply, run, signature.nesting, schema)
         draft.rewrite(stage, signature.nesting, schema, passed=passed, drawn=drawn, exact=False)
 
@@ -134,10 +137,12 @@ def _differing(values: Mapping[str, Array], record: _Record | None) -> set[str]:
     return {name for name, value in values.items() if not equal(value, record[1].get(name) if record else None)}
 
 
-def _kept_open(new: Field, old: Field | None, passed: bool) -> Field:
+def _kept_open(new: Field, old: Field | None, passed: bool, per_box: bool) -> Field:
     """What varied before the step may be alike in a few samples by chance."""
     if old is not None and passed:
         return Field(old.dtype, old.shape, longest=old.longest)
-    if old is not None and old.kind != "data" and old.ragged and len(new.shape) == len(old.shape):
+    if old is not None and per_box and new.shape:
+        return replace(old, kind="data") if new.shape == (0,) else replace(new, shape=(None, *new.shape[1:]))
+    if old is not None and old.is_picture and old.ragged and len(new.shape) == len(old.shape):
         return replace(new, shape=tuple(was and size for was, size in zip(old.shape, new.shape, strict=True)))
     return new

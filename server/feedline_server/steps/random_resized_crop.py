@@ -5,6 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from feedline_server.definition import definition
+from feedline_server.kernels import Interpolation
 from feedline_server.steps.base import GeometricStep
 from feedline_server.steps.geometry import Draw, Geometry, Pairs, Size, random_corners
 
@@ -26,6 +27,7 @@ class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
     _: KW_ONLY
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    interpolation: Interpolation = "bilinear"
 
     def __post_init__(self) -> None:
         if not 0 < self.scale[0] <= self.scale[1] <= 1:
@@ -47,7 +49,7 @@ class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
             sizes[none_fits] = self._largest_window(whole[none_fits])
             corners[none_fits] = (whole - sizes)[none_fits] // 2
         geometry.crop(corners, sizes)
-        geometry.resize(self.size)
+        geometry.resize(self.size, self.interpolation)
 
     def evens_sizes(self) -> bool:
         return True

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from feedline import BadDataError
 from feedline_server.columns import value_at
 from feedline_server.errors import BadSampleError
-from feedline_server.kernels import KEPT, MAX_PIXELS, RESIZED, EncodedImage, reductions
+from feedline_server.kernels import FLIP, KEPT, MAX_PIXELS, RESIZED, EncodedImage, reductions
 from feedline_server.keyed import Keys
 from feedline_server.samples import Column, Slice
+from feedline_server.steps.boxes import Boxes
 from feedline_server.steps.geometry import Geometry, Move
 from feedline_server.steps.pictures import Image, Mask, Picture
 
@@ -34,16 +35,30 @@ def uneven(name: str, first: str, size: Sequence[int], second: str, other_size: 
 class Render:
     """Each picture's passes come from its own size and the sample's one set of draws, so equal sizes move as one."""
 
-    def __init__(self, pictures: Sequence[Picture], moves: Sequence[tuple[Move, str]], uniform: bool) -> None:
+    def __init__(
+        self,
+        pictures: Sequence[Picture],
+        moves: Sequence[tuple[Move, str]],
+        uniform: bool,
+        boxes: Boxes | None = None,
+        border: int | Sequence[int] | None = None,
+    ) -> None:
         """Each move comes with the purpose that keys its draws. Pictures that are not to be `uniform` may come out in
-        different sizes, as a column of arrays."""
+        different sizes, as a column of arrays. The `boxes` follow the first picture. `border` is the colour of what the
+        last cut adds round an image, if that is not black."""
         self.pictures = sorted(pictures, key=lambda picture: isinstance(picture, Mask))
         self.names = [picture.name for picture in self.pictures]
-        self._moves, self._uniform = moves, uniform
+        self._moves, self._uniform, self._boxes, self._border = moves, uniform, boxes or Boxes(), border
         for picture in pictures:
             if picture.stored_size or any(move.evens_sizes() for move, _ in moves):
                 any_size, any_key = np.array([picture.stored_size or (1, 1)]), Keys(0, 0, np.zeros(1, np.int64))
                 picture.size = _final_sizes(self._plan(any_size.clip(1), any_key))[0]
+
+    def needs(self, wanted: set[str]) -> set[str]:
+        for field in self._boxes.fields:
+            if not wanted.isdisjoint((field.name, *field.per_box)):
+                wanted = wanted | {field.name, self.names[0]}
+        return wanted if wanted.isdisjoint(self.names) else wanted | {self.names[0]}  # Masks are checked against it.
 
     def settle(self, probes: Iterable[Slice]) -> None:
         """Take what the steps leave open from some samples, so that it can be declared and misfits show at start-up."""
@@ -73,6 +88,21 @@ class Render:
             out = self._allocate(picture, samples, rows, passes)
             for index, error in (picture.render(inputs, passes, [out[row] for row in rows]) if rows else {}).items():
                 self._mark(samples, rows[index], picture, error)
+            if self._border is not None and not isinstance(picture, Mask):
+                for row, numbers in zip(rows, passes[:, -1], strict=True):
+                    _colour_border(out[row], numbers, self._border)
+            if self._boxes and picture is self.pictures[0]:
+                self._move_boxes(samples, rows, inputs, passes)
+
+    def _move_boxes(
+        self, samples: Slice, rows: list[int], inputs: list[EncodedImage], passes: NDArray[np.int64]
+    ) -> None:
+        all_sizes, all_passes = (
+            np.ones((len(samples), 2), np.int64),
+            np.zeros((len(samples), *passes.shape[1:]), np.int64),
+        )
+        all_sizes[rows], all_passes[rows] = _sizes(inputs), passes
+        self._boxes.follow(samples, all_sizes, all_passes)
 
     def _allocate(self, picture: Picture, samples: Slice, rows: list[int], passes: NDArray[np.int64]) -> Column:
         samples.lengths.pop(picture.name, None)
@@ -93,8 +123,7 @@ class Render:
                 continue
             inputs = self._open(picture, samples, photos)
             rows = np.array(list(inputs), np.int64)
-            sizes = np.array([(image.height, image.width) for image in inputs.values()], np.int64).reshape(-1, 2)
-            passes = self._plan(sizes, samples.keys[rows])
+            passes = self._plan(_sizes(inputs.values()), samples.keys[rows])
 
             too_large = (passes[:, :, RESIZED] > _MAX_RESIZED_SIDE).any(axis=(1, 2))
             too_large |= (passes[:, :, KEPT][:, :, 2:].prod(axis=2) > MAX_PIXELS).any(axis=1)
@@ -144,6 +173,20 @@ def _common_size(picture: Picture, samples: Slice, rows: list[int], passes: NDAr
             first, second = samples.locate(samples.ids[[rows[0], row]])
             raise uneven(picture.name, picture.witness or first, size, second, other)
     return size
+
+
+def _colour_border(pixels: Column, numbers: NDArray[np.int64], colour: int | Sequence[int]) -> None:
+    """`numbers` are the last pass of an image or a clip, whose cut holds all that it has resized."""
+    (corner, size), resized = numbers[KEPT].reshape(2, 2), numbers[RESIZED]
+    start = np.where(numbers[FLIP], size + corner - resized, -corner)
+    (top, left), (bottom, right) = start.tolist(), (start + resized).tolist()
+    line = np.full((size[1], 3), colour, np.uint8)  # Whole lines are copied far more quickly than single pixels.
+    pixels[..., :top, :, :] = pixels[..., bottom:, :, :] = line
+    pixels[..., :left, :], pixels[..., right:, :] = line[:left], line[right:]
+
+
+def _sizes(images: Iterable[EncodedImage]) -> NDArray[np.int64]:
+    return np.array([(image.height, image.width) for image in images], np.int64).reshape(-1, 2)
 
 
 def _final_sizes(passes: NDArray[np.int64]) -> list[tuple[int, int]]:

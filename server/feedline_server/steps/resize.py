@@ -4,6 +4,7 @@ from typing import Annotated
 from pydantic import PlainValidator
 
 from feedline_server.definition import definition
+from feedline_server.kernels import Interpolation
 from feedline_server.steps.base import GeometricStep
 from feedline_server.steps.geometry import Draw, Geometry, Size, side
 
@@ -15,6 +16,7 @@ class Resize(GeometricStep, name="resize"):
     size: Size | None = None
     _: KW_ONLY
     short_side: Annotated[int, PlainValidator(side)] | None = None
+    interpolation: Interpolation = "bilinear"
 
     def __post_init__(self) -> None:
         if (self.size is None) == (self.short_side is None):
@@ -22,9 +24,11 @@ class Resize(GeometricStep, name="resize"):
 
     def apply(self, geometry: Geometry, draw: Draw) -> None:
         if self.short_side is not None:
-            geometry.resize(geometry.sizes * self.short_side // geometry.sizes.min(axis=1, keepdims=True))
+            geometry.resize(
+                geometry.sizes * self.short_side // geometry.sizes.min(axis=1, keepdims=True), self.interpolation
+            )
         elif self.size is not None:
-            geometry.resize(self.size)
+            geometry.resize(self.size, self.interpolation)
 
     def evens_sizes(self) -> bool:
         return self.size is not None

@@ -1,0 +1,54 @@
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from feedline_server.definition import definition
+from feedline_server.errors import PipelineError
+from feedline_server.samples import Field, Slice
+from feedline_server.steps.base import Step
+from feedline_server.steps.box_formats import BoxFormat, from_corners
+from feedline_server.steps.draft import Draft
+
+
+@definition
+class ConvertBoxes(Step, name="convert_boxes"):
+    """Serve the boxes in another format than xyxy in pixels. No step after it can move them.
+
+    Attributes:
+        normalized: In fractions of the image's width and height.
+    """
+
+    format: BoxFormat = "xyxy"
+    _: KW_ONLY
+    normalized: bool = False
+
+    def add_to(self, draft: Draft) -> None:
+        draft.render()
+        if not (names := [field.name for field in draft.boxes(drawn=False).fields]):
+            raise PipelineError(f"{self.name}: no field holds boxes. Give one `kind: boxes` under `fields`")
+        if (image := next((name for name, field in draft.schema.items() if field.kind == "image"), None)) is None:
+            raise PipelineError(f"{self.name}: no field is an image. Put it before the steps that make floats of it")
+        draft.stages.append(_Conversion(self, names, image, len(draft.schema[image].shape) - 3))
+        for name in names:
+            draft.schema[name] = Field(np.dtype(np.float32), (None, 4), longest=draft.schema[name].longest)
+        draft.boxes_fixed = f"Put the steps that move the image before {self.name}"
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    step: ConvertBoxes
+    names: list[str]
+    image: str
+    height_axis: int
+
+    def needs(self, wanted: set[str]) -> set[str]:
+        return wanted if wanted.isdisjoint(self.names) else wanted | {self.image}
+
+    def __call__(self, samples: Slice) -> None:
+        for name in samples.fields.keys() & self.names:
+            boxes = samples.fields[name].astype(np.float64)
+            for row in np.flatnonzero(samples.good()).tolist() if self.step.normalized else ():
+                height, width = samples.fields[self.image][row].shape[self.height_axis :][:2]
+                boxes[row] /= width, height, width, height
+            samples.fields[name] = from_corners(boxes, self.step.format).astype(np.float32)
+            samples.lengths.setdefault(name, np.full(len(boxes), boxes.shape[1]))
