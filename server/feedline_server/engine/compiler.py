@@ -24,6 +24,7 @@ from feedline_server.sources.on_request import Items
 from feedline_server.steps import Cache, FieldOptions, Filter
 from feedline_server.steps.class_labels import number_classes
 from feedline_server.steps.code import CodeStep
+from feedline_server.steps.declaring import declare, pad
 from feedline_server.steps.draft import Draft, Fitted
 from feedline_server.steps.seek_indexes import with_seek_indexes
 from feedline_server.subsets import Limit
@@ -99,16 +100,12 @@ def _add_steps(draft: Draft, definition: Pipeline) -> None:
     def apply_options(last: bool) -> None:
         for pattern in list(waiting):
             try:
-                fields = draft.match(pattern, "fields", with_labels=True)
+                declare(draft, pattern, build(FieldOptions, waiting[pattern]))
             except UnknownFieldError:
                 if last:
                     raise
                 continue
-            option = build(FieldOptions, waiting.pop(pattern))
-            for field in fields:
-                draft.options[field] = option
-                if option.kind is not None:
-                    draft.mark_picture(field, option.kind)
+            del waiting[pattern]
 
     for number, step in enumerate(definition.steps):
         apply_options(last=False)
@@ -119,11 +116,8 @@ def _add_steps(draft: Draft, definition: Pipeline) -> None:
         if isinstance(step, CodeStep) and any(isinstance(s, Cache | Filter) for s in definition.steps[number:]):
             draft.notes += draft.context.functions.notes(step.function, draft.context.pipeline)
     apply_options(last=True)
-    for field, option in draft.options.items():
-        if option.pad_to is not None and field in draft.schema:
-            stage, draft.schema[field] = option.padding(field, draft.schema[field])
-            draft.stages.append(stage)
     draft.render(final=True)
+    pad(draft)
 
 
 def _add_batch_steps(

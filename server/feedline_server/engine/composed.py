@@ -73,9 +73,8 @@ class Composer:
 
 def _declared_pictures(pipeline: CompiledPipeline) -> list[str]:
     definition = pipeline.definition
-    declared = [
-        name for name, given in (definition.fields or {}).items() if isinstance(given, FieldOptions) and given.kind
-    ]
+    kinds = {name: given.kind for name, given in (definition.fields or {}).items() if isinstance(given, FieldOptions)}
+    declared = [name for name, kind in kinds.items() if kind in ("image", "mask")]
     return declared + [step.field for step in definition.steps if isinstance(step, DecodeImage)]
 
 

@@ -24,8 +24,10 @@ async def read_labels(
     if pipeline.info.labels is not None and not specs:
         raise InvalidRequestError("the labels are made by batch steps, so they only come in batches")
     for name in pipeline.label_fields:
-        if pipeline.schema[name].kind != "data":
+        if pipeline.schema[name].is_picture:
             raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
+    if (route := pipeline.label_route) is not None and route.renders and not route.runs_code:
+        raise InvalidRequestError("the labels move with their image, so they only come in batches")
     if pipeline.label_route is None or pipeline.info.live:
         raise InvalidRequestError(_DRAWN)
     alone = replace(pipeline, route=pipeline.label_route)

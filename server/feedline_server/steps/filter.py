@@ -52,7 +52,7 @@ class _Filtering(StepWork):
         super().__init__(draft, step.what)
         self._function, self._takes_rng, self._faults = step.function, step.takes_randomness(), step.faults()
         self._tree = draft.tree
-        self._pictures = {name for name, field in draft.schema.items() if field.kind != "data"}
+        self._pictures = {name for name, field in draft.schema.items() if field.is_picture} | draft.box_fields
         self._without_pictures = draft.route(draft.schema.keys() - self._pictures)
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
