@@ -24,6 +24,7 @@ def test_the_server_keeps_its_names():
         *("Map", "NumpyMap", "Filter", "Cache", "BatchMap"),
         *("DecodeImage", "Categorical", "Standardize"),
         *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomFlip"),
+        *("Letterbox", "Views", "View", "Coco", "ConvertBoxes"),
     }
     assert all(hasattr(fs, name) for name in fs.__all__)
 

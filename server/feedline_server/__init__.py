@@ -12,6 +12,7 @@ from feedline_server.selection import Stack
 from feedline_server.server import Server, serve
 from feedline_server.sources import (
     AudioFolder,
+    Coco,
     Csv,
     Feature,
     Generated,
@@ -33,9 +34,11 @@ from feedline_server.steps import (
     Cache,
     Categorical,
     CenterCrop,
+    ConvertBoxes,
     DecodeImage,
     FieldOptions,
     Filter,
+    Letterbox,
     Map,
     NumpyMap,
     RandomCrop,
@@ -44,6 +47,7 @@ from feedline_server.steps import (
     Resize,
     Standardize,
 )
+from feedline_server.steps.views import View, Views
 from feedline_server.subsets import Limit, Split
 
 __all__ = [
@@ -52,6 +56,8 @@ __all__ = [
     "Cache",
     "Categorical",
     "CenterCrop",
+    "Coco",
+    "ConvertBoxes",
     "Csv",
     "DecodeImage",
     "Feature",
@@ -61,6 +67,7 @@ __all__ = [
     "ImageFolder",
     "Join",
     "Jsonl",
+    "Letterbox",
     "Limit",
     "LiveDataset",
     "Map",
@@ -82,6 +89,8 @@ __all__ = [
     "TFDataset",
     "TFRecord",
     "VideoFolder",
+    "View",
+    "Views",
     "WebDataset",
     "Zip",
     "serve",

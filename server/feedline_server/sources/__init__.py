@@ -1,6 +1,7 @@
 """Where samples come from. Importing a source here registers it under its `type`."""
 
 from feedline_server.sources.base import AnySource, Context, Reader, Source
+from feedline_server.sources.coco import Coco
 from feedline_server.sources.generated import Generated
 from feedline_server.sources.image_folder import ImageFolder
 from feedline_server.sources.join import Join
@@ -18,6 +19,7 @@ from feedline_server.sources.zip import Zip
 __all__ = [
     "AnySource",
     "AudioFolder",
+    "Coco",
     "Context",
     "Csv",
     "Feature",

@@ -4,9 +4,11 @@ from feedline_server.steps.base import Step
 from feedline_server.steps.cache import Cache
 from feedline_server.steps.categorical import Categorical
 from feedline_server.steps.center_crop import CenterCrop
+from feedline_server.steps.convert_boxes import ConvertBoxes
 from feedline_server.steps.decode_image import DecodeImage
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.filter import Filter
+from feedline_server.steps.letterbox import Letterbox
 from feedline_server.steps.map import Map
 from feedline_server.steps.numpy_map import NumpyMap
 from feedline_server.steps.random_crop import RandomCrop
@@ -19,9 +21,11 @@ __all__ = [
     "Cache",
     "Categorical",
     "CenterCrop",
+    "ConvertBoxes",
     "DecodeImage",
     "FieldOptions",
     "Filter",
+    "Letterbox",
     "Map",
     "NumpyMap",
     "RandomCrop",
