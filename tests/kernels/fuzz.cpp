@@ -1,18 +1,21 @@
-// fuzz SEED ROUNDS FILE...: damaged JPEGs, damaged seek indexes and wild passes through the native kernel.
-// test_sanitizers.py builds it.
+// fuzz SEED ROUNDS FILE...: damaged JPEGs, damaged seek indexes, wild passes and wild operations through the
+// native code. test_sanitizers.py builds it.
 //
 // Besides not crashing, a file must get one verdict whatever the crop, and what the fast paths accept must come out as
 // it does without them. No seek index may change a pixel, unless its checksum was forged.
 #include <algorithm>
 #include <climits>
+#include <cmath>
 #include <cstdlib>
 #include <fstream>
 #include <iostream>
 #include <iterator>
 #include <random>
 
+#include "colour.h"
 #include "header.h"
 #include "jpeg.h"
+#include "painter.h"
 #include "render.h"
 #include "seek_index.h"
 
@@ -131,6 +134,55 @@ void fuzz_pixels() {
   expect(render({}).pixels == render({false, false}).pixels, "the resamplers differ");
 }
 
+// Most of them make sense. The others must be refused or do no harm.
+std::vector<double> random_operation(int height, int width) {
+  const auto about = [](double reach) { return between(-1000, 1000) * reach / 1000; };
+  const auto kind = static_cast<Kind>(between(0, static_cast<int>(Kind::kNoise)));
+  std::vector<double> numbers{static_cast<double>(kind), 3 + about(3)};
+  if (kind == Kind::kBlur) numbers.insert(numbers.end(), {64 + about(63), 5 + about(5)});
+  if (kind == Kind::kErase || kind == Kind::kNoise) {
+    const int top = between(0, height), left = between(0, width);
+    numbers = {numbers[0], 1.0 * top, 1.0 * left, 1.0 * between(0, height - top), 1.0 * between(0, width - left)};
+  }
+  if (kind == Kind::kWarp) {
+    numbers = {numbers[0], about(2), about(2), about(width), about(2), about(2), about(height)};
+    numbers.insert(numbers.end(), {1.0 * height, 1.0 * width, 1, 2, 3, 1.0 * between(1, 4)});
+  }
+  numbers.resize(kOperationWidth, 255);
+  const double extremes[] = {NAN, INFINITY, -1, 0, 256, 1e6, 0x1p32, 0x1p38, -0x1p38, 1e300};
+  if (between(0, 3) == 0) numbers[between(0, between(1, kOperationWidth - 1))] = extremes[between(0, 9)];
+  return numbers;
+}
+
+void fuzz_painter() {
+  const int height = between(1, 12), width = between(1, between(0, 1) ? 4 : 70);
+  std::vector<double> numbers;
+  for (int left = between(1, 3); left > 0; --left) {
+    for (const double number : random_operation(height, width)) numbers.push_back(number);
+  }
+  const Operations operations{numbers.data(), numbers.size() / kOperationWidth};
+  const int bytes = 1 << between(0, 3);
+  Buffer pixels(static_cast<size_t>(height) * width * kChannels), mask(pixels.size() / kChannels * bytes);
+  for (uint8_t& byte : pixels) byte = static_cast<uint8_t>(between(0, 1) * generator());
+
+  const auto painted = [&](Instructions instructions) {
+    Buffer out = pixels;
+    const Canvas canvas{out.data(), height, width, width * kChannels};
+    Painter().paint(finished(canvas), operations, canvas, instructions);
+    return out;
+  };
+  try {
+    const Canvas canvas{mask.data(), height, width, width * bytes};
+    Painter().move(finished(canvas), operations, canvas, bytes_of(Buffer(bytes)));
+    expect(painted(best_instructions()) == painted(Instructions::kPortable), "the painters differ");
+  } catch (const std::invalid_argument&) {
+  }
+
+  const int channels = between(0, 1) ? 1 : kChannels;
+  Buffer table(256 * channels * bytes), items(mask.size() * channels);
+  look_up({pixels.data(), height, width, width * kChannels}, {table.data(), channels, bytes}, items.data());
+}
+
 Buffer index_of(const Buffer& file) {
   try {
     return std::make_unique<Renderer>()->index_jpeg(bytes_of(file));
@@ -212,6 +264,7 @@ int main(int count, char** arguments) {
   int accepted = 0;
   for (round_number = 0; round_number < rounds; ++round_number) {
     if (round_number % 4 == 0) fuzz_pixels();
+    if (round_number % 2 == 0) fuzz_painter();
     const size_t which = round_number % files.size();
     accepted += fuzz_jpeg(damaged(files[which]), indexes[between(0, 3) ? which : generator() % files.size()]);
   }

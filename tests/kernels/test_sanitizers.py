@@ -18,7 +18,7 @@ ROUNDS = 12_000
 def test_damaged_jpegs_damaged_indexes_and_wild_passes_under_sanitizers(extension, tmp_path):
     """CXXFLAGS and LDFLAGS can point this at another libjpeg-turbo."""
     native = ROOT / "server/native"
-    sources = [path for path in sorted(native.glob("*.cpp")) if path.name != "module.cpp"]
+    sources = [path for path in sorted(native.glob("*.cpp")) if not path.name.endswith("module.cpp")]
     flags = ["-std=c++17", "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", f"-I{native}"]
     flags += ["-D_GLIBCXX_ASSERTIONS", *shlex.split(os.environ.get("CXXFLAGS", ""))]
     libraries = [*shlex.split(os.environ.get("LDFLAGS", "")), "-ljpeg"]
