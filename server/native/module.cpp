@@ -10,6 +10,7 @@
 #include <climits>
 
 #include "header.h"
+#include "painter_module.h"
 #include "render.h"
 #include "seek_index.h"
 
@@ -163,4 +164,5 @@ NB_MODULE(_native, module) {
   module.def("render_pixels", feedline::render_pixels, "pixels"_a.noconvert(), "passes"_a.noconvert(),
              "out"_a.noconvert(), nb::kw_only(), "avx2"_a = true);
   module.def("verify_jpeg", feedline::verify_jpeg, "data"_a);
+  feedline::add_painter(module);
 }

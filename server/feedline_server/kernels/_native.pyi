@@ -3,6 +3,7 @@ from typing import Literal, TypeAlias
 
 from feedline_server.errors import Reason
 from feedline_server.kernels.interface import Passes, Pixels
+from feedline_server.kernels.operations import Operations
 
 # A bad sample's reason and cause. A caller's mistake raises TypeError or ValueError, before anything is written.
 _Fault: TypeAlias = tuple[Reason, str] | None
@@ -31,3 +32,9 @@ def render_pixels(
     pixels: Sequence[Pixels], passes: Passes, out: Sequence[Pixels], *, avx2: bool = True
 ) -> list[_Fault]: ...
 def verify_jpeg(data: bytes) -> _Fault: ...
+
+# The painter. These may have written some pictures when they raise. A pixel of a mask or of an output of `look_up`,
+# and an item of its table, are given as their bytes.
+def paint(images: Sequence[Pixels], operations: Operations, out: Sequence[Pixels], *, avx2: bool = True) -> None: ...
+def move_masks(masks: Sequence[Pixels], operations: Operations, out: Sequence[Pixels], fill: bytes) -> None: ...
+def look_up(images: Sequence[Pixels], table: Pixels, out: Sequence[Pixels]) -> None: ...
