@@ -139,8 +139,10 @@ class Slice:
 
     def allocate(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Column:
         """Give the field `name` a new, unfilled column: the batch's own rows, if they fit."""
-        column = self.destination.pop(name, None)
-        if column is None or column.shape[1:] != shape or column.dtype != dtype:
+        column = self.destination.get(name)
+        if column is not None and column.shape[1:] == shape and column.dtype == dtype:
+            del self.destination[name]
+        else:
             column = np.empty((len(self), *shape), dtype)
         self.fields[name] = column
         return column

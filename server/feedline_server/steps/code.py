@@ -72,6 +72,8 @@ class MapStep(CodeStep):
             samples do not show it.
     """
 
+    reshapes: ClassVar[bool] = True
+
     _: KW_ONLY
     shapes: Mapping[str, Sequence[Count | None]] | None = None
 

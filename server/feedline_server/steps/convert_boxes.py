@@ -26,7 +26,8 @@ class ConvertBoxes(Step, name="convert_boxes"):
         draft.render()
         if not (names := [field.name for field in draft.boxes(drawn=False).fields]):
             raise PipelineError(f"{self.name}: no field holds boxes. Give one `kind: boxes` under `fields`")
-        if (image := next((name for name, field in draft.schema.items() if field.kind == "image"), None)) is None:
+        images = [name for name, field in draft.schema.items() if field.kind == "image"] or draft.converted_images()
+        if (image := next(iter(images), None)) is None:
             raise PipelineError(f"{self.name}: no field is an image. Put it before the steps that make floats of it")
         draft.stages.append(_Conversion(self, names, image, len(draft.schema[image].shape) - 3))
         for name in names:

@@ -12,7 +12,7 @@ from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel
 from feedline_server.nesting import Array, Nesting, Tree, is_pair, names_in, nested
-from feedline_server.samples import Schema, Slice
+from feedline_server.samples import Field, Schema, Slice
 from feedline_server.selection import Names, match
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.manifest import Manifest
@@ -82,6 +82,8 @@ class Draft:
     """Those of them that depend on a draw."""
     untyped: Records | None = None
     """A step that leaves it to the cache after it to find out what fields it makes."""
+    grey: bool = False
+    """Whether the images are to end with one channel. Until then they have three equal ones."""
     has_pictures: bool = False
     """Whether the image kernel has a part in the output."""
     notes: list[str] = field(default_factory=list)
@@ -91,6 +93,8 @@ class Draft:
     _roots: dict[str, Location | None] = field(default_factory=dict)  # Of the pictures that are given as file names.
     _rendered: set[str] = field(default_factory=set)  # The pictures that are pixels in a column, ready to be sent.
     _stranded: str | None = None  # A picture that a user's step has turned into something else.
+    _converted: set[str] = field(default_factory=set)  # The images that are no longer RGB bytes, and so are data.
+    _shared_stages: int = 0  # How many of the first ones run once for all views.
 
     def __post_init__(self) -> None:
         self.schema, self.nesting = dict(self.reader.schema), self.reader.nesting
@@ -111,6 +115,11 @@ class Draft:
     @property
     def is_pair(self) -> bool:
         return bool(self.nesting) and is_pair(self.tree)
+
+    @property
+    def last_stage(self) -> Stage | None:
+        """If the next step may put a stage in its place that does the work of both."""
+        return self.stages[-1] if len(self.stages) > self._shared_stages else None
 
     @property
     def box_fields(self) -> set[str]:
@@ -166,6 +175,7 @@ class Draft:
         """A fork for one view. It renders its own copy of each picture, which its stages may then change in place."""
         fork = self.fork()
         fork.made, fork.notes, fork._rendered, fork._occurrences = set(), [], set(), {}
+        fork._shared_stages = len(self.stages)
         return fork
 
     def join(self, views: Sequence["Draft"], names: Sequence[str]) -> None:
@@ -183,6 +193,7 @@ class Draft:
             self.options |= {new[name]: view.options[name] for name in names if name in view.options}
             self.per_box |= {new[name]: tuple(map(new.__getitem__, view.per_box[name])) for name in view.per_box}
             self._rendered |= {new[name] for name in view._rendered}
+            self._converted |= {new[name] for name in names if name in view._converted}
             self.made |= set(new.values())
             self.drawn |= set(new.values()) if view.random_step else set()
             self.notes += (note for note in view.notes if note not in self.notes)
@@ -216,13 +227,16 @@ class Draft:
         self.schema[name] = replace(self.schema[name], kind=kind)
 
     def add_move(self, move: Move, step: str) -> None:
+        self.expect_pixels(step)
+        self.moves.append((move, self.purpose(step)))
+
+    def expect_pixels(self, step: str) -> None:
         if self._stranded is not None:
             raise PipelineError(
                 f'{step}: a step before it has made "{self._stranded}" something other than uint8 pixels. '
-                "Put the steps that crop, resize or flip first"
+                "Put the steps that crop, resize, flip or recolour first"
             )
         self.find_image()
-        self.moves.append((move, self.purpose(step)))
 
     def find_image(self) -> None:
         """Users' code declares nothing, so its one field of pixels is taken to be the image."""
@@ -230,6 +244,19 @@ class Draft:
             pixels = [name for name, field in self.schema.items() if field.is_rgb and name not in self.labels]
             if len(pixels) == 1:
                 self.mark_picture(pixels[0], "image")
+
+    def restate(self, name: str, field: Field) -> None:
+        """The last stage gives a picture sizes that vary, or makes data of an image."""
+        self.schema[name] = field
+        self._rendered.discard(name)
+        if field.kind == "data":
+            self._stranded = name
+            self._converted.add(name)
+
+    def converted_images(self) -> list[str]:
+        """The fields that `cast` or `normalize` have made of images, and that still have the shape of one."""
+        shapes = {name: field.shape for name, field in self.schema.items() if name in self._converted}
+        return [name for name, shape in shapes.items() if len(shape) in (3, 4) and shape[-1] in (1, 3)]
 
     def boxes(self, *, drawn: bool) -> Boxes:
         """The box fields, for a stage that is going to move them. `drawn` says whether that depends on a draw."""
