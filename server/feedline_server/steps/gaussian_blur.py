@@ -1,0 +1,43 @@
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+from pydantic import PlainValidator
+
+from feedline_server.definition import Fraction, definition
+from feedline_server.kernels.operations import MAX_BLUR_RADIUS, Kind, Operations, only_where, operation
+from feedline_server.steps.base import PixelStep
+from feedline_server.steps.geometry import Draw, Pairs
+from feedline_server.steps.ranges import Span, numbers, span, within
+
+
+def _kernel_size(value: object) -> tuple[int, int]:
+    sides = numbers(value, [1, 2], "one odd number or [width, height]", 1, 2 * MAX_BLUR_RADIUS + 1)
+    if any(side % 2 != 1 for side in sides):
+        raise ValueError(f"expected odd numbers, not {value!r}")
+    return int(sides[0]), int(sides[-1])
+
+
+@definition
+class GaussianBlur(PixelStep, name="gaussian_blur"):
+    """Blur with probability `p`. Beyond its edges the image is mirrored.
+
+    Attributes:
+        kernel_size: [width, height], as torchvision has it, or one number for a square.
+        sigma: The least and the greatest, or one number.
+    """
+
+    kernel_size: Annotated[int | Sequence[int], PlainValidator(_kernel_size)]
+    sigma: Annotated[Span, PlainValidator(partial(span, least=0.001, greatest=10_000))] = (0.1, 2.0)
+    _: KW_ONLY
+    p: Fraction = 1.0
+
+    def draws(self) -> bool:
+        return self.p < 1 or bool(np.ptp(self.sigma))
+
+    def operations(self, sizes: Pairs, draw: Draw) -> Operations:
+        sigmas, chances = draw(2).T
+        radii = np.array(self.kernel_size) // 2
+        return only_where(chances < self.p, operation(len(sizes), Kind.BLUR, within(self.sigma, sigmas), *radii))

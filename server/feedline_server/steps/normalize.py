@@ -1,0 +1,40 @@
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainValidator
+
+from feedline_server.definition import definition
+from feedline_server.errors import PipelineError
+from feedline_server.steps.base import VersionedStep, finished_images
+from feedline_server.steps.cast import cast
+from feedline_server.steps.conversion import convert
+from feedline_server.steps.draft import Draft
+from feedline_server.steps.ranges import Span, numbers
+
+_per_channel = partial(numbers, counts=[1, 3], form="one number or [red, green, blue]", greatest=1e6)
+
+
+@definition
+class Normalize(VersionedStep, name="normalize"):
+    """Subtract `mean` from each channel of the images and divide by `std`. Levels that are still whole numbers are
+    first scaled to `float32` from 0 to 1."""
+
+    mean: Annotated[Span, PlainValidator(partial(_per_channel, least=-1e6))]
+    std: Annotated[Span, PlainValidator(partial(_per_channel, least=1e-6))]
+
+    def add_to(self, draft: Draft) -> None:
+        names = finished_images(draft, self.name)
+        grey = draft.grey or any(draft.schema[name].shape[-1] == 1 for name in names)
+        if grey and max(np.size(self.mean), np.size(self.std)) > 1:
+            raise PipelineError(
+                f"{self.name}: the image has one channel, so mean and std must be one number each. "
+                "For three channels, use `grayscale: {num_output_channels: 3}`"
+            )
+        convert(draft, names, self._normalized)
+
+    def _normalized(self, values: NDArray[Any]) -> NDArray[Any]:
+        dtype = values.dtype if values.dtype.kind == "f" else np.dtype(np.float32)
+        exact = cast(values, np.promote_types(dtype, np.float32), scale=True)
+        return cast((exact - np.array(self.mean, exact.dtype)) / np.array(self.std, exact.dtype), dtype, scale=False)

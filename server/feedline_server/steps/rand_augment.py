@@ -1,0 +1,119 @@
+"""RandAugment and TrivialAugment, which pick among the same fourteen operations at strengths of their own."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, ClassVar
+
+import numpy as np
+import pydantic
+from numpy.typing import ArrayLike, NDArray
+
+from feedline_server.definition import Count, Fraction, definition
+from feedline_server.kernels import Interpolation
+from feedline_server.kernels.operations import OPERATION_WIDTH, Kind, Operations, only_where, operation
+from feedline_server.steps.affine import middles, warp
+from feedline_server.steps.base import PixelStep
+from feedline_server.steps.geometry import Draw, Pairs
+from feedline_server.steps.ranges import Colour
+
+# A draw picks a place in this, so the order never changes.
+_CHOICES = np.array(
+    [
+        Kind.NOTHING,
+        *[Kind.WARP] * 5,
+        *(Kind.BRIGHTNESS, Kind.SATURATION, Kind.CONTRAST, Kind.SHARPNESS),
+        *(Kind.POSTERIZE, Kind.SOLARIZE, Kind.AUTOCONTRAST, Kind.EQUALIZE),
+    ]
+)
+_WARPS = np.arange(1, 6)  # Shears along x and y, shifts along x and y, and the rotation.
+_HAIR = 1e-6  # Keeps a product that is a whole number from being rounded to the next.
+
+_Bins = Annotated[Count, pydantic.Field(ge=2, le=1_000_000)]
+
+
+@dataclass(frozen=True)
+class _Policy:
+    """How far the operations go at full strength, and how the warps look."""
+
+    slant: float
+    pixels: NDArray[np.floating] | float
+    """Of a shift: (x, y) for each image, or one number."""
+    degrees: float
+    factor: float
+    """To either side of 1."""
+    lost_bits: int
+    interpolation: Interpolation
+    fill: Colour
+
+    def pick(self, sizes: Pairs, strengths: ArrayLike, draws: NDArray[np.float64]) -> Operations:
+        """One operation for each image, from a strength between 0 and 1 and from two draws."""
+        choices, strength = (draws[:, 0] * len(_CHOICES)).astype(np.int64), np.asarray(strengths)
+        kinds, signed = _CHOICES[choices], np.where(draws[:, 1] < 0.5, -strength, strength)
+        amounts = np.select(
+            [kinds == Kind.POSTERIZE, kinds == Kind.SOLARIZE],
+            [np.rint(8 - self.lost_bits * strength), np.ceil(255 * (1 - strength) - _HAIR)],
+            1 + self.factor * signed,
+        )
+        warps = self._warps(sizes, signed[:, None] * (choices[:, None] == _WARPS))
+        return np.where((kinds == Kind.WARP)[:, None, None], warps, operation(len(sizes), kinds, amounts))
+
+    def _warps(self, sizes: Pairs, strengths: NDArray[np.float64]) -> Operations:
+        """Of each image's five strengths, one at most is not 0. A shear holds the top left corner in place."""
+        slants, shifts, turns = strengths[:, :2] * self.slant, strengths[:, 2:4] * self.pixels, strengths[:, 4]
+        centre = middles(sizes) * (turns != 0)[:, None]
+        return warp(
+            sizes,
+            self.interpolation,
+            self.fill,
+            centre=centre,
+            target=centre + np.trunc(shifts + np.sign(shifts) * _HAIR),
+            clockwise=-self.degrees * turns,
+            slant_x=slants[:, 0],
+            slant_y=slants[:, 1],
+        )
+
+
+@definition
+class RandAugment(PixelStep, name="rand_augment"):
+    """Apply `num_ops` random operations, all of one strength, with probability `p`.
+
+    Attributes:
+        magnitude: The strength, from 0 to one less than `num_magnitude_bins`.
+    """
+
+    warps: ClassVar[bool] = True
+
+    num_ops: Annotated[Count, pydantic.Field(le=100)] = 2
+    magnitude: Count = 9
+    num_magnitude_bins: _Bins = 31
+    _: KW_ONLY
+    interpolation: Interpolation = "nearest"
+    fill: Colour = 0
+    p: Fraction = 1.0
+
+    def __post_init__(self) -> None:
+        if self.magnitude >= self.num_magnitude_bins:
+            raise ValueError(f"magnitude must be below num_magnitude_bins, which is {self.num_magnitude_bins}")
+
+    def operations(self, sizes: Pairs, draw: Draw) -> Operations:
+        draws, each = draw(1 + 2 * self.num_ops), sizes.repeat(self.num_ops, axis=0)
+        policy = _Policy(0.3, each[:, ::-1] * (150 / 331), 30, 0.9, 4, self.interpolation, self.fill)
+        picked = policy.pick(each, self.magnitude / (self.num_magnitude_bins - 1), draws[:, 1:].reshape(-1, 2))
+        return only_where(draws[:, 0] < self.p, picked.reshape(len(sizes), self.num_ops, OPERATION_WIDTH))
+
+
+@definition
+class TrivialAugmentWide(PixelStep, name="trivial_augment_wide", aliases=["trivial_augment"]):
+    """Apply one random operation at one of `num_magnitude_bins` strengths, with probability `p`."""
+
+    warps: ClassVar[bool] = True
+
+    num_magnitude_bins: _Bins = 31
+    _: KW_ONLY
+    interpolation: Interpolation = "nearest"
+    fill: Colour = 0
+    p: Fraction = 1.0
+
+    def operations(self, sizes: Pairs, draw: Draw) -> Operations:
+        draws, policy = draw(4), _Policy(0.99, 32, 135, 0.99, 6, self.interpolation, self.fill)
+        strengths = np.floor(draws[:, 3] * self.num_magnitude_bins) / (self.num_magnitude_bins - 1)
+        return only_where(draws[:, 0] < self.p, policy.pick(sizes, strengths, draws[:, 1:3]))

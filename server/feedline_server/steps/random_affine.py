@@ -1,0 +1,69 @@
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from functools import partial
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import PlainValidator
+
+from feedline_server.definition import Fraction, definition
+from feedline_server.kernels import Interpolation
+from feedline_server.kernels.operations import Operations, only_where
+from feedline_server.steps.affine import middles, warp
+from feedline_server.steps.base import PixelStep
+from feedline_server.steps.geometry import Draw, Pairs
+from feedline_server.steps.ranges import Colour, Degrees, Point, Span, numbers, span, within
+
+_MOST_SHEAR = 89
+
+
+def _shear(value: object) -> tuple[float, ...]:
+    along = (value[:2], value[2:]) if isinstance(value, list | tuple) and len(value) == 4 else (value, 0)
+    return tuple(end for ends in along for end in span(ends, -_MOST_SHEAR, _MOST_SHEAR, around=0))
+
+
+_Shares = Annotated[
+    Sequence[float], PlainValidator(partial(numbers, counts=[2], form="[across, down]", least=0, greatest=1))
+]
+
+
+@definition
+class RandomAffine(PixelStep, name="random_affine"):
+    """Shear, turn, scale and shift the image at random within its frame, with probability `p`.
+
+    Attributes:
+        degrees: Clockwise, as in torchvision's step of this name and unlike in its rotation.
+        translate: The greatest shift to either side, as shares of the width and of the height.
+        scale: The least and the greatest factor.
+        shear: Degrees along x, or the least and the greatest along x and then along y.
+        center: (x, y) from the top left corner. By default the middle.
+    """
+
+    warps: ClassVar[bool] = True
+
+    degrees: Degrees
+    translate: _Shares | None = None
+    scale: Annotated[Span, PlainValidator(partial(span, least=0.001, greatest=1000))] | None = None
+    shear: Annotated[Span, PlainValidator(_shear)] | None = None
+    _: KW_ONLY
+    interpolation: Interpolation = "nearest"
+    fill: Colour = 0
+    center: Point | None = None
+    p: Fraction = 1.0
+
+    def operations(self, sizes: Pairs, draw: Draw) -> Operations:
+        draws, centre = draw(7), self.center or middles(sizes)
+        shifts = np.rint(within((-1, 1), draws[:, 1:3]) * (self.translate or (0, 0)) * sizes[:, ::-1])
+        shear_x, shear_y = np.radians(self.shear or (0, 0, 0, 0)).reshape(2, 2)
+        warped = warp(
+            sizes,
+            self.interpolation,
+            self.fill,
+            centre=centre,
+            target=shifts + centre,
+            clockwise=within(self.degrees, draws[:, 0]),
+            scale=within(self.scale or (1, 1), draws[:, 3]),
+            slant_x=np.tan(within(shear_x, draws[:, 4])),
+            slant_y=np.tan(within(shear_y, draws[:, 5])),
+        )
+        return only_where(draws[:, 6] < self.p, warped)

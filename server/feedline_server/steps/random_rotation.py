@@ -1,0 +1,59 @@
+from dataclasses import KW_ONLY
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_server.definition import Fraction, definition
+from feedline_server.kernels import Interpolation
+from feedline_server.kernels.operations import Operations, only_where
+from feedline_server.steps.affine import middles, warp
+from feedline_server.steps.base import PixelStep
+from feedline_server.steps.geometry import Draw, Pairs
+from feedline_server.steps.ranges import Colour, Degrees, Point, within
+
+
+@definition
+class RandomRotation(PixelStep, name="random_rotation"):
+    """Turn the image anticlockwise by a random angle, with probability `p`.
+
+    Attributes:
+        expand: Make the result large enough to hold the whole image.
+        center: (x, y) from the top left corner. By default the middle.
+    """
+
+    warps: ClassVar[bool] = True
+
+    degrees: Degrees
+    _: KW_ONLY
+    interpolation: Interpolation = "nearest"
+    expand: bool = False
+    center: Point | None = None
+    fill: Colour = 0
+    p: Fraction = 1.0
+
+    def __post_init__(self) -> None:
+        if self.expand and self.center is not None:
+            raise ValueError("with expand the result holds the whole image whatever the center, so leave that out")
+
+    def draws(self) -> bool:
+        return self.p < 1 or bool(np.ptp(self.degrees))
+
+    def resizes(self) -> bool:
+        return self.expand
+
+    def operations(self, sizes: Pairs, draw: Draw) -> Operations:
+        turns, chances = draw(2).T
+        degrees, centre = within(self.degrees, turns), self.center or middles(sizes)
+        after = _expanded(sizes, degrees) if self.expand else sizes
+        target = self.center or middles(after)
+        turned = warp(after, self.interpolation, self.fill, centre=centre, target=target, clockwise=-degrees)
+        return only_where(chances < self.p, turned)
+
+
+def _expanded(sizes: Pairs, degrees: NDArray[np.float64]) -> Pairs:
+    """Each side grows or shrinks by the same whole number of pixels at both ends, unless a right angle swaps them."""
+    angles = np.radians(degrees)[:, None]
+    extents = sizes * np.abs(np.cos(angles)) + sizes[:, ::-1] * np.abs(np.sin(angles))
+    grown = sizes + 2 * np.ceil((extents - sizes) / 2 - 1e-4)
+    return np.asarray(np.where(degrees[:, None] % 90 == 0, np.rint(extents), grown), np.int64)

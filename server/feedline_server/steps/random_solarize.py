@@ -1,0 +1,20 @@
+import math
+from typing import Annotated
+
+import pydantic
+
+from feedline_server.definition import Fraction, definition
+from feedline_server.kernels.operations import Kind, Operations, only_where, operation
+from feedline_server.steps.base import PixelStep
+from feedline_server.steps.geometry import Draw, Pairs
+
+
+@definition
+class RandomSolarize(PixelStep, name="random_solarize"):
+    """Invert the levels from `threshold` up, with probability `p`."""
+
+    threshold: Annotated[float, pydantic.Field(ge=0, le=255)]
+    p: Fraction = 0.5
+
+    def operations(self, sizes: Pairs, draw: Draw) -> Operations:
+        return only_where(draw(1)[:, 0] < self.p, operation(len(sizes), Kind.SOLARIZE, math.ceil(self.threshold)))

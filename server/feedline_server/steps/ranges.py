@@ -1,0 +1,71 @@
+"""The options that the steps on pixels share, in the forms that torchvision takes them."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from numbers import Real
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PlainValidator
+
+from feedline_server.steps.geometry import MAX_SIDE
+
+_MOST_DEGREES = 3600
+
+
+def numbers(value: object, counts: Sequence[int], form: str, least: float, greatest: float) -> tuple[float, ...]:
+    """One number or a list of them. `form` tells users what is expected."""
+    given = value.tolist() if isinstance(value, np.ndarray) else value
+    items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    if len(items) not in counts or not all(map(_is_number, items)):
+        raise ValueError(f"expected {form}, not {value!r}")
+    if not all(least <= float(item) <= greatest for item in items):
+        limits = "finite numbers" if math.isinf(greatest - least) else f"numbers from {least:g} to {greatest:g}"
+        raise ValueError(f"expected {limits}, not {value!r}")
+    return tuple(map(float, items))
+
+
+def span(value: object, least: float, greatest: float, around: float | None = None) -> tuple[float, float]:
+    """[least, greatest]. One number is the distance to either side of `around`, if there is such a middle, and else
+    both ends."""
+    form = "one number or [least, greatest]"
+    if around is not None and not isinstance(value, list | tuple | np.ndarray):
+        (distance,) = numbers(value, [1], form, 0, greatest - around)
+        return max(around - distance, least), around + distance
+    ends = numbers(value, [1, 2] if around is None else [2], form, least, greatest)
+    if ends[0] > ends[-1]:
+        raise ValueError(f"expected [least, greatest], not {value!r}")
+    return ends[0], ends[-1]
+
+
+def within(ends: Any, draws: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Spread draws evenly over a span."""
+    return np.asarray(ends[0] + (ends[1] - ends[0]) * draws)
+
+
+def _is_number(item: Any) -> bool:
+    """YAML takes `1e-3` for text."""
+    try:
+        return isinstance(item, Real | str) and not isinstance(item, bool) and math.isfinite(float(item))
+    except (ValueError, OverflowError):
+        return False
+
+
+def _colour(value: object) -> tuple[int, ...]:
+    form = "a level from 0 to 255 or [red, green, blue]"
+    levels = numbers(0 if value is None else value, [1, 3], form, 0, 255)
+    if not all(level.is_integer() for level in levels):
+        raise ValueError(f"expected {form}, in whole numbers, not {value!r}")
+    return tuple(map(int, levels))
+
+
+Span = float | Sequence[float]
+Degrees = Annotated[Span, PlainValidator(partial(span, least=-_MOST_DEGREES, greatest=_MOST_DEGREES, around=0))]
+"""[least, greatest], or one number for as far to either side."""
+Colour = Annotated[int | Sequence[int] | None, PlainValidator(_colour)]
+"""[red, green, blue], or one level for a grey."""
+Point = Annotated[
+    Sequence[float], PlainValidator(partial(numbers, counts=[2], form="[x, y]", least=-MAX_SIDE, greatest=MAX_SIDE))
+]

@@ -1,0 +1,175 @@
+"""The steps on pixels beside torchvision v2. The tolerances are those of docs/augmentation.md."""
+
+import itertools
+import pickle
+import subprocess
+import sys
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import feedline_server as fs
+from feedline_server.kernels.operations import MATRIX, Kind
+from feedline_server.keyed import Keys
+from feedline_server.steps.affine import forwards
+from tests.kernels.pictures import photo
+from tests.requirements import require
+from tests.steps.painting import painted
+
+pytestmark = pytest.mark.heavy
+
+IMAGE = photo(97, 130) // np.array([1, 2, 1], np.uint8) // 5 * 4 + 20  # Leaves autocontrast something to stretch.
+ROUGH = photo(97, 130, noise=255)
+BOXES = [[40.0, 30.0, 70.0, 60.0], [55.5, 41.0, 62.0, 50.0]]
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+DRAWS = 4000
+MOVED = 0.005  # The share of pixels that nearest may take from the next pixel, where a place falls between two.
+
+# By name: the step, torchvision's function with its options, and the tolerance in levels.
+COLOURS = {
+    "grey": (fs.Grayscale(3), "rgb_to_grayscale", {"num_output_channels": 3}, 1),
+    "random grey": (fs.RandomGrayscale(1), "rgb_to_grayscale", {"num_output_channels": 3}, 1),
+    "solarize": (fs.RandomSolarize(127.5, 1), "solarize", {"threshold": 127.5}, 0),
+    "blur": (fs.GaussianBlur(23, 2), "gaussian_blur", {"kernel_size": 23, "sigma": 2.0}, 1),
+    "slight blur": (fs.GaussianBlur(5, 0.4), "gaussian_blur", {"kernel_size": 5, "sigma": 0.4}, 1),
+    "oblong blur": (fs.GaussianBlur([3, 41], 9), "gaussian_blur", {"kernel_size": [3, 41], "sigma": 9.0}, 1),
+}
+for change, amount in [
+    *itertools.product(["brightness", "contrast", "saturation"], [0.0, 0.37, 1.4, 2.0]),
+    *itertools.product(["hue"], [-0.5, -0.13, 0.02, 0.4]),
+]:
+    jitter = fs.ColorJitter(**{change: [amount, amount]})
+    COLOURS[f"{change} {amount}"] = jitter, f"adjust_{change}", {f"{change}_factor": amount}, 1
+
+_AFFINE = {"angle": 20.0, "translate": [13, -10], "scale": 0.8, "shear": [10.0, -7.0]}
+_affine = partial(fs.RandomAffine, [20, 20], [0.2, 0.2], [0.8, 0.8], [10, 10, -7, -7])
+_SHIFTS = [0.5, 0.75, 0.25]
+WARPS = {
+    "rotation": (partial(fs.RandomRotation, [33, 33]), "rotate", {"angle": 33.0}),
+    "rotation off the middle": (
+        partial(fs.RandomRotation, [-14, -14], center=[30, 20]),
+        "rotate",
+        {"angle": -14.0, "center": [30, 20]},
+    ),
+    "expanded": (partial(fs.RandomRotation, [-71, -71], expand=True), "rotate", {"angle": -71.0, "expand": True}),
+    "right angle": (partial(fs.RandomRotation, [90, 90], expand=True), "rotate", {"angle": 90.0, "expand": True}),
+    "affine": (_affine, "affine", _AFFINE),
+    "affine off the middle": (partial(_affine, center=[30, 20]), "affine", _AFFINE | {"center": [30, 20]}),
+}
+POLICIES = list(itertools.product(["RandAugment", "TrivialAugmentWide"], range(14), [0, 9, 17, 30], [-1, 1]))
+RANDOM = {
+    "RandomErasing": {"p": 1, "scale": [0.1, 0.7]},
+    "ColorJitter": {"brightness": 1.5, "contrast": 0.4, "saturation": [0.5, 0.7], "hue": 0.1},
+    "RandomAffine": {"degrees": 30, "translate": [0.1, 0.3], "scale": [0.5, 1.5]},
+}
+
+
+@pytest.fixture(scope="module")
+def theirs(tmp_path_factory):
+    require(find_spec("torchvision"), "needs torchvision")
+    calls = {"normalize": ("normalized", ROUGH, MEAN, STD)}
+    for name, (_, *call, _) in COLOURS.items():
+        calls |= {(name, n): ("functional", image, *call) for n, image in enumerate((IMAGE, ROUGH))}
+    for name, (_, function, options) in WARPS.items():
+        calls[name, "nearest"] = "functional", ROUGH, function, options | {"fill": [9, 99, 199]}
+        calls[name, "bilinear"] = "functional", ROUGH, function, options | {"interpolation": "bilinear"}
+        calls[name, "bicubic"] = "on_pillow", ROUGH, function, options | {"interpolation": "bicubic"}
+        calls[name, "boxes"] = "boxes", IMAGE, BOXES, function, options
+    calls |= {case: ("policy", IMAGE, *case, "bilinear") for case in POLICIES}
+    calls |= {name: ("parameters", IMAGE, name, options, DRAWS) for name, options in RANDOM.items()}
+    (path := tmp_path_factory.mktemp("torchvision") / "calls").write_bytes(pickle.dumps(calls))
+    subprocess.run([sys.executable, "-P", Path(__file__).with_name("torchvision_twins.py"), path], check=True)
+    return pickle.loads(path.read_bytes())
+
+
+def apart(ours, theirs):
+    """For each pixel."""
+    assert ours.shape == theirs.shape
+    return np.abs(ours.astype(int) - theirs).max(axis=2)
+
+
+def drawn(name):
+    keys, sizes = Keys(0, 0, np.arange(DRAWS)), np.tile(IMAGE.shape[:2], (DRAWS, 1))
+    return getattr(fs, name)(**RANDOM[name]).operations(sizes, partial(keys.uniform, name))
+
+
+def assert_one_distribution(ours, theirs):
+    """By Kolmogorov and Smirnov. Chance gives this distance once in 10,000 times."""
+    both = np.concatenate([ours, theirs])
+    below = [np.searchsorted(np.sort(values), both, "right") / len(values) for values in (ours, theirs)]
+    assert np.abs(below[0] - below[1]).max() < 0.05
+
+
+@pytest.mark.parametrize("name", COLOURS)
+def test_colours_and_blur(theirs, name):
+    step, _, _, tolerance = COLOURS[name]
+    for number, image in enumerate((IMAGE, ROUGH)):
+        assert apart(painted(step, image), theirs[name, number]).max() <= tolerance
+
+
+@pytest.mark.parametrize("name", WARPS)
+def test_rotation_and_affine(theirs, name):
+    step = WARPS[name][0]
+    assert (apart(painted(step(fill=[9, 99, 199]), ROUGH, _SHIFTS), theirs[name, "nearest"]) > 0).mean() <= MOVED
+    assert apart(painted(step(interpolation="bilinear"), ROUGH, _SHIFTS), theirs[name, "bilinear"]).max() <= 1
+
+    bicubic = step(interpolation="bicubic")
+    inner = np.pad(np.full((93, 126, 3), 255, np.uint8), [(2, 2), (2, 2), (0, 0)])
+    inside = painted(step(), inner, _SHIFTS)[..., 0] > 0  # Pillow repeats the edge, where torchvision blends it.
+    assert apart(painted(bicubic, ROUGH, _SHIFTS), theirs[name, "bicubic"])[inside].max() <= 2
+
+
+@pytest.mark.parametrize("name", WARPS)
+def test_boxes_go_where_torchvisions_do(theirs, name):
+    draws = np.array([[*_SHIFTS, *[0.5] * 4]])
+    (matrix,) = forwards(WARPS[name][0]().operations(np.array([IMAGE.shape[:2]]), lambda n: draws[:, :n])[:, 0])
+    corners = np.array(BOXES)[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ matrix[:, :2].T + matrix[:, 2]
+    ours = np.hstack([corners.min(axis=1), corners.max(axis=1)])
+    np.testing.assert_allclose(ours, theirs[name, "boxes"], atol=1 if name == "expanded" else 1e-3)
+
+
+@pytest.mark.parametrize("name", ["RandAugment", "TrivialAugmentWide"])
+def test_each_operation_of_a_policy_at_several_strengths(theirs, name):
+    for case in (case for case in POLICIES if case[0] == name):
+        _, choice, strength, sign = case
+        options = {"num_ops": 1, "magnitude": strength} if name == "RandAugment" else {}
+        draws = [0, (choice + 0.5) / 14, 0.5 + sign / 4, (strength + 0.5) / 31]
+        ours = painted(getattr(fs, name)(interpolation="bilinear", **options), IMAGE, draws)
+        exact = choice in (0, 3, 4, 10, 11, 13)  # Nothing, the shifts, posterize, solarize and equalize.
+        assert apart(ours, theirs[case]).max() <= (0 if exact else 1), case
+
+
+def test_normalize(theirs, serve):
+    steps = [fs.DecodeImage(), fs.Normalize(MEAN, STD)]
+    (ours,) = serve(fs.Pipeline(fs.Rows([{"image": ROUGH}]), steps, features="image")).peek().features
+    np.testing.assert_allclose(ours, theirs["normalize"], rtol=0, atol=1e-6, strict=True)
+
+
+def test_erased_rectangles_have_torchvisions_distribution(theirs):
+    ours, erased = drawn("RandomErasing")[:, 0], theirs["RandomErasing"]
+    ours, fit = ours[ours[:, 0] == Kind.ERASE], erased["h"] < IMAGE.shape[0]
+    for place, key in enumerate("ijhw", 1):
+        assert_one_distribution(ours[:, place], erased[key][fit])
+    assert_one_distribution(ours[:, 3] * ours[:, 4], (erased["h"] * erased["w"])[fit])
+
+
+def test_jitter_has_torchvisions_distribution(theirs):
+    ours, jitter = drawn("ColorJitter"), theirs["ColorJitter"]
+    for number, name in enumerate(["brightness", "contrast", "saturation", "hue"]):
+        rows, turns = np.nonzero(ours[:, :, 0] == Kind[name.upper()])
+        amounts = jitter[f"{name}_factor"]
+        assert_one_distribution(ours[rows, turns, 1], amounts % 1 * 6 if name == "hue" else amounts)
+        assert_one_distribution(turns, np.nonzero(jitter["fn_idx"] == number)[1])
+
+
+def test_affine_maps_have_torchvisions_distribution(theirs):
+    ours, affine = drawn("RandomAffine")[:, 0], theirs["RandomAffine"]
+    cos, sin = ours[:, MATRIX][:, :2].T
+    assert_one_distribution(np.degrees(np.arctan2(sin, cos)), affine["angle"])
+    assert_one_distribution(1 / np.hypot(sin, cos), affine["scale"])
+    shifts = np.rint(forwards(ours) @ [65, 48.5, 1] - [65, 48.5])
+    for axis in (0, 1):
+        assert_one_distribution(shifts[:, axis], affine["translate"][:, axis])
