@@ -25,6 +25,8 @@ def test_the_server_keeps_its_names():
         *("DecodeImage", "Categorical", "Standardize"),
         *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomFlip"),
         *("Letterbox", "Views", "View", "Coco", "ConvertBoxes"),
+        *("ColorJitter", "Grayscale", "RandomGrayscale", "RandomSolarize", "GaussianBlur", "Normalize", "Cast"),
+        *("RandomRotation", "RandomAffine", "RandAugment", "TrivialAugmentWide", "RandomErasing"),
     }
     assert all(hasattr(fs, name) for name in fs.__all__)
 

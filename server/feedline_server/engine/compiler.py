@@ -22,6 +22,7 @@ from feedline_server.selection import names_of
 from feedline_server.sources import Context, Reader
 from feedline_server.sources.on_request import Items
 from feedline_server.steps import Cache, FieldOptions, Filter
+from feedline_server.steps.base import finish_grey
 from feedline_server.steps.class_labels import number_classes
 from feedline_server.steps.code import CodeStep
 from feedline_server.steps.declaring import declare, pad
@@ -112,6 +113,7 @@ def _add_steps(draft: Draft, definition: Pipeline) -> None:
         draft.following = definition.steps[number + 1 :]
         draft.history.append(step.recipe(draft.context))
         step.add_to(draft)
+        finish_grey(draft)
         # What the code's identity misses matters only where its results are stored.
         if isinstance(step, CodeStep) and any(isinstance(s, Cache | Filter) for s in definition.steps[number:]):
             draft.notes += draft.context.functions.notes(step.function, draft.context.pipeline)

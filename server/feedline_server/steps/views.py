@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import pydantic
 
@@ -13,7 +13,7 @@ from feedline_server.samples import Slice
 from feedline_server.sources.base import Context
 from feedline_server.step_lists import AnyStep
 from feedline_server.steps import Cache, Categorical, DecodeImage, Filter, Standardize
-from feedline_server.steps.base import Step
+from feedline_server.steps.base import Step, finish_grey
 from feedline_server.steps.draft import Draft, view_name
 from feedline_server.steps.stages import Rewrite, Stage, route
 
@@ -44,6 +44,8 @@ class Views(Step, name="views"):
 
     Each view is a `View`, or just a list of steps. Its draws are independent of those of every other.
     """
+
+    needs_rgb: ClassVar[bool] = True
 
     views: Sequence[Annotated[View | Sequence[Step], pydantic.PlainValidator(_view)]]
 
@@ -93,9 +95,12 @@ class Views(Step, name="views"):
 
 def _fork(draft: Draft, view: View) -> Draft:
     fork = draft.branch()
+    fork.following = view.steps
+    finish_grey(fork)
     for number, step in enumerate(view.steps):
         fork.following = view.steps[number + 1 :]
         step.add_to(fork)
+        finish_grey(fork)
     fork.render(final=True)
     return fork
 
