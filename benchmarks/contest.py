@@ -1,6 +1,6 @@
 """Feedline's ways against the peers on one folder. Each lead is over the fastest peer of the same round."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,13 @@ def contest(
     peers: Mapping[str, tuple[str, Loader]],
     *,
     scaled: bool = False,
+    more_steps: Sequence[Any] = (),
 ) -> dict[str, Any]:
     """`peers` has the title and the loader for each name that `--loaders` takes."""
-    ours = {f"Feedline, {way}": prepare(way, folder, setting.scratch, scaled=scaled) for way in setting.chosen(ways)}
+    ours = {
+        f"Feedline, {way}": prepare(way, folder, setting.scratch, scaled=scaled, more_steps=more_steps)
+        for way in setting.chosen(ways)
+    }
     theirs = dict(peers[name] for name in setting.chosen(peers))
     installed = {title: loader for title, loader in theirs.items() if Path(loader.python).exists()}
     loaders = {title: served.loader for title, served in ours.items()} | installed

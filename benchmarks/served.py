@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -54,11 +55,13 @@ class Served:
         return Loader.of(partial(feedline_batches, self.file, BATCH_SIZE, *self.flags))
 
 
-def prepare(way: str, folder: Path, scratch: Path, *, scaled: bool = False, **options: Any) -> Served:
+def prepare(
+    way: str, folder: Path, scratch: Path, *, scaled: bool = False, more_steps: Sequence[Any] = (), **options: Any
+) -> Served:
     """Write a pipeline file with a cache directory of its own, and warm that unless the way is cold."""
     steps: list[Any] = [{"decode_image": {"scaled": True}}] if scaled else []
     steps += ["cache"] if way == "decoded" else []
-    steps += [{"random_resized_crop": {"size": SIDE}}, "random_flip"]
+    steps += [{"random_resized_crop": {"size": SIDE}}, "random_flip", *more_steps]
     pipeline = {"source": {"type": "image_folder", "path": str(folder)}, "steps": steps, **options}
     file = Path(tempfile.mkdtemp(dir=scratch)) / "pipelines.yaml"
     file.write_text(yaml.dump({"pipelines": {"train": pipeline}}))

@@ -12,7 +12,7 @@ from torchvision.transforms import v2
 from benchmarks.recipe import BATCH_SIZE, SIDE, Crops
 from benchmarks.timing import Batches
 
-_TRANSFORM = v2.Compose([v2.RandomResizedCrop(SIDE, antialias=True), v2.RandomHorizontalFlip()])
+_CROP_AND_FLIP = v2.Compose([v2.RandomResizedCrop(SIDE, antialias=True), v2.RandomHorizontalFlip()])
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class _Tensors:
     """
 
     crops: Crops
+    transform: Any = _CROP_AND_FLIP
 
     def __len__(self) -> int:
         return len(self.crops.order)
@@ -32,7 +33,15 @@ class _Tensors:
         return self._image(self.crops.paths[file], number), int(self.crops.labels[file])
 
     def _image(self, path: str, number: int) -> Any:
-        return _TRANSFORM(decode_jpeg(read_file(path), ImageReadMode.RGB))
+        return self.transform(decode_jpeg(read_file(path), ImageReadMode.RGB))
+
+
+class _Pillows(_Tensors):
+    """Some of RandAugment's operations are quicker on Pillow's images than on tensors."""
+
+    def _image(self, path: str, number: int) -> Any:
+        with Image.open(path) as image:
+            return self.transform(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 class _Drafts(_Tensors):
@@ -53,6 +62,12 @@ def torchvision_batches(crops: Crops, cores: int) -> Batches:
 
 def draft_batches(crops: Crops, cores: int) -> Batches:
     return _batches(_Drafts(crops), cores)
+
+
+def augmented_batches(crops: Crops, cores: int, interpolation: str, pillow: bool) -> Batches:
+    steps = [_CROP_AND_FLIP, v2.RandAugment(interpolation=v2.InterpolationMode(interpolation))]
+    steps += [v2.PILToTensor()] * pillow + [v2.RandomErasing(inplace=True)]
+    return _batches((_Pillows if pillow else _Tensors)(crops, v2.Compose(steps)), cores)
 
 
 def _batches(dataset: Any, cores: int) -> Batches:
