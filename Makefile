@@ -6,7 +6,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 
-.PHONY: demo test test-all test-gpu chaos bench bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
+.PHONY: demo test test-all test-gpu chaos bench bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -25,6 +25,9 @@ chaos: .venv/installed  ## Servers and ranks under 200 seeded faults. ARGS=--hel
 
 bench: .venv/installed $(PEERS)/installed  ## Feedline beside other loaders. DATA=folder uses your JPEGs; ARGS=--help.
 	$(BIN)/python -m benchmarks --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-augment: .venv/installed $(PEERS)/installed  ## Crop, flip, RandAugment and erasing, beside a DataLoader.
+	$(BIN)/python -m benchmarks.augment --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-gpu: .venv/with-dali  ## The GPU kernel beside plain DALI and the CPU kernel, and then serving several trainers.
 	$(BIN)/python -m benchmarks.gpu $(if $(DATA),"$(DATA)") $(ARGS)
