@@ -64,7 +64,7 @@ def main(data: Path | None, delay: float, layouts: tuple[str, ...], rounds: int,
     folder = photos.photo_folder(data).absolute()
     os.sched_setaffinity(0, cores)
     with tempfile.TemporaryDirectory() as name, seaweed(scratch := Path(name)) as s3:
-        command = [sys.executable, "-m", "benchmarks.proxy", str(s3.port), str(delay / 1000)]
+        command = [sys.executable, "-m", "benchmarks.relay", str(s3.port), str(delay / 1000)]
         with started(command, r"Delaying on (\d+)") as (port, proxy):
             point_environment_at(int(port))
             cases, storage = _cases(folder, scratch, s3), [psutil.Process(s3.pid), proxy]
