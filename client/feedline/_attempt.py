@@ -42,6 +42,7 @@ class Attempt:
         self, method: str, request: Any, decoder: Decoder, on_event: Callable[["Attempt", list[Payload] | None], None]
     ) -> None:
         """`on_event` gets the batches that each chunk completes, or None for `progress`."""
+        asked_at = time.monotonic()
         self._call = call = self._channel.stream(method, request)
         try:
             if self.cancelled:
@@ -50,6 +51,9 @@ class Attempt:
                 self.heard_at, event = time.monotonic(), decoder.feed(chunk)
                 self.progress, payloads = (event, None) if isinstance(event, pb.Progress) else (None, event)
                 self.chunks = 0 if payloads else self.chunks + (payloads is not None)
+                for payload in payloads or ():  # Neither end sees the time that a batch spends in sockets' buffers.
+                    making = payload.storage_seconds + payload.decode_seconds
+                    payload.network_seconds = max(self.heard_at - asked_at - making, 0.0)
                 on_event(self, payloads)
                 self.next_row += sum(len(payload.ids) for payload in payloads or ())
         finally:

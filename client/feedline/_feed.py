@@ -5,11 +5,14 @@ from typing import Any
 
 from feedline._layout import Cursor
 from feedline._schema import PipelineInfo
+from feedline._stats import Meter
 from feedline._wire import Payload
 
 
 class Feed(ABC):
     info: PipelineInfo
+    meter: Meter
+    """The stream records its batches here, and the feed tells the servers."""
 
     @abstractmethod
     def take(self, cursor: Cursor) -> Payload | None:
@@ -31,9 +34,6 @@ class Feed(ABC):
     @abstractmethod
     def state_at(self, cursor: Cursor) -> dict[str, Any] | None:
         """None if the stream cannot be resumed."""
-
-    @abstractmethod
-    def note_wait(self, seconds: float) -> None: ...
 
     @abstractmethod
     def close(self) -> None:

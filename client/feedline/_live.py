@@ -18,6 +18,7 @@ from feedline._feed import Feed
 from feedline._layout import REMAINDERS, Cursor, Layout
 from feedline._schema import FieldSpec, PipelineInfo, leaves
 from feedline._servers import Servers, pauses
+from feedline._stats import Meter
 from feedline._status import final_error
 from feedline._wire import Decoder, Payload
 from feedline.v1 import feedline_pb2 as pb
@@ -46,7 +47,7 @@ class LiveFeed(Feed):
         self._pass: _Pass | None = None
         self._epoch: int | None = None
         self._steps = self._rows = 0
-        self._unreported_wait = 0.0
+        self.meter = Meter()
         self._closed = False
         self._lock = threading.RLock()
 
@@ -54,7 +55,8 @@ class LiveFeed(Feed):
         current = self._pass_for(cursor.epoch)
         if (payload := current.take()) is not None:
             self._steps, self._rows = self._steps + 1, int(payload.valid.sum())
-            current.send(pb.ReadLiveRequest(batches=1, trainer=pb.Trainer(waited_seconds=self._report_wait(current))))
+            if not current.ended:  # The report would be lost.
+                current.send(pb.ReadLiveRequest(batches=1, trainer=self.meter.report()))
         return payload
 
     def after(self, cursor: Cursor) -> Cursor:
@@ -69,9 +71,6 @@ class LiveFeed(Feed):
     def state_at(self, cursor: Cursor) -> None:
         return None
 
-    def note_wait(self, seconds: float) -> None:
-        self._unreported_wait += seconds
-
     def close(self) -> None:
         if _fork.is_forked():
             return
@@ -79,7 +78,7 @@ class LiveFeed(Feed):
             self._closed, last, self._pass = True, self._pass, None
         if last is not None:
             last.close()
-            trainer = pb.Trainer(id=self._opening.trainer.id, waited_seconds=self._unreported_wait)
+            (trainer := self.meter.report()).MergeFrom(self._opening.trainer)
             self._servers.notify("EndStream", pb.EndStreamRequest(pipeline=self.info.name, trainer=trainer))
 
     def _pass_for(self, epoch: int) -> "_Pass":
@@ -94,13 +93,6 @@ class LiveFeed(Feed):
                 self._pass = _Pass(self._servers, self._channels, self._opening, specs)
                 self._epoch, self._steps = epoch, 0
             return self._pass
-
-    def _report_wait(self, current: "_Pass") -> float:
-        """A call that has ended would lose it."""
-        if current.ended:
-            return 0.0
-        waited, self._unreported_wait = self._unreported_wait, 0.0
-        return waited
 
 
 class _Pass:

@@ -11,9 +11,11 @@ from feedline import _fork
 from feedline._batch import Batch
 from feedline._errors import InvalidRequestError, StateMismatchError
 from feedline._items import MAX_UPLOAD_BYTES, as_columns, split_request
+from feedline._layout import Cursor
 from feedline._listing import Listing
 from feedline._route import Route
 from feedline._schema import PipelineInfo, nest
+from feedline._stats import Meter
 from feedline._transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
@@ -58,10 +60,10 @@ def load_batches(
     route = Route(servers, "LoadBatch", (), info)
     pending: deque[_Pending] = deque()
     ending: Exception | None = None  # Raised in its turn, after the batches before it.
-    step, waited = 0, 0.0
+    step, meter = 0, Meter()
 
     def ask(request: Any) -> _Pending:
-        nonlocal position, waited
+        nonlocal position
         items, labels = split_request(request)
         message = pb.LoadBatchRequest(rows=len(items), columns=as_columns(items))
         message.MergeFrom(template)
@@ -69,7 +71,7 @@ def load_batches(
             raise InvalidRequestError(f"a request takes {size >> 20} MiB, and the limit is {MAX_UPLOAD_BYTES >> 20}")
         numbers = index.take(len(items), position)
         position = None if position is None else numbers.stop
-        message.position, message.trainer.waited_seconds, waited = numbers.start, waited, 0.0
+        message.MergeFrom(pb.LoadBatchRequest(position=numbers.start, trainer=meter.report()))
         return _Pending(Transfer(route, lambda *received: message, len(items)), numbers, labels)
 
     try:
@@ -86,7 +88,7 @@ def load_batches(
                 raise ending
             began = time.monotonic()
             payload = pending[0].transfer.take()
-            waited += time.monotonic() - began
+            meter.record(payload, time.monotonic() - began, Cursor(0, pending[0].numbers.stop))
             route.warn(stacklevel=2)
             given = pending.popleft().labels
             features, labels = nest(payload.structure, iter(payload.arrays))

@@ -15,6 +15,7 @@ from feedline._read_ahead import ReadAhead
 from feedline._route import Route
 from feedline._schema import leaves
 from feedline._state import Ordering
+from feedline._stats import Meter
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 
@@ -53,7 +54,8 @@ class OrderedFeed(Feed):
             remainder=pb.ReadBatchesRequest.Remainder.Name(REMAINDERS.index(layout.remainder)),
             trainer=pb.Trainer(tag=tag),
         )
-        self._read_ahead = ReadAhead(self._route, template, layout, end_epoch, listing.threads)
+        self.meter = Meter()
+        self._read_ahead = ReadAhead(self._route, template, layout, end_epoch, listing.threads, self.meter)
         self._readable = 0
 
     def take(self, cursor: Cursor) -> Payload | None:
@@ -84,9 +86,6 @@ class OrderedFeed(Feed):
 
     def state_at(self, cursor: Cursor) -> dict[str, Any]:
         return self._ordering.state_at(self._layout.advance(cursor, 0))
-
-    def note_wait(self, seconds: float) -> None:
-        self._read_ahead.note_wait(seconds)
 
     def close(self) -> None:
         self._closed = True

@@ -9,6 +9,7 @@ from feedline import _fork
 from feedline._errors import InvalidRequestError
 from feedline._layout import Cursor, Layout
 from feedline._route import Route
+from feedline._stats import Meter
 from feedline._transfer import Transfer
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
@@ -25,9 +26,16 @@ class ReadAhead:
     """Asks only when a batch is taken. So a trainer that pauses has no call open, and costs its servers nothing."""
 
     def __init__(
-        self, route: Route, template: pb.ReadBatchesRequest, layout: Layout, end_epoch: int | None, threads: int
+        self,
+        route: Route,
+        template: pb.ReadBatchesRequest,
+        layout: Layout,
+        end_epoch: int | None,
+        threads: int,
+        meter: Meter,
     ) -> None:
         self._route = route
+        self._meter = meter
         self._template = template
         self._template.trainer.id = uuid.uuid4().hex
         self._layout = layout
@@ -42,7 +50,6 @@ class ReadAhead:
         self._next: Cursor | None = None  # What the first transfer gives next.
         self._asked_to = Cursor(0, 0)
         self._steps_asked = 0
-        self._unreported_wait = 0.0
         self._known_to_servers = False
         self._closed = False
         self._lock = threading.RLock()  # A stream may be closed from another thread than the one that reads it.
@@ -72,9 +79,6 @@ class ReadAhead:
         self._drop()
         self._layout, self._end_epoch = layout, end_epoch
         self._template.output_fingerprint = output_fingerprint or self._template.output_fingerprint
-
-    def note_wait(self, seconds: float) -> None:
-        self._unreported_wait += seconds
 
     def close(self) -> None:
         if _fork.is_forked():
@@ -131,8 +135,8 @@ class ReadAhead:
             self._known_to_servers = True
 
     def _trainer(self) -> pb.Trainer:
-        waited, self._unreported_wait = self._unreported_wait, 0.0
-        return pb.Trainer(id=self._template.trainer.id, tag=self._template.trainer.tag, waited_seconds=waited)
+        (trainer := self._meter.report()).MergeFrom(self._template.trainer)
+        return trainer
 
     def _drop(self) -> None:
         with self._lock:

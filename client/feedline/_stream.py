@@ -11,7 +11,7 @@ from feedline._feed import Feed
 from feedline._layout import Cursor
 from feedline._schema import nest
 from feedline._servers import Servers
-from feedline._stats import Meter, StreamStats
+from feedline._stats import StreamStats
 
 
 class Stream:
@@ -27,7 +27,6 @@ class Stream:
         self._end_epoch = None if epochs is None else first_epoch + epochs
         self._cursor = start
         self._ended = self._closed = False
-        self._meter = Meter()
         self._release = weakref.finalize(self, feed.close)
 
     @property
@@ -76,7 +75,7 @@ class Stream:
 
     def stats(self) -> StreamStats:
         """The rate so far, the time spent waiting, and what the wait is due to."""
-        return self._meter.stats()
+        return self._feed.meter.stats()
 
     def close(self) -> None:
         """Stop reading ahead. The state and the statistics remain."""
@@ -108,14 +107,12 @@ class Stream:
         if self._closed:
             raise InvalidRequestError("the stream is closed")
         cursor, feed, began = self._cursor, self._feed, time.monotonic()
-        payload = feed.take(cursor)
-        feed.note_wait(waited := time.monotonic() - began)
-        if payload is None:
+        if (payload := feed.take(cursor)) is None:
             self._move_to(Cursor(cursor.epoch + 1, 0))
             return None
-        self._meter.record(payload, waited)
-
         after, arrays = feed.after(cursor), iter(payload.arrays)
+        feed.meter.record(payload, time.monotonic() - began, after)
+
         batch = Batch(
             features=nest(feed.info.features, arrays),
             labels=nest(feed.info.labels, arrays),

@@ -3,6 +3,7 @@
 # source: feedline/v1/feedline.proto
 # Protobuf Python Version: 4.25.1
 """Generated protocol buffer code."""
+
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import descriptor_pool as _descriptor_pool
 from google.protobuf import symbol_database as _symbol_database
@@ -12,87 +13,103 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
-
-
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66\x65\x65\x64line/v1/feedline.proto\x12\x0b\x66\x65\x65\x64line.v1\".\n\x14ListPipelinesRequest\x12\x16\n\x0eomit_pipelines\x18\x01 \x01(\x08\"v\n\x15ListPipelinesResponse\x12(\n\tpipelines\x18\x01 \x03(\x0b\x32\x15.feedline.v1.Pipeline\x12\x0f\n\x07threads\x18\x02 \x01(\r\x12\x11\n\tprocesses\x18\x03 \x01(\r\x12\x0f\n\x07process\x18\x04 \x01(\r\"\xb4\x06\n\x08Pipeline\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0bnum_samples\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12(\n\x08\x66\x65\x61tures\x18\x03 \x01(\x0b\x32\x16.feedline.v1.Structure\x12&\n\x06labels\x18\x04 \x01(\x0b\x32\x16.feedline.v1.Structure\x12\x0f\n\x07\x63lasses\x18\x05 \x03(\t\x12\x15\n\rdeterministic\x18\x06 \x01(\x08\x12\x0f\n\x07shuffle\x18\x07 \x01(\x08\x12\x18\n\x10max_bad_fraction\x18\x08 \x01(\x01\x12\x46\n\x11order_fingerprint\x18\t \x03(\x0b\x32+.feedline.v1.Pipeline.OrderFingerprintEntry\x12\x1a\n\x12output_fingerprint\x18\n \x01(\t\x12\x12\n\non_request\x18\x0b \x01(\x08\x12=\n\x0cvocabularies\x18\x0c \x03(\x0b\x32\'.feedline.v1.Pipeline.VocabulariesEntry\x12\x39\n\nstatistics\x18\r \x03(\x0b\x32%.feedline.v1.Pipeline.StatisticsEntry\x12\x0c\n\x04live\x18\x0e \x01(\x08\x12%\n\x07warming\x18\x0f \x01(\x0b\x32\x14.feedline.v1.Warming\x12\x1f\n\x17\x65\x61rly_order_fingerprint\x18\x10 \x01(\t\x12 \n\x18\x65\x61rly_output_fingerprint\x18\x11 \x01(\t\x12\x0e\n\x06kernel\x18\x12 \x01(\t\x1a\x37\n\x15OrderFingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aL\n\x11VocabulariesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.feedline.v1.Vocabulary:\x02\x38\x01\x1aJ\n\x0fStatisticsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.feedline.v1.Statistics:\x02\x38\x01\x42\x0e\n\x0c_num_samples\"\xb3\x02\n\x07Warming\x12\x0c\n\x04what\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\x04\x12\x12\n\x05total\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04unit\x18\x04 \x01(\t\x12\x0f\n\x07samples\x18\x05 \x01(\x04\x12\x14\n\x0cstored_bytes\x18\x06 \x01(\x04\x12\x1a\n\x12samples_per_second\x18\x07 \x01(\x01\x12\x19\n\x0cseconds_left\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0fprojected_bytes\x18\t \x01(\x04H\x02\x88\x01\x01\x12\x11\n\twork_done\x18\n \x01(\x04\x12\x0b\n\x03key\x18\x0b \x01(\t\x12\x10\n\x08readable\x18\x0c \x01(\x04\x12\r\n\x05\x65rror\x18\r \x01(\tB\x08\n\x06_totalB\x0f\n\r_seconds_leftB\x12\n\x10_projected_bytes\"\x1c\n\nVocabulary\x12\x0e\n\x06values\x18\x01 \x03(\t\"\'\n\nStatistics\x12\x0c\n\x04mean\x18\x01 \x03(\x01\x12\x0b\n\x03std\x18\x02 \x03(\x01\"\xb8\x02\n\tStructure\x12#\n\x05\x66ield\x18\x01 \x01(\x0b\x32\x12.feedline.v1.FieldH\x00\x12+\n\x04\x64ict\x18\x02 \x01(\x0b\x32\x1b.feedline.v1.Structure.DictH\x00\x12-\n\x05tuple\x18\x03 \x01(\x0b\x32\x1c.feedline.v1.Structure.TupleH\x00\x1a;\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.feedline.v1.Structure\x1a\x35\n\x04\x44ict\x12-\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1c.feedline.v1.Structure.Entry\x1a.\n\x05Tuple\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.feedline.v1.StructureB\x06\n\x04kind\"z\n\x05\x46ield\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12+\n\x05shape\x18\x03 \x03(\x0b\x32\x1c.feedline.v1.Field.Dimension\x1a\'\n\tDimension\x12\x11\n\x04size\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_size\"\xa8\x03\n\x12ReadBatchesRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x14\n\x07shuffle\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\nbatch_size\x18\x05 \x01(\r\x12\x0c\n\x04rank\x18\x06 \x01(\r\x12\x17\n\nworld_size\x18\x07 \x01(\rH\x01\x88\x01\x01\x12<\n\tremainder\x18\x08 \x01(\x0e\x32).feedline.v1.ReadBatchesRequest.Remainder\x12\r\n\x05\x65poch\x18\t \x01(\x04\x12\x10\n\x08position\x18\n \x01(\x04\x12\x12\n\x05steps\x18\x0b \x01(\rH\x02\x88\x01\x01\x12%\n\x07trainer\x18\x0c \x01(\x0b\x32\x14.feedline.v1.Trainer\"F\n\tRemainder\x12\x12\n\x0eREMAINDER_KEEP\x10\x00\x12\x11\n\rREMAINDER_PAD\x10\x01\x12\x12\n\x0eREMAINDER_DROP\x10\x02\x42\n\n\x08_shuffleB\r\n\x0b_world_sizeB\x08\n\x06_steps\"\xcf\x01\n\x0fReadLiveRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x12\n\nbatch_size\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12<\n\tremainder\x18\x05 \x01(\x0e\x32).feedline.v1.ReadBatchesRequest.Remainder\x12%\n\x07trainer\x18\x06 \x01(\x0b\x32\x14.feedline.v1.Trainer\x12\x0f\n\x07\x62\x61tches\x18\x07 \x01(\r\":\n\x07Trainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x16\n\x0ewaited_seconds\x18\x03 \x01(\x01\"i\n\x05\x43hunk\x12)\n\x07headers\x18\x01 \x03(\x0b\x32\x18.feedline.v1.BatchHeader\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\'\n\x08progress\x18\x03 \x01(\x0b\x32\x15.feedline.v1.Progress\"\x83\x02\n\x0b\x42\x61tchHeader\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\"\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x12.feedline.v1.Array\x12#\n\x07lengths\x18\x03 \x03(\x0b\x32\x12.feedline.v1.Array\x12&\n\x06\x65rrors\x18\x04 \x03(\x0b\x32\x16.feedline.v1.BadSample\x12#\n\x06timing\x18\x05 \x01(\x0b\x32\x13.feedline.v1.Timing\x12(\n\x08\x66\x65\x61tures\x18\x06 \x01(\x0b\x32\x16.feedline.v1.Structure\x12&\n\x06labels\x18\x07 \x01(\x0b\x32\x16.feedline.v1.Structure\"F\n\x05\x41rray\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x11\n\tbyte_size\x18\x04 \x01(\x04\"P\n\tBadSample\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t\"R\n\x06Timing\x12\x17\n\x0fstorage_seconds\x18\x01 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fnetwork_seconds\x18\x03 \x01(\x01\"9\n\x08Progress\x12\x11\n\twork_done\x18\x01 \x01(\x04\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\"\xbb\x01\n\x10LoadBatchRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x10\n\x08position\x18\x04 \x01(\x04\x12\x0c\n\x04rows\x18\x05 \x01(\r\x12$\n\x07\x63olumns\x18\x06 \x03(\x0b\x32\x13.feedline.v1.Column\x12%\n\x07trainer\x18\x07 \x01(\x0b\x32\x14.feedline.v1.Trainer\"\xb7\x01\n\x06\x43olumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x06values\x18\x02 \x03(\x0b\x32\x19.feedline.v1.Column.Value\x12!\n\x05\x61rray\x18\x03 \x01(\x0b\x32\x12.feedline.v1.Array\x12\x0f\n\x07numbers\x18\x04 \x01(\x0c\x12\x0f\n\x07lengths\x18\x05 \x03(\x04\x1a/\n\x05Value\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"S\n\x11ReadLabelsRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x10\n\x08\x66irst_id\x18\x03 \x01(\x04\"_\n\x0eGetKeysRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x04\x12.\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x1f.feedline.v1.ReadBatchesRequest\"\x1f\n\x0fGetKeysResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t\"K\n\x10\x45ndStreamRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12%\n\x07trainer\x18\x02 \x01(\x0b\x32\x14.feedline.v1.Trainer\"\x13\n\x11\x45ndStreamResponse2\x82\x04\n\x08\x46\x65\x65\x64line\x12V\n\rListPipelines\x12!.feedline.v1.ListPipelinesRequest\x1a\".feedline.v1.ListPipelinesResponse\x12\x44\n\x0bReadBatches\x12\x1f.feedline.v1.ReadBatchesRequest\x1a\x12.feedline.v1.Chunk0\x01\x12@\n\tLoadBatch\x12\x1d.feedline.v1.LoadBatchRequest\x1a\x12.feedline.v1.Chunk0\x01\x12@\n\x08ReadLive\x12\x1c.feedline.v1.ReadLiveRequest\x1a\x12.feedline.v1.Chunk(\x01\x30\x01\x12\x42\n\nReadLabels\x12\x1e.feedline.v1.ReadLabelsRequest\x1a\x12.feedline.v1.Chunk0\x01\x12\x44\n\x07GetKeys\x12\x1b.feedline.v1.GetKeysRequest\x1a\x1c.feedline.v1.GetKeysResponse\x12J\n\tEndStream\x12\x1d.feedline.v1.EndStreamRequest\x1a\x1e.feedline.v1.EndStreamResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(
+    b'\n\x1a\x66\x65\x65\x64line/v1/feedline.proto\x12\x0b\x66\x65\x65\x64line.v1".\n\x14ListPipelinesRequest\x12\x16\n\x0eomit_pipelines\x18\x01 \x01(\x08"v\n\x15ListPipelinesResponse\x12(\n\tpipelines\x18\x01 \x03(\x0b\x32\x15.feedline.v1.Pipeline\x12\x0f\n\x07threads\x18\x02 \x01(\r\x12\x11\n\tprocesses\x18\x03 \x01(\r\x12\x0f\n\x07process\x18\x04 \x01(\r"\xb4\x06\n\x08Pipeline\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0bnum_samples\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12(\n\x08\x66\x65\x61tures\x18\x03 \x01(\x0b\x32\x16.feedline.v1.Structure\x12&\n\x06labels\x18\x04 \x01(\x0b\x32\x16.feedline.v1.Structure\x12\x0f\n\x07\x63lasses\x18\x05 \x03(\t\x12\x15\n\rdeterministic\x18\x06 \x01(\x08\x12\x0f\n\x07shuffle\x18\x07 \x01(\x08\x12\x18\n\x10max_bad_fraction\x18\x08 \x01(\x01\x12\x46\n\x11order_fingerprint\x18\t \x03(\x0b\x32+.feedline.v1.Pipeline.OrderFingerprintEntry\x12\x1a\n\x12output_fingerprint\x18\n \x01(\t\x12\x12\n\non_request\x18\x0b \x01(\x08\x12=\n\x0cvocabularies\x18\x0c \x03(\x0b\x32\'.feedline.v1.Pipeline.VocabulariesEntry\x12\x39\n\nstatistics\x18\r \x03(\x0b\x32%.feedline.v1.Pipeline.StatisticsEntry\x12\x0c\n\x04live\x18\x0e \x01(\x08\x12%\n\x07warming\x18\x0f \x01(\x0b\x32\x14.feedline.v1.Warming\x12\x1f\n\x17\x65\x61rly_order_fingerprint\x18\x10 \x01(\t\x12 \n\x18\x65\x61rly_output_fingerprint\x18\x11 \x01(\t\x12\x0e\n\x06kernel\x18\x12 \x01(\t\x1a\x37\n\x15OrderFingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aL\n\x11VocabulariesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.feedline.v1.Vocabulary:\x02\x38\x01\x1aJ\n\x0fStatisticsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.feedline.v1.Statistics:\x02\x38\x01\x42\x0e\n\x0c_num_samples"\xb3\x02\n\x07Warming\x12\x0c\n\x04what\x18\x01 \x01(\t\x12\x0c\n\x04\x64one\x18\x02 \x01(\x04\x12\x12\n\x05total\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04unit\x18\x04 \x01(\t\x12\x0f\n\x07samples\x18\x05 \x01(\x04\x12\x14\n\x0cstored_bytes\x18\x06 \x01(\x04\x12\x1a\n\x12samples_per_second\x18\x07 \x01(\x01\x12\x19\n\x0cseconds_left\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x1c\n\x0fprojected_bytes\x18\t \x01(\x04H\x02\x88\x01\x01\x12\x11\n\twork_done\x18\n \x01(\x04\x12\x0b\n\x03key\x18\x0b \x01(\t\x12\x10\n\x08readable\x18\x0c \x01(\x04\x12\r\n\x05\x65rror\x18\r \x01(\tB\x08\n\x06_totalB\x0f\n\r_seconds_leftB\x12\n\x10_projected_bytes"\x1c\n\nVocabulary\x12\x0e\n\x06values\x18\x01 \x03(\t"\'\n\nStatistics\x12\x0c\n\x04mean\x18\x01 \x03(\x01\x12\x0b\n\x03std\x18\x02 \x03(\x01"\xb8\x02\n\tStructure\x12#\n\x05\x66ield\x18\x01 \x01(\x0b\x32\x12.feedline.v1.FieldH\x00\x12+\n\x04\x64ict\x18\x02 \x01(\x0b\x32\x1b.feedline.v1.Structure.DictH\x00\x12-\n\x05tuple\x18\x03 \x01(\x0b\x32\x1c.feedline.v1.Structure.TupleH\x00\x1a;\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.feedline.v1.Structure\x1a\x35\n\x04\x44ict\x12-\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1c.feedline.v1.Structure.Entry\x1a.\n\x05Tuple\x12%\n\x05items\x18\x01 \x03(\x0b\x32\x16.feedline.v1.StructureB\x06\n\x04kind"z\n\x05\x46ield\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12+\n\x05shape\x18\x03 \x03(\x0b\x32\x1c.feedline.v1.Field.Dimension\x1a\'\n\tDimension\x12\x11\n\x04size\x18\x01 \x01(\x04H\x00\x88\x01\x01\x42\x07\n\x05_size"\xa8\x03\n\x12ReadBatchesRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x14\n\x07shuffle\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\nbatch_size\x18\x05 \x01(\r\x12\x0c\n\x04rank\x18\x06 \x01(\r\x12\x17\n\nworld_size\x18\x07 \x01(\rH\x01\x88\x01\x01\x12<\n\tremainder\x18\x08 \x01(\x0e\x32).feedline.v1.ReadBatchesRequest.Remainder\x12\r\n\x05\x65poch\x18\t \x01(\x04\x12\x10\n\x08position\x18\n \x01(\x04\x12\x12\n\x05steps\x18\x0b \x01(\rH\x02\x88\x01\x01\x12%\n\x07trainer\x18\x0c \x01(\x0b\x32\x14.feedline.v1.Trainer"F\n\tRemainder\x12\x12\n\x0eREMAINDER_KEEP\x10\x00\x12\x11\n\rREMAINDER_PAD\x10\x01\x12\x12\n\x0eREMAINDER_DROP\x10\x02\x42\n\n\x08_shuffleB\r\n\x0b_world_sizeB\x08\n\x06_steps"\xcf\x01\n\x0fReadLiveRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x12\n\nbatch_size\x18\x02 \x01(\r\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12<\n\tremainder\x18\x05 \x01(\x0e\x32).feedline.v1.ReadBatchesRequest.Remainder\x12%\n\x07trainer\x18\x06 \x01(\x0b\x32\x14.feedline.v1.Trainer\x12\x0f\n\x07\x62\x61tches\x18\x07 \x01(\r"[\n\x07Trainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x16\n\x0ewaited_seconds\x18\x03 \x01(\x01\x12\x1f\n\x04pace\x18\x04 \x01(\x0b\x32\x11.feedline.v1.Pace"\x8e\x01\n\x04Pace\x12\r\n\x05\x65poch\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0f\n\x07\x62\x61tches\x18\x04 \x01(\x04\x12\x0f\n\x07samples\x18\x05 \x01(\x04\x12\r\n\x05\x62ytes\x18\x06 \x01(\x04\x12#\n\x06waited\x18\x07 \x01(\x0b\x32\x13.feedline.v1.Timing"i\n\x05\x43hunk\x12)\n\x07headers\x18\x01 \x03(\x0b\x32\x18.feedline.v1.BatchHeader\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\'\n\x08progress\x18\x03 \x01(\x0b\x32\x15.feedline.v1.Progress"\x83\x02\n\x0b\x42\x61tchHeader\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12"\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x12.feedline.v1.Array\x12#\n\x07lengths\x18\x03 \x03(\x0b\x32\x12.feedline.v1.Array\x12&\n\x06\x65rrors\x18\x04 \x03(\x0b\x32\x16.feedline.v1.BadSample\x12#\n\x06timing\x18\x05 \x01(\x0b\x32\x13.feedline.v1.Timing\x12(\n\x08\x66\x65\x61tures\x18\x06 \x01(\x0b\x32\x16.feedline.v1.Structure\x12&\n\x06labels\x18\x07 \x01(\x0b\x32\x16.feedline.v1.Structure"F\n\x05\x41rray\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x11\n\tbyte_size\x18\x04 \x01(\x04"P\n\tBadSample\x12\x0b\n\x03row\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\x04\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\r\n\x05\x63\x61use\x18\x05 \x01(\t"R\n\x06Timing\x12\x17\n\x0fstorage_seconds\x18\x01 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x02 \x01(\x01\x12\x17\n\x0fnetwork_seconds\x18\x03 \x01(\x01"9\n\x08Progress\x12\x11\n\twork_done\x18\x01 \x01(\x04\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t"\xbb\x01\n\x10LoadBatchRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x10\n\x08position\x18\x04 \x01(\x04\x12\x0c\n\x04rows\x18\x05 \x01(\r\x12$\n\x07\x63olumns\x18\x06 \x03(\x0b\x32\x13.feedline.v1.Column\x12%\n\x07trainer\x18\x07 \x01(\x0b\x32\x14.feedline.v1.Trainer"\xb7\x01\n\x06\x43olumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x06values\x18\x02 \x03(\x0b\x32\x19.feedline.v1.Column.Value\x12!\n\x05\x61rray\x18\x03 \x01(\x0b\x32\x12.feedline.v1.Array\x12\x0f\n\x07numbers\x18\x04 \x01(\x0c\x12\x0f\n\x07lengths\x18\x05 \x03(\x04\x1a/\n\x05Value\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind"S\n\x11ReadLabelsRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x1a\n\x12output_fingerprint\x18\x02 \x01(\t\x12\x10\n\x08\x66irst_id\x18\x03 \x01(\x04"_\n\x0eGetKeysRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\x04\x12.\n\x05\x62\x61tch\x18\x03 \x01(\x0b\x32\x1f.feedline.v1.ReadBatchesRequest"\x1f\n\x0fGetKeysResponse\x12\x0c\n\x04keys\x18\x01 \x03(\t"K\n\x10\x45ndStreamRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12%\n\x07trainer\x18\x02 \x01(\x0b\x32\x14.feedline.v1.Trainer"\x13\n\x11\x45ndStreamResponse"$\n\x10GetStatusRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t"\xc1\x01\n\x06Status\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0euptime_seconds\x18\x02 \x01(\x01\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x11\n\tprocesses\x18\x04 \x01(\r\x12\x19\n\x11processes_serving\x18\x05 \x01(\r\x12\x0f\n\x07threads\x18\x06 \x01(\r\x12\x14\n\x0c\x62usy_threads\x18\x07 \x01(\x01\x12.\n\tpipelines\x18\x08 \x03(\x0b\x32\x1b.feedline.v1.PipelineStatus"\xc7\x05\n\x0ePipelineStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\r\n\x05notes\x18\x03 \x03(\t\x12\x18\n\x0bnum_samples\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x0c\n\x04live\x18\x05 \x01(\x08\x12%\n\x07warming\x18\x06 \x01(\x0b\x32\x14.feedline.v1.Warming\x12\x33\n\x07outputs\x18\x07 \x03(\x0b\x32".feedline.v1.PipelineStatus.Output\x12\x14\n\x0cmore_outputs\x18\x08 \x01(\r\x12\x1a\n\x12samples_per_second\x18\t \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\n \x01(\x01\x12\x14\n\x0c\x62usy_threads\x18\x0b \x01(\x01\x12\x33\n\x07history\x18\x0c \x03(\x0b\x32".feedline.v1.PipelineStatus.Moment\x12,\n\x08trainers\x18\r \x03(\x0b\x32\x1a.feedline.v1.TrainerStatus\x12\x17\n\x0f\x62\x61\x64_samples_met\x18\x0e \x01(\x04\x12+\n\x0b\x62\x61\x64_samples\x18\x0f \x03(\x0b\x32\x16.feedline.v1.BadSample\x12!\n\x05stall\x18\x10 \x01(\x0b\x32\x12.feedline.v1.Stall\x1a\x36\n\x06Output\x12\x10\n\x08is_label\x18\x01 \x01(\x08\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x1a\x8c\x01\n\x06Moment\x12\x1a\n\x12samples_per_second\x18\x01 \x01(\x01\x12\x18\n\x10\x62ytes_per_second\x18\x02 \x01(\x01\x12\x0f\n\x07pending\x18\x03 \x01(\x04\x12\r\n\x05ready\x18\x04 \x01(\x04\x12\x1a\n\rwait_fraction\x18\x05 \x01(\x01H\x00\x88\x01\x01\x42\x10\n\x0e_wait_fractionB\x0e\n\x0c_num_samples"\xb1\x01\n\rTrainerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x12\n\nbatch_size\x18\x05 \x01(\r\x12\x1f\n\x04pace\x18\x06 \x01(\x0b\x32\x11.feedline.v1.Pace\x12\x18\n\x10pace_age_seconds\x18\x07 \x01(\x01\x12\x16\n\x0esilent_seconds\x18\x08 \x01(\x01"4\n\x05Stall\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\r\n\x05stage\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t2\xc3\x04\n\x08\x46\x65\x65\x64line\x12V\n\rListPipelines\x12!.feedline.v1.ListPipelinesRequest\x1a".feedline.v1.ListPipelinesResponse\x12\x44\n\x0bReadBatches\x12\x1f.feedline.v1.ReadBatchesRequest\x1a\x12.feedline.v1.Chunk0\x01\x12@\n\tLoadBatch\x12\x1d.feedline.v1.LoadBatchRequest\x1a\x12.feedline.v1.Chunk0\x01\x12@\n\x08ReadLive\x12\x1c.feedline.v1.ReadLiveRequest\x1a\x12.feedline.v1.Chunk(\x01\x30\x01\x12\x42\n\nReadLabels\x12\x1e.feedline.v1.ReadLabelsRequest\x1a\x12.feedline.v1.Chunk0\x01\x12\x44\n\x07GetKeys\x12\x1b.feedline.v1.GetKeysRequest\x1a\x1c.feedline.v1.GetKeysResponse\x12J\n\tEndStream\x12\x1d.feedline.v1.EndStreamRequest\x1a\x1e.feedline.v1.EndStreamResponse\x12?\n\tGetStatus\x12\x1d.feedline.v1.GetStatusRequest\x1a\x13.feedline.v1.Statusb\x06proto3'
+)
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
-_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'feedline.v1.feedline_pb2', _globals)
+_builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, "feedline.v1.feedline_pb2", _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
-  DESCRIPTOR._options = None
-  _globals['_PIPELINE_ORDERFINGERPRINTENTRY']._options = None
-  _globals['_PIPELINE_ORDERFINGERPRINTENTRY']._serialized_options = b'8\001'
-  _globals['_PIPELINE_VOCABULARIESENTRY']._options = None
-  _globals['_PIPELINE_VOCABULARIESENTRY']._serialized_options = b'8\001'
-  _globals['_PIPELINE_STATISTICSENTRY']._options = None
-  _globals['_PIPELINE_STATISTICSENTRY']._serialized_options = b'8\001'
-  _globals['_LISTPIPELINESREQUEST']._serialized_start=43
-  _globals['_LISTPIPELINESREQUEST']._serialized_end=89
-  _globals['_LISTPIPELINESRESPONSE']._serialized_start=91
-  _globals['_LISTPIPELINESRESPONSE']._serialized_end=209
-  _globals['_PIPELINE']._serialized_start=212
-  _globals['_PIPELINE']._serialized_end=1032
-  _globals['_PIPELINE_ORDERFINGERPRINTENTRY']._serialized_start=807
-  _globals['_PIPELINE_ORDERFINGERPRINTENTRY']._serialized_end=862
-  _globals['_PIPELINE_VOCABULARIESENTRY']._serialized_start=864
-  _globals['_PIPELINE_VOCABULARIESENTRY']._serialized_end=940
-  _globals['_PIPELINE_STATISTICSENTRY']._serialized_start=942
-  _globals['_PIPELINE_STATISTICSENTRY']._serialized_end=1016
-  _globals['_WARMING']._serialized_start=1035
-  _globals['_WARMING']._serialized_end=1342
-  _globals['_VOCABULARY']._serialized_start=1344
-  _globals['_VOCABULARY']._serialized_end=1372
-  _globals['_STATISTICS']._serialized_start=1374
-  _globals['_STATISTICS']._serialized_end=1413
-  _globals['_STRUCTURE']._serialized_start=1416
-  _globals['_STRUCTURE']._serialized_end=1728
-  _globals['_STRUCTURE_ENTRY']._serialized_start=1558
-  _globals['_STRUCTURE_ENTRY']._serialized_end=1617
-  _globals['_STRUCTURE_DICT']._serialized_start=1619
-  _globals['_STRUCTURE_DICT']._serialized_end=1672
-  _globals['_STRUCTURE_TUPLE']._serialized_start=1674
-  _globals['_STRUCTURE_TUPLE']._serialized_end=1720
-  _globals['_FIELD']._serialized_start=1730
-  _globals['_FIELD']._serialized_end=1852
-  _globals['_FIELD_DIMENSION']._serialized_start=1813
-  _globals['_FIELD_DIMENSION']._serialized_end=1852
-  _globals['_READBATCHESREQUEST']._serialized_start=1855
-  _globals['_READBATCHESREQUEST']._serialized_end=2279
-  _globals['_READBATCHESREQUEST_REMAINDER']._serialized_start=2172
-  _globals['_READBATCHESREQUEST_REMAINDER']._serialized_end=2242
-  _globals['_READLIVEREQUEST']._serialized_start=2282
-  _globals['_READLIVEREQUEST']._serialized_end=2489
-  _globals['_TRAINER']._serialized_start=2491
-  _globals['_TRAINER']._serialized_end=2549
-  _globals['_CHUNK']._serialized_start=2551
-  _globals['_CHUNK']._serialized_end=2656
-  _globals['_BATCHHEADER']._serialized_start=2659
-  _globals['_BATCHHEADER']._serialized_end=2918
-  _globals['_ARRAY']._serialized_start=2920
-  _globals['_ARRAY']._serialized_end=2990
-  _globals['_BADSAMPLE']._serialized_start=2992
-  _globals['_BADSAMPLE']._serialized_end=3072
-  _globals['_TIMING']._serialized_start=3074
-  _globals['_TIMING']._serialized_end=3156
-  _globals['_PROGRESS']._serialized_start=3158
-  _globals['_PROGRESS']._serialized_end=3215
-  _globals['_LOADBATCHREQUEST']._serialized_start=3218
-  _globals['_LOADBATCHREQUEST']._serialized_end=3405
-  _globals['_COLUMN']._serialized_start=3408
-  _globals['_COLUMN']._serialized_end=3591
-  _globals['_COLUMN_VALUE']._serialized_start=3544
-  _globals['_COLUMN_VALUE']._serialized_end=3591
-  _globals['_READLABELSREQUEST']._serialized_start=3593
-  _globals['_READLABELSREQUEST']._serialized_end=3676
-  _globals['_GETKEYSREQUEST']._serialized_start=3678
-  _globals['_GETKEYSREQUEST']._serialized_end=3773
-  _globals['_GETKEYSRESPONSE']._serialized_start=3775
-  _globals['_GETKEYSRESPONSE']._serialized_end=3806
-  _globals['_ENDSTREAMREQUEST']._serialized_start=3808
-  _globals['_ENDSTREAMREQUEST']._serialized_end=3883
-  _globals['_ENDSTREAMRESPONSE']._serialized_start=3885
-  _globals['_ENDSTREAMRESPONSE']._serialized_end=3904
-  _globals['_FEEDLINE']._serialized_start=3907
-  _globals['_FEEDLINE']._serialized_end=4421
+    DESCRIPTOR._options = None
+    _globals["_PIPELINE_ORDERFINGERPRINTENTRY"]._options = None
+    _globals["_PIPELINE_ORDERFINGERPRINTENTRY"]._serialized_options = b"8\001"
+    _globals["_PIPELINE_VOCABULARIESENTRY"]._options = None
+    _globals["_PIPELINE_VOCABULARIESENTRY"]._serialized_options = b"8\001"
+    _globals["_PIPELINE_STATISTICSENTRY"]._options = None
+    _globals["_PIPELINE_STATISTICSENTRY"]._serialized_options = b"8\001"
+    _globals["_LISTPIPELINESREQUEST"]._serialized_start = 43
+    _globals["_LISTPIPELINESREQUEST"]._serialized_end = 89
+    _globals["_LISTPIPELINESRESPONSE"]._serialized_start = 91
+    _globals["_LISTPIPELINESRESPONSE"]._serialized_end = 209
+    _globals["_PIPELINE"]._serialized_start = 212
+    _globals["_PIPELINE"]._serialized_end = 1032
+    _globals["_PIPELINE_ORDERFINGERPRINTENTRY"]._serialized_start = 807
+    _globals["_PIPELINE_ORDERFINGERPRINTENTRY"]._serialized_end = 862
+    _globals["_PIPELINE_VOCABULARIESENTRY"]._serialized_start = 864
+    _globals["_PIPELINE_VOCABULARIESENTRY"]._serialized_end = 940
+    _globals["_PIPELINE_STATISTICSENTRY"]._serialized_start = 942
+    _globals["_PIPELINE_STATISTICSENTRY"]._serialized_end = 1016
+    _globals["_WARMING"]._serialized_start = 1035
+    _globals["_WARMING"]._serialized_end = 1342
+    _globals["_VOCABULARY"]._serialized_start = 1344
+    _globals["_VOCABULARY"]._serialized_end = 1372
+    _globals["_STATISTICS"]._serialized_start = 1374
+    _globals["_STATISTICS"]._serialized_end = 1413
+    _globals["_STRUCTURE"]._serialized_start = 1416
+    _globals["_STRUCTURE"]._serialized_end = 1728
+    _globals["_STRUCTURE_ENTRY"]._serialized_start = 1558
+    _globals["_STRUCTURE_ENTRY"]._serialized_end = 1617
+    _globals["_STRUCTURE_DICT"]._serialized_start = 1619
+    _globals["_STRUCTURE_DICT"]._serialized_end = 1672
+    _globals["_STRUCTURE_TUPLE"]._serialized_start = 1674
+    _globals["_STRUCTURE_TUPLE"]._serialized_end = 1720
+    _globals["_FIELD"]._serialized_start = 1730
+    _globals["_FIELD"]._serialized_end = 1852
+    _globals["_FIELD_DIMENSION"]._serialized_start = 1813
+    _globals["_FIELD_DIMENSION"]._serialized_end = 1852
+    _globals["_READBATCHESREQUEST"]._serialized_start = 1855
+    _globals["_READBATCHESREQUEST"]._serialized_end = 2279
+    _globals["_READBATCHESREQUEST_REMAINDER"]._serialized_start = 2172
+    _globals["_READBATCHESREQUEST_REMAINDER"]._serialized_end = 2242
+    _globals["_READLIVEREQUEST"]._serialized_start = 2282
+    _globals["_READLIVEREQUEST"]._serialized_end = 2489
+    _globals["_TRAINER"]._serialized_start = 2491
+    _globals["_TRAINER"]._serialized_end = 2582
+    _globals["_PACE"]._serialized_start = 2585
+    _globals["_PACE"]._serialized_end = 2727
+    _globals["_CHUNK"]._serialized_start = 2729
+    _globals["_CHUNK"]._serialized_end = 2834
+    _globals["_BATCHHEADER"]._serialized_start = 2837
+    _globals["_BATCHHEADER"]._serialized_end = 3096
+    _globals["_ARRAY"]._serialized_start = 3098
+    _globals["_ARRAY"]._serialized_end = 3168
+    _globals["_BADSAMPLE"]._serialized_start = 3170
+    _globals["_BADSAMPLE"]._serialized_end = 3250
+    _globals["_TIMING"]._serialized_start = 3252
+    _globals["_TIMING"]._serialized_end = 3334
+    _globals["_PROGRESS"]._serialized_start = 3336
+    _globals["_PROGRESS"]._serialized_end = 3393
+    _globals["_LOADBATCHREQUEST"]._serialized_start = 3396
+    _globals["_LOADBATCHREQUEST"]._serialized_end = 3583
+    _globals["_COLUMN"]._serialized_start = 3586
+    _globals["_COLUMN"]._serialized_end = 3769
+    _globals["_COLUMN_VALUE"]._serialized_start = 3722
+    _globals["_COLUMN_VALUE"]._serialized_end = 3769
+    _globals["_READLABELSREQUEST"]._serialized_start = 3771
+    _globals["_READLABELSREQUEST"]._serialized_end = 3854
+    _globals["_GETKEYSREQUEST"]._serialized_start = 3856
+    _globals["_GETKEYSREQUEST"]._serialized_end = 3951
+    _globals["_GETKEYSRESPONSE"]._serialized_start = 3953
+    _globals["_GETKEYSRESPONSE"]._serialized_end = 3984
+    _globals["_ENDSTREAMREQUEST"]._serialized_start = 3986
+    _globals["_ENDSTREAMREQUEST"]._serialized_end = 4061
+    _globals["_ENDSTREAMRESPONSE"]._serialized_start = 4063
+    _globals["_ENDSTREAMRESPONSE"]._serialized_end = 4082
+    _globals["_GETSTATUSREQUEST"]._serialized_start = 4084
+    _globals["_GETSTATUSREQUEST"]._serialized_end = 4120
+    _globals["_STATUS"]._serialized_start = 4123
+    _globals["_STATUS"]._serialized_end = 4316
+    _globals["_PIPELINESTATUS"]._serialized_start = 4319
+    _globals["_PIPELINESTATUS"]._serialized_end = 5030
+    _globals["_PIPELINESTATUS_OUTPUT"]._serialized_start = 4817
+    _globals["_PIPELINESTATUS_OUTPUT"]._serialized_end = 4871
+    _globals["_PIPELINESTATUS_MOMENT"]._serialized_start = 4874
+    _globals["_PIPELINESTATUS_MOMENT"]._serialized_end = 5014
+    _globals["_TRAINERSTATUS"]._serialized_start = 5033
+    _globals["_TRAINERSTATUS"]._serialized_end = 5210
+    _globals["_STALL"]._serialized_start = 5212
+    _globals["_STALL"]._serialized_end = 5264
+    _globals["_FEEDLINE"]._serialized_start = 5267
+    _globals["_FEEDLINE"]._serialized_end = 5846
 # @@protoc_insertion_point(module_scope)

@@ -226,14 +226,34 @@ class ReadLiveRequest(_message.Message):
     def __init__(self, pipeline: _Optional[str] = ..., batch_size: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., remainder: _Optional[_Union[ReadBatchesRequest.Remainder, str]] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., batches: _Optional[int] = ...) -> None: ...
 
 class Trainer(_message.Message):
-    __slots__ = ("id", "tag", "waited_seconds")
+    __slots__ = ("id", "tag", "waited_seconds", "pace")
     ID_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
     id: str
     tag: str
     waited_seconds: float
-    def __init__(self, id: _Optional[str] = ..., tag: _Optional[str] = ..., waited_seconds: _Optional[float] = ...) -> None: ...
+    pace: Pace
+    def __init__(self, id: _Optional[str] = ..., tag: _Optional[str] = ..., waited_seconds: _Optional[float] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ...) -> None: ...
+
+class Pace(_message.Message):
+    __slots__ = ("epoch", "position", "seconds", "batches", "samples", "bytes", "waited")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    position: int
+    seconds: float
+    batches: int
+    samples: int
+    bytes: int
+    waited: Timing
+    def __init__(self, epoch: _Optional[int] = ..., position: _Optional[int] = ..., seconds: _Optional[float] = ..., batches: _Optional[int] = ..., samples: _Optional[int] = ..., bytes: _Optional[int] = ..., waited: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
 
 class Chunk(_message.Message):
     __slots__ = ("headers", "data", "progress")
@@ -385,3 +405,117 @@ class EndStreamRequest(_message.Message):
 class EndStreamResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ("pipeline",)
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    def __init__(self, pipeline: _Optional[str] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("id", "uptime_seconds", "device", "processes", "processes_serving", "threads", "busy_threads", "pipelines")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_SERVING_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_THREADS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    uptime_seconds: float
+    device: str
+    processes: int
+    processes_serving: int
+    threads: int
+    busy_threads: float
+    pipelines: _containers.RepeatedCompositeFieldContainer[PipelineStatus]
+    def __init__(self, id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., device: _Optional[str] = ..., processes: _Optional[int] = ..., processes_serving: _Optional[int] = ..., threads: _Optional[int] = ..., busy_threads: _Optional[float] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ...) -> None: ...
+
+class PipelineStatus(_message.Message):
+    __slots__ = ("name", "summary", "notes", "num_samples", "live", "warming", "outputs", "more_outputs", "samples_per_second", "bytes_per_second", "busy_threads", "history", "trainers", "bad_samples_met", "bad_samples", "stall")
+    class Output(_message.Message):
+        __slots__ = ("is_label", "name", "type")
+        IS_LABEL_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        is_label: bool
+        name: str
+        type: str
+        def __init__(self, is_label: bool = ..., name: _Optional[str] = ..., type: _Optional[str] = ...) -> None: ...
+    class Moment(_message.Message):
+        __slots__ = ("samples_per_second", "bytes_per_second", "pending", "ready", "wait_fraction")
+        SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+        BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+        PENDING_FIELD_NUMBER: _ClassVar[int]
+        READY_FIELD_NUMBER: _ClassVar[int]
+        WAIT_FRACTION_FIELD_NUMBER: _ClassVar[int]
+        samples_per_second: float
+        bytes_per_second: float
+        pending: int
+        ready: int
+        wait_fraction: float
+        def __init__(self, samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., pending: _Optional[int] = ..., ready: _Optional[int] = ..., wait_fraction: _Optional[float] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    NUM_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    WARMING_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MORE_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    BUSY_THREADS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    TRAINERS_FIELD_NUMBER: _ClassVar[int]
+    BAD_SAMPLES_MET_FIELD_NUMBER: _ClassVar[int]
+    BAD_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    STALL_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    summary: str
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    num_samples: int
+    live: bool
+    warming: Warming
+    outputs: _containers.RepeatedCompositeFieldContainer[PipelineStatus.Output]
+    more_outputs: int
+    samples_per_second: float
+    bytes_per_second: float
+    busy_threads: float
+    history: _containers.RepeatedCompositeFieldContainer[PipelineStatus.Moment]
+    trainers: _containers.RepeatedCompositeFieldContainer[TrainerStatus]
+    bad_samples_met: int
+    bad_samples: _containers.RepeatedCompositeFieldContainer[BadSample]
+    stall: Stall
+    def __init__(self, name: _Optional[str] = ..., summary: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., num_samples: _Optional[int] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[PipelineStatus.Output, _Mapping]]] = ..., more_outputs: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., busy_threads: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PipelineStatus.Moment, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., bad_samples_met: _Optional[int] = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ...) -> None: ...
+
+class TrainerStatus(_message.Message):
+    __slots__ = ("id", "tag", "rank", "world_size", "batch_size", "pace", "pace_age_seconds", "silent_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PACE_FIELD_NUMBER: _ClassVar[int]
+    PACE_AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SILENT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    tag: str
+    rank: int
+    world_size: int
+    batch_size: int
+    pace: Pace
+    pace_age_seconds: float
+    silent_seconds: float
+    def __init__(self, id: _Optional[str] = ..., tag: _Optional[str] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., batch_size: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., pace_age_seconds: _Optional[float] = ..., silent_seconds: _Optional[float] = ...) -> None: ...
+
+class Stall(_message.Message):
+    __slots__ = ("seconds", "stage", "key")
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    stage: str
+    key: str
+    def __init__(self, seconds: _Optional[float] = ..., stage: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
