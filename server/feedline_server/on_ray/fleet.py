@@ -13,9 +13,7 @@ from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
-import click
-
-from feedline import FeedlineError, InvalidRequestError
+from feedline import FeedlineError, InvalidRequestError, _logs
 from feedline._arguments import whole_number
 from feedline._terminal import counted
 from feedline_server.errors import PipelineError
@@ -41,7 +39,7 @@ def run_fleet(path: str | os.PathLike[str], address: str, replicas: int, setting
     replicas = whole_number("replicas", replicas, 1, bits=16)
     files = [name for name in _FILES if settings.get(name) is not None]  # A node may lack the current folder.
     settings = {**settings, **{name: os.path.abspath(os.path.expanduser(settings[name])) for name in files}}
-    say = partial(click.echo, file=sys.stdout)
+    say = partial(_logs.announce, file=sys.stdout)
     hangups: list[int] = []  # Not an Event, whose lock the interrupted code may hold.
     signal.signal(signal.SIGHUP, lambda number, frame: hangups.append(number))
     with (

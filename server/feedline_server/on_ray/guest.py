@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
-from feedline_server.tensorflow import keep_off_gpus
+from feedline_server.tensorflow import hush_tensorflow, keep_off_gpus
 
 SAME_PATHS = "Every node must see the pipeline file and the data as this command does, and at the same paths"
 
@@ -52,6 +52,7 @@ class Guest(logging.Handler):
         self.outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         # Ray sets this to the CPUs reserved, and each of those has a thread or a worker already.
         os.environ.pop("OMP_NUM_THREADS", None)
+        hush_tensorflow()
         if device == "cpu":
             keep_off_gpus()
         log = logging.getLogger("feedline")

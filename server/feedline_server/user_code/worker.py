@@ -17,6 +17,7 @@ from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.work import InputFailedError
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.nesting import MisfitError, as_array, flatten
+from feedline_server.tensorflow import hush_tensorflow
 from feedline_server.user_code.faults import may_pass, summary_of
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.identity import identify
@@ -27,6 +28,7 @@ _PR_SET_PDEATHSIG = 1
 
 def main(handle: int, server: int) -> NoReturn:
     _die_with(server)
+    hush_tensorflow()
     connection = Connection(handle)
     try:
         sys.argv[:], ways = connection.recv()
