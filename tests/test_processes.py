@@ -4,7 +4,9 @@ import os
 import signal
 import subprocess
 import time
+from contextlib import ExitStack
 
+import grpc
 import numpy as np
 import psutil
 import pytest
@@ -13,9 +15,11 @@ from prometheus_client.parser import text_string_to_metric_families
 import feedline
 import feedline_server as fs
 from feedline import _processes
+from feedline.v1 import feedline_pb2 as pb
 from feedline_server.processes.team import Team
 from tests.processes import FEEDLINE, eventually, get, metric, server_process
 from tests.requirements import program
+from tests.rpc.calls import ask
 
 PIPELINES = """
 import os
@@ -109,6 +113,28 @@ def test_the_series_are_those_of_the_whole_server(server):
     series = [(s.name, *s.labels.items()) for family in text_string_to_metric_families(text) for s in family.samples]
     assert len(set(series)) == len(series)
     assert "_created" not in text
+
+
+def test_each_process_gives_the_status_of_the_whole_server(server):
+    channels = {}
+
+    def statuses():
+        return [pb.Status.FromString(ask(channel, "GetStatus", b"")[2][0]) for channel in channels.values()]
+
+    def trainers():
+        return [[trainer.tag for trainer in status.pipelines[0].trainers] for status in statuses()]
+
+    with ExitStack() as stack, feedline.connect(server.target) as client:
+        while len(channels) < 2:
+            channel = stack.enter_context(grpc.insecure_channel(server.target, [("grpc.use_local_subchannel_pool", 1)]))
+            channels[pb.ListPipelinesResponse.FromString(ask(channel, "ListPipelines", b"")[2][0]).process] = channel
+        await_both(client)
+        with client.stream(batch_size=16, epochs=None, tag="on both") as stream:
+            assert len({next(stream).features["pid"][0] for _ in range(128)}) == 2
+            eventually(lambda: trainers() == [["on both"]] * 2)
+        eventually(lambda: trainers() == [[], []])
+        assert len({(status.id, status.threads, status.processes_serving) for status in statuses()}) == 1
+        assert [(status.threads, status.processes_serving) for status in statuses()] == [(3, 2)] * 2
 
 
 def test_promtool_accepts_the_merged_series(server):

@@ -143,14 +143,14 @@ def info_from_message(message: pb.Pipeline) -> PipelineInfo:
         vocabularies={name: list(known.values) for name, known in sorted(message.vocabularies.items())},
         statistics={name: {"mean": list(s.mean), "std": list(s.std)} for name, s in sorted(message.statistics.items())},
         live=message.live,
-        warming=_warming(message.warming) if message.HasField("warming") else None,
+        warming=warming_from_message(message.warming) if message.HasField("warming") else None,
         early_order_fingerprint=message.early_order_fingerprint,
         early_output_fingerprint=message.early_output_fingerprint,
         kernel=message.kernel,
     )
 
 
-def _warming(message: pb.Warming) -> Warming:
+def warming_from_message(message: pb.Warming) -> Warming:
     return Warming(**{"what": "", **{entry.name: value for entry, value in message.ListFields()}})
 
 

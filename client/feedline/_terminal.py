@@ -18,12 +18,16 @@ def printable(text: str, *, lines: bool = False) -> str:
     return "".join(character if is_safe(character) else ascii(character)[1:-1] for character in text)
 
 
-def describe_pipeline(info: PipelineInfo) -> str:
+def summary_of_pipeline(info: PipelineInfo) -> str:
     facts = ["an unknown number of samples" if info.num_samples is None else counted(info.num_samples, "sample")]
     if info.classes:
         facts.append(counted(len(info.classes), "class", "classes"))
     facts = ["batches on request"] if info.on_request else [*facts, "shuffled" if info.shuffle else "in order"]
-    lines = [f"{info.name}: {'a live dataset' if info.live else ', '.join(facts)}"]
+    return "a live dataset" if info.live else ", ".join(facts)
+
+
+def describe_pipeline(info: PipelineInfo) -> str:
+    lines = [f"{info.name}: {summary_of_pipeline(info)}"]
     if info.features is not None or info.warming is None:
         lines.append(f"  features: {'as requested' if info.features is None else _describe(info.features)}")
         lines.append(f"  labels: {_describe(info.labels)}")
@@ -43,6 +47,11 @@ def pipeline_as_json(info: PipelineInfo) -> dict[str, Any]:
 
 def counted(count: int, one: str, several: str | None = None) -> str:
     return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def number_text(number: float) -> str:
+    """With about as many digits as a measurement deserves."""
+    return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
 
 
 def size_text(size: float) -> str:

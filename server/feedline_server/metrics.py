@@ -10,10 +10,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from feedline import BadSample, Warming
+from feedline._overview.combining import MOST_BAD_SAMPLES
 from feedline._wire import Payload
+from feedline.v1 import feedline_pb2 as pb
 from feedline_server.errors import Reason
 
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_LONGEST_TEXT = 300
 _WARMING = {
     "inputs_done": ("Inputs that are cached", "done"),
     "inputs": ("All inputs", "total"),
@@ -113,6 +116,7 @@ class PipelineMetrics:
         self._stages = [metrics.stage_seconds.labels(name, stage) for stage in ("read", "queue", "decode")]
         self.send_seconds = metrics.stage_seconds.labels(name, "send")
         self.trainer_wait = metrics.trainer_wait.labels(name)
+        self._latest_bad: dict[str, BadSample] = {}  # By key, the latest last.
 
     def read_gauges_from(
         self, pending: Callable[[], int], ready: Callable[[], int], trainers: Callable[[], int]
@@ -152,3 +156,18 @@ class PipelineMetrics:
     def count_bad(self, errors: Iterable[BadSample]) -> None:
         for error in errors:
             self._bad[error.reason].inc()
+            self._latest_bad.pop(error.key, None)
+            self._latest_bad[error.key] = error
+            if len(self._latest_bad) > MOST_BAD_SAMPLES:
+                del self._latest_bad[next(iter(self._latest_bad))]
+
+    def latest_bad(self) -> list[pb.BadSample]:
+        """The latest first. May be called from any thread."""
+
+        def short(text: str) -> str:
+            return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
+
+        return [
+            pb.BadSample(id=bad.id, key=short(bad.key), reason=bad.reason, cause=short(bad.cause))
+            for bad in reversed(self._latest_bad.copy().values())
+        ]

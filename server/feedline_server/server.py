@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry
 
 from feedline import InvalidRequestError, _fork
 from feedline._arguments import whole_number
+from feedline._overview import Overview, overview_of
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.access import EVERYTHING, Access, Guard, Scope
 from feedline_server.addresses import Address, resolve
@@ -22,7 +23,7 @@ from feedline_server.devices.series import DeviceSeries
 from feedline_server.editions.edition import OnWarming
 from feedline_server.editions.reloads import Reloads
 from feedline_server.editions.succession import Succession
-from feedline_server.http.listener import HttpListener
+from feedline_server.http.listener import HttpListener, Views
 from feedline_server.kernels import KernelName
 from feedline_server.limits import MAX_REQUESTS, MAX_TRAINER_REQUESTS, SHARED_CACHE_MIB, Limits, processes_within
 from feedline_server.loading import Pipelines
@@ -33,6 +34,9 @@ from feedline_server.processes.team import Team, claiming_shared
 from feedline_server.progress import Progress, silent
 from feedline_server.rpc.listener import Listener
 from feedline_server.rpc.service import Service
+from feedline_server.status.monitor import Monitor
+from feedline_server.status.previews import Previews
+from feedline_server.tensorflow import hush_tensorflow
 
 
 class Server:
@@ -41,10 +45,10 @@ class Server:
     target: str
     """`host:port`, for `feedline.connect`."""
     http_url: str
-    """Where `/metrics`, `/healthz` and `/readyz` are."""
+    """Where the status page, `/metrics`, `/healthz` and `/readyz` are."""
 
     def __init__(self) -> None:
-        self._describe: Callable[[Scope], str] | None = None
+        self._views: Views | None = None
         self._reloads: Reloads | None = None
         self._parts = ExitStack()
         self._stopping = threading.Lock()
@@ -53,7 +57,7 @@ class Server:
     @property
     def summary(self) -> str | None:
         """What is served and where, for people. None unless the server is ready."""
-        return self._summary_for(EVERYTHING)
+        return views.summary(EVERYTHING) if (views := self._views) else None
 
     def reload(self) -> None:
         """Open the pipelines anew while the old ones serve, and then serve those. Calls in flight end as they began.
@@ -70,7 +74,7 @@ class Server:
         if _fork.is_forked():
             return
         with self._stopping:
-            self._describe = self._reloads = None
+            self._views = self._reloads = None
             atexit.unregister(self.stop)
             self._parts.close()
             self._stopped.set()
@@ -85,9 +89,6 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
-
-    def _summary_for(self, scope: Scope) -> str | None:
-        return describe(scope) if (describe := self._describe) else None
 
 
 def serve(
@@ -130,7 +131,7 @@ def serve(
         pipelines: Pipelines by name; or the path of a YAML file, a Python file, or the data itself, which may be a URL.
         host: The address to listen on. Any but a loopback address needs `token_file`, `tls_client_ca` or `insecure`.
         port: For gRPC. 0 picks a free one.
-        http_port: For metrics and probes. 0 picks a free one.
+        http_port: For the status page, metrics and probes. 0 picks a free one.
         labels: The field that holds the labels, when `pipelines` is the data itself.
         cache_dir: Where indexes and caches are kept. Defaults to the user's cache folder.
         threads: How many threads decode. Defaults to the cores that the process is granted.
@@ -161,6 +162,7 @@ def serve(
         on_warming: Is told how a pipeline's cache fills, several times a second, and None at the end.
     """
     _fork.claim_process()
+    hush_tensorflow()
     settings = Settings(labels, cache_dir, threads, kernel, rescan, jpeg_index, shared_cache, object_cache=object_cache)
     access = Access.of(token_file, tls_cert, tls_key, tls_client_ca)
     if private_metrics and not access.keeps_strangers_out:
@@ -207,21 +209,29 @@ def serve(
         parts.callback(siblings.ask_to_stop, limits.drain_seconds)  # So that all finish their calls at the same time.
         bound = Address(ip, listener.port)
         with http_address.claiming("--http-port"):
-            http = HttpListener(http_address, registry, server._summary_for, guard, private_metrics=private_metrics)
+            http = HttpListener(
+                http_address, registry, lambda: server._views, guard, private_metrics=private_metrics, insecure=insecure
+            )
         probes.callback(http.close)
 
         succession.prepare()
         if path is not None:  # Only now, so that listings and indexes are made once.
             siblings.start(team, partial(_brief, Brief(path, settings, limits, access, bound, team, {}), succession))
         succession.adopt()
+        probes.callback(Monitor(team, succession, siblings, service.publish).close)
         listener.set_serving()
         server._parts = parts.pop_all()
     atexit.register(server.stop)
 
     server.target, server.http_url = bound.reachable(), f"http://{Address(ip, http.port).reachable()}"
     server._reloads = Reloads(succession, siblings, upkeep)
-    server._describe = partial(_describe, succession, team, access, bound, server.http_url)
+    describe = partial(_describe, succession, team, access, bound, server.http_url)
+    server._views = Views(describe, partial(_overview, service, succession, server.target), Previews(succession))
     return server
+
+
+def _overview(service: Service, succession: Succession, address: str, scope: Scope) -> Overview:
+    return overview_of({address: service.status(Scope(frozenset(scope.among(list(succession.names)))))})
 
 
 def _path_of(pipelines: Pipelines) -> Path | str | None:
@@ -256,4 +266,5 @@ def _describe(succession: Succession, team: Team, access: Access, bound: Address
     if access != Access():
         lines.append(str(access))
     lines.append(f"Serving on {bound} (threads: {threads}, image kernel: {catalog.kernel.name})")
-    return "\n".join([*lines, f"Metrics at {http_url}/metrics"])
+    page = http_url.replace("http", "https", 1) if access.tls_cert else http_url
+    return "\n".join([*lines, f"Status page at {page}/", f"Metrics at {http_url}/metrics"])

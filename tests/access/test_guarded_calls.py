@@ -10,11 +10,13 @@ from http.client import HTTPConnection
 
 import grpc
 import pytest
+from click.testing import CliRunner
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 import feedline
 import feedline_server as fs
+from feedline._cli import main
 from feedline.v1 import feedline_pb2 as pb
 from tests.folders import numbered_folder
 from tests.processes import FEEDLINE, eventually, metric
@@ -38,9 +40,9 @@ def channel(server):
         yield channel
 
 
-def page(server, route, authorization=None):
+def page(server, route, authorization=None, **headers):
     with closing(HTTPConnection(server.http_url.removeprefix("http://"), timeout=30)) as connection:
-        connection.request("GET", route, headers={"Authorization": authorization} if authorization else {})
+        connection.request("GET", route, headers=headers | ({"Authorization": authorization} if authorization else {}))
         response = connection.getresponse()
         return response.status, response.read().decode()
 
@@ -101,6 +103,11 @@ def test_the_commands_take_a_token(server):
     assert list(json.loads(listed.stdout)["pipelines"]) == ["train", "live"]
     refused = subprocess.run([*FEEDLINE, "peek", server.target, "--token", WRONG], capture_output=True, text=True)
     assert (refused.returncode, refused.stderr.count("\n"), WRONG in refused.stderr) == (2, 1, False)
+    results = [CliRunner().invoke(main, ["top", server.target, "--token", token]) for token in (SOME, WRONG)]
+    assert [(each.exit_code, "live" in each.output, "hidden" in each.output) for each in results] == [
+        (0, 1, 0),
+        (2, 0, 0),
+    ]
 
 
 def test_the_status_page_needs_a_token_and_shows_its_pipelines(server):
@@ -111,6 +118,29 @@ def test_the_status_page_needs_a_token_and_shows_its_pipelines(server):
         status, text = page(server, "/", header)
         assert (status, "train: 6 samples" in text, "hidden" in text) == (200, True, False)
     assert [page(server, route)[0] for route in ("/healthz", "/readyz", "/metrics")] == [200] * 3
+
+
+@pytest.mark.parametrize("route", ["/status.json", "/samples.json?pipeline=train"])
+def test_the_pages_data_needs_a_token(server, route):
+    headers = [None, *(f"Bearer {token}" for token in (WRONG, NONE, SOME, ALL))]
+    assert [page(server, route, header)[0] for header in headers] == [401, 401, 403, 200, 200]
+
+
+def test_the_status_and_the_samples_are_of_the_tokens_pipelines(server, channel):
+    for token, names in {SOME: ["train", "live"], ALL: ["train", "hidden", "live"]}.items():
+        (answer,) = ask(channel, "GetStatus", b"", token=token)[2]
+        shown = json.loads(page(server, "/status.json", f"Bearer {token}")[1])["pipelines"]
+        assert [each.name for each in pb.Status.FromString(answer).pipelines] == [p["name"] for p in shown] == names
+    hidden, absent = (page(server, f"/samples.json?pipeline={name}", f"Bearer {SOME}") for name in ("hidden", "absent"))
+    assert (hidden[0], hidden) == (403, absent)
+    assert page(server, "/samples.json?pipeline=absent", f"Bearer {ALL}")[0] == 404
+
+
+def test_without_a_token_the_page_is_not_for_a_foreign_name(server, serve, folder):
+    unguarded, hosts = serve(folder).server, ["localhost:1", "[::1]:1", "site.example", "localhost.example", "["]
+    assert [page(unguarded, "/status.json", Host=host)[0] for host in hosts] == [200, 200, 403, 403, 403]
+    assert page(unguarded, "/metrics", Host="site.example")[0] == 200
+    assert page(server, "/status.json", f"Bearer {ALL}", Host="site.example")[0] == 200
 
 
 def test_private_metrics_need_a_token_and_show_its_pipelines(folder, tmp_path):

@@ -32,6 +32,7 @@ def good_request(method, pipeline="train"):
         "ReadLabels": pb.ReadLabelsRequest(pipeline=pipeline),
         "GetKeys": pb.GetKeysRequest(pipeline=pipeline, ids=[0]),
         "EndStream": pb.EndStreamRequest(pipeline=pipeline),
+        "GetStatus": pb.GetStatusRequest(pipeline=pipeline),
     }[method]
 
 

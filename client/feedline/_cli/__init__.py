@@ -1,29 +1,26 @@
 """The `feedline` command. An installed server adds its commands through the entry point group `feedline.commands`."""
 
 import logging
-import warnings
 from importlib.metadata import PackageNotFoundError, entry_points, version
 from typing import Any
 
 import click
 
+from feedline import _logs
 from feedline._cli.bench import bench
 from feedline._cli.ls import ls
 from feedline._cli.peek import peek
+from feedline._cli.top import top
 from feedline._errors import FeedlineError
 from feedline._terminal import printable
 
 _GROUP = "feedline.commands"
 _SERVER_COMMANDS = ("cache", "check", "serve", "warm")
+_log = logging.getLogger("feedline")
 
 
 class _Mistake(click.ClickException):
     exit_code = 2
-
-
-class _Messages(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"{record.levelname.capitalize()}: {printable(self.format(record), lines=True)}", err=True)
 
 
 class _Commands(click.Group):
@@ -41,18 +38,25 @@ class _Commands(click.Group):
         return None
 
     def invoke(self, ctx: click.Context) -> Any:
-        log, handler = logging.getLogger("feedline"), _Messages()
-        log.addHandler(handler)
-        log.propagate = False
-        try:
-            with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *where: log.warning("%s", message)
+        with _logs.logging_in(_logs.Style()):
+            try:
                 return super().invoke(ctx)
-        except FeedlineError as error:
-            raise _Mistake(printable(str(error), lines=True)) from None
-        finally:
-            log.removeHandler(handler)
-            log.propagate = True
+            except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+                raise
+            except Exception as error:
+                if _logs.style().format == "json":
+                    raise _logged(error) from None
+                if isinstance(error, FeedlineError):
+                    raise _Mistake(printable(str(error), lines=True)) from None
+                raise
+
+
+def _logged(error: Exception) -> click.exceptions.Exit:
+    if isinstance(error, FeedlineError | click.ClickException):
+        _log.error("%s", error.format_message() if isinstance(error, click.ClickException) else error)
+        return click.exceptions.Exit(getattr(error, "exit_code", _Mistake.exit_code))
+    _log.error("The command has failed: %r", error, exc_info=error)
+    return click.exceptions.Exit(1)
 
 
 def _print_version(ctx: click.Context, parameter: click.Parameter, wanted: bool) -> None:
@@ -64,7 +68,7 @@ def _print_version(ctx: click.Context, parameter: click.Parameter, wanted: bool)
         ctx.exit()
 
 
-@click.group(cls=_Commands, commands=[bench, ls, peek], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=[bench, ls, peek, top], context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--version", is_flag=True, is_eager=True, expose_value=False, callback=_print_version, help="Show the version."
 )

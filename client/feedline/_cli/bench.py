@@ -20,6 +20,7 @@ from feedline._terminal import printable
 @options.option("--seconds", type=click.FloatRange(0, min_open=True), default=10.0, help="How long to read.")
 @options.json_flag
 @options.connection
+@options.logs
 def bench(target: str, name: str | None, batch_size: int, seconds: float, as_json: bool, **connection: Any) -> None:
     """Measure how fast the pipeline NAME, by default the first, arrives from TARGET."""
     with connect(target, **connection) as client:

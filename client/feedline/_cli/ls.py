@@ -16,6 +16,7 @@ from feedline._terminal import describe_pipeline, pipeline_as_json, printable
 @options.name
 @options.json_flag
 @options.connection
+@options.logs
 def ls(target: str, name: str | None, as_json: bool, **connection: Any) -> None:
     """List the pipelines of the server at TARGET. With NAME, that one and its classes."""
     with connect(target, **connection) as client:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.table import Table
@@ -13,13 +12,13 @@ from rich.text import Text
 
 from feedline._arguments import pipeline_name
 from feedline._cli import options
-from feedline._cli.contact_sheet import contact_sheet, is_picture, png
 from feedline._client import connect
+from feedline._drawing import contact_sheet, png
 from feedline._errors import InvalidRequestError
-from feedline._schema import FieldSpec, leaves
+from feedline._samples_shown import Shown, brief, show
+from feedline._schema import Structure, leaves
 from feedline._terminal import describe_pipeline, printable
 
-_VALUES_SHOWN = 8
 _COLUMNS_SHOWN = 8
 
 
@@ -31,6 +30,7 @@ _COLUMNS_SHOWN = 8
 @options.option("--image", type=click.Path(dir_okay=False, path_type=Path), help="Draw the batch into this PNG file.")
 @options.json_flag
 @options.connection
+@options.logs
 def peek(
     target: str, name: str | None, batch_size: int, shuffle: bool, image: Path | None, as_json: bool, **connection: Any
 ) -> None:
@@ -43,18 +43,18 @@ def peek(
         batch = next(client.stream(info.name, batch_size=batch_size, shuffle=shuffle, rank=0, world_size=1))
         keys = client.keys(info.name, batch.ids)
 
-    specs = leaves(info.labels, info.features)
-    arrays = dict(zip((spec.name for spec in specs), _flatten((batch.labels, batch.features)), strict=True))
+    features, labels = _by_name(info.features, batch.features), _by_name(info.labels, batch.labels)
+    shown = show(features, labels, batch.lengths, info.classes)
     rows = [
         {"id": int(batch.ids[row]), "key": key, "valid": bool(batch.valid[row])}
-        | {"fields": {field: _brief(array[row]) for field, array in arrays.items()}}
+        | {"fields": {field: brief(array[row]) for field, array in (labels | features).items()}}
         for row, key in enumerate(keys)
     ]
-    if info.classes and isinstance(info.labels, FieldSpec) and info.labels.shape == ():
-        for row, label in zip(rows, batch.labels, strict=True):
-            row["class"] = info.classes[label]
+    if any(sample.label for sample in shown):
+        for row, sample in zip(rows, shown, strict=True):
+            row["class"] = sample.label
     if image is not None:
-        _draw(image, list(arrays.values()))
+        _draw(image, shown)
 
     if as_json:
         errors = [vars(error) for error in batch.errors]
@@ -66,24 +66,14 @@ def peek(
             click.echo(f"Drew these rows, from left to right, into {printable(str(image))}")
 
 
+def _by_name(structure: Structure, nested: Any) -> dict[str, NDArray[Any]]:
+    return dict(zip((spec.name for spec in leaves(structure)), _flatten(nested), strict=True))
+
+
 def _flatten(nested: Any) -> list[NDArray[Any]]:
     if isinstance(nested, dict | tuple):
         return [array for item in (nested.values() if isinstance(nested, dict) else nested) for array in _flatten(item)]
     return [] if nested is None else [nested]
-
-
-def _brief(value: Any) -> Any:
-    """One sample's value as plain data, or a description if it is large."""
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace") if len(value) <= 40 else f"{len(value):,} bytes"
-    if isinstance(value, np.floating):
-        return float(str(value)) if np.isfinite(value) else str(value)
-    if isinstance(value, np.ndarray):
-        if value.size <= _VALUES_SHOWN:
-            return [_brief(item) for item in value]
-        mean = "" if value.dtype == object else f", mean {value.mean():.4g}"
-        return f"{value.dtype}{list(value.shape)}{mean}"
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
@@ -101,11 +91,10 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     console.print(table)
 
 
-def _draw(path: Path, arrays: list[NDArray[Any]]) -> None:
-    images = next(filter(is_picture, arrays), None)
-    if images is None:
+def _draw(path: Path, shown: list[Shown]) -> None:
+    if not (pictures := [picture for sample in shown for picture in sample.pictures]):
         raise InvalidRequestError("this pipeline gives no images to draw")
     try:
-        path.write_bytes(png(contact_sheet(images)))
+        path.write_bytes(png(contact_sheet(pictures, len(shown[0].pictures))))
     except OSError as error:
         raise InvalidRequestError(f"{path}: {error.strerror}") from None

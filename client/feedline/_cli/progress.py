@@ -1,25 +1,31 @@
 """Progress on standard error: a bar in a terminal, and now and then a plain line in a log."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Column
 
+from feedline import _logs
 from feedline._schema import Warming
 from feedline._terminal import describe_warming, printable
 
 _SECONDS_BETWEEN_LINES = 5.0
+_log = logging.getLogger("feedline")
+
+
+def _has_bars(console: Console) -> bool:
+    return console.is_terminal and _logs.style().format == "text" and _log.isEnabledFor(logging.INFO)
 
 
 @contextmanager
 def show_progress(description: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
     console, description = Console(stderr=True), printable(description)
     count = "{task.completed:,.0f}" + (f" of {total:,}" if total else "") + f" {unit}"
-    if console.is_terminal:
+    if _has_bars(console):
         clock = TimeRemainingColumn() if total else TimeElapsedColumn()
         columns = [TextColumn("{task.description}", markup=False), BarColumn(), TextColumn(count), clock]
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
@@ -34,7 +40,7 @@ def show_progress(description: str, unit: str, total: int | None = None) -> Iter
         done += amount
         if time.monotonic() - printed_at >= _SECONDS_BETWEEN_LINES:
             printed_at = time.monotonic()
-            click.echo(f"{description}: {done:,}{f' of {total:,}' if total else ''} {unit}", err=True)
+            _log.info("%s", f"{description}: {done:,}{f' of {total:,}' if total else ''} {unit}")
 
     yield advance
 
@@ -50,10 +56,10 @@ class WarmingDisplay:
     def show(self, name: str, warming: Warming | None) -> None:
         if warming is None:
             self.close()
-        elif not self._console.is_terminal:
+        elif not _has_bars(self._console):
             if time.monotonic() >= self._next_line:
                 self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-                click.echo(printable(f"Warming {name}: {describe_warming(warming)}"), err=True)
+                _log.info("Warming %s: %s", printable(name), describe_warming(warming))
         else:
             if self._bar is None:
                 facts = TextColumn("{task.fields[facts]}", markup=False, table_column=Column(overflow="fold"))

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from feedline._cli.options import json_flag, option
+from feedline._cli.options import json_flag, logs, option
 from feedline._terminal import printable, size_text
 from feedline_server.cache.inventory import Item, items_in, remove_leftovers
 from feedline_server.commands import options
@@ -27,6 +27,7 @@ def cache() -> None:
 @cache.command()
 @options.cache_dir
 @json_flag
+@logs
 def ls(cache_dir: Path | None, as_json: bool) -> None:
     """List what is cached, the last used first."""
     items = items_in(folder := Settings(cache_dir=cache_dir).cache_folder)
@@ -46,6 +47,7 @@ def ls(cache_dir: Path | None, as_json: bool) -> None:
 @option("--all", "everything", is_flag=True, help="Remove everything that is not in use.")
 @option("--dry-run", is_flag=True, help="Only say what would go.")
 @json_flag
+@logs
 def prune(
     ids: tuple[str, ...], cache_dir: Path | None, older_than: float, everything: bool, dry_run: bool, as_json: bool
 ) -> None:

@@ -6,11 +6,11 @@ from typing import Literal, get_args
 
 import click
 
-from feedline._cli.options import option
+from feedline._cli.options import logs, option
 from feedline_server.kernels import KernelName
 from feedline_server.limits import SHARED_CACHE_MIB
 from feedline_server.opening import OBJECT_CACHE_MIB
-from feedline_server.tensorflow import keep_off_gpus
+from feedline_server.tensorflow import hush_tensorflow, keep_off_gpus
 
 path = click.argument("path", type=click.Path())  # As text, since it may be a URL.
 cache_dir = option(
@@ -50,6 +50,7 @@ object_cache = option(
 
 
 def _note_device(context: click.Context, parameter: click.Parameter, device: str) -> str:
+    hush_tensorflow()
     if device == "cpu":
         keep_off_gpus()
     return device
@@ -81,6 +82,6 @@ gpu_hardware_decoder = option("--gpu-hardware-decoder", is_flag=True, help="Use 
 
 
 def settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Those of `opening.Settings`."""
-    command = object_cache(device(gpus(gpu_memory(gpu_hardware_decoder(command)))))
+    """Those of `opening.Settings`, and of the log."""
+    command = object_cache(device(gpus(gpu_memory(gpu_hardware_decoder(logs(command))))))
     return labels(cache_dir(threads(kernel(rescan(jpeg_index(shared_cache(command)))))))

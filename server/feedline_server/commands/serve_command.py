@@ -1,16 +1,16 @@
 """`feedline serve`."""
 
 import contextlib
-import logging
 import signal
 import time
+from dataclasses import replace
 from typing import Any
 
 import click
 from click.core import ParameterSource
 from prometheus_client import disable_created_metrics
 
-from feedline import InvalidRequestError
+from feedline import InvalidRequestError, _logs
 from feedline._cli.options import option
 from feedline._cli.progress import WarmingDisplay, show_progress
 from feedline_server import server
@@ -27,7 +27,7 @@ _COUNT = click.IntRange(1)
 @options.path
 @option("--host", default="127.0.0.1", help="The address to listen on.")
 @option("--port", type=click.IntRange(0, 65535), default=50051, help="For gRPC. 0 picks a free one.")
-@option("--http-port", type=click.IntRange(0, 65535), default=9051, help="For metrics and probes. 0 picks a free one.")
+@option("--http-port", type=click.IntRange(0, 65535), default=9051, help="For the status page, metrics and probes.")
 @option("--token-file", metavar="FILE", help="Callers need one of its tokens: one a line, and then any pipelines.")
 @option("--tls-cert", metavar="PEM", help="The server's certificate. Turns TLS on.")
 @option("--tls-key", metavar="PEM", help="That certificate's private key.")
@@ -55,7 +55,7 @@ def serve(path: str, ray: str | None, replicas: int, **settings: Any) -> None:
     """
     if ray is None and click.get_current_context().get_parameter_source("replicas") != ParameterSource.DEFAULT:
         raise InvalidRequestError("--replicas needs --ray. Without Ray, run `feedline serve` once for each server")
-    logging.getLogger("feedline").setLevel(logging.INFO)
+    _logs.set_style(replace(_logs.style(), with_times=True))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     with contextlib.suppress(KeyboardInterrupt):
@@ -65,7 +65,7 @@ def serve(path: str, ray: str | None, replicas: int, **settings: Any) -> None:
             from feedline_server.on_ray.fleet import run_fleet
 
             run_fleet(path, ray, replicas, settings)
-    click.echo("Stopped.")
+    _logs.announce("Stopped.")
 
 
 def _serve_here(path: str, settings: dict[str, Any]) -> None:
@@ -78,7 +78,7 @@ def _serve_here(path: str, settings: dict[str, Any]) -> None:
         contextlib.closing(WarmingDisplay()) as display,
         server.serve(path, progress=show_progress, on_warming=display.show, **settings) as running,
     ):
-        click.echo(running.summary)
+        _logs.announce(running.summary or "", target=running.target, http_url=running.http_url)
         while True:
             time.sleep(0.1)
             if hangups:

@@ -1,6 +1,7 @@
 """`feedline warm`."""
 
 import json
+import logging
 import signal
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -50,7 +51,7 @@ def warm(
                 catalog.open(name)
             reports = {name: _warm(catalog, name, crew, verify=not no_verify) for name in wanted}
     except KeyboardInterrupt:
-        click.echo("Stopped. What is done is kept, and the same command goes on from there.", err=True)
+        logging.getLogger("feedline").info("Stopped. What is done is kept, and the same command goes on from there.")
         raise SystemExit(130) from None
     if as_json:
         click.echo(json.dumps({"pipelines": reports}, indent=2))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TypeAlias
 
+from feedline.v1 import feedline_pb2 as pb
+
 
 @dataclass(frozen=True)
 class Prepare:
@@ -13,10 +15,17 @@ class Prepare:
     fingerprints: Mapping[str, str]
 
 
+@dataclass(frozen=True)
+class Publish:
+    """Answer `GetStatus` with this, the whole server's, from now on."""
+
+    status: pb.Status
+
+
 class Do(Enum):
     REPORT = auto()
     ADOPT = auto()
     DISCARD = auto()
 
 
-Order: TypeAlias = Prepare | Do
+Order: TypeAlias = Prepare | Publish | Do

@@ -1,4 +1,4 @@
-"""One set of series from those of several processes."""
+"""One set of series, and one status, from those of several processes."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
@@ -6,6 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from prometheus_client import Metric
+
+from feedline._overview.combining import each_once, latest_bad
+from feedline.v1 import feedline_pb2 as pb
+
+MOST_TRAINERS = 1024
 
 
 class Trainers(NamedTuple):
@@ -19,7 +24,8 @@ class Trainers(NamedTuple):
 class Report:
     families: Sequence[Metric] = ()
     trainers: Mapping[str, Trainers] = field(default_factory=dict)
-    """By pipeline."""
+    """By pipeline. So is `statuses`."""
+    statuses: Mapping[str, pb.PipelineStatus] = field(default_factory=dict)
 
     def lasting(self) -> "Report":
         """What still counts when the process has gone."""
@@ -46,6 +52,19 @@ def merged(reports: Sequence[Report]) -> list[Metric]:
             for sample in active.samples
         ]
     return list(families.values())
+
+
+def merged_status(reports: Sequence[Report], name: str) -> pb.PipelineStatus:
+    """A pipeline's trainers, bad samples and stall."""
+    parts = [report.statuses[name] for report in reports if name in report.statuses]
+    ended = {trainer for report in reports if name in report.trainers for trainer in report.trainers[name].ended}
+    trainers = each_once(trainer for part in parts for trainer in part.trainers if trainer.id not in ended)
+    stalls = (part.stall for part in parts if part.HasField("stall"))
+    return pb.PipelineStatus(
+        trainers=trainers[:MOST_TRAINERS],
+        bad_samples=latest_bad(part.bad_samples for part in parts),
+        stall=max(stalls, key=lambda stall: stall.seconds, default=None),
+    )
 
 
 def _combined(name: str, first: float, other: float) -> float:

@@ -10,16 +10,15 @@ from multiprocessing.connection import Connection
 
 from prometheus_client import disable_created_metrics
 
-from feedline import FeedlineError, InvalidRequestError
-from feedline._cli import _Messages
+from feedline import FeedlineError, InvalidRequestError, _logs
 from feedline_server.access import Guard
 from feedline_server.allocator import keep_freed_memory
 from feedline_server.editions.succession import Succession
-from feedline_server.processes.orders import Do, Order, Prepare
+from feedline_server.processes.orders import Do, Order, Prepare, Publish
 from feedline_server.processes.siblings import Brief
 from feedline_server.rpc.listener import Listener
 from feedline_server.rpc.service import Service
-from feedline_server.tensorflow import keep_off_gpus
+from feedline_server.tensorflow import hush_tensorflow, keep_off_gpus
 from feedline_server.user_code.worker import _die_with
 
 _log = logging.getLogger("feedline")
@@ -31,12 +30,12 @@ def main(handle: int, first: int) -> None:
     keep_freed_memory()
     signal.signal(signal.SIGTERM, _interrupt)
     signal.signal(signal.SIGHUP, lambda *_: None)  # One for the whole service reaches the first process too.
-    _log.addHandler(_Messages())
-    _log.propagate = False
-    _log.setLevel(logging.ERROR)  # The first process has said what there is to say about opening the pipelines.
+    hush_tensorflow()
     with Connection(handle) as connection, ExitStack() as parts, suppress(KeyboardInterrupt, EOFError, ConnectionError):
         try:
-            sys.argv[:], brief = connection.recv()
+            sys.argv[:], style, brief = connection.recv()
+            parts.enter_context(_logs.logging_in(style))
+            _log.setLevel(logging.ERROR)  # The first process has said what there is to say about opening the pipelines.
             if brief.settings.device == "cpu":
                 keep_off_gpus()
             try:
@@ -72,6 +71,8 @@ def _follow(service: Service, succession: Succession, order: Order) -> object:
     match order:
         case Do.REPORT:
             return service.report()
+        case Publish(status):
+            service.publish(status)
         case Do.ADOPT:
             succession.adopt()
         case Do.DISCARD:

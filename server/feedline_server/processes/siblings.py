@@ -18,12 +18,14 @@ from pathlib import Path
 
 from prometheus_client import Metric
 
+from feedline import _logs
+from feedline.v1 import feedline_pb2 as pb
 from feedline_server.access import Access
 from feedline_server.addresses import Address
 from feedline_server.errors import PipelineError
 from feedline_server.limits import Limits
 from feedline_server.opening import Settings
-from feedline_server.processes.orders import Do, Order, Prepare
+from feedline_server.processes.orders import Do, Order, Prepare, Publish
 from feedline_server.processes.reports import Report, merged
 from feedline_server.processes.team import Team
 
@@ -31,7 +33,6 @@ from feedline_server.processes.team import Team
 _START = """\
 import sys; _, handle, first, *sys.path[:] = sys.argv
 from feedline_server.processes.sibling import main; main(int(handle), int(first))"""
-_REPORT_SECONDS = 1.0  # What a process has counted since its last report is lost if it dies.
 _SCRAPE_SECONDS = 2.0
 _ADOPT_SECONDS = 10.0
 _STOP_SECONDS = 15.0  # After the time for draining.
@@ -69,12 +70,24 @@ class Siblings:
             while not sibling.tried.wait(0.2):  # A signal that reaches another thread does not end an endless wait.
                 pass
 
+    @property
+    def serving(self) -> int:
+        return sum(sibling.is_serving for sibling in self._siblings)
+
     def collect(self) -> list[Metric]:
-        tickets, deadline = [sibling.ask() for sibling in self._siblings], time.monotonic() + _SCRAPE_SECONDS
+        return merged(self.reports(_SCRAPE_SECONDS))
+
+    def reports(self, patience: float) -> list[Report]:
+        """Of all processes. What one has counted since it was last asked is lost if it dies."""
+        tickets, deadline = [sibling.ask() for sibling in self._siblings], time.monotonic() + patience
         reports = [self._own_report()]
         for sibling, ticket in zip(self._siblings, tickets, strict=False):
             reports += sibling.reports(ticket, deadline)
-        return merged(reports)
+        return reports
+
+    def publish(self, status: pb.Status) -> None:
+        for sibling in self._siblings:
+            sibling.publish(status)
 
     def prepare(self, fingerprints: Mapping[str, str], patience: float) -> None:
         """Have each open the pipelines anew. One that is down or frozen does not hold up the others."""
@@ -118,7 +131,8 @@ class _Sibling:
         self.name = f"Process {team.process + 1} of {team.processes}"
         self._changed = threading.Condition()
         self._process: subprocess.Popen[bytes] | None = None
-        self._serving = self._stopping = False
+        self.is_serving = self._stopping = False
+        self._news: Publish | None = None  # Only the latest, so that none pile up for a process that is frozen.
         self._asked = self._answered = 0
         self._orders: deque[Order] = deque()  # The first stays until it is answered.
         self._refusal: str | None = None
@@ -136,13 +150,18 @@ class _Sibling:
     def reports(self, ticket: int, deadline: float) -> list[Report]:
         """Made after `ask` gave the ticket, unless that takes too long."""
         with self._changed:
-            self._changed.wait_for(lambda: self._answered >= ticket or not self._serving, deadline - time.monotonic())
+            self._changed.wait_for(lambda: self._answered >= ticket or not self.is_serving, deadline - time.monotonic())
             return [self._of_the_dead, self._latest]
+
+    def publish(self, status: pb.Status) -> None:
+        with self._changed:
+            self._news = Publish(status)
+            self._changed.notify_all()
 
     def order(self, order: Order) -> None:
         with self._changed:
             self._refusal, self._prepared = None, False
-            if self._serving:
+            if self.is_serving:
                 self._orders.append(order)
                 self._changed.notify_all()
 
@@ -182,7 +201,7 @@ class _Sibling:
             pause = _FIRST_PAUSE if time.monotonic() - began > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
             with self._changed:
                 self._of_the_dead = Report(merged([self._of_the_dead, self._latest.lasting()]))
-                self._latest, self._serving, self._prepared = Report(), False, False
+                self._latest, self.is_serving, self._prepared = Report(), False, False
                 self._orders.clear()
                 self._changed.notify_all()
                 # Not logged at once, since a signal to the whole service may reach a sibling first.
@@ -207,7 +226,7 @@ class _Sibling:
                 )
             refusal = None
             with suppress(EOFError, OSError):
-                connection.send((sys.argv, self._brief()))
+                connection.send((sys.argv, _logs.style(), self._brief()))
                 if (refusal := connection.recv()) is None:
                     self._follow(connection)
         status = process.wait()
@@ -216,7 +235,7 @@ class _Sibling:
         return f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
 
     def _follow(self, connection: Connection) -> None:
-        self._serving = True
+        self.is_serving = True
         self.tried.set()
         while True:
             while self._orders:
@@ -227,14 +246,20 @@ class _Sibling:
                     self._refusal = refusal
                     self._prepared = isinstance(order, Prepare) and refusal is None and not self._orders
                     self._changed.notify_all()
-            ticket = self._asked
-            connection.send(Do.REPORT)
-            report = connection.recv()
+            if (ticket := self._asked) > self._answered:
+                connection.send(Do.REPORT)
+                report = connection.recv()
+                with self._changed:
+                    self._latest, self._answered = report, ticket
+                    self._changed.notify_all()
             with self._changed:
-                self._latest, self._answered = report, ticket
-                self._changed.notify_all()
+                news, self._news = self._news, None
+            if news is not None:
+                connection.send(news)
+                connection.recv()
+            with self._changed:
                 self._changed.wait_for(
-                    lambda: self._asked > self._answered or self._orders or self._stopping, _REPORT_SECONDS
+                    lambda: self._asked > self._answered or self._orders or self._news or self._stopping
                 )
                 if self._stopping:
                     return

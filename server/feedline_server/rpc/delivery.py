@@ -13,6 +13,7 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.engine.job import Job, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.metrics import PipelineMetrics
+from feedline_server.rpc.activity import Standstill
 from feedline_server.rpc.admission import BusyError
 from feedline_server.rpc.pacing import Pacer
 
@@ -34,6 +35,7 @@ class Delivery:
         self._chunks: Iterator[tuple[bytes, bool]] = iter(())
         self._writing_since: float | None = None
         self._evicted = False
+        self.standstill = Standstill()
         self._watchdog = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._check)
 
     def count(self, *, made: bool) -> int:
@@ -43,7 +45,8 @@ class Delivery:
 
     async def send(self, write: Callable[[bytes], Awaitable[None]], pacer: Pacer) -> None:
         def report() -> Awaitable[None]:
-            return self._write(write, pb.Chunk(progress=self._jobs[0].progress()).SerializeToString())
+            self.standstill.note(progress := self._jobs[0].progress())
+            return self._write(write, pb.Chunk(progress=progress).SerializeToString())
 
         # No local variable refers to a job or a batch during a write, so that eviction really frees their memory.
         while self._jobs:
@@ -79,8 +82,14 @@ class Delivery:
         payloads = job.made.result()
         if not payloads:
             raise BadDataError(job.fault)
+        self.standstill.note(None)
+        # A job that had to wait for room to begin has waited for whatever then held it up.
+        now = time.perf_counter()
+        stretch = (now - self._asked_at) / max(now - job.asked_at, 1e-9)
         for payload in payloads:
-            payload.network_seconds = time.perf_counter() - job.made_at
+            payload.storage_seconds *= stretch
+            payload.decode_seconds *= stretch
+            payload.network_seconds = (now - job.made_at) * stretch
         info = self._stream.pipeline.info
         self._chunks = encode(payloads, leaves(info.features, info.labels))
         return job.fault

@@ -18,7 +18,7 @@ from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.errors import StorageError
 from feedline_server.limits import Limits
 from feedline_server.metrics import PipelineMetrics
-from feedline_server.rpc.activity import Activity
+from feedline_server.rpc.activity import Activity, Standstill
 from feedline_server.rpc.pacing import PROGRESS_SECONDS
 from feedline_server.samples import Slice
 from feedline_server.sources.live_dataset import LiveReader
@@ -38,10 +38,11 @@ async def deliver_live(
 ) -> None:
     if not isinstance(reader := pipeline.reader, LiveReader):
         raise InvalidRequestError(f"the pipeline {pipeline.name!r} is not a live dataset; use ReadBatches")
-    delivery = _LiveDelivery(pipeline, reader, _layout(first, reader, limits), activity.metrics)
+    layout = _layout(first, reader, limits)
+    delivery = _LiveDelivery(pipeline, reader, layout, activity.metrics)
 
     def hear(request: pb.ReadLiveRequest) -> None:
-        activity.note_wait(request.trainer)
+        activity.hear(trainer, request.trainer, layout)
         delivery.grant(request.batches)
 
     async def listen() -> None:
@@ -91,6 +92,7 @@ class _LiveDelivery:
         self._made: deque[_Made | BaseException | None] = deque()  # None is the end.
         self._room = threading.Semaphore(_BATCHES_HELD)
         self._credit, self._more_credit, self._closed = 0, True, False
+        self.standstill = Standstill()
 
     def count(self, *, made: bool) -> int:
         ready = sum(isinstance(item, _Made) for item in self._made.copy())
@@ -123,7 +125,7 @@ class _LiveDelivery:
                 async with asyncio.timeout(PROGRESS_SECONDS if self._credit else None):
                     await self._changed.wait()
             except TimeoutError:
-                progress = pb.Progress(work_done=self._pass.work_done, stage="dataset")
+                self.standstill.note(progress := pb.Progress(work_done=self._pass.work_done, stage="dataset"))
                 await write(pb.Chunk(progress=progress).SerializeToString())
 
     def close(self) -> None:
@@ -134,6 +136,7 @@ class _LiveDelivery:
 
     async def _send_batch(self, made: _Made, write: Callable[[bytes], Awaitable[None]]) -> None:
         self._credit -= 1
+        self.standstill.note(None)
         began = time.perf_counter()
         for number, chunk in enumerate(made.chunks, 1):
             if number == len(made.chunks):  # Before the write, so that a trainer never holds an uncounted batch.

@@ -50,6 +50,7 @@ class Service:
         self._intake = Intake(limits.upload_bytes)
         self._edition: Edition | None = None
         self._activity: dict[str, Activity] = {}  # Also of pipelines that a reload has removed.
+        self._status: pb.Status | None = None
 
     async def adopt(self, edition: Edition) -> None:
         """New calls get these pipelines from now on."""
@@ -69,7 +70,22 @@ class Service:
     def report(self) -> Report:
         """This process's series. May be called from any thread."""
         trainers = {name: activity.trainers() for name, activity in self._activity.items()}
-        return Report(list(self.metrics.registry.collect()), trainers)
+        statuses = {name: activity.status() for name, activity in self._activity.items()}
+        return Report(list(self.metrics.registry.collect()), trainers, statuses)
+
+    def publish(self, status: pb.Status) -> None:
+        """That of the whole server. It is never changed afterwards."""
+        self._status = status
+
+    def status(self, scope: Scope) -> pb.Status:
+        """May be called from any thread."""
+        if self._status is None:
+            raise BusyError("starting", "the server is still opening its pipelines")
+        (status := pb.Status()).CopyFrom(self._status)
+        for index in reversed(range(len(status.pipelines))):
+            if not scope.allows(status.pipelines[index].name):
+                del status.pipelines[index]
+        return status
 
     def scope_of(self, context: Context) -> Scope:
         """Refuses a stranger."""
@@ -90,6 +106,7 @@ class Service:
             "ReadLabels": self._read_labels,
             "GetKeys": self._get_keys,
             "EndStream": self._end_stream,
+            "GetStatus": self._get_status,
         }
         handlers: dict[str, Any] = {}
         for method in SERVICE.methods:
@@ -161,7 +178,7 @@ class Service:
         pipeline = stream.pipeline
         self.limits.check_batch(stream.layout.rows(0), max(pipeline.row_bytes, pipeline.batch_step_bytes))
         activity = self._activity[pipeline.name]
-        activity.note_wait(report)
+        activity.hear(stream.trainer, report, stream.layout)
         delivery = Delivery(call.edition.scheduler, stream, start, steps, activity.metrics)
         with closing(delivery), activity.delivering(stream.trainer, delivery):
             await delivery.send(call.context.write, call.pacer)
@@ -186,9 +203,13 @@ class Service:
 
     async def _end_stream(self, request: pb.EndStreamRequest, call: Call) -> bytes:
         activity = self._activity[call.name(request.pipeline)]
-        activity.note_wait(request.trainer)
+        activity.hear(call.trainer, request.trainer)
         activity.note_end(call.trainer)
         return pb.EndStreamResponse().SerializeToString()
+
+    async def _get_status(self, request: pb.GetStatusRequest, call: Call) -> bytes:
+        names = [call.name(request.pipeline)] if request.pipeline else call.names()
+        return self.status(Scope(frozenset(names))).SerializeToString()
 
 
 def _shuffles(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> bool:

@@ -1,0 +1,116 @@
+"""`feedline top`."""
+
+import contextlib
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import asdict
+
+import click
+import grpc
+from rich.console import Console
+from rich.live import Live
+
+from feedline._channels import Channel, Credentials
+from feedline._cli import options
+from feedline._cli.top_screen import screen
+from feedline._discovery import Address, check_target, is_name, look_up
+from feedline._errors import FeedlineError, InvalidRequestError, UnavailableError
+from feedline._overview import overview_of
+from feedline._status import final_error
+from feedline.v1 import feedline_pb2 as pb
+
+_WATCHING_PATIENCE = 3.0
+_RETRY_SECONDS = 0.2
+
+
+class _Fleet:
+    """Asks every address at once. A client asks only until one answers, and passes over those that are down."""
+
+    def __init__(self, target: str, name: str | None, credentials: Credentials) -> None:
+        self._addresses = {each: [Address(each)] for each in filter(None, map(str.strip, target.split(",")))}
+        for each in self._addresses or [target]:
+            check_target(each)
+        self._request, self._credentials = pb.GetStatusRequest(pipeline=name), credentials
+        self._channels: dict[Address, Channel] = {}
+
+    def ask(self, seconds: float) -> dict[str, pb.Status | str]:
+        """Raises if no server gives its status and one has refused to."""
+        calls = {channel.address: channel.call("GetStatus", self._request, seconds) for channel in self._connect()}
+        answers: dict[str, pb.Status | str] = {}
+        refusal: FeedlineError | None = None
+        for address, call in calls.items():
+            try:
+                answers[address] = pb.Status.FromString(call.result())
+            except grpc.RpcError as error:
+                refusal = (final := final_error(error, address)) or refusal
+                answers[address] = str(final).removeprefix(address).lstrip(": ") if final else _fault(error)
+        if refusal is not None and _all_down(answers):
+            raise refusal
+        return answers
+
+    def close(self) -> None:
+        for channel in self._channels.values():
+            channel.close()
+
+    def _connect(self) -> list[Channel]:
+        for name in filter(is_name, self._addresses):
+            self._addresses[name] = look_up(name) or self._addresses[name]
+        before, wanted = self._channels, {address: None for each in self._addresses.values() for address in each}
+        self._channels = {each: before.pop(each, None) or Channel(each, self._credentials) for each in wanted}
+        for channel in before.values():
+            channel.close()
+        return list(self._channels.values())
+
+
+@click.command()
+@options.target
+@options.name
+@options.option("--once", is_flag=True, help="Print the status once. So it does where the output is not a terminal.")
+@options.json_flag
+@options.connection
+@options.logs
+def top(target: str, name: str | None, once: bool, as_json: bool, timeout: float, **given: str | None) -> None:
+    """Watch the servers at TARGET: whether their trainers wait for data, and why. With NAME, only that pipeline."""
+    if not 0 < timeout <= 1e8:
+        raise InvalidRequestError(f"--timeout must be a positive number of seconds, not {timeout:g}")
+    console = Console(highlight=False)
+    with contextlib.closing(_Fleet(target, name, Credentials(**given))) as fleet:
+        if as_json:
+            click.echo(json.dumps(asdict(overview_of(_first_answers(fleet, timeout))), indent=2))
+        elif once or not console.is_terminal:
+            console.width = console.width if console.is_terminal else 120
+            console.print(screen(overview_of(_first_answers(fleet, timeout)), console.width))
+        else:
+            _watch(fleet, console, min(timeout, _WATCHING_PATIENCE))
+
+
+def _watch(fleet: _Fleet, console: Console, patience: float) -> None:
+    with contextlib.suppress(KeyboardInterrupt), Live(console=console, screen=True, auto_refresh=False) as live:
+        while True:
+            live.update(screen(overview_of(fleet.ask(patience)), console.width, console.height), refresh=True)
+            time.sleep(1)
+
+
+def _first_answers(fleet: _Fleet, timeout: float) -> dict[str, pb.Status | str]:
+    """Waits for a server that is still starting, as the other commands do."""
+    deadline, answers = time.monotonic() + timeout, fleet.ask(timeout)
+    while _all_down(answers):
+        if (left := deadline - time.monotonic() - _RETRY_SECONDS) < _RETRY_SECONDS:
+            each = "; ".join(f"{address} ({why})" for address, why in answers.items())
+            raise UnavailableError(f"no server was ready within {timeout:g} s: {each}")
+        time.sleep(_RETRY_SECONDS)
+        answers = fleet.ask(left)
+    return answers
+
+
+def _all_down(answers: Mapping[str, pb.Status | str]) -> bool:
+    return all(isinstance(answer, str) for answer in answers.values())
+
+
+def _fault(error: grpc.RpcError) -> str:
+    """gRPC's account of a failed connection ends with its cause."""
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "no answer in time"
+    details = error.details() or "the call failed"
+    return "connection refused" if "Connection refused" in details else details.rpartition("last error: ")[2]
