@@ -49,6 +49,11 @@ class FeedlineStub(object):
                 request_serializer=feedline_dot_v1_dot_feedline__pb2.EndStreamRequest.SerializeToString,
                 response_deserializer=feedline_dot_v1_dot_feedline__pb2.EndStreamResponse.FromString,
                 )
+        self.GetStatus = channel.unary_unary(
+                '/feedline.v1.Feedline/GetStatus',
+                request_serializer=feedline_dot_v1_dot_feedline__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=feedline_dot_v1_dot_feedline__pb2.Status.FromString,
+                )
 
 
 class FeedlineServicer(object):
@@ -98,7 +103,15 @@ class FeedlineServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def EndStream(self, request, context):
-        """Tells the server that a stream has ended. Only the metrics depend on this. Any of its processes will do.
+        """Tells the server that a stream has ended. Only the metrics and the status depend on this. Any of its processes
+        will do.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStatus(self, request, context):
+        """Says how the server and its trainers are doing. Any of its processes answers for all, as of about a second ago.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -141,6 +154,11 @@ def add_FeedlineServicer_to_server(servicer, server):
                     servicer.EndStream,
                     request_deserializer=feedline_dot_v1_dot_feedline__pb2.EndStreamRequest.FromString,
                     response_serializer=feedline_dot_v1_dot_feedline__pb2.EndStreamResponse.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=feedline_dot_v1_dot_feedline__pb2.GetStatusRequest.FromString,
+                    response_serializer=feedline_dot_v1_dot_feedline__pb2.Status.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -268,5 +286,22 @@ class Feedline(object):
         return grpc.experimental.unary_unary(request, target, '/feedline.v1.Feedline/EndStream',
             feedline_dot_v1_dot_feedline__pb2.EndStreamRequest.SerializeToString,
             feedline_dot_v1_dot_feedline__pb2.EndStreamResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/feedline.v1.Feedline/GetStatus',
+            feedline_dot_v1_dot_feedline__pb2.GetStatusRequest.SerializeToString,
+            feedline_dot_v1_dot_feedline__pb2.Status.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
