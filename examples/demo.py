@@ -3,7 +3,6 @@
 python examples/demo.py [FOLDER]
 """
 
-import random
 import re
 import subprocess
 import sys
@@ -12,25 +11,11 @@ import time
 import urllib.request
 from pathlib import Path
 
-from PIL import Image, ImageDraw
 from prometheus_client.parser import text_string_to_metric_families
 
 FEEDLINE = [sys.executable, "-m", "feedline"]
+EXAMPLES = Path(__file__).parent
 PICTURE = Path("out/batch.png")
-SHAPES = {"circle": 60, "square": 4, "triangle": 3}
-
-
-def draw_shapes(folder: Path, each: int = 300) -> None:
-    rng = random.Random(0)
-    for shape, corners in SHAPES.items():
-        (folder / shape).mkdir()
-        for number in range(each):
-            size = rng.randint(400, 520), rng.randint(320, 420)
-            image = Image.new("RGB", size, tuple(rng.randint(180, 255) for _ in "rgb"))
-            circle = size[0] / 2, size[1] / 2, rng.randint(70, 130)
-            colour = tuple(rng.randint(0, 160) for _ in "rgb")
-            ImageDraw.Draw(image).regular_polygon(circle, corners, rotation=rng.randint(0, 359), fill=colour)
-            image.save(folder / shape / f"{number:03}.jpg", quality=90)
 
 
 def queue_depths(metrics_url: str, pipeline: str) -> dict[str, float]:
@@ -44,7 +29,7 @@ def train_and_watch(summary: str) -> int:
     name = summary.partition(":")[0]
     target, metrics_url = re.findall(r"^(?:Serving on|Metrics at) (\S+)", summary, re.MULTILINE)
     depths: list[dict[str, float]] = []
-    with subprocess.Popen([sys.executable, Path(__file__).with_name("trainer.py"), target, name]) as trainer:
+    with subprocess.Popen([sys.executable, EXAMPLES / "trainer.py", target, name]) as trainer:
         while not depths or trainer.poll() is None:
             depths.append(queue_depths(metrics_url, name))
             time.sleep(0.05)
@@ -64,7 +49,7 @@ def main(data: str | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         if data is None:
             print("Drawing some labelled JPEGs. To use your own, run: make demo DATA=folder", flush=True)
-            draw_shapes(Path(data := scratch))
+            subprocess.run([sys.executable, EXAMPLES / "shapes.py", data := scratch], check=True)
         command = [*FEEDLINE, "serve", data, "--port", "0", "--http-port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:

@@ -1,0 +1,67 @@
+# From the repository's root:
+#
+#   docker build -f docker/Dockerfile -t feedline .
+#   docker build -f docker/Dockerfile -t feedline:gpu --build-arg DEVICE=gpu .
+#
+# CUDA's libraries come as wheels and its driver from the host, so both have the same base.
+
+ARG BASE=docker.io/library/debian:bookworm-slim
+
+FROM ${BASE} AS base
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates libjpeg62-turbo python3-venv tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/feedline \
+    && groupadd --gid 10001 feedline \
+    && useradd --uid 10001 --gid 10001 --home-dir /tmp --shell /usr/sbin/nologin feedline
+ENV PATH=/opt/feedline/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
+
+
+# The trainer and the set-up of the Compose stack. They need only the client.
+FROM base AS examples
+RUN --mount=type=bind,source=client,target=/client pip install /client pillow
+COPY --chmod=755 docker/image/setup.sh examples/shapes.py examples/trainer.py /opt/examples/
+# A new volume takes its owner from the folder that it is mounted on.
+RUN install -d -o feedline -g feedline /data /secrets/feedline /secrets/grafana
+WORKDIR /opt/examples
+USER 10001:10001
+ENTRYPOINT ["tini", "--"]
+CMD ["python", "trainer.py"]
+
+
+FROM base AS wheel
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ libjpeg62-turbo-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY CMakeLists.txt LICENSE README.md pyproject.toml /source/
+COPY client /source/client
+COPY server /source/server
+RUN pip wheel --no-deps --wheel-dir /wheel /source
+
+
+FROM base AS server
+ARG DEVICE=cpu
+ARG EXTRAS=storage
+# The dependencies are gigabytes, so they get a layer that outlasts changes to the code.
+COPY --chmod=644 pyproject.toml docker/image/requirements.py /opt/feedline/
+RUN python /opt/feedline/requirements.py /opt/feedline/pyproject.toml $EXTRAS ${DEVICE#cpu} >/tmp/requirements.txt \
+    && pip install --requirement /tmp/requirements.txt \
+    && rm /tmp/requirements.txt
+# An install goes on without the native kernel if that does not compile. An image should not.
+RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
+    pip install --no-index /wheel/*.whl \
+    && python -c "import feedline_server.kernels._native" \
+    && install -d -o feedline -g feedline /cache /data /secrets/feedline
+COPY --chmod=644 docker/image/healthcheck.py /opt/feedline/
+
+# On this address the server refuses to start without a token file, a client authority or --insecure.
+ENV FEEDLINE_HOST=0.0.0.0 FEEDLINE_CACHE_DIR=/cache FEEDLINE_DEVICE=$DEVICE
+# For a GPU: `video` brings the library for its JPEG engines, and some clusters mount the driver in that folder.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+USER 10001:10001
+EXPOSE 50051 9051
+# The first scan of a large data set is slow. The start period ends as soon as a check passes.
+HEALTHCHECK --interval=5s --timeout=10s --retries=6 --start-period=1h CMD ["python", "/opt/feedline/healthcheck.py"]
+# tini passes signals on, and reaps the workers of a process that has died.
+ENTRYPOINT ["tini", "--", "feedline"]
+CMD ["serve", "/data"]

@@ -1,0 +1,170 @@
+# Generated from docker/prometheus/rules.yml by scripts/generate-kubernetes-rules.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: feedline
+spec:
+  # The servers of one `namespace` are one fleet, and their `job` is `feedline`.
+  groups:
+    - name: feedline.records
+      rules:
+        - record: namespace:feedline_servers:up
+          expr: sum by (namespace) (up{job="feedline"})
+
+        # A trainer is active on every server that it uses, but reports each wait to only one of them.
+        - record: pipeline:feedline_trainer_wait:ratio1m
+          expr: |
+            clamp_max(
+                sum by (namespace, pipeline) (rate(feedline_trainer_wait_seconds_total[1m]))
+              /
+                (max by (namespace, pipeline) (avg_over_time(feedline_active_trainers[1m])) > 0),
+              1
+            )
+
+        # Seconds per second: how many pieces of work stand in a stage, on the average server that has any.
+        - record: pipeline_stage:feedline_stage_seconds:avg_rate1m
+          expr: |
+            avg by (namespace, pipeline, stage) (
+                rate(feedline_stage_seconds_total[1m])
+              and on (namespace, pipeline, instance)
+                rate(feedline_batches_total[1m]) > 0
+            )
+
+        # Trainers read ahead, so work piles up at the slowest stage: before the threads, or in reading.
+        - record: pipeline_stage:feedline_backlog:top
+          expr: |
+            topk by (namespace, pipeline) (1, pipeline_stage:feedline_stage_seconds:avg_rate1m{stage!="decode"}) > 0.5
+
+        # The share of time that trainers wait, labelled with its cause. If nothing piles up inside the servers and
+        # trainers still wait, the batches are on their way.
+        - record: pipeline_limit:feedline_trainer_wait:ratio1m
+          expr: |
+              label_replace(pipeline:feedline_trainer_wait:ratio1m <= 0.1, "limit", "nothing", "", "")
+            or on (namespace, pipeline)
+              label_replace(
+                pipeline:feedline_trainer_wait:ratio1m
+                  and on (namespace, pipeline) pipeline_stage:feedline_backlog:top{stage="queue"},
+                "limit", "decode", "", ""
+              )
+            or on (namespace, pipeline)
+              label_replace(
+                pipeline:feedline_trainer_wait:ratio1m
+                  and on (namespace, pipeline) pipeline_stage:feedline_backlog:top{stage="read"},
+                "limit", "storage", "", ""
+              )
+            or on (namespace, pipeline)
+              label_replace(pipeline:feedline_trainer_wait:ratio1m, "limit", "network", "", "")
+
+        # For an autoscaler. The first case that holds counts:
+        #  1. Trainers wait for decoding: enough servers to end that, and at most twice as many. Those that are still
+        #     starting are left out of the sum, or each round would ask for more.
+        #  2. They wait for something else, or a little, or the threads are nearly full: no change.
+        #  3. Otherwise a few less.
+        - record: namespace:feedline_servers:wanted
+          expr: |
+              ceil(
+                  count by (namespace) (sum by (namespace, instance) (rate(feedline_batches_total[1m])) > 0)
+                /
+                  (1 - clamp_max(max by (namespace) (pipeline_limit:feedline_trainer_wait:ratio1m{limit="decode"}), 0.5))
+              ) > namespace:feedline_servers:up
+            or
+              namespace:feedline_servers:up and (
+                  max by (namespace) (pipeline:feedline_trainer_wait:ratio1m) > 0.02
+                or
+                  sum by (namespace) (pipeline_stage:feedline_stage_seconds:avg_rate1m{stage="queue"}) > 0.25
+              )
+            or
+              clamp_min(floor(namespace:feedline_servers:up * 0.85), 1)
+
+        - record: pipeline:feedline_bad_samples:ratio5m
+          expr: |
+              sum by (namespace, pipeline) (rate(feedline_bad_samples_total[5m]))
+            /
+              (sum by (namespace, pipeline) (rate(feedline_samples_total[5m])) > 0)
+
+    - name: feedline.alerts
+      rules:
+        # The cause is not a label, since a change of cause would start the five minutes anew.
+        - alert: FeedlineTrainersStarved
+          expr: pipeline:feedline_trainer_wait:ratio1m > 0.1
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: Trainers of {{ $labels.pipeline }} wait {{ $value | humanizePercentage }} of the time.
+            description: >-
+              {{ $series := "pipeline_limit:feedline_trainer_wait:ratio1m{namespace=%q, pipeline=%q}" -}}
+              {{ range printf $series $labels.namespace $labels.pipeline | query -}}
+              {{ if eq .Labels.limit "decode" -}}
+              Decode is the limit. Add servers or cores, and run `feedline warm` if you have not.
+              {{- else if eq .Labels.limit "storage" -}}
+              Storage is the limit, and more servers will not help. Move the data to a local disk, or add a `cache` step.
+              {{- else -}}
+              The network is the limit. Give the trainers a faster link, or send smaller samples.
+              {{- end }}{{ end }}
+
+        # A trainer gives up after 60 s by default, which empties the queue. So this fires sooner, and stays a while.
+        - alert: FeedlinePipelineStalled
+          expr: |
+              min_over_time(feedline_queue_depth{queue="pending"}[40s]) > 0
+            and ignoring (queue)
+              increase(feedline_batches_total[40s]) + increase(feedline_processed_samples_total[40s]) == 0
+            unless ignoring (queue)
+              changes(feedline_warm_samples[40s]) > 0
+          keep_firing_for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "{{ $labels.instance }} has requests for {{ $labels.pipeline }}, and has made nothing for 40 s."
+            description: >-
+              The trainers' StalledError names the stage and the file. If it is `read`, check the mount or the bucket.
+              Otherwise look for a hang in the pipeline's own code, and restart the server.
+
+        # A data set may always have had a few, so a low share counts only if it has tripled.
+        - alert: FeedlineBadSamplesRising
+          expr: |
+              (
+                  pipeline:feedline_bad_samples:ratio5m > 0.01
+                or
+                  pipeline:feedline_bad_samples:ratio5m
+                    > 0.001 + 3 * avg_over_time(pipeline:feedline_bad_samples:ratio5m[1h] offset 15m)
+              )
+            and
+              sum by (namespace, pipeline) (increase(feedline_bad_samples_total[5m])) > 10
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $value | humanizePercentage }} of the samples of {{ $labels.pipeline }} are bad."
+            description: >-
+              Run `feedline check` on the data to list them with their causes, and repair or remove them. By default a
+              stream fails once 5% of its epoch is bad.
+
+        - alert: FeedlineServerDown
+          expr: up{job="feedline"} == 0
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: The server {{ $labels.instance }} does not answer.
+            description: >-
+              Trainers go on with any others, more slowly. Read its log and start it again. If it ran out of memory,
+              lower its --memory.
+
+        # A container that stops also leaves service discovery, and then has no `up` to be 0.
+        - alert: FeedlineNoServers
+          expr: max_over_time(namespace:feedline_servers:up[1h]) > 0 unless namespace:feedline_servers:up > 0
+          for: 1m
+          labels: {severity: critical}
+          annotations:
+            summary: No server is left in {{ $labels.namespace }}.
+            description: >-
+              Trainers fail when their timeout has passed. Read the servers' logs and start them again, then resume the
+              trainers from their saved states.
+
+        - alert: FeedlineChangeRejected
+          expr: |
+            min by (namespace, instance) (feedline_last_reload_successful * feedline_access_files_valid) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.instance }} could not take up a change to its pipelines, tokens or certificates."
+            description: >-
+              It goes on with the old ones, including any token that was meant to be revoked, and would not start again.
+              Its log names the file and the fault. Mend that, and send SIGHUP if it is the pipeline file.

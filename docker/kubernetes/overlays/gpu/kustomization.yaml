@@ -1,0 +1,12 @@
+# As production, on GPUs. The image is the one built with DEVICE=gpu.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: feedline
+resources: [../../base]
+components:
+  - ../../components/tls
+  - ../../components/monitoring
+  - ../../components/autoscaling
+  - ../../components/gpu
+images:
+  - {name: feedline, newName: registry.example.com/feedline, newTag: 0.1.0-gpu}

@@ -1,0 +1,11 @@
+# With TLS, monitoring and autoscaling.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: feedline
+resources: [../../base]
+components:
+  - ../../components/tls
+  - ../../components/monitoring
+  - ../../components/autoscaling
+images:
+  - {name: feedline, newName: registry.example.com/feedline, newTag: 0.1.0}
