@@ -1,6 +1,6 @@
 """What a trainer receives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,3 +46,19 @@ class Batch:
 
     def __repr__(self) -> str:
         return f"<Batch of {len(self.ids)} rows ({self.valid.sum()} valid), epoch {self.epoch}, step {self.step}>"
+
+
+def map_nested(function: Callable[[Any], Any], values: Any) -> Any:
+    """Dicts and tuples like these, with the function's result for each value in them but None."""
+    if isinstance(values, dict):
+        return {key: map_nested(function, value) for key, value in values.items()}
+    if isinstance(values, tuple):
+        return tuple(map_nested(function, value) for value in values)
+    return None if values is None else function(values)
+
+
+def flatten(values: Any) -> list[Any]:
+    """The values in some dicts and tuples, in the order of their fields."""
+    found: list[Any] = []
+    map_nested(found.append, values)
+    return found

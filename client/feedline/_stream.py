@@ -9,7 +9,7 @@ from feedline._batch import Batch
 from feedline._errors import InvalidRequestError
 from feedline._feed import Feed
 from feedline._layout import Cursor
-from feedline._schema import nest
+from feedline._schema import PipelineInfo, nest
 from feedline._servers import Servers
 from feedline._stats import Meter, StreamStats
 
@@ -29,6 +29,11 @@ class Stream:
         self._ended = self._closed = False
         self._meter = Meter()
         self._release = weakref.finalize(self, feed.close)
+
+    @property
+    def info(self) -> PipelineInfo:
+        """The pipeline, as it is served to this stream."""
+        return self._feed.info
 
     @property
     def steps_per_epoch(self) -> int:

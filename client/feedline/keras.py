@@ -1,0 +1,72 @@
+"""Feedline for Keras 3, on any backend.
+
+train = feedline.keras.dataset(client, "train", batch_size=64)
+model.fit(train, epochs=90, callbacks=[feedline.keras.BackupAndRestore(train, "backup", save_freq=500)])
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._batch import Batch, flatten, map_nested
+from feedline._client import Client
+from feedline._errors import InvalidRequestError
+from feedline._keras_callbacks import BackupAndRestore, Progress
+from feedline._keras_dataset import Dataset, for_keras
+from feedline._padding import blank_of, concatenate_padded
+from feedline._passes import Pass
+from feedline._schema import leaves, nest
+
+__all__ = ["BackupAndRestore", "Dataset", "Predictions", "Progress", "dataset", "predict"]
+
+
+def dataset(
+    client: Client,
+    name: str | None = None,
+    *,
+    fillers: Literal["drop", "weigh"] | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    **stream_arguments: Any,
+) -> Dataset:
+    """A dataset for `fit`, `evaluate` and `predict`, which gives one epoch for each pass.
+
+    Args:
+        client: What `feedline.connect` returned.
+        name: The pipeline. May be left out if there is only one.
+        fillers: "drop" takes filler rows out of their batches, so that nothing can count them. "weigh" keeps batches
+            at one size and gives fillers a sample weight of 0. It is the default only under a `keras.distribution`.
+        class_weight: As for `fit`, which refuses its own together with "weigh".
+        **stream_arguments: As for `Client.stream`.
+    """
+    return Dataset(client, name, fillers, class_weight, stream_arguments)
+
+
+class Predictions(NamedTuple):
+    """Row `i` of the outputs and the labels belongs to sample `ids[i]`."""
+
+    outputs: Any
+    labels: Any
+    ids: NDArray[np.int64]
+
+
+def predict(model: "keras.Model", dataset: Dataset) -> Predictions:
+    """The model's outputs for one pass over this rank's samples, with their labels and ids, and without fillers."""
+    if not isinstance(dataset, Dataset):
+        raise InvalidRequestError(f"dataset must be what feedline.keras.dataset() returned, not {dataset!r}")
+
+    def predict_on(batch: Batch) -> tuple[Any, list[NDArray[Any]], NDArray[np.int64]]:
+        outputs = model.predict_on_batch(map_nested(for_keras, batch.features))
+        valid = batch.valid
+        labels = [array[valid] for array in flatten(batch.labels)]
+        return keras.tree.map_structure(lambda array: array[valid], outputs), labels, batch.ids[valid]
+
+    outputs, labels, ids = zip(*Pass(dataset._passes, predict_on), strict=True)
+    blanks = [blank_of(spec.dtype) for spec in leaves(dataset.info.labels)]
+    return Predictions(
+        keras.tree.map_structure(lambda *arrays: concatenate_padded(arrays, 0), *outputs),
+        nest(dataset.info.labels, map(concatenate_padded, zip(*labels, strict=True), blanks)),
+        np.concatenate(ids),
+    )
