@@ -2,13 +2,13 @@
 
 import json
 import signal
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
-from feedline import FeedlineError
 from feedline._arguments import pipeline_name
 from feedline._cli.options import json_flag, option
 from feedline._cli.progress import WarmingDisplay, show_progress
@@ -16,7 +16,7 @@ from feedline._terminal import counted, printable, size_text
 from feedline_server.cache.fill import Fill
 from feedline_server.commands import options
 from feedline_server.engine.catalog import Catalog
-from feedline_server.errors import PipelineError
+from feedline_server.engine.warmer import fill_now, run_fill
 from feedline_server.on_ray.cluster import connect
 from feedline_server.on_ray.crew import Crew
 from feedline_server.on_ray.guest import Origin
@@ -58,26 +58,20 @@ def warm(
         click.echo("\n".join(printable(line) for name, report in reports.items() for line in _lines(name, report)))
 
 
-def fill_caches(catalog: Catalog, name: str, crew: Crew | None = None) -> None:
-    catalog.open(name)
-    while (fill := catalog.awaited.get(name)) is not None:
-        _run(fill, name, name, crew)
-        catalog.open(name)
-
-
-def _run(fill: Fill, name: str, title: str, crew: Crew | None) -> None:
-    lanes = None if crew is None else crew.lanes_for(name, fill.work)
+@contextmanager
+def shown_as(title: str) -> Iterator[Callable[[Fill], None]]:
+    """Gives the `on_tick` that shows a cache's progress."""
     with closing(WarmingDisplay()) as display:
-        try:
-            fill.run(lambda: display.show(title, fill.meter.status()), lanes=lanes)
-        except FeedlineError as error:
-            raise PipelineError(f"{name}: {error}") from None
+        yield lambda fill: display.show(title, fill.meter.status())
 
 
 def _warm(catalog: Catalog, name: str, crew: Crew | None, *, verify: bool) -> dict[str, Any]:
-    fill_caches(catalog, name, crew)
+    lanes = None if crew is None else crew.lanes_for
+    with shown_as(name) as on_tick:
+        fill_now(catalog, name, on_tick, lanes)
     if isinstance(reader := catalog.pipelines[name].reader, Indexed) and (index := reader.open(show_progress)):
-        _run(index, name, f"the JPEG index of {name}", crew)
+        with shown_as(f"the JPEG index of {name}") as on_tick:
+            run_fill(index, name, on_tick, lanes)
     fills = [shelf.fill for shelf in catalog.shelves(name)]
     for shelf in catalog.shelves(name) if verify else ():
         with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 from feedline import FeedlineError, PipelineInfo, Warming
 from feedline._terminal import counted
 from feedline_server.cache.fill import Fill
-from feedline_server.cache.work import StoppedError
+from feedline_server.cache.work import Lanes, StoppedError, Work
 from feedline_server.engine.catalog import Catalog
 from feedline_server.errors import PipelineError
 from feedline_server.progress import Pulse
@@ -20,15 +21,24 @@ _LINGER_SECONDS = 5.0
 _log = logging.getLogger("feedline")
 
 
-def fill_now(catalog: Catalog, name: str, on_tick: Callable[[Fill], None]) -> None:
+LanesFor: TypeAlias = Callable[[str, Work], Lanes | None]
+"""Where a pipeline's work is done, if not in its own lanes."""
+
+
+def fill_now(catalog: Catalog, name: str, on_tick: Callable[[Fill], None], lanes: LanesFor | None = None) -> None:
     """Open a pipeline whole, whatever it takes."""
     catalog.open(name)
     while (fill := catalog.awaited.get(name)) is not None:
-        try:
-            fill.run(partial(on_tick, fill))
-        except FeedlineError as error:
-            raise PipelineError(f"{name}: {error}") from None
+        run_fill(fill, name, on_tick, lanes)
         catalog.open(name)
+
+
+def run_fill(fill: Fill, name: str, on_tick: Callable[[Fill], None], lanes: LanesFor | None = None) -> None:
+    chosen = None if lanes is None else lanes(name, fill.work)
+    try:
+        fill.run(partial(on_tick, fill), lanes=chosen)
+    except FeedlineError as error:
+        raise PipelineError(f"{name}: {error}") from None
 
 
 class Warmer:
