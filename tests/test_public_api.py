@@ -19,7 +19,7 @@ def test_the_server_keeps_its_names():
     assert set(fs.__all__) == {
         *("serve", "Server", "Pipeline", "PipelineError"),
         *("ImageFolder", "Csv", "Jsonl", "Parquet", "Numpy", "Rows", "TFRecord", "Feature", "WebDataset"),
-        *("Zip", "Join", "OnRequest", "Split", "Limit", "Stack", "FieldOptions"),
+        *("Zip", "Join", "OnRequest", "Split", "Limit", "Stack", "FieldOptions", "BlockShuffle"),
         *("Generated", "TFDataset", "LiveDataset", "VideoFolder", "AudioFolder"),
         *("Map", "NumpyMap", "Filter", "Cache", "BatchMap"),
         *("DecodeImage", "Categorical", "Standardize"),

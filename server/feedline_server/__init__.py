@@ -6,6 +6,7 @@ with fs.serve(pipelines) as server:
 """
 
 from feedline_server.batch_steps import BatchMap
+from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.errors import PipelineError
 from feedline_server.pipeline import Pipeline
 from feedline_server.selection import Stack
@@ -49,6 +50,7 @@ from feedline_server.subsets import Limit, Split
 __all__ = [
     "AudioFolder",
     "BatchMap",
+    "BlockShuffle",
     "Cache",
     "Categorical",
     "CenterCrop",
