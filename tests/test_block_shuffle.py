@@ -11,6 +11,7 @@ from benchmarks import randomness
 from feedline_server.keyed import Keys
 from feedline_server.loading import load
 from tests.requirements import ROOT
+from tests.sources.records.shards import write_tar
 
 
 def test_the_values_that_saved_states_rely_on_never_change():
@@ -71,3 +72,11 @@ def test_a_stream_follows_the_order_and_a_state_from_another_is_refused(serve, f
 def test_a_wrong_option_is_explained(shuffle, message):
     with pytest.raises(fs.PipelineError, match=message):
         load({"train": {"source": {"type": "image_folder", "path": "photos"}, "shuffle": shuffle}})
+
+
+def test_what_is_read_ahead_is_limited_by_the_servers_memory(serve, tmp_path):
+    write_tar(tmp_path / "0.tar", {f"{number:02}.bin": bytes(1 << 20) for number in range(16)})
+    pipeline = fs.Pipeline(fs.WebDataset(tmp_path / "0.tar"), shuffle=fs.BlockShuffle(4, 4))
+    small, large = (serve(pipeline, threads=1, memory=memory).server.summary for memory in (912, 4096))
+    assert "its blocks are not read whole" in small
+    assert "its blocks are not read whole" not in large

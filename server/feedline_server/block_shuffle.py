@@ -16,7 +16,6 @@ from feedline_server.samples import Ids, Slice
 from feedline_server.sources import Context, Reader
 from feedline_server.sources.views import View
 from feedline_server.storage import ObjectReader, Piece, is_url
-from feedline_server.storage.held import HELD_BYTES
 from feedline_server.storage.pieces import runs
 from feedline_server.watch import Watch
 
@@ -41,13 +40,13 @@ class BlockShuffle:
     def of(self, reader: Reader, context: Context) -> Reader:
         if not reader.has_pieces:
             return reader
-        view = View(reader)
-        if (size := min(self.block * self.window, len(reader)) * reader.sample_bytes) <= HELD_BYTES:
+        view, most = View(reader), size_text(context.held.capacity)
+        if context.held.has_room_for(size := min(self.block * self.window, len(reader)) * reader.sample_bytes):
             view = _InBlocks(reader, self, context.object_reader())
         else:
             view.notes = [
                 *reader.notes,
-                f"a window of the shuffle takes {size_text(size)}, and at most {size_text(HELD_BYTES)} are read ahead, "
+                f"a window of the shuffle takes {size_text(size)}, and at most {most} are read ahead, "
                 "so its blocks are not read whole. Lower `block` or `window`",
             ]
         return view

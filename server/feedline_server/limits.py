@@ -13,6 +13,7 @@ from feedline._items import MAX_UPLOAD_BYTES
 from feedline._wire import MAX_BATCH_BYTES
 from feedline_server.machine import words_in
 from feedline_server.processes.team import Team
+from feedline_server.storage.held import HELD_BYTES
 
 SHARED_CACHE_MIB = 256
 MAX_REQUESTS = 2048
@@ -38,6 +39,7 @@ class Limits:
     batch_memory: int
     read_memory: int
     decode_memory: int
+    held_memory: int
     shared_memory: int
     drain_seconds: float
 
@@ -60,6 +62,7 @@ class Limits:
         spare = _spare(team, memory)
         shared = _shared(whole_number("shared_cache", shared_cache, 0), spare)
         tenth = (spare - shared) // 10  # One of them is left for calls, and for what the allocator has not given back.
+        held = min(tenth << 20, HELD_BYTES)  # Out of decoding's share, where less only means that large images wait.
         return cls(
             batch_bytes=_largest("max_batch", max_batch, 4 * tenth, MAX_BATCH_BYTES >> 20) << 20,
             upload_bytes=_largest("max_upload", max_upload, 2 * tenth // _UPLOAD_COPIES, MAX_UPLOAD_BYTES >> 20) << 20,
@@ -67,7 +70,8 @@ class Limits:
             trainer_requests=whole_number("max_trainer_requests", max_trainer_requests, 1),
             batch_memory=2 * tenth << 20,  # Half of their share, since a small batch is copied whole to be sent.
             read_memory=tenth << 20,
-            decode_memory=min(2 * tenth, _MOST_DECODE_MIB) << 20,
+            decode_memory=min((2 * tenth << 20) - held, _MOST_DECODE_MIB << 20),
+            held_memory=held,
             shared_memory=shared << 20,
             drain_seconds=float(drain_seconds),
         )

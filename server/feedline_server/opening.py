@@ -21,6 +21,7 @@ from feedline_server.loading import Pipelines, load
 from feedline_server.machine import default_cache_dir, usable_cores
 from feedline_server.progress import Progress, silent
 from feedline_server.sources import Context
+from feedline_server.storage.held import HELD_BYTES, Held
 from feedline_server.user_code.home import IN_WORKER
 
 OBJECT_CACHE_MIB = 10_240
@@ -44,6 +45,8 @@ class Settings:
     object_cache: int = OBJECT_CACHE_MIB
     processes: int = 1
     """How many share the GPUs."""
+    held_bytes: int = HELD_BYTES
+    """How much block shuffles may fetch ahead."""
 
     @property
     def cache_folder(self) -> Path:
@@ -96,6 +99,7 @@ def catalog_of(
         object_cache_bytes=settings.object_cache_bytes,
         device=device,
         home_of=loaded.home_of,
+        held=Held(settings.held_bytes),
     )
     kernel = load_kernel(settings.kernel, device, threads) if beside is None else beside.kernel
     del beside  # Or it would live as long as this one.

@@ -189,6 +189,7 @@ def serve(
         max_trainer_requests=max_trainer_requests,
         drain_seconds=drain_seconds,
     )
+    settings = replace(settings, held_bytes=limits.held_memory)
 
     server, registry = Server(), CollectorRegistry()
     with ExitStack() as parts:

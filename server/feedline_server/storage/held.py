@@ -14,7 +14,8 @@ Fetch: TypeAlias = Request[dict[Piece, bytes]]
 class Held:
     """Each goes to the first who asks. When there are too many the oldest are dropped, and are then read singly."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int = HELD_BYTES) -> None:
+        self.capacity = capacity
         self._fetches: dict[Piece, Fetch] = {}
         self._size = 0
         self._lock = threading.Lock()
@@ -22,12 +23,16 @@ class Held:
     def __contains__(self, piece: Piece) -> bool:
         return piece in self._fetches
 
+    def has_room_for(self, size: int) -> bool:
+        """If there were nothing else."""
+        return size <= self.capacity
+
     def add(self, pieces: Iterable[Piece], fetch: Fetch) -> None:
         with self._lock:
             for piece in pieces:
                 self._size += piece.size * (piece not in self._fetches)
                 self._fetches[piece] = fetch
-            while self._size > HELD_BYTES:
+            while self._size > self.capacity:
                 del self._fetches[oldest := next(iter(self._fetches))]
                 self._size -= oldest.size
 
