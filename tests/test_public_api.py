@@ -22,6 +22,7 @@ def test_the_server_keeps_its_names():
         *("Zip", "Join", "OnRequest", "Split", "Limit", "Stack", "FieldOptions", "BlockShuffle"),
         *("Generated", "TFDataset", "LiveDataset", "VideoFolder", "AudioFolder"),
         *("Map", "NumpyMap", "Filter", "Cache", "BatchMap"),
+        *("Mix", "Sampling", "OneHot", "MixUp", "CutMix", "MixUpOrCutMix"),
         *("DecodeImage", "Categorical", "Standardize"),
         *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop", "RandomFlip"),
     }

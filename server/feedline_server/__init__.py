@@ -5,10 +5,11 @@ with fs.serve(pipelines) as server:
     print(server.target)
 """
 
-from feedline_server.batch_steps import BatchMap
+from feedline_server.batch_steps import BatchMap, CutMix, MixUp, MixUpOrCutMix, OneHot
 from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.errors import PipelineError
 from feedline_server.pipeline import Pipeline
+from feedline_server.sampling.options import Sampling
 from feedline_server.selection import Stack
 from feedline_server.server import Server, serve
 from feedline_server.sources import (
@@ -20,6 +21,7 @@ from feedline_server.sources import (
     Join,
     Jsonl,
     LiveDataset,
+    Mix,
     Numpy,
     OnRequest,
     Parquet,
@@ -55,6 +57,7 @@ __all__ = [
     "Categorical",
     "CenterCrop",
     "Csv",
+    "CutMix",
     "DecodeImage",
     "Feature",
     "FieldOptions",
@@ -66,9 +69,13 @@ __all__ = [
     "Limit",
     "LiveDataset",
     "Map",
+    "Mix",
+    "MixUp",
+    "MixUpOrCutMix",
     "Numpy",
     "NumpyMap",
     "OnRequest",
+    "OneHot",
     "Parquet",
     "Pipeline",
     "PipelineError",
@@ -77,6 +84,7 @@ __all__ = [
     "RandomResizedCrop",
     "Resize",
     "Rows",
+    "Sampling",
     "Server",
     "Split",
     "Stack",

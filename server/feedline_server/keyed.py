@@ -17,6 +17,7 @@ _Positions = NDArray[np.int64]
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
 _SORTED_UP_TO = 1024  # A Feistel network mixes small ranges poorly, and sorting them is cheap.
+_UNSORTED_ROUNDS = 8  # Where each row has a permutation of its own, small ranges get more rounds instead.
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,35 @@ class Keys:
         """The sample at which this epoch's first block begins. It moves, so that other samples meet in each epoch."""
         return int(self._key("first cut")) % num_samples
 
+    def in_turns(self, num_samples: int, shares: _Positions, sizes: _Positions) -> tuple[_Positions, _Positions]:
+        """Each row's group, and its place in that group. Groups take turns by their `shares`, which are positive and
+        add up to less than 2^31. Each goes through all its `sizes` places, in a new order each time, before it repeats
+        one. That goes on across the epochs, which have `num_samples` positions each."""
+        run = Keys(self.seed, 0, self.positions + self.epoch % (2**62 // num_samples) * num_samples)
+        groups, turns = _interleave(run._key("turns"), shares, run.positions)
+        passes, places = np.divmod(turns, sizes[groups])
+        return groups, _permute_each(_hash(_hash(run._key("passes"), groups), passes), sizes[groups], places)
+
+    def resampled(self, num_samples: int, ends: _Positions) -> _Positions:
+        """The stretch that each row falls into, of a line whose stretches have these `ends`, up to 2^62. An epoch's
+        `num_samples` points lie evenly on it, so a stretch gets what its length is due, rounded up or down. From one
+        epoch to the next they move by the golden ratio, which leaves no short stretch out for long."""
+        length = int(ends[-1])
+        phase = (int(Keys(self.seed, 0, self.positions)._key("phase")) + self.epoch * int(_GOLDEN)) % 2**64
+        points, (step, rest) = self.shuffled(num_samples), divmod(length, num_samples)
+        # This is (point * length + offset) // num_samples, within 64 bits.
+        return ends.searchsorted(points * step + (points * rest + (phase * length >> 64)) // num_samples, "right")
+
+    def beta(self, purpose: str, alpha: float) -> NDArray[np.float64]:
+        """A draw from Beta(alpha, alpha) for each row. It is Student's t by the polar method, mapped onto [0, 1], so it
+        takes two uniform draws and rejects none."""
+        first, second = self.uniform(purpose, 2).T
+        with np.errstate(under="ignore"):
+            inner = first ** (1 / alpha)
+        across = np.sqrt(1 - inner) * np.cos(2 * np.pi * second)
+        draws: NDArray[np.float64] = (1 + across / np.sqrt(inner + across**2)) / 2
+        return draws
+
     def filler(self, num_samples: int, probe: int) -> _Positions:
         """The sample to try as a filler for each row, at attempt `probe`. No row is offered the same one twice."""
         start = _hash(self._key("filler start"), self.positions) % np.uint64(num_samples)
@@ -95,10 +125,48 @@ def _permute(key: np.uint64, size: int, positions: _Positions) -> _Positions:
     return values.astype(np.int64)
 
 
-def _feistel(round_keys: _Words, side: np.uint64, values: _Words) -> _Words:
+def _permute_each(keys: _Words, sizes: _Positions, positions: _Positions) -> _Positions:
+    """With a key and a size for each position."""
+    sides = np.sqrt(sizes - 1).astype(np.uint64) + np.uint64(1)
+    round_keys = _hash(keys, np.arange(_UNSORTED_ROUNDS)[:, None])
+    values = _feistel(round_keys, sides, positions.astype(np.uint64))
+    outside = np.flatnonzero(values.view(np.int64) >= sizes)
+    while len(outside):
+        values[outside] = _feistel(round_keys[:, outside], sides[outside], values[outside])
+        outside = outside[values[outside].view(np.int64) >= sizes[outside]]
+    return values.view(np.int64)
+
+
+def _interleave(key: np.uint64, shares: _Positions, moments: _Positions) -> tuple[_Positions, _Positions]:
+    """The group whose turn it is at each moment, and how many turns it has had before."""
+    count = len(shares)
+    if (shares == shares[0]).all():  # Each round has every group once.
+        rounds, places = np.divmod(moments, count)
+        return _permute_each(_hash(key, rounds), np.full(len(moments), count), places), rounds
+    # The groups from `low` to `high` are halved until one is left. Their turns are cut into stretches, and the half
+    # with the smaller share gets one turn in each, at random.
+    bounds = np.concatenate([[0], np.cumsum(shares)])
+    lows, highs, turns = np.zeros_like(moments), np.full_like(moments, count), moments.copy()
+    while len(rows := np.flatnonzero(highs - lows > 1)):
+        low, high, turn = lows[rows], highs[rows], turns[rows]
+        middle = (low + high) // 2
+        total, lower = bounds[high] - bounds[low], bounds[middle] - bounds[low]
+        smaller = np.minimum(lower, total - lower)
+        laps, place = np.divmod(turn, total)  # So that the products stay within 64 bits.
+        stretch = place * smaller // total
+        start, stop = -(-stretch * total // smaller), -(-(stretch + 1) * total // smaller)
+        stretch += laps * smaller
+        chosen = start + (_hash(_hash(key, middle), stretch) >> np.uint64(1)).view(np.int64) % (stop - start)
+        turns[rows] = np.where(place == chosen, stretch, turn - stretch - (place > chosen))
+        goes_lower = (place == chosen) == (lower == smaller)
+        lows[rows], highs[rows] = np.where(goes_lower, low, middle), np.where(goes_lower, middle, high)
+    return lows, turns
+
+
+def _feistel(round_keys: _Words, side: np.uint64 | _Words, values: _Words) -> _Words:
     left, right = np.divmod(values, side)
     # For many values it is cheaper to hash all that a half can be, and look each one up.
-    halves = np.arange(int(side)) if len(values) > side else None
+    halves = np.arange(int(side)) if isinstance(side, np.uint64) and len(values) > side else None
     for key in round_keys:
         left += _hash(key, right) % side if halves is None else (_hash(key, halves) % side).take(right.view(np.int64))
         left, right = right, np.minimum(left, left - side)  # Modulo `side`, since the difference wraps below zero.

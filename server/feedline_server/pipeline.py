@@ -9,6 +9,7 @@ from pydantic import PlainValidator
 
 from feedline_server.block_shuffle import AnyShuffle
 from feedline_server.definition import Fraction, build, definition
+from feedline_server.sampling.options import AnySampling
 from feedline_server.selection import Selection
 from feedline_server.sources import AnySource
 from feedline_server.step_lists import AnyBatchStep, AnyStep
@@ -30,6 +31,7 @@ class Pipeline:
         split: Serve only a part of the source.
         limit: Serve only so many samples, of that part.
         shuffle: Whether streams are shuffled unless they say otherwise. The options of a `BlockShuffle` also say how.
+        sampling: Have some samples come more often than others in shuffled streams: by class, or by their weights.
         on_error: Whether a bad sample gives its row to a filler, or fails the stream.
         max_bad_fraction: A stream fails once more than this share of its epoch, and more than 10 samples, are bad.
         deterministic: False allows steps whose draws are not keyed. Equal requests then no longer give equal bytes.
@@ -45,6 +47,7 @@ class Pipeline:
     split: AnySplit | None = None
     limit: AnyLimit | None = None
     shuffle: AnyShuffle = True
+    sampling: AnySampling | None = None
     on_error: Literal["fill", "fail"] = "fill"
     max_bad_fraction: Fraction = 0.05
     deterministic: bool = True

@@ -84,6 +84,8 @@ class Slice:
     """For some fields of JPEGs, what lets the kernel decode just a part of each."""
     locate: Callable[[Ids], list[str]] = lambda ids: [f"sample {number}" for number in ids]
     """Says where samples come from, for messages."""
+    fillers: list[int] = field(default_factory=list)
+    """In a whole batch on its way through the batch steps, the rows that are not valid."""
 
     def __len__(self) -> int:
         return len(self.ids)

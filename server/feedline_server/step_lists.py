@@ -23,7 +23,7 @@ def _parse(base: type[Step | BatchStep], value: object) -> Any:
     if isinstance(value, str):
         value = {value: None}
     if not isinstance(value, Mapping) or len(value) != 1:
-        example = "random_flip or `resize: {size: 224}`" if base is Step else "BatchMap(function)"
+        example = "random_flip or `resize: {size: 224}`" if base is Step else "one_hot or `mixup: {alpha: 0.2}`"
         raise ValueError(f"expected one step, such as {example}, not {value!r}")
     ((name, options),) = value.items()
     if (cls := Step.types.get(name) or BatchStep.types.get(name)) is None:

@@ -2,5 +2,7 @@
 
 from feedline_server.batch_steps.base import BatchStep
 from feedline_server.batch_steps.batch_map import BatchMap
+from feedline_server.batch_steps.mixing import CutMix, MixUp, MixUpOrCutMix
+from feedline_server.batch_steps.one_hot import OneHot
 
-__all__ = ["BatchMap", "BatchStep"]
+__all__ = ["BatchMap", "BatchStep", "CutMix", "MixUp", "MixUpOrCutMix", "OneHot"]

@@ -10,7 +10,7 @@ from feedline_server.batch_steps.draft import BatchDraft
 from feedline_server.batch_steps.stages import KEEP_ROWS, BatchStage
 from feedline_server.definition import definition
 from feedline_server.devices.tensorflow import places_on
-from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.errors import PipelineError
 from feedline_server.nesting import STR, MisfitError, Nesting, flatten, nested
 from feedline_server.samples import Column, Field, Slice
 from feedline_server.steps.code import Code
@@ -54,8 +54,7 @@ class BatchMap(Code, BatchStep, name="batch_map"):
         except Exception as error:
             given = ", ".join(f"{path} {f.spec(path)}" for path, f in list(schema.items())[:12])
             given += " ..." * (len(schema) > 12) + ", and None for the labels" * (draft.labels is None)
-            kind = UnknownFieldError if draft.awaits_items else PipelineError
-            raise kind(f"{tracing_failure(self.what, error)}. It is given symbolic tensors: {given}") from None
+            raise draft.misfit(f"{tracing_failure(self.what, error)}. It is given symbolic tensors: {given}") from None
 
     def _field(self, traced: Traced, path: str) -> Field:
         if (shape := static_shape(traced.results[path])) is None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from feedline._schema import Structure, leaves
 from feedline_server.batch_steps.stages import BatchRoute, BatchStage
+from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.samples import Field, Schema
 from feedline_server.sources.base import Context
 
@@ -21,6 +22,8 @@ class BatchDraft:
     deterministic: bool
     awaits_items: bool
     """Whether the fields are only a guess at what trainers will send."""
+    labels_are_optional: bool
+    """Whether the same steps may serve samples that have none."""
     stages: list[BatchStage] = field(default_factory=list)
 
     def add(self, stage: BatchStage, features: Structure, labels: Structure) -> None:
@@ -28,9 +31,13 @@ class BatchDraft:
         self.features, self.labels = features, labels
         self.schema = {name: self.schema[name] for name in stage.passed} | stage.made
 
+    def misfit(self, message: str) -> PipelineError:
+        """The error for fields that a step cannot take. Those that trainers send may yet fit."""
+        return UnknownFieldError(message) if self.awaits_items else PipelineError(message)
+
     @property
     def classes(self) -> list[str] | None:
-        """Only a label that was passed through still has any."""
+        """Only a label that was passed through, or has become a value for each class, still has any."""
         found = [classes for spec in leaves(self.labels) if (classes := self.schema[spec.name].classes)]
         return list(found[0]) if len(found) == 1 else None
 

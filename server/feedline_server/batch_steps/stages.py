@@ -17,6 +17,7 @@ class BatchStage:
     made: Schema
     passed: frozenset[str]
     """The fields that go on as they are, with their lengths."""
+    mixes_rows: bool = False
 
     def __call__(self, batch: Slice) -> None:
         batch.fields = {name: _read_only(column) for name, column in batch.fields.items()}
@@ -37,6 +38,11 @@ class BatchRoute:
     stages: Sequence[BatchStage]
     row_bytes: int
     """About what the stages' results take for a row, beside the batch that they are made from."""
+
+    @property
+    def mixes_rows(self) -> str | None:
+        """A step that is known to put samples together."""
+        return next((stage.what for stage in self.stages if stage.mixes_rows), None)
 
     def process(self, batch: Slice) -> None:
         for stage in self.stages:

@@ -13,6 +13,7 @@ from feedline_server.engine.disagreements import warn_of_disagreement
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.kernels import Kernel
 from feedline_server.pipeline import Pipeline
+from feedline_server.sampling.shares import check_sampling
 from feedline_server.sources import Context, OnRequest, Reader
 from feedline_server.sources.views import open_source
 from feedline_server.steps.draft import Fitted
@@ -78,7 +79,9 @@ class Catalog:
         self._context.fills.close()
 
     def _context_of(self, name: str) -> Context:
-        return replace(self._context, pipeline=name, max_bad_fraction=self.definitions[name].max_bad_fraction)
+        labels, bad_fraction = self.definitions[name].labels, self.definitions[name].max_bad_fraction
+        names = ("label", "labels") if labels is None else (labels,) if isinstance(labels, str) else ()
+        return replace(self._context, pipeline=name, label_names=names, max_bad_fraction=bad_fraction)
 
     def _fitted_in(self, name: str) -> Fitted:
         return self._other(name, "fit_from").fitted
@@ -113,6 +116,7 @@ class Catalog:
         return pipeline
 
     def _open_anew(self, name: str, definition: Pipeline) -> CompiledPipeline:
+        check_sampling(definition)
         reader = open_source(definition.source, self._context_of(name))
         try:
             return self.compile(name, definition, reader)

@@ -10,6 +10,7 @@ from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.keyed import Keys
 from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Ids, Schema
+from feedline_server.sampling.orders import WeightedOrder
 from feedline_server.sources import Reader
 from feedline_server.steps.draft import Fitted
 from feedline_server.steps.stages import Route
@@ -28,6 +29,8 @@ class CompiledPipeline:
     sample_info: PipelineInfo
     """What they would be told if there were no batch steps."""
     reader: Reader
+    weighted: WeightedOrder | None
+    """The order of shuffled streams, unless it has each sample once."""
     route: Route
     """From the source's fields to the output."""
     label_route: Route | None
@@ -72,6 +75,8 @@ class CompiledPipeline:
 
     def shuffled(self, keys: Keys, num_samples: int) -> Ids:
         """The samples at some positions of a shuffled epoch."""
+        if self.weighted is not None:
+            return self.weighted.ids(keys, num_samples)
         way = self.definition.shuffle
         return way.order(keys, num_samples) if isinstance(way, BlockShuffle) else keys.shuffled(num_samples)
 

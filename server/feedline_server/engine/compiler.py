@@ -12,12 +12,14 @@ from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.engine.outputs import add_output, features_of, labels_of
+from feedline_server.engine.outputs import add_output, features_of, labels_are_optional, labels_of
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Field
+from feedline_server.sampling.orders import WeightedOrder
+from feedline_server.sampling.shares import weighted_order
 from feedline_server.selection import names_of
 from feedline_server.sources import Context, Reader
 from feedline_server.sources.on_request import Items
@@ -65,6 +67,7 @@ def compile_pipeline(
         add_output(draft, labels, label_fields, "labels"),
     )
 
+    weighted = weighted_order(definition, whole, draft, label_fields)
     if isinstance(definition.shuffle, BlockShuffle):
         draft.reader = definition.shuffle.of(draft.reader, context)
     reader, outputs, route = draft.reader, leaves(structures), draft.route([*feature_fields, *label_fields])
@@ -72,13 +75,14 @@ def compile_pipeline(
     if not route.renders and any(spec.is_text or None in spec.shape for spec in outputs):
         row_bytes = max(reader.sample_bytes, 1)
     drawn_labels = draft.drawn.intersection(label_fields)
-    sample_info = _info(definition, draft, structures, feature_fields, label_fields)
+    sample_info = _info(definition, draft, weighted, structures, feature_fields, label_fields)
     info, batch_route = _add_batch_steps(draft, definition, sample_info, row_bytes)
     return CompiledPipeline(
         definition=definition,
         info=info,
         sample_info=sample_info,
         reader=with_seek_indexes(draft, route),
+        weighted=weighted,
         route=route,
         label_route=None if drawn_labels else draft.route(label_fields, shortest=True),
         draws=draft.random_step is not None,
@@ -133,7 +137,14 @@ def _add_batch_steps(
         return info, None
     context, awaits_items = draft.context, draft.from_trainer and not len(draft.reader)
     batches = BatchDraft(
-        context, info.features, info.labels, draft.schema, draft.purpose, definition.deterministic, awaits_items
+        context,
+        info.features,
+        info.labels,
+        draft.schema,
+        draft.purpose,
+        definition.deterministic,
+        awaits_items,
+        labels_are_optional(definition, draft),
     )
     making = [[step.recipe(context) for step in definition.batch_steps], context.device.model]
     for step in definition.batch_steps:
@@ -155,6 +166,7 @@ def _add_batch_steps(
 def _info(
     definition: Pipeline,
     draft: Draft,
+    weighted: WeightedOrder | None,
     structures: tuple[Structure, Structure],
     feature_fields: list[str],
     label_fields: list[str],
@@ -166,6 +178,8 @@ def _info(
         order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), classes])
     if isinstance(definition.shuffle, BlockShuffle):
         order["shuffle blocks"] = f"{definition.shuffle.block} {definition.shuffle.window}"
+    if weighted is not None:
+        order["weights"] = weighted.fingerprint
     making = {
         "steps": [draft.history, describe(sorted(draft.options.items()))],
         "fitted": draft.fitted,

@@ -15,6 +15,7 @@ from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.errors import PipelineError
 from feedline_server.samples import ENCODED_IMAGE, Column, Field, Ids
+from feedline_server.sources import Mix
 from feedline_server.sources.on_request import Items, NamedSamples
 from feedline_server.steps import DecodeImage, FieldOptions
 
@@ -31,7 +32,8 @@ class Composer:
 
     async def compose(self, pipeline: CompiledPipeline, request: pb.LoadBatchRequest) -> tuple[CompiledPipeline, Ids]:
         """Also gives the id of each row."""
-        if not any(part.loads for part in pipeline.definition.source.parts()[:2]):
+        source = pipeline.definition.source
+        if isinstance(source, Mix) or not any(part.loads for part in source.parts()[:2]):
             raise InvalidRequestError(
                 f"load needs an image_folder or the on_request source; {pipeline.name!r} has neither"
             )
@@ -52,6 +54,9 @@ class Composer:
                 lengths[name] = np.array(column.lengths, np.int64)
 
         if len(reader) and list(columns) == [main] and all(isinstance(value, str) for value in columns[main]):
+            if pipeline.batch_route is not None and (mixer := pipeline.batch_route.mixes_rows):
+                # Labels that come with a request stay on the trainer, and would no longer fit their images.
+                raise InvalidRequestError(f"{pipeline.name!r} has {mixer}, so each item must be a dict with its label")
             names = columns[main].tolist()
             found = [reader.find(posixpath.normpath(name)) for name in names]
             ids = np.array([-1 if number is None else number for number in found])

@@ -138,11 +138,14 @@ class Job:
 
     async def _add_fillers(self, block: Assembly, rows: Ids, keys: Keys) -> None:
         num_samples, pipeline = self._stream.layout.num_samples, self._stream.pipeline
-        probes = min(num_samples, MAX_FILLER_PROBES)
+        weighted = pipeline.weighted if self._stream.shuffle else None  # A sample of weight 0 is no filler either.
+        candidates = num_samples if weighted is None else weighted.candidates
+        probes = min(candidates, MAX_FILLER_PROBES)
         for probe in range(probes):
             if not len(rows):
                 return
-            failures = await self._fill(block, rows, keys[rows].filler(num_samples, probe), keys)
+            ids = keys[rows].filler(candidates, probe)
+            failures = await self._fill(block, rows, ids if weighted is None else weighted.candidate(ids), keys)
             rows = np.array(list(failures), np.int64)
         if len(rows):
             (key,) = pipeline.reader.keys(block.ids[rows[:1]])
@@ -218,6 +221,7 @@ class Job:
         pipeline, trace = self._stream.pipeline, self._scheduler.trace()
         fields = {spec.name: array for spec, array in zip(pipeline.outputs, payload.arrays, strict=True)}
         batch = Slice(payload.ids, keys, fields, payload.lengths, locate=pipeline.reader.keys)
+        batch.fillers = np.flatnonzero(~payload.valid).tolist()
         self._traces.append(trace)
         try:
             await self._scheduler.process(pipeline, route.process, batch, self._stream.trainer, trace)

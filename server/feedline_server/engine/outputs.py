@@ -15,18 +15,22 @@ _MASK_NAME = re.compile(r"mask|(\b|_)seg", re.IGNORECASE)
 _log = logging.getLogger("feedline")
 
 
+def labels_are_optional(definition: Pipeline, draft: Draft) -> bool:
+    """Items to predict on have no labels, and nor do many test sets."""
+    return draft.from_trainer or definition.source.classes_from is not None
+
+
 def labels_of(definition: Pipeline, draft: Draft) -> tuple[Selection | None, list[str]]:
-    name, optional = draft.context.pipeline, draft.from_trainer
+    name = draft.context.pipeline
     labels = draft.default_labels if definition.labels is None else definition.labels
     if not labels:
         return None, []
     try:
         return labels, draft.match(names_of(labels), "labels", with_labels=True)
     except UnknownFieldError:
-        # Items to predict on have no labels, and nor do many test sets.
-        if not optional and definition.source.classes_from is None:
+        if not labels_are_optional(definition, draft):
             raise
-        if not optional:
+        if not draft.from_trainer:
             _log.warning('%s: its data has no field "%s", so it is served without labels.', name, labels)
         return None, []
 

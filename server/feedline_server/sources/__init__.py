@@ -6,6 +6,7 @@ from feedline_server.sources.image_folder import ImageFolder
 from feedline_server.sources.join import Join
 from feedline_server.sources.live_dataset import LiveDataset
 from feedline_server.sources.media import AudioFolder, VideoFolder
+from feedline_server.sources.mix import Mix
 from feedline_server.sources.numpy_files import Numpy
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.parquet import Parquet
@@ -26,6 +27,7 @@ __all__ = [
     "Join",
     "Jsonl",
     "LiveDataset",
+    "Mix",
     "Numpy",
     "OnRequest",
     "Parquet",

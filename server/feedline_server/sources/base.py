@@ -129,10 +129,12 @@ class Context:
     device: Device = CPU
     pipeline: str = ""
     """The name of the one that is being opened."""
+    label_names: tuple[str, ...] = ()
+    """The first of these fields that the source has is that pipeline's label."""
     max_bad_fraction: float = 0.05
     home_of: Callable[[object], Home | None] = lambda function: None
     """Where another process can find a user's function."""
-    opened: list[tuple["Source", Reader]] = field(default_factory=list)
+    opened: list[tuple[object, Reader]] = field(default_factory=list)
     functions: Functions = field(default_factory=Functions)
     fills: Fills = field(default_factory=Fills)
     held: Held = field(default_factory=Held)
@@ -175,6 +177,8 @@ class Source(ABC):
     types: ClassVar[dict[str, type["Source"]]] = {}
     loads: ClassVar[bool] = False
     """Whether trainers may compose batches of the files under its root."""
+    depends_on_label: ClassVar[bool] = False
+    """Whether its reader does, so that pipelines with other labels cannot share it."""
 
     _: KW_ONLY
     classes: ClassNames | None = None
@@ -192,6 +196,11 @@ class Source(ABC):
     def parts(self) -> Sequence["Source"]:
         """This source and all that it is made of."""
         return [self]
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether it has a say in how often samples come."""
+        return False
 
 
 def _parse(value: object) -> Source:

@@ -6,6 +6,10 @@ from collections.abc import Collection, Sequence
 from feedline_server.errors import PipelineError
 from feedline_server.sources.base import Context
 
+MAX_CLASSES = 1_000_000
+NUMBER = re.compile(r"-?\d+(\.\d+)?")
+"""Labels that are numbers are their classes' places, unless a class has such a name."""
+
 
 def sort_classes(names: Collection[str]) -> list[str]:
     """By value if all are whole numbers, so that 10 comes after 9; otherwise by code point."""

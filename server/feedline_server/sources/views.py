@@ -11,15 +11,16 @@ from feedline_server.watch import Watch
 
 def open_source(source: Source, context: Context) -> Reader:
     """Equal sources share one reader, and so one scan."""
+    key = source, context.label_names if any(part.depends_on_label for part in source.parts()) else None
     for other, reader in context.opened:
-        if other == source:
+        if other == key:
             return reader
     with remembering():
         reader = source.open(context)
     if source.prefix:
         reader = Renamed(reader, {name: source.prefix + name for name in reader.schema})
     if reader.unfilled is None:
-        context.opened.append((source, reader))
+        context.opened.append((key, reader))
     return reader
 
 
@@ -125,3 +126,14 @@ class Picked(View):
             return None
         index = int(self.ids.searchsorted(wanted))
         return index if index < len(self) and self.ids[index] == wanted else None
+
+
+def ids_in(whole: Reader, view: Reader) -> Ids | None:
+    """The ids that a view's samples have in a reader further inside it. None if they are the same."""
+    ids = None
+    while view is not whole:
+        assert isinstance(view, View)
+        if isinstance(view, Picked):
+            ids = view.ids if ids is None else view.ids[ids]
+        view = view.inner
+    return ids

@@ -8,11 +8,10 @@ from feedline_server.definition import definition
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Ids, Slice
-from feedline_server.sources.base import AnySource, Context, Reader, Source
+from feedline_server.sources.base import Context, Reader
+from feedline_server.sources.compound import Compound
 from feedline_server.sources.listing import natural_order
-from feedline_server.sources.live_dataset import LiveDataset
-from feedline_server.sources.on_request import OnRequest
-from feedline_server.sources.views import View, open_source
+from feedline_server.sources.views import View
 from feedline_server.storage import Piece
 from feedline_server.watch import Watch
 
@@ -20,22 +19,11 @@ _log = logging.getLogger("feedline")
 
 
 @definition
-class Zip(Source, name="zip"):
+class Zip(Compound, name="zip"):
     """Sample `i` has the fields of sample `i` of each source."""
 
-    sources: Sequence[AnySource]
-
-    def __post_init__(self) -> None:
-        if len(self.sources) < 2 or any(isinstance(source, OnRequest | LiveDataset) for source in self.sources):
-            raise ValueError("sources must list at least two, each with samples of its own")
-
-    def parts(self) -> Sequence[Source]:
-        return [self, *(part for source in self.sources for part in source.parts())]
-
     def open(self, context: Context) -> Reader:
-        first, *others = readers = [open_source(source, context) for source in self.sources]
-        for reader in readers:
-            reader.require_whole()
+        first, *others = readers = self.open_whole(context)
         for number, other in enumerate(others, 1):
             # Equal totals could hide two files that are off in opposite directions.
             pairs = zip(first.files, other.files, strict=True) if len(first.files) == len(other.files) else ()

@@ -1,7 +1,6 @@
 """Gives a pipeline's label its classes: text becomes class numbers, and numbers can get names."""
 
 import logging
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -10,13 +9,11 @@ import numpy as np
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Field
 from feedline_server.sources.base import Reader
-from feedline_server.sources.classes import given_classes, sort_classes
+from feedline_server.sources.classes import MAX_CLASSES, NUMBER, given_classes, sort_classes
 from feedline_server.sources.scanning import as_text, scan_as_text
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.lookup import Lookup
 
-MAX_CLASSES = 1_000_000
-_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _log = logging.getLogger("feedline")
 
 
@@ -40,7 +37,7 @@ def number_classes(name: str, whole: Reader, draft: Draft) -> None:
     found = set() if draft.from_trainer else _distinct(name, whole, draft)
     # Numbers are the classes' places, unless classes are named by numbers. Never judged by the values that this data
     # happens to have, or a label could mean one thing in one split and another in the next.
-    if known is not None and not field.is_text and not any(map(_NUMBER.fullmatch, known)):
+    if known is not None and not field.is_text and not any(map(NUMBER.fullmatch, known)):
         if strangers := found - {str(number) for number in range(len(known))}:
             raise PipelineError(
                 f'labels: "{name}" has the value {min(strangers) or "NaN"}, not one from 0 to {len(known) - 1}'
@@ -72,7 +69,7 @@ def _distinct(name: str, reader: Reader, draft: Draft) -> set[str]:
 def _question(name: str, classes: Sequence[str]) -> None:
     if "" in classes:
         _log.warning('Some samples have no "%s". They form the class "", which is label %d.', name, classes.index(""))
-    words = [value for value in classes if value and not _NUMBER.fullmatch(value)]
+    words = [value for value in classes if value and not NUMBER.fullmatch(value)]
     if words and len(words) < len(classes) / 2:
         _log.warning(
             'The label "%s" is mostly numbers, but has values such as "%s", so it is served as %d classes. If it is a '

@@ -14,6 +14,7 @@ from feedline_server.samples import Schema, Slice
 from feedline_server.selection import Names, match
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.manifest import Manifest
+from feedline_server.sources.mix import root_of
 from feedline_server.sources.scanning import probes, scan
 from feedline_server.sources.views import open_source
 from feedline_server.steps.field_options import FieldOptions
@@ -263,7 +264,7 @@ class Draft:
         """Late, since `fields` may say what a picture is and a step where its files are."""
         for name, root in self._roots.items():
             if self.reader.schema[name].kind == "data":
-                folder = self.context.resolve(root) if root else self.owners(name)[-1][1].root or self.context.folder
+                folder = self.context.resolve(root) if root else root_of(name, self.owners(name)) or self.context.folder
                 self.reader = Manifest(self.reader, name, folder, self.context)
                 self.schema[name] = replace(self.reader.schema[name], kind=self.schema[name].kind)
         self._roots.clear()

@@ -1,0 +1,60 @@
+"""A batch's labels as one value for each class."""
+
+from typing import Annotated
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+from feedline import BadDataError, FieldSpec
+from feedline._schema import leaves
+from feedline_server.batch_steps.draft import BatchDraft
+from feedline_server.definition import Count
+from feedline_server.errors import PipelineError
+from feedline_server.samples import Field, Slice
+from feedline_server.sources.classes import MAX_CLASSES
+
+NumClasses = Annotated[Count, pydantic.Field(ge=1, le=MAX_CLASSES)]
+
+
+class ClassVectors:
+    """Class numbers become one-hot. Labels that are vectors already stay so."""
+
+    def __init__(self, step: str, draft: BatchDraft, num_classes: int | None) -> None:
+        if not isinstance(draft.labels, FieldSpec):
+            has = "none" if draft.labels is None else "several, or one in a list"
+            raise draft.misfit(f"{step} needs one field as the labels, and there are {has}")
+        self._step, self._source = step, draft.labels.name
+        given = draft.schema[self._source]
+        if given.is_text or given.kind != "data" or len(given.shape) > 1 or None in given.shape:
+            raise draft.misfit(
+                f'{step}: the label "{self._source}" is {draft.labels}, not a class number or a value for each class'
+            )
+        named = len(given.classes or ())
+        if given.shape and given.dtype.kind != "f" and named:
+            raise PipelineError(f'{step}: the label "{self._source}" has several class numbers for each sample')
+        if not (count := given.shape[0] if given.shape else num_classes or named):
+            raise draft.misfit(f'{step}: the label "{self._source}" has no list of classes, so give `num_classes`')
+        if num_classes not in (None, count) or count < named:
+            has = count if given.shape else named
+            raise PipelineError(f"{step}: num_classes is {num_classes}, and the labels have {has} classes")
+        self.count = count
+        self.field = Field(np.dtype(np.float32), (count,), classes=given.classes)
+        self.name = self._source
+        while self.name in (spec.name for spec in leaves(draft.features)):
+            self.name += "'"
+
+    def of(self, batch: Slice) -> NDArray[np.float32]:
+        """A new array."""
+        labels = batch.fields[self._source]
+        if labels.ndim == 2:
+            return labels.astype(np.float32)
+        numbers = labels.astype(np.float64)
+        if (wrong := np.flatnonzero(numbers != np.rint(numbers.clip(0, self.count - 1)))).size:
+            (key,) = batch.locate(batch.ids[wrong[:1]])
+            raise BadDataError(
+                f"{self._step}: the label of {key!r} is {labels[wrong[0]]}, not a class from 0 to {self.count - 1}"
+            )
+        vectors = np.zeros((len(labels), self.count), np.float32)
+        vectors[np.arange(len(labels)), labels.astype(np.int64)] = 1
+        return vectors

@@ -1,0 +1,99 @@
+"""Reads each sample's class and weight."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_server.errors import PipelineError
+from feedline_server.samples import Field, Ids, Slice
+from feedline_server.sampling.orders import Weights
+from feedline_server.selection import match
+from feedline_server.sources.base import Reader
+from feedline_server.sources.classes import MAX_CLASSES
+from feedline_server.sources.scanning import as_text, scan
+from feedline_server.sources.views import Picked, ids_in
+from feedline_server.steps.draft import Draft
+
+
+@dataclass(frozen=True)
+class Classes:
+    numbers: Ids
+    """For each sample. They go by first appearance, and so do not depend on how labels are numbered."""
+    names: list[str]
+    unseen: list[str]
+    """Classes of the field that no sample has."""
+
+
+class Columns:
+    """A field is read as the source has it, so that `standardize` cannot shift weights and a `Map` may drop them. Only
+    the label, and what users' steps make, are read after the steps."""
+
+    def __init__(self, draft: Draft, whole: Reader, *, fail: bool) -> None:
+        self._draft, self._whole, self._fail = draft, whole, fail
+        self.readable: NDArray[np.bool_] = np.ones(len(draft.reader), np.bool_)
+        """False for the samples that were bad in a field that has been read."""
+
+    def classes(self, asked: str, *, is_label: bool) -> Classes:
+        name, field, blocks = self._open(asked, "sampling.balance", after_steps=is_label)
+        seen: dict[str, int] = {}
+        numbers = np.zeros(len(self.readable), np.int64)
+        for samples, good in blocks:
+            values = samples.fields[name][good]
+            if field.dtype.kind == "f" and (odd := np.flatnonzero(values != np.rint(values))).size:
+                raise PipelineError(
+                    f'sampling.balance: "{name}" is {values[odd[0]]:g} in {self._key(samples.ids[good][odd[0]])!r}, '
+                    "and a class is a whole number or text"
+                )
+            numbers[samples.ids[good]] = [seen.setdefault(value, len(seen)) for value in as_text(values)]
+            if len(seen) > MAX_CLASSES:
+                raise PipelineError(f'sampling.balance: "{name}" has more than {MAX_CLASSES:,} different values')
+        named = {str(number): text for number, text in enumerate(field.classes or ())}
+        names = [named.get(value, value) for value in seen]
+        return Classes(numbers, names, [text for number, text in named.items() if number not in seen])
+
+    def weights(self, asked: str) -> Weights:
+        name, field, blocks = self._open(asked, "sampling.weights", after_steps=False)
+        if field.is_text or field.classes:
+            raise PipelineError(f'sampling.weights: "{name}" holds text or classes. To go by those, use `balance`')
+        weights = np.zeros(len(self.readable))
+        for samples, good in blocks:
+            weights[samples.ids[good]] = samples.fields[name][good]
+        if (wrong := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+            value = weights[wrong[0]]
+            raise PipelineError(
+                f'sampling.weights: "{name}" is {"missing or NaN" if np.isnan(value) else f"{value:g}"} in '
+                f"{self._key(wrong[0])!r}, and a weight is a finite number of at least 0"
+                + ". The source's `defaults:` can stand in for missing ones"
+                * bool(np.isnan(value))
+            )
+        return weights
+
+    def _open(
+        self, asked: str, option: str, *, after_steps: bool
+    ) -> tuple[str, Field, Iterator[tuple[Slice, NDArray[np.bool_]]]]:
+        draft, whole = self._draft, self._whole
+        name, *others = match(asked, draft.schema | whole.schema, whole.aliases, option)
+        after_steps = after_steps or name in draft.made or name not in whole.schema
+        field = (draft.schema if after_steps else whole.schema)[name]
+        if others or field.shape or field.kind != "data":
+            raise PipelineError(f'{option}: "{asked}" must be one field, with one number or text for each sample')
+        if name in draft.drawn:
+            raise PipelineError(f'{option}: "{name}" depends on a random draw, so it cannot decide the order')
+        if after_steps:
+            return name, field, self._checked(draft.scan([name], f"Reading {name}"), option)
+        reader = whole if (ids := ids_in(whole, draft.reader)) is None else Picked(whole, ids)
+        return name, field, self._checked(scan(reader, [name], draft.context.progress, f"Reading {name}"), option)
+
+    def _checked(self, blocks: Iterator[Slice], option: str) -> Iterator[tuple[Slice, NDArray[np.bool_]]]:
+        for samples in blocks:
+            if samples.bad and self._fail:  # No stream would ever come to it, and so none would fail.
+                row = min(samples.bad)
+                cause = samples.bad[row].cause
+                raise PipelineError(f"{option}: the sample {self._key(samples.ids[row])!r} is bad: {cause}")
+            self.readable[samples.ids] &= (good := samples.good())
+            yield samples, good
+
+    def _key(self, number: int) -> str:
+        return self._draft.reader.keys(np.array([number]))[0]

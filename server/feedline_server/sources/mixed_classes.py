@@ -1,0 +1,132 @@
+"""Gives the sources of a mix one numbering of their classes. Names decide, never the numbers that they had."""
+
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import repeat
+
+import numpy as np
+
+from feedline_server.errors import PipelineError
+from feedline_server.fingerprint import digest_of_value
+from feedline_server.samples import Slice
+from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.classes import MAX_CLASSES, NUMBER, given_classes, sort_classes
+from feedline_server.sources.compound import Compound
+from feedline_server.sources.scanning import as_text, scan_as_text
+from feedline_server.sources.views import View, open_source
+from feedline_server.watch import Watch
+
+
+@dataclass(frozen=True)
+class _Naming:
+    """One source's classes."""
+
+    names: Mapping[str, str]
+    """By the stored value, as text. They are in the source's order."""
+    is_given: bool
+    """Whether that order is the source's own, and not just that of sorted text."""
+
+
+def with_common_classes(mix: Compound, readers: Sequence[Reader], context: Context) -> Sequence[Reader]:
+    """The readers have the same fields. Folders know their classes, and other sources have options for the label's."""
+    first = readers[0]
+    names = [name for name in first.schema if any(reader.schema[name].classes for reader in readers)]
+    asked = (name.removeprefix(mix.prefix) for name in context.label_names)
+    found = (name if name in first.schema else first.aliases.get(name, name) for name in asked)
+    label = next((name for name in found if name in first.schema), None)
+    declared = [_declared(source, label, context) for source in mix.sources]
+    if any(declared) and label is not None and label not in names and _are_single(label, readers):
+        names.append(label)
+    if not names and any(classes != declared[0] for classes in declared):
+        raise PipelineError(
+            "mix: its sources differ in their `classes`, which can only be matched for a label that is one of their "
+            "fields, with one value for each sample. Give the `classes` to the mix instead"
+        )
+    for name in names:
+        namings = [
+            _naming(f"mix: sources[{number}]", readers[number], name, _declared(source, name, context), context)
+            for number, source in enumerate(mix.sources)
+        ]
+        classes = _common_order(mix, name, namings, context)
+        readers = [_Renumbered(reader, name, each, classes) for reader, each in zip(readers, namings, strict=True)]
+    return readers
+
+
+def _are_single(name: str, readers: Sequence[Reader]) -> bool:
+    return all(not reader.schema[name].shape and reader.schema[name].kind == "data" for reader in readers)
+
+
+def _declared(source: Source, name: str | None, context: Context) -> tuple[str, ...]:
+    """The classes that are set on a source, or else on a part of it that has the field."""
+    for part in source.parts():
+        has_options = (part.classes, part.classes_from) != (None, None)
+        if has_options and (name is None or part is source or name in open_source(part, context).schema):
+            return tuple((part.classes if part.classes_from is None else context.classes_of(part.classes_from)) or ())
+    return ()
+
+
+def _naming(where: str, reader: Reader, name: str, declared: Sequence[str], context: Context) -> _Naming:
+    """Numbers are read as a pipeline of this source alone would read them."""
+    field = reader.schema[name]
+    if field.classes and not field.ragged:
+        return _Naming({str(number): text for number, text in enumerate(field.classes)}, is_given=True)
+    if not field.is_text and not declared:
+        raise PipelineError(
+            f'{where}: its "{name}" is numbers without names, so they cannot be matched with the classes of the other '
+            "sources. List their names under its `classes:`"
+        )
+    found: set[str] = set()
+    for block in scan_as_text(reader, name, context.progress, where):
+        found.update(value for value in block if value is not None)
+        if len(found) > MAX_CLASSES:
+            raise PipelineError(f'{where}: "{name}" has more than {MAX_CLASSES:,} values, too many for classes')
+    if not declared:
+        return _Naming({text: text for text in sort_classes(found)}, is_given=False)
+    by_name = field.is_text or any(map(NUMBER.fullmatch, declared))
+    names = {text if by_name else str(number): text for number, text in enumerate(declared)}
+    if strangers := found - names.keys():
+        raise PipelineError(f'{where}: "{name}" has the value "{min(strangers)}", which is none of its `classes`')
+    return _Naming(names, is_given=True)
+
+
+def _common_order(mix: Source, name: str, namings: Sequence[_Naming], context: Context) -> Sequence[str]:
+    """A source that has all the classes keeps its labels, so that they go on fitting its validation set."""
+    every = {_spelled(text) for naming in namings for text in naming.names.values()}
+    if (given := given_classes(every, mix.classes, mix.classes_from, context, f'mix: "{name}"')) is not None:
+        return given
+    orders = (list(dict.fromkeys(map(_spelled, naming.names.values()))) for naming in namings if naming.is_given)
+    return next((order for order in orders if len(order) == len(every)), None) or sort_classes(every)
+
+
+def _spelled(text: str) -> str:
+    """As the names of class folders are."""
+    return unicodedata.normalize("NFC", text)
+
+
+class _Renumbered(View):
+    def __init__(self, inner: Reader, name: str, naming: _Naming, classes: Sequence[str]) -> None:
+        super().__init__(inner)
+        places = {text: number for number, text in enumerate(classes)}
+        self._name, self._numbers = name, {value: places[_spelled(text)] for value, text in naming.names.items()}
+        field = replace(inner.schema[name], dtype=np.dtype(np.int64), classes=tuple(classes))
+        self.schema = inner.schema | {name: field}
+        self.options = digest_of_value([inner.options, name, self._numbers])
+        labels = digest_of_value([inner.fingerprint.get("labels"), name, self._numbers])
+        self.fingerprint = {**inner.fingerprint, "labels": labels}
+        # A class that is spelled in two ways shows here.
+        if lacking := [classes[number] for number in sorted(set(places.values()) - set(self._numbers.values()))]:
+            listed = ", ".join(f'"{text}"' for text in lacking[:5]) + " ..." * (len(lacking) > 5)
+            self.notes = [*inner.notes, f"lacks {len(lacking):,} of the {len(classes):,} classes: {listed}"]
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        self.inner.read(samples, fields, watch)
+        if self._name not in fields:
+            return
+        values = as_text(column := samples.fields[self._name])
+        numbers = np.fromiter(map(self._numbers.get, values, repeat(-1)), np.int64, len(values)).reshape(column.shape)
+        if self._name in samples.lengths:
+            numbers[~samples.present(self._name)] = 0
+        for row in np.nonzero(numbers < 0)[0].tolist():
+            samples.mark_bad(row, "corrupt", f'its "{self._name}" is not a class')
+        samples.fields[self._name] = numbers

@@ -1,0 +1,185 @@
+"""`sampling`, as trainers see it."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import feedline
+import feedline_server as fs
+from feedline_server.loading import load
+from tests.folders import numbered, numbered_folder, numbers_in, save
+from tests.test_docs import first_block
+
+KINDS = ["a"] * 81 + ["b"] * 36 + ["c"] * 3
+ROWS = fs.Rows([{"n": n, "w": n % 4, "site": n % 2, "label": kind} for n, kind in enumerate(KINDS)])
+
+
+def sampled(*steps, source=ROWS, **options):
+    return fs.Pipeline(source, steps, sampling=fs.Sampling(**options))
+
+
+def ids_of(client, name=None, batch_size=500, **options):
+    return np.concatenate([batch.ids[batch.valid] for batch in client.stream(name, batch_size=batch_size, **options)])
+
+
+def test_classes_get_their_shares(serve):
+    client = serve(
+        {
+            "equal": fs.Pipeline(ROWS, sampling="balanced"),
+            "root": sampled(source=fs.Rows(ROWS.rows[:117]), balance=True, strength=0.5),
+            "chosen": sampled(balance=True, class_weights={"a": 3, "c": 0}),
+            "natural": sampled(balance="label", strength=0),
+            "sites": sampled(balance="site", class_weights={1: 2}),
+            "within": sampled(balance=True, weights="w"),
+        }
+    )
+
+    def counts(name, epochs=1):
+        return np.bincount(client.labels(name)[ids_of(client, name, epochs=epochs)], minlength=3).tolist()
+
+    assert counts("equal") == [40, 40, 40]
+    assert counts("root", 5) == pytest.approx([351, 234, 0], abs=1)
+    assert counts("chosen") == [90, 30, 0]
+    assert counts("natural") == pytest.approx([81, 36, 3], abs=1)
+    assert np.bincount(ids_of(client, "sites") % 2).tolist() == [40, 80]
+    assert counts("within") == pytest.approx([40, 40, 40], abs=1)
+    assert np.bincount(ids_of(client, "within"), minlength=120)[117:] == pytest.approx([40 / 6, 40 / 3, 20], abs=1)
+    assert len(set(ids_of(client, "equal", epochs=3))) == 120
+    assert "a sample comes 0.494 to 13.3 times" in client.server.summary
+
+
+@pytest.mark.parametrize("options", [{"balance": True}, {"weights": "w"}], ids=["balance", "weights"])
+def test_any_layout_and_any_resume_give_the_same_order(serve, options):
+    others = {"plain": fs.Pipeline(ROWS), "other": sampled(balance=True, weights="w")}
+    client = serve({"train": sampled(**options), **others})
+    whole = ids_of(client, "train", epochs=2, seed=3)
+    first = client.stream("train", batch_size=35, seed=3)
+    assert np.array_equal(next(first).ids, whole[:35])
+    state = first.state_dict()
+    ranks = [client.stream("train", batch_size=7, epochs=2, rank=rank, world_size=3, state=state) for rank in range(3)]
+    rest = [batch.ids[batch.valid] for step in zip(*ranks, strict=True) for batch in step]
+    assert np.array_equal(np.concatenate(rest), whole[35:])
+    for name in others:
+        with pytest.raises(feedline.StateMismatchError, match="the samples' weights have changed"):
+            client.stream(name, batch_size=1, state=state)
+    assert ids_of(client, "train", shuffle=False).tolist() == list(range(120))
+
+
+def test_a_sample_of_weight_zero_is_neither_drawn_nor_a_filler(serve):
+    client = serve({"weights": sampled(weights="w"), "classes": sampled(balance="w", class_weights={0: 0})})
+    for name in client.pipelines():
+        (batch,) = client.stream(name, batch_size=1000, remainder="pad")
+        assert set(batch.ids[~batch.valid] % 4) == set(batch.ids[batch.valid] % 4) == {1, 2, 3}
+        assert np.array_equal(batch.features["n"], batch.ids)
+    assert np.bincount(ids_of(client, "weights", epochs=20) % 4) == pytest.approx([0, 400, 800, 1200], abs=20)
+    assert "never drawn: 30 samples with a weight of 0" in client.server.summary
+
+
+def test_shares_hold_among_what_a_split_a_limit_a_filter_and_a_cache_leave(serve):
+    def twice(record):
+        return {"n": record["n"], "made": 2.0 * (record["n"] < 50), "label": record["label"]}
+
+    odd = fs.Filter(lambda record: record["n"] % 5 > 0)
+    cut = {"split": fs.Split({"a": 0.8, "b": 0.2}, "a"), "limit": 90}
+    client = serve(
+        {
+            "plain": fs.Pipeline(ROWS, [odd], **cut),
+            "classes": replace(sampled(odd, fs.Cache(), balance="site"), **cut),
+            "shifted": replace(sampled(odd, fs.Standardize("w"), fs.Cache(), weights="w"), **cut),
+            "dropped": replace(sampled(odd, fs.NumpyMap(twice), weights="w"), **cut),
+            "made": replace(sampled(odd, fs.NumpyMap(twice), weights="made"), **cut),
+        }
+    )
+
+    def seen(name):
+        return np.concatenate([batch.features["n"] for batch in client.stream(name, batch_size=200, epochs=8)])
+
+    left = set(seen("plain"))
+    assert set(classes := seen("classes")) == left
+    assert (classes % 2).mean() == 0.5
+    assert set(seen("shifted")) == set(seen("dropped")) == {n for n in left if n % 4}
+    assert set(seen("made")) == {n for n in left if n < 50}
+
+
+def test_a_repeated_image_gets_new_draws_and_a_bad_one_is_reported_each_time(serve, tmp_path):
+    for number in range(12):
+        save(tmp_path / ("many" if number < 10 else "rare") / f"{number:02}.png", numbered(number))
+    (tmp_path / "rare/11.png").write_bytes(b"no image")
+    client = serve(sampled(fs.RandomCrop(8), source=fs.ImageFolder(tmp_path), balance=True))
+    with pytest.warns(feedline.BadSampleWarning, match="11.png"):
+        (batch,), (again,) = (client.stream(batch_size=12) for _ in range(2))
+    assert np.array_equal(numbers_in(batch.features), batch.ids)
+    assert np.array_equal(batch.features, again.features)
+    assert [error.id for error in batch.errors] == [11] * 3
+    assert len({image.tobytes() for image in batch.features[batch.valid & (batch.ids == 10)]}) == 3
+    (loaded,) = client.load("train", [["rare/10.png", (tmp_path / "many/03.png").read_bytes()]])
+    assert numbers_in(loaded.features).tolist() == [10, 3]
+
+
+def test_rows_that_cannot_be_parsed_are_counted_and_never_drawn(serve, tmp_path):
+    (tmp_path / "a.csv").write_text("w,label\n" + "1,a\n" * 30 + "1,b,c\n" + "1,b\n" * 9)
+    pipeline = sampled(source=fs.Csv(tmp_path), balance=True)
+    client = serve(pipeline)
+    assert Counter(np.sign(ids_of(client) - 30)) == {-1: 20, 1: 20}
+    assert "never drawn: 1 sample whose class or weight is bad" in client.server.summary
+    with pytest.raises(fs.PipelineError, match=r"the sample 'a\.csv:30' is bad"):
+        serve(replace(pipeline, on_error="fail"))
+
+
+def weighing(*weights):
+    return sampled(source=fs.Rows([{"w": weight} for weight in weights]), weights="w")
+
+
+def test_weights_may_have_any_scale(serve):
+    client = serve({"huge": weighing(1e308, 1e308, 1e-300), "tiny": weighing(1e-300, 1e-300, 0.0)})
+    for name in client.pipelines():
+        assert np.bincount(ids_of(client, name, epochs=20)) == pytest.approx([30, 30], abs=2)
+
+
+REFUSED = {
+    "\"w\" is -1 in 'rows:1'": weighing(1, -1),
+    "missing or NaN in 'rows:1'.*`defaults:`": weighing(1.0, None),
+    '"w" is inf': weighing(1.0, float("inf")),
+    "every sample has a weight of 0": weighing(0, 0),
+    "holds text or classes": sampled(weights="label"),
+    "one number or text for each sample": weighing([1, 2], [3, 4]),
+    'did you mean "site"': sampled(balance="sites"),
+    "is 0.5 in 'rows:1'": replace(weighing(1, 0.5), sampling={"balance": "w"}),
+    "has no labels": replace(weighing(1, 2), sampling="balanced"),
+    'class_weights: unknown class "d"': sampled(balance=True, class_weights={"d": 1}),
+    "depends on a random draw": sampled(fs.NumpyMap(lambda record, rng: record | {"r": rng.random()}), weights="r"),
+    "leave one of the two out": replace(sampled(balance=True), shuffle=False),
+    "a shuffle in blocks": replace(sampled(balance=True), shuffle={"block": 4}),
+    "no numbered samples": sampled(source=fs.OnRequest(), balance=True),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_cannot_be_sampled_is_refused(serve, message):
+    with pytest.raises(fs.PipelineError, match=message):
+        serve(REFUSED[message])
+
+
+@pytest.mark.parametrize(
+    ("sampling", "message"),
+    [
+        ("balance", "expected balanced"),
+        ({}, "give `balance: true`"),
+        ({"weight": "w"}, 'did you mean "weights"'),
+        ({"weights": "w", "strength": 0.5}, "need `balance: true`"),
+        ({"balance": True, "class_weights": {"a": -1}}, r"sampling\.class_weights\.a: .*greater than or equal to 0"),
+    ],
+)
+def test_a_wrong_option_is_explained(sampling, message):
+    with pytest.raises(fs.PipelineError, match=message):
+        load({"train": {"source": {"type": "csv", "path": "a.csv"}, "sampling": sampling}})
+
+
+def test_the_manuals_pipeline_is_served(serve, tmp_path):
+    numbered_folder(tmp_path / "photos/train", 7)
+    (path := tmp_path / "pipelines.yaml").write_text(first_block("docs/sampling.md", "yaml"))
+    images, labels = next(serve(path).stream(batch_size=6))
+    assert (images.shape, images.dtype) == ((6, 224, 224, 3), np.uint8)
+    assert labels.sum(axis=0) == pytest.approx([2, 2, 2])

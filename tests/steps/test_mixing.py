@@ -1,0 +1,190 @@
+"""`one_hot`, MixUp and CutMix."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+import feedline
+import feedline_server as fs
+from feedline_server.batch_steps.blends import Blend, Patch, partners_of
+from tests.folders import file_of, noise
+from tests.processes import run_python
+from tests.requirements import require
+
+
+def photos(folder, *batch_steps, **options):
+    return fs.Pipeline(fs.ImageFolder(folder), [fs.RandomCrop([12, 16])], batch_steps=batch_steps, **options)
+
+
+def table(*batch_steps, x=1.0, label=0, features="x", **options):
+    return fs.Pipeline(fs.Rows([{"x": x, "label": label}] * 2), batch_steps=batch_steps, features=features, **options)
+
+
+def flat(count, *batch_steps, **options):
+    """Sample `n` has the label `n`, and an image that is `n` all over."""
+    rows = [{"x": np.full((20, 30, 1), n, np.float32), "label": n} for n in range(count)]
+    return fs.Pipeline(fs.Rows(rows), batch_steps=batch_steps, features="x", **options)
+
+
+def test_one_hot_labels_keep_their_classes_and_are_smoothed_before_or_after_mixing(serve, folder):
+    smooth = fs.OneHot(label_smoothing=0.3)
+    client = serve(
+        {
+            "train": photos(folder, smooth),
+            "wider": photos(folder, fs.OneHot(5)),
+            "before": photos(folder, smooth, fs.MixUp()),
+            "after": photos(folder, fs.MixUp(), smooth),
+            "test": replace(photos(folder, smooth), source=fs.ImageFolder(folder / "class0", classes_from="train")),
+            "both": table(fs.OneHot(2), label=1, features=["x", "label"]),
+        }
+    )
+    info, numbers = client.pipelines()["train"], client.labels("train")
+    assert (str(info.labels), info.classes) == ("float32[3]", ["class0", "class1", "class2"])
+    assert client.peek("train", 40).labels == pytest.approx(np.where(np.eye(3)[numbers], 0.8, 0.1))
+    assert np.array_equal(client.peek("wider", 40).labels, np.eye(5)[numbers])
+    assert client.peek("before", 40).labels == pytest.approx(client.peek("after", 40).labels, abs=1e-6)
+    assert client.peek("test").labels is None
+    features, labels = client.peek("both", 1)
+    assert (features["label"].tolist(), labels.tolist()) == ([1], [[0, 1]])
+
+
+@pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+def test_valid_rows_are_mixed_with_each_other_alone_and_shared_rows_stay_as_they_are(serve, folder):
+    file_of(folder, 3).write_bytes(b"no image")
+    client = serve(
+        {"plain": photos(folder), "mixup": photos(folder, fs.MixUp(4)), "cutmix": photos(folder, fs.CutMix(4))}
+    )
+    plain, mixed, cut, again = (
+        list(client.stream(name, batch_size=32, remainder="pad")) for name in ("plain", "mixup", "cutmix", "mixup")
+    )
+    for before, blended, patched, repeated in zip(plain, mixed, cut, again, strict=True):
+        assert np.array_equal(blended.features, repeated.features)
+        valid, hot = before.valid, np.eye(3)[before.labels]
+        own, other = before.features[valid].astype(float), np.roll(before.features[valid], 1, axis=0)
+        own_labels, other_labels = hot[valid], np.roll(hot[valid], 1, axis=0)
+        for batch in (blended, patched):
+            assert np.array_equal(batch.features[~valid], before.features[~valid])
+            assert np.array_equal(batch.labels[~valid], hot[~valid])
+        kept = (blended.labels[valid] * own_labels).sum(axis=1).min()
+        assert 0 < kept < 1
+        assert blended.labels[valid] == pytest.approx(kept * own_labels + (1 - kept) * other_labels, abs=1e-6)
+        assert np.abs(blended.features[valid] - (kept * own + (1 - kept) * other)).max() <= 1
+        inside = (patched.features[valid] != own).any(axis=(0, 3))
+        assert inside.any()
+        assert np.array_equal(patched.features[valid], np.where(inside[..., None], other, own))
+        taken = inside.mean()
+        assert patched.labels[valid] == pytest.approx((1 - taken) * own_labels + taken * other_labels, abs=1e-6)
+    assert not all(batch.valid.all() for batch in plain)
+
+
+def test_each_batch_draws_whether_and_how_it_is_mixed(serve):
+    step = fs.MixUpOrCutMix(50, 1, num_classes=1200, p=0.75, cutmix_p=1 / 3)
+    client = serve(flat(1200, step))
+    ranks = [list(client.stream(batch_size=2, rank=rank, world_size=2)) for rank in range(2)]
+    kinds, shares = [], []
+    for batch in (*ranks[0], *ranks[1]):
+        assert batch.features.mean(axis=(1, 2, 3)) == pytest.approx(batch.labels @ np.arange(1200), rel=1e-4)
+        shares.append(batch.labels[0, batch.ids[0]])
+        kinds.append("none" if shares[-1] == 1 else "cut" if np.ptp(batch.features[0]) else "blend")
+    assert [kinds.count(kind) / 600 for kind in ("none", "cut", "blend")] == pytest.approx([0.25, 0.25, 0.5], abs=0.06)
+    blends = np.array(shares)[np.array(kinds) == "blend"]
+    assert (blends.std(), len(set(blends))) == (pytest.approx(0.05, abs=0.01), len(blends))
+
+
+def test_all_images_among_the_features_are_mixed_alike_and_the_rest_passes(serve):
+    def sample(n):
+        image = noise(8, 10, n)
+        return {"a": image, "b": image.transpose(2, 0, 1).astype(np.float16), "words": ["w"] * n, "label": n}
+
+    client = serve(fs.Pipeline(fs.Rows([sample(1), sample(2)]), batch_steps=[fs.CutMix(50, num_classes=3)]))
+    batch = client.peek()
+    assert 0 < batch.labels[0, 1] < 1
+    assert np.array_equal(batch.features["a"], batch.features["b"].transpose(0, 2, 3, 1))
+    assert batch.lengths["words"].tolist() == [1, 2]
+
+
+def test_items_are_only_mixed_together_with_their_labels(serve, folder):
+    client = serve({"train": photos(folder, fs.MixUp(50, num_classes=3)), "hot": photos(folder, fs.OneHot())})
+    images = [file_of(folder, n).read_bytes() for n in range(2)]
+    (batch,) = client.load("train", [[{"image": image, "label": n} for n, image in enumerate(images)]])
+    assert batch.labels[:, :2] == pytest.approx(np.full((2, 2), 0.5), abs=0.2)
+    with pytest.raises(feedline.InvalidRequestError, match="a dict with its label"):
+        next(client.load("train", [(["class0/0000.png"], [2])]))
+    with pytest.raises(feedline.BadDataError, match="needs one field as the labels"):
+        next(client.load("train", [(images, [0, 1])]))
+    assert next(client.load("hot", [images])).labels is None
+
+
+def test_a_label_that_is_no_class_names_its_sample(serve):
+    labels = {"high": 3, "negative": -1, "fraction": 0.5, "nan": float("nan")}
+    client = serve({name: table(fs.OneHot(3), label=label) for name, label in labels.items()})
+    for name in labels:
+        with pytest.raises(feedline.BadDataError, match=r"the label of 'rows:0' is .*, not a class from 0 to 2"):
+            client.peek(name)
+
+
+MASKED = fs.Rows([{"image": noise(4, 4), "mask": np.zeros((4, 4), np.uint8), "big": noise(5, 5), "label": "a"}])
+REFUSED = {
+    "give `num_classes`": table(fs.MixUp()),
+    "there are none": table(fs.OneHot(2), labels=[]),
+    "num_classes is 3, and the labels have 2": table(fs.OneHot(3), label=[0.5, 0.5]),
+    "not uint8 or floats": table(fs.MixUp(num_classes=2), x=[1, 2]),
+    "needs a height and a width": table(fs.CutMix(num_classes=2), x=[1.0, 2.0]),
+    "none of the features is an image": table(fs.MixUp(num_classes=2), features=["x"]),
+    "cannot mix masks": fs.Pipeline(MASKED, batch_steps=[fs.MixUp()], fields={"mask": {"kind": "mask"}}),
+    "images of different sizes": fs.Pipeline(MASKED, batch_steps=[fs.CutMix()], features=["image", "big"]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_cannot_be_mixed_is_refused(serve, message):
+    with pytest.raises(fs.PipelineError, match=message):
+        serve(REFUSED[message])
+
+
+TORCHVISION = """
+import sys
+from unittest import mock
+import numpy as np, torch
+from torchvision.transforms import v2
+
+given = np.load(sys.argv[1])
+images, labels = torch.from_numpy(given["pixels"]).permute(0, 3, 1, 2), torch.from_numpy(given["labels"])
+results = {}
+for number, (kept, y, x) in enumerate(given["draws"].tolist()):
+    for step in v2.MixUp(num_classes=4), v2.CutMix(num_classes=4):
+        step._dist = mock.Mock(sample=lambda shape: kept)
+        with mock.patch("torch.randint", side_effect=[torch.tensor([int(x)]), torch.tensor([int(y)])]):
+            mixed, soft = step(images / 255, labels)
+        results[f"{type(step).__name__} {number}"] = mixed.permute(0, 2, 3, 1).numpy()
+        results[f"{type(step).__name__} {number} labels"] = soft.numpy()
+torch.manual_seed(0)
+cut = v2.CutMix(alpha=1.0, num_classes=4)
+results["kept"] = np.array([cut.make_params([torch.zeros(2, 3, 20, 30)])["lam_adjusted"] for _ in range(4000)])
+np.savez(sys.argv[2], **results)
+"""
+
+
+@pytest.mark.heavy
+def test_the_results_are_torchvisions(serve, tmp_path):
+    require(find_spec("torchvision"), "needs torchvision")
+    pixels, labels = np.stack([noise(181, 224, seed) for seed in range(5)]), np.array([0, 3, 3, 1, 2])
+    draws = [(0.3, 90, 100), (0.62, 0, 223), (0.001, 170, 5), (1.0, 9, 9), (0.0, 90, 112)]
+    np.savez(tmp_path / "given.npz", pixels=pixels, labels=labels, draws=draws)
+    run_python(TORCHVISION, tmp_path / "given.npz", tmp_path / "theirs.npz")
+    with np.load(tmp_path / "theirs.npz") as file:
+        theirs = dict(file)
+    partners, floats, hot = partners_of(5, ()), pixels / np.float32(255), np.eye(4, dtype=np.float32)[labels]
+    for number, (kept, y, x) in enumerate(draws):
+        for name, way, exact in (("MixUp", Blend(kept), 0), ("CutMix", Patch.around(y, x, kept, 181, 224), 1)):
+            expected = theirs[f"{name} {number}"]
+            assert np.abs(way.apply(floats, partners) - expected).max() <= (0 if exact else 1e-6)
+            assert np.abs(way.apply(floats.astype(np.float16), partners) - expected).max() < 1e-3
+            assert np.abs(way.apply(pixels, partners) - expected * 255).max() <= (1e-4 if exact else 1)
+            assert Blend(way.kept).apply(hot, partners) == pytest.approx(theirs[f"{name} {number} labels"], abs=1e-6)
+
+    stream = serve(flat(200, fs.CutMix(num_classes=200))).stream(batch_size=2, epochs=15)
+    mine, cuts = np.sort([batch.labels[0, batch.ids[0]] for batch in stream]), np.linspace(0.0501, 0.9901, 20)
+    assert np.abs(mine.searchsorted(cuts) / 1500 - np.sort(theirs["kept"]).searchsorted(cuts) / 4000).max() < 0.05
