@@ -5,9 +5,11 @@ with fs.serve(pipelines) as server:
     print(server.target)
 """
 
-from feedline_server.batch_steps import BatchMap
+from feedline_server.batch_steps import BatchMap, CutMix, MixUp, MixUpOrCutMix, OneHot
+from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.errors import PipelineError
 from feedline_server.pipeline import Pipeline
+from feedline_server.sampling.options import Sampling
 from feedline_server.selection import Stack
 from feedline_server.server import Server, serve
 from feedline_server.sources import (
@@ -20,6 +22,7 @@ from feedline_server.sources import (
     Join,
     Jsonl,
     LiveDataset,
+    Mix,
     Numpy,
     OnRequest,
     Parquet,
@@ -65,6 +68,7 @@ from feedline_server.subsets import Limit, Split
 __all__ = [
     "AudioFolder",
     "BatchMap",
+    "BlockShuffle",
     "Cache",
     "Cast",
     "Categorical",
@@ -73,6 +77,7 @@ __all__ = [
     "ColorJitter",
     "ConvertBoxes",
     "Csv",
+    "CutMix",
     "DecodeImage",
     "Feature",
     "FieldOptions",
@@ -87,10 +92,14 @@ __all__ = [
     "Limit",
     "LiveDataset",
     "Map",
+    "Mix",
+    "MixUp",
+    "MixUpOrCutMix",
     "Normalize",
     "Numpy",
     "NumpyMap",
     "OnRequest",
+    "OneHot",
     "Parquet",
     "Pipeline",
     "PipelineError",
@@ -105,6 +114,7 @@ __all__ = [
     "RandomSolarize",
     "Resize",
     "Rows",
+    "Sampling",
     "Server",
     "Split",
     "Stack",
