@@ -5,6 +5,7 @@ check answers, and the server's peak memory against its --memory. Exits with 1 i
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -37,6 +38,8 @@ def _read(target: str, batch_size: int, start: float, end: float, seed: int) -> 
 
 
 def _read_all(target: str, batch_size: int, start: float, end: float, seeds: range) -> list[int]:
+    # A thread that waits for the GIL wakes once in each interval. At 5 ms, a thousand of them use up a core on that alone.
+    sys.setswitchinterval(1)
     with ThreadPoolExecutor(len(seeds)) as pool:
         return list(pool.map(partial(_read, target, batch_size, start, end), seeds))
 
