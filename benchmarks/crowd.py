@@ -19,7 +19,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import feedline
-from benchmarks import light_trainers, photos
+from benchmarks import photos
 from benchmarks.processes import cap_memory, family, feedline_server, peak_memory
 
 _STREAMS_PER_PROCESS = 32  # A process of trainers has a few threads for each, and must not be what holds them up.
@@ -38,7 +38,7 @@ def _read(target: str, batch_size: int, start: float, end: float, seed: int) -> 
 
 
 def _read_all(target: str, batch_size: int, start: float, end: float, seeds: range) -> list[int]:
-    # A thread that waits for the GIL wakes once in each interval. At 5 ms, a thousand of them use up a core on that alone.
+    # A thread that waits for the GIL wakes once in each interval. At 5 ms, a thousand spend a core on that alone.
     sys.setswitchinterval(1)
     with ThreadPoolExecutor(len(seeds)) as pool:
         return list(pool.map(partial(_read, target, batch_size, start, end), seeds))
@@ -64,18 +64,14 @@ def _health_delays(target: str, end: float) -> list[float]:
 @click.option("--streams", type=click.IntRange(1), default=256)
 @click.option("--batch-size", type=click.IntRange(1), default=8)
 @click.option("--seconds", type=click.FloatRange(1), default=40, help="How long to count.")
-@click.option("--settle", type=click.FloatRange(0), default=45, help="Seconds before that, while the streams open.")
+@click.option("--settle", type=click.FloatRange(0), default=30, help="Seconds before that, while the streams open.")
 @click.option("--memory", type=click.IntRange(1), default=1536, help="The server's, in MiB.")
-@click.option("--full-client", is_flag=True, help="Read with Feedline's client, which needs several cores for so many.")
-def main(
-    data: Path | None, streams: int, batch_size: int, seconds: float, settle: float, memory: int, full_client: bool
-) -> None:
+def main(data: Path | None, streams: int, batch_size: int, seconds: float, settle: float, memory: int) -> None:
     cap_memory()
     if len(cores := sorted(os.sched_getaffinity(0))) < 2:
         raise click.UsageError("the server and the trainers need a core each")
     half = len(cores) // 2
-    read_all, each = (_read_all, _STREAMS_PER_PROCESS) if full_client else (light_trainers.read_all, streams)
-    groups = [range(streams)[first : first + each] for first in range(0, streams, each)]
+    groups = [range(streams)[first : first + _STREAMS_PER_PROCESS] for first in range(0, streams, _STREAMS_PER_PROCESS)]
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         folder = photos.linked(photos.pick(photos.photo_folder(data), 5000), scratch / "photos")
@@ -87,7 +83,7 @@ def main(
         os.sched_setaffinity(0, cores[:half])  # For the server, and for the health checks.
         target, server = stack.enter_context(feedline_server(folder, *flags))
         start = time.time() + settle
-        counted = pool.map(partial(read_all, target, batch_size, start, start + seconds), groups)
+        counted = pool.map(partial(_read_all, target, batch_size, start, start + seconds), groups)
         delays = _health_delays(target, start + seconds)
         rates = [samples / seconds for group in counted for samples in group]
         peak, described = sum(map(peak_memory, family(server))) >> 20, photos.describe(folder)

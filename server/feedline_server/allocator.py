@@ -1,9 +1,16 @@
 """Tunes glibc's allocator for a process that allocates and frees megabytes all the time."""
 
 import ctypes
+import mmap
 import platform
+import time
+from pathlib import Path
+
+from feedline_server.machine import words_in
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
+_LOOK_SECONDS = 0.1
+_GROWTH_BYTES = 16 << 20
 
 
 def keep_freed_memory() -> None:
@@ -17,3 +24,24 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
         mallopt(_M_TOP_PAD, 64 << 20)  # As large as the heaps of other threads, or those are unmapped when empty.
         mallopt(_M_ARENA_MAX, 1)  # Or each thread would keep freed memory of its own.
+
+
+class Trimmer:
+    """Gives freed memory back when the process comes near its limit. Until then it is cheaper to keep."""
+
+    def __init__(self, limit: int) -> None:
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+        self._near = self._trim_at = limit * 7 // 8
+        self._look_at = 0.0
+
+    def look(self) -> None:
+        if self._trim is not None and (now := time.monotonic()) > self._look_at:
+            self._look_at = now + _LOOK_SECONDS
+            if _resident() > self._trim_at:
+                self._trim(0)
+                self._trim_at = max(self._near, _resident() + _GROWTH_BYTES)  # What is left is in use.
+
+
+def _resident() -> int:
+    pages = words_in(Path("/proc/self/statm"))
+    return int(pages[1]) * mmap.PAGESIZE if pages else 0

@@ -32,6 +32,7 @@ _log = logging.getLogger("feedline")
 class Limits:
     """Sizes are in bytes."""
 
+    memory: int
     batch_bytes: int
     upload_bytes: int
     requests: int
@@ -64,6 +65,7 @@ class Limits:
         tenth = (spare - shared) // 10  # One of them is left for calls, and for what the allocator has not given back.
         held = min(tenth << 20, HELD_BYTES)  # Out of decoding's share, where less only means that large images wait.
         return cls(
+            memory=(_total(memory) << 20) // team.processes,
             batch_bytes=_largest("max_batch", max_batch, 4 * tenth, MAX_BATCH_BYTES >> 20) << 20,
             upload_bytes=_largest("max_upload", max_upload, 2 * tenth // _UPLOAD_COPIES, MAX_UPLOAD_BYTES >> 20) << 20,
             requests=whole_number("max_requests", max_requests, 1),

@@ -20,6 +20,16 @@ def test_owners_take_turns_however_much_one_asks_for():
     assert order == "aabcabaa"
 
 
+def test_an_owners_earliest_claim_goes_first_whenever_it_came():
+    gate = FairGate(1)
+    blocker = gate.claim("other", 1)
+    claims = [gate.claim("a", 1, due) for due in [(1, 0), (0, 64), (0, 32), (0, 32)]]
+    blocker.release()
+    for expected in (2, 3, 1, 0):
+        assert claims[expected].granted.is_set()
+        claims[expected].release()
+
+
 def test_the_reserve_goes_to_those_who_hold_nothing():
     gate = FairGate(10, reserve=5)
     assert granted([gate.claim("greedy", 2) for _ in range(4)]) == [True, True, False, False]

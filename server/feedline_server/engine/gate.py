@@ -1,6 +1,7 @@
 """Shares something scarce, such as memory or threads, fairly between trainers. For the event loop's thread only."""
 
 import asyncio
+from bisect import insort
 from collections import Counter, deque
 from collections.abc import Hashable
 
@@ -8,9 +9,10 @@ from collections.abc import Hashable
 class Claim:
     """A place in a gate's line. Once `granted` is set it holds its amount, until it is released."""
 
-    def __init__(self, gate: "FairGate", owner: Hashable, amount: int) -> None:
+    def __init__(self, gate: "FairGate", owner: Hashable, amount: int, due: tuple[int, ...]) -> None:
         self.owner = owner
         self.amount = amount
+        self.due = due
         self.granted = asyncio.Event()
         self._gate: FairGate | None = gate
 
@@ -38,7 +40,7 @@ class Claim:
 
 
 class FairGate:
-    """The next grant goes to the owner who holds least, and among equals they take turns. Each owner's are in order.
+    """The next grant goes to the owner who holds least, and among equals they take turns.
 
     The last `reserve` units go only to owners who hold nothing, so that those who are slow to give theirs back cannot
     shut the others out.
@@ -54,10 +56,11 @@ class FairGate:
     def waits_besides(self, owner: Hashable) -> bool:
         return any(other != owner for other in self._waiting)
 
-    def claim(self, owner: Hashable, amount: int) -> Claim:
-        """Join the line. More than the capacity is granted when nothing else is held."""
-        claim = Claim(self, owner, min(amount, self.capacity))
-        self._waiting.setdefault(owner, deque()).append(claim)
+    def claim(self, owner: Hashable, amount: int, due: tuple[int, ...] = ()) -> Claim:
+        """Join the line, behind the owner's claims that are `due` no later. More than the capacity is granted when
+        nothing else is held."""
+        claim = Claim(self, owner, min(amount, self.capacity), due)
+        insort(self._waiting.setdefault(owner, deque()), claim, key=lambda each: each.due)
         self._grant()
         return claim
 

@@ -79,7 +79,8 @@ class Job:
         self.steps = steps
         self.asked_at = self.made_at = time.perf_counter()
         row_bytes = stream.pipeline.row_bytes + stream.pipeline.batch_step_bytes
-        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * row_bytes)
+        # A stream's requests arrive in any order, and the trainer waits for the earliest.
+        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * row_bytes, due=start)
         self.made = asyncio.ensure_future(self._make())
         self.fault: str | None = None
         """The message about a batch step that failed or, under `on_error: fail`, about a bad sample. `made` then has

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from feedline_server.allocator import Trimmer
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.gate import Claim, FairGate
 from feedline_server.engine.graph import Graph
@@ -49,6 +50,7 @@ class Scheduler:
         self._read_memory = FairGate(read_memory)
         self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
         self._reads = ReadPool()
+        self._trimmer = limits and Trimmer(limits.memory)
         self._graphs = {name: Graph(threads) for name in names}
 
     def for_pipelines(self, names: Collection[str]) -> "Scheduler":
@@ -75,6 +77,8 @@ class Scheduler:
 
     async def run(self, pipeline: CompiledPipeline, samples: Slice, trainer: Hashable, trace: Trace) -> None:
         """A slice is read whole before it asks for a turn, so slow storage never occupies a thread that decodes."""
+        if self._trimmer is not None:
+            self._trimmer.look()
         size = max(len(samples) * pipeline.reader.sample_bytes, self._read_memory.capacity // MAX_READS)
         memory = self._read_memory.claim(trainer, size)
         async with memory:
