@@ -30,6 +30,16 @@ def test_an_owners_earliest_claim_goes_first_whenever_it_came():
         claims[expected].release()
 
 
+def test_what_is_seized_beyond_the_capacity_holds_up_the_line():
+    gate = FairGate(10)
+    job, waiting = gate.claim("a", 10), gate.claim("b", 10)
+    chunk = gate.seize("a", 2)
+    job.release()
+    assert not waiting.granted.is_set()
+    chunk.release()
+    assert waiting.granted.is_set()
+
+
 def test_the_reserve_goes_to_those_who_hold_nothing():
     gate = FairGate(10, reserve=5)
     assert granted([gate.claim("greedy", 2) for _ in range(4)]) == [True, True, False, False]

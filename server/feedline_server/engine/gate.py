@@ -64,6 +64,12 @@ class FairGate:
         self._grant()
         return claim
 
+    def seize(self, owner: Hashable, amount: int) -> Claim:
+        """Count what is in use already, whether or not there is room."""
+        claim = Claim(self, owner, amount, ())
+        self._give(claim)
+        return claim
+
     def _withdraw(self, claim: Claim) -> None:
         if claim.granted.is_set():
             self._take_back(claim.owner, claim.amount)
@@ -91,6 +97,9 @@ class FairGate:
             del self._waiting[owner]
             if line:
                 self._waiting[owner] = line
-            self.used += claim.amount
-            self._held[owner] += claim.amount
-            claim.granted.set()
+            self._give(claim)
+
+    def _give(self, claim: Claim) -> None:
+        self.used += claim.amount
+        self._held[claim.owner] += claim.amount
+        claim.granted.set()

@@ -10,6 +10,7 @@ from feedline._layout import Cursor
 from feedline._schema import leaves
 from feedline._wire import encode
 from feedline.v1 import feedline_pb2 as pb
+from feedline_server.engine.gate import Claim
 from feedline_server.engine.job import Job, StreamSpec
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.metrics import PipelineMetrics
@@ -18,6 +19,7 @@ from feedline_server.rpc.admission import BusyError
 from feedline_server.rpc.pacing import Pacer
 
 STUCK_SECONDS = 1.0
+_ABANDONED_SECONDS = 5.0
 _JOBS_AHEAD = 16  # Even a job that waits takes memory, and a call may ask for a thousand.
 
 
@@ -34,6 +36,7 @@ class Delivery:
         self._add_jobs()
         self._chunks: Iterator[tuple[bytes, bool]] = iter(())
         self._writing_since: float | None = None
+        self._chunk_memory: Claim | None = None
         self._evicted = False
         self.standstill = Standstill()
         self._watchdog = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._check)
@@ -56,14 +59,25 @@ class Delivery:
             fault, last = self._begin_job(), False
             while not last:
                 chunk, last = next(self._chunks)
+                # gRPC keeps a chunk until the trainer has it, also after its job has ended or been evicted.
+                self._chunk_memory = self._scheduler.batch_memory.seize(self._stream.trainer, len(chunk))
                 if last:  # Before the write, so that a trainer never holds a batch that the metrics have not counted.
                     self._end_job()
                 await self._write(write, chunk)
+                del chunk
             if fault is not None:
                 raise BadDataError(fault)
 
     def close(self) -> None:
         self._watchdog.cancel()
+        self._forget_chunk()
+        self._drop_jobs()
+
+    def _forget_chunk(self) -> None:
+        if self._chunk_memory is not None:
+            self._chunk_memory.release()
+
+    def _drop_jobs(self) -> None:
         self._chunks, self._steps = iter(()), self._steps_begun
         while self._jobs:
             self._jobs.pop().release()
@@ -106,14 +120,16 @@ class Delivery:
         self._writing_since = began = time.perf_counter()
         await write(chunk)
         self._writing_since = None
+        self._forget_chunk()
         self._metrics.send_seconds.inc(time.perf_counter() - began)
         if self._evicted:
             raise BusyError("slow", "the call was not being read, and others needed its memory")
 
     def _check(self) -> None:
-        stuck = self._writing_since is not None and time.perf_counter() - self._writing_since > STUCK_SECONDS
-        if stuck and self._jobs and self._scheduler.batch_memory.waits_besides(self._stream.trainer):
+        stuck = 0.0 if self._writing_since is None else time.perf_counter() - self._writing_since
+        if stuck > STUCK_SECONDS and self._jobs and self._scheduler.batch_memory.waits_besides(self._stream.trainer):
             self._evicted = True
-            self.close()
-        else:
-            self._watchdog = asyncio.get_running_loop().call_later(STUCK_SECONDS / 2, self._check)
+            self._drop_jobs()
+        if stuck > _ABANDONED_SECONDS:  # Or trainers that are frozen could fill the memory between them.
+            self._forget_chunk()
+        self._watchdog = asyncio.get_running_loop().call_later(STUCK_SECONDS / 2, self._check)
