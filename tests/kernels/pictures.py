@@ -164,14 +164,16 @@ def pillow_resize(picture, size, interpolation):
     return picture.transform(size, Image.Transform.AFFINE, scales, Image.Resampling.NEAREST)
 
 
-def pillow_passes(pixels, passes, repeat_edges=False):
-    def resize(picture, size, interpolation):
-        if not repeat_edges:
-            return pillow_resize(picture, size, interpolation)
-        width, height = picture.size
-        padded = Image.fromarray(np.pad(np.asarray(picture), ((height,) * 2, (width,) * 2, (0, 0)), "edge"))
-        return padded.resize(size, Image.Resampling.BILINEAR, (width, height, 2 * width, 2 * height))
+def resize_like_dali(picture, size, interpolation):
+    """By Pillow's filter, but with the edges repeated, and in floats, so that no overshoot is cut off halfway."""
+    (width, height), way = picture.size, Image.Resampling[interpolation.upper()]
+    padded = np.pad(np.asarray(picture, np.float32), ((2 * height,) * 2, (2 * width,) * 2, (0, 0)), "edge")
+    middle = 2 * width, 2 * height, 3 * width, 3 * height
+    planes = [Image.fromarray(padded[..., channel]).resize(size, way, middle) for channel in range(3)]
+    return Image.fromarray(np.dstack(planes).round().clip(0, 255).astype(np.uint8))
 
+
+def pillow_passes(pixels, passes, resize=pillow_resize):
     def cut(picture, top, left, height, width):
         return picture.crop((left, top, left + width, top + height))
 

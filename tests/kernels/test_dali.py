@@ -27,6 +27,7 @@ from tests.kernels.pictures import (
     photo,
     pillow_passes,
     render,
+    resize_like_dali,
 )
 from tests.processes import metric, run_python
 from tests.requirements import require_dali, shared_data
@@ -37,6 +38,7 @@ SERVERS = [{"kernel": "dali"}, pytest.param({"device": "gpu"}, marks=pytest.mark
 RECIPES = {
     "train": [fs.RandomResizedCrop(224), fs.RandomFlip()],
     "validation": [fs.Resize(short_side=256), fs.CenterCrop(224)],
+    "bicubic": [fs.RandomResizedCrop(224, interpolation="bicubic")],
 }
 
 
@@ -90,9 +92,9 @@ def with_stray_bytes(file):
 def test_any_passes_in_any_orientation_match_pillow(graph_kernel, native, height, width, orientation, data):
     file = jpeg(height, width, (1, 1), exif=exif(orientation))
     image = read_header(file)
-    passes = data.draw(passes_for(image.height, image.width, interpolations=["bilinear"]))
+    passes = data.draw(passes_for(image.height, image.width, interpolations=["bilinear", "bicubic"]))
     slack = 0 if graph_kernel.name.endswith("CPU") else 4  # For nvJPEG's own IDCT and conversion of colours.
-    expected = pillow_passes(render(native, file), passes, repeat_edges=True)
+    expected = pillow_passes(render(native, file), passes, resize_like_dali)
     assert difference(render(graph_kernel, file, passes), expected).max() <= len(passes) + 2 + slack
 
 
@@ -120,6 +122,15 @@ def test_unusual_files_get_the_cpu_kernels_own_bytes(graph_kernel, native, runs)
     rendered, failures = render_all(graph_kernel, unusual + usual)
     assert (failures, runs) == ({}, [usual])
     np.testing.assert_array_equal(rendered[: len(unusual)], render_all(native, unusual)[0])
+
+
+def test_the_graph_gives_each_image_its_own_filter_and_leaves_nearest_to_the_cpu_kernel(graph_kernel, native, runs):
+    files, out = some_jpegs(3), np.zeros((3, 70, 70, 3), np.uint8)
+    passes = [[one_pass((2, 3, 30, 31), (70, 70), interpolation=way)] for way in ("bicubic", "nearest", "bilinear")]
+    assert not graph_kernel.render([*map(read_header, files)], np.array(passes, np.int32), list(out))
+    assert runs == [files[::2]]
+    for pixels, file, own, kernel in zip(out, files, passes, (graph_kernel, native, graph_kernel), strict=True):
+        np.testing.assert_array_equal(pixels, render(kernel, file, own))
 
 
 def test_damage_outside_the_window_is_found_before_the_graph_runs(graph_kernel, runs):

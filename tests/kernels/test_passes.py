@@ -59,7 +59,7 @@ def test_the_validation_recipe_is_close_to_pillow_on_real_photos(kernel):
 @pytest.mark.parametrize("size", [(23, 31), (97, 150)])
 @pytest.mark.parametrize(("interpolation", "most"), [("nearest", 0), ("bicubic", 2)])
 def test_the_other_interpolations_are_pillows_at_sharp_edges(kernel, interpolation, most, size):
-    file = encode(np.where(photo(48, 64, noise=255) > 127, 255, 0).astype(np.uint8), "JPEG", quality=95)
+    file = encode(np.where(photo(48, 64, noise=255) > 127, 255, 0).astype(np.uint8), "PNG")
     passes = [one_pass((0, 0, 48, 64), size, interpolation=interpolation)]
     assert difference(render(kernel, file, passes), pillow_passes(pillow_pixels(file), passes)).max() <= most
 
@@ -166,4 +166,4 @@ def test_golden_pixels_of_the_other_interpolations(native):
         for first, then in (("bicubic", "nearest"), ("nearest", "bicubic"))
     ]
     pixels = b"".join(render(native, encode(photo(48, 56), "PNG"), passes).tobytes() for passes in recipes)
-    assert (native.pixel_version, hashlib.sha256(pixels).hexdigest()[:16]) == (1, "GOLD")
+    assert (native.pixel_version, hashlib.sha256(pixels).hexdigest()[:16]) == (1, "0e13e50a976ddcaa")

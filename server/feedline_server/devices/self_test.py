@@ -19,7 +19,7 @@ from PIL import Image
 from feedline import FeedlineError
 from feedline_server.devices.device import Device
 from feedline_server.errors import DeviceError
-from feedline_server.kernels import EncodedImage, Kernel, Passes, load_kernel, read_header
+from feedline_server.kernels import INTERPOLATIONS, EncodedImage, Kernel, Passes, load_kernel, read_header
 
 MOST_MEAN_DIFFERENCE = 1.5
 _SECONDS = 180  # CUDA may have to compile code for a GPU that is newer than the libraries.
@@ -71,7 +71,7 @@ def _render(kernel: Kernel, images: list[EncodedImage], passes: Passes) -> Any:
 
 
 def _cases() -> Iterator[tuple[EncodedImage, Passes]]:
-    """Each subsampling and orientation, and sizes on both sides of where nvJPEG moves its Huffman decoding."""
+    """Each subsampling, orientation and filter, and sizes on both sides of where nvJPEG moves its Huffman decoding."""
     random = np.random.default_rng(0)
     for index, (height, width) in enumerate([(375, 500), (333, 251), (97, 131), (1201, 1603)] * 4):
         # Detail in brightness, which a wrong window would show, and smooth colours, which decoders upsample alike.
@@ -85,7 +85,9 @@ def _cases() -> Iterator[tuple[EncodedImage, Passes]]:
         whole = np.array([image.height, image.width])
         size = whole if index == 3 else random.integers(whole // 3, whole)
         corner = random.integers(0, whole - size + 1) - 9 * (index == 5)
-        yield image, np.array([[*corner, *size, 256, 240, 16, 8, _SIDE, _SIDE, index % 2, index // 2 % 2, 0]], np.int32)
+        flips = index % 2, index // 2 % 2
+        interpolation = INTERPOLATIONS.index("bicubic" if index % 3 == 2 else "bilinear")
+        yield image, np.array([[*corner, *size, 256, 240, 16, 8, _SIDE, _SIDE, *flips, interpolation]], np.int32)
 
 
 def _failed(device: Device, reason: str) -> DeviceError:

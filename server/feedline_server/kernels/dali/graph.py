@@ -8,16 +8,20 @@ from nvidia.dali.data_node import DataNode
 from feedline_server.devices.device import Device
 
 MOST_IMAGES = 64
+FILTERS = {"bilinear": int(types.INTERP_LINEAR), "bicubic": int(types.INTERP_CUBIC)}
+"""Not nearest, which must take the very pixels that a mask does. DALI finds them in floating point."""
 
 
 def define(passes: int, threads: int, device: Device, number: int | None) -> Pipeline:
-    """It takes `files`, and the `cuts` and `resizes` of a `Plan`. Without its GPU's `number` it needs no driver yet."""
+    """It takes `files`, the `cuts` and `resizes` of a `Plan`, and one of the `FILTERS` for each pass. Without its GPU's
+    `number` it needs no driver yet."""
     # With a depth of 1, `run` gives the result of the inputs that it is given. Overlap comes from several graphs.
     pipeline = Pipeline(MOST_IMAGES, threads, number, prefetch_queue_depth=1, exec_dynamic=True)
     with pipeline:
         files = fn.external_source(name="files", dtype=types.UINT8, ndim=1, no_copy=True)
         cuts = fn.external_source(name="cuts", dtype=types.INT32, ndim=3)
         resizes = fn.external_source(name="resizes", dtype=types.FLOAT, ndim=3)
+        filters = fn.external_source(name="filters", dtype=types.INT32, ndim=1)
         decode = fn.decoders.image
         if device.windowed:
             decode = partial(fn.decoders.image_slice, start=cuts[0, 0], shape=cuts[0, 1], axis_names="HW")
@@ -38,7 +42,7 @@ def define(passes: int, threads: int, device: Device, number: int | None) -> Pip
                 size=resizes[index, 0],
                 roi_start=resizes[index, 1],
                 roi_end=resizes[index, 2],
-                interp_type=types.INTERP_LINEAR,
+                interp_type=fn.cast(filters[index], dtype=types.DALIDataType.INTERP_TYPE),
                 antialias=True,
             )
         pipeline.set_outputs(_cut(images, cuts, passes + 1))

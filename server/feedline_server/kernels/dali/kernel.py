@@ -12,7 +12,7 @@ import numpy as np
 from feedline_server.devices import cuda
 from feedline_server.devices.device import Device
 from feedline_server.errors import BadSampleError, DeviceError
-from feedline_server.kernels.dali.graph import MOST_IMAGES
+from feedline_server.kernels.dali.graph import FILTERS, MOST_IMAGES
 from feedline_server.kernels.dali.lane import SCRATCH_PER_PIXEL, Lane, first_pixels
 from feedline_server.kernels.dali.plan import FIRST_PIXEL, Plan, plan_of
 from feedline_server.kernels.dali.routing import Routing
@@ -70,9 +70,8 @@ class DaliKernel:
     ) -> dict[int, BadSampleError]:
         if [target.shape for target in out] != [(*kept[2:], 3) for kept in passes[:, -1, KEPT].tolist()]:
             raise ValueError("an output must have the size that its last pass keeps")
-        # The graph has one filter, so the CPU kernel makes what needs another.
-        bilinear = (passes[:, :, INTERPOLATION] == INTERPOLATIONS.index("bilinear")).all(axis=1)
-        rows = [row for row, image in enumerate(images) if bilinear[row] and self._routing.takes(image)]
+        has_filter = np.isin(passes[:, :, INTERPOLATION], [*map(INTERPOLATIONS.index, FILTERS)]).all(axis=1)
+        rows = [row for row, image in enumerate(images) if has_filter[row] and self._routing.takes(image)]
         failures = self._check(images, rows)
         rows = [row for row in rows if row not in failures]
         done = {*failures}

@@ -19,11 +19,12 @@ from feedline_server.kernels.dali import graph
 from feedline_server.kernels.dali.codecs import only_jpeg_library
 from feedline_server.kernels.dali.plan import FIRST_PIXEL, Plan, plan_of
 from feedline_server.kernels.dali.routing import MOST_PIXELS
-from feedline_server.kernels.interface import Pixels
+from feedline_server.kernels.interface import INTERPOLATIONS, Pixels
 
 SCRATCH_PER_PIXEL = 12  # Each of nvJPEG's threads keeps two buffers for the coefficients of the largest file it met.
 _SMALL_PIXELS = 2 << 20
 _PRIMER_SIDE = 64
+_FILTERS = np.array([graph.FILTERS.get(name, -1) for name in INTERPOLATIONS], np.int32)
 
 
 class Lane:
@@ -88,7 +89,10 @@ def _run(pipeline: Pipeline, files: Sequence[bytes], plan: Plan) -> Any:
     """The files are read in place, and not after `run` has returned."""
     views = [np.frombuffer(file, np.uint8) for file in files]
     (results,) = pipeline.run(
-        files=views, cuts=np.ascontiguousarray(plan.cuts), resizes=np.ascontiguousarray(plan.resizes)
+        files=views,
+        cuts=np.ascontiguousarray(plan.cuts),
+        resizes=np.ascontiguousarray(plan.resizes),
+        filters=_FILTERS.take(plan.interpolations),
     )
     if results.shape() != [(*size, 3) for size in plan.cuts[:, -1, 1].tolist()]:
         raise RuntimeError("the graph made pictures of other sizes than it was asked for")

@@ -24,11 +24,13 @@ class Plan:
     """(images, passes + 2, 2, 2): the corner and size of what is decoded, of each pass's window, and of the result."""
     resizes: NDArray[np.float32]
     """(images, passes, 3, 2): the size to make, and where it starts and ends in the window. Backwards is mirrored."""
+    interpolations: NDArray[np.int64]
+    """(images, passes), as the passes have them."""
     transposed: NDArray[np.bool_]
     """Where rows and columns of the result are still to be swapped."""
 
     def __getitem__(self, images: slice) -> "Plan":
-        return Plan(self.cuts[images], self.resizes[images], self.transposed[images])
+        return Plan(self.cuts[images], self.resizes[images], self.interpolations[images], self.transposed[images])
 
     def areas(self) -> NDArray[np.int64]:
         """For each image, the pixels of each cut."""
@@ -59,7 +61,10 @@ def plan_of(sizes: _Pairs, orientations: NDArray[np.int64], passes: Passes, *, w
         offset = np.where(flipped & (offset != _NOWHERE), kept_size - offset - length, offset)
     cuts.append((-offset, kept_size))
     return Plan(
-        np.moveaxis(np.array(cuts, np.int32), 2, 0), np.moveaxis(np.array(resizes, np.float32), 2, 0), transposed
+        np.moveaxis(np.array(cuts, np.int32), 2, 0),
+        np.moveaxis(np.array(resizes, np.float32), 2, 0),
+        stored[:, :, INTERPOLATION],
+        transposed,
     )
 
 
