@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import feedline_server as fs
+from feedline_server.loading import load
 from feedline_server.sources.coco import annotations, segments
 from tests.folders import noise, save
 from tests.kernels.pictures import exif
@@ -85,6 +86,7 @@ def test_a_crop_drops_all_of_an_objects_fields_under_a_prefix_too(serve, tmp_pat
     assert [objects_in(batch, f"c_{name}")[2] for name in ALL[:4]] == [[[0, 2, 10, 11]], [0], [360], [1]]
 
 
+@pytest.mark.heavy
 def test_polygons_have_the_very_pixels_of_pycocotools(tools):
     rng = np.random.default_rng(0)
     for number in range(600):
@@ -97,6 +99,7 @@ def test_polygons_have_the_very_pixels_of_pycocotools(tools):
         np.testing.assert_array_equal(drawn, expected, str(shapes))
 
 
+@pytest.mark.heavy
 def test_run_lengths_are_read_as_pycocotools_writes_them(tools):
     rng = np.random.default_rng(0)
     for share in (0, 0.0001, 0.01, 0.5, 0.999, 1):
@@ -105,6 +108,36 @@ def test_run_lengths_are_read_as_pycocotools_writes_them(tools):
         for counts in tools.encode(np.asfortranarray(mask))["counts"].decode(), np.diff(ends, prepend=0).tolist():
             packed = segments.pack({"size": [200, 310], "counts": counts})
             np.testing.assert_array_equal(segments.draw([(packed, 1)], 200, 310, mask.dtype), mask)
+
+
+@pytest.mark.heavy
+def test_a_whole_file_is_served_as_pycocotools_reads_it(tools, serve, tmp_path):
+    from pycocotools.coco import COCO
+
+    rng, objects = np.random.default_rng(0), []
+    for number in range(60):
+        outline = [(rng.random((5, 2)) * (30, 20)).round(2).ravel().tolist()]
+        runs = tools.merge(tools.frPyObjects(outline, 20, 30))
+        crowd = {"iscrowd": 1, "segmentation": runs | {"counts": runs["counts"].decode()}}
+        image, category = int(rng.integers(10, 22)), CATEGORIES[rng.integers(3)]["id"]
+        own = {"id": number, "segmentation": outline, "area": float(tools.area(runs))}
+        objects.append(rectangle(image, category, *tools.toBbox(runs).tolist()) | own | (crowd if number % 5 else {}))
+    theirs = COCO(path := write(tmp_path, objects, count=13))
+    batch = serve(fs.Pipeline(fs.Coco(path, masks=True), labels=[*ALL, "mask"])).peek(batch_size=13)
+
+    ids = [0, *sorted(theirs.getCatIds())]
+    listed = [theirs.imgToAnns[image] for image in theirs.getImgIds()]
+    assert batch.labels["image_id"].tolist() == theirs.getImgIds()
+    served = [[[x, y, right - x, bottom - y] for x, y, right, bottom in row] for row in objects_in(batch)]
+    assert served == [[each["bbox"] for each in row] for row in listed]
+    assert objects_in(batch, "labels") == [[ids.index(each["category_id"]) for each in row] for row in listed]
+    for name in ("area", "iscrowd"):
+        assert objects_in(batch, name) == [[each[name] for each in row] for row in listed]
+    for mask, row in zip(batch.labels["mask"], listed, strict=True):
+        expected = np.zeros((20, 30), np.uint8)
+        for each in sorted(row, key=lambda each: -each["area"]):
+            expected[theirs.annToMask(each) == 1] = ids.index(each["category_id"])
+        np.testing.assert_array_equal(mask, expected)
 
 
 def test_a_mask_has_each_pixels_class_with_small_objects_in_front(serve, tmp_path):
@@ -205,12 +238,13 @@ def test_a_test_set_has_no_annotations(serve, tmp_path):
 
 
 def test_the_file_is_parsed_once_until_it_changes(serve, tmp_path, monkeypatch):
-    pipeline = fs.Pipeline(fs.Coco(write(tmp_path, OBJECTS)))
-    before = serve(pipeline).pipelines()["train"]
+    pipeline = fs.Pipeline(fs.Coco(path := write(tmp_path, OBJECTS)), [fs.Cache()])
+    assert (client := serve(pipeline)).peek().lengths["boxes"].tolist() == [1, 0, 2]
+    before = client.pipelines()["train"]
     with monkeypatch.context() as patch:
         patch.delattr(annotations.Parser, "parse")
         assert serve(pipeline).pipelines()["train"] == before
-    write(tmp_path, OBJECTS[:1])
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"annotations": OBJECTS[:1]}))
     client = serve(pipeline)
     assert client.peek().lengths["boxes"].tolist() == [0, 0, 1]
     assert client.pipelines()["train"].order_fingerprint != before.order_fingerprint
@@ -238,6 +272,17 @@ def test_a_file_that_cannot_be_served_is_named_with_the_cause(serve, tmp_path, c
         path.write_text(change)
     with pytest.raises(fs.PipelineError, match=message):
         serve(fs.Pipeline(fs.Coco(path, **options)))
+
+
+def test_served_without_a_pipeline_file_it_is_pointed_to_its_source(tmp_path, caplog):
+    (tmp_path / "table.json").write_text(json.dumps({"image_id": 1, "images": ["a.png"], "categories": ["cat"]}))
+    load(tmp_path / "table.json")
+    assert not caplog.messages
+    for path in write(tmp_path / "export/train", OBJECTS), tmp_path / "export":
+        caplog.clear()
+        load(path)
+        assert "train/a.json looks like COCO" in caplog.text
+        assert "source: {type: coco, path: a.json, root:" in caplog.text
 
 
 def test_its_boxes_cannot_be_declared_to_be_in_the_files_format(serve, tmp_path):

@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
 
 from feedline_server.definition import definition
 from feedline_server.errors import BadSampleError, PipelineError
@@ -10,6 +12,7 @@ from feedline_server.kernels import read_header
 from feedline_server.loading.formats import CLASS_FOLDERS, Format, format_of, wanted_by
 from feedline_server.pipeline import Pipeline
 from feedline_server.sources import ImageFolder
+from feedline_server.sources.coco import looks_like_coco
 from feedline_server.sources.listing import Ignored, Wanted, as_text, holds, subfolders, walk
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.scanning import probes
@@ -20,6 +23,7 @@ from feedline_server.steps.draft import Draft
 from feedline_server.storage import Place
 
 _SIZE = 224
+_JSON_FILES_TRIED = 8  # In each folder, since some have one for every image.
 _TRAIN_STEPS = (RandomResizedCrop(_SIZE), RandomFlip())
 _VALIDATION_STEPS = (Resize(short_side=256), CenterCrop(_SIZE))
 _log = logging.getLogger("feedline")
@@ -34,6 +38,8 @@ def infer_pipelines(path: Place, labels: str | None) -> dict[str, Pipeline]:
     elif path.is_dir() and not has_folders:
         _warn_of_merged_splits(path, wanted)
     places = {name: path / folder for name, folder in splits.items()} or {"train": path}
+    if isinstance(path, Path):
+        _warn_of_coco(path, splits.values())
 
     # Labels must mean the same in every split, so all take their classes from the first that has any.
     labelled = [name for name, place in places.items() if splits and (not has_folders or _has_classes(place, wanted))]
@@ -92,4 +98,16 @@ def _warn_of_merged_splits(folder: Place, wanted: Wanted) -> None:
             "subfolders named after the splits, or give each a pipeline in a pipeline file.",
             folder,
             " and ".join(sorted(examples.values())),
+        )
+
+
+def _warn_of_coco(path: Path, splits: Iterable[str]) -> None:
+    folders = [path / name for name in ("", "annotations", *splits)]
+    files = (file for folder in folders for file in islice(folder.glob("*.json"), _JSON_FILES_TRIED))
+    if found := next(filter(looks_like_coco, [path] if path.suffix.lower() == ".json" else files), None):
+        _log.warning(
+            "%s looks like COCO annotations, and is not served as such. For the images with their boxes, write a "
+            "pipeline file beside it, with `source: {type: coco, path: %s, root: <the images' folder>}`.",
+            found,
+            found.name,
         )

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ PARSER_VERSION = 1
 """Indexes are rebuilt when this changes."""
 PER_BOX = {"category": pa.int32(), "area": pa.float32(), "iscrowd": pa.uint8(), "segment": pa.large_binary()}
 _LARGEST = 1e30
+_GLANCE = 1 << 20
 
 
 class _Object(NamedTuple):
@@ -40,6 +42,18 @@ class Annotations:
     """Their names, in the order of their ids."""
     used: list[str]
     notes: list[str]
+
+
+def looks_like_coco(path: Path) -> bool:
+    """Going by the keys near its two ends, since it may be one line of a gigabyte."""
+    try:
+        with path.open("rb") as file:
+            ends = file.read(_GLANCE)
+            file.seek(max(path.stat().st_size - _GLANCE, 0))
+            ends += file.read()
+    except OSError:
+        return False
+    return all(key in ends for key in (b'"categories"', b'"image_id"', b'"category_id"'))
 
 
 @dataclass
