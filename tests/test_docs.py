@@ -46,6 +46,8 @@ def test_links_lead_to_files_and_headings(page):
 def test_every_pipeline_in_yaml_is_valid(page, tmp_path):
     """A block is a whole file, a part of one pipeline, or sources to choose from, one to a line."""
     for block in blocks(page, "yaml"):
+        if re.match(r"[a-z]+[A-Z]", block):  # Kubernetes spells its keys so, and a pipeline never does.
+            continue
         for text in block.splitlines() if block.count("\nsource:") > 1 else [block]:
             if "pipelines" not in (given := yaml.safe_load(text)):
                 text = yaml.dump({"pipelines": {"train": {"source": {"type": "image_folder", "path": "x"}, **given}}})
