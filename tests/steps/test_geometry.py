@@ -136,7 +136,7 @@ def test_a_letterbox_keeps_the_aspect_ratio_and_pads_the_rest(serve, tmp_path, o
 
 @pytest.mark.parametrize("fill", [256, -1, True, "grey", [1, 2], 0.5])
 def test_a_letterbox_refuses_what_is_no_colour(fill):
-    with pytest.raises(ValueError, match="a level from 0 to 255"):
+    with pytest.raises(ValueError, match="from 0 to 255"):
         fs.Letterbox(8, fill=fill)
 
 

@@ -89,7 +89,8 @@ RECIPES = {
         [fs.Resize(short_side=64, interpolation="bicubic"), fs.CenterCrop(55)],
         [resize([64], "bicubic"), ("center_crop", {"output_size": [55, 55]})],
     ),
-    "pad": ([fs.CenterCrop((101, 50))], [("center_crop", {"output_size": [101, 50]})]),
+    # With 101, torchvision would pad its image by 5 and move its boxes by 6.
+    "pad": ([fs.CenterCrop((103, 50))], [("center_crop", {"output_size": [103, 50]})]),
     "random_crop": ([fs.RandomCrop(40)], [("crop", window_of(fs.RandomCrop(40)))]),
     "random_resized_crop": resized_crop("bilinear"),
     "random_resized_crop by bicubic": resized_crop("bicubic"),

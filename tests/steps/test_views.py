@@ -7,7 +7,7 @@ import pytest
 
 import feedline_server as fs
 from feedline_server.kernels import load_kernel
-from tests.folders import file_of, label_of, numbered, numbers_in
+from tests.folders import file_of, label_of, numbered, numbers_in, save
 from tests.steps.test_boxes import DECLARED, check_against_pixels, scenes
 from tests.test_docs import first_block
 
@@ -48,8 +48,26 @@ def test_a_file_is_decoded_once_for_all_views(serve, folder, monkeypatch):
         return real(self, images, *arguments, **options)
 
     monkeypatch.setattr(kernel, "render", render)
-    client.peek(batch_size=10)
-    assert (formats.count("PNG"), formats.count("RAW")) == (10, 50)
+    client.peek(batch_size=40)
+    assert (formats.count("PNG"), formats.count("RAW")) == (40, 5 * 40)
+
+
+def test_large_photos_are_held_whole_only_a_few_at_a_time(serve, tmp_path, monkeypatch):
+    for number in range(20):
+        save(tmp_path / f"{number}.jpg", np.zeros((1500, 2000, 3), np.uint8))
+    chains = {"views": [fs.Views(CROPS)], "crop": [fs.RandomCrop(8)]}
+    client = serve({name: fs.Pipeline(fs.ImageFolder(tmp_path), chain) for name, chain in chains.items()}, threads=1)
+    kernel, counts = type(load_kernel()), []
+
+    def render(self, images, *arguments, real=kernel.render, **options):
+        counts.append(len(images))
+        return real(self, images, *arguments, **options)
+
+    monkeypatch.setattr(kernel, "render", render)
+    client.peek("views", 20)
+    assert max(counts) == (64 << 20) // (1500 * 2000 * 3)
+    client.peek("crop", 20)
+    assert max(counts) == 20
 
 
 def test_a_view_has_the_pixels_that_its_steps_give_alone(serve, folder):

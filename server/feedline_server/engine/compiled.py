@@ -17,7 +17,7 @@ from feedline_server.steps.stages import Route
 
 # A slice is large enough to spread Python's cost for it, and small enough that a batch keeps several cores busy.
 _PICTURE_ROWS, _PICTURE_BYTES = 64, 32 << 20
-_PADDED_BYTES = 32 << 20
+_PADDED_BYTES, _DECODED_BYTES = 32 << 20, 64 << 20
 _TABLE_ROWS, _TABLE_BYTES = 16_384, 2 << 20
 
 
@@ -47,6 +47,8 @@ class CompiledPipeline:
     notes: Sequence[str]
     row_bytes: int
     """About what a row of a batch takes, before any batch steps."""
+    decoded_bytes: int
+    """And what its pictures take between two stages, if they keep their own sizes there."""
 
     @property
     def name(self) -> str:
@@ -65,6 +67,7 @@ class CompiledPipeline:
     @cached_property
     def slice_rows(self) -> int:
         rows, size = (_PICTURE_ROWS, _PICTURE_BYTES) if self.is_costly else (_TABLE_ROWS, _TABLE_BYTES)
+        rows = min(rows, _DECODED_BYTES // max(self.decoded_bytes, 1))
         return max(min(size // max(self.reader.sample_bytes, 1), _PADDED_BYTES // max(self.padded_bytes, 1), rows), 1)
 
     @cached_property

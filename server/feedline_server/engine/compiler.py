@@ -95,6 +95,7 @@ def compile_pipeline(
         fitted=draft.fitted,
         notes=[*reader.notes, *draft.notes, *_undecoded(draft, [*feature_fields, *label_fields])],
         row_bytes=row_bytes,
+        decoded_bytes=draft.decoded_bytes() if route.renders else 0,
     )
 
 

@@ -7,9 +7,8 @@ A step that moves pixels outside the fused stage moves the boxes like this:
 
     draft.render()
     boxes = draft.boxes(drawn=True)          # while it is added
+    boxes.needs(wanted, image)               # in its stage's `needs`
     boxes.move(samples, matrices, sizes)     # in its stage
-
-Any route to a field of boxes, or to a field with a value for each box, reads the boxes and their image too.
 """
 
 from collections.abc import Sequence
@@ -82,6 +81,11 @@ class Boxes:
     def names(self) -> set[str]:
         """The fields that `move` changes."""
         return {name for field in self.fields for name in (field.name, *field.per_box)}
+
+    def needs(self, wanted: set[str], image: str) -> set[str]:
+        """Which boxes stay depends on their image's size, and the fields that go with them depend on that."""
+        needed = {field.name for field in self.fields if not wanted.isdisjoint((field.name, *field.per_box))}
+        return wanted | needed | {image} if needed else wanted
 
     def move(self, samples: Slice, matrices: Matrices, sizes: ArrayLike) -> None:
         """Put each box round its four corners as its row's matrix moves them, and clip it to the image that comes

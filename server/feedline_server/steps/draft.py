@@ -32,6 +32,7 @@ Records: TypeAlias = Callable[[Slice], Iterator[tuple[Nesting, Mapping[str, Arra
 """Gives a slice's samples one by one, with None for those that it has as bad."""
 
 _LARGE_PHOTO_BYTES = 400_000  # Smaller files are not even looked at.
+_FEW_PROBES = 8
 
 
 def view_name(name: str, number: int) -> str:
@@ -215,6 +216,14 @@ class Draft:
         way = self.route(wanted, shortest=True)
         return map(way.process, scan(self.reader, way.fields, self.context.progress, purpose))
 
+    def decoded_bytes(self) -> int:
+        """About what a sample takes between two stages, if they hand on its pictures at the sizes that they have."""
+        for number, stage in enumerate(() if self.from_trainer else self.stages):
+            if isinstance(stage, Render) and stage.keeps_own_sizes:
+                way = route(self.stages[:number], stage.names, shortest=True)
+                return stage.mean_bytes(map(way.process, probes(self.reader, way.fields, _FEW_PROBES)))
+        return 0
+
     def mark_picture(self, name: str, kind: Literal["image", "mask"], root: Location | None = None) -> None:
         """Have a field decoded, and moved by the geometric steps. It holds encoded bytes, file names or pixels."""
         if self.moves and self.schema[name].kind == "data":
@@ -297,7 +306,7 @@ class Draft:
                 render.settle(self.probes(render.names))
                 if self.reader.sample_bytes > _LARGE_PHOTO_BYTES and not self.stages:
                     advice = "the photos are large, and `decode_image: {{field: {}, scaled: true}}` would be quicker"
-                    self.notes += map(advice.format, render.worth_scaling(self.probes(render.names, 8)))
+                    self.notes += map(advice.format, render.worth_scaling(self.probes(render.names, _FEW_PROBES)))
             self.stages.append(render)
         self.schema |= {picture.name: picture.field() for picture in pictures}
         self._rendered |= {picture.name for picture in pictures if not self.schema[picture.name].ragged}

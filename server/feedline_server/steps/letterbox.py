@@ -1,25 +1,14 @@
-from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from numbers import Integral
-from typing import Annotated, Literal
+from typing import Literal
 
 import numpy as np
-from pydantic import PlainValidator
 
 from feedline_server.definition import definition
 from feedline_server.kernels import Interpolation
 from feedline_server.steps.base import GeometricStep
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.geometry import Draw, Geometry, Size
-
-
-def _colour(value: object) -> object:
-    levels = value if isinstance(value, list | tuple) else [value] * 3
-    if len(levels) != 3 or not all(
-        isinstance(n, Integral) and not isinstance(n, bool) and 0 <= int(n) < 256 for n in levels
-    ):
-        raise ValueError(f"expected a level from 0 to 255, or [red, green, blue], not {value!r}")
-    return tuple(map(int, levels)) if levels is value else int(levels[0])
+from feedline_server.steps.ranges import Colour
 
 
 @definition
@@ -34,14 +23,14 @@ class Letterbox(GeometricStep, name="letterbox"):
 
     size: Size
     _: KW_ONLY
-    fill: Annotated[int | Sequence[int], PlainValidator(_colour)] = 0
+    fill: Colour = 0
     align: Literal["center", "top_left"] = "center"
     enlarge: bool = True
     interpolation: Interpolation = "bilinear"
 
     def add_to(self, draft: Draft) -> None:
         super().add_to(draft)
-        if np.any(self.fill):  # The kernels pad with black, so the fused stage ends here and colours that.
+        if np.any(self.fill or 0):  # The kernels pad with black, so the fused stage ends here and colours that.
             draft.render(border=self.fill)
 
     def apply(self, geometry: Geometry, draw: Draw) -> None:

@@ -39,6 +39,9 @@ class Paint:
     resizes: bool
     """Whether the first operation is a warp to another size. The pictures then come out as a column of arrays."""
 
+    def needs(self, wanted: set[str]) -> set[str]:
+        return self.boxes.needs(wanted, self.images[0])
+
     def __call__(self, samples: Slice) -> None:
         warping = [(stroke, purpose) for stroke, purpose in self.strokes if stroke.warps]
         if self.boxes and self.images[0] in samples.fields:

@@ -1,6 +1,7 @@
 """The fused stage: decoding and all geometric steps, as one call of the image kernel for each field of a slice."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -55,9 +56,7 @@ class Render:
                 picture.size = _final_sizes(self._plan(any_size.clip(1), any_key))[0]
 
     def needs(self, wanted: set[str]) -> set[str]:
-        for field in self._boxes.fields:
-            if not wanted.isdisjoint((field.name, *field.per_box)):
-                wanted = wanted | {field.name, self.names[0]}
+        wanted = self._boxes.needs(wanted, self.names[0])
         return wanted if wanted.isdisjoint(self.names) else wanted | {self.names[0]}  # Masks are checked against it.
 
     def settle(self, probes: Iterable[Slice]) -> None:
@@ -82,6 +81,22 @@ class Render:
                 if rows and isinstance(picture, Image) and not picture.scaled:
                     votes[picture.name] += 1 if inputs[0].plain_jpeg and reductions(passes)[0] > 1 else -1
         return list(+votes)
+
+    @property
+    def keeps_own_sizes(self) -> bool:
+        return not self._uniform and any(picture.size is None for picture in self.pictures)
+
+    def mean_bytes(self, probes: Iterable[Slice]) -> int:
+        """What the pictures of one of these samples come to. Only their headers are read."""
+        totals = [
+            sum(
+                math.prod(picture.shape(size)) * picture.dtype.itemsize
+                for picture, (_, _, passes) in self._prepare(samples).items()
+                for size in _final_sizes(passes)
+            )
+            for samples in probes
+        ]
+        return sum(totals) // max(len(totals) - totals.count(0), 1)
 
     def __call__(self, samples: Slice) -> None:
         for picture, (rows, inputs, passes) in self._prepare(samples).items():
