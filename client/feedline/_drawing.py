@@ -50,11 +50,11 @@ def draw_mask(canvas: Pixels, mask: NDArray[Any]) -> list[int]:
     return [number for number in numbers if number not in unlabelled]
 
 
-def draw_boxes(canvas: Pixels, boxes: NDArray[Any], numbers: Sequence[int]) -> None:
+def draw_boxes(canvas: Pixels, boxes: NDArray[np.float64], numbers: Sequence[int]) -> None:
     """`boxes` are left, top, right and bottom, in pixels. The line lies inside each."""
     height, width, _ = canvas.shape
     line = max(round(max(height, width) / 128), 1)
-    corners = np.nan_to_num(boxes.astype(np.float64)).clip(0, [width, height, width, height]).round().astype(int)
+    corners = np.nan_to_num(boxes).clip(0, [width, height, width, height]).round().astype(int)
     for (left, top, right, bottom), number in zip(corners.tolist(), numbers, strict=True):
         box = canvas[top:bottom, left:right]
         box[:line] = box[-line:] = box[:, :line] = box[:, -line:] = colour_of(number)

@@ -7,11 +7,12 @@ known by their shapes.
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline._box_formats import BoxFormat, to_corners
 from feedline._drawing import Pixels, as_pixels, colour_of, draw_boxes, draw_mask
 
 _VALUES_SHOWN = 8
@@ -41,17 +42,19 @@ def show(
     labels: Mapping[str, NDArray[Any]],
     lengths: Mapping[str, NDArray[np.int64]],
     classes: Sequence[str] | None,
+    box_formats: Mapping[str, str],
 ) -> list[Shown]:
     fields = {**features, **labels}
     stacks = _pictures_among(fields, features)
     pictures = [picture for stack in stacks.values() for picture in stack]
     sizes = {picture.shape[1:3] for picture in pictures}
     masks = [name for name, array in fields.items() if name not in stacks and _is_mask(array, sizes)]
-    boxes = [name for name, array in fields.items() if pictures and _is_boxes(name, array, lengths)]
+    boxes = [name for name, array in fields.items() if pictures and _is_boxes(name, array, {*lengths, *box_formats})]
     box_labels = _labels_of_boxes(boxes, fields, lengths)
     drawn = {*stacks, *masks, *boxes, *box_labels.values()}
     others = [name for name in labels if name not in drawn and name not in lengths]
     label_name = others[0] if len(others) == 1 and not boxes else None
+    drawn_classes = None if label_name else classes  # The breeds of pets do not name the parts of their masks.
 
     def value(name: str, row: int) -> Any:
         return fields[name][row, : lengths[name][row]] if name in lengths else fields[name][row]
@@ -64,12 +67,12 @@ def show(
             for canvas in (canvas for canvas in targets if canvas.shape[:2] == mask.shape):
                 found.update(draw_mask(canvas, mask))
         for name, targets in _paired(boxes, canvases, len(pictures)):
-            corners = value(name, row)
-            numbers = value(given, row).tolist() if (given := box_labels.get(name)) else [0] * len(corners)
+            own = value(name, row)
+            numbers = value(given, row).tolist() if (given := box_labels.get(name)) else [0] * len(own)
             for canvas in targets:
-                draw_boxes(canvas, corners, numbers)
+                draw_boxes(canvas, _corners(own, box_formats.get(name, "xyxy"), canvas), numbers)
             found.update(numbers if given else ())
-        legend = {_class_name(n, classes): "#{:02x}{:02x}{:02x}".format(*colour_of(n)) for n in sorted(found)}
+        legend = {_class_name(n, drawn_classes): "#{:02x}{:02x}{:02x}".format(*colour_of(n)) for n in sorted(found)}
         label = _label(value(label_name, row), classes) if label_name else ""
         values = {name: brief(value(name, row)) for name in fields if name not in drawn}
         if label and label_name:
@@ -121,9 +124,17 @@ def _is_mask(array: NDArray[Any], sizes: set[tuple[int, ...]]) -> bool:
     return array.dtype.kind in "biu" and array.shape[1:3] in sizes and array.shape[3:] in ((), (1,))
 
 
-def _is_boxes(name: str, array: NDArray[Any], lengths: Mapping[str, Any]) -> bool:
+def _is_boxes(name: str, array: NDArray[Any], lists: set[str]) -> bool:
     fits = array.dtype.kind == "f" and array.ndim == 3 and array.shape[2] == 4
-    return fits and (name in lengths or "box" in name.lower())
+    return fits and (name in lists or "box" in name.lower())
+
+
+def _corners(boxes: NDArray[Any], box_format: str, canvas: Pixels) -> NDArray[np.float64]:
+    order, *normalized = box_format.split()
+    height, width, _ = canvas.shape
+    with np.errstate(all="ignore"):
+        corners = to_corners(boxes.astype(np.float64), cast(BoxFormat, order))
+        return corners * (width, height, width, height) if normalized else corners
 
 
 def _labels_of_boxes(

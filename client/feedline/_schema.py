@@ -94,6 +94,8 @@ class PipelineInfo:
     early_output_fingerprint: str = field(default="", repr=False)
     kernel: str = field(default="", repr=False)
     """The image kernel's name and pixel version, if it has a part in the output."""
+    box_formats: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By field, what `convert_boxes` has made of it, such as "xywh" or "cxcywh normalized"."""
 
 
 def leaves(*structures: Structure) -> list[FieldSpec]:
@@ -147,6 +149,7 @@ def info_from_message(message: pb.Pipeline) -> PipelineInfo:
         early_order_fingerprint=message.early_order_fingerprint,
         early_output_fingerprint=message.early_output_fingerprint,
         kernel=message.kernel,
+        box_formats=dict(sorted(message.box_formats.items())),
     )
 
 

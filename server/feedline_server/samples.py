@@ -28,6 +28,8 @@ class Field:
     """The greatest length in all the data, if it varies. One such value pads its whole slice."""
     objects: str = ""
     """A source gives the same name here to a field of boxes and to those that have one value for each of its boxes."""
+    box_format: str = field(default="", compare=False)
+    """As in `PipelineInfo.box_formats`."""
 
     @property
     def padded_bytes(self) -> int:

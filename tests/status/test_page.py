@@ -15,7 +15,7 @@ from tests.status.watching import training
 pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")]
 TOKEN = "page-0123456789abcdef"
 PIPELINE, CLASS, FILE, TAG, COLUMN = (
-    f"<img class=planted src=x onerror=alert('{name}')>{'w' * 60}" for name in ("pipeline", "class", "file", "tag", "x")
+    f"<img class=planted src=x onerror=alert('{name}')>{'w' * 50}" for name in ("pipeline", "class", "file", "tag", "x")
 )
 CLOSING = "</pre></noscript></script><p class=planted>100%"
 

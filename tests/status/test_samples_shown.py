@@ -1,18 +1,26 @@
 """How the status page and `feedline peek --image` draw a batch."""
 
+from base64 import b64decode
+from io import BytesIO
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import feedline_server as fs
+from feedline import _samples_shown
 from feedline._drawing import colour_of
-from feedline._samples_shown import show
 from tests.commands.test_commands import feedline_command
 from tests.folders import noise
 from tests.kernels.pictures import encode
+from tests.status.watching import route
 
 CLASSES = ["cat", "dog", "fox"]
 BLACK = np.zeros((1, 16, 16, 3), np.uint8)
+
+
+def show(features, labels, lengths, classes):
+    return _samples_shown.show(features, labels, lengths, classes, {})
 
 
 @pytest.mark.parametrize(
@@ -47,6 +55,8 @@ def test_a_mask_tints_its_classes_and_leaves_the_rest():
     (shown,) = show({"image": BLACK}, {"mask": mask}, {}, CLASSES)
     assert np.array_equal(shown.pictures[0].any(axis=2), mask[0] == 2)
     assert (tuple(shown.pictures[0][4, 8]), list(shown.legend), BLACK.any()) == (colour_of(2), ["fox"], False)
+    (both,) = show({"image": BLACK}, {"mask": mask, "label": np.array([0])}, {}, CLASSES)
+    assert (both.label, list(both.legend)) == ("cat", ["2"])
 
 
 def test_each_view_gets_its_own_boxes_and_none_of_the_padding():
@@ -68,11 +78,23 @@ def test_clips_show_some_frames_grey_features_are_pictures_and_tables_are_values
     assert (row.pictures, row.values) == ([], {"x": [0.5], "name": "Bo"})
 
 
-def test_peek_draws_a_pipelines_boxes_where_the_steps_have_moved_them(serve, tmp_path):
+AFTERWARDS = {
+    "as they are": [],
+    "converted": [fs.ConvertBoxes("yxyx")],
+    "normalized": [fs.Normalize([0] * 3, [1] * 3), fs.ConvertBoxes("cxcywh", normalized=True)],
+    "through code": [fs.ConvertBoxes("xywh"), fs.NumpyMap(lambda record: record)],
+    "in a view": [fs.Views([[fs.ConvertBoxes("xywh", normalized=True)]])],
+}
+
+
+@pytest.mark.parametrize("case", AFTERWARDS)
+def test_peek_and_the_page_draw_boxes_where_the_steps_have_moved_them(serve, tmp_path, case):
     rows = fs.Rows([{"image": encode(BLACK[0], "PNG"), "boxes": [[2, 4, 6, 8]], "labels": [1]}])
     fields = {"image": {"kind": "image"}, "boxes": {"kind": "boxes", "per_box": "labels"}}
-    pipeline = fs.Pipeline(rows, [fs.Resize((32, 32))], fields=fields, features="image", labels=["boxes", "labels"])
-    feedline_command("peek", serve(pipeline).server.target, "--image", tmp_path / "batch.png")
-    with Image.open(tmp_path / "batch.png") as sheet:
-        picture = sheet.crop((4, 4, 36, 36))
-    assert (picture.getbbox(), picture.getpixel((4, 8))) == ((4, 8, 12, 16), colour_of(1))
+    steps = [fs.Resize((32, 48)), *AFTERWARDS[case]]
+    server = serve(fs.Pipeline(rows, steps, fields=fields, features="image", labels=["boxes", "labels"])).server
+    feedline_command("peek", server.target, "--image", tmp_path / "batch.png")
+    (address,) = route(server, "/samples.json?pipeline=train")["samples"][0]["pictures"]
+    with Image.open(tmp_path / "batch.png") as sheet, Image.open(BytesIO(b64decode(address.split(",")[1]))) as on_page:
+        for picture in (sheet.crop((4, 4, 52, 36)), on_page):
+            assert (picture.getbbox(), picture.getpixel((6, 8))) == ((6, 8, 18, 16), colour_of(1))

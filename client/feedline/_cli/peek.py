@@ -44,7 +44,7 @@ def peek(
         keys = client.keys(info.name, batch.ids)
 
     features, labels = _by_name(info.features, batch.features), _by_name(info.labels, batch.labels)
-    shown = show(features, labels, batch.lengths, info.classes)
+    shown = show(features, labels, batch.lengths, info.classes, info.box_formats)
     rows = [
         {"id": int(batch.ids[row]), "key": key, "valid": bool(batch.valid[row])}
         | {"fields": {field: brief(array[row]) for field, array in (labels | features).items()}}

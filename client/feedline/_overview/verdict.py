@@ -26,7 +26,7 @@ def judge(pipeline: Pipeline, servers: Sequence[Server]) -> Verdict:
     if pipeline.stall is not None and pipeline.stall.seconds >= STALLED_SECONDS:
         return _stalled(pipeline.stall, len(servers))
     if warming is not None:
-        advice = "Most streams wait until it is full, which `feedline warm` can see to beforehand."
+        advice = "Most streams wait until it is full. Next time, run feedline warm first."
         return Verdict("warming", "The cache is being filled.", f"{describe_warming(warming)}. {advice}")
     if not (active := [trainer for trainer in pipeline.trainers if trainer.is_active]):
         return Verdict("idle", "No trainer is reading.")
@@ -45,7 +45,7 @@ def judge_all(verdicts: Sequence[Verdict], servers: Sequence[Server]) -> Verdict
     """The most pressing of the pipelines' verdicts, and what is amiss with the servers."""
     down = [server for server in servers if server.error is not None]
     if not verdicts:
-        return Verdict("down", "No server answers.", "Check that `feedline serve` is running there.")
+        return Verdict("down", "No server answers.", "Check that feedline serve is running there.")
     first = min(verdicts, key=lambda verdict: (get_args(State).index(verdict.state), -(verdict.wait_fraction or 0)))
     if first.state == "idle":
         first = replace(first, pipeline=None)
@@ -88,7 +88,7 @@ def _starved(pipeline: Pipeline, starved: list[Trainer], known: list[Trainer], s
     threads, busy = sum(server.threads for server in servers), sum(server.busy_threads for server in servers)
     lacking = busy + pipeline.busy_threads * (needed / got - 1 if got else 0) - threads
     if cause == "storage":
-        advice = f"Storage is the limit: {rates}. Use faster storage, or keep a copy near the server with `cache`."
+        advice = f"Storage is the limit: {rates}. Use faster storage, or add a cache step to keep a local copy."
     elif pipeline.live:
         advice = f"The live dataset is the limit: {rates}. Give it more parallel calls, or its ranks more servers."
     elif any(server.device == "gpu" for server in servers):
@@ -99,7 +99,7 @@ def _starved(pipeline: Pipeline, starved: list[Trainer], known: list[Trainer], s
             "ask for larger batches, or further ahead."
         )
     else:
-        cores = max(math.ceil(lacking), 1)
+        cores = max(math.ceil(round(lacking, 1)), 1)
         return replace(
             verdict, advice=f"Decode is the limit: add {about} {counted(cores, 'core')}.", cores_to_add=cores
         )

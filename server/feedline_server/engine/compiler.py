@@ -199,6 +199,7 @@ def _info(
         on_request=draft.from_trainer,
         vocabularies=draft.fitted.get("categorical", {}),
         statistics=draft.fitted.get("standardize", {}),
+        box_formats={spec.name: form for spec in outputs if (form := draft.schema[spec.name].box_format)},
         live=reader.live,
         early_order_fingerprint=early_order,
         early_output_fingerprint=early_output,

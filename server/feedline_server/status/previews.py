@@ -96,7 +96,7 @@ class Previews:
             return Preview(note=f"No samples can be shown: {error}")
         info, arrays = pipeline.info, iter(payload.arrays)
         features, labels = ({spec.name: next(arrays) for spec in leaves(part)} for part in (info.features, info.labels))
-        shown = show(features, labels, payload.lengths, info.classes or pipeline.sample_info.classes)
+        shown = show(features, labels, payload.lengths, info.classes or pipeline.sample_info.classes, info.box_formats)
         samples = [
             Sample(
                 number,

@@ -1,43 +1,19 @@
-"""The ways in which people write a box, and the stage that reads them."""
+"""The stage that reads boxes, in whichever format they are stored."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline._box_formats import BoxFormat, to_corners
 from feedline._padding import padded
 from feedline_server.columns import lengths_of
 from feedline_server.samples import Slice
 
-BoxFormat: TypeAlias = Literal["xyxy", "yxyx", "xywh", "cxcywh"]
 _Numbers: TypeAlias = NDArray[np.float64]
 _MOST_NORMALIZED = 2  # A box may reach somewhat beyond its image.
-
-
-def to_corners(boxes: _Numbers, format: BoxFormat) -> _Numbers:
-    first, second = boxes[..., :2], boxes[..., 2:]
-    match format:
-        case "yxyx":
-            first, second = first[..., ::-1], second[..., ::-1]
-        case "xywh":
-            second = first + second
-        case "cxcywh":
-            first, second = first - second / 2, first + second / 2
-    return np.concatenate([first, second], axis=-1)
-
-
-def from_corners(boxes: _Numbers, format: BoxFormat) -> _Numbers:
-    first, second = boxes[..., :2], boxes[..., 2:]
-    match format:
-        case "yxyx":
-            first, second = first[..., ::-1], second[..., ::-1]
-        case "xywh":
-            second = second - first
-        case "cxcywh":
-            first, second = (first + second) / 2, second - first
-    return np.concatenate([first, second], axis=-1)
 
 
 @dataclass(frozen=True)

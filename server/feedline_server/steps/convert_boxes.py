@@ -1,12 +1,12 @@
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
+from feedline._box_formats import BoxFormat, from_corners
 from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Field, Slice
 from feedline_server.steps.base import Step
-from feedline_server.steps.box_formats import BoxFormat, from_corners
 from feedline_server.steps.draft import Draft
 
 
@@ -30,8 +30,9 @@ class ConvertBoxes(Step, name="convert_boxes"):
         if (image := next(iter(images), None)) is None:
             raise PipelineError(f"{self.name}: no field is an image. Put it before the steps that make floats of it")
         draft.stages.append(_Conversion(self, names, image, len(draft.schema[image].shape) - 3))
+        converted = Field(np.dtype(np.float32), (None, 4), box_format=self.format + " normalized" * self.normalized)
         for name in names:
-            draft.schema[name] = Field(np.dtype(np.float32), (None, 4), longest=draft.schema[name].longest)
+            draft.schema[name] = replace(converted, longest=draft.schema[name].longest)
         draft.boxes_fixed = f"Put the steps that move the image before {self.name}"
 
 

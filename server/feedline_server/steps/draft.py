@@ -365,7 +365,8 @@ class Draft:
             old = before.get(name, new)
             kept = {"image": new.is_rgb, "mask": new.is_mask, "boxes": new.is_boxes}.get(old.kind)
             kind = old.kind if kept else "data"
-            self.schema[name] = replace(new, kind=kind, classes=old.classes if name in passed else None)
+            known = old if name in passed else Field(new.dtype)
+            self.schema[name] = replace(new, kind=kind, classes=known.classes, box_format=known.box_format)
             if kind != old.kind == "boxes":
                 self.boxes_fixed = f'A step before has made "{name}" something other than four numbers for each box'
             elif kind != old.kind:
