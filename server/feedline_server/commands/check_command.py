@@ -13,9 +13,8 @@ from feedline._cli.progress import show_progress
 from feedline._terminal import describe_pipeline, pipeline_as_json, printable
 from feedline_server.checking import Report, check_pipeline
 from feedline_server.commands import options
-from feedline_server.commands.warm_command import shown_as
+from feedline_server.commands.warm_command import fill_caches
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.engine.warmer import fill_now
 from feedline_server.opening import Settings, catalog_of
 
 _CLASSES_SHOWN = 20
@@ -39,8 +38,7 @@ def check(path: str | Path, as_json: bool, **given: Any) -> None:
 
     with catalog_of(path, settings, show_progress) as catalog:
         for name in catalog.definitions:
-            with shown_as(name) as on_tick:
-                fill_now(catalog, name, on_tick)
+            fill_caches(catalog, name)
         with closing(Scheduler(catalog.definitions, settings.cores)) as scheduler:
             reports = asyncio.run(check_all(scheduler))
     bad = sum(len(report.bad) for report in reports)

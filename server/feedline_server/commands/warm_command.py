@@ -3,8 +3,8 @@
 import json
 import logging
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,20 +59,21 @@ def warm(
         click.echo("\n".join(printable(line) for name, report in reports.items() for line in _lines(name, report)))
 
 
-@contextmanager
-def shown_as(title: str) -> Iterator[Callable[[Fill], None]]:
-    """Gives the `on_tick` that shows a cache's progress."""
+def fill_caches(catalog: Catalog, name: str, crew: Crew | None = None) -> None:
+    fill_now(catalog, name, partial(_run, name=name, title=name, crew=crew))
+
+
+def _run(fill: Fill, name: str, title: str, crew: Crew | None) -> None:
+    """The bar ends with its cache, since opening the pipeline again draws bars of its own."""
+    lanes = None if crew is None else crew.lanes_for(name, fill.work)
     with closing(WarmingDisplay()) as display:
-        yield lambda fill: display.show(title, fill.meter.status())
+        run_fill(fill, name, lambda fill: display.show(title, fill.meter.status()), lanes)
 
 
 def _warm(catalog: Catalog, name: str, crew: Crew | None, *, verify: bool) -> dict[str, Any]:
-    lanes = None if crew is None else crew.lanes_for
-    with shown_as(name) as on_tick:
-        fill_now(catalog, name, on_tick, lanes)
+    fill_caches(catalog, name, crew)
     if isinstance(reader := catalog.pipelines[name].reader, Indexed) and (index := reader.open(show_progress)):
-        with shown_as(f"the JPEG index of {name}") as on_tick:
-            run_fill(index, name, on_tick, lanes)
+        _run(index, name, f"the JPEG index of {name}", crew)
     fills = [shelf.fill for shelf in catalog.shelves(name)]
     for shelf in catalog.shelves(name) if verify else ():
         with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:

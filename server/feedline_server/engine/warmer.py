@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
 
 from feedline import FeedlineError, PipelineInfo, Warming
 from feedline._terminal import counted
 from feedline_server.cache.fill import Fill
-from feedline_server.cache.work import Lanes, StoppedError, Work
+from feedline_server.cache.work import Lanes, StoppedError
 from feedline_server.engine.catalog import Catalog
 from feedline_server.errors import PipelineError
 from feedline_server.progress import Pulse
@@ -21,22 +20,17 @@ _LINGER_SECONDS = 5.0
 _log = logging.getLogger("feedline")
 
 
-LanesFor: TypeAlias = Callable[[str, Work], Lanes | None]
-"""Where a pipeline's work is done, if not in its own lanes."""
-
-
-def fill_now(catalog: Catalog, name: str, on_tick: Callable[[Fill], None], lanes: LanesFor | None = None) -> None:
-    """Open a pipeline whole, whatever it takes."""
+def fill_now(catalog: Catalog, name: str, run: Callable[[Fill], None]) -> None:
+    """Open a pipeline whole. `run` is given each cache that this takes."""
     catalog.open(name)
     while (fill := catalog.awaited.get(name)) is not None:
-        run_fill(fill, name, on_tick, lanes)
+        run(fill)
         catalog.open(name)
 
 
-def run_fill(fill: Fill, name: str, on_tick: Callable[[Fill], None], lanes: LanesFor | None = None) -> None:
-    chosen = None if lanes is None else lanes(name, fill.work)
+def run_fill(fill: Fill, name: str, on_tick: Callable[[Fill], None], lanes: Lanes | None = None) -> None:
     try:
-        fill.run(partial(on_tick, fill), lanes=chosen)
+        fill.run(partial(on_tick, fill), lanes=lanes)
     except FeedlineError as error:
         raise PipelineError(f"{name}: {error}") from None
 
@@ -96,7 +90,7 @@ class Warmer:
         while waiting := [name for name in awaited if name not in self.errors]:
             name = min(waiting, key=lambda name: not awaited[name].contents.whole)  # Several may share a cache.
             try:
-                fill_now(self._catalog, name, partial(self._on_tick, name))
+                fill_now(self._catalog, name, partial(run_fill, name=name, on_tick=partial(self._on_tick, name)))
             except StoppedError:
                 return
             except Exception as error:
