@@ -5,10 +5,13 @@ import pytest
 
 import feedline
 import feedline_server as fs
+from feedline_server.keyed import Keys
 from feedline_server.loading import load
 from tests.folders import numbered, numbers_in, save, write_examples
 from tests.sources.reading import open_source, read
 from tests.sources.records.shards import write_tar
+from tests.sources.test_coco import OBJECTS, rectangle, write
+from tests.steps.test_boxes import objects_in
 
 
 def counting(start, stop, **fields):
@@ -92,7 +95,7 @@ def test_images_of_any_sources_keep_their_classes_by_name(serve, tmp_path):
         assert [["ant", "bee", "cat", "dog"][label] for label in batch.labels] == [kinds[n] for n in batch.ids]
     assert names_in(client, "train") == kinds
     assert 'sources[0]: lacks 2 of the 4 classes: "ant", "bee"' in client.server.summary
-    with pytest.raises(feedline.InvalidRequestError, match="load needs an image_folder"):
+    with pytest.raises(feedline.InvalidRequestError, match="is a mix"):
         next(client.load("train", [["cat/0.png"]]))
 
 
@@ -122,6 +125,44 @@ def test_labels_are_matched_by_name_however_they_are_stored(serve):
     assert names_in(client, "digits") == ["10", "1", "2"]
     assert client.labels("accents").tolist() == [0, 0]
     assert client.labels("stored").tolist() == [5, 3]
+
+
+def test_coco_files_share_one_numbering_in_their_boxes_and_their_masks(serve, tmp_path):
+    categories = [
+        {"id": 1, "name": "dog"},
+        {"id": 2, "name": "ant"},
+        *({"id": n, "name": f"z{n}"} for n in range(3, 300)),
+    ]
+    objects = [rectangle(10, 1, 0, 0, 5, 5), rectangle(11, 2, 12, 3, 4, 4), rectangle(11, 299, 20, 9, 2, 2)]
+    files = write(tmp_path / "a", OBJECTS), write(tmp_path / "b", objects, 2, categories=categories)
+    sources = [fs.Coco(file, masks=True) for file in files]
+    client = serve(
+        {
+            "first": fs.Pipeline(sources[0], [fs.CenterCrop(20)]),
+            "second": fs.Pipeline(sources[1], [fs.CenterCrop(20)]),
+            "train": fs.Pipeline(fs.Mix(sources, [1, 1]), [fs.CenterCrop(20)]),
+            "masks": fs.Pipeline(fs.Mix(sources, keep=["image", "mask"]), [fs.CenterCrop(20)], labels="mask"),
+            "boxes": fs.Pipeline(fs.Mix([fs.Coco(file) for file in files], classes_from="train")),
+        }
+    )
+
+    def named(name):
+        batch, classes = client.peek(name), np.array(client.pipelines()[name].classes)
+        labels = [classes[own].tolist() for own in objects_in(batch, "labels")]
+        return list(zip(objects_in(batch), labels, classes[batch.labels["mask"]].tolist(), strict=True))
+
+    assert client.pipelines()["train"].classes[:4] == ["background", "ant", "car", "dog"]
+    assert named("train") == named("first") + named("second")
+    assert np.array_equal(client.peek("masks").labels, client.peek("train").labels["mask"])
+    assert objects_in(client.peek("boxes"), "labels")[:4] == [[3], [], [4, 2], [3]]
+    assert sum((batch.ids >= 3).sum() for batch in client.stream("train", batch_size=5, epochs=2)) == 5
+
+
+def test_a_mix_without_weights_is_shuffled_in_blocks(serve, tmp_path):
+    shard = write_tar(tmp_path / "a.tar", {f"{n:02}.cls": b"%d" % n for n in range(20)})
+    mix = fs.Mix([fs.WebDataset(shard), fs.Rows([{"label": n} for n in range(20, 32)])], keep="label")
+    (batch,) = serve(fs.Pipeline(mix, features="label", shuffle=fs.BlockShuffle(4, 2))).stream(batch_size=32)
+    assert batch.labels.tolist() == Keys(0, 0, np.arange(32)).block_shuffled(32, 4, 2).tolist()
 
 
 def test_a_cache_is_not_kept_when_labels_move(serve):

@@ -33,7 +33,9 @@ class Composer:
     async def compose(self, pipeline: CompiledPipeline, request: pb.LoadBatchRequest) -> tuple[CompiledPipeline, Ids]:
         """Also gives the id of each row."""
         source = pipeline.definition.source
-        if isinstance(source, Mix) or not any(part.loads for part in source.parts()[:2]):
+        if isinstance(source, Mix):
+            raise InvalidRequestError(f"{pipeline.name!r} is a mix, which has no one folder for load to read from")
+        if not any(part.loads for part in source.parts()[:2]):
             raise InvalidRequestError(
                 f"load needs an image_folder or the on_request source; {pipeline.name!r} has neither"
             )

@@ -3,7 +3,10 @@
 import re
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from feedline_server.errors import PipelineError
+from feedline_server.samples import Field
 from feedline_server.sources.base import Context
 
 MAX_CLASSES = 1_000_000
@@ -16,6 +19,17 @@ def sort_classes(names: Collection[str]) -> list[str]:
     if all(re.fullmatch(r"-?[0-9]{1,100}", name) for name in names):
         return sorted(names, key=lambda name: (int(name), name))
     return sorted(names)
+
+
+def names_by_value(field: Field, classes: Sequence[str]) -> dict[str, str]:
+    """The class that each of a field's values stands for, with the values as text."""
+    by_name = not field.classes and (field.is_text or any(map(NUMBER.fullmatch, classes)))
+    return {name if by_name else str(number): name for number, name in enumerate(classes)}
+
+
+def mask_of(classes: Sequence[str]) -> Field:
+    """The field that has one of them for each pixel. In uint8, 255 is left free to be a `fill`."""
+    return Field(np.dtype(np.uint8 if len(classes) <= 255 else np.int32), (None, None), "mask", tuple(classes))
 
 
 def given_classes(

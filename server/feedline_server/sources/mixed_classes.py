@@ -9,9 +9,10 @@ import numpy as np
 
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
-from feedline_server.samples import Slice
+from feedline_server.samples import Field, Slice
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.classes import MAX_CLASSES, NUMBER, given_classes, sort_classes
+from feedline_server.sources.classes import MAX_CLASSES, given_classes, mask_of, names_by_value, sort_classes
+from feedline_server.sources.coco.source import BACKGROUND
 from feedline_server.sources.compound import Compound
 from feedline_server.sources.scanning import as_text, scan_as_text
 from feedline_server.sources.views import View, open_source
@@ -48,13 +49,19 @@ def with_common_classes(mix: Compound, readers: Sequence[Reader], context: Conte
             _naming(f"mix: sources[{number}]", readers[number], name, _declared(source, name, context), context)
             for number, source in enumerate(mix.sources)
         ]
-        classes = _common_order(mix, name, namings, context)
+        reserved = [BACKGROUND] if any(_has_background(reader.schema[name]) for reader in readers) else []
+        classes = _common_order(mix, name, namings, reserved, context)
         readers = [_Renumbered(reader, name, each, classes) for reader, each in zip(readers, namings, strict=True)]
     return readers
 
 
 def _are_single(name: str, readers: Sequence[Reader]) -> bool:
     return all(not reader.schema[name].shape and reader.schema[name].kind == "data" for reader in readers)
+
+
+def _has_background(field: Field) -> bool:
+    """Detectors and losses know it only as class 0."""
+    return bool(field.objects or field.kind == "mask") and (field.classes or ())[:1] == (BACKGROUND,)
 
 
 def _declared(source: Source, name: str | None, context: Context) -> tuple[str, ...]:
@@ -69,8 +76,13 @@ def _declared(source: Source, name: str | None, context: Context) -> tuple[str, 
 def _naming(where: str, reader: Reader, name: str, declared: Sequence[str], context: Context) -> _Naming:
     """Numbers are read as a pipeline of this source alone would read them."""
     field = reader.schema[name]
-    if field.classes and not field.ragged:
-        return _Naming({str(number): text for number, text in enumerate(field.classes)}, is_given=True)
+    if field.classes:
+        return _Naming(names_by_value(field, field.classes), is_given=True)
+    if not _are_single(name, [reader]):
+        raise PipelineError(
+            f'{where}: its "{name}" is a list or a mask without names, so it cannot be matched with the classes of the '
+            "other sources"
+        )
     if not field.is_text and not declared:
         raise PipelineError(
             f'{where}: its "{name}" is numbers without names, so they cannot be matched with the classes of the other '
@@ -83,20 +95,23 @@ def _naming(where: str, reader: Reader, name: str, declared: Sequence[str], cont
             raise PipelineError(f'{where}: "{name}" has more than {MAX_CLASSES:,} values, too many for classes')
     if not declared:
         return _Naming({text: text for text in sort_classes(found)}, is_given=False)
-    by_name = field.is_text or any(map(NUMBER.fullmatch, declared))
-    names = {text if by_name else str(number): text for number, text in enumerate(declared)}
+    names = names_by_value(field, declared)
     if strangers := found - names.keys():
         raise PipelineError(f'{where}: "{name}" has the value "{min(strangers)}", which is none of its `classes`')
     return _Naming(names, is_given=True)
 
 
-def _common_order(mix: Source, name: str, namings: Sequence[_Naming], context: Context) -> Sequence[str]:
-    """A source that has all the classes keeps its labels, so that they go on fitting its validation set."""
-    every = {_spelled(text) for naming in namings for text in naming.names.values()}
-    if (given := given_classes(every, mix.classes, mix.classes_from, context, f'mix: "{name}"')) is not None:
-        return given
-    orders = (list(dict.fromkeys(map(_spelled, naming.names.values()))) for naming in namings if naming.is_given)
-    return next((order for order in orders if len(order) == len(every)), None) or sort_classes(every)
+def _common_order(
+    mix: Source, name: str, namings: Sequence[_Naming], reserved: Sequence[str], context: Context
+) -> Sequence[str]:
+    """Those `reserved` come first. A source that has all the classes keeps its labels, so that they go on fitting its
+    validation set."""
+    every = {_spelled(text) for naming in namings for text in naming.names.values()}.difference(reserved)
+    order = given_classes(every, mix.classes, mix.classes_from, context, f'mix: "{name}"')
+    if order is None:
+        orders = ([*map(_spelled, naming.names.values())] for naming in namings if naming.is_given)
+        order = next(filter(every.issubset, orders), None) or sort_classes(every)
+    return list(dict.fromkeys([*reserved, *order]))
 
 
 def _spelled(text: str) -> str:
@@ -110,19 +125,28 @@ class _Renumbered(View):
         places = {text: number for number, text in enumerate(classes)}
         self._name, self._numbers = name, {value: places[_spelled(text)] for value, text in naming.names.items()}
         field = replace(inner.schema[name], dtype=np.dtype(np.int64), classes=tuple(classes))
-        self.schema = inner.schema | {name: field}
+        self.schema = inner.schema | {name: mask_of(classes) if field.kind == "mask" else field}
         self.options = digest_of_value([inner.options, name, self._numbers])
         labels = digest_of_value([inner.fingerprint.get("labels"), name, self._numbers])
         self.fingerprint = {**inner.fingerprint, "labels": labels}
         # A class that is spelled in two ways shows here.
         if lacking := [classes[number] for number in sorted(set(places.values()) - set(self._numbers.values()))]:
             listed = ", ".join(f'"{text}"' for text in lacking[:5]) + " ..." * (len(lacking) > 5)
-            self.notes = [*inner.notes, f"lacks {len(lacking):,} of the {len(classes):,} classes: {listed}"]
+            note = f"lacks {len(lacking):,} of the {len(classes):,} classes: {listed}"
+            self.notes = list(dict.fromkeys([*inner.notes, note]))
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(samples, fields, watch)
-        if self._name not in fields:
-            return
+        if self._name in fields:
+            (self._renumber_masks if self.schema[self._name].kind == "mask" else self._renumber)(samples)
+
+    def _renumber_masks(self, samples: Slice) -> None:
+        table = np.array(list(self._numbers.values()), self.schema[self._name].dtype)
+        masks = samples.fields[self._name]
+        for row in np.flatnonzero(samples.good()).tolist():
+            masks[row] = table[masks[row]]
+
+    def _renumber(self, samples: Slice) -> None:
         values = as_text(column := samples.fields[self._name])
         numbers = np.fromiter(map(self._numbers.get, values, repeat(-1)), np.int64, len(values)).reshape(column.shape)
         if self._name in samples.lengths:

@@ -17,6 +17,7 @@ from feedline_server.kernels.header import header_or_error
 from feedline_server.nesting import STR
 from feedline_server.samples import Column, Field, Ids, Slice
 from feedline_server.sources.base import Reader
+from feedline_server.sources.classes import mask_of
 from feedline_server.sources.coco import segments
 from feedline_server.sources.views import View
 from feedline_server.watch import Watch
@@ -81,11 +82,9 @@ class Annotated(View):
         super().__init__(with_files)
         self._listed, self._on_stored = listed, on_stored
         if masks:
-            # In uint8, 255 is left free to be a `fill`.
-            dtype = np.dtype(np.uint8 if len(listed.schema["labels"].classes or ()) <= 255 else np.int32)
-            self.schema = self.schema | {"mask": Field(dtype, (None, None), "mask")}
+            self.schema = self.schema | {"mask": (mask := mask_of(listed.schema["labels"].classes or ()))}
             sizes = listed.table["size"].chunk(0).flatten().to_numpy().reshape(-1, 2)
-            self.sample_bytes += int(np.median(sizes.prod(axis=1, dtype=np.float64))) * dtype.itemsize
+            self.sample_bytes += int(np.median(sizes.prod(axis=1, dtype=np.float64))) * mask.dtype.itemsize
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         for row, fault in enumerate(self._listed.column("fault", samples.ids).to_pylist()):
