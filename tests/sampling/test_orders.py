@@ -30,11 +30,21 @@ def test_the_values_that_saved_states_rely_on_never_change():
     keys = Keys(7, 3, np.array([0, 1, 2, 9]))
     assert in_turns([1, 1, 1], [1, 3, 6]).ids(keys, 10).tolist() == [8, 3, 0, 1]
     assert in_turns([7, 2, 1], [10**6, 300, 5]).ids(keys, 1_000_305).tolist() == [979509, 1000105, 639625, 1000141]
-    assert in_turns([1, 2], [10**12, 10**9]).ids(keys, 10**12 + 10**9).tolist() == [325770831187, 1000043504148, 1000182574614, 1000948802953]
+    assert in_turns([1, 2], [10**12, 10**9]).ids(keys, 10**12 + 10**9).tolist() == [
+        325770831187,
+        1000043504148,
+        1000182574614,
+        1000948802953,
+    ]
     assert by_weight(range(1, 11)).ids(keys, 10).tolist() == [2, 9, 7, 4]
     assert by_weight(range(1, 5001)).ids(keys, 5000).tolist() == [4545, 3492, 3788, 1237]
-    assert (in_turns([7, 3], [5, 5]).fingerprint, by_weight([1, 2, 3]).fingerprint) == ('f257f6beaa81ac4e13a43999', '9b5c51a6bfbe0e0c9c42c557')
-    assert keys.beta("mixup 0 share", 0.2).tolist() == pytest.approx([0.00108232457043, 0.22364925467, 0.503904631605, 0.00500444582353], rel=1e-9)
+    assert (in_turns([7, 3], [5, 5]).fingerprint, by_weight([1, 2, 3]).fingerprint) == (
+        "f257f6beaa81ac4e13a43999",
+        "9b5c51a6bfbe0e0c9c42c557",
+    )
+    assert keys.beta("mixup 0 share", 0.2).tolist() == pytest.approx(
+        [0.00108232457043, 0.22364925467, 0.503904631605, 0.00500444582353], rel=1e-9
+    )
 
 
 @given(st.lists(st.tuples(st.sampled_from([1, 1, 1, 2, 7, 0.01]), st.integers(1, 60)), min_size=1, max_size=9), SEEDS)

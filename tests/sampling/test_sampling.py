@@ -9,7 +9,7 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.loading import load
-from tests.folders import numbered, numbered_folder, numbers_in, save
+from tests.folders import file_of, numbered, numbered_folder, numbers_in, save
 from tests.test_docs import first_block
 
 KINDS = ["a"] * 81 + ["b"] * 36 + ["c"] * 3
@@ -116,6 +116,39 @@ def test_a_repeated_image_gets_new_draws_and_a_bad_one_is_reported_each_time(ser
     assert len({image.tobytes() for image in batch.features[batch.valid & (batch.ids == 10)]}) == 3
     (loaded,) = client.load("train", [["rare/10.png", (tmp_path / "many/03.png").read_bytes()]])
     assert numbers_in(loaded.features).tolist() == [10, 3]
+
+
+@pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+def test_a_cache_changes_no_order_and_hides_no_bad_image(serve, folder):
+    file_of(folder, 39).write_bytes(b"no image")
+    plain = sampled(fs.CenterCrop(8), source=fs.ImageFolder(folder), balance=True, class_weights={"class2": 2})
+    client = serve({"plain": plain, "cached": replace(plain, steps=[*plain.steps, fs.Cache()])})
+    state = next(client.stream("plain", batch_size=3)).state
+    (one,), (other,) = (client.stream(name, batch_size=40, state=state) for name in ("plain", "cached"))
+    assert np.array_equal(one.features, other.features)
+    assert {error.id for error in other.errors} == {39}
+
+
+def test_classes_go_by_their_names_however_labels_are_stored(serve):
+    def doubling(name, labels, *steps, **options):
+        source = fs.Rows([{"x": 0, "label": label} for label in labels], **options)
+        return sampled(*steps, source=source, balance=True, class_weights={name: 2})
+
+    pipelines = {
+        "places": doubling("b", [0, 0, 0, 0, 0, 1], classes=["a", "b", "unseen"]),
+        "numbers": doubling(0, [1, 1, 1, 1, 1, 0], classes=[1, 0]),
+        "column": doubling(7, [[3]] * 5 + [[7]]),
+        "merged": doubling("c", "abcccc", fs.Categorical("label", min_count=2)),
+    }
+    client = serve(pipelines)
+    for name, first in {"places": 5, "numbers": 5, "column": 5, "merged": 2}.items():
+        assert (ids_of(client, name) >= first).sum() == 4
+
+
+def test_code_that_changes_only_a_rare_weight_is_followed(serve):
+    step = fs.NumpyMap(lambda record: record | {"w": record["w"] * (record["n"] != 3)})
+    drawn = set(ids_of(serve(sampled(step, weights="w")), epochs=3))
+    assert drawn == {n for n in range(120) if n % 4} - {3}
 
 
 def test_rows_that_cannot_be_parsed_are_counted_and_never_drawn(serve, tmp_path):

@@ -12,6 +12,7 @@ from feedline_server.batch_steps.blends import Blend, Patch, partners_of
 from tests.folders import file_of, noise
 from tests.processes import run_python
 from tests.requirements import require
+from tests.steps.test_boxes import DECLARED, scene
 
 
 def photos(folder, *batch_steps, **options):
@@ -38,6 +39,8 @@ def test_one_hot_labels_keep_their_classes_and_are_smoothed_before_or_after_mixi
             "after": photos(folder, fs.MixUp(), smooth),
             "test": replace(photos(folder, smooth), source=fs.ImageFolder(folder / "class0", classes_from="train")),
             "both": table(fs.OneHot(2), label=1, features=["x", "label"]),
+            "column": table(fs.OneHot(3), label=[2]),
+            "multi": table(fs.MixUp(), label=[1, 0, 1]),
         }
     )
     info, numbers = client.pipelines()["train"], client.labels("train")
@@ -48,6 +51,8 @@ def test_one_hot_labels_keep_their_classes_and_are_smoothed_before_or_after_mixi
     assert client.peek("test").labels is None
     features, labels = client.peek("both", 1)
     assert (features["label"].tolist(), labels.tolist()) == ([1], [[0, 1]])
+    assert client.peek("column", 1).labels.tolist() == [[0, 0, 1]]
+    assert client.peek("multi").labels == pytest.approx(np.array([[1, 0, 1]] * 2))
 
 
 @pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
@@ -105,6 +110,23 @@ def test_all_images_among_the_features_are_mixed_alike_and_the_rest_passes(serve
     assert batch.lengths["words"].tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("step", [fs.MixUp(50), fs.CutMix(50)], ids=["mixup", "cutmix"])
+def test_views_are_mixed_alike_whatever_steps_have_made_of_them(serve, folder, step):
+    crop, scaled = fs.RandomCrop([12, 16]), fs.Normalize(0.5, 0.25)
+    views = [[crop], [crop, scaled, fs.RandomErasing(1)], [crop, fs.Grayscale(), scaled, fs.Cast("float16")]]
+    plain = fs.Pipeline(fs.ImageFolder(folder), [fs.Views(views)])
+    client = serve({"plain": plain, "mixed": replace(plain, batch_steps=[step])})
+    before, after = (next(client.stream(name, batch_size=8)) for name in ("plain", "mixed"))
+    kept = (after.labels * np.eye(3)[before.labels]).sum(axis=1).min()
+    if isinstance(step, fs.CutMix):
+        kept = (after.features[0] == before.features[0]).all(axis=(0, 3))[..., None]
+    assert 0 < np.mean(kept) < 1
+    for own, mixed, tolerance in zip(before.features, after.features, (1, 1e-6, 1e-3), strict=True):
+        assert (mixed.dtype, mixed.shape) == (own.dtype, own.shape)
+        exact = own.astype(float)
+        assert np.abs(mixed - (kept * exact + (1 - kept) * np.roll(exact, 1, axis=0))).max() <= tolerance
+
+
 def test_items_are_only_mixed_together_with_their_labels(serve, folder):
     client = serve({"train": photos(folder, fs.MixUp(50, num_classes=3)), "hot": photos(folder, fs.OneHot())})
     images = [file_of(folder, n).read_bytes() for n in range(2)]
@@ -119,13 +141,17 @@ def test_items_are_only_mixed_together_with_their_labels(serve, folder):
 
 def test_a_label_that_is_no_class_names_its_sample(serve):
     labels = {"high": 3, "negative": -1, "fraction": 0.5, "nan": float("nan")}
-    client = serve({name: table(fs.OneHot(3), label=label) for name, label in labels.items()})
+    pipelines = {name: table(fs.OneHot(3), label=label) for name, label in labels.items()}
+    client = serve(pipelines | {"list": table(fs.OneHot(), label=[0, 2])})
+    with pytest.raises(feedline.BadDataError, match=r"the label of 'rows:0' is \[0 2\], not a 0 or a 1 for each class"):
+        client.peek("list")
     for name in labels:
         with pytest.raises(feedline.BadDataError, match=r"the label of 'rows:0' is .*, not a class from 0 to 2"):
             client.peek(name)
 
 
 MASKED = fs.Rows([{"image": noise(4, 4), "mask": np.zeros((4, 4), np.uint8), "big": noise(5, 5), "label": "a"}])
+SCENES = fs.Rows([scene(n) | {"n": n} for n in range(3)])
 REFUSED = {
     "give `num_classes`": table(fs.MixUp()),
     "there are none": table(fs.OneHot(2), labels=[]),
@@ -134,6 +160,9 @@ REFUSED = {
     "needs a height and a width": table(fs.CutMix(num_classes=2), x=[1.0, 2.0]),
     "none of the features is an image": table(fs.MixUp(num_classes=2), features=["x"]),
     "cannot mix masks": fs.Pipeline(MASKED, batch_steps=[fs.MixUp()], fields={"mask": {"kind": "mask"}}),
+    "cannot mix masks or boxes": fs.Pipeline(
+        SCENES, [fs.Resize([8, 8])], batch_steps=[fs.MixUp(num_classes=3)], fields=DECLARED, labels="n"
+    ),
     "images of different sizes": fs.Pipeline(MASKED, batch_steps=[fs.CutMix()], features=["image", "big"]),
 }
 

@@ -11,7 +11,7 @@ from feedline._schema import leaves
 from feedline_server.batch_steps.draft import BatchDraft
 from feedline_server.definition import Count
 from feedline_server.errors import PipelineError
-from feedline_server.samples import Field, Slice
+from feedline_server.samples import Column, Field, Slice
 from feedline_server.sources.classes import MAX_CLASSES
 
 NumClasses = Annotated[Count, pydantic.Field(ge=1, le=MAX_CLASSES)]
@@ -30,14 +30,16 @@ class ClassVectors:
             raise draft.misfit(
                 f'{step}: the label "{self._source}" is {draft.labels}, not a class number or a value for each class'
             )
-        named = len(given.classes or ())
-        if given.shape and given.dtype.kind != "f" and named:
+        named, whole = len(given.classes or ()), given.dtype.kind != "f"
+        # Keras's data sets have their class numbers in a column.
+        self._are_numbers = not given.shape or (whole and given.shape == (1,))
+        length = 0 if self._are_numbers else given.shape[0]
+        if length and whole and named:
             raise PipelineError(f'{step}: the label "{self._source}" has several class numbers for each sample')
-        if not (count := given.shape[0] if given.shape else num_classes or named):
+        if not (count := length or num_classes or named):
             raise draft.misfit(f'{step}: the label "{self._source}" has no list of classes, so give `num_classes`')
         if num_classes not in (None, count) or count < named:
-            has = count if given.shape else named
-            raise PipelineError(f"{step}: num_classes is {num_classes}, and the labels have {has} classes")
+            raise PipelineError(f"{step}: num_classes is {num_classes}, and the labels have {length or named} classes")
         self.count = count
         self.field = Field(np.dtype(np.float32), (count,), classes=given.classes)
         self.name = self._source
@@ -47,14 +49,19 @@ class ClassVectors:
     def of(self, batch: Slice) -> NDArray[np.float32]:
         """A new array."""
         labels = batch.fields[self._source]
-        if labels.ndim == 2:
+        if not self._are_numbers:
+            if labels.dtype.kind in "iu":  # Or a list of class numbers would pass for one value for each class.
+                self._refuse(batch, ((labels < 0) | (labels > 1)).any(axis=1), "a 0 or a 1 for each class")
             return labels.astype(np.float32)
-        numbers = labels.astype(np.float64)
-        if (wrong := np.flatnonzero(numbers != np.rint(numbers.clip(0, self.count - 1)))).size:
-            (key,) = batch.locate(batch.ids[wrong[:1]])
-            raise BadDataError(
-                f"{self._step}: the label of {key!r} is {labels[wrong[0]]}, not a class from 0 to {self.count - 1}"
-            )
+        numbers = labels.astype(np.float64).ravel()
+        self._refuse(batch, numbers != np.rint(numbers.clip(0, self.count - 1)), f"a class from 0 to {self.count - 1}")
         vectors = np.zeros((len(labels), self.count), np.float32)
-        vectors[np.arange(len(labels)), labels.astype(np.int64)] = 1
+        vectors[np.arange(len(labels)), numbers.astype(np.int64)] = 1
         return vectors
+
+    def _refuse(self, batch: Slice, wrong: Column, expected: str) -> None:
+        if wrong.any():
+            row = int(wrong.argmax())
+            (key,), label = batch.locate(batch.ids[[row]]), batch.fields[self._source][row]
+            shown = np.array2string(np.asarray(label), threshold=8)
+            raise BadDataError(f"{self._step}: the label of {key!r} is {shown}, not {expected}")

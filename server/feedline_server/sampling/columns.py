@@ -7,13 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.errors import PipelineError
+from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Field, Ids, Slice
 from feedline_server.sampling.orders import Weights
 from feedline_server.selection import match
 from feedline_server.sources.base import Reader
-from feedline_server.sources.classes import MAX_CLASSES
+from feedline_server.sources.classes import MAX_CLASSES, names_by_value
 from feedline_server.sources.scanning import as_text, scan
 from feedline_server.sources.views import Picked, ids_in
+from feedline_server.steps import NumpyMap
 from feedline_server.steps.draft import Draft
 
 
@@ -27,20 +29,21 @@ class Classes:
 
 
 class Columns:
-    """A field is read as the source has it, so that `standardize` cannot shift weights and a `Map` may drop them. Only
-    the label, and what users' steps make, are read after the steps."""
+    """A field is read as the source has it, unless the steps may have changed its meaning. So `standardize` cannot
+    shift weights, a `Map` may drop them, and a cache is neither read through nor changes the order."""
 
-    def __init__(self, draft: Draft, whole: Reader, *, fail: bool) -> None:
-        self._draft, self._whole, self._fail = draft, whole, fail
+    def __init__(self, definition: Pipeline, whole: Reader, draft: Draft) -> None:
+        self._draft, self._whole, self._fail = draft, whole, definition.on_error == "fail"
+        self._runs_python = any(isinstance(step, NumpyMap) for step in definition.steps)
         self.readable: NDArray[np.bool_] = np.ones(len(draft.reader), np.bool_)
         """False for the samples that were bad in a field that has been read."""
 
-    def classes(self, asked: str, *, is_label: bool) -> Classes:
-        name, field, blocks = self._open(asked, "sampling.balance", after_steps=is_label)
+    def classes(self, asked: str) -> Classes:
+        name, field, blocks = self._open(asked, "sampling.balance")
         seen: dict[str, int] = {}
         numbers = np.zeros(len(self.readable), np.int64)
         for samples, good in blocks:
-            values = samples.fields[name][good]
+            values = samples.fields[name][good].ravel()
             if field.dtype.kind == "f" and (odd := np.flatnonzero(values != np.rint(values))).size:
                 raise PipelineError(
                     f'sampling.balance: "{name}" is {values[odd[0]]:g} in {self._key(samples.ids[good][odd[0]])!r}, '
@@ -49,17 +52,17 @@ class Columns:
             numbers[samples.ids[good]] = [seen.setdefault(value, len(seen)) for value in as_text(values)]
             if len(seen) > MAX_CLASSES:
                 raise PipelineError(f'sampling.balance: "{name}" has more than {MAX_CLASSES:,} different values')
-        named = {str(number): text for number, text in enumerate(field.classes or ())}
+        named = names_by_value(field, field.classes or self._draft.schema.get(name, field).classes or ())
         names = [named.get(value, value) for value in seen]
-        return Classes(numbers, names, [text for number, text in named.items() if number not in seen])
+        return Classes(numbers, names, [text for value, text in named.items() if value not in seen])
 
     def weights(self, asked: str) -> Weights:
-        name, field, blocks = self._open(asked, "sampling.weights", after_steps=False)
+        name, field, blocks = self._open(asked, "sampling.weights")
         if field.is_text or field.classes:
             raise PipelineError(f'sampling.weights: "{name}" holds text or classes. To go by those, use `balance`')
         weights = np.zeros(len(self.readable))
         for samples, good in blocks:
-            weights[samples.ids[good]] = samples.fields[name][good]
+            weights[samples.ids[good]] = samples.fields[name][good].ravel()
         if (wrong := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
             value = weights[wrong[0]]
             raise PipelineError(
@@ -70,14 +73,12 @@ class Columns:
             )
         return weights
 
-    def _open(
-        self, asked: str, option: str, *, after_steps: bool
-    ) -> tuple[str, Field, Iterator[tuple[Slice, NDArray[np.bool_]]]]:
+    def _open(self, asked: str, option: str) -> tuple[str, Field, Iterator[tuple[Slice, NDArray[np.bool_]]]]:
         draft, whole = self._draft, self._whole
         name, *others = match(asked, draft.schema | whole.schema, whole.aliases, option)
-        after_steps = after_steps or name in draft.made or name not in whole.schema
+        after_steps = name not in whole.schema or (name in draft.schema and self._may_be_changed(name))
         field = (draft.schema if after_steps else whole.schema)[name]
-        if others or field.shape or field.kind != "data":
+        if others or field.shape not in ((), (1,)) or field.kind != "data":
             raise PipelineError(f'{option}: "{asked}" must be one field, with one number or text for each sample')
         if name in draft.drawn:
             raise PipelineError(f'{option}: "{name}" depends on a random draw, so it cannot decide the order')
@@ -85,6 +86,15 @@ class Columns:
             return name, field, self._checked(draft.scan([name], f"Reading {name}"), option)
         reader = whole if (ids := ids_in(whole, draft.reader)) is None else Picked(whole, ids)
         return name, field, self._checked(scan(reader, [name], draft.context.progress, f"Reading {name}"), option)
+
+    def _may_be_changed(self, name: str) -> bool:
+        draft = self._draft
+        if name in draft.made:
+            return True
+        if name in draft.fitted.get("categorical", ()):  # In a label, it may have made one class of the rare values.
+            return draft.schema[name].classes is not None
+        # What a `NumpyMap` changes is known from a few samples, and it may change only a rare class.
+        return self._runs_python and name not in draft.fitted.get("standardize", ())
 
     def _checked(self, blocks: Iterator[Slice], option: str) -> Iterator[tuple[Slice, NDArray[np.bool_]]]:
         for samples in blocks:

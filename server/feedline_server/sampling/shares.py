@@ -45,8 +45,7 @@ def weighted_order(definition: Pipeline, whole: Reader, draft: Draft, labels: Se
     if not definition.shuffle:
         draft.notes.append("the mix's weights count only in streams that ask for shuffle=True")
     if isinstance(sampling, Sampling):
-        columns = Columns(draft, whole, fail=definition.on_error == "fail")
-        return _sampled(sampling, columns, shares, bounds, labels, draft.notes)
+        return _sampled(sampling, Columns(definition, whole, draft), shares, bounds, labels, draft.notes)
     drawn = np.flatnonzero(shares)
     return InTurns(shares[drawn], bounds[drawn], np.diff(bounds)[drawn])
 
@@ -116,7 +115,7 @@ def _classes(sampling: Sampling, columns: Columns, labels: Sequence[str], notes:
         has = "several labels" if labels else "no labels"
         raise PipelineError(f"sampling: the pipeline has {has}, so name the field to go by, as in {{balance: kind}}")
     name = sampling.balance if isinstance(sampling.balance, str) else labels[0]
-    classes = columns.classes(name, is_label=name in labels)
+    classes = columns.classes(name)
     unseen = f"; {len(classes.unseen):,} more have no sample" if classes.unseen else ""
     notes.append(f'sampling balances {counted(len(classes.names), "class", "classes")} of "{name}"{unseen}')
     return classes
