@@ -158,7 +158,8 @@ def pillow_pixels(data):
 def pillow_resize(picture, size, interpolation):
     """`size` is (width, height)."""
     if interpolation != "nearest":
-        return picture.resize(size, Image.Resampling[interpolation.upper()])
+        way = Image.Resampling[interpolation.upper()]  # Across first, which Pillow 13 no longer always does.
+        return picture.resize((size[0], picture.height), way).resize(size, way)
     # A hair to the right, since Pillow's rounding is its own where a centre falls exactly between two pixels.
     scales = (picture.width / size[0], 0, 1e-4, 0, picture.height / size[1], 1e-4)
     return picture.transform(size, Image.Transform.AFFINE, scales, Image.Resampling.NEAREST)

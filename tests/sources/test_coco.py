@@ -239,7 +239,8 @@ def test_a_test_set_has_no_annotations(serve, tmp_path):
 
 def test_the_file_is_parsed_once_until_it_changes(serve, tmp_path, monkeypatch):
     pipeline = fs.Pipeline(fs.Coco(path := write(tmp_path, OBJECTS)), [fs.Cache()])
-    assert (client := serve(pipeline)).peek().lengths["boxes"].tolist() == [1, 0, 2]
+    client = serve(pipeline)
+    assert client.peek().lengths["boxes"].tolist() == [1, 0, 2]
     before = client.pipelines()["train"]
     with monkeypatch.context() as patch:
         patch.delattr(annotations.Parser, "parse")
