@@ -1,5 +1,6 @@
 #include "warp.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -9,6 +10,7 @@
 namespace feedline {
 namespace {
 
+constexpr int64_t kOne = int64_t{1} << kMatrixBits;
 constexpr int kPlaceBits = kMatrixBits + 1;  // Pixels' centres lie at halves.
 constexpr int kWeightBits = 10;
 constexpr int kWhole = 1 << kWeightBits;
@@ -37,8 +39,36 @@ const uint8_t* pixel_or(const uint8_t* fill, Picture source, int64_t column, int
   return inside ? source.data + row * source.stride + column * kPixelBytes : fill;
 }
 
+// Every interpolation then comes to a copy. A policy's shifts are of this kind.
+bool shifts_by_whole_pixels(const Matrix& matrix) {
+  const auto &x = matrix.x, &y = matrix.y;
+  return x[0] == kOne && x[1] == 0 && x[2] % kOne == 0 && y[0] == 0 && y[1] == kOne && y[2] % kOne == 0;
+}
+
+template <int kPixelBytes>
+void copy_shifted(Picture source, Canvas canvas, const Matrix& matrix, const uint8_t* fill) {
+  const int64_t left = matrix.x[2] / kOne, top = matrix.y[2] / kOne;
+  const int64_t start = std::clamp<int64_t>(-left, 0, canvas.width);
+  const int64_t end = std::clamp<int64_t>(source.width - left, start, canvas.width);
+  for (int row = 0; row < canvas.height; ++row) {
+    uint8_t* const out = canvas.row(row);
+    const auto fill_between = [=](int64_t from, int64_t to) {
+      for (int64_t x = from; x < to; ++x) std::memcpy(out + x * kPixelBytes, fill, kPixelBytes);
+    };
+    if (start == end || top + row < 0 || top + row >= source.height) {
+      fill_between(0, canvas.width);
+      continue;
+    }
+    const uint8_t* const shown = source.data + (top + row) * source.stride + (left + start) * kPixelBytes;
+    fill_between(0, start);
+    std::memcpy(out + start * kPixelBytes, shown, (end - start) * kPixelBytes);
+    fill_between(end, canvas.width);
+  }
+}
+
 template <int kPixelBytes>
 void copy_nearest(Picture source, Canvas canvas, const Matrix& matrix, const uint8_t* fill) {
+  if (shifts_by_whole_pixels(matrix)) return copy_shifted<kPixelBytes>(source, canvas, matrix, fill);
   for_each_place<kPixelBytes>(canvas, matrix, 0, [=](int64_t x, int64_t y, uint8_t* out) {
     std::memcpy(out, pixel_or<kPixelBytes>(fill, source, x >> kPlaceBits, y >> kPlaceBits), kPixelBytes);
   });
@@ -85,6 +115,7 @@ void mix(int64_t x, int64_t y, LanesAt lanes_at, uint8_t* out) {
 
 template <int kTaps>
 void interpolate(Picture source, Canvas canvas, const Matrix& matrix, const uint8_t* fill) {
+  if (shifts_by_whole_pixels(matrix)) return copy_shifted<kChannels>(source, canvas, matrix, fill);
   // Back to the first tap, and on by half a step of the weights, which rounds them.
   constexpr int64_t kOffset = -(int64_t{kTaps - 1} << (kPlaceBits - 1)) + (1 << (kPlaceBits - kWeightBits - 1));
   for_each_place<kChannels>(canvas, matrix, kOffset, [=](int64_t x, int64_t y, uint8_t* out) {

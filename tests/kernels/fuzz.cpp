@@ -146,6 +146,7 @@ std::vector<double> random_operation(int height, int width) {
   }
   if (kind == Kind::kWarp) {
     numbers = {numbers[0], about(2), about(2), about(width), about(2), about(2), about(height)};
+    if (between(0, 3) == 0) numbers = {numbers[0], 1, 0, std::round(about(2 * width)), 0, 1, std::round(about(height))};
     numbers.insert(numbers.end(), {1.0 * height, 1.0 * width, 1, 2, 3, 1.0 * between(1, 4)});
   }
   numbers.resize(kOperationWidth, 255);

@@ -16,10 +16,11 @@ sizes = st.tuples(st.integers(1, 30), st.integers(1, 4) | st.integers(1, 90))
 
 def warps(size):
     entry = st.floats(-2, 2) | st.sampled_from([0, 1, MAX_ENTRY, -MAX_ENTRY])
-    matrix = [entry, entry, st.floats(-20, 40)] * 2
-    return st.tuples(
-        st.just(Kind.WARP), *matrix, *map(st.just, size), levels, levels, levels, st.sampled_from([1, 2, 4])
-    )
+    pixels = st.integers(-12, 12) | st.sampled_from([0.5, 100, MAX_ENTRY, -MAX_ENTRY])
+    shifts = st.builds(lambda x, y: (1, 0, x, 0, 1, y), pixels, pixels)
+    matrices = st.tuples(*[entry, entry, st.floats(-20, 40)] * 2) | shifts
+    styles = st.tuples(levels, levels, levels, st.sampled_from([1, 2, 4]))
+    return st.builds(lambda matrix, style: (Kind.WARP, *matrix, *size, *style), matrices, styles)
 
 
 @st.composite

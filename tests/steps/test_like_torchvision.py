@@ -17,7 +17,7 @@ from feedline_server.keyed import Keys
 from feedline_server.steps.affine import forwards
 from tests.kernels.pictures import photo
 from tests.requirements import require
-from tests.steps.painting import painted
+from tests.steps.painting import painted, planned
 
 pytestmark = pytest.mark.heavy
 
@@ -26,7 +26,7 @@ ROUGH = photo(97, 130, noise=255)
 BOXES = [[40.0, 30.0, 70.0, 60.0], [55.5, 41.0, 62.0, 50.0]]
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DRAWS = 4000
-MOVED = 0.005  # The share of pixels that nearest may take from the next pixel, where a place falls between two.
+TIE = 1e-3  # Within so many pixels of the line between two, nearest may take either.
 
 # By name: the step, torchvision's function with its options, and the tolerance in levels.
 COLOURS = {
@@ -78,7 +78,7 @@ def theirs(tmp_path_factory):
         calls[name, "bilinear"] = "functional", ROUGH, function, options | {"interpolation": "bilinear"}
         calls[name, "bicubic"] = "on_pillow", ROUGH, function, options | {"interpolation": "bicubic"}
         calls[name, "boxes"] = "boxes", IMAGE, BOXES, function, options
-    calls |= {case: ("policy", IMAGE, *case, "bilinear") for case in POLICIES}
+    calls |= {(*case, way): ("policy", IMAGE, *case, way) for case in POLICIES for way in ("nearest", "bilinear")}
     calls |= {name: ("parameters", IMAGE, name, options, DRAWS) for name, options in RANDOM.items()}
     (path := tmp_path_factory.mktemp("torchvision") / "calls").write_bytes(pickle.dumps(calls))
     subprocess.run([sys.executable, "-P", Path(__file__).with_name("torchvision_twins.py"), path], check=True)
@@ -89,6 +89,12 @@ def apart(ours, theirs):
     """For each pixel."""
     assert ours.shape == theirs.shape
     return np.abs(ours.astype(int) - theirs).max(axis=2)
+
+
+def assert_equal_but_for_ties(step, image, draws, theirs):
+    rows, columns = np.nonzero(apart(painted(step, image, draws), theirs))
+    places = planned(step, image, draws)[0, 0, MATRIX].reshape(2, 3) @ [columns + 0.5, rows + 0.5, np.ones(len(rows))]
+    assert (np.abs(places - places.round()).min(axis=0) < TIE).all()
 
 
 def drawn(name):
@@ -113,7 +119,7 @@ def test_colours_and_blur(theirs, name):
 @pytest.mark.parametrize("name", WARPS)
 def test_rotation_and_affine(theirs, name):
     step = WARPS[name][0]
-    assert (apart(painted(step(fill=[9, 99, 199]), ROUGH, _SHIFTS), theirs[name, "nearest"]) > 0).mean() <= MOVED
+    assert_equal_but_for_ties(step(fill=[9, 99, 199]), ROUGH, _SHIFTS, theirs[name, "nearest"])
     assert apart(painted(step(interpolation="bilinear"), ROUGH, _SHIFTS), theirs[name, "bilinear"]).max() <= 1
 
     bicubic = step(interpolation="bicubic")
@@ -124,22 +130,25 @@ def test_rotation_and_affine(theirs, name):
 
 @pytest.mark.parametrize("name", WARPS)
 def test_boxes_go_where_torchvisions_do(theirs, name):
-    draws = np.array([[*_SHIFTS, *[0.5] * 4]])
-    (matrix,) = forwards(WARPS[name][0]().operations(np.array([IMAGE.shape[:2]]), lambda n: draws[:, :n])[:, 0])
+    (matrix,) = forwards(planned(WARPS[name][0](), IMAGE, _SHIFTS)[:, 0])
     corners = np.array(BOXES)[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ matrix[:, :2].T + matrix[:, 2]
     ours = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     np.testing.assert_allclose(ours, theirs[name, "boxes"], atol=1 if name == "expanded" else 1e-3)
 
 
 @pytest.mark.parametrize("name", ["RandAugment", "TrivialAugmentWide"])
-def test_each_operation_of_a_policy_at_several_strengths(theirs, name):
+@pytest.mark.parametrize("way", ["nearest", "bilinear"])
+def test_each_operation_of_a_policy_at_several_strengths(theirs, name, way):
     for case in (case for case in POLICIES if case[0] == name):
         _, choice, strength, sign = case
         options = {"num_ops": 1, "magnitude": strength} if name == "RandAugment" else {}
         draws = [0, (choice + 0.5) / 14, 0.5 + sign / 4, (strength + 0.5) / 31]
-        ours = painted(getattr(fs, name)(interpolation="bilinear", **options), IMAGE, draws)
-        exact = choice in (0, 3, 4, 10, 11, 13)  # Nothing, the shifts, posterize, solarize and equalize.
-        assert apart(ours, theirs[case]).max() <= (0 if exact else 1), case
+        step, expected = getattr(fs, name)(interpolation=way, **options), theirs[(*case, way)]
+        if way == "nearest" and choice in (1, 2, 5):  # The shears and the rotation.
+            assert_equal_but_for_ties(step, IMAGE, draws, expected)
+        else:
+            exact = choice in (0, 3, 4, 10, 11, 13)  # Nothing, the shifts, posterize, solarize and equalize.
+            assert apart(painted(step, IMAGE, draws), expected).max() <= (0 if exact else 1), case
 
 
 def test_normalize(theirs, serve):

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -75,6 +76,15 @@ def test_golden_pixels(serve, kernel):
     assert digests == {name: digest for name, (_, digest) in GOLDEN.items()}
 
 
+def test_they_work_where_the_native_module_is_missing(serve, monkeypatch, tmp_path):
+    pipeline = in_files(tmp_path, IMAGES, fs.RandAugment(), fs.Normalize(0.5, 0.25))
+    expected = epoch(serve(pipeline))
+    monkeypatch.setitem(sys.modules, "feedline_server.kernels._native", None)
+    client = serve(pipeline)
+    assert client.pipelines()["train"].kernel.startswith("reference")
+    assert np.array_equal(epoch(client), expected)
+
+
 def test_the_pixel_version_is_in_the_fingerprint_of_just_the_pipelines_that_need_it(serve, monkeypatch):
     steps = {"flip": fs.RandomFlip(), "blur": fs.GaussianBlur(3), "cast": fs.Cast("float32")}
     pipelines = {name: of(IMAGES, step) for name, step in steps.items()}
@@ -118,6 +128,13 @@ def test_a_step_on_pixels_moves_no_crop_and_spoils_no_source_or_cache(serve):
         plain, first, cached = (epoch(client, name, seed=seed) for name in steps)
         assert np.array_equal(first, 255 - plain)
         assert np.array_equal(cached, 255 - plain)
+
+
+@pytest.mark.parametrize("batch_size", [1, 12])
+def test_erasing_floats_spoils_no_cache(serve, batch_size):
+    normalize, erasing = fs.Normalize(2, 1), fs.RandomErasing(1)
+    client = serve({"plain": of(IMAGES, normalize, erasing), "cached": of(IMAGES, normalize, fs.Cache(), erasing)})
+    assert np.array_equal(epoch(client, "cached", batch_size, epochs=2), epoch(client, "plain", epochs=2))
 
 
 def test_all_frames_of_a_clip_get_what_an_image_would(serve):
@@ -199,11 +216,17 @@ def test_grey_is_pillows_and_keeps_one_channel_through_later_steps(serve):
     }
     client = serve({name: of(IMAGES, *listed) for name, listed in steps.items()})
     expected = np.stack([*map(grey, IMAGES)])[..., None]
-    assert client.pipelines()["first"].features.shape == (20, 20, 1)
     assert np.array_equal(epoch(client, "last"), expected)
     assert np.array_equal(epoch(client, "first"), expected[:, 2:22, 6:26][:, :, ::-1])
+    assert client.pipelines()["first"].features.shape == (20, 20, 1)
     assert np.array_equal(epoch(client, "three"), expected.repeat(3, axis=3))
     np.testing.assert_allclose(epoch(client, "floats"), expected / 127.5 - 1, atol=1e-6)
+
+
+def test_users_code_may_give_a_grey_image_three_channels_again(serve):
+    spread = fs.NumpyMap(lambda record: {"image": record["image"].repeat(3, axis=2)})
+    found = epoch(serve(of(IMAGES, fs.Grayscale(), spread, fs.Normalize([0, 1, 2], 1))))
+    np.testing.assert_allclose(found, np.stack([*map(grey, IMAGES)])[..., None] / 255 - [0, 1, 2], atol=1e-6)
 
 
 def test_cast_and_normalize(serve):
@@ -270,6 +293,14 @@ def test_images_on_request_may_change_their_size(serve, tmp_path):
         assert np.array_equal(batch.features[0], 255 - image)
 
 
+def test_an_item_on_request_gets_the_draws_of_its_position(serve, tmp_path):
+    streamed = in_files(tmp_path, UNEVEN, *RECIPE)
+    client = serve({"streamed": streamed, "picked": fs.Pipeline(fs.OnRequest(tmp_path), RECIPE)})
+    names = [f"a/{number:02}.png" for number in range(12)]
+    batches = client.load("picked", [names[:5], names[5:]], position=0)
+    assert np.array_equal(np.concatenate([batch.features for batch in batches]), epoch(client, "streamed"))
+
+
 @pytest.mark.heavy
 def test_they_work_after_dali(serve, tmp_path):
     require_dali()
@@ -322,6 +353,6 @@ def test_a_mistake_is_named(serve, tmp_path, steps, message):
 
 
 def test_a_table_has_no_image_to_work_on(serve):
-    for step in (fs.ColorJitter(0.1), fs.Normalize(0, 1), fs.Cast("float32")):
+    for step in (fs.ColorJitter(0.1), fs.Normalize(0, 1), fs.Cast("float32"), fs.Cast("uint8")):
         with pytest.raises(fs.PipelineError, match="no field is an image"):
             serve(fs.Pipeline(fs.Rows([{"x": 1}]), [step]))

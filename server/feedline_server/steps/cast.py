@@ -34,11 +34,13 @@ class Cast(VersionedStep, name="cast", aliases=["to_dtype"]):
 
     def add_to(self, draft: Draft) -> None:
         names = None if self.fields is None else draft.match(self.fields, self.name)
-        # A cast that changes nothing leaves the images to the steps after it.
-        if self.dtype != "uint8" and (names is None or any(draft.schema[name].kind == "image" for name in names)):
-            images = finished_images(draft, self.name)
+        if names is None:
+            draft.find_image()
+        if any(draft.schema[name].kind == "image" for name in names or draft.schema):
+            finishes = self.dtype != "uint8"  # A cast that changes nothing leaves the images to the steps after it.
         else:
-            images = draft.converted_images()
+            finishes = names is None
+        images = finished_images(draft, self.name) if finishes else draft.converted_images()
         names = [n for n in names or images if self.dtype != "uint8" or draft.schema[n].kind != "image"]
         for name in names:
             field = draft.schema[name]

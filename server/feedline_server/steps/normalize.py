@@ -26,7 +26,8 @@ class Normalize(VersionedStep, name="normalize"):
 
     def add_to(self, draft: Draft) -> None:
         names = finished_images(draft, self.name)
-        grey = draft.grey or any(draft.schema[name].shape[-1] == 1 for name in names)
+        fields = [draft.schema[name] for name in names]
+        grey = any(draft.grey if field.kind == "image" else field.shape[-1] == 1 for field in fields)
         if grey and max(np.size(self.mean), np.size(self.std)) > 1:
             raise PipelineError(
                 f"{self.name}: the image has one channel, so mean and std must be one number each. "
