@@ -20,6 +20,8 @@ from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.metrics import Metrics
 from feedline_server.rpc import activity
+from feedline_server.sources import image_files
+from feedline_server.status import monitor
 from tests.commands.test_commands import feedline_command
 from tests.folders import save
 from tests.processes import FEEDLINE, eventually, free_port, get
@@ -39,6 +41,25 @@ def test_a_trainer_reports_its_recent_past_and_each_wait_once(monkeypatch):
     assert (report.pace.epoch, report.pace.position, report.pace.seconds, report.pace.samples) == (1, 99, 15, 30)
     assert _stats.waits_in(report.pace) == pytest.approx({"storage": 0, "decode": 7.5, "network": 0}, abs=1e-6)
     assert (reported, meter.stats().bottleneck) == (pytest.approx(50), "storage")
+
+
+def test_a_pause_lowers_the_busy_threads_and_for_a_while_not_their_peak():
+    course, seen = monitor._Course(monitor._Counts(), 0), {}
+    for second in range(1, 61):
+        course.advance(monitor._Counts(decode_seconds=4 * min(second, 10)), second, pb.PipelineStatus.Moment())
+        seen[second] = course.rates().decode_seconds, course.peak_busy_threads()
+    assert (seen[10], seen[40], seen[60]) == ((4, 4), (0, 4), (0, 0))
+
+
+def test_reading_that_is_computing_is_not_blamed_on_storage(client, monkeypatch):
+    """The clock says that the reading thread computed all the time, which it would not on a busy machine."""
+    read = image_files._read
+    monkeypatch.setattr(image_files, "_read", lambda *arguments: time.sleep(0.01) or read(*arguments))
+    monkeypatch.setattr(time, "thread_time", time.perf_counter)
+    with client.stream(batch_size=40) as stream:
+        next(stream)
+        waits = stream.stats().wait_by_cause
+    assert waits["storage"] < waits["decode"] / 2
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):
@@ -66,10 +87,10 @@ def test_a_trainer_cannot_spoil_the_status(client):
 
 
 def test_top_covers_a_fleet_with_a_server_down_and_shows_names_as_text(serve, tmp_path):
-    name, down = "[red]\x1b[2J", f"127.0.0.1:{free_port()}"
+    name, tag, down = "[red]", "[red]\x1b[2J", f"127.0.0.1:{free_port()}"
     for number in range(600):
         save(tmp_path / f"{number}.png")
-    (tmp_path / f"{name}.png").write_bytes(b"")
+    (tmp_path / f"{tag}.png").write_bytes(b"")
     served = {name: fs.Pipeline(fs.ImageFolder(tmp_path)), "other": fs.Pipeline(fs.Rows([{"x": 1}]))}
     addresses = [serve(served).server.target, down, serve(served).server.target]
     target = ",".join(addresses)
@@ -80,16 +101,16 @@ def test_top_covers_a_fleet_with_a_server_down_and_shows_names_as_text(serve, tm
         sending = [server["samples_per_second"] > 0 for server in seen["servers"]]
         return sending == [True, False, True] and seen["pipelines"][0]["bad_samples"]
 
-    with feedline.connect(target) as client, training(client, 0.01, name, tag=name):
+    with feedline.connect(target) as client, training(client, 0.01, name, tag=tag):
         eventually(all_have_sent)
         seen, text = top(target, name), feedline_command("top", target, color=True).stdout
     assert [(each["address"], each["error"]) for each in seen["servers"]] == [
         (address, "connection refused" if address == down else None) for address in addresses
     ]
     ((trainer,),) = (pipeline["trainers"] for pipeline in seen["pipelines"])
-    assert (trainer["tag"], trainer["batch_size"], trainer["position"] % 4) == (name, 4, 0)
+    assert (trainer["tag"], trainer["batch_size"], trainer["position"] % 4) == (tag, 4, 0)
     assert all(words in text for words in ("1 of 3 servers is down", "down: connection refused", "other"))
-    assert (text.count(r"[red]\x1b[2J") >= 3, "\x1b" in text) == (True, False)
+    assert (text.count(r"[red]\x1b[2J"), "[red]  601 samples" in text, "\x1b" in text) == (2, True, False)
     assert "no server was ready" in feedline_command("top", down, "--timeout", 0.5, status=2).stderr
     assert 'did you mean "other"' in feedline_command("top", target, "otter", status=2).stderr
 
@@ -97,7 +118,9 @@ def test_top_covers_a_fleet_with_a_server_down_and_shows_names_as_text(serve, tm
 def test_in_a_terminal_top_runs_until_it_is_interrupted(client):
     ours, theirs = pty.openpty()
     command, environment = [*FEEDLINE, "top", client.server.target], os.environ | {"TERM": "xterm"}
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would hand on its deafness.
     with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as process:
+        signal.signal(signal.SIGINT, before)
         os.close(theirs)
         shown = b""
         while shown.count(b"No trainer is reading") < 2:

@@ -108,6 +108,7 @@ def _pipeline(by_address: Mapping[str, pb.PipelineStatus]) -> Pipeline:
         samples_per_second=sum(part.samples_per_second for part in parts),
         bytes_per_second=sum(part.bytes_per_second for part in parts),
         busy_threads=sum(part.busy_threads for part in parts),
+        peak_busy_threads=sum(max(part.peak_busy_threads, part.busy_threads) for part in parts),
         history=_history(parts),
         trainers=sorted(trainers, key=_place),
         bad_samples_met=sum(part.bad_samples_met for part in parts),

@@ -93,6 +93,7 @@ class Pipeline:
     samples_per_second: float
     bytes_per_second: float
     busy_threads: float
+    peak_busy_threads: float
     history: History
     trainers: list[Trainer]
     """Those that wait most come first."""

@@ -84,9 +84,11 @@ def _starved(pipeline: Pipeline, starved: list[Trainer], known: list[Trainer], s
 
     got = sum(trainer.samples_per_second or 0 for trainer in known)
     needed = sum((trainer.samples_per_second or 0) * _growth(trainer) for trainer in known)
-    rates = f"they need {about} {number_text(needed)} samples/s and get {number_text(got)}"
-    threads, busy = sum(server.threads for server in servers), sum(server.busy_threads for server in servers)
-    lacking = busy + pipeline.busy_threads * (needed / got - 1 if got else 0) - threads
+    rates = f"they need {about} {_roughly(needed)} samples/s and get {_roughly(got)}"
+    # By the peak, since the threads rest while a trainer validates or saves, and its last report still stands.
+    threads, own = sum(server.threads for server in servers), pipeline.peak_busy_threads
+    busy = min(sum(server.busy_threads for server in servers) - pipeline.busy_threads + own, threads)
+    lacking = busy + own * (needed / got - 1 if got else 0) - threads
     if cause == "storage":
         advice = f"Storage is the limit: {rates}. Use faster storage, or add a cache step to keep a local copy."
     elif pipeline.live:
@@ -95,8 +97,8 @@ def _starved(pipeline: Pipeline, starved: list[Trainer], known: list[Trainer], s
         advice = f"Decode is the limit: {rates}. Add GPUs with --gpus, or add servers."
     elif 0 < busy < threads / 2:
         advice = (
-            f"Decode is the limit, yet only {busy:.1f} of {counted(threads, 'thread')} are busy: "
-            "ask for larger batches, or further ahead."
+            f"Decode is the limit, yet the threads are idle {1 - busy / threads:.0%} of the time. "
+            "Ask for larger batches, or serve with more --processes."
         )
     else:
         cores = max(math.ceil(round(lacking, 1)), 1)
@@ -104,6 +106,10 @@ def _starved(pipeline: Pipeline, starved: list[Trainer], known: list[Trainer], s
             verdict, advice=f"Decode is the limit: add {about} {counted(cores, 'core')}.", cores_to_add=cores
         )
     return replace(verdict, advice=advice)
+
+
+def _roughly(number: float) -> str:
+    return number_text(float(f"{number:.3g}"))
 
 
 def _growth(trainer: Trainer) -> float:

@@ -451,7 +451,7 @@ class Status(_message.Message):
     def __init__(self, id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., device: _Optional[str] = ..., processes: _Optional[int] = ..., processes_serving: _Optional[int] = ..., threads: _Optional[int] = ..., busy_threads: _Optional[float] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ...) -> None: ...
 
 class PipelineStatus(_message.Message):
-    __slots__ = ("name", "summary", "notes", "num_samples", "live", "warming", "outputs", "more_outputs", "samples_per_second", "bytes_per_second", "busy_threads", "history", "trainers", "bad_samples_met", "bad_samples", "stall")
+    __slots__ = ("name", "summary", "notes", "num_samples", "live", "warming", "outputs", "more_outputs", "samples_per_second", "bytes_per_second", "busy_threads", "peak_busy_threads", "history", "trainers", "bad_samples_met", "bad_samples", "stall")
     class Output(_message.Message):
         __slots__ = ("is_label", "name", "type")
         IS_LABEL_FIELD_NUMBER: _ClassVar[int]
@@ -485,6 +485,7 @@ class PipelineStatus(_message.Message):
     SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BUSY_THREADS_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BUSY_THREADS_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
     BAD_SAMPLES_MET_FIELD_NUMBER: _ClassVar[int]
@@ -501,12 +502,13 @@ class PipelineStatus(_message.Message):
     samples_per_second: float
     bytes_per_second: float
     busy_threads: float
+    peak_busy_threads: float
     history: _containers.RepeatedCompositeFieldContainer[PipelineStatus.Moment]
     trainers: _containers.RepeatedCompositeFieldContainer[TrainerStatus]
     bad_samples_met: int
     bad_samples: _containers.RepeatedCompositeFieldContainer[BadSample]
     stall: Stall
-    def __init__(self, name: _Optional[str] = ..., summary: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., num_samples: _Optional[int] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[PipelineStatus.Output, _Mapping]]] = ..., more_outputs: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., busy_threads: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PipelineStatus.Moment, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., bad_samples_met: _Optional[int] = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., summary: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., num_samples: _Optional[int] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[PipelineStatus.Output, _Mapping]]] = ..., more_outputs: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., busy_threads: _Optional[float] = ..., peak_busy_threads: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PipelineStatus.Moment, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., bad_samples_met: _Optional[int] = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ...) -> None: ...
 
 class TrainerStatus(_message.Message):
     __slots__ = ("id", "tag", "rank", "world_size", "batch_size", "pace", "pace_age_seconds", "silent_seconds")

@@ -246,8 +246,8 @@ class Job:
                     break
 
         self.made_at = time.perf_counter()
-        reading = sum(trace.read_seconds for trace in self._traces)
-        storage_share = reading / (reading + sum(trace.queue_seconds + trace.decode_seconds for trace in self._traces))
+        spent = sum(trace.read_seconds + trace.queue_seconds + trace.decode_seconds for trace in self._traces)
+        storage_share = sum(trace.read.blocked_seconds for trace in self._traces) / spent
         for payload, bad in zip(payloads, errors, strict=False):
             payload.errors = bad
             payload.storage_seconds = (self.made_at - self.asked_at) * storage_share

@@ -24,6 +24,8 @@ class Read:
         self.accesses = 0
         self.abandoned_at: float | None = None
         self.finished = False
+        self.blocked_seconds = 0.0
+        """The part of the task in which its thread did not compute. Faster storage would not shorten the rest."""
         self._hung = hung
 
     def __call__(self, key: str, access: Callable[[], _T]) -> _T:
@@ -58,13 +60,14 @@ class ReadPool:
         hung_on = None
 
         def work() -> None:
-            error = None
+            error, began, computed = None, time.perf_counter(), time.thread_time()
             try:
                 task(read)
             except _AbandonedError:
                 pass
             except Exception as caught:
                 error = caught
+            read.blocked_seconds = max(time.perf_counter() - began - (time.thread_time() - computed), 0.0)
             with contextlib.suppress(RuntimeError):  # The loop has been closed meanwhile.
                 loop.call_soon_threadsafe(finish, error)
 

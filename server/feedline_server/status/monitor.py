@@ -22,6 +22,7 @@ from feedline_server.processes.team import Team
 
 TICK_SECONDS = 1.0
 _MOMENTS, _RECENT_MOMENTS = 120, 10
+_PEAK_MOMENTS, _PEAK_AMONG = 5, 45  # The second is as far back as an active trainer's pace can reach.
 _MOST_OUTPUTS, _MOST_NOTES = 24, 12
 _Series: TypeAlias = defaultdict[tuple[str, str, str], float]
 _log = logging.getLogger("feedline")
@@ -38,7 +39,7 @@ class _Course:
 
     def __init__(self, counts: _Counts, at: float) -> None:
         self.history: deque[pb.PipelineStatus.Moment] = deque(maxlen=_MOMENTS)
-        self._steps: deque[tuple[float, _Counts]] = deque(maxlen=_RECENT_MOMENTS)  # Seconds, and what they brought.
+        self._steps: deque[tuple[float, _Counts]] = deque(maxlen=_PEAK_AMONG)  # Seconds, and what they brought.
         self._counts, self._at = counts, at
 
     def advance(self, counts: _Counts, at: float, moment: pb.PipelineStatus.Moment) -> None:
@@ -50,10 +51,14 @@ class _Course:
         self._counts, self._at = counts, at
 
     def rates(self) -> _Counts:
-        if not (steps := list(dropwhile(lambda step: not any(step[1]), self._steps))):
+        if not (steps := list(dropwhile(lambda step: not any(step[1]), list(self._steps)[-_RECENT_MOMENTS:]))):
             return _Counts()
         seconds, gains = zip(*steps, strict=True)
         return _Counts(*(sum(column) / sum(seconds) for column in zip(*gains, strict=True)))
+
+    def peak_busy_threads(self) -> float:
+        busy = [gained.decode_seconds / seconds for seconds, gained in self._steps]
+        return max(sum(busy[at : at + _PEAK_MOMENTS]) for at in range(len(busy))) / _PEAK_MOMENTS
 
 
 class Monitor:
@@ -133,6 +138,7 @@ class Monitor:
             samples_per_second=rates.samples,
             bytes_per_second=rates.sent_bytes,
             busy_threads=min(rates.decode_seconds, self._team.threads),
+            peak_busy_threads=min(course.peak_busy_threads(), self._team.threads),
             history=course.history,
             bad_samples_met=int(value("bad_samples_total")),
         )

@@ -139,7 +139,7 @@ function showCharts({ history }) {
   const queues = ["pending", "ready"].map((name) => ({ tone: name, name, values: history[name] }));
   showChart("throughput", "Throughput", gigabits, [{ tone: "sent", name: "samples/s", values: smooth(history.samples_per_second) }], number, 10);
   showChart("queues", "Queue depth", "batches", queues, number, 4);
-  showChart("waiting", "Waiting for data", "mean of all trainers", [{ tone: "wait", name: "of the time", values: history.wait_fraction }], percent, 1);
+  showChart("waiting", "Waiting for data", "trainers' mean", [{ tone: "wait", name: "of the time", values: history.wait_fraction }], percent, 1);
 }
 
 // ---- A pipeline's cache, trainers, schema and bad samples
@@ -250,7 +250,7 @@ function showAll() {
   showVerdict(verdict, pipelines.find((each) => each.name === verdict.pipeline)?.trainers ?? []);
   if ((byId("pipeline").hidden = !pipeline)) return;
   const tab = (each) => Object.assign(node(`a.dot.${each.verdict.state}`, each.name), { href: anchor(each), ariaCurrent: each === pipeline ? "true" : null });
-  const own = pipeline.name !== verdict.pipeline && pipeline.verdict.state !== "idle" && pipeline.verdict;
+  const own = pipeline.name !== verdict.pipeline && pipeline.verdict.state !== "idle" && !pipeline.warming && pipeline.verdict;
   fill("tabs", pipelines.map(tab));
   fill("summary", pipeline.summary, own && ` · ${own.headline} ${own.advice}`);
   for (const show of [showWarming, showCharts, showTrainers, showSchema, showBad]) show(pipeline);
