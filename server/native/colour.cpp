@@ -29,6 +29,7 @@ void for_each(Canvas canvas, Instructions instructions, Visit visit) {
   });
 }
 
+// Rounded down, which puts it between Pillow's, which is rounded, and torchvision's, which cuts off each pixel's grey.
 int mean_luma(Canvas canvas, Instructions instructions) {
   int64_t sum = 0;
   vectorized(instructions, [&sum, canvas] {
@@ -36,7 +37,7 @@ int mean_luma(Canvas canvas, Instructions instructions) {
     for (int64_t i = 0; i < pixels_in(canvas); ++i) total += luma(canvas.data + i * kChannels);
     sum = total;
   });
-  return static_cast<int>((sum + pixels_in(canvas) / 2) / pixels_in(canvas));
+  return static_cast<int>(sum / pixels_in(canvas));
 }
 
 template <int kOutChannels, int kItemBytes>
@@ -120,7 +121,9 @@ void posterize(Canvas canvas, int bits, Instructions instructions) {
 }
 
 void solarize(Canvas canvas, int threshold, Instructions instructions) {
-  for_each<1>(canvas, instructions, [=](uint8_t* byte) { *byte = *byte >= threshold ? 255 - *byte : *byte; });
+  if (threshold >= kLevels) return;
+  const auto least = static_cast<uint8_t>(threshold);  // Bytes are compared four times as many at once.
+  for_each<1>(canvas, instructions, [=](uint8_t* byte) { *byte ^= *byte >= least ? 0xFF : 0; });
 }
 
 void autocontrast(Canvas canvas) {

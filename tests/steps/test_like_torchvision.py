@@ -60,6 +60,8 @@ WARPS = {
     "affine off the middle": (partial(_affine, center=[30, 20]), "affine", _AFFINE | {"center": [30, 20]}),
 }
 POLICIES = list(itertools.product(["RandAugment", "TrivialAugmentWide"], range(14), [0, 9, 17, 30], [-1, 1]))
+# Their mean greys lie all between two levels, so they meet any rounding of the mean.
+DIMMED = [photo(12, 16, seed) // 4 + np.uint8(90) for seed in range(40)]
 RANDOM = {
     "RandomErasing": {"p": 1, "scale": [0.1, 0.7]},
     "ColorJitter": {"brightness": 1.5, "contrast": 0.4, "saturation": [0.5, 0.7], "hue": 0.1},
@@ -73,6 +75,8 @@ def theirs(tmp_path_factory):
     calls = {"normalize": ("normalized", ROUGH, MEAN, STD)}
     for name, (_, *call, _) in COLOURS.items():
         calls |= {(name, n): ("functional", image, *call) for n, image in enumerate((IMAGE, ROUGH))}
+    for number, factor in itertools.product(range(len(DIMMED)), (0.0, 2.0)):
+        calls["contrast", number, factor] = "functional", DIMMED[number], "adjust_contrast", {"contrast_factor": factor}
     for name, (_, function, options) in WARPS.items():
         calls[name, "nearest"] = "functional", ROUGH, function, options | {"fill": [9, 99, 199]}
         calls[name, "bilinear"] = "functional", ROUGH, function, options | {"interpolation": "bilinear"}
@@ -80,6 +84,7 @@ def theirs(tmp_path_factory):
         calls[name, "boxes"] = "boxes", IMAGE, BOXES, function, options
     calls |= {(*case, way): ("policy", IMAGE, *case, way) for case in POLICIES for way in ("nearest", "bilinear")}
     calls |= {name: ("parameters", IMAGE, name, options, DRAWS) for name, options in RANDOM.items()}
+    calls |= {name: ("choices", name, DRAWS) for name in ("RandAugment", "TrivialAugmentWide")}
     (path := tmp_path_factory.mktemp("torchvision") / "calls").write_bytes(pickle.dumps(calls))
     subprocess.run([sys.executable, "-P", Path(__file__).with_name("torchvision_twins.py"), path], check=True)
     return pickle.loads(path.read_bytes())
@@ -99,14 +104,14 @@ def assert_equal_but_for_ties(step, image, draws, theirs):
 
 def drawn(name):
     keys, sizes = Keys(0, 0, np.arange(DRAWS)), np.tile(IMAGE.shape[:2], (DRAWS, 1))
-    return getattr(fs, name)(**RANDOM[name]).operations(sizes, partial(keys.uniform, name))
+    return getattr(fs, name)(**RANDOM.get(name, {})).operations(sizes, partial(keys.uniform, name))
 
 
 def assert_one_distribution(ours, theirs):
     """By Kolmogorov and Smirnov. Chance gives this distance once in 10,000 times."""
     both = np.concatenate([ours, theirs])
     below = [np.searchsorted(np.sort(values), both, "right") / len(values) for values in (ours, theirs)]
-    assert np.abs(below[0] - below[1]).max() < 0.05
+    assert np.abs(below[0] - below[1]).max() < 2.23 * np.sqrt(1 / len(ours) + 1 / len(theirs))
 
 
 @pytest.mark.parametrize("name", COLOURS)
@@ -114,6 +119,13 @@ def test_colours_and_blur(theirs, name):
     step, _, _, tolerance = COLOURS[name]
     for number, image in enumerate((IMAGE, ROUGH)):
         assert apart(painted(step, image), theirs[name, number]).max() <= tolerance
+
+
+@pytest.mark.parametrize("factor", [0.0, 2.0])
+def test_contrast_whatever_the_mean(theirs, factor):
+    step = fs.ColorJitter(contrast=[factor, factor])
+    for number, image in enumerate(DIMMED):
+        assert apart(painted(step, image), theirs["contrast", number, factor]).max() <= 1
 
 
 @pytest.mark.parametrize("name", WARPS)
@@ -163,6 +175,19 @@ def test_erased_rectangles_have_torchvisions_distribution(theirs):
     for place, key in enumerate("ijhw", 1):
         assert_one_distribution(ours[:, place], erased[key][fit])
     assert_one_distribution(ours[:, 3] * ours[:, 4], (erased["h"] * erased["w"])[fit])
+
+
+@pytest.mark.parametrize("name", ["RandAugment", "TrivialAugmentWide"])
+def test_a_policy_draws_operations_and_strengths_as_torchvision_does(theirs, name):
+    ours, (names, magnitudes) = drawn(name), theirs[name]
+    assert ours.shape[:2] == names.shape
+    kinds = {"Identity": Kind.NOTHING, "Color": Kind.SATURATION}
+    kinds = np.vectorize(lambda each: kinds.get(each, Kind.__members__.get(each.upper(), Kind.WARP)))(names)
+    for turn in range(names.shape[1]):
+        assert_one_distribution(ours[:, turn, 0], kinds[:, turn])
+    blends = [Kind.BRIGHTNESS, Kind.SATURATION, Kind.CONTRAST, Kind.SHARPNESS]
+    factors = ours[np.isin(ours[..., 0], blends), 1], 1 + magnitudes[np.isin(kinds, blends)]
+    assert_one_distribution(*(each.round(4) for each in factors))
 
 
 def test_jitter_has_torchvisions_distribution(theirs):

@@ -24,15 +24,15 @@ UNEVEN = [photo(20 + number % 5, 30 - number % 3, number) for number in range(12
 
 # A change of one of these needs a new PIXEL_VERSION.
 GOLDEN = {
-    "jitter": (fs.ColorJitter(0.4, 0.4, 0.4, 0.1, p=0.8), "6de16d078a19"),
+    "jitter": (fs.ColorJitter(0.4, 0.4, 0.4, 0.1, p=0.8), "d2b5c71541c7"),
     "grey": (fs.Grayscale(), "48a0810c1bda"),
     "random grey": (fs.RandomGrayscale(0.5), "684d00ee3061"),
     "solarize": (fs.RandomSolarize(128), "6ee560aa2356"),
     "blur": (fs.GaussianBlur(9), "e69418bb83d3"),
     "rotation": (fs.RandomRotation(40, interpolation="bilinear", fill=[1, 2, 3]), "6aa2b06e6587"),
     "affine": (fs.RandomAffine(20, [0.1, 0.2], [0.7, 1.3], [-9, 9, -5, 5], interpolation="bicubic"), "451dbfeb6cc3"),
-    "rand": (fs.RandAugment(), "27b7c6bf89a9"),
-    "trivial": (fs.TrivialAugmentWide(), "5fa34b6062dd"),
+    "rand": (fs.RandAugment(), "4738c8996922"),
+    "trivial": (fs.TrivialAugmentWide(), "6c2cb9a554b8"),
     "erasing": (fs.RandomErasing(value="random"), "08a08fa9b5c8"),
     "normalize": (fs.Normalize([0.4, 0.5, 0.6], 0.25), "70a488afc4c8"),
 }
@@ -257,6 +257,13 @@ def test_users_code_may_even_the_sizes_of_floats(serve, tmp_path):
     found, expected = epoch(serve(in_files(tmp_path, UNEVEN, *steps))), np.stack([image[:8, :8] for image in UNEVEN])
     assert ((found == (expected - 1.0) / 2) | (found == 0)).all()
     assert 0.02 < (found == 0).mean() < 0.5
+
+
+def test_floats_that_users_code_made_of_an_image_are_normalized_and_erased(serve):
+    scaled, after = fs.Cast("float32", scale=True), [fs.Normalize([0.1, 0.2, 0.3], 0.5), fs.RandomErasing(1)]
+    own = fs.NumpyMap(lambda record: {"image": record["image"] / np.float32(255)})
+    client = serve({"own": of(IMAGES, own, *after), "cast": of(IMAGES, scaled, *after)})
+    np.testing.assert_allclose(epoch(client, "own"), epoch(client, "cast"), atol=1e-6, strict=True)
 
 
 def test_erasing_takes_the_same_rectangle_before_and_after_normalize(serve):

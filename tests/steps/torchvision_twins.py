@@ -45,6 +45,15 @@ def policy(image, name, choice, strength, sign, interpolation):
     return pixels(step._apply_image_or_video_transform(tensor(image), operation, magnitude, interpolation, step._fill))
 
 
+def choices(name, count):
+    """The operations that a policy picks for so many images, and their magnitudes."""
+    step, picked = getattr(v2, name)(), []
+    step._apply_image_or_video_transform = lambda image, *choice, **_: picked.append(choice) or image
+    for _ in range(count):
+        step(torch.zeros((3, 8, 8), dtype=torch.uint8))
+    return [np.reshape(column, (count, -1)) for column in zip(*picked, strict=True)]
+
+
 def parameters(image, name, options, count):
     step, inputs = getattr(v2, name)(**options), [tensor(image)]
     drawn = [step.make_params(inputs) for _ in range(count)]

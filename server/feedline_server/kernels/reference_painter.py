@@ -83,7 +83,7 @@ def _luma(image: _Levels) -> _Levels:
 
 def _contrast(image: _Levels, factor: float, *_: float) -> _Levels:
     grey = _luma(image)
-    return _blend((int(grey.sum(dtype=np.int64)) + grey.size // 2) // grey.size, image, factor)
+    return _blend(int(grey.sum(dtype=np.int64)) // grey.size, image, factor)
 
 
 def _hue(image: _Levels, sixths: float, *_: float) -> _Levels:

@@ -264,8 +264,8 @@ class Draft:
             self._converted.add(name)
 
     def converted_images(self) -> list[str]:
-        """The fields that `cast` or `normalize` have made of images, and that still have the shape of one."""
-        shapes = {name: field.shape for name, field in self.schema.items() if name in self._converted}
+        """The fields that `cast`, `normalize` or users' code have made of images, and that still have their shape."""
+        shapes = {n: f.shape for n, f in self.schema.items() if n in self._converted and not (f.is_text or f.varies)}
         return [name for name, shape in shapes.items() if len(shape) in (3, 4) and shape[-1] in (1, 3)]
 
     def boxes(self, *, drawn: bool) -> Boxes:
@@ -380,6 +380,7 @@ class Draft:
                 self.boxes_fixed = f'A step before has made "{name}" something other than four numbers for each box'
             elif kind != old.kind:
                 self._stranded = name
+                self._converted |= {name} if old.kind == "image" else set()
         lists = {name for name, field in self.schema.items() if field.shape and not field.ragged}
         self.per_box = {n: tuple(filter(lists.__contains__, self.per_box[n])) for n in self.per_box if n in schema}
         self.unplaced = {name: normalized for name, normalized in self.unplaced.items() if name in schema}
