@@ -139,10 +139,12 @@ def test_classes_go_by_their_names_however_labels_are_stored(serve):
         "numbers": doubling(0, [1, 1, 1, 1, 1, 0], classes=[1, 0]),
         "column": doubling(7, [[3]] * 5 + [[7]]),
         "merged": doubling("c", "abcccc", fs.Categorical("label", min_count=2)),
+        "flags": doubling(True, [False] * 5 + [True]),
+        "words": doubling(True, ["FALSE"] * 5 + ["TRUE"]),
     }
     client = serve(pipelines)
-    for name, first in {"places": 5, "numbers": 5, "column": 5, "merged": 2}.items():
-        assert (ids_of(client, name) >= first).sum() == 4
+    for name in pipelines:
+        assert (ids_of(client, name) >= (2 if name == "merged" else 5)).sum() == 4
 
 
 def test_code_that_changes_only_a_rare_weight_is_followed(serve):

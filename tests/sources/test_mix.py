@@ -69,6 +69,7 @@ def test_shares_hold_after_a_split_and_a_filter_and_under_sampling(serve):
     assert set(train[train >= 200]) == set(range(200, 240, 2)) - set(seen(client, "test"))
     (batch,) = client.stream("classes", batch_size=24)
     assert np.bincount(batch.labels + 3 * (batch.ids >= 10)).tolist() == [3, 3, 0, 6, 6, 6]
+    assert 'balances 3 classes of "label" within each source\'s share' in client.server.summary
 
 
 def test_images_of_any_sources_keep_their_classes_by_name(serve, tmp_path):

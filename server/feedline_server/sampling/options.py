@@ -8,6 +8,9 @@ import pydantic
 
 from feedline_server.definition import Fraction, build, definition
 
+# A column of flags has the classes "True" and "False", which YAML does not take for text.
+_ClassName = Annotated[str, pydantic.BeforeValidator(lambda name: str(name) if isinstance(name, bool) else name)]
+
 
 @definition
 class Sampling:
@@ -23,7 +26,7 @@ class Sampling:
     _: KW_ONLY
     balance: bool | str = False
     strength: Fraction = 1.0
-    class_weights: Mapping[str, Annotated[float, pydantic.Field(ge=0)]] | None = None
+    class_weights: Mapping[_ClassName, Annotated[float, pydantic.Field(ge=0)]] | None = None
     weights: str | None = None
 
     def __post_init__(self) -> None:

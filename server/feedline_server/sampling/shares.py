@@ -74,7 +74,7 @@ def _sampled(
     sampling: Sampling, columns: Columns, source_shares: Weights, bounds: Ids, labels: Sequence[str], notes: list[str]
 ) -> WeightedOrder:
     count = len(columns.readable)
-    classes = _classes(sampling, columns, labels, notes)
+    classes = _classes(sampling, columns, labels, notes, by_source=len(source_shares) > 1)
     factors = _factors(sampling, classes)
     weights = None if sampling.weights is None else columns.weights(sampling.weights)
     sources = np.repeat(np.arange(len(source_shares)), np.diff(bounds))
@@ -108,7 +108,9 @@ def _sampled(
     return order
 
 
-def _classes(sampling: Sampling, columns: Columns, labels: Sequence[str], notes: list[str]) -> Classes:
+def _classes(
+    sampling: Sampling, columns: Columns, labels: Sequence[str], notes: list[str], *, by_source: bool
+) -> Classes:
     if not sampling.balance:
         return Classes(np.zeros(len(columns.readable), np.int64), [""], [])
     if sampling.balance is True and len(labels) != 1:
@@ -117,12 +119,15 @@ def _classes(sampling: Sampling, columns: Columns, labels: Sequence[str], notes:
     name = sampling.balance if isinstance(sampling.balance, str) else labels[0]
     classes = columns.classes(name)
     unseen = f"; {len(classes.unseen):,} more have no sample" if classes.unseen else ""
-    notes.append(f'sampling balances {counted(len(classes.names), "class", "classes")} of "{name}"{unseen}')
+    within = " within each source's share" * by_source
+    notes.append(f'sampling balances {counted(len(classes.names), "class", "classes")} of "{name}"{within}{unseen}')
     return classes
 
 
 def _factors(sampling: Sampling, classes: Classes) -> Weights:
-    given, known = sampling.class_weights or {}, dict.fromkeys([*classes.names, *classes.unseen])
+    known = dict.fromkeys([*classes.names, *classes.unseen])
+    flags = {name.title(): name for name in known if name.lower() in ("true", "false")}  # YAML loses their spelling.
+    given = {name if name in known else flags.get(name, name): w for name, w in (sampling.class_weights or {}).items()}
     if strangers := [name for name in given if name not in known]:
         raise PipelineError(f"sampling.class_weights: {unknown('class', strangers[0], known)}")
     return np.array([given.get(name, 1.0) for name in classes.names])
