@@ -23,7 +23,7 @@ _PEERS = {"torch": "uint8 tensors", "torch-pillow": "Pillow images"}
 @click.argument("data", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--loader", "loaders", type=click.Choice([*_WAYS, *_PEERS]), multiple=True, help="May be repeated.")
 @click.option("--interpolation", type=click.Choice(["nearest", "bilinear"]), default="nearest", help="RandAugment's.")
-@partial(race_options, rounds=5, seconds=5)
+@partial(race_options, rounds=3, seconds=5)
 @click.option("--limit", type=click.IntRange(1), default=5000, help="The most photos to use.")
 @click.option("--peers", type=click.Path(file_okay=False, path_type=Path), default=".venv-peers")
 def main(data: Path | None, interpolation: str, limit: int, **choices: Any) -> None:
