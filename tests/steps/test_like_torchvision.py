@@ -17,7 +17,7 @@ from feedline_server.keyed import Keys
 from feedline_server.steps.affine import forwards
 from tests.kernels.pictures import photo
 from tests.requirements import require
-from tests.steps.painting import painted
+from tests.steps.painting import painted, planned
 
 pytestmark = pytest.mark.heavy
 
@@ -26,7 +26,7 @@ ROUGH = photo(97, 130, noise=255)
 BOXES = [[40.0, 30.0, 70.0, 60.0], [55.5, 41.0, 62.0, 50.0]]
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 DRAWS = 4000
-MOVED = 0.005  # The share of pixels that nearest may take from the next pixel, where a place falls between two.
+TIE = 1e-3  # Within so many pixels of the line between two, nearest may take either.
 
 # By name: the step, torchvision's function with its options, and the tolerance in levels.
 COLOURS = {
@@ -60,6 +60,8 @@ WARPS = {
     "affine off the middle": (partial(_affine, center=[30, 20]), "affine", _AFFINE | {"center": [30, 20]}),
 }
 POLICIES = list(itertools.product(["RandAugment", "TrivialAugmentWide"], range(14), [0, 9, 17, 30], [-1, 1]))
+# Their mean greys lie all between two levels, so they meet any rounding of the mean.
+DIMMED = [photo(12, 16, seed) // 4 + np.uint8(90) for seed in range(40)]
 RANDOM = {
     "RandomErasing": {"p": 1, "scale": [0.1, 0.7]},
     "ColorJitter": {"brightness": 1.5, "contrast": 0.4, "saturation": [0.5, 0.7], "hue": 0.1},
@@ -73,13 +75,16 @@ def theirs(tmp_path_factory):
     calls = {"normalize": ("normalized", ROUGH, MEAN, STD)}
     for name, (_, *call, _) in COLOURS.items():
         calls |= {(name, n): ("functional", image, *call) for n, image in enumerate((IMAGE, ROUGH))}
+    for number, factor in itertools.product(range(len(DIMMED)), (0.0, 2.0)):
+        calls["contrast", number, factor] = "functional", DIMMED[number], "adjust_contrast", {"contrast_factor": factor}
     for name, (_, function, options) in WARPS.items():
         calls[name, "nearest"] = "functional", ROUGH, function, options | {"fill": [9, 99, 199]}
         calls[name, "bilinear"] = "functional", ROUGH, function, options | {"interpolation": "bilinear"}
         calls[name, "bicubic"] = "on_pillow", ROUGH, function, options | {"interpolation": "bicubic"}
         calls[name, "boxes"] = "boxes", IMAGE, BOXES, function, options
-    calls |= {case: ("policy", IMAGE, *case, "bilinear") for case in POLICIES}
+    calls |= {(*case, way): ("policy", IMAGE, *case, way) for case in POLICIES for way in ("nearest", "bilinear")}
     calls |= {name: ("parameters", IMAGE, name, options, DRAWS) for name, options in RANDOM.items()}
+    calls |= {name: ("choices", name, DRAWS) for name in ("RandAugment", "TrivialAugmentWide")}
     (path := tmp_path_factory.mktemp("torchvision") / "calls").write_bytes(pickle.dumps(calls))
     subprocess.run([sys.executable, "-P", Path(__file__).with_name("torchvision_twins.py"), path], check=True)
     return pickle.loads(path.read_bytes())
@@ -91,16 +96,22 @@ def apart(ours, theirs):
     return np.abs(ours.astype(int) - theirs).max(axis=2)
 
 
+def assert_equal_but_for_ties(step, image, draws, theirs):
+    rows, columns = np.nonzero(apart(painted(step, image, draws), theirs))
+    places = planned(step, image, draws)[0, 0, MATRIX].reshape(2, 3) @ [columns + 0.5, rows + 0.5, np.ones(len(rows))]
+    assert (np.abs(places - places.round()).min(axis=0) < TIE).all()
+
+
 def drawn(name):
     keys, sizes = Keys(0, 0, np.arange(DRAWS)), np.tile(IMAGE.shape[:2], (DRAWS, 1))
-    return getattr(fs, name)(**RANDOM[name]).operations(sizes, partial(keys.uniform, name))
+    return getattr(fs, name)(**RANDOM.get(name, {})).operations(sizes, partial(keys.uniform, name))
 
 
 def assert_one_distribution(ours, theirs):
     """By Kolmogorov and Smirnov. Chance gives this distance once in 10,000 times."""
     both = np.concatenate([ours, theirs])
     below = [np.searchsorted(np.sort(values), both, "right") / len(values) for values in (ours, theirs)]
-    assert np.abs(below[0] - below[1]).max() < 0.05
+    assert np.abs(below[0] - below[1]).max() < 2.23 * np.sqrt(1 / len(ours) + 1 / len(theirs))
 
 
 @pytest.mark.parametrize("name", COLOURS)
@@ -110,10 +121,17 @@ def test_colours_and_blur(theirs, name):
         assert apart(painted(step, image), theirs[name, number]).max() <= tolerance
 
 
+@pytest.mark.parametrize("factor", [0.0, 2.0])
+def test_contrast_whatever_the_mean(theirs, factor):
+    step = fs.ColorJitter(contrast=[factor, factor])
+    for number, image in enumerate(DIMMED):
+        assert apart(painted(step, image), theirs["contrast", number, factor]).max() <= 1
+
+
 @pytest.mark.parametrize("name", WARPS)
 def test_rotation_and_affine(theirs, name):
     step = WARPS[name][0]
-    assert (apart(painted(step(fill=[9, 99, 199]), ROUGH, _SHIFTS), theirs[name, "nearest"]) > 0).mean() <= MOVED
+    assert_equal_but_for_ties(step(fill=[9, 99, 199]), ROUGH, _SHIFTS, theirs[name, "nearest"])
     assert apart(painted(step(interpolation="bilinear"), ROUGH, _SHIFTS), theirs[name, "bilinear"]).max() <= 1
 
     bicubic = step(interpolation="bicubic")
@@ -124,22 +142,25 @@ def test_rotation_and_affine(theirs, name):
 
 @pytest.mark.parametrize("name", WARPS)
 def test_boxes_go_where_torchvisions_do(theirs, name):
-    draws = np.array([[*_SHIFTS, *[0.5] * 4]])
-    (matrix,) = forwards(WARPS[name][0]().operations(np.array([IMAGE.shape[:2]]), lambda n: draws[:, :n])[:, 0])
+    (matrix,) = forwards(planned(WARPS[name][0](), IMAGE, _SHIFTS)[:, 0])
     corners = np.array(BOXES)[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ matrix[:, :2].T + matrix[:, 2]
     ours = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     np.testing.assert_allclose(ours, theirs[name, "boxes"], atol=1 if name == "expanded" else 1e-3)
 
 
 @pytest.mark.parametrize("name", ["RandAugment", "TrivialAugmentWide"])
-def test_each_operation_of_a_policy_at_several_strengths(theirs, name):
+@pytest.mark.parametrize("way", ["nearest", "bilinear"])
+def test_each_operation_of_a_policy_at_several_strengths(theirs, name, way):
     for case in (case for case in POLICIES if case[0] == name):
         _, choice, strength, sign = case
         options = {"num_ops": 1, "magnitude": strength} if name == "RandAugment" else {}
         draws = [0, (choice + 0.5) / 14, 0.5 + sign / 4, (strength + 0.5) / 31]
-        ours = painted(getattr(fs, name)(interpolation="bilinear", **options), IMAGE, draws)
-        exact = choice in (0, 3, 4, 10, 11, 13)  # Nothing, the shifts, posterize, solarize and equalize.
-        assert apart(ours, theirs[case]).max() <= (0 if exact else 1), case
+        step, expected = getattr(fs, name)(interpolation=way, **options), theirs[(*case, way)]
+        if way == "nearest" and choice in (1, 2, 5):  # The shears and the rotation.
+            assert_equal_but_for_ties(step, IMAGE, draws, expected)
+        else:
+            exact = choice in (0, 3, 4, 10, 11, 13)  # Nothing, the shifts, posterize, solarize and equalize.
+            assert apart(painted(step, IMAGE, draws), expected).max() <= (0 if exact else 1), case
 
 
 def test_normalize(theirs, serve):
@@ -154,6 +175,19 @@ def test_erased_rectangles_have_torchvisions_distribution(theirs):
     for place, key in enumerate("ijhw", 1):
         assert_one_distribution(ours[:, place], erased[key][fit])
     assert_one_distribution(ours[:, 3] * ours[:, 4], (erased["h"] * erased["w"])[fit])
+
+
+@pytest.mark.parametrize("name", ["RandAugment", "TrivialAugmentWide"])
+def test_a_policy_draws_operations_and_strengths_as_torchvision_does(theirs, name):
+    ours, (names, magnitudes) = drawn(name), theirs[name]
+    assert ours.shape[:2] == names.shape
+    kinds = {"Identity": Kind.NOTHING, "Color": Kind.SATURATION}
+    kinds = np.vectorize(lambda each: kinds.get(each, Kind.__members__.get(each.upper(), Kind.WARP)))(names)
+    for turn in range(names.shape[1]):
+        assert_one_distribution(ours[:, turn, 0], kinds[:, turn])
+    blends = [Kind.BRIGHTNESS, Kind.SATURATION, Kind.CONTRAST, Kind.SHARPNESS]
+    factors = ours[np.isin(ours[..., 0], blends), 1], 1 + magnitudes[np.isin(kinds, blends)]
+    assert_one_distribution(*(each.round(4) for each in factors))
 
 
 def test_jitter_has_torchvisions_distribution(theirs):

@@ -95,6 +95,7 @@ def compile_pipeline(
         fitted=draft.fitted,
         notes=[*reader.notes, *draft.notes, *_undecoded(draft, [*feature_fields, *label_fields])],
         row_bytes=row_bytes,
+        decoded_bytes=draft.decoded_bytes() if route.renders else 0,
     )
 
 
@@ -199,6 +200,7 @@ def _info(
         on_request=draft.from_trainer,
         vocabularies=draft.fitted.get("categorical", {}),
         statistics=draft.fitted.get("standardize", {}),
+        box_formats={spec.name: form for spec in outputs if (form := draft.schema[spec.name].box_format)},
         live=reader.live,
         early_order_fingerprint=early_order,
         early_output_fingerprint=early_output,

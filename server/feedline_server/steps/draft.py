@@ -32,6 +32,7 @@ Records: TypeAlias = Callable[[Slice], Iterator[tuple[Nesting, Mapping[str, Arra
 """Gives a slice's samples one by one, with None for those that it has as bad."""
 
 _LARGE_PHOTO_BYTES = 400_000  # Smaller files are not even looked at.
+_FEW_PROBES = 8
 
 
 def view_name(name: str, number: int) -> str:
@@ -215,6 +216,14 @@ class Draft:
         way = self.route(wanted, shortest=True)
         return map(way.process, scan(self.reader, way.fields, self.context.progress, purpose))
 
+    def decoded_bytes(self) -> int:
+        """About what a sample takes between two stages, if they hand on its pictures at the sizes that they have."""
+        for number, stage in enumerate(() if self.from_trainer else self.stages):
+            if isinstance(stage, Render) and stage.keeps_own_sizes:
+                way = route(self.stages[:number], stage.names, shortest=True)
+                return stage.mean_bytes(map(way.process, probes(self.reader, way.fields, _FEW_PROBES)))
+        return 0
+
     def mark_picture(self, name: str, kind: Literal["image", "mask"], root: Location | None = None) -> None:
         """Have a field decoded, and moved by the geometric steps. It holds encoded bytes, file names or pixels."""
         if self.moves and self.schema[name].kind == "data":
@@ -255,8 +264,8 @@ class Draft:
             self._converted.add(name)
 
     def converted_images(self) -> list[str]:
-        """The fields that `cast` or `normalize` have made of images, and that still have the shape of one."""
-        shapes = {name: field.shape for name, field in self.schema.items() if name in self._converted}
+        """The fields that `cast`, `normalize` or users' code have made of images, and that still have their shape."""
+        shapes = {n: f.shape for n, f in self.schema.items() if n in self._converted and not (f.is_text or f.varies)}
         return [name for name, shape in shapes.items() if len(shape) in (3, 4) and shape[-1] in (1, 3)]
 
     def boxes(self, *, drawn: bool) -> Boxes:
@@ -297,7 +306,7 @@ class Draft:
                 render.settle(self.probes(render.names))
                 if self.reader.sample_bytes > _LARGE_PHOTO_BYTES and not self.stages:
                     advice = "the photos are large, and `decode_image: {{field: {}, scaled: true}}` would be quicker"
-                    self.notes += map(advice.format, render.worth_scaling(self.probes(render.names, 8)))
+                    self.notes += map(advice.format, render.worth_scaling(self.probes(render.names, _FEW_PROBES)))
             self.stages.append(render)
         self.schema |= {picture.name: picture.field() for picture in pictures}
         self._rendered |= {picture.name for picture in pictures if not self.schema[picture.name].ragged}
@@ -365,11 +374,13 @@ class Draft:
             old = before.get(name, new)
             kept = {"image": new.is_rgb, "mask": new.is_mask, "boxes": new.is_boxes}.get(old.kind)
             kind = old.kind if kept else "data"
-            self.schema[name] = replace(new, kind=kind, classes=old.classes if name in passed else None)
+            known = old if name in passed else Field(new.dtype)
+            self.schema[name] = replace(new, kind=kind, classes=known.classes, box_format=known.box_format)
             if kind != old.kind == "boxes":
                 self.boxes_fixed = f'A step before has made "{name}" something other than four numbers for each box'
             elif kind != old.kind:
                 self._stranded = name
+                self._converted |= {name} if old.kind == "image" else set()
         lists = {name for name, field in self.schema.items() if field.shape and not field.ragged}
         self.per_box = {n: tuple(filter(lists.__contains__, self.per_box[n])) for n in self.per_box if n in schema}
         self.unplaced = {name: normalized for name, normalized in self.unplaced.items() if name in schema}
