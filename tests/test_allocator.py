@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from feedline_server import allocator
+
 FREE_AND_LOOK = """
 import sys
 from feedline_server.allocator import Trimmer, _resident, keep_freed_memory
@@ -15,6 +17,16 @@ before = _resident()
 Trimmer(int(before * float(sys.argv[1]))).look()
 print((before - _resident()) >> 20)
 """
+
+
+def test_one_peak_does_not_end_the_trimming(monkeypatch):
+    monkeypatch.setattr(allocator, "_LOOK_SECONDS", -1)
+    trimmer, trimmed = allocator.Trimmer(1600 << 20), []
+    trimmer._trim = lambda _: trimmed.append(mib)
+    monkeypatch.setattr(allocator, "_resident", lambda: mib << 20)
+    for mib in (2100, 2105, 1000, 1500):  # noqa: B007
+        trimmer.look()
+    assert trimmed == [2100, 1500]
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")

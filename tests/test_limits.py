@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
 import numpy as np
@@ -11,13 +12,15 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
+from benchmarks.relay import Relay
 from feedline._wire import Decoder
 from feedline.v1 import feedline_pb2 as pb
+from feedline_server.engine import scheduler
 from feedline_server.engine.gate import FairGate
 from feedline_server.limits import Limits, granted_memory
 from feedline_server.processes.team import Team
-from feedline_server.rpc import intake
-from tests.folders import file_of, hanging, numbered_folder
+from feedline_server.rpc import delivery, intake, patience
+from tests.folders import file_of, hanging, numbered_folder, save
 from tests.processes import eventually, metric
 from tests.rpc.calls import METHODS, ask, good_request, outcome, pipelines, start
 
@@ -64,6 +67,28 @@ def test_a_malformed_message_does_not_look_like_the_end_of_a_live_pass(channel):
 def test_items_that_are_not_as_declared_are_refused(channel, columns):
     request = pb.LoadBatchRequest(pipeline="train", rows=1, columns=columns)
     assert ask(channel, "LoadBatch", request)[0] == "INVALID_ARGUMENT"
+
+
+def test_a_batch_is_held_to_the_limit_when_only_its_samples_show_its_size(serve, tmp_path):
+    save(tmp_path / "large.png", np.zeros((500, 500, 3), np.uint8))
+    client = serve(fs.Pipeline(fs.OnRequest(tmp_path)), max_batch=1)
+    assert next(client.load("train", [["large.png"]])).features.shape == (1, 500, 500, 3)
+    with pytest.raises(feedline.InvalidRequestError, match=r"2 rows would take 1\.4 MiB.*--max-batch"):
+        next(client.load("train", [["large.png"] * 2]))
+
+
+def test_a_trainer_on_a_slow_link_is_not_taken_for_frozen(serve, folder, monkeypatch):
+    monkeypatch.setattr(scheduler, "BATCH_MEMORY", 1 << 20)  # So that one of the two always waits for memory.
+    for module in (delivery, patience):
+        monkeypatch.setattr(module, "STUCK_SECONDS", 0.02)
+    client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.Resize(512)]))
+
+    def read(seed):
+        with feedline.connect(link.address, timeout=20) as far:
+            return sum(len(batch.ids) for batch in far.stream(batch_size=20, seed=seed))
+
+    with closing(Relay(client.server.target, bytes_per_second=40e6)) as link, ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(read, range(2))) == [40, 40]
 
 
 def test_what_can_never_fit_is_refused_by_the_name_of_its_limit(server):

@@ -31,15 +31,17 @@ class Trimmer:
 
     def __init__(self, limit: int) -> None:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-        self._near = self._trim_at = limit * 7 // 8
+        self._near = limit * 7 // 8
+        self._least = 0  # Since the last trim. So much is in use, and trimming again would gain nothing.
         self._look_at = 0.0
 
     def look(self) -> None:
         if self._trim is not None and (now := time.monotonic()) > self._look_at:
             self._look_at = now + _LOOK_SECONDS
-            if _resident() > self._trim_at:
+            self._least = min(self._least, resident := _resident())
+            if resident > max(self._near, self._least + _GROWTH_BYTES):
                 self._trim(0)
-                self._trim_at = max(self._near, _resident() + _GROWTH_BYTES)  # What is left is in use.
+                self._least = _resident()
 
 
 def _resident() -> int:

@@ -58,7 +58,7 @@ class _InBlocks(View):
     def __init__(self, inner: Reader, shuffle: BlockShuffle, objects: ObjectReader) -> None:
         super().__init__(inner)
         self._shuffle, self._objects = shuffle, objects
-        self._begun: dict[tuple[int, int, int], None] = {}  # By seed, epoch and block; oldest first.
+        self._begun: dict[tuple[int, int, int], int] = {}  # Samples yet to be read, by seed, epoch and block.
         self._lock = threading.Lock()
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
@@ -77,9 +77,14 @@ class _InBlocks(View):
         if (keys.positions >= count).any() or not np.array_equal(self._shuffle.order(keys, count), samples.ids):
             return samples.ids[:0]
         cut = keys.first_cut(count)
-        blocks = np.unique((samples.ids - cut) % count // size).tolist()
-        new = [block for block in blocks if (keys.seed, keys.epoch, block) not in self._begun]
-        self._begun.update(((keys.seed, keys.epoch, block), None) for block in new)
+        blocks, counts = np.unique((samples.ids - cut) % count // size, return_counts=True)
+        new = []
+        for block, read in zip(blocks.tolist(), counts.tolist(), strict=True):
+            if (key := (keys.seed, keys.epoch, block)) not in self._begun:
+                new.append(block)
+            # One that has been read to its end is forgotten, so that a rerun fetches it whole again.
+            if (left := self._begun.pop(key, min(size, count - block * size)) - read) > 0:
+                self._begun[key] = left
         while len(self._begun) > _BLOCKS_REMEMBERED:
             del self._begun[next(iter(self._begun))]
         places = (np.array(new, np.int64)[:, None] * size + np.arange(min(size, count))).ravel()

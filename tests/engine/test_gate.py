@@ -40,6 +40,17 @@ def test_what_is_seized_beyond_the_capacity_holds_up_the_line():
     assert waiting.granted.is_set()
 
 
+def test_moving_up_the_line_is_progress_but_being_passed_for_ever_is_not():
+    gate = FairGate(2)
+    _, holder, first, mine = gate.claim("me", 1), gate.claim("a", 1), gate.claim("b", 1), gate.claim("me", 1)
+    assert mine.moved_up() == 0
+    holder.release()
+    assert mine.moved_up() == 1
+    later = gate.claim("c", 1)
+    first.release()
+    assert (later.granted.is_set(), mine.moved_up()) == (True, 1)
+
+
 def test_the_reserve_goes_to_those_who_hold_nothing():
     gate = FairGate(10, reserve=5)
     assert granted([gate.claim("greedy", 2) for _ in range(4)]) == [True, True, False, False]

@@ -70,13 +70,12 @@ def test_a_block_shuffle_reads_each_block_with_one_ranged_request(start, wire, t
 
     assert sorted(numbers(client, name="full", batch_size=4)) == list(range(96))
     assert len(wire.reads) > 80
-    wire.reads.clear()
-    assert sorted(numbers(client, name="blocks", batch_size=4)) == list(range(96))
-    if capacity > size:
-        assert len(wire.reads) in (6, 7)  # One block may go round the end of the data.
+    for _ in ("run", "rerun"):
+        wire.reads.clear()
+        assert sorted(numbers(client, name="blocks", batch_size=4)) == list(range(96))
+        # One block may go round the end of the data. What does not fit is read singly, and nothing twice.
+        assert len(wire.reads) in (6, 7) if capacity > size else len(wire.reads) > 48
         assert sum(length for _, length in wire.reads) < size
-    else:  # What does not fit is read singly, and no block twice.
-        assert size < sum(length for _, length in wire.reads) < 2 * size
 
 
 def test_blocks_are_read_whole_through_a_zip_a_prefix_and_a_limit_and_not_behind_a_cache(start, wire, tmp_path):

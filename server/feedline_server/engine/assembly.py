@@ -25,6 +25,10 @@ class Assembly:
         self._lengths: dict[str, Ids] = {}
         self._witnesses: dict[str, str] = {}  # The sample that a picture of undeclared size took its size from.
 
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self._columns.values())
+
     def destination(self, rows: Ids) -> dict[str, Column]:
         """The batch's own memory for these rows, if they are adjacent."""
         place = _place(rows)

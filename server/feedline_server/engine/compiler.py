@@ -74,8 +74,9 @@ def compile_pipeline(
         draft.reader = definition.shuffle.of(draft.reader, context)
     reader, outputs, route = draft.reader, leaves(structures), draft.route([*feature_fields, *label_fields])
     row_bytes = sum(spec.typical_bytes for spec in outputs)
-    if not route.renders and any(spec.is_text or None in spec.shape for spec in outputs):
-        row_bytes = max(reader.sample_bytes, 1)
+    exact = [spec for spec in outputs if not spec.is_text and None not in spec.shape]
+    if not route.renders and len(exact) < len(outputs):
+        row_bytes = max(reader.sample_bytes, sum(spec.typical_bytes for spec in exact), 1)
     drawn_labels = draft.drawn.intersection(label_fields)
     sample_info = _info(definition, draft, weighted, structures, feature_fields, label_fields)
     info, batch_route = _add_batch_steps(draft, definition, sample_info, row_bytes)

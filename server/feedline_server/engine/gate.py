@@ -15,6 +15,13 @@ class Claim:
         self.due = due
         self.granted = asyncio.Event()
         self._gate: FairGate | None = gate
+        self._joined_at, self._ahead, self._moved = gate._grants, gate._claims_waiting, 0
+
+    def moved_up(self) -> int:
+        """How many claims were granted while it waited, of as many as were waiting before it."""
+        if self._gate is not None and not self.granted.is_set():
+            self._moved = min(self._gate._grants - self._joined_at, self._ahead)
+        return self._moved
 
     def release(self) -> None:
         """Give the amount back, or leave the line. Does nothing the second time."""
@@ -52,6 +59,7 @@ class FairGate:
         self._reserve = reserve
         self._held: Counter[Hashable] = Counter()
         self._waiting: dict[Hashable, deque[Claim]] = {}
+        self._claims_waiting = self._grants = 0
 
     def waits_besides(self, owner: Hashable) -> bool:
         return any(other != owner for other in self._waiting)
@@ -61,6 +69,7 @@ class FairGate:
         nothing else is held."""
         claim = Claim(self, owner, min(amount, self.capacity), due)
         insort(self._waiting.setdefault(owner, deque()), claim, key=lambda each: each.due)
+        self._claims_waiting += 1
         self._grant()
         return claim
 
@@ -75,6 +84,7 @@ class FairGate:
             self._take_back(claim.owner, claim.amount)
             return
         self._waiting[claim.owner].remove(claim)
+        self._claims_waiting -= 1
         if not self._waiting[claim.owner]:
             del self._waiting[claim.owner]
         self._grant()
@@ -97,6 +107,8 @@ class FairGate:
             del self._waiting[owner]
             if line:
                 self._waiting[owner] = line
+            self._claims_waiting -= 1
+            self._grants += 1
             self._give(claim)
 
     def _give(self, claim: Claim) -> None:

@@ -16,6 +16,7 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.engine.assembly import Assembly
 from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.engine.gate import Claim
 from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
 from feedline_server.engine.shared_rows import Batch, Order, Run
 from feedline_server.errors import BadSampleError
@@ -79,15 +80,17 @@ class Job:
         self.steps = steps
         self.asked_at = self.made_at = time.perf_counter()
         row_bytes = stream.pipeline.row_bytes + stream.pipeline.batch_step_bytes
-        # A stream's requests arrive in any order, and the trainer waits for the earliest.
-        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * row_bytes, due=start)
+        self._due = start  # A stream's requests arrive in any order, and the trainer waits for the earliest.
+        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * row_bytes, start)
+        self._counted = self._rows * stream.pipeline.row_bytes
+        self._more_memory: list[Claim] = []
         self.made = asyncio.ensure_future(self._make())
         self.fault: str | None = None
         """The message about a batch step that failed or, under `on_error: fail`, about a bad sample. `made` then has
         only the batches before it."""
 
     def progress(self) -> pb.Progress:
-        done = sum(trace.read.accesses + (trace.stage == "done") for trace in self._traces)
+        done = self._memory.moved_up() + sum(trace.read.accesses + (trace.stage == "done") for trace in self._traces)
         for stage in ("read", "decode"):
             if trace := next((trace for trace in self._traces if trace.stage == stage), None):
                 return pb.Progress(work_done=done, stage=stage, key=trace.read.key)
@@ -99,7 +102,8 @@ class Job:
         self.made.add_done_callback(self._give_back)
 
     def _give_back(self, made: asyncio.Future[list[Payload]]) -> None:
-        self._memory.release()
+        for claim in (self._memory, *self._more_memory):
+            claim.release()
         # A cancelled or failed task sits in cycles of tracebacks, and the collector is slow to come for those.
         if self._block is not None:
             self._block.discard()
@@ -164,14 +168,14 @@ class Job:
     async def _fill_slice(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, order: Order | None) -> _Failures:
         """With an `order`, the rows have consecutive positions, and other streams may be making some of them."""
         if order is None:
-            return await self._make_slice(block, rows, ids, keys, self._scheduler.trace())
+            return await self._make_slice(block, rows, ids, keys, self._scheduler.trace(self._due))
         shared = self._scheduler.shared_rows
         first = self._epoch * self._stream.layout.num_samples + int(keys.positions[rows[0]])
         tasks, mine = [], []
         for places, run in shared.cover(order, range(first, first + len(rows)), self._stream.trainer):
             part = slice(places.start - first, places.stop - first)
             if run.maker is None:
-                run.maker = trace = self._scheduler.trace()
+                run.maker = trace = self._scheduler.trace(self._due)
                 mine.append(run)
                 tasks.append(self._make_slice(block, rows[part], ids[part], keys, trace, run))
             else:
@@ -190,7 +194,7 @@ class Job:
         self._traces.append(trace)
         try:
             await self._scheduler.run(pipeline, samples, self._stream.trainer, trace)
-            block.store(rows, samples)
+            self._store(block, rows, samples)
             if run is not None:
                 outputs = samples.part(range(len(rows)), (spec.name for spec in pipeline.outputs))
                 beyond = max(outputs.nbytes - len(rows) * pipeline.row_bytes, 0)
@@ -214,12 +218,21 @@ class Job:
             self._traces.remove(trace)
             return await self._fill_slice(block, rows, ids, keys, run.order)
         samples = made.part(range(places.start - run.places.start, places.stop - run.places.start), made.fields)
-        block.store(rows, samples)
+        self._store(block, rows, samples)
         return {int(rows[row]): failure for row, failure in samples.bad.items()}
+
+    def _store(self, block: Assembly, rows: Ids, samples: Slice) -> None:
+        """Where the samples decide a shape, the first of them show what the batch really takes."""
+        block.store(rows, samples)
+        if (size := block.nbytes) > self._counted:
+            if self._scheduler.limits is not None:
+                self._scheduler.limits.check_batch(self._rows // self.steps, size // self._rows)
+            self._more_memory.append(self._scheduler.batch_memory.seize(self._stream.trainer, size - self._counted))
+            self._counted = size
 
     async def _change(self, route: BatchRoute, payload: Payload, keys: Keys) -> None:
         """Each batch takes a turn of its own, so that many small ones neither hold a thread nor hide their progress."""
-        pipeline, trace = self._stream.pipeline, self._scheduler.trace()
+        pipeline, trace = self._stream.pipeline, self._scheduler.trace(self._due)
         fields = {spec.name: array for spec, array in zip(pipeline.outputs, payload.arrays, strict=True)}
         batch = Slice(payload.ids, keys, fields, payload.lengths, locate=pipeline.reader.keys)
         batch.fillers = np.flatnonzero(~payload.valid).tolist()

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Hashable
+from contextlib import AsyncExitStack
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Literal
 
 from feedline_server.allocator import Trimmer
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.engine.gate import Claim, FairGate
+from feedline_server.engine.gate import FairGate
 from feedline_server.engine.graph import Graph
 from feedline_server.engine.read_pool import Read, ReadPool
 from feedline_server.engine.shared_rows import SharedRows
@@ -21,6 +22,7 @@ from feedline_server.samples import Slice
 # More would make nothing faster. A server with little memory has less.
 BATCH_MEMORY = 640 << 20  # For batches that are being made or have not been sent yet.
 READ_MEMORY = 192 << 20  # For samples that have been read and not yet processed.
+_LEAST_HUNG_MEMORY = 32 << 20
 MAX_READS = 128
 HUNG_SECONDS = 1.0
 
@@ -30,6 +32,8 @@ class Trace:
     """Where a slice is, and where it has spent its time."""
 
     read: Read
+    due: tuple[int, ...] = ()
+    """Of one trainer's slices, the earliest goes first."""
     stage: Literal["queue", "read", "decode", "done"] = "queue"
     read_seconds: float = 0.0
     queue_seconds: float = 0.0  # Read, and waiting for a thread.
@@ -44,10 +48,11 @@ class Scheduler:
         if limits is not None:
             batch_memory, read_memory = min(batch_memory, limits.batch_memory), min(read_memory, limits.read_memory)
             shared_memory, DECODE_BUDGET.limit = limits.shared_memory, limits.decode_memory
-        self.threads = threads
+        self.threads, self.limits = threads, limits
         self.batch_memory = FairGate(batch_memory, reserve=batch_memory // 2)
         self.shared_rows = SharedRows(shared_memory)
         self._read_memory = FairGate(read_memory)
+        self._hung_memory = FairGate(max(read_memory, _LEAST_HUNG_MEMORY))
         self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
         self._reads = ReadPool()
         self._trimmer = limits and Trimmer(limits.memory)
@@ -72,17 +77,26 @@ class Scheduler:
         """Whether no slice is being read or processed. May be asked from any thread."""
         return not self._read_memory.used and not self._turns.used
 
-    def trace(self) -> Trace:
-        return Trace(self._reads.watch())
+    def trace(self, due: tuple[int, ...] = ()) -> Trace:
+        return Trace(self._reads.watch(), due)
 
     async def run(self, pipeline: CompiledPipeline, samples: Slice, trainer: Hashable, trace: Trace) -> None:
         """A slice is read whole before it asks for a turn, so slow storage never occupies a thread that decodes."""
         if self._trimmer is not None:
             self._trimmer.look()
         size = max(len(samples) * pipeline.reader.sample_bytes, self._read_memory.capacity // MAX_READS)
-        memory = self._read_memory.claim(trainer, size)
-        async with memory:
-            await self._read(pipeline, samples, trace, memory)
+        async with AsyncExitStack() as held:
+            await held.enter_async_context(memory := self._read_memory.claim(trainer, size, trace.due))
+
+            def step_aside() -> bool:
+                """A read that hangs gives up its place, or a few of them would stall every other. Its bytes may yet
+                come, so only so many do."""
+                if has_room := self._hung_memory.used + memory.amount <= self._hung_memory.capacity:
+                    held.callback(self._hung_memory.seize(trainer, memory.amount).release)
+                    memory.release()
+                return has_room
+
+            await self._read(pipeline, samples, trace, step_aside)
             await self.process(pipeline, pipeline.route.process, samples, trainer, trace)
 
     async def process(
@@ -95,21 +109,20 @@ class Scheduler:
     ) -> None:
         """Wait for a turn, and put a slice or a whole batch through `stages`."""
         trace.stage, began = "queue", time.perf_counter()
-        async with self._turns.claim(trainer, 1):
+        async with self._turns.claim(trainer, 1, trace.due):
             trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
             trace.decode_seconds = await self._graphs[pipeline.name].run(stages, samples)
         trace.stage = "done"
 
-    async def _read(self, pipeline: CompiledPipeline, samples: Slice, trace: Trace, memory: Claim) -> None:
+    async def _read(
+        self, pipeline: CompiledPipeline, samples: Slice, trace: Trace, step_aside: Callable[[], bool]
+    ) -> None:
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
         def check(accesses_before: int) -> None:
-            """A read that hangs gives up its place, or a few of them would stall every other."""
             nonlocal timer
-            if trace.read.accesses == accesses_before:
-                memory.release()
-            else:
+            if trace.read.accesses != accesses_before or not step_aside():
                 timer = loop.call_later(HUNG_SECONDS, check, trace.read.accesses)
 
         timer = loop.call_later(HUNG_SECONDS, check, 0)

@@ -17,16 +17,23 @@ from feedline_server.metrics import PipelineMetrics
 from feedline_server.rpc.activity import Standstill
 from feedline_server.rpc.admission import BusyError
 from feedline_server.rpc.pacing import Pacer
+from feedline_server.rpc.patience import STUCK_SECONDS, Patience
 
-STUCK_SECONDS = 1.0
 _ABANDONED_SECONDS = 5.0
 _JOBS_AHEAD = 16  # Even a job that waits takes memory, and a call may ask for a thousand.
 
 
 class Delivery:
     def __init__(
-        self, scheduler: Scheduler, stream: StreamSpec, start: Cursor, steps: int, metrics: PipelineMetrics
+        self,
+        scheduler: Scheduler,
+        patience: Patience,
+        stream: StreamSpec,
+        start: Cursor,
+        steps: int,
+        metrics: PipelineMetrics,
     ) -> None:
+        self._patience = patience
         self._scheduler = scheduler
         self._stream = stream
         self._metrics = metrics
@@ -121,15 +128,17 @@ class Delivery:
         await write(chunk)
         self._writing_since = None
         self._forget_chunk()
-        self._metrics.send_seconds.inc(time.perf_counter() - began)
+        self._metrics.send_seconds.inc(seconds := time.perf_counter() - began)
+        self._patience.note_write(self._stream.trainer, seconds)
         if self._evicted:
             raise BusyError("slow", "the call was not being read, and others needed its memory")
 
     def _check(self) -> None:
         stuck = 0.0 if self._writing_since is None else time.perf_counter() - self._writing_since
-        if stuck > STUCK_SECONDS and self._jobs and self._scheduler.batch_memory.waits_besides(self._stream.trainer):
+        allowed = self._patience.seconds_for(self._stream.trainer)
+        if stuck > allowed and self._jobs and self._scheduler.batch_memory.waits_besides(self._stream.trainer):
             self._evicted = True
             self._drop_jobs()
-        if stuck > _ABANDONED_SECONDS:  # Or trainers that are frozen could fill the memory between them.
+        if stuck > max(allowed, _ABANDONED_SECONDS):  # Or trainers that are frozen could fill the memory between them.
             self._forget_chunk()
         self._watchdog = asyncio.get_running_loop().call_later(STUCK_SECONDS / 2, self._check)

@@ -32,6 +32,7 @@ from feedline_server.rpc.delivery import Delivery
 from feedline_server.rpc.intake import Context, Intake, further
 from feedline_server.rpc.live import deliver_live
 from feedline_server.rpc.pacing import Pacer
+from feedline_server.rpc.patience import Patience
 from feedline_server.rpc.statuses import with_statuses
 from feedline_server.samples import Ids
 
@@ -51,6 +52,7 @@ class Service:
         self._edition: Edition | None = None
         self._activity: dict[str, Activity] = {}  # Also of pipelines that a reload has removed.
         self._status: pb.Status | None = None
+        self._patience = Patience()
 
     async def adopt(self, edition: Edition) -> None:
         """New calls get these pipelines from now on."""
@@ -179,7 +181,7 @@ class Service:
         self.limits.check_batch(stream.layout.rows(0), max(pipeline.row_bytes, pipeline.batch_step_bytes))
         activity = self._activity[pipeline.name]
         activity.hear(stream.trainer, report, stream.layout)
-        delivery = Delivery(call.edition.scheduler, stream, start, steps, activity.metrics)
+        delivery = Delivery(call.edition.scheduler, self._patience, stream, start, steps, activity.metrics)
         with closing(delivery), activity.delivering(stream.trainer, delivery):
             await delivery.send(call.context.write, call.pacer)
 

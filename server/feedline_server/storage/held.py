@@ -1,22 +1,24 @@
 """Pieces that were asked for ahead of their readers."""
 
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from feedline_server.storage.pieces import Piece
 from feedline_server.storage.requests import Request
 
 HELD_BYTES = 256 << 20
+_STALE_SECONDS = 10.0  # Then a piece makes way for others, since its stream may have ended.
 Fetch: TypeAlias = Request[dict[Piece, bytes]]
 
 
 class Held:
-    """Each goes to the first who asks. When there are too many the oldest are dropped, and are then read singly."""
+    """Each goes to the first who asks. What does not fit is not fetched ahead, and is then read singly."""
 
     def __init__(self, capacity: int = HELD_BYTES) -> None:
         self.capacity = capacity
-        self._fetches: dict[Piece, Fetch] = {}
+        self._fetches: dict[Piece, tuple[Fetch, float]] = {}  # With the time of asking; oldest first.
         self._size = 0
         self._lock = threading.Lock()
 
@@ -27,17 +29,23 @@ class Held:
         """If there were nothing else."""
         return size <= self.capacity
 
-    def add(self, pieces: Iterable[Piece], fetch: Fetch) -> None:
+    def add(self, run: list[Piece], start: Callable[[list[Piece]], Fetch]) -> None:
+        """Fetch a run, if there is room for it."""
+        size, now = sum(piece.size for piece in run), time.monotonic()
         with self._lock:
-            for piece in pieces:
-                self._size += piece.size * (piece not in self._fetches)
-                self._fetches[piece] = fetch
-            while self._size > self.capacity:
-                del self._fetches[oldest := next(iter(self._fetches))]
+            while self._size + size > self.capacity:
+                oldest = next(iter(self._fetches), None)
+                if oldest is None or now - self._fetches[oldest][1] < _STALE_SECONDS:
+                    return
+                del self._fetches[oldest]
                 self._size -= oldest.size
+            fetch = start(run)
+            for piece in run:
+                self._size += piece.size * (piece not in self._fetches)
+                self._fetches[piece] = fetch, now
 
     def take(self, pieces: Iterable[Piece]) -> dict[Piece, Fetch]:
         with self._lock:
-            taken = {piece: fetch for piece in pieces if (fetch := self._fetches.pop(piece, None))}
+            taken = {piece: held[0] for piece in pieces if (held := self._fetches.pop(piece, None))}
             self._size -= sum(piece.size for piece in taken)
         return taken

@@ -31,7 +31,7 @@ class ObjectReader:
             found |= watch(pieces[0].key, partial(_look_up, self._cache, pieces))
         wanted = [piece for piece in dict.fromkeys(pieces) if piece not in found]
         fetches = self._held.take(wanted)
-        own = self._start(piece for piece in wanted if piece not in fetches)
+        own = [(run, self._start(run)) for run in runs(piece for piece in wanted if piece not in fetches)]
         fetches |= {piece: fetch for run, fetch in own for piece in run}
         fetched = {}
         try:
@@ -51,11 +51,11 @@ class ObjectReader:
     def expect(self, pieces: Iterable[Piece]) -> None:
         """Start on pieces of objects that will soon be read, since neighbours cost one request together."""
         wanted = (p for p in pieces if p.size and p not in self._held and not (self._cache and self._cache.has(p)))
-        for run, fetch in self._start(wanted):
-            self._held.add(run, fetch)
+        for run in runs(wanted):
+            self._held.add(run, self._start)
 
-    def _start(self, pieces: Iterable[Piece]) -> list[tuple[list[Piece], Fetch]]:
-        return [(run, Request(partial(_fetch, self._system_of(run[0].path), run))) for run in runs(pieces)]
+    def _start(self, run: list[Piece]) -> Fetch:
+        return Request(partial(_fetch, self._system_of(run[0].path), run))
 
 
 def states(urls: Mapping[str, str], watch: Watch) -> dict[str, State | None]:
