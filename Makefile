@@ -9,10 +9,13 @@ BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu chaos bench bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
+.PHONY: demo stack test test-all test-gpu chaos bench bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+stack: .venv/installed  ## A server, a trainer and Prometheus, without Docker. DATA=folder uses your own; ARGS=--help.
+	$(BIN)/python docker/stack.py $(if $(DATA),"$(DATA)") $(ARGS)
 
 test: .venv/installed  ## The quick tests.
 	$(PYTEST) -m "not heavy and not gpu"
