@@ -4,13 +4,16 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import feedline_server as fs
+from feedline.v1 import feedline_pb2 as pb
 from tests.folders import file_of, hanging
 from tests.processes import eventually, free_port, get, metric, running
 from tests.requirements import program
+from tests.rpc.calls import ask
 
 
 def test_the_counters_equal_what_the_client_received(client):
@@ -22,6 +25,19 @@ def test_the_counters_equal_what_the_client_received(client):
     assert metric(server, "sent_bytes_total") == stream.stats().bytes
     assert all(metric(server, "stage_seconds_total", stage=stage) > 0 for stage in ("read", "decode", "send"))
     eventually(lambda: metric(server, "trainer_wait_seconds_total") == pytest.approx(stream.stats().wait_seconds))
+
+
+def test_a_wait_is_divided_as_the_trainers_pace_is(client):
+    def report(seconds, pace=None):
+        trainer = pb.Trainer(id="a", waited_seconds=seconds, pace=pace)
+        with grpc.insecure_channel(client.server.target) as channel:
+            assert ask(channel, "ReadBatches", pb.ReadBatchesRequest(batch_size=1, trainer=trainer))[0] == "OK"
+
+    report(1)
+    report(2, pb.Pace(seconds=10, waited=pb.Timing(storage_seconds=3, network_seconds=1)))
+    causes = ("storage", "decode", "network")
+    assert [metric(client.server, "wait_cause_seconds_total", cause=cause) for cause in causes] == [1.5, 0, 0.5]
+    assert metric(client.server, "trainer_wait_seconds_total") == 3
 
 
 def test_trainers_are_active_until_their_streams_end(client):

@@ -9,72 +9,49 @@ groups:
       - record: pipeline:feedline_trainer_wait:ratio1m
         expr: |
           clamp_max(
-              sum by (namespace, pipeline) (rate(feedline_trainer_wait_seconds_total[1m]))
-            /
-              (max by (namespace, pipeline) (avg_over_time(feedline_active_trainers[1m])) > 0),
+            sum by (namespace, pipeline) (rate(feedline_trainer_wait_seconds_total[1m]))
+              / (max by (namespace, pipeline) (avg_over_time(feedline_active_trainers[1m])) > 0),
             1
           )
 
-      # Seconds per second: how many pieces of work stand in a stage, on the average server that has any.
-      - record: pipeline_stage:feedline_stage_seconds:avg_rate1m
+      - record: pipeline_cause:feedline_wait_cause_seconds:rate1m
+        expr: sum by (namespace, pipeline, cause) (rate(feedline_wait_cause_seconds_total[1m]))
+
+      # That share, labelled with what most of the wait is due to. As on the status page, up to 5% is due to nothing.
+      - record: pipeline_cause:feedline_trainer_wait:ratio1m
         expr: |
-          avg by (namespace, pipeline, stage) (
-              rate(feedline_stage_seconds_total[1m])
-            and on (namespace, pipeline, instance)
-              rate(feedline_batches_total[1m]) > 0
+          label_replace(pipeline:feedline_trainer_wait:ratio1m <= 0.05, "cause", "nothing", "", "")
+          or on (namespace, pipeline) (
+            pipeline:feedline_trainer_wait:ratio1m * on (namespace, pipeline) group_left (cause)
+              sgn(topk by (namespace, pipeline) (1, pipeline_cause:feedline_wait_cause_seconds:rate1m > 0))
           )
+          or on (namespace, pipeline) label_replace(pipeline:feedline_trainer_wait:ratio1m, "cause", "unknown", "", "")
 
-      # Trainers read ahead, so work piles up at the slowest stage: before the threads, or in reading.
-      - record: pipeline_stage:feedline_backlog:top
-        expr: |
-          topk by (namespace, pipeline) (1, pipeline_stage:feedline_stage_seconds:avg_rate1m{stage!="decode"}) > 0.5
-
-      # The share of time that trainers wait, labelled with its cause. If nothing piles up inside the servers and
-      # trainers still wait, the batches are on their way.
-      - record: pipeline_limit:feedline_trainer_wait:ratio1m
-        expr: |
-            label_replace(pipeline:feedline_trainer_wait:ratio1m <= 0.1, "limit", "nothing", "", "")
-          or on (namespace, pipeline)
-            label_replace(
-              pipeline:feedline_trainer_wait:ratio1m
-                and on (namespace, pipeline) pipeline_stage:feedline_backlog:top{stage="queue"},
-              "limit", "decode", "", ""
-            )
-          or on (namespace, pipeline)
-            label_replace(
-              pipeline:feedline_trainer_wait:ratio1m
-                and on (namespace, pipeline) pipeline_stage:feedline_backlog:top{stage="read"},
-              "limit", "storage", "", ""
-            )
-          or on (namespace, pipeline)
-            label_replace(pipeline:feedline_trainer_wait:ratio1m, "limit", "network", "", "")
+      # Servers that are still starting are not among them.
+      - record: namespace:feedline_servers:working
+        expr: count by (namespace) (sum by (namespace, instance) (rate(feedline_batches_total[1m])) > 0)
 
       # For an autoscaler. The first case that holds counts:
-      #  1. Trainers wait for decoding: enough servers to end that, and at most twice as many. Those that are still
-      #     starting are left out of the sum, or each round would ask for more.
-      #  2. They wait for something else, or a little, or the threads are nearly full: no change.
+      #  1. Trainers wait for decoding: enough servers to end that, and at most twice as many as are working.
+      #  2. They wait for something else, or a little, or work queues for the threads: no change.
       #  3. Otherwise a few less.
       - record: namespace:feedline_servers:wanted
         expr: |
-            ceil(
-                count by (namespace) (sum by (namespace, instance) (rate(feedline_batches_total[1m])) > 0)
-              /
-                (1 - clamp_max(max by (namespace) (pipeline_limit:feedline_trainer_wait:ratio1m{limit="decode"}), 0.5))
-            ) > namespace:feedline_servers:up
-          or
-            namespace:feedline_servers:up and (
-                max by (namespace) (pipeline:feedline_trainer_wait:ratio1m) > 0.02
-              or
-                sum by (namespace) (pipeline_stage:feedline_stage_seconds:avg_rate1m{stage="queue"}) > 0.25
-            )
-          or
-            clamp_min(floor(namespace:feedline_servers:up * 0.85), 1)
+          ceil(
+            namespace:feedline_servers:working
+              / (1 - clamp_max(max by (namespace) (pipeline_cause:feedline_trainer_wait:ratio1m{cause="decode"}), 0.5))
+          ) > namespace:feedline_servers:up
+          or namespace:feedline_servers:up and (
+            max by (namespace) (pipeline:feedline_trainer_wait:ratio1m) > 0.02
+            or sum by (namespace) (rate(feedline_stage_seconds_total{stage="queue"}[1m]))
+              > 0.25 * namespace:feedline_servers:working
+          )
+          or clamp_min(floor(namespace:feedline_servers:up * 0.85), 1)
 
       - record: pipeline:feedline_bad_samples:ratio5m
         expr: |
-            sum by (namespace, pipeline) (rate(feedline_bad_samples_total[5m]))
-          /
-            (sum by (namespace, pipeline) (rate(feedline_samples_total[5m])) > 0)
+          sum by (namespace, pipeline) (rate(feedline_bad_samples_total[5m]))
+            / (sum by (namespace, pipeline) (rate(feedline_samples_total[5m])) > 0)
 
   - name: feedline.alerts
     rules:
@@ -86,24 +63,24 @@ groups:
         annotations:
           summary: Trainers of {{ $labels.pipeline }} wait {{ $value | humanizePercentage }} of the time.
           description: >-
-            {{ $series := "pipeline_limit:feedline_trainer_wait:ratio1m{namespace=%q, pipeline=%q}" -}}
+            {{ $series := "pipeline_cause:feedline_trainer_wait:ratio1m{namespace=%q, pipeline=%q}" -}}
             {{ range printf $series $labels.namespace $labels.pipeline | query -}}
-            {{ if eq .Labels.limit "decode" -}}
+            {{ if eq .Labels.cause "decode" -}}
             Decode is the limit. Add servers or cores, and run `feedline warm` if you have not.
-            {{- else if eq .Labels.limit "storage" -}}
+            {{- else if eq .Labels.cause "storage" -}}
             Storage is the limit, and more servers will not help. Move the data to a local disk, or add a `cache` step.
-            {{- else -}}
+            {{- else if eq .Labels.cause "network" -}}
             The network is the limit. Give the trainers a faster link, or send smaller samples.
+            {{- else -}}
+            Their client does not say why. Upgrade it, or see which stage of feedline_stage_seconds_total grows.
             {{- end }}{{ end }}
 
       # A trainer gives up after 60 s by default, which empties the queue. So this fires sooner, and stays a while.
       - alert: FeedlinePipelineStalled
         expr: |
-            min_over_time(feedline_queue_depth{queue="pending"}[40s]) > 0
-          and ignoring (queue)
-            increase(feedline_batches_total[40s]) + increase(feedline_processed_samples_total[40s]) == 0
-          unless ignoring (queue)
-            changes(feedline_warm_samples[40s]) > 0
+          min_over_time(feedline_queue_depth{queue="pending"}[40s]) > 0
+          and ignoring (queue) increase(feedline_batches_total[40s]) + increase(feedline_processed_samples_total[40s]) == 0
+          unless ignoring (queue) changes(feedline_warm_samples[40s]) > 0
         keep_firing_for: 5m
         labels: {severity: critical}
         annotations:
@@ -115,14 +92,12 @@ groups:
       # A data set may always have had a few, so a low share counts only if it has tripled.
       - alert: FeedlineBadSamplesRising
         expr: |
-            (
-                pipeline:feedline_bad_samples:ratio5m > 0.01
-              or
-                pipeline:feedline_bad_samples:ratio5m
-                  > 0.001 + 3 * avg_over_time(pipeline:feedline_bad_samples:ratio5m[1h] offset 15m)
-            )
-          and
-            sum by (namespace, pipeline) (increase(feedline_bad_samples_total[5m])) > 10
+          (
+            pipeline:feedline_bad_samples:ratio5m > 0.01
+            or pipeline:feedline_bad_samples:ratio5m
+              > 0.001 + 3 * avg_over_time(pipeline:feedline_bad_samples:ratio5m[1h] offset 15m)
+          )
+          and sum by (namespace, pipeline) (increase(feedline_bad_samples_total[5m])) > 10
         for: 2m
         labels: {severity: warning}
         annotations:

@@ -14,10 +14,8 @@ tests:
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+0.2x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="read"}', values: 0+1x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="decode"}', values: 0+0.2x40}
       - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+1x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="send"}', values: 0+2x40}
       - {series: 'feedline_queue_depth{namespace="x", instance="a", pipeline="train", queue="pending"}', values: 2x40}
       - {series: 'feedline_samples_total{namespace="x", instance="a", pipeline="train"}', values: 0+6400x40}
       - {series: 'feedline_processed_samples_total{namespace="x", instance="a", pipeline="train"}', values: 0+6400x40}
@@ -29,9 +27,9 @@ tests:
       - expr: &firing count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 390s
         exp_samples: []
-      - expr: count by (limit) (pipeline_limit:feedline_trainer_wait:ratio1m)
+      - expr: count by (cause) (pipeline_cause:feedline_trainer_wait:ratio1m)
         eval_time: 6m
-        exp_samples: [{labels: '{limit="nothing"}', value: 1}]
+        exp_samples: [{labels: '{cause="nothing"}', value: 1}]
       - expr: &wanted sum(namespace:feedline_servers:wanted)
         eval_time: 6m
         exp_samples: [{labels: '{}', value: 1}]
@@ -43,18 +41,14 @@ tests:
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+8x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="read"}', values: 0+5x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+150x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="send"}', values: 0+2x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="decode"}', values: 0+6x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="storage"}', values: 0+2x40}
       - {series: 'up{job="feedline", namespace="x", instance="b"}', values: 1x40}
       - {series: 'feedline_active_trainers{namespace="x", instance="b", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="b", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="b", pipeline="train"}', values: 0+8x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="b", pipeline="train", stage="read"}', values: 0+5x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="b", pipeline="train", stage="queue"}', values: 0+150x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="b", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="b", pipeline="train", stage="send"}', values: 0+2x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="b", pipeline="train", cause="decode"}', values: 0+6x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="b", pipeline="train", cause="storage"}', values: 0+2x40}
     promql_expr_test:
       - {expr: *firing, eval_time: 4m, exp_samples: []}
       - expr: *firing
@@ -77,10 +71,8 @@ tests:
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+24x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="read"}', values: 0+150x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+8x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="send"}', values: 0+2x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="decode"}', values: 0+4x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="storage"}', values: 0+20x40}
     promql_expr_test:
       - expr: *firing
         eval_time: 390s
@@ -104,10 +96,8 @@ tests:
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+24x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="read"}', values: 0+2x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+8x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="send"}', values: 0+40x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="decode"}', values: 0+4x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="network"}', values: 0+20x40}
     promql_expr_test:
       - expr: *firing
         eval_time: 390s
@@ -122,17 +112,13 @@ tests:
               summary: Trainers of train wait 60% of the time.
               description: The network is the limit. Give the trainers a faster link, or send smaller samples.
 
-  - name: trainers wait for a network whose buffers hide that from the server
+  - name: trainers wait, and do not say for what
     interval: 10s
     input_series:
       - {series: 'up{job="feedline", namespace="x", instance="a"}', values: 1x40}
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+24x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="read"}', values: 0+1x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+2x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="send"}', values: 0+1x40}
       - {series: 'up{job="feedline", namespace="x", instance="b"}', values: 1x40}
     promql_expr_test:
       - expr: *firing
@@ -146,7 +132,8 @@ tests:
           - exp_labels: {namespace: x, pipeline: train, severity: warning}
             exp_annotations:
               summary: Trainers of train wait 60% of the time.
-              description: The network is the limit. Give the trainers a faster link, or send smaller samples.
+              description: >-
+                Their client does not say why. Upgrade it, or see which stage of feedline_stage_seconds_total grows.
 
   - name: the fleet at most doubles, and a server that is still starting does not double it again
     interval: 10s
@@ -155,10 +142,7 @@ tests:
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+38x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="read"}', values: 0+5x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+150x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="send"}', values: 0+2x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="decode"}', values: 0+38x40}
       - {series: 'up{job="feedline", namespace="x", instance="b"}', values: 1x40}
     promql_expr_test:
       - {expr: *wanted, eval_time: 6m, exp_samples: [{labels: '{}', value: 2}]}
@@ -170,10 +154,7 @@ tests:
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+0x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="read"}', values: 0+1x40}
       - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+6x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="send"}', values: 0+2x40}
       - {series: 'up{job="feedline", namespace="x", instance="b"}', values: 1x40}
     promql_expr_test:
       - {expr: *firing, eval_time: 390s, exp_samples: []}
@@ -186,10 +167,7 @@ tests:
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+0x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="read"}', values: 0+1x40}
       - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+1x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="decode"}', values: 0+20x40}
-      - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="send"}', values: 0+2x40}
       - {series: 'up{job="feedline", namespace="x", instance="b"}', values: 1x40}
       - {series: 'up{job="feedline", namespace="x", instance="c"}', values: 1x40}
     promql_expr_test:
@@ -248,7 +226,7 @@ tests:
     interval: 10s
     input_series:
       - {series: 'up{job="feedline", namespace="x", instance="a"}', values: 1x40}
-      - {series: 'up{job="feedline", namespace="x", instance="b"}', values: "1x6}
+      - {series: 'up{job="feedline", namespace="x", instance="b"}', values: 1x6 0x20 1x14}
     promql_expr_test:
       - {expr: *firing, eval_time: 2m, exp_samples: []}
       - expr: *firing
@@ -259,7 +237,7 @@ tests:
   - name: the last server leaves service discovery
     interval: 10s
     input_series:
-      - {series: 'up{job="feedline", namespace="x", instance="a"}', values: "1x6}
+      - {series: 'up{job="feedline", namespace="x", instance="a"}', values: 1x6 stale}
     promql_expr_test:
       - {expr: *firing, eval_time: 1m, exp_samples: []}
       - expr: *firing

@@ -1,7 +1,7 @@
 """The Prometheus series. Each server has a registry of its own, and every series has a `pipeline` label."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import get_args
 
@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from feedline import BadSample, Warming
 from feedline._overview.combining import MOST_BAD_SAMPLES
+from feedline._stats import Cause
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.errors import Reason
@@ -41,6 +42,7 @@ class Metrics:
         self.bad_samples = counter("bad_samples", "Samples that could not be decoded.", "reason")
         self.stage_seconds = counter("stage_seconds", "Time spent in each stage, summed over parallel work.", "stage")
         self.trainer_wait = counter("trainer_wait_seconds", "Time that trainers report having waited for batches.")
+        self.wait_causes = counter("wait_cause_seconds", "Trainers' waiting, by what they say it is due to.", "cause")
         self._refused = counter("refused_requests", "gRPC calls that were turned away.", "reason")
         self.queue_depth = Gauge(
             "feedline_queue_depth",
@@ -115,7 +117,8 @@ class PipelineMetrics:
         self._bad = {reason: metrics.bad_samples.labels(name, reason) for reason in get_args(Reason)}
         self._stages = [metrics.stage_seconds.labels(name, stage) for stage in ("read", "queue", "decode")]
         self.send_seconds = metrics.stage_seconds.labels(name, "send")
-        self.trainer_wait = metrics.trainer_wait.labels(name)
+        self._trainer_wait = metrics.trainer_wait.labels(name)
+        self._wait_causes = {cause: metrics.wait_causes.labels(name, cause) for cause in get_args(Cause)}
         self._latest_bad: dict[str, BadSample] = {}  # By key, the latest last.
 
     def read_gauges_from(
@@ -145,6 +148,13 @@ class PipelineMetrics:
         self._processed.inc(samples)
         for series, seconds in zip(self._stages, (read, queue, decode), strict=True):
             series.inc(seconds)
+
+    def count_wait(self, seconds: float, lately: Mapping[Cause, float]) -> None:
+        """It is divided among the causes as the trainer's waiting has been `lately`."""
+        self._trainer_wait.inc(seconds)
+        if total := sum(lately.values()):
+            for cause, part in lately.items():
+                self._wait_causes[cause].inc(seconds * (part / total))
 
     def count_sent(self, payload: Payload, latency: float) -> None:
         self._samples.inc(len(payload.ids))

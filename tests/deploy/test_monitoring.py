@@ -10,12 +10,14 @@ import sys
 from contextlib import suppress
 from urllib.parse import urlencode
 
+import grpc
 import pytest
 import yaml
 
 from tests.folders import file_of, numbered_folder
 from tests.processes import eventually, get
 from tests.requirements import ROOT, program
+from tests.rpc import calls
 
 PROMETHEUS = ROOT / "docker/prometheus"
 DASHBOARD = json.loads((ROOT / "docker/grafana/dashboards/feedline.json").read_text())
@@ -41,7 +43,9 @@ def has_data(prometheus, query):
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory):
-    """The address of a stack's Prometheus. Afterwards the stack has to end cleanly, with all of its parts."""
+    """The address of a stack's Prometheus. Its server has a bad sample and has refused a call, so that those panels
+    have something to show. Afterwards the stack has to end cleanly, with all of its parts.
+    """
     program("prometheus")
     photos = numbered_folder(tmp_path_factory.mktemp("photos"), 128)
     file_of(photos, 5).write_bytes(b"")
@@ -52,6 +56,8 @@ def prometheus(tmp_path_factory):
                 output += (line := stack.stdout.readline())
                 assert line, output
             ports = re.findall(r"^(?:Status page|Prometheus)  +http://127.0.0.1:(\d+)$", output, re.MULTILINE)
+            with grpc.insecure_channel(re.search(r"^Serving on (\S+)", output, re.MULTILINE)[1]) as channel:
+                assert calls.ask(channel, "GetKeys", calls.good_request("GetKeys", "absent"))[0] == "INVALID_ARGUMENT"
             yield f"http://127.0.0.1:{ports[-1]}"
         finally:
             stack.terminate()

@@ -93,12 +93,12 @@ class Activity:
             self._see(trainer)
 
     def hear(self, trainer: str, report: pb.Trainer, layout: Layout | None = None) -> None:
-        if math.isfinite(report.waited_seconds) and report.waited_seconds > 0:
-            self.metrics.trainer_wait.inc(report.waited_seconds)
         known = self._see(trainer)
         known.tag, known.layout = report.tag[:_LONGEST_TAG] or known.tag, layout or known.layout
         if report.HasField("pace") and _is_sound(report.pace):
             known.pace, known.paced_at = _copy(report.pace), known.seen_at
+        if math.isfinite(report.waited_seconds) and report.waited_seconds > 0:
+            self.metrics.count_wait(report.waited_seconds, waits_in(known.pace or pb.Pace()))
 
     def note_end(self, trainer: str) -> None:
         self._see(trainer).ended = True
