@@ -64,6 +64,6 @@ def kubectl(tmp_path_factory):
         run("create", "-f", Path(__file__).with_name("operator_kinds.yaml"))
         run("create", "namespace", "feedline")
         run("label", "namespace", "feedline", "pod-security.kubernetes.io/warn=restricted")
-        kinds = "--raw=/apis/monitoring.coreos.com/v1"
-        eventually(lambda: run("get", kinds, check=False).stdout.count('"singularName"') == 2)
+        listing, kinds = "--raw=/apis/monitoring.coreos.com/v1", ("PodMonitor", "PrometheusRule")
+        eventually(lambda: all(kind in run("get", listing, check=False).stdout for kind in kinds))
         yield run

@@ -99,7 +99,7 @@ def test_a_broken_manifest_is_rejected(kubectl, right, wrong, complaint):
 
 
 def test_the_manuals_overlay_changes_the_settings(kubectl, tmp_path):
-    (change,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    (change,) = re.findall(r"```yml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
     (tmp_path / "base").symlink_to(KUBERNETES / "base")
     (tmp_path / "kustomization.yaml").write_text(f"namespace: feedline\nresources: [base]\n{change}")
     items = json.loads(kubectl(*DRY_RUN, "-k", tmp_path).stdout)["items"]

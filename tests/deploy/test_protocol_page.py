@@ -10,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from google.protobuf import json_format
 
 import feedline_server as fs
 from feedline._channels import SERVICE
 from feedline._status import ERRORS
+from feedline.v1 import feedline_pb2 as pb
 from tests.requirements import ROOT, program
 
 PAGE = (ROOT / "docs/protocol.md").read_text()
@@ -46,11 +48,12 @@ def decoded(folder):
 @pytest.mark.heavy
 def test_grpcurl_lists_the_pipelines_and_reads_the_batches_that_the_client_does(follow, serve, folder, tmp_path):
     client = serve(folder)
-    listing, reading, keys = (follow(block, client) for block in blocks("sh"))
+    listing, reading, keys, status = (follow(block, client) for block in blocks("sh"))
 
-    (pipeline,) = json.loads(listing)["pipelines"]
-    assert (pipeline["name"], pipeline["numSamples"]) == ("train", "40")
+    (pipeline,) = json_format.Parse(listing, pb.ListPipelinesResponse()).pipelines
+    assert (pipeline.name, pipeline.num_samples) == ("train", 40)
     assert json.loads(keys)["keys"] == client.keys("train", [0, 1])
+    assert [each["name"] for each in json.loads(status)["pipelines"]] == ["train"]
 
     expected = list(client.stream("train", batch_size=16, seed=7))[:2]
     assert reading.splitlines() == [f"{batch.ids.tolist()} uint8[16, 224, 224, 3] int64[16]" for batch in expected]
@@ -60,17 +63,32 @@ def test_grpcurl_lists_the_pipelines_and_reads_the_batches_that_the_client_does(
 
 
 @pytest.mark.heavy
-def test_the_pages_decoder_reads_text_padding_and_batches_that_share_a_chunk(follow, serve, tmp_path):
+@pytest.mark.parametrize(
+    ("features", "chunks"), [(["word", "raw"], 1), (["word", "tokens"], 2)], ids=["two in a chunk", "padded"]
+)
+def test_the_pages_decoder_reads_tables(follow, serve, tmp_path, features, chunks):
     rows = [{"word": "é" * n, "raw": bytes(n % 3), "tokens": [0.5] * (n % 4 + 1), "label": n} for n in range(20)]
-    client = serve(fs.Pipeline(fs.Rows(rows), features=["word", "raw", "tokens"]))
+    client = serve(fs.Pipeline(fs.Rows(rows), features=features))
     follow(blocks("sh")[1], client)
 
-    assert (tmp_path / "chunks.json").read_text().count('"headers"') == 1
+    assert (tmp_path / "chunks.json").read_text().count('"headers"') == chunks
     for got, batch in zip(decoded(tmp_path), client.stream(batch_size=16, seed=7), strict=True):
-        arrays = [*batch.features.values(), batch.labels, batch.lengths["tokens"]]
+        arrays = [*batch.features.values(), batch.labels, *batch.lengths.values()]
         assert [array.tolist() for array in got["arrays"] + got["lengths"]] == [array.tolist() for array in arrays]
 
 
 def test_the_page_has_every_call_and_every_error():
     assert all(f"\n| `{method.name}` |" in PAGE for method in SERVICE.methods)
     assert all(f"\n| `{status.name}` | `{trailer}` |" in PAGE for trailer, (status, _) in ERRORS.items())
+
+
+def test_the_fields_in_the_tables_on_the_status_exist():
+    _, *tables = PAGE.partition("\n## Status")[2].partition("\n## ")[0].split("|---|---|")
+    for message, table in zip((pb.Trainer, pb.Status), tables, strict=True):
+        paths = re.findall(r"`([\w.]+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
+        assert paths
+        for path in paths:
+            descriptor = message.DESCRIPTOR
+            for name in path.split("."):
+                assert name in descriptor.fields_by_name, path
+                descriptor = descriptor.fields_by_name[name].message_type
