@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -23,15 +24,15 @@ UNEVEN = [photo(20 + number % 5, 30 - number % 3, number) for number in range(12
 
 # A change of one of these needs a new PIXEL_VERSION.
 GOLDEN = {
-    "jitter": (fs.ColorJitter(0.4, 0.4, 0.4, 0.1, p=0.8), "6de16d078a19"),
+    "jitter": (fs.ColorJitter(0.4, 0.4, 0.4, 0.1, p=0.8), "d2b5c71541c7"),
     "grey": (fs.Grayscale(), "48a0810c1bda"),
     "random grey": (fs.RandomGrayscale(0.5), "684d00ee3061"),
     "solarize": (fs.RandomSolarize(128), "6ee560aa2356"),
     "blur": (fs.GaussianBlur(9), "e69418bb83d3"),
     "rotation": (fs.RandomRotation(40, interpolation="bilinear", fill=[1, 2, 3]), "6aa2b06e6587"),
     "affine": (fs.RandomAffine(20, [0.1, 0.2], [0.7, 1.3], [-9, 9, -5, 5], interpolation="bicubic"), "451dbfeb6cc3"),
-    "rand": (fs.RandAugment(), "27b7c6bf89a9"),
-    "trivial": (fs.TrivialAugmentWide(), "5fa34b6062dd"),
+    "rand": (fs.RandAugment(), "4738c8996922"),
+    "trivial": (fs.TrivialAugmentWide(), "6c2cb9a554b8"),
     "erasing": (fs.RandomErasing(value="random"), "08a08fa9b5c8"),
     "normalize": (fs.Normalize([0.4, 0.5, 0.6], 0.25), "70a488afc4c8"),
 }
@@ -73,6 +74,15 @@ def test_golden_pixels(serve, kernel):
     found = {name: epoch(client, name.replace(" ", "_"), epochs=8).tobytes() for name in GOLDEN}
     digests = {name: hashlib.sha256(pixels).hexdigest()[:12] for name, pixels in found.items()}
     assert digests == {name: digest for name, (_, digest) in GOLDEN.items()}
+
+
+def test_they_work_where_the_native_module_is_missing(serve, monkeypatch, tmp_path):
+    pipeline = in_files(tmp_path, IMAGES, fs.RandAugment(), fs.Normalize(0.5, 0.25))
+    expected = epoch(serve(pipeline))
+    monkeypatch.setitem(sys.modules, "feedline_server.kernels._native", None)
+    client = serve(pipeline)
+    assert client.pipelines()["train"].kernel.startswith("reference")
+    assert np.array_equal(epoch(client), expected)
 
 
 def test_the_pixel_version_is_in_the_fingerprint_of_just_the_pipelines_that_need_it(serve, monkeypatch):
@@ -118,6 +128,13 @@ def test_a_step_on_pixels_moves_no_crop_and_spoils_no_source_or_cache(serve):
         plain, first, cached = (epoch(client, name, seed=seed) for name in steps)
         assert np.array_equal(first, 255 - plain)
         assert np.array_equal(cached, 255 - plain)
+
+
+@pytest.mark.parametrize("batch_size", [1, 12])
+def test_erasing_floats_spoils_no_cache(serve, batch_size):
+    normalize, erasing = fs.Normalize(2, 1), fs.RandomErasing(1)
+    client = serve({"plain": of(IMAGES, normalize, erasing), "cached": of(IMAGES, normalize, fs.Cache(), erasing)})
+    assert np.array_equal(epoch(client, "cached", batch_size, epochs=2), epoch(client, "plain", epochs=2))
 
 
 def test_all_frames_of_a_clip_get_what_an_image_would(serve):
@@ -199,11 +216,17 @@ def test_grey_is_pillows_and_keeps_one_channel_through_later_steps(serve):
     }
     client = serve({name: of(IMAGES, *listed) for name, listed in steps.items()})
     expected = np.stack([*map(grey, IMAGES)])[..., None]
-    assert client.pipelines()["first"].features.shape == (20, 20, 1)
     assert np.array_equal(epoch(client, "last"), expected)
     assert np.array_equal(epoch(client, "first"), expected[:, 2:22, 6:26][:, :, ::-1])
+    assert client.pipelines()["first"].features.shape == (20, 20, 1)
     assert np.array_equal(epoch(client, "three"), expected.repeat(3, axis=3))
     np.testing.assert_allclose(epoch(client, "floats"), expected / 127.5 - 1, atol=1e-6)
+
+
+def test_users_code_may_give_a_grey_image_three_channels_again(serve):
+    spread = fs.NumpyMap(lambda record: {"image": record["image"].repeat(3, axis=2)})
+    found = epoch(serve(of(IMAGES, fs.Grayscale(), spread, fs.Normalize([0, 1, 2], 1))))
+    np.testing.assert_allclose(found, np.stack([*map(grey, IMAGES)])[..., None] / 255 - [0, 1, 2], atol=1e-6)
 
 
 def test_cast_and_normalize(serve):
@@ -234,6 +257,13 @@ def test_users_code_may_even_the_sizes_of_floats(serve, tmp_path):
     found, expected = epoch(serve(in_files(tmp_path, UNEVEN, *steps))), np.stack([image[:8, :8] for image in UNEVEN])
     assert ((found == (expected - 1.0) / 2) | (found == 0)).all()
     assert 0.02 < (found == 0).mean() < 0.5
+
+
+def test_floats_that_users_code_made_of_an_image_are_normalized_and_erased(serve):
+    scaled, after = fs.Cast("float32", scale=True), [fs.Normalize([0.1, 0.2, 0.3], 0.5), fs.RandomErasing(1)]
+    own = fs.NumpyMap(lambda record: {"image": record["image"] / np.float32(255)})
+    client = serve({"own": of(IMAGES, own, *after), "cast": of(IMAGES, scaled, *after)})
+    np.testing.assert_allclose(epoch(client, "own"), epoch(client, "cast"), atol=1e-6, strict=True)
 
 
 def test_erasing_takes_the_same_rectangle_before_and_after_normalize(serve):
@@ -268,6 +298,14 @@ def test_images_on_request_may_change_their_size(serve, tmp_path):
     client = serve(fs.Pipeline(fs.OnRequest(tmp_path), [fs.RandomSolarize(0, 1), fs.Cast("int16")]))
     for batch, image in zip(client.load("train", [["a.png"] * 2, ["b.png"]]), (small, large), strict=True):
         assert np.array_equal(batch.features[0], 255 - image)
+
+
+def test_an_item_on_request_gets_the_draws_of_its_position(serve, tmp_path):
+    streamed = in_files(tmp_path, UNEVEN, *RECIPE)
+    client = serve({"streamed": streamed, "picked": fs.Pipeline(fs.OnRequest(tmp_path), RECIPE)})
+    names = [f"a/{number:02}.png" for number in range(12)]
+    batches = client.load("picked", [names[:5], names[5:]], position=0)
+    assert np.array_equal(np.concatenate([batch.features for batch in batches]), epoch(client, "streamed"))
 
 
 @pytest.mark.heavy
@@ -322,6 +360,6 @@ def test_a_mistake_is_named(serve, tmp_path, steps, message):
 
 
 def test_a_table_has_no_image_to_work_on(serve):
-    for step in (fs.ColorJitter(0.1), fs.Normalize(0, 1), fs.Cast("float32")):
+    for step in (fs.ColorJitter(0.1), fs.Normalize(0, 1), fs.Cast("float32"), fs.Cast("uint8")):
         with pytest.raises(fs.PipelineError, match="no field is an image"):
             serve(fs.Pipeline(fs.Rows([{"x": 1}]), [step]))

@@ -25,7 +25,7 @@ class ListPipelinesResponse(_message.Message):
     def __init__(self, pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., threads: _Optional[int] = ..., processes: _Optional[int] = ..., process: _Optional[int] = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics", "live", "warming", "early_order_fingerprint", "early_output_fingerprint", "kernel")
+    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics", "live", "warming", "early_order_fingerprint", "early_output_fingerprint", "kernel", "box_formats")
     class OrderFingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,13 @@ class Pipeline(_message.Message):
         key: str
         value: Statistics
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Statistics, _Mapping]] = ...) -> None: ...
+    class BoxFormatsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUM_SAMPLES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +72,7 @@ class Pipeline(_message.Message):
     EARLY_ORDER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     EARLY_OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FIELD_NUMBER: _ClassVar[int]
+    BOX_FORMATS_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_samples: int
     features: Structure
@@ -83,7 +91,8 @@ class Pipeline(_message.Message):
     early_order_fingerprint: str
     early_output_fingerprint: str
     kernel: str
-    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., early_order_fingerprint: _Optional[str] = ..., early_output_fingerprint: _Optional[str] = ..., kernel: _Optional[str] = ...) -> None: ...
+    box_formats: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., early_order_fingerprint: _Optional[str] = ..., early_output_fingerprint: _Optional[str] = ..., kernel: _Optional[str] = ..., box_formats: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Warming(_message.Message):
     __slots__ = ("what", "done", "total", "unit", "samples", "stored_bytes", "samples_per_second", "seconds_left", "projected_bytes", "work_done", "key", "readable", "error")
@@ -442,7 +451,7 @@ class Status(_message.Message):
     def __init__(self, id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., device: _Optional[str] = ..., processes: _Optional[int] = ..., processes_serving: _Optional[int] = ..., threads: _Optional[int] = ..., busy_threads: _Optional[float] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ...) -> None: ...
 
 class PipelineStatus(_message.Message):
-    __slots__ = ("name", "summary", "notes", "num_samples", "live", "warming", "outputs", "more_outputs", "samples_per_second", "bytes_per_second", "busy_threads", "history", "trainers", "bad_samples_met", "bad_samples", "stall")
+    __slots__ = ("name", "summary", "notes", "num_samples", "live", "warming", "outputs", "more_outputs", "samples_per_second", "bytes_per_second", "busy_threads", "peak_busy_threads", "history", "trainers", "bad_samples_met", "bad_samples", "stall")
     class Output(_message.Message):
         __slots__ = ("is_label", "name", "type")
         IS_LABEL_FIELD_NUMBER: _ClassVar[int]
@@ -476,6 +485,7 @@ class PipelineStatus(_message.Message):
     SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BUSY_THREADS_FIELD_NUMBER: _ClassVar[int]
+    PEAK_BUSY_THREADS_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
     BAD_SAMPLES_MET_FIELD_NUMBER: _ClassVar[int]
@@ -492,12 +502,13 @@ class PipelineStatus(_message.Message):
     samples_per_second: float
     bytes_per_second: float
     busy_threads: float
+    peak_busy_threads: float
     history: _containers.RepeatedCompositeFieldContainer[PipelineStatus.Moment]
     trainers: _containers.RepeatedCompositeFieldContainer[TrainerStatus]
     bad_samples_met: int
     bad_samples: _containers.RepeatedCompositeFieldContainer[BadSample]
     stall: Stall
-    def __init__(self, name: _Optional[str] = ..., summary: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., num_samples: _Optional[int] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[PipelineStatus.Output, _Mapping]]] = ..., more_outputs: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., busy_threads: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PipelineStatus.Moment, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., bad_samples_met: _Optional[int] = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., summary: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., num_samples: _Optional[int] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[PipelineStatus.Output, _Mapping]]] = ..., more_outputs: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., busy_threads: _Optional[float] = ..., peak_busy_threads: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PipelineStatus.Moment, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., bad_samples_met: _Optional[int] = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ...) -> None: ...
 
 class TrainerStatus(_message.Message):
     __slots__ = ("id", "tag", "rank", "world_size", "batch_size", "pace", "pace_age_seconds", "silent_seconds")
