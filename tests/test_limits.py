@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import grpc
 import numpy as np
@@ -12,14 +11,13 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from benchmarks.relay import Relay
 from feedline._wire import Decoder
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.engine import scheduler
 from feedline_server.engine.gate import FairGate
 from feedline_server.limits import Limits, granted_memory
 from feedline_server.processes.team import Team
-from feedline_server.rpc import delivery, intake, patience
+from feedline_server.rpc import intake
+from feedline_server.rpc.patience import Patience
 from tests.folders import file_of, hanging, numbered_folder, save
 from tests.processes import eventually, metric
 from tests.rpc.calls import METHODS, ask, good_request, outcome, pipelines, start
@@ -77,18 +75,11 @@ def test_a_batch_is_held_to_the_limit_when_only_its_samples_show_its_size(serve,
         next(client.load("train", [["large.png"] * 2]))
 
 
-def test_a_trainer_on_a_slow_link_is_not_taken_for_frozen(serve, folder, monkeypatch):
-    monkeypatch.setattr(scheduler, "BATCH_MEMORY", 1 << 20)  # So that one of the two always waits for memory.
-    for module in (delivery, patience):
-        monkeypatch.setattr(module, "STUCK_SECONDS", 0.02)
-    client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.Resize(512)]))
-
-    def read(seed):
-        with feedline.connect(link.address, timeout=20) as far:
-            return sum(len(batch.ids) for batch in far.stream(batch_size=20, seed=seed))
-
-    with closing(Relay(client.server.target, bytes_per_second=40e6)) as link, ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(read, range(2))) == [40, 40]
+def test_a_trainer_on_a_slow_link_gets_longer_before_it_counts_as_frozen():
+    patience = Patience()
+    for trainer, seconds in [("near", 0.01), ("far", 2), ("far", 0.5), ("woken", 600)]:
+        patience.note_write(trainer, seconds)
+    assert [patience.seconds_for(trainer) for trainer in ("near", "far", "woken", "new")] == [1, 8, 30, 1]
 
 
 def test_what_can_never_fit_is_refused_by_the_name_of_its_limit(server):
