@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 
 import numpy as np
 
@@ -68,7 +69,8 @@ class Patch:
 
     def apply(self, values: Column, partners: Ids) -> Column:
         channels = [slice(None)] * (-2 - height_axis(values.shape[1:]))
-        result, window = values.copy(), (..., self.rows, self.columns, *channels)
+        window: tuple[EllipsisType | slice, ...] = (..., self.rows, self.columns, *channels)
+        result = values.copy()
         result[window] = values[window][partners]
         return result
 

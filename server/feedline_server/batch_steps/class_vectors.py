@@ -51,7 +51,7 @@ class ClassVectors:
         labels = batch.fields[self._source]
         if not self._are_numbers:
             if labels.dtype.kind in "iu":  # Or a list of class numbers would pass for one value for each class.
-                self._refuse(batch, ((labels < 0) | (labels > 1)).any(axis=1), "a 0 or a 1 for each class")
+                self._refuse(batch, (labels < 0) | (labels > 1), "a 0 or a 1 for each class")
             return labels.astype(np.float32)
         numbers = labels.astype(np.float64).ravel()
         self._refuse(batch, numbers != np.rint(numbers.clip(0, self.count - 1)), f"a class from 0 to {self.count - 1}")
@@ -61,7 +61,7 @@ class ClassVectors:
 
     def _refuse(self, batch: Slice, wrong: Column, expected: str) -> None:
         if wrong.any():
-            row = int(wrong.argmax())
+            row = int(wrong.nonzero()[0][0])
             (key,), label = batch.locate(batch.ids[[row]]), batch.fields[self._source][row]
             shown = np.array2string(np.asarray(label), threshold=8)
             raise BadDataError(f"{self._step}: the label of {key!r} is {shown}, not {expected}")
