@@ -126,8 +126,8 @@ def _gather(samples: Slice, name: str, field: Field, parts: Sequence[tuple[Ids, 
         lengths = samples.lengths[name] = np.empty(len(samples), np.int64)
         for rows, part in parts:
             width = part.fields[name].shape[1]
-            own: Ids | int = part.lengths.get(name, width)
-            column[rows, :width], lengths[rows] = part.fields[name], own
+            own = part.lengths.get(name)
+            column[rows, :width], lengths[rows] = part.fields[name], width if own is None else own
     else:
         column = np.empty((len(samples), *shape), dtype)
         for rows, part in parts:

@@ -1,13 +1,13 @@
 """What steps and batch steps have in common."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from feedline_server.definition import describe
 from feedline_server.sources.base import Context
 
 
 class NamedStep:
-    types: ClassVar[dict[str, type[Self]]]
+    types: ClassVar[dict[str, Any]]
     """By name. Steps and batch steps each have their own, and no name may be in both."""
     name: ClassVar[str]
     """Its name in YAML. It also keys the step's draws, so it never changes."""
