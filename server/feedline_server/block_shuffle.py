@@ -14,7 +14,7 @@ from feedline_server.definition import Count, build, definition
 from feedline_server.keyed import Keys
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources import Context, Reader
-from feedline_server.sources.views import View
+from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage import ObjectReader, Piece, is_url
 from feedline_server.storage.pieces import runs
 from feedline_server.watch import Watch
@@ -40,19 +40,19 @@ class BlockShuffle:
     def of(self, reader: Reader, context: Context) -> Reader:
         if not reader.has_pieces:
             return reader
-        view, most = View(reader), size_text(context.held.capacity)
+        wrapper, most = Wrapper(reader), size_text(context.held.capacity)
         if context.held.has_room_for(size := min(self.block * self.window, len(reader)) * reader.sample_bytes):
-            view = _InBlocks(reader, self, context.object_reader())
+            wrapper = _InBlocks(reader, self, context.object_reader())
         else:
-            view.notes = [
+            wrapper.notes = [
                 *reader.notes,
                 f"a window of the shuffle takes {size_text(size)}, and at most {most} are read ahead, "
                 "so its blocks are not read whole. Lower `block` or `window`",
             ]
-        return view
+        return wrapper
 
 
-class _InBlocks(View):
+class _InBlocks(Wrapper):
     """When an epoch first comes to a block, all of it is asked for. This changes only when bytes are fetched."""
 
     def __init__(self, inner: Reader, shuffle: BlockShuffle, objects: ObjectReader) -> None:

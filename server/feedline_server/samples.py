@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from feedline._schema import FieldSpec
+from feedline import FieldSpec
 from feedline_server.errors import BadSampleError, Reason
 from feedline_server.keyed import Keys
 

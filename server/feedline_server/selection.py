@@ -13,6 +13,7 @@ from feedline._arguments import unknown
 from feedline_server.definition import build, definition
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.samples import Field, Schema, Slice
+from feedline_server.shortening import elided
 
 
 def _names(value: object) -> str | tuple[str, ...]:
@@ -37,15 +38,11 @@ def match(
         else:
             matches = [field for field in schema if fnmatchcase(field, name) and field not in labels]
         if not matches and set(name) & set("*?["):
-            raise UnknownFieldError(f'{role}: the pattern "{name}" matches none of the fields {_some(schema)}')
+            raise UnknownFieldError(f'{role}: the pattern "{name}" matches none of the fields {elided(schema, 20)}')
         if not matches:
             raise UnknownFieldError(f"{role}: {unknown('field', name, schema)}")
         found |= dict.fromkeys(matches)
     return list(found)
-
-
-def _some(schema: Schema) -> str:
-    return ", ".join(list(schema)[:20]) + " ..." * (len(schema) > 20)
 
 
 @definition

@@ -9,6 +9,7 @@ import numpy as np
 from feedline._schema import DTYPE_NAMES, DTYPES
 from feedline_server.nesting import Array, MisfitError, Nesting, dtype_of, from_json, names_in
 from feedline_server.samples import Field, Schema
+from feedline_server.shortening import elided
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Signature:
         if not self._ranges:
             self.nesting, self._ranges = other.nesting, dict(other._ranges)
         if other._ranges and other.nesting != self.nesting:
-            raise MisfitError(f"it has the fields {_shown(other.nesting)}, and before they were {_shown(self.nesting)}")
+            now, before = elided(names_in(other.nesting), 12), elided(names_in(self.nesting), 12)
+            raise MisfitError(f"it has the fields {now}, and before they were {before}")
         for name, theirs in other._ranges.items():
             try:
                 if theirs != self._ranges[name]:
@@ -72,8 +74,3 @@ class Signature:
     def from_plain(cls, plain: list[Any]) -> Self:
         ranges = {name: _Range(DTYPES[dtype], (*least,), (*most,)) for name, (dtype, least, most) in plain[1].items()}
         return cls(from_json(plain[0]), ranges)
-
-
-def _shown(nesting: Nesting) -> str:
-    names = names_in(nesting)
-    return ", ".join(names[:12]) + " ..." * (len(names) > 12)

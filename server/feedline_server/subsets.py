@@ -18,7 +18,7 @@ from feedline_server.progress import Progress
 from feedline_server.samples import Column
 from feedline_server.sources.base import Reader
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.sources.views import Picked
+from feedline_server.sources.wrappers import Picked
 
 _BLOCK = 1 << 16
 

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from feedline._arguments import pipeline_name
+from feedline._batch import flatten
 from feedline._cli import options
 from feedline._client import connect
 from feedline._drawing import contact_sheet, png
@@ -67,13 +68,7 @@ def peek(
 
 
 def _by_name(structure: Structure, nested: Any) -> dict[str, NDArray[Any]]:
-    return dict(zip((spec.name for spec in leaves(structure)), _flatten(nested), strict=True))
-
-
-def _flatten(nested: Any) -> list[NDArray[Any]]:
-    if isinstance(nested, dict | tuple):
-        return [array for item in (nested.values() if isinstance(nested, dict) else nested) for array in _flatten(item)]
-    return [] if nested is None else [nested]
+    return dict(zip((spec.name for spec in leaves(structure)), flatten(nested), strict=True))
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:

@@ -13,6 +13,7 @@ from feedline_server.devices.tensorflow import places_on
 from feedline_server.errors import PipelineError
 from feedline_server.nesting import STR, MisfitError, Nesting, flatten, nested
 from feedline_server.samples import Column, Field, Slice
+from feedline_server.shortening import elided
 from feedline_server.steps.code import Code
 from feedline_server.tensorflow import import_tensorflow
 from feedline_server.user_code.faults import Faults
@@ -52,8 +53,8 @@ class BatchMap(Code, BatchStep, name="batch_map"):
         except MisfitError as error:
             raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
         except Exception as error:
-            given = ", ".join(f"{path} {f.spec(path)}" for path, f in list(schema.items())[:12])
-            given += " ..." * (len(schema) > 12) + ", and None for the labels" * (draft.labels is None)
+            given = elided([f"{path} {f.spec(path)}" for path, f in schema.items()], 12)
+            given += ", and None for the labels" * (draft.labels is None)
             raise draft.misfit(f"{tracing_failure(self.what, error)}. It is given symbolic tensors: {given}") from None
 
     def _field(self, traced: Traced, path: str) -> Field:

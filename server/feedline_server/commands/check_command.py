@@ -10,7 +10,7 @@ import click
 
 from feedline._cli.options import json_flag
 from feedline._cli.progress import show_progress
-from feedline._terminal import describe_pipeline, pipeline_as_json, printable
+from feedline._terminal import counted, describe_pipeline, pipeline_as_json, printable
 from feedline_server.checking import Report, check_pipeline
 from feedline_server.commands import options
 from feedline_server.commands.warm_command import fill_caches
@@ -48,7 +48,7 @@ def check(path: str | Path, as_json: bool, **given: Any) -> None:
         for report in reports:
             _print(report)
         unread = " A live dataset is not read." * any(report.info.live for report in reports)
-        click.echo((f"{bad:,} bad sample{'s' * (bad != 1)}." if bad else "Every sample is readable.") + unread)
+        click.echo((f"{counted(bad, 'bad sample')}." if bad else "Every sample is readable.") + unread)
     if bad:
         raise SystemExit(1)
 

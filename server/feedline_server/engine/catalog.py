@@ -15,7 +15,7 @@ from feedline_server.kernels import Kernel
 from feedline_server.pipeline import Pipeline
 from feedline_server.sampling.shares import check_sampling
 from feedline_server.sources import Context, OnRequest, Reader
-from feedline_server.sources.views import open_source
+from feedline_server.sources.opening import open_source
 from feedline_server.steps.draft import Fitted
 from feedline_server.user_code.known import Functions
 

@@ -15,17 +15,17 @@ from feedline_server.access import Guard
 from feedline_server.allocator import keep_freed_memory
 from feedline_server.editions.succession import Succession
 from feedline_server.processes.orders import Do, Order, Prepare, Publish
+from feedline_server.processes.orphans import die_with
 from feedline_server.processes.siblings import Brief
 from feedline_server.rpc.listener import Listener
 from feedline_server.rpc.service import Service
 from feedline_server.tensorflow import hush_tensorflow, keep_off_gpus
-from feedline_server.user_code.worker import _die_with
 
 _log = logging.getLogger("feedline")
 
 
 def main(handle: int, first: int) -> None:
-    _die_with(first)
+    die_with(first)
     disable_created_metrics()  # type: ignore[no-untyped-call]
     keep_freed_memory()
     signal.signal(signal.SIGTERM, _interrupt)

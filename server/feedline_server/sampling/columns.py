@@ -13,8 +13,8 @@ from feedline_server.sampling.orders import Weights
 from feedline_server.selection import match
 from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import MAX_CLASSES, names_by_value
-from feedline_server.sources.scanning import as_text, scan
-from feedline_server.sources.views import Picked, ids_in
+from feedline_server.sources.scanning import column_as_text, scan
+from feedline_server.sources.wrappers import Picked, ids_in
 from feedline_server.steps import NumpyMap
 from feedline_server.steps.draft import Draft
 
@@ -49,7 +49,7 @@ class Columns:
                     f'sampling.balance: "{name}" is {values[odd[0]]:g} in {self._key(samples.ids[good][odd[0]])!r}, '
                     "and a class is a whole number or text"
                 )
-            numbers[samples.ids[good]] = [seen.setdefault(value, len(seen)) for value in as_text(values)]
+            numbers[samples.ids[good]] = [seen.setdefault(value, len(seen)) for value in column_as_text(values)]
             if len(seen) > MAX_CLASSES:
                 raise PipelineError(f'sampling.balance: "{name}" has more than {MAX_CLASSES:,} different values')
         named = names_by_value(field, field.classes or self._draft.schema.get(name, field).classes or ())

@@ -18,7 +18,8 @@ from feedline_server.sampling.columns import Classes, Columns
 from feedline_server.sampling.options import Sampling
 from feedline_server.sampling.orders import ByWeight, InTurns, WeightedOrder, Weights
 from feedline_server.sources import LiveDataset, Mix, OnRequest, Reader
-from feedline_server.sources.views import ids_in, open_source
+from feedline_server.sources.opening import open_source
+from feedline_server.sources.wrappers import ids_in
 from feedline_server.steps.draft import Draft
 
 

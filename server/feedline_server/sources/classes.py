@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Field
+from feedline_server.shortening import elided, quoted
 from feedline_server.sources.base import Context
 
 MAX_CLASSES = 1_000_000
@@ -43,7 +44,7 @@ def given_classes(
         if classes is None:
             raise PipelineError(f'classes_from: the pipeline "{classes_from}" has no classes')
     if classes is not None and (strangers := sorted(set(found).difference(classes))):
-        listed = ", ".join(f'"{name}"' for name in strangers[:5]) + (" ..." if len(strangers) > 5 else "")
+        listed = elided(quoted(strangers))
         owner = "those under `classes:`" if classes_from is None else f'those of the pipeline "{classes_from}"'
         raise PipelineError(
             f"{where}: the class {listed} is not among {owner}, so it has no label. "

@@ -6,7 +6,7 @@ from feedline_server.definition import definition
 from feedline_server.sources.base import AnySource, Context, Reader, Source
 from feedline_server.sources.live_dataset import LiveDataset
 from feedline_server.sources.on_request import OnRequest
-from feedline_server.sources.views import open_source
+from feedline_server.sources.opening import open_source
 
 
 @definition

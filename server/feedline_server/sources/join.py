@@ -10,10 +10,12 @@ import numpy as np
 from feedline._arguments import unknown
 from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
+from feedline_server.shortening import few, quoted
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.image_files import without_image_extension
+from feedline_server.sources.opening import open_source
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.sources.views import Picked, Renamed, open_source
+from feedline_server.sources.wrappers import Picked, Renamed
 from feedline_server.sources.zip import SideBySide, Zip
 
 
@@ -91,21 +93,17 @@ def _places(number: int, reader: Reader, keys: Sequence[str]) -> dict[str, int]:
         repeated = [key for key, count in Counter(keys).items() if count > 1]
         one, other = reader.keys(np.array([keys.index(repeated[0]), places[repeated[0]]]))
         raise PipelineError(
-            f"join: sources[{number}] repeats the keys {_listed(repeated)}, the first of them in {one} and {other}"
+            f"join: sources[{number}] repeats the keys {few(quoted(repeated))}, the first of them in {one} and {other}"
         )
     return places
 
 
 def _refuse_unmatched(places: Sequence[dict[str, int]], number: int) -> None:
     faults = [
-        f"sources[{lacks}] lacks the keys {_listed(absent)}, which sources[{has}] has"
+        f"sources[{lacks}] lacks the keys {few(quoted(absent))}, which sources[{has}] has"
         for has, lacks in ((0, number), (number, 0))
         if (absent := [key for key in places[has] if key not in places[lacks]])
     ]
     if faults:
         hint = ". If one side's names have an ending such as _mask, set `strip_suffix:` there" * (len(faults) == 2)
         raise PipelineError(f"join: {'; and '.join(faults)}{hint}")
-
-
-def _listed(keys: Sequence[str]) -> str:
-    return ", ".join(f'"{key}"' for key in keys[:5]) + (f" and {len(keys) - 5:,} more" if len(keys) > 5 else "")

@@ -15,7 +15,7 @@ from feedline_server.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.image_files import NO_SUCH_FILE, read_image_files
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.sources.views import View
+from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage import ObjectPath, Place, State, is_url, place_of
 from feedline_server.storage.reader import states
 from feedline_server.watch import Watch, retrying
@@ -25,7 +25,7 @@ _NOTHING = State(_ABSENT, 0)
 _ASKED_AT_ONCE = 2048
 
 
-class Manifest(View):
+class Manifest(Wrapper):
     """The files are looked up once, like those of an image folder: one that is absent then is a bad sample, and one
     that goes or changes later is a fault of the storage."""
 

@@ -13,7 +13,7 @@ from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.compound import Compound
 from feedline_server.sources.end_to_end import EndToEnd
 from feedline_server.sources.mixed_classes import with_common_classes
-from feedline_server.sources.views import Renamed
+from feedline_server.sources.wrappers import Renamed
 from feedline_server.storage import Place
 from feedline_server.storage.paths import canonical
 

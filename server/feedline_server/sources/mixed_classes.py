@@ -10,12 +10,14 @@ import numpy as np
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Field, Slice
+from feedline_server.shortening import elided, quoted
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.classes import MAX_CLASSES, given_classes, mask_of, names_by_value, sort_classes
 from feedline_server.sources.coco.source import BACKGROUND
 from feedline_server.sources.compound import Compound
-from feedline_server.sources.scanning import as_text, scan_as_text
-from feedline_server.sources.views import View, open_source
+from feedline_server.sources.opening import open_source
+from feedline_server.sources.scanning import column_as_text, scan_as_text
+from feedline_server.sources.wrappers import Wrapper
 from feedline_server.watch import Watch
 
 
@@ -119,7 +121,7 @@ def _spelled(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-class _Renumbered(View):
+class _Renumbered(Wrapper):
     def __init__(self, inner: Reader, name: str, naming: _Naming, classes: Sequence[str]) -> None:
         super().__init__(inner)
         places = {text: number for number, text in enumerate(classes)}
@@ -131,7 +133,7 @@ class _Renumbered(View):
         self.fingerprint = {**inner.fingerprint, "labels": labels}
         # A class that is spelled in two ways shows here.
         if lacking := [classes[number] for number in sorted(set(places.values()) - set(self._numbers.values()))]:
-            listed = ", ".join(f'"{text}"' for text in lacking[:5]) + " ..." * (len(lacking) > 5)
+            listed = elided(quoted(lacking))
             note = f"lacks {len(lacking):,} of the {len(classes):,} classes: {listed}"
             self.notes = list(dict.fromkeys([*inner.notes, note]))
 
@@ -147,7 +149,7 @@ class _Renumbered(View):
             masks[row] = table[masks[row]]
 
     def _renumber(self, samples: Slice) -> None:
-        values = as_text(column := samples.fields[self._name])
+        values = column_as_text(column := samples.fields[self._name])
         numbers = np.fromiter(map(self._numbers.get, values, repeat(-1)), np.int64, len(values)).reshape(column.shape)
         if self._name in samples.lengths:
             numbers[~samples.present(self._name)] = 0

@@ -17,9 +17,9 @@ from feedline._arguments import unknown
 from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Column
+from feedline_server.shortening import few
 from feedline_server.sources.tabular.arrays import from_numpy
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, Chunk, Chunks, DataFile, Scan
-from feedline_server.sources.tabular.columns import few
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place
 

@@ -13,7 +13,7 @@ from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, read_image_files
-from feedline_server.sources.views import Picked
+from feedline_server.sources.wrappers import Picked
 from feedline_server.storage import ObjectPath, ObjectReader, Place
 from feedline_server.storage.paths import encoded
 from feedline_server.storage.reader import states

@@ -38,13 +38,13 @@ def scan_as_text(reader: Reader, name: str, progress: Progress, option: str) -> 
     if reader.schema[name].shape or reader.schema[name].kind != "data":
         raise PipelineError(f'{option}: the field "{name}" must hold one number or text for each sample')
     for samples in scan(reader, [name], progress, f"Reading {name}"):
-        values: list[str | None] = [*as_text(samples.fields[name])]
+        values: list[str | None] = [*column_as_text(samples.fields[name])]
         for row in samples.bad:
             values[row] = None
         yield values
 
 
-def as_text(column: Column) -> list[str]:
+def column_as_text(column: Column) -> list[str]:
     """Flattened, with "" for NaN. 5 and 5.0 are spelled alike, since one missing value turns a column into floats."""
     values = column.ravel()
     if values.dtype != object:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from feedline_server.errors import PipelineError
+from feedline_server.shortening import few
 from feedline_server.sources.listing import Wanted, holds, names_in, subfolders
 from feedline_server.storage import Place
 from feedline_server.storage.paths import encoded, is_file
@@ -47,7 +48,7 @@ def warn_of_strays(root: Place, splits: dict[str, str], wanted: Wanted) -> None:
     files = [name for name in names if is_file(root / os.fsdecode(name))]
     strays += [os.fsdecode(name) for name in files if wanted(encoded(root) + b"/", name)]
     if strays:
-        listed = ", ".join(strays[:5]) + (f" and {len(strays) - 5:,} more" if len(strays) > 5 else "")
+        listed = few(strays)
         _log.warning("%s: not served, since they belong to no split: %s. A pipeline file can name them.", root, listed)
 
 

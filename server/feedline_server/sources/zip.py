@@ -11,7 +11,7 @@ from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.compound import Compound
 from feedline_server.sources.listing import natural_order
-from feedline_server.sources.views import View
+from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage import Piece
 from feedline_server.watch import Watch
 
@@ -61,7 +61,7 @@ def _question_order(*pair: Reader) -> None:
                 return
 
 
-class SideBySide(View):
+class SideBySide(Wrapper):
     """Readers of equal length. Samples are named as in the first."""
 
     def __init__(self, readers: Sequence[Reader]) -> None:

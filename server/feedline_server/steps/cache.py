@@ -13,7 +13,7 @@ from feedline_server.fingerprint import digest_of_value
 from feedline_server.nesting import Array, MisfitError, Nesting, as_array
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Reader
-from feedline_server.sources.views import View
+from feedline_server.sources.wrappers import Wrapper
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.sample_work import StepWork
@@ -69,7 +69,7 @@ class _Caching(StepWork):
             yield values and (self._tree, values)  # type: ignore[misc]
 
 
-class _Cached(View):
+class _Cached(Wrapper):
     """The samples keep their names and their numbering, so a saved state holds with and without a cache."""
 
     def __init__(self, inner: Reader, shelf: Shelf) -> None:

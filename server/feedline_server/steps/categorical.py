@@ -10,9 +10,10 @@ from feedline_server.errors import PipelineError
 from feedline_server.samples import Field, Slice
 from feedline_server.selection import Names
 from feedline_server.sources.classes import sort_classes
-from feedline_server.sources.scanning import as_text
+from feedline_server.sources.scanning import column_as_text
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
+from feedline_server.steps.fitting import default_fields, fit
 from feedline_server.steps.lookup import Lookup
 
 MAX_VALUES = 1_000_000
@@ -36,12 +37,12 @@ class Categorical(Step, name="categorical"):
     def add_to(self, draft: Draft) -> None:
         if self.fields is None:
             names = [name for name, field in draft.schema.items() if field.is_text and field.kind == "data"]
-            names = draft.default_fields(self.name, self.fit_from, names)
+            names = default_fields(draft, self.name, self.fit_from, names)
         else:
             names = draft.match(self.fields, self.name)
         if pictures := [name for name in names if draft.schema[name].kind != "data"]:
             raise PipelineError(f'{self.name}: "{pictures[0]}" is a picture')
-        vocabularies = draft.fit(self.name, names, self.fit_from, partial(self._collect, names))
+        vocabularies = fit(draft, self.name, names, self.fit_from, partial(self._collect, names))
         draft.stages.append(Lookup(vocabularies))
         for name in names:
             draft.schema[name] = Field(np.dtype(np.int64), draft.schema[name].shape)
@@ -50,7 +51,7 @@ class Categorical(Step, name="categorical"):
         counts: dict[str, Counter[str]] = {name: Counter() for name in names}
         for samples in blocks:
             for name, count in counts.items():
-                count.update(as_text(samples.fields[name][samples.present(name)]))
+                count.update(column_as_text(samples.fields[name][samples.present(name)]))
                 if len(count) > MAX_VALUES:
                     raise PipelineError(
                         f'{self.name}: "{name}" has more than {MAX_VALUES:,} different values; leave it out of `fields`'

@@ -10,7 +10,7 @@ from feedline_server.errors import PipelineError
 from feedline_server.samples import Field
 from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import MAX_CLASSES, NUMBER, given_classes, sort_classes
-from feedline_server.sources.scanning import as_text, scan_as_text
+from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.lookup import Lookup
 
@@ -55,7 +55,8 @@ def _distinct(name: str, reader: Reader, draft: Draft) -> set[str]:
     found: set[str | None] = set()
     blocks: Iterable[Iterable[str | None]] = scan_as_text(reader, name, draft.context.progress, "labels")
     if name in draft.made:
-        blocks = (as_text(samples.fields[name][samples.good()]) for samples in draft.scan([name], f"Reading {name}"))
+        slices = draft.scan([name], f"Reading {name}")
+        blocks = (column_as_text(samples.fields[name][samples.good()]) for samples in slices)
     for block in blocks:
         found.update(block)
         if len(found) > MAX_CLASSES:

@@ -1,9 +1,9 @@
 """What the steps that run a user's function share."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from feedline import BadDataError
 from feedline._arguments import unknown
@@ -14,8 +14,11 @@ from feedline_server.nesting import Array, Nesting, dtype_of
 from feedline_server.samples import Field, Schema, Slice
 from feedline_server.sources.base import Context
 from feedline_server.steps.base import Step
+from feedline_server.steps.draft import Draft
 from feedline_server.user_code.faults import Faults
 from feedline_server.user_code.identity import name_of
+
+_T = TypeVar("_T")
 
 
 @definition
@@ -99,6 +102,26 @@ class MapStep(CodeStep):
         samples.fields, samples.lengths = {}, {}
         for name, field in schema.items():
             set_column(samples, name, field, [record and record[1][name] for record in rows])
+
+
+def tried(draft: Draft, counts: Sequence[int], attempt: Callable[[Slice], _T | None]) -> Iterator[_T]:
+    """What `attempt` makes of a few samples, or of the next of `counts` if it gives None for them all.
+    A sample that fails here is left for the stream to meet, unless all do."""
+    failure, any_good = None, False
+    for count in counts:
+        for samples in draft.probes(draft.schema, count):
+            try:
+                result = attempt(samples)
+            except BadDataError as error:
+                failure = failure or str(error)
+                continue
+            if result is not None:
+                any_good = True
+                yield result
+        if any_good:
+            return
+        if failure is not None:
+            raise PipelineError(failure)
 
 
 def _misfit(nesting: Nesting, schema: Schema, given: Nesting, values: Mapping[str, Array]) -> str | None:

@@ -8,9 +8,9 @@ import numpy as np
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.nesting import names_in
 from feedline_server.samples import Field
-from feedline_server.steps.box_formats import ReadBoxes
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.field_options import FieldOptions
+from feedline_server.steps.read_boxes import ReadBoxes
 
 _PROBES = 16
 

@@ -1,4 +1,7 @@
-"""A pipeline while its steps are added to it."""
+"""A pipeline while its steps are added to it: its fields so far, and the stages that make them.
+
+Geometric steps wait in `moves` until something needs pixels. `render` then fuses them with decoding into one stage.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
@@ -11,14 +14,14 @@ from feedline_server.definition import Location
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel
-from feedline_server.nesting import Array, Nesting, Tree, is_pair, names_in, nested
+from feedline_server.nesting import Array, Nesting, Tree, is_pair, names_in
 from feedline_server.samples import Field, Schema, Slice
 from feedline_server.selection import Names, match
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.manifest import Manifest
 from feedline_server.sources.mix import root_of
+from feedline_server.sources.opening import open_source
 from feedline_server.sources.scanning import probes, scan
-from feedline_server.sources.views import open_source
 from feedline_server.steps.boxes import Boxes, BoxField
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.geometry import Move
@@ -33,11 +36,6 @@ Records: TypeAlias = Callable[[Slice], Iterator[tuple[Nesting, Mapping[str, Arra
 
 _LARGE_PHOTO_BYTES = 400_000  # Smaller files are not even looked at.
 _FEW_PROBES = 8
-
-
-def view_name(name: str, number: int) -> str:
-    """As users' code would call that member of a tuple."""
-    return f"{name}.{number}"
 
 
 @dataclass
@@ -91,12 +89,17 @@ class Draft:
     notes: list[str] = field(default_factory=list)
     related: list[str] = field(init=False)
     """The pipelines that this one takes classes or fitted steps from, and so feeds one model with."""
-    _occurrences: dict[str, int] = field(default_factory=dict)
+    occurrences: dict[str, int] = field(default_factory=dict)
+    """For each kind of step that draws, the number of the latest."""
+    rendered: set[str] = field(default_factory=set)
+    """The pictures that are pixels in a column, ready to be sent."""
+    stranded: str | None = None
+    """A picture that a step has turned into something else."""
+    converted: set[str] = field(default_factory=set)
+    """The images that are no longer RGB bytes, and so are data."""
+    shared_stages: int = 0
+    """How many of the first stages run once for all views."""
     _roots: dict[str, Location | None] = field(default_factory=dict)  # Of the pictures that are given as file names.
-    _rendered: set[str] = field(default_factory=set)  # The pictures that are pixels in a column, ready to be sent.
-    _stranded: str | None = None  # A picture that a user's step has turned into something else.
-    _converted: set[str] = field(default_factory=set)  # The images that are no longer RGB bytes, and so are data.
-    _shared_stages: int = 0  # How many of the first ones run once for all views.
 
     def __post_init__(self) -> None:
         self.schema, self.nesting = dict(self.reader.schema), self.reader.nesting
@@ -121,7 +124,7 @@ class Draft:
     @property
     def last_stage(self) -> Stage | None:
         """If the next step may put a stage in its place that does the work of both."""
-        return self.stages[-1] if len(self.stages) > self._shared_stages else None
+        return self.stages[-1] if len(self.stages) > self.shared_stages else None
 
     @property
     def box_fields(self) -> set[str]:
@@ -156,7 +159,7 @@ class Draft:
 
     def purpose(self, step: str) -> str:
         """Draws are keyed by a step's kind and occurrence, so adding a step of another kind moves no crop."""
-        self._occurrences[step] = occurrence = self._occurrences.get(step, -1) + 1
+        self.occurrences[step] = occurrence = self.occurrences.get(step, -1) + 1
         return f"{step} {occurrence}"
 
     def recipe(self) -> dict[str, str]:
@@ -172,36 +175,6 @@ class Draft:
             {name: copy(value) for name, value in vars(self).items() if isinstance(value, list | dict | set)}
         )
         return fork
-
-    def branch(self) -> "Draft":
-        """A fork for one view. It renders its own copy of each picture, which its stages may then change in place."""
-        fork = self.fork()
-        fork.made, fork.notes, fork._rendered, fork._occurrences = set(), [], set(), {}
-        fork._shared_stages = len(self.stages)
-        return fork
-
-    def join(self, views: Sequence["Draft"], names: Sequence[str]) -> None:
-        """Go on after a stage that has made each of these fields a tuple, with a member from each of some branches."""
-        members = {name: tuple(view_name(name, number) for number in range(len(views))) for name in names}
-        if taken := self.schema.keys() & set().union(*members.values()):
-            raise PipelineError(f'views: there already is a field "{min(taken)}"')
-        tree = self.tree | {name: name for name in names if name not in self.schema}
-        self.nesting = nested(tree, lambda name: members.get(name, name))
-        self.schema = {name: field for name, field in self.schema.items() if name not in members}
-        self.per_box, self.has_views = {}, True
-        for number, view in enumerate(views):
-            new = {name: members[name][number] for name in names}
-            self.schema |= {new[name]: view.schema[name] for name in names}
-            self.options |= {new[name]: view.options[name] for name in names if name in view.options}
-            self.per_box |= {new[name]: tuple(map(new.__getitem__, view.per_box[name])) for name in view.per_box}
-            self._rendered |= {new[name] for name in view._rendered}
-            self._converted |= {new[name] for name in names if name in view._converted}
-            self.made |= set(new.values())
-            self.drawn |= set(new.values()) if view.random_step else set()
-            self.notes += (note for note in view.notes if note not in self.notes)
-            self.random_step, self._stranded = self.random_step or view.random_step, self._stranded or view._stranded
-        if self.per_box:
-            self.boxes_fixed = "Each view has boxes of its own, so put such steps before `views` or within them"
 
     def route(self, wanted: Collection[str], *, shortest: bool = False) -> Route:
         return route(self.stages, wanted, shortest)
@@ -241,9 +214,9 @@ class Draft:
         self.moves.append((move, self.purpose(step)))
 
     def expect_pixels(self, step: str) -> None:
-        if self._stranded is not None:
+        if self.stranded is not None:
             raise PipelineError(
-                f'{step}: a step before it has made "{self._stranded}" something other than uint8 pixels. '
+                f'{step}: a step before it has made "{self.stranded}" something other than uint8 pixels. '
                 "Put the steps that crop, resize, flip or recolour first"
             )
         self.find_image()
@@ -258,14 +231,14 @@ class Draft:
     def restate(self, name: str, field: Field) -> None:
         """The last stage gives a picture sizes that vary, or makes data of an image."""
         self.schema[name] = field
-        self._rendered.discard(name)
+        self.rendered.discard(name)
         if field.kind == "data":
-            self._stranded = name
-            self._converted.add(name)
+            self.stranded = name
+            self.converted.add(name)
 
     def converted_images(self) -> list[str]:
         """The fields that `cast`, `normalize` or users' code have made of images, and that still have their shape."""
-        shapes = {n: f.shape for n, f in self.schema.items() if n in self._converted and not (f.is_text or f.varies)}
+        shapes = {n: f.shape for n, f in self.schema.items() if n in self.converted and not (f.is_text or f.varies)}
         return [name for name, shape in shapes.items() if len(shape) in (3, 4) and shape[-1] in (1, 3)]
 
     def boxes(self, *, drawn: bool) -> Boxes:
@@ -291,7 +264,7 @@ class Draft:
         pictures = [
             picture_of(name, field, self.options.get(name, FieldOptions()), self.kernel, name in self.scaled)
             for name, field in self.schema.items()
-            if field.is_picture and (all_anew or name not in self._rendered)
+            if field.is_picture and (all_anew or name not in self.rendered)
         ]
         if not pictures:
             if self.moves or (final and self.unplaced):
@@ -309,7 +282,7 @@ class Draft:
                     self.notes += map(advice.format, render.worth_scaling(self.probes(render.names, _FEW_PROBES)))
             self.stages.append(render)
         self.schema |= {picture.name: picture.field() for picture in pictures}
-        self._rendered |= {picture.name for picture in pictures if not self.schema[picture.name].ragged}
+        self.rendered |= {picture.name for picture in pictures if not self.schema[picture.name].ragged}
         self.moves, self.unplaced, self.has_pictures = [], {}, True
 
     def rewrite(
@@ -321,45 +294,13 @@ class Draft:
         self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(passed if exact or decodes else ())))
         self.drawn = drawn | (schema.keys() - passed if self.drawn else set()) | (self.drawn & passed)
         self._adopt(nesting, schema, passed)
-        self._rendered = {name for name, field in self.schema.items() if field.is_picture and not field.ragged}
+        self.rendered = {name for name, field in self.schema.items() if field.is_picture and not field.ragged}
 
     def restart(self, reader: Reader, passed: set[str]) -> None:
         """Go on from a reader that gives what the stages so far would. The fields `passed` are as they were."""
         self._adopt(reader.nesting, reader.schema, passed)
-        self.reader, self.stages, self.untyped, self._rendered = reader, [], None, set()
+        self.reader, self.stages, self.untyped, self.rendered = reader, [], None, set()
         reader.schema = dict(self.schema)
-
-    def default_fields(self, step: str, fit_from: str | None, suitable: Collection[str]) -> list[str]:
-        """With `fit_from` they are those fitted there, since a column of codes may be text in one file and numbers in
-        the next."""
-        if fit_from is not None and (theirs := self.fitted_in(fit_from)) is not self.fitted and step in theirs:
-            suitable = [name for name in theirs[step] if name not in self.fitted.get(step, ())]
-            if absent := [name for name in suitable if name not in self.schema]:
-                raise UnknownFieldError(f'{step}: there is no field "{absent[0]}", which "{fit_from}" was fitted on')
-        labels = set(self.labels)
-        return [name for name in suitable if name not in labels]
-
-    def fit(
-        self,
-        step: str,
-        names: Collection[str],
-        fit_from: str | None,
-        learn: Callable[[Iterator[Slice]], Mapping[str, Any]],
-    ) -> Mapping[str, Any]:
-        """What `step` knows of each field: from another pipeline, or by `learn`, which is given all samples."""
-        if repeated := set(names).intersection(self.fitted.get(step, ())):
-            raise PipelineError(f'{step}: "{min(repeated)}" is in two such steps')
-        if fit_from is not None and (theirs := self.fitted_in(fit_from)) is not self.fitted:
-            if absent := [name for name in names if name not in theirs.get(step, ())]:
-                raise PipelineError(f'{step}: fit_from: the pipeline "{fit_from}" has no such step for "{absent[0]}"')
-            self.related.append(fit_from)
-            learned: Mapping[str, Any] = {name: theirs[step][name] for name in names}
-        elif self.from_trainer:
-            raise PipelineError(f"{step}: there are no samples to fit on; name another pipeline under `fit_from`")
-        else:
-            learned = learn(self.scan(names, f"Fitting {step}"))
-        self.fitted.setdefault(step, {}).update(learned)
-        return learned
 
     def _expand(self, names: Names) -> list[str]:
         return [
@@ -379,8 +320,8 @@ class Draft:
             if kind != old.kind == "boxes":
                 self.boxes_fixed = f'A step before has made "{name}" something other than four numbers for each box'
             elif kind != old.kind:
-                self._stranded = name
-                self._converted |= {name} if old.kind == "image" else set()
+                self.stranded = name
+                self.converted |= {name} if old.kind == "image" else set()
         lists = {name for name, field in self.schema.items() if field.shape and not field.ragged}
         self.per_box = {n: tuple(filter(lists.__contains__, self.per_box[n])) for n in self.per_box if n in schema}
         self.unplaced = {name: normalized for name, normalized in self.unplaced.items() if name in schema}

@@ -12,7 +12,7 @@ from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
 from feedline_server.nesting import Nesting, nested
 from feedline_server.samples import Ids, Slice
-from feedline_server.sources.views import Picked
+from feedline_server.sources.wrappers import Picked
 from feedline_server.steps.cache import after_random
 from feedline_server.steps.code import CodeStep
 from feedline_server.steps.draft import Draft

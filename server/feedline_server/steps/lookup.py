@@ -6,7 +6,7 @@ from itertools import repeat
 import numpy as np
 
 from feedline_server.samples import Slice
-from feedline_server.sources.scanning import as_text
+from feedline_server.sources.scanning import column_as_text
 
 
 class Lookup:
@@ -19,7 +19,7 @@ class Lookup:
     def __call__(self, samples: Slice) -> None:
         for name in self._numbers.keys() & samples.fields.keys():
             known, column = self._numbers[name], samples.fields[name]
-            values = as_text(column)
+            values = column_as_text(column)
             numbers = np.fromiter(
                 map(known.get, values, repeat(-1 if self._strict else len(known))), np.int64, len(values)
             )

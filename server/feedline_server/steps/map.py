@@ -13,7 +13,7 @@ from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.nesting import STR, Array, MisfitError
 from feedline_server.samples import Field, Ids, Schema, Slice
 from feedline_server.signature import Signature
-from feedline_server.steps.code import MapStep
+from feedline_server.steps.code import MapStep, tried
 from feedline_server.steps.draft import Draft
 from feedline_server.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_errors import short_summary, tracing_failure
@@ -159,19 +159,8 @@ def _joined(parts: list[Values]) -> Values:
 
 
 def _tried(draft: Draft, run: _Run) -> Iterator[tuple[Slice, dict[str, Values]]]:
-    """A sample that fails here is left for the stream to meet, unless all do."""
-    failure, any_good = None, False
-    for count in (_PROBES, 4 * _PROBES):
-        for samples in draft.probes(draft.schema, count):
-            try:
-                rows, values = run(samples)
-            except BadDataError as error:
-                failure = failure or str(error)
-                continue
-            if len(rows):
-                any_good = True
-                yield samples, values
-        if any_good:
-            return
-        if failure is not None:
-            raise PipelineError(failure)
+    def attempt(samples: Slice) -> tuple[Slice, dict[str, Values]] | None:
+        rows, values = run(samples)
+        return (samples, values) if len(rows) else None
+
+    return tried(draft, (_PROBES, 4 * _PROBES), attempt)

@@ -14,7 +14,7 @@ from feedline_server.nesting import Array, MisfitError, Nesting, as_array, flatt
 from feedline_server.samples import Field, Schema, Slice
 from feedline_server.signature import Signature
 from feedline_server.steps.cache import Cache, after_random
-from feedline_server.steps.code import MapStep
+from feedline_server.steps.code import MapStep, tried
 from feedline_server.steps.draft import Draft
 
 _Record: TypeAlias = tuple[Nesting, Mapping[str, Array]]
@@ -110,22 +110,11 @@ class _Run:
 
 
 def _tried(draft: Draft, run: _Run) -> Iterator[tuple[Slice, _Record, bool]]:
-    """A sample that fails here is left for the stream to meet, unless all do."""
-    failure, any_good = None, False
-    for count in (_PROBES, 8 * _PROBES):
-        for samples in draft.probes(draft.schema, count):
-            try:
-                record, drew = next(run.records(samples))
-            except BadDataError as error:
-                failure = failure or str(error)
-                continue
-            if record is not None:
-                any_good = True
-                yield samples, record, drew
-        if any_good:
-            return
-        if failure is not None:
-            raise PipelineError(failure)
+    def attempt(samples: Slice) -> tuple[Slice, _Record, bool] | None:
+        record, drew = next(run.records(samples))
+        return None if record is None else (samples, record, drew)
+
+    return tried(draft, (_PROBES, 8 * _PROBES), attempt)
 
 
 def _differing(values: Mapping[str, Array], record: _Record | None) -> set[str]:

@@ -15,7 +15,7 @@ from feedline_server.definition import describe
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
-from feedline_server.sources.views import open_source
+from feedline_server.sources.opening import open_source
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.stages import Route
 from feedline_server.storage.paths import canonical

@@ -13,7 +13,7 @@ from feedline_server.progress import Progress
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.sources.scanning import probes
-from feedline_server.sources.views import View
+from feedline_server.sources.wrappers import Wrapper
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.pictures import Image
 from feedline_server.steps.render import Render
@@ -36,7 +36,7 @@ def with_seek_indexes(draft: Draft, route: Route) -> Reader:
     return Indexed(draft, names) if names else reader
 
 
-class Indexed(View):
+class Indexed(Wrapper):
     """Until it is opened, and for any file without an index, it changes nothing. Nor can a wrong index: the kernel
     checks each against its file."""
 

@@ -12,6 +12,7 @@ from feedline_server.samples import Field, Slice
 from feedline_server.selection import Names
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
+from feedline_server.steps.fitting import default_fields, fit
 
 _Numbers = NDArray[np.float64]
 
@@ -35,13 +36,13 @@ class Standardize(Step, name="standardize"):
         numbers = [name for name, field in draft.schema.items() if field.kind == "data" and not field.is_text]
         if self.fields is None:
             names = [name for name in numbers if name not in draft.fitted.get("categorical", ())]
-            names = draft.default_fields(self.name, self.fit_from, names)
+            names = default_fields(draft, self.name, self.fit_from, names)
         else:
             names = draft.match(self.fields, self.name)
         if others := set(names).difference(numbers):
             raise PipelineError(f'{self.name}: "{min(others)}" is not a field of numbers')
         moments = {}
-        for name, fitted in draft.fit(self.name, names, self.fit_from, partial(_measure, names)).items():
+        for name, fitted in fit(draft, self.name, names, self.fit_from, partial(_measure, names)).items():
             shape = draft.schema[name].shape
             element_shape = [size for size in shape if size is not None]
             if len(fitted["mean"]) != np.prod(element_shape):

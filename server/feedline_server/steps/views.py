@@ -14,7 +14,8 @@ from feedline_server.sources.base import Context
 from feedline_server.step_lists import AnyStep
 from feedline_server.steps import Cache, Categorical, DecodeImage, Filter, Standardize
 from feedline_server.steps.base import Step, finish_grey
-from feedline_server.steps.draft import Draft, view_name
+from feedline_server.steps.branching import branch_off, rejoin, view_name
+from feedline_server.steps.draft import Draft
 from feedline_server.steps.stages import Rewrite, Stage, route
 
 MOST_VIEWS = 256
@@ -90,11 +91,11 @@ class Views(Step, name="views"):
             draft.stages.append(Rewrite(stage, frozenset(draft.schema), frozenset(draft.schema.keys() - changed)))
         else:
             draft.stages.append(stage)
-        draft.join(views, own)
+        rejoin(draft, views, own)
 
 
 def _fork(draft: Draft, view: View) -> Draft:
-    fork = draft.branch()
+    fork = branch_off(draft)
     fork.following = view.steps
     finish_grey(fork)
     for number, step in enumerate(view.steps):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from feedline_server.fingerprint import digest_of_value
+from feedline_server.shortening import elided
 from feedline_server.user_code.identity import Identity, identify, name_of
 
 
@@ -32,7 +33,7 @@ class Functions:
 
     def notes(self, function: Callable[..., Any], pipeline: str) -> list[str]:
         opaque = self.identity(function, pipeline).opaque
-        names = ", ".join(opaque[:3]) + " ..." * (len(opaque) > 3)
+        names = elided(opaque, 3)
         return [f"a change to {names} goes unnoticed: give {name_of(function)} a new `version` then"] if opaque else []
 
     def _entry(self, function: Callable[..., Any], pipeline: str) -> tuple[Identity, str]:

@@ -1,11 +1,8 @@
 """The process that runs a generator. It takes one input at a time, and writes its samples into a pack."""
 
-import ctypes
 import os
 import pickle
-import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -17,17 +14,17 @@ from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.work import InputFailedError
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.nesting import MisfitError, as_array, flatten
+from feedline_server.processes.orphans import die_with
 from feedline_server.tensorflow import hush_tensorflow
 from feedline_server.user_code.faults import may_pass, summary_of
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.identity import identify
 
 _REPORT_SECONDS = 0.1
-_PR_SET_PDEATHSIG = 1
 
 
 def main(handle: int, server: int) -> NoReturn:
-    _die_with(server)
+    die_with(server)
     hush_tensorflow()
     connection = Connection(handle)
     try:
@@ -39,17 +36,6 @@ def main(handle: int, server: int) -> NoReturn:
         pass
     sys.stdout.flush()
     os._exit(0)  # Threads that the user's code has left must not keep it alive.
-
-
-def _die_with(server: int) -> None:
-    def watch() -> None:
-        while os.getppid() == server:
-            time.sleep(0.2)
-        os._exit(1)
-
-    if sys.platform == "linux":  # This also works while native code holds the GIL.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _find(ways: Sequence[Home | bytes], connection: Connection) -> Callable[..., Any] | None:

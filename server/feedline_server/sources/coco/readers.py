@@ -19,7 +19,7 @@ from feedline_server.samples import Column, Field, Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import mask_of
 from feedline_server.sources.coco import segments
-from feedline_server.sources.views import View
+from feedline_server.sources.wrappers import Wrapper
 from feedline_server.watch import Watch
 
 _LISTS = {"boxes": "box", "labels": "category", "area": "area", "iscrowd": "iscrowd"}  # The fields' columns.
@@ -75,7 +75,7 @@ class Listed(Reader):
             samples.fields["size"] = self.column("size", samples.ids).flatten().to_numpy().reshape(-1, 2).copy()
 
 
-class Annotated(View):
+class Annotated(Wrapper):
     """Turns the annotations upright with their image, draws the mask, and finds the rows that are bad."""
 
     def __init__(self, with_files: Reader, listed: Listed, masks: bool, on_stored: bool) -> None:

@@ -10,7 +10,7 @@ from feedline_server.sources.class_folders import FolderLabels, classes_in, refu
 from feedline_server.sources.generated import open_generated
 from feedline_server.sources.listing import Scan, Wanted, as_text
 from feedline_server.sources.made import MadeReader
-from feedline_server.sources.views import View
+from feedline_server.sources.wrappers import Wrapper
 from feedline_server.watch import Watch
 
 
@@ -36,12 +36,12 @@ class MediaFiles:
         reader = open_generated(
             self._context, generator, inputs, names=self.names, root=self._root, version=version, declared=main
         )
-        view = View(reader) if self._labels is None else _Labelled(reader, self._labels)
-        (view.main_field,), view.notes = main, [*self._notes, *view.notes]
-        return view
+        wrapper = Wrapper(reader) if self._labels is None else _Labelled(reader, self._labels)
+        (wrapper.main_field,), wrapper.notes = main, [*self._notes, *wrapper.notes]
+        return wrapper
 
 
-class _Labelled(View):
+class _Labelled(Wrapper):
     """Labels are not cached, so that a new class costs no decoding."""
 
     def __init__(self, inner: MadeReader, labels: FolderLabels) -> None:

@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from feedline._schema import DTYPE_NAMES
+from feedline_server.nesting import STR
 from feedline_server.sources.tabular.chunks import EXTENT
 from feedline_server.sources.tabular.leaves import Leaves
 
-STR, BYTES = np.dtype(str), np.dtype(bytes)
 _SHOWN = 60
 
 
-class MisfitError(Exception):
+class CastError(Exception):
     """The value at `index` among the leaves cannot be served. The message goes on from the field's name."""
 
     def __init__(self, index: int, message: str) -> None:
@@ -56,7 +56,7 @@ def as_numbers(leaves: Leaves, dtype: np.dtype[Any], fill: Any, unit: str | None
     if numbers.dtype != dtype:
         if (wrong := misfits(numbers, dtype)).any():
             index = int(np.flatnonzero(leaves.present())[wrong.argmax()])
-            raise MisfitError(index, f"is {numbers[wrong.argmax()]}, which {DTYPE_NAMES[dtype]} cannot hold exactly")
+            raise CastError(index, f"is {numbers[wrong.argmax()]}, which {DTYPE_NAMES[dtype]} cannot hold exactly")
         numbers = numbers.astype(dtype)
     if not values.null_count:
         return numbers
@@ -93,4 +93,4 @@ def _convert(values: pa.Array, convert: Callable[[pa.Array], pa.Array], cause: s
         except pa.ArrowInvalid:
             stop = middle
     shown = repr(values[start].as_py())
-    raise MisfitError(start, f"is {shown[:_SHOWN]}{'...' * (len(shown) > _SHOWN)}, which {cause}")
+    raise CastError(start, f"is {shown[:_SHOWN]}{'...' * (len(shown) > _SHOWN)}, which {cause}")

@@ -9,8 +9,10 @@ import numpy as np
 
 from feedline._schema import DTYPE_NAMES
 from feedline_server.errors import PipelineError
+from feedline_server.nesting import BYTES, STR
 from feedline_server.samples import Field
-from feedline_server.sources.tabular.casting import BYTES, STR, misfits
+from feedline_server.shortening import few
+from feedline_server.sources.tabular.casting import misfits
 from feedline_server.sources.tabular.chunks import IMAGE, MAX_RECORD_BYTES, SQUEEZE, VARYING
 from feedline_server.sources.tabular.profile import Profile, needs_float64
 from feedline_server.sources.tabular.settings import Settings
@@ -167,7 +169,3 @@ def summarize(columns: Sequence[Column]) -> list[str]:
         ],
     }
     return [f"{topic}: {few(items)}" for topic, items in topics.items() if items]
-
-
-def few(items: Sequence[str], shown: int = 5) -> str:
-    return ", ".join(items[:shown]) + (f" and {len(items) - shown:,} more" if len(items) > shown else "")

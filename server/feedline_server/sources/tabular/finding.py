@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from feedline_server.errors import PipelineError
+from feedline_server.shortening import few
 from feedline_server.sources.base import Context
 from feedline_server.sources.listing import Ignored, as_text, is_litter, walk
 from feedline_server.sources.tabular.chunks import DataFile
@@ -109,8 +110,7 @@ def _within(folder: Place, recognizes: Callable[[Place], bool], ignored: Ignored
 
 def _contents(folder: Place) -> str:
     names = sorted(as_text(os.fsencode(name)) for name in matches(folder, "*"))
-    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
-    return f"{folder} holds {', '.join(names[:5]) or 'nothing'}{more}"
+    return f"{folder} holds {few(names) or 'nothing'}"
 
 
 def _describe(path: Place, name: str) -> DataFile:

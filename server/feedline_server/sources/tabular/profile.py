@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from feedline_server.errors import PipelineError
-from feedline_server.sources.tabular.casting import BYTES, STR, misfits
+from feedline_server.nesting import BYTES, STR
+from feedline_server.sources.tabular.casting import misfits
 from feedline_server.sources.tabular.chunks import EXTENT
 from feedline_server.sources.tabular.leaves import NULL, Leaves
 

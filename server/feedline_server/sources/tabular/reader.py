@@ -10,10 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline_server.errors import BadSampleError, Reason
+from feedline_server.nesting import STR
 from feedline_server.samples import Column, Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.sources.tabular import extents
-from feedline_server.sources.tabular.casting import STR
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.tabular.layout import Layout, Slot, arrange, fixed_size, in_cells
 from feedline_server.storage import ObjectReader, Piece

@@ -13,6 +13,7 @@ import numpy as np
 from feedline_server.cache.entries import obtain
 from feedline_server.definition import Locations, definition
 from feedline_server.fingerprint import digest_of_value
+from feedline_server.shortening import elided
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
 from feedline_server.sources.tabular.finding import find_files
@@ -69,7 +70,7 @@ class FileSource(Source):
 
     def open(self, context: Context) -> TableReader:
         paths = self.paths
-        where = ", ".join(map(str, paths[:3])) + (" ..." if len(paths) > 3 else "")
+        where = elided([*map(str, paths)], 3)
         kind = next((name for name, cls in Source.types.items() if cls is type(self)), type(self).__name__)
         files, notes = find_files(paths, kind, self.recognizes, context)
         options = digest_of_options(self, _NOT_IN_INDEX)

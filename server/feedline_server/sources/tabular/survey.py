@@ -10,8 +10,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feedline_server.errors import PipelineError
+from feedline_server.shortening import few
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, Chunk
-from feedline_server.sources.tabular.columns import Column, decide, few
+from feedline_server.sources.tabular.columns import Column, decide
 from feedline_server.sources.tabular.leaves import flatten
 from feedline_server.sources.tabular.profile import Profile
 from feedline_server.sources.tabular.settings import Settings

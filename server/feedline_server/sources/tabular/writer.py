@@ -12,7 +12,7 @@ from feedline_server.errors import PipelineError
 from feedline_server.progress import Advance
 from feedline_server.samples import Field, Schema
 from feedline_server.sources.tabular import extents
-from feedline_server.sources.tabular.casting import MisfitError
+from feedline_server.sources.tabular.casting import CastError
 from feedline_server.sources.tabular.chunks import EXTENT, MAX_RECORD_BYTES
 from feedline_server.sources.tabular.columns import Column
 from feedline_server.sources.tabular.layout import Layout, arrange, fixed_bytes, fixed_size, in_cells
@@ -123,7 +123,7 @@ def _schema(columns: Sequence[Column]) -> Schema:
 def _shape(column: Column, leaves: Leaves, run: Run) -> dict[str, Shaped]:
     try:
         return shape(column, leaves)
-    except MisfitError as error:
+    except CastError as error:
         advice = ""
         if str(error).endswith("exactly"):
             advice = ". Choose another type under `dtypes:`" if column.chosen else ". Make it `str` under `dtypes:`"

@@ -12,7 +12,7 @@ from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.numerals import Notation, is_placeholder, without_missing
 from feedline_server.sources.text.options import CsvOptions
 from feedline_server.sources.text.survey import MAX_STRAYS, Reading, Survey
-from feedline_server.sources.text.wanted import as_text, wanted_kind
+from feedline_server.sources.text.wanted import text_advice, wanted_kind
 
 Convert = Callable[[pa.Array], pa.Array]
 
@@ -65,20 +65,20 @@ def converter(name: str, survey: Survey, decimal: str, options: CsvOptions, note
         strays = list(reading.strays.values())
         raise PipelineError(
             f"{strays[0].describe(name)}, which is not a number. If it stands for a missing value, set `missing: "
-            f"[{', '.join(map(shown, [*options.missing, *reading.strays]))}]`. If the column is text, {as_text(name)}. "
-            "If the row holds totals or units, remove it"
+            f"[{', '.join(map(shown, [*options.missing, *reading.strays]))}]`. If the column is text, "
+            f"{text_advice(name)}. If the row holds totals or units, remove it"
         )
     if reading.long and reading.fractional and not wanted:
         raise PipelineError(
             f"{reading.long.describe(name)}, which would be rounded, since the column also has fractions. To accept "
-            f"that, set `dtypes: {{{shown(name)}: float64}}`. To keep every digit, {as_text(name)}"
+            f"that, set `dtypes: {{{shown(name)}: float64}}`. To keep every digit, {text_advice(name)}"
         )
     if reading.huge and wanted == "integer":
-        raise PipelineError(f"{reading.huge.describe(name)}, which is beyond int64. To keep it, {as_text(name)}")
+        raise PipelineError(f"{reading.huge.describe(name)}, which is beyond int64. To keep it, {text_advice(name)}")
     if "%" in survey.units and not options.percent:
         raise PipelineError(
             f"{survey.units['%'].describe(name)}. Set `percent: fraction` to read 45% as 0.45, or `percent: points` "
-            f"to read it as 45. If the column is text, {as_text(name)}"
+            f"to read it as 45. If the column is text, {text_advice(name)}"
         )
     if signs := [unit for unit in survey.units if unit != "%"]:
         notes.append(f"column {shown(name)} is read as numbers, without its {' and '.join(signs)}")

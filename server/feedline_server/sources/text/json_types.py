@@ -12,7 +12,7 @@ from feedline_server.errors import PipelineError
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING
 from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.numerals import EXACT_IN_FLOAT
-from feedline_server.sources.text.wanted import Kind, as_text
+from feedline_server.sources.text.wanted import Kind, text_advice
 
 _NUMBER, _TEXT, _TRUTH, _LIST, _OBJECT = "a number", "text", "a truth value", "a list", "an object"
 _KINDS = {int: _NUMBER, float: _NUMBER, str: _TEXT, bool: _TRUTH, list: _LIST, dict: _OBJECT}
@@ -106,7 +106,7 @@ class Types:
         kinds = {kind, node.kind}
         fixes = ["Give it one shape throughout, with null for a missing value"]
         if not kinds & {_LIST, _OBJECT}:
-            fixes = [f"To read all as text, {as_text(node.name)}"]
+            fixes = [f"To read all as text, {text_advice(node.name)}"]
         if _NUMBER in kinds and not kinds & {_LIST, _OBJECT}:
             fixes.append("to read all as numbers, give int64 or float32 there")
         if _TEXT in kinds:
@@ -139,13 +139,13 @@ def _number(value: float, node: Node, where: str) -> float:
         limit = "uint64" if node.wanted == "uint64" else "int64"
         raise PipelineError(
             f"{where}: {shown(node.name)} has {str(value)[:60]}, which is beyond {limit}. To keep every digit, "
-            f"{as_text(node.name)}; to round it, give float64 there"
+            f"{text_advice(node.name)}; to round it, give float64 there"
         )
     elif abs(value) > EXACT_IN_FLOAT:
         node.long = node.long or f"{where}: {shown(node.name)} has {value}"
     if node.long and node.fractional:
         raise PipelineError(
             f"{node.long}, which would be rounded, since the field also has fractions. To keep every digit, "
-            f"{as_text(node.name)}; to round it, give float64 there"
+            f"{text_advice(node.name)}; to round it, give float64 there"
         )
     return value

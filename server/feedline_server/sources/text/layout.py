@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from feedline_server.errors import PipelineError
+from feedline_server.shortening import elided
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.text.dialect import take_sample
 from feedline_server.sources.text.files import TextFile, guess_encoding, shown
@@ -94,7 +95,7 @@ def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes
         return Layout(text, dialect, row.next_line, names, cells, width, None)
     dangling = names[-1] if len(cells) > 1 and cells[-2] and not cells[-1] else None
     if renamed := [name for cell, name in zip(cells, names, strict=True) if name not in (cell.strip(), dangling)]:
-        notes.add(f"empty or repeated names made unique: {', '.join(renamed[:10])}{' ...' * (len(renamed) > 10)}", file)
+        notes.add(f"empty or repeated names made unique: {elided(renamed, 10)}", file)
     return Layout(text, dialect, row.next_line, names, cells, width, dangling)
 
 

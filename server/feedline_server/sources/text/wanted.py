@@ -17,5 +17,5 @@ def wanted_kind(source: FileSource, name: str) -> Kind | None:
     return "text" if dtype.kind in "OUST" else "float" if dtype.kind == "f" else "integer"
 
 
-def as_text(name: str) -> str:
+def text_advice(name: str) -> str:
     return f"set `dtypes: {{{shown(name)}: str}}`"

@@ -1,30 +1,15 @@
-"""Readers that show another reader differently, and the opening of a source."""
+"""Readers that show another reader differently."""
 
 from collections.abc import Collection, Mapping
 
 from feedline_server.fingerprint import digest
 from feedline_server.samples import Ids, Slice
-from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.storage import Piece, remembering
+from feedline_server.sources.base import Reader
+from feedline_server.storage import Piece
 from feedline_server.watch import Watch
 
 
-def open_source(source: Source, context: Context) -> Reader:
-    """Equal sources share one reader, and so one scan."""
-    key = source, context.label_names if any(part.depends_on_label for part in source.parts()) else None
-    for other, reader in context.opened:
-        if other == key:
-            return reader
-    with remembering():
-        reader = source.open(context)
-    if source.prefix:
-        reader = Renamed(reader, {name: source.prefix + name for name in reader.schema})
-    if reader.unfilled is None:
-        context.opened.append((key, reader))
-    return reader
-
-
-class View(Reader):
+class Wrapper(Reader):
     """Shows a reader as it is. Subclasses change something."""
 
     def __init__(self, inner: Reader) -> None:
@@ -65,7 +50,7 @@ class View(Reader):
         return self.inner.find(name)
 
 
-class Renamed(View):
+class Renamed(Wrapper):
     """Has only the fields in `names`, under the names that they map to."""
 
     def __init__(self, inner: Reader, names: Mapping[str, str]) -> None:
@@ -84,7 +69,7 @@ class Renamed(View):
         return self.inner.pieces(ids, {self._old_names[name] for name in fields})
 
 
-class Picked(View):
+class Picked(Wrapper):
     """Sample `i` is the inner reader's sample `ids[i]`."""
 
     def __init__(self, inner: Reader, ids: Ids) -> None:
@@ -128,12 +113,12 @@ class Picked(View):
         return index if index < len(self) and self.ids[index] == wanted else None
 
 
-def ids_in(whole: Reader, view: Reader) -> Ids | None:
-    """The ids that a view's samples have in a reader further inside it. None if they are the same."""
+def ids_in(whole: Reader, outer: Reader) -> Ids | None:
+    """The ids that a reader's samples have in one that it wraps. None if they are the same."""
     ids = None
-    while view is not whole:
-        assert isinstance(view, View)
-        if isinstance(view, Picked):
-            ids = view.ids if ids is None else view.ids[ids]
-        view = view.inner
+    while outer is not whole:
+        assert isinstance(outer, Wrapper)
+        if isinstance(outer, Picked):
+            ids = outer.ids if ids is None else outer.ids[ids]
+        outer = outer.inner
     return ids
