@@ -1,12 +1,18 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and it leaves nothing out."""
 
+import dataclasses
 import re
 
+import click
 import pytest
 import yaml
 
 import feedline_server as fs
+from feedline._cli import main
+from feedline_server.batch_steps import BatchStep
 from feedline_server.loading import load
+from feedline_server.sources import Source
+from feedline_server.steps import Step
 from tests.folders import numbered_folder, save
 from tests.requirements import ROOT
 
@@ -85,3 +91,36 @@ def test_the_how_tos_quote_their_examples():
     assert len(quotes) == 4
     for path, code in quotes:
         assert all(line.strip() in (ROOT / path).read_text() for line in code.splitlines())
+
+
+def words_in_code(*pages):
+    spans = re.findall(r"```.*?```|`[^`]+`", "".join((ROOT / page).read_text() for page in pages), re.DOTALL)
+    return set(re.findall(r"[\w-]+", " ".join(spans)))
+
+
+def names_under(command):
+    yield from (flag for option in command.params if isinstance(option, click.Option) for flag in option.opts)
+    context = click.Context(command)
+    for name in command.list_commands(context) if isinstance(command, click.Group) else ():
+        yield name
+        yield from names_under(command.get_command(context, name))
+
+
+def test_every_command_and_flag_is_on_its_page():
+    names = set(names_under(main))
+    assert {"serve", "--dry-run"} <= names
+    assert not names - words_in_code("docs/commands.md")
+
+
+def test_every_source_and_step_is_on_its_page():
+    public = [value for value in map(vars(fs).get, fs.__all__) if isinstance(value, type)]
+    for page, bases in [("docs/sources.md", Source), ("docs/steps.md", Step | BatchStep)]:
+        words, classes = words_in_code(page), [cls for cls in public if issubclass(cls, bases)]
+        assert classes
+        assert not [cls for cls in classes if words.isdisjoint([cls.__name__, getattr(cls, "name", None)])]
+
+
+def test_every_option_is_in_the_manual():
+    assert not {field.name for field in dataclasses.fields(fs.Pipeline)} - words_in_code("docs/pipelines.md")
+    definitions = filter(dataclasses.is_dataclass, map(vars(fs).get, fs.__all__))
+    assert not {field.name for cls in definitions for field in dataclasses.fields(cls)} - words_in_code(*PAGES)
