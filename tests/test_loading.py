@@ -1,5 +1,6 @@
 """Pipeline files."""
 
+import enum
 import re
 
 import pytest
@@ -131,6 +132,21 @@ def test_a_mistake_in_python_is_located(tmp_path, text, message):
     (path := tmp_path / "p.py").write_text(f"import feedline_server as fs\n{text}")
     with pytest.raises(fs.PipelineError, match="^" + re.escape(f"{path}: {message}")):
         load(path)
+
+
+@pytest.mark.parametrize(
+    "define",
+    [
+        lambda value: fs.RandAugment(num_ops=value),
+        lambda value: fs.RandAugment(magnitude=value),
+        lambda value: fs.FieldOptions("mask", fill=value),
+    ],
+)
+def test_an_enum_is_a_whole_number_only_if_its_value_is(define):
+    choice = enum.Enum("Choice", {"THREE": 3, "BILINEAR": "bilinear"})
+    assert define(choice.THREE) == define(3)
+    with pytest.raises(ValueError, match=r"valid integer.*bilinear"):
+        define(choice.BILINEAR)
 
 
 @pytest.mark.parametrize(

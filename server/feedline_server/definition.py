@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
@@ -27,6 +28,11 @@ def _location(value: object) -> Place:
 
 def _locations(value: object) -> Place | list[Place]:
     return [*map(_location, value)] if isinstance(value, list | tuple) else _location(value)
+
+
+def _enums_value(value: object) -> object:
+    """Pydantic would take that for an `int` without a look at it."""
+    return value.value if isinstance(value, Enum) else value
 
 
 def _not_bool(value: object) -> object:
@@ -54,7 +60,8 @@ ClassNames = Annotated[Sequence[str], pydantic.AfterValidator(_distinct)]
 _Given = str | PathLike[str] | ObjectPath
 Location = Annotated[_Given, pydantic.PlainValidator(_location)]
 Locations = Annotated[_Given | Sequence[_Given], pydantic.PlainValidator(_locations)]
-Count = Annotated[int, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
+Whole = Annotated[int, pydantic.BeforeValidator(_enums_value)]
+Count = Annotated[Whole, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
 
 

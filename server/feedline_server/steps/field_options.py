@@ -11,7 +11,7 @@ import pydantic
 from feedline._box_formats import BoxFormat
 from feedline._padding import blank_of, padded
 from feedline_server.columns import lengths_of
-from feedline_server.definition import Count, Fraction, definition
+from feedline_server.definition import Count, Fraction, Whole, definition
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Field, Slice
 from feedline_server.selection import Names
@@ -39,7 +39,7 @@ class FieldOptions:
 
     kind: Literal["image", "mask", "boxes"] | None = None
     _: KW_ONLY
-    fill: Annotated[int, pydantic.Field(ge=-(2**31), lt=2**31)] = 0
+    fill: Annotated[Whole, pydantic.Field(ge=-(2**31), lt=2**31)] = 0
     dtype: Literal["uint8", "uint16", "int32", "int64"] | None = None
     pad_to: Annotated[Count, pydantic.Field(ge=1)] | None = None
     format: BoxFormat = "xyxy"
