@@ -135,6 +135,7 @@ class Context:
     home_of: Callable[[object], Home | None] = lambda function: None
     """Where another process can find a user's function."""
     opened: list[tuple[object, Reader]] = field(default_factory=list)
+    """The sources that are open already, which equal ones share."""
     functions: Functions = field(default_factory=Functions)
     fills: Fills = field(default_factory=Fills)
     held: Held = field(default_factory=Held)
