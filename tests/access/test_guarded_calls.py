@@ -113,10 +113,10 @@ def test_the_commands_take_a_token(server):
 def test_the_status_page_needs_a_token_and_shows_its_pipelines(server):
     refused = [None, f"Bearer {WRONG}", "Bearer", ALL, "Basic ???", "Basic ü", f"Bearer {NONE}"]
     assert [page(server, "/", header)[0] for header in refused] == [401] * 6 + [403]
-    assert "hidden" in page(server, "/", f"Bearer {ALL}")[1]
+    assert "hidden:" in page(server, "/", f"Bearer {ALL}")[1]
     for header in (f"bearer {SOME}", f"Basic {base64.b64encode(f'anyone:{SOME}'.encode()).decode()}"):
         status, text = page(server, "/", header)
-        assert (status, "train: 6 samples" in text, "hidden" in text) == (200, True, False)
+        assert (status, "train: 6 samples" in text, "hidden:" in text) == (200, True, False)
     assert [page(server, route)[0] for route in ("/healthz", "/readyz", "/metrics")] == [200] * 3
 
 

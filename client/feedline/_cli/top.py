@@ -57,9 +57,9 @@ class _Fleet:
         for name in filter(is_name, self._addresses):
             self._addresses[name] = look_up(name) or self._addresses[name]
         before, wanted = self._channels, {address: None for each in self._addresses.values() for address in each}
-        self._channels = {each: before.pop(each, None) or Channel(each, self._credentials) for each in wanted}
-        for channel in before.values():
-            channel.close()
+        self._channels = {each: before.get(each) or Channel(each, self._credentials) for each in wanted}
+        for gone in before.keys() - wanted:
+            before[gone].close()
         return list(self._channels.values())
 
 

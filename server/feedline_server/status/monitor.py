@@ -132,7 +132,7 @@ class Monitor:
             notes=map(printable, notes[:_MOST_NOTES]),
             num_samples=info.num_samples,
             live=info.live,
-            warming=info.warming and pb.Warming(**vars(info.warming)),
+            warming=pb.Warming(**vars(info.warming)) if info.warming else None,
             outputs=outputs,
             more_outputs=len(leaves(info.features, info.labels)) - len(outputs),
             samples_per_second=rates.samples,
