@@ -77,7 +77,7 @@ def _pipeline(pipeline: Pipeline, width: int, most: int | None, *, with_verdict:
     if with_verdict:
         yield _verdict(pipeline.verdict)
     if trainers or any(history.samples_per_second):
-        lines = {
+        lines: dict[str, tuple[str, Sequence[float], str]] = {
             "samples/s": (number_text(pipeline.samples_per_second), history.samples_per_second, "blue"),
             "pending": (f"{history.pending[-1]:,}", history.pending, "yellow"),
             "ready": (f"{history.ready[-1]:,}", history.ready, "green"),
