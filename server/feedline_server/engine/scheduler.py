@@ -55,7 +55,7 @@ class Scheduler:
         self._hung_memory = FairGate(max(read_memory, _LEAST_HUNG_MEMORY))
         self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
         self._reads = ReadPool()
-        self._trimmer = limits and Trimmer(limits.memory)
+        self._trimmer = None if limits is None else Trimmer(limits.memory)
         self._graphs = {name: Graph(threads) for name in names}
 
     def for_pipelines(self, names: Collection[str]) -> "Scheduler":
