@@ -151,6 +151,23 @@ def test_a_mask_has_each_pixels_class_with_small_objects_in_front(serve, tmp_pat
     assert objects_in(batch, "labels") == [[2], [2], [3, 1]]
 
 
+def test_pixels_masks_and_boxes_stay_together_through_crops_warps_and_views(serve, tmp_path):
+    path, image = write(tmp_path, [rectangle(10, 3, 6, 4, 14, 10)], 1), np.zeros((20, 30, 3), np.uint8)
+    image[4:14, 6:20] = 255
+    save(tmp_path / "images/0.png", image)
+    own = [fs.RandomRotation(40, expand=True), fs.Letterbox(64, fill=9), fs.RandomFlip(), fs.RandomAffine(0, [0.2] * 2)]
+    chain = [fs.Resize(short_side=60), fs.Cache(), fs.RandomCrop(60), fs.Views([fs.View(own, count=2)])]
+    pipelines = {"all": None, "boxes": ["boxes"]}
+    client = serve({name: fs.Pipeline(fs.Coco(path, masks=True), chain, labels=n) for name, n in pipelines.items()})
+    for batch, alone in zip(*(client.stream(name, batch_size=1, epochs=8) for name in pipelines), strict=True):
+        np.testing.assert_array_equal(alone.labels["boxes"], batch.labels["boxes"])
+        for (pixels,), (mask,), ((box,),) in zip(
+            batch.features, batch.labels["mask"], batch.labels["boxes"], strict=True
+        ):
+            assert ((pixels[..., 0] > 127) != mask).sum() < 0.05 * mask.sum()
+            np.testing.assert_allclose(box, Image.fromarray(mask).getbbox(), atol=2)
+
+
 @pytest.mark.parametrize("drawn_on", ["upright", "stored"])
 def test_annotations_stay_on_their_object_whatever_exif_says(serve, tmp_path, drawn_on):
     """From orientation 5 on the listed size decides, and `drawn_on` does not matter."""
