@@ -9,7 +9,7 @@ import pydantic
 from feedline_server.definition import Count, build, definition
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest
-from feedline_server.samples import Slice
+from feedline_server.samples import Column, Slice
 from feedline_server.sources.base import Context
 from feedline_server.step_lists import AnyStep
 from feedline_server.steps import Cache, Categorical, DecodeImage, Filter, Standardize
@@ -140,7 +140,8 @@ class _Branches:
     def __call__(self, samples: Slice) -> None:
         if not samples.fields.keys() >= self.inputs:
             return
-        fields, lengths = {}, {}
+        fields: dict[str, Column] = {}
+        lengths: dict[str, Column] = {}
         for number, branch in enumerate(self.branches):
             names = {name: view_name(name, number) for name in self.own}
             rows = {name: samples.destination.pop(new) for name, new in names.items() if new in samples.destination}

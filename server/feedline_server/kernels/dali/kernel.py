@@ -70,8 +70,8 @@ class DaliKernel:
     ) -> dict[int, BadSampleError]:
         if [target.shape for target in out] != [(*kept[2:], 3) for kept in passes[:, -1, KEPT].tolist()]:
             raise ValueError("an output must have the size that its last pass keeps")
-        has_filter = np.isin(passes[:, :, INTERPOLATION], [*map(INTERPOLATIONS.index, FILTERS)]).all(axis=1)
-        rows = [row for row, image in enumerate(images) if has_filter[row] and self._routing.takes(image)]
+        has_filter = np.isin(passes[:, :, INTERPOLATION], [*map(INTERPOLATIONS.index, FILTERS)])
+        rows = [row for row, image in enumerate(images) if has_filter[row].all() and self._routing.takes(image)]
         failures = self._check(images, rows)
         rows = [row for row in rows if row not in failures]
         done = {*failures}

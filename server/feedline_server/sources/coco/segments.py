@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 _Whole: TypeAlias = NDArray[np.int64]
 _FINE = 5  # COCO's own tools trace outlines on a grid so many times as fine as the pixels.
@@ -19,7 +19,7 @@ def pack(segmentation: object) -> bytes:
     """As int32: -1, height, width and the run lengths; or the number of polygons, how many points each has, and the
     points on the fine grid. Empty if there is nothing to draw. Raises a ValueError that says what is wrong."""
     if isinstance(segmentation, Mapping):
-        parts = [[_RUN_LENGTHS], *_size_and_counts(segmentation)]
+        parts: list[ArrayLike] = [[_RUN_LENGTHS], *_size_and_counts(segmentation)]
     elif polygons := polygons_of(segmentation):
         points = np.trunc(np.concatenate(polygons).clip(-_FARTHEST, _FARTHEST) * _FINE + 0.5)
         parts = [[len(polygons), *map(len, polygons)], points.ravel()]
