@@ -5,6 +5,9 @@ with feedline.connect("localhost:50051") as client:
         ...
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from feedline._batch import BadSample, Batch
 from feedline._client import Client, connect
 from feedline._errors import (
@@ -41,3 +44,11 @@ __all__ = [
     "Warming",
     "connect",
 ]
+
+if not TYPE_CHECKING:  # A type checker would let any misspelt name pass.
+
+    def __getattr__(name):
+        """An adapter imports its framework, so it is imported only when it is first named."""
+        if name in ("jax", "keras", "tensorflow", "torch"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,6 +13,8 @@ _TEXT_BYTES = 4096  # All processes must give arrays of one shape.
 
 def find_ranks(rows: jax.sharding.Sharding | None) -> Ranks:
     """`rows` shards an array of one dimension. Processes whose devices hold the same rows share a rank."""
+    if jax.process_count() == 1:
+        return Ranks()
     if rows is None or rows.is_fully_addressable:
         return Ranks(jax.process_index(), jax.process_count(), exchange)
     shares = _shares(rows)

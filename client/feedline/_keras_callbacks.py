@@ -36,8 +36,9 @@ class Progress(keras.callbacks.Callback):  # type: ignore[misc]
         return bool(self.params["steps"] == len(self.dataset))
 
     def on_train_begin(self, logs: Any = None) -> None:
+        # It is still followed if the last `fit` raised, and then what Keras had read ahead does not count.
+        self.dataset._stand_at(self.dataset._trained if self.dataset._is_followed else self.dataset._passes._start)
         self.dataset._is_followed = True
-        self.dataset._stand_at(self.dataset._trained)  # Building the model may have taken batches.
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._steps_in_epoch, self.dataset._is_training = 0, True
@@ -54,7 +55,7 @@ class Progress(keras.callbacks.Callback):  # type: ignore[misc]
         self.dataset._is_training = False
 
     def on_train_end(self, logs: Any = None) -> None:
-        self.dataset._is_training = False
+        self.dataset._is_followed = self.dataset._is_training = self.dataset._is_in_epoch = False
         self.dataset._stand_at(self.dataset._trained)
 
 

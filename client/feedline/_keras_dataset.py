@@ -3,6 +3,9 @@
 Keras asks a `PyDataset` for its batches by index, in an order of its own. They are served in the stream's order instead,
 so this follows Keras's calls: `on_epoch_begin` announces a pass, and `num_batches` is read before each and never during
 one. An index that is asked for at any other time is looked up.
+
+To build a model, Keras begins a pass without the `on_epoch_end` that comes before those of `fit` and `evaluate`, and then
+reads `num_batches` in place of ending it. Such a pass is undone, since it may have taken all that was left of an epoch.
 """
 
 import operator
@@ -64,7 +67,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._pass: Pass[Batch] | None = None
         self._ids: list[NDArray[np.int64]] = []
         self._is_announced = self._is_in_epoch = self._is_shuffled_by_keras = False
-        self._is_followed = self._is_training = False
+        self._is_followed = self._is_training = self._has_just_ended = False
+        self._undo_to: Cursor | None = None
         self._stand_at(self._passes._cursor)
 
     @property
@@ -108,15 +112,21 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
     def num_batches(self) -> int:
         """Keras reads this once for its progress bar, and again for each pass. A resumed pass is shorter."""
         with self._lock:
-            self._pass = None
+            self._pass, self._has_just_ended = None, False
+            if self._undo_to is not None and not self._is_announced:
+                self._stand_at(self._undo_to)
             position = self._passes._start.position if self._is_announced else 0
             return self._passes._steps_from(position) * self._indices_per_batch
 
     def on_epoch_begin(self) -> None:
-        self._is_announced = self._is_in_epoch = True
+        with self._lock:
+            self._is_announced = self._is_in_epoch = True
+            self._undo_to = None if self._has_just_ended else self._passes._start
 
     def on_epoch_end(self) -> None:
-        self._is_announced = self._is_in_epoch = False
+        with self._lock:
+            self._is_announced = self._is_in_epoch = False
+            self._undo_to, self._has_just_ended = None, True
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         with self._lock:
@@ -137,8 +147,9 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
 
     def _stand_at(self, cursor: Cursor) -> None:
         """Training stands here, and the next pass starts here. Keras cannot take an empty one."""
-        self._trained = self._passes._after(cursor, 0)
-        self._passes._stand_at(self._trained)
+        with self._lock:
+            self._trained, self._undo_to = self._passes._after(cursor, 0), None
+            self._passes._stand_at(self._trained)
 
     def _look_up(self, index: int) -> tuple[Any, ...]:
         if not -len(self) <= index < len(self) * self._indices_per_batch:

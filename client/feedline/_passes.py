@@ -146,7 +146,7 @@ class Passes:
         self.batch_size: int = self._arguments["batch_size"]
         self.rank, self.world_size = rank, world_size
         self._ranks, self._ordering = ranks, ordering
-        self._steps_from, self._meter = stream._feed.steps_from, stream._meter
+        self._steps_from, self._meter = stream._feed.steps_from, stream._feed.meter
         self._spare = None
         self._stand_at(start)
         if state is not None:
@@ -223,7 +223,7 @@ class Passes:
             return start, end, None
         spare, self._spare = self._spare, None
         stream = spare if spare is not None and spare._cursor == first else self._stream_at(first)
-        self._meter = stream._meter
+        self._meter = stream._feed.meter
         return start, end, stream
 
     def _note(self, current: "Pass[Any]") -> None:

@@ -25,6 +25,12 @@ from feedline._torch_ranks import find_ranks
 __all__ = ["Batch", "DataLoader"]
 
 _WORKER_ARGUMENTS = ("num_workers", "persistent_workers", "prefetch_factor")
+_MOVED_ARGUMENTS = {
+    "sampler": "ranks share out each epoch by themselves, and weights belong in the pipeline's `sampling`",
+    "batch_sampler": "use client.load() to compose batches yourself",
+    "collate_fn": "make it a batch step of the pipeline, or call it in your loop",
+    "generator": "pass a seed",
+}
 
 
 @dataclass(eq=False, repr=False)
@@ -102,7 +108,12 @@ class DataLoader(Passes):
         drop_last: bool = False,
         **stream_arguments: Any,
     ) -> None:
+        if not isinstance(client, feedline.Client):
+            raise InvalidRequestError(f"client must be what feedline.connect() returned, not a {type(client).__name__}")
         arguments = {key: value for key, value in stream_arguments.items() if key not in _WORKER_ARGUMENTS}
+        for key, advice in _MOVED_ARGUMENTS.items():
+            if arguments.pop(key, None) is not None:
+                raise InvalidRequestError(f"this loader takes no {key}: {advice}")
         if drop_last and arguments.setdefault("remainder", "drop") != "drop":
             raise InvalidRequestError(f"drop_last=True conflicts with remainder={arguments['remainder']!r}")
         super().__init__(client, name, arguments, find_ranks)
@@ -128,23 +139,24 @@ class DataLoader(Passes):
 
     def _convert(self, served: feedline.Batch) -> Batch:
         fields = self.info.features, self.info.labels
-        tensors = (
-            self._image_form(tensor) if spec in self._images else tensor
-            for spec, tensor in zip(leaves(fields), map(self._tensor, flatten(tuple(served))), strict=True)
-        )
-        features, labels = nest(fields, tensors)
+        are_images = [spec in self._images for spec in leaves(fields)]
+        features, labels = nest(fields, map(self._tensor, flatten(tuple(served)), are_images))
         ids, valid, lengths = map_nested(self._tensor, (served.ids, served.valid, served.lengths))
         batch = Batch(features, labels, ids, valid, lengths, served.epoch, served.step)
         batch.errors, batch.state = served.errors, served.state
         return batch
 
-    def _tensor(self, array: NDArray[Any]) -> Any:
+    def _tensor(self, array: NDArray[Any], is_image: bool = False) -> Any:
         if array.dtype == object:
             return array.tolist()
         # The tensor holds the array, whose memory is therefore not used again. Nor may a copy from it outlast this
         # call, so only one from pinned memory is left to run by itself.
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.pin_memory else tensor.to(self.device)
+        if self.device.type != "cpu":
+            tensor = (tensor.pin_memory() if self.pin_memory else tensor).to(self.device, non_blocking=self.pin_memory)
+        if is_image:
+            tensor = self._image_form(tensor)
+        return tensor.pin_memory() if self.pin_memory and self.device.type == "cpu" else tensor
 
 
 class _Sampler:

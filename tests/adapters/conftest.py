@@ -1,0 +1,71 @@
+"""One server for all tests of the adapters. A framework runs in a process of its own, which is given its address."""
+
+import os
+
+import numpy as np
+import pytest
+
+import feedline
+import feedline_server as fs
+from tests.folders import noise, numbered_folder, save
+
+SAMPLES = 23
+
+
+def _pipelines(root):
+    photos = fs.ImageFolder(numbered_folder(root / "photos", SAMPLES))
+    numbered_folder(root / "damaged", SAMPLES)
+    next(root.glob("damaged/*/0005.png")).write_bytes(b"no image")
+    for number in range(5):
+        save(root / f"scenes/{number}.png", noise(12, 12, number))
+        save(root / f"masks/{number}.png", np.full((12, 12), number % 3, np.uint8))
+    scenes = fs.Join([fs.ImageFolder(root / "scenes"), fs.ImageFolder(root / "masks", field="mask")])
+    picture = (root / "scenes/0.png").read_bytes()
+    objects = [{"image": picture, "boxes": [1.0, 2.0, 9.0, 8.0] * n, "kinds": [n] * n} for n in (1, 1, 1, 1, 3, 2)]
+
+    def counted(rank, world_size):
+        import tensorflow as tf
+
+        return tf.data.Dataset.range(10).map(lambda number: (tf.stack([number, number]), number))
+
+    def rows(count):
+        return fs.Rows([{"x": float(n), "label": n % 3} for n in range(count)])
+
+    crop = fs.CenterCrop(8)
+    return {
+        "train": fs.Pipeline(photos, [fs.RandomCrop(8), fs.RandomFlip()]),
+        "validation": fs.Pipeline(photos, [crop], shuffle=False),
+        "damaged": fs.Pipeline(fs.ImageFolder(root / "damaged"), [crop], shuffle=False),
+        "large": fs.Pipeline(photos, [fs.Resize(size=(512, 512))]),
+        "normalized": fs.Pipeline(photos, [crop, fs.Normalize(mean=0.5, std=0.25)], shuffle=False),
+        "views": fs.Pipeline(photos, [fs.Views([[fs.RandomCrop(8)], [fs.RandomCrop(6)]])]),
+        "mixed": fs.Pipeline(photos, [crop], batch_steps=[fs.MixUp()]),
+        "masks": fs.Pipeline(scenes, [crop], fields={"mask": {"kind": "mask"}}, features="image", labels="mask"),
+        "boxes": fs.Pipeline(
+            fs.Rows(objects),
+            [fs.DecodeImage("image")],
+            fields={"boxes": {"kind": "boxes", "per_box": ["kinds"]}},
+            features="image",
+            shuffle=False,
+        ),
+        "rows": fs.Pipeline(rows(SAMPLES), features=fs.Stack("x")),
+        "more_rows": fs.Pipeline(rows(200), features=fs.Stack("x")),
+        "text": fs.Pipeline(fs.Rows([{"word": word, "big": 2**40} for word in ("a", "bé", "c")]), shuffle=False),
+        "live": fs.Pipeline(fs.LiveDataset(counted)),
+    }
+
+
+@pytest.fixture(scope="package")
+def target(tmp_path_factory):
+    if given := os.environ.get("SERVED_FOR_CASES"):
+        yield given
+        return
+    root = tmp_path_factory.mktemp("adapters")
+    with fs.serve(_pipelines(root), cache_dir=root / "cache") as server:
+        yield server.target
+
+
+@pytest.fixture(scope="package")
+def client(target):
+    with feedline.connect(target) as client:
+        yield client

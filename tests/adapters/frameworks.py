@@ -1,0 +1,52 @@
+"""Runs a framework in processes of its own. Keras has one backend a process, and devices are fixed at the start."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+
+from tests.processes import free_port
+from tests.requirements import ROOT, require
+
+HERE = Path(__file__).parent
+ON_LOOPBACK_AND_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "JAX_PLATFORMS": "cpu",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def require_packages(*names):
+    for name in names:
+        require(find_spec(name), f"needs {name}: pip install '.[test-all]'")
+
+
+def torchrun(processes):
+    meeting = "--master-addr", "127.0.0.1", "--master-port", free_port(), "--local-addr", "127.0.0.1"
+    return ["-m", "torch.distributed.run", "--nproc-per-node", processes, *meeting]
+
+
+def python(*arguments, fails=False, **environment):
+    """What the command printed, on both of its outputs."""
+    environment = os.environ | ON_LOOPBACK_AND_CPU | {"PYTHONPATH": str(ROOT)} | environment
+    command = [sys.executable, *map(str, arguments)]
+    with psutil.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+        try:
+            output = process.communicate(timeout=170)[0].decode()
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for left in [*process.children(recursive=True), process]:
+                    left.kill()
+        assert bool(process.wait()) == fails, output
+    return output
+
+
+def run_cases(target, *names, **environment):
+    """Runs the tests in these files, which pytest does not collect by itself."""
+    files = [HERE / f"{name}_cases.py" for name in names]
+    python("-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", *files, SERVED_FOR_CASES=target, **environment)

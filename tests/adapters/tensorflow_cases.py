@@ -1,0 +1,116 @@
+"""`feedline.tensorflow` in one process with two devices. Run by test_frameworks.py."""
+
+import importlib
+import json
+import sys
+from itertools import islice
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import feedline
+from tests.adapters.expected import batch_ids, joined, order
+from tests.processes import eventually
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+BEFORE = {name.partition(".")[0] for name in sys.modules}
+dataset = importlib.import_module("feedline.tensorflow").dataset
+ADDED = {name.partition(".")[0] for name in sys.modules} - BEFORE
+
+
+def rows_of(elements):
+    return [features.numpy()[weights.numpy() > 0, 0].tolist() for features, _, weights in elements]
+
+
+def test_it_imports_nothing_besides_tensorflow():
+    assert not ADDED
+
+
+def test_shapes_are_static_and_the_cardinality_is_known(client):
+    images, labels, weights = (train := dataset(client, "train", batch_size=4)).element_spec
+    assert (images, labels, weights) == (
+        tf.TensorSpec((4, 8, 8, 3), tf.uint8),
+        tf.TensorSpec(4, tf.int64),
+        tf.TensorSpec(4, tf.float32),
+    )
+    assert (len(train), len(dataset(client, "train", batch_size=4, epochs=3))) == (6, 18)
+    assert dataset(client, "train", batch_size=4, epochs=None).cardinality() == tf.data.INFINITE_CARDINALITY
+    assert dataset(client, "train", batch_size=4, remainder="keep").element_spec[0].shape[0] is None
+
+
+@pytest.mark.parametrize("name", ["large", "normalized", "views", "mixed", "masks", "boxes"])
+def test_elements_are_the_streams_batches_even_if_they_are_kept(client, name):
+    kept = list(dataset(client, name, batch_size=2, details=True))
+    for element, batch in zip(kept, client.stream(name, batch_size=2, remainder="pad"), strict=True):
+        expected = *batch, {"ids": batch.ids, "valid": batch.valid, "lengths": batch.lengths}
+        tf.nest.map_structure(np.testing.assert_array_equal, element, expected)
+
+
+def test_text_and_live_datasets_are_served(client):
+    ((features, labels, _),) = dataset(client, "text", batch_size=3)
+    assert (features["word"].numpy().tolist(), labels) == ([b"a", "bé".encode(), b"c"], ())
+    assert joined(rows_of(dataset(client, "live", batch_size=4))) == list(range(10))
+
+
+def test_each_iterator_gives_an_epoch_and_a_peek_leaves_no_trace(client):
+    rows = dataset(client, "more_rows", batch_size=10)
+    next(iter(rows.prefetch(2)))
+    assert rows_of(rows.repeat(2)) == batch_ids(client, "more_rows", batch_size=10, epochs=2)
+    assert len({str(rows_of(rows.take(2))) for _ in range(4)}) == 3
+    rows.set_epoch(7)
+    assert rows_of(rows) == batch_ids(client, "more_rows", batch_size=10, epoch=7)
+
+
+@pytest.mark.parametrize(("arguments", "left"), [({}, 6), ({"epochs": 2}, 10)])
+def test_a_state_leaves_out_what_tf_data_has_read_ahead(client, arguments, left):
+    rows = dataset(client, "rows", batch_size=4, **arguments)
+    before = rows_of(islice(elements := iter(rows.prefetch(3)), 2))
+    eventually(lambda: has_given(rows, 5))
+    resumed = dataset(client, "rows", batch_size=4, state=rows.state_dict(2), **arguments)
+    assert (before + rows_of(resumed), len(resumed)) == (batch_ids(client, **arguments), left)
+    del elements
+
+
+def has_given(rows, steps):
+    try:
+        return rows.state_dict(steps)
+    except feedline.InvalidRequestError:
+        return False
+
+
+def test_the_rank_comes_from_tf_config(client, monkeypatch):
+    cluster = {"chief": ["127.0.0.1:1"], "worker": ["127.0.0.1:2", "127.0.0.1:3"]}
+    with monkeypatch.context() as patch:
+        patch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 1}}))
+        rows = dataset(client, "rows", batch_size=4)
+    assert rows_of(rows) == batch_ids(client, rank=2, world_size=3)
+
+
+def test_a_strategy_shares_each_batch_among_its_replicas(client):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    rows = strategy.experimental_distribute_dataset(dataset(client, "rows", batch_size=4))
+
+    @tf.function
+    def step(features, labels, weights):
+        assert features.shape == (2, 1)
+        return features, labels, weights
+
+    for epoch in range(2):
+        gathered = [strategy.gather(strategy.run(step, element), axis=0) for element in rows]
+        assert rows_of(gathered) == batch_ids(client, epoch=epoch)
+
+
+def test_keras_trains_on_either_dataset_under_a_strategy(client):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(keras.optimizers.SGD(0.0), "mse", weighted_metrics=["mae"])
+    error = np.mean([number - number % 3 for number in range(23)])
+    history = model.fit(dataset(client, "rows", batch_size=4), epochs=2, shuffle=False, verbose=0).history
+    assert history["mae"] == pytest.approx([error] * 2)
+    rows = feedline.keras.dataset(client, "rows", batch_size=4)
+    assert model.fit(rows, epochs=2, verbose=0).history["mae"] == pytest.approx([error] * 2)
+    assert rows.ids.tolist() == order(client, epoch=1)

@@ -1,0 +1,39 @@
+"""Each test runs the cases of one framework, in a process that has no other.
+
+To run some by hand: KERAS_BACKEND=jax pytest tests/adapters/keras_cases.py
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.adapters.frameworks import HERE, python, require_packages, run_cases, torchrun
+from tests.processes import free_port
+
+pytestmark = pytest.mark.heavy
+
+
+def test_pytorch_and_lightning_and_keras_on_pytorch(target):
+    require_packages("torch", "torchvision", "torchdata", "lightning")
+    run_cases(target, "torch", "lightning", "keras", KERAS_BACKEND="torch")
+
+
+def test_jax_and_keras_on_jax(target):
+    require_packages("jax")
+    run_cases(target, "jax", "keras", KERAS_BACKEND="jax")
+
+
+def test_tensorflow_and_keras_on_tensorflow(target):
+    run_cases(target, "tensorflow", "keras", KERAS_BACKEND="tensorflow")
+
+
+def test_two_processes_under_torchrun(target):
+    require_packages("torch", "lightning")
+    assert python(*torchrun(2), HERE / "torch_ranks.py", target).count("All checks passed") == 2
+
+
+def test_two_processes_of_jax(target):
+    require_packages("jax")
+    command = HERE / "jax_ranks.py", target, f"127.0.0.1:{free_port()}"
+    with ThreadPoolExecutor() as pool:
+        assert all("All checks passed" in output for output in pool.map(lambda rank: python(*command, rank), range(2)))

@@ -1,0 +1,136 @@
+"""`feedline.torch` in one process. Run by test_frameworks.py."""
+
+import io
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchvision.transforms import functional
+
+import feedline
+from feedline.torch import DataLoader
+from tests.adapters.expected import batch_ids, ids_of, joined, order
+
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
+
+def first(client, name, **arguments):
+    """The loader's first batch, and the stream's."""
+    return next(iter(DataLoader(client, name, batch_size=4, **arguments))), next(client.stream(name, batch_size=4))
+
+
+def to_tensor(pixels):
+    return torch.stack([functional.to_tensor(image) for image in pixels])
+
+
+def test_images_are_those_of_torchvisions_to_tensor_and_normalize(client):
+    batch, served = first(client, "train")
+    images, labels = batch
+    assert torch.equal(images, to_tensor(served.features))
+    assert (images.is_contiguous(), labels.dtype, labels.tolist()) == (True, torch.int64, served.labels.tolist())
+    assert (batch.ids.tolist(), batch.valid.dtype) == (served.ids.tolist(), torch.bool)
+    normalized = functional.normalize(images, MEAN, STD)
+    assert torch.equal(first(client, "train", mean=MEAN, std=STD)[0][0], normalized)
+    halves = first(client, "train", mean=MEAN, std=STD, dtype=torch.bfloat16, memory_format=torch.channels_last)[0][0]
+    assert torch.equal(halves, normalized.bfloat16())
+    assert halves.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_it_has_what_loops_look_for_in_a_data_loader(client):
+    loader = DataLoader(client, "train", batch_size=4, drop_last=True, num_workers=8, pin_memory=True, sampler=None)
+    assert (len(loader), len(loader.dataset), loader.batch_size) == (5, 23, 4)
+    assert loader.dataset.classes == ["class0", "class1", "class2"]
+    loader.sampler.set_epoch(7)
+    assert ids_of(loader) == batch_ids(client, "train", epoch=7)[:5]
+
+
+@pytest.mark.parametrize("arguments", [{"images": ()}, {"dtype": torch.uint8, "memory_format": torch.channels_last}])
+def test_tensors_are_made_without_a_copy(client, monkeypatch, arguments):
+    received, take = [], feedline.Stream._next_in_epoch
+    monkeypatch.setattr(feedline.Stream, "_next_in_epoch", lambda self: received.append(take(self)) or received[-1])
+    images, labels = next(iter(DataLoader(client, "train", batch_size=4, **arguments)))
+    assert [images.data_ptr(), labels.data_ptr()] == [array.ctypes.data for array in received[0]]
+
+
+def test_tensors_that_are_kept_are_not_overwritten(client):
+    loader = DataLoader(client, "large", batch_size=2, images=())
+    kept = [(images, images.clone()) for _ in range(2) for images, _ in loader]
+    assert all(torch.equal(*pair) for pair in kept)
+
+
+def test_images_go_to_the_device_as_bytes_and_are_converted_there(client):
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if isinstance(result := function(*args, **kwargs or {}), torch.Tensor) and result.ndim == 4:
+                seen.append((result.device.type, result.dtype))
+            return result
+
+    with Watch():
+        batch = first(client, "train", device="meta", mean=MEAN, std=STD)[0]
+    assert (seen[0], seen[-1]) == (("meta", torch.uint8), ("meta", torch.float32))
+    assert (batch.features.shape, batch.labels.device.type, batch.valid.device.type) == ((4, 3, 8, 8), "meta", "meta")
+
+
+def test_every_kind_of_output_arrives_in_its_form(client):
+    batch, served = first(client, "normalized")
+    assert np.array_equal(batch.features, served.features.transpose(0, 3, 1, 2))
+    batch, served = first(client, "views")
+    assert all(map(torch.equal, batch.features, map(to_tensor, served.features)))
+    assert [view.shape for view in batch.features] == [(4, 3, 8, 8), (4, 3, 6, 6)]
+    for name, shape in [("masks", (4, 8, 8)), ("mixed", (4, 3))]:
+        batch, served = first(client, name)
+        assert (batch.features.shape, batch.labels.shape) == ((4, 3, 8, 8), shape)
+        assert np.array_equal(batch.labels, served.labels)
+    batch = list(DataLoader(client, "boxes", batch_size=4))[1]
+    assert (batch.labels["boxes"].shape, batch.lengths["boxes"].tolist()) == ((2, 3, 4), [3, 2])
+    batch = first(client, "text")[0].to("meta")
+    assert (batch.features["word"], batch.features["big"].device.type, batch.labels) == (["a", "bé", "c"], "meta", None)
+
+
+def test_a_bad_sample_is_listed_and_not_valid(target):
+    with feedline.connect(target) as fresh, pytest.warns(feedline.BadSampleWarning):
+        batch = list(DataLoader(fresh, "damaged", batch_size=4))[1]
+    assert (batch.valid.tolist(), batch.errors[0].id) == ([True, False, True, True], 5)
+
+
+def test_a_state_goes_through_torch_save(client):
+    loader = DataLoader(client, "rows", batch_size=4, seed=2**63 + 1)
+    before = ids_of(islice(loader, 2))
+    torch.save(loader.state_dict(), file := io.BytesIO())
+    resumed = DataLoader(client, "rows", batch_size=3)
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert joined(before + ids_of(resumed)) == order(client, seed=2**63 + 1)
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+@pytest.mark.parametrize("taken", [2, 6, 7])
+def test_it_resumes_where_torchdatas_loader_does(client, taken):
+    def lengths_of_resumed_passes(make):
+        loader, resumed = make(), make()
+        list(islice(loader, taken))
+        resumed.load_state_dict(loader.state_dict())
+        return [sum(1 for _ in resumed) for _ in range(2)]
+
+    theirs = lengths_of_resumed_passes(lambda: StatefulDataLoader(range(23), batch_size=4))
+    assert lengths_of_resumed_passes(lambda: DataLoader(client, "rows", batch_size=4)) == theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("train", {"mean": [0.5, 0.5]}, 'mean has 2 values, but "image" is uint8'),
+        ("train", {"std": 0}, "std must not be 0"),
+        ("train", {"images": "imag"}, 'did you mean "image"'),
+        ("train", {"dtype": torch.uint8, "mean": 0.5}, "need a floating dtype"),
+        ("train", {"drop_last": True, "remainder": "pad"}, "conflicts"),
+        ("train", {"collate_fn": list}, "takes no collate_fn"),
+        ("rows", {"mean": 0.5}, "no field was taken for one"),
+    ],
+)
+def test_a_mistake_is_explained(client, name, arguments, message):
+    with pytest.raises(feedline.InvalidRequestError, match=message):
+        DataLoader(client, name, batch_size=4, **arguments)
