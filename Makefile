@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu chaos bench bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
+.PHONY: demo test test-all test-gpu chaos bench bench-agreement bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -28,6 +28,9 @@ chaos: .venv/installed  ## Servers and ranks under 200 seeded faults. ARGS=--hel
 
 bench: .venv/installed $(PEERS)/installed  ## Feedline beside other loaders. DATA=folder uses your JPEGs; ARGS=--help.
 	$(BIN)/python -m benchmarks --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-agreement: .venv/with-agreement  ## A pretrained ResNet on Feedline's batches and on torchvision's. Needs DATA=photos.
+	$(BIN)/python -m benchmarks.agreement $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-augment: .venv/installed $(PEERS)/installed  ## Crop, flip, RandAugment and erasing, beside a DataLoader.
 	$(BIN)/python -m benchmarks.augment --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)

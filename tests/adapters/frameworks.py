@@ -31,7 +31,7 @@ def torchrun(processes):
     return ["-m", "torch.distributed.run", "--nproc-per-node", processes, *meeting]
 
 
-def python(*arguments, fails=False, **environment):
+def python(*arguments, status=0, **environment):
     """What the command printed, on both of its outputs."""
     environment = os.environ | ON_LOOPBACK_AND_CPU | {"PYTHONPATH": str(ROOT)} | environment
     command = [sys.executable, *map(str, arguments)]
@@ -42,7 +42,7 @@ def python(*arguments, fails=False, **environment):
             with suppress(psutil.NoSuchProcess):
                 for left in [*process.children(recursive=True), process]:
                     left.kill()
-        assert bool(process.wait()) == fails, output
+        assert process.wait() == status, output
     return output
 
 
