@@ -185,6 +185,9 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         features, labels = map_nested(for_keras, tuple(batch))
         if labels is None:
             return (features,)
+        if not len(batch.valid) and keras.backend.backend() != "tensorflow":
+            # Keras takes the mean of an empty vector of losses, which is NaN. These weights make it sum a matrix.
+            return features, labels, map_nested(lambda label: np.zeros((0, 1, *[1] * (label.ndim - 2))), labels)
         if not self._weighs_fillers and not self._class_weight:
             return features, labels
         weights = batch.valid.astype(keras.config.floatx())

@@ -38,6 +38,8 @@ def python(*arguments, status=0, **environment):
     with psutil.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
         try:
             output = process.communicate(timeout=170)[0].decode()
+        except subprocess.TimeoutExpired as expired:
+            output = f"It hung after printing: {(expired.output or b'').decode()}"
         finally:
             with suppress(psutil.NoSuchProcess):
                 for left in [*process.children(recursive=True), process]:

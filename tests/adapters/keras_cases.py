@@ -113,6 +113,14 @@ def test_class_weight_works_in_fit_and_in_the_dataset(client):
     assert in_fit.history["loss"] + in_dataset.history["loss"] == pytest.approx([expected] * 2)
 
 
+def test_a_batch_of_nothing_but_a_filler_is_in_no_metric(client):
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.GlobalMaxPooling2D(), keras.layers.Dense(3)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(loss=loss, metrics=["accuracy"], weighted_metrics=["accuracy"])
+    alone, together = (model.evaluate(dataset(client, "damaged", batch_size=size), verbose=0) for size in (1, 23))
+    assert alone == pytest.approx(together, rel=1e-4)
+
+
 def test_predictions_line_up_with_labels_and_ids_around_a_bad_sample(client):
     model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.GlobalMaxPooling2D()])
     photos = dataset(client, "damaged", batch_size=4, shuffle=True)
