@@ -79,7 +79,8 @@ class Job:
         self.steps = steps
         self.asked_at = self.made_at = time.perf_counter()
         row_bytes = stream.pipeline.row_bytes + stream.pipeline.batch_step_bytes
-        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * row_bytes)
+        # A stream's requests arrive in any order, and the trainer waits for the earliest.
+        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * row_bytes, due=start)
         self.made = asyncio.ensure_future(self._make())
         self.fault: str | None = None
         """The message about a batch step that failed or, under `on_error: fail`, about a bad sample. `made` then has
@@ -246,8 +247,8 @@ class Job:
                     break
 
         self.made_at = time.perf_counter()
-        reading = sum(trace.read_seconds for trace in self._traces)
-        storage_share = reading / (reading + sum(trace.queue_seconds + trace.decode_seconds for trace in self._traces))
+        spent = sum(trace.read_seconds + trace.queue_seconds + trace.decode_seconds for trace in self._traces)
+        storage_share = sum(trace.read.blocked_seconds for trace in self._traces) / spent
         for payload, bad in zip(payloads, errors, strict=False):
             payload.errors = bad
             payload.storage_seconds = (self.made_at - self.asked_at) * storage_share
