@@ -51,4 +51,5 @@ def python(*arguments, status=0, **environment):
 def run_cases(target, *names, **environment):
     """Runs the tests in these files, which pytest does not collect by itself."""
     files = [HERE / f"{name}_cases.py" for name in names]
-    python("-m", "pytest", "-q", "--tb=short", "-pno:cacheprovider", *files, SERVED_FOR_CASES=target, **environment)
+    options = "-q", "--tb=short", "--timeout=60", "--maxfail=2", "--durations=5", "-pno:cacheprovider"
+    print(python("-m", "pytest", *options, *files, SERVED_FOR_CASES=target, **environment))

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import feedline
 from feedline.jax import batches
 from tests.adapters.expected import batch_ids, ids_of
+from tests.adapters.manual import run_section
 
 jax.config.update("jax_num_cpu_devices", 4)
 MESH = jax.make_mesh((2, 2), ("data", "model"))
@@ -73,3 +74,9 @@ def test_arrays_that_are_kept_are_not_overwritten(client):
 def test_a_mistake_is_explained(client, name, arguments, message):
     with pytest.raises(feedline.InvalidRequestError, match=message):
         list(batches(client, name, **arguments))
+
+
+def test_the_manuals_loop_runs(client):
+    steps = []
+    names = run_section("JAX", client=client, checkpoint={}, train_step=lambda *batch: steps.append(batch))
+    assert ([int(np.sum(valid)) for _, _, valid in steps], names["checkpoint"]["data"]["epoch"]) == ([23] * 3, 3)

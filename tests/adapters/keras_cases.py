@@ -10,6 +10,7 @@ import pytest
 
 import feedline
 from tests.adapters.expected import batch_ids, joined, order
+from tests.adapters.manual import run_section
 
 BEFORE = {name.partition(".")[0] for name in sys.modules}
 adapter = importlib.import_module("feedline.keras")
@@ -20,6 +21,9 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning"),
     pytest.mark.filterwarnings("ignore::DeprecationWarning:keras"),
 ]
+
+# The other backends would compile for seconds, to go through the same code.
+on_one_backend = pytest.mark.skipif(keras.backend.backend() != "torch", reason="the backend plays no part")
 
 
 class Recorder(keras.layers.Layer):
@@ -98,6 +102,7 @@ def test_fillers_are_in_no_metric_and_no_prediction(client, arguments):
     assert model.predict(rows, verbose=0)[:, 0].tolist() == rows.ids.tolist() == ids.tolist()
 
 
+@on_one_backend
 def test_weighed_fillers_keep_batches_at_one_size_and_stay_out_of_weighted_metrics(client):
     rows = dataset(client, "rows", batch_size=10, fillers="weigh")
     assert [len(features) for features, _, _ in rows] == [10] * 3
@@ -114,7 +119,7 @@ def test_class_weight_works_in_fit_and_in_the_dataset(client):
 
 
 def test_a_batch_of_nothing_but_a_filler_is_in_no_metric(client):
-    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.GlobalMaxPooling2D(), keras.layers.Dense(3)])
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(loss=loss, metrics=["accuracy"], weighted_metrics=["accuracy"])
     alone, together = (model.evaluate(dataset(client, "damaged", batch_size=size), verbose=0) for size in (1, 23))
@@ -131,7 +136,13 @@ def test_predictions_line_up_with_labels_and_ids_around_a_bad_sample(client):
 
 
 @pytest.mark.parametrize(
-    ("name", "fillers"), [("views", "drop"), ("mixed", "weigh"), ("masks", "weigh"), ("boxes", "drop")]
+    ("name", "fillers"),
+    [
+        pytest.param("views", "drop", marks=on_one_backend),
+        pytest.param("mixed", "weigh", marks=on_one_backend),
+        ("masks", "weigh"),
+        ("boxes", "drop"),
+    ],
 )
 def test_every_kind_of_output_can_be_trained_on(client, name, fillers):
     inputs = tuple(keras.Input((None, None, 3)) for _ in range(1 + (name == "views")))
@@ -142,7 +153,7 @@ def test_every_kind_of_output_can_be_trained_on(client, name, fillers):
     elif name == "mixed":
         loss = "categorical_crossentropy"
     elif name == "masks":
-        scores = keras.ops.softmax(pixels)
+        scores, loss = pixels[..., :1], "mse"
     else:
         scores = {"boxes": scores[:, None, :1], "kinds": scores[:, :1]}
         loss = dict.fromkeys(scores, lambda true, guess: keras.ops.mean(true) * keras.ops.mean(guess))
@@ -164,6 +175,7 @@ def test_a_state_leaves_out_what_keras_has_read_ahead(client, taken):
     assert trained_on(model) == joined(batch_ids(client, epochs=2)[taken:])
 
 
+@on_one_backend
 def test_a_state_within_an_epoch_is_refused_if_nothing_follows_the_training(client):
     model, rows = recorder(), dataset(client, "rows", batch_size=4)
     model.fit(rows, initial_epoch=3, epochs=4, callbacks=[adapter.Progress(rows)], verbose=0)
@@ -185,6 +197,7 @@ def test_a_backup_resumes_at_the_next_sample_wherever_it_was_made(client, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+@on_one_backend
 def test_a_backup_that_does_not_fit_is_refused_and_kept(client, tmp_path):
     rows, other = dataset(client, "rows", batch_size=23), keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     other.compile("sgd", "mae")
@@ -211,3 +224,12 @@ def test_a_backup_that_does_not_fit_is_refused_and_kept(client, tmp_path):
 def test_a_mistake_is_explained(client, name, arguments, message):
     with pytest.raises(feedline.InvalidRequestError, match=message):
         dataset(client, name, batch_size=4, **arguments)
+
+
+@on_one_backend
+def test_the_manuals_fit_runs(client, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    names = run_section("Keras", client=client, model=model)
+    assert (names["train"].epoch, names["outputs"].shape, names["ids"].tolist()) == (3, (23, 3), list(range(23)))

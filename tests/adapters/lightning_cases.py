@@ -5,8 +5,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+import feedline
 from feedline.torch import DataLoader
 from tests.adapters.expected import batch_ids
+from tests.adapters.manual import run_section
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -59,3 +61,10 @@ def test_a_run_resumes_at_the_next_sample_from_any_checkpoint(client, tmp_path, 
         resumed = fit(client, tmp_path / f"step={step}.ckpt", validates)
         assert resumed.trained == unbroken.trained[step:], step
         assert torch.equal(resumed.layer.weight, unbroken.layer.weight)
+
+
+def test_the_manuals_call_runs(client):
+    module, trainer = Model(), lightning.Trainer(max_epochs=2, enable_checkpointing=False, **QUIET)
+    module.layer = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(8 * 8 * 3, 3))
+    run_section("Lightning", feedline=feedline, client=client, trainer=trainer, module=module, last_checkpoint=None)
+    assert module.trained == batch_ids(client, "train", batch_size=64, epochs=2)

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import feedline
 from tests.adapters.expected import batch_ids, joined, order
+from tests.adapters.manual import run_section
 from tests.processes import eventually
 
 tf.config.set_logical_device_configuration(
@@ -114,3 +115,9 @@ def test_keras_trains_on_either_dataset_under_a_strategy(client):
     rows = feedline.keras.dataset(client, "rows", batch_size=4)
     assert model.fit(rows, epochs=2, verbose=0).history["mae"] == pytest.approx([error] * 2)
     assert rows.ids.tolist() == order(client, epoch=1)
+
+
+def test_the_manuals_loop_runs(client):
+    steps = []
+    names = run_section("TensorFlow", client=client, checkpoint={}, train_step=lambda *batch: steps.append(batch))
+    assert ([int(np.sum(valid)) for _, _, valid in steps], names["checkpoint"]["data"]["epoch"]) == ([23] * 3, 3)

@@ -58,7 +58,9 @@ def test_pytorch_ends_with_the_same_bits_and_with_two_processes_almost(target, t
 def test_jax_and_keras_end_with_the_same_bits(target, tmp_path, framework, file):
     require_packages("jax")
     run = Run(target, tmp_path, framework, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="2")
-    assert any(b'"epoch": 1, "position": 8' in data.replace(b"\0", b"") for data in contents(run.killed / file).values())
+    assert any(
+        b'"epoch": 1, "position": 8' in data.replace(b"\0", b"") for data in contents(run.killed / file).values()
+    )
     run.resume(run.killed)
     assert contents(run.killed / file) == contents(run.finished / file)
 

@@ -12,6 +12,7 @@ from torchvision.transforms import functional
 import feedline
 from feedline.torch import DataLoader
 from tests.adapters.expected import batch_ids, ids_of, joined, order
+from tests.adapters.manual import run_section
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -134,3 +135,13 @@ def test_it_resumes_where_torchdatas_loader_does(client, taken):
 def test_a_mistake_is_explained(client, name, arguments, message):
     with pytest.raises(feedline.InvalidRequestError, match=message):
         DataLoader(client, name, batch_size=4, **arguments)
+
+
+def test_the_manuals_loops_run(client, target):
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(8 * 8 * 3, 3))
+    names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "device": "cpu", "checkpoint": {}}
+    assert run_section("PyTorch", client=client, **names)["checkpoint"]["data"]["epoch"] == 3
+    assert "images" not in run_section("PyTorch", client=client, **names)  # It has resumed at the end.
+    names = run_section("From PyTorch's DataLoader", "migrating", target)
+    names["client"].close()
+    assert (names["images"].shape, names["loader"].epoch) == ((23, 3, 8, 8), 3)
