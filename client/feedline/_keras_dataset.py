@@ -1,11 +1,12 @@
 """A stream of batches behind Keras's `PyDataset`, which is the one input that takes `class_weight` on every backend.
 
-Keras asks a `PyDataset` for its batches by index, in an order of its own. They are served in the stream's order instead,
-so this follows Keras's calls: `on_epoch_begin` announces a pass, and `num_batches` is read before each and never during
-one. An index that is asked for at any other time is looked up.
+Keras asks a `PyDataset` for its batches by index, in an order of its own. They are served in the stream's order
+instead, so this follows Keras's calls: `on_epoch_begin` announces a pass, and `num_batches` is read before each and
+never during one. An index that is asked for at any other time is looked up.
 
-To build a model, Keras begins a pass without the `on_epoch_end` that comes before those of `fit` and `evaluate`, and then
-reads `num_batches` in place of ending it. Such a pass is undone, since it may have taken all that was left of an epoch.
+To build a model, Keras begins a pass without the `on_epoch_end` that comes before those of `fit` and `evaluate`, and
+then reads `num_batches` in place of ending it. Such a pass is undone, since it may have taken all that was left of an
+epoch.
 """
 
 import operator

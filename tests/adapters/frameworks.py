@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 ON_LOOPBACK_AND_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
     "JAX_PLATFORMS": "cpu",
     "OMP_NUM_THREADS": "1",
 }

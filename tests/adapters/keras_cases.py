@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import keras
 import numpy as np
@@ -191,7 +191,7 @@ def test_a_backup_resumes_at_the_next_sample_wherever_it_was_made(client, tmp_pa
     for steps in (2, 4, 5, None):  # Ends within the first epoch, at its last batch, within the second, and at the end.
         model, rows = recorder(), dataset(client, "rows", batch_size=4)
         callbacks = [adapter.BackupAndRestore(rows, tmp_path, save_freq=1), Crash(steps or -1)]
-        with pytest.raises(InterruptedError) if steps else suppress():
+        with pytest.raises(InterruptedError) if steps else nullcontext():
             model.fit(rows, epochs=3, callbacks=callbacks, verbose=0)
     assert trained_on(model) == order(client, epochs=3)
     assert not list(tmp_path.iterdir())

@@ -101,7 +101,7 @@ def test_a_strategy_shares_each_batch_among_its_replicas(client):
         return features, labels, weights
 
     for epoch in range(2):
-        gathered = [strategy.gather(strategy.run(step, element), axis=0) for element in rows]
+        gathered = [[strategy.gather(part, axis=0) for part in strategy.run(step, element)] for element in rows]
         assert rows_of(gathered) == batch_ids(client, epoch=epoch)
 
 

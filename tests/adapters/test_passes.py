@@ -57,9 +57,9 @@ def test_a_peek_within_a_pass_does_not_disturb_it(client):
 @pytest.mark.parametrize("ranks", [Ranks(), Ranks(1, 2)])
 def test_passes_that_are_cut_short_do_not_repeat_one_order_for_ever(client, count, ranks):
     loader = Loader(client, ranks=lambda: ranks, batch_size=2)
-    epochs = [list(islice(loader, count))[0].epoch for _ in range(7)]
+    epochs = [min(batch.epoch for batch in islice(loader, count)) for _ in range(7)]
     assert epochs == sorted(epochs)
-    assert epochs[-1] >= 3 if count == 1 else epochs == list(range(7))
+    assert (epochs[-1] >= 3) if count == 1 else (epochs == list(range(7)))
 
 
 def test_ranks_stay_in_step_when_one_peeks_alone_or_they_stop_at_different_batches(client):

@@ -13,7 +13,7 @@ from tests.requirements import ROOT
 
 pytestmark = pytest.mark.heavy
 
-# An epoch has six steps, so the second save is after its fourth. With the one at its end, that makes four an epoch.
+# An epoch has six steps. With the one at its end, that makes four saves an epoch.
 OPTIONS = "--epochs", 3, "--batch-size", 4, "--save-every", 2
 
 
@@ -56,8 +56,8 @@ def test_pytorch_ends_with_the_same_bits_and_with_two_processes_almost(target, t
 
 @pytest.mark.parametrize(("framework", "file"), [("jax", "checkpoint.npz"), ("keras", "backup.npz")])
 def test_jax_and_keras_end_with_the_same_bits(target, tmp_path, framework, file):
-    require_packages("jax")
-    run = Run(target, tmp_path, framework, KERAS_BACKEND="jax", JAX_NUM_CPU_DEVICES="2")
+    require_packages("jax", "torch")
+    run = Run(target, tmp_path, framework, KERAS_BACKEND="torch", JAX_NUM_CPU_DEVICES="2")
     assert any(
         b'"epoch": 1, "position": 8' in data.replace(b"\0", b"") for data in contents(run.killed / file).values()
     )
