@@ -20,7 +20,7 @@ def network(classes: int) -> keras.Model:
             layers.Conv2D(16, 4, strides=4, activation="relu"),
             layers.Conv2D(32, 3, strides=2, padding="same", activation="relu"),
             layers.GlobalMaxPooling2D(),
-            layers.Dropout(0.1),
+            layers.Dropout(0.1, seed=0),  # Without a seed it would use PyTorch's own generator, which is not saved.
             layers.Dense(classes, activation="softmax"),
         ]
     )

@@ -68,6 +68,7 @@ class Passes:
 
         self._turn = 0  # Passes that began in an earlier turn have no say in where the loader stands.
         self._spare: Stream | None = None  # It has read ahead into the next epoch.
+        self._resume_at: Cursor | None = None  # Where a loaded state stands, until a pass has used it.
         self._settle(self._ranks_now(), state or None)
 
     @property
@@ -171,7 +172,7 @@ class Passes:
     def _stand_at(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._start = cursor  # Of the next pass.
-        self._resume_at: Cursor | None = cursor if cursor.position else None  # Kept until a pass has used it.
+        self._resume_at = cursor if cursor.position else None
         self._peeks = 0
         self._latest: Callable[[], Pass[Any] | None] = lambda: None
         self._turn += 1

@@ -1,11 +1,11 @@
 """A trainer's cursor into a pipeline."""
 
 import time
-import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
 from feedline._batch import Batch
+from feedline._dropping import Closer
 from feedline._errors import InvalidRequestError
 from feedline._feed import Feed
 from feedline._layout import Cursor
@@ -27,7 +27,7 @@ class Stream:
         self._end_epoch = None if epochs is None else first_epoch + epochs
         self._cursor = start
         self._ended = self._closed = False
-        self._release = weakref.finalize(self, feed.close)
+        self._release = Closer(feed.close)
 
     @property
     def info(self) -> PipelineInfo:

@@ -89,7 +89,7 @@ class _Elements(Passes):
             # A field that is padded to a fixed length cannot be told from its shape.
             lengths = dict.fromkeys(self._look_at(0).lengths, per_row(tf.int64))
             third = {"ids": per_row(tf.int64), "valid": per_row(tf.bool), "lengths": lengths}
-        return _element(*map_nested(spec_of, (self.info.features, self.info.labels)), third)
+        return _element(map_nested(spec_of, self.info.features), map_nested(spec_of, self.info.labels), third)
 
     def generate(self) -> Iterator[Any]:
         current = Pass(self, self._convert)

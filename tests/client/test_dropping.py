@@ -1,0 +1,28 @@
+import gc
+import threading
+
+from feedline._dropping import Closer
+from feedline._servers import Servers
+from tests.processes import eventually
+
+
+def test_what_is_dropped_is_closed_at_once_and_only_once():
+    closed = []
+    Closer(lambda: closed.append("dropped"))
+    closer = Closer(lambda: closed.append("called"))
+    closer(), closer()
+    del closer
+    assert closed == ["dropped", "called"]
+
+
+def test_collecting_a_stream_needs_no_lock_that_the_collecting_thread_holds(client, monkeypatch):
+    """gRPC allocates while it holds the lock for starting a call, and closing a stream starts a call."""
+    lock, got_it = threading.Lock(), []
+    monkeypatch.setattr(Servers, "notify", lambda *_: got_it.append(lock.acquire(timeout=20)) or lock.release())
+    next(stream := client.stream(batch_size=4))
+    stream.cycle = stream
+    del stream
+    with lock:
+        gc.collect()
+    eventually(lambda: got_it)
+    assert all(got_it)
