@@ -88,6 +88,11 @@ class BackupAndRestore(Progress):
     def on_train_begin(self, logs: Any = None) -> None:
         if not self.model.built:
             raise InvalidRequestError("BackupAndRestore needs a model that is built; begin it with a keras.Input")
+        if not self._has_whole_epochs:
+            raise InvalidRequestError(
+                "BackupAndRestore needs each of Keras's epochs to be one of the data's. Leave steps_per_epoch out, "
+                "and use save_freq for backups within an epoch"
+            )
         if not self.model.optimizer.built:
             self.model.optimizer.build(self.model.trainable_variables)
         if self._path.exists():
@@ -103,10 +108,10 @@ class BackupAndRestore(Progress):
         self._unsaved_steps += batch + 1 - self._steps_in_epoch
         super().on_train_batch_end(batch, logs)
         if self._every is not None and self._unsaved_steps >= self._every:
-            self._save(is_epoch_over=False)
+            self._save()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._save(is_epoch_over=True)
+        self._save()
 
     def on_train_end(self, logs: Any = None) -> None:
         super().on_train_end(logs)
@@ -117,10 +122,9 @@ class BackupAndRestore(Progress):
     def _variables(self) -> list[Any]:
         return [*self.model.variables, *self.model.optimizer.variables]
 
-    def _save(self, is_epoch_over: bool) -> None:
+    def _save(self) -> None:
         self._unsaved_steps = 0
-        if self._has_whole_epochs:
-            is_epoch_over = self.dataset.epoch > self._data_epoch
+        is_epoch_over = self.dataset.epoch > self._data_epoch
         values = list(map(keras.ops.convert_to_numpy, self._variables()))  # All processes may have a part in this.
         if self.dataset._passes.rank != 0:
             return

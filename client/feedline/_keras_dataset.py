@@ -67,6 +67,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._lock = threading.RLock()  # TensorFlow reads in a thread of its own.
         self._pass: Pass[Batch] | None = None
         self._ids: list[NDArray[np.int64]] = []
+        self._valid: list[NDArray[np.bool_]] = []
         self._is_announced = self._is_in_epoch = self._is_shuffled_by_keras = False
         self._is_followed = self._is_training = self._has_just_ended = False
         self._undo_to: Cursor | None = None
@@ -82,6 +83,11 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         """The sample in each row that Keras got in its latest pass, and so in each row that `predict` returned."""
         return np.concatenate([np.empty(0, np.int64), *self._ids])
 
+    @property
+    def valid(self) -> NDArray[np.bool_]:
+        """False for those of these rows that are fillers, which `fillers="weigh"` leaves in."""
+        return np.concatenate([np.empty(0, np.bool_), *self._valid])
+
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass give this epoch: all of it, or what a loaded state has left of it."""
         self._passes.set_epoch(epoch)
@@ -91,7 +97,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         """Where training stands. Within an epoch, that takes the callback `feedline.keras.Progress`."""
         if self._is_followed:
             return self._passes._state_at(self._trained)
-        if self._is_in_epoch:
+        if self._is_in_epoch or self._pass is not None:
             raise InvalidRequestError(
                 "Keras reads ahead, so within an epoch the dataset cannot tell what has been trained on. Pass "
                 "callbacks=[feedline.keras.Progress(dataset), ...] to fit()"
@@ -133,7 +139,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         with self._lock:
             if self._pass is None and self._is_announced:
                 self._pass = Pass(self._passes, lambda batch: batch)
-                self._ids, self._is_announced, self._is_shuffled_by_keras = [], False, False
+                self._ids, self._valid, self._is_announced, self._is_shuffled_by_keras = [], [], False, False
             if (current := self._pass) is None:
                 return self._look_up(operator.index(index))
             self._is_shuffled_by_keras |= index // self._indices_per_batch != current.taken
@@ -144,6 +150,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             if batch.valid.any() or not (self._is_training or self._is_shuffled_by_keras):
                 batch = self._without_fillers(batch)
             self._ids.append(batch.ids)
+            self._valid.append(batch.valid)
             return self._element(batch)
 
     def _stand_at(self, cursor: Cursor) -> None:
@@ -194,8 +201,14 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         weights = batch.valid.astype(keras.config.floatx())
         if self._class_weight:
             weights *= [self._class_weight.get(label, 1.0) for label in _classes_of(labels).tolist()]
-        # With as many dimensions as the labels, the weights also fit a loss for each pixel.
-        return features, labels, map_nested(lambda label: weights.reshape(-1, *[1] * (label.ndim - 1)), labels)
+        pictures = {array.shape[:3] for array in flatten(batch.features) if array.ndim == 4}
+
+        def fitted_to(label: NDArray[Any]) -> NDArray[Any]:
+            if label.shape[:3] in pictures:  # Metrics such as MeanIoU need a weight for each pixel.
+                return np.broadcast_to(weights[:, None, None], label.shape[:3]).copy()
+            return weights.reshape(-1, *[1] * (label.ndim - 1))
+
+        return features, labels, map_nested(fitted_to, labels)
 
     def _check_pipeline(self) -> None:
         info, backend = self.info, keras.backend.backend()

@@ -29,8 +29,7 @@ T = TypeVar("T")
 _AFTER_LAST = 2**63
 _AFTER_LAST_KEY = "pass_is_open"
 
-# More peeks in a row are a loop that lives on first batches. Among several ranks, one may well peek alone a few times.
-_PEEKS_ALONE, _PEEKS_AMONG_RANKS = 1, 3
+_MOST_PEEKS = 3  # More in a row are a loop that lives on first batches.
 _PEEK_WITH_READ_AHEAD = 8  # Batches.
 
 _shared_loaders = itertools.count()
@@ -74,7 +73,7 @@ class Passes:
     @property
     def epoch(self) -> int:
         """The epoch that the loader stands in. After `load_state_dict`, that is the one to go on with."""
-        return self._cursor.epoch
+        return self._standing().epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -108,17 +107,24 @@ class Passes:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the caller stands, after the last batch that it received. Empty for a live dataset."""
-        return self._state_at(self._cursor)
+        return self._state_at(self._standing())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass go on from a state, which may have been saved with any batch size and world size."""
         if state_dict is not None and state_dict != {}:
             self._loads += 1
             self._settle(self._ranks_now(), state_dict)
+        elif self._ranks.exchange is not None:  # Other ranks may have found a checkpoint that this one lacks.
+            self._loads += 1
+            self._check_agreement(self._ranks, self._start)
 
     def stats(self) -> StreamStats:
         """The rate, the time spent waiting, and what the wait is due to, since the last jump or pass cut short."""
         return self._meter.stats()
+
+    def _standing(self) -> Cursor:
+        """A peek that has been dropped does not count, or a resumed run would lack its batch."""
+        return self._start if self._has_peeked and self._latest() is None else self._cursor
 
     def _ranks_now(self) -> Ranks:
         found = self._find_ranks()
@@ -140,7 +146,8 @@ class Passes:
             ordering, start = {} if stream.info.live else stream.state_dict(), stream._cursor
         if state is not None and (state.get(_AFTER_LAST_KEY) or start.epoch > int(state["epoch"])):
             start = Cursor(start.epoch - 1, _AFTER_LAST)
-        check_agreement(ranks, f"{self._number}/{self._loads}", self._settings(stream, ordering, start))
+        self._settings = self._settings_of(stream, ordering)
+        self._check_agreement(ranks, start)
 
         self.info = stream.info
         """The pipeline, with its `classes` and `num_samples`."""
@@ -153,10 +160,14 @@ class Passes:
         if state is not None:
             self._resume_at = start
 
-    def _settings(self, stream: Stream, ordering: dict[str, Any], start: Cursor) -> dict[str, Any]:
+    def _check_agreement(self, ranks: Ranks, start: Cursor) -> None:
+        place = "at its end" if start.position == _AFTER_LAST else f"sample {start.position}"
+        settings = self._settings | {"where to start": f"epoch {start.epoch}, {place}"}
+        check_agreement(ranks, f"{self._number}/{self._loads}", settings)
+
+    def _settings_of(self, stream: Stream, ordering: dict[str, Any]) -> dict[str, Any]:
         info = stream.info
         samples = hashlib.sha256(json.dumps(dict(info.order_fingerprint)).encode()).hexdigest()
-        place = "at its end" if start.position == _AFTER_LAST else f"sample {start.position}"
         return {
             "the pipeline": info.name,
             "the seed": ordering.get("seed"),
@@ -166,14 +177,13 @@ class Passes:
             "the number of samples": info.num_samples,
             "the data": f"the order fingerprint {samples[:12]}",
             "the steps": f"the output fingerprint {info.output_fingerprint[:12]}",
-            "where to start": f"epoch {start.epoch}, {place}",
         }
 
     def _stand_at(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._start = cursor  # Of the next pass.
         self._resume_at = cursor if cursor.position else None
-        self._peeks = 0
+        self._peeks, self._has_peeked = 0, False
         self._latest: Callable[[], Pass[Any] | None] = lambda: None
         self._turn += 1
 
@@ -233,14 +243,14 @@ class Passes:
             return
         other = self._latest()
         if not (current.is_peek and other is not None and not other.is_peek and not other.ended):
-            self._cursor, self._latest = current.cursor, weakref.ref(current)
+            self._cursor, self._latest, self._has_peeked = current.cursor, weakref.ref(current), current.is_peek
         if current.is_peek:
             self._peeks += current.taken == 1
         else:
             self._peeks, self._resume_at = 0, None
         if current.ended:
             self._start = current.cursor
-        elif not current.is_peek or self._peeks > (_PEEKS_ALONE if self.world_size == 1 else _PEEKS_AMONG_RANKS):
+        elif not current.is_peek or self._peeks > _MOST_PEEKS:
             self._start = Cursor(current.epoch + 1, 0)
 
 

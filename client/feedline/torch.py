@@ -24,7 +24,16 @@ from feedline._torch_ranks import find_ranks
 
 __all__ = ["Batch", "DataLoader"]
 
-_WORKER_ARGUMENTS = ("num_workers", "persistent_workers", "prefetch_factor")
+_WORKER_ARGUMENTS = (
+    "num_workers",
+    "persistent_workers",
+    "prefetch_factor",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "timeout",
+    "pin_memory_device",
+    "in_order",
+)
 _MOVED_ARGUMENTS = {
     "sampler": "ranks share out each epoch by themselves, and weights belong in the pipeline's `sampling`",
     "batch_sampler": "use client.load() to compose batches yourself",
@@ -162,6 +171,11 @@ class DataLoader(Passes):
 class _Sampler:
     def __init__(self, loader: DataLoader) -> None:
         self.set_epoch = loader.set_epoch
+        self._loader = loader
+
+    def __len__(self) -> int:
+        """The most samples that a rank gets in an epoch."""
+        return -(-len(self._loader.dataset) // self._loader.world_size)
 
 
 class _Dataset:

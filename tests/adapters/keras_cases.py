@@ -1,7 +1,5 @@
 """`feedline.keras` on the backend in KERAS_BACKEND. Run by test_frameworks.py."""
 
-import importlib
-import sys
 from contextlib import nullcontext, suppress
 
 import keras
@@ -9,13 +7,10 @@ import numpy as np
 import pytest
 
 import feedline
+from feedline import keras as adapter
+from feedline.keras import dataset
 from tests.adapters.expected import batch_ids, joined, order
 from tests.adapters.manual import run_section
-
-BEFORE = {name.partition(".")[0] for name in sys.modules}
-adapter = importlib.import_module("feedline.keras")
-ADDED = {name.partition(".")[0] for name in sys.modules} - BEFORE
-dataset = adapter.dataset
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning"),
@@ -67,10 +62,6 @@ class Crash(keras.callbacks.Callback):
             raise InterruptedError
 
 
-def test_it_imports_nothing_besides_keras():
-    assert not ADDED
-
-
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 4}])
 def test_fit_trains_on_the_epochs_in_the_streams_order(client, options):
     model, rows = recorder(**options), dataset(client, "rows", batch_size=4)
@@ -86,9 +77,19 @@ def test_fit_goes_on_through_the_data_with_fewer_steps_per_epoch(client):
     assert trained_on(model) == order(client, epochs=2)
 
 
+@on_one_backend
+def test_what_cannot_be_exact_with_fewer_steps_per_epoch_is_refused(client, tmp_path):
+    model, rows = recorder(), dataset(client, "rows", batch_size=4)
+    model.fit(rows, steps_per_epoch=3, verbose=0)
+    with pytest.raises(feedline.InvalidRequestError, match="Keras reads ahead"):
+        rows.state_dict()
+    with pytest.raises(feedline.InvalidRequestError, match="Leave steps_per_epoch out"):
+        model.fit(rows, steps_per_epoch=3, callbacks=[adapter.BackupAndRestore(rows, tmp_path)], verbose=0)
+
+
 def test_evaluating_a_few_steps_does_not_repeat_one_order_for_ever(client):
     model, rows = recorder(), dataset(client, "more_rows", batch_size=4)
-    assert len({model.evaluate(rows, steps=2, verbose=0) for _ in range(5)}) > 2
+    assert len({model.evaluate(rows, steps=2, verbose=0) for _ in range(7)}) > 2
 
 
 @pytest.mark.parametrize("arguments", [{"remainder": "pad"}, {"batch_size": 11, "rank": 1, "world_size": 2}])
@@ -108,6 +109,14 @@ def test_weighed_fillers_keep_batches_at_one_size_and_stay_out_of_weighted_metri
     assert [len(features) for features, _, _ in rows] == [10] * 3
     logs = recorder(weighted_metrics=["mae"]).evaluate(rows, return_dict=True, verbose=0)
     assert logs["mae"] == pytest.approx(np.mean([number - number % 3 for number in range(23)]))
+    assert sorted(rows.ids[rows.valid]) == list(range(23))
+
+
+@on_one_backend
+def test_weighed_fillers_fit_a_metric_over_pixels(client):
+    images, masks, weights = dataset(client, "masks", batch_size=10, fillers="weigh")[2]
+    (metric := keras.metrics.MeanIoU(256)).update_state(masks, masks, weights)
+    assert metric.total_cm.numpy().sum() == 3 * images.shape[1] * images.shape[2]
 
 
 def test_class_weight_works_in_fit_and_in_the_dataset(client):

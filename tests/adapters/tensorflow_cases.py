@@ -1,8 +1,6 @@
 """`feedline.tensorflow` in one process with two devices. Run by test_frameworks.py."""
 
-import importlib
 import json
-import sys
 from itertools import islice
 
 import keras
@@ -11,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import feedline
+from feedline.tensorflow import dataset
 from tests.adapters.expected import batch_ids, joined, order
 from tests.adapters.manual import run_section
 from tests.processes import eventually
@@ -18,17 +17,10 @@ from tests.processes import eventually
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
-BEFORE = {name.partition(".")[0] for name in sys.modules}
-dataset = importlib.import_module("feedline.tensorflow").dataset
-ADDED = {name.partition(".")[0] for name in sys.modules} - BEFORE
 
 
 def rows_of(elements):
     return [features.numpy()[weights.numpy() > 0, 0].tolist() for features, _, weights in elements]
-
-
-def test_it_imports_nothing_besides_tensorflow():
-    assert not ADDED
 
 
 def test_shapes_are_static_and_the_cardinality_is_known(client):

@@ -12,6 +12,28 @@ from feedline._ranks import Ranks
 from tests.adapters.expected import batch_ids, ids_of, joined, order
 from tests.processes import run_python
 
+STAND_INS = """
+import importlib.machinery, sys, unittest.mock
+
+class StandIns:
+    asked = set()
+
+    def find_spec(self, name, *_):
+        if (top := name.partition(".")[0]) in ("torch", "keras", "tensorflow", "jax"):
+            self.asked.add(top)
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return unittest.mock.MagicMock(**{"utils.PyDataset": object, "callbacks.Callback": object})
+
+    def exec_module(self, module):
+        pass
+
+sys.meta_path.insert(0, StandIns())
+importlib.import_module("feedline." + sys.argv[1])
+print(*StandIns.asked)
+"""
+
 
 class Loader(Passes):
     def __init__(self, client, name="rows", *, ranks=Ranks, ahead=0, runs_on=False, **arguments):
@@ -41,7 +63,9 @@ def test_a_peek_or_an_unread_iterator_leaves_no_trace(client):
     loader = Loader(client)
     for epoch in range(2):
         iter(loader)
-        assert peek(loader).epoch == epoch
+        state = loader.state_dict()
+        assert [peek(loader).epoch, peek(loader).epoch] == [epoch, epoch]
+        assert loader.state_dict() == state
         assert ids_of(loader) == batch_ids(client, epoch=epoch)
 
 
@@ -82,7 +106,7 @@ def test_set_epoch_picks_the_epoch_even_after_iter(client):
 @pytest.mark.parametrize("taken", [1, 3, 6])
 def test_a_state_counts_what_was_received_and_survives_a_peek_and_set_epoch(client, ahead, taken):
     loader = Loader(client, seed=9, first_epoch=1, ahead=ahead)
-    before = joined(take(loader, taken))
+    before = joined(take(_still_open := iter(loader), taken))
     resumed = Loader(client, batch_size=5)
     resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
     assert resumed.epoch == 1
@@ -145,6 +169,19 @@ def test_ranks_that_disagree_get_an_error(client, other, what):
         Loader(client, ranks=lambda: Ranks(2, 3, exchange), **other)
 
 
+def test_a_rank_without_the_checkpoint_that_another_has_gets_an_error(client):
+    texts = {}
+
+    def exchange(occasion, text):
+        texts.setdefault(occasion.partition("/")[2], []).append(text)
+        return texts[occasion.partition("/")[2]]
+
+    has, lacks = (Loader(client, ranks=lambda rank=rank: Ranks(rank, 2, exchange)) for rank in range(2))
+    has.load_state_dict(next(client.stream("rows", batch_size=4)).state)
+    with pytest.raises(feedline.StateMismatchError, match="disagree on where to start"):
+        lacks.load_state_dict({})
+
+
 def test_a_live_dataset_has_passes_but_no_length_or_state(client):
     loader = Loader(client, "live")
     assert [joined(batch.labels.tolist() for batch in loader) for _ in range(2)] == [list(range(10))] * 2
@@ -156,6 +193,12 @@ def test_a_live_dataset_has_passes_but_no_length_or_state(client):
 def test_a_loader_is_not_copied(client):
     with pytest.raises(TypeError, match="cannot be pickled"):
         copy.deepcopy(Loader(client))
+
+
+@pytest.mark.parametrize("framework", ["torch", "keras", "tensorflow", "jax"])
+def test_an_adapter_imports_only_its_own_framework(framework):
+    """With stand-ins for all four, since the real ones import each other."""
+    assert run_python(STAND_INS, framework) == f"{framework}\n"
 
 
 def test_importing_feedline_imports_no_framework():

@@ -40,9 +40,10 @@ def test_images_are_those_of_torchvisions_to_tensor_and_normalize(client):
 
 
 def test_it_has_what_loops_look_for_in_a_data_loader(client):
-    loader = DataLoader(client, "train", batch_size=4, drop_last=True, num_workers=8, pin_memory=True, sampler=None)
+    loader = DataLoader(client, "train", batch_size=4, drop_last=True, num_workers=8, worker_init_fn=id, sampler=None)
     assert (len(loader), len(loader.dataset), loader.batch_size) == (5, 23, 4)
     assert loader.dataset.classes == ["class0", "class1", "class2"]
+    assert len(loader.sampler) == 23
     loader.sampler.set_epoch(7)
     assert ids_of(loader) == batch_ids(client, "train", epoch=7)[:5]
 
