@@ -2,6 +2,7 @@
 #
 #   docker compose -f compose.yaml -f compose.gpu.yaml up --build
 x-gpu: &gpu
+  pull_policy: build  # The images' names are in no registry.
   build:
     args: {DEVICE: gpu}
   environment:
@@ -12,6 +13,7 @@ x-gpu: &gpu
       reservations:
         devices: [{driver: nvidia, count: 1, capabilities: [gpu, compute, utility, video]}]
 
+# Under Compose's own names for the images, a later `up` without this file would run them without a GPU.
 services:
-  feedline: *gpu
-  replica: *gpu
+  feedline: {<<: *gpu, image: feedline-feedline-gpu}
+  replica: {<<: *gpu, image: feedline-replica-gpu}

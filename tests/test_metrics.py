@@ -48,6 +48,22 @@ def test_a_wait_is_divided_as_the_trainers_pace_is(client):
     assert metric(client.server, "trainer_wait_seconds_total") == 3
 
 
+def test_the_highest_wait_is_that_of_one_trainer_and_no_mean(client):
+    with grpc.insecure_channel(client.server.target) as channel:
+        for name, seconds in {"a": 0, "b": 5, "c": 1}.items():
+            trainer = pb.Trainer(id=name, pace=pb.Pace(seconds=10, waited=pb.Timing(network_seconds=seconds)))
+            assert ask(channel, "ReadBatches", pb.ReadBatchesRequest(batch_size=1, trainer=trainer))[0] == "OK"
+    eventually(lambda: metric(client.server, "highest_trainer_wait_ratio") == 0.5)
+
+
+def test_samples_from_a_cache_step_are_hits(serve, folder):
+    client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.Resize((8, 8)), fs.Cache()]))
+    eventually(lambda: metric(client.server, "warm") == 1)
+    list(client.stream(batch_size=8))
+    hits = metric(client.server, "cache_lookups_total", cache="samples", result="hit")
+    assert hits == metric(client.server, "cache_lookups_total") == 40
+
+
 def test_trainers_are_active_until_their_streams_end(client):
     streams = [client.stream(batch_size=4) for _ in range(3)]
     for stream in streams:

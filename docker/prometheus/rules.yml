@@ -14,35 +14,50 @@ groups:
             1
           )
 
+      # One rank that waits holds up all the others, so it is not averaged away. A client that sends no pace is only in
+      # the mean.
+      - record: pipeline:feedline_trainer_wait:highest1m
+        expr: |
+          max by (namespace, pipeline) (
+            avg_over_time(feedline_highest_trainer_wait_ratio[1m]) > 0 or pipeline:feedline_trainer_wait:ratio1m
+          )
+
       - record: pipeline_cause:feedline_wait_cause_seconds:rate1m
         expr: sum by (namespace, pipeline, cause) (rate(feedline_wait_cause_seconds_total[1m]))
 
       # That share, labelled with what most of the wait is due to. As on the status page, up to 5% is due to nothing.
-      - record: pipeline_cause:feedline_trainer_wait:ratio1m
+      - record: pipeline_cause:feedline_trainer_wait:highest1m
         expr: |
-          label_replace(pipeline:feedline_trainer_wait:ratio1m <= 0.05, "cause", "nothing", "", "")
+          label_replace(pipeline:feedline_trainer_wait:highest1m <= 0.05, "cause", "nothing", "", "")
           or on (namespace, pipeline) (
-            pipeline:feedline_trainer_wait:ratio1m * on (namespace, pipeline) group_left (cause)
+            pipeline:feedline_trainer_wait:highest1m * on (namespace, pipeline) group_left (cause)
               sgn(topk by (namespace, pipeline) (1, pipeline_cause:feedline_wait_cause_seconds:rate1m > 0))
           )
-          or on (namespace, pipeline) label_replace(pipeline:feedline_trainer_wait:ratio1m, "cause", "unknown", "", "")
+          or on (namespace, pipeline) label_replace(pipeline:feedline_trainer_wait:highest1m, "cause", "unknown", "", "")
 
       # Servers that are still starting are not among them.
       - record: namespace:feedline_servers:working
         expr: count by (namespace) (sum by (namespace, instance) (rate(feedline_batches_total[1m])) > 0)
 
       # For an autoscaler. The first case that holds counts:
-      #  1. Trainers wait for decoding: enough servers to end that, and at most twice as many as are working.
-      #  2. They wait for something else, or a little, or work queues for the threads: no change.
+      #  1. Trainers wait for decoding: enough servers to end their mean wait, and at most twice as many as are working.
+      #  2. They wait for something else, or a little, or only a few do, or work queues for the threads: no change.
       #  3. Otherwise a few less.
+      # `up` has to count the servers that are starting, so a rollout must add no pods: see the autoscaling component.
       - record: namespace:feedline_servers:wanted
         expr: |
           ceil(
-            namespace:feedline_servers:working
-              / (1 - clamp_max(max by (namespace) (pipeline_cause:feedline_trainer_wait:ratio1m{cause="decode"}), 0.5))
+            namespace:feedline_servers:working / (1 - clamp_max(
+              max by (namespace) (
+                pipeline:feedline_trainer_wait:ratio1m > 0.05
+                and ignoring (cause) pipeline_cause:feedline_trainer_wait:highest1m{cause="decode"}
+              ),
+              0.5
+            ))
           ) > namespace:feedline_servers:up
           or namespace:feedline_servers:up and (
             max by (namespace) (pipeline:feedline_trainer_wait:ratio1m) > 0.02
+            or max by (namespace) (pipeline:feedline_trainer_wait:highest1m) > 0.05
             or sum by (namespace) (rate(feedline_stage_seconds_total{stage="queue"}[1m]))
               > 0.25 * namespace:feedline_servers:working
           )
@@ -57,13 +72,13 @@ groups:
     rules:
       # The cause is not a label, since a change of cause would start the five minutes anew.
       - alert: FeedlineTrainersStarved
-        expr: pipeline:feedline_trainer_wait:ratio1m > 0.1
+        expr: pipeline:feedline_trainer_wait:highest1m > 0.1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Trainers of {{ $labels.pipeline }} wait {{ $value | humanizePercentage }} of the time.
+          summary: Trainers of {{ $labels.pipeline }} wait up to {{ $value | humanizePercentage }} of the time.
           description: >-
-            {{ $series := "pipeline_cause:feedline_trainer_wait:ratio1m{namespace=%q, pipeline=%q}" -}}
+            {{ $series := "pipeline_cause:feedline_trainer_wait:highest1m{namespace=%q, pipeline=%q}" -}}
             {{ range printf $series $labels.namespace $labels.pipeline | query -}}
             {{ if eq .Labels.cause "decode" -}}
             Decode is the limit. Add servers or cores, and run `feedline warm` if you have not.
@@ -76,9 +91,11 @@ groups:
             {{- end }}{{ end }}
 
       # A trainer gives up after 60 s by default, which empties the queue. So this fires sooner, and stays a while.
+      # The offset is for a server that has just started, whose windows hold less than their 40 s.
       - alert: FeedlinePipelineStalled
         expr: |
           min_over_time(feedline_queue_depth{queue="pending"}[40s]) > 0
+          and feedline_queue_depth{queue="pending"} offset 40s
           and ignoring (queue) increase(feedline_batches_total[40s]) + increase(feedline_processed_samples_total[40s]) == 0
           unless ignoring (queue) changes(feedline_warm_samples[40s]) > 0
         keep_firing_for: 5m

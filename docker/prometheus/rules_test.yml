@@ -14,6 +14,7 @@ tests:
       - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 4x40}
       - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
       - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+0.2x40}
+      - {series: 'feedline_highest_trainer_wait_ratio{namespace="x", instance="a", pipeline="train"}', values: 0.01x40}
       - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="decode"}', values: 0+0.2x40}
       - {series: 'feedline_stage_seconds_total{namespace="x", instance="a", pipeline="train", stage="queue"}', values: 0+1x40}
       - {series: 'feedline_queue_depth{namespace="x", instance="a", pipeline="train", queue="pending"}', values: 2x40}
@@ -27,7 +28,7 @@ tests:
       - expr: &firing count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 390s
         exp_samples: []
-      - expr: count by (cause) (pipeline_cause:feedline_trainer_wait:ratio1m)
+      - expr: count by (cause) (pipeline_cause:feedline_trainer_wait:highest1m)
         eval_time: 6m
         exp_samples: [{labels: '{cause="nothing"}', value: 1}]
       - expr: &wanted sum(namespace:feedline_servers:wanted)
@@ -61,7 +62,7 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: x, pipeline: train, severity: warning}
             exp_annotations:
-              summary: Trainers of train wait 40% of the time.
+              summary: Trainers of train wait up to 40% of the time.
               description: Decode is the limit. Add servers or cores, and run `feedline warm` if you have not.
 
   - name: trainers wait for storage
@@ -84,7 +85,7 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: x, pipeline: train, severity: warning}
             exp_annotations:
-              summary: Trainers of train wait 60% of the time.
+              summary: Trainers of train wait up to 60% of the time.
               description: >-
                 Storage is the limit, and more servers will not help. Move the data to a local disk, or add a `cache`
                 step.
@@ -109,7 +110,7 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: x, pipeline: train, severity: warning}
             exp_annotations:
-              summary: Trainers of train wait 60% of the time.
+              summary: Trainers of train wait up to 60% of the time.
               description: The network is the limit. Give the trainers a faster link, or send smaller samples.
 
   - name: trainers wait, and do not say for what
@@ -131,9 +132,31 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: x, pipeline: train, severity: warning}
             exp_annotations:
-              summary: Trainers of train wait 60% of the time.
+              summary: Trainers of train wait up to 60% of the time.
               description: >-
                 Their client does not say why. Upgrade it, or see which stage of feedline_stage_seconds_total grows.
+
+  - name: one of 64 ranks waits half of the time, and the fleet neither shrinks nor grows
+    interval: 10s
+    input_series:
+      - {series: 'up{job="feedline", namespace="x", instance="a"}', values: 1x40}
+      - {series: 'feedline_active_trainers{namespace="x", instance="a", pipeline="train"}', values: 64x40}
+      - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: 0+100x40}
+      - {series: 'feedline_trainer_wait_seconds_total{namespace="x", instance="a", pipeline="train"}', values: 0+5x40}
+      - {series: 'feedline_highest_trainer_wait_ratio{namespace="x", instance="a", pipeline="train"}', values: 0.5x40}
+      - {series: 'feedline_wait_cause_seconds_total{namespace="x", instance="a", pipeline="train", cause="decode"}', values: 0+5x40}
+      - {series: 'up{job="feedline", namespace="x", instance="b"}', values: 1x40}
+      - {series: 'feedline_batches_total{namespace="x", instance="b", pipeline="train"}', values: 0+100x40}
+    promql_expr_test:
+      - {expr: *wanted, eval_time: 6m, exp_samples: [{labels: '{}', value: 2}]}
+    alert_rule_test:
+      - alertname: FeedlineTrainersStarved
+        eval_time: 390s
+        exp_alerts:
+          - exp_labels: {namespace: x, pipeline: train, severity: warning}
+            exp_annotations:
+              summary: Trainers of train wait up to 50% of the time.
+              description: Decode is the limit. Add servers or cores, and run `feedline warm` if you have not.
 
   - name: the fleet at most doubles, and a server that is still starting does not double it again
     interval: 10s
@@ -188,6 +211,18 @@ tests:
         eval_time: 7m
         exp_samples: [{labels: '{alertname="FeedlinePipelineStalled"}', value: 1}]
       - {expr: *firing, eval_time: 10m, exp_samples: []}
+
+  - name: a server that has just started gets its 40 s for the first batch
+    interval: 10s
+    input_series:
+      - {series: 'feedline_queue_depth{namespace="x", instance="a", pipeline="train", queue="pending"}', values: _x6 2x12}
+      - {series: 'feedline_batches_total{namespace="x", instance="a", pipeline="train"}', values: _x6 0x12}
+      - {series: 'feedline_processed_samples_total{namespace="x", instance="a", pipeline="train"}', values: _x6 0x12}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 90s, exp_samples: []}
+      - expr: *firing
+        eval_time: 110s
+        exp_samples: [{labels: '{alertname="FeedlinePipelineStalled"}', value: 1}]
 
   - name: waiting for a cache that is filling is no stall, and nor is having no requests
     interval: 10s

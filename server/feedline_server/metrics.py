@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import product
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
@@ -15,6 +16,7 @@ from feedline._stats import Cause
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.errors import Reason
+from feedline_server.watch import CacheName, Outcome, Tally
 
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _LONGEST_TEXT = 300
@@ -43,6 +45,7 @@ class Metrics:
         self.stage_seconds = counter("stage_seconds", "Time spent in each stage, summed over parallel work.", "stage")
         self.trainer_wait = counter("trainer_wait_seconds", "Time that trainers report having waited for batches.")
         self.wait_causes = counter("wait_cause_seconds", "Trainers' waiting, by what they say it is due to.", "cause")
+        self.cache_lookups = counter("cache_lookups", "Hits and misses of the caches on disk.", "cache", "result")
         self._refused = counter("refused_requests", "gRPC calls that were turned away.", "reason")
         self.queue_depth = Gauge(
             "feedline_queue_depth",
@@ -119,6 +122,10 @@ class PipelineMetrics:
         self.send_seconds = metrics.stage_seconds.labels(name, "send")
         self._trainer_wait = metrics.trainer_wait.labels(name)
         self._wait_causes = {cause: metrics.wait_causes.labels(name, cause) for cause in get_args(Cause)}
+        self._lookups = {
+            labels: metrics.cache_lookups.labels(name, *labels)
+            for labels in product(get_args(CacheName), get_args(Outcome))
+        }
         self._latest_bad: dict[str, BadSample] = {}  # By key, the latest last.
 
     def read_gauges_from(
@@ -148,6 +155,10 @@ class PipelineMetrics:
         self._processed.inc(samples)
         for series, seconds in zip(self._stages, (read, queue, decode), strict=True):
             series.inc(seconds)
+
+    def count_lookups(self, tally: Tally) -> None:
+        for labels, count in tally.lookups.items():
+            self._lookups[labels].inc(count)
 
     def count_wait(self, seconds: float, lately: Mapping[Cause, float]) -> None:
         """It is divided among the causes as the trainer's waiting has been `lately`."""

@@ -1,11 +1,14 @@
 """How readers reach storage."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from feedline_server.errors import StorageError
 
+CacheName = Literal["objects", "samples", "jpeg_index"]
+Outcome = Literal["hit", "miss"]
 _T = TypeVar("_T")
 _RETRY_PAUSES = (0.05, 0.2, 0.75)
 
@@ -14,6 +17,19 @@ class Watch(Protocol):
     """Every access to storage goes through one of these, which retries it and can say what it hangs on."""
 
     def __call__(self, key: str, access: Callable[[], _T]) -> _T: ...
+
+
+class Tally:
+    """A watch that is also one of these learns how the caches have served it. Those of scans and fills are not."""
+
+    def __init__(self) -> None:
+        self.lookups: Counter[tuple[CacheName, Outcome]] = Counter()
+
+
+def note_lookups(watch: Watch, cache: CacheName, *, hits: int, among: int) -> None:
+    if isinstance(watch, Tally):
+        watch.lookups[cache, "hit"] += hits
+        watch.lookups[cache, "miss"] += among - hits
 
 
 def retrying(key: str, access: Callable[[], _T], fault: type[Exception] = OSError) -> _T:

@@ -95,3 +95,10 @@ def test_the_gpu_file_builds_for_a_gpu_and_reserves_one():
         assert (server["build"]["target"], server["build"]["args"]) == ("server", {"DEVICE": "gpu"})
         assert server["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
         assert unknown_flags(server["environment"]) == []
+
+
+def test_the_gpu_images_do_not_replace_those_for_the_cpu(stack):
+    def images(chosen):
+        return {chosen[name].get("image", f"feedline-{name}") for name in SERVERS}
+
+    assert len(images(stack) | images(services("-f", "compose.yaml", "-f", "compose.gpu.yaml"))) == 4

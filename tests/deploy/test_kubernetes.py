@@ -43,11 +43,13 @@ def variables_of(workload, objects):
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_an_overlay_is_accepted_and_its_parts_fit_together(accepted, overlay):
     objects = accepted(overlay)
-    servers, warm = objects["Deployment", "feedline"], objects["Job", "feedline-warm"]
+    servers, jobs = objects["Deployment", "feedline"], [item for (kind, _), item in objects.items() if kind == "Job"]
     variables, (container,) = variables_of(servers, objects), pod_of(servers)["containers"]
     assert unknown_flags(variables) == []
-    assert variables_of(warm, objects).items() <= variables.items()
-    assert pod_of(warm)["containers"][0]["image"] == container["image"] != "feedline"
+    assert container["image"] != "feedline"
+    for warm in jobs:
+        assert variables_of(warm, objects).items() <= variables.items()
+        assert pod_of(warm)["containers"][0]["image"] == container["image"]
     assert pod_of(servers)["terminationGracePeriodSeconds"] >= int(variables["FEEDLINE_DRAIN_SECONDS"]) + 5
     assert [port["containerPort"] for port in container["ports"]] == PORTS
     assert objects["Service", "feedline"]["spec"]["clusterIP"] == "None"
@@ -59,8 +61,22 @@ def test_an_overlay_is_accepted_and_its_parts_fit_together(accepted, overlay):
     for kind in {"Service", "PodDisruptionBudget", "PodMonitor"} & {kind for kind, _ in objects}:
         selector = objects[kind, "feedline"]["spec"]["selector"]
         wanted = selector.get("matchLabels", selector).items()
-        matches = [wanted <= each["spec"]["template"]["metadata"]["labels"].items() for each in (servers, warm)]
-        assert matches == [True, False], kind
+        matches = [wanted <= each["spec"]["template"]["metadata"]["labels"].items() for each in (servers, *jobs)]
+        assert matches == [True] + [False] * len(jobs), kind
+
+
+def test_the_minimal_overlay_needs_no_storage_for_its_cache(accepted):
+    objects = accepted("minimal")
+    assert not {"PersistentVolumeClaim", "Job"} & {kind for kind, _ in objects}
+    assert {"name": "cache", "emptyDir": {}} in pod_of(objects["Deployment", "feedline"])["volumes"]
+
+
+@pytest.mark.parametrize("overlay", ["production", "gpu"])
+def test_a_full_overlay_names_a_storage_class_and_shows_the_autoscaler_no_extra_pods(accepted, overlay):
+    objects = accepted(overlay)
+    assert ("Job", "feedline-warm") in objects
+    assert objects["PersistentVolumeClaim", "feedline-cache"]["spec"]["storageClassName"]
+    assert objects["Deployment", "feedline"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
 
 
 def test_the_gpu_overlay_gives_servers_and_job_a_gpu_and_keeps_tls(accepted):

@@ -15,7 +15,7 @@ import feedline_server as fs
 from feedline._cli import main
 from feedline_server.storage import held
 from tests.folders import file_of, numbered, numbers_in, save
-from tests.processes import eventually
+from tests.processes import eventually, metric
 from tests.sources.records.shards import write_tar
 from tests.storage.buckets import answer, key_of, s3, upload
 
@@ -162,8 +162,10 @@ def test_an_object_that_hangs_is_named_and_stalls_only_its_batch(start, wire, fo
 def test_the_disk_cache_spares_requests_and_follows_the_etag(start, wire, folder, tmp_path):
     url, settings = upload(folder), {"object_cache": 16, "cache_dir": tmp_path / "cache"}
     stale = start(in_order(url))
-    assert numbers(start(in_order(url), **settings)) == list(range(40))
-    assert numbers(start(in_order(url), **settings)) == list(range(40))
+    for _ in range(2):
+        assert numbers(client := start(in_order(url), **settings)) == list(range(40))
+        assert metric(client.server, "cache_lookups_total", cache="objects", result="miss") == len(wire.reads)
+        assert metric(client.server, "cache_lookups_total", cache="objects") == 40
     assert not wire.reads
 
     content = file_of(folder, 1).read_bytes()

@@ -22,7 +22,7 @@ from feedline_server.columns import set_column
 from feedline_server.errors import BadSampleError, PipelineError, StorageError
 from feedline_server.nesting import Array
 from feedline_server.samples import Ids, Schema, Slice
-from feedline_server.watch import Watch, retrying
+from feedline_server.watch import Watch, note_lookups, retrying
 
 _Sample: TypeAlias = dict[str, Array] | BadSampleError
 _log = logging.getLogger("feedline")
@@ -114,6 +114,7 @@ class Shelf:
         contents = self.fill.contents
         inputs, packs, places = (array.tolist() for array in contents.locate(ids))
         samples: list[_Sample] = []
+        missed = 0
         with closing(SampleReader(contents, names, self._mappings if mapped else None)) as reader:
             for row, (index, number, place) in enumerate(zip(inputs, packs, places, strict=True)):
                 if number == FAILED:
@@ -121,8 +122,10 @@ class Shelf:
                 elif (sample := watch(contents.packs[number].path, partial(reader.read, number, place))) is not None:
                     samples.append(sample)
                 else:
+                    missed += 1
                     self._await_repair(number, self.fill.work.name(index), watch)
                     samples += self._fetch(ids[[row]], names, mapped, watch)
+        note_lookups(watch, "samples", hits=len(ids) - missed, among=len(ids))
         return samples
 
     def _await_repair(self, number: int, key: str, watch: Watch) -> None:

@@ -201,6 +201,7 @@ class Job:
                 self._scheduler.shared_rows.settle(run, outputs, beyond, self._as_shared)
         finally:
             samples.fields, samples.destination, samples.seek_indexes = {}, {}, {}
+        self._metrics.count_lookups(trace.read)
         self._metrics.count_processed(len(samples), trace.read_seconds, trace.queue_seconds, trace.decode_seconds)
         return {int(rows[row]): failure for row, failure in samples.bad.items()}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from feedline_server.threads import Threads
-from feedline_server.watch import Watch, retrying
+from feedline_server.watch import Tally, Watch, retrying
 
 _T = TypeVar("_T")
 
@@ -16,10 +16,11 @@ class _AbandonedError(Exception):
     """Nobody waits for this read any more."""
 
 
-class Read:
+class Read(Tally):
     """The watch of one task in the pool. Other threads look at `key` and `accesses` to see how it is doing."""
 
     def __init__(self, hung: "dict[str, list[Read]]") -> None:
+        super().__init__()
         self.key = ""
         self.accesses = 0
         self.abandoned_at: float | None = None

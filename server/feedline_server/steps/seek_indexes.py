@@ -19,7 +19,7 @@ from feedline_server.steps.pictures import Image
 from feedline_server.steps.render import Render
 from feedline_server.steps.sample_work import SampleWork, source_digest
 from feedline_server.steps.stages import Rewrite, Route
-from feedline_server.watch import Watch
+from feedline_server.watch import Watch, note_lookups
 
 MOST_SAMPLES = 20_000_000  # Each costs about 70 bytes of memory, and a few microseconds at every start.
 _RUN_BYTES = 32 << 20
@@ -58,6 +58,7 @@ class Indexed(Wrapper):
         self.inner.read(samples, fields, watch)
         if self._shelf is not None and (names := [name for name in self._names if name in fields]):
             found = self._shelf.look_up(samples.ids, names, watch)
+            note_lookups(watch, "jpeg_index", hits=sum(map(bool, found)), among=len(found))
             for name in names:
                 samples.seek_indexes[name] = [(sample and sample[name].tobytes()) or None for sample in found]
 

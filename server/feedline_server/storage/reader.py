@@ -10,7 +10,7 @@ from feedline_server.storage.held import Fetch, Held
 from feedline_server.storage.object_cache import ObjectCache
 from feedline_server.storage.pieces import Piece, State, runs
 from feedline_server.storage.requests import Request, linger
-from feedline_server.watch import Watch
+from feedline_server.watch import Watch, note_lookups
 
 if TYPE_CHECKING:
     from feedline_server.storage.file_system import ObjectFileSystem
@@ -28,7 +28,9 @@ class ObjectReader:
             return []
         found = {piece: b"" for piece in pieces if not piece.size}
         if self._cache is not None:
-            found |= watch(pieces[0].key, partial(_look_up, self._cache, pieces))
+            copies = watch(pieces[0].key, partial(_look_up, self._cache, sought := {*pieces} - found.keys()))
+            note_lookups(watch, "objects", hits=len(copies), among=len(sought))
+            found |= copies
         wanted = [piece for piece in dict.fromkeys(pieces) if piece not in found]
         fetches = self._held.take(wanted)
         own = [(run, self._start(run)) for run in runs(piece for piece in wanted if piece not in fetches)]

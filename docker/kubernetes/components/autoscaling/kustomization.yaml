@@ -7,3 +7,9 @@ patches:
   - target: {kind: Deployment}
     patch: |
       - {op: remove, path: /spec/replicas}
+  # The rule counts every pod, so the autoscaler would keep a rollout's extra ones, and the rollout would add more.
+  - target: {kind: Deployment}
+    patch: |
+      - op: replace
+        path: /spec/strategy/rollingUpdate
+        value: {maxSurge: 0, maxUnavailable: 1}

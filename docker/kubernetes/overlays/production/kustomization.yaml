@@ -9,3 +9,8 @@ components:
   - ../../components/autoscaling
 images:
   - {name: feedline, newName: registry.example.com/feedline, newTag: 0.1.0}
+patches:
+  # Name a class that has ReadWriteMany and flock. A cluster's default seldom does.
+  - target: {kind: PersistentVolumeClaim, name: feedline-cache}
+    patch: |
+      - {op: add, path: /spec/storageClassName, value: your-shared-storage}
