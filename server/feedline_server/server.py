@@ -14,7 +14,6 @@ from prometheus_client import CollectorRegistry
 
 from feedline import InvalidRequestError, _fork
 from feedline._arguments import whole_number
-from feedline._overview import Overview, overview_of
 from feedline._terminal import describe_pipeline, printable
 from feedline_server.access import EVERYTHING, Access, Guard, Scope
 from feedline_server.addresses import Address, resolve
@@ -35,6 +34,7 @@ from feedline_server.progress import Progress, silent
 from feedline_server.rpc.listener import Listener
 from feedline_server.rpc.service import Service
 from feedline_server.status.monitor import Monitor
+from feedline_server.status.overviews import Overviews, WaitSeries
 from feedline_server.status.previews import Previews
 from feedline_server.tensorflow import hush_tensorflow
 
@@ -200,7 +200,8 @@ def serve(
         succession = parts.enter_context(closing(Succession(pipelines, settings, service, progress, on_warming)))
         siblings, upkeep = Siblings(service.report), UpkeepSeries(succession.names, lambda: guard.is_current)
         catalog = succession.current.catalog
-        for series in (siblings, DeviceSeries(catalog.device, catalog.kernel.name, succession.names), upkeep):
+        device_series = DeviceSeries(catalog.device, catalog.kernel.name, succession.names)
+        for series in (siblings, device_series, upkeep, WaitSeries(service)):
             registry.register(series)
         probes = parts.enter_context(ExitStack())  # Filled below, and closed only after the calls have ended.
         # The ports come before the data: one that is taken shows at once, and probes get an answer during a long scan.
@@ -227,12 +228,8 @@ def serve(
     server.target, server.http_url = bound.reachable(), f"http://{Address(ip, http.port).reachable()}"
     server._reloads = Reloads(succession, siblings, upkeep)
     describe = partial(_describe, succession, team, access, bound, server.http_url)
-    server._views = Views(describe, partial(_overview, service, succession, server.target), Previews(succession))
+    server._views = Views(describe, Overviews(service, succession.names, server.target), Previews(succession))
     return server
-
-
-def _overview(service: Service, succession: Succession, address: str, scope: Scope) -> Overview:
-    return overview_of({address: service.status(Scope(frozenset(scope.among(list(succession.names)))))})
 
 
 def _path_of(pipelines: Pipelines) -> Path | str | None:

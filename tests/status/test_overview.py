@@ -30,7 +30,8 @@ CASES = {
     "yet the threads are idle 75% of the time": [status(trainer(decode=5), busy=1)],
     "add about 4 cores.": [status(trainer(decode=5, silent=9), busy=0.4, peak_busy_threads=4)],
     "they need about 1,430 samples/s": [status(trainer(storage=3))],
-    "they need about 2,000 samples/s and get 1,000. Add GPUs": [status(trainer(decode=5), device="gpu")],
+    "and get 1,000. Add cores or, if nvidia-smi shows the GPUs busy, GPUs": [status(trainer(decode=5), device="gpu")],
+    "yet the threads are idle 90% of the time": [status(trainer(decode=5), busy=0.4, device="gpu")],
     "The live dataset is the limit": [status(trainer(decode=5), live=True)],
     "Storage is the limit: they need about 2,500 samples/s and get 1,000.": [status(trainer(storage=4, decode=2))],
     "they need about 6 Gbit/s and get 2.": [status(trainer(network=5), trainer("b", network=7.5))],
@@ -58,6 +59,15 @@ def test_the_most_pressing_pipeline_speaks_for_all():
     both = status(trainer())
     both.pipelines.add(name="validation", trainers=[trainer("b", storage=5)])
     assert words(both).startswith("validation: Trainers wait 50% of the time. Storage")
+
+
+def test_the_cores_of_starved_pipelines_add_up():
+    both = status(trainer(decode=5), busy=2)
+    both.pipelines.add(name="validation", trainers=[trainer("b", decode=7.5)], busy_threads=2)
+    both.busy_threads = 4
+    assert words(both).endswith("add about 6 cores. 1 other pipeline is starved too. That makes 8 cores in all.")
+    overview = overview_of({"one": both})
+    assert [each.verdict.cores_to_add for each in (overview, *overview.pipelines)] == [8, 2, 6]
 
 
 def test_a_fleet_counts_each_server_and_each_trainer_once():

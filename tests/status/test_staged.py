@@ -51,7 +51,7 @@ def test_slow_decode(stage):
     client = stage(fs.NumpyMap(lambda record: time.sleep(SLOW) or record))
     found = judged(client.server, client, 0.04, "decode")
     assert found["advice"].startswith("Decode is the limit: add ")
-    assert 1 <= found["cores_to_add"] <= 10
+    assert 2 <= found["cores_to_add"] <= 5  # A step takes a quarter of a batch's time on the one thread, so 3.
 
 
 def test_a_slow_network(stage):
@@ -61,7 +61,8 @@ def test_a_slow_network(stage):
         found = judged(server, client, 0.04, "network")
     assert found["advice"].startswith("The network is the limit")
     assert "Gbit/s" in found["advice"]
-    assert 0 < found["gbit_per_second_needed"] <= 4.1 * rate * 8e-9  # A step takes a quarter of a batch's time.
+    # A step takes a quarter of a batch's time, or longer on a busy machine.
+    assert 2 <= found["gbit_per_second_needed"] / (rate * 8e-9) <= 4.1
 
 
 def test_a_slow_trainer(stage):

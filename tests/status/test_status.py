@@ -18,10 +18,12 @@ from feedline import _stats
 from feedline._layout import Cursor
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
+from feedline_server.access import EVERYTHING, Scope
 from feedline_server.metrics import Metrics
 from feedline_server.rpc import activity
 from feedline_server.sources import image_files
 from feedline_server.status import monitor
+from feedline_server.status.overviews import Overviews
 from tests.commands.test_commands import feedline_command
 from tests.folders import save
 from tests.processes import FEEDLINE, eventually, free_port, get
@@ -73,6 +75,17 @@ def test_what_is_remembered_is_bounded(monkeypatch):
     status = watched.status()
     assert (len(watched._trainers), len(status.trainers), len(status.bad_samples)) == (1024, 1024, 50)
     assert (status.bad_samples[0].id, status.ByteSize() < 200_000) == (2999, True)
+
+
+def test_an_overview_is_made_once_for_each_status_and_scope():
+    service = SimpleNamespace(published=pb.Status(id="first"))
+    service.status = lambda scope: pb.Status(pipelines=[pb.PipelineStatus(name=name) for name in scope.names])
+    overviews = Overviews(service, ["open", "secret"], "here")
+    whole, part = overviews.of(EVERYTHING), overviews.of(Scope(frozenset({"open"})))
+    assert (b"secret" in whole.json, b"secret" in part.json) == (True, False)
+    assert overviews.of(EVERYTHING) is whole
+    service.published = pb.Status(id="second")
+    assert overviews.of(EVERYTHING) is not whole
 
 
 def test_a_trainer_cannot_spoil_the_status(client):

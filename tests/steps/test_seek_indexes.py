@@ -70,6 +70,8 @@ def test_warm_indexes_the_jpegs_and_neither_damage_nor_a_changed_file_changes_a_
     client = ready(serve(photos, cache_dir=cache, shared_cache=0), 12)
     indexed.clear()
     assert (pixels(client), sum(indexed)) == (cold, 11)
+    lookups = [metric(client.server, "cache_lookups_total", cache="jpeg_index", result=r) for r in ("hit", "miss")]
+    assert lookups == [11, 1]
 
     flip(min(cache.glob("samples/*/*.pack"), key=lambda pack: -pack.stat().st_size), 100)
     indexed.clear()

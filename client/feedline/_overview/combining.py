@@ -72,6 +72,12 @@ def trainer_of(seen: pb.TrainerStatus) -> Trainer:
     )
 
 
+def active_waits(sightings: Iterable[pb.TrainerStatus]) -> list[float]:
+    """The wait fractions of the active trainers that have reported one."""
+    trainers = map(trainer_of, sightings)
+    return [each.wait_fraction for each in trainers if each.is_active and each.wait_fraction is not None]
+
+
 def _server(address: str, status: pb.Status) -> Server:
     return Server(
         address,

@@ -52,6 +52,13 @@ def judge_all(verdicts: Sequence[Verdict], servers: Sequence[Server]) -> Verdict
     elif len(verdicts) > 1:
         first = replace(first, headline=f"{first.pipeline}: {first.headline}")
     notes = [first.advice]
+    starved = [verdict for verdict in verdicts if verdict.state == "starved"]
+    if first.state == "starved" and len(starved) > 1:
+        notes.append(f"{counted(len(starved) - 1, 'other pipeline is', 'other pipelines are')} starved too.")
+        cores = sum(verdict.cores_to_add or 0 for verdict in starved)
+        if first.cores_to_add and cores > first.cores_to_add:
+            notes.append(f"That makes {cores} cores in all.")
+            first = replace(first, cores_to_add=cores)
     if down:
         notes.append(f"{len(down)} of {len(servers)} servers {'is' if len(down) == 1 else 'are'} down.")
     if missing := sum(server.processes - server.processes_serving for server in servers):
@@ -93,13 +100,13 @@ def _starved(pipeline: Pipeline, starved: list[Trainer], known: list[Trainer], s
         advice = f"Storage is the limit: {rates}. Use faster storage, or add a cache step to keep a local copy."
     elif pipeline.live:
         advice = f"The live dataset is the limit: {rates}. Give it more parallel calls, or its ranks more servers."
-    elif any(server.device == "gpu" for server in servers):
-        advice = f"Decode is the limit: {rates}. Add GPUs with --gpus, or add servers."
     elif 0 < busy < threads / 2:
         advice = (
             f"Decode is the limit, yet the threads are idle {1 - busy / threads:.0%} of the time. "
             "Ask for larger batches, or serve with more --processes."
         )
+    elif any(server.device == "gpu" for server in servers):  # A thread that waits for a GPU also counts as busy.
+        advice = f"Decode is the limit: {rates}. Add cores or, if nvidia-smi shows the GPUs busy, GPUs with --gpus."
     else:
         cores = max(math.ceil(round(lacking, 1)), 1)
         return replace(

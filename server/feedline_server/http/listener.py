@@ -25,14 +25,15 @@ from prometheus_client import Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from feedline._overview import Overview
 from feedline_server.access import EVERYTHING, Guard, OutOfScopeError, Scope, StrangerError
 from feedline_server.addresses import Address
 from feedline_server.http import page
+from feedline_server.status.overviews import Overviews
 from feedline_server.status.previews import Previews
 
 _TLS_HANDSHAKE = b"\x16"
 _IDLE_SECONDS = 30
+_JSON = "application/json"
 _TEXT = "text/plain; charset=utf-8"
 _log = logging.getLogger("feedline")
 
@@ -42,7 +43,7 @@ class Views:
     """What a server that is ready can show."""
 
     summary: Callable[[Scope], str]
-    overview: Callable[[Scope], Overview]
+    overviews: Overviews
     previews: Previews
 
 
@@ -118,7 +119,7 @@ class _Handler(BaseHTTPRequestHandler):
             case "/readyz":
                 self._reply(HTTPStatus.OK, "ready\n")
             case "/status.json" if views:
-                self._reply_with(views.overview(scope))
+                self._reply(HTTPStatus.OK, views.overviews.of(scope).json, _JSON)
             case "/samples.json" if views:
                 self._samples(views, scope, query.get("pipeline", ""), others="others" in query)
             case _:
@@ -130,7 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
         if (preview := views.previews.of(name, others=others)) is None:
             self._reply(HTTPStatus.NOT_FOUND, "no such pipeline; ask for /samples.json?pipeline=NAME\n")
         else:
-            self._reply_with(preview)
+            self._reply(HTTPStatus.OK, json.dumps(asdict(preview), separators=(",", ":")), _JSON)
 
     def _scope(self) -> Scope:
         access = self.server.guard.access
@@ -151,9 +152,6 @@ class _Handler(BaseHTTPRequestHandler):
                 return base64.b64decode(given).decode().partition(":")[2] or None
         return given.strip() or None if scheme.lower() == "bearer" else None
 
-    def _reply_with(self, data: Any) -> None:
-        self._reply(HTTPStatus.OK, json.dumps(asdict(data), separators=(",", ":")), "application/json")
-
     def _reply(self, status: HTTPStatus, body: str | bytes, content_type: str = _TEXT) -> None:
         body = body.encode(errors="backslashreplace") if isinstance(body, str) else body
         self.send_response(status)
@@ -172,7 +170,7 @@ class _Handler(BaseHTTPRequestHandler):
 def _in_words(views: Views | None, scope: Scope) -> str:
     if views is None:
         return "The server is not ready."
-    verdict = views.overview(scope).verdict
+    verdict = views.overviews.of(scope).verdict
     return f"{verdict.headline} {verdict.advice}\n\n{views.summary(scope)}"
 
 

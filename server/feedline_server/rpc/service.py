@@ -51,7 +51,7 @@ class Service:
         self._intake = Intake(limits.upload_bytes)
         self._edition: Edition | None = None
         self._activity: dict[str, Activity] = {}  # Also of pipelines that a reload has removed.
-        self._status: pb.Status | None = None
+        self.published: pb.Status | None = None
         self._patience = Patience()
 
     async def adopt(self, edition: Edition) -> None:
@@ -77,13 +77,13 @@ class Service:
 
     def publish(self, status: pb.Status) -> None:
         """That of the whole server. It is never changed afterwards."""
-        self._status = status
+        self.published = status
 
     def status(self, scope: Scope) -> pb.Status:
         """May be called from any thread."""
-        if self._status is None:
+        if self.published is None:
             raise BusyError("starting", "the server is still opening its pipelines")
-        (status := pb.Status()).CopyFrom(self._status)
+        (status := pb.Status()).CopyFrom(self.published)
         for index in reversed(range(len(status.pipelines))):
             if not scope.allows(status.pipelines[index].name):
                 del status.pipelines[index]

@@ -10,7 +10,7 @@ from itertools import dropwhile
 from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
-from feedline._overview.combining import trainer_of
+from feedline._overview.combining import active_waits
 from feedline._schema import PipelineInfo, leaves
 from feedline._terminal import printable, summary_of_pipeline
 from feedline.v1 import feedline_pb2 as pb
@@ -111,9 +111,7 @@ class Monitor:
             return series[f"feedline_{metric}", name, label]
 
         status = merged_status(reports, name)
-        waits = [
-            t.wait_fraction for t in map(trainer_of, status.trainers) if t.is_active and t.wait_fraction is not None
-        ]
+        waits = active_waits(status.trainers)
         moment = pb.PipelineStatus.Moment(
             pending=int(value("queue_depth", "pending")),
             ready=int(value("queue_depth", "ready")),
