@@ -1,12 +1,14 @@
 """Real servers and ranks under seeded faults. Every byte is compared with an undisturbed run."""
 
 import random
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import urllib.request
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -14,37 +16,63 @@ from pathlib import Path
 
 import click
 import numpy as np
+import psutil
 import yaml
 from PIL import Image
 
 from benchmarks.chaos_rank import digests
-from benchmarks.processes import SERVING, awaited, cap_memory, feedline_server, running, serve_command
+from benchmarks.processes import SERVING, awaited, cap_memory, family, feedline_server, running, serve_command
 from benchmarks.relay import Relay
 
 _RANKS = 3
 _SAMPLES = 1001
 _BATCHES_BETWEEN = 66  # After each fault every rank has to get so many, which is more than it had read ahead.
 _HANG_SECONDS = 120.0
+_LONGEST_WAITS = {"kill": 2.0, "freeze": 10.0}
+_BATCHES, _RELOADS = "feedline_batches_total", 'feedline_reloads_total{pipeline="train",result="succeeded"}'
 
 
 class Member:
     """A server behind a relay, whose address stays when the server is started again."""
 
-    def __init__(self, file: Path, stack: ExitStack) -> None:
-        self._file, self._starts = file, 0
+    def __init__(self, file: Path, processes: int, stack: ExitStack) -> None:
+        self._file, self._processes, self._starts = file, processes, 0
         self._running = stack.enter_context(ExitStack())
         self.relay = stack.enter_context(closing(Relay()))
 
     def start(self) -> None:
         """Each time with other settings, none of which may change a byte."""
         self._starts += 1
-        flags = ["--threads", str(self._starts % 2 + 1), "--shared-cache", str(self._starts % 3 * 16)]
+        flags = ["--threads", str(self._starts % 2 + self._processes), "--processes", str(self._processes)]
+        flags += ["--shared-cache", str(self._starts % 3 * 16)]
         flags += ["--cache-dir", str(self._file.with_name("cache")), *["--no-jpeg-index"] * (self._starts % 4 == 0)]
         self._running.close()
         self.process = self._running.enter_context(running(serve_command(self._file, *flags)))
 
     def await_ready(self) -> None:
-        self.relay.target = awaited(self.process, SERVING)
+        (deadline := threading.Timer(_HANG_SECONDS, self.process.kill)).start()
+        try:
+            target, self._metrics = awaited(self.process, SERVING), awaited(self.process, r"Metrics at (\S+)")
+        finally:
+            deadline.cancel()
+        self.relay.target = target
+
+    def count(self, series: str) -> float:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(self._metrics, timeout=_HANG_SECONDS) as response:
+            text = response.read().decode()
+        return sum(map(float, re.findall(rf"^{re.escape(series)}\S* (\S+)$", text, re.MULTILINE)))
+
+    def await_count(self, series: str, above: float, otherwise: str) -> None:
+        deadline = time.monotonic() + _HANG_SECONDS
+        while self.count(series) <= above:
+            if time.monotonic() > deadline:
+                raise click.ClickException(f"{otherwise} within {_HANG_SECONDS:g} s")
+            time.sleep(0.2)
+
+    def signal_all(self, number: signal.Signals) -> None:
+        for process in family(psutil.Process(self.process.pid)):
+            process.send_signal(number)
 
     def stop(self, number: signal.Signals) -> None:
         self.process.send_signal(number)
@@ -82,6 +110,7 @@ class Chaos:
         kinds = {self.kill: 8, self.freeze: 8, self.cut: 16, self.reload: 6, self.upgrade: 1, self.restart_all: 1}
         faults: list[Callable[[Member], None]] = [*kinds][:count]
         faults += self._random.choices([*kinds], [*kinds.values()], k=count - len(faults))
+        began = time.monotonic()
         self._await_batches()
         for number, fault in enumerate(faults, 1):
             before = [len(rank.waits) for rank in self._ranks]
@@ -89,8 +118,11 @@ class Chaos:
             fault(self._random.choice(self._members))
             self._await_batches(_BATCHES_BETWEEN if fault in (self.cut, self.reload, self.restart_all) else 1)
             delay = max(max(rank.waits[start:]) for rank, start in zip(self._ranks, before, strict=True))
-            self.delays[fault.__doc__ or ""].append(delay)
-            print(f"fault {number}: {fault.__name__}, the longest wait was {delay:.2f} s", file=sys.stderr)
+            self.delays[fault.__name__].append(delay)
+            when = f"{(time.monotonic() - began) / 60:.1f} min, fault {number} of {count}"
+            print(f"{when}: {fault.__name__}, the longest wait was {delay:.2f} s", file=sys.stderr)
+        for member in self._members:  # Not after each freeze, since a slow server is passed over for ten seconds.
+            member.await_count(_BATCHES, member.count(_BATCHES), "a server was not used again after the last fault")
 
     def kill(self, member: Member) -> None:
         """`kill -9` of one server, and a restart"""
@@ -98,9 +130,9 @@ class Chaos:
 
     def freeze(self, member: Member) -> None:
         """SIGSTOP of one server, until the ranks have gone on without it"""
-        member.process.send_signal(signal.SIGSTOP)
+        member.signal_all(signal.SIGSTOP)
         self._await_batches()
-        member.process.send_signal(signal.SIGCONT)
+        member.signal_all(signal.SIGCONT)
 
     def cut(self, member: Member) -> None:
         """All connections to one server cut"""
@@ -108,7 +140,9 @@ class Chaos:
 
     def reload(self, member: Member) -> None:
         """SIGHUP of one server"""
+        before = member.count(_RELOADS)
         member.process.send_signal(signal.SIGHUP)
+        member.await_count(_RELOADS, before, "a server did not reload")
 
     def upgrade(self, _: Member) -> None:
         """A rolling upgrade: SIGTERM and a restart of each server in turn"""
@@ -130,6 +164,8 @@ class Chaos:
         for member in members:
             member.await_ready()
         self._dawdle.unlink()
+        for member in members:
+            member.await_count(_BATCHES, 0, "a server that had come back was not used")
 
     def _await_batches(self, count: int = _BATCHES_BETWEEN) -> None:
         deadline = time.monotonic() + _HANG_SECONDS
@@ -155,14 +191,15 @@ def _write_data(folder: Path) -> Path:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--faults", type=click.IntRange(1), default=200, help="The first six are one of each kind.")
-@click.option("--servers", type=click.IntRange(2), default=3)
+@click.option("--servers", type=click.IntRange(2), default=3, help="The first has two processes.")
 @click.option("--seed", default=0)
-def main(faults: int, servers: int, seed: int) -> None:
+@click.option("--slack", default=1.0, help="Multiplies the waits allowed: 2 s after a kill, 10 s after a freeze.")
+def main(faults: int, servers: int, seed: int, slack: float) -> None:
     cap_memory()
     with tempfile.TemporaryDirectory() as scratch:
         file = _write_data(Path(scratch))
         with ExitStack() as stack:
-            members = [Member(file, stack) for _ in range(servers)]
+            members = [Member(file, 1 if number else 2, stack) for number in range(servers)]
             for member in members:
                 member.start()
             for member in members:
@@ -176,6 +213,7 @@ def main(faults: int, servers: int, seed: int) -> None:
 
         with feedline_server(file, "--cache-dir", str(file.with_name("other cache"))) as (target, _):
             for rank, theirs in enumerate(received):
+                print(f"comparing the {len(theirs):,} batches of rank {rank}", file=sys.stderr)
                 with closing(digests(target, rank, _RANKS)) as expected:
                     for step, (one, (other, _)) in enumerate(zip(theirs, expected, strict=False)):
                         if one != other:
@@ -183,8 +221,11 @@ def main(faults: int, servers: int, seed: int) -> None:
 
     print("| Fault | Times | Longest wait for a batch: median | Greatest |\n|---|---|---|---|")
     for kind, delays in chaos.delays.items():
-        print(f"| {kind} | {len(delays)} | {np.median(delays):.2f} s | {max(delays):.2f} s |")
+        print(f"| {getattr(Chaos, kind).__doc__} | {len(delays)} | {np.median(delays):.2f} s | {max(delays):.2f} s |")
     print(f"\nAfter {faults} faults, all {sum(map(len, received)):,} batches equal those of an undisturbed run.")
+    for kind, allowed in _LONGEST_WAITS.items():
+        if (longest := max(chaos.delays[kind], default=0.0)) > allowed * slack:
+            raise click.ClickException(f"a rank waited {longest:.2f} s after a {kind}, over {allowed * slack:g} s")
 
 
 if __name__ == "__main__":

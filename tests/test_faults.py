@@ -1,5 +1,6 @@
 """Storage and servers that fail."""
 
+import errno
 import signal
 import sys
 import threading
@@ -89,6 +90,41 @@ def test_a_passing_fault_is_retried(serve, folder, monkeypatch):
     monkeypatch.setattr(image_files, "_read", flaky)
     assert client.peek().valid.all()
     assert not faults
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    """Each read takes one errno from this list and fails with it. The server does not try again by itself."""
+    read, numbers = image_files._read, []
+
+    def flaky(*arguments):
+        if numbers:
+            raise OSError(numbers.pop(), "as planned")
+        return read(*arguments)
+
+    monkeypatch.setattr(image_files, "_read", flaky)
+    monkeypatch.setattr("feedline_server.watch._RETRY_PAUSES", ())
+    return numbers
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.ESTALE, errno.ETIMEDOUT])
+def test_a_stream_outlasts_an_outage_of_the_storage(serve, folder, faults, number):
+    client = serve(in_order(folder), jpeg_index=False)
+    faults += [number] * 12
+    assert np.concatenate([batch.ids for batch in client.stream(batch_size=4)]).tolist() == list(range(40))
+    assert not faults
+
+
+def test_an_outage_that_lasts_names_the_file_and_denied_access_is_not_waited_for(serve, folder, faults):
+    stream = serve(in_order(folder), timeout=2, jpeg_index=False).stream(batch_size=40)
+    faults += [errno.EIO] * 10_000
+    with pytest.raises(feedline.UnavailableError, match=r"class\d/\d+\.png.*as planned\. That has lasted for 2 s"):
+        next(stream)
+    faults[:] = [errno.EACCES] * 10_000
+    with pytest.raises(feedline.UnavailableError, match=r"as planned$"):
+        next(stream)
+    faults.clear()
+    assert next(stream).valid.all()
 
 
 @pytest.mark.parametrize(

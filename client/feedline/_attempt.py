@@ -26,7 +26,7 @@ class Attempt:
         self.first_row = self.next_row = 0
         self.chunks = 0
         """Of the batch that is arriving."""
-        self.began_at = self.heard_at = time.monotonic()
+        self.began_at = self.heard_at = self._moved_at = time.monotonic()
         self.progress: pb.Progress | None = None
         self.cancelled = False
         self._channel = channel
@@ -37,6 +37,15 @@ class Attempt:
     def silence(self) -> float:
         """A server that is at work says so several times a second."""
         return time.monotonic() - self.heard_at
+
+    @property
+    def standstill(self) -> float:
+        """For how long the server has reported nothing new."""
+        return time.monotonic() - self._moved_at
+
+    @property
+    def stage(self) -> str:
+        return "" if (progress := self.progress) is None else progress.stage
 
     def run(
         self, method: str, request: Any, decoder: Decoder, on_event: Callable[["Attempt", list[Payload] | None], None]
@@ -49,6 +58,8 @@ class Attempt:
                 call.cancel()
             for chunk in call:
                 self.heard_at, event = time.monotonic(), decoder.feed(chunk)
+                if not (isinstance(event, pb.Progress) and event == self.progress):
+                    self._moved_at = self.heard_at
                 self.progress, payloads = (event, None) if isinstance(event, pb.Progress) else (None, event)
                 self.chunks = 0 if payloads else self.chunks + (payloads is not None)
                 for payload in payloads or ():  # Neither end sees the time that a batch spends in sockets' buffers.

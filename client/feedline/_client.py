@@ -8,7 +8,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, Self
 
-from feedline._arguments import pipeline_name, rank_and_world_size, whole_number
+from feedline._arguments import rank_and_world_size, whole_number
 from feedline._batch import Batch
 from feedline._channels import Credentials, PemPath
 from feedline._errors import InvalidRequestError, StateMismatchError
@@ -127,16 +127,21 @@ class Client:
         layout_of = partial(Layout, batch_size=batch_size, rank=rank, world_size=world_size, remainder=remainder)
         endless, tag = layout_of(2**62), "" if tag is None else str(tag)
 
-        info, start = self._readable(name), Cursor(first_epoch, 0)
+        def vet(info: PipelineInfo) -> None:
+            _check_has_samples(info)
+            if state is not None and info.live:
+                raise InvalidRequestError(f"{info.name!r} is a live dataset, so it cannot be resumed from a state")
+            if state is not None:
+                restore(state, info, seed, shuffle)
+
+        info, start = self._listing.find(name, vet), Cursor(first_epoch, 0)
+        if info.warming is not None:
+            in_order = is_early(state) or (state is None and not (info.shuffle if shuffle is None else shuffle))
+            info = self._listing.await_samples(info.name, 1 if in_order and world_size == 1 else None, vet)
         feed: Feed
         if info.live:
-            if state is not None:
-                raise InvalidRequestError(f"{info.name!r} is a live dataset, so it cannot be resumed from a state")
             feed = LiveFeed(self._servers, info, endless, tag)
         else:
-            if info.warming is not None:
-                in_order = is_early(state) or (state is None and not (info.shuffle if shuffle is None else shuffle))
-                info = self._listing.await_samples(info.name, 1 if in_order and world_size == 1 else None)
             ordering = Ordering(info, seed or 0, info.shuffle if shuffle is None else bool(shuffle))
             if state is not None:
                 ordering, start = restore(state, info, seed, shuffle)
@@ -160,7 +165,7 @@ class Client:
     def labels(self, name: str | None = None) -> Any:
         """The label of every sample, by id, as it is before any batch steps. Decodes no image. None if the pipeline's
         batches have no labels."""
-        info = self._listing.await_samples(self._readable(name).name, None)
+        info = self._listing.await_samples(name, None, _check_has_samples)
         if info.labels is None:
             return None
         if (num_samples := info.num_samples) is None:
@@ -205,9 +210,9 @@ class Client:
         if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
             raise InvalidRequestError('requests must be an iterable of lists, such as [["a.jpg", "b.jpg"]]')
         self._servers.check_usable()
-        if name not in (latest := self._listing.latest):  # A script may call this for every step.
-            latest = self.pipelines()
-        info = latest[pipeline_name(name, latest)]
+        info = None if name is None else self._listing.latest.get(name)  # A script may call this for every step.
+        if info is None or info.warming is not None:
+            info = self._listing.await_samples(name, None)
         template = pb.LoadBatchRequest(
             pipeline=info.name, output_fingerprint=info.output_fingerprint, seed=seed, trainer=self._loader
         )
@@ -243,9 +248,7 @@ class Client:
     def __reduce__(self) -> Any:
         raise TypeError("a client cannot be pickled or copied; call feedline.connect() in the other process")
 
-    def _readable(self, name: str | None) -> PipelineInfo:
-        pipelines = self.pipelines()
-        info = pipelines[pipeline_name(name, pipelines)]
-        if info.on_request:
-            raise InvalidRequestError(f"the pipeline {info.name!r} has no samples of its own; use client.load()")
-        return info
+
+def _check_has_samples(info: PipelineInfo) -> None:
+    if info.on_request:
+        raise InvalidRequestError(f"the pipeline {info.name!r} has no samples of its own; use client.load()")

@@ -13,8 +13,8 @@ from feedline._layout import REMAINDERS, Cursor, Layout
 from feedline._listing import Listing
 from feedline._read_ahead import ReadAhead
 from feedline._route import Route
-from feedline._schema import leaves
-from feedline._state import Ordering
+from feedline._schema import PipelineInfo, leaves
+from feedline._state import Ordering, how_to_go_on, state_carries_over
 from feedline._stats import Meter
 from feedline._wire import Payload
 from feedline.v1 import feedline_pb2 as pb
@@ -55,7 +55,7 @@ class OrderedFeed(Feed):
             trainer=pb.Trainer(tag=tag),
         )
         self.meter = Meter()
-        self._read_ahead = ReadAhead(self._route, template, layout, end_epoch, listing.threads, self.meter)
+        self._read_ahead = ReadAhead(self._route, template, layout, end_epoch, self.meter)
         self._readable = 0
 
     def take(self, cursor: Cursor) -> Payload | None:
@@ -93,12 +93,7 @@ class OrderedFeed(Feed):
 
     def _catch_up(self, epoch: int, samples: int | None) -> None:
         """Wait until so many samples can be read, or until their number is known."""
-        info = self._listing.await_samples(self.info.name, samples, self._check_open)
-        if info.early_output_fingerprint != self.info.early_output_fingerprint:
-            raise StateMismatchError(
-                f"the pipeline {info.name!r} has changed while its cache filled, or later samples have other dtypes. "
-                "To go on with what is served now, open a new stream with state=stream.state_dict()"
-            )
+        info = self._listing.await_samples(self.info.name, samples, self._check_unchanged, self._check_open)
         if info.num_samples is None:
             self._readable = info.warming.readable if info.warming else 0
             self._read_ahead.reach(replace(self._layout, num_samples=self._readable, remainder="drop"), epoch + 1)
@@ -108,6 +103,13 @@ class OrderedFeed(Feed):
         self.info, self._ordering = info, replace(self._ordering, info=info)
         self._route.specs, self._route.info = leaves(info.features, info.labels), info
         self._bad_samples.epoch_share = self._layout.epoch_share()
+
+    def _check_unchanged(self, info: PipelineInfo) -> None:
+        if info.early_output_fingerprint != self.info.early_output_fingerprint:
+            raise StateMismatchError(
+                f"the pipeline {info.name!r} has changed while its cache filled, or later samples have other dtypes. "
+                + how_to_go_on(with_state=state_carries_over(self.info, info))
+            )
 
     def _check_open(self) -> None:
         if self._closed:

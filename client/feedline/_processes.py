@@ -27,10 +27,10 @@ def ask_who(channel: Channel) -> "grpc.Future[bytes]":
 
 def process_in(answer: "grpc.Future[bytes]") -> int | None:
     """Waits for it. None if there is none."""
-    return None if (who := _who_in(answer)) is None else who.process
+    return None if (who := who_in(answer)) is None else who.process
 
 
-def _who_in(answer: "grpc.Future[bytes]") -> pb.ListPipelinesResponse | None:
+def who_in(answer: "grpc.Future[bytes]") -> pb.ListPipelinesResponse | None:
     if answer.cancelled() or answer.exception() is not None:
         return None
     return pb.ListPipelinesResponse.FromString(answer.result())
@@ -119,7 +119,7 @@ class Processes:
         return len(self._found) >= self._count
 
     def _ask(self, channel: Channel) -> int | None:
-        if (answer := _who_in(ask_who(channel))) is None:
+        if (answer := who_in(ask_who(channel))) is None:
             return None
         self._count = max(answer.processes, 1)
         return answer.process

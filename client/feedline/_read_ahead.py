@@ -31,7 +31,6 @@ class ReadAhead:
         template: pb.ReadBatchesRequest,
         layout: Layout,
         end_epoch: int | None,
-        threads: int,
         meter: Meter,
     ) -> None:
         self._route = route
@@ -44,7 +43,7 @@ class ReadAhead:
         batch_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
         self._steps = min(max(_REQUEST_BYTES // batch_bytes, 1), _REQUEST_STEPS)
         self._place_rows = max(_PLACE_ROWS, self._steps * layout.batch_size)
-        self._threads, self._request_bytes = threads, self._steps * batch_bytes
+        self._request_bytes = self._steps * batch_bytes
 
         self._transfers: deque[Transfer] = deque()
         self._next: Cursor | None = None  # What the first transfer gives next.
@@ -105,9 +104,7 @@ class ReadAhead:
         request_rows = self._steps * layout.batch_size
         if processes > 1:  # Requests end with their place, which is sooner among many ranks.
             request_rows = min(request_rows, -(-self._place_rows // layout.step_size) * layout.batch_size)
-        busy_rows = max(
-            _ROWS_PER_THREAD * self._threads * len(servers.all), self._place_rows * processes * (processes > 1)
-        )
+        busy_rows = max(_ROWS_PER_THREAD * servers.threads, self._place_rows * processes * (processes > 1))
         # A request is replaced only when it is used up, so it takes one more than keeps the threads busy.
         wanted = max(-(-busy_rows // request_rows) + min(processes, 2), _FEWEST_REQUESTS)
         allowed = min(_WINDOW_BYTES * processes, _LARGEST_WINDOW_BYTES) // self._request_bytes
@@ -115,7 +112,7 @@ class ReadAhead:
 
     def _ask(self) -> None:
         layout, servers = self._layout, self._route.servers
-        window = self._window(processes := len(servers.all) * servers.processes)
+        window = self._window(processes := servers.processes)
         while len(self._transfers) < window and self._asked_to.epoch != self._end_epoch:
             start = self._asked_to
             # Requests start small, so the first batch comes soon and a loop that is left at once has cost little.

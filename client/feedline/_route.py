@@ -3,8 +3,8 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -13,11 +13,19 @@ from feedline._recycling import Recycler
 from feedline._schema import FieldSpec, PipelineInfo, info_from_message, leaves
 from feedline._server import Server
 from feedline._servers import Servers
+from feedline._state import how_to_go_on, state_carries_over
 from feedline.v1 import feedline_pb2 as pb
 
 LEFT_OUT_SECONDS = 30.0  # Then it is asked again, since it may have been mended.
+PASSED_OVER_SECONDS = 10.0
 _ANSWER_SECONDS = 2.0
 _MOST_NAMED = 256
+
+
+class _LeftOut(NamedTuple):
+    why: str
+    until: float
+    fits_state: bool
 
 
 class Route:
@@ -27,20 +35,34 @@ class Route:
         self.servers, self.method, self.specs, self.info = servers, method, specs, info
         self.recycler = Recycler()
         self._warned: dict[str, bool] = {}  # By each reason for which a server has been left out.
-        self._left_out: dict[str, tuple[str, float]] = {}
+        self._left_out: dict[str, _LeftOut] = {}
+        self._passed_over: dict[str, float] = {}  # Until when.
         self._blamed: dict[tuple[int, int], str] = {}
 
     def left_out(self) -> dict[str, str]:
         """The servers with other output, and what differs."""
         now = time.monotonic()
-        return {address: why for address, (why, until) in self._left_out.copy().items() if now < until}
+        return {address: left.why for address, left in self._left_out.copy().items() if now < left.until}
 
     def leave_out(self, server: Server, said: str) -> None:
         if server.address not in self.left_out():
-            differences = " and ".join(self._differences(server))
-            why = f"{server.address}: its pipeline differs from the stream's in {differences}" if differences else said
-            self._left_out[server.address] = why, time.monotonic() + LEFT_OUT_SECONDS
+            ours, theirs = self.info, self._info_at(server)
+            found = " and ".join(differences(ours, theirs)) if ours and theirs else ""
+            why = f"{server.address}: its pipeline differs from the stream's in {found}" if found else said
+            fits = not (ours and theirs) or state_carries_over(ours, theirs)
+            self._left_out[server.address] = _LeftOut(why, time.monotonic() + LEFT_OUT_SECONDS, fits)
             self._warned.setdefault(why, False)
+
+    def passed_over(self) -> set[str]:
+        """The servers that have lately had no batch to give. They are asked only if there is no other."""
+        now = time.monotonic()
+        return {address for address, until in self._passed_over.copy().items() if now < until}
+
+    def pass_over(self, server: Server) -> None:
+        self._passed_over[server.address] = time.monotonic() + PASSED_OVER_SECONDS
+
+    def note_batch(self, server: Server) -> None:
+        self._passed_over.pop(server.address, None)
 
     def warn(self, stacklevel: int) -> None:
         """In the caller's own thread."""
@@ -49,9 +71,11 @@ class Route:
             warnings.warn(f"leaving out the server {why}", RuntimeWarning, stacklevel=stacklevel + 1)
 
     def none_matches(self) -> StateMismatchError:
-        reasons = "; ".join(why for why, _ in self._left_out.copy().values())
-        how = "open a new stream with state=stream.state_dict()" if self.method == "ReadBatches" else "call again"
-        return StateMismatchError(f"{reasons}. To go on with what is served now, {how}")
+        left_out = self._left_out.copy().values()
+        reasons = "; ".join(left.why for left in left_out)
+        if self.method != "ReadBatches":
+            return StateMismatchError(f"{reasons}. To go on with what is served now, call again")
+        return StateMismatchError(f"{reasons}. {how_to_go_on(with_state=any(left.fits_state for left in left_out))}")
 
     def unavailable(self, faults: dict[str, str]) -> UnavailableError:
         error = self.servers.unavailable(faults | dict.fromkeys(self.left_out(), "left out"))
@@ -86,14 +110,13 @@ class Route:
             keys = pb.GetKeysResponse.FromString(self.servers.call("GetKeys", question, self.left_out())).keys
         return f"rank {request.rank}'s samples from position {request.position} of epoch {request.epoch}{_listed(keys)}"
 
-    def _differences(self, server: Server) -> Iterator[str]:
+    def _info_at(self, server: Server) -> PipelineInfo | None:
         try:
             answer = server.channel.call("ListPipelines", pb.ListPipelinesRequest(), _ANSWER_SECONDS).result()
         except (grpc.RpcError, ValueError):
-            return
-        for message in pb.ListPipelinesResponse.FromString(answer).pipelines:
-            if self.info is not None and message.name == self.info.name:
-                yield from differences(self.info, info_from_message(message))
+            return None
+        listed = pb.ListPipelinesResponse.FromString(answer).pipelines
+        return next((info_from_message(each) for each in listed if self.info and each.name == self.info.name), None)
 
 
 def differences(ours: PipelineInfo, theirs: PipelineInfo) -> list[str]:

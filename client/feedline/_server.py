@@ -11,7 +11,8 @@ import grpc
 from feedline._balancing import Standing
 from feedline._channels import Channel, Credentials
 from feedline._discovery import Address
-from feedline._processes import Processes, ask_who, process_in
+from feedline._processes import Processes, ask_who, who_in
+from feedline.v1 import feedline_pb2 as pb
 
 _FIRST_REST, _LONGEST_REST = 0.25, 2.0
 _MEMORY = 0.75  # The weight of all earlier calls, against the latest.
@@ -26,6 +27,8 @@ class Server:
         self.address = str(address)
         self.channel = Channel(address, credentials)
         self.processes = Processes(self.channel, partial(Channel, address, credentials))
+        self.threads, self.process_count = 0, 1
+        """As it last said. No threads until it has."""
         self.is_up = True
         self.is_kept = False
         """Whether a live stream needs it even when its name no longer stands for it."""
@@ -53,6 +56,9 @@ class Server:
                 self._seconds = kept * self._seconds + now - max(began_at, self._ended_at)
                 self._rows, self._ended_at = kept * self._rows + counted_rows, now
 
+    def note_size(self, who: pb.ListPipelinesResponse) -> None:
+        self.threads, self.process_count = max(who.threads, 1), max(who.processes, 1)
+
     def note_answer(self) -> None:
         self.is_up, self._rest = True, _FIRST_REST
 
@@ -64,7 +70,7 @@ class Server:
 
     def probe_if_due(self) -> None:
         with self._lock:
-            if self.is_up or self._probe is not None or time.monotonic() < self._probe_at:
+            if (self.is_up and self.threads) or self._probe is not None or time.monotonic() < self._probe_at:
                 return
             with contextlib.suppress(ValueError):  # The channel has been closed.
                 self._probe = ask_who(self.channel)
@@ -79,10 +85,11 @@ class Server:
     def _on_probe(self, probe: "grpc.Future[bytes]") -> None:
         with self._lock:
             self._probe = None
-            if process_in(probe) is None:
+            if (who := who_in(probe)) is None:
                 self._back_off()
             else:
                 self.is_up = True
+                self.note_size(who)
 
     def _back_off(self) -> None:
         self._probe_at = time.monotonic() + self._rest * _JITTER.uniform(0.5, 1.5)

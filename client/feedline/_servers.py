@@ -13,7 +13,7 @@ from feedline import _fork
 from feedline._balancing import choose
 from feedline._channels import Channel, Credentials
 from feedline._discovery import Address, check_target, is_name, look_up
-from feedline._errors import InvalidRequestError, StateMismatchError, UnavailableError
+from feedline._errors import FeedlineError, InvalidRequestError, StateMismatchError, UnavailableError
 from feedline._server import Server
 from feedline._status import final_error
 
@@ -33,7 +33,6 @@ class Servers:
         for target in targets:
             check_target(target)
         self.timeout = timeout
-        self.processes = 1  # In the server that was last asked for its pipelines. The others are taken to be alike.
         self.call_seconds: float | None = None
         """What a call for batches usually takes, waiting in line included."""
         self.all: list[Server] = []
@@ -54,6 +53,15 @@ class Servers:
         if (looking := self._looking) is not None:
             looking.join(min(timeout / 2, _FIRST_DEADLINE))
 
+    @property
+    def processes(self) -> int:
+        """Of all servers together."""
+        return sum(server.process_count for server in self.all)
+
+    @property
+    def threads(self) -> int:
+        return sum(server.threads or 1 for server in self.all)
+
     def check_usable(self) -> None:
         _fork.claim_process()
         if self._closed.is_set():
@@ -72,30 +80,36 @@ class Servers:
 
     def connection(self, server: Server, place: int | None, skip: int = 0) -> Channel:
         """To the process of that server which serves `place`, or to one after it; with None, to each in turn."""
-        if self.processes == 1:
+        if not server.threads:
+            server.probe_if_due()
+        if server.process_count == 1:
             return server.channel
         return server.processes.connection(None if place is None else place // len(self.all) + skip)
-
-    def note_processes(self, processes: int) -> None:
-        self.processes = max(processes, 1)
-        for server in self.all[:1] if processes > 1 else ():  # The others are searched when they are first used.
-            server.processes.refresh()
 
     def note_call(self, seconds: float) -> None:
         self.call_seconds = seconds if self.call_seconds is None else 0.9 * self.call_seconds + 0.1 * seconds
 
     def call(self, method: str, request: Any, avoid: Container[str] = ()) -> bytes:
-        """Get a serialized response from the first server, in the user's order, that gives one. Those with other data
-        than the request is about are passed over."""
+        """Get a serialized response from the first server, in the user's order, that gives one."""
+        return next(self.answers(method, request, avoid))[1]
+
+    def answers(
+        self, method: str, request: Any, avoid: Container[str] = (), *, hurry: bool = False
+    ) -> Iterator[tuple[Server, bytes]]:
+        """Ask one server after another, and start again until any has answered or refused. One with other data than
+        the request is about has done neither. In a `hurry`, those that are down are asked only if no other answers."""
         deadline, patience = time.monotonic() + self.timeout, _FIRST_DEADLINE
         faults: dict[str, str] = {}
         mismatches: dict[str, StateMismatchError] = {}
-        pause = pauses()
+        refusal: FeedlineError | None = None
+        pause, answered = pauses(), False
         while deadline > time.monotonic():
             self._refresh()
             servers = sorted((each for each in self.all if each.address not in avoid), key=lambda each: not each.is_up)
             for server in servers:
                 self.check_usable()
+                if hurry and answered and not server.is_up:
+                    continue
                 left = max(deadline - time.monotonic(), 0.01)
                 try:
                     seconds = left if len(servers) == 1 else min(patience, left / 2)
@@ -107,7 +121,8 @@ class Servers:
                         mismatches[server.address], faults[server.address] = final, "it has other data"
                         continue
                     if final:
-                        raise final from None
+                        refusal = refusal or final
+                        continue
                     server.note_failure()
                     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                         patience *= 2 ** (1 / len(servers))  # The answer may just be long.
@@ -115,7 +130,12 @@ class Servers:
                         faults[server.address] = error.details() or "the call failed"
                 else:
                     server.note_answer()
-                    return response
+                    answered = True
+                    yield server, response
+            if answered:
+                return
+            if refusal:
+                raise refusal
             if servers and all(server.address in mismatches for server in servers):
                 raise mismatches[servers[0].address]
             self._closed.wait(next(pause))

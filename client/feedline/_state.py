@@ -38,6 +38,22 @@ def _order(info: PipelineInfo, early: bool) -> dict[str, str]:
     return {"inputs or code": info.early_order_fingerprint} if early else dict(info.order_fingerprint)
 
 
+def state_carries_over(ours: PipelineInfo, theirs: PipelineInfo) -> bool:
+    """Whether the state of a stream of one fits the other, as far as can be told while a cache fills."""
+    if None in (ours.num_samples, theirs.num_samples):
+        return theirs.early_order_fingerprint in ("", ours.early_order_fingerprint)
+    return (ours.num_samples, ours.order_fingerprint) == (theirs.num_samples, theirs.order_fingerprint)
+
+
+def how_to_go_on(*, with_state: bool) -> str:
+    if with_state:
+        return "To go on with what is served now, open a new stream with state=stream.state_dict()"
+    return (
+        "No state fits other samples. Serve the data as it was, or start this epoch again in a new stream with "
+        'first_epoch=stream.state_dict()["epoch"]'
+    )
+
+
 def is_early(state: object) -> bool:
     return isinstance(state, Mapping) and state.get("num_samples", 0) is None
 

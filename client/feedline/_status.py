@@ -14,6 +14,7 @@ from feedline._errors import (
 )
 
 ERROR_TRAILER = "feedline-error"
+OUTAGE_TRAILER = "feedline-outage"  # With UNAVAILABLE: the server is up, and its storage has a fault that may pass.
 
 # By the trailer's value: the status that goes with it, and what the client raises. From the specific to the general.
 ERRORS: dict[str, tuple[grpc.StatusCode, type[FeedlineError]]] = {
@@ -23,6 +24,11 @@ ERRORS: dict[str, tuple[grpc.StatusCode, type[FeedlineError]]] = {
     "storage": (grpc.StatusCode.ABORTED, UnavailableError),
     "internal": (grpc.StatusCode.INTERNAL, FeedlineError),
 }
+
+
+def is_outage(error: grpc.RpcError) -> bool:
+    trailers: Any = error.trailing_metadata()
+    return any(key == OUTAGE_TRAILER for key, _ in trailers or ())
 
 
 def final_error(error: grpc.RpcError, server: str) -> FeedlineError | None:

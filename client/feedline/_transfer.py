@@ -10,11 +10,12 @@ from typing import Any
 import grpc
 
 from feedline._attempt import Attempt
-from feedline._errors import FeedlineError, InvalidRequestError, StalledError, StateMismatchError, UnavailableError
+from feedline._errors import BadDataError, FeedlineError, InvalidRequestError, StateMismatchError
 from feedline._route import Route
 from feedline._server import Server
 from feedline._servers import pauses
-from feedline._status import final_error
+from feedline._setbacks import Setbacks
+from feedline._status import final_error, is_outage
 from feedline._wire import Decoder, Payload
 from feedline.v1 import feedline_pb2 as pb
 
@@ -33,7 +34,8 @@ class Transfer:
 
     When a server dies, any request that it had may be the cause. Each then goes on one batch at a time, and only while
     the caller waits for it, so that a second death points at one batch. A second runner asks for one at a time too,
-    since a batch may be late because it is killing its server.
+    since a batch may be late because it is killing its server. For the same reason a third server is asked only in
+    place of one that cannot be at work on the batch: it is frozen, fills its cache, or hangs on its storage.
     """
 
     def __init__(self, route: Route, request: Callable[[int, int], Any], rows: int, place: int | None = None) -> None:
@@ -51,8 +53,7 @@ class Transfer:
         self._attempts: list[Attempt] = []
         self._runners: list[threading.Thread] = []
 
-        self._faults: dict[str, str] = {}  # Why servers failed, since any was last heard from.
-        self._refusals: dict[str, UnavailableError] = {}  # Servers that could not get at the data.
+        self._setbacks = Setbacks(route)
         self._died: list[str] = []
         self._calm_at = 0.0
         self._fatal: Any = None  # The request for a batch that has killed two servers.
@@ -99,7 +100,7 @@ class Transfer:
                 if self._error is not None:
                     raise self._error
                 if idle >= timeout:
-                    raise self._timed_out()
+                    raise self._setbacks.timed_out(self._attempts)
                 if not self._awaited:
                     self._awaited = True
                     self._changed.notify_all()
@@ -113,22 +114,26 @@ class Transfer:
 
     def _ask_another_if_late(self, waited: float) -> None:
         servers, attempts = self._route.servers, self._attempts
-        if not attempts or len(servers.all) * servers.processes == 1:
+        if not attempts or servers.processes == 1:
             return
         silent = [attempt for attempt in attempts if attempt.silence > SILENT_SECONDS]
         for attempt in silent:
             attempt.server.note_failure()
-        usual = servers.call_seconds or SILENT_SECONDS
-        is_late = not self._died and waited > max(LATE_SECONDS, _LATE_BY * usual)
-        is_frozen = len(silent) == len(attempts)
+        late = max(LATE_SECONDS, _LATE_BY * (servers.call_seconds or SILENT_SECONDS))
+        is_late, is_frozen, oldest = not self._died and waited > late, len(silent) == len(attempts), attempts[0]
         if not (is_late or is_frozen) or (
-            self._pick(only_up=True) is None and not (is_frozen and servers.processes > 1)
+            self._pick(only_up=True) is None and not (is_frozen and oldest.server.process_count > 1)
         ):
             return
         if len(self._runners) < _MOST_RUNNERS:
             self._start_runner()
-        elif is_frozen and len(attempts) == _MOST_RUNNERS:
-            attempts[0].cancel()
+        elif len(attempts) == _MOST_RUNNERS:
+            hangs = oldest.stage == "read" and all(attempt.standstill > late for attempt in attempts)
+            if is_frozen:
+                oldest.cancel()
+            elif hangs and self._pick_promising():
+                self._setbacks.shun(oldest.server)
+                oldest.cancel()
 
     def _start_runner(self) -> None:
         self._runners.append(runner := threading.Thread(target=self._run, name="feedline-transfer", daemon=True))
@@ -159,15 +164,21 @@ class Transfer:
                 self._runners.remove(threading.current_thread())
 
     def _await_turn(self) -> bool:
-        if self._died:
+        if self._died or self._setbacks.in_a_row > 1:  # What keeps failing is not worth reading ahead.
             with self._changed:
                 self._changed.wait_for(lambda: (self._awaited and not self._arrived) or self._ended.is_set())
             self._ended.wait(self._calm_at - time.monotonic())
         return not self._ended.is_set()
 
     def _pick(self, *, only_up: bool) -> Server | None:
+        return self._pick_promising() or self._pick_besides(set(), only_up=only_up)
+
+    def _pick_promising(self) -> Server | None:
+        return self._pick_besides(self._route.passed_over() | self._setbacks.shunned, only_up=True)
+
+    def _pick_besides(self, addresses: set[str], *, only_up: bool) -> Server | None:
         busy = (attempt.server.address for attempt in self._attempts)
-        avoid = {*self._route.left_out(), *self._refusals, *busy}
+        avoid = {*addresses, *self._route.left_out(), *self._setbacks.refusals, *busy}
         return self._route.servers.pick(self._place, self._rows - self._rows_received, avoid, only_up=only_up)
 
     def _begin(self) -> Attempt | None:
@@ -178,12 +189,12 @@ class Transfer:
             if self._died and any(other.silence < SILENT_SECONDS for other in others):
                 return None
             server = self._pick(only_up=bool(others))
-            if server is None and others and servers.processes > 1 and others[0].silence > SILENT_SECONDS:
+            if server is None and others and others[0].server.process_count > 1 and others[0].silence > SILENT_SECONDS:
                 server = others[0].server
             if self._ended.is_set() or (server is None and others):
                 return None
             if server is None:
-                raise next(iter(self._refusals.values()), None) or self._route.none_matches()
+                raise self._setbacks.none_left()
             skip = sum(other.server is server for other in others)
             attempt = Attempt(server, servers.connection(server, self._place, skip), is_second=bool(others))
             self._attempts = [*others, attempt]
@@ -201,9 +212,10 @@ class Transfer:
         try:
             route.check_not_blamed(request)
             if on_trial and not attempt.finds_server_alive():
-                self._note_fault(server, "no answer")
+                self._setbacks.note_fault(server, "no answer")
                 return False
-            attempt.run(route.method, request, Decoder(route.specs, route.recycler), self._on_event)
+            decoder = Decoder(route.specs, route.recycler, rows, _batch_size_of(request))
+            attempt.run(route.method, request, decoder, self._on_event)
             if attempt.next_row != self._rows and not (in_steps and attempt.first_row < attempt.next_row < self._rows):
                 raise FeedlineError(f"{server.address} sent {attempt.next_row} rows where {self._rows} were asked for")
             route.servers.note_call(time.monotonic() - attempt.began_at)
@@ -230,7 +242,7 @@ class Transfer:
         return is_due and bool(self._died) and time.monotonic() > self._calm_at
 
     def _on_event(self, attempt: Attempt, payloads: list[Payload] | None) -> None:
-        self._faults.clear()
+        self._setbacks.faults.clear()
         attempt.server.note_answer()
         if (progress := attempt.progress) is not None:
             # A repeated request does some work again, which is no progress. A warm counts anew after a restart.
@@ -238,12 +250,17 @@ class Transfer:
             before = self._work_done.get(key, 0)
             if progress.work_done > before or (key and progress.work_done != before):
                 self._work_done[key], self._advanced_at = progress.work_done, attempt.heard_at
+            if progress.stage == "warm":  # That may take hours.
+                self._route.pass_over(attempt.server)
+                if self._pick_promising():
+                    attempt.cancel()
             return
         if not payloads:  # Nor is it progress if a connection breaks at the same part of a batch again and again.
             if attempt.chunks > self._most_chunks:
                 self._most_chunks, self._advanced_at = attempt.chunks, attempt.heard_at
             return
         self._most_chunks, self._advanced_at, row = 0, attempt.heard_at, attempt.next_row
+        self._route.note_batch(attempt.server)
         with self._changed:
             for payload in payloads:
                 if row == self._rows_received and not self._ended.is_set():
@@ -251,6 +268,7 @@ class Transfer:
                     self._batches_received += 1
                     self._rows_received += len(payload.ids)
                     self._work_done.pop("", None)
+                    self._setbacks.note_batch()
                 row += len(payload.ids)
             if self._rows_received >= self._rows:
                 self._end(spare=attempt)
@@ -263,19 +281,16 @@ class Transfer:
         final = final_error(error, server.address)
         if isinstance(final, StateMismatchError):
             self._route.leave_out(server, str(final))
-        elif isinstance(final, UnavailableError):  # Its storage or its device has failed, and another's may not have.
-            self._refusals[server.address] = final
-            server.note_failure()
-        elif final is not None:
+        elif isinstance(final, BadDataError):  # Servers with one fingerprint have the same samples and steps.
             raise final from None
+        elif final is not None:
+            self._setbacks.note_refusal(server, final)
+        elif is_outage(error):
+            self._setbacks.note_outage(server, error.details() or "its storage fails")
         else:
-            self._note_fault(server, error.details() or "the call failed")
-            if attempt.saw_server_die(error):
+            self._setbacks.note_fault(server, error.details() or "the call failed")
+            if attempt.stage != "warm" and attempt.saw_server_die(error):
                 self._note_death(server, on_trial if attempt.next_row == attempt.first_row else None)
-
-    def _note_fault(self, server: Server, why: str) -> None:
-        self._faults[server.address] = why
-        server.note_failure()
 
     def _note_death(self, server: Server, on_trial: Any) -> None:
         with self._changed:
@@ -285,13 +300,9 @@ class Transfer:
                 self._fatal = on_trial
                 self._end()
 
-    def _timed_out(self) -> FeedlineError:
-        servers = self._route.servers
-        attempt = min(self._attempts, key=lambda attempt: attempt.silence, default=None)
-        if attempt is None or attempt.server.address in self._faults:
-            return next(iter(self._refusals.values()), None) or self._route.unavailable(self._faults.copy())
-        stuck = f"{attempt.server.address} made no progress for {servers.timeout:g} s"
-        if (progress := attempt.progress) is None or attempt.silence > max(servers.timeout / 2, 1):
-            return StalledError(f'{stuck} in stage "network": nothing arrives, so it is frozen or cut off')
-        file = f" on {progress.key!r}" if progress.key else ""
-        return StalledError(f'{stuck} in stage "{progress.stage}"{file}')
+
+def _batch_size_of(request: Any) -> int | None:
+    """None where the server chooses."""
+    if isinstance(request, pb.LoadBatchRequest):
+        return request.rows
+    return request.batch_size if isinstance(request, pb.ReadBatchesRequest) else None

@@ -95,11 +95,21 @@ def _flatten(payload: Payload, specs: Sequence[FieldSpec]) -> tuple[pb.BatchHead
 
 
 class Decoder:
-    """Puts the chunks of one call together again, and checks them against the declared fields before it allocates."""
+    """Puts the chunks of one call together again, and checks them against the declared fields before it allocates.
 
-    def __init__(self, specs: Sequence[FieldSpec], recycler: Recycler | None = None) -> None:
+    `rows` were asked for in all. With a `batch_size`, each batch has that many, or all that are left.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[FieldSpec],
+        recycler: Recycler | None = None,
+        rows: float = math.inf,
+        batch_size: int | None = None,
+    ) -> None:
         self._specs = specs
         self._recycler = recycler
+        self._rows_left, self._batch_size = rows, batch_size
         self._begun: list[tuple[Payload, pb.BatchHeader, Sequence[FieldSpec]]] = []
         self._unfilled: deque[memoryview] = deque()
         self._started = 0.0
@@ -131,6 +141,11 @@ class Decoder:
         sizes = (9 * h.rows + sum(array.byte_size for array in [*h.arrays, *h.lengths]) for h in headers)
         if sum(sizes) > MAX_BATCH_BYTES:
             raise _malformed(f"it is larger than the limit of {MAX_BATCH_BYTES >> 30} GiB")
+        for header in headers:
+            due = min(self._rows_left, self._batch_size or math.inf)
+            if header.rows > due or (self._batch_size and header.rows < due):
+                raise _malformed(f"it has {header.rows:,} rows where {due:,} were asked for")
+            self._rows_left -= header.rows
         self._started = time.monotonic()
         for header in headers:
             self._begun.append((payload := self._empty(header), header, self._specs))

@@ -9,6 +9,7 @@ from feedline import FeedlineError
 __all__ = [
     "BadSampleError",
     "DeviceError",
+    "OutageError",
     "PipelineError",
     "Reason",
     "StorageError",
@@ -30,6 +31,10 @@ class UnknownFieldError(PipelineError):
 
 class StorageError(FeedlineError):
     """A sample could not be fetched. The sample itself may be fine, so nothing is served in its place."""
+
+
+class OutageError(StorageError):
+    """The storage has a fault that may pass, so trainers ask again."""
 
 
 class DeviceError(StorageError):

@@ -1,19 +1,27 @@
 """How readers reach storage."""
 
+import errno
 import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from feedline_server.errors import StorageError
+from feedline_server.errors import OutageError, StorageError
 
 _T = TypeVar("_T")
 _RETRY_PAUSES = (0.05, 0.2, 0.75)
+_PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ENOMEM, errno.EMFILE, errno.ENOSPC)
 
 
 class Watch(Protocol):
     """Every access to storage goes through one of these, which retries it and can say what it hangs on."""
 
     def __call__(self, key: str, access: Callable[[], _T]) -> _T: ...
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether it is a fault of the storage or the machine. Decoders have their own errors, with the same numbers."""
+    passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _PASSING
+    return passing and type(error).__module__ == "builtins"
 
 
 def retrying(key: str, access: Callable[[], _T], fault: type[Exception] = OSError) -> _T:
@@ -28,4 +36,5 @@ def retrying(key: str, access: Callable[[], _T], fault: type[Exception] = OSErro
     except fault as error:
         vanished = isinstance(error, FileNotFoundError)
         cause = "it has vanished since the server listed it" if vanished else getattr(error, "strerror", None)
-        raise StorageError(f"cannot read {key!r}, after {len(_RETRY_PAUSES) + 1} attempts: {cause or error}") from None
+        kind = OutageError if may_pass(error) else StorageError
+        raise kind(f"cannot read {key!r}, after {len(_RETRY_PAUSES) + 1} attempts: {cause or error}") from None

@@ -151,8 +151,12 @@ def test_the_warning_says_what_differs_and_the_error_how_to_resume(serve, folder
         with pytest.warns(RuntimeWarning, match=f"leaving out the server {theirs.server.target}: .*{words}"):
             list(islice(stream, 20))
         ours.server.stop()
-        with pytest.raises(feedline.UnavailableError, match=rf"{words}.*state=stream\.state_dict"):
+        advice = "first_epoch" if change in ("count", "name") else "state"
+        with pytest.raises(feedline.UnavailableError, match=rf"{words}.*{advice}=stream\.state_dict"):
             list(stream)
+        state = stream.state_dict()
+        resumed = client.stream(batch_size=40, epochs=None, **{advice: state if advice == "state" else state["epoch"]})
+        assert next(resumed).epoch == state["epoch"] > 0
 
 
 def test_a_server_that_was_left_out_is_used_once_it_matches(serve, folder, monkeypatch):
@@ -192,6 +196,119 @@ def test_load_never_changes_its_steps_silently(serve, folder):
     with pytest.raises(feedline.StateMismatchError, match=r"differs.*call again"):
         next(batches)
     assert next(client.load("train", names)).features.shape == (1, 9, 9, 3)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"features": fs.Stack("x*", dtype="float64")}, {"steps": [fs.NumpyMap(lambda record: {"x": -record["x"]})]}],
+)
+def test_nor_does_it_when_the_fields_come_from_the_items(serve, other):
+    same = {"features": fs.Stack("x*")}
+    ours, twin, theirs = (serve(fs.Pipeline(fs.OnRequest(), **each)) for each in (same, same, same | other))
+    with (
+        feedline.connect([each.server.target for each in (ours, twin, theirs)]) as client,
+        pytest.warns(RuntimeWarning, match=f"leaving out the server {theirs.server.target}"),
+    ):
+        received = {batch.features.tobytes() for batch in client.load("train", [[{"x": 1}]] * 30)}
+    assert received == {next(ours.load("train", [[{"x": 1}]])).features.tobytes()}
+    assert (sent(twin) > 0, sent(theirs)) == (True, 0)
+
+
+def generated(gate):
+    """Its cache is not filled until the file exists."""
+
+    def samples(number):
+        while not gate.exists():
+            time.sleep(0.02)
+        yield from ({"x": 10 * number + row} for row in range(10))
+
+    return fs.Pipeline(fs.Generated(range(4), samples), features="x")
+
+
+def test_servers_that_fill_their_caches_hold_up_no_stream_and_join_it_later(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(_transfer, "LATE_SECONDS", 600)
+    monkeypatch.setattr(_route, "PASSED_OVER_SECONDS", 1)
+    monkeypatch.setattr("feedline._server._FORGET_SECONDS", 1)
+    (gate := tmp_path / "gate").touch()
+    warm = serve(generated(gate), threads=1)
+    expected = contents(warm.stream(batch_size=40, epochs=12))
+    gate.unlink()
+    cold = [serve(generated(gate), threads=1, cache_dir=tmp_path / name) for name in "ab"]
+    with feedline.connect([each.server.target for each in (*cold, warm)], timeout=20) as client:
+        stream = client.stream(batch_size=40, epochs=None)
+        assert contents(islice(stream, 12)) == expected
+        assert len(client.keys("train", [0])) == 1
+        gate.touch()
+        eventually(lambda: list(islice(stream, 10)) and all(map(sent, cold)))
+
+
+def test_a_request_whose_server_has_died_does_not_wait_for_its_warm(serve, tmp_path, monkeypatch):
+    (gate := tmp_path / "gate").touch()
+    warm = serve(generated(gate), threads=1)
+    expected = contents(warm.stream(batch_size=40, epochs=6))
+    gate.unlink()
+    cold = serve(generated(gate), threads=1, cache_dir=tmp_path / "empty")
+    start = _transfer.Transfer._start_runner
+
+    def after_a_death(transfer):
+        transfer._died = [cold.server.target]
+        start(transfer)
+
+    monkeypatch.setattr(_transfer.Transfer, "_start_runner", after_a_death)
+    with feedline.connect([warm.server.target, cold.server.target], timeout=20) as client:
+        assert contents(client.stream(batch_size=40, epochs=6)) == expected
+
+
+def test_a_third_server_is_asked_when_two_hang_on_their_storage(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(_transfer, "LATE_SECONDS", 0.2)
+    monkeypatch.setattr(_transfer, "_LATE_BY", 0)
+    folders = {
+        (each := serve(cropped(folder := numbered_folder(tmp_path / name, 40)))).server.target: (each, folder)
+        for name in "abc"
+    }
+    (_, first), (_, second), (last, _) = (folders[target] for target in sorted(folders))  # As places are dealt.
+    with hanging(file_of(first, 0)), hanging(file_of(second, 0)), feedline.connect(list(folders), timeout=20) as client:
+        assert contents(client.stream(batch_size=40)) == contents(last.stream(batch_size=40))
+
+
+def test_a_new_stream_goes_by_the_first_server_that_can_serve_it(serve, folder, tmp_path):
+    file_of(copy := numbered_folder(tmp_path / "copy", 40), 0).unlink()
+    failing = fs.Pipeline(fs.Rows([{"x": 1}]), [fs.Filter(lambda record: False)])
+    servers = [serve(each) for each in ({"other": cropped(folder)}, failing, cropped(copy), cropped(folder))]
+    state = next(stream := servers[-1].stream(batch_size=4)).state
+    with feedline.connect([each.server.target for each in servers]) as client, warnings.catch_warnings(action="ignore"):
+        assert len(client.labels("train")) == 39
+        assert contents(client.stream("train", batch_size=4, state=state)) == contents(stream)
+        assert next(client.load("train", [["class0/0003.png"]])).valid.all()
+        with pytest.raises(feedline.InvalidRequestError, match="unknown pipeline"):
+            client.stream("absent", batch_size=4)
+
+
+@pytest.mark.parametrize("refusal", ["limit", "token"])
+def test_a_refusal_counts_only_if_every_server_refuses(serve, folder, tmp_path, refusal):
+    (tokens := tmp_path / "tokens").write_text("the-token-of-last-week\n")
+    settings = {"max_batch": 1} if refusal == "limit" else {"token_file": tokens}
+    error = feedline.InvalidRequestError if refusal == "limit" else feedline.AccessDeniedError
+    pipeline = fs.Pipeline(fs.ImageFolder(folder), [fs.Resize(128)])
+    willing = serve(pipeline)
+    with fs.serve({"train": pipeline}, **settings) as one, fs.serve({"train": pipeline}, **settings) as other:
+        with feedline.connect([one.target, other.target, willing.server.target]) as client:
+            assert contents(client.stream(batch_size=40, epochs=6)) == contents(willing.stream(batch_size=40, epochs=6))
+        with pytest.raises(error), feedline.connect([one.target, other.target]) as client:
+            client.peek(batch_size=40)
+
+
+def test_a_bad_sample_is_not_taken_to_another_server(serve, folder):
+    file_of(folder, 0).write_bytes(b"x")
+    servers = [serve(fs.Pipeline(fs.ImageFolder(folder), [fs.RandomCrop(8)], on_error="fail")).server for _ in "ab"]
+    with feedline.connect([each.target for each in servers]) as client, pytest.raises(feedline.BadDataError):
+        client.peek(batch_size=40)
+    assert sorted(metric(server, "processed_samples_total") > 0 for server in servers) == [False, True]
+
+
+def test_the_size_of_each_server_counts(serve, folder):
+    with feedline.connect([serve(cropped(folder), threads=count).server.target for count in (1, 3)]) as client:
+        eventually(lambda: client.peek() and client._servers.threads == 4)
 
 
 def test_keys_come_only_from_a_server_with_the_streams_samples(serve, folder, tmp_path):
@@ -260,7 +377,7 @@ def test_a_frozen_process_of_one_server_is_gone_round(folder):
 @pytest.mark.heavy
 @pytest.mark.timeout(400)
 def test_a_short_run_of_chaos():
-    command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "6", "--servers", "2"]
+    command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "6", "--servers", "2", "--slack", "5"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr[-3000:]
     assert "equal those of an undisturbed run" in ended.stdout

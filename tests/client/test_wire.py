@@ -81,6 +81,15 @@ def test_a_batch_that_is_not_as_declared_is_refused(rows, array, data):
         Decoder([FieldSpec("x", np.dtype(np.uint8), (None,))]).feed(chunk.SerializeToString())
 
 
+@pytest.mark.parametrize(
+    ("sent", "batch_size"), [([2**27], None), ([4, 4, 4], None), ([8], 4), ([3], 4), ([4, 4, 4], 4)]
+)
+def test_other_rows_than_were_asked_for_are_refused_from_the_header(sent, batch_size):
+    chunk = pb.Chunk(headers=[pb.BatchHeader(rows=rows) for rows in sent])
+    with pytest.raises(FeedlineError, match=r"rows where \d+ were asked for"):
+        Decoder([], None, 10, batch_size).feed(chunk.SerializeToString())
+
+
 def test_nested_fields_survive_the_protocol():
     a, b = FieldSpec("a", np.dtype(str), ()), FieldSpec("b", np.dtype(np.float32), (None, 3))
     info = PipelineInfo("p", None, (a, {"z": b, "y": (a,)}), None, ["x"], True, False, 0.1, {"names": "1"}, "2")

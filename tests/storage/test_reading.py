@@ -118,8 +118,10 @@ def test_passing_faults_are_retried(start, wire, folder, fault):
     ],
     ids=["500", "404", "403"],
 )
-def test_a_lasting_fault_is_an_error_and_no_bad_sample(start, wire, folder, caplog, fault, cause):
+def test_a_lasting_fault_is_an_error_and_no_bad_sample(start, wire, folder, caplog, monkeypatch, fault, cause):
     stream = start(in_order(upload(folder))).stream(batch_size=40)
+    monkeypatch.setattr("feedline_server.watch._RETRY_PAUSES", ())
+    monkeypatch.setattr(stream._servers, "timeout", 4)
     wire.fault = lambda path: fault if path.endswith("0009.png") else None
     with pytest.raises(feedline.UnavailableError, match=rf"class0/0009\.png.*{cause}") as caught:
         next(stream)

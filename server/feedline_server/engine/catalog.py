@@ -7,10 +7,12 @@ from feedline import FeedlineError
 from feedline._arguments import unknown
 from feedline_server.cache.fill import Fill, UnfilledError
 from feedline_server.cache.reading import Shelf
+from feedline_server.definition import describe
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.compiler import compile_pipeline
 from feedline_server.engine.disagreements import warn_of_disagreement
 from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel
 from feedline_server.pipeline import Pipeline
 from feedline_server.sampling.shares import check_sampling
@@ -83,6 +85,14 @@ class Catalog:
         names = ("label", "labels") if labels is None else (labels,) if isinstance(labels, str) else ()
         return replace(self._context, pipeline=name, label_names=names, max_bad_fraction=bad_fraction)
 
+    def _digest(self, name: str, definition: Pipeline) -> str:
+        """Of all that decides the output of a pipeline whose fields are not known yet."""
+        context = self._context_of(name)
+        steps = [[step.recipe(context) for step in each] for each in (definition.steps, definition.batch_steps)]
+        fields = describe([definition.features, definition.labels, [*(definition.fields or {}).items()]])
+        device = self.device.model if definition.batch_steps else None
+        return digest_of_value([steps, fields, self.kernel.name, self.kernel.pixel_version, device])
+
     def _fitted_in(self, name: str) -> Fitted:
         return self._other(name, "fit_from").fitted
 
@@ -125,7 +135,7 @@ class Catalog:
                 raise
             # Its fields are whatever trainers send, so it can only be checked against each request.
             bare = self.compile(name, Pipeline(definition.source), reader)
-            info = replace(bare.info, features=None, output_fingerprint="")
+            info = replace(bare.info, features=None, output_fingerprint=self._digest(name, definition))
             return replace(
                 bare, definition=definition, info=info, notes=[f"its fields come from the items, since {error}"]
             )

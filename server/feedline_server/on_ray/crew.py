@@ -4,7 +4,6 @@ import logging
 import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Hashable
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, nullcontext
@@ -12,14 +11,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from feedline_server.cache.work import Compute, Lane, LaneLostError, Lanes, Report, Work
+from feedline_server.cache.work import Compute, Lane, Lanes, Report, Work
 from feedline_server.engine.catalog import Catalog
-from feedline_server.errors import PipelineError
-from feedline_server.on_ray.actors import LostError
 from feedline_server.on_ray.cluster import Cluster
 from feedline_server.on_ray.filler import Filler
 from feedline_server.on_ray.guest import Origin
 from feedline_server.on_ray.lending import Lender, Task
+from feedline_server.on_ray.losses import Losses
 from feedline_server.on_ray.member import Member
 from feedline_server.opening import Settings
 from feedline_server.samples import Ids
@@ -28,7 +26,6 @@ _LOOK_SECONDS = 0.5
 _ALONE_SECONDS = 5.0
 _STOP_SECONDS = 10.0
 _CHUNKS_AT_ONCE = 8
-_MOST_LOSSES = 3
 _log = logging.getLogger("feedline")
 
 
@@ -47,14 +44,14 @@ class Crew:
         """None for work whose inputs can only be done one after another."""
         if work.open_ended:
             return None
-        return partial(self._lanes, self._lender.task(pipeline, work), work, Counter())
+        return partial(self._lanes, self._lender.task(pipeline, work), Losses(work))
 
     def close(self) -> None:
         for member in self._members:
             member.stopping.set()
         wait([member.ended for member in self._members], _STOP_SECONDS)
 
-    def _lanes(self, task: Task, work: Work, losses: Counter[int]) -> dict[Hashable, Lane]:
+    def _lanes(self, task: Task, losses: Losses) -> dict[Hashable, Lane]:
         for member in [member for member in self._members if member.ended.done()]:
             self._members.remove(member)
             member.ended.result()
@@ -62,7 +59,7 @@ class Crew:
             self._next_look = time.monotonic() + _LOOK_SECONDS
             self._recruit()
         return {
-            (member, number): partial(_lane, member, number, task, work, losses)
+            (member, number): partial(_lane, member, number, task, losses)
             for member in self._members
             if member.is_ready
             for number in range(member.actor.cpus)
@@ -86,20 +83,10 @@ class Crew:
 
 
 def _lane(
-    member: Member, number: int, task: Task, work: Work, losses: Counter[int], stopped: Callable[[], bool]
+    member: Member, number: int, task: Task, losses: Losses, stopped: Callable[[], bool]
 ) -> AbstractContextManager[Compute]:
-    """An input that ends every process that touches it would otherwise go round for ever."""
-
     def compute(inputs: Ids, pack: Path, report: Report) -> None:
-        try:
+        with losses.counting(member, inputs):
             member.compute(task, number, inputs, pack, report, stopped)
-        except LostError as fate:
-            losses[first := int(inputs[0])] += 1
-            if losses[first] < _MOST_LOSSES:
-                raise LaneLostError from None
-            raise PipelineError(
-                f"{_MOST_LOSSES} processes on Ray have ended while {work.what} was at work on {work.name(first)!r}, "
-                f"and the last {fate}. If they ran out of memory, lower --threads"
-            ) from None
 
     return nullcontext(compute)

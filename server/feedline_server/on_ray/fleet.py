@@ -66,8 +66,10 @@ class _Slot:
         self.home: Berth | None = None
         """Where it last served, which is its `target`."""
         self.target: str | None = None
-        self.is_announced = self.is_known_homeless = self.was_port_taken = False
-        self.failures, self.pause, self.due = 0, _FIRST_PAUSE, time.monotonic()
+        self.is_announced = self.is_known_homeless = False
+        self.losses = self.port_refusals = 0
+        """Of the processes since it last served. A start that fails otherwise is no reason to give up the address."""
+        self.pause, self.due = _FIRST_PAUSE, time.monotonic()
 
 
 class _Fleet:
@@ -134,9 +136,9 @@ class _Fleet:
         if home and not overdue and any(node.id == home.node.id and not needs.room_on(node) for node in nodes):
             return
         others = {berth for other in self._slots if other is not slot for berth in (other.berth, other.home) if berth}
-        if last is not None and slot.was_port_taken:
+        if last is not None and slot.port_refusals >= _TRIES_AT_HOME:
             home, others = None, {*others, last, home or last}
-        elif last is not None and slot.failures >= _TRIES_AT_HOME:
+        elif last is not None and slot.losses >= _TRIES_AT_HOME:
             nodes = [node for node in nodes if node.id != last.node.id and needs.room_on(node)] or nodes
         if (berth := choose(needs, nodes, others, home)) is None:
             if overdue and not slot.is_known_homeless:
@@ -160,7 +162,7 @@ class _Fleet:
         if _is_any(self._host):
             host = f"[{node.ip}]" if ":" in node.ip else node.ip
         slot.berth = slot.home = replace(slot.berth, port=int(port), http_port=int(http_port))
-        slot.target, slot.is_announced, slot.failures = f"{host}:{port}", True, 0
+        slot.target, slot.is_announced, slot.losses, slot.port_refusals = f"{host}:{port}", True, 0, 0
         self._say(
             f"{slot.name} serves on {slot.target}, with {counted(self._needs.cpus, 'CPU')} of {node}. "
             f"Metrics at {scheme}://{host}:{http_port}/metrics"
@@ -174,8 +176,9 @@ class _Fleet:
             raise PipelineError(f"on {node}: {error}") if isinstance(error, FeedlineError) else error
         was_long = time.monotonic() - life.began > _LONGEST_PAUSE
         slot.pause = _FIRST_PAUSE if was_long else min(2 * slot.pause, _LONGEST_PAUSE)
-        slot.life, slot.due, slot.failures = None, time.monotonic() + slot.pause, slot.failures + (not life.serving)
-        slot.was_port_taken = str(error).startswith("cannot listen on")
+        slot.life, slot.due = None, time.monotonic() + slot.pause
+        slot.losses += isinstance(error, LostError) and not life.serving
+        slot.port_refusals += str(error).startswith("cannot listen on")
         fate = error if isinstance(error, LostError) else f"could not start: {error}"
         _log.warning("%s on %s %s. It is started again.", slot.name, node, fate)
 

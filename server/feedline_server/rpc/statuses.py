@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import grpc
 
 from feedline import FeedlineError
-from feedline._status import ERROR_TRAILER, ERRORS
+from feedline._status import ERROR_TRAILER, ERRORS, OUTAGE_TRAILER
 from feedline_server.access import OutOfScopeError, StrangerError
-from feedline_server.errors import StorageError
+from feedline_server.errors import OutageError, StorageError
 from feedline_server.metrics import Metrics
 from feedline_server.rpc.admission import BusyError
 from feedline_server.rpc.intake import Context
@@ -24,6 +24,7 @@ class _Status(NamedTuple):
     refusal: str | None = None
     """The reason under which it is counted."""
     trailer: str | None = None
+    trailer_key: str = ERROR_TRAILER
 
 
 def with_statuses(answer: Callable[[Context], Awaitable[bytes | None]], metrics: Metrics) -> Any:
@@ -40,7 +41,8 @@ def with_statuses(answer: Callable[[Context], Awaitable[bytes | None]], metrics:
             metrics.count_refusal(status.refusal)
         # Outside the `except`: gRPC keeps what `abort` raises in a cycle, and that would keep the request too.
         details = status.details.encode(errors="backslashreplace")[:_MAX_DETAILS].decode(errors="ignore")
-        return await context.abort(status.code, details, ((ERROR_TRAILER, status.trailer),) if status.trailer else ())
+        trailers = ((status.trailer_key, status.trailer),) if status.trailer else ()
+        return await context.abort(status.code, details, trailers)
 
     return behaviour
 
@@ -53,6 +55,9 @@ def _status_of(error: Exception) -> _Status:
             return _Status(grpc.StatusCode.UNAUTHENTICATED, str(error), "token")
         case OutOfScopeError():
             return _Status(grpc.StatusCode.PERMISSION_DENIED, str(error), "scope")
+        case OutageError():
+            _log.warning("%s", error)
+            return _Status(grpc.StatusCode.UNAVAILABLE, str(error), trailer="storage", trailer_key=OUTAGE_TRAILER)
         case StorageError():
             _log.warning("%s", error)
             return _Status(ERRORS["storage"][0], str(error), trailer="storage")

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from feedline_server.definition import Location, definition
-from feedline_server.errors import BadSampleError, StorageError
+from feedline_server.errors import BadSampleError, OutageError, StorageError
 from feedline_server.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
@@ -122,7 +122,7 @@ class ImageFolderReader(Reader):
         try:
             return read_image_files(files, self._objects, watch)
         except StorageError as error:
-            if not isinstance(listing, SavedListing):
+            if isinstance(error, OutageError) or not isinstance(listing, SavedListing):
                 raise
             raise StorageError(
                 f"{error}. The folder's listing is a saved one: after changing files, start with --rescan"

@@ -1,6 +1,5 @@
 """What the trainer and the server's log are told when users' code raises."""
 
-import errno
 import logging
 import threading
 from typing import NoReturn
@@ -8,22 +7,16 @@ from typing import NoReturn
 from feedline import BadDataError
 from feedline_server.errors import StorageError
 from feedline_server.samples import Slice
+from feedline_server.watch import may_pass
 
 _TRACEBACKS_LOGGED = 10
 _LONGEST_SUMMARY = 1000
-_PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ENOMEM, errno.EMFILE, errno.ENOSPC)
 _log = logging.getLogger("feedline")
 
 
 def summary_of(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}".removesuffix(": ").encode(errors="backslashreplace").decode()
     return text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]} ..."
-
-
-def may_pass(error: BaseException) -> bool:
-    """Whether it is a fault of the storage or the machine. Decoders have their own errors, with the same numbers."""
-    passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _PASSING
-    return passing and type(error).__module__ == "builtins"
 
 
 class Faults:

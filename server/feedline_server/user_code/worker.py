@@ -18,9 +18,10 @@ from feedline_server.cache.work import InputFailedError
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.nesting import MisfitError, as_array, flatten
 from feedline_server.tensorflow import hush_tensorflow
-from feedline_server.user_code.faults import may_pass, summary_of
+from feedline_server.user_code.faults import summary_of
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.identity import identify
+from feedline_server.watch import may_pass
 
 _REPORT_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
