@@ -101,7 +101,9 @@ def test_a_strategy_shares_each_batch_among_its_replicas(client):
         return features, labels, weights
 
     for epoch in range(2):
-        gathered = [[strategy.gather(part, axis=0) for part in strategy.run(step, element)] for element in rows]
+        # Not `strategy.gather`, whose collective would clash with those of the next test's strategy.
+        by_replica = [strategy.experimental_local_results(strategy.run(step, element)) for element in rows]
+        gathered = [[tf.concat(parts, 0) for parts in zip(*replicas, strict=True)] for replicas in by_replica]
         assert rows_of(gathered) == batch_ids(client, epoch=epoch)
 
 
