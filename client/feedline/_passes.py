@@ -68,6 +68,7 @@ class Passes:
 
         self._turn = 0  # Passes that began in an earlier turn have no say in where the loader stands.
         self._spare: Stream | None = None  # It has read ahead into the next epoch.
+        self._resume_at: Cursor | None = None  # Where a loaded state stands, until a pass has used it.
         self._settle(self._ranks_now(), state or None)
 
     @property
@@ -146,7 +147,7 @@ class Passes:
         self.batch_size: int = self._arguments["batch_size"]
         self.rank, self.world_size = rank, world_size
         self._ranks, self._ordering = ranks, ordering
-        self._steps_from, self._meter = stream._feed.steps_from, stream._meter
+        self._steps_from, self._meter = stream._feed.steps_from, stream._feed.meter
         self._spare = None
         self._stand_at(start)
         if state is not None:
@@ -171,7 +172,7 @@ class Passes:
     def _stand_at(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._start = cursor  # Of the next pass.
-        self._resume_at: Cursor | None = cursor if cursor.position else None  # Kept until a pass has used it.
+        self._resume_at = cursor if cursor.position else None
         self._peeks = 0
         self._latest: Callable[[], Pass[Any] | None] = lambda: None
         self._turn += 1
@@ -223,7 +224,7 @@ class Passes:
             return start, end, None
         spare, self._spare = self._spare, None
         stream = spare if spare is not None and spare._cursor == first else self._stream_at(first)
-        self._meter = stream._meter
+        self._meter = stream._feed.meter
         return start, end, stream
 
     def _note(self, current: "Pass[Any]") -> None:

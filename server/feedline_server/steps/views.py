@@ -9,12 +9,13 @@ import pydantic
 from feedline_server.definition import Count, build, definition
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest
-from feedline_server.samples import Slice
+from feedline_server.samples import Column, Slice
 from feedline_server.sources.base import Context
 from feedline_server.step_lists import AnyStep
 from feedline_server.steps import Cache, Categorical, DecodeImage, Filter, Standardize
 from feedline_server.steps.base import Step, finish_grey
-from feedline_server.steps.draft import Draft, view_name
+from feedline_server.steps.branching import branch_off, rejoin, view_name
+from feedline_server.steps.draft import Draft
 from feedline_server.steps.stages import Rewrite, Stage, route
 
 MOST_VIEWS = 256
@@ -90,11 +91,11 @@ class Views(Step, name="views"):
             draft.stages.append(Rewrite(stage, frozenset(draft.schema), frozenset(draft.schema.keys() - changed)))
         else:
             draft.stages.append(stage)
-        draft.join(views, own)
+        rejoin(draft, views, own)
 
 
 def _fork(draft: Draft, view: View) -> Draft:
-    fork = draft.branch()
+    fork = branch_off(draft)
     fork.following = view.steps
     finish_grey(fork)
     for number, step in enumerate(view.steps):
@@ -140,7 +141,8 @@ class _Branches:
     def __call__(self, samples: Slice) -> None:
         if not samples.fields.keys() >= self.inputs:
             return
-        fields, lengths = {}, {}
+        fields: dict[str, Column] = {}
+        lengths: dict[str, Column] = {}
         for number, branch in enumerate(self.branches):
             names = {name: view_name(name, number) for name in self.own}
             rows = {name: samples.destination.pop(new) for name, new in names.items() if new in samples.destination}
