@@ -155,6 +155,8 @@ class Chaos:
 
     def _restart(self, members: list[Member], number: signal.Signals) -> None:
         for member in members:
+            member.await_count(_BATCHES, 0, "a server was not used after its last start")
+        for member in members:
             member.stop(number)
         if len(members) == 1:
             self._await_batches()
@@ -164,8 +166,6 @@ class Chaos:
         for member in members:
             member.await_ready()
         self._dawdle.unlink()
-        for member in members:
-            member.await_count(_BATCHES, 0, "a server that had come back was not used")
 
     def _await_batches(self, count: int = _BATCHES_BETWEEN) -> None:
         deadline = time.monotonic() + _HANG_SECONDS
