@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._padding import blank_of
-from feedline_server.nesting import Array
+from feedline_server.nesting import Array, as_array
 from feedline_server.samples import Field, Slice
 
 
@@ -26,6 +26,19 @@ def copy_at(samples: Slice, name: str, row: int) -> Any:
     """For users' code, which may change it in place."""
     value = value_at(samples, name, row)
     return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def same(one: Array, other: Array | None) -> bool:
+    """Bit for bit, so NaN is the same as NaN."""
+    if other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    return bool(one.tolist() == other.tolist()) if one.dtype == object else one.tobytes() == other.tobytes()
+
+
+def first_difference(one: Slice, other: Slice, name: str) -> int | None:
+    """The first row that is good in both, and has another value of a field in each."""
+    rows = () if one.fields[name] is other.fields[name] else np.flatnonzero(one.good() & other.good()).tolist()
+    return next((row for row in rows if not same(*(as_array(value_at(s, name, row)) for s in (one, other)))), None)
 
 
 def fits(value: Array, field: Field) -> bool:

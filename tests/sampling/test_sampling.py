@@ -153,6 +153,28 @@ def test_code_that_changes_only_a_rare_weight_is_followed(serve):
     assert drawn == {n for n in range(120) if n % 4} - {3}
 
 
+PICTURED = fs.Rows([{"image": numbered(0), "n": n, "w": 1} for n in range(40)])
+
+
+def test_code_on_images_is_skipped_with_a_note_unless_it_is_cached(serve):
+    steps = fs.DecodeImage(), fs.NumpyMap(lambda record: record | {"w": record["w"] * (record["n"] != 3)})
+    note = '"w" is read from before a NumpyMap'
+    assert note in serve(sampled(*steps, source=PICTURED, weights="w")).server.summary
+    client = serve(sampled(*steps, fs.Cache(), source=PICTURED, weights="w"))
+    assert note not in client.server.summary
+    assert set(ids_of(client, epochs=3)) == set(range(40)) - {3}
+
+
+def test_weights_may_be_made_after_a_random_crop_but_not_of_it(serve):
+    def after_crop(weigh):
+        step = fs.NumpyMap(lambda record: record | {"made": weigh(record)})
+        return sampled(fs.DecodeImage(), fs.RandomCrop(4), step, source=PICTURED, weights="made")
+
+    assert set(ids_of(serve(after_crop(lambda record: record["n"] % 2)))) == set(range(1, 40, 2))
+    with pytest.raises(fs.PipelineError, match="depends on a random draw"):
+        serve(after_crop(lambda record: record["image"].mean()))
+
+
 def test_rows_that_cannot_be_parsed_are_counted_and_never_drawn(serve, tmp_path):
     (tmp_path / "a.csv").write_text("w,label\n" + "1,a\n" * 30 + "1,b,c\n" + "1,b\n" * 9)
     pipeline = sampled(source=fs.Csv(tmp_path), balance=True)

@@ -65,6 +65,16 @@ def test_images_come_with_their_objects(serve, tmp_path):
     assert client.keys("all", [2]) == ["images/2.png"]
 
 
+@pytest.mark.parametrize("option", ["masks", "background"])
+def test_a_background_may_not_shift_the_classes_of_another_pipeline(serve, tmp_path, option):
+    path = write(tmp_path, OBJECTS)
+    follower = fs.Pipeline(fs.Coco(path, classes_from="train", **{option: True}))
+    with pytest.raises(fs.PipelineError, match=r'"train"\. Set `background: true`'):
+        serve({"train": fs.Pipeline(fs.Coco(path)), "test": follower})
+    infos = serve({"train": fs.Pipeline(fs.Coco(path, background=True)), "test": follower}).pipelines()
+    assert infos["test"].classes == infos["train"].classes
+
+
 def test_the_options_choose_objects_images_and_classes(serve, tmp_path):
     path = write(tmp_path, OBJECTS)
     sources = {

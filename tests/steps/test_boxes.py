@@ -282,6 +282,7 @@ def test_faulty_boxes_make_bad_samples(serve, tmp_path):
         ({"boxes": "0 0 9 9"}, {}, [], "should hold four numbers for each box"),
         ({"boxes": [[0, 0, 0.5, 1]]}, {}, [], "Add `normalized: true`"),
         ({"boxes": [[0, 0, 9, 9]]}, {}, [fs.ConvertBoxes("xywh"), fs.RandomFlip()], "before convert_boxes"),
+        ({"boxes": [[0, 0, 9, 9]]}, {}, [fs.ConvertBoxes("xywh")] * 2, "converted the boxes already"),
         ({"boxes": [[0, 0, 9, 9]]}, {}, [fs.NumpyMap(lambda r: r | {"boxes": 1}), fs.RandomFlip()], "other than four"),
     ],
 )

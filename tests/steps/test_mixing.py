@@ -150,10 +150,34 @@ def test_a_label_that_is_no_class_names_its_sample(serve):
             client.peek(name)
 
 
+@pytest.mark.parametrize(("shape", "channels"), [((16, 16, 13), 2), ((13, 16, 16), 0), ((2, 16, 3), 2)])
+def test_a_patch_has_all_channels(shape, channels):
+    values = np.stack([np.zeros(shape), np.ones(shape)])
+    cut = Patch(slice(0, 1), slice(2, 5), 0.5).apply(values, partners_of(2, ()))[0]
+    assert np.moveaxis(cut, channels, 0).sum(axis=(1, 2)).tolist() == [3] * shape[channels]
+
+
+def test_a_column_of_floats_holds_class_numbers_or_shares(serve):
+    client = serve(
+        {
+            "hot": table(fs.OneHot(3), label=[2.0]),
+            "mixed": table(fs.MixUp(num_classes=3), label=[2.0]),
+            "share": table(fs.MixUp(), label=[0.5]),
+            "unsaid": table(fs.MixUp(), label=[2.0]),
+        }
+    )
+    for name, label in {"hot": [0, 0, 1], "mixed": [0, 0, 1], "share": [0.5]}.items():
+        assert client.peek(name).labels[0] == pytest.approx(label)
+    with pytest.raises(feedline.BadDataError, match="For class numbers, give `num_classes`"):
+        client.peek("unsaid")
+
+
 MASKED = fs.Rows([{"image": noise(4, 4), "mask": np.zeros((4, 4), np.uint8), "big": noise(5, 5), "label": "a"}])
 SCENES = fs.Rows([scene(n) | {"n": n} for n in range(3)])
 REFUSED = {
     "give `num_classes`": table(fs.MixUp()),
+    "at least two classes": table(fs.OneHot(), label=[2.0]),
+    "channels come first or last": table(fs.CutMix(num_classes=2), x=np.zeros((8, 8, 8))),
     "there are none": table(fs.OneHot(2), labels=[]),
     "num_classes is 3, and the labels have 2": table(fs.OneHot(3), label=[0.5, 0.5]),
     "not uint8 or floats": table(fs.MixUp(num_classes=2), x=[1, 2]),

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import feedline
 import feedline_server as fs
 from feedline_server.kernels import load_kernel
 from tests.folders import file_of, label_of, numbered, numbers_in, save
@@ -104,6 +105,30 @@ def test_users_code_runs_in_a_view_and_after_them(serve, folder):
         np.testing.assert_array_equal(images[0, view], np.rot90(numbered(0)[6:14, 8:16], turns[view][0]))
 
 
+def test_a_rare_change_of_a_shared_field_is_not_lost(serve):
+    def pipeline(name):
+        rare = fs.NumpyMap(lambda record: record | {name: record["label"] + (record["n"] == 1)})
+        rows = fs.Rows([{"image": numbered(0), "n": n, "label": 0, "note": "a", "x": np.nan} for n in range(40)])
+        return fs.Pipeline(rows, [fs.DecodeImage(), fs.Views([fs.View([rare], count=2)])], labels=name)
+
+    client = serve({name: pipeline(name) for name in ("label", "own")})
+    assert [view.tolist() for view in client.peek("own", 3).labels] == [[0, 1, 0]] * 2
+    with pytest.raises(feedline.BadDataError, match="changed \"label\" of 'rows:1'"):
+        client.peek("label", 3)
+
+
+def test_masks_and_boxes_that_a_view_makes_follow_its_later_steps(serve):
+    def annotate(record):
+        return record | {"mask": record["image"][..., 0], "boxes": np.array([[0, 0, 2, 4], [0, 0, 8, 2]])}
+
+    rows = fs.Rows([{"image": numbered(0)[:8, :8], "tags": [5, 6]}])
+    views = fs.Views([fs.View([fs.NumpyMap(annotate), fs.CenterCrop((8, 4)), fs.RandomFlip(1), fs.ConvertBoxes()])])
+    fields = {"image": {"kind": "image"}, "mask": {"kind": "mask"}, "boxes": {"kind": "boxes", "per_box": "tags"}}
+    (images,), labels = serve(fs.Pipeline(rows, [views], fields=fields, features="image")).peek()
+    np.testing.assert_array_equal(labels["mask"][0], images[..., 0])
+    assert (labels["boxes"][0].tolist(), labels["tags"][0].tolist()) == ([[[0, 0, 4, 2]]], [[6]])
+
+
 @pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 def test_a_bad_sample_gives_all_its_views_to_one_filler(serve, folder):
     file_of(folder, 1).write_bytes(b"")
@@ -129,6 +154,8 @@ def test_a_change_within_a_view_changes_the_fingerprint(serve, folder):
     ("chain", "message"),
     [
         ([fs.Views([[fs.Resize(8)]]), fs.RandomFlip()], "Each view has boxes of its own"),
+        ([fs.Views([[fs.Resize(8)]]), fs.ConvertBoxes()], "put this step within each view"),
+        ([fs.Resize(8), fs.Normalize(0.5, 0.5), fs.Views([[]])], "Put that step after `views`"),
         ([fs.Views([[fs.Resize(8)]])] * 2, "only once"),
         ([fs.Views([[fs.RandomCrop(8)]]), fs.Cache()], "cannot come after random_crop"),
         ([fs.Views([[fs.RandomFlip()]])], "differ in size"),

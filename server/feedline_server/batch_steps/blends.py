@@ -10,6 +10,7 @@ import numpy as np
 from feedline_server.samples import Column, Ids
 
 _CHUNK = 1 << 18  # Elements at a time, so that what is worked on stays in the processor's cache.
+_USUAL_CHANNELS = 4
 
 
 def partners_of(rows: int, fillers: Sequence[int]) -> Ids:
@@ -75,6 +76,12 @@ class Patch:
         return result
 
 
-def height_axis(shape: Sequence[int | None]) -> int:
-    """Counted from the end. Channels come last, unless that axis is too long for them."""
-    return -3 if len(shape) > 2 and shape[-1] in (1, 2, 3, 4) else -2
+def height_axis(shape: Sequence[int]) -> int:
+    """Counted from the end. The channels are the last axis if that is short, or shorter than the third from last."""
+    return -3 if len(shape) > 2 and (shape[-1] <= _USUAL_CHANNELS or shape[-1] < shape[-3]) else -2
+
+
+def hides_channels(shape: Sequence[int]) -> bool:
+    """Whether the axis that is taken for the channels could as well be the height or the width."""
+    channels = min(shape[-1], shape[-3]) if len(shape) > 2 else 0
+    return channels > _USUAL_CHANNELS and shape[-3:].count(channels) > 1

@@ -32,7 +32,7 @@ class ClassVectors:
             )
         named, whole = len(given.classes or ()), given.dtype.kind != "f"
         # Keras's data sets have their class numbers in a column.
-        self._are_numbers = not given.shape or (whole and given.shape == (1,))
+        self._are_numbers = not given.shape or (given.shape == (1,) and (whole or (num_classes or named) > 1))
         length = 0 if self._are_numbers else given.shape[0]
         if length and whole and named:
             raise PipelineError(f'{step}: the label "{self._source}" has several class numbers for each sample')
@@ -52,6 +52,8 @@ class ClassVectors:
         if not self._are_numbers:
             if labels.dtype.kind in "iu":  # Or a list of class numbers would pass for one value for each class.
                 self._refuse(batch, (labels < 0) | (labels > 1), "a 0 or a 1 for each class")
+            elif self.count == 1:  # Or a column of class numbers would be blended as if it held shares.
+                self._refuse(batch, (labels < 0) | (labels > 1), "from 0 to 1. For class numbers, give `num_classes`")
             return labels.astype(np.float32)
         numbers = labels.astype(np.float64).ravel()
         self._refuse(batch, numbers != np.rint(numbers.clip(0, self.count - 1)), f"a class from 0 to {self.count - 1}")

@@ -9,7 +9,7 @@ import pydantic
 from feedline import BadDataError, FieldSpec
 from feedline._schema import leaves
 from feedline_server.batch_steps.base import BatchStep
-from feedline_server.batch_steps.blends import Blend, Patch, height_axis, partners_of
+from feedline_server.batch_steps.blends import Blend, Patch, height_axis, hides_channels, partners_of
 from feedline_server.batch_steps.class_vectors import ClassVectors, NumClasses
 from feedline_server.batch_steps.draft import BatchDraft
 from feedline_server.batch_steps.stages import BatchStage
@@ -111,9 +111,9 @@ def _images(step: str, draft: BatchDraft, *, cuts: bool) -> dict[str, Field]:
             raise draft.misfit(f'{step}: "{name}" is {field.spec(name)}, not uint8 or floats of one shape')
         if cuts and (len(field.shape) < 2 or 0 in field.shape):
             raise draft.misfit(f'{step}: "{name}" is {field.spec(name)}, and CutMix needs a height and a width')
-    sizes = {name: _size(field.shape) for name, field in images.items() if cuts and None not in field.shape}
-    if len(set(sizes.values())) > 1:
-        raise PipelineError(_uneven(step, sizes))
+    shapes = {name: tuple(filter(None, field.shape)) for name, field in images.items() if None not in field.shape}
+    if cuts and (obstacle := _obstacle(step, shapes)):
+        raise PipelineError(obstacle)
     return images
 
 
@@ -127,12 +127,19 @@ def _is_image(field: Field) -> bool:
     return field.kind == "image" or (has_channels and _can_be_mixed(field))
 
 
-def _size(shape: tuple[int | None, ...]) -> tuple[int, int]:
+def _size(shape: tuple[int, ...]) -> tuple[int, int]:
     axis = height_axis(shape)
-    return shape[axis] or 0, shape[axis + 1] or 0
+    return shape[axis], shape[axis + 1]
 
 
-def _uneven(step: str, sizes: dict[str, tuple[int, int]]) -> str:
+def _obstacle(step: str, shapes: dict[str, tuple[int, ...]]) -> str | None:
+    """Why no rectangle can be cut from images of these shapes."""
+    for name, shape in shapes.items():
+        if hides_channels(shape):
+            return f'{step}: the shape {list(shape)} of "{name}" does not show whether its channels come first or last'
+    sizes = {name: _size(shape) for name, shape in shapes.items()}
+    if len(set(sizes.values())) <= 1:
+        return None
     listed = ", ".join(f'"{name}" is {height} × {width}' for name, (height, width) in sizes.items())
     return f"{step}: one rectangle cannot fit images of different sizes: {listed}"
 
@@ -161,8 +168,8 @@ class _Mixer:
         kept = float(keys.beta(f"{self.purpose} share", odds.cutmix_alpha if cut < odds.cut else odds.mixup_alpha)[0])
         if cut >= odds.cut:
             return Blend(kept)
-        sizes = {name: _size(batch.fields[name].shape[1:]) for name in self.images}
-        (height, width), *others = set(sizes.values())
-        if others:
-            raise BadDataError(_uneven(self.step, sizes))
+        shapes = {name: batch.fields[name].shape[1:] for name in self.images}
+        if obstacle := _obstacle(self.step, shapes):
+            raise BadDataError(obstacle)
+        height, width = _size(shapes[self.images[0]])
         return Patch.around(int(y * height), int(x * width), kept, height, width)

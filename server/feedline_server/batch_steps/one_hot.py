@@ -27,6 +27,8 @@ class OneHot(BatchStep, name="one_hot"):
         if draft.labels is None and draft.labels_are_optional:
             return
         labels = ClassVectors(self.name, draft, self.num_classes)
+        if labels.count == 1:
+            raise draft.misfit(f"{self.name} needs at least two classes. Give their number as `num_classes`")
         passed = frozenset(spec.name for spec in leaves(draft.features))
         stage = BatchStage(self.name, partial(self._make, labels), {labels.name: labels.field}, passed)
         draft.add(stage, draft.features, labels.field.spec(labels.name))

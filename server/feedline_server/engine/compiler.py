@@ -13,7 +13,7 @@ from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.outputs import add_output, features_of, labels_are_optional, labels_of
-from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipeline import Pipeline
@@ -27,7 +27,7 @@ from feedline_server.steps import Cache, FieldOptions, Filter
 from feedline_server.steps.base import finish_grey
 from feedline_server.steps.class_labels import number_classes
 from feedline_server.steps.code import CodeStep
-from feedline_server.steps.declaring import declare, pad
+from feedline_server.steps.declaring import declare_waiting, pad
 from feedline_server.steps.draft import Draft, Fitted
 from feedline_server.steps.seek_indexes import with_seek_indexes
 from feedline_server.subsets import Limit
@@ -101,21 +101,9 @@ def compile_pipeline(
 
 
 def _add_steps(draft: Draft, definition: Pipeline) -> None:
-    """The options under `fields` take hold of a field as soon as it exists."""
-    waiting = dict(definition.fields or {})
-
-    def apply_options(last: bool) -> None:
-        for pattern in list(waiting):
-            try:
-                declare(draft, pattern, build(FieldOptions, waiting[pattern]))
-            except UnknownFieldError:
-                if last:
-                    raise
-                continue
-            del waiting[pattern]
-
+    draft.waiting = {pattern: build(FieldOptions, given) for pattern, given in (definition.fields or {}).items()}
     for number, step in enumerate(definition.steps):
-        apply_options(last=False)
+        declare_waiting(draft)
         draft.following = definition.steps[number + 1 :]
         draft.history.append(step.recipe(draft.context))
         step.add_to(draft)
@@ -123,7 +111,7 @@ def _add_steps(draft: Draft, definition: Pipeline) -> None:
         # What the code's identity misses matters only where its results are stored.
         if isinstance(step, CodeStep) and any(isinstance(s, Cache | Filter) for s in definition.steps[number:]):
             draft.notes += draft.context.functions.notes(step.function, draft.context.pipeline)
-    apply_options(last=True)
+    declare_waiting(draft, last=True)
     draft.render(final=True)
     pad(draft)
 

@@ -1,11 +1,12 @@
 """Reads each sample's class and weight."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_server.columns import first_difference
 from feedline_server.errors import PipelineError
 from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Field, Ids, Slice
@@ -13,10 +14,13 @@ from feedline_server.sampling.orders import Weights
 from feedline_server.selection import match
 from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import MAX_CLASSES, names_by_value
-from feedline_server.sources.scanning import column_as_text, scan
+from feedline_server.sources.scanning import column_as_text, probes, scan
 from feedline_server.sources.wrappers import Picked, ids_in
 from feedline_server.steps import NumpyMap
 from feedline_server.steps.draft import Draft
+from feedline_server.steps.stages import Rewrite
+
+_PROBES = 64
 
 
 @dataclass(frozen=True)
@@ -80,9 +84,10 @@ class Columns:
         field = (draft.schema if after_steps else whole.schema)[name]
         if others or field.shape not in ((), (1,)) or field.kind != "data":
             raise PipelineError(f'{option}: "{asked}" must be one field, with one number or text for each sample')
-        if name in draft.drawn:
+        if name in draft.drawn or (after_steps and self._varies_with_seed(name)):
             raise PipelineError(f'{option}: "{name}" depends on a random draw, so it cannot decide the order')
         if after_steps:
+            self._note_skipped_code(name, option)
             return name, field, self._checked(draft.scan([name], f"Reading {name}"), option)
         reader = whole if (ids := ids_in(whole, draft.reader)) is None else Picked(whole, ids)
         return name, field, self._checked(scan(reader, [name], draft.context.progress, f"Reading {name}"), option)
@@ -95,6 +100,24 @@ class Columns:
             return draft.schema[name].classes is not None
         # What a `NumpyMap` changes is known from a few samples, and it may change only a rare class.
         return self._runs_python and name not in draft.fitted.get("standardize", ())
+
+    def _varies_with_seed(self, name: str) -> bool:
+        """Code may make it of an image that a random step has changed."""
+        draft, way = self._draft, self._draft.route([name], shortest=True)
+        if draft.random_step is None or not way.runs_code:
+            return False
+        again = (replace(s, keys=replace(s.keys, seed=1)) for s in probes(draft.reader, way.fields, _PROBES))
+        pairs = zip(draft.probes([name], _PROBES), map(way.process, again), strict=True)
+        return any(first_difference(one, other, name) is not None for one, other in pairs)
+
+    def _note_skipped_code(self, name: str, option: str) -> None:
+        """To run it on all samples, every image would have to be decoded at each start."""
+        kept = set(map(id, self._draft.route([name], shortest=True).stages))
+        if any(isinstance(s, Rewrite) and not s.exact and id(s) not in kept for s in self._draft.stages):
+            self._draft.notes.append(
+                f'{option}: "{name}" is read from before a NumpyMap that left it alone in the samples tried. If that '
+                "changes it in others, put `cache` right after it, or use a Map"
+            )
 
     def _checked(self, blocks: Iterator[Slice], option: str) -> Iterator[tuple[Slice, NDArray[np.bool_]]]:
         for samples in blocks:

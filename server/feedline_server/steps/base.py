@@ -40,7 +40,7 @@ class GeometricStep(Step):
     random: ClassVar[bool] = False
 
     def add_to(self, draft: Draft) -> None:
-        draft.add_move(self, self.name)
+        draft.add_move(self, self.name, drawn=self.random)
         if self.random:
             draft.random_step = draft.random_step or self.name
 
@@ -65,7 +65,9 @@ class PixelStep(VersionedStep):
     warps: ClassVar[bool] = False
 
     def add_to(self, draft: Draft) -> None:
-        if self.warps or not _named(draft, "image"):
+        if self.warps:
+            draft.expect_move(self.name, drawn=self.draws())
+        elif not _named(draft, "image"):
             draft.expect_pixels(self.name)
         images, masks = _named(draft, "image"), _named(draft, "mask")
         if not images:

@@ -36,6 +36,8 @@ def rejoin(draft: Draft, views: Sequence[Draft], names: Sequence[str]) -> None:
         draft.per_box |= {new[name]: tuple(map(new.__getitem__, view.per_box[name])) for name in view.per_box}
         draft.rendered |= {new[name] for name in view.rendered}
         draft.converted |= {new[name] for name in names if name in view.converted}
+        draft.waiting = {pattern: options for pattern, options in draft.waiting.items() if pattern in view.waiting}
+        draft.left_behind = draft.left_behind.with_view(view.left_behind, new)
         draft.made |= set(new.values())
         draft.drawn |= set(new.values()) if view.random_step else set()
         draft.notes += (note for note in view.notes if note not in draft.notes)

@@ -23,6 +23,10 @@ class ConvertBoxes(Step, name="convert_boxes"):
     normalized: bool = False
 
     def add_to(self, draft: Draft) -> None:
+        if draft.has_views and draft.boxes_fixed is not None:
+            raise PipelineError(f"{self.name}: each view has boxes of its own, so put this step within each view")
+        if any(draft.schema[name].box_format for name in draft.per_box):
+            raise PipelineError(f"{self.name}: a step before it has converted the boxes already")
         draft.render()
         if not (names := [field.name for field in draft.boxes(drawn=False).fields]):
             raise PipelineError(f"{self.name}: no field holds boxes. Give one `kind: boxes` under `fields`")

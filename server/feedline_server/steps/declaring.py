@@ -15,7 +15,19 @@ from feedline_server.steps.read_boxes import ReadBoxes
 _PROBES = 16
 
 
-def declare(draft: Draft, pattern: str, options: FieldOptions) -> None:
+def declare_waiting(draft: Draft, *, last: bool = False) -> None:
+    """The options take hold of a field as soon as it exists. The `last` time, those that match none are an error."""
+    for pattern, options in list(draft.waiting.items()):
+        try:
+            _declare(draft, pattern, options)
+        except UnknownFieldError:
+            if last:
+                raise
+            continue
+        del draft.waiting[pattern]
+
+
+def _declare(draft: Draft, pattern: str, options: FieldOptions) -> None:
     """Raises an UnknownFieldError, and changes nothing, while the fields do not exist."""
     if options.columns is not None:
         columns = draft.match(options.columns, "fields", with_labels=True)
@@ -62,6 +74,7 @@ def _declare_boxes(draft: Draft, name: str, columns: Sequence[str], options: Fie
     draft.schema |= {other: replace(draft.schema[other], shape=(None,), longest=1) for other in scalars}
     draft.schema[name] = Field(np.dtype(np.float32), (None, 4), "boxes", longest=count or longest)
     draft.options[name], draft.per_box[name], draft.unplaced[name] = options, per_box, options.normalized
+    draft.left_behind = draft.left_behind.after_declaring(name, draft.schema)
     if not options.normalized and not draft.from_trainer:
         _refuse_fractions(draft, name)
 

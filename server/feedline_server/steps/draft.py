@@ -25,6 +25,7 @@ from feedline_server.sources.scanning import probes, scan
 from feedline_server.steps.boxes import Boxes, BoxField
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.geometry import Move
+from feedline_server.steps.left_behind import LeftBehind
 from feedline_server.steps.pictures import picture_of
 from feedline_server.steps.render import Render
 from feedline_server.steps.stages import Rewrite, Route, Stage, route
@@ -60,6 +61,9 @@ class Draft:
     moves: list[tuple[Move, str]] = field(default_factory=list)
     """The geometric steps that are in no stage yet, with the purposes that key their draws."""
     options: dict[str, FieldOptions] = field(default_factory=dict)
+    waiting: dict[str, FieldOptions] = field(default_factory=dict)
+    """By pattern, the options under `fields` that no field has matched yet."""
+    left_behind: LeftBehind = field(default_factory=LeftBehind)
     per_box: dict[str, tuple[str, ...]] = field(init=False)
     """For each field of boxes, the fields that have one value for each box."""
     unplaced: dict[str, bool] = field(init=False)
@@ -199,7 +203,7 @@ class Draft:
 
     def mark_picture(self, name: str, kind: Literal["image", "mask"], root: Location | None = None) -> None:
         """Have a field decoded, and moved by the geometric steps. It holds encoded bytes, file names or pixels."""
-        if self.moves and self.schema[name].kind == "data":
+        if name in self.left_behind.missed and self.schema[name].kind == "data":
             raise PipelineError(f'decode_image: "{name}" must be decoded before the steps that crop, resize or flip')
         if self.schema[name].is_text and self.schema[name].shape:
             raise PipelineError(f'"{name}" holds several values for each sample, so it cannot be decoded as one {kind}')
@@ -209,9 +213,14 @@ class Draft:
             self._roots[name] = root or self._roots.get(name)
         self.schema[name] = replace(self.schema[name], kind=kind)
 
-    def add_move(self, move: Move, step: str) -> None:
-        self.expect_pixels(step)
+    def add_move(self, move: Move, step: str, *, drawn: bool) -> None:
+        self.expect_move(step, drawn=drawn)
         self.moves.append((move, self.purpose(step)))
+
+    def expect_move(self, step: str, *, drawn: bool) -> None:
+        """For each step that moves pixels, within the fused stage or outside it."""
+        self.expect_pixels(step)
+        self.left_behind = self.left_behind.after_move(step, self.schema, self.box_fields, drawn=drawn)
 
     def expect_pixels(self, step: str) -> None:
         if self.stranded is not None:
@@ -291,7 +300,7 @@ class Draft:
         """Add a stage that takes all fields and gives those of `schema`. It leaves the fields `passed` as they are,
         which is known `exact`ly or from a few samples, and the fields `drawn` depend on its draws."""
         decodes = any(field.is_picture for field in self.schema.values())
-        self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(passed if exact or decodes else ())))
+        self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(passed if exact or decodes else ()), exact))
         self.drawn = drawn | (schema.keys() - passed if self.drawn else set()) | (self.drawn & passed)
         self._adopt(nesting, schema, passed)
         self.rendered = {name for name, field in self.schema.items() if field.is_picture and not field.ragged}
@@ -310,6 +319,7 @@ class Draft:
         ]
 
     def _adopt(self, nesting: Nesting, schema: Schema, passed: set[str]) -> None:
+        box_fields = self.box_fields
         before, self.schema, self.nesting = self.schema, {}, nesting
         for name, new in schema.items():
             old = before.get(name, new)
@@ -325,6 +335,7 @@ class Draft:
         lists = {name for name, field in self.schema.items() if field.shape and not field.ragged}
         self.per_box = {n: tuple(filter(lists.__contains__, self.per_box[n])) for n in self.per_box if n in schema}
         self.unplaced = {name: normalized for name, normalized in self.unplaced.items() if name in schema}
+        self.left_behind = self.left_behind.after_code(before, box_fields, self.schema, passed)
         self.made = (self.made & passed) | (schema.keys() - passed)
 
     def _open_named_files(self) -> None:

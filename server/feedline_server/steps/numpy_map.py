@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from feedline import BadDataError
-from feedline_server.columns import copy_at
+from feedline_server.columns import copy_at, same
 from feedline_server.definition import definition
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.nesting import Array, MisfitError, Nesting, as_array, flatten, nested
@@ -118,12 +118,7 @@ def _tried(draft: Draft, run: _Run) -> Iterator[tuple[Slice, _Record, bool]]:
 
 
 def _differing(values: Mapping[str, Array], record: _Record | None) -> set[str]:
-    def equal(one: Array, other: Array | None) -> bool:
-        if other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
-            return False
-        return one.tolist() == other.tolist() if one.dtype == object else one.tobytes() == other.tobytes()
-
-    return {name for name, value in values.items() if not equal(value, record[1].get(name) if record else None)}
+    return {name for name, value in values.items() if not same(value, record[1].get(name) if record else None)}
 
 
 def _kept_open(new: Field, old: Field | None, passed: bool, per_box: bool) -> Field:

@@ -29,6 +29,8 @@ class Rewrite:
     inputs: frozenset[str]
     passed: frozenset[str]
     """The fields that it leaves as they are."""
+    exact: bool = True
+    """Or else that is known from a few samples."""
 
     def __call__(self, samples: Slice) -> None:
         self.run(samples)

@@ -6,6 +6,8 @@ from typing import Annotated, Any, ClassVar
 
 import pydantic
 
+from feedline import BadDataError
+from feedline_server.columns import first_difference
 from feedline_server.definition import Count, build, definition
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest
@@ -15,6 +17,7 @@ from feedline_server.step_lists import AnyStep
 from feedline_server.steps import Cache, Categorical, DecodeImage, Filter, Standardize
 from feedline_server.steps.base import Step, finish_grey
 from feedline_server.steps.branching import branch_off, rejoin, view_name
+from feedline_server.steps.declaring import declare_waiting
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.stages import Rewrite, Stage, route
 
@@ -65,14 +68,18 @@ class Views(Step, name="views"):
     def add_to(self, draft: Draft) -> None:
         if draft.has_views:
             raise PipelineError("views: a pipeline can have this step only once")
+        if draft.stranded is not None:
+            raise PipelineError(
+                f'views: a step before it has made "{draft.stranded}" something other than uint8 pixels. '
+                "Put that step after `views`, or within each view"
+            )
         draft.find_image()
         draft.render()
-        moved = draft.box_fields | {name for name, field in draft.schema.items() if field.is_picture}
         if not any(field.is_picture for field in draft.schema.values()):
             raise PipelineError("views: no field is an image. Begin with `decode_image`")
 
         forks = [_fork(draft, view) for view in self._views]
-        changed = moved.union(*(fork.made for fork in forks))
+        changed = _moving(draft).union(*(fork.made | _moving(fork) for fork in forks))
         for number, fork in enumerate(forks):
             if absent := changed - fork.schema.keys():
                 raise PipelineError(f'views[{number}] has no field "{min(absent)}". All views must have the same')
@@ -94,6 +101,10 @@ class Views(Step, name="views"):
         rejoin(draft, views, own)
 
 
+def _moving(draft: Draft) -> set[str]:
+    return draft.box_fields | {name for name, field in draft.schema.items() if field.is_picture}
+
+
 def _fork(draft: Draft, view: View) -> Draft:
     fork = branch_off(draft)
     fork.following = view.steps
@@ -102,6 +113,7 @@ def _fork(draft: Draft, view: View) -> Draft:
         fork.following = view.steps[number + 1 :]
         step.add_to(fork)
         finish_grey(fork)
+        declare_waiting(fork)
     fork.render(final=True)
     return fork
 
@@ -147,7 +159,19 @@ class _Branches:
             names = {name: view_name(name, number) for name in self.own}
             rows = {name: samples.destination.pop(new) for name, new in names.items() if new in samples.destination}
             view = branch.run(samples, rows)
+            self._check_shared(samples, view)
             fields |= {new: view.fields[name] for name, new in names.items()}
             lengths |= {new: view.lengths[name] for name, new in names.items() if name in view.lengths}
         samples.fields = {name: column for name, column in samples.fields.items() if name not in self.own} | fields
         samples.lengths = {name: column for name, column in samples.lengths.items() if name not in self.own} | lengths
+
+    def _check_shared(self, samples: Slice, view: Slice) -> None:
+        """Which fields users' code changes is known from a few samples, and a rare change must not be lost."""
+        for name in samples.fields:
+            shared = name in view.fields and name not in self.own
+            if shared and (row := first_difference(samples, view, name)) is not None:
+                raise BadDataError(
+                    f'views: the code of a view changed "{name}" of {samples.locate(samples.ids[[row]])[0]!r}. It left '
+                    "that field alone in the samples tried at start-up, so all views share it. Have the code return "
+                    "it under a new name, which each view gets for itself"
+                )

@@ -57,6 +57,11 @@ class Coco(Source, name="coco"):
         given = given_classes(about["used"], self.classes, self.classes_from, context, path)
         classes = list(about["categories"] if given is None else given)
         if self.background or self.masks:
+            if self.classes_from is not None and classes[:1] != [BACKGROUND]:
+                raise PipelineError(
+                    f"{path}: `{'masks' if self.masks else 'background'}` makes class 0 the background, so the labels "
+                    f'would differ from those of the pipeline "{self.classes_from}". Set `background: true` there'
+                )
             classes = [BACKGROUND, *(name for name in classes if name != BACKGROUND)]
         numbers = {name: number for number, name in enumerate(classes)}
         labels = np.array([numbers.get(name, -1) for name in about["categories"]])  # -1 for some that nothing has.
