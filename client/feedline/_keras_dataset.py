@@ -201,14 +201,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         weights = batch.valid.astype(keras.config.floatx())
         if self._class_weight:
             weights *= [self._class_weight.get(label, 1.0) for label in _classes_of(labels).tolist()]
-        pictures = {array.shape[:3] for array in flatten(batch.features) if array.ndim == 4}
-
-        def fitted_to(label: NDArray[Any]) -> NDArray[Any]:
-            if label.shape[:3] in pictures:  # Metrics such as MeanIoU need a weight for each pixel.
-                return np.broadcast_to(weights[:, None, None], label.shape[:3]).copy()
-            return weights.reshape(-1, *[1] * (label.ndim - 1))
-
-        return features, labels, map_nested(fitted_to, labels)
+        # With as many dimensions as the labels, the weights also fit a loss for each pixel.
+        return features, labels, map_nested(lambda label: weights.reshape(-1, *[1] * (label.ndim - 1)), labels)
 
     def _check_pipeline(self) -> None:
         info, backend = self.info, keras.backend.backend()

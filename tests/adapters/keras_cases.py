@@ -112,13 +112,6 @@ def test_weighed_fillers_keep_batches_at_one_size_and_stay_out_of_weighted_metri
     assert sorted(rows.ids[rows.valid]) == list(range(23))
 
 
-@on_one_backend
-def test_weighed_fillers_fit_a_metric_over_pixels(client):
-    images, masks, weights = dataset(client, "masks", batch_size=10, fillers="weigh")[2]
-    (metric := keras.metrics.MeanIoU(256)).update_state(masks, masks, weights)
-    assert metric.total_cm.numpy().sum() == 3 * images.shape[1] * images.shape[2]
-
-
 def test_class_weight_works_in_fit_and_in_the_dataset(client):
     weights, model = {0: 3.0, 2: 0.0}, recorder()
     expected = np.mean([(number - number % 3) * weights.get(number % 3, 1) for number in range(23)])

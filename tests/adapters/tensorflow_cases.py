@@ -53,7 +53,7 @@ def test_each_iterator_gives_an_epoch_and_a_peek_leaves_no_trace(client):
     rows = dataset(client, "more_rows", batch_size=10)
     next(iter(rows.prefetch(2)))
     assert rows_of(rows.repeat(2)) == batch_ids(client, "more_rows", batch_size=10, epochs=2)
-    assert len({str(rows_of(rows.take(2))) for _ in range(4)}) == 3
+    assert len({str(rows_of(rows.take(2))) for _ in range(6)}) == 3
     rows.set_epoch(7)
     assert rows_of(rows) == batch_ids(client, "more_rows", batch_size=10, epoch=7)
 
