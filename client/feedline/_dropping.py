@@ -4,28 +4,31 @@ The collector runs in any thread and at any allocation, so also while gRPC holds
 """
 
 import _thread
+import gc
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
+
+# The collector's latest phase comes last. A callback that is written in Python could swallow a Ctrl-C.
+_phases: Any = OrderedDict.fromkeys(["start", "stop"])
+gc.callbacks.append(_phases.move_to_end)
 
 
 class Closer:
     """Closes once: when it is called, when it is dropped with its only owner, or at exit."""
 
     def __init__(self, close: Callable[[], None]) -> None:
-        self._witness = _Witness()
-        # With a callback, the reference is cleared early in every version of Python.
-        self._finalizer = weakref.finalize(self, _close, close, weakref.ref(self._witness, lambda _: None))
+        self._finalizer = weakref.finalize(self, _close_dropped, close)
 
     def __call__(self) -> None:
-        self._finalizer()
+        if (detached := self._finalizer.detach()) is not None:
+            (close,) = detached[2]
+            close()
 
 
-class _Witness:
-    """Outlives its holder for a moment, unless the collector takes both at once."""
-
-
-def _close(close: Callable[[], None], witness: "weakref.ref[_Witness]") -> None:
-    if witness() is not None:
+def _close_dropped(close: Callable[[], None]) -> None:
+    if list(_phases)[-1] == "stop":
         close()
         return
     try:

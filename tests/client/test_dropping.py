@@ -26,3 +26,15 @@ def test_collecting_a_stream_needs_no_lock_that_the_collecting_thread_holds(clie
         gc.collect()
     eventually(lambda: got_it)
     assert all(got_it)
+
+
+def test_nor_does_collecting_a_young_cycle_that_holds_an_old_stream():
+    closed_in = []
+    closer = Closer(lambda: closed_in.append(threading.get_ident()))
+    gc.collect()
+    cycle = [closer]
+    cycle.append(cycle)
+    del closer, cycle
+    gc.collect(1)
+    eventually(lambda: closed_in)
+    assert closed_in != [threading.get_ident()]
