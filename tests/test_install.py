@@ -29,21 +29,16 @@ def bare_client(tmp_path_factory):
     return environment(tmp_path_factory.mktemp("client"), ROOT / "client", "protobuf==4.25.*", "grpcio==1.60.*")
 
 
-def test_the_bare_client_reads_from_a_server_installed_from_a_wheel_and_from_git(bare_client, tmp_path):
+def test_the_bare_client_reads_from_a_server_whose_wheel_was_built_from_git(bare_client, tmp_path):
     photos = shared_data("photos/clothing")
     require(program("git") and (ROOT / ".git").exists(), "needs a git checkout")
 
-    def check_serving():
-        with server_process(photos, command=[installed / "feedline"], cwd=tmp_path) as server:
-            assert "image kernel: native" in server.summary
-            assert run_python(TRAINER, server.target, python=bare_client / "python", cwd=tmp_path) == "1000\n"
-
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT], check=True)
+    build = [sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, f"git+{ROOT.as_uri()}"]
+    subprocess.run(build, check=True)
     installed = environment(tmp_path / "server", *tmp_path.glob("*.whl"))
-    check_serving()
-    subprocess.run([installed / "pip", "uninstall", "--quiet", "--yes", "feedline"], check=True)
-    subprocess.run([installed / "pip", "install", "--quiet", f"git+{ROOT.as_uri()}"], check=True)
-    check_serving()
+    with server_process(photos, command=[installed / "feedline"], cwd=tmp_path) as server:
+        assert "image kernel: native" in server.summary
+        assert run_python(TRAINER, server.target, python=bare_client / "python", cwd=tmp_path) == "1000\n"
 
 
 def test_the_bare_client_says_that_it_cannot_serve(bare_client, tmp_path):

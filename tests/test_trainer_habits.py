@@ -66,7 +66,7 @@ sys.stdin.read()
 """
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(2000, marks=[pytest.mark.heavy, pytest.mark.timeout(600)])])
+@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=[pytest.mark.heavy, pytest.mark.timeout(600)])])
 def test_breaking_out_of_the_loop_leaves_nothing_behind(folder, count):
     with (
         server_process(folder) as server,

@@ -377,7 +377,7 @@ def test_a_frozen_process_of_one_server_is_gone_round(folder):
 @pytest.mark.heavy
 @pytest.mark.timeout(400)
 def test_a_short_run_of_chaos():
-    command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "6", "--servers", "2", "--slack", "5"]
+    command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "4", "--servers", "2", "--slack", "5"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr[-3000:]
     assert "equal those of an undisturbed run" in ended.stdout

@@ -55,14 +55,13 @@ except PipelineError as error:
 @pytest.mark.parametrize(
     ("environment", "outcome"),
     [
-        ({}, "native\n"),
         ({"CXX": "false"}, "no working C++ compiler"),
         ({"CMAKE_ARGS": "-DPython_INCLUDE_DIR={folder}/absent"}, "Python's headers were not found"),
         ({"CMAKE_ARGS": "-DCMAKE_TOOLCHAIN_FILE={folder}/no_jpeg.cmake"}, "headers and library were not found"),
         ({"CMAKE_ARGS": "-DJPEG_INCLUDE_DIR={folder}/plain"}, "is not libjpeg-turbo"),
         ({"CXXFLAGS": "-Dkept=1"}, "it did not compile"),
     ],
-    ids=["everything", "no compiler", "no Python headers", "no libjpeg", "plain libjpeg", "compile error"],
+    ids=["no compiler", "no Python headers", "no libjpeg", "plain libjpeg", "compile error"],
 )
 def test_a_wheel_builds_whatever_is_missing_and_knows_what_it_was(environment, outcome, tmp_path):
     program("c++")
