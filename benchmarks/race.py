@@ -128,7 +128,7 @@ def race(title: str, loaders: Mapping[str, "partial[Batches]"], rounds: int, sec
     standings = take_turns({name: Loader.of(call) for name, call in loaders.items()}, rounds, seconds)
     first, *others = loaders
     print(f"\n{title}. Medians of {rounds} runs of {seconds:g} s, with the least and the greatest.\n")
-    standings.print(f"{first}'s lead", {name: spread(standings.leads(first, [name]), unit="×") for name in others})
+    standings.print(f"{first}: lead", {name: spread(standings.leads(first, [name]), unit="×") for name in others})
 
 
 def _microseconds(seconds: list[float]) -> str:
