@@ -30,6 +30,8 @@ message(STATUS "${log}")
 if(NOT failed)
   file(GLOB module "${build}/_native*.so")
   install(PROGRAMS ${module} DESTINATION ${package})
+  # NVRTC compiles these when a server starts on a GPU. They must be the ones that the module was built with.
+  install(DIRECTORY server/native/device DESTINATION ${package})
   return()
 endif()
 

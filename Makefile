@@ -4,12 +4,12 @@ PYTHON ?= python3
 PEERS ?= .venv-peers
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*)
+BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*.* server/native/device/*)
 # Most modules of TensorFlow and PyTorch are never imported, so each is compiled when it first is, and then kept.
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack test test-all test-gpu chaos bench bench-agreement bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
+.PHONY: demo stack test test-all test-gpu gpu-pack gpu-check cuda-report chaos bench bench-agreement bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -20,11 +20,20 @@ stack: .venv/installed  ## A server, a trainer and Prometheus, without Docker. D
 test: .venv/installed  ## The quick tests.
 	$(PYTEST) -m "not heavy and not gpu"
 
-test-all: .venv/with-test-all  ## The rest: installs, frameworks, a browser, DALI on the CPU, Ray, S3 and other slow tests.
+test-all: .venv/with-test-all  ## The rest: installs, frameworks, a browser, sanitizers, Ray, S3 and other slow tests.
 	$(PYTEST) -m "heavy and not gpu"
 
 test-gpu: .venv/with-gpu  ## On a machine with an NVIDIA GPU.
 	$(BIN)/pytest -m gpu
+
+gpu-pack: .venv/installed  ## Packs what gpu-check needs into out/gpu-pack. DATA=folder uses your JPEGs; ARGS=--help.
+	$(BIN)/python -m benchmarks.gpu_pack $(if $(DATA),"$(DATA)") $(ARGS)
+
+gpu-check:  ## The GPU's tests and benchmark, offline, with that pack and a Python that has PyTorch.
+	PYTHON=$(PYTHON) scripts/gpu-check $(ARGS)
+
+cuda-report: .venv/installed  ## Compiles the device code with the NVRTC of CUDA 12 and 13, and lists registers and spills.
+	for extra in cuda12 cuda13; do $(BIN)/python scripts/cuda-report.py $$extra || exit; done
 
 chaos: .venv/installed  ## Servers and ranks under 200 seeded faults. ARGS=--help.
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
@@ -38,8 +47,8 @@ bench-agreement: .venv/with-agreement  ## A pretrained ResNet on Feedline's batc
 bench-augment: .venv/installed $(PEERS)/installed  ## Crop, flip, RandAugment and erasing, beside a DataLoader.
 	$(BIN)/python -m benchmarks.augment --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
 
-bench-gpu: .venv/with-dali  ## The GPU kernel beside plain DALI and the CPU kernel, and then serving several trainers.
-	$(BIN)/python -m benchmarks.gpu $(if $(DATA),"$(DATA)") $(ARGS)
+bench-gpu: .venv/with-cuda13 $(PEERS)/installed  ## The CUDA kernel beside nvJPEG and the CPU kernel, and then serving.
+	$(BIN)/python -m benchmarks.gpu --peers "$(PEERS)/bin/python" $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-fleet: .venv/installed  ## Two servers beside one, each on a core of its own.
 	$(BIN)/python -m benchmarks.fleet $(if $(DATA),"$(DATA)") $(ARGS)

@@ -1,124 +1,168 @@
-"""The GPU kernel beside plain DALI with the same decoder settings and beside the CPU kernel; then a whole server."""
+"""The CUDA kernel beside nvJPEG and the CPU kernel; what it leaves for the CPU to do; and a whole server."""
 
 import itertools
+import statistics
 import sys
 import tempfile
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import cast
 
 import click
 import numpy as np
+import psutil
 
 from benchmarks import photos
 from benchmarks.crops import draw_crops
-from benchmarks.processes import SERVING, awaited, cap_memory, running, serve_command
-from benchmarks.race import Batches, race, race_options, spread
+from benchmarks.kernel import Stopwatch, good, train_passes
+from benchmarks.processes import SERVING, awaited, cap_memory, cpu_seconds, family, running, serve_command
+from benchmarks.race import Batches, Loader, race_options, spread, take_turns
 from benchmarks.recipe import BATCH_SIZE, SIDE, Crops
-from benchmarks.served import prepare
+from benchmarks.served import Served, prepare
+from feedline_server.allocator import keep_freed_memory
 from feedline_server.devices.choosing import choose_gpus
 from feedline_server.devices.device import CPU
-from feedline_server.devices.self_test import tested
-from feedline_server.kernels import EncodedImage, load_kernel, read_header
+from feedline_server.kernels import Kernel, Pixels, load_kernel
 from feedline_server.machine import usable_cores
+from feedline_server.progress import silent
+from feedline_server.sources import Context
+from feedline_server.sources.image_files import read_image_files
+from feedline_server.watch import retrying
+
+_FILES = 2048
+_SHAPE = BATCH_SIZE, SIDE, SIDE, 3
 
 
-def kernel_batches(
-    crops: Crops, name: Literal["native", "dali"], on_gpu: bool, hardware: bool, indexed: bool
-) -> Batches:
-    """As a server calls it, with a slice for each thread. The pixels end in host memory."""
+def kernel_batches(crops: Crops, on_gpu: bool, indexed: bool) -> Batches:
+    """As a server calls it, with a slice for each thread. The files are in memory, and the pixels end on the host."""
     threads = usable_cores()
-    device = tested(choose_gpus(None, None, 1, hardware_decoder=hardware)) if on_gpu else CPU
-    kernel = load_kernel(name, device, threads)
+    render = _renderer(load_kernel(None, choose_gpus(None, None, 1) if on_gpu else CPU, threads), crops, indexed)
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[Pixels]] = deque()
+        for rows in itertools.cycle(crops.batches()):
+            pending.append(pool.submit(render, rows))
+            if len(pending) > 2 * threads:
+                yield len(pending.popleft().result())
+
+
+def _renderer(kernel: Kernel, crops: Crops, indexed: bool) -> Callable[[slice], Pixels]:
     files = [Path(path).read_bytes() for path in crops.paths]
-    indexes = kernel.index(list(map(read_header, files))) if indexed else [None] * len(files)
+    indexes = kernel.index(good(kernel.read_headers(files))) if indexed else [None] * len(files)
     rest = np.tile(np.array([SIDE, SIDE, 0, 0, SIDE, SIDE, 0, 0, 0], np.int32), (len(crops.order), 1))
     rest[::2, -2] = 1
     passes = np.hstack([crops.windows, rest])[:, np.newaxis]
 
-    def render(rows: slice) -> int:
-        order = crops.order[rows].tolist()
-        headers = kernel.read_headers([files[i] for i in order], [indexes[i] for i in order])
-        images = [image for image in headers if isinstance(image, EncodedImage)]
-        return BATCH_SIZE - len(kernel.render(images, passes[rows], list(np.empty((BATCH_SIZE, SIDE, SIDE, 3), "u1"))))
+    def render(rows: slice) -> Pixels:
+        order, out = crops.order[rows].tolist(), kernel.empty(_SHAPE)
+        images = good(kernel.read_headers([files[i] for i in order], [indexes[i] for i in order]))
+        for failure in kernel.render(images, passes[rows], list(out)).values():
+            raise failure
+        return out
 
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[int]] = deque()
-        for rows in itertools.cycle(_batches_of(crops)):
-            pending.append(pool.submit(render, rows))
-            if len(pending) > threads:
-                yield pending.popleft().result()
+    return render
 
 
-def plain_dali_batches(crops: Crops, on_gpu: bool, hardware: bool) -> Batches:
-    """The same windows of the same files from memory, prefetched. The pixels stay on the device, which favours it."""
-    from nvidia.dali import Pipeline, fn, types
-
-    files = [np.fromfile(path, np.uint8) for path in crops.paths]
-    batches = [([files[i] for i in crops.order[rows]], crops.windows[rows]) for rows in _batches_of(crops)]
-    pipeline = Pipeline(BATCH_SIZE, usable_cores(), 0 if on_gpu else None, prefetch_queue_depth=3)
-    with pipeline:
-        jpegs, windows = fn.external_source(batches, num_outputs=2, cycle=True, no_copy=True)
-        images = fn.decoders.image_slice(
-            jpegs,
-            start=windows[:2],
-            shape=windows[2:],
-            axis_names="HW",
-            device="mixed" if on_gpu else "cpu",
-            output_type=types.RGB,
-            adjust_orientation=False,
-            hw_decoder_load=float(hardware),
-        )
-        pipeline.set_outputs(fn.resize(images, resize_x=fn.random.uniform(values=[-SIDE, SIDE]), resize_y=SIDE))
-    while True:
-        yield len(pipeline.run()[0])
+def _check_pixels(kernel: Kernel, crops: Crops) -> None:
+    renderers = [_renderer(kernel, crops, True), _renderer(kernel, crops, False)]
+    native, checked = _renderer(load_kernel("native"), crops, True), crops.batches()[: _FILES // BATCH_SIZE]
+    for rows in checked:
+        expected = native(rows)
+        if not all(np.array_equal(render(rows), expected) for render in renderers):
+            raise click.ClickException("the GPU's pixels differ from the CPU's")
+    print(f"{len(checked) * BATCH_SIZE:,} crops have the CPU kernel's bytes, with and without seek indexes.")
 
 
-def _batches_of(crops: Crops) -> list[slice]:
-    return [slice(end - BATCH_SIZE, end) for end in range(BATCH_SIZE, len(crops.order) + 1, BATCH_SIZE)]
+def _print_cpu_work(kernel: Kernel, crops: Crops, rounds: int) -> None:
+    """On one thread, for the photos that have an index. The clock is the process's, so the driver's threads count."""
+    indexes = kernel.index(good(kernel.read_headers([Path(path).read_bytes() for path in crops.paths])))
+    order = [i for i in crops.order[:20_000].tolist() if indexes[i]]
+    slices = [order[end - BATCH_SIZE : end] for end in range(BATCH_SIZE, len(order) + 1, BATCH_SIZE)]
+    listed = [(path.encode(), path, Path(path).stat().st_size, 0) for path in crops.paths]
+    objects = Context(Path(), Path(), silent).object_reader()
+    watches, rng = [Stopwatch(time.process_time) for _ in range(rounds)], np.random.default_rng(0)
+    for timed, part in itertools.product(watches, slices):
+        with timed("In all"):
+            with timed("Read the file"):
+                files = read_image_files([listed[i] for i in part], objects, retrying)
+            with timed("Read the header and draw the crop"):
+                images = good(kernel.read_headers(cast(list[bytes], files), [indexes[i] for i in part]))
+                passes = train_passes(images, rng)
+            with timed("Check, plan, launch and wait"):
+                kernel.render(images, passes, list(kernel.empty(_SHAPE)))
+    print(f"\nThe CPU's work for an indexed photo. Medians of {rounds} runs.\n")
+    for name in watches[0].seconds:
+        each = statistics.median(watch.seconds[name] for watch in watches) / len(slices) / BATCH_SIZE
+        print(f"{name:36}{each * 1000:8.4f} ms")
 
 
-def _served_rate(file: Path, flags: list[str], trainers: int, seconds: float) -> float:
-    """Each trainer has a seed of its own, so that none gets another's work."""
+def _serve(served: Served, flags: list[str], trainers: int, seconds: float) -> tuple[float, float]:
+    """Images a second, and the server's CPU seconds for each. Each trainer has a seed of its own, so that none gets
+    another's work."""
     with ExitStack() as stack:
-        target = awaited(stack.enter_context(running(serve_command(file, *flags))), SERVING)
-        command = [sys.executable, "-m", "benchmarks.trainer", target, str(seconds)]
+        server = stack.enter_context(running(serve_command(served.file, *served.flags, *flags)))
+        command = [sys.executable, "-m", "benchmarks.trainer", awaited(server, SERVING), str(seconds)]
         readers = [stack.enter_context(running([*command, str(seed)])) for seed in range(trainers)]
         for reader in readers:
             awaited(reader, "(ready)")
-        start = time.time() + 5  # They read meanwhile, which fills their read-ahead and builds the graphs.
+        start, processes = time.time() + 2, family(psutil.Process(server.pid))  # They fill their read-ahead meanwhile.
         for reader in readers:
             print(start, file=reader.stdin, flush=True)
-        return sum(int(awaited(reader, r"read (\d+)")) for reader in readers) / seconds
+        time.sleep(start - time.time())
+        before = cpu_seconds(processes)
+        time.sleep(seconds)
+        cpu = cpu_seconds(processes) - before
+        images = sum(int(awaited(reader, r"read (\d+)")) for reader in readers)
+        return images / seconds, cpu / images
+
+
+def _race(crops: Crops, peers: str, rounds: int, seconds: float) -> None:
+    cores = usable_cores()
+    ours = {
+        "CUDA kernel, indexed": Loader.of(partial(kernel_batches, crops, True, True)),
+        "CUDA kernel, cold": Loader.of(partial(kernel_batches, crops, True, False)),
+        "CPU kernel, indexed": Loader.of(partial(kernel_batches, crops, False, True)),
+    }
+    theirs = {
+        f"nvJPEG by torchvision, {count} processes{', decoding alone' * (not resize)}": Loader(
+            "benchmarks.peers.nvjpeg", "batches", (crops, count, resize), peers
+        )
+        for count, resize in ((4, True), (cores, True), (4, False))
+    }
+    theirs["nvJPEG by DALI"] = Loader("benchmarks.peers.dali", "gpu_batches", (crops, cores), peers)
+    standings = take_turns(ours | theirs, rounds, seconds, may_fail=theirs)
+    first, *others = standings.runs
+    print(f"\nMedians of {rounds} runs of {seconds:g} s, with the least and the greatest.\n")
+    standings.print(f"{first}: lead", {name: spread(standings.leads(first, [name]), unit="×") for name in others})
 
 
 @click.command(help=__doc__)
 @click.argument("data", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--peers", default=sys.executable, help="A Python with torchvision or DALI.  [default: this one]")
 @click.option("--trainers", type=click.IntRange(1), default=4, show_default=True)
-@click.option("--cpu", is_flag=True, help="Use DALI's operators for the CPU, to try this out without a GPU.")
-@partial(race_options, rounds=3, seconds=5)
-def main(data: Path | None, trainers: int, cpu: bool, rounds: int, seconds: float) -> None:
+@partial(race_options, rounds=3, seconds=2)
+def main(data: Path | None, peers: str, trainers: int, rounds: int, seconds: float) -> None:
     cap_memory()
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = photos.linked(photos.pick(photos.photo_folder(data), 5000), Path(scratch, "photos"))
-        crops, served = draw_crops(folder, seconds), prepare("indexed", folder, Path(scratch))
-        for hardware in (False,) if cpu else (False, True):
-            loaders = {
-                "Feedline's DALI kernel": partial(kernel_batches, crops, "dali", not cpu, hardware, True),
-                "The same without seek indexes": partial(kernel_batches, crops, "dali", not cpu, hardware, False),
-                "Plain DALI": partial(plain_dali_batches, crops, not cpu, hardware),
-                "Feedline's CPU kernel": partial(kernel_batches, crops, "native", False, False, True),
-            }
-            where = "the CPU" if cpu else "the GPU" + ", hardware decoder allowed" * hardware
-            race(f"{photos.describe(folder)}, on {where}", loaders, rounds, seconds)
-            flags = [*served.flags, "--kernel", "dali", "--device", "cpu" if cpu else "gpu"]
-            flags += ["--gpu-hardware-decoder"] * hardware
-            rates = [_served_rate(served.file, flags, trainers, seconds) for _ in range(rounds)]
-            print(f"\nServed to {trainers} trainers over gRPC: {spread(rates, ',.0f')} images a second in total.")
+        picked = photos.pick(photos.photo_folder(data), _FILES)
+        folder = photos.copied(picked, Path(scratch, "photos"), _FILES)
+        crops, device = draw_crops(folder, seconds), choose_gpus(None, None, 1)
+        print(f"{photos.describe(folder)}, copies of {len(picked):,}, on {device.model} with {usable_cores()} cores.")
+        _check_pixels(kernel := load_kernel(None, device), crops)
+        _print_cpu_work(kernel, crops, rounds)
+        _race(crops, peers, rounds, seconds)
+
+        print(f"\nServed to {trainers} trainers over gRPC, indexed.\n")
+        served = prepare("indexed", folder, Path(scratch))
+        for name, flags in ("GPU", ["--device", "gpu", "--kernel", "cuda"]), ("CPU", []):
+            rates, cpu = zip(*(_serve(served, flags, trainers, seconds) for _ in range(rounds)), strict=True)
+            each = statistics.median(cpu) * 1000
+            print(f"On the {name}: {spread(rates, ',.0f')} images a second, and {each:.3f} ms of the server's CPU each")
 
 
 if __name__ == "__main__":

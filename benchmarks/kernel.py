@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -20,14 +20,15 @@ SLICE = 64
 
 
 class Stopwatch:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.thread_time) -> None:
+        self._clock = clock
         self.seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[None]:
-        start = time.thread_time()
+        start = self._clock()
         yield
-        self.seconds[name] += time.thread_time() - start
+        self.seconds[name] += self._clock() - start
 
 
 def train_passes(images: list[EncodedImage], rng: np.random.Generator) -> Passes:
@@ -44,7 +45,7 @@ def _decoded(kernel: Kernel, image: EncodedImage) -> EncodedImage:
     return EncodedImage(pixels, image.height, image.width, RAW)
 
 
-def _good(images: list[EncodedImage | BadSampleError]) -> list[EncodedImage]:
+def good(images: list[EncodedImage | BadSampleError]) -> list[EncodedImage]:
     return [image for image in images if isinstance(image, EncodedImage)]
 
 
@@ -53,7 +54,7 @@ def _time_slice(kernel: Kernel, paths: list[Path], scaled: bool, rng: np.random.
     files = [path.read_bytes() for path in paths]
     with timed("Read the header"):
         headers = kernel.read_headers(files)
-    images = _good(headers)
+    images = good(headers)
     files = [image.file for image in images]
     passes, out = train_passes(images, rng), list(np.ones((len(images), SIDE, SIDE, 3), np.uint8))
     with timed("Check the whole file"):
@@ -62,7 +63,7 @@ def _time_slice(kernel: Kernel, paths: list[Path], scaled: bool, rng: np.random.
     with timed("Make the seek index"):
         indexes = kernel.index(images)
 
-    ways = {"cold": images, "indexed": _good(kernel.read_headers(files, indexes))}
+    ways = {"cold": images, "indexed": good(kernel.read_headers(files, indexes))}
     if not scaled:
         ways["from decoded pixels"] = [_decoded(kernel, image) for image in images]
     for name, inputs in ways.items():

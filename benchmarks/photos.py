@@ -1,6 +1,8 @@
 """The photos that benchmarks read."""
 
+import itertools
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +37,14 @@ def linked(paths: list[Path], folder: Path) -> Path:
         link = folder / str(classes[path.parent.name]) / f"{number}.jpg"
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path.resolve())
+    return folder
+
+
+def copied(paths: list[Path], folder: Path, count: int) -> Path:
+    """A folder of so many copies of the files, each in turn, so that no cache of the processor holds them all."""
+    folder.mkdir()
+    for number, path in zip(range(count), itertools.cycle(paths)):
+        shutil.copy(path, folder / f"{number}.jpg")
     return folder
 
 

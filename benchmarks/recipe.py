@@ -23,6 +23,9 @@ class Crops:
     reductions: NDArray[np.int32]
     """For each crop, what JPEG's scaled decode divides the picture's sides by."""
 
+    def batches(self) -> list[slice]:
+        return [slice(end - BATCH_SIZE, end) for end in range(BATCH_SIZE, len(self.order) + 1, BATCH_SIZE)]
+
     def reduced(self) -> "Crops":
         """By Feedline's rule: as far as keeps the window at least as large as the output."""
         corners, sizes = self.windows[:, :2], self.windows[:, 2:]

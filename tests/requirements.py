@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,10 +18,6 @@ def shared_data(name):
     path = ROOT.parent / "shared" / "data" / name
     require(path.exists(), f"needs the sample data at ../shared/data/{name}")
     return path
-
-
-def require_dali():
-    require(find_spec("nvidia") and find_spec("nvidia.dali"), "needs NVIDIA DALI: pip install '.[dali]', on Linux")
 
 
 def program(name):

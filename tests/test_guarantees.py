@@ -15,7 +15,6 @@ from PIL import Image
 import feedline
 import feedline_server as fs
 from tests.folders import file_of, label_of, numbered, numbered_folder, numbers_in, save, write_examples
-from tests.requirements import require_dali
 from tests.storage.buckets import upload
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
@@ -131,15 +130,13 @@ SOURCES = [image_folder, records, shards, in_blocks, zipped_tables, cached_folde
     params=[
         *(pytest.param((source, {}), id=source.__name__) for source in SOURCES),
         pytest.param((in_blocks_in_a_bucket, {}), id="bucket", marks=pytest.mark.heavy),
-        pytest.param((jpeg_folder, {"kernel": "dali"}), id="dali", marks=pytest.mark.heavy),
+        pytest.param((jpeg_folder, {"kernel": "cuda"}), id="cuda"),
         pytest.param((jpeg_folder, {"device": "gpu"}), id="gpu", marks=pytest.mark.gpu),
     ],
 )
 def clients(request, tmp_path_factory):
     """Two servers, with different numbers of threads, on two copies of the data."""
     source, settings = request.param
-    if settings:
-        require_dali()
 
     def serve(threads):
         pipelines = {str(count): source(tmp_path_factory.mktemp("data"), count) for count in BAD}

@@ -1,5 +1,6 @@
-"""NVIDIA DALI on the CPU, with a thread for each core, the decoder that decodes only the crop, and the fast DCT."""
+"""NVIDIA DALI, with a thread for each core and the decoders that decode only the crop."""
 
+import numpy as np
 from nvidia.dali import Pipeline, fn, types
 
 from benchmarks.recipe import BATCH_SIZE, SIDE, Crops
@@ -7,6 +8,7 @@ from benchmarks.timing import Batches
 
 
 def batches(crops: Crops, cores: int) -> Batches:
+    """On the CPU, with the fast DCT."""
     pipeline = Pipeline(BATCH_SIZE, num_threads=cores, device_id=None, seed=0, prefetch_queue_depth=2)
     with pipeline:
         jpegs, labels = fn.readers.file(files=crops.paths, labels=crops.labels.tolist(), shuffle_after_epoch=True)
@@ -23,3 +25,25 @@ def batches(crops: Crops, cores: int) -> Batches:
     while True:
         images, _ = pipeline.run()
         yield len(images)
+
+
+def gpu_batches(crops: Crops, cores: int) -> Batches:
+    """With its default share for the GPU's JPEG engines. The files are in memory and the pixels stay on the GPU, both
+    of which favour it."""
+    files = [np.fromfile(path, np.uint8) for path in crops.paths]
+    inputs = [([files[i] for i in crops.order[rows]], crops.windows[rows]) for rows in crops.batches()]
+    pipeline = Pipeline(BATCH_SIZE, num_threads=cores, device_id=0, prefetch_queue_depth=3)
+    with pipeline:
+        jpegs, windows = fn.external_source(inputs, num_outputs=2, cycle=True, no_copy=True)
+        images = fn.decoders.image_slice(
+            jpegs,
+            start=windows[:2],
+            shape=windows[2:],
+            axis_names="HW",
+            device="mixed",
+            output_type=types.RGB,
+            adjust_orientation=False,
+        )
+        pipeline.set_outputs(fn.resize(images, resize_x=fn.random.uniform(values=[-SIDE, SIDE]), resize_y=SIDE))
+    while True:
+        yield len(pipeline.run()[0])

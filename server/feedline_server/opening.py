@@ -11,7 +11,6 @@ from feedline import InvalidRequestError
 from feedline._arguments import unknown, whole_number
 from feedline_server.devices.choosing import choose_gpus
 from feedline_server.devices.device import CPU, Device
-from feedline_server.devices.self_test import tested
 from feedline_server.devices.tensorflow import confine
 from feedline_server.engine.catalog import Catalog
 from feedline_server.errors import PipelineError
@@ -41,7 +40,6 @@ class Settings:
     device: Literal["cpu", "gpu"] = "cpu"
     gpus: Sequence[int] | Literal["all"] | None = None
     gpu_memory: int | None = None
-    gpu_hardware_decoder: bool = False
     object_cache: int = OBJECT_CACHE_MIB
     processes: int = 1
     """How many share the GPUs."""
@@ -64,11 +62,10 @@ class Settings:
         if self.device not in ("cpu", "gpu"):
             raise InvalidRequestError(unknown("device", self.device, ("cpu", "gpu")))
         if self.device == "cpu":
-            if self.gpus is not None or self.gpu_memory is not None or self.gpu_hardware_decoder:
-                raise InvalidRequestError("--gpus, --gpu-memory and --gpu-hardware-decoder need --device gpu")
+            if self.gpus is not None or self.gpu_memory is not None:
+                raise InvalidRequestError("--gpus and --gpu-memory need --device gpu")
             return CPU
-        device = choose_gpus(self.gpus, self.gpu_memory, self.processes, hardware_decoder=self.gpu_hardware_decoder)
-        confine(device := tested(device))
+        confine(device := choose_gpus(self.gpus, self.gpu_memory, self.processes))
         return device
 
 

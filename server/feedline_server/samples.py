@@ -141,12 +141,18 @@ class Slice:
             return self.good()
         return self.good()[:, None] & (np.arange(self.fields[name].shape[1]) < self.lengths[name][:, None])
 
-    def allocate(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Column:
-        """Give the field `name` a new, unfilled column: the batch's own rows, if they fit."""
+    def allocate(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        empty: Callable[[tuple[int, ...]], Column] | None = None,
+    ) -> Column:
+        """Give the field `name` a new, unfilled column: the batch's own rows if they fit, or else one from `empty`."""
         column = self.destination.get(name)
         if column is not None and column.shape[1:] == shape and column.dtype == dtype:
             del self.destination[name]
         else:
-            column = np.empty((len(self), *shape), dtype)
+            column = empty((len(self), *shape)) if empty else np.empty((len(self), *shape), dtype)
         self.fields[name] = column
         return column

@@ -105,7 +105,6 @@ def serve(
     device: Literal["cpu", "gpu"] = "cpu",
     gpus: Sequence[int] | Literal["all"] | None = None,
     gpu_memory: int | None = None,
-    gpu_hardware_decoder: bool = False,
     token_file: str | os.PathLike[str] | None = None,
     tls_cert: str | os.PathLike[str] | None = None,
     tls_key: str | os.PathLike[str] | None = None,
@@ -141,7 +140,6 @@ def serve(
         device: Where images are decoded and resized, and where `BatchMap` runs.
         gpus: CUDA's numbers of those to use together. Defaults to the first.
         gpu_memory: The most MiB to use of each, so that a trainer can have the rest.
-        gpu_hardware_decoder: Use the JPEG engines that some GPUs have.
         token_file: Callers need one of its tokens. Each line has one, and then any pipelines that it is limited to.
         tls_cert: A PEM file of the server's certificate, and of its chain. Turns TLS on.
         tls_key: A PEM file of that certificate's private key.
@@ -178,9 +176,7 @@ def serve(
     if team.processes > 1 and path is None:
         raise InvalidRequestError("several processes need the path of a pipeline file or of the data, not objects")
     settings = replace(settings, threads=team.own_threads, processes=team.processes)
-    settings = replace(
-        settings, device=device, gpus=gpus, gpu_memory=gpu_memory, gpu_hardware_decoder=gpu_hardware_decoder
-    )
+    settings = replace(settings, device=device, gpus=gpus, gpu_memory=gpu_memory)
     limits = Limits.of(
         team,
         memory=memory,

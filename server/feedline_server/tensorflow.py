@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
@@ -25,25 +25,34 @@ for line in sys.stdin.buffer:
         sys.stderr.buffer.flush()
 """
 _SIEVE_SECONDS = 1.0
-_off_gpus = False
 
 
-@functools.cache
 def import_tensorflow() -> Any:
-    hush_tensorflow()
+    if "tensorflow" not in sys.modules:
+        hush_tensorflow()
     import tensorflow
 
-    if _off_gpus:
-        with contextlib.suppress(RuntimeError):  # A pipeline file has already run an op.
-            tensorflow.config.set_visible_devices([], "GPU")
     return tensorflow
+
+
+def on_import(set_up: Callable[[Any], None]) -> None:
+    """Give TensorFlow to `set_up` as soon as anything in this process has imported it, and in place of any earlier
+    function that still waits for that."""
+    if sys.modules.get("tensorflow"):
+        set_up(import_tensorflow())
+    else:
+        _Import.hook().set_up = set_up
 
 
 def keep_off_gpus() -> None:
     """For a process that only serves, on the CPU. The GPUs' memory is the trainers'."""
-    global _off_gpus
-    _off_gpus = True
+
+    def hide_gpus(tf: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The program has already run an op.
+            tf.config.set_visible_devices([], "GPU")
+
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    on_import(hide_gpus)
 
 
 def hush_tensorflow() -> None:
@@ -51,22 +60,34 @@ def hush_tensorflow() -> None:
     a level of TensorFlow's own that lets more through. Child processes inherit either."""
     if logging.getLogger("feedline").level == logging.DEBUG:
         os.environ.setdefault(_LEVEL, "0")
-    if os.environ.setdefault(_LEVEL, _FATAL_ONLY) == _FATAL_ONLY and _QuietImport not in sys.meta_path:
-        sys.meta_path.insert(0, _QuietImport)
+    if os.environ.setdefault(_LEVEL, _FATAL_ONLY) == _FATAL_ONLY:
+        _Import.hook().quiet = True
 
 
-class _QuietImport:
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+class _Import:
+    """What is done when TensorFlow is imported."""
+
+    quiet = False
+    set_up: Callable[[Any], None] | None = None
+
+    @classmethod
+    @functools.cache
+    def hook(cls) -> "_Import":
+        sys.meta_path.insert(0, hook := cls())
+        return hook
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != "tensorflow" or (spec := PathFinder.find_spec(name, path)) is None or spec.loader is None:
             return None
         run = spec.loader.exec_module
 
-        def run_quietly(module: ModuleType) -> None:
-            with _sieved() if sys.__stderr__ else contextlib.nullcontext():
+        def run_and_set_up(module: ModuleType) -> None:
+            with _sieved() if self.quiet and sys.__stderr__ else contextlib.nullcontext():
                 run(module)
+            if self.set_up is not None:
+                self.set_up(module)
 
-        spec.loader.exec_module = run_quietly  # type: ignore[method-assign]
+        spec.loader.exec_module = run_and_set_up  # type: ignore[method-assign]
         return spec
 
 

@@ -42,8 +42,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 # Left to itself, nanobind would compile the pixel loops for size and strip the names that a profiler shows.
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  checksum.cpp colour.cpp convolve.cpp decoder.cpp entropy.cpp header.cpp huffman.cpp idct_avx2.cpp jpeg.cpp module.cpp
-  orientation.cpp painter.cpp painter_module.cpp planes.cpp render.cpp resample.cpp resample_avx2.cpp seek_index.cpp
-  stream.cpp taps.cpp upsample.cpp walker.cpp warp.cpp)
+  checksum.cpp colour.cpp convolve.cpp decoder.cpp entropy.cpp footprint.cpp gpu_module.cpp gpu_plan.cpp header.cpp
+  huffman.cpp idct_avx2.cpp jpeg.cpp module.cpp orientation.cpp painter.cpp painter_module.cpp planes.cpp recipe.cpp
+  render.cpp resample.cpp resample_avx2.cpp seek_index.cpp stream.cpp taps.cpp upsample.cpp walker.cpp warp.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE JPEG::JPEG)

@@ -3,22 +3,6 @@
 #include <cstring>
 
 namespace feedline {
-namespace {
-
-// From a coefficient's place in the stream to its place in the block.
-constexpr std::array<uint8_t, 64> kZigzag = [] {
-  std::array<uint8_t, 64> order{};
-  int next = 0;
-  for (int diagonal = 0; diagonal < 15; ++diagonal) {
-    for (int step = 0; step <= diagonal; ++step) {
-      const int row = diagonal % 2 ? step : diagonal - step, column = diagonal - row;
-      if (row < 8 && column < 8) order[next++] = static_cast<uint8_t>(row * 8 + column);
-    }
-  }
-  return order;
-}();
-
-}  // namespace
 
 struct Decoder::Lane {
   const uint8_t* byte;
@@ -90,7 +74,7 @@ void Decoder::prepare(const Scan& scan, const BlockLayout& layout) {
     table_[state] = covered ? &ac_symbols_[ac] : &dc_symbols_[dc];
     code_[state] = covered ? &codes.ac[ac] : &codes.dc[dc];
     base_[state] = static_cast<uint16_t>(block * kArrivals + covered);
-    place_[state] = layout[kZigzag[std::max(reached - 1, 0)]];
+    place_[state] = layout[kZigzag.places[std::max(reached - 1, 0)]];
     stride_[state] = reached == 64 ? sizeof(Block) : 0;
   }
 }

@@ -3,6 +3,13 @@
 #include "seek_index.h"
 
 namespace feedline {
+namespace {
+
+// About what lies between the marks of a seek index.
+constexpr int kBlocksInShortRun = 12;
+static_assert(kBlocksInShortRun >= kMaxBlocks);
+
+}  // namespace
 
 void Entropy::verify(const Scan& scan) {
   stream_.read(scan);
@@ -14,23 +21,30 @@ std::vector<uint8_t> Entropy::index(Bytes file, const Scan& scan) {
 }
 
 bool Entropy::decode(Bytes file, Bytes seek_index, const Scan& scan, Region window, BlockSink& sink) {
-  runs_.clear();
-  if (seek(seek_index, file, scan, window, stream_, runs_) &&
+  if (seek(seek_index, file, scan, window, Runs::kLong, stream_, runs_) &&
       decoder_.decode(scan, stream_, runs_, sink, instructions)) {
     return true;
   }
+  walk_to(scan, window, Runs::kLong);
+  if (!decoder_.decode(scan, stream_, runs_, sink, instructions)) throw BadSample("truncated", kEndsEarly);
+  return false;
+}
 
+void Entropy::find_short_runs(Bytes file, Bytes seek_index, const Scan& scan, Region window) {
+  if (!seek(seek_index, file, scan, window, Runs::kShort, stream_, runs_)) walk_to(scan, window, Runs::kShort);
+}
+
+void Entropy::walk_to(const Scan& scan, Region window, Runs length) {
   verify(scan);
   runs_.clear();
+  const int longest = length == Runs::kShort ? kBlocksInShortRun / scan.block_count : scan.columns;
   for (int row = window.rows.start; row < window.rows.end(); ++row) {
     const int row_start = row * scan.columns, last = row_start + window.columns.end();
     for (int mcu = row_start + window.columns.start, stop; mcu < last; mcu = stop) {
-      stop = std::min(scan.end_of_interval(mcu), last);
+      stop = std::min({scan.end_of_interval(mcu), last, mcu + longest});
       runs_.push_back({walker_.mark(mcu), row, {mcu - row_start, stop - mcu}});
     }
   }
-  if (!decoder_.decode(scan, stream_, runs_, sink, instructions)) throw BadSample("truncated", kEndsEarly);
-  return false;
 }
 
 void Entropy::trim() {

@@ -37,14 +37,14 @@ void Code::assign(CodeSpec spec, Kind kind) {
   for (int length = 1, code = 0; length <= 16; ++length, code <<= 1) {
     const int codes = counts_[length - 1] = spec.counts[length - 1];
     if (count_ + codes > 256 || code + codes > 1 << length) throw invalid();
-    offsets_[length - 1] = count_ - code;
+    book_.offsets[length - 1] = count_ - code;
     for (int i = 0; i < codes; ++i, ++count_, ++code) {
       const uint8_t symbol = symbols_[count_] = spec.symbols[count_];
       if (kind == Kind::kDc && symbol > 15) throw invalid();
-      words_[count_] = {static_cast<uint16_t>(code), static_cast<uint8_t>(length), static_cast<uint8_t>(symbol & 15),
-                        static_cast<uint8_t>(advance_of(symbol, kind))};
+      book_.words[count_] = {static_cast<uint16_t>(code), static_cast<uint8_t>(length),
+                             static_cast<uint8_t>(symbol & 15), static_cast<uint8_t>(advance_of(symbol, kind))};
     }
-    limits_[length - 1] = static_cast<uint32_t>(code) << (16 - length);
+    book_.limits[length - 1] = static_cast<uint32_t>(code) << (16 - length);
   }
   valid_ = true;
 }

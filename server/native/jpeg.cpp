@@ -92,14 +92,19 @@ Jpeg::Jpeg(Bytes file, int reduction, Entropy* entropy) : file_(file), entropy_(
 }
 
 bool Jpeg::decode(Region region, Bytes seek_index, Scratch& scratch) {
-  info_.out_color_space = JCS_EXT_RGB;
-  if (!is_ours()) {
+  const std::optional<Scan> scan = own_scan();
+  if (!scan) {
     decoded_ = read(region, scratch);
     return false;
   }
-  const Scan scan = start_scan();
-  Planes& planes = planes_.emplace(info_, region, scratch, entropy_->instructions);
-  return entropy_->decode(file_, seek_index, scan, planes.window(), planes);
+  const Footprint footprint(info_, region);
+  Planes& planes = planes_.emplace(info_, footprint, scratch, entropy_->instructions);
+  return entropy_->decode(file_, seek_index, *scan, footprint.window, planes);
+}
+
+std::optional<Scan> Jpeg::own_scan() {
+  info_.out_color_space = JCS_EXT_RGB;
+  return is_ours() ? std::optional(start_scan()) : std::nullopt;
 }
 
 Picture Jpeg::pixels(Span rows, Scratch& scratch) {
@@ -112,8 +117,8 @@ void Jpeg::verify(Scratch& scratch) {
 }
 
 std::vector<uint8_t> Jpeg::index() {
-  info_.out_color_space = JCS_EXT_RGB;
-  return is_ours() ? entropy_->index(file_, start_scan()) : std::vector<uint8_t>();
+  const std::optional<Scan> scan = own_scan();
+  return scan ? entropy_->index(file_, *scan) : std::vector<uint8_t>();
 }
 
 bool Jpeg::is_ours() {

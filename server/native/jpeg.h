@@ -11,7 +11,7 @@
 
 namespace feedline {
 
-// Serves one file, for one call of `decode`, `verify` or `index`. Every method throws BadSample.
+// Serves one file, for one call of `decode`, `verify`, `index` or `own_scan`. Every method throws BadSample.
 class Jpeg {
  public:
   // Reads the header. The picture is decoded at 1 / `reduction` of its size: 1, 2, 4 or 8.
@@ -35,6 +35,10 @@ class Jpeg {
 
   // Empty for a file that can have no seek index.
   std::vector<uint8_t> index();
+
+  // Starts to decompress to RGB, if the file is of the kind whose Huffman decoding is ours. `info` then describes it.
+  std::optional<Scan> own_scan();
+  const jpeg_decompress_struct& info() const { return info_; }
 
  private:
   // A member, so that it is also destroyed if the constructor throws.

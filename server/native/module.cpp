@@ -1,30 +1,16 @@
 // The Python face of the native kernel, described in kernels/_native.pyi. Arguments are checked and copied while the
 // GIL is held, and all the work is done without it.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include <climits>
-
+#include "arguments.h"
+#include "gpu_module.h"
 #include "header.h"
 #include "painter_module.h"
 #include "render.h"
 #include "seek_index.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace feedline {
 namespace {
-
-template <class Item, nb::ssize_t... kShape>
-using Array = nb::ndarray<Item, nb::shape<kShape...>, nb::c_contig, nb::device::cpu>;
-template <class Byte>
-using Pixels = Array<Byte, -1, -1, kChannels>;
-using Passes = Array<const int32_t, -1, -1, kPassWidth>;
 
 using Fault = std::optional<std::tuple<std::string, std::string>>;
 
@@ -32,21 +18,6 @@ using Fault = std::optional<std::tuple<std::string, std::string>>;
 Renderer& this_threads_renderer() {
   thread_local const auto renderer = std::make_unique<Renderer>();
   return *renderer;
-}
-
-template <class Byte>
-View<Byte> view_of(const Pixels<Byte>& array) {
-  if (array.shape(0) > INT_MAX || array.shape(1) > INT_MAX) throw std::invalid_argument("a picture is too large");
-  const int height = static_cast<int>(array.shape(0)), width = static_cast<int>(array.shape(1));
-  return {array.data(), height, width, ptrdiff_t{width} * kChannels};
-}
-
-Bytes bytes_of(const nb::bytes& file) { return {reinterpret_cast<const uint8_t*>(file.c_str()), file.size()}; }
-
-std::vector<Bytes> bytes_of(const std::vector<nb::bytes>& files) {
-  std::vector<Bytes> contents;
-  for (const nb::bytes& file : files) contents.push_back(bytes_of(file));
-  return contents;
 }
 
 template <class Work>
@@ -59,35 +30,14 @@ Fault fault_of(Work work) {
   }
 }
 
-template <class... Sizes>
-void check_equally_many(size_t count, Sizes... others) {
-  if (((others != count) || ...)) throw std::invalid_argument("the arguments must each have one entry for every image");
-}
-
-std::vector<Recipe> recipes_of(const Passes& passes, const std::vector<Pixels<uint8_t>>& out) {
-  check_equally_many(passes.shape(0), out.size());
-  std::vector<Recipe> recipes;
-  const size_t count = passes.shape(1);
-  for (size_t i = 0; i < out.size(); ++i) {
-    recipes.emplace_back(passes.data() + i * count * kPassWidth, count, view_of(out[i]));
-  }
-  return recipes;
-}
-
 std::tuple<std::vector<Fault>, int> render_jpegs(const std::vector<nb::bytes>& files,
                                                  const std::vector<int>& orientations,
                                                  const std::vector<int>& reductions,
                                                  const std::vector<std::optional<nb::bytes>>& seek_indexes,
                                                  const Passes& passes, const std::vector<Pixels<uint8_t>>& out,
                                                  bool avx2, bool own_huffman) {
-  check_equally_many(out.size(), files.size(), orientations.size(), reductions.size(), seek_indexes.size());
   const std::vector<Recipe> recipes = recipes_of(passes, out);
-  std::vector<JpegSource> sources;
-  for (size_t i = 0; i < files.size(); ++i) {
-    recipes[i].check_reduction(reductions[i]);
-    sources.push_back({bytes_of(files[i]), Orientation(orientations[i]), reductions[i],
-                       seek_indexes[i] ? bytes_of(*seek_indexes[i]) : Bytes{}});
-  }
+  const std::vector<JpegSource> sources = sources_of(files, orientations, reductions, seek_indexes, recipes);
 
   const nb::gil_scoped_release unlocked;
   std::vector<Fault> faults;
@@ -165,4 +115,5 @@ NB_MODULE(_native, module) {
              "out"_a.noconvert(), nb::kw_only(), "avx2"_a = true);
   module.def("verify_jpeg", feedline::verify_jpeg, "data"_a);
   feedline::add_painter(module);
+  feedline::add_gpu(module);
 }

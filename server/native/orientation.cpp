@@ -30,17 +30,17 @@ Region Orientation::stored_region(Region region, int stored_height, int stored_w
   return region;
 }
 
+Orientation::Turned Orientation::turn(int stored_height, int stored_width, ptrdiff_t stride) const {
+  const ptrdiff_t corner =
+      (rows_reversed_ ? (stored_height - 1) * stride : 0) + (columns_reversed_ ? (stored_width - 1) * kChannels : 0);
+  const ptrdiff_t down = rows_reversed_ ? -stride : stride, right = columns_reversed_ ? -kChannels : kChannels;
+  if (transposed_) return {stored_width, stored_height, corner, right, down};
+  return {stored_height, stored_width, corner, down, right};
+}
+
 Picture Orientation::set_upright(Picture stored, Scratch& scratch) const {
   if (is_upright()) return stored;
-  const uint8_t* corner = stored.row(rows_reversed_ ? stored.height - 1 : 0);
-  if (columns_reversed_) corner += stored.row_bytes() - kChannels;
-  ptrdiff_t down = rows_reversed_ ? -stored.stride : stored.stride;
-  ptrdiff_t right = columns_reversed_ ? -kChannels : kChannels;
-  int height = stored.height, width = stored.width;
-  if (transposed_) {
-    std::swap(down, right);
-    std::swap(height, width);
-  }
+  const auto [height, width, corner, down, right] = turn(stored.height, stored.width, stored.stride);
 
   // In strips, so that the stored rows which a transpose cuts across stay in the cache.
   constexpr ptrdiff_t kStrip = 64;
@@ -49,7 +49,7 @@ Picture Orientation::set_upright(Picture stored, Scratch& scratch) const {
     const ptrdiff_t end = std::min<ptrdiff_t>(left + kStrip, width);
     for (int y = 0; y < height; ++y) {
       for (ptrdiff_t x = left; x < end; ++x) {
-        std::memcpy(upright.row(y) + x * kChannels, corner + y * down + x * right, kChannels);
+        std::memcpy(upright.row(y) + x * kChannels, stored.data + corner + y * down + x * right, kChannels);
       }
     }
   }

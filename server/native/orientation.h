@@ -3,8 +3,8 @@
 
 #include <utility>
 
+#include "device/sampler.h"
 #include "picture.h"
-#include "taps.h"
 
 namespace feedline {
 
@@ -20,6 +20,13 @@ class Orientation {
 
   // Where a region of the upright picture lies in the stored one.
   Region stored_region(Region upright, int stored_height, int stored_width) const;
+
+  // The size of the upright picture, and where its pixels lie in the stored one, in bytes.
+  struct Turned {
+    int height, width;
+    ptrdiff_t corner, down, right;
+  };
+  Turned turn(int stored_height, int stored_width, ptrdiff_t stride) const;
 
   // `stored` itself if it is upright already.
   Picture set_upright(Picture stored, Scratch& scratch) const;

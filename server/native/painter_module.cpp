@@ -1,20 +1,15 @@
 // The Python face of the painter, described in kernels/_native.pyi. Each call takes a whole slice, without the GIL.
 #include "painter_module.h"
 
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/vector.h>
-
+#include "arguments.h"
 #include "colour.h"
 #include "painter.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace feedline {
 namespace {
 
-template <class Item, nb::ssize_t... kShape>
-using Array = nb::ndarray<Item, nb::shape<kShape...>, nb::c_contig, nb::device::cpu>;
 template <class Byte>
 using Rasters = std::vector<Array<Byte, -1, -1, -1>>;  // Height, width, and the bytes of a pixel.
 using AllOperations = Array<const double, -1, -1, kOperationWidth>;

@@ -8,12 +8,11 @@
 #include <string>
 #include <vector>
 
+#include "device/basics.h"
+
 namespace feedline {
 
-constexpr int kChannels = 3;
 constexpr int64_t kMaxPixels = 200'000'000;
-
-constexpr int divide_up(int number, int divisor) { return (number + divisor - 1) / divisor; }
 
 // A fault of one sample, not of the caller. `reason` is one of feedline_server.errors.Reason.
 struct BadSample : std::runtime_error {
@@ -24,18 +23,6 @@ struct BadSample : std::runtime_error {
 struct Bytes {
   const uint8_t* data;
   size_t size;
-};
-
-// A run of rows or of columns.
-struct Span {
-  int start;
-  int size;
-  int end() const { return start + size; }
-};
-
-struct Region {
-  Span rows;
-  Span columns;
 };
 
 // RGB pixels that someone else owns.

@@ -11,57 +11,34 @@ static_assert(kAlignment % kSampleGroup == 0);
 
 size_t aligned(int size) { return static_cast<size_t>(divide_up(size, kAlignment)) * kAlignment; }
 
-Span mcus_under(Span pixels, int margin, int picture_side, int mcu_side) {
-  const int first = std::max(pixels.start - margin, 0) / mcu_side;
-  return {first, divide_up(std::min(pixels.end() + margin, picture_side), mcu_side) - first};
-}
-
 }  // namespace
 
-Planes::Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, Instructions instructions)
+Planes::Planes(jpeg_decompress_struct& info, const Footprint& footprint, Scratch& scratch, Instructions instructions)
     : info_(info),
       instructions_(instructions),
       paired_(instructions == Instructions::kAvx2 && info.scale_denom == 1),
+      window_(footprint.window),
+      region_(footprint.region),
       planes_(info.comps_in_scan) {
-  const int side = DCTSIZE / static_cast<int>(info.scale_denom);
-  const int mcu_height = side * (planes_.size() == 1 ? 1 : info.max_v_samp_factor);
-  const int mcu_width = side * (planes_.size() == 1 ? 1 : info.max_h_samp_factor);
-  bool blends_rows = false, blends_columns = false;
+  const int width = footprint.planes[0].columns * footprint.planes[0].stretch.across;
+  sums_.resize(aligned(width) + 2);
+  const size_t stretched_size = aligned(width) + kSampleGroup;
+
+  size_t size = kAlignment;
   for (size_t i = 0; i < planes_.size(); ++i) {
     Plane& plane = planes_[i];
     const jpeg_component_info& component = *(plane.component = info.cur_comp_info[i]);
     const BlockLayout& places = layout();
     for (int k = 0; k < 64; ++k) plane.quantizers[places[k]] = static_cast<int16_t>(component.quant_table->quantval[k]);
-    plane.side = block_side(component);
-    const int across = mcu_width / (component.MCU_width * plane.side);
-    const int down = mcu_height / (component.MCU_height * plane.side);
-    const bool smooth = side > 1 && down <= 2 && (across == 2 ? component.downsampled_width > 2 : across * down == 2);
-    plane.stretch = {across, down, smooth};
-    blends_rows |= smooth && down == 2;
-    blends_columns |= smooth && across == 2;
-  }
-
-  window_ = {mcus_under(region.rows, blends_rows, static_cast<int>(info.output_height), mcu_height),
-             mcus_under(region.columns, blends_columns, static_cast<int>(info.output_width), mcu_width)};
-  const int top = window_.rows.start * mcu_height, left = window_.columns.start * mcu_width;
-  const int height = window_.rows.size * mcu_height, width = window_.columns.size * mcu_width;
-  region_ = {{region.rows.start - top, region.rows.size}, {region.columns.start - left, region.columns.size}};
-  sums_.resize(aligned(width) + 2);
-  const size_t stretched_size = aligned(width) + kSampleGroup;
-
-  size_t size = kAlignment;
-  for (const Plane& plane : planes_) {
-    size += stretched_size + height / plane.stretch.down * aligned(width / plane.stretch.across);
+    plane.shape = footprint.planes[i];
+    size += stretched_size + plane.shape.rows * aligned(plane.shape.columns);
   }
   uint8_t* next = scratch.bytes(size);
   next += -reinterpret_cast<uintptr_t>(next) % kAlignment;
   for (Plane& plane : planes_) {
-    const auto [across, down, smooth] = plane.stretch;
-    plane.height = std::min(height / down, static_cast<int>(plane.component->downsampled_height) - top / down);
-    plane.width = std::min(width / across, static_cast<int>(plane.component->downsampled_width) - left / across);
     plane.stretched = std::exchange(next, next + stretched_size);
-    plane.rows.resize(height / down);
-    for (JSAMPROW& row : plane.rows) row = std::exchange(next, next + aligned(width / across));
+    plane.rows.resize(plane.shape.rows);
+    for (JSAMPROW& row : plane.rows) row = std::exchange(next, next + aligned(plane.shape.columns));
   }
 }
 
@@ -74,7 +51,7 @@ void Planes::take(int row, Span columns, Block* blocks) {
   const int step = info_.blocks_in_MCU;
   blocks += skipped * step;
   for (Plane& plane : planes_) {
-    const int height = plane.component->MCU_height, width = plane.component->MCU_width, side = plane.side;
+    const int height = plane.shape.blocks_down, width = plane.shape.blocks_across, side = plane.shape.side;
     for (int y = 0; y < height; ++y) {
       const JSAMPARRAY rows = &plane.rows[((row - window_.rows.start) * height + y) * side];
       for (int x = 0; x < width; ++x, ++blocks) {
@@ -99,12 +76,10 @@ void Planes::transform_with_libjpeg(const Plane& plane, Block& block, JSAMPARRAY
 }
 
 JSAMPROW Planes::row_of(const Plane& plane, int y) {
-  const Stretch stretch = plane.stretch;
+  const Stretch stretch = plane.shape.stretch;
   if (stretch.across == 1 && !stretch.smooth) return plane.rows[stretch.down == 1 ? y : y / stretch.down];
-  const int near = y / stretch.down;
-  const bool lower = y % 2;
-  const int far = stretch.down == 2 ? std::clamp(near + (lower ? 1 : -1), 0, plane.height - 1) : near;
-  upsample_row(stretch, plane.rows[near], plane.rows[far], lower, plane.width, sums_.data(), plane.stretched,
+  const int near = y / stretch.down, far = stretch.smooth ? plane.shape.far_row(y) : near;
+  upsample_row(stretch, plane.rows[near], plane.rows[far], y % 2, plane.shape.width, sums_.data(), plane.stretched,
                instructions_);
   return plane.stretched;
 }

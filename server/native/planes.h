@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "decoder.h"
-#include "libjpeg.h"
+#include "footprint.h"
 #include "upsample.h"
 
 namespace feedline {
@@ -13,10 +13,7 @@ namespace feedline {
 class Planes final : public BlockSink {
  public:
   // `info` has started to decompress one scan of 1 or 3 components to RGB, and must outlive this.
-  Planes(jpeg_decompress_struct& info, Region region, Scratch& scratch, Instructions instructions);
-
-  // The MCUs that the region needs.
-  Region window() const { return window_; }
+  Planes(jpeg_decompress_struct& info, const Footprint& footprint, Scratch& scratch, Instructions instructions);
 
   const BlockLayout& layout() const override;
   void take(int row, Span columns, Block* blocks) override;
@@ -29,10 +26,8 @@ class Planes final : public BlockSink {
   struct Plane {
     alignas(32) Block quantizers;  // In the layout of the blocks.
     jpeg_component_info* component;
-    int side;  // Of a block.
-    Stretch stretch;
+    PlaneShape shape;
     std::vector<JSAMPROW> rows;
-    int height, width;   // Without what only fills up the picture's last MCUs.
     JSAMPROW stretched;  // Room for one row of pixels.
   };
 

@@ -8,7 +8,7 @@ namespace {
 constexpr int32_t kHalf = kWeightOne / 2;
 
 // The bicubic filter overshoots at sharp edges.
-uint8_t to_byte(int32_t sum) { return static_cast<uint8_t>(std::clamp(sum >> kWeightBits, 0, 255)); }
+uint8_t rounded(int32_t sum) { return to_byte(sum >> kWeightBits); }
 
 void across(Picture in, const Taps& taps, Canvas out) {
   const int count = taps.count;
@@ -23,9 +23,9 @@ void across(Picture in, const Taps& taps, Canvas out) {
         green += pixel[1] * weights[tap];
         blue += pixel[2] * weights[tap];
       }
-      target[0] = to_byte(red);
-      target[1] = to_byte(green);
-      target[2] = to_byte(blue);
+      target[0] = rounded(red);
+      target[1] = rounded(green);
+      target[2] = rounded(blue);
     }
   }
 }
@@ -44,7 +44,7 @@ void down(Picture in, const Taps& taps, Canvas out) {
         for (ptrdiff_t i = 0; i < size; ++i) sums[i] += source[i] * weight;
       }
       uint8_t* target = out.row(y) + x;
-      for (ptrdiff_t i = 0; i < size; ++i) target[i] = to_byte(sums[i]);
+      for (ptrdiff_t i = 0; i < size; ++i) target[i] = rounded(sums[i]);
     }
   }
 }

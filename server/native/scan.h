@@ -10,7 +10,6 @@
 
 namespace feedline {
 
-constexpr int kMaxComponents = 4;
 constexpr int kMaxTables = 4;
 constexpr int kMaxBlocks = 10;
 constexpr size_t kMaxScanBytes = (size_t{1} << 28) - 64;  // So that a position in bits leaves the top bit of 32 free.
@@ -58,17 +57,7 @@ struct Scan {
   int end_of_interval(int mcu) const { return std::min(mcus(), (mcu / restart_interval + 1) * restart_interval); }
 };
 
-// All that is needed to start decoding at an MCU.
-struct Mark {
-  uint32_t position;                        // In bits.
-  std::array<uint16_t, kMaxComponents> dc;  // The values that its first ones are differences from.
-};
-
-// MCUs of one row, with no restart between them.
-struct Run {
-  Mark start;
-  int row;
-  Span columns;
-};
+// The CPU is quickest with a run for each row of a window, and a GPU with as many as can be had.
+enum class Runs { kLong, kShort };
 
 }  // namespace feedline

@@ -78,7 +78,8 @@ void seal_seek_index(Bytes file, std::vector<uint8_t>& index) {
   store(index.data(), checksum_of(file, {index.data(), index.size()}));
 }
 
-bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Stream& stream, std::vector<Run>& runs) {
+bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Runs length, Stream& stream,
+          std::vector<Run>& runs) {
   if (index.size < kHeaderSize || load<uint16_t>(index.data + kVersionAt) != kSeekIndexVersion) return false;
   const int spacing = load<uint16_t>(index.data + kSpacingAt);
   if (spacing == 0 || index.size != size_of_index(scan, spacing)) return false;
@@ -87,29 +88,36 @@ bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Stream& stre
   const int marks_in_row = divide_up(scan.columns, spacing);
   const auto place_of = [&](int row, int mark) { return kHeaderSize + kMarkSize * (row * marks_in_row + mark); };
   const int left_mark = window.columns.start / spacing, right_mark = divide_up(window.columns.end(), spacing);
+  const int marks_in_piece = length == Runs::kShort ? 1 : right_mark - left_mark;
 
-  // One row's piece may share its last byte with the next row's, and no more.
-  stream.clear(scan.data.size + window.rows.size);
+  // A piece may share its last byte with the next one, and no more.
+  stream.clear(scan.data.size + size_t{1} * window.rows.size * (right_mark - left_mark));
+  runs.clear();
   size_t taken = 0;
-  for (int row = window.rows.start; row < window.rows.end(); ++row) {
-    Mark mark = load_mark(index.data + place_of(row, left_mark));
-    const size_t after = place_of(row, right_mark), begin = mark.position / 8;
+  const auto add_piece = [&](int row, int left, int right) {
+    Mark mark = load_mark(index.data + place_of(row, left));
+    const size_t after = place_of(row, right), begin = mark.position / 8;
     const size_t end = after < index.size ? load_mark(index.data + after).position / 8 + 1 : scan.data.size;
     if (begin + 1 < taken || begin >= end || end > scan.data.size) return false;
     taken = end;
 
-    const int row_start = row * scan.columns, last = row_start + window.columns.end();
-    int mcu = row_start + left_mark * spacing;
+    const int row_start = row * scan.columns, last = row_start + std::min(right * spacing, window.columns.end());
+    int mcu = row_start + left * spacing;
     size_t marker = stream.markers().size();
     mark.position = stream.bits() + mark.position % 8;
     stream.append(scan, begin, end, mcu / scan.restart_interval);
     while (true) {
       const int stop = std::min(scan.end_of_interval(mcu), last);
       if (stop > row_start + window.columns.start) runs.push_back({mark, row, {mcu - row_start, stop - mcu}});
-      if (stop == last) break;
+      if (stop == last) return true;
       if (marker == stream.markers().size()) return false;
       mark = {stream.markers()[marker++], {}};
       mcu = stop;
+    }
+  };
+  for (int row = window.rows.start; row < window.rows.end(); ++row) {
+    for (int left = left_mark; left < right_mark; left += marks_in_piece) {
+      if (!add_piece(row, left, left + marks_in_piece)) return false;
     }
   }
   stream.close();

@@ -26,8 +26,9 @@ std::vector<uint8_t> make_seek_index(Bytes file, const Scan& scan, Stream& strea
 // Writes the checksum into an index of at least 8 bytes.
 void seal_seek_index(Bytes file, std::vector<uint8_t>& index);
 
-// Puts the bits of the MCUs in `window` into `stream`, and adds runs that cover them. These may start further left.
-// False if the index is damaged, of another version or of another file.
-bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Stream& stream, std::vector<Run>& runs);
+// Puts the bits of the MCUs in `window` into `stream`, and runs that cover them into `runs`. These may start
+// further left. False if the index is damaged, of another version or of another file.
+bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Runs length, Stream& stream,
+          std::vector<Run>& runs);
 
 }  // namespace feedline

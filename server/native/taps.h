@@ -1,35 +1,15 @@
-// One axis of a pass, reduced to a weighted sum of input pixels for each output pixel.
+// All the weights of a `Sampler`, laid out for the CPU's pixel loops.
 #pragma once
 
 #include <vector>
 
+#include "device/sampler.h"
 #include "picture.h"
 
 namespace feedline {
 
-constexpr int kWeightBits = 14;
-constexpr int kWeightOne = 1 << kWeightBits;
 constexpr int kTapGroup = 4;
 
-enum class Interpolation { kBilinear, kNearest, kBicubic };
-
-// What a pass does along one axis; see kernels/interface.py. Both cuts may reach beyond their input.
-struct Axis {
-  Span window;
-  int resized;
-  Span kept;
-  bool flip;
-  Interpolation interpolation;
-};
-
-// One axis of a pass's input. A pass speaks of full-size pixels, also where a JPEG is decoded smaller.
-struct Grid {
-  int size;           // In the input's own pixels.
-  int reduction = 1;  // Full-size pixels in each of them.
-  int lead = 0;       // Full-size pixels by which the first of them starts before the picture.
-};
-
-// Cutting, black borders and mirroring all end up in these numbers, so the pixel loops know of none of them.
 struct Taps {
   Span input;                    // The part of the input that is read. Never empty, never outside the input.
   int count;                     // Output i sums `count` pixels from first[i] on, all of them within `input`.
@@ -42,7 +22,6 @@ struct Taps {
   bool copies_input() const;
 };
 
-// The taps of the outputs in `wanted`, a part of the kept span counted from its start after mirroring.
-Taps plan_taps(const Axis& axis, Grid input, Span wanted);
+Taps plan_taps(const Sampler& sampler);
 
 }  // namespace feedline

@@ -3,17 +3,13 @@
 
 #include <cstdint>
 
+#include "device/plane_shape.h"
 #include "processor.h"
 
 namespace feedline {
 
 // Rows are worked on in whole groups of samples, so that the loops have no slow remainder.
 constexpr int kSampleGroup = 32;
-
-struct Stretch {
-  int across, down;  // Pixels for each sample.
-  bool smooth;       // Blends each sample 3 : 1 with its neighbour, instead of repeating it. Needs factors of 1 or 2.
-};
 
 // Writes one row of `count * stretch.across` pixels. `far` is the row that `near` is blended with, and lies below it if
 // `lower`. The first and last samples are taken for the picture's edges. All rows have room for whole groups of

@@ -76,7 +76,7 @@ void Walker::walk(const Scan& scan, const Stream& stream, Instructions instructi
   stream_ = &stream;
   instructions_ = instructions;
   marked_ = 0;
-  dc_ = {};
+  mark_ = {};
   prepare();
 
   const int wanted = (scan.mcus() - 1) / scan.restart_interval + 1;
@@ -233,7 +233,7 @@ Mark Walker::mark(int mcu) {
   const int interval = mcu / scan.restart_interval, first = interval * scan.restart_interval;
   if (marked_ <= first) {
     marked_ = first;
-    dc_ = {};
+    mark_ = {};
   }
   const uint32_t* const ends = ends_ + size_t{1} * marked_ * scan.block_count;
   const uint32_t start = marked_ == first ? start_of_interval(interval) : ends[-1];
@@ -247,10 +247,11 @@ Mark Walker::mark(int mcu) {
       const Symbol symbol = dc_symbols_[table].find(ahead);
       sum += (__builtin_expect(symbol.bits != 0, 1) ? symbol : scan.codes->dc[table].find(ahead)).value(ahead);
     }
-    dc_[scan.component[block]] += static_cast<uint16_t>(sum);
+    mark_.dc[scan.component[block]] += static_cast<uint16_t>(sum);
   }
   marked_ = mcu;
-  return {blocks ? ends[blocks - 1] : start, dc_};
+  mark_.position = blocks ? ends[blocks - 1] : start;
+  return mark_;
 }
 
 }  // namespace feedline

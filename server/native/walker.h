@@ -55,8 +55,8 @@ class Walker {
 
   Scratch scratch_;
   uint32_t* ends_;  // Of each block, in bits.
-  int marked_;      // The MCU that `dc_` belongs to.
-  std::array<uint16_t, kMaxComponents> dc_;
+  int marked_;      // The MCU that `mark_` belongs to.
+  Mark mark_;
 };
 
 }  // namespace feedline

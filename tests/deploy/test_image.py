@@ -46,7 +46,7 @@ def test_the_requirements_follow_extras_within_extras_and_never_name_the_project
         return set(re.findall(r"^[\w-]+", run("requirements.py", ROOT / "pyproject.toml", *extras).stdout, re.M))
 
     assert "tensorflow" in names()
-    assert names("storage", "gpu") - names() >= {"obstore", "nvidia-dali-cuda120"}
+    assert names("storage", "gpu") - names() >= {"obstore", "nvidia-cuda-nvrtc-cu12"}
     assert "feedline" not in names("gpu", "dev")
     mistake = run("requirements.py", ROOT / "pyproject.toml", "tpu")
     assert (mistake.returncode, mistake.stdout, "no extra 'tpu'" in mistake.stderr) == (1, "", True)

@@ -1,33 +1,42 @@
-"""Choosing a device. NVIDIA's bindings are real here, and the driver under them is driver.c."""
+"""Choosing a device and launching on it. NVIDIA's bindings and NVRTC are real here, and the driver is driver.cpp."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.devices import choosing, self_test
-from feedline_server.devices.device import CPU
-from feedline_server.errors import DeviceError
-from tests.processes import FEEDLINE, metric, run_python, server_process
-from tests.requirements import program, require_dali
+from feedline_server.batch_steps.base import device_model
+from feedline_server.devices import choosing
+from feedline_server.devices.device import CPU, Device, Gpu
+from feedline_server.tensorflow import import_tensorflow
+from tests.folders import noise, save
+from tests.processes import FEEDLINE, metric, run_python
+from tests.requirements import ROOT, program, require
 
-CHOOSE = "from feedline_server.devices.choosing import choose_gpus\n"
+PRELUDE = """
+import ctypes, gc, json, sys
+import numpy as np
+from feedline_server.devices.choosing import choose_gpus
+driver = ctypes.CDLL("libcuda.so.1")
+driver.bytes_on.restype, driver.is_pinned.restype = ctypes.c_size_t, ctypes.c_bool
+HOST = -1
+"""
 
 
 @pytest.fixture(scope="module")
 def with_gpus(tmp_path_factory):
-    require_dali()
-    folder = tmp_path_factory.mktemp("driver")
-    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
-        source = Path(__file__).with_name("driver.c")
-        subprocess.run(
-            [program("cc"), "-shared", "-fPIC", source, f"-Wl,-soname,{name}", "-o", folder / name], check=True
-        )
+    require(find_spec("cuda"), "needs NVIDIA's CUDA bindings: pip install '.[cuda13]', on Linux")
+    library, source = tmp_path_factory.mktemp("driver") / "libcuda.so.1", Path(__file__).with_name("driver.cpp")
+    flags = ["-std=c++17", "-O2", "-shared", "-fPIC", f"-I{ROOT / 'server/native'}"]
+    subprocess.run([program("c++"), *flags, source, "-o", library], check=True)
+    folder = shutil.copy(library, library.with_name("libnvidia-ml.so.1")).parent
     return lambda models: os.environ | {"LD_LIBRARY_PATH": str(folder), "MODELS": models}
 
 
@@ -55,43 +64,10 @@ def test_mistaken_settings_are_named(folder, monkeypatch):
         fs.serve(folder, gpu_memory=4096)
     with pytest.raises(feedline.InvalidRequestError, match="unknown device"):
         fs.serve(folder, device="cuda")
-    monkeypatch.setattr(choosing, "find_spec", lambda name: None)
-    with pytest.raises(feedline.FeedlineError, match=r"pip install '\.\[gpu\]'|needs Linux"):
+    monkeypatch.setitem(sys.modules, "feedline_server.devices.cuda", None)
+    monkeypatch.delattr("feedline_server.devices.cuda", raising=False)
+    with pytest.raises(feedline.FeedlineError, match=r"pip install '\.\[cuda12\]'|needs Linux"):
         fs.serve(folder, device="gpu")
-
-
-@pytest.mark.parametrize(
-    ("script", "reason"),
-    [
-        ("kill -SEGV $$", "crashed with SIGSEGV"),
-        ("echo no nvJPEG; exit 1", "no nvJPEG"),
-        ("exec sleep 9", "did not finish"),
-    ],
-)
-def test_a_self_test_that_crashes_or_hangs_is_a_reason(tmp_path, monkeypatch, script, reason):
-    (python := tmp_path / "python").write_text(f"#!/bin/sh\nulimit -c 0\n{script}\n")
-    python.chmod(0o755)
-    monkeypatch.setattr(sys, "executable", str(python))
-    monkeypatch.setattr(self_test, "_SECONDS", 0.3 if "sleep" in script else 60)
-    with pytest.raises(DeviceError, match=f"self-test.*{reason}.*--device cpu"):
-        self_test.tested(CPU)
-
-
-def test_where_only_windows_fail_whole_pictures_are_decoded(monkeypatch, caplog):
-    def run(device):
-        if device.windowed:
-            raise DeviceError("it crashed")
-
-    monkeypatch.setattr(self_test, "_run_apart", run)
-    assert (self_test.tested(CPU).windowed, "it crashed" in caplog.text) == (False, True)
-
-
-@pytest.mark.heavy
-def test_the_self_test_passes_on_the_cpu_form_and_the_command_serves_it(folder):
-    require_dali()
-    assert self_test.tested(CPU) == CPU
-    with server_process(folder, "--kernel", "dali") as server, feedline.connect(server.target) as client:
-        assert ("dali on CPU" in server.summary, client.peek().valid.all()) == (True, True)
 
 
 @pytest.mark.heavy
@@ -101,9 +77,10 @@ def test_the_self_test_passes_on_the_cpu_form_and_the_command_serves_it(folder):
         ("", [], "CUDA_ERROR_NO_DEVICE"),
         ("A", ["--gpus", "0,1"], "no GPU 1, only GPU 0 (Model A)"),
         ("A", ["--gpus", "first"], "expected numbers such as 0,1"),
-        ("AB", ["--gpus", "all"], "one model"),
-        ("A", ["--gpu-memory", "3000", "--threads", "2", "--processes", "2"], "3,000 MiB for 2"),
-        ("AA", ["--gpus", "1"], "the self-test on GPU 1 (Model A) failed"),
+        ("A", ["--gpu-memory", "1500", "--threads", "2", "--processes", "2"], "1,500 MiB for 2"),
+        ("A", ["--kernel", "native"], "runs only on the CPU"),
+        ("O", [], "architecture is sm_30"),
+        ("AX", ["--gpus", "all"], "GPU 1 (Model X) cannot be used: in the self-test"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_stops_the_server_with_the_reason(with_gpus, folder, models, flags, words):
@@ -111,19 +88,23 @@ def test_a_gpu_that_cannot_be_used_stops_the_server_with_the_reason(with_gpus, f
 
 
 @pytest.mark.heavy
+def test_a_gpu_that_is_full_stops_the_server_at_its_start(with_gpus, folder):
+    assert "run out of memory" in refusal(folder, "--device", "gpu", env=with_gpus("A") | {"FULL": "1"})
+
+
+@pytest.mark.heavy
 def test_the_memory_is_divided_and_reported(with_gpus):
     code = """
-import json
 from feedline_server.devices.series import DeviceSeries
-device = choose_gpus("all", 9216, 2, hardware_decoder=False)
-series = [sample[:3] for family in DeviceSeries(device, "dali", ["train"]).collect() for sample in family.samples]
+device = choose_gpus("all", 9216, 2)
+series = [sample[:3] for family in DeviceSeries(device, "cuda", ["train"]).collect() for sample in family.samples]
 print(json.dumps([device.decoder_memory >> 20, device.tensorflow_memory >> 20, series]))
 """
-    decoder, tensorflow, series = json.loads(run_python(CHOOSE + code, env=with_gpus("AA")))
-    assert (decoder, tensorflow) == (3072, 1024)
+    decoder, tensorflow, series = json.loads(run_python(PRELUDE + code, env=with_gpus("AA")))
+    assert (decoder, tensorflow) == (2048, 2048)
     assert series[0] == [
         "feedline_device_info",
-        {"pipeline": "train", "device": "gpu", "model": "Model A", "kernel": "dali"},
+        {"pipeline": "train", "device": "gpu", "model": "Model A", "kernel": "cuda"},
         1,
     ]
     assert [(name.split("_")[3], labels["gpu"], value) for name, labels, value in series[1:]] == [
@@ -134,21 +115,43 @@ print(json.dumps([device.decoder_memory >> 20, device.tensorflow_memory >> 20, s
 
 
 @pytest.mark.heavy
-def test_results_are_copied_into_pinned_memory_that_grows(with_gpus):
-    code = """
-import ctypes, pytest
-from feedline_server.devices import cuda
-(gpu,) = cuda.find_gpus()
-pinned = cuda.PinnedMemory(gpu)
-for content in (b"some", b"more than before", b"less"):
-    source = ctypes.create_string_buffer(content)
-    assert ctypes.string_at(pinned.copy_from(ctypes.addressof(source), len(content)), len(content)) == content
-with pytest.raises(Exception, match="run out of memory"):
-    pinned.copy_from(1, 1 << 40)
-pinned.free()
-print(cuda.free_memory(gpu))
+@pytest.mark.parametrize(("memory", "taken"), [(1024, 256), (None, 512)])
+def test_gpus_of_any_models_take_turns_within_their_memory_and_give_it_back(with_gpus, tmp_path, memory, taken):
+    for number in range(40):
+        save(tmp_path / f"{number}.jpg", noise(50, 60, number))
+    code = f"""
+import feedline, feedline_server as fs
+def epoch(**settings):
+    with fs.serve(sys.argv[1], threads=8, **settings) as server, feedline.connect(server.target) as client:
+        before = [driver.launches_on(gpu) for gpu in range(3)]
+        pixels = np.concatenate([batch.features for batch in client.stream(batch_size=8)])
+        return pixels, [(driver.launches_on(gpu) > before[gpu], driver.bytes_on(gpu) >> 20) for gpu in range(3)]
+pixels, uses = epoch(device="gpu", gpus=[0, 2], gpu_memory={memory})
+assert np.array_equal(pixels, epoch()[0])
+gc.collect()
+print(json.dumps([uses, [driver.bytes_on(place) for place in (HOST, 0, 2)]]))
 """
-    assert run_python(code, env=with_gpus("A")) == "5\n"
+    uses, kept = json.loads(run_python(PRELUDE + code, tmp_path, env=with_gpus("AAN")))
+    assert (uses, kept) == ([[True, taken], [False, 0], [True, taken]], [0, 0, 0])
+
+
+@pytest.mark.heavy
+def test_pinned_memory_is_used_again_but_not_while_any_view_of_it_lives(with_gpus):
+    code = """
+from feedline_server.kernels.cuda.pinned import PinnedPool
+empty = PinnedPool(choose_gpus(None, None, 1).gpus[0]).empty
+batch = empty((64, 224, 224, 3))
+address, view = batch.ctypes.data, memoryview(batch[3:5].reshape(-1))
+assert driver.is_pinned(ctypes.c_void_p(address), ctypes.c_size_t(batch.nbytes))
+del batch
+assert empty((64, 224, 224, 3)).ctypes.data != address
+del view
+assert empty((63, 224, 224, 3)).ctypes.data == address
+for mib in range(1, 100):
+    empty((mib << 20,))
+print(driver.bytes_on(HOST) >> 20)
+"""
+    assert 100 < int(run_python(PRELUDE + code, env=with_gpus("A"))) < 128 + 112
 
 
 class TensorFlowWithGpus:
@@ -176,11 +179,12 @@ class TensorFlowWithGpus:
 
 def test_tensorflow_gets_its_share_of_the_chosen_gpus_and_no_other(monkeypatch):
     from feedline_server.devices import tensorflow
-    from feedline_server.devices.device import Device, Gpu
 
-    device = Device(tuple(Gpu(number, "A", "", 0) for number in (1, 3)), tensorflow_memory=700 << 20)
+    device = Device(tuple(Gpu(number, "A", "", 0, 90) for number in (1, 3)), tensorflow_memory=700 << 20)
     monkeypatch.setenv("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    import_tensorflow()
     tensorflow.confine(device)  # The real one, which has no GPU or has been started.
+    monkeypatch.setattr(tensorflow, "on_import", lambda set_up: set_up(tf))
     monkeypatch.setattr(tensorflow, "import_tensorflow", lambda: tf)
     tf = TensorFlowWithGpus(4)
     tensorflow.confine(device)
@@ -188,3 +192,22 @@ def test_tensorflow_gets_its_share_of_the_chosen_gpus_and_no_other(monkeypatch):
     tf = TensorFlowWithGpus(0)
     with pytest.raises(fs.PipelineError, match=r"does not see GPU 1.*`gpu` extra"):
         tensorflow.places_on(device)
+    with pytest.raises(fs.PipelineError, match="A and B round differently"):
+        tensorflow.places_on(Device((Gpu(0, "A", "", 0, 90), Gpu(1, "B", "", 0, 90))))
+
+
+def test_tensorflow_is_set_up_once_a_pipeline_file_imports_it():
+    code = """
+import sys
+from feedline_server.tensorflow import keep_off_gpus, on_import
+keep_off_gpus()
+on_import(lambda tf: print(tf.config.__name__.split(".")[-1]))
+print("tensorflow" in sys.modules)
+import tensorflow
+"""
+    assert run_python(code) == "False\nconfig\n"
+
+
+def test_the_device_counts_in_the_fingerprint_only_for_a_batch_map():
+    gpu, batch_map = Device((Gpu(0, "A", "", 0, 90),)), fs.BatchMap(lambda features, labels: (features, labels))
+    assert [device_model(steps, gpu) for steps in ([fs.MixUp()], [fs.MixUp(), batch_map])] == [CPU.model, "A"]

@@ -4,9 +4,8 @@ import importlib.util
 import pytest
 
 from feedline_server.devices.choosing import choose_gpus
-from feedline_server.devices.self_test import tested
 from feedline_server.kernels import load_kernel
-from tests.requirements import require, require_dali
+from tests.requirements import require
 
 
 @pytest.fixture(scope="session")
@@ -27,29 +26,15 @@ def reference():
 
 
 @pytest.fixture(scope="session")
-def dali(native):
-    require_dali()
-    return load_kernel("dali", threads=2)
+def cuda(native):
+    return load_kernel("cuda", threads=2)
 
 
 @pytest.fixture(scope="session")
 def gpu(native):
-    return load_kernel("dali", tested(choose_gpus(None, None, 1, hardware_decoder=False)), threads=4)
+    return load_kernel("cuda", choose_gpus(None, None, 1), threads=4)
 
 
-@pytest.fixture(scope="session")
-def gpu_with_hardware_decoder(native):
-    return load_kernel("dali", tested(choose_gpus(None, None, 1, hardware_decoder=True)), threads=4)
-
-
-@pytest.fixture(
-    scope="session",
-    params=[
-        "native",
-        "reference",
-        pytest.param("dali", marks=pytest.mark.heavy),
-        pytest.param("gpu", marks=pytest.mark.gpu),
-    ],
-)
+@pytest.fixture(scope="session", params=["native", "reference", "cuda", pytest.param("gpu", marks=pytest.mark.gpu)])
 def kernel(request):
     return request.getfixturevalue(request.param)

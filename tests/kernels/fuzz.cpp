@@ -2,7 +2,8 @@
 // native code. test_sanitizers.py builds it.
 //
 // Besides not crashing, a file must get one verdict whatever the crop, and what the fast paths accept must come out as
-// it does without them. No seek index may change a pixel, unless its checksum was forged.
+// it does without them. No seek index may change a pixel, unless its checksum was forged. What the device code
+// decodes must have the native bytes; it checks each index against the bounds of its buffer, and traps.
 #include <algorithm>
 #include <climits>
 #include <cmath>
@@ -13,6 +14,7 @@
 #include <random>
 
 #include "colour.h"
+#include "gpu_plan.h"
 #include "header.h"
 #include "jpeg.h"
 #include "painter.h"
@@ -27,7 +29,7 @@ using Buffer = std::vector<uint8_t>;
 using Passes = std::vector<int32_t>;
 
 std::mt19937 generator;
-int round_number;
+int round_number, decoded_by_device_code;
 
 int between(int low, int high) { return low + static_cast<int>(generator() % static_cast<unsigned>(high - low + 1)); }
 
@@ -119,6 +121,20 @@ Outcome attempt(const Passes& passes, Draw draw) {
   } catch (const BadSample& bad) {
     return {bad.reason, {}};
   }
+}
+
+// Nothing if the file is left to the CPU. The memory still holds what earlier files put there.
+std::optional<Buffer> with_device_code(const JpegSource& source, const Passes& passes) {
+  static Buffer staging(1 << 18), device(1 << 22);
+  static Entropy entropy;
+  gpu::Plan plan({staging.data(), staging.size(), reinterpret_cast<uintptr_t>(device.data()), device.size()});
+  bool decoded = false;
+  const Outcome outcome = attempt(passes, [&](Renderer&, const Recipe& recipe) {
+    if (plan.add(source, recipe, entropy) != gpu::Plan::Outcome::kTaken) return;
+    plan.run_as_loops();
+    decoded = !plan.declined(0);
+  });
+  return decoded ? std::optional(outcome.pixels) : std::nullopt;
 }
 
 void fuzz_pixels() {
@@ -233,7 +249,15 @@ bool fuzz_jpeg(const Buffer& file, const Buffer& foreign) {
   const auto forge = [&](Buffer forged) {
     seal_seek_index(bytes, forged);
     render(between(0, 1) ? passes : whole, {}, forged);
+    with_device_code({bytes, orientation, reduction, bytes_of(forged)}, between(0, 1) ? passes : whole);
   };
+  const auto on_device = [&](const Buffer& given) {
+    return with_device_code({bytes, orientation, reduction, bytes_of(given)}, passes);
+  };
+  const std::optional<Buffer> decoded = on_device(foreign);
+  expect(!decoded || (cropped.fault.empty() && cropped.pixels == *decoded), "the device code differs");
+  expect(index.empty() || on_device(index) == decoded, "the index changed what the device code makes");
+  decoded_by_device_code += decoded.has_value();
   if (!foreign.empty()) {
     expect(cropped == render(passes, {}, foreign), "a foreign index changed the outcome");
     forge(foreign);
@@ -269,5 +293,5 @@ int main(int count, char** arguments) {
     const size_t which = round_number % files.size();
     accepted += fuzz_jpeg(damaged(files[which]), indexes[between(0, 3) ? which : generator() % files.size()]);
   }
-  std::cout << accepted << "\n";
+  std::cout << accepted << " " << decoded_by_device_code << "\n";
 }

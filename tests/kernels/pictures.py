@@ -16,12 +16,6 @@ from feedline_server.kernels import FLIP, INTERPOLATION, INTERPOLATIONS, KEPT, R
 END = b"\xff\xd9"
 
 
-on_the_cpu = pytest.mark.parametrize(
-    "kernel", ["native", "reference", pytest.param("dali", marks=pytest.mark.heavy)], indirect=True
-)
-"""For tests that expect libjpeg-turbo's very pixels, which nvJPEG does not give."""
-
-
 def examples(count):
     return settings(max_examples=count, derandomize=True, deadline=None, database=None)
 
@@ -165,22 +159,13 @@ def pillow_resize(picture, size, interpolation):
     return picture.transform(size, Image.Transform.AFFINE, scales, Image.Resampling.NEAREST)
 
 
-def resize_like_dali(picture, size, interpolation):
-    """By Pillow's filter, but with the edges repeated, and in floats, so that no overshoot is cut off halfway."""
-    (width, height), way = picture.size, Image.Resampling[interpolation.upper()]
-    padded = np.pad(np.asarray(picture, np.float32), ((2 * height,) * 2, (2 * width,) * 2, (0, 0)), "edge")
-    middle = 2 * width, 2 * height, 3 * width, 3 * height
-    planes = [Image.fromarray(padded[..., channel]).resize(size, way, middle) for channel in range(3)]
-    return Image.fromarray(np.dstack(planes).round().clip(0, 255).astype(np.uint8))
-
-
-def pillow_passes(pixels, passes, resize=pillow_resize):
+def pillow_passes(pixels, passes):
     def cut(picture, top, left, height, width):
         return picture.crop((left, top, left + width, top + height))
 
     for numbers in passes:
         picture = cut(Image.fromarray(pixels), *numbers[WINDOW])
-        picture = resize(picture, numbers[RESIZED][::-1], INTERPOLATIONS[numbers[INTERPOLATION]])
+        picture = pillow_resize(picture, numbers[RESIZED][::-1], INTERPOLATIONS[numbers[INTERPOLATION]])
         pixels = np.asarray(cut(picture, *numbers[KEPT]))
         pixels = np.flip(pixels, [axis for axis in (0, 1) if numbers[FLIP][axis]])
     return pixels

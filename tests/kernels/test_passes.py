@@ -15,7 +15,6 @@ from tests.kernels.pictures import (
     examples,
     exif,
     jpeg,
-    on_the_cpu,
     one_pass,
     passes_for,
     photo,
@@ -44,7 +43,6 @@ def test_the_kernels_agree(native, reference, height, width, data):
     assert difference(render(native, file, passes), render(reference, file, passes)).max() <= 1
 
 
-@on_the_cpu
 def test_the_validation_recipe_is_close_to_pillow_on_real_photos(kernel):
     means = []
     for path in sorted(shared_data("photos/clothing").rglob("*.jpg"))[::60]:
@@ -64,7 +62,6 @@ def test_the_other_interpolations_are_pillows_at_sharp_edges(kernel, interpolati
     assert difference(render(kernel, file, passes), pillow_passes(pillow_pixels(file), passes)).max() <= most
 
 
-@on_the_cpu
 def test_an_image_smaller_than_the_crop_is_padded_with_black(kernel):
     file = jpeg(10, 12)
     expected = np.pad(pillow_pixels(file), [(3, 3), (2, 2), (0, 0)])
@@ -139,11 +136,10 @@ GOLDEN = {
 }
 
 
-@pytest.mark.parametrize("kernel", ["native", "reference"], indirect=True)  # DALI's version is in its pixel_version.
 def test_golden_pixels(kernel):
     # Halving, away from the edges, is exact in floating point. Only integers give the same bytes at any scale.
     recipes = [[one_pass((3, 1, 40, 44), (20, 22), (1, 1, 18, 20), (0, 1))]]
-    if kernel.name == "native":
+    if kernel.name != "reference":
         recipes += [[one_pass((-2, 5, 47, 31), (13, 50)), one_pass((1, 1, 11, 47), (29, 9), (-1, 0, 30, 9), (1, 0))]]
     see_through = np.dstack([photo(48, 56), photo(48, 56, seed=1)[..., 0]])
     files = [
@@ -154,7 +150,7 @@ def test_golden_pixels(kernel):
         encode(photo(48, 56)[..., 0].astype(np.uint16) * 251, "PNG"),
     ]
     pixels = b"".join(render(kernel, file, passes).tobytes() for file in files for passes in recipes)
-    assert hashlib.sha256(pixels).hexdigest()[:16] == GOLDEN[kernel.name, kernel.pixel_version]
+    assert hashlib.sha256(pixels).hexdigest()[:16] == GOLDEN[kernel.pixel_version]
 
 
 def test_golden_pixels_of_the_other_interpolations(native):
@@ -166,4 +162,4 @@ def test_golden_pixels_of_the_other_interpolations(native):
         for first, then in (("bicubic", "nearest"), ("nearest", "bicubic"))
     ]
     pixels = b"".join(render(native, encode(photo(48, 56), "PNG"), passes).tobytes() for passes in recipes)
-    assert (native.pixel_version, hashlib.sha256(pixels).hexdigest()[:16]) == (1, "0e13e50a976ddcaa")
+    assert (native.pixel_version, hashlib.sha256(pixels).hexdigest()[:16]) == (("native", 1), "0e13e50a976ddcaa")

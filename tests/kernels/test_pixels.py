@@ -13,7 +13,6 @@ from tests.kernels.pictures import (
     encode,
     exif,
     jpeg,
-    on_the_cpu,
     one_pass,
     photo,
     pillow_pixels,
@@ -53,7 +52,6 @@ def test_lossless_formats_give_their_pixels(kernel, format):
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"keep_rgb": True, "subsampling": 0}])
-@on_the_cpu
 def test_a_jpeg_gives_pillows_pixels(kernel, options):
     file = encode(photo(33, 47), "JPEG", **options)
     np.testing.assert_array_equal(render(kernel, file), pillow_pixels(file))
@@ -61,7 +59,6 @@ def test_a_jpeg_gives_pillows_pixels(kernel, options):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-@on_the_cpu
 def test_pictures_are_upright_before_the_crop(kernel, format, orientation):
     pixels = photo(24, 40)
     upright = turned_by_pillow(pillow_pixels(encode(pixels, format)), orientation)
@@ -74,7 +71,6 @@ def test_pictures_are_upright_before_the_crop(kernel, format, orientation):
 @pytest.mark.parametrize(
     "tags", [exif(0), exif(9), exif(6)[:20], b"Exif\0\0nonsense", b"Exif\0\0II*\0\xff\xff\xff\xff"]
 )
-@on_the_cpu
 def test_an_invalid_orientation_means_upright(kernel, format, tags):
     pixels = photo(8, 16)
     expected = pillow_pixels(encode(pixels, format))
@@ -88,7 +84,6 @@ def test_a_pngs_orientation_is_found_wherever_it_is_kept(kernel):
         np.testing.assert_array_equal(render(kernel, file), turned_by_pillow(pixels, 6))
 
 
-@on_the_cpu
 def test_real_photos_in_every_orientation(kernel):
     paths = sorted(shared_data("images/exif").glob("*.jpg"))
     assert len(paths) == 9
@@ -102,7 +97,6 @@ def test_real_photos_in_every_orientation(kernel):
     ("mode", "format"),
     [("L", "JPEG"), ("L", "PNG"), ("1", "PNG"), ("1", "TIFF"), ("1", "BMP"), ("P", "PNG"), ("P", "GIF"), ("P", "BMP")],
 )
-@on_the_cpu
 def test_grey_palette_and_one_bit_images(kernel, mode, format):
     file = encode(Image.fromarray(photo(16, 16)).convert(mode), format)
     np.testing.assert_array_equal(render(kernel, file), pillow_pixels(file))
@@ -236,13 +230,11 @@ def test_pillows_warnings_are_hidden_and_nobody_elses(kernel):
     ],
 )
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 2}])
-@on_the_cpu
 def test_harmless_blemishes_change_nothing(kernel, blemish, options):
     file = jpeg(40, 40, **options)
     np.testing.assert_array_equal(render(kernel, blemish(file)), pillow_pixels(file))
 
 
-@on_the_cpu
 def test_a_motion_jpeg_frame_gets_the_standard_huffman_tables(kernel):
     file = jpeg(40, 40)
     frame = file[: file.index(b"\xff\xc4")] + file[file.index(b"\xff\xda") :]

@@ -45,4 +45,6 @@ def test_damaged_jpegs_damaged_indexes_and_wild_passes_under_sanitizers(extensio
     environment = os.environ | {"ASAN_OPTIONS": "hard_rss_limit_mb=2048"}
     result = subprocess.run([fuzzer, "1", str(ROUNDS), *paths], env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    assert 0.2 < int(result.stdout) / ROUNDS < 0.8  # The share that was accepted: both verdicts were put to the test.
+    accepted, by_device_code = map(int, result.stdout.split())
+    assert 0.2 < accepted / ROUNDS < 0.8  # Both verdicts were put to the test.
+    assert by_device_code > accepted / 2

@@ -36,7 +36,6 @@ def test_the_reduction_never_goes_below_the_outputs_resolution(window, expected)
 
 @pytest.mark.parametrize("reduction", [2, 4, 8])
 @pytest.mark.parametrize("sampling", [None, (1, 1), (2, 1), (1, 2), (2, 2), (4, 1)])
-@pytest.mark.parametrize("kernel", ["native", "reference"], indirect=True)
 def test_a_plain_reduction_is_libjpegs_own(kernel, sampling, reduction):
     file, size = jpeg(64, 96, sampling), (64 // reduction, 96 // reduction)
     with Image.open(io.BytesIO(file)) as opened:

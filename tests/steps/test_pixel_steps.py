@@ -14,7 +14,7 @@ from feedline_server.kernels.painters import painter_for
 from feedline_server.steps import base
 from tests.folders import noise, save
 from tests.kernels.pictures import photo
-from tests.requirements import ROOT, require_dali
+from tests.requirements import ROOT
 from tests.steps.test_boxes import check_against_pixels, scenes
 
 quiet = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
@@ -306,17 +306,6 @@ def test_an_item_on_request_gets_the_draws_of_its_position(serve, tmp_path):
     names = [f"a/{number:02}.png" for number in range(12)]
     batches = client.load("picked", [names[:5], names[5:]], position=0)
     assert np.array_equal(np.concatenate([batch.features for batch in batches]), epoch(client, "streamed"))
-
-
-@pytest.mark.heavy
-def test_they_work_after_dali(serve, tmp_path):
-    require_dali()
-    for number, image in enumerate(UNEVEN):
-        save(tmp_path / f"a/{number:02}.jpg", image)
-    steps = {"plain": [], "inverted": [fs.RandomSolarize(0, 1), fs.RandomRotation([90, 90])]}
-    pipelines = {n: fs.Pipeline(fs.ImageFolder(tmp_path), [fs.RandomResizedCrop(16), *s]) for n, s in steps.items()}
-    client = serve(pipelines, kernel="dali")
-    assert np.array_equal(epoch(client, "inverted"), np.rot90(255 - epoch(client, "plain"), axes=(1, 2)))
 
 
 def test_the_manuals_recipes_and_both_spellings_are_served(serve, tmp_path):

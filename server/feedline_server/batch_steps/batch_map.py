@@ -1,6 +1,7 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -27,6 +28,8 @@ class BatchMap(Code, BatchStep, name="batch_map"):
     """Replace each batch by `function(features, labels, seed)`, which is traced as TensorFlow code, runs on the
     server's device, and returns `(features, labels)`. `seed` is for the stateless random ops: two integers that are
     keyed by seed, epoch and the batch's first position."""
+
+    runs_on_device: ClassVar[bool] = True
 
     def add_to(self, draft: BatchDraft) -> None:
         places = places_on(draft.context.device)

@@ -39,7 +39,7 @@ def check(path: str | Path, as_json: bool, **given: Any) -> None:
     with catalog_of(path, settings, show_progress) as catalog:
         for name in catalog.definitions:
             fill_caches(catalog, name)
-        with closing(Scheduler(catalog.definitions, settings.cores)) as scheduler:
+        with closing(Scheduler(settings.cores)) as scheduler:
             reports = asyncio.run(check_all(scheduler))
     bad = sum(len(report.bad) for report in reports)
     if as_json:

@@ -23,7 +23,7 @@ threads = option("--threads", type=click.IntRange(1, 4095), help="Threads that d
 kernel = option(
     "--kernel",
     type=click.Choice(get_args(KernelName)),
-    help="The image kernel.  [default: native, if it was built; dali on a GPU]",
+    help="The image kernel.  [default: native, if it was built; cuda on a GPU]",
 )
 rescan = option("--rescan", is_flag=True, help="List large folders anew, and not from their saved listings.")
 jpeg_index = option(
@@ -78,10 +78,9 @@ gpus = option("--gpus", metavar="0,1|all", callback=_parse_gpus, help="The GPUs 
 gpu_memory = option(
     "--gpu-memory", type=click.IntRange(1), metavar="MIB", help="The most to use of each GPU.  [default: all of it]"
 )
-gpu_hardware_decoder = option("--gpu-hardware-decoder", is_flag=True, help="Use the GPU's JPEG engines, if it has any.")
 
 
 def settings(command: Callable[..., None]) -> Callable[..., None]:
     """Those of `opening.Settings`, and of the log."""
-    command = object_cache(device(gpus(gpu_memory(gpu_hardware_decoder(logs(command))))))
+    command = object_cache(device(gpus(gpu_memory(logs(command)))))
     return labels(cache_dir(threads(kernel(rescan(jpeg_index(shared_cache(command)))))))

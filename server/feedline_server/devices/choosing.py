@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
@@ -12,20 +11,23 @@ from feedline._arguments import whole_number
 from feedline_server.devices.device import Device, Gpu
 from feedline_server.errors import DeviceError
 
-LEAST_MIB = 2048  # For each process.
+LEAST_MIB = 1024  # For each process. That leaves the decoder room for two streams.
 _CONTEXT_BYTES = 512 << 20  # CUDA's own, and the code of the libraries.
 _DRIVERS_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
-def choose_gpus(
-    numbers: Sequence[int] | Literal["all"] | None, memory_mib: int | None, processes: int, *, hardware_decoder: bool
-) -> Device:
-    require_dali("--device gpu", "gpu")
-    from feedline_server.devices import cuda
+def choose_gpus(numbers: Sequence[int] | Literal["all"] | None, memory_mib: int | None, processes: int) -> Device:
+    if sys.platform != "linux":
+        raise DeviceError("--device gpu needs Linux")
+    try:
+        from feedline_server.devices import cuda
+    except ImportError as error:
+        raise DeviceError(
+            f"--device gpu needs NVIDIA's CUDA bindings ({error}). In a checkout of Feedline: pip install '.[cuda12]', "
+            "or '.[cuda13]' beside other packages for CUDA 13"
+        ) from None
 
     gpus = _pick(cuda.find_gpus(), numbers)
-    if len(models := sorted({gpu.model for gpu in gpus})) > 1:
-        raise DeviceError(f"the GPUs must be of one model, since pixels may differ between {' and '.join(models)}")
     memory = min(gpu.memory for gpu in gpus)
     if memory_mib is not None:
         memory = min(memory, whole_number("gpu_memory", memory_mib, 1) << 20)
@@ -35,19 +37,12 @@ def choose_gpus(
             "--gpu-memory, or lower --processes"
         )
     own = memory // processes - _CONTEXT_BYTES
-    return Device(gpus, memory, own - own // 4, own // 4, hardware_decoder)
+    return Device(gpus, memory, decoder_memory=own // 2, tensorflow_memory=own // 2)
 
 
 def most_processes(memory_mib: int | None) -> int:
     """By default. Each has a context of its own on every GPU, and those take turns."""
     return 4 if memory_mib is None else min(max(whole_number("gpu_memory", memory_mib, 1) // LEAST_MIB, 1), 4)
-
-
-def require_dali(what: str, extra: str) -> None:
-    if sys.platform != "linux":
-        raise DeviceError(f"{what} needs Linux, as NVIDIA DALI does")
-    if not all(find_spec(name.partition(".")[0]) and find_spec(name) for name in ("nvidia.dali", "cuda.bindings")):
-        raise DeviceError(f"{what} needs NVIDIA DALI. In a checkout of Feedline: pip install '.[{extra}]'")
 
 
 def has_gpu() -> bool:

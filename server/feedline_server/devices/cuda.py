@@ -1,7 +1,8 @@
-"""All that Feedline asks of NVIDIA's driver itself: which GPUs there are, their memory, and a copy to the host."""
+"""NVIDIA's driver: which GPUs there are, their memory, and how to call it."""
 
 import contextlib
 import uuid
+import weakref
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -12,29 +13,29 @@ from feedline_server.devices.device import Gpu
 from feedline_server.errors import DeviceError
 
 _LONGEST_NAME = 256
+_CAPABILITY = [
+    driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+    driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+]
 
 
 def find_gpus() -> list[Gpu]:
     try:
-        _call("cuInit", 0)
+        call("cuInit", 0)
     except RuntimeError as error:
         raise DeviceError(f"NVIDIA's driver cannot be loaded ({error})") from None
     gpus = []
-    for number in range(_call("cuDeviceGetCount")):
-        handle = _call("cuDeviceGet", number)
-        model = _call("cuDeviceGetName", _LONGEST_NAME, handle).partition(b"\0")[0].decode(errors="replace")
-        name = uuid.UUID(bytes=bytes(_call("cuDeviceGetUuid", handle).bytes))
-        gpus.append(Gpu(number, model, f"GPU-{name}", _call("cuDeviceTotalMem", handle)))
+    for number in range(call("cuDeviceGetCount")):
+        handle = call("cuDeviceGet", number)
+        model = call("cuDeviceGetName", _LONGEST_NAME, handle).partition(b"\0")[0].decode(errors="replace")
+        name = uuid.UUID(bytes=bytes(call("cuDeviceGetUuid", handle).bytes))
+        major, minor = (call("cuDeviceGetAttribute", part, handle) for part in _CAPABILITY)
+        gpus.append(Gpu(number, model, f"GPU-{name}", call("cuDeviceTotalMem", handle), major * 10 + minor))
     return gpus
 
 
-def free_memory(gpu: Gpu) -> int:
-    with current(gpu):
-        return int(_call("cuMemGetInfo"))
-
-
 def used_memory(gpu: Gpu) -> int | None:
-    """By all processes. Unlike `free_memory` it never waits for the GPU. None where the driver does not tell."""
+    """By all processes. It never waits for the GPU. None where the driver does not tell."""
     try:
         _start_management()
         return int(nvml.device_get_memory_info_v2(nvml.device_get_handle_by_uuid(gpu.uuid)).used)
@@ -42,56 +43,47 @@ def used_memory(gpu: Gpu) -> int | None:
         return None
 
 
-class PinnedMemory:
-    """Host memory that the GPU writes to directly. DALI's own copies to the host go to pageable memory."""
+class PinnedBlock:
+    """Host memory that every GPU reads and writes directly. `np.asarray` gives its bytes."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-        self._address = self._size = 0
-
-    def copy_from(self, device_address: int, size: int) -> int:
-        """Gives the copy's address, which is valid until the next call. It waits without the GIL, and DALI's streams
-        do not wait for it, since they are non-blocking."""
-        if size > self._size:
-            self.free()
-        with current(self._gpu):
-            if not self._size:
-                self._address, self._size = int(_call("cuMemAllocHost", size)), size
-            _call("cuMemcpyDtoH", self._address, device_address, size)
-        return self._address
-
-    def free(self) -> None:
-        address, self._address, self._size = self._address, 0, 0
-        if address:
-            with current(self._gpu):
-                _call("cuMemFreeHost", address)
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        with current(gpu):
+            address = int(call("cuMemHostAlloc", size, driver.CU_MEMHOSTALLOC_PORTABLE))
+        weakref.finalize(self, release, gpu, "cuMemFreeHost", address).atexit = False
+        self.size = size
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, False)}
 
 
 @contextlib.contextmanager
 def current(gpu: Gpu) -> Iterator[None]:
-    _call("cuCtxPushCurrent", _primary_context(gpu))
+    call("cuCtxPushCurrent", _primary_context(gpu))
     try:
         yield
     finally:
         driver.cuCtxPopCurrent()
 
 
-@cache
-def _primary_context(gpu: Gpu) -> Any:
-    """The one that DALI and TensorFlow use too. It lasts as long as the process."""
-    _call("cuInit", 0)
-    return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", gpu.number))
-
-
-@cache
-def _start_management() -> None:
-    nvml.init_v2()
-
-
-def _call(name: str, *arguments: object) -> Any:
+def call(name: str, *arguments: object) -> Any:
     """Gives the function's first result, if it has one."""
     status, *results = getattr(driver, name)(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
         advice = ". The machine or the GPU has run out of memory" * (status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY)
         raise DeviceError(f"NVIDIA's driver answers {name} with {status.name}{advice}")
     return results[0] if results else None
+
+
+def release(gpu: Gpu, name: str, resource: object) -> None:
+    """A GPU that has failed refuses this too, and a finalizer has nobody to tell."""
+    with contextlib.suppress(DeviceError), current(gpu):
+        call(name, resource)
+
+
+@cache
+def _primary_context(gpu: Gpu) -> Any:
+    """The one that TensorFlow and PyTorch use too. It lasts as long as the process."""
+    return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", gpu.number))
+
+
+@cache
+def _start_management() -> None:
+    nvml.init_v2()

@@ -10,6 +10,8 @@ class Gpu:
     model: str
     uuid: str
     memory: int
+    architecture: int
+    """Its compute capability, as in `sm_90`."""
 
     def __str__(self) -> str:
         return f"GPU {self.number} ({self.model})"
@@ -18,15 +20,12 @@ class Gpu:
 @dataclass(frozen=True)
 class Device:
     gpus: tuple[Gpu, ...] = ()
-    """All of one model. There are none for the CPU."""
+    """There are none for the CPU."""
     memory: int = 0
     """What the whole server may use of each."""
     decoder_memory: int = 0
     """Of that, for this process."""
     tensorflow_memory: int = 0
-    hardware_decoder: bool = False
-    windowed: bool = True
-    """Whether only a crop's window is decoded. The self-test turns that off where it fails."""
 
     @property
     def kind(self) -> str:
@@ -34,8 +33,7 @@ class Device:
 
     @property
     def model(self) -> str:
-        """Part of the fingerprint of whatever is computed here, since models round differently."""
-        return self.gpus[0].model if self.gpus else "CPU"
+        return " and ".join(sorted({gpu.model for gpu in self.gpus})) or "CPU"
 
 
 CPU = Device()

@@ -82,11 +82,10 @@ class Succession:
                 self._scheduler.close()
 
     def _open(self, edition: Edition, limits: Limits) -> None:
-        names = edition.catalog.definitions
-        for name in names:
+        for name in edition.catalog.definitions:
             edition.catalog.open(name)
-        self._scheduler = self._scheduler or Scheduler((), self._threads, limits)
-        edition.start(self._scheduler.for_pipelines(names), self._pulse, self._on_warming)
+        self._scheduler = self._scheduler or Scheduler(self._threads, limits)
+        edition.start(self._scheduler.for_other_pipelines(), self._pulse, self._on_warming)
         for name, error in edition.warmer.errors.copy().items():
             if name not in self.current.warmer.errors:  # At the start, the others are served all the same.
                 raise PipelineError(f"{name}: {error}")

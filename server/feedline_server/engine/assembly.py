@@ -1,24 +1,23 @@
 """The arrays of one or more batches while their slices arrive."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from feedline import FieldSpec, InvalidRequestError
 from feedline._padding import blank_of, padded
 from feedline._wire import MAX_BATCH_BYTES, Payload
+from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.samples import Column, Ids, Slice
 from feedline_server.steps.render import uneven
 
 
 class Assembly:
-    def __init__(self, outputs: Sequence[FieldSpec], rows: int) -> None:
-        self._outputs = outputs
+    def __init__(self, pipeline: CompiledPipeline, rows: int) -> None:
+        self._outputs = pipeline.outputs
         self.ids = np.empty(rows, np.int64)
         self.valid = np.ones(rows, np.bool_)
         self._columns = {
-            spec.name: np.empty((rows, *shape), object if spec.is_text else spec.dtype)
-            for spec in outputs
+            spec.name: pipeline.empty(spec, (rows, *shape))
+            for spec in self._outputs
             if len(shape := [size for size in spec.shape if size is not None]) == len(spec.shape)
         }
         self._fixed = dict(self._columns)

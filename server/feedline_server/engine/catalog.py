@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from feedline import FeedlineError
 from feedline._arguments import unknown
+from feedline_server.batch_steps.base import device_model
 from feedline_server.cache.fill import Fill, UnfilledError
 from feedline_server.cache.reading import Shelf
 from feedline_server.definition import describe
@@ -90,8 +91,8 @@ class Catalog:
         context = self._context_of(name)
         steps = [[step.recipe(context) for step in each] for each in (definition.steps, definition.batch_steps)]
         fields = describe([definition.features, definition.labels, [*(definition.fields or {}).items()]])
-        device = self.device.model if definition.batch_steps else None
-        return digest_of_value([steps, fields, self.kernel.name, self.kernel.pixel_version, device])
+        device = device_model(definition.batch_steps, self.device) if definition.batch_steps else None
+        return digest_of_value([steps, fields, *self.kernel.pixel_version, device])
 
     def _fitted_in(self, name: str) -> Fitted:
         return self._other(name, "fit_from").fitted

@@ -4,12 +4,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from feedline import FieldSpec, PipelineInfo
 from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.block_shuffle import BlockShuffle
+from feedline_server.kernels import Kernel
 from feedline_server.keyed import Keys
 from feedline_server.pipeline import Pipeline
-from feedline_server.samples import Ids, Schema
+from feedline_server.samples import Column, Ids, Schema
 from feedline_server.sampling.orders import WeightedOrder
 from feedline_server.sources import Reader
 from feedline_server.steps.draft import Fitted
@@ -31,6 +34,7 @@ class CompiledPipeline:
     reader: Reader
     weighted: WeightedOrder | None
     """The order of shuffled streams, unless it has each sample once."""
+    kernel: Kernel
     route: Route
     """From the source's fields to the output."""
     label_route: Route | None
@@ -75,6 +79,12 @@ class CompiledPipeline:
         """What a row's fields of varying length take in a slice that has the longest of them."""
         fields = (self.reader.schema[name] for name in self.route.fields)
         return sum(field.padded_bytes for field in fields if field.varies)
+
+    def empty(self, spec: FieldSpec, shape: tuple[int, ...]) -> Column:
+        """An unfilled column of a batch. The kernel may write straight into one of images."""
+        if self.route.renders and self.schema[spec.name].kind == "image" and spec.dtype == np.uint8:
+            return self.kernel.empty(shape)
+        return np.empty(shape, object if spec.is_text else spec.dtype)
 
     def shuffled(self, keys: Keys, num_samples: int) -> Ids:
         """The samples at some positions of a shuffled epoch."""

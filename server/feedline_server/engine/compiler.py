@@ -7,6 +7,7 @@ import numpy as np
 
 from feedline import FieldSpec, PipelineInfo
 from feedline._schema import DTYPE_NAMES, Structure, leaves
+from feedline_server.batch_steps.base import device_model
 from feedline_server.batch_steps.draft import BatchDraft
 from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.block_shuffle import BlockShuffle
@@ -86,6 +87,7 @@ def compile_pipeline(
         sample_info=sample_info,
         reader=with_seek_indexes(draft, route),
         weighted=weighted,
+        kernel=kernel,
         route=route,
         label_route=None if drawn_labels else draft.route(label_fields, shortest=True),
         draws=draft.random_step is not None,
@@ -132,8 +134,9 @@ def _add_batch_steps(
         awaits_items,
         labels_are_optional(definition, draft),
     )
-    making = [[step.recipe(context) for step in definition.batch_steps], context.device.model]
-    for step in definition.batch_steps:
+    steps = definition.batch_steps
+    making = [[step.recipe(context) for step in steps], device_model(steps, context.device)]
+    for step in steps:
         step.add_to(batches)
     outputs, early = leaves(batches.features, batches.labels), info.early_output_fingerprint
     early = early and digest_of_value([early, making, [*map(_without_sizes, outputs)]])
@@ -170,7 +173,7 @@ def _info(
         "steps": [draft.history, describe(sorted(draft.options.items()))],
         "fitted": draft.fitted,
         "fields": [feature_fields, label_fields, classes],
-        "kernel": [draft.kernel.name, draft.kernel.pixel_version] if draft.has_pictures else None,
+        "kernel": draft.kernel.pixel_version if draft.has_pictures else None,
     }
     early_order = reader.origin and digest_of_value([reader.origin, sorted(label_fields)])
     early_output = reader.origin and digest_of_value([early_order, making, [*map(_without_sizes, outputs)]])
@@ -193,7 +196,7 @@ def _info(
         live=reader.live,
         early_order_fingerprint=early_order,
         early_output_fingerprint=early_output,
-        kernel=f"{draft.kernel.name} {draft.kernel.pixel_version}" if draft.has_pictures else "",
+        kernel="{} {}".format(*draft.kernel.pixel_version) if draft.has_pictures else "",
     )
 
 

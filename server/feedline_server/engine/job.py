@@ -123,7 +123,7 @@ class Job:
         keys = Keys(stream.seed, self._epoch, positions + (stream.composed.first_position if stream.composed else 0))
         ids = pipeline.shuffled(keys[dealt], layout.num_samples) if stream.shuffle else shares
 
-        block = self._block = Assembly(pipeline.outputs, self._rows)
+        block = self._block = Assembly(pipeline, self._rows)
         order = stream.order if self._scheduler.shared_rows.capacity else None
         failures = await self._fill(block, dealt, ids, keys, order)
         errors: list[list[BadSample]] = [[] for _ in self._starts]

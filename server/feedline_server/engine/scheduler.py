@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import AsyncExitStack
 from copy import copy
 from dataclasses import dataclass
@@ -11,8 +12,8 @@ from typing import Literal
 
 from feedline_server.allocator import Trimmer
 from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.engine.decode_pool import DecodePool
 from feedline_server.engine.gate import FairGate
-from feedline_server.engine.graph import Graph
 from feedline_server.engine.read_pool import Read, ReadPool
 from feedline_server.engine.shared_rows import SharedRows
 from feedline_server.kernels.budget import DECODE_BUDGET
@@ -43,7 +44,7 @@ class Trace:
 class Scheduler:
     """Made anywhere, then used from one event loop."""
 
-    def __init__(self, names: Collection[str], threads: int, limits: Limits | None = None) -> None:
+    def __init__(self, threads: int, limits: Limits | None = None) -> None:
         batch_memory, read_memory, shared_memory = BATCH_MEMORY, READ_MEMORY, 0
         if limits is not None:
             batch_memory, read_memory = min(batch_memory, limits.batch_memory), min(read_memory, limits.read_memory)
@@ -56,14 +57,11 @@ class Scheduler:
         self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
         self._reads = ReadPool()
         self._trimmer = None if limits is None else Trimmer(limits.memory)
-        self._graphs = {name: Graph(threads) for name in names}
+        self._pools: dict[str, DecodePool] = defaultdict(partial(DecodePool, threads))  # By pipeline.
 
-    def for_pipelines(self, names: Collection[str]) -> "Scheduler":
+    def for_other_pipelines(self) -> "Scheduler":
         """One that has this one's memory and threads, and closes with it. Its shared rows are its own, since a pipeline
         may keep its name and even its fingerprint through a reload, and still have other files."""
-        for name in names:
-            if name not in self._graphs:
-                self._graphs[name] = Graph(self.threads)
         other = copy(self)
         other.shared_rows = SharedRows(self.shared_rows.capacity)
         return other
@@ -111,7 +109,7 @@ class Scheduler:
         trace.stage, began = "queue", time.perf_counter()
         async with self._turns.claim(trainer, 1, trace.due):
             trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
-            trace.decode_seconds = await self._graphs[pipeline.name].run(stages, samples)
+            trace.decode_seconds = await self._pools[pipeline.name].run(stages, samples)
         trace.stage = "done"
 
     async def _read(
@@ -134,6 +132,6 @@ class Scheduler:
         trace.read_seconds = time.perf_counter() - began
 
     def close(self) -> None:
-        for graph in self._graphs.values():
-            graph.close()
+        for pool in list(self._pools.values()):
+            pool.close()
         self._reads.close()

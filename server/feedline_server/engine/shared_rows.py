@@ -4,6 +4,7 @@ import asyncio
 import bisect
 import math
 import time
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -116,7 +117,9 @@ class SharedRows:
             del self._streams[next(iter(self._streams))]
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, self.clear)
+        # The loop outlasts the server, whose rows, pipelines and GPU memory it must not keep.
+        clear = weakref.WeakMethod(self.clear)
+        self._timer = asyncio.get_running_loop().call_later(_FORGET_SECONDS, lambda: (alive := clear()) and alive())
 
     def clear(self) -> None:
         for run in list(self._kept):

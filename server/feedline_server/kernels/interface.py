@@ -89,8 +89,13 @@ class Kernel(Protocol):
     """Decodes images and applies their passes. One kernel serves many threads at once."""
 
     name: str
-    pixel_version: int | str  # Part of the output fingerprint, with the name. It changes when the pixels may have.
+    # Part of the output fingerprint. Kernels of the same bytes share it, and its number changes when those may have.
+    pixel_version: tuple[str, int]
     index_version: int  # Of the seek indexes that it makes and uses, or 0. Stored ones of another version are useless.
+
+    def empty(self, shape: tuple[int, ...]) -> Pixels:
+        """Unfilled memory for outputs, of the kind that `render` is quickest to write to. It takes any other too."""
+        ...
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from feedline._arguments import unknown
-from feedline_server.devices.choosing import require_dali
 from feedline_server.devices.device import CPU, Device
 from feedline_server.errors import PipelineError
 from feedline_server.kernels.interface import Kernel
 
 __all__ = ["KernelName", "load_kernel"]
 
-KernelName: TypeAlias = Literal["native", "reference", "dali"]
+KernelName: TypeAlias = Literal["native", "reference", "cuda"]
 
 _MODULE = f"{__package__}._native"
 _REMEDY = """\
@@ -26,26 +25,26 @@ Then reinstall Feedline from where you got it. In a checkout:
 
 
 def load_kernel(name: KernelName | None = None, device: Device = CPU, threads: int = 1) -> Kernel:
-    """The kernel of that name. Without one, DALI on GPUs; on the CPU the native kernel, or else the reference kernel
-    and a warning."""
+    """The kernel of that name. Without one, the CUDA kernel on GPUs; on the CPU the native kernel, or else the
+    reference kernel and a warning."""
     if name is not None and name not in get_args(KernelName):
         raise PipelineError(unknown("image kernel", name, get_args(KernelName)))
-    if device.gpus and name not in (None, "dali"):
+    if device.gpus and name not in (None, "cuda"):
         raise PipelineError(f"the {name} kernel runs only on the CPU; leave out --kernel or --device gpu")
-    if device.gpus or name == "dali":
-        require_dali("the dali kernel", "dali")
-        from feedline_server.kernels.dali.kernel import DaliKernel
-
-        return DaliKernel(load_kernel(), device, threads)
+    name = "cuda" if device.gpus else name
     if name != "reference":
         reason = _why_native_is_missing()
+        if reason is None and name == "cuda":
+            from feedline_server.kernels.cuda.opening import open_cuda_kernel
+
+            return open_cuda_kernel(device, threads)
         if reason is None:
             from feedline_server.kernels.native import NativeKernel
 
             return NativeKernel()
         problem = f"The native image kernel is not available: {reason}."
-        if name == "native":
-            raise PipelineError(f"{problem}\n{_REMEDY}")
+        if name is not None:
+            raise PipelineError(f"{problem}{' The CUDA kernel is built on it.' * (name == 'cuda')}\n{_REMEDY}")
         logging.getLogger("feedline").warning(
             "%s\nImages go through the reference kernel instead, which is SEVERAL TIMES SLOWER.\n%s", problem, _REMEDY
         )

@@ -11,13 +11,16 @@ from feedline_server.kernels.header import header_or_error
 from feedline_server.kernels.interface import RAW, EncodedImage, Passes, Pixels, reductions
 from feedline_server.kernels.jpeg_probe import check_whole
 
-__all__ = ["NativeKernel"]
+__all__ = ["NativeKernel", "jpeg_arguments", "walk_memory"]
 
 
 class NativeKernel:
     name = "native"
-    pixel_version: int | str = 1
+    pixel_version = ("native", 1)
     index_version = _native.SEEK_INDEX_VERSION
+
+    def empty(self, shape: tuple[int, ...]) -> Pixels:
+        return np.empty(shape, np.uint8)
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
@@ -32,7 +35,7 @@ class NativeKernel:
 
     def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
         jpegs = {i: image for i, image in enumerate(images) if image.plain_jpeg and not image.multi_scan}
-        with DECODE_BUDGET.claim(max(map(_walk_memory, jpegs.values()), default=0)):
+        with DECODE_BUDGET.claim(max(map(walk_memory, jpegs.values()), default=0)):
             made = dict(zip(jpegs, _native.index_jpegs([image.file for image in jpegs.values()]), strict=True))
         return [made.get(i) for i in range(len(images))]
 
@@ -50,8 +53,9 @@ class NativeKernel:
 
         failures: dict[int, BadSampleError] = {}
         if jpegs:
-            faults = _render_jpegs([images[i] for i in jpegs], passes[jpegs], [out[i] for i in jpegs], scaled)
-            failures |= {i: BadSampleError(*fault) for i, fault in zip(jpegs, faults, strict=True) if fault}
+            smaller = reductions(passes[jpegs]).tolist() if scaled else [1] * len(jpegs)
+            found = self._render_jpegs([images[i] for i in jpegs], smaller, passes[jpegs], [out[i] for i in jpegs])
+            failures |= {jpegs[index]: BadSampleError(*fault) for index, fault in found.items()}
         if raws:
             faults = _native.render_pixels([images[i].pixels for i in raws], passes[raws], [out[i] for i in raws])
             failures |= {i: BadSampleError(*fault) for i, fault in zip(raws, faults, strict=True) if fault}
@@ -64,32 +68,31 @@ class NativeKernel:
                 failures[i] = BadSampleError(error.reason, error.cause)
         return failures
 
+    def _render_jpegs(
+        self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
+    ) -> dict[int, tuple[Reason, str]]:
+        # They are decoded one after another, so the largest sets the claim.
+        with DECODE_BUDGET.claim(max(map(_jpeg_memory, images, reductions))):
+            faults, _ = _native.render_jpegs(*jpeg_arguments(images, reductions), passes, out)
+        return {index: fault for index, fault in enumerate(faults) if fault}
 
-def _render_jpegs(
-    images: list[EncodedImage], passes: Passes, out: list[Pixels], scaled: bool
-) -> list[tuple[Reason, str] | None]:
-    smaller = reductions(passes).tolist() if scaled else [1] * len(images)
-    # They are decoded one after another, so the largest sets the claim.
-    with DECODE_BUDGET.claim(max(map(_jpeg_memory, images, smaller))):
-        faults, _ = _native.render_jpegs(
-            [image.file for image in images],
-            [image.orientation for image in images],
-            smaller,
-            [image.seek_index for image in images],
-            passes,
-            out,
-        )
-    return faults
+
+def jpeg_arguments(
+    images: list[EncodedImage], reductions: list[int]
+) -> tuple[list[bytes], list[int], list[int], list[bytes | None]]:
+    """The first ones of `_native.render_jpegs`."""
+    files, orientations = [image.file for image in images], [image.orientation for image in images]
+    return files, orientations, reductions, [image.seek_index for image in images]
 
 
 def _jpeg_memory(image: EncodedImage, reduction: int) -> int:
     """At most: the samples, their RGB and its upright copy, and either all the coefficients or what a walk takes."""
     pixels = image.height * image.width
     decoded = pixels * (6 if image.orientation == 1 else 9) // (reduction * reduction)
-    return decoded + (pixels * 6 if image.multi_scan else _walk_memory(image))
+    return decoded + (pixels * 6 if image.multi_scan else walk_memory(image))
 
 
-def _walk_memory(image: EncodedImage) -> int:
+def walk_memory(image: EncodedImage) -> int:
     """At most: a copy of the scan, and where its blocks end."""
     return len(image.data) + image.height * image.width // 2
 

@@ -39,8 +39,11 @@ _BYTES_PER_PIXEL = max(24, pillow_decode.BYTES_PER_PIXEL)
 
 class ReferenceKernel:
     name = "reference"
-    pixel_version: int | str = 1
+    pixel_version = ("reference", 1)
     index_version = 0
+
+    def empty(self, shape: tuple[int, ...]) -> Pixels:
+        return np.empty(shape, np.uint8)
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None

@@ -120,7 +120,7 @@ class Previews:
             return payload, pipeline.reader.keys(payload.ids)
 
     async def _job(self, edition: Edition, pipeline: CompiledPipeline, seed: int) -> Payload:
-        (scheduler := edition.scheduler.for_pipelines(())).stop_sharing()
+        (scheduler := edition.scheduler.for_other_pipelines()).stop_sharing()
         rows = min(max(_BYTES // max(pipeline.row_bytes, pipeline.batch_step_bytes, 1), 1), _ROWS)
         stream = StreamSpec(pipeline, Layout(pipeline.info.num_samples or 1, rows), seed, True, "the status page")
         job = Job(scheduler, stream, Cursor(0, 0), 1, self._uncounted)

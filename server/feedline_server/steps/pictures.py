@@ -41,6 +41,9 @@ class Picture(ABC):
     @abstractmethod
     def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]: ...
 
+    def empty(self, shape: tuple[int, ...]) -> Column:
+        return np.empty(shape, self.dtype)
+
     def field(self) -> Field:
         return Field(self.dtype, self.shape(self.size or (None, None)), "mask" if isinstance(self, Mask) else "image")
 
@@ -76,6 +79,9 @@ class Image(Picture):
 
     def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
         return (*size, 3)
+
+    def empty(self, shape: tuple[int, ...]) -> Column:
+        return self._kernel.empty(shape)
 
 
 class Clip(Picture):

@@ -123,7 +123,7 @@ class Render:
         samples.lengths.pop(picture.name, None)
         if self._uniform or picture.size:
             size = _common_size(picture, samples, rows, passes)
-            return samples.allocate(picture.name, picture.shape(size), picture.dtype)
+            return samples.allocate(picture.name, picture.shape(size), picture.dtype, picture.empty)
         column = samples.fields[picture.name] = np.empty(len(samples), object)
         for row, size in zip(rows, _final_sizes(passes), strict=True):
             column[row] = np.empty(picture.shape(size), picture.dtype)

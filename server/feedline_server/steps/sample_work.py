@@ -94,6 +94,6 @@ class StepWork(SampleWork):
         recipe = draft.recipe() | {
             "source": source_digest(draft),
             "field options": digest_of_value(describe(sorted(draft.options.items()))),
-            "image kernel": f"{draft.kernel.name} {draft.kernel.pixel_version}" if route.renders else "",
+            "image kernel": "{} {}".format(*draft.kernel.pixel_version) if route.renders else "",
         }
         super().__init__(draft.reader, route, f"{what} of {draft.context.pipeline}", recipe, draft.context.threads)

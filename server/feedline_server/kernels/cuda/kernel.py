@@ -1,0 +1,89 @@
+"""The native kernel, with the GPU doing the JPEGs that it can."""
+
+import itertools
+import queue
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from feedline_server.errors import Reason
+from feedline_server.kernels import _native
+from feedline_server.kernels.budget import DECODE_BUDGET
+from feedline_server.kernels.interface import EncodedImage, Passes, Pixels
+from feedline_server.kernels.native import NativeKernel, jpeg_arguments, walk_memory
+
+__all__ = ["DEVICE_BYTES", "STAGING_BYTES", "CudaKernel", "LoopStream", "Stream"]
+
+# For each stream. That is room for two slices of ImageNet's photos, or for all of one photo of 12 megapixels.
+STAGING_BYTES, DEVICE_BYTES = 16 << 20, 128 << 20
+
+
+class Stream(Protocol):
+    """Memory for one plan at a time, and a way to run it."""
+
+    def plan(self) -> _native.GpuPlan: ...
+
+    def run(self, plan: _native.GpuPlan) -> None:
+        """Returns once the pixels are in their outputs."""
+        ...
+
+
+class LoopStream:
+    """Runs the device code as it is built for the CPU, for tests."""
+
+    def __init__(self, staging_bytes: int = STAGING_BYTES, device_bytes: int = DEVICE_BYTES) -> None:
+        self._staging, self._device = np.empty(staging_bytes, np.uint8), np.empty(device_bytes, np.uint8)
+
+    def plan(self) -> _native.GpuPlan:
+        return _native.GpuPlan(self._staging, self._device.ctypes.data, len(self._device))
+
+    def run(self, plan: _native.GpuPlan) -> None:
+        plan.run_as_loops()
+
+
+class CudaKernel(NativeKernel):
+    """Either path gives the same bytes, so nothing shows which one an image took. The CPU gives every verdict."""
+
+    name = "cuda"
+
+    def __init__(self, streams: Sequence[Stream], empty: Callable[[tuple[int, ...]], Pixels] | None = None) -> None:
+        self._empty = empty or super().empty
+        self._streams: queue.SimpleQueue[Stream] = queue.SimpleQueue()
+        for stream in streams:
+            self._streams.put(stream)
+
+    def empty(self, shape: tuple[int, ...]) -> Pixels:
+        return self._empty(shape)
+
+    def render_on_gpu(
+        self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
+    ) -> list[int]:
+        """For plain JPEGs. Gives the places of those that it leaves to the CPU."""
+        left, start = set(range(len(images))), 0
+        while start < len(images):
+            stream = self._streams.get()  # The one that has been idle longest, so that GPUs take turns.
+            try:
+                plan = stream.plan()
+                with DECODE_BUDGET.claim(max(map(walk_memory, images[start:]))):
+                    taken = plan.add_jpegs(
+                        *jpeg_arguments(images[start:], reductions[start:]), passes[start:], out[start:]
+                    )
+                if places := list(itertools.compress(itertools.count(start), taken)):
+                    stream.run(plan)
+                    left.difference_update(places)
+                    left.update(places[photo] for photo in plan.declined)
+            finally:
+                self._streams.put(stream)
+            start += len(taken)
+        return sorted(left)
+
+    def _render_jpegs(
+        self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
+    ) -> dict[int, tuple[Reason, str]]:
+        if not (left := self.render_on_gpu(images, reductions, passes, out)):
+            return {}
+        faults = super()._render_jpegs(
+            [images[i] for i in left], [reductions[i] for i in left], passes[left], [out[i] for i in left]
+        )
+        return {left[index]: fault for index, fault in faults.items()}
