@@ -1,5 +1,6 @@
 #include "checksum.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace feedline {
@@ -9,6 +10,7 @@ namespace {
 constexpr uint64_t kSalts[] = {0x6A09E667F3BCC908, 0xBB67AE8584CAA73B, 0x3C6EF372FE94F82B, 0xA54FF53A5F1D36F1,
                                0x510E527FADE682D1, 0x9B05688C2B3E6C1F, 0x1F83D9ABFB41BD6B, 0x5BE0CD19137E2179};
 constexpr int kChains = 4;  // Independent, so that their multiplications overlap.
+constexpr size_t kAhead = 2048;  // The processor's own prefetching stops at the end of each page.
 
 uint64_t mix(uint64_t a, uint64_t b) {
   const auto product = static_cast<unsigned __int128>(a) * b;
@@ -30,7 +32,10 @@ uint64_t checksum(Bytes bytes, uint64_t seed) {
 
   uint8_t last[kChains * 16] = {};
   size_t done = 0;
-  for (; bytes.size - done >= sizeof last; done += sizeof last) absorb(bytes.data + done);
+  for (; bytes.size - done >= sizeof last; done += sizeof last) {
+    __builtin_prefetch(bytes.data + std::min(done + kAhead, bytes.size));
+    absorb(bytes.data + done);
+  }
   if (done < bytes.size) std::memcpy(last, bytes.data + done, bytes.size - done);
   absorb(last);
 

@@ -25,10 +25,9 @@ void store(uint8_t* at, Number number) {
   for (size_t i = 0; i < sizeof(Number); ++i) at[i] = static_cast<uint8_t>(number >> 8 * i);
 }
 
-Mark load_mark(const uint8_t* at) {
-  Mark mark{load<uint32_t>(at), {}};
+// In place, since a copy of numbers that were just stored one by one would stall the processor for each mark.
+void load_dc(const uint8_t* at, Mark& mark) {
   for (int i = 0; i < kStoredComponents; ++i) mark.dc[i] = load<uint16_t>(at + 4 + 2 * i);
-  return mark;
 }
 
 void store_mark(uint8_t* at, const Mark& mark) {
@@ -95,23 +94,29 @@ bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Runs length,
   runs.clear();
   size_t taken = 0;
   const auto add_piece = [&](int row, int left, int right) {
-    Mark mark = load_mark(index.data + place_of(row, left));
-    const size_t after = place_of(row, right), begin = mark.position / 8;
-    const size_t end = after < index.size ? load_mark(index.data + after).position / 8 + 1 : scan.data.size;
+    const uint8_t* const mark = index.data + place_of(row, left);
+    const size_t after = place_of(row, right), begin = load<uint32_t>(mark) / 8;
+    const size_t end = after < index.size ? load<uint32_t>(index.data + after) / 8 + 1 : scan.data.size;
     if (begin + 1 < taken || begin >= end || end > scan.data.size) return false;
     taken = end;
 
-    const int row_start = row * scan.columns, last = row_start + std::min(right * spacing, window.columns.end());
-    int mcu = row_start + left * spacing;
+    const int row_start = row * scan.columns, first = row_start + left * spacing;
+    const int last = row_start + std::min(right * spacing, window.columns.end());
     size_t marker = stream.markers().size();
-    mark.position = stream.bits() + mark.position % 8;
-    stream.append(scan, begin, end, mcu / scan.restart_interval);
-    while (true) {
+    uint32_t position = stream.bits() + load<uint32_t>(mark) % 8;
+    stream.append(scan, begin, end, first / scan.restart_interval);
+    for (int mcu = first;;) {
       const int stop = std::min(scan.end_of_interval(mcu), last);
-      if (stop > row_start + window.columns.start) runs.push_back({mark, row, {mcu - row_start, stop - mcu}});
+      if (stop > row_start + window.columns.start) {
+        Run& run = runs.emplace_back();
+        run.start.position = position;
+        if (mcu == first) load_dc(mark, run.start);  // After a restart they are zero.
+        run.row = row;
+        run.columns = {mcu - row_start, stop - mcu};
+      }
       if (stop == last) return true;
       if (marker == stream.markers().size()) return false;
-      mark = {stream.markers()[marker++], {}};
+      position = stream.markers()[marker++];
       mcu = stop;
     }
   };

@@ -58,7 +58,7 @@ Passes = NDArray[np.int32]  # (images, passes, PASS_WIDTH)
 Pixels = NDArray[np.uint8]  # (height, width, 3), C-contiguous
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, which would take four times as long to make.
 class EncodedImage:
     """An image file whose header has been read. `height` and `width` are those of the upright picture."""
 
