@@ -27,7 +27,9 @@ from benchmarks.served import Served, prepare
 from feedline_server.allocator import keep_freed_memory
 from feedline_server.devices.choosing import choose_gpus
 from feedline_server.devices.device import CPU
+from feedline_server.errors import DeviceError
 from feedline_server.kernels import Kernel, Pixels, load_kernel
+from feedline_server.kernels.cuda.kernel import CudaKernel, LoopStream
 from feedline_server.machine import usable_cores
 from feedline_server.progress import silent
 from feedline_server.sources import Context
@@ -36,6 +38,13 @@ from feedline_server.watch import retrying
 
 _FILES = 2048
 _SHAPE = BATCH_SIZE, SIDE, SIDE, 3
+
+
+class _IdleStream(LoopStream):
+    """For a machine with no GPU: plans are made and never run."""
+
+    def run(self, plan: object) -> None:
+        pass
 
 
 def kernel_batches(crops: Crops, on_gpu: bool, indexed: bool) -> Batches:
@@ -151,8 +160,15 @@ def main(data: Path | None, peers: str, trainers: int, rounds: int, seconds: flo
     with tempfile.TemporaryDirectory() as scratch:
         picked = photos.pick(photos.photo_folder(data), _FILES)
         folder = photos.copied(picked, Path(scratch, "photos"), _FILES)
-        crops, device = draw_crops(folder, seconds), choose_gpus(None, None, 1)
-        print(f"{photos.describe(folder)}, copies of {len(picked):,}, on {device.model} with {usable_cores()} cores.")
+        crops = draw_crops(folder, seconds)
+        print(f"{photos.describe(folder)}, copies of {len(picked):,}, with {usable_cores()} cores.")
+        try:
+            device = choose_gpus(None, None, 1)
+        except DeviceError as error:
+            print(f"Only the CPU's work is measured, without the calls to the driver: {error}.")
+            _print_cpu_work(CudaKernel([_IdleStream()]), crops, rounds)
+            return
+        print(f"The GPU is an {device.model}.")
         _check_pixels(kernel := load_kernel(None, device), crops)
         _print_cpu_work(kernel, crops, rounds)
         _race(crops, peers, rounds, seconds)

@@ -56,8 +56,8 @@ COPY --chmod=644 docker/image/healthcheck.py /opt/feedline/
 
 # On this address the server refuses to start without a token file, a client authority or --insecure.
 ENV FEEDLINE_HOST=0.0.0.0 FEEDLINE_CACHE_DIR=/cache FEEDLINE_DEVICE=$DEVICE
-# For a GPU: `video` brings the library for its JPEG engines, and some clusters mount the driver in that folder.
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# For a GPU. Some clusters mount the driver in that folder.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 EXPOSE 50051 9051
 # The first scan of a large data set is slow. The start period ends as soon as a check passes.

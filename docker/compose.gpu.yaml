@@ -11,7 +11,7 @@ x-gpu: &gpu
   deploy:
     resources:
       reservations:
-        devices: [{driver: nvidia, count: 1, capabilities: [gpu, compute, utility, video]}]
+        devices: [{driver: nvidia, count: 1, capabilities: [gpu, compute, utility]}]
 
 # Under Compose's own names for the images, a later `up` without this file would run them without a GPU.
 services:

@@ -23,7 +23,7 @@ class Entropy {
   // Gives `sink` the MCUs in `window`, and perhaps some to the left of it. True if `seek_index` served.
   bool decode(Bytes file, Bytes seek_index, const Scan& scan, Region window, BlockSink& sink);
 
-  // For the GPU, which decodes by itself: leaves short runs that cover the same MCUs in `runs`, and their bits in `stream`.
+  // For the GPU, which decodes by itself: leaves short runs over the same MCUs in `runs`, and their bits in `stream`.
   void find_short_runs(Bytes file, Bytes seek_index, const Scan& scan, Region window);
   const std::vector<Run>& runs() const { return runs_; }
   const Stream& stream() const { return stream_; }

@@ -43,7 +43,9 @@ nb::list downloads(const Plan& plan) {
 
 nb::list launches(const Plan& plan) {
   nb::list launches;
-  for (const gpu::Launch& launch : plan.launches()) launches.append(std::tuple(launch.entry, launch.step, launch.threads));
+  for (const gpu::Launch& launch : plan.launches()) {
+    launches.append(std::tuple(launch.entry, launch.step, launch.threads));
+  }
   return launches;
 }
 

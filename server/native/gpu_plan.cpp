@@ -58,7 +58,9 @@ Plan::Outcome Plan::add(const JpegSource& source, const Recipe& recipe, Entropy&
 bool Plan::describe(const JpegSource& source, const Recipe& recipe, Entropy& entropy) {
   Jpeg jpeg(source.file, source.reduction, &entropy);
   const auto [passes, region] = recipe.plan(source, jpeg.height(), jpeg.width());
-  const auto too_wide = [](const Pass& pass) { return std::max(pass.rows.widest(), pass.columns.widest()) > kMostTaps; };
+  const auto too_wide = [](const Pass& pass) {
+    return std::max(pass.rows.widest(), pass.columns.widest()) > kMostTaps;
+  };
   const std::optional<Scan> scan = jpeg.own_scan();
   if (!scan || std::any_of(passes.begin(), passes.end(), too_wide)) return false;
 

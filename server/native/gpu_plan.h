@@ -73,8 +73,8 @@ class Plan {
   void check_room() const;
 
   bool describe(const JpegSource& source, const Recipe& recipe, Entropy& entropy);
-  std::vector<Resize> lay_out_resizes(const std::vector<Pass>& passes, const Orientation& orientation, const Photo& photo,
-                                      Canvas out);
+  std::vector<Resize> lay_out_resizes(const std::vector<Pass>& passes, const Orientation& orientation,
+                                      const Photo& photo, Canvas out);
   void count_threads(Photo photo, std::vector<Resize>& resizes);
 
   Workspace workspace_;

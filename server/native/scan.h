@@ -54,7 +54,8 @@ struct Scan {
   const Codes* codes;  // Only those that the cycle names are set.
 
   int mcus() const { return rows * columns; }
-  int end_of_interval(int mcu) const { return std::min(mcus(), (mcu / restart_interval + 1) * restart_interval); }
+  int interval_of(int mcu) const { return has_restarts ? mcu / restart_interval : 0; }  // Most files need no division.
+  int end_of_interval(int mcu) const { return std::min(mcus(), (interval_of(mcu) + 1) * restart_interval); }
 };
 
 // The CPU is quickest with a run for each row of a window, and a GPU with as many as can be had.

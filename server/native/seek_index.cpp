@@ -104,7 +104,7 @@ bool seek(Bytes index, Bytes file, const Scan& scan, Region window, Runs length,
     const int last = row_start + std::min(right * spacing, window.columns.end());
     size_t marker = stream.markers().size();
     uint32_t position = stream.bits() + load<uint32_t>(mark) % 8;
-    stream.append(scan, begin, end, first / scan.restart_interval);
+    stream.append(scan, begin, end, scan.interval_of(first));
     for (int mcu = first;;) {
       const int stop = std::min(scan.end_of_interval(mcu), last);
       if (stop > row_start + window.columns.start) {

@@ -1,9 +1,36 @@
 #include "stream.h"
 
+#include <algorithm>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 namespace feedline {
 namespace {
 
 constexpr uint8_t kFirstRestart = 0xD0;
+
+// Copies up to `size` bytes that come before a 0xFF, and counts them. It may read as far as `readable` bytes, and write
+// a few more than it counts. Such stretches are too short to repay a call of memchr and one of memcpy.
+size_t copy_plain(const uint8_t* from, size_t size, [[maybe_unused]] size_t readable, uint8_t* to) {
+  size_t done = 0;
+#ifdef __SSE2__
+  const auto copy = [&](size_t at) {  // Gives a bit for each 0xFF among 16 bytes.
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to + at), bytes);
+    return static_cast<uint64_t>(_mm_movemask_epi8(_mm_cmpeq_epi8(bytes, _mm_set1_epi8(-1))));
+  };
+  for (; done + 64 <= readable; done += 64) {
+    const uint64_t found = copy(done) | copy(done + 16) << 16 | copy(done + 32) << 32 | copy(done + 48) << 48;
+    if (found || done + 64 >= size) return std::min(found ? done + __builtin_ctzll(found) : size, size);
+  }
+#endif
+  const auto* const found = static_cast<const uint8_t*>(std::memchr(from + done, 0xFF, size - done));
+  const size_t count = found ? found - from : size;
+  std::memcpy(to + done, from + done, count - done);
+  return count;
+}
 
 }  // namespace
 
@@ -24,11 +51,10 @@ bool Stream::append(const Scan& scan, size_t begin, size_t end, int interval, st
   bool ended = false;
   for (const uint8_t *next = data + begin, *const stop = data + end; next < stop && !ended;) {
     if (origins) origins->push_back({static_cast<uint32_t>(size_), static_cast<uint32_t>(next - data)});
-    const auto* mark = static_cast<const uint8_t*>(std::memchr(next, 0xFF, stop - next));
-    const size_t plain = (mark ? mark : stop) - next;
-    std::memcpy(data_ + size_, next, plain);
+    const size_t plain = copy_plain(next, stop - next, data_end - next, data_ + size_);
     size_ += plain;
-    if (!mark) break;
+    const uint8_t* mark = next + plain;
+    if (mark == stop) break;
     while (mark != data_end && *mark == 0xFF) ++mark;
     if (mark == data_end) break;
     if (*mark == 0) {

@@ -106,7 +106,8 @@ int cuMemFreeHost(char* address) { return release(address); }
 int cuModuleLoadData(Context** module, const char* image) {
   const bool takes_ptx = getenv("MODELS")[current.back()] == 'N';
   *module = &contexts[current.back()];
-  return (takes_ptx ? strstr(image, ".entry runDecode") != nullptr : memcmp(image, "\177ELF", 4) == 0) ? 0 : kInvalidImage;
+  const bool valid = takes_ptx ? strstr(image, ".entry runDecode") != nullptr : memcmp(image, "\177ELF", 4) == 0;
+  return valid ? 0 : kInvalidImage;
 }
 int cuModuleGetFunction(std::pair<int, Entry>** function, Context* module, const char* name) {
   const std::map<std::string, Entry> entries{

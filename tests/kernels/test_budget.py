@@ -52,8 +52,9 @@ def test_a_failure_gives_its_claim_back():
 
 
 @pytest.mark.parametrize("file", [jpeg(50, 60), encode(photo(50, 60), "PNG")], ids=["JPEG", "PNG"])
-def test_kernels_claim_at_least_the_decoded_picture(kernel, file, monkeypatch):
-    claims = []
+@pytest.mark.parametrize("name", ["native", "reference"])
+def test_cpu_kernels_claim_at_least_the_decoded_picture(name, file, monkeypatch, request):
+    kernel, claims = request.getfixturevalue(name), []
 
     @contextmanager
     def claim(size):

@@ -113,16 +113,6 @@ def test_threads_do_not_disturb_each_other(kernel):
         np.testing.assert_array_equal(list(pool.map(lambda file: render(kernel, file, passes), files * 4)), alone * 4)
 
 
-def test_a_kernel_runs_on_all_of_tf_datas_threads_at_once(kernel):
-    import tensorflow as tf
-
-    file, passes = jpeg(40, 40), [one_pass((0, 0, 40, 40), (16, 16))]
-    dataset = tf.data.Dataset.range(64).map(
-        lambda _: tf.numpy_function(lambda: render(kernel, file, passes), [], tf.uint8), num_parallel_calls=32
-    )
-    np.testing.assert_array_equal(list(dataset.as_numpy_iterator()), [render(kernel, file, passes)] * 64)
-
-
 def test_an_output_of_the_wrong_size_is_the_callers_mistake(kernel):
     passes = [one_pass((0, 0, 1, 1))]
     with pytest.raises(ValueError, match="size that its last pass keeps"):

@@ -184,9 +184,9 @@ def test_an_animation_gives_its_first_frame(kernel, format):
 
 
 def test_pngsuite_matches_libpng(kernel):
-    import tensorflow as tf
-
     paths = sorted(shared_data("images/pngsuite").glob("*.png"))
+    import tensorflow as tf  # After the skip: the machines of `make gpu-check` have neither.
+
     assert len(paths) > 150
     for path in paths:
         file = path.read_bytes()

@@ -55,7 +55,10 @@ inline bool inverse_dct(const int16_t (&block)[64], const Plane& plane, int at) 
     int in[8], out[kSide];
     for (int y = 0; y < 8; ++y) in[y] = block[y * 8 + x];
     transform(in, out);
-    for (int y = 0; y < kSide; ++y) ordinary &= fits<kCoefficientBits>(halfway[y][x] = descale(out[y], 11 + kScaleBits));
+    for (int y = 0; y < kSide; ++y) {
+      halfway[y][x] = descale(out[y], 11 + kScaleBits);
+      ordinary &= fits<kCoefficientBits>(halfway[y][x]);
+    }
   }
   if (!ordinary) return false;
 

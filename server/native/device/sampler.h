@@ -67,7 +67,7 @@ class Filter {
  private:
   int64_t centre(int64_t output) const { return start_ + (2 * output + 1) * from_; }
 
-  // Keys' cubic with a = -1/2, at `distance` / `unit` from its centre. In integers, so that all machines round it alike.
+  // Keys' cubic with a = -1/2, at `distance` / `unit` from its centre. In integers, so that all machines agree on it.
   static int64_t cubic(int64_t distance, int64_t unit) {
     constexpr int64_t kOne = 1 << 16, kCoarser = 1 << 20;  // The latter leaves room for a sum of 2^26 weights.
     const int64_t x = distance * kOne / unit, rest = kOne - x, far = 2 * kOne - x;
@@ -99,7 +99,8 @@ class Sampler {
   // The part of the input that is read. It is never empty, and never outside the input.
   Span input() const {
     const int64_t one = resized_index(0), other = resized_index(outputs_ - 1);
-    const int64_t low = greater<int64_t>(lesser(one, other), 0), high = lesser<int64_t>(greater(one, other), resized_ - 1);
+    const int64_t low = greater<int64_t>(lesser(one, other), 0);
+    const int64_t high = lesser<int64_t>(greater(one, other), resized_ - 1);
     const Span read = low > high ? Span{} : visible({filter_.support(low).begin, filter_.support(high).end});
     return read.size ? read : Span{0, 1};
   }

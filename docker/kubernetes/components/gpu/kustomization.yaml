@@ -1,4 +1,4 @@
-# One NVIDIA GPU for each server. The warm Job gets one too, since cached pixels belong to the kernel that made them.
+# One NVIDIA GPU for each server. The warm Job gets one too, since it has the servers' settings.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:
