@@ -1,5 +1,6 @@
 """cuda-report.py EXTRA: compiles the device code with that extra's NVRTC, lists its registers, and fails on spills."""
 
+import ctypes
 import re
 import subprocess
 import sys
@@ -19,6 +20,7 @@ def main(extra: str) -> None:
         needs = [need.partition(";")[0] for need in requires("feedline") or () if extra in need.partition(";")[2]]
         subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", f"--target={folder}", *needs], check=True)
     sys.path.insert(0, str(folder))
+    ctypes.CDLL(next(folder.rglob("libnvrtc.so.*")))  # The bindings would only look for it in site-packages.
     from cuda.bindings import nvrtc
 
     from feedline_server.kernels.cuda.compiling import compile_for
