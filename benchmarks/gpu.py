@@ -30,6 +30,7 @@ from feedline_server.devices.device import CPU
 from feedline_server.errors import DeviceError
 from feedline_server.kernels import Kernel, Pixels, load_kernel
 from feedline_server.kernels.cuda.kernel import CudaKernel, LoopStream
+from feedline_server.kernels.cuda.opening import open_cuda_kernel
 from feedline_server.machine import usable_cores
 from feedline_server.progress import silent
 from feedline_server.sources import Context
@@ -76,7 +77,7 @@ def _renderer(kernel: Kernel, crops: Crops, indexed: bool) -> Callable[[slice], 
     return render
 
 
-def _check_pixels(kernel: Kernel, crops: Crops) -> None:
+def _check_pixels(kernel: CudaKernel, crops: Crops) -> None:
     renderers = [_renderer(kernel, crops, True), _renderer(kernel, crops, False)]
     native, checked = _renderer(load_kernel("native"), crops, True), crops.batches()[: _FILES // BATCH_SIZE]
     for rows in checked:
@@ -84,6 +85,13 @@ def _check_pixels(kernel: Kernel, crops: Crops) -> None:
         if not all(np.array_equal(render(rows), expected) for render in renderers):
             raise click.ClickException("the GPU's pixels differ from the CPU's")
     print(f"{len(checked) * BATCH_SIZE:,} crops have the CPU kernel's bytes, with and without seek indexes.")
+
+    images = good(kernel.read_headers([Path(path).read_bytes() for path in crops.paths]))
+    plain, out = [image for image in images if image.plain_jpeg], [kernel.empty(_SHAPE)[0]]
+    passes = train_passes(plain, np.random.default_rng(0))
+    left = [image for i, image in enumerate(plain) if kernel.render_on_gpu([image], [1], passes[i : i + 1], out)]
+    others, progressive = len(images) - len(plain) + len(left), sum(image.multi_scan for image in left)
+    print(f"The GPU leaves {others:,} of the files to the CPU, and {progressive:,} of those are progressive.")
 
 
 def _print_cpu_work(kernel: Kernel, crops: Crops, rounds: int) -> None:
@@ -169,7 +177,7 @@ def main(data: Path | None, peers: str, trainers: int, rounds: int, seconds: flo
             _print_cpu_work(CudaKernel([_IdleStream()]), crops, rounds)
             return
         print(f"The GPU is an {device.model}.")
-        _check_pixels(kernel := load_kernel(None, device), crops)
+        _check_pixels(kernel := open_cuda_kernel(device, 1), crops)
         _print_cpu_work(kernel, crops, rounds)
         _race(crops, peers, rounds, seconds)
 

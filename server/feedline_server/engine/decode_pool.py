@@ -28,6 +28,8 @@ class DecodePool:
                 outcome = time.perf_counter() - began
             except Exception as error:
                 outcome = error
+            except BaseException as error:  # Such as SystemExit, which would stop the event loop.
+                outcome = RuntimeError(f"a step raised {error!r}")
             with contextlib.suppress(RuntimeError):  # The loop has been closed meanwhile.
                 loop.call_soon_threadsafe(done.set_result, outcome)
 

@@ -44,20 +44,24 @@ class GpuStream:
     def run(self, plan: _native.GpuPlan) -> None:
         with current(self._gpu):
             try:
-                self._queue(plan)
+                self._launch(plan)
+                self._wait()  # A copy to memory that is not pinned would wait too, but by spinning.
+                for host, device, size in plan.downloads:
+                    call("cuMemcpyDtoHAsync", host, device, size, self._stream)
             finally:  # Even after an error, no copy may outlast the arrays that it writes to.
-                call("cuEventRecord", self._done, self._stream)
-                call("cuEventSynchronize", self._done)
+                self._wait()
 
-    def _queue(self, plan: _native.GpuPlan) -> None:
+    def _wait(self) -> None:
+        call("cuEventRecord", self._done, self._stream)
+        call("cuEventSynchronize", self._done)
+
+    def _launch(self, plan: _native.GpuPlan) -> None:
         host, device, size = plan.upload
         call("cuMemcpyHtoDAsync", device, host, size, self._stream)
         for entry, step, threads in plan.launches:
             shape = (-(-threads // _BLOCK_THREADS), plan.photos, 1, _BLOCK_THREADS, 1, 1)
             arguments = (device, step), _ARGUMENT_TYPES
             call("cuLaunchKernel", _function(self._module, entry), *shape, 0, self._stream, arguments, 0)
-        for host, device, size in plan.downloads:
-            call("cuMemcpyDtoHAsync", host, device, size, self._stream)
 
 
 @cache
