@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from typing import Literal
 
 from feedline_server.errors import PipelineError
 from feedline_server.shortening import few
@@ -17,6 +18,13 @@ _log = logging.getLogger("feedline")
 _NAMES = {name: name for name in ("train", "val", "valid", "validation", "eval", "dev", "test")}
 _NAMES |= {"training": "train", "evaluation": "eval", "testing": "test"}
 _EMPTY_WORDS = {"split", "set", "data", "dataset", "images", "imgs", "img"}
+
+
+def role_of(name: str) -> Literal["training", "held out"] | None:
+    """What a pipeline is for, going by the words of its name, as in `train_small` or `val2017`. None if they do not
+    say, as in `latest`, or say both, as in `train_eval`."""
+    is_training = {_NAMES[word] == "train" for word in _words(name) if word in _NAMES}
+    return None if len(is_training) != 1 else "training" if is_training.pop() else "held out"
 
 
 def find_splits(root: Place, wanted: Wanted, *, has_classes: bool = True) -> dict[str, str]:
@@ -56,14 +64,18 @@ def named_as_splits(folders: Iterable[str]) -> dict[str, str]:
     """Those of some names that stand for a split, and which."""
     candidates = {}
     for folder in folders:
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", folder)
-        names = [_NAMES[word.lower()] for word in words if word.lower() in _NAMES]
-        rest = frozenset(word.lower() for word in words).difference(_NAMES, _EMPTY_WORDS)
+        words = _words(folder)
+        names = [_NAMES[word] for word in words if word in _NAMES]
+        rest = frozenset(words).difference(_NAMES, _EMPTY_WORDS)
         if len(names) == 1:
             candidates[folder] = names[0], rest
     # seg_train beside seg_test are splits; bullet_train beside test_tube are not.
     alike = Counter(rest for _, rest in set(candidates.values()))
     return {folder: name for folder, (name, rest) in candidates.items() if not rest or alike[rest] > 1}
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", name)]
 
 
 def _unclear(root: Place, folder: str, why: str) -> PipelineError:
