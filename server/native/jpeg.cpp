@@ -167,6 +167,14 @@ Picture Jpeg::read(Region region, Scratch& scratch) {
   JDIMENSION left = std::max(region.columns.start - margin, 0);
   JDIMENSION columns = std::min<JDIMENSION>(region.columns.end() + margin, info_.output_width) - left;
   guarded([&] { jpeg_crop_scanline(&info_, &left, &columns); });
+  // A scaled decode gives chroma larger blocks than luma. Cropping overlooks that in some releases of libjpeg-turbo,
+  // and the upsampler would then leave part of each row unwritten.
+  const int mcu_width = info_.max_h_samp_factor * DCTSIZE / static_cast<int>(info_.scale_denom);
+  for (int i = 0; i < info_.num_components; ++i) {
+    jpeg_component_info& component = info_.comp_info[i];
+    const int samples = static_cast<int>(columns) * component.h_samp_factor * block_side(component);
+    component.downsampled_width = static_cast<JDIMENSION>(divide_up(samples, mcu_width));
+  }
 
   const Canvas rows = unaligned_rows(scratch, region.rows.size + 1, static_cast<int>(columns), info_.output_components);
   guarded([&] {

@@ -1,6 +1,7 @@
 """The scaled decode gives nearly the picture of the full one, in the same place."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -42,6 +43,34 @@ def test_a_plain_reduction_is_libjpegs_own(kernel, sampling, reduction):
         opened.draft("RGB", size[::-1])
         expected = np.asarray(opened.convert("RGB"))
     np.testing.assert_array_equal(render(kernel, file, [one_pass((0, 0, 64, 96), size)], scaled=True), expected)
+
+
+def jpeg_of_three_scans(height, width, across, down):
+    """Pillow writes few subsamplings, so each component is the scan of a grey JPEG, and they share its tables."""
+    sizes = [(height, width), *[(-(-height // down), -(-width // across))] * 2]
+    files = [encode(photo(*size, seed=i, noise=120)[..., i], "JPEG") for i, size in enumerate(sizes)]
+    frame, scan = files[0].index(b"\xff\xc0"), files[0].index(b"\xff\xda")
+    components = bytes([1, across << 4 | down, 0, 2, 0x11, 0, 3, 0x11, 0])
+    header = files[0][:frame] + struct.pack(">HHBHHB", 0xFFC0, 17, 8, height, width, 3) + components
+    scans = [file[scan : scan + 5] + bytes([i + 1]) + file[scan + 6 : -2] for i, file in enumerate(files)]
+    return header + files[0][frame + 13 : scan] + b"".join(scans) + END
+
+
+@pytest.mark.parametrize("reduction", [1, 2, 4, 8])
+@pytest.mark.parametrize("across", [1, 2, 3, 4])
+@pytest.mark.parametrize("down", [1, 2, 3, 4])
+@pytest.mark.parametrize("size", [(75, 131), (64, 128), (41, 23)])
+def test_a_crop_of_a_jpeg_of_several_scans_is_part_of_the_whole(native, size, down, across, reduction):
+    file, (height, width) = jpeg_of_three_scans(*size, across, down), np.array(size) // reduction
+    with Image.open(io.BytesIO(file)) as opened:
+        opened.draft("RGB", (width, height))
+        whole = np.asarray(opened)
+    random = np.random.default_rng(0)
+    for _ in range(40):
+        (top, bottom), (left, right) = (sorted(random.choice(side + 1, 2, replace=False)) for side in (height, width))
+        window = top, left, bottom - top, right - left
+        found = render(native, file, [one_pass([n * reduction for n in window], window[2:])], scaled=True)
+        np.testing.assert_array_equal(found, whole[top:bottom, left:right])
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
