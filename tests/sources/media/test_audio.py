@@ -107,3 +107,9 @@ def test_a_very_long_file_needs_a_duration(tmp_path, monkeypatch):
     monkeypatch.setattr(audio, "MAX_VALUES", 100)
     with pytest.raises(BadSampleError, match="`duration`"):
         waveform(write_wav(tmp_path / "a.wav", [0] * 101))
+
+
+def test_tags_that_are_not_utf_8_are_harmless(tmp_path):
+    path = Path(record(tmp_path / "a.wav", "-metadata title=cafe", TONE))
+    path.write_bytes(path.read_bytes().replace(b"cafe", b"caf\xe9"))
+    assert len(waveform(path)) == 16000

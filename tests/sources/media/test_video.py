@@ -31,7 +31,7 @@ def images(path, short_side=None):
 
 def assert_as_ffmpeg_shows(path):
     ours = images(path)
-    options = "-vsync passthrough -sws_flags bilinear+accurate_rnd+full_chroma_int -f rawvideo -pix_fmt rgb24 -"
+    options = "-fps_mode passthrough -sws_flags bilinear+accurate_rnd+full_chroma_int -f rawvideo -pix_fmt rgb24 -"
     theirs = np.frombuffer(ffmpeg("-i", path, *options.split()), np.uint8)
     assert len(ours) == count_frames(path)
     # Only in brightness, since older versions of FFmpeg place the colour samples half a pixel off.
@@ -69,7 +69,7 @@ def test_frames_are_upright(tmp_path, matrix):
 
 
 def test_a_varying_rate_repeats_no_frame_and_keeps_the_times(tmp_path):
-    path = record(tmp_path / "a.mkv", "-vf setpts=N*N -vsync passthrough")
+    path = record(tmp_path / "a.mkv", "-vf setpts=N*N -fps_mode passthrough")
     expected = [*map(float, probe(path, "frame=pts_time"))]
     assert [sample["time"] for sample in frames_of(path, None, 1)] == pytest.approx(expected)
 

@@ -22,8 +22,10 @@ def open_stream(path: str, kind: Literal["video", "audio"]) -> Iterator[Any]:
     import av
 
     _refuse_incomplete(path)
+    # PyAV 18 raises for tags that are not UTF-8 unless it is told otherwise, and 19 has no such argument.
+    tags: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     try:
-        with av.open(path, container_options=_OPTIONS, metadata_errors="replace") as container:
+        with av.open(path, container_options=_OPTIONS, **tags) as container:
             is_cover, is_default = av.stream.Disposition.attached_pic, av.stream.Disposition.default
             streams = [each for each in container.streams if each.type == kind and not each.disposition & is_cover]
             if not streams:

@@ -1,5 +1,6 @@
 """A video's frames and clips, as upright RGB."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -52,14 +53,25 @@ def clips_of(path: str, short_side: int | None, step: int, length: int, stride: 
 def _frames(path: str, short_side: int | None, is_wanted: Callable[[int], bool]) -> Iterator[_Frame]:
     with open_stream(path, "video") as stream:
         interval = 1 / float(stream.guessed_rate or _ASSUMED_RATE)
-        for number, frame in enumerate(frames_in(stream)):
-            stamp = frame.best_effort_timestamp
+        for number, (frame, stamp) in enumerate(_stamped(frames_in(stream))):
             if number == 0:
                 convert, start, time = _Converter(frame, short_side), stamp or 0, 0.0
             else:
                 time = time + interval if stamp is None else float((stamp - start) * stream.time_base)
             if is_wanted(number):
                 yield _Frame(number, time, convert(frame))
+
+
+def _stamped(frames: Iterator[Any]) -> Iterator[tuple[Any, int | None]]:
+    """Each frame with its time of showing, or with that of decoding if those have been out of order less often. This
+    is FFmpeg's "best effort", which only some releases of PyAV give."""
+    latest, faults = [-math.inf, -math.inf], [0, 0]
+    for frame in frames:
+        stamps = (frame.pts, frame.dts)
+        for kind, stamp in enumerate(stamps):
+            faults[kind] += stamp is not None and stamp <= latest[kind]
+            latest[kind] = next((each for each in (stamp, *stamps) if each is not None), latest[kind])
+        yield frame, frame.dts if frame.pts is None or (frame.dts is not None and faults[0] > faults[1]) else frame.pts
 
 
 class _Converter:
