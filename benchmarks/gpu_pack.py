@@ -1,7 +1,7 @@
 """Packs what `make gpu-check` needs beyond a checkout, for a Linux machine that has no network.
 
-That is Feedline's libraries but for TensorFlow, PyAV and NumPy; the tests' tools; this machine's libjpeg-turbo; and as
-many photos as then fit.
+That is Feedline's libraries but for TensorFlow, PyAV, NumPy and the readers of TIFF and HEIC; the tests' tools; this
+machine's libjpeg-turbo; and as many photos as then fit.
 """
 
 import platform
@@ -19,7 +19,7 @@ from benchmarks import photos
 
 _PACK = Path("out/gpu-pack")
 _MOST_BYTES = 58_000_000
-_LEFT_OUT = re.compile(r"(av|numpy|tensorflow)\b|.*extra ==")
+_LEFT_OUT = re.compile(r"(av|imagecodecs|numpy|pi.heif|tensorflow|tifffile)\b|.*extra ==")
 _TOOLS = ["hypothesis", "nanobind", "psutil", "pytest", "pytest-timeout"]
 # PyArrow alone would fill the pack, and it loads these parts only when they are used.
 _UNUSED = [f"pyarrow/{part}" for part in ["*flight*", "*azure*", "*gcs*", "*s3*", "include", "src", "tests"]]
