@@ -90,11 +90,6 @@ def test_a_label_outside_the_classes_is_named(serve, labels, message):
         serve({"train": rows(["a", "b"]), "test": rows(labels, classes_from="train")})
 
 
-def test_pipelines_that_number_a_class_differently_are_warned_about(serve, caplog):
-    serve({"train": rows(["a", "b"]), "test": rows(["b"])})
-    assert 'give the class "b" different labels' in caplog.text
-
-
 @pytest.fixture
 def sequences(tmp_path):
     rows = [{"tokens": list(range(1, n + 1)), "words": [b"w"] * (n % 3 + 1)} for n in (2, 5, 1, 3)]
@@ -139,7 +134,7 @@ def test_on_error_fail_gives_every_batch_before_the_bad_row(serve, tmp_path):
         next(stream)
 
 
-def test_a_stack_has_the_column_order_of_the_pipeline_that_it_follows(serve, caplog):
+def test_a_stack_has_the_column_order_of_the_pipeline_that_it_follows(serve):
     def stacked(row, **options):
         return fs.Pipeline(fs.Rows([row | {"label": "a"}], **options), features=fs.Stack("x*"))
 
@@ -149,8 +144,6 @@ def test_a_stack_has_the_column_order_of_the_pipeline_that_it_follows(serve, cap
     assert client.peek("test").features.tolist() == next(client.load("live", [[swapped]])).features.tolist() == [[2, 1]]
     with pytest.raises(feedline.BadDataError, match='the stack lacks "x2"'):
         next(client.load("live", [[{"x1": 1}]]))
-    serve({"train": train, "test": stacked(swapped)})
-    assert "or in another order" in caplog.text
 
 
 def test_a_number_means_the_same_class_whichever_others_are_present(serve):

@@ -43,9 +43,9 @@ class Split:
         total = sum(self.parts.values())
         if not any(math.isclose(total, whole, rel_tol=0.011) for whole in (1, 100)):
             raise ValueError(f"the parts add up to {total:g}, not to 1")
-        if not self._taken:
+        if not self.taken:
             raise ValueError("take: name at least one part")
-        for name in self._taken:
+        for name in self.taken:
             if name not in self.parts:
                 raise ValueError(f"take: {unknown('part', name, self.parts)}")
 
@@ -53,16 +53,16 @@ class Split:
         reader.require_whole()
         names = sorted(self.parts)  # So that the order in which a pipeline lists them cannot matter.
         shares = np.array([self.parts[name] for name in names])
-        bounds, taken = np.cumsum(shares / shares.sum())[:-1], np.isin(names, self._taken)
+        bounds, taken = np.cumsum(shares / shares.sum())[:-1], np.isin(names, self.taken)
         blocks = _keys(reader, progress) if self.by is None else _values(reader, self.by, progress)
         ids = np.flatnonzero(np.concatenate([taken[bounds.searchsorted(_hashed(block), "right")] for block in blocks]))
         if not len(ids):
             few = "samples" if self.by is None else f'different values of "{self.by}"'
-            raise PipelineError(f"split: no sample falls into {' or '.join(self._taken)}; there are too few {few}")
+            raise PipelineError(f"split: no sample falls into {' or '.join(self.taken)}; there are too few {few}")
         return Picked(reader, ids)
 
     @property
-    def _taken(self) -> Sequence[str]:
+    def taken(self) -> Sequence[str]:
         return [self.take] if isinstance(self.take, str) else self.take
 
 

@@ -64,9 +64,7 @@ def test_labels_come_as_the_steps_leave_them(serve):
     assert client.labels().mean() == pytest.approx(0, abs=1e-6)
 
 
-def test_fitting_twice_is_warned_about_and_fitting_from_nothing_is_refused(serve, caplog):
-    serve({"train": prepared(fs.Rows(TRAIN)), "test": prepared(fs.Rows(TEST))})
-    assert 'fit categorical for "city" apart' in caplog.text
+def test_fitting_from_nothing_is_refused(serve):
     with pytest.raises(fs.PipelineError, match='"train" has no such step for "city"'):
         serve({"train": fs.Pipeline(fs.Rows(TRAIN)), "test": prepared(fs.Rows(TEST), "train")})
     with pytest.raises(fs.PipelineError, match='"city" is not a field of numbers'):

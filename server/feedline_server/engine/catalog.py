@@ -11,14 +11,16 @@ from feedline_server.cache.reading import Shelf
 from feedline_server.definition import describe
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.compiler import compile_pipeline
-from feedline_server.engine.disagreements import warn_of_disagreement
+from feedline_server.engine.disagreements import Disagreements
+from feedline_server.engine.held_out import Training, training_pipelines, with_classes_from, without_classes_from
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel
 from feedline_server.pipeline import Pipeline
 from feedline_server.sampling.shares import check_sampling
-from feedline_server.sources import Context, OnRequest, Reader
+from feedline_server.sources import Context, LiveDataset, OnRequest, Reader
 from feedline_server.sources.opening import open_source
+from feedline_server.steps.code import CodeStep
 from feedline_server.steps.draft import Fitted
 from feedline_server.user_code.known import Functions
 
@@ -47,6 +49,8 @@ class Catalog:
         functions = Functions((part.function, name) for part, name in parts if hasattr(part, "function"))
         self._context = replace(context, classes_of=self._classes_of, functions=functions)
         self._opening: list[str] = []
+        self._training = training_pipelines(definitions)
+        self._disagreements = Disagreements(definitions, self._training)
 
     def open(self, name: str) -> None:
         """As far as that can be done now."""
@@ -76,7 +80,8 @@ class Catalog:
         return self._context.fills.work_done()
 
     def compile(self, name: str, definition: Pipeline, reader: Reader) -> CompiledPipeline:
-        return compile_pipeline(definition, reader, self._context_of(name), self.kernel, self._fitted_in)
+        training = self._training.get(name)
+        return compile_pipeline(definition, reader, self._context_of(name), self.kernel, self._fitted_in, training)
 
     def close(self) -> None:
         self._context.fills.close()
@@ -100,6 +105,9 @@ class Catalog:
     def _classes_of(self, name: str) -> Sequence[str] | None:
         return self._other(name, "classes_from").sample_info.classes
 
+    def _source_classes_of(self, name: str) -> Sequence[str] | None:
+        return self._other(name, "classes_from").source_classes
+
     def _other(self, name: str, option: str) -> CompiledPipeline:
         if name not in self.definitions:
             raise PipelineError(f"{option}: {unknown('pipeline', name, self.definitions)}")
@@ -114,21 +122,32 @@ class Catalog:
         self._opening.append(name)
         try:
             pipeline = self._open_anew(name, self.definitions[name])
+            for other in self.pipelines.values() if pipeline.reader.unfilled is None else ():
+                if other.reader.unfilled is None:
+                    self._disagreements.refuse(other, pipeline)
         except _LocatedError:
             raise
         except (FeedlineError, OSError) as error:
             raise _LocatedError(f"{name}: {error}") from None
         finally:
             self._opening.pop()
-        finished = [other for other in self.pipelines.values() if other.reader.unfilled is None]
-        for other in finished if pipeline.reader.unfilled is None else ():
-            warn_of_disagreement(other, pipeline)
         self.pipelines[name] = pipeline
         return pipeline
 
     def _open_anew(self, name: str, definition: Pipeline) -> CompiledPipeline:
         check_sampling(definition)
-        reader = open_source(definition.source, self._context_of(name))
+        context = replace(self._context_of(name), classes_of=self._source_classes_of)
+        source = without_classes_from(definition.source, name)
+        if (
+            source is definition.source
+            and (training := self._training.get(name))
+            and self._takes_classes(name, training)
+        ):
+            source = with_classes_from(source, training.name, context.label_names, context)
+            self._training[name] = replace(training, gives_classes=source is not definition.source)
+        if source is not definition.source:
+            definition = replace(definition, source=source)
+        reader = open_source(source, context)
         try:
             return self.compile(name, definition, reader)
         except UnknownFieldError as error:
@@ -140,3 +159,15 @@ class Catalog:
             return replace(
                 bare, definition=definition, info=info, notes=[f"its fields come from the items, since {error}"]
             )
+
+    def _takes_classes(self, name: str, training: Training) -> bool:
+        """Equal sources have the same classes already, unless code makes the label, and go on sharing their reader."""
+        definition, theirs = self.definitions[name], self.definitions[training.name]
+        source, is_equal = definition.source, definition.source == theirs.source
+        is_set = (source.classes, source.classes_from) != (None, None)
+        if is_set or definition.labels == () or isinstance(source, OnRequest | LiveDataset):
+            return False
+        if is_equal and not any(isinstance(step, CodeStep) for step in definition.steps):
+            return False
+        opened = self._open(training.name)
+        return bool(opened.source_classes) and not (is_equal and any(f.classes for f in opened.source_schema.values()))

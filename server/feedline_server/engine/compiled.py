@@ -41,6 +41,9 @@ class CompiledPipeline:
     """To the labels alone. None if they depend on a draw."""
     draws: bool
     label_fields: Collection[str]
+    source_schema: Schema
+    source_classes: Sequence[str] | None
+    """What another source takes with `classes_from`: this source's own, whatever code makes of them, or the label's."""
     schema: Schema
     """The fields as they are after the stages."""
     outputs: Sequence[FieldSpec]

@@ -1,6 +1,6 @@
 """From a pipeline's definition and its opened source to its stages."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,8 @@ from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.engine.outputs import add_output, features_of, labels_are_optional, labels_of
+from feedline_server.engine.held_out import Training
+from feedline_server.engine.outputs import add_output, features_of, labels_of
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel, looks_like_image
@@ -23,7 +24,9 @@ from feedline_server.sampling.orders import WeightedOrder
 from feedline_server.sampling.shares import weighted_order
 from feedline_server.selection import names_of
 from feedline_server.sources import Context, Reader
+from feedline_server.sources.classes import NUMBER, sort_classes
 from feedline_server.sources.on_request import Items
+from feedline_server.sources.scanning import scan_as_text
 from feedline_server.steps import Cache, FieldOptions, Filter
 from feedline_server.steps.base import finish_grey
 from feedline_server.steps.class_labels import number_classes
@@ -35,7 +38,12 @@ from feedline_server.subsets import Limit
 
 
 def compile_pipeline(
-    definition: Pipeline, whole: Reader, context: Context, kernel: Kernel, fitted_in: Callable[[str], Fitted]
+    definition: Pipeline,
+    whole: Reader,
+    context: Context,
+    kernel: Kernel,
+    fitted_in: Callable[[str], Fitted],
+    training: Training | None,
 ) -> CompiledPipeline:
     """`whole` is the opened source, or the items of a request."""
     name, from_trainer = context.pipeline, isinstance(whole, Items)
@@ -59,6 +67,12 @@ def compile_pipeline(
         lambda other: draft.fitted if other == name else fitted_in(other),
         from_trainer,
         definition.deterministic,
+        training.name if training else None,
+    )
+    if training and training.gives_classes:
+        draft.related.remove(training.name)
+    draft.labels_are_optional = (
+        from_trainer or definition.source.classes_from in draft.related or bool(training and training.has_same_labels)
     )
     _add_steps(draft, definition)
     labels, label_fields = labels_of(definition, draft)
@@ -79,7 +93,9 @@ def compile_pipeline(
     if not route.renders and len(exact) < len(outputs):
         row_bytes = max(reader.sample_bytes, sum(spec.typical_bytes for spec in exact), 1)
     drawn_labels = draft.drawn.intersection(label_fields)
-    sample_info = _info(definition, draft, weighted, structures, feature_fields, label_fields)
+    alone = _classes_alone(whole, draft, label_fields) if training and training.gives_classes else None
+    sample_info = _info(definition, draft, weighted, structures, feature_fields, label_fields, alone)
+    stored = (whole.schema[name].classes for name in (*context.label_names, "label") if name in whole.schema)
     info, batch_route = _add_batch_steps(draft, definition, sample_info, row_bytes)
     return CompiledPipeline(
         definition=definition,
@@ -92,6 +108,8 @@ def compile_pipeline(
         label_route=None if drawn_labels else draft.route(label_fields, shortest=True),
         draws=draft.random_step is not None,
         label_fields=label_fields,
+        source_schema=whole.schema,
+        source_classes=next(stored, None) or sample_info.classes,
         schema=draft.schema,
         outputs=outputs,
         batch_route=batch_route,
@@ -132,7 +150,7 @@ def _add_batch_steps(
         draft.purpose,
         definition.deterministic,
         awaits_items,
-        labels_are_optional(definition, draft),
+        draft.labels_are_optional,
     )
     steps = definition.batch_steps
     making = [[step.recipe(context) for step in steps], device_model(steps, context.device)]
@@ -159,12 +177,14 @@ def _info(
     structures: tuple[Structure, Structure],
     feature_fields: list[str],
     label_fields: list[str],
+    classes_alone: list[Sequence[str]] | None,
 ) -> PipelineInfo:
     reader, outputs, whole = draft.reader, leaves(structures), draft.reader.unfilled is None
     classes = [draft.schema[spec.name].classes for spec in leaves(structures[1]) if draft.schema[spec.name].classes]
-    order = dict(reader.fingerprint)
+    order = {**reader.fingerprint, **draft.taken}
     if label_fields and not all(field in reader.schema and reader.schema[field].classes for field in label_fields):
-        order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), classes])
+        numbering = classes if classes_alone is None else classes_alone
+        order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), numbering])
     if isinstance(definition.shuffle, BlockShuffle):
         order["shuffle blocks"] = f"{definition.shuffle.block} {definition.shuffle.window}"
     if weighted is not None:
@@ -175,7 +195,7 @@ def _info(
         "fields": [feature_fields, label_fields, classes],
         "kernel": draft.kernel.pixel_version if draft.has_pictures else None,
     }
-    early_order = reader.origin and digest_of_value([reader.origin, sorted(label_fields)])
+    early_order = reader.origin and digest_of_value([reader.origin, sorted(label_fields), *sorted(draft.taken.items())])
     early_output = reader.origin and digest_of_value([early_order, making, [*map(_without_sizes, outputs)]])
     output = digest_of_value([order, reader.options, making, [f"{spec.name} {spec}" for spec in outputs]])
     return PipelineInfo(
@@ -198,6 +218,21 @@ def _info(
         early_output_fingerprint=early_output,
         kernel="{} {}".format(*draft.kernel.pixel_version) if draft.has_pictures else "",
     )
+
+
+def _classes_alone(whole: Reader, draft: Draft, labels: Sequence[str]) -> list[Sequence[str]] | None:
+    """The classes that a held-out label would have by itself, if those that it has taken leave its numbers as they
+    are. Its states then hold, whichever pipelines it is served beside."""
+    if len(labels) != 1 or not (classes := draft.schema[name := labels[0]].classes):
+        return None
+    if name in draft.made or name not in whole.schema or whole.schema[name].classes:
+        return None
+    if not whole.schema[name].is_text:
+        are_places = not any(map(NUMBER.fullmatch, classes)) or classes == tuple(map(str, range(len(classes))))
+        return [] if are_places else None
+    blocks = scan_as_text(whole, name, draft.context.progress, "labels")
+    own = tuple(sort_classes({value for block in blocks for value in block if value}))
+    return [own] if classes[: len(own)] == own else None
 
 
 def _without_sizes(spec: FieldSpec) -> tuple[str, str, int]:

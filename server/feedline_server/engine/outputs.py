@@ -2,9 +2,11 @@
 
 import logging
 import re
+from fnmatch import fnmatchcase
 
 from feedline._schema import Structure
 from feedline_server.errors import PipelineError, UnknownFieldError
+from feedline_server.fingerprint import digest_of_value
 from feedline_server.nesting import names_in, nested
 from feedline_server.pipeline import Pipeline
 from feedline_server.selection import Selection, Stack, Stacking, match, names_of
@@ -15,24 +17,29 @@ _MASK_NAME = re.compile(r"mask|(\b|_)seg", re.IGNORECASE)
 _log = logging.getLogger("feedline")
 
 
-def labels_are_optional(definition: Pipeline, draft: Draft) -> bool:
-    """Items to predict on have no labels, and nor do many test sets."""
-    return draft.from_trainer or definition.source.classes_from is not None
-
-
 def labels_of(definition: Pipeline, draft: Draft) -> tuple[Selection | None, list[str]]:
-    name = draft.context.pipeline
     labels = draft.default_labels if definition.labels is None else definition.labels
     if not labels:
         return None, []
     try:
         return labels, draft.match(names_of(labels), "labels", with_labels=True)
     except UnknownFieldError:
-        if not labels_are_optional(definition, draft):
+        if not draft.labels_are_optional:
             raise
-        if not draft.from_trainer:
-            _log.warning('%s: its data has no field "%s", so it is served without labels.', name, labels)
+        if draft.from_trainer:
+            return None, []
+        # A label that is there in part, or is spelled otherwise, would be served among the features.
+        names = [asked] if isinstance(asked := names_of(labels), str) else asked
+        if any(fnmatchcase(_loosely(field), _loosely(name)) for field in draft.schema for name in names):
+            raise
+        _log.warning(
+            '%s: its data has no field "%s", so it is served without labels.', draft.context.pipeline, names[0]
+        )
         return None, []
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"[\s_.-]|s$", "", name.casefold())
 
 
 def features_of(definition: Pipeline, draft: Draft, label_fields: list[str]) -> tuple[Selection, list[str]]:
@@ -72,14 +79,7 @@ def _add_stack(draft: Draft, stack: Stack, columns: list[str], role: str) -> Str
             raise UnknownFieldError(f"the {role} are a stack of fields")
         schema = {name: draft.schema[name] for name in sorted(columns, key=natural_order)}
         columns = match(stack.stack, schema, {}, role)
-    for other in draft.related:
-        theirs = draft.fitted_in(other).get("stack", {}).get(role)
-        if theirs is not None and theirs["selection"] == stack.stack:
-            if odd := set(columns) ^ set(theirs["columns"]):
-                has = f'has "{min(odd)}", unlike' if min(odd) in columns else f'lacks "{min(odd)}", unlike'
-                raise PipelineError(f'{role}: the stack {has} that of the pipeline "{other}"')
-            columns = theirs["columns"]
-            break
+    columns = _in_shared_order(draft, stack, columns, role)
     draft.fitted.setdefault("stack", {})[role] = {"selection": stack.stack, "columns": columns}
 
     name = f"stacked {role}"
@@ -88,3 +88,24 @@ def _add_stack(draft: Draft, stack: Stack, columns: list[str], role: str) -> Str
     draft.stages.append(stacking := Stacking(name, draft.schema, columns, stack.dtype, role))
     draft.schema[name] = stacking.field
     return stacking.field.spec(name)
+
+
+def _in_shared_order(draft: Draft, stack: Stack, columns: list[str], role: str) -> list[str]:
+    """That of a pipeline which feeds the same model. Columns that are all listed by name keep their order."""
+    is_listed = columns == ([stack.stack] if isinstance(stack.stack, str) else list(stack.stack))
+    for other in [*draft.related, *filter(None, [draft.training])]:
+        if (theirs := draft.fitted_in(other).get("stack", {}).get(role)) is None:
+            continue
+        ordered: list[str] = theirs["columns"]
+        is_asked = other in draft.related and theirs["selection"] == stack.stack
+        if not is_asked and (other != draft.training or is_listed or set(ordered).isdisjoint(columns)):
+            continue
+        if odd := set(columns) ^ set(ordered):
+            has = f'has "{min(odd)}", unlike' if min(odd) in columns else f'lacks "{min(odd)}", unlike'
+            raise PipelineError(
+                f'{role}: the stack {has} that of the pipeline "{other}". List the columns that it is to have'
+            )
+        if not is_asked and ordered != columns:
+            draft.taken[f"stacked {role}"] = digest_of_value(ordered)
+        return ordered
+    return columns

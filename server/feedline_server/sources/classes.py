@@ -46,8 +46,9 @@ def given_classes(
     if classes is not None and (strangers := sorted(set(found).difference(classes))):
         listed = elided(quoted(strangers))
         owner = "those under `classes:`" if classes_from is None else f'those of the pipeline "{classes_from}"'
+        alone = f". If this pipeline is for another model, set `classes_from: {context.pipeline}`"
         raise PipelineError(
             f"{where}: the class {listed} is not among {owner}, so it has no label. "
-            "Correct or remove it, or list all classes under `classes:` in every pipeline"
+            "Correct or remove it, or list all classes under `classes:` in every pipeline" + alone * bool(classes_from)
         )
     return classes

@@ -1,5 +1,5 @@
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY
 from functools import partial
 
@@ -25,7 +25,7 @@ class Categorical(Step, name="categorical"):
 
     Attributes:
         fields: By default all text fields but the labels.
-        fit_from: The pipeline whose vocabularies to use. By default they are collected from this one's samples.
+        fit_from: The pipeline whose vocabularies to use. By default the training one, or else this one.
         min_count: Leave rarer values out of the vocabulary.
     """
 
@@ -42,10 +42,14 @@ class Categorical(Step, name="categorical"):
             names = draft.match(self.fields, self.name)
         if pictures := [name for name in names if draft.schema[name].kind != "data"]:
             raise PipelineError(f'{self.name}: "{pictures[0]}" is a picture')
-        vocabularies = fit(draft, self.name, names, self.fit_from, partial(self._collect, names))
+        vocabularies = fit(draft, self.name, names, self.fit_from, partial(self._collect, names), self._agree)
         draft.stages.append(Lookup(vocabularies))
         for name in names:
             draft.schema[name] = Field(np.dtype(np.int64), draft.schema[name].shape)
+
+    def _agree(self, own: Mapping[str, list[str]], taken: Mapping[str, list[str]]) -> bool:
+        """Further values at the end change no number, but for that of the values which `min_count` leaves out."""
+        return all(taken[name][: len(own[name]) if self.min_count <= 1 else None] == own[name] for name in own)
 
     def _collect(self, names: list[str], blocks: Iterator[Slice]) -> dict[str, list[str]]:
         counts: dict[str, Counter[str]] = {name: Counter() for name in names}

@@ -53,6 +53,8 @@ class Draft:
     """Whether the samples are a request's, which nothing may be learned from."""
     deterministic: bool
     """Whether the pipeline promises that equal requests give equal bytes."""
+    training: str | None
+    """The pipeline that this one is held out from."""
 
     schema: Schema = field(init=False)
     """The fields as they are after the stages so far."""
@@ -92,7 +94,11 @@ class Draft:
     """Whether the image kernel has a part in the output."""
     notes: list[str] = field(default_factory=list)
     related: list[str] = field(init=False)
-    """The pipelines that this one takes classes or fitted steps from, and so feeds one model with."""
+    """The pipelines that this one names under `classes_from` or `fit_from`, and so feeds one model with."""
+    taken: dict[str, str] = field(default_factory=dict)
+    """By aspect, digests of what the training pipeline has given this one unasked, where that changes its samples."""
+    labels_are_optional: bool = False
+    """Items to predict on have no labels, and nor do many test sets."""
     occurrences: dict[str, int] = field(default_factory=dict)
     """For each kind of step that draws, the number of the latest."""
     rendered: set[str] = field(default_factory=set)
