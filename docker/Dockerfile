@@ -54,7 +54,7 @@ RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
     && install -d -o feedline -g feedline /cache /data /secrets/feedline
 COPY --chmod=644 docker/image/healthcheck.py /opt/feedline/
 
-# On this address the server refuses to start without a token file, a client authority or --insecure.
+# On this address the server refuses to start without TLS and a token file or a client authority, or --insecure.
 ENV FEEDLINE_HOST=0.0.0.0 FEEDLINE_CACHE_DIR=/cache FEEDLINE_DEVICE=$DEVICE
 # For a GPU. Some clusters mount the driver in that folder.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64

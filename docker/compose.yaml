@@ -53,6 +53,7 @@ services:
     <<: *example
     command: [python, trainer.py, "feedline:50051", --forever, --token-file, /secrets/feedline/token, --step-seconds,
               "${STEP_SECONDS:-0.1}"]
+    environment: {FEEDLINE_INSECURE: "1"}
     volumes: ["token:/secrets/feedline:ro"]
     restart: on-failure
     depends_on:

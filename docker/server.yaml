@@ -5,6 +5,7 @@ services:
     command: [serve, "/data/${PIPELINES:-}"]
     environment:
       FEEDLINE_TOKEN_FILE: /secrets/feedline/token
+      FEEDLINE_INSECURE: "1"  # No TLS, since the stack's network and its ports are on this machine alone.
       # These are passed on if they are set.
       FEEDLINE_LABELS:
       FEEDLINE_LOG_FORMAT:

@@ -8,13 +8,15 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from feedline._discovery import Address
+from feedline._discovery import Address, check_target, is_local
 from feedline._errors import InvalidRequestError
 from feedline.v1 import feedline_pb2 as pb
 
 PemPath: TypeAlias = str | os.PathLike[str] | None
 SERVICE = pb.DESCRIPTOR.services_by_name["Feedline"]
 
+# The spellings that the commands take for a flag's variable.
+_YES, _NO = ("1", "true", "t", "yes", "y", "on"), ("", "0", "false", "f", "no", "n", "off")
 _OPTIONS = [
     ("grpc.max_receive_message_length", 64 << 20),  # Batches come in chunks; this is for long lists of classes.
     # Notice a connection that has died silently, as after a long pause behind a NAT.
@@ -31,7 +33,7 @@ _OPTIONS = [
 
 
 class Credentials:
-    def __init__(self, token: str | None, ca: PemPath, cert: PemPath, key: PemPath) -> None:
+    def __init__(self, token: str | None, ca: PemPath, cert: PemPath, key: PemPath, insecure: bool | None) -> None:
         if (cert is None) != (key is None):
             raise InvalidRequestError("give both cert and key, or neither")
         token = token and token.strip()
@@ -39,6 +41,17 @@ class Credentials:
             raise InvalidRequestError("the token may hold only printable ASCII characters, without spaces")
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         self.tls = grpc.ssl_channel_credentials(_read_pem(ca), _read_pem(key), _read_pem(cert)) if ca or cert else None
+        self.must_stay_local = bool(token) and self.tls is None and not _is_insecure(insecure)
+
+    def check_target(self, target: str) -> None:
+        """Refuses a target that is malformed, or that these must not be sent to."""
+        check_target(target)
+        if self.must_stay_local and not is_local(target):
+            raise InvalidRequestError(
+                f"the token would go to {target} without TLS, so whoever can watch the network could use it. Pass ca= "
+                "(--ca) for a server with TLS. If the network is trusted, pass insecure=True (--insecure) or set "
+                "FEEDLINE_INSECURE=1"
+            )
 
 
 class Channel:
@@ -46,7 +59,8 @@ class Channel:
         self.address = str(address)
         self._metadata = credentials.metadata
         # gRPC would follow http_proxy and https_proxy too, which are set for the internet and not for this traffic.
-        options: list[tuple[str, int | str]] = [*_OPTIONS, ("grpc.enable_http_proxy", int("grpc_proxy" in os.environ))]
+        has_proxy = "grpc_proxy" in os.environ and not credentials.must_stay_local
+        options: list[tuple[str, int | str]] = [*_OPTIONS, ("grpc.enable_http_proxy", int(has_proxy))]
         if address.endpoint is not None:
             options.append(("grpc.default_authority", address.target))
         if credentials.tls is None:
@@ -72,6 +86,16 @@ class Channel:
 
     def close(self) -> None:
         self._channel.close()
+
+
+def _is_insecure(given: bool | None) -> bool:
+    if given is None:
+        if (word := os.environ.get("FEEDLINE_INSECURE", "").strip().lower()) not in _YES + _NO:
+            raise InvalidRequestError(f"FEEDLINE_INSECURE must be 1 or 0, not {word!r}")
+        return word in _YES
+    if given not in (True, False):
+        raise InvalidRequestError(f"insecure must be True or False, not {given!r}")
+    return given
 
 
 def _read_pem(path: PemPath) -> bytes | None:

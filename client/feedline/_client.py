@@ -38,6 +38,7 @@ def connect(
     ca: PemPath = None,
     cert: PemPath = None,
     key: PemPath = None,
+    insecure: bool | None = None,
     timeout: float = 60,
 ) -> "Client":
     """Connect to a server, waiting for it if it is still starting.
@@ -49,6 +50,7 @@ def connect(
         ca: A PEM file of the authority that signed the server's certificate. Turns TLS on.
         cert: A PEM file of this client's certificate, for mutual TLS.
         key: A PEM file of that certificate's private key.
+        insecure: Trust the network, and send the token beyond loopback without TLS. Defaults to `FEEDLINE_INSECURE`.
         timeout: How many seconds any call may go without progress.
     """
     if target is None:
@@ -61,7 +63,7 @@ def connect(
         )
     if not isinstance(timeout, Real) or not timeout > 0:
         raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    credentials = Credentials(os.environ.get("FEEDLINE_TOKEN") if token is None else token, ca, cert, key)
+    credentials = Credentials(os.environ.get("FEEDLINE_TOKEN") if token is None else token, ca, cert, key, insecure)
     client = Client(Servers(addresses, credentials, min(timeout, _LONGEST_TIMEOUT)))
     try:
         client.pipelines()

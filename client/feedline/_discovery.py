@@ -33,6 +33,17 @@ def is_name(target: str) -> bool:
     return False
 
 
+def is_local(target: str) -> bool:
+    """Whether a connection to it stays on this machine. Any name but `localhost` may come to stand for another."""
+    host = target.rpartition(":")[0].strip("[]")
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return ip.is_loopback or ip.is_unspecified
+
+
 def look_up(target: str) -> list[Address] | None:
     """None if that fails. A machine may have an address of each family, so only the larger family counts."""
     host, _, port = target.rpartition(":")

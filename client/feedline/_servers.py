@@ -12,7 +12,7 @@ import grpc
 from feedline import _fork
 from feedline._balancing import choose
 from feedline._channels import Channel, Credentials
-from feedline._discovery import Address, check_target, is_name, look_up
+from feedline._discovery import Address, is_name, look_up
 from feedline._errors import FeedlineError, InvalidRequestError, StateMismatchError, UnavailableError
 from feedline._server import Server
 from feedline._status import final_error
@@ -31,7 +31,7 @@ class Servers:
     def __init__(self, targets: Sequence[str], credentials: Credentials, timeout: float) -> None:
         _fork.claim_process()
         for target in targets:
-            check_target(target)
+            credentials.check_target(target)
         self.timeout = timeout
         self.call_seconds: float | None = None
         """What a call for batches usually takes, waiting in line included."""

@@ -152,5 +152,6 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} could not take up a change to its pipelines, tokens or certificates."
           description: >-
-            It goes on with the old ones, including any token that was meant to be revoked, and would not start again.
-            Its log names the file and the fault. Mend that, and send SIGHUP if it is the pipeline file.
+            It keeps its old pipelines and certificate, refuses the callers that a faulty file leaves in doubt, and
+            would not start again. Its log names the file and the fault. Mend that, and send SIGHUP if it is the
+            pipeline file.

@@ -1,6 +1,5 @@
 """Where the server listens."""
 
-import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -18,15 +17,18 @@ def resolve(host: str, access: Access, insecure: bool) -> IPv4Address | IPv6Addr
     except (OSError, UnicodeError) as error:
         raise InvalidRequestError(f"cannot listen on the host {host!r}: {error}") from None
     ip = min((ip_address(entry[4][0]) for entry in found), key=lambda ip: ip.version)
-    if not ip.is_loopback and not access.keeps_strangers_out and not insecure:
+    if ip.is_loopback or insecure:
+        return ip
+    if not access.keeps_strangers_out:
         raise InvalidRequestError(
-            f"on {host}, anyone who can reach this machine could read the data. Give a --token-file or a "
-            "--tls-client-ca; or, if its network is trusted, add --insecure (insecure=True in Python)"
+            f"on {host}, anyone who can reach this machine could read the data. Give --tls-cert and --tls-key, with a "
+            "--token-file or a --tls-client-ca; or, if its network is trusted, add --insecure (insecure=True in Python)"
         )
-    if not ip.is_loopback and access.token_file is not None and access.tls_cert is None:
-        logging.getLogger("feedline").warning(
-            "Tokens and data cross the network unencrypted, so whoever can watch it can use them. "
-            "Add --tls-cert and --tls-key."
+    if access.tls_cert is None:
+        raise InvalidRequestError(
+            f"on {host} without TLS, whoever can watch the network could read the tokens and use them. Give "
+            "--tls-cert and --tls-key; or, if the network is trusted, add --insecure (insecure=True in Python). "
+            "Tokens are then still checked"
         )
     return ip
 

@@ -128,7 +128,7 @@ def serve(
 
     Args:
         pipelines: Pipelines by name; or the path of a YAML file, a Python file, or the data itself, which may be a URL.
-        host: The address to listen on. Any but a loopback address needs `token_file`, `tls_client_ca` or `insecure`.
+        host: Where to listen. Beyond loopback it needs TLS with `token_file` or `tls_client_ca`, or `insecure`.
         port: For gRPC. 0 picks a free one.
         http_port: For the status page, metrics and probes. 0 picks a free one.
         labels: The field that holds the labels, when `pipelines` is the data itself.
@@ -145,7 +145,7 @@ def serve(
         tls_key: A PEM file of that certificate's private key.
         tls_client_ca: A PEM file of authorities. Callers need a certificate that one of them has signed.
         private_metrics: Guard `/metrics` as the status page is guarded.
-        insecure: Allow anyone who can reach `host` to read the data.
+        insecure: Trust the network of `host`: accept tokens without TLS or, with no `token_file`, serve anyone.
         rescan: List large folders anew, and not from their saved listings.
         jpeg_index: Use seek indexes for JPEGs, and make them while the server is idle.
         shared_cache: MiB of finished rows to keep for other trainers that want the same. 0 shares nothing.

@@ -152,7 +152,7 @@ def test_private_metrics_need_a_token_and_show_its_pipelines(folder, tmp_path):
         assert page(server, "/readyz")[0] == 200
 
 
-def test_tokens_rotate_and_no_damage_to_the_file_lets_a_stranger_in(folder, tmp_path, caplog):
+def test_tokens_rotate_and_no_damage_to_the_file_keeps_a_removed_one(folder, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     (file := tmp_path / "tokens").write_text(ALL)
     with fs.serve(pipelines(folder), token_file=file) as server, grpc.insecure_channel(server.target) as channel:
@@ -170,12 +170,21 @@ def test_tokens_rotate_and_no_damage_to_the_file_lets_a_stranger_in(folder, tmp_
             with pytest.raises(feedline.AccessDeniedError):
                 list(live)
 
-        for damage, said in ((lambda: file.write_text(f'"{ALL}"'), "line 1"), (file.unlink, "No such file")):
+        for damage, said, left in (
+            (lambda: file.write_text(f'{ALL}\n"{NONE}"'), "line 2", [ALL]),
+            (lambda: file.write_text(f"{ALL}\n{SOME}\n{SOME} live"), "line 3", [ALL]),
+            (lambda: file.write_text(ALL, "utf-16"), "UTF-8", []),
+            (file.unlink, "No such file", []),
+        ):
+            file.write_text(f"{ALL}\n{SOME}")
+            eventually(lambda: admitted() == [ALL, SOME])
             damage()
             eventually(lambda said=said: said in caplog.text)
-            assert (admitted(), metric(server, "access_files_valid")) == ([SOME], 0)
+            assert (admitted(), metric(server, "access_files_valid")) == (left, 0)
+            assert page(server, "/", f"Bearer {SOME}")[0] == 401
         file.write_text("")
-        eventually(lambda: admitted() == [])
+        eventually(lambda: metric(server, "access_files_valid"))
+        assert admitted() == []
         assert page(server, "/")[0] == 401
         file.write_text(ALL)
         eventually(lambda: admitted() == [ALL])

@@ -84,7 +84,8 @@ def test_a_certificate_is_replaced_under_a_running_stream(folder, pems, tmp_path
 
 
 def test_mutual_tls_admits_only_clients_of_the_authority_in_force(folder, pems, tmp_path, caplog):
-    (cert, key), authority = pair(pems, "ours-server"), tmp_path / "clients.pem"
+    cert, key, authority = pems / "ours-server.pem", tmp_path / "server.key", tmp_path / "clients.pem"
+    shutil.copy(pems / "ours-server.key", key)
     shutil.copy(pems / "ours.pem", authority)
     with fs.serve(folder, tls_cert=cert, tls_key=key, tls_client_ca=authority) as server:
 
@@ -98,9 +99,38 @@ def test_mutual_tls_admits_only_clients_of_the_authority_in_force(folder, pems, 
         assert "train: 40 samples" in subprocess.check_output([*FEEDLINE, "ls", server.target, *flags], text=True)
         authority.write_text("")
         eventually(lambda: "expected a certificate" in caplog.text)
-        assert admitted() == (["ours-client"],) * 2
+        assert admitted() == ([], [])
         shutil.copy(pems / "theirs.pem", authority)
         eventually(lambda: admitted() == (["theirs-client"],) * 2)
+
+        key.write_text("")
+        eventually(lambda: "The old certificate is used" in caplog.text)
+        assert admitted() == (["theirs-client"],) * 2
+        shutil.copy(pems / "ours.pem", authority)  # Dropped while another file is faulty.
+        eventually(lambda: admitted() == ([], []))
+        shutil.copy(pems / "ours-server.key", key)
+        eventually(lambda: admitted() == (["ours-client"],) * 2)
+        authority.unlink()
+        eventually(lambda: admitted() == ([], []))
+
+
+def test_a_connection_does_not_outlast_its_authority(folder, pems, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline_server.rpc.listener._CERTIFICATE_SECONDS", 1)
+    (cert, key), authority = pair(pems, "ours-server"), tmp_path / "clients.pem"
+    authority.write_text((pems / "ours.pem").read_text() + (pems / "theirs.pem").read_text())
+    client_cert, client_key = pair(pems, "ours-client")
+    dropped_cert, dropped_key = (path.read_bytes() for path in pair(pems, "theirs-client"))
+    credentials = grpc.ssl_channel_credentials((pems / "ours.pem").read_bytes(), dropped_key, dropped_cert)
+    with (
+        fs.serve(folder, tls_cert=cert, tls_key=key, tls_client_ca=authority) as server,
+        feedline.connect(server.target, ca=pems / "ours.pem", cert=client_cert, key=client_key) as client,
+        grpc.secure_channel(server.target, credentials) as dropped,
+    ):
+        stream = client.stream(batch_size=1, epochs=None)
+        assert ask(dropped, "GetKeys", good_request("GetKeys"))[0] == "OK"
+        shutil.copy(pems / "ours.pem", authority)
+        eventually(lambda: next(stream) and ask(dropped, "GetKeys", good_request("GetKeys"))[0] != "OK")
+        assert len(list(client.stream(batch_size=1))) == 40
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,16 @@ import feedline
 import feedline_server as fs
 from feedline_server.access import Access, StrangerError
 from feedline_server.access.tokens import Tokens
-from feedline_server.access.watched import Watched
+from feedline_server.access.watched import Reading, Watched
 from feedline_server.addresses import resolve
+from tests.processes import run_python
 
 SECRET, OTHER = "c2VjcmV0/c2VjcmV0+c2VjcmV0==", "0123456789abcdef0123"
 PATH = Path("tokens")
+
+
+def tokens_in(text, encoding="utf-8"):
+    return Tokens(Reading(PATH, text.encode(encoding)))
 
 
 @pytest.mark.parametrize(
@@ -25,8 +30,8 @@ PATH = Path("tokens")
     ],
 )
 def test_a_line_is_a_token_and_its_pipelines(text, names):
-    tokens = Tokens(PATH, text.encode())
-    assert tokens.scope_of(SECRET).names == names
+    tokens = tokens_in(text)
+    assert (tokens.scope_of(SECRET).names, tokens.faults) == (names, [])
     for wrong in (None, "", SECRET[:-1], SECRET + "=", SECRET.upper(), "train", "#", "ü"):
         with pytest.raises(StrangerError):
             tokens.scope_of(wrong)
@@ -36,25 +41,42 @@ def test_a_line_is_a_token_and_its_pipelines(text, names):
     "line",
     [
         *(f'"{SECRET}"', f"{SECRET},train", f"{SECRET}:train", f"TOKEN={SECRET}", f"{SECRET}#ours", f"{SECRET}\0"),
-        *(f"{SECRET} ,", f'{SECRET} ""', f'{SECRET} "train', f"{SECRET} train#ours", f"{OTHER} {SECRET}"),
+        *(f"{SECRET} ,", f'{SECRET} ""', f'{SECRET} "train', f"{SECRET} train#ours", f"{SECRET} \ufffd"),
     ],
 )
-def test_a_doubtful_line_is_refused_by_its_number_and_never_quoted(line):
-    with pytest.raises(feedline.InvalidRequestError, match="tokens, line 2: ") as caught:
-        Tokens(PATH, f"{OTHER}\n{line}\n".encode())
-    assert SECRET not in str(caught.value)
-    assert OTHER not in str(caught.value)
+def test_a_doubtful_line_admits_nobody_and_is_named_by_its_number_alone(line):
+    tokens = tokens_in(f"{OTHER}\n{line}\n")
+    (fault,) = tokens.faults
+    assert (fault.startswith("tokens, line 2: "), SECRET in fault, OTHER in fault) == (True, False, False)
+    assert tokens.scope_of(OTHER).names is None
+    with pytest.raises(StrangerError):
+        tokens.scope_of(SECRET)
+
+
+@pytest.mark.parametrize("rests", [("", "train"), ("train", "", ""), ("", '"train'), ('"train', "")])
+def test_a_token_that_is_listed_twice_counts_on_neither_line(rests):
+    tokens = tokens_in("".join(f"{SECRET} {rest}\n" for rest in rests))
+    assert (len(tokens), SECRET in "".join(tokens.faults)) == (0, False)
+    assert tokens.faults
+
+
+def test_a_comment_in_another_encoding_does_no_harm():
+    tokens = tokens_in(f"# Zoë's\n{SECRET} # für Jürgen", "cp1252")
+    assert (tokens.scope_of(SECRET).names, tokens.faults) == (None, [])
 
 
 def test_a_short_token_and_an_unknown_pipeline_are_warned_of_without_their_words():
-    doubts = list(Tokens(PATH, f"hunter2\n{OTHER} {SECRET}\n{SECRET} train".encode()).doubts(["train"]))
+    doubts = list(tokens_in(f"hunter2\n{OTHER} {SECRET}\n{SECRET} train").doubts(["train"]))
     assert [doubt.partition(":")[0] for doubt in doubts] == ["tokens, line 1", "tokens, line 2"]
     assert not any(word in doubt for doubt in doubts for word in ("hunter2", SECRET, OTHER))
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "has no token"), (b"# none\n", "has no token"), (SECRET.encode("utf-16"), "UTF-8"), (None, "No such file")],
+    [
+        *((b"", "has no token"), (b"# none\n", "has no token"), (None, "No such file")),
+        *((SECRET.encode("utf-16"), "UTF-8"), (f'{OTHER}\n"{SECRET}"'.encode(), "line 2")),
+    ],
 )
 def test_a_server_does_not_start_without_its_tokens(tmp_path, content, message):
     if content is not None:
@@ -65,22 +87,35 @@ def test_a_server_does_not_start_without_its_tokens(tmp_path, content, message):
 
 def test_a_half_written_file_is_not_taken_up(tmp_path):
     (path := tmp_path / "tokens").write_text(OTHER)
-    watched = Watched([path], lambda contents: Tokens(path, contents[0]), logs=False)
+    watched = Watched([path])
     for written in ("", SECRET, f"{SECRET} train"):
         path.write_text(written)
         assert not watched.look()
     assert [watched.look(), watched.look()] == [True, False]
-    assert watched.value.scope_of(SECRET).names == {"train"}
+    assert Tokens(*watched.readings).scope_of(SECRET).names == {"train"}
 
 
-def test_beyond_loopback_something_must_keep_strangers_out(caplog):
-    for access in (Access(), Access(tls_cert=PATH, tls_key=PATH)):
+WITHOUT_DESCRIPTORS = """
+import os, pathlib, resource, sys
+from feedline_server.access.watched import Watched
+watched = Watched([path := pathlib.Path(sys.argv[1])])
+resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+print(watched.look(), watched.look())
+os.truncate(path, 1)
+print(watched.look(), watched.look(), watched.readings[0].content)
+"""
+
+
+def test_running_out_of_file_descriptors_neither_revokes_a_token_nor_hides_an_edit(tmp_path):
+    (path := tmp_path / "tokens").write_text(OTHER)
+    assert run_python(WITHOUT_DESCRIPTORS, path) == "False False\nFalse True b''\n"
+
+
+def test_beyond_loopback_something_must_keep_strangers_out():
+    for access in (Access(), Access(PATH), Access(tls_cert=PATH, tls_key=PATH)):
         with pytest.raises(feedline.InvalidRequestError, match="--insecure"):
             resolve("0.0.0.0", access, insecure=False)
         assert resolve("0.0.0.0", access, insecure=True).is_unspecified
     for access in (Access(PATH, PATH, PATH), Access(None, PATH, PATH, PATH)):
         assert resolve("0.0.0.0", access, insecure=False).is_unspecified
     assert resolve("127.0.0.1", Access(PATH), insecure=False).is_loopback
-    assert not caplog.text
-    assert resolve("0.0.0.0", Access(PATH), insecure=False).is_unspecified
-    assert "unencrypted" in caplog.text

@@ -73,6 +73,10 @@ def test_replicas_are_like_the_first_server_with_free_ports_and_the_name_that_is
     assert stack[name] is first
 
 
+def test_the_token_may_cross_the_stacks_own_network_without_tls(stack):
+    assert [stack[name]["environment"]["FEEDLINE_INSECURE"] for name in ("trainer", *SERVERS)] == ["1"] * 3
+
+
 def test_a_server_has_time_to_drain(stack):
     assert int(stack["feedline"]["stop_grace_period"].removesuffix("s")) >= DRAIN_SECONDS + 5
 

@@ -46,6 +46,8 @@ def test_an_overlay_is_accepted_and_its_parts_fit_together(accepted, overlay):
     servers, jobs = objects["Deployment", "feedline"], [item for (kind, _), item in objects.items() if kind == "Job"]
     variables, (container,) = variables_of(servers, objects), pod_of(servers)["containers"]
     assert unknown_flags(variables) == []
+    assert "FEEDLINE_TOKEN_FILE" in variables
+    assert ("FEEDLINE_TLS_CERT" in variables) != (variables.get("FEEDLINE_INSECURE") == "1")
     assert container["image"] != "feedline"
     for warm in jobs:
         assert variables_of(warm, objects).items() <= variables.items()

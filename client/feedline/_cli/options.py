@@ -46,5 +46,6 @@ def connection(command: _F) -> _F:
     ca = option("--ca", metavar="PEM", help="The authority that signed the server's certificate. Turns TLS on.")
     cert = option("--cert", metavar="PEM", help="This client's certificate, for mutual TLS.")
     key = option("--key", metavar="PEM", help="That certificate's private key.")
+    insecure = option("--insecure", is_flag=True, help="Trust the network: send the token without TLS.")
     timeout = option("--timeout", type=float, default=10.0, help="Seconds to wait without progress.")
-    return token(ca(cert(key(timeout(command)))))
+    return token(ca(cert(key(insecure(timeout(command))))))

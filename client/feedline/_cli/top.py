@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
+from typing import Any
 
 import click
 import grpc
@@ -14,7 +15,7 @@ from rich.live import Live
 from feedline._channels import Channel, Credentials
 from feedline._cli import options
 from feedline._cli.top_screen import screen
-from feedline._discovery import Address, check_target, is_name, look_up
+from feedline._discovery import Address, is_name, look_up
 from feedline._errors import FeedlineError, InvalidRequestError, UnavailableError
 from feedline._overview import overview_of
 from feedline._status import final_error
@@ -30,7 +31,7 @@ class _Fleet:
     def __init__(self, target: str, name: str | None, credentials: Credentials) -> None:
         self._addresses = {each: [Address(each)] for each in filter(None, map(str.strip, target.split(",")))}
         for each in self._addresses or [target]:
-            check_target(each)
+            credentials.check_target(each)
         self._request, self._credentials = pb.GetStatusRequest(pipeline=name), credentials
         self._channels: dict[Address, Channel] = {}
 
@@ -70,7 +71,7 @@ class _Fleet:
 @options.json_flag
 @options.connection
 @options.logs
-def top(target: str, name: str | None, once: bool, as_json: bool, timeout: float, **given: str | None) -> None:
+def top(target: str, name: str | None, once: bool, as_json: bool, timeout: float, **given: Any) -> None:
     """Watch the servers at TARGET: whether their trainers wait for data, and why. With NAME, only that pipeline."""
     if not 0 < timeout <= 1e8:
         raise InvalidRequestError(f"--timeout must be a positive number of seconds, not {timeout:g}")

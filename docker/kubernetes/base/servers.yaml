@@ -39,6 +39,7 @@ spec:
             - configMapRef: {name: feedline}
           env:
             - {name: FEEDLINE_TOKEN_FILE, value: /secrets/feedline/token}
+            - {name: FEEDLINE_INSECURE, value: "1"}  # Tokens cross the cluster unencrypted, unless `tls` is added.
             - {name: FEEDLINE_DRAIN_SECONDS, value: "20"}
             # A CPU limit would throttle, and without one the server would count all of the node's cores.
             - name: FEEDLINE_THREADS

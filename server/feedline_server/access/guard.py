@@ -4,9 +4,8 @@ import logging
 import os
 import ssl
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,8 +13,8 @@ import grpc
 
 from feedline import InvalidRequestError
 from feedline_server.access.certificates import Certificates
-from feedline_server.access.tokens import EVERYTHING, Scope, Tokens
-from feedline_server.access.watched import Watched
+from feedline_server.access.tokens import EVERYTHING, Scope, StrangerError, Tokens
+from feedline_server.access.watched import Reading, Watched
 
 _Given: TypeAlias = str | os.PathLike[str] | None
 _LOOK_SECONDS = 0.25
@@ -49,49 +48,52 @@ class Access:
 
 
 class Guard:
-    """Whether a token is needed depends on the settings alone, so nothing that happens to a file opens the server."""
+    """A fault in a file can only take access away. Whether a token is needed depends on the settings alone."""
 
     def __init__(self, access: Access, *, logs: bool = True) -> None:
         """All processes read the same files, so only one of them `logs`."""
         self.access, self._logs = access, logs
         self._served: Collection[str] = ()
-        self._tokens: Watched[Tokens] | None = None
-        self._certificates: Watched[Certificates] | None = None
-        if (file := access.token_file) is not None:
-            self._tokens = Watched([file], lambda contents: Tokens(file, contents[0]), logs=logs)
-            if not self._tokens.value:
-                raise InvalidRequestError(f"{file} has no token. Add a line with one, as from `openssl rand -hex 24`")
-        if pems := [path for path in (access.tls_cert, access.tls_key, access.tls_client_ca) if path]:
-            self._certificates = Watched(pems, partial(Certificates, pems), logs=logs)
-        self._watched: list[Watched[Any]] = [each for each in (self._tokens, self._certificates) if each]
+        self._token_file = Watched([access.token_file] if access.token_file else [])
+        self._pems = Watched([path for path in (access.tls_cert, access.tls_key, access.tls_client_ca) if path])
+        self._tokens = Tokens(*self._token_file.readings) if access.token_file else None
+        if self._tokens is not None and self._tokens.faults:
+            raise InvalidRequestError(self._tokens.faults[0])
+        if self._tokens is not None and not self._tokens:
+            raise InvalidRequestError(
+                f"{access.token_file} has no token. Add a line with one, as from `openssl rand -hex 24`"
+            )
+        self._certificates = Certificates(self._pems.readings) if access.tls_cert else None
+        self._pems_are_valid, self._trusts_too_much = True, False
         self._closed = threading.Event()
-        if self._watched:
+        if access != Access():
             threading.Thread(target=self._watch, name="feedline-guard", daemon=True).start()
 
     @property
     def is_current(self) -> bool:
-        """Whether the files, as they are now, are in force."""
-        return all(each.is_current for each in self._watched)
+        """Whether the files, as they are now, are wholly in force."""
+        return self._pems_are_valid and (self._tokens is None or not self._tokens.faults)
 
     @property
     def http_tls(self) -> ssl.SSLContext | None:
-        return None if self._certificates is None else self._certificates.value.for_http
+        return None if self._certificates is None else self._certificates.for_http
 
     def grpc_tls(self) -> grpc.ServerCredentials | None:
         """gRPC asks these for news before each handshake."""
-        if (certificates := self._certificates) is None:
+        if (given := self._certificates) is None:
             return None
-        given = certificates.value
 
         def news() -> Any:
             nonlocal given
-            before, given = given, certificates.value
-            return None if given is before else given.for_grpc
+            before, given = given, self._certificates
+            return given.for_grpc if given and given is not before else None
 
         return grpc.dynamic_ssl_server_credentials(given.for_grpc, news, self.access.tls_client_ca is not None)
 
     def scope_of(self, token: str | None) -> Scope:
-        return EVERYTHING if self._tokens is None else self._tokens.value.scope_of(token)
+        if self._trusts_too_much:
+            raise StrangerError("the server cannot check client certificates until its TLS files are mended")
+        return EVERYTHING if self._tokens is None else self._tokens.scope_of(token)
 
     def note_served(self, names: Collection[str]) -> None:
         self._served = names
@@ -102,11 +104,37 @@ class Guard:
 
     def _watch(self) -> None:
         while not self._closed.wait(_LOOK_SECONDS):
-            for each in self._watched:
-                if each.look() and each is self._tokens:
-                    self._warn()
+            if self._token_file.look():
+                self._take_up_tokens(*self._token_file.readings)
+            if self._pems.look():
+                self._take_up_certificates(self._pems.readings)
+
+    def _take_up_tokens(self, file: Reading) -> None:
+        self._tokens = tokens = Tokens(file)
+        if tokens.faults:
+            self._log(logging.ERROR, f"{tokens.faults[0]}. Only tokens on valid lines are accepted.")
+        else:
+            self._log(logging.INFO, f"Read {file.path} again.")
+        self._warn()
+
+    def _take_up_certificates(self, files: Sequence[Reading]) -> None:
+        """The server's old certificate admits nobody, so it may outlast a fault. An old authority may not."""
+        assert self._certificates is not None
+        try:
+            self._certificates = Certificates(files)
+        except InvalidRequestError as error:
+            self._pems_are_valid, self._trusts_too_much = False, self._certificates.trust_more_than(files)
+            effect = "Every call is refused" if self._trusts_too_much else "The old certificate is used"
+            self._log(logging.ERROR, f"{error}. {effect} until that is mended.")
+        else:
+            self._pems_are_valid, self._trusts_too_much = True, False
+            self._log(logging.INFO, f"Read {' and '.join(str(file.path) for file in files)} again.")
 
     def _warn(self) -> None:
-        if self._tokens is not None and self._served and self._logs:
-            for doubt in self._tokens.value.doubts(self._served):
-                _log.warning("%s", doubt)
+        if self._tokens is not None and self._served:
+            for doubt in self._tokens.doubts(self._served):
+                self._log(logging.WARNING, doubt)
+
+    def _log(self, level: int, message: str) -> None:
+        if self._logs:
+            _log.log(level, "%s", message)

@@ -5,9 +5,9 @@ import hmac
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-from feedline import AccessDeniedError, InvalidRequestError
+from feedline import AccessDeniedError
+from feedline_server.access.watched import Reading
 
 _SAFE_LENGTH = 16
 _TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # What HTTP allows in a bearer token.
@@ -52,18 +52,26 @@ class _Entry:
 class Tokens:
     """Only their digests are kept. Those are all of one length, so a comparison does not give that away either."""
 
-    def __init__(self, path: Path, content: bytes) -> None:
-        self._path = path
-        try:
-            lines = content.decode("utf-8-sig").splitlines()
-        except UnicodeDecodeError:
-            raise InvalidRequestError(f"{path}: a token file must be saved as UTF-8") from None
+    def __init__(self, file: Reading) -> None:
+        self._path = file.path
+        self.faults = [file.fault] if file.fault else []
+        """A faulty line admits nobody, and a token that is listed twice counts on neither line. The others hold."""
+        first_lines: dict[bytes, int] = {}
         entries: dict[bytes, _Entry] = {}
-        for number, line in enumerate(map(str.strip, lines), 1):
-            if line and not line.startswith("#"):
-                entry = self._parse(number, line)
-                if (first := entries.setdefault(entry.digest, entry)) is not entry:
-                    raise self._mistake(number, f"line {first.line} has the same token; list all its pipelines there")
+        for number, line in enumerate(map(str.strip, file.content.decode("utf-8-sig", "replace").splitlines()), 1):
+            if not line or line.startswith("#"):
+                continue
+            token, rest = [*line.split(maxsplit=1), ""][:2]
+            digest = _digest(token)
+            try:
+                scope = _parse(token, rest)
+                if digest in first_lines:
+                    raise ValueError(f"line {first_lines[digest]} has the same token; list all its pipelines there")
+                entries[digest] = _Entry(number, digest, scope, len(token) < _SAFE_LENGTH)
+            except ValueError as error:
+                self.faults.append(f"{file.path}, line {number}: {error}")
+                entries.pop(digest, None)
+            first_lines.setdefault(digest, number)
         self._entries = list(entries.values())
 
     def __len__(self) -> int:
@@ -74,7 +82,8 @@ class Tokens:
             raise StrangerError("this server needs a token: pass token= to connect(), or set FEEDLINE_TOKEN")
         digest = _digest(token)
         if not (found := [entry for entry in self._entries if hmac.compare_digest(entry.digest, digest)]):
-            raise StrangerError("the token is not in the server's token file")
+            hint = ", or not on a valid line. The server's log says what is wrong with that file" if self.faults else ""
+            raise StrangerError(f"the token is not in the server's token file{hint}")
         return found[0].scope
 
     def doubts(self, served: Collection[str]) -> Iterator[str]:
@@ -88,25 +97,20 @@ class Tokens:
             if entry.scope.names and not entry.scope.names.issubset(served):
                 yield f"{where}: a word after the token is not one of the pipelines, which are {', '.join(served)}."
 
-    def _parse(self, number: int, line: str) -> _Entry:
-        token, rest = [*line.split(maxsplit=1), ""][:2]
-        if not _TOKEN.fullmatch(token):
-            raise self._mistake(
-                number,
-                "a token has only letters, digits and -._~+/, and = at its end. Put no quotes around it, and a space "
-                "before its pipelines or a comment",
-            )
-        scope = EVERYTHING
-        if rest and not rest.startswith("#"):
-            if not (listed := _NAMES.fullmatch(rest)):
-                raise self._mistake(
-                    number, 'expected pipelines after the token, such as: train, "my pipeline"  # and a comment'
-                )
-            scope = Scope(frozenset(quoted or bare for quoted, bare in _NAME.findall(listed[1])))
-        return _Entry(number, _digest(token), scope, len(token) < _SAFE_LENGTH)
 
-    def _mistake(self, line: int, what: str) -> InvalidRequestError:
-        return InvalidRequestError(f"{self._path}, line {line}: {what}")
+def _parse(token: str, rest: str) -> Scope:
+    if "\ufffd" in token + rest.partition("#")[0] or "\0" in token:
+        raise ValueError("a token file must be saved as UTF-8")
+    if not _TOKEN.fullmatch(token):
+        raise ValueError(
+            "a token has only letters, digits and -._~+/, and = at its end. Put no quotes around it, and a space "
+            "before its pipelines or a comment"
+        )
+    if not rest or rest.startswith("#"):
+        return EVERYTHING
+    if not (listed := _NAMES.fullmatch(rest)):
+        raise ValueError('expected pipelines after the token, such as: train, "my pipeline"  # and a comment')
+    return Scope(frozenset(quoted or bare for quoted, bare in _NAME.findall(listed[1])))
 
 
 def _digest(token: str) -> bytes:

@@ -33,7 +33,7 @@ _COUNT = click.IntRange(1)
 @option("--tls-key", metavar="PEM", help="That certificate's private key.")
 @option("--tls-client-ca", metavar="PEM", help="Callers need a certificate that this authority has signed.")
 @option("--private-metrics", is_flag=True, help="Ask for a token or certificate at /metrics too.")
-@option("--insecure", is_flag=True, help="Listen beyond loopback, where anyone on the network can read the data.")
+@option("--insecure", is_flag=True, help="Trust the network: accept tokens without TLS or, with none, serve anyone.")
 @option(
     "--processes",
     type=click.IntRange(1, 4095),

@@ -83,7 +83,7 @@ class _Fleet:
         if not _is_any(self._host) and any(node.ip != cluster.own_ip for node in cluster.nodes()):
             raise InvalidRequestError(
                 f"--host {self._host} is an address of one machine, and the cluster has others. Use --host 0.0.0.0, "
-                "with --token-file, client certificates or --insecure"
+                "with TLS and either --token-file or client certificates, or with --insecure"
             )
         self._needs = self._await_room(replicas)
         self._slots = [_Slot(number) for number in range(replicas)]

@@ -22,6 +22,7 @@ from feedline_server.rpc.statuses import with_statuses
 
 _T = TypeVar("_T")
 _GRACE_SECONDS = 1.0  # For the last bytes of calls that have ended.
+_CERTIFICATE_SECONDS = 60
 _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),  # Allows the client's keepalive.
     ("grpc.keepalive_time_ms", 30_000),  # Ends the calls of a trainer that has vanished.
@@ -63,7 +64,11 @@ class Listener:
         self._service = service
         self._tls = service.guard.grpc_tls()  # gRPC calls back into this, and does not keep it alive.
         largest = ("grpc.max_receive_message_length", service.limits.upload_bytes + 1024)
-        self.port = run_on_loop(self._start(address, [*_OPTIONS, largest, ("grpc.so_reuseport", int(shared))]))
+        options = [*_OPTIONS, largest, ("grpc.so_reuseport", int(shared))]
+        if service.guard.access.tls_client_ca is not None:
+            # Only a handshake checks a client's certificate, so a connection would outlast its authority.
+            options.append(("grpc.max_connection_age_ms", 1000 * _CERTIFICATE_SECONDS))
+        self.port = run_on_loop(self._start(address, options))
 
     def set_serving(self) -> None:
         run_on_loop(self._health.set("", health_pb2.HealthCheckResponse.SERVING))

@@ -15,6 +15,7 @@ patches:
                 env:
                   - {name: FEEDLINE_TLS_CERT, value: /secrets/tls/tls.crt}
                   - {name: FEEDLINE_TLS_KEY, value: /secrets/tls/tls.key}
+                  - {name: FEEDLINE_INSECURE, $patch: delete}
                 volumeMounts:
                   - {name: tls, mountPath: /secrets/tls, readOnly: true}
             volumes:
