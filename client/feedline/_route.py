@@ -13,7 +13,7 @@ from feedline._recycling import Recycler
 from feedline._schema import FieldSpec, PipelineInfo, info_from_message, leaves
 from feedline._server import Server
 from feedline._servers import Servers
-from feedline._state import how_to_go_on, state_carries_over
+from feedline._state import how_to_go_on, pictures_differ, state_carries_over
 from feedline.v1 import feedline_pb2 as pb
 
 LEFT_OUT_SECONDS = 30.0  # Then it is asked again, since it may have been mended.
@@ -128,6 +128,8 @@ def differences(ours: PipelineInfo, theirs: PipelineInfo) -> list[str]:
     aspects = sorted({aspect for aspect, _ in ours.order_fingerprint.items() ^ theirs.order_fingerprint.items()})
     if aspects:
         return [f"the samples' {aspect}" for aspect in aspects]
+    if pictures_differ(ours.content_fingerprint, theirs):
+        return ["the content of the image files"]
     found = []
     if ours.kernel != theirs.kernel:
         found.append(f"the image kernel ({theirs.kernel or 'none'}, not {ours.kernel or 'none'})")

@@ -96,6 +96,7 @@ class PipelineInfo:
     """The image kernel's name and pixel version, if it has a part in the output."""
     box_formats: Mapping[str, str] = field(default_factory=dict, repr=False)
     """By field, what `convert_boxes` has made of it, such as "xywh" or "cxcywh normalized"."""
+    content_fingerprint: str = field(default="", repr=False)
 
 
 def leaves(*structures: Structure) -> list[FieldSpec]:
@@ -150,6 +151,7 @@ def info_from_message(message: pb.Pipeline) -> PipelineInfo:
         early_output_fingerprint=message.early_output_fingerprint,
         kernel=message.kernel,
         box_formats=dict(sorted(message.box_formats.items())),
+        content_fingerprint=message.content_fingerprint,
     )
 
 

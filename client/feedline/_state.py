@@ -11,6 +11,11 @@ from feedline._schema import PipelineInfo
 # The version also stands for the shuffle and the keyed draws, which give a cursor its meaning.
 VERSION = 1
 _NUMBERS = ("seed", "epoch", "position")
+_CORRECTED = {
+    "labels": "how labels are read and classes are numbered",
+    "content": "how values are read",
+    "inputs or code": "how its inputs are read",
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Ordering:
             "version": VERSION,
             "num_samples": self.info.num_samples,
             "order": _order(self.info, early=self.info.num_samples is None),
+            "content": self.info.content_fingerprint,
             "seed": str(self.seed),  # As text, since some JSON readers round integers above 2^53.
             "shuffle": self.shuffle,
             "epoch": cursor.epoch,
@@ -38,8 +44,15 @@ def _order(info: PipelineInfo, early: bool) -> dict[str, str]:
     return {"inputs or code": info.early_order_fingerprint} if early else dict(info.order_fingerprint)
 
 
+def pictures_differ(content_fingerprint: object, info: PipelineInfo) -> bool:
+    """States and servers of the first release have no such fingerprint, and are judged by the order alone."""
+    return bool(content_fingerprint) and info.content_fingerprint not in ("", content_fingerprint)
+
+
 def state_carries_over(ours: PipelineInfo, theirs: PipelineInfo) -> bool:
     """Whether the state of a stream of one fits the other, as far as can be told while a cache fills."""
+    if pictures_differ(ours.content_fingerprint, theirs):
+        return False
     if None in (ours.num_samples, theirs.num_samples):
         return theirs.early_order_fingerprint in ("", ours.early_order_fingerprint)
     return (ours.num_samples, ours.order_fingerprint) == (theirs.num_samples, theirs.order_fingerprint)
@@ -77,16 +90,36 @@ def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool |
         what = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InvalidRequestError(f"the state is damaged: {what}") from None
 
-    refusal = f"the state does not fit the pipeline {info.name!r}"
-    advice = f"Serve the data as it was, or leave the state out and start its epoch again with first_epoch={epoch}"
-    if not early and num_samples != info.num_samples:
-        raise StateMismatchError(
-            f"{refusal}: it was saved for {num_samples} samples, and there are now {info.num_samples}. {advice}"
-        )
     current = _order(info, early)
-    if changed := sorted(aspect for aspect in {*order, *current} if order.get(aspect) != current.get(aspect)):
-        raise StateMismatchError(f"{refusal}: the samples' {' and '.join(changed)} have changed. {advice}")
+    changed = sorted(aspect for aspect in {*order, *current} if order.get(aspect) != current.get(aspect))
+    cause = None
+    if not early and num_samples != info.num_samples:
+        cause, changed = f"it was saved for {num_samples} samples, and there are now {info.num_samples}", ["number"]
+    elif changed:
+        cause = f"the samples' {' and '.join(changed)} have changed"
+    elif pictures_differ(state.get("content"), info):
+        cause = "the image files have the same names and sizes, and other content"
+    if cause is not None:
+        advice = (
+            f"Serve the data as it was, or {_start_again(epoch)}" if "content" in state else _upgrade(changed, epoch)
+        )
+        raise StateMismatchError(f"the state does not fit the pipeline {info.name!r}: {cause}. {advice}")
     for name, asked, saved in (("seed", seed, saved_seed), ("shuffle", shuffle, saved_shuffle)):
         if asked is not None and asked != saved:
             raise StateMismatchError(f"the state was saved with {name}={saved}, not {asked}; leave {name} out")
     return Ordering(info, saved_seed, bool(saved_shuffle)), Cursor(epoch, position)
+
+
+def _start_again(epoch: int) -> str:
+    return f"leave the state out and start its epoch again with first_epoch={epoch}"
+
+
+def _upgrade(changed: list[str], epoch: int) -> str:
+    """The advice for a state of the first release, which read some files wrongly."""
+    corrected = dict.fromkeys(_CORRECTED.get(aspect, "which files and rows are samples") for aspect in changed)
+    return (
+        "An earlier release of Feedline saved it. If the data is unchanged, the reason is that this release corrects "
+        f"{' and '.join(corrected)}, as its changelog lists, so the saved position would mean other samples. To "
+        f"upgrade, keep the model's checkpoint, {_start_again(epoch)}. If the data has changed, you can also serve "
+        "it as it was"
+    )

@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+PICTURES = "pictures"
+"""The aspect of a reader's fingerprint that covers the bytes of image files. Trainers get it beside the others, as
+the content fingerprint, since not all saved states have it."""
+
 
 def digest(*parts: bytes | bytearray | NDArray[Any]) -> str:
     """Saved states hold these, so they must come out the same in every version."""

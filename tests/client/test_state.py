@@ -71,9 +71,18 @@ def test_arguments_that_contradict_the_state_are_refused(client, state, conflict
 
 
 def test_a_damaged_or_newer_state_is_refused(client, state):
-    lacking = [{key: value for key, value in state.items() if key != absent} for absent in state]
+    lacking = [{key: value for key, value in state.items() if key != absent} for absent in {*state} - {"content"}]
     for damaged in ["text", *lacking, state | {"position": 40}, state | {"epoch": 1.5}, state | {"order": 3}]:
         with pytest.raises(feedline.InvalidRequestError, match="state"):
             client.stream(batch_size=4, state=damaged)
     with pytest.raises(feedline.StateMismatchError, match="format version 2"):
         client.stream(batch_size=4, state=state | {"version": 2})
+
+
+def test_a_refused_state_of_the_first_release_is_told_the_reason_and_the_upgrade_step(client, state):
+    state = state | {"epoch": 3, "order": state["order"] | {"labels": "other"}}
+    released = {key: value for key, value in state.items() if key != "content"}
+    with pytest.raises(feedline.StateMismatchError, match=r"earlier release.*classes are numbered.*first_epoch=3"):
+        client.stream(batch_size=4, epochs=4, state=released)
+    with pytest.raises(feedline.StateMismatchError, match=r"labels have changed\. Serve the data as it was"):
+        client.stream(batch_size=4, epochs=4, state=state)

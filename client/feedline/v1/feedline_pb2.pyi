@@ -25,7 +25,7 @@ class ListPipelinesResponse(_message.Message):
     def __init__(self, pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., threads: _Optional[int] = ..., processes: _Optional[int] = ..., process: _Optional[int] = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics", "live", "warming", "early_order_fingerprint", "early_output_fingerprint", "kernel", "box_formats")
+    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics", "live", "warming", "early_order_fingerprint", "early_output_fingerprint", "kernel", "box_formats", "content_fingerprint")
     class OrderFingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +73,7 @@ class Pipeline(_message.Message):
     EARLY_OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     BOX_FORMATS_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_samples: int
     features: Structure
@@ -92,7 +93,8 @@ class Pipeline(_message.Message):
     early_output_fingerprint: str
     kernel: str
     box_formats: _containers.ScalarMap[str, str]
-    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., early_order_fingerprint: _Optional[str] = ..., early_output_fingerprint: _Optional[str] = ..., kernel: _Optional[str] = ..., box_formats: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    content_fingerprint: str
+    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., early_order_fingerprint: _Optional[str] = ..., early_output_fingerprint: _Optional[str] = ..., kernel: _Optional[str] = ..., box_formats: _Optional[_Mapping[str, str]] = ..., content_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Warming(_message.Message):
     __slots__ = ("what", "done", "total", "unit", "samples", "stored_bytes", "samples_per_second", "seconds_left", "projected_bytes", "work_done", "key", "readable", "error")

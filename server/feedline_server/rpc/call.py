@@ -10,6 +10,7 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.access import OutOfScopeError, Scope
 from feedline_server.editions.edition import Edition
 from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.engine.content import has_output
 from feedline_server.errors import StorageError
 from feedline_server.rpc.admission import Admission, BusyError
 from feedline_server.rpc.intake import Context
@@ -39,7 +40,7 @@ class Call:
     def find(self, asked: str, fingerprint: str = "") -> CompiledPipeline:
         if (pipeline := self.edition.catalog.pipelines.get(name := self.name(asked, fingerprint))) is None:
             raise StorageError(f"the pipeline {name!r} has no samples yet, since its cache is being filled")
-        if fingerprint not in ("", pipeline.info.output_fingerprint, pipeline.info.early_output_fingerprint):
+        if fingerprint and not has_output(pipeline.info, fingerprint):
             raise StateMismatchError(
                 f"its pipeline {pipeline.name!r} has other samples, other steps or another image kernel than the "
                 "stream began with"
