@@ -30,6 +30,10 @@ class Field:
     """A source gives the same name here to a field of boxes and to those that have one value for each of its boxes."""
     box_format: str = field(default="", compare=False)
     """As in `PipelineInfo.box_formats`."""
+    missing: bool | None = field(default=None, compare=False, repr=False)
+    """Whether a table may have missing values here that `defaults:` does not settle. None outside tables."""
+    whole: np.dtype[Any] | None = field(default=None, compare=False, repr=False)
+    """The dtype that it would have, if only its missing values make it a float."""
 
     @property
     def padded_bytes(self) -> int:

@@ -1,5 +1,6 @@
 from datetime import date
 from decimal import Decimal
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
@@ -80,3 +81,65 @@ def test_a_damaged_file_is_named(tmp_path, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(PipelineError, match=r"a\.parquet: cannot be read as Parquet"):
         read_all(Parquet(path), tmp_path)
+
+
+def write_like_spark(path, **columns):
+    pq.write_table(pa.table(columns), path, use_deprecated_int96_timestamps=True, store_schema=False, row_group_size=1)
+
+
+def test_sparks_timestamps_are_counted_in_a_unit_that_holds_them(tmp_path):
+    far, near = (
+        np.array(["2024-01-01", "9999-12-31", "0001-01-01", "NaT"], "M8[us]"),
+        np.array([123, 1, 2, 3], "M8[ns]"),
+    )
+    write_like_spark(tmp_path / "a.parquet", t=far, near=near, nested=[{"t": [time]} for time in far])
+    write_like_spark(tmp_path / "b.parquet", t=far[:1], near=near[:1], nested=[{"t": [far[0]]}])
+    reader, samples = read_all(Parquet(tmp_path), tmp_path)
+    assert "times, as numbers: t (us), near (ns), nested.t (us)" in reader.notes
+    np.testing.assert_array_equal(samples.fields["t"].view("M8[us]"), [*far, far[0]])
+    np.testing.assert_array_equal(samples.fields["nested.t"][:, 0], samples.fields["t"])
+    np.testing.assert_array_equal(samples.fields["near"].view("M8[ns]"), [*near, near[0]])
+
+
+def test_times_that_no_unit_holds_are_refused(tmp_path):
+    write_like_spark(tmp_path / "a.parquet", t=np.array(["9999-12-31"], "M8[us]"))
+    write_like_spark(tmp_path / "b.parquet", t=np.array([1], "M8[ns]"))
+    with pytest.raises(PipelineError, match=r'b\.parquet:0: "t" .* cannot be counted in us'):
+        read_all(Parquet(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("axes", list(permutations([1, 2, 3])))
+def test_a_tensor_has_the_order_of_its_permutation(tmp_path, axes):
+    """As the type's specification defines it. Arrow's own conversion has the wrong strides for a cycle of axes."""
+    stored = np.arange(48).reshape(2, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.int64(), stored.shape[1:], permutation=[axis - 1 for axis in axes])
+    column = pa.ExtensionArray.from_storage(kind, pa.array(stored.reshape(2, -1).tolist(), kind.storage_type))
+    np.testing.assert_array_equal(served(tmp_path, {"v": column})["v"], stored.transpose(0, *axes), strict=True)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.ExtensionArray.from_storage(pa.bool8(), pa.array([0, 1, -3], pa.int8())),
+        pa.ListArray.from_arrays([0, 2], pa.ExtensionArray.from_storage(pa.bool8(), pa.array([0, 2], pa.int8()))),
+        pa.ExtensionArray.from_storage(pa.opaque(pa.binary(), "point", "gis"), pa.array([b"\0a", b"b\0"])),
+        pa.array([2**64 - 1, 0], pa.uint64()),
+        pa.array([b"a\0", b"\0\0"], pa.binary(2)),
+        pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.int16(), 2))[1:],
+        pa.array([["b", "a"], ["a", "a"]], pa.large_list(pa.dictionary(pa.int8(), pa.string()))),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_a_column_gives_the_values_that_arrow_gives(tmp_path, column):
+    assert repr(served(tmp_path, {"v": column})["v"].tolist()) == repr(column.to_pylist())
+
+
+def test_a_struct_of_an_offset_and_a_size_is_a_struct_like_any(tmp_path):
+    fields = served(tmp_path, {"span": [{"offset": 1, "size": 2}]})
+    assert {name: column.tolist() for name, column in fields.items()} == {"span.offset": [1], "span.size": [2]}
+
+
+def test_defaults_stand_for_a_stored_nan_too(tmp_path):
+    table = {"v": [1.5, float("nan"), None], "half": np.float16([np.nan, 1, 2]), "kept": [float("nan"), 1, 2]}
+    fields = served(tmp_path, table, defaults={"v": -1, "half": 0})
+    np.testing.assert_array_equal([fields[name] for name in table], [[1.5, -1, -1], [0, 1, 2], [np.nan, 1, 2]])

@@ -131,6 +131,8 @@ class Context:
     """The name of the one that is being opened."""
     label_names: tuple[str, ...] = ()
     """The first of these fields that the source has is that pipeline's label."""
+    held_out: Sequence[tuple["Source", "Source"]] = ()
+    """The source of each training pipeline, with that of each pipeline that is held out from it."""
     max_bad_fraction: float = 0.05
     home_of: Callable[[object], Home | None] = lambda function: None
     """Where another process can find a user's function."""

@@ -99,8 +99,12 @@ def _common(name: str, fields: Sequence[Field]) -> Field:
                 "Make them alike, as with `dtypes:`, or leave it out of `keep:`"
             )
     sizes = zip(*(field.shape for field in fields), strict=True)
+    whole = reduce(np.promote_types, (field.whole or field.dtype for field in fields))
+    missing = [field.missing for field in fields if field.missing is not None]
     return replace(
         first,
+        missing=any(missing) if missing else None,
+        whole=whole if whole.kind in "biu" and any(field.whole for field in fields) else None,
         dtype=reduce(np.promote_types, (field.dtype for field in fields)),
         shape=tuple(each[0] if len(set(each)) == 1 else None for each in sizes),
         longest=max((field.shape[0] or field.longest) if field.shape else 0 for field in fields),

@@ -92,7 +92,7 @@ def _naming(where: str, reader: Reader, name: str, declared: Sequence[str], cont
         )
     found: set[str] = set()
     for block in scan_as_text(reader, name, context.progress, where):
-        found.update(value for value in block if value is not None)
+        found.update(value for value in block if value is not None and (value.strip() or value in declared))
         if len(found) > MAX_CLASSES:
             raise PipelineError(f'{where}: "{name}" has more than {MAX_CLASSES:,} values, too many for classes')
     if not declared:

@@ -1,15 +1,19 @@
 """Parquet files, with the partitions that their folders name."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import ClassVar
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
 from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
+from feedline_server.sources.tabular.leaves import flatten
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place
 
@@ -23,6 +27,8 @@ _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 @definition
 class Parquet(FileSource, name="parquet"):
     """The rows of Parquet files. A folder named `key=value` below `path` gives its files' rows the field `key`."""
+
+    parser_version: ClassVar[int] = 2
 
     @classmethod
     def recognizes(cls, path: Place) -> bool:
@@ -46,16 +52,19 @@ class Parquet(FileSource, name="parquet"):
 def _tables(file: DataFile, scan: Scan) -> Iterator[pa.Table]:
     done = rows = 0
     try:
-        with (
-            file.path.open("rb") as stream,
-            pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True) as parquet,
-        ):
-            names = parquet.schema_arrow.names
-            kept = [number for number, name in enumerate(names) if not _PANDAS_INDEX.fullmatch(name)]
-            for batch in parquet.iter_batches(_rows_in_chunk(parquet.metadata), use_threads=False):
-                yield pa.Table.from_batches([batch]).select(kept)
-                rows += batch.num_rows
-                reached = file.size * rows // max(rows, parquet.metadata.num_rows, 1)
+        far = _far_timestamps(file)
+        with closing(_read(file, None, "ns")) as tables, closing(_read(file, far, "us")) as coarse:
+            for table, total in tables:
+                if far:
+                    scan.corrected.add("INT96")
+                    other, _ = next(coarse)
+                    for name in far:
+                        table = table.set_column(table.column_names.index(name), name, other[name])
+                yield table.select(
+                    [n for n, name in enumerate(table.column_names) if not _PANDAS_INDEX.fullmatch(name)]
+                )
+                rows += table.num_rows
+                reached = file.size * rows // max(rows, total, 1)
                 scan.advance(reached - done)
                 done = reached
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -64,6 +73,54 @@ def _tables(file: DataFile, scan: Scan) -> Iterator[pa.Table]:
             "out of `path`"
         ) from None
     scan.advance(file.size - done)
+
+
+@contextmanager
+def _opened(file: DataFile, int96_unit: str) -> Iterator[pq.ParquetFile]:
+    with (
+        file.path.open("rb") as stream,
+        pq.ParquetFile(
+            stream,
+            buffer_size=1 << 20,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=int96_unit,
+            page_checksum_verification=True,
+        ) as parquet,
+    ):
+        yield parquet
+
+
+def _read(file: DataFile, columns: list[str] | None, int96_unit: str) -> Generator[tuple[pa.Table, int], None, None]:
+    """Chunks of rows, each with the number of rows in the file."""
+    with _opened(file, int96_unit) as parquet:
+        for batch in parquet.iter_batches(_rows_in_chunk(parquet.metadata), columns=columns, use_threads=False):
+            yield pa.Table.from_batches([batch]), parquet.metadata.num_rows
+
+
+def _far_timestamps(file: DataFile) -> list[str]:
+    """The columns of INT96 timestamps, as Spark writes them, that reach beyond the years 1677 to 2262. Arrow counts
+    them in nanoseconds unless told otherwise, and lets the count wrap round."""
+    with _opened(file, "ns") as parquet:
+        leaves = zip(parquet.reader.column_paths, parquet.schema, strict=True)
+        names = list(dict.fromkeys(path[0] for path, leaf in leaves if leaf.physical_type == "INT96"))
+    if not names:
+        return []
+    far, fine = set(), set()
+    for (nanos, _), (micros, _) in zip(_read(file, names, "ns"), _read(file, names, "us"), strict=True):
+        for name in names:
+            pairs = zip(*(flatten(table.select([name]), file.name).values() for table in (nanos, micros)), strict=True)
+            for exact, coarse in (pair for pair in pairs if pair[0].time != pair[1].time):
+                fits = np.abs(coarse.numbers()) < 2**63 // 1000
+                if not fits.all():
+                    far.add(name)
+                if (exact.numbers()[fits] % 1000).any():
+                    fine.add(name)
+    if both := far & fine:
+        raise PipelineError(
+            f'{file.name}: "{min(both)}" has times outside the years 1677 to 2262 and also fractions of a microsecond, '
+            "and no int64 holds both. Write the file again with timestamps in microseconds"
+        )
+    return sorted(far)
 
 
 def _rows_in_chunk(metadata: pq.FileMetaData) -> int:

@@ -11,6 +11,7 @@ from feedline_server.selection import Names
 from feedline_server.steps.base import VersionedStep, finished_images
 from feedline_server.steps.conversion import convert
 from feedline_server.steps.draft import Draft
+from feedline_server.steps.missing_values import refuse_missing
 
 
 @definition
@@ -50,6 +51,8 @@ class Cast(VersionedStep, name="cast", aliases=["to_dtype"]):
                 raise PipelineError(f'{self.name}: "{name}" is not an image or a plain field of numbers')
             if self.scale and field.dtype.kind != "f" and field.dtype != np.uint8 and name not in images:
                 raise PipelineError(f'{self.name}: scale is between uint8 and floats, and "{name}" is {field.dtype}')
+        if not self.dtype.startswith("float"):
+            refuse_missing(draft, names, self.name, keeps_nan=False)
         convert(draft, names, partial(cast, dtype=np.dtype(self.dtype), scale=self.scale))
 
 

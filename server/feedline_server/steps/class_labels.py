@@ -1,6 +1,5 @@
 """Gives a pipeline's label its classes: text becomes class numbers, and numbers can get names."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -8,13 +7,12 @@ import numpy as np
 
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Field
-from feedline_server.sources.base import Reader
+from feedline_server.sources.base import Reader, Source
 from feedline_server.sources.classes import MAX_CLASSES, NUMBER, given_classes, sort_classes
 from feedline_server.sources.scanning import column_as_text, scan_as_text
+from feedline_server.sources.tabular.source import FileSource
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.lookup import Lookup
-
-_log = logging.getLogger("feedline")
 
 
 def number_classes(name: str, whole: Reader, draft: Draft) -> None:
@@ -24,7 +22,7 @@ def number_classes(name: str, whole: Reader, draft: Draft) -> None:
         draft.schema[name] = replace(field, classes=tuple(draft.fitted["categorical"][name]))
         return
     owners = draft.owners(name)
-    options = next((source for source, _ in owners if (source.classes, source.classes_from) != (None, None)), None)
+    options = class_options(name, draft)
     classes, classes_from = (options.classes, options.classes_from) if options else (None, None)
     if draft.from_trainer and field.is_text and (own := owners[-1][1].schema.get(name)) and own.classes:
         classes, classes_from = own.classes, None
@@ -35,20 +33,27 @@ def number_classes(name: str, whole: Reader, draft: Draft) -> None:
         return
 
     found = set() if draft.from_trainer else _distinct(name, whole, draft)
+    if not (field.is_text and owners[0][1].schema.get(name, field).missing is False):
+        found = {value for value in found if value.strip() or value in (known or ())}  # The others are bad samples.
     # Numbers are the classes' places, unless classes are named by numbers. Never judged by the values that this data
     # happens to have, or a label could mean one thing in one split and another in the next.
     if known is not None and not field.is_text and not any(map(NUMBER.fullmatch, known)):
         if strangers := found - {str(number) for number in range(len(known))}:
-            raise PipelineError(
-                f'labels: "{name}" has the value {min(strangers) or "NaN"}, not one from 0 to {len(known) - 1}'
-            )
+            raise PipelineError(f'labels: "{name}" has the value {min(strangers)}, not one from 0 to {len(known) - 1}')
         draft.schema[name] = replace(field, classes=tuple(known))
         return
     names = given_classes(found, classes, classes_from, context, f'labels: "{name}"') or sort_classes(found)
-    if known is None:
-        _question(name, names)
+    tables = (source for source, _ in owners if isinstance(source, FileSource))
+    if known is None and all(table.dtype_of(name.removeprefix(table.prefix)) is None for table in tables):
+        _refuse_quantities(name, names)
     draft.stages.append(Lookup({name: names}, strict=True))
     draft.schema[name] = Field(np.dtype(np.int64), classes=tuple(names))
+
+
+def class_options(name: str, draft: Draft) -> Source | None:
+    """The source that says what the classes of a field are, if one does."""
+    sources = (source for source, _ in draft.owners(name))
+    return next((source for source in sources if (source.classes, source.classes_from) != (None, None)), None)
 
 
 def _distinct(name: str, reader: Reader, draft: Draft) -> set[str]:
@@ -67,13 +72,14 @@ def _distinct(name: str, reader: Reader, draft: Draft) -> set[str]:
     return {value for value in found if value is not None}
 
 
-def _question(name: str, classes: Sequence[str]) -> None:
-    if "" in classes:
-        _log.warning('Some samples have no "%s". They form the class "", which is label %d.', name, classes.index(""))
-    words = [value for value in classes if value and not NUMBER.fullmatch(value)]
-    if words and len(words) < len(classes) / 2:
-        _log.warning(
-            'The label "%s" is mostly numbers, but has values such as "%s", so it is served as %d classes. If it is a '
-            "quantity, list those values under the source's `missing:`.",
-            *(name, words[0], len(classes)),
+def _refuse_quantities(name: str, classes: Sequence[str]) -> None:
+    """Class numbers would pass for the numbers that the text spells."""
+    numerals = [value for value in classes if NUMBER.fullmatch(value)]
+    odd = [value for value in classes if not NUMBER.fullmatch(value) or "." in value]
+    if odd and 2 * len(numerals) > len(classes):
+        example = min(odd, key=lambda value: bool(NUMBER.fullmatch(value)))
+        raise PipelineError(
+            f'labels: "{name}" is text that is mostly numbers, with values such as "{example}". If it is a quantity, '
+            f'set `dtypes: {{"{name}": float32}}` on the source, and list what is no number under `missing:`. If these '
+            f'are classes, set `dtypes: {{"{name}": str}}`, or list them under `classes:`'
         )

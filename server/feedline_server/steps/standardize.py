@@ -13,6 +13,7 @@ from feedline_server.selection import Names
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.fitting import default_fields, fit
+from feedline_server.steps.missing_values import refuse_missing
 
 _Numbers = NDArray[np.float64]
 
@@ -23,8 +24,8 @@ class Standardize(Step, name="standardize"):
 
     Attributes:
         fields: By default all fields of numbers but the labels and those that `categorical` made.
-        fit_from: The pipeline whose means and deviations to use. By default they are measured on this one's samples.
-        fill_missing: Give missing values the mean, which is 0. Otherwise they stay NaN.
+        fit_from: The pipeline whose means and deviations to use. By default the training one, or else this one.
+        fill_missing: Give missing values the mean, which is 0. Otherwise the source needs `defaults` for them.
     """
 
     fields: Names | None = None
@@ -41,12 +42,17 @@ class Standardize(Step, name="standardize"):
             names = draft.match(self.fields, self.name)
         if others := set(names).difference(numbers):
             raise PipelineError(f'{self.name}: "{min(others)}" is not a field of numbers')
+        if not self.fill_missing:
+            refuse_missing(draft, names, self.name, "`fill_missing: true` gives them the mean")
+        else:
+            refuse_missing(draft, [name for name in names if draft.schema[name].dtype.kind != "f"], self.name)
         moments = {}
         for name, fitted in fit(draft, self.name, names, self.fit_from, partial(_measure, names)).items():
             shape = draft.schema[name].shape
             element_shape = [size for size in shape if size is not None]
             if len(fitted["mean"]) != np.prod(element_shape):
-                raise PipelineError(f'{self.name}: "{name}" has another shape than in the pipeline "{self.fit_from}"')
+                other = self.fit_from or draft.training
+                raise PipelineError(f'{self.name}: "{name}" has another shape than in the pipeline "{other}"')
             moments[name] = np.reshape(fitted["mean"], element_shape), np.reshape(fitted["std"], element_shape)
             draft.schema[name] = Field(np.dtype(np.float32), shape)
         draft.stages.append(partial(self._apply, moments))

@@ -114,7 +114,7 @@ def parse(source):
     def fetch(value, data):
         if isinstance(value, dict):
             parsed.extents += 1
-            return data[value["offset"] :][: value["size"]]
+            return data[value["feedline.offset"] :][: value["feedline.size"]]
         return [fetch(item, data) for item in value] if isinstance(value, list) else value
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -48,7 +48,8 @@ def test_numbers(cells, dtype, values):
         (["0x10", "0x1F"], ""),
         (["2020-01-01", "2020-01-02"], ""),
         (["$5", "€6"], "different units"),
-        ([*"1234567", *"abcdef"], '"a" (data.csv, line 9)'),
+        ([*"12345", *"abcdef"], ""),
+        ([*"1234567", *(f"PC 1759{n}" for n in range(6))], '"PC 17590" (data.csv, line 9)'),
     ],
 )
 def test_text_is_kept_exactly(cells, note):
@@ -69,6 +70,20 @@ def test_a_stray_among_numbers_is_an_error_that_settings_resolve(cells):
     assert f'`missing: ["{cells[2]}"]`' in message
     assert serve(Csv, table(cells), missing=[cells[2]]).columns["x"][:3:2] == [float(cells[0]), None]
     assert serve(Csv, table(cells), dtypes={"x": "str"}).columns["x"] == cells
+
+
+@pytest.mark.parametrize(
+    ("numbers", "odd"),
+    [
+        (7, ["?", "-", "n.a.", "tbd", "<5", "12 kg"]),
+        (300, [f"<{n}" for n in range(200)]),
+        (1, [*"?-*._", "n.a.", "--"]),
+    ],
+)
+def test_many_odd_spellings_among_numbers_are_refused_like_a_few(numbers, odd):
+    content = table([*range(numbers), *odd])
+    assert f'line {numbers + 2}: column "x" has "{odd[0]}", which is not a number' in refusal(Csv, content)
+    assert serve(Csv, content, missing=odd).columns["x"] == [*range(numbers), *[None] * len(odd)]
 
 
 def test_missing_values_take_defaults_and_added_spellings():

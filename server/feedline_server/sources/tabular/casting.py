@@ -1,6 +1,7 @@
 """Changes the type of values, and refuses to change what they are. Only a float may be rounded, to a narrower one."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from feedline_server.nesting import STR
 from feedline_server.sources.tabular.chunks import EXTENT
 from feedline_server.sources.tabular.leaves import Leaves
 
+NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "D": 86_400 * 10**9}
+NOT_A_TIME = -(2**63)  # As in NumPy.
 _SHOWN = 60
 
 
@@ -49,9 +52,8 @@ def as_numbers(leaves: Leaves, dtype: np.dtype[Any], fill: Any, unit: str | None
         wide = {"b": pa.bool_(), "i": pa.int64(), "u": pa.uint64(), "f": pa.float64()}[dtype.kind]
         values = _convert(values, lambda part: part.cast(wide), f"is no {DTYPE_NAMES[dtype]}. Change `dtypes:`")
     elif leaves.time and unit and leaves.time[1] != unit:
-        factor = int(np.timedelta64(1, leaves.time[1]) // np.timedelta64(1, unit))  # type: ignore[call-overload]
-        cause = f"is out of range in the unit of other files, {unit}. Give all files one unit"
-        values = _convert(values, lambda part: pc.multiply_checked(part, factor), cause)
+        cause = f"cannot be counted in {unit}, the unit of other files. Give all files one unit"
+        values = _convert(values, partial(_in_unit, NANOSECONDS[leaves.time[1]], NANOSECONDS[unit]), cause)
     numbers = Leaves((), values).numbers()
     if numbers.dtype != dtype:
         if (wrong := misfits(numbers, dtype)).any():
@@ -63,6 +65,15 @@ def as_numbers(leaves: Leaves, dtype: np.dtype[Any], fill: Any, unit: str | None
     filled = np.full(len(values), fill, dtype)
     filled[leaves.present()] = numbers
     return filled
+
+
+def _in_unit(old: int, new: int, counts: pa.Array) -> pa.Array:
+    if old > new:
+        return pc.multiply_checked(counts, old // new)
+    coarse = pc.divide(counts, new // old)
+    if not pc.multiply(coarse, new // old).equals(counts):
+        raise pa.ArrowInvalid
+    return coarse
 
 
 def as_bytes(leaves: Leaves, dtype: np.dtype[Any]) -> pa.Array:

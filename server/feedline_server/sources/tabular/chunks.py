@@ -25,7 +25,7 @@ MAX_RECORD_BYTES = 256 << 20
 MAX_COLUMNS = 100_000
 MAX_NESTING = 32
 
-EXTENT = pa.struct([("offset", pa.int64()), ("size", pa.int64())])
+EXTENT = pa.struct([("feedline.offset", pa.int64()), ("feedline.size", pa.int64())])
 """Stands for `binary`, in the chunk's own file. One column may be an extent in some chunks and `binary` in others."""
 
 # Flags in an Arrow field's metadata, with any value.
@@ -74,6 +74,9 @@ class Scan:
     """For the start-up summary. They are kept with the index."""
     companions: set[DataFile] = field(default_factory=set)
     """Files that only add fields to the rows of other files."""
+    corrected: set[str] = field(default_factory=set)
+    """A fixed word for each rule that makes the samples differ from what version 1 of the index gave for the same
+    bytes. They go into the fingerprints, so that a state or a cache of the other samples does not fit."""
 
 
 Chunks = Iterator[Chunk]

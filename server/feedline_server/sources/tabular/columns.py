@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,14 @@ from feedline_server.errors import PipelineError
 from feedline_server.nesting import BYTES, STR
 from feedline_server.samples import Field
 from feedline_server.shortening import few
-from feedline_server.sources.tabular.casting import misfits
+from feedline_server.sources.tabular.casting import NANOSECONDS, NOT_A_TIME, misfits
 from feedline_server.sources.tabular.chunks import IMAGE, MAX_RECORD_BYTES, SQUEEZE, VARYING
-from feedline_server.sources.tabular.profile import Profile, needs_float64
+from feedline_server.sources.tabular.digits import Digits, changes_whole_numbers
+from feedline_server.sources.tabular.leaves import CONVERTED
+from feedline_server.sources.tabular.profile import Profile
 from feedline_server.sources.tabular.settings import Settings
 
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
-_NOT_A_TIME = -(2**63)  # As in NumPy.
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,12 @@ class Column:
     time: tuple[str, str] | None
     chosen: bool
     """Whether the type is from `dtypes:`."""
-    widened: bool
-    """Whether it is float64 where the format would give float32."""
+    wide: bool
+    """Whether float32, where the format would give that, or the finest unit of time cannot hold its values."""
+    fills_nan: bool
+    """Whether a NaN that the files store is replaced."""
+    corrected: set[str]
+    """As in `Scan`."""
 
     @property
     def largest_bytes(self) -> int:
@@ -77,31 +82,68 @@ def decide(profile: Profile, rows: int, settings: Settings) -> Column:
     chosen = settings.dtype_of(name)
     dtype = _common(profile, settings.typed) if chosen is None else chosen
     default = settings.default_of(name, None if dtype is None else dtype in (STR, BYTES))
+    fills_nan = profile.nans > 0 and isinstance(default, int | float) and not math.isnan(default)
+    unsettled = default is None and (holes or profile.nans > 0)
+    whole = dtype if unsettled and dtype is not None and dtype.kind in "biu" else None
     if default is None and profile.time and dtype == _INT64:
-        default = _NOT_A_TIME
+        default = NOT_A_TIME
     if dtype is None:
         dtype = _FLOAT32 if default is None else _dtype_of_default(default)
     if dtype in (STR, BYTES):
         fill = default.encode() if isinstance(default, str) else default or b""
+        unsettled = (unsettled or profile.blanks) and (default is None or bool(fill.strip()))
     elif profile.extents:
         raise PipelineError(f'dtypes: the field "{name}" holds bytes, which cannot be served as numbers')
-    elif holes:
+    elif holes or fills_nan:
         if chosen is None:
             dtype = _with_room_for(default, dtype, profile, settings.typed)
         fill = _checked_fill(name, default, dtype)
     else:
         fill = 0
 
+    time = None if dtype in (STR, BYTES) else _time(profile, settings)
+    inferred = chosen is None and not settings.typed
+    gains_digits = inferred and dtype == _FLOAT32 and _loses_digits(profile, fill)
+    dtype = _FLOAT64 if gains_digits else dtype
+    wide = time != profile.time if time else inferred and (dtype == _FLOAT64 or bool(profile.digits.whole))
+    rules = {"digits": gains_digits, "NaN": fills_nan, "extension": CONVERTED in profile.flags}
+
     field = Field(dtype, tuple(shape), "image" if IMAGE in profile.flags and dtype == BYTES and not shape else "data")
-    widened = chosen is None and not settings.typed and dtype == _FLOAT64
-    time = None if dtype in (STR, BYTES) else profile.time
-    column = Column(name, field, tuple(axes), fill, nulls.total(), profile.extents, time, chosen is not None, widened)
+    column = Column(
+        name,
+        replace(field, missing=unsettled, whole=whole if dtype.kind == "f" else None),
+        tuple(axes),
+        fill,
+        nulls.total() + profile.nans,
+        profile.extents,
+        time,
+        chosen is not None,
+        wide,
+        fills_nan,
+        {rule for rule, applies in rules.items() if applies},
+    )
     if column.largest_bytes > MAX_RECORD_BYTES:
         raise PipelineError(
             f'the field "{name}" has a shape of up to {tuple(axis.size for axis in axes)}, which takes '
             f"{column.largest_bytes:,} bytes. The limit for a row is {MAX_RECORD_BYTES >> 20} MiB"
         )
     return column
+
+
+def _loses_digits(profile: Profile, fill: float) -> bool:
+    (filled := Digits()).add(np.array([fill]))
+    return bool(profile.digits.lost or filled.lost)
+
+
+def _time(profile: Profile, settings: Settings) -> tuple[str, str] | None:
+    """In the finest unit of any file, unless a time is too far away to be counted in that."""
+    if profile.time is None:
+        return None
+    meaning, finest = profile.time
+    units = (
+        unit for unit, size in NANOSECONDS.items() if size >= NANOSECONDS[finest] and profile.farthest < size << 63
+    )
+    return meaning, settings.units.get(profile.name) or next(units, finest)
 
 
 def _common(profile: Profile, typed: bool) -> np.dtype[Any] | None:
@@ -120,7 +162,7 @@ def _common(profile: Profile, typed: bool) -> np.dtype[Any] | None:
     if all(dtype.kind != "f" for dtype in numbers) and (common.kind == "f" or (not typed and common.kind != "b")):
         common = _INT64 if not profile.beyond_int64 else _FLOAT64 if profile.negative else np.dtype(np.uint64)
     if common.kind == "f" and not typed:
-        return _FLOAT64 if profile.beyond_float32 else _FLOAT32
+        return _FLOAT64 if profile.digits.whole else _FLOAT32
     return common
 
 
@@ -135,8 +177,8 @@ def _with_room_for(default: float | None, dtype: np.dtype[Any], profile: Profile
             return dtype
         if not misfits(value, _INT64).any() and not profile.beyond_int64:
             return _INT64
-        dtype = _FLOAT64 if profile.beyond_float32 or (typed and dtype.kind != "b") else _FLOAT32
-    return _FLOAT64 if misfits(value, dtype).any() or needs_float64(value) else dtype
+        dtype = _FLOAT64 if profile.digits.whole or (typed and dtype.kind != "b") else _FLOAT32
+    return _FLOAT64 if misfits(value, dtype).any() or changes_whole_numbers(value).any() else dtype
 
 
 def _checked_fill(name: str, default: float | None, dtype: np.dtype[Any]) -> float:
@@ -162,7 +204,9 @@ def summarize(columns: Sequence[Column]) -> list[str]:
     lacking = sorted((column for column in columns if column.missing), key=lambda column: -column.missing)
     topics = {
         "missing values": [f"{column.missing:,} in {column.name}" for column in lacking],
-        "float64, since float32 would change their values": [column.name for column in columns if column.widened],
+        "float64, since float32 would change their values": [
+            column.name for column in columns if column.wide and column.field.dtype == _FLOAT64
+        ],
         "times, as numbers": [f"{column.name} ({column.time[1]})" for column in columns if column.time],
         "padded inner lists, with their lengths in": [
             name for column in columns for name in column.inner_lengths().values()

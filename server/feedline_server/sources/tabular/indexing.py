@@ -34,7 +34,7 @@ def index_files(
     progress: Progress,
     folder: Path,
 ) -> dict[str, Any]:
-    """Write the index's parts, and give its layout, its notes and a digest of the files."""
+    """Write the index's parts, and give its layout, its notes, a digest of the files and how it has typed them."""
     with ExitStack() as stack:
         parts = {name: stack.enter_context((folder / name).open("wb")) for name in PARTS}
         survey = Survey(settings, stack.enter_context(tempfile.TemporaryFile(dir=folder)), parts)
@@ -64,7 +64,14 @@ def index_files(
             raise OSError(errno.ENOSPC, f"it needs at least {needed:,} bytes, and {free:,} are free")
         with progress(f"Indexing {where}", "rows", survey.total) as advance:
             layout = writer.write(survey, [file.name for file in files if file not in scan.companions], advance)
-    return {"layout": layout.to_plain(), "notes": [*scan.notes, *summarize(columns)], "digest": content.result()}
+    return {
+        "layout": layout.to_plain(),
+        "notes": [*scan.notes, *summarize(columns)],
+        "digest": content.result(),
+        "corrected": sorted(scan.corrected.union(*(column.corrected for column in columns))),
+        "wide": [column.name for column in columns if column.wide],
+        "units": {column.name: column.time[1] for column in columns if column.time},
+    }
 
 
 def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:

@@ -17,7 +17,7 @@ from feedline._schema import DTYPE_NAMES, DTYPES
 from feedline_server.samples import Field, Schema
 
 LAYOUT_VERSION = 1
-"""Indexes are rebuilt when this changes. Raise it too when the rules for types do."""
+"""All indexes are rebuilt when this changes."""
 BLOCKS = ("records", "arrays")
 PARTS = (*BLOCKS, "cells", "cell_ends", "bad_ids", "causes", "cause_ends")
 REFERENCE = Field(np.dtype(np.int64), (2,))
@@ -53,13 +53,20 @@ class Layout:
     """By file name, in order."""
 
     def to_plain(self) -> dict[str, Any]:
-        fields = [[name, DTYPE_NAMES[field.dtype], field.shape, field.kind] for name, field in self.schema.items()]
+        fields = [
+            [name, DTYPE_NAMES[field.dtype], field.shape, field.kind, field.missing, field.whole and field.whole.name]
+            for name, field in self.schema.items()
+        ]
         return {**vars(self), "schema": fields}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Layout":
-        schema = {name: Field(DTYPES[dtype], tuple(shape), kind) for name, dtype, shape, kind in plain["schema"]}
-        return cls(**{**plain, "schema": schema})
+        return cls(**{**plain, "schema": {name: _field(*parts) for name, *parts in plain["schema"]}})
+
+
+def _field(dtype: str, shape: list[int | None], kind: Any, missing: bool = True, whole: str = "") -> Field:
+    """An index that does not say whether values are missing may have such."""
+    return Field(DTYPES[dtype], tuple(shape), kind, missing=missing, whole=DTYPES.get(whole))
 
 
 def in_cells(field: Field) -> bool:

@@ -14,6 +14,8 @@ from feedline_server.errors import PipelineError
 from feedline_server.sources.tabular.chunks import EXTENT, IMAGE, MAX_NESTING, SQUEEZE, VARYING
 
 NULL = -1  # In place of a list's length.
+CONVERTED = b"converted"
+"""A flag on the values of an extension type that differ from how it stores them."""
 _DIGITS_IN_FLOAT64 = 15
 _DIGITS_IN_INT64 = 18
 
@@ -80,11 +82,18 @@ def _walk(
     elif pa.types.is_dictionary(kind):
         yield from _walk(name, array.dictionary_decode(), levels, flags, file, depth)
     elif isinstance(kind, pa.FixedShapeTensorType) and len(array) > array.null_count:
-        outer, *inner = kind.shape
+        axes = kind.permutation or list(range(len(kind.shape)))
+        outer, *inner = (kind.shape[axis] for axis in axes)
         levels += (Level(len(array), _lengths(array.storage, outer)),)
         lists = (len(array) - array.null_count) * outer
         levels += tuple(Level(lists * math.prod(inner[:axis]), size) for axis, size in enumerate(inner))
-        yield from _walk(name, array.storage.flatten(), levels, flags, file, depth + len(kind.shape))
+        values = array.storage.flatten()
+        if axes != sorted(axes):
+            places = np.arange(len(values)).reshape(len(array) - array.null_count, *kind.shape)
+            values, flags = values.take(places.transpose(0, *(axis + 1 for axis in axes)).ravel()), flags | {CONVERTED}
+        yield from _walk(name, values, levels, flags, file, depth + len(kind.shape))
+    elif isinstance(kind, pa.Bool8Type):
+        yield name, Leaves(levels, array.storage.cast(pa.bool_()), flags | {CONVERTED})
     elif isinstance(kind, pa.BaseExtensionType):
         yield from _walk(name, array.storage, levels, flags, file, depth)
     elif pa.types.is_struct(kind):

@@ -7,16 +7,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from feedline_server.errors import PipelineError
 from feedline_server.nesting import BYTES, STR
-from feedline_server.sources.tabular.casting import misfits
+from feedline_server.sources.tabular.casting import NANOSECONDS
 from feedline_server.sources.tabular.chunks import EXTENT
+from feedline_server.sources.tabular.digits import Digits
 from feedline_server.sources.tabular.leaves import NULL, Leaves
-
-_FLOAT32 = np.dtype(np.float32)
-_WHOLE_IN_FLOAT32 = 2**24
-_TIME_UNITS = ["D", "s", "ms", "us", "ns"]
 
 
 @dataclass
@@ -44,7 +42,13 @@ class Profile:
     extents: bool = False
     negative: bool = False
     beyond_int64: bool = False
-    beyond_float32: bool = False
+    nans: int = 0
+    blanks: bool = False
+    """Whether some text is empty, or spaces alone."""
+    farthest: int = 0
+    """Of times, the greatest distance from 0, in nanoseconds."""
+    digits: Digits = field(default_factory=Digits)
+    """Only gathered for formats that have no types."""
     _values_depth: tuple[int, str] | None = None
     _deepest_file: str = ""
     _meanings: dict[str, str] = field(default_factory=dict)
@@ -92,31 +96,34 @@ class Profile:
         if len(self._meanings) > 1:
             both = " but ".join(f"{meaning} in {file}" for meaning, file in self._meanings.items())
             raise PipelineError(f'the field "{self.name}" holds {both}. Give it the same type in every file')
-        if not self.dtypes or (time and self.time and _TIME_UNITS.index(time[1]) > _TIME_UNITS.index(self.time[1])):
+        if not self.dtypes or (time and self.time and NANOSECONDS[time[1]] < NANOSECONDS[self.time[1]]):
             self.time = time
 
     def _add_values(self, leaves: Leaves, file: str, typed: bool) -> None:
         dtype = _dtype(leaves.values.type)
         self.dtypes.setdefault(dtype, file)
-        if dtype == BYTES:
-            self.extents |= leaves.values.type == EXTENT
-        elif dtype.kind in "iu" or (dtype.kind == "f" and not typed):
+        if leaves.values.type == EXTENT:
+            self.extents = True
+        elif dtype in (STR, BYTES):
+            self.blanks = self.blanks or _has_blanks(leaves.values)
+        elif dtype.kind != "b":
             numbers = leaves.numbers()
-            low, high = np.fmin.reduce(numbers).item(), np.fmax.reduce(numbers).item()
-            self.negative |= low < 0
-            self.beyond_int64 |= high >= 2**63
-            if not typed and not self.beyond_float32 and max(-low, high) > _WHOLE_IN_FLOAT32:
-                self.beyond_float32 = needs_float64(numbers)
+            if dtype.kind == "f":
+                self.nans += int(np.isnan(numbers).sum())
+            if dtype.kind != "f" or not typed:
+                low, high = np.fmin.reduce(numbers).item(), np.fmax.reduce(numbers).item()
+                self.negative |= low < 0
+                self.beyond_int64 |= high >= 2**63
+                if leaves.time:
+                    self.farthest = max(self.farthest, max(-low, high) * NANOSECONDS[leaves.time[1]])
+            if not typed:
+                self.digits.add(numbers)
 
 
-def needs_float64(numbers: np.ndarray[Any, Any]) -> bool:
-    """Whether float32 would overflow, or change a whole number. Rounding a fraction or 6.02e23 is expected."""
-    if misfits(numbers, _FLOAT32).any():
+def _has_blanks(text: pa.Array) -> bool:
+    if pc.min(pc.binary_length(text)).as_py() == 0:
         return True
-    if numbers.dtype.kind != "f":
-        return False
-    whole = numbers[(np.abs(numbers) < 2.0**63) & (numbers == np.floor(numbers))]
-    return bool((whole.astype(_FLOAT32) != whole).any())
+    return bool(text.type == pa.large_string() and pc.utf8_is_space(text).true_count)
 
 
 @cache

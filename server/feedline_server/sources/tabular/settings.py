@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
@@ -26,7 +26,7 @@ def _known_dtypes(dtypes: Mapping[str, str]) -> Mapping[str, str]:
 DtypeNames = Annotated[Mapping[str, str], AfterValidator(_known_dtypes)]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Settings:
     """In `dtypes` and `defaults` a field's own name wins over patterns, and an earlier pattern over a later one."""
 
@@ -34,6 +34,8 @@ class Settings:
     defaults: Mapping[str, Any]
     typed: bool
     sparse: bool
+    units: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For some fields of times, the unit that another source has."""
 
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
         if name in self.dtypes:
@@ -47,6 +49,8 @@ class Settings:
             value = value.item() if isinstance(value, np.generic) else value
             if not isinstance(value, int | float | str | bytes):
                 raise PipelineError(f'defaults: "{key}" needs one number or one text, not {value!r}')
+            if not text and value in ("nan", "NaN"):
+                return math.nan
             if text in (None, isinstance(value, str | bytes)):
                 return value
             if key == name:

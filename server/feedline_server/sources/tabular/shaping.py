@@ -1,6 +1,6 @@
 """Gives one field of a chunk its final type and shape: fills what is missing, and pads what is short."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,9 @@ def shape(column: Column, leaves: Leaves) -> dict[str, Shaped]:
         if picks is not None:
             values = pa.concat_arrays([values, fillers]).take(picks % (len(values) + len(fillers)))
     else:
+        if column.fills_nan and pa.types.is_floating(leaves.values.type):
+            numbers = leaves.values.to_numpy(zero_copy_only=False)
+            leaves = replace(leaves, values=pa.array(numbers, mask=np.isnan(numbers)))
         values = as_numbers(leaves, dtype, column.fill, column.time and column.time[1])
         if picks is not None:
             values = np.concatenate([values, np.array([0, column.fill], dtype)])[picks]

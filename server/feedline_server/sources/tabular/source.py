@@ -1,20 +1,25 @@
 """The base of every format's source."""
 
+import contextlib
 import dataclasses
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from feedline._schema import DTYPE_NAMES
 from feedline_server.cache.entries import obtain
+from feedline_server.cache.manifest import Entry
 from feedline_server.definition import Locations, definition
+from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
-from feedline_server.shortening import elided
+from feedline_server.shortening import elided, few
 from feedline_server.sources.base import Context, Source
+from feedline_server.sources.tabular.agreement import Typing, disagreeing
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
 from feedline_server.sources.tabular.finding import find_files
 from feedline_server.sources.tabular.indexing import index_files
@@ -24,6 +29,12 @@ from feedline_server.sources.tabular.settings import DtypeNames, Settings, diges
 from feedline_server.storage import ObjectPath, Place, place_of
 
 _NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}
+
+
+class _Index(NamedTuple):
+    entry: Entry
+    files: Sequence[DataFile]
+    notes: Sequence[str]
 
 
 @definition
@@ -69,28 +80,92 @@ class FileSource(Source):
         return self._settings.dtype_of(name)
 
     def open(self, context: Context) -> TableReader:
+        index = own = self._index(context)
+        agreed = {name.removeprefix(self.prefix): typing for name, typing in self._agreed(own, context).items()}
+        units = {name: typing.unit for name, typing in agreed.items() if typing.unit}
+        dtypes = {name: DTYPE_NAMES[typing.field.dtype] for name, typing in agreed.items() if not typing.unit}
+        if agreed:
+            index = dataclasses.replace(self, dtypes={**dtypes, **(self.dtypes or {})})._index(context, units)
+        contents, files = index.entry.contents, index.files
+        reader = TableReader(Layout.from_plain(contents["layout"]), index.entry.files, files, context.object_reader())
+        for name in dtypes:
+            reader.schema[name] = dataclasses.replace(reader.schema[name], whole=agreed[name].field.whole)
+        reader.notes = [*index.notes, *contents["notes"]]
+        if agreed:
+            reader.notes.append(f"given one type for training and held-out data: {few(list(agreed))}")
+        reader.fingerprint = {"names": digest_of_value(reader.files), "content": contents["digest"]}
+        reader.options, reader.aliases = digest_of_options(self, _NOT_IN_INDEX), self.aliases
+        if any(changes := [own.entry.contents.get("corrected"), dtypes, units]):
+            reader.fingerprint["values"] = digest_of_value(changes)
+            reader.options = digest_of_value([reader.options, changes])
+        reader.root = files[0].path.parents[files[0].name.count("/")]
+        return reader
+
+    def _index(self, context: Context, units: Mapping[str, str] | None = None) -> _Index:
         paths = self.paths
         where = elided([*map(str, paths)], 3)
         kind = next((name for name, cls in Source.types.items() if cls is type(self)), type(self).__name__)
         files, notes = find_files(paths, kind, self.recognizes, context)
-        options = digest_of_options(self, _NOT_IN_INDEX)
         places = [(str(file.path), file.name) for file in files]
-        key = digest_of_value([kind, self.parser_version, LAYOUT_VERSION, options, places])
-        entry = obtain(
-            context.cache_dir / "tables" / key,
-            digest_of_value([(file.size, file.modified) for file in files]),
-            partial(index_files, files, self.parse, self._settings, where, context.progress),
-            context.progress,
-            f"the index of {where}",
-        )
+        key = [kind, self.parser_version, LAYOUT_VERSION, digest_of_options(self, _NOT_IN_INDEX), places]
+        settings = dataclasses.replace(self._settings, units=units or {})
+
+        def entry_for(*more: object) -> Entry:
+            return obtain(
+                context.cache_dir / "tables" / digest_of_value([*key, *more]),
+                digest_of_value([(file.size, file.modified) for file in files]),
+                partial(index_files, files, self.parse, settings, where, context.progress),
+                context.progress,
+                f"the index of {where}",
+            )
+
+        entry = entry_for(units) if units else entry_for()
+        if self._is_outdated(entry.contents):
+            entry = entry_for("typed anew")
         if entry.built_because:
             context.note_built(f"the index of {where}", entry.built_because)
-        reader = TableReader(Layout.from_plain(entry.contents["layout"]), entry.files, files, context.object_reader())
-        reader.notes = [*notes, *entry.contents["notes"]]
-        reader.fingerprint = {"names": digest_of_value(reader.files), "content": entry.contents["digest"]}
-        reader.options, reader.aliases = options, self.aliases
-        reader.root = files[0].path.parents[files[0].name.count("/")]
-        return reader
+        return _Index(entry, files, notes)
+
+    def _is_outdated(self, contents: Mapping[str, Any]) -> bool:
+        """An index that does not say how it has typed the values serves only where no rule has had a choice."""
+        chose = any(note.startswith(("missing values", "times")) for note in contents["notes"])
+        return "corrected" not in contents and (chose or not self.typed or bool(self.defaults))
+
+    def _typings(self, index: _Index) -> dict[str, Typing]:
+        contents = index.entry.contents
+        units, wide = contents.get("units", {}), set(contents.get("wide", ()))
+        return {
+            self.prefix + name: Typing(
+                field, units.get(name), self.typed, self.dtype_of(name) is not None, name in wide
+            )
+            for name, field in Layout.from_plain(contents["layout"]).schema.items()
+        }
+
+    def _agreed(self, index: _Index, context: Context) -> dict[str, Typing]:
+        """The fields that need another type to be as in the pipelines that feed the same model."""
+        training = next((pair[0] for pair in context.held_out if any(map(self._is_in, pair))), None)
+        if training is None:
+            return {}
+        own, is_training = self._typings(index), self._is_in(training)
+        if is_training and not any(t.unit or (t.field.dtype == np.float32 and not t.typed) for t in own.values()):
+            return {}
+        held_out = [other for source, other in context.held_out if source == training]
+        theirs = self._other_tables([training], context)
+        others = [*theirs, *self._other_tables(held_out, context)]
+        return disagreeing(own, [own] if is_training else theirs, others)
+
+    def _is_in(self, source: Source) -> bool:
+        """Whatever the classes are, which a held-out source may have been given."""
+        alike = (part for part in source.parts() if type(part) is type(self))
+        return any(dataclasses.replace(p, classes=self.classes, classes_from=self.classes_from) == self for p in alike)
+
+    def _other_tables(self, sources: Sequence[Source], context: Context) -> list[dict[str, Typing]]:
+        tables = []
+        for part in (part for source in sources for part in source.parts()):
+            if isinstance(part, FileSource) and not self._is_in(part):
+                with contextlib.suppress(PipelineError):  # It is reported when its own pipeline is opened.
+                    tables.append(part._typings(part._index(context)))
+        return tables
 
     @cached_property
     def _settings(self) -> Settings:

@@ -11,10 +11,11 @@ from feedline_server.errors import PipelineError
 from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.numerals import Notation, is_placeholder, without_missing
 from feedline_server.sources.text.options import CsvOptions
-from feedline_server.sources.text.survey import MAX_STRAYS, Reading, Survey
+from feedline_server.sources.text.survey import Reading, Survey
 from feedline_server.sources.text.wanted import text_advice, wanted_kind
 
 Convert = Callable[[pa.Array], pa.Array]
+_FEW = 5
 
 
 def notations(options: CsvOptions) -> list[Notation]:
@@ -95,14 +96,18 @@ def converter(name: str, survey: Survey, decimal: str, options: CsvOptions, note
 
 
 def _mostly_numbers(survey: Survey, reading: Reading) -> bool:
-    return reading.numbers > 0 and 2 * reading.numbers >= survey.values and len(reading.strays) <= MAX_STRAYS
+    return reading.numbers > 0 and 2 * reading.numbers >= survey.values and not _has_phrases(survey, reading)
+
+
+def _has_phrases(survey: Survey, reading: Reading) -> bool:
+    """Such cells, as among ticket numbers, are values of their own. Listing them under `missing:` would lose them."""
+    return len(reading.strays) > _FEW and 10 * reading.phrases >= 9 * (survey.values - reading.numbers)
 
 
 def _why_text(survey: Survey, reading: Reading) -> str | None:
-    """None for a column of numbers, even with a few strays; "" for one that nobody would take for numbers."""
-    few = len(reading.strays) <= MAX_STRAYS
-    if not (_mostly_numbers(survey, reading) or (reading.numbers and few and all(map(is_placeholder, reading.strays)))):
-        if 2 * max(other.numbers for other in survey.readings.values()) < survey.values:
+    """None for a column of numbers, even with strays; "" for one that nobody would take for numbers."""
+    if not (_mostly_numbers(survey, reading) or (reading.numbers and all(map(is_placeholder, reading.strays)))):
+        if 2 * reading.numbers < survey.values:
             return ""
         stray = next(iter(reading.strays.values()))
         return f"it has numbers, but also such cells as {shown(stray.text)} ({stray.file}, line {stray.line})"

@@ -12,10 +12,11 @@ from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.numerals import EXACT_IN_FLOAT, UNITS, Notation, matches, without_missing
 from feedline_server.sources.text.records import Positions
 
-MAX_STRAYS = 5
-"""With more spellings of other things than this, a column is text however many numbers it has."""
+MAX_STRAYS = 12
+"""How many spellings of other things than numbers are kept, to be judged and shown."""
 
 _ONLY_WITH_POINT = re.compile(r"-?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))(e.*)?")
+_PHRASE = r"^(\pL.{0,15} \d[\d.,]*|\d[\d.,]* \pL{4,})$"
 _TRUTH_VALUES = ["true", "True", "TRUE", "false", "False", "FALSE"]
 
 
@@ -50,6 +51,8 @@ class Reading:
     numbers: int = 0
     strays: dict[str, Cell] = field(default_factory=dict)
     """What is no number, by spelling."""
+    phrases: int = 0
+    """How many of those cells are a number with a word, such as `PC 17599` or `977 combined`."""
     proof: Cell | None = None
     """A number that is none in the other notation."""
     fractional: bool = False
@@ -60,9 +63,12 @@ class Reading:
 
     def add(self, block: _Block, numbers: NDArray[np.bool_], valid: NDArray[np.bool_]) -> None:
         self.numbers += int(numbers.sum())
-        if len(self.strays) <= MAX_STRAYS:
-            for stray in pc.unique(block.cells.filter(valid & ~numbers))[: MAX_STRAYS + 1].to_pylist():
-                self.strays.setdefault(stray, block.at(pc.index(block.cells, stray).as_py()))
+        others = block.cells.filter(valid & ~numbers)
+        self.phrases += int(matches(others, _PHRASE).sum())
+        if len(self.strays) < MAX_STRAYS:
+            for stray in pc.unique(others)[:MAX_STRAYS].to_pylist():
+                if stray not in self.strays and len(self.strays) < MAX_STRAYS:
+                    self.strays[stray] = block.at(pc.index(block.cells, stray).as_py())
         if not numbers.any():
             return
         plain = self.notation.plain(pc.if_else(numbers, block.cells, None))

@@ -1,0 +1,112 @@
+"""Whether float32 would lose digits that mean something: those of times, money and coordinates, not of measurements.
+
+The verdict rests on counts and extremes of all the values, so it does not depend on their order or on the chunks.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_server.sources.tabular.casting import misfits
+
+_FLOAT32 = np.dtype(np.float32)
+_WHOLE = np.float64(2**24)  # Up to here float32 has every whole number.
+_TINY = float(np.finfo(np.float32).tiny)
+# A number with more places or more digits is a float that was dumped in full, and nobody chose its last ones.
+_MOST_PLACES, _MOST_DIGITS = 9, 12
+_POWERS = np.array([float(f"1e{power}") for power in range(-_MOST_PLACES, _MOST_DIGITS + 1)])
+_NOISE = 1e-15  # Relative. Arithmetic leaves this much, as in 0.30000000000000004.
+_CROWDED = 2.0**-8  # Values that span less than this share of their size keep under 16 bits of their differences.
+_HALF = 0.500001  # Of a unit in the last place. A tie may be rounded either way.
+_BLOCK = 1 << 16
+
+
+def changes_whole_numbers(numbers: NDArray[Any], dtype: np.dtype[Any] = _FLOAT32) -> NDArray[np.bool_]:
+    """Which numbers overflow in a float type, or are whole and would change. Rounding 6.02e23 is expected."""
+    wrong = misfits(numbers, dtype)
+    if numbers.dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            whole = (np.abs(numbers) < np.float64(2**63)) & (numbers == np.floor(numbers))
+            wrong |= whole & (numbers.astype(dtype) != numbers)
+    return wrong
+
+
+class Digits:
+    def __init__(self) -> None:
+        self.whole: float | None = None
+        """A number that `changes_whole_numbers`."""
+        self._out_of_range: float | None = None
+        self._low, self._high = math.inf, -math.inf
+        self._written = self._dumped = 0
+        self._inexact = False
+        self._respelled: float | None = None
+        self._by_size: dict[int, tuple[int, float]] = {}  # For each power of ten, the most places and the worst error.
+
+    def add(self, numbers: NDArray[Any]) -> None:
+        for start in range(0, len(numbers), _BLOCK):
+            self._add(numbers[start : start + _BLOCK])
+
+    @property
+    def lost(self) -> float | None:
+        """A number that shows why float32 will not do, if it will not."""
+        if example := self.whole or self._out_of_range:
+            return example
+        # Values that were float32 before they were written come back from it, at the places that they all have.
+        rounded = any(error > _HALF * 10.0**-places for places, error in self._by_size.values())
+        if self._respelled and rounded and self._written >= self._dumped:
+            return self._respelled
+        size = max(-self._low, self._high)
+        if self._dumped and self._inexact and 1000 * _NOISE * size < self._high - self._low < _CROWDED * size:
+            return self._high
+        return None
+
+    def _add(self, numbers: NDArray[Any]) -> None:
+        if not self.whole:
+            large = numbers[(numbers > _WHOLE) | (numbers < -_WHOLE)]
+            self.whole = _first(large, changes_whole_numbers(large))
+        if numbers.dtype.kind != "f" or self.whole or self._out_of_range:
+            return
+        fractions = numbers[numbers > np.floor(numbers)].astype(np.float64, copy=False)
+        if len(fractions):
+            sizes = np.abs(fractions)
+            self._out_of_range = _first(fractions, (sizes > _WHOLE) | (sizes < _TINY))
+            self._low, self._high = min(self._low, float(fractions.min())), max(self._high, float(fractions.max()))
+            self._inexact = self._inexact or bool((fractions.astype(_FLOAT32) != fractions).any())
+            if not self._out_of_range:
+                self._add_fractions(fractions, _POWERS.searchsorted(sizes, "right") - _MOST_PLACES)
+
+    def _add_fractions(self, values: NDArray[np.float64], whole_digits: NDArray[np.intp]) -> None:
+        most_places = np.minimum(_MOST_PLACES, _MOST_DIGITS - whole_digits)
+        written = _ends_at(values, _POWERS[_MOST_PLACES + most_places])
+        count = int(written.sum())
+        self._written, self._dumped = self._written + count, self._dumped + len(values) - count
+        values, whole_digits = values[written], whole_digits[written]
+        for places in range(_MOST_PLACES + 1):
+            if not len(values):
+                return
+            if (ending := _ends_at(values, 10.0**places)).any():
+                self._add_written(values[ending], whole_digits[ending], places)
+                values, whole_digits = values[~ending], whole_digits[~ending]
+
+    def _add_written(self, values: NDArray[np.float64], whole_digits: NDArray[np.intp], places: int) -> None:
+        narrow = values.astype(_FLOAT32).astype(np.float64)
+        errors = np.abs(narrow - values)
+        for size in range(int(whole_digits.min()), int(whole_digits.max()) + 1):
+            if (error := errors.max(where=whole_digits == size, initial=-1.0)) >= 0:
+                most, worst = self._by_size.get(size, (0, 0.0))
+                self._by_size[size] = max(most, places), max(worst, float(error))
+        if not self._respelled:
+            # A float32 prints as the shortest number that gives it.
+            shorter = narrow.round(places - 1).astype(_FLOAT32) == narrow
+            self._respelled = _first(values, (shorter & (places > 0)) | (errors > _HALF * 10.0**-places))
+
+
+def _ends_at(values: NDArray[np.float64], scale: NDArray[np.float64] | float) -> NDArray[np.bool_]:
+    scaled = values * scale
+    return np.asarray(np.abs(np.rint(scaled) - scaled) <= _NOISE * np.abs(scaled))
+
+
+def _first(numbers: NDArray[Any], wanted: NDArray[np.bool_]) -> float | None:
+    return numbers[wanted.argmax()].item() if wanted.any() else None
