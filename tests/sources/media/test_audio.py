@@ -44,7 +44,7 @@ def test_each_format_gives_the_tone_at_any_rate(tmp_path, name):
     assert rate_of(path) == 48000
     for rate in (48000, 16000):
         values = waveform(path, rate)
-        assert 2 * rate <= len(values) <= 2 * rate + (rate // 40 if name == "a.m4a" else 0)  # AAC pads its end.
+        assert len(values) == 2 * rate
         assert np.abs(values - np.sin(np.arange(len(values)) * 2 * np.pi * 440 / rate) / 8)[: 2 * rate].mean() < 0.01
 
 
@@ -113,3 +113,92 @@ def test_tags_that_are_not_utf_8_are_harmless(tmp_path):
     path = Path(record(tmp_path / "a.wav", "-metadata title=cafe", TONE))
     path.write_bytes(path.read_bytes().replace(b"cafe", b"caf\xe9"))
     assert len(waveform(path)) == 16000
+
+
+@pytest.mark.parametrize("options", ["", "-ac 2", "-ac 6", "-c:a libmp3lame -f mp4", "-f mov", "-movflags faststart"])
+def test_an_mp4_sound_ends_where_the_file_says(tmp_path, options):
+    path = record(tmp_path / "a.m4a", options, "sine=sample_rate=16000:duration=2")
+    assert [len(waveform(path, rate)) for rate in (16000, 8000)] == [32000, 16000]
+
+
+def test_apples_note_of_the_length_counts(tmp_path):
+    def box(name, content):
+        return (8 + len(content)).to_bytes(4) + name + content
+
+    data = bytearray(Path(record(tmp_path / "a.m4a", "-use_editlist 0", "sine=r=16000:d=2.048")).read_bytes())
+    lengths = b" 00000000 %08X %08X %016X" % (1024, 1768, 31000)
+    parts = {b"mean": b"com.apple.iTunes", b"name": b"iTunSMPB", b"data": bytes(4) + lengths}
+    note = box(b"----", b"".join(box(name, (name == b"data").to_bytes(4) + part) for name, part in parts.items()))
+    for name in (b"moov", b"udta", b"meta", b"ilst"):  # Each reaches to the file's end.
+        at = data.rindex(name) - 4
+        data[at : at + 4] = (len(data) + len(note) - at).to_bytes(4)
+    (tmp_path / "a.m4a").write_bytes(data + note)
+    assert len(waveform(tmp_path / "a.m4a", 16000)) == 31000
+
+
+def test_an_adpcm_sound_ends_where_the_file_says(tmp_path):
+    data = bytearray(Path(record(tmp_path / "a.wav", "-c:a adpcm_ms", TONE)).read_bytes())
+    at = data.index(b"fact") + 8
+    data[at : at + 4] = (96000).to_bytes(4, "little")
+    (tmp_path / "a.wav").write_bytes(data)
+    assert len(waveform(tmp_path / "a.wav", 48000)) == 96000
+
+
+ID3V1 = b"TAG" + b"tone".ljust(125, b"\0")
+TAILS = {
+    "nothing": b"",
+    "id3v1": ID3V1,
+    "lyrics": b"LYRICSBEGININD0000200000021LYRICS200" + ID3V1,
+    "zeros": bytes(700),
+    "ape": b"APETAGEX" + np.random.default_rng(0).bytes(50_000),
+    "id3v2": b"ID3\4\0\0\0\0\0\x20" + bytes(32),
+}
+
+
+@pytest.mark.parametrize("options", ["", "-write_xing 0", "-id3v2_version 0 -ac 2 -q:a 4", "-ar 8000", "-ar 22050"])
+def test_what_follows_an_mp3_is_passed_over_and_joined_ones_are_each_whole(tmp_path, options):
+    data = Path(path := record(tmp_path / "a.mp3", options, TONE)).read_bytes()
+    expected = np.frombuffer(ffmpeg("-i", path, "-af", "pan=mono|c0=c0", "-f", "f32le", "-"), np.float32)
+    rate = rate_of(path)
+    for name, tail in TAILS.items():
+        for times in (1, 2):
+            Path(path).write_bytes((data + tail) * times)
+            np.testing.assert_allclose(waveform(path, rate), np.tile(expected, times), atol=1e-4, err_msg=name)
+
+
+def test_joined_mp3_files_may_differ_in_their_form(tmp_path):
+    forms = ["-ar 16000", "-ac 2 -write_xing 0 -id3v2_version 0", "-ar 44100 -id3v2_version 0"]
+    paths = [Path(record(tmp_path / f"{number}.mp3", options, TONE)) for number, options in enumerate(forms)]
+    (tmp_path / "all.mp3").write_bytes(b"".join(path.read_bytes() for path in paths))
+    assert np.array_equal(waveform(tmp_path / "all.mp3"), np.concatenate([*map(waveform, paths)]))
+
+
+@pytest.mark.parametrize("options", ["", "-write_xing 0"])
+def test_an_mp3_with_a_hole_is_bad(tmp_path, options):
+    data = Path(path := record(tmp_path / "a.mp3", options, TONE)).read_bytes()
+    for damaged in (data[:5000] + bytes(2000) + data[7000:], data[:5000] + data[7000:]):
+        Path(path).write_bytes(damaged)
+        with pytest.raises(BadSampleError):
+            waveform(path)
+
+
+def test_an_mp3_is_bad_if_zeros_or_another_file_stand_for_its_end(tmp_path):
+    data = Path(path := record(tmp_path / "a.mp3", "", TONE)).read_bytes()
+    for damaged in (data[:5000].ljust(len(data), b"\0"), data[:5000] + data, data + data[:5000]):
+        Path(path).write_bytes(damaged)
+        with pytest.raises(BadSampleError, match="cut short"):
+            waveform(path)
+
+
+@pytest.mark.parametrize("name", ["a.flac", "a.mp3", "a.m4a", "a.ogg", "a.aac"])
+def test_a_sound_that_was_cut_without_encoding_is_served(tmp_path, name):
+    ffmpeg("-i", record(tmp_path / name, "", TONE), "-t", 1, "-c", "copy", cut := tmp_path / f"cut-{name}")
+    assert abs(len(waveform(cut)) - 8000) < 800
+
+
+def test_a_flac_file_that_ends_within_any_frame_is_bad(tmp_path):
+    data = Path(path := record(tmp_path / "a.flac", "", TONE)).read_bytes()
+    for size in np.linspace(len(data) // 2, len(data) - 1, 23).astype(int):
+        Path(path).write_bytes(data[:size])
+        with pytest.raises(BadSampleError):
+            waveform(path)

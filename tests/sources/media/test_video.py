@@ -127,3 +127,37 @@ def test_bytes_after_the_end_and_a_recording_without_a_length_are_fine(tmp_path)
     (tmp_path / "live.mkv").write_bytes(ffmpeg("-i", path, "-c", "copy", "-f", "matroska", "-"))
     path.write_bytes(path.read_bytes() + b"something that a phone appends")
     assert len(images(path)) == len(images(tmp_path / "live.mkv")) == 10
+
+
+OPEN_GOP = "-c:v libx264 -x264-params open-gop=1:keyint=10:min-keyint=10:scenecut=0:bframes=3:b-adapt=0"
+
+
+@pytest.mark.parametrize("name", ["cut.mp4", "cut.mkv"])
+def test_a_video_of_open_groups_that_was_cut_without_encoding_is_served(tmp_path, name):
+    ffmpeg("-ss", 2, "-i", whole := record(tmp_path / "a.mp4", OPEN_GOP, PATTERN + "4"), "-c", "copy", tmp_path / name)
+    assert count_frames(tmp_path / name) == 20
+    assert np.array_equal(images(tmp_path / name), images(whole)[20:])
+
+
+@pytest.mark.parametrize("options", ["-c:v libx264 -g 10", OPEN_GOP, "-g 10"])
+def test_a_recording_that_begins_between_key_frames_is_served_from_the_next(tmp_path, options):
+    data = Path(whole := record(tmp_path / "a.ts", options, PATTERN + "4")).read_bytes()
+    (tmp_path / "late.ts").write_bytes(data[len(data) // 188 // 8 * 188 :])
+    assert np.array_equal(images(tmp_path / "late.ts"), images(whole)[10:])
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.ts", "-c:v libx264"), ("a.m2ts", ""), ("a.mpg", "")])
+def test_videos_that_were_joined_are_served_with_times_that_go_on(tmp_path, name, options):
+    once = images(path := Path(record(tmp_path / name, options, PATTERN.replace("10", "25") + "1")))
+    path.write_bytes(path.read_bytes() * 2)
+    assert np.array_equal(images(path), np.concatenate([once, once]))
+    times = [sample["time"] for sample in frames_of(str(path), None, 1)]
+    np.testing.assert_allclose(times, np.arange(2 * len(once)) / 25, atol=1e-3)
+
+
+def test_a_transport_stream_that_has_lost_packets_is_bad(tmp_path):
+    data = Path(path := record(tmp_path / "a.ts", "-c:v libx264")).read_bytes()
+    middle = len(data) // 188 // 2 * 188
+    Path(path).write_bytes(data[:middle] + data[middle + 3 * 188 :])
+    with pytest.raises(BadSampleError):
+        images(path)

@@ -13,7 +13,7 @@ from feedline_server.samples import Field
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.class_folders import require_folder
 from feedline_server.sources.listing import holds
-from feedline_server.sources.media.audio import VERSION, rate_of, waveforms_of
+from feedline_server.sources.media.audio import REVISED, VERSION, rate_of, waveforms_of
 from feedline_server.sources.media.files import is_sound_file, is_video_file
 from feedline_server.sources.media.folder import MediaFiles
 
@@ -46,7 +46,7 @@ class AudioFolder(Source, name="audio_folder"):
         length = None if self.duration is None else max(round(self.duration * rate), 1)
         field = Field(np.dtype(np.float32), (None, self.channels) if self.channels else (None,))
         options = (rate, self.sample_rate is not None, self.channels, length)
-        return files.open(waveforms_of, options, VERSION, {"audio": field})
+        return files.open(waveforms_of, options, VERSION, REVISED, {"audio": field})
 
 
 def _common_rate(root: Path, files: MediaFiles) -> int:

@@ -1,6 +1,5 @@
 """How long a file says that it is. FFmpeg takes most files that were cut short for shorter recordings."""
 
-import re
 from typing import BinaryIO, Literal
 
 _UNKNOWN_SIZE = 0x7F000000  # Programs that write to a pipe put this much or more in place of a size.
@@ -24,7 +23,7 @@ def declared_size(file: BinaryIO, size: int) -> int:
         return _of_matroska(file)
     if start[:4] == b"OggS":
         return _of_ogg(file, size)
-    return _of_mp3(file, start)
+    return 0
 
 
 def _at(file: BinaryIO, offset: int, count: int) -> bytes:
@@ -76,10 +75,3 @@ def _of_ogg(file: BinaryIO, size: int) -> int:
         return 0
     segments = int.from_bytes(tail[page + 26 : page + 27])
     return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
-
-
-def _of_mp3(file: BinaryIO, start: bytes) -> int:
-    """From the header that most encoders put into the first frame."""
-    offset = 10 + sum(byte << 7 * (3 - i) for i, byte in enumerate(start[6:10])) if start[:3] == b"ID3" else 0
-    header = re.match(rb"\xff.{12,37}?(?:Xing|Info)\0\0\0([\x03\x07\x0b\x0f]).{4}(.{4})", _at(file, offset, 64), re.S)
-    return int.from_bytes(header[2]) if header else 0  # Some count the tag before it and some do not.

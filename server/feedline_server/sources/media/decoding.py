@@ -1,6 +1,7 @@
 """Decodes one stream of a file from start to end, and raises at any sign of damage."""
 
 import errno
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,32 +9,48 @@ from typing import Any, Literal
 
 from feedline_server.errors import BadSampleError
 from feedline_server.sources.media.declared_size import declared_size
+from feedline_server.sources.media.transport_stream import is_joined
 
 _OPTIONS = {
     "protocol_whitelist": "file",  # A playlist under a video's name must not make the server fetch anything.
     "fflags": "-genpts",  # The times that FFmpeg makes up for an AVI file are out of order.
 }
+_CHECKS = {
+    # Old MP3 encoders wrote wrong checksums.
+    "mp3float": "explode",
+    # It would explode at a harmless mention of a frame from before a cut. It flags each frame that it patches up.
+    "h264": "crccheck",
+}
 _STORAGE_FAULTS = (errno.ENOENT, errno.EACCES, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOMEM)
 
 
 @contextmanager
-def open_stream(path: str, kind: Literal["video", "audio"]) -> Iterator[Any]:
-    """The file's main stream of that kind. FFmpeg's errors inside the block become those of a bad sample."""
+def open_stream(path: str, kind: Literal["video", "audio"], mp3: bytes | None = None) -> Iterator[Any]:
+    """The file's main stream of that kind, or that of `mp3`, which is a part of the file. FFmpeg's errors inside the
+    block become those of a bad sample."""
     import av
 
     _refuse_incomplete(path)
     # PyAV 18 raises for tags that are not UTF-8 unless it is told otherwise, and 19 has no such argument.
     tags: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+    source, format = (path, None) if mp3 is None else (io.BytesIO(mp3), "mp3")
+    with as_bad_sample(path), av.open(source, "r", format, container_options=_OPTIONS, **tags) as container:
+        is_cover, is_default = av.stream.Disposition.attached_pic, av.stream.Disposition.default
+        streams = [each for each in container.streams if each.type == kind and not each.disposition & is_cover]
+        if not streams:
+            raise BadSampleError("unsupported", f"it has no {kind} stream")
+        stream = max(streams, key=lambda each: bool(each.disposition & is_default))
+        if stream.codec_context is None:
+            raise BadSampleError("unsupported", f"FFmpeg has no decoder for its {kind} stream")
+        yield stream
+
+
+@contextmanager
+def as_bad_sample(path: str) -> Iterator[None]:
+    import av
+
     try:
-        with av.open(path, container_options=_OPTIONS, **tags) as container:
-            is_cover, is_default = av.stream.Disposition.attached_pic, av.stream.Disposition.default
-            streams = [each for each in container.streams if each.type == kind and not each.disposition & is_cover]
-            if not streams:
-                raise BadSampleError("unsupported", f"it has no {kind} stream")
-            stream = max(streams, key=lambda each: bool(each.disposition & is_default))
-            if stream.codec_context is None:
-                raise BadSampleError("unsupported", f"FFmpeg has no decoder for its {kind} stream")
-            yield stream
+        yield
     except av.FFmpegError as error:
         if error.errno in _STORAGE_FAULTS:
             _read_through(path)  # FFmpeg gives these for some damaged files too.
@@ -41,24 +58,42 @@ def open_stream(path: str, kind: Literal["video", "audio"]) -> Iterator[Any]:
 
 
 def frames_in(stream: Any) -> Iterator[Any]:
+    import av
+
     decoder = stream.codec_context
     decoder.thread_count = 1  # Files are decoded side by side, and threads would lose some reports of damage.
-    # Old MP3 encoders wrote wrong checksums.
-    decoder.options = {"err_detect": "explode" if decoder.name.startswith("mp3") else "explode+crccheck"}
-    is_raw = decoder.name.startswith("pcm_")  # Its last packet is flagged whenever the header gives no length.
-    count = 0
+    decoder.options = {"err_detect": _CHECKS.get(decoder.name, "explode+crccheck")}
+    count, first_key, is_video = 0, None, stream.type == "video"
+    # The last packet of raw sound is flagged whenever the header gives no length.
+    flags_are_harmless = decoder.name.startswith("pcm_")
     for packet in stream.container.demux(stream):
-        if packet.is_corrupt and not is_raw:
-            raise BadSampleError("corrupt", f"it is damaged or cut short after {count:,} frames")
+        if packet.is_corrupt and not flags_are_harmless:
+            flags_are_harmless = stream.container.format.name == "mpegts" and is_joined(
+                stream.container.name, stream.id
+            )
+            if not flags_are_harmless:
+                raise BadSampleError("corrupt", f"it is damaged or cut short after {count:,} frames")
         if not packet.size and packet.dts is not None:
             continue  # It stands for a dropped frame, and the decoder would take it for the end.
-        for frame in packet.decode():
+        if first_key is None and packet.is_keyframe:
+            first_key = packet
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            if is_video and not count and _is_before(packet, first_key):
+                continue  # It depends on frames that were cut off, so no player shows it.
+            raise
+        for frame in frames:
             if frame.is_corrupt:
                 raise BadSampleError("corrupt", f"its frame {count:,} is damaged")
             count += 1
             yield frame
     if not count:
-        raise BadSampleError("empty", f"its {stream.type} stream is empty")
+        raise BadSampleError("empty", f"its {stream.type} stream is empty" + " or has no key frame" * is_video)
+
+
+def _is_before(packet: Any, key: Any) -> bool:
+    return key is None or (None not in (packet.pts, key.pts) and packet.pts < key.pts)
 
 
 def _refuse_incomplete(path: str) -> None:

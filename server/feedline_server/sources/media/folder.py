@@ -1,6 +1,7 @@
 """What folders of videos and of sounds share: their files, and the labels that go with the decoded samples."""
 
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from feedline_server.sources.listing import Scan, Wanted, as_text
 from feedline_server.sources.made import MadeReader
 from feedline_server.sources.wrappers import Wrapper
 from feedline_server.watch import Watch
+
+_REVISION = 1
 
 
 class MediaFiles:
@@ -29,16 +32,32 @@ class MediaFiles:
         self.paths = [os.fsdecode(listing.root + name) for name in names]
 
     def open(
-        self, generator: Callable[..., object], options: tuple[object, ...], version: str, main: Mapping[str, Field]
+        self,
+        generator: Callable[..., object],
+        options: tuple[object, ...],
+        version: str,
+        revised: re.Pattern[bytes],
+        main: Mapping[str, Field],
     ) -> Reader:
-        """What `generator(path, *options)` yields for each file. `main` has the one field that holds the media."""
-        inputs = [(path, *options) for path in self.paths]
+        """What `generator(path, *options)` yields for each file. `main` has the one field that holds the media.
+
+        A file whose first bytes match `revised` gets one more argument, which only gives it another key in the cache.
+        """
+        inputs = [(path, *options, *[_REVISION] * bool(revised.match(_first_bytes(path)))) for path in self.paths]
         reader = open_generated(
             self._context, generator, inputs, names=self.names, root=self._root, version=version, declared=main
         )
         wrapper = Wrapper(reader) if self._labels is None else _Labelled(reader, self._labels)
         (wrapper.main_field,), wrapper.notes = main, [*self._notes, *wrapper.notes]
         return wrapper
+
+
+def _first_bytes(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(32)
+    except OSError:
+        return b""  # Decoding it reports the fault.
 
 
 class _Labelled(Wrapper):

@@ -1,6 +1,7 @@
 """A video's frames and clips, as upright RGB."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 from feedline_server.errors import BadSampleError
 from feedline_server.sources.media.decoding import frames_in, open_stream
 
-VERSION = "1"  # Changes whenever the samples do.
+VERSION = "1"  # Changes whenever the samples of most files do.
+REVISED = re.compile(rb"(?!....(?:ftyp|moov|mdat|wide|free)|\x1aE\xdf\xa3|RIFF|FLV|OggS|YUV4)", re.S)
+"""The first bytes of files whose samples may have changed since `VERSION` did: all but those of the kinds named."""
 _Pixels: TypeAlias = NDArray[np.uint8]
 _ASSUMED_RATE = 25  # As FFmpeg assumes for a stream without times.
 
@@ -21,12 +24,14 @@ class _Frame(NamedTuple):
     pixels: _Pixels
 
 
-def frames_of(path: str, short_side: int | None, step: int) -> Iterator[dict[str, Any]]:
+def frames_of(path: str, short_side: int | None, step: int, *revision: int) -> Iterator[dict[str, Any]]:
     for frame in _frames(path, short_side, lambda number: number % step == 0):
         yield {"image": frame.pixels, "frame": np.int64(frame.number), "time": np.float64(frame.time)}
 
 
-def clips_of(path: str, short_side: int | None, step: int, length: int, stride: int) -> Iterator[dict[str, Any]]:
+def clips_of(
+    path: str, short_side: int | None, step: int, length: int, stride: int, *revision: int
+) -> Iterator[dict[str, Any]]:
     """A clip starts at every `stride`th frame, and has `length` frames that are `step` apart."""
     span = (length - 1) * step + 1
 
@@ -53,11 +58,16 @@ def clips_of(path: str, short_side: int | None, step: int, length: int, stride: 
 def _frames(path: str, short_side: int | None, is_wanted: Callable[[int], bool]) -> Iterator[_Frame]:
     with open_stream(path, "video") as stream:
         interval = 1 / float(stream.guessed_rate or _ASSUMED_RATE)
+        may_restart = stream.container.format.name in ("mpeg", "mpegts")  # These are joined by appending them.
         for number, (frame, stamp) in enumerate(_stamped(frames_in(stream))):
             if number == 0:
                 convert, start, time = _Converter(frame, short_side), stamp or 0, 0.0
+            elif stamp is None:
+                time += interval
             else:
-                time = time + interval if stamp is None else float((stamp - start) * stream.time_base)
+                if may_restart and float((stamp - start) * stream.time_base) <= time:
+                    start = stamp - round((time + interval) / float(stream.time_base))
+                time = float((stamp - start) * stream.time_base)
             if is_wanted(number):
                 yield _Frame(number, time, convert(frame))
 

@@ -11,7 +11,7 @@ from feedline_server.samples import Field
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.media.files import is_video_file
 from feedline_server.sources.media.folder import MediaFiles
-from feedline_server.sources.media.video import VERSION, clips_of, frames_of
+from feedline_server.sources.media.video import REVISED, VERSION, clips_of, frames_of
 
 _Positive = Annotated[Count, pydantic.Field(ge=1)]
 
@@ -44,9 +44,11 @@ class VideoFolder(Source, name="video_folder"):
         files = MediaFiles(self, context.resolve_local(self.path, "video_folder"), is_video_file, "video", context)
         options = (self.short_side, self.frame_step)
         if self.clip_length is None:
-            return files.open(frames_of, options, VERSION, {"image": _pixels()})
+            return files.open(frames_of, options, VERSION, REVISED, {"image": _pixels()})
         stride = self.clip_stride or self.clip_length * self.frame_step
-        return files.open(clips_of, (*options, self.clip_length, stride), VERSION, {"clip": _pixels(self.clip_length)})
+        return files.open(
+            clips_of, (*options, self.clip_length, stride), VERSION, REVISED, {"clip": _pixels(self.clip_length)}
+        )
 
 
 def _pixels(*frames: int) -> Field:
