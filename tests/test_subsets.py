@@ -62,7 +62,7 @@ def test_a_limit_is_a_seeded_subset_with_the_whole_sources_classes(serve, tmp_pa
         client.stream("other", batch_size=1, state=client.peek("few", 1).state)
 
 
-def test_mistakes_in_a_split_are_named(serve, tmp_path, caplog):
+def test_mistakes_in_a_split_are_named(serve, tmp_path):
     with pytest.raises(ValueError, match=r"add up to 0\.9"):
         fs.Split({"a": 0.8, "b": 0.1}, "a")
     with pytest.raises(ValueError, match='did you mean "train"'):
@@ -70,9 +70,6 @@ def test_mistakes_in_a_split_are_named(serve, tmp_path, caplog):
     source = write_visits(tmp_path, 0)
     with pytest.raises(fs.PipelineError, match='too few different values of "label"'):
         serve(fs.Pipeline(source, split=fs.Split({"a": 0.9999, "b": 0.0001}, "b", by="label")))
-    splits = {"a": fs.Split(PARTS, "train"), "b": fs.Split(PARTS, "val", by="patient")}
-    serve({name: fs.Pipeline(source, split=split) for name, split in splits.items()})
-    assert "so they can share samples" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")

@@ -11,6 +11,7 @@ import numpy as np
 import pydantic
 
 from feedline._arguments import unknown
+from feedline._terminal import counted
 from feedline_server.definition import Count, build, definition
 from feedline_server.errors import PipelineError
 from feedline_server.keyed import Keys
@@ -21,6 +22,8 @@ from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.wrappers import Picked
 
 _BLOCK = 1 << 16
+# A part is far from its share if it is off by _FAR of all samples, or by both _NEAR of them and a factor.
+_FAR, _NEAR, _FAR_FACTOR = 0.2, 0.04, 3
 
 
 @definition
@@ -50,16 +53,48 @@ class Split:
                 raise ValueError(f"take: {unknown('part', name, self.parts)}")
 
     def of(self, reader: Reader, progress: Progress) -> Reader:
-        reader.require_whole()
-        names = sorted(self.parts)  # So that the order in which a pipeline lists them cannot matter.
-        shares = np.array([self.parts[name] for name in names])
-        bounds, taken = np.cumsum(shares / shares.sum())[:-1], np.isin(names, self.taken)
-        blocks = _keys(reader, progress) if self.by is None else _values(reader, self.by, progress)
-        ids = np.flatnonzero(np.concatenate([taken[bounds.searchsorted(_hashed(block), "right")] for block in blocks]))
+        parts = self.parts_at(places := self.places(reader, progress))
+        if self.by is None:
+            self._refuse_few_inputs(places, parts)
+        ids = np.flatnonzero(np.isin(sorted(self.parts), self.taken)[parts])
         if not len(ids):
             few = "samples" if self.by is None else f'different values of "{self.by}"'
             raise PipelineError(f"split: no sample falls into {' or '.join(self.taken)}; there are too few {few}")
         return Picked(reader, ids)
+
+    def places(self, reader: Reader, progress: Progress) -> Column:
+        """A number from [0, 1) for each sample, which decides its part."""
+        reader.require_whole()
+        blocks = families(reader, progress) if self.by is None else _values(reader, self.by, progress)
+        return np.concatenate([*map(_hashed, blocks)])
+
+    def parts_at(self, places: Column) -> Column:
+        """They are numbered by name, so that the order in which a pipeline lists them cannot matter."""
+        return np.asarray(np.cumsum(self._shares)[:-1].searchsorted(places, "right"))
+
+    def has_parts_of(self, other: "Split") -> bool:
+        return self.parts.keys() == other.parts.keys() and np.allclose(self._shares, other._shares, 0, 1e-12)
+
+    @property
+    def _shares(self) -> Column:
+        shares = np.array([self.parts[name] for name in sorted(self.parts)])
+        return np.asarray(shares / shares.sum())
+
+    def _refuse_few_inputs(self, places: Column, parts: Column) -> None:
+        """The samples of one input stay together, so a few large inputs cannot come near the shares."""
+        asked, got = self._shares, np.bincount(parts, minlength=len(self.parts)) / len(parts)
+        off = abs(got - asked)
+        many_times = np.maximum(got, asked) > _FAR_FACTOR * np.minimum(got, asked)
+        if not ((off > _FAR) | (many_times & (off > _NEAR))).any():
+            return
+        # One or two samples with a key are no input's, but those of a small table, or of two in a mix.
+        if (sizes := np.unique(places, return_counts=True)[1]).max() > 2:
+            shares = [f"{name} {share:.0%}" for name, share in zip(sorted(self.parts), got.tolist(), strict=True)]
+            raise PipelineError(
+                f"split: the parts would be far from their shares ({', '.join(shares)}), since each input's samples "
+                f"stay together, and they come from only {counted(len(sizes), 'input')}. Split `by` a field, such as "
+                "a sample's id; or give the source more inputs, or each pipeline its own"
+            )
 
     @property
     def taken(self) -> Sequence[str]:
@@ -90,7 +125,7 @@ AnySplit = Annotated[Split, pydantic.PlainValidator(partial(build, Split))]
 AnyLimit = Annotated[Limit | int, pydantic.PlainValidator(_limit)]
 
 
-def _keys(reader: Reader, progress: Progress) -> Iterator[list[str]]:
+def families(reader: Reader, progress: Progress) -> Iterator[list[str]]:
     with progress("Splitting", "samples", len(reader)) as advance:
         for start in range(0, len(reader), _BLOCK):
             yield (keys := reader.families(np.arange(start, min(start + _BLOCK, len(reader)))))

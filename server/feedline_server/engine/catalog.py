@@ -11,8 +11,10 @@ from feedline_server.cache.reading import Shelf
 from feedline_server.definition import describe
 from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.compiler import compile_pipeline
+from feedline_server.engine.crossings import Crossings
 from feedline_server.engine.disagreements import Disagreements
 from feedline_server.engine.held_out import Training, training_pipelines, with_classes_from, without_classes_from
+from feedline_server.engine.overlaps import Splitting, data_of, refuse_overlap
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.kernels import Kernel
@@ -51,6 +53,8 @@ class Catalog:
         self._opening: list[str] = []
         self._training = training_pipelines(definitions)
         self._disagreements = Disagreements(definitions, self._training)
+        self._splittings: dict[str, Splitting] = {}
+        self._crossings = Crossings(context.cache_dir)
 
     def open(self, name: str) -> None:
         """As far as that can be done now."""
@@ -148,6 +152,7 @@ class Catalog:
         if source is not definition.source:
             definition = replace(definition, source=source)
         reader = open_source(source, context)
+        self._check_split(name, definition, reader, context)
         try:
             return self.compile(name, definition, reader)
         except UnknownFieldError as error:
@@ -159,6 +164,16 @@ class Catalog:
             return replace(
                 bare, definition=definition, info=info, notes=[f"its fields come from the items, since {error}"]
             )
+
+    def _check_split(self, name: str, definition: Pipeline, reader: Reader, context: Context) -> None:
+        is_split = any(each.split for each in self.definitions.values())
+        if not is_split or name in self._splittings or reader.unfilled or reader.live or not len(reader):
+            return
+        splitting = Splitting(name, definition, list(data_of(definition.source, context)))
+        for other in self._splittings.values():
+            refuse_overlap(other, splitting)
+        self._crossings.check(splitting, reader, context)
+        self._splittings[name] = splitting
 
     def _takes_classes(self, name: str, training: Training) -> bool:
         """Equal sources have the same classes already, unless code makes the label, and go on sharing their reader."""
