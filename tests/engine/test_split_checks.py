@@ -95,7 +95,7 @@ def test_changes_that_move_no_sample_and_new_shares_are_served(serve, tmp_path):
     for numbers in (range(100), range(200), range(150), [*range(50), 999, *range(51, 150)]):
         write(tmp_path / "a.csv", numbers)
         serve(both(source))
-    write(tmp_path / "0.csv", range(100))
+    write(tmp_path / "0.csv", range(40))
     serve(both(source, {"train": 0.5, "test": 0.5}))
 
 

@@ -13,10 +13,11 @@ from feedline_server.batch_steps.stages import BatchRoute
 from feedline_server.block_shuffle import BlockShuffle
 from feedline_server.definition import build, describe
 from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.engine.content import with_content
 from feedline_server.engine.held_out import Training
 from feedline_server.engine.outputs import add_output, features_of, labels_of
 from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
+from feedline_server.fingerprint import PICTURES, digest_of_value
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Field
@@ -27,10 +28,9 @@ from feedline_server.sources import Context, Reader
 from feedline_server.sources.classes import NUMBER, sort_classes
 from feedline_server.sources.on_request import Items
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.steps import Cache, FieldOptions, Filter
+from feedline_server.steps import FieldOptions
 from feedline_server.steps.base import finish_grey
 from feedline_server.steps.class_labels import number_classes
-from feedline_server.steps.code import CodeStep
 from feedline_server.steps.declaring import declare_waiting, pad
 from feedline_server.steps.draft import Draft, Fitted
 from feedline_server.steps.seek_indexes import with_seek_indexes
@@ -99,7 +99,7 @@ def compile_pipeline(
     info, batch_route = _add_batch_steps(draft, definition, sample_info, row_bytes)
     return CompiledPipeline(
         definition=definition,
-        info=info,
+        info=with_content(info, reader),
         sample_info=sample_info,
         reader=with_seek_indexes(draft, route),
         weighted=weighted,
@@ -128,9 +128,6 @@ def _add_steps(draft: Draft, definition: Pipeline) -> None:
         draft.history.append(step.recipe(draft.context))
         step.add_to(draft)
         finish_grey(draft)
-        # What the code's identity misses matters only where its results are stored.
-        if isinstance(step, CodeStep) and any(isinstance(s, Cache | Filter) for s in definition.steps[number:]):
-            draft.notes += draft.context.functions.notes(step.function, draft.context.pipeline)
     declare_waiting(draft, last=True)
     draft.render(final=True)
     pad(draft)
@@ -182,6 +179,7 @@ def _info(
     reader, outputs, whole = draft.reader, leaves(structures), draft.reader.unfilled is None
     classes = [draft.schema[spec.name].classes for spec in leaves(structures[1]) if draft.schema[spec.name].classes]
     order = {**reader.fingerprint, **draft.taken}
+    order.pop(PICTURES, None)
     if label_fields and not all(field in reader.schema and reader.schema[field].classes for field in label_fields):
         numbering = classes if classes_alone is None else classes_alone
         order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), numbering])

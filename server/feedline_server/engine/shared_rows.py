@@ -19,7 +19,7 @@ class Order(NamedTuple):
     """All that a row's bytes depend on, besides its epoch and position."""
 
     pipeline: str
-    """Fingerprints know files by name and size, so those of two folders may be equal."""
+    """Fingerprints cover only a sample of a large folder's bytes, so those of two folders may be equal."""
     output_fingerprint: str
     seed: int
     shuffle: bool
