@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
+import numpy as np
 from pydantic import PlainValidator
 
 from feedline._arguments import unknown
@@ -195,6 +196,10 @@ class Source(ABC):
     @abstractmethod
     def open(self, context: Context) -> Reader:
         """Called by `open_source`, which adds the prefix."""
+
+    def dtype_of(self, name: str) -> np.dtype[Any] | None:
+        """What `dtypes:` says about a field, by its name or a pattern."""
+        return None
 
     def parts(self) -> Sequence["Source"]:
         """This source and all that it is made of."""

@@ -58,20 +58,25 @@ class Rows(Source):
         """By the list's identity, since comparing the rows is slow and fails on arrays."""
         return isinstance(other, Rows) and self.rows is other.rows and vars(self) == vars(other)
 
+    def dtype_of(self, name: str) -> np.dtype[Any] | None:
+        return self._settings.dtype_of(name)
+
     def open(self, context: Context) -> TableReader:
         with context.progress("Indexing rows", "rows", len(self.rows)) as advance:
-            reader = _index(self.rows, self.dtypes, self.defaults, advance)
+            reader = _index(self.rows, self._settings, advance)
         reader.fingerprint = {"names": digest_of_value(reader.files), "content": _digest(reader)}
         reader.lineage = reader.fingerprint["content"]
         reader.options = digest_of_options(self, {"rows", "classes", "classes_from", "prefix"})
         return reader
 
+    @property
+    def _settings(self) -> Settings:
+        return Settings(self.dtypes or {}, self.defaults or {}, typed=True, sparse=True)
 
-def _index(
-    rows: Sequence[Mapping[str, Any]], dtypes: DtypeNames | None, defaults: Mapping[str, Any] | None, advance: Advance
-) -> TableReader:
+
+def _index(rows: Sequence[Mapping[str, Any]], settings: Settings, advance: Advance) -> TableReader:
     parts = {name: io.BytesIO() for name in PARTS}
-    survey = Survey(Settings(dtypes or {}, defaults or {}, typed=True, sparse=True), io.BytesIO(), parts)
+    survey = Survey(settings, io.BytesIO(), parts)
     start, count = 0, _FIRST_CHUNK_ROWS
     while start < len(rows):
         stop = min(len(rows), start + count)

@@ -10,7 +10,6 @@ from feedline_server.samples import Field
 from feedline_server.sources.base import Reader, Source
 from feedline_server.sources.classes import MAX_CLASSES, NUMBER, given_classes, sort_classes
 from feedline_server.sources.scanning import column_as_text, scan_as_text
-from feedline_server.sources.tabular.source import FileSource
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.lookup import Lookup
 
@@ -43,8 +42,7 @@ def number_classes(name: str, whole: Reader, draft: Draft) -> None:
         draft.schema[name] = replace(field, classes=tuple(known))
         return
     names = given_classes(found, classes, classes_from, context, f'labels: "{name}"') or sort_classes(found)
-    tables = (source for source, _ in owners if isinstance(source, FileSource))
-    if known is None and all(table.dtype_of(name.removeprefix(table.prefix)) is None for table in tables):
+    if known is None and all(source.dtype_of(name.removeprefix(source.prefix)) is None for source, _ in owners):
         _refuse_quantities(name, names)
     draft.stages.append(Lookup({name: names}, strict=True))
     draft.schema[name] = Field(np.dtype(np.int64), classes=tuple(names))

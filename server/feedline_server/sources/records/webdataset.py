@@ -14,6 +14,7 @@ from feedline_server.progress import Advance
 from feedline_server.sources.listing import Ignored
 from feedline_server.sources.records.compression import Compression, Content, compression_of, read_head
 from feedline_server.sources.records.member_names import IMAGE_EXTENSIONS, MemberNames
+from feedline_server.sources.records.member_values import NUMBER_EXTENSIONS
 from feedline_server.sources.records.shards import ShardSource
 from feedline_server.sources.records.tar_members import BLOCK, Damage, is_header, list_members
 from feedline_server.sources.records.tar_rows import TarRows
@@ -49,20 +50,27 @@ class WebDataset(ShardSource, name="webdataset"):
     def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
         # Field names depend on all samples, so every shard is listed first. The lists wait on disk.
         layouts: Counter[frozenset[str]] = Counter()
-        ignored, scattered = Ignored(), False
+        ignored, scattered, filled = Ignored(), False, set[str]()
         for number, file in enumerate(files):
             shard = _list_shard(file, scan.scratch / f"{number}.tar", ignored, scan.advance)
             layouts.update(frozenset(sample.members) for sample in shard.samples if not sample.damage)
+            filled.update(suffix for sample in shard.samples for suffix, part in sample.members.items() if part.size)
             scattered |= shard.scattered
             (scan.scratch / f"{number}.samples").write_bytes(pickle.dumps(shard))
             _check_suffixes(file, layouts)
         if ignored.kinds:
             scan.notes.append(f"ignored in the tars: {ignored}")
 
+        # A number that is empty in every sample, as a test set's label may be, is no field.
+        if hollow := {suffix for layout in layouts for suffix in layout - filled if suffix in NUMBER_EXTENSIONS}:
+            layouts = Counter(layout - hollow for layout in layouts.elements())
+            scan.corrected.add("empty members")
         names = MemberNames(layouts)
         rows = TarRows(names, self.json_fields, self._required(names), scattered)
         for number, file in enumerate(files):
             shard = pickle.loads((scan.scratch / f"{number}.samples").read_bytes())
+            for sample in shard.samples if hollow else ():
+                sample.members = {suffix: part for suffix, part in sample.members.items() if suffix not in hollow}
             copy = scan.scratch / f"{number}.tar"
             in_place = not copy.exists()
             with (file.path if in_place else copy).open("rb") as tar:

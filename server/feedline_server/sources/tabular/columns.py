@@ -44,7 +44,7 @@ class Column:
     chosen: bool
     """Whether the type is from `dtypes:`."""
     wide: bool
-    """Whether float32, where the format would give that, or the finest unit of time cannot hold its values."""
+    """Whether float32, where the format would give that, or a finer unit of time cannot hold its values."""
     fills_nan: bool
     """Whether a NaN that the files store is replaced."""
     corrected: set[str]
@@ -105,7 +105,9 @@ def decide(profile: Profile, rows: int, settings: Settings) -> Column:
     inferred = chosen is None and not settings.typed
     gains_digits = inferred and dtype == _FLOAT32 and _loses_digits(profile, fill)
     dtype = _FLOAT64 if gains_digits else dtype
-    wide = time != profile.time if time else inferred and (dtype == _FLOAT64 or bool(profile.digits.whole))
+    wide = inferred and (dtype == _FLOAT64 or bool(profile.digits.whole))
+    if time:
+        wide = time != profile.time or (time[1] == "us" and profile.farthest >= 2**63)
     rules = {"digits": gains_digits, "NaN": fills_nan, "extension": CONVERTED in profile.flags}
 
     field = Field(dtype, tuple(shape), "image" if IMAGE in profile.flags and dtype == BYTES and not shape else "data")

@@ -76,7 +76,6 @@ class FileSource(Source):
         return [place_of(path) for path in given]
 
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
-        """What `dtypes:` says about a field, by its name or a pattern."""
         return self._settings.dtype_of(name)
 
     def open(self, context: Context) -> TableReader:
