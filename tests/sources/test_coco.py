@@ -327,3 +327,48 @@ def test_the_manuals_pipelines_are_served(serve, tmp_path):
     names = {"batch": client.peek("validation"), "np": np}
     exec(first_block("docs/detection.md", "python"), names)
     np.testing.assert_allclose(names["targets"][0]["boxes"], np.array([1, 2, 11, 7]) * [[640 / 30, 427 / 20] * 2], 1e-6)
+
+
+@pytest.mark.parametrize("ids", [[-1, 1, 2], [-10, -2, 0], ["-1", "02", "3"], [0.5, 2, 10]])
+def test_categories_are_in_the_order_of_their_ids_values(serve, tmp_path, ids):
+    categories = [{"id": id, "name": name} for id, name in zip(ids, "zyx", strict=True)]
+    path = write(tmp_path, [rectangle(10, id, 1, 1, 5, 5) for id in ids], 1, categories=categories[::-1])
+    client = serve(fs.Pipeline(fs.Coco(path)))
+    assert (client.pipelines()["train"].classes, objects_in(client.peek(), "labels")) == ([*"zyx"], [[0, 1, 2]])
+
+
+@pytest.mark.parametrize("name", ["_background_", "__background__", "Background", "BG"])
+def test_a_category_for_the_background_is_the_one_background(serve, tmp_path, name):
+    categories = [{"id": 0, "name": name}, {"id": 1, "name": "car"}]
+    path = write(tmp_path, [rectangle(10, 1, 0, 0, 4, 4), rectangle(10, 0, 0, 0, 1, 1)], 1, categories=categories)
+    sources = {
+        "train": fs.Coco(path, masks=True),
+        "listed": fs.Coco(path, masks=True, classes=[name, "car"]),
+        "follows": fs.Coco(path, masks=True, classes_from="train"),
+        "follows_boxes": fs.Coco(path, masks=True, classes_from="boxes"),
+    }
+    pipelines = {key: fs.Pipeline(source, labels=["mask", "labels"]) for key, source in sources.items()}
+    client = serve(pipelines | {"boxes": fs.Pipeline(fs.Coco(path, classes=[name, "car"]))})
+    for key in sources:
+        assert client.pipelines()[key].classes == [name if key == "follows_boxes" else "background", "car"]
+        assert np.bincount(client.peek(key).labels["mask"].ravel()).tolist() == [585, 15]
+
+
+def test_a_rotated_box_is_served_as_the_box_round_it(serve, tmp_path):
+    def turned(degrees, **more):
+        return rectangle(10, 3, 8, 8, 12, 4, attributes={"rotation": degrees}) | {"segmentation": []} | more
+
+    diamond = [[8, 10, 14, 8, 20, 10, 14, 12]]
+    objects = [*map(turned, [90.0, "270", 30, 180, "left"]), turned(40, segmentation=diamond)]
+    client = serve(fs.Pipeline(fs.Coco(write(tmp_path, objects, 1))))
+    across, down = 3 * 3**0.5 + 1, 3 + 3**0.5
+    expected = [*[[12, 4, 16, 16]] * 2, [14 - across, 10 - down, 14 + across, 10 + down], *[[8, 8, 20, 12]] * 3]
+    np.testing.assert_allclose(objects_in(client.peek()), [expected], atol=1e-4)
+    assert "rotated boxes" in client.pipelines()["train"].order_fingerprint
+
+
+def test_an_outline_that_repeats_a_rotated_box_turns_with_it(serve, tmp_path):
+    path = write(tmp_path, [rectangle(10, 3, 8, 8, 12, 4, attributes={"rotation": 90})], 1)
+    expected = np.zeros((20, 30))
+    expected[4:16, 12:16] = 1
+    assert np.array_equal(serve(fs.Pipeline(fs.Coco(path, masks=True))).peek().labels["mask"][0], expected)

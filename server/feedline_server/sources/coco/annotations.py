@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +15,14 @@ import pyarrow as pa
 from feedline_server.errors import PipelineError
 from feedline_server.progress import Advance
 from feedline_server.sources.coco import segments
+from feedline_server.sources.coco.rotation import rotate
 
-PARSER_VERSION = 1
+PARSER_VERSION = 2
 """Indexes are rebuilt when this changes."""
 PER_BOX = {"category": pa.int32(), "area": pa.float32(), "iscrowd": pa.uint8(), "segment": pa.large_binary()}
 _LARGEST = 1e30
 _GLANCE = 1 << 20
+_NUMERAL = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 
 
 class _Object(NamedTuple):
@@ -31,6 +35,7 @@ class _Object(NamedTuple):
     area: float = 0
     iscrowd: bool = False
     segment: bytes = b""
+    rotated: bool = False
 
 
 @dataclass
@@ -42,6 +47,7 @@ class Annotations:
     """Their names, in the order of their ids."""
     used: list[str]
     notes: list[str]
+    has_rotated_boxes: bool
 
 
 def looks_like_coco(path: Path) -> bool:
@@ -91,7 +97,10 @@ class Parser:
         rows = [[] if key in faults else objects[key] for key in keys]
         used = {names[places[each.category]] for row in rows for each in row}
         table = _table([images[key] for key in keys], rows, [faults.get(key) for key in keys], places)
-        return Annotations(table, names, sorted(used), [f"{what}: {n:,}" for what, n in self._counts.items() if n])
+        rotated = sum(each.rotated for row in rows for each in row)
+        self._counts["rotated boxes, which are served as the upright box round them"] = rotated
+        notes = [f"{what}: {n:,}" for what, n in self._counts.items() if n]
+        return Annotations(table, names, sorted(used), notes, rotated > 0)
 
     def _load(self, data: bytes, advance: Advance) -> dict[str, Any]:
         def compact(entry: dict[str, Any]) -> object:
@@ -132,7 +141,10 @@ class Parser:
             names[_key(entry["id"])] = _text(entry.get("name", entry["id"]))
         if not names:
             raise self._error('it has no "categories"')
-        places = {name: None for _, name in sorted(names.items(), key=lambda pair: (len(pair[0]), pair[0]))}
+        by_value = all(map(_NUMERAL.fullmatch, names))
+        places = {
+            names[key]: None for key in sorted(names, key=lambda key: (Decimal(key) if by_value else len(key), key))
+        }
         self._counts["categories that are merged with another of the same name"] = len(names) - len(places)
         numbers = {name: number for number, name in enumerate(places)}
         return list(places), {key: numbers[name] for key, name in names.items()}
@@ -165,10 +177,20 @@ def _object(entry: dict[str, Any], masks: bool) -> _Object:
         left, top, width, height = _bbox(entry.get("bbox"), segmentation)
         area = width * height if entry.get("area") is None else _number(entry["area"], "area")
         crowd = bool(_number(entry.get("iscrowd") or 0, "iscrowd"))
+        box = unrotated = (left, top, left + width, top + height)
+        if degrees := _rotation(entry.get("attributes")):
+            box, segmentation = rotate(box, segmentation, degrees)
         segment = segments.pack(segmentation) if masks else b""
     except ValueError as error:
         return _Object(image, category, _text(f"the annotation {entry.get('id', 'without an id')}: {error}"))
-    return _Object(image, category, None, (left, top, left + width, top + height), area, crowd, segment)
+    return _Object(image, category, None, box, area, crowd, segment, box != unrotated)
+
+
+def _rotation(attributes: object) -> float:
+    """Users may have an attribute of that name too, whose values are words or ticks."""
+    value = attributes.get("rotation") if isinstance(attributes, dict) else None
+    is_number = type(value) in (int, float) or (isinstance(value, str) and _NUMERAL.fullmatch(value))
+    return _number(value, "rotation") % 180 if is_number else 0
 
 
 def _bbox(bbox: object, segmentation: object) -> list[float]:

@@ -1,3 +1,4 @@
+import re
 from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from feedline_server.cache.manifest import Entry
 from feedline_server.definition import Location, definition
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest, digest_of_value
+from feedline_server.samples import Ids
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.classes import given_classes
 from feedline_server.sources.coco.annotations import PARSER_VERSION, Parser
@@ -20,6 +22,7 @@ from feedline_server.storage import Place
 from feedline_server.storage.paths import canonical, is_file, is_folder, state_of
 
 BACKGROUND = "background"
+_BACKGROUNDS = re.compile(r"[\W_]*(?i:background)[\W_]*|BG|_+(?i:bg)_+")  # As labelling tools spell it.
 _TABLE = "images.arrow"
 
 
@@ -54,23 +57,37 @@ class Coco(Source, name="coco"):
         entry = self._index(path, context)
         table, about = pa.ipc.open_file(pa.py_buffer(entry.files[_TABLE])).read_all(), entry.contents
 
-        given = given_classes(about["used"], self.classes, self.classes_from, context, path)
-        classes = list(about["categories"] if given is None else given)
-        if self.background or self.masks:
-            if self.classes_from is not None and classes[:1] != [BACKGROUND]:
-                raise PipelineError(
-                    f"{path}: `{'masks' if self.masks else 'background'}` makes class 0 the background, so the labels "
-                    f'would differ from those of the pipeline "{self.classes_from}". Set `background: true` there'
-                )
-            classes = [BACKGROUND, *(name for name in classes if name != BACKGROUND)]
-        numbers = {name: number for number, name in enumerate(classes)}
-        labels = np.array([numbers.get(name, -1) for name in about["categories"]])  # -1 for some that nothing has.
-
+        classes, labels = self._classes(about["categories"], about["used"], context, path)
         listed = Listed(table, classes, labels, self.prefix + "boxes")
         listed.root = path.parent if self.root is None else context.resolve(self.root)
-        listed.notes, listed.options = about["notes"], digest_of_value([self._parsing, self.drawn_on, classes])
+        # The same file came to other boxes while rotations were not read, so its states and caches must not fit.
+        rotated = {"rotated boxes": "turned"} if about["has_rotated_boxes"] else {}
+        listed.notes, listed.options = (
+            about["notes"],
+            digest_of_value([self._parsing, self.drawn_on, classes, *rotated]),
+        )
         listed.fingerprint = {"names": about["names"], "content": about["content"], "labels": digest_of_value(classes)}
+        listed.fingerprint |= rotated
         return Annotated(Manifest(listed, "image", listed.root, context), listed, self.masks, self.drawn_on == "stored")
+
+    def _classes(self, categories: list[str], used: list[str], context: Context, path: Place) -> tuple[list[str], Ids]:
+        """Their names, and each category's label. That is -1 for some that nothing has."""
+        followed = None if self.classes_from is None else given_classes((), None, self.classes_from, context, path)
+        follows_background = bool(followed and _BACKGROUNDS.fullmatch(followed[0]))
+        has_background = self.background or self.masks or follows_background
+        objects = [name for name in used if not (has_background and _BACKGROUNDS.fullmatch(name))]
+        given = given_classes(objects, self.classes, self.classes_from, context, path)
+        classes = list(categories if given is None else given)
+        if has_background and self.classes_from is None:
+            classes = [BACKGROUND, *(name for name in classes if not _BACKGROUNDS.fullmatch(name))]
+        elif has_background and not follows_background:
+            raise PipelineError(
+                f"{path}: `{'masks' if self.masks else 'background'}` makes class 0 the background, so the labels "
+                f'would differ from those of the pipeline "{self.classes_from}". Set `background: true` there'
+            )
+        numbers = dict.fromkeys(filter(_BACKGROUNDS.fullmatch, categories) if has_background else (), 0)
+        numbers |= {name: number for number, name in enumerate(classes)}
+        return classes, np.array([numbers.get(name, -1) for name in categories])
 
     @property
     def _parsing(self) -> tuple[bool, bool, bool]:
@@ -95,4 +112,4 @@ class Coco(Source, name="coco"):
         with (folder / _TABLE).open("wb") as stream, pa.ipc.new_file(stream, found.table.schema) as writer:
             writer.write_table(found.table)
         digests = {"names": digest_of_value(found.table["file"].to_pylist()), "content": digest(data)}
-        return {"categories": found.categories, "used": found.used, "notes": found.notes, **digests}
+        return {name: value for name, value in vars(found).items() if name != "table"} | digests
