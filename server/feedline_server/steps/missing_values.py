@@ -1,6 +1,6 @@
 """Keeps a table's missing values from reaching the trainer as if they were values: as labels, or among numbers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Field, Schema, Slice
 from feedline_server.sources.opening import open_source
+from feedline_server.sources.scanning import scan
 from feedline_server.sources.tabular.casting import NOT_A_TIME
 from feedline_server.sources.wrappers import Wrapper
 from feedline_server.steps.class_labels import class_options
@@ -20,10 +21,11 @@ from feedline_server.steps.draft import Draft
 
 def refuse_missing(draft: Draft, names: Collection[str], role: str, advice: str = "", keeps_nan: bool = True) -> None:
     """Goes by the samples as they are by now, since a split, a filter or users' code may have removed the gaps."""
-    stored = _stored(draft)
-    if not (suspects := [name for name in names if name in stored and stored[name].missing]):
+    stored = {name: field for name, field in _stored(draft).items() if field.missing and field.kind == "data"}
+    if not (suspects := [name for name in names if name in stored and not stored[name].is_text]):
         return
-    labels = [name for name in draft.labels if name in stored and stored[name].missing]  # They can make a row bad.
+    # An empty label makes its row bad, and then the row's other gaps do not matter.
+    labels = [name for name in draft.labels if name in stored and draft.schema[name].kind == "data"]
     for samples in draft.scan({*suspects, *labels}, "Looking for missing values"):
         for name in suspects:
             if (rows := _rows_missing(samples, name)).any():
@@ -41,11 +43,12 @@ def mark_unlabelled(draft: Draft) -> None:
     suspects = [name for name in labels if name in stored and _may_be_empty(name, stored[name], draft)]
     if not suspects:
         return
-    empty, good = dict.fromkeys(suspects, 0), 0
-    for samples in draft.scan(suspects, "Looking for empty labels"):
-        good += int(samples.good().sum())
-        for name in suspects:
-            empty[name] += int(_rows_missing(samples, name).sum())
+    # Users' code is slow, so it is only run here where it decides whether there are labels at all.
+    purpose, before_code = "Looking for empty labels", draft.route(suspects, shortest=True).runs_code
+    if before_code := before_code and draft.reader.schema.keys() >= set(suspects):
+        empty, good = _count_empty(scan(draft.reader, suspects, draft.context.progress, purpose), suspects)
+    if not before_code or min(empty.values()) == good:
+        empty, good = _count_empty(draft.scan(suspects, purpose), suspects)
     draft.unlabelled = good > 0 and all(empty.get(name) == good for name in labels)
     # A table has made floats of whole numbers, to have NaN for the missing ones.
     wholes = {name: stored[name].whole if name not in draft.made else None for name in suspects}
@@ -58,10 +61,20 @@ def mark_unlabelled(draft: Draft) -> None:
     if draft.unlabelled:
         draft.notes.append(f'served without labels, since "{labels[0]}" is empty in every sample')
         return
-    draft.notes += [f'bad samples, since their label "{name}" is empty: {n:,}' for name, n in empty.items() if n]
+    draft.notes += [f'the label "{name}" is empty in {n:,} of the samples' for name, n in empty.items() if n]
     draft.stages.append(partial(_mark, changed))
     for name, dtype in changed.items():
         draft.schema[name] = replace(draft.schema[name], dtype=dtype or draft.schema[name].dtype)
+
+
+def _count_empty(blocks: Iterable[Slice], names: Collection[str]) -> tuple[dict[str, int], int]:
+    """In how many good samples each field is missing, and how many good samples there are."""
+    empty, good = dict.fromkeys(names, 0), 0
+    for samples in blocks:
+        good += int(samples.good().sum())
+        for name in names:
+            empty[name] += int(_rows_missing(samples, name).sum())
+    return empty, good
 
 
 def _stored(draft: Draft) -> Schema:
@@ -71,7 +84,7 @@ def _stored(draft: Draft) -> Schema:
 
 def _may_be_empty(name: str, stored: Field, draft: Draft) -> bool:
     field = draft.schema[name]
-    if field.kind != "data" or field.ragged or draft.reader.live or (field.is_text and field.shape):
+    if {field.kind, stored.kind} != {"data"} or field.ragged or draft.reader.live or (field.is_text and field.shape):
         return False
     if not field.is_text:
         return bool(stored.missing or stored.whole)

@@ -53,6 +53,6 @@ def _rounding(name: str, value: object, dtype: np.dtype[Any], role: str) -> str:
     wider = "No `dtype` is wider" if dtype == np.float64 else "Or give the stack `dtype: float64`"
     return (
         f'{role}: "{name}" has values such as {value}, which a stack of {dtype} would round. Add the step '
-        f'`standardize`, which works on all their digits, or leave "{name}" out. {wider}. To accept the rounding, add '
+        f'`standardize`, which works in float64, or leave "{name}" out. {wider}. To accept the rounding, add '
         f'the step `cast: {{dtype: {dtype}, fields: "{name}"}}`'
     )

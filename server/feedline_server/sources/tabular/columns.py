@@ -132,7 +132,7 @@ def decide(profile: Profile, rows: int, settings: Settings) -> Column:
     return column
 
 
-def _loses_digits(profile: Profile, fill: float) -> bool:
+def _loses_digits(profile: Profile, fill: Any) -> bool:
     (filled := Digits()).add(np.array([fill]))
     return bool(profile.digits.lost or filled.lost)
 

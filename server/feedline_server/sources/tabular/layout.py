@@ -64,8 +64,9 @@ class Layout:
         return cls(**{**plain, "schema": {name: _field(*parts) for name, *parts in plain["schema"]}})
 
 
-def _field(dtype: str, shape: list[int | None], kind: Any, missing: bool = True, whole: str = "") -> Field:
-    """An index that does not say whether values are missing may have such."""
+def _field(dtype: str, shape: list[int | None], kind: Any, missing: bool | None = None, whole: str = "") -> Field:
+    if missing is None:  # An index that does not say may have NaN or blank text.
+        missing = DTYPES[dtype].kind in "fUS"
     return Field(DTYPES[dtype], tuple(shape), kind, missing=missing, whole=DTYPES.get(whole))
 
 
