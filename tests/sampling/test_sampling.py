@@ -156,13 +156,44 @@ def test_code_that_changes_only_a_rare_weight_is_followed(serve):
 PICTURED = fs.Rows([{"image": numbered(0), "n": n, "w": 1} for n in range(40)])
 
 
-def test_code_on_images_is_skipped_with_a_note_unless_it_is_cached(serve):
-    steps = fs.DecodeImage(), fs.NumpyMap(lambda record: record | {"w": record["w"] * (record["n"] != 3)})
-    note = '"w" is read from before a NumpyMap'
-    assert note in serve(sampled(*steps, source=PICTURED, weights="w")).server.summary
-    client = serve(sampled(*steps, fs.Cache(), source=PICTURED, weights="w"))
-    assert note not in client.server.summary
+def without_3(record):
+    return record | {"w": record["w"] * (record["n"] != 3)}
+
+
+@pytest.mark.parametrize("after", [[], [fs.Cache()], [fs.Standardize("w")], [fs.RandomFlip()]])
+def test_code_on_images_that_changes_a_rare_weight_is_followed(serve, after):
+    client = serve(sampled(fs.DecodeImage(), fs.NumpyMap(without_3), *after, source=PICTURED, weights="w"))
     assert set(ids_of(client, epochs=3)) == set(range(40)) - {3}
+
+
+def test_labels_and_balance_follow_code_on_images_that_changes_a_rare_label(serve, folder):
+    def relabel(record):
+        return record | {"label": np.int64(3) if record["image"][0, 0, 1] == 3 else record["label"]}
+
+    client = serve(sampled(fs.RandomCrop(8), fs.NumpyMap(relabel), source=fs.ImageFolder(folder), balance=True))
+    assert client.labels().tolist() == [3 if n == 3 else n * 3 // 40 for n in range(40)]
+    (batch,) = client.stream(batch_size=40)
+    assert np.bincount(batch.labels).tolist() == [10] * 4
+
+
+def test_a_field_that_is_drawn_for_a_rare_sample_is_refused(serve):
+    def drawing(chance):
+        def draw(record, rng):
+            return record | {"w": 1 + (rng.random() < chance) * 1} if record["n"] == 3 else record
+
+        return sampled(fs.DecodeImage(), fs.NumpyMap(draw), source=PICTURED, weights="w")
+
+    def jitter(record, rng):
+        return record | {"w": rng.integers(1, 2**40)} if record["n"] == 3 else record
+
+    steps = fs.DecodeImage(), fs.NumpyMap(jitter)
+    with pytest.raises(fs.PipelineError, match="depends on a random draw"):
+        serve(sampled(*steps, source=PICTURED, weights="w"))
+    with pytest.raises(feedline.InvalidRequestError, match="differ from epoch to epoch"):
+        serve(fs.Pipeline(PICTURED, steps, labels="w")).labels()
+    client = serve(drawing(0.1))
+    with pytest.raises(feedline.BadDataError, match=r"depends on a random draw.*'rows:3'"):
+        ids_of(client, epochs=100)
 
 
 def test_weights_may_be_made_after_a_random_crop_but_not_of_it(serve):

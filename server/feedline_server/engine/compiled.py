@@ -16,7 +16,7 @@ from feedline_server.samples import Column, Ids, Schema
 from feedline_server.sampling.orders import WeightedOrder
 from feedline_server.sources import Reader
 from feedline_server.steps.draft import Fitted
-from feedline_server.steps.stages import Route
+from feedline_server.steps.stages import Route, Stage
 
 # A slice is large enough to spread Python's cost for it, and small enough that a batch keeps several cores busy.
 _PICTURE_ROWS, _PICTURE_BYTES = 64, 32 << 20
@@ -40,6 +40,8 @@ class CompiledPipeline:
     label_route: Route | None
     """To the labels alone. None if they depend on a draw."""
     draws: bool
+    checks: Sequence[Stage]
+    """For each slice of a stream, once it is made."""
     label_fields: Collection[str]
     source_schema: Schema
     source_classes: Sequence[str] | None

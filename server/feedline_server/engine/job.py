@@ -194,6 +194,8 @@ class Job:
         self._traces.append(trace)
         try:
             await self._scheduler.run(pipeline, samples, self._stream.trainer, trace)
+            for check in () if self._stream.composed else pipeline.checks:
+                check(samples)
             self._store(block, rows, samples)
             if run is not None:
                 outputs = samples.part(range(len(rows)), (spec.name for spec in pipeline.outputs))

@@ -4,16 +4,19 @@ import logging
 import re
 from fnmatch import fnmatchcase
 
+import numpy as np
+
 from feedline._schema import Structure
 from feedline_server.errors import PipelineError, UnknownFieldError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.nesting import names_in, nested
 from feedline_server.pipeline import Pipeline
+from feedline_server.samples import Field
 from feedline_server.selection import Selection, Stack, Stacking, match, names_of
 from feedline_server.sources.listing import natural_order
 from feedline_server.steps.draft import Draft
+from feedline_server.steps.pictures import is_named_as_mask
 
-_MASK_NAME = re.compile(r"mask|(\b|_)seg", re.IGNORECASE)
 _log = logging.getLogger("feedline")
 
 
@@ -57,9 +60,14 @@ def features_of(definition: Pipeline, draft: Draft, label_fields: list[str]) -> 
 def add_output(draft: Draft, selection: Selection | None, fields: list[str], role: str) -> Structure:
     if selection is None:
         return None
-    for name in fields:
-        if role == "labels" and draft.schema[name].kind == "image" and _MASK_NAME.search(name):
-            _log.warning('The label "%s" is resized like a photo. If it is a mask, give it `kind: mask`.', name)
+    for name in fields if role == "labels" else ():
+        field = draft.schema[name]
+        could_be_mask = field.is_mask or field == Field(np.dtype(bytes))
+        if could_be_mask and name in draft.left_behind.missed and is_named_as_mask(name, is_label=False):
+            raise PipelineError(
+                f'labels: "{name}" is named like a mask, and would stay as it is while its image is cropped, resized '
+                f"or flipped. Declare it: `fields: {{{name}: {{kind: mask}}}}`"
+            )
     if isinstance(selection, Stack):
         return _add_stack(draft, selection, fields, role)
     # A top-level name that was asked for keeps the fields under it together.

@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline import BadDataError
 from feedline_server.columns import first_difference
 from feedline_server.errors import PipelineError
 from feedline_server.pipeline import Pipeline
-from feedline_server.samples import Field, Ids, Slice
+from feedline_server.progress import silent
+from feedline_server.samples import Column, Field, Ids, Slice
 from feedline_server.sampling.orders import Weights
 from feedline_server.selection import match
 from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import MAX_CLASSES, names_by_value
-from feedline_server.sources.scanning import column_as_text, probes, scan
+from feedline_server.sources.scanning import column_as_text, scan
 from feedline_server.sources.wrappers import Picked, ids_in
 from feedline_server.steps import NumpyMap
 from feedline_server.steps.draft import Draft
-from feedline_server.steps.stages import Rewrite
-
-_PROBES = 64
 
 
 @dataclass(frozen=True)
@@ -84,40 +84,52 @@ class Columns:
         field = (draft.schema if after_steps else whole.schema)[name]
         if others or field.shape not in ((), (1,)) or field.kind != "data":
             raise PipelineError(f'{option}: "{asked}" must be one field, with one number or text for each sample')
-        if name in draft.drawn or (after_steps and self._varies_with_seed(name)):
-            raise PipelineError(f'{option}: "{name}" depends on a random draw, so it cannot decide the order')
+        if name in draft.drawn:
+            raise PipelineError(_drawn(option, name))
         if after_steps:
-            self._note_skipped_code(name, option)
-            return name, field, self._checked(draft.scan([name], f"Reading {name}"), option)
-        reader = whole if (ids := ids_in(whole, draft.reader)) is None else Picked(whole, ids)
-        return name, field, self._checked(scan(reader, [name], draft.context.progress, f"Reading {name}"), option)
+            return name, field, self._checked(self._after_steps(draft, name, option), option)
+        if self._runs_python and name in draft.unscaled:
+            before = draft.unscaled[name].fork()
+            before.reader = self._narrowed(before.reader)
+            return name, before.schema[name], self._checked(self._after_steps(before, name, option), option)
+        blocks = scan(self._narrowed(whole), [name], draft.context.progress, f"Reading {name}")
+        return name, field, self._checked(blocks, option)
+
+    def _narrowed(self, reader: Reader) -> Reader:
+        """To the samples that are served."""
+        return reader if (ids := ids_in(reader, self._draft.reader)) is None else Picked(reader, ids)
 
     def _may_be_changed(self, name: str) -> bool:
         draft = self._draft
         if name in draft.made:
             return True
         if name in draft.fitted.get("categorical", ()):  # In a label, it may have made one class of the rare values.
-            return draft.schema[name].classes is not None
-        # What a `NumpyMap` changes is known from a few samples, and it may change only a rare class.
-        return self._runs_python and name not in draft.fitted.get("standardize", ())
+            return self._runs_python or draft.schema[name].classes is not None
+        # Only running a `NumpyMap` on every sample shows what it changes.
+        return self._runs_python and name not in draft.unscaled
 
-    def _varies_with_seed(self, name: str) -> bool:
-        """Code may make it of an image that a random step has changed."""
-        draft, way = self._draft, self._draft.route([name], shortest=True)
-        if draft.random_step is None or not way.runs_code:
-            return False
-        again = (replace(s, keys=replace(s.keys, seed=1)) for s in probes(draft.reader, way.fields, _PROBES))
-        pairs = zip(draft.probes([name], _PROBES), map(way.process, again), strict=True)
-        return any(first_difference(one, other, name) is not None for one, other in pairs)
-
-    def _note_skipped_code(self, name: str, option: str) -> None:
-        """To run it on all samples, every image would have to be decoded at each start."""
-        kept = set(map(id, self._draft.route([name], shortest=True).stages))
-        if any(isinstance(s, Rewrite) and not s.exact and id(s) not in kept for s in self._draft.stages):
-            self._draft.notes.append(
-                f'{option}: "{name}" is read from before a NumpyMap that left it alone in the samples tried. If that '
-                "changes it in others, put `cache` right after it, or use a Map"
+    def _after_steps(self, draft: Draft, name: str, option: str) -> Iterator[Slice]:
+        """Code may make the field of a draw, or of an image that a random step has changed. Two seeds show that at
+        start-up unless it is very rare, and streams fail if they meet it all the same."""
+        way, blocks = draft.route([name], shortest=True), draft.scan([name], f"Reading {name}")
+        if way.renders and way.runs_code:
+            draft.notes.append(
+                f'{option}: every image is decoded at each start, since code on it may change "{name}". `cache` after '
+                "that code spares this, and so does a Map that passes the field through"
             )
+        if not (draft.may_draw and way.runs_code):
+            yield from blocks
+            return
+        values, good = [], []
+        quiet = draft.fork()
+        quiet.context = replace(draft.context, progress=silent)
+        for samples, again in zip(blocks, quiet.scan([name], "", seed=1), strict=True):
+            if first_difference(samples, again, name) is not None:
+                raise PipelineError(_drawn(option, name))
+            values.append(samples.fields[name].copy())
+            good.append(samples.good())
+            yield samples
+        draft.checks.append(partial(_as_read, option, name, np.concatenate(values), np.concatenate(good)))
 
     def _checked(self, blocks: Iterator[Slice], option: str) -> Iterator[tuple[Slice, NDArray[np.bool_]]]:
         for samples in blocks:
@@ -130,3 +142,13 @@ class Columns:
 
     def _key(self, number: int) -> str:
         return self._draft.reader.keys(np.array([number]))[0]
+
+
+def _drawn(option: str, name: str) -> str:
+    return f'{option}: "{name}" depends on a random draw, so it cannot decide the order'
+
+
+def _as_read(option: str, name: str, values: Column, good: NDArray[np.bool_], samples: Slice) -> None:
+    differs = (samples.fields[name] != values[samples.ids]).ravel() & samples.good() & good[samples.ids]
+    if differs.any():
+        raise BadDataError(f"{_drawn(option, name)}. It has changed in {samples.locate(samples.ids[differs])[0]!r}")

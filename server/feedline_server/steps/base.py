@@ -72,6 +72,7 @@ class PixelStep(VersionedStep):
         images, masks = _named(draft, "image"), _named(draft, "mask")
         if not images:
             raise _no_image(self.name)
+        draft.refuse_undeclared_masks(f"changed by {self.name}")
 
         last = draft.last_stage
         follows = isinstance(last, Paint) and not draft.moves and (last.images, list(last.masks)) == (images, masks)

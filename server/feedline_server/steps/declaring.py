@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -129,8 +130,13 @@ def _refuse_unlisted(draft: Draft, name: str, columns: Sequence[str], count: int
 
 
 def _refuse_fractions(draft: Draft, name: str) -> None:
-    boxes = [samples.fields[name][samples.present(name)] for samples in draft.probes([name], _PROBES)]
-    if 0 < np.nan_to_num(np.concatenate(boxes)).max(initial=0) <= 1.01:
+    """One box in pixels settles it, so all samples are read only if the first few have none."""
+    greatest = 0.0
+    for samples in chain(draft.probes([name], _PROBES), draft.scan([name], f"Reading {name}")):
+        greatest = max(greatest, np.nan_to_num(samples.fields[name][samples.present(name)]).max(initial=0))
+        if greatest > 1.01:
+            return
+    if greatest > 0:
         raise PipelineError(f'fields: the boxes under "{name}" all lie within one pixel. Add `normalized: true`')
 
 

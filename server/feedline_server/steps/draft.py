@@ -4,8 +4,10 @@ Geometric steps wait in `moves` until something needs pixels. `render` then fuse
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -26,7 +28,7 @@ from feedline_server.steps.boxes import Boxes, BoxField
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.geometry import Move
 from feedline_server.steps.left_behind import LeftBehind
-from feedline_server.steps.pictures import picture_of
+from feedline_server.steps.pictures import is_named_as_mask, picture_of
 from feedline_server.steps.render import Render
 from feedline_server.steps.stages import Rewrite, Route, Stage, route
 
@@ -62,6 +64,8 @@ class Draft:
     stages: list[Stage] = field(default_factory=list)
     moves: list[tuple[Move, str]] = field(default_factory=list)
     """The geometric steps that are in no stage yet, with the purposes that key their draws."""
+    checks: list[Stage] = field(default_factory=list)
+    """What streams run after the stages, to see that the samples are as the order took them to be."""
     options: dict[str, FieldOptions] = field(default_factory=dict)
     waiting: dict[str, FieldOptions] = field(default_factory=dict)
     """By pattern, the options under `fields` that no field has matched yet."""
@@ -76,12 +80,16 @@ class Draft:
     scaled: set[str] = field(default_factory=set)
     """The images that may be decoded at a smaller size."""
     fitted: Fitted = field(default_factory=dict)
+    unscaled: dict[str, "Draft"] = field(default_factory=dict)
+    """For each field that is standardized, the draft as it was before that."""
     history: list[dict[str, Any]] = field(default_factory=list)
     """For each step so far, its part of a recipe. The step that is being added is the last."""
     following: Sequence[object] = ()
     """The steps after that one."""
     random_step: str | None = None
     """The first one that draws."""
+    takes_rng: bool = False
+    """Whether users' Python is given a generator, which it may use for rare samples alone."""
     made: set[str] = field(default_factory=set)
     """The fields that users' steps have made or changed."""
     drawn: set[str] = field(default_factory=set)
@@ -130,6 +138,10 @@ class Draft:
     @property
     def is_pair(self) -> bool:
         return bool(self.nesting) and is_pair(self.tree)
+
+    @property
+    def may_draw(self) -> bool:
+        return self.random_step is not None or self.takes_rng
 
     @property
     def last_stage(self) -> Stage | None:
@@ -194,10 +206,14 @@ class Draft:
         way = self.route(wanted, shortest=True)
         return map(way.process, probes(self.reader, way.fields, count))
 
-    def scan(self, wanted: Collection[str], purpose: str) -> Iterator[Slice]:
+    def scan(self, wanted: Collection[str], purpose: str, seed: int = 0) -> Iterator[Slice]:
         """All of them."""
         way = self.route(wanted, shortest=True)
-        return map(way.process, scan(self.reader, way.fields, self.context.progress, purpose))
+        blocks = scan(self.reader, way.fields, self.context.progress, purpose)
+        seeded = (replace(samples, keys=replace(samples.keys, seed=seed)) for samples in blocks)
+        with ThreadPoolExecutor(threads := self.context.threads if way.renders else 1, "feedline-scan") as pool:
+            while some := list(islice(seeded, threads)):
+                yield from pool.map(way.process, some)
 
     def decoded_bytes(self) -> int:
         """About what a sample takes between two stages, if they hand on its pictures at the sizes that they have."""
@@ -243,6 +259,17 @@ class Draft:
             if len(pixels) == 1:
                 self.mark_picture(pixels[0], "image")
 
+    def refuse_undeclared_masks(self, how: str) -> None:
+        """Before images are changed in a way that would make classes that do not exist of a mask's."""
+        labels = self.labels
+        for name in [name for name in self.schema if self.schema[name].kind == "image"]:
+            is_declared = self.options.get(name, FieldOptions()).kind is not None
+            if not is_declared and is_named_as_mask(name, is_label=name in labels):
+                raise PipelineError(
+                    f'"{name}" is named like a mask, and would be {how} like a photo, which makes up classes. Say what '
+                    f"it is: `fields: {{{name}: {{kind: mask}}}}`, or `kind: image`"
+                )
+
     def restate(self, name: str, field: Field) -> None:
         """The last stage gives a picture sizes that vary, or makes data of an image."""
         self.schema[name] = field
@@ -286,6 +313,8 @@ class Draft:
                 cause = "the steps crop, resize or flip" if self.moves else f'"{min(self.unplaced)}" holds boxes'
                 raise PipelineError(f"{cause}, but no field is an image. Begin with `decode_image`")
             return
+        if any(getattr(move, "interpolation", "nearest") != "nearest" for move, _ in self.moves):
+            self.refuse_undeclared_masks("resized")
         boxes = self.boxes(drawn=self.random_step is not None) if all_anew else None
         # The pictures of different views need not be of one size.
         for together in [[picture] for picture in pictures] if self.has_views else [pictures]:
@@ -304,9 +333,9 @@ class Draft:
         self, stage: Stage, nesting: Nesting, schema: Schema, *, passed: set[str], drawn: set[str], exact: bool
     ) -> None:
         """Add a stage that takes all fields and gives those of `schema`. It leaves the fields `passed` as they are,
-        which is known `exact`ly or from a few samples, and the fields `drawn` depend on its draws."""
-        decodes = any(field.is_picture for field in self.schema.values())
-        self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(passed if exact or decodes else ()), exact))
+        which is known `exact`ly or from a few samples, and the fields `drawn` depend on its draws. Only
+        exact knowledge lets a route go round it."""
+        self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(passed if exact else ())))
         self.drawn = drawn | (schema.keys() - passed if self.drawn else set()) | (self.drawn & passed)
         self._adopt(nesting, schema, passed)
         self.rendered = {name for name, field in self.schema.items() if field.is_picture and not field.ragged}
@@ -315,6 +344,7 @@ class Draft:
         """Go on from a reader that gives what the stages so far would. The fields `passed` are as they were."""
         self._adopt(reader.nesting, reader.schema, passed)
         self.reader, self.stages, self.untyped, self.rendered = reader, [], None, set()
+        self.takes_rng = False
         reader.schema = dict(self.schema)
 
     def _expand(self, names: Names) -> list[str]:

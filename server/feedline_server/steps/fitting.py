@@ -54,6 +54,8 @@ def fit(
         raise PipelineError(f"{step}: there are no samples to fit on; name another pipeline under `fit_from`")
     else:
         learned = learn(draft.scan(names, f"Fitting {step}"))
+    if step == "standardize":
+        draft.unscaled |= dict.fromkeys(names, draft.fork())
     draft.fitted.setdefault(step, {}).update(learned)
     return learned
 

@@ -37,6 +37,7 @@ class NumpyMap(MapStep, name="numpy_map"):
             self._add_as_probed(draft, run)
 
     def _add_as_probed(self, draft: Draft, run: "_Run") -> None:
+        draft.takes_rng |= self.takes_randomness()
         signature, passed, drawn = Signature(), set(draft.schema), set[str]()
         for number, (samples, record, drew) in enumerate(islice(_tried(draft, run), _PROBES)):
             try:

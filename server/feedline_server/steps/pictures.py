@@ -1,5 +1,6 @@
 """One image or mask field, as the fused stage handles it."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -15,6 +16,15 @@ from feedline_server.samples import Column, Field
 from feedline_server.steps.field_options import FieldOptions
 
 Opened: TypeAlias = EncodedImage | BadSampleError
+
+_MASK_WORD = re.compile(r"masks?$|^seg(s|m|maps?|mentations?)?$|^trimaps?$")
+_LABEL_WORD = re.compile(r"^(label(s|maps?)?|class(es)?|annot\w*|semantics?|instances?|panoptic|segments?)$")
+
+
+def is_named_as_mask(name: str, *, is_label: bool) -> bool:
+    """A `target` may well be a photo, as for super-resolution, and so may a `masked_image`."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+    return any(_MASK_WORD.search(word) or (is_label and _LABEL_WORD.search(word)) for word in words)
 
 
 class Picture(ABC):

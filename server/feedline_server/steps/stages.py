@@ -28,9 +28,7 @@ class Rewrite:
     run: Stage
     inputs: frozenset[str]
     passed: frozenset[str]
-    """The fields that it leaves as they are."""
-    exact: bool = True
-    """Or else that is known from a few samples."""
+    """The fields that it is certain to leave as they are."""
 
     def __call__(self, samples: Slice) -> None:
         self.run(samples)
