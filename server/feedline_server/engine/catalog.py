@@ -49,9 +49,10 @@ class Catalog:
             for part in (*each.source.parts(), *each.steps, *each.batch_steps)
         ]
         functions = Functions((part.function, name) for part, name in parts if hasattr(part, "function"))
-        self._context = replace(context, classes_of=self._classes_of, functions=functions)
-        self._opening: list[str] = []
         self._training = training_pipelines(definitions)
+        held_out = [(definitions[each.name].source, definitions[name].source) for name, each in self._training.items()]
+        self._context = replace(context, classes_of=self._classes_of, functions=functions, held_out=held_out)
+        self._opening: list[str] = []
         self._disagreements = Disagreements(definitions, self._training)
         self._splittings: dict[str, Splitting] = {}
         self._crossings = Crossings(context.cache_dir)

@@ -28,11 +28,13 @@ from feedline_server.sources import Context, Reader
 from feedline_server.sources.classes import NUMBER, sort_classes
 from feedline_server.sources.on_request import Items
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.steps import FieldOptions
+from feedline_server.steps import Cache, FieldOptions, Filter
 from feedline_server.steps.base import finish_grey
 from feedline_server.steps.class_labels import number_classes
+from feedline_server.steps.code import CodeStep
 from feedline_server.steps.declaring import declare_waiting, pad
 from feedline_server.steps.draft import Draft, Fitted
+from feedline_server.steps.missing_values import mark_unlabelled
 from feedline_server.steps.seek_indexes import with_seek_indexes
 from feedline_server.subsets import Limit
 
@@ -76,9 +78,11 @@ def compile_pipeline(
     )
     _add_steps(draft, definition)
     labels, label_fields = labels_of(definition, draft)
+    features, feature_fields = features_of(definition, draft, label_fields)
+    if draft.unlabelled:
+        labels, label_fields, draft.labels_are_optional = None, [], True
     if isinstance(labels, str) and len(label_fields) == 1 and not whole.live:
         number_classes(label_fields[0], whole, draft)
-    features, feature_fields = features_of(definition, draft, label_fields)
     structures = (
         add_output(draft, features, feature_fields, "features"),
         add_output(draft, labels, label_fields, "labels"),
@@ -123,12 +127,18 @@ def compile_pipeline(
 
 def _add_steps(draft: Draft, definition: Pipeline) -> None:
     draft.waiting = {pattern: build(FieldOptions, given) for pattern, given in (definition.fields or {}).items()}
+    # Users' code may fill or drop empty labels, and what a cache keeps must not depend on which field is the label.
+    own = [n for n, step in enumerate(definition.steps) if isinstance(step, CodeStep | Cache | Filter)]
+    if not own:
+        mark_unlabelled(draft)
     for number, step in enumerate(definition.steps):
         declare_waiting(draft)
         draft.following = definition.steps[number + 1 :]
         draft.history.append(step.recipe(draft.context))
         step.add_to(draft)
         finish_grey(draft)
+        if own[-1:] == [number]:
+            mark_unlabelled(draft)
     declare_waiting(draft, last=True)
     draft.render(final=True)
     pad(draft)

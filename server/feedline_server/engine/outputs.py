@@ -16,6 +16,7 @@ from feedline_server.selection import Selection, Stack, Stacking, match, names_o
 from feedline_server.sources.listing import natural_order
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.pictures import is_named_as_mask
+from feedline_server.steps.stack_checks import check_stack
 
 _log = logging.getLogger("feedline")
 
@@ -93,7 +94,9 @@ def _add_stack(draft: Draft, stack: Stack, columns: list[str], role: str) -> Str
     name = f"stacked {role}"
     while name in draft.schema:
         name += "'"
-    draft.stages.append(stacking := Stacking(name, draft.schema, columns, stack.dtype, role))
+    stacking = Stacking(name, draft.schema, columns, stack.dtype, role)
+    check_stack(draft, columns, stacking.field.dtype, role)
+    draft.stages.append(stacking)
     draft.schema[name] = stacking.field
     return stacking.field.spec(name)
 
