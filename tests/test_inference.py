@@ -48,13 +48,6 @@ def test_split_folders_of_tables_share_their_classes(serve, tmp_path, caplog):
     assert 'test: its data has no field "y"' in caplog.text
 
 
-def test_files_that_look_like_splits_are_warned_about(serve, tmp_path, caplog):
-    for name in ("train.csv", "test.csv"):
-        WRITERS["a.csv"](tmp_path / name)
-    serve(tmp_path)
-    assert "test.csv and train.csv look like different splits" in caplog.text
-
-
 def test_photos_in_a_tar_get_the_recipe(serve, tmp_path):
     with tarfile.open(tmp_path / "shard.tar", "w") as tar:
         for number in range(2):

@@ -153,10 +153,14 @@ def test_an_enum_is_a_whole_number_only_if_its_value_is(define):
     ("source", "options", "message"),
     [
         ({"classes_from": "trian"}, {}, 'classes_from: unknown pipeline "trian"; did you mean "train"'),
-        ({"classes_from": "train"}, {}, "in a circle: train → train"),
         ({}, {"labels": "lable"}, 'labels: unknown field "lable"; did you mean "label"'),
     ],
 )
 def test_a_name_that_leads_nowhere_is_refused(serve, folder, source, options, message):
     with pytest.raises(fs.PipelineError, match=message):
         serve(fs.Pipeline(fs.ImageFolder(folder, **source), [fs.Resize(4)], **options))
+
+
+def test_pipelines_that_take_their_classes_from_each_other_are_refused(serve, folder):
+    with pytest.raises(fs.PipelineError, match="in a circle: a → b → a"):
+        serve({name: fs.Pipeline(fs.ImageFolder(folder, classes_from=other)) for name, other in ("ab", "ba")})

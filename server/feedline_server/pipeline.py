@@ -31,6 +31,7 @@ class Pipeline:
         split: Serve only a part of the source.
         limit: Serve only so many samples, of that part.
         shuffle: Whether streams are shuffled unless they say otherwise. The options of a `BlockShuffle` also say how.
+            By default they are, unless the pipeline is named as a held-out split, such as `validation`.
         sampling: Have some samples come more often than others in shuffled streams: by class, or by their weights.
         on_error: Whether a bad sample gives its row to a filler, or fails the stream.
         max_bad_fraction: A stream fails once more than this share of its epoch, and more than 10 samples, are bad.
@@ -46,7 +47,7 @@ class Pipeline:
     fields: Mapping[str, _AnyFieldOptions] | None = None
     split: AnySplit | None = None
     limit: AnyLimit | None = None
-    shuffle: AnyShuffle = True
+    shuffle: AnyShuffle | None = None
     sampling: AnySampling | None = None
     on_error: Literal["fill", "fail"] = "fill"
     max_bad_fraction: Fraction = 0.05

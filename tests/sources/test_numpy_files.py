@@ -82,3 +82,39 @@ def test_a_file_cut_short_is_named(tmp_path, name, save, kept):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:kept])
     with pytest.raises(PipelineError, match=f"{name}:? cannot be read"):
         served(tmp_path, {})
+
+
+def in_folders(tmp_path, names, **options):
+    """Each file holds its own name."""
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / name, [name])
+    return {name: column.tolist() for name, column in served(tmp_path, {}, **options)[1].fields.items()}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"x": ["x/0", "x/1", "x/2"], "y": ["y/0", "y/1", "y/2"]},
+        {"x": ["x/x_2", "x/x_10"], "y": ["y/y_02", "y/y_10"]},
+        {"images": ["images/ann", "images/bob"], "masks": ["masks/ann", "masks/bob"]},
+        {"x": ["1/x/0", "2/x/0"], "y": ["1/y/0", "2/y/0"]},
+        {"x": ["ann/x", "bob/x"], "y": ["ann/y", "bob/y"]},
+        {"data": ["2020/0", "2021/0"]},
+        {"data": ["cat/0", "dog/1"]},
+    ],
+)
+def test_folders_of_files_that_pair_up_are_fields(tmp_path, fields):
+    assert in_folders(tmp_path, [name for names in fields.values() for name in names]) == fields
+
+
+def test_a_file_without_its_partner_in_the_other_folder_is_refused(tmp_path):
+    with pytest.raises(PipelineError, match="do not pair up"):
+        in_folders(tmp_path, ["x/0", "x/1", "y/0", "y/2"])
+
+
+def test_folders_that_may_be_fields_or_further_samples_need_a_setting(tmp_path):
+    with pytest.raises(PipelineError, match=r"`arrays: \[a, b\]`.*`field:`"):
+        in_folders(tmp_path, ["a/0", "b/0"])
+    assert in_folders(tmp_path, [], arrays=["a", "b"]) == {"a": ["a/0"], "b": ["b/0"]}
+    assert in_folders(tmp_path, [], field="all") == {"all": ["a/0", "b/0"]}

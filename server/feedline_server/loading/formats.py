@@ -47,10 +47,6 @@ def format_of(path: Place) -> Format:
     return found_or_not
 
 
-def wanted_by(format: Format) -> Wanted:
-    return CLASS_FOLDERS.get(format) or (lambda folder, name: _of_file(place_of(folder + name)) is format)
-
-
 def _of_folder(folder: Place) -> Format:
     """Videos and sounds count only where there is nothing else, since they often lie among photos and tables."""
     ignored = Ignored()

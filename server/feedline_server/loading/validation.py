@@ -1,12 +1,14 @@
 """Checks a set of pipelines, whether it was read from a file or passed in."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pydantic import ValidationError
 
 from feedline_server.definition import build, explain
 from feedline_server.errors import PipelineError
 from feedline_server.pipeline import Pipeline
+from feedline_server.sources.splits import role_of
 
 
 def validate(pipelines: object) -> dict[str, Pipeline]:
@@ -25,7 +27,14 @@ def validate(pipelines: object) -> dict[str, Pipeline]:
             raise PipelineError(explain(error, name)) from None
         except ValueError as error:
             raise PipelineError(f"{name}: {error}") from None
-    return valid
+    return {name: _with_shuffle(pipeline, name) for name, pipeline in valid.items()}
+
+
+def _with_shuffle(pipeline: Pipeline, name: str) -> Pipeline:
+    if pipeline.shuffle is not None:
+        return pipeline
+    has_weights = pipeline.sampling is not None or pipeline.source.is_weighted  # They count only in a shuffle.
+    return replace(pipeline, shuffle=has_weights or role_of(name) != "held out")
 
 
 def _as_meant(options: Mapping[str, object]) -> Mapping[str, object]:

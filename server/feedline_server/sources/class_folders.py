@@ -1,6 +1,7 @@
 """The labels of files that lie in a folder for each class."""
 
 import logging
+import os
 import unicodedata
 from collections.abc import Sequence
 
@@ -11,9 +12,9 @@ from feedline_server.fingerprint import digest
 from feedline_server.samples import Field, Ids
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.classes import given_classes, sort_classes
-from feedline_server.sources.folder_checks import refuse_inner_splits, refuse_masks
-from feedline_server.sources.listing import Listing, Wanted, as_text
-from feedline_server.sources.splits import find_splits, named_as_splits
+from feedline_server.sources.folder_checks import refuse_inner_splits, refuse_masks, refuse_named_splits
+from feedline_server.sources.listing import Ignored, Listing, Wanted, as_text, subfolders, walk
+from feedline_server.sources.splits import find_splits
 from feedline_server.storage import Place
 
 _log = logging.getLogger("feedline")
@@ -59,7 +60,11 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
     loose = first_files.pop(b"", None)
     found = [_class_name(folder) for folder in first_files]
     if source.classes is not None and not source.classes:
+        refuse_named_splits(root, listing, has_classes=False)
         return None
+    if source.classes is None:
+        refuse_inner_splits(root, listing)
+        refuse_named_splits(root, listing, has_classes=True)
     if not found:
         if source.classes or source.classes_from:
             _log.warning(
@@ -73,8 +78,6 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
             f'{root}: "{as_text(listing.name(loose))}" lies beside the class folders, so it has no label. Move it '
             f"into one or away; or set `classes: []` in a pipeline file to serve all {noun}s without labels"
         )
-    if source.classes is None:
-        refuse_inner_splits(root, listing)
     if (given := given_classes(found, source.classes, source.classes_from, context, root)) is not None:
         return given
     if noun == "image":
@@ -88,6 +91,15 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
     return sort_classes([*found, *empty])
 
 
+def classes_under(root: Place, wanted: Wanted) -> list[str]:
+    """What `classes_in` would find, without a listing of all files."""
+    classes = []
+    for name in subfolders(root):
+        if next(walk(root / name, wanted, ignored := Ignored()), None) or not ignored.folders_with_other_files:
+            classes.append(_class_name(os.fsencode(name)))
+    return sort_classes(classes)
+
+
 def _question(root: Place, classes: list[str], listing: Listing, noun: str) -> None:
     if len(classes) == 1 and listing.inner_folders:
         raise PipelineError(
@@ -96,8 +108,6 @@ def _question(root: Place, classes: list[str], listing: Listing, noun: str) -> N
         )
     if len(classes) == 1:
         _log.warning('%s: all %ss lie in "%s", so they all have one label.', root, noun, classes[0])
-    for name in named_as_splits(classes):
-        _log.warning('%s: "%s" is taken for a class, not a split. To confirm that, list the `classes:`.', root, name)
 
 
 def _class_name(folder: bytes) -> str:

@@ -1,15 +1,22 @@
-"""Layouts of image folders in which the top-level folders are not the classes that they would be taken for."""
+"""Layouts of folders that are not the classes of one split that they would be taken for."""
 
 import json
 import re
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
 
 from feedline_server.errors import PipelineError
+from feedline_server.samples import Ids
 from feedline_server.sources.listing import Listing, as_text
-from feedline_server.sources.splits import named_as_splits
+from feedline_server.sources.splits import named_as_splits, role_of, split_of_place, splits_of_files
 from feedline_server.storage import Place
 
 _PHOTO_FOLDER = re.compile(r"(.*[\W_]|jpeg|png)?(images?|imgs?|photos?)", re.IGNORECASE)
 _MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
+_NAMES_GLANCED_AT = 500
+_LEAST_SHARE = 0.05
 
 
 def refuse_masks(root: Place, folders: list[str]) -> None:
@@ -43,3 +50,41 @@ def refuse_inner_splits(root: Place, listing: Listing) -> None:
                 f'{root}: "{as_text(top)}" is divided into splits ({", ".join(splits)}), and as a class '
                 f"would merge them. Serve {root / as_text(top)} itself; or list the classes under `classes:`"
             )
+
+
+def refuse_named_splits(root: Place, listing: Listing, *, has_classes: bool) -> None:
+    """For splits that are named further down. A folder that is itself a split may have files from any."""
+
+    def names_of(ids: Ids) -> list[str]:
+        names = [as_text(listing.name(index)) for index in ids.tolist()]
+        # Without classes, train_1.jpg beside test_1.jpg can only be told apart by what is joined to them.
+        return [*map(below_class, names)] if has_classes else [name.rpartition("/")[0] + "/" for name in names]
+
+    if not (has_classes and split_of_place(root.absolute())) and (pair := merged_splits(len(listing), names_of)):
+        advice = "list the `classes:`, or set `classes: []` if there are none" if has_classes else "use `type: mix`"
+        raise PipelineError(
+            f'{root}: "{pair[0]}" and "{pair[1]}" look like different splits, and would be merged. Give each split a '
+            f"folder of its own, and a pipeline with that `path`; or, to serve them together, {advice}"
+        )
+
+
+def merged_splits(count: int, names_of: Callable[[Ids], list[str]]) -> tuple[str, str] | None:
+    """Two of so many samples' paths, if one is held out and the other is not of its split. A stray `test.jpg` among
+    photos is no split."""
+    glances = np.array_split(np.arange(0, count, max(1, count // _NAMES_GLANCED_AT)), 16)
+    if not any(role_of(name) for ids in glances for name in names_of(ids)):
+        return None
+    names = names_of(np.arange(count))
+    members = splits_of_files(set(names))
+    splits = [members[name].split if name in members else "" for name in names]
+    counts = Counter(splits)
+    for split, size in counts.items():
+        is_a_split = counts["train"] > counts[""] or size >= max(2, _LEAST_SHARE * count)
+        if split not in ("", "train") and is_a_split and len(counts) > 1:
+            return names[splits.index(split)], next(n for n, other in zip(names, splits, strict=True) if other != split)
+    return None
+
+
+def below_class(path: str) -> str:
+    """A file's relative path without its top-level folder, whose name is a class's."""
+    return path.partition("/")[2] or path

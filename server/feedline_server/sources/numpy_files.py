@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +19,21 @@ from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Column
 from feedline_server.shortening import few
+from feedline_server.sources.base import Context
+from feedline_server.sources.splits import named_as_splits, words_of
 from feedline_server.sources.tabular.arrays import from_numpy
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, Chunk, Chunks, DataFile, Scan
+from feedline_server.sources.tabular.layout import Layout
+from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place
 
 _CHUNK_BYTES = 16 << 20
 _SHARD_NUMBER = re.compile(r"[-_. ]*\d+(-of-\d+)?")
+_FIELD_WORD = re.compile(
+    r"(x|y|input|output|target|label|feature|feat|mask|gt|truth|annotation|seg|segmentation|response|prediction)s?"
+)
+_T = TypeVar("_T")
 
 
 @definition
@@ -32,11 +41,12 @@ class Numpy(FileSource, name="numpy"):
     """The rows of NumPy arrays. Each array in an .npz file is a field.
 
     .npy files whose names differ only in numbers are shards of one field, `data`. Otherwise each name is a field, as
-    with x.npy and y.npy.
+    with x.npy and y.npy, or each folder, as with x/0.npy and y/0.npy.
 
     Attributes:
         field: Takes all .npy files for shards of one field, with this name.
-        arrays: Which arrays of an .npz file to serve. A mapping gives each field's array, as `{image: x_train}`.
+        arrays: Which arrays to serve, by their names in an .npz file, or those of .npy files or their folders. A
+            mapping gives each field's array, as `{image: x_train}`.
     """
 
     _: KW_ONLY
@@ -47,6 +57,25 @@ class Numpy(FileSource, name="numpy"):
     def recognizes(cls, path: Place) -> bool:
         return path.suffix.lower() in (".npy", ".npz")
 
+    def open(self, context: Context) -> TableReader:
+        reader = FileSource.open(self, context)
+        splits = {split: name for name, split in named_as_splits(reader.schema).items()}
+        if self.arrays is None and len(splits) > 1 and reader.files[0][0].lower().endswith(".npz"):
+            one, other, *_ = splits.values()
+            raise PipelineError(
+                f'{reader.files[0][0]}: "{one}" and "{other}" look like different splits, and would be fields of the '
+                "same samples. Give each split a pipeline, and choose its `arrays:`"
+            )
+        return reader
+
+    def _is_outdated(self, contents: Mapping[str, Any]) -> bool:
+        """An index from before folders could be fields has joined them end to end."""
+        folders = {
+            _SHARD_NUMBER.sub("", name.rpartition("/")[0]) for name in Layout.from_plain(contents["layout"]).rows
+        }
+        joined = "corrected" not in contents and self.field is None and len(folders) > 1
+        return joined or FileSource._is_outdated(self, contents)
+
     def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
         archives = [file for file in files if _is_archive(file)]
         if archives and len(archives) < len(files):
@@ -56,8 +85,8 @@ class Numpy(FileSource, name="numpy"):
             )
         if archives and self.field is not None:
             raise PipelineError("`field:` is for .npy files. Name the fields of an .npz file under `arrays:`")
-        if not archives and self.arrays is not None:
-            raise PipelineError("`arrays:` is for .npz files. Choose .npy files with `path`")
+        if self.field is not None and self.arrays is not None:
+            raise PipelineError("give `field:` or `arrays:`, not both")
         for file in archives:
             with tempfile.TemporaryDirectory(dir=scan.scratch) as folder:
                 arrays = self._unpack(file, Path(folder))
@@ -74,43 +103,120 @@ class Numpy(FileSource, name="numpy"):
 
     def _shards(self, files: Sequence[DataFile], scan: Scan) -> list[dict[str, DataFile]]:
         """For each run of rows, the file of each field."""
-        groups: dict[str, list[DataFile]] = {}
-        for file in files:
-            name = self.field or _SHARD_NUMBER.sub("", Path(file.name).stem).strip("-_. ") or "data"
-            groups.setdefault(name, []).append(file)
-        if len(groups) == 1:
+        by_name, by_folder = _grouped(files, [_name_of(file.name) for file in files]), _by_folder(files)
+        asked = [*(self.arrays.values() if isinstance(self.arrays, Mapping) else self.arrays or ())]
+        if asked:
+            in_folders = asked[0] in by_folder and len(by_folder) > 1
+        else:
+            in_folders = self.field is None and _are_fields(by_folder, len(by_name), scan)
+        if self.field is not None or not (asked or in_folders or len(by_name) > 1):
             if len(files) > 1:
                 scan.notes.append(f"the {len(files):,} files are shards of one array, along its first axis")
             return [{self.field or "data": file} for file in files]
-        places = [[(Path(f.name).parent, re.findall(r"\d+", f.name)) for f in group] for group in groups.values()]
-        if len(files) > len(groups) and any(place != places[0] for place in places):
+
+        groups = self._chosen(by_folder if in_folders else by_name, "path")
+        scan.companions.update(set(files).difference(*groups.values()))
+        if in_folders:
+            # x/1.npy goes with y/1.npy, and x/x_1.npy with y/y_1.npy.
+            named = any(len({_name_of(file.name) for file in group}) > 1 for group in groups.values())
+            places = [[(_numbers(f.name), named and _name_of(f.name)) for f in group] for group in groups.values()]
+            ordered = (sorted(group, key=lambda f: (_numbers(f.name), _name_of(f.name))) for group in groups.values())
+            groups, pair_up = (
+                dict(zip(groups, ordered, strict=True)),
+                all(sorted(p) == sorted(places[0]) for p in places),
+            )
+        else:
+            spots = [[(Path(f.name).parent, _numbers(f.name)) for f in group] for group in groups.values()]
+            pair_up = all(len(spot) == 1 for spot in spots) or all(spot == spots[0] for spot in spots)
+        if not pair_up:
             counts = few([f'{len(group):,} for "{name}"' for name, group in groups.items()])
             raise PipelineError(
                 f"the files look like several fields, but their folders and numbers do not pair up: {counts}. Narrow "
                 "`path`; or, if they are parts of one array, set `field:`"
             )
-        scan.notes.append(f"each file name is a field ({few(list(groups))}); `field:` would join them end to end")
+        what = "folder" if in_folders else "file name"
+        scan.notes.append(f"each {what} is a field ({few(list(groups))}); `field:` would join them end to end")
         return [dict(zip(groups, shard, strict=True)) for shard in zip(*groups.values(), strict=True)]
+
+    def _chosen(self, arrays: Mapping[str, _T], where: str) -> dict[str, _T]:
+        """By field, those that `arrays:` asks for."""
+        names = arrays if self.arrays is None else self.arrays
+        fields = self.arrays if isinstance(self.arrays, Mapping) else {name: name for name in names}
+        for name in fields.values():
+            if name not in arrays:
+                raise PipelineError(f"{where}: {unknown('array', name, arrays)}")
+        return {field: arrays[name] for field, name in fields.items()}
 
     def _unpack(self, file: DataFile, folder: Path) -> dict[str, Column]:
         """Arrays in an archive cannot be mapped, and loading them whole would limit their size to memory."""
         arrays = {}
         try:
             with file.path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
-                members = {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
-                chosen = members if self.arrays is None else self.arrays
-                fields = self.arrays if isinstance(self.arrays, Mapping) else {name: name for name in chosen}
-                for number, (field, name) in enumerate(fields.items()):
-                    if name not in members:
-                        raise PipelineError(f"{file.name}: {unknown('array', name, members)}")
-                    with archive.open(members[name]) as member, (folder / str(number)).open("wb") as copy:
+                for number, (field, name) in enumerate(self._chosen(_members(archive), file.name).items()):
+                    with archive.open(name) as member, (folder / str(number)).open("wb") as copy:
                         shutil.copyfileobj(member, copy)
-                    arrays[field] = _map(folder / str(number), f'{file.name}: "{name}"')
+                    arrays[field] = _map(folder / str(number), f'{file.name}: "{name.removesuffix(".npy")}"')
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise PipelineError(f"{file.name}: cannot be read as an .npz file: {error}. Replace the file") from None
         if not arrays:
             raise PipelineError(f"{file.name}: there are no arrays to serve in this archive")
         return arrays
+
+
+def array_names(files: Sequence[Place]) -> list[str]:
+    """What `arrays:` may choose from. A damaged archive is reported when it is opened as a source."""
+    if files[0].suffix.lower() != ".npz":
+        return [*dict.fromkeys(_name_of(file.name) for file in files)]
+    try:
+        with files[0].open("rb") as stream, zipfile.ZipFile(stream) as archive:
+            return [*_members(archive)]
+    except (zipfile.BadZipFile, OSError):
+        return []
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, str]:
+    return {name.removesuffix(".npy"): name for name in archive.namelist() if name.endswith(".npy")}
+
+
+def _name_of(path: str) -> str:
+    return _SHARD_NUMBER.sub("", Path(path).stem).strip("-_. ") or "data"
+
+
+def _numbers(path: str) -> list[int]:
+    return [*map(int, re.findall(r"\d+", path))]
+
+
+def _grouped(files: Sequence[DataFile], names: Sequence[str]) -> dict[str, list[DataFile]]:
+    groups: dict[str, list[DataFile]] = {}
+    for file, name in zip(files, names, strict=True):
+        groups.setdefault(name, []).append(file)
+    return groups
+
+
+def _by_folder(files: Sequence[DataFile]) -> dict[str, list[DataFile]]:
+    """By what tells their folders apart, other than numbers."""
+    folders = [[_SHARD_NUMBER.sub("", part) for part in file.name.split("/")[:-1]] for file in files]
+    shared = set(folders[0]).intersection(*folders) | {""}
+    return _grouped(files, ["/".join(part for part in parts if part not in shared) or "data" for parts in folders])
+
+
+def _are_fields(folders: Mapping[str, Sequence[DataFile]], names: int, scan: Scan) -> bool:
+    """Whether each folder is a field, and not a further run of rows. The files have so many different `names`."""
+    if len(folders) == 1:
+        return False
+    if any(_FIELD_WORD.fullmatch(word) for folder in folders for word in words_of(folder)):
+        return True
+    (one, firsts), (other, seconds), *_ = folders.items()
+    if names > 1 or {Path(file.name).name for file in firsts}.isdisjoint(Path(file.name).name for file in seconds):
+        return False
+    with tempfile.TemporaryDirectory(dir=scan.scratch) as scratch:
+        arrays = [_map(_local(group[0], scratch), group[0].name) for group in folders.values()]
+    if len({(array.dtype.kind, array.ndim) for array in arrays}) > 1:
+        return True
+    raise PipelineError(
+        f'cannot tell whether the folders "{one}" and "{other}" hold fields of the same samples, or different samples. '
+        f"In a pipeline file, pair their files with `arrays: [{one}, {other}]`, or join them end to end with `field:`"
+    )
 
 
 def _is_archive(file: DataFile) -> bool:

@@ -1,81 +1,210 @@
-"""Tells folders that are splits (train, validation ...) from folders that are classes."""
+"""Tells which names of files, folders and pipelines stand for splits (train, validation ...)."""
 
-import logging
-import os
+import functools
 import re
 from collections import Counter
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Collection, Iterable, Mapping
+from typing import Literal, NamedTuple
 
-from feedline_server.errors import PipelineError
-from feedline_server.shortening import few
-from feedline_server.sources.listing import Wanted, holds, names_in, subfolders
+from feedline_server.errors import PipelineError, StorageError
+from feedline_server.sources.listing import Wanted, as_text, holds, names_in, subfolders
 from feedline_server.storage import Place
-from feedline_server.storage.paths import encoded, is_file
 
-_log = logging.getLogger("feedline")
+_NAMES = {name: name for name in ("train", "val", "valid", "validation", "eval", "dev", "test", "holdout")}
+_NAMES |= {"training": "train", "evaluation": "eval", "testing": "test", "heldout": "holdout"}
+_EMPTY_WORDS = {"split", "set", "data", "dataset", "images", "imgs", "img", "photos", "files", "shard", "part", "of"}
+_SPLIT = "|".join(sorted(_NAMES, key=len, reverse=True))
+_RUN_TOGETHER = re.compile(rf"([xy]?)({_SPLIT})(set|data|dataset|images|[xy])?")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
+_HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*[0-9])[0-9a-f]{6,}(?![a-z0-9])")
+_MAY_NAME_A_SPLIT = re.compile(rf"{_SPLIT}|h[eo]ld.out", re.IGNORECASE)
 
-_NAMES = {name: name for name in ("train", "val", "valid", "validation", "eval", "dev", "test")}
-_NAMES |= {"training": "train", "evaluation": "eval", "testing": "test"}
-_EMPTY_WORDS = {"split", "set", "data", "dataset", "images", "imgs", "img"}
+
+class _Mention(NamedTuple):
+    split: str
+    rest: tuple[str, ...]
+    """The name's other words, sorted, without those that say nothing."""
+
+
+class Membership(NamedTuple):
+    """That a file belongs to a split."""
+
+    split: str
+    rest: tuple[str, ...]
+    by: str
+    """The file's path, up to the name that says so."""
 
 
 def role_of(name: str) -> Literal["training", "held out"] | None:
     """What a pipeline is for, going by the words of its name, as in `train_small` or `val2017`. None if they do not
     say, as in `latest`, or say both, as in `train_eval`."""
-    is_training = {_NAMES[word] == "train" for word in _words(name) if word in _NAMES}
+    if not _MAY_NAME_A_SPLIT.search(name):
+        return None
+    is_training = {_NAMES[word] == "train" for word in words_of(name) if word in _NAMES}
     return None if len(is_training) != 1 else "training" if is_training.pop() else "held out"
 
 
-def find_splits(root: Place, wanted: Wanted, *, has_classes: bool = True) -> dict[str, str]:
-    """The subfolder of each split of `root`, with `train` first. Empty if `root` is not divided into splits."""
+def words_of(name: str) -> list[str]:
+    """In lower case, without numbers and hashes."""
+    words = [word.lower() for word in _WORD.findall(_HASH.sub("", name))]
+    words = re.sub(r"\b(h[eo]ld) out\b", r"\1out", " ".join(words)).split()
+    parts = (found.groups() if (found := _RUN_TOGETHER.fullmatch(word)) else [word] for word in words)
+    return [word for each in parts for word in each if word]
+
+
+def without_split(name: str) -> str:
+    """`x` for `x_train`, and `data` for `train`."""
+    places = re.finditer(rf"[-_. ]*(?:{_SPLIT})", name, re.IGNORECASE) if role_of(name) else ()
+    rests = (name[: place.start()] + name[place.end() :] for place in places)
+    return next((rest.strip("-_. ") or "data" for rest in rests if not role_of(rest)), name)
+
+
+def in_order(splits: Iterable[str]) -> list[str]:
+    """From `train` to `test`."""
+    return sorted(set(splits), key=lambda name: (list(_NAMES).index(name.partition("_")[0]), name))
+
+
+def named_as_splits(names: Iterable[str]) -> dict[str, str]:
+    """Those of some neighbouring names that stand for a split, and which."""
+    mentions = {name: mention for name in names if (mention := _mention(name))}
+    # seg_train beside seg_test are splits; bullet_train beside test_tube are not.
+    alike = Counter(rest for _, rest in set(mentions.values()))
+    return {name: split for name, (split, rest) in mentions.items() if not rest or alike[rest] > 1}
+
+
+def splits_of_files(paths: Collection[str], where: Place | None = None) -> dict[str, Membership]:
+    """The split of those relative paths that name one, in a folder's name or in the file's own.
+
+    What is unclear is refused if there is a `where` to name, and otherwise counts as no split."""
+    found = {path: [*_memberships(path)] for path in paths if _MAY_NAME_A_SPLIT.search(path)}
+    found = {path: each for path, each in found.items() if each}
+    if not found:
+        return {}
+    mentions = {(one.split, one.rest) for each in found.values() for one in each}
+    # As in named_as_splits, and reviews_test.csv is also a split beside reviews.csv.
+    alike = Counter(rest for _, rest in mentions)
+    alike.update({_rest(words_of(_stem(path.rpartition("/")[2]))) for path in paths if path not in found})
+    sure = {path: [one for one in each if not one.rest or alike[one.rest] > 1] for path, each in found.items()}
+    if not any(sure.values()):
+        by_role = {each[0].split == "train": path for path, each in found.items()}
+        if len(by_role) > 1 and where is not None:
+            raise _unclear_files(where, f'cannot tell whether "{by_role[True]}" and "{by_role[False]}" are splits')
+        return {}
+    # Beside test.csv, train_final.csv is a split too.
+    memberships = {}
+    for path, each in found.items():
+        first, *others = sure[path] or each
+        if where is not None and (other := next((one for one in others if one.split != first.split), None)):
+            raise _unclear_files(where, f'"{path}" is named both as "{first.split}" and as "{other.split}"')
+        memberships[path] = first
+    return memberships
+
+
+def refuse_merged_splits(paths: Collection[str], where: Place, advice: str) -> None:
+    """For the files that one source has found under `where`."""
+    found = splits_of_files(paths, where)
+    examples = {one.split: path for path, one in reversed(found.items())}
+    if len(examples) == 1 and "train" not in examples and not named_as_splits([where.name]) and len(found) < len(paths):
+        examples[""] = next(path for path in paths if path not in found)
+    if len(examples) > 1:
+        one, other, *_ = sorted(examples.values())
+        raise PipelineError(f'{where}: "{one}" and "{other}" look like different splits, and would be merged. {advice}')
+
+
+def split_of_place(path: Place) -> tuple[str, Place | None] | None:
+    """The split that a file or folder belongs to as a whole, and the like place of the training split, if any.
+
+    A name such as `test` is enough. One such as `mnist_test`, or that of a folder above, counts only beside another
+    split's, since `blood_test.csv` and `dev/photos` are no splits."""
+    for depth, place in enumerate([path, *path.parents][:3]):
+        if not role_of(place.name) or (mention := _mention(place.name, not place.is_dir())) is None:
+            continue
+        try:
+            names = [as_text(name) for name in names_in(place.parent)]
+        except (PipelineError, StorageError):  # Leave to read a folder need not cover the one above it.
+            names = []
+        neighbours = {_mention(name.rstrip("/"), not name.endswith("/")): name.rstrip("/") for name in names}
+        splits = {one.split: name for one, name in neighbours.items() if one and one.rest == mention.rest}
+        if len(splits) > 1 or not (depth or mention.rest):
+            below = str(path).removeprefix(str(place)).lstrip("/")
+            return mention.split, place.parent / splits["train"] / below if "train" in splits else None
+    return None
+
+
+def find_splits(root: Place, wanted: Wanted) -> dict[str, str]:
+    """Where other subfolders would be classes: that of each split, with `train` first. Empty if there are none."""
     folders = subfolders(root)
-    found = {folder: name for folder, name in named_as_splits(folders).items() if holds(root / folder, wanted)}
+    named = named_as_splits(folders)
+    # train_aug and test_clean are splits if the same classes lie in both.
+    likely = {folder: mention.split for folder in folders if (mention := _mention(folder))}
+    if len(set(likely.values())) > 1 and len(named) < 2:
+        inner = Counter(name for folder in likely for name in subfolders(root / folder))
+        named = likely if max(inner.values(), default=0) == len(likely) else named
+    found = {folder: name for folder, name in named.items() if holds(root / folder, wanted)}
     if not found:
         return {}
     others = [folder for folder in folders if folder not in found and holds(root / folder, wanted)]
     first = next(iter(found))
-    alone_and_flat = has_classes and len(found) == 1 and not subfolders(root / first)
-    if alone_and_flat and found[first] == "train" and len(others) > 1:
+    flat = bool(others) and not any(subfolders(root / folder) for folder in found)
+    if flat and [*found.values()] == ["train"] and len(others) > 1 and len(likely) == 1:
         return {}  # Beside bus and car, a train is a vehicle.
-    if others and has_classes and (alone_and_flat or "train" not in found.values()):
+    if others and ((flat and (len(found) == 1 or len(others) > 1)) or "train" not in found.values()):
         raise _unclear(root, first, f'cannot tell whether "{first}" is a split, or a class like "{others[0]}"')
 
     splits: dict[str, str] = {}
-    for folder, name in sorted(found.items(), key=lambda item: list(_NAMES).index(item[1])):
+    for folder, name in found.items():
         if name in splits:
             raise _unclear(root, folder, f'both "{splits[name]}" and "{folder}" look like the split "{name}"')
         splits[name] = folder
-    return splits
+    return {name: splits[name] for name in in_order(splits)}
 
 
-def warn_of_strays(root: Place, splits: dict[str, str], wanted: Wanted) -> None:
-    """Say which data beside the splits is served by no pipeline."""
-    strays = [folder for folder in subfolders(root) if folder not in splits.values() and holds(root / folder, wanted)]
-    names = [name for name in names_in(root) if not name.startswith(b".") and not name.endswith(b"/")]
-    files = [name for name in names if is_file(root / os.fsdecode(name))]
-    strays += [os.fsdecode(name) for name in files if wanted(encoded(root) + b"/", name)]
-    if strays:
-        listed = few(strays)
-        _log.warning("%s: not served, since they belong to no split: %s. A pipeline file can name them.", root, listed)
+def pipeline_names(files: Mapping[str, Membership], where: Place) -> dict[str, str]:
+    """For each file, the pipeline that serves it. `dev-clean` and `dev-other` stay apart, unlike `x_dev` and `y_dev`
+    beside `x_train` and `y_train`."""
+    _refuse_folds(files, where)
+    rests: dict[str, set[tuple[str, ...]]] = {}
+    for one in files.values():
+        rests.setdefault(one.split, set()).add(one.rest)
+    apart = {split for split, own in rests.items() if len(own) > 1 and not own <= rests.get("train", own)}
+    return {path: "_".join([one.split, *one.rest * (one.split in apart)]) for path, one in files.items()}
 
 
-def named_as_splits(folders: Iterable[str]) -> dict[str, str]:
-    """Those of some names that stand for a split, and which."""
-    candidates = {}
-    for folder in folders:
-        words = _words(folder)
-        names = [_NAMES[word] for word in words if word in _NAMES]
-        rest = frozenset(words).difference(_NAMES, _EMPTY_WORDS)
-        if len(names) == 1:
-            candidates[folder] = names[0], rest
-    # seg_train beside seg_test are splits; bullet_train beside test_tube are not.
-    alike = Counter(rest for _, rest in set(candidates.values()))
-    return {folder: name for folder, (name, rest) in candidates.items() if not rest or alike[rest] > 1}
+def _refuse_folds(files: Mapping[str, Membership], where: Place) -> None:
+    """One fold's training samples are another's test samples."""
+    seen: dict[tuple[str, str], tuple[str, str]] = {}
+    for path, one in files.items():
+        above = "/".join(part for part in one.by.split("/")[:-1] if "=" not in part)
+        place = above + "".join(re.findall(r"(?:fold|cv)[-_= ]?[0-9]+", path, re.IGNORECASE))
+        other_place, other = seen.setdefault((one.split, re.sub("[0-9]+", "0", place)), (place, path))
+        if other_place != place:
+            raise _unclear_files(where, f'"{other}" and "{path}" may be folds or versions of the same samples')
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", name)]
+def _memberships(path: str) -> Iterable[Membership]:
+    parts = path.split("/")
+    for depth, part in enumerate(parts, 1):
+        if mention := _mention(part, depth == len(parts)):
+            yield Membership(*mention, "/".join(parts[:depth]))
+
+
+@functools.lru_cache(1024)
+def _mention(name: str, is_file: bool = False) -> _Mention | None:
+    if not _MAY_NAME_A_SPLIT.search(name):
+        return None
+    words = words_of(_stem(name) if is_file else name.rpartition("=")[2])
+    splits = {_NAMES[word] for word in words if word in _NAMES}
+    return _Mention(splits.pop(), _rest(words)) if len(splits) == 1 else None
+
+
+def _rest(words: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(words).difference(_NAMES, _EMPTY_WORDS)))
+
+
+def _stem(name: str) -> str:
+    """Without what follows a dot, unless that names the split, as in `wiki.train.tsv`."""
+    first, *others = name.split(".")
+    return ".".join([first, *filter(_MAY_NAME_A_SPLIT.search, others)])
 
 
 def _unclear(root: Place, folder: str, why: str) -> PipelineError:
@@ -83,3 +212,7 @@ def _unclear(root: Place, folder: str, why: str) -> PipelineError:
         f"{root}: {why}. Write a pipeline file that gives each split its own source, such as "
         f'`path: "{root / folder}"`, or that lists the classes under `classes:`'
     )
+
+
+def _unclear_files(where: Place, why: str) -> PipelineError:
+    return PipelineError(f"{where}: {why}. In a pipeline file, list the files of each pipeline under its `path`")

@@ -10,9 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from feedline_server.errors import PipelineError
+from feedline_server.progress import Advance
 from feedline_server.shortening import few
 from feedline_server.sources.base import Context
 from feedline_server.sources.listing import Ignored, as_text, is_litter, walk
+from feedline_server.sources.splits import refuse_merged_splits
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.storage import ObjectPath, Place, is_url, place_of
 from feedline_server.storage.folders import matches, split_pattern
@@ -23,6 +25,10 @@ _JOB_LITTER = re.compile(rb"(\A|/)_(SUCCESS|temporary|(common_|spark_)?metadata|
 _DIGITS = re.compile(rb"[0-9]+")
 _MAGIC = re.compile(r"[*?[]")
 _WORTH_LISTING = 16  # So many named objects in one folder.
+_HOW_TO_KEEP_APART = (
+    'Give each split a pipeline, with a `path` such as "data/train*"; or, to serve them together, list one for each: '
+    '`path: ["data/train*", "data/test*"]`'
+)
 
 
 def find_files(
@@ -41,20 +47,31 @@ def find_files(
     with context.progress(f"Listing {paths[0]}", "files") as advance:
         for given in paths:
             path = context.resolve(given).absolute()
-            root, matched = _expand(path, ignored)
+            root, files = files_under(path, recognizes, ignored, advance)
             roots.append(_normal(root).rstrip("/").split("/"))
-            count = 0
-            for match in matched:
-                for file in _within(match, recognizes, ignored) if is_folder(match) else [match]:
-                    found[_normal(file)] = file
-                    count += 1
-                    advance(1)
-            if not count:
+            if not files:
                 others = f"only other files: {ignored}" if ignored.kinds else "no files at all"
                 raise PipelineError(f"{path}: there are no {kind} files here. Found {others}")
+            if len(files) > 1:
+                refuse_merged_splits(files, path, _HOW_TO_KEEP_APART)
+            found |= {_normal(file): file for file in files.values()}
     start = len("/".join(os.path.commonprefix(roots))) + 1  # noqa: RUF071 - These are lists of parts.
-    files = [_describe(found[path], as_text(os.fsencode(path[start:]))) for path in sorted(found, key=os.fsencode)]
-    return files, [f"ignored: {ignored}"] if ignored.kinds else []
+    order = sorted(found, key=os.fsencode)
+    described = [_describe(found[path], as_text(os.fsencode(path[start:]))) for path in order]
+    return described, [f"ignored: {ignored}"] if ignored.kinds else []
+
+
+def files_under(
+    path: Place, recognizes: Callable[[Place], bool], ignored: Ignored, advance: Advance = lambda count: None
+) -> tuple[Place, dict[str, Place]]:
+    """The folder that names start from, and by name the files that a file, a folder or a pattern stands for."""
+    root, matched = _expand(path, ignored)
+    start, files = len(_normal(root).rstrip("/")) + 1, {}
+    for match in matched:
+        for file in _within(match, recognizes, ignored) if is_folder(match) else [match]:
+            files[as_text(os.fsencode(_normal(file)[start:]))] = file
+            advance(1)
+    return root, files
 
 
 def _normal(path: Place) -> str:
