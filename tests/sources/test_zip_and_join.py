@@ -1,3 +1,5 @@
+import wave
+
 import numpy as np
 import pytest
 
@@ -86,10 +88,78 @@ def test_stems_that_repeat_across_folders_match_by_their_paths(serve, tmp_path):
     assert np.array_equal(features["image"], features["other"])
 
 
-def test_a_zip_whose_order_is_in_doubt_says_so(serve, csv, tmp_path, caplog):
-    parts = [csv(f"x/{number}.csv", "x", [number]) for number in range(11)]
-    serve(fs.Pipeline(fs.Zip([parts[0], csv("y.csv", "y", range(11))])))
-    assert '"10.csv" comes before "2.csv"' in caplog.text
+def pairs(client):
+    features = client.peek(batch_size=99).features
+    return sorted(zip(features["x"].tolist(), features["y"].tolist(), strict=True))
+
+
+TWELVE = [(number, number) for number in range(12)]
+
+
+@pytest.mark.parametrize(("order", "key"), [("numeric", int), ("alphabetical", str)])
+def test_numbered_files_beside_one_table_need_their_order_said(serve, csv, order, key):
+    (parts, *_) = [csv(f"x/features-{number}.csv", "x", [number]) for number in range(12)]
+    labels = csv("labels.csv", "y", sorted(range(12), key=key))
+    with pytest.raises(fs.PipelineError, match=r'"features-2\.csv" comes before "features-10\.csv".*`order: numeric`'):
+        serve(fs.Pipeline(fs.Zip([parts, labels])))
+    assert pairs(serve(fs.Pipeline(fs.Zip([parts, labels], order=order)))) == TWELVE
+
+
+def test_a_list_of_files_is_followed_if_it_counts_upwards_or_that_is_asked_for(serve, csv, tmp_path):
+    paths = [csv(f"{number}.csv", "x", [number]).path for number in range(12)]
+    assert pairs(serve(fs.Pipeline(fs.Zip([fs.Csv(paths, header=True), csv("up.csv", "y", range(12))])))) == TWELVE
+    sides = [fs.Csv(paths[2::-1], header=True), csv("down.csv", "y", [2, 1, 0])]
+    with pytest.raises(fs.PipelineError, match="`order: listed`"):
+        serve(fs.Pipeline(fs.Zip(sides)))
+    assert pairs(serve(fs.Pipeline(fs.Zip(sides, order="listed")))) == TWELVE[:3]
+
+
+def test_files_that_are_numbered_alike_pair_up_and_padding_on_one_side_is_noticed(serve, csv):
+    (x, y, padded), *_ = [
+        [csv(f"x/x-{n}.csv", "x", [n]), csv(f"y/y-{n}.csv", "y", [n]), csv(f"z/y-{n:02}.csv", "y", [n])]
+        for n in range(12)
+    ]
+    assert pairs(serve(fs.Pipeline(fs.Zip([x, y])))) == TWELVE
+    with pytest.raises(fs.PipelineError, match='it would pair "x-10" with "y-02"'):
+        serve(fs.Pipeline(fs.Zip([x, padded])))
+    assert pairs(serve(fs.Pipeline(fs.Zip([x, padded], order="numeric")))) == TWELVE
+
+
+@pytest.mark.parametrize("spelling", ["{}", "{}.png", "C:\\photos\\{}.png"])
+def test_a_table_that_names_a_folders_files_must_have_their_order(serve, csv, tmp_path, spelling):
+    for number in range(12):
+        save(tmp_path / f"photos/{number}.png", numbered(number))
+
+    def zipped(numbers):
+        table = csv("labels.csv", "picture,label", [f"{spelling.format(n)},{n * 10}" for n in numbers])
+        source = fs.Zip([fs.ImageFolder(tmp_path / "photos"), table])
+        return serve(fs.Pipeline(source, [fs.RandomCrop(4)], features="image"))
+
+    with pytest.raises(fs.PipelineError, match="`type: join` with `key: picture`"):
+        zipped(range(12))
+    images, labels = zipped(sorted(range(12), key=str)).peek(batch_size=12)
+    assert (numbers_in(images) * 10).tolist() == labels.tolist()
+
+
+def test_sounds_are_checked_against_a_table_and_join_it(serve, csv, tmp_path):
+    (tmp_path / "sounds").mkdir()
+    for name, length in ("a", 100), ("b", 200), ("c", 300):
+        with wave.open(str(tmp_path / f"sounds/{name}.wav"), "wb") as file:
+            file.setparams((1, 2, 16_000, 0, "NONE", ""))
+            file.writeframes(bytes(2 * length))
+    sides = [fs.AudioFolder(tmp_path / "sounds"), csv("t.csv", "file,label", ["c.wav,300", "a.wav,100", "b.wav,200"])]
+    with pytest.raises(feedline.FeedlineError, match='it would pair "a" with "c"'):
+        serve(fs.Pipeline(fs.Zip(sides))).labels()
+    assert serve(fs.Pipeline(fs.Join(sides, key="file"))).labels().tolist() == [100, 200, 300]
+
+
+def test_two_tables_whose_ids_are_in_different_orders_are_not_zipped(serve, csv):
+    first = csv("a.csv", "id,x", ["1,1", "2,2", "3,3"])
+    with pytest.raises(fs.PipelineError, match="`type: join` with `key: id`"):
+        serve(fs.Pipeline(fs.Zip([first, csv("b.csv", "id,y", ["1,1", "3,3", "2,2"], prefix="b_")])))
+
+
+def test_folders_whose_names_show_a_shift_are_not_zipped(serve, tmp_path):
     for name in ("one/a", "one/b", "two/b", "two/c"):
         save(tmp_path / f"{name}.png")
     with pytest.raises(fs.PipelineError, match='it would pair "a" with "b"'):

@@ -12,8 +12,8 @@ from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
 from feedline_server.shortening import few, quoted
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.image_files import without_image_extension
 from feedline_server.sources.opening import open_source
+from feedline_server.sources.pairing import as_stem, stems_of
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.wrappers import Picked, Renamed
 from feedline_server.sources.zip import SideBySide, Zip
@@ -24,11 +24,16 @@ class Join(Zip, name="join"):
     """Each sample of the first source gets the fields of the one sample with the same key in each other source.
 
     Attributes:
-        key: The field that holds the key. Image folders need none: their key is the file's stem.
+        key: The field that holds the key. Folders of images, videos or sounds need none: their key is the file's stem.
     """
 
     _: KW_ONLY
     key: str | None = None
+
+    def __post_init__(self) -> None:
+        Zip.__post_init__(self)
+        if self.order is not None:
+            raise ValueError("`order` is for zip. A join matches by key, in the order of its first source")
 
     def open(self, context: Context) -> Reader:
         readers = [open_source(source, context) for source in self.sources]
@@ -37,9 +42,7 @@ class Join(Zip, name="join"):
         paths = None
         if None in fields:
             # Tables often name files with their extension or folder. Folders count only where stems alone repeat.
-            paths = [
-                [without_image_extension(key.replace("\\", "/").removeprefix("./")) for key in side] for side in keys
-            ]
+            paths = [[*map(as_stem, side)] for side in keys]
             stems = [[posixpath.basename(path) for path in side] for side in paths]
             keys = stems if all(len(set(side)) == len(side) for side in stems) else paths
         places = [_places(number, readers[number], side) for number, side in enumerate(keys)]
@@ -67,7 +70,7 @@ class Join(Zip, name="join"):
     def _keys(self, number: int, reader: Reader, field: str | None, context: Context) -> list[str]:
         where = f"join: sources[{number}]"
         if field is None:
-            if stems := reader.stems():
+            if stems := stems_of(self.sources[number], reader):
                 return stems
             if self.key is None:
                 raise PipelineError(f"{where} is not a folder of files, so name the column to match under `key:`")

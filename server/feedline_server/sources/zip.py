@@ -1,8 +1,8 @@
 """Sources side by side, matched by position."""
 
-import logging
 from collections.abc import Collection, Sequence
-from itertools import pairwise
+from dataclasses import KW_ONLY
+from typing import Literal
 
 from feedline_server.definition import definition
 from feedline_server.errors import BadSampleError, PipelineError
@@ -10,55 +10,28 @@ from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.compound import Compound
-from feedline_server.sources.listing import natural_order
+from feedline_server.sources.pairing import Side, line_up
 from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage import Piece
 from feedline_server.watch import Watch
 
-_log = logging.getLogger("feedline")
-
 
 @definition
 class Zip(Compound, name="zip"):
-    """Sample `i` has the fields of sample `i` of each source."""
+    """Sample `i` has the fields of sample `i` of each source.
+
+    Attributes:
+        order: That of each source's files, where it changes the pairs and nothing shows it: with `2.csv` before
+            `10.csv`, after it, or as `path` lists them.
+    """
+
+    _: KW_ONLY
+    order: Literal["numeric", "alphabetical", "listed"] | None = None
 
     def open(self, context: Context) -> Reader:
-        first, *others = readers = self.open_whole(context)
-        for number, other in enumerate(others, 1):
-            # Equal totals could hide two files that are off in opposite directions.
-            pairs = zip(first.files, other.files, strict=True) if len(first.files) == len(other.files) else ()
-            for (name, count), (other_name, other_count) in pairs:
-                if count != other_count:
-                    raise _unequal(f'"{name}"', count, f'"{other_name}"', other_count)
-            if len(first) != len(other):
-                raise _unequal("sources[0]", len(first), f"sources[{number}]", len(other))
-            _question_order(first, other)
-        return SideBySide(readers)
-
-
-def _unequal(one: str, count: int, other: str, other_count: int) -> PipelineError:
-    return PipelineError(
-        f"zip: {one} has {count} samples and {other} has {other_count}, so they cannot be matched by position. "
-        "Look for a lost row or a header that was taken for data; or, if they share a key, use `type: join`"
-    )
-
-
-def _question_order(*pair: Reader) -> None:
-    """Equal counts do not show that two sources are in the same order. Their names may show that they are not."""
-    stems, other_stems = (reader.stems() for reader in pair)
-    if stems and other_stems and stems != other_stems and not set(stems).isdisjoint(other_stems):
-        one, other = next(names for names in zip(stems, other_stems, strict=True) if names[0] != names[1])
-        raise PipelineError(f'zip: it would pair "{one}" with "{other}". To match files by name, use `type: join`')
-    names = [reader.stems() or [name for name, _ in reader.files] for reader in pair]
-    if len(names[0]) != len(names[1]):
-        for earlier, later in (step for side in names for step in pairwise(side)):
-            if natural_order(earlier) > natural_order(later):
-                _log.warning(
-                    'zip: files are taken in the order of their names, so "%s" comes before "%s". If the other source '
-                    "counts upwards, pad the numbers with zeros or use `type: join`.",
-                    *(earlier, later),
-                )
-                return
+        opened = enumerate(zip(self.sources, self.open_whole(context), strict=True))
+        sides = [Side(f"sources[{number}]", source, reader, context) for number, (source, reader) in opened]
+        return SideBySide(line_up(sides, self.order))
 
 
 class SideBySide(Wrapper):

@@ -1,0 +1,214 @@
+"""Whether sources that are matched by position are in the same order. Equal counts do not show that, but names may."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import combinations
+
+import numpy as np
+
+from feedline_server.errors import PipelineError
+from feedline_server.samples import Ids
+from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.listing import natural_order
+from feedline_server.sources.media import AudioFolder, VideoFolder
+from feedline_server.sources.scanning import column_as_text, scan_as_text
+from feedline_server.sources.tabular.source import FileSource
+from feedline_server.sources.wrappers import Picked
+from feedline_server.watch import retrying
+
+_EXTENSION = re.compile(
+    r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|bmp|gif|tiff?|avif|p[pgbn]m|hei[cf]|jxl|npy|wav|mp[34]|flac|ogg|opus|m4[av]|aac"
+    r"|aiff?|avi|mov|mkv|webm|mpe?g)\Z",
+    re.IGNORECASE,
+)
+_KEY_NAME = re.compile(r"(.*[\W_])?(id|uid|uuid|key|index|idx|file|filename|name|path)", re.IGNORECASE)
+_ROWS_GLANCED_AT = 64
+
+
+def as_stem(name: str) -> str:
+    """A file's path as a table may spell it, without its extension."""
+    return _EXTENSION.sub("", name.replace("\\", "/").removeprefix("./"))
+
+
+def stems_of(source: Source, reader: Reader) -> list[str] | None:
+    """Where each sample comes from a file of its own: their relative paths without extension."""
+    if isinstance(source, AudioFolder | VideoFolder):
+        reader.require_whole()
+        return [os.path.splitext(name)[0] for name in reader.families(np.arange(len(reader)))]
+    if len(reader.files) > 1 and all(count == 1 for _, count in reader.files):
+        return [posixpath.splitext(name)[0] for name, _ in reader.files]
+    return reader.stems()
+
+
+class Side:
+    """One of a zip's sources."""
+
+    def __init__(self, title: str, source: Source, reader: Reader, context: Context) -> None:
+        self.title, self.source, self.reader, self._context = title, source, reader, context
+        self.stems = stems_of(source, reader)
+        self.files = [*reader.files] or [(stem, 1) for stem in self.stems or ()]
+        """With their numbers of samples."""
+        self.names = self.stems or [posixpath.splitext(name)[0] for name, _ in self.files]
+
+    @cached_property
+    def numeric(self) -> list[int]:
+        """The files' places, with 2 before 10."""
+        return sorted(range(len(self.names)), key=lambda place: natural_order(self.names[place]))
+
+    @cached_property
+    def listed(self) -> list[int] | None:
+        """The files' places in the order that `path` names them in, if it names each."""
+        if not isinstance(self.source, FileSource) or self.reader.root is None:
+            return None
+        places = {os.path.normpath(str(self.reader.root / name)): place for place, (name, _) in enumerate(self.files)}
+        paths = dict.fromkeys(os.path.normpath(str(self._context.resolve(p).absolute())) for p in self.source.paths)
+        listed = [places[path] for path in paths if path in places]
+        return listed if len(listed) == len(places) else None
+
+    @cached_property
+    def glance(self) -> dict[str, list[str]]:
+        """Some values of each column that could tell the samples apart. They only say which are worth reading."""
+        schema, count = self.reader.schema, len(self.reader)
+        names = [name for name, field in schema.items() if field.kind == "data" and not field.shape]
+        names = [name for name in names if schema[name].dtype.kind in "iuU" and not schema[name].classes]
+        names = [name for name in names if schema[name].is_text or name not in self._context.label_names]
+        samples = self.reader.slice(np.arange(0, count, max(1, count // _ROWS_GLANCED_AT)))
+        self.reader.read(samples, names, retrying)
+        columns = {name: column_as_text(samples.fields[name][samples.good()]) for name in names}
+        return {name: values for name, values in columns.items() if 2 * len(set(values)) > len(values)}
+
+    def column(self, name: str) -> list[str | None]:
+        return [value for block in scan_as_text(self.reader, name, self._context.progress, "zip") for value in block]
+
+    def ids_in(self, places: Sequence[int]) -> Ids:
+        counts = np.array([count for _, count in self.files], np.int64)
+        starts, counts = (np.cumsum(counts) - counts)[places], counts[places]
+        return np.arange(len(self.reader)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+
+
+def line_up(sides: Sequence[Side], order: str | None) -> list[Reader]:
+    """The readers, with their files in an order that gives the right pairs."""
+    first, *others = sides
+    # A list that counts upwards leaves no doubt, unless the other sources have files to match.
+    several = [side for side in sides if len(side.files) > 1]
+    if order is None and several and all(side.listed == side.numeric for side in several):
+        order = "numeric"
+    places = [_places(side, order) for side in sides]
+    if all(each == places[0] for each in places):
+        places = [sorted(each) for each in places]  # The pairs are the same.
+    for other, theirs in zip(others, places[1:], strict=True):
+        # Equal totals could hide two files that are off in opposite directions.
+        if len(first.reader.files) == len(other.reader.files) > 0:
+            for (name, count), (other_name, other_count) in (
+                (first.files[one], other.files[two]) for one, two in zip(places[0], theirs, strict=True)
+            ):
+                if count != other_count:
+                    raise _unequal(f'"{name}"', count, f'"{other_name}"', other_count)
+        if len(first.reader) != len(other.reader):
+            raise _unequal(first.title, len(first.reader), other.title, len(other.reader))
+
+    ids = [side.ids_in(each) if each != sorted(each) else None for side, each in zip(sides, places, strict=True)]
+    for (one, its, its_ids), (other, theirs, their_ids) in combinations(zip(sides, places, ids, strict=True), 2):
+        compared = _same_files([one.names[place] for place in its], [other.names[place] for place in theirs])
+        for what, names, other_names in _names_of_samples(one, other):
+            _refuse_other_pairs(what, _picked(names, its_ids), _picked(other_names, their_ids))
+            compared = True
+        if not compared and order is None:
+            _refuse_unknown_order(one, other)
+    return [side.reader if each is None else Picked(side.reader, each) for side, each in zip(sides, ids, strict=True)]
+
+
+def _places(side: Side, order: str | None) -> list[int]:
+    if order == "listed" and side.listed is not None:
+        return side.listed
+    return side.numeric if order == "numeric" else [*range(len(side.files))]
+
+
+def _picked(names: Sequence[str | None], ids: Ids | None) -> Sequence[str | None]:
+    return names if ids is None else [names[index] for index in ids.tolist()]
+
+
+def _same_files(names: list[str], others: list[str]) -> bool:
+    """Whether the names show that each file meets its partner. If they show the opposite, that is refused."""
+    if len(names) != len(others) or len(names) < 2:
+        return False
+    for form in (list, _base_names, _without_affixes):
+        ours, theirs = form(names), form(others)
+        if ours == theirs:
+            return True
+        if set(ours) == set(theirs) or (form is list and not set(ours).isdisjoint(theirs)):
+            place = next(place for place, name in enumerate(ours) if name != theirs[place])
+            raise PipelineError(
+                f'zip: it would pair "{names[place]}" with "{others[place]}". To match samples by name, use `type: '
+                "join`; or, for files that are numbered alike, set `order: numeric`"
+            )
+    return False
+
+
+def _base_names(names: list[str]) -> list[str]:
+    return [*map(posixpath.basename, names)]
+
+
+def _without_affixes(names: list[str]) -> list[str]:
+    """7 for both image_7 and 007_mask."""
+    names = _base_names(names)
+    start = len(os.path.commonprefix(names).rstrip("0123456789"))  # noqa: RUF071 - These are no paths.
+    end = len(os.path.commonprefix([name[::-1] for name in names]).rstrip("0123456789"))  # noqa: RUF071
+    return [name[start : len(name) - end].lstrip("0") for name in names]
+
+
+def _names_of_samples(one: Side, other: Side) -> Iterator[tuple[str, Sequence[str | None], Sequence[str | None]]]:
+    """Each column that names the other side's files or rows, with what both sides call each sample."""
+    for files, table in ((one, other), (other, one)):
+        if len(files.stems or ()) < 2 or (table.stems and not table.reader.files):
+            continue
+        known = {posixpath.basename(name).lstrip("0") for name in files.names}
+        for column, values in table.glance.items():
+            # Numbers such as ages may happen to be the names of files too.
+            is_key = table.reader.schema[column].is_text or _KEY_NAME.fullmatch(column)
+            if 2 * sum(posixpath.basename(as_stem(value)).lstrip("0") in known for value in values) > len(values):
+                names = [value and as_stem(value) for value in table.column(column)]
+                if is_key or (not files.reader.files and {(name or "").lstrip("0") for name in names} == known):
+                    yield (column, files.names, names) if files is one else (column, names, files.names)
+    for column in one.reader.schema:
+        name = column.removeprefix(one.source.prefix)
+        if _KEY_NAME.fullmatch(name) and column in one.glance and other.source.prefix + name in other.glance:
+            names, others = one.column(column), other.column(other.source.prefix + name)
+            if 2 * len(set(names).intersection(others)) > len(names):
+                yield name, names, others
+
+
+def _refuse_other_pairs(column: str, names: Sequence[str | None], others: Sequence[str | None]) -> None:
+    for one, other in zip(names, others, strict=True):
+        if one and other and one != other:
+            short, long = sorted((re.sub(r"/0+", "/", f"/{name}") for name in (one, other)), key=len)
+            if not long.endswith(short):
+                raise PipelineError(
+                    f'zip: it would pair "{one}" with "{other}", going by the column "{column}". To match the samples '
+                    f"by name, use `type: join` with `key: {column}`"
+                )
+
+
+def _refuse_unknown_order(one: Side, other: Side) -> None:
+    """A table may have been written for the files in any of the orders. Files that are numbered alike fit in all."""
+    if one.numeric == other.numeric and one.listed == other.listed:
+        return
+    for side in (one, other):
+        for places in (side.numeric, side.listed or ()):
+            if (step := next((step for step, place in enumerate(places) if step != place), None)) is not None:
+                raise PipelineError(
+                    f'zip: cannot tell whether "{side.files[places[step]][0]}" comes before "{side.files[step][0]}" in '
+                    f"{side.title}, and the pairs depend on it. Beside `type: zip`, set `order: numeric` if 2 comes "
+                    "before 10, `order: alphabetical` if not, or `order: listed` to follow a list under `path`. If "
+                    "the sources share a key, use `type: join`"
+                )
+
+
+def _unequal(one: str, count: int, other: str, other_count: int) -> PipelineError:
+    return PipelineError(
+        f"zip: {one} has {count} samples and {other} has {other_count}, so they cannot be matched by position. "
+        "Look for a lost row or a header that was taken for data; or, if they share a key, use `type: join`"
+    )
