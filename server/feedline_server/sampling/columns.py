@@ -115,7 +115,7 @@ class Columns:
         if way.renders and way.runs_code:
             draft.notes.append(
                 f'{option}: every image is decoded at each start, since code on it may change "{name}". `cache` after '
-                "that code spares this, and so does a Map that passes the field through"
+                "that code spares this, and so does code of the form `record | {'image': ...}`"
             )
         if not (draft.may_draw and way.runs_code):
             yield from blocks

@@ -332,12 +332,12 @@ class Draft:
         self.moves, self.unplaced, self.has_pictures = [], {}, True
 
     def rewrite(
-        self, stage: Stage, nesting: Nesting, schema: Schema, *, passed: set[str], drawn: set[str], exact: bool
+        self, stage: Stage, nesting: Nesting, schema: Schema, *, passed: set[str], drawn: set[str], certain: set[str]
     ) -> None:
         """Add a stage that takes all fields and gives those of `schema`. It leaves the fields `passed` as they are,
-        which is known `exact`ly or from a few samples, and the fields `drawn` depend on its draws. Only
-        exact knowledge lets a route go round it."""
-        self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(passed if exact else ())))
+        as far as a few samples show, and routes may go round it for those where that is `certain`. The fields `drawn`
+        depend on its draws."""
+        self.stages.append(Rewrite(stage, frozenset(self.schema), frozenset(certain)))
         self.drawn = drawn | (schema.keys() - passed if self.drawn else set()) | (self.drawn & passed)
         self._adopt(nesting, schema, passed)
         self.rendered = {name for name, field in self.schema.items() if field.is_picture and not field.ragged}

@@ -53,7 +53,7 @@ class Map(MapStep, name="map"):
         unsure = [name for name in schema if name not in copies and name not in (self.shapes or {})]
         schema = self.declared(schema | self._probed(draft, run, traced, unsure))
         stage = partial(self._apply, run, schema, passed)
-        draft.rewrite(stage, traced.nesting, schema, passed=passed, drawn=drawn, exact=True)
+        draft.rewrite(stage, traced.nesting, schema, passed=passed, drawn=drawn, certain=passed)
 
     def _trace(self, draft: Draft) -> Traced:
         try:

@@ -16,6 +16,7 @@ from feedline_server.signature import Signature
 from feedline_server.steps.cache import Cache, after_random
 from feedline_server.steps.code import MapStep, tried
 from feedline_server.steps.draft import Draft
+from feedline_server.steps.pass_through import passed_through
 
 _Record: TypeAlias = tuple[Nesting, Mapping[str, Array]]
 _PROBES = 8
@@ -63,7 +64,9 @@ class NumpyMap(MapStep, name="numpy_map"):
         }
         schema = self.declared(schema)
         stage = partial(self._apply, run, signature.nesting, schema)
-        draft.rewrite(stage, signature.nesting, schema, passed=passed, drawn=drawn, exact=False)
+        decodes = any(field.is_picture for field in draft.schema.values())  # Only then is going round it worthwhile.
+        certain = passed_through(self.function, passed & draft.tree.keys()) if decodes else set()
+        draft.rewrite(stage, signature.nesting, schema, passed=passed, drawn=drawn, certain=certain)
 
     def _apply(self, run: "_Run", nesting: Nesting, schema: Schema, samples: Slice) -> None:
         self.store(samples, nesting, schema, [record for record, _ in run.records(samples)])
