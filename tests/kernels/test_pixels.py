@@ -239,3 +239,13 @@ def test_a_motion_jpeg_frame_gets_the_standard_huffman_tables(kernel):
     file = jpeg(40, 40)
     frame = file[: file.index(b"\xff\xc4")] + file[file.index(b"\xff\xda") :]
     np.testing.assert_array_equal(render(kernel, frame), pillow_pixels(file))
+
+
+@pytest.mark.parametrize("greys", [[0, 255], [0, 1, 2]])
+def test_a_bmp_with_a_short_palette_of_greys_keeps_its_depth(kernel, greys):
+    picture = Image.fromarray(indices := photo(6, 8)[..., 0] % len(greys))
+    picture.putpalette(np.repeat(greys, 3).tolist())
+    file = encode(picture, "BMP")
+    rows = (indices[::-1, ::2] << 4 | indices[::-1, 1::2]).tobytes()
+    for data in file, file[:28] + b"\4" + file[29:-48] + rows:
+        assert np.array_equal(render(kernel, data)[..., 1], np.take(greys, indices))

@@ -21,13 +21,13 @@ _SUPPORTED = _signatures(
         "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
         "TIFF": rb"II[*+]\0|MM\0[*+]",
         "AVIF": rb"....ftyp(?:avi[fs]|m[is]f1....(?:....){0,3}avi[fs])",
+        "HEIC": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
         "JPEG2000": rb"\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51",
         "PPM": rb"P[1-6]\s+(?:#|\d+\s+\d)",
     }
 )
 _UNSUPPORTED = _signatures(
     {
-        "HEIC": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
         "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
         "Photoshop": rb"8BPS\0",
         "OpenEXR": rb"v/1\x01",

@@ -3,6 +3,7 @@
 from PIL import Image
 
 from feedline_server.errors import BadSampleError
+from feedline_server.kernels import tiff_bands
 from feedline_server.kernels.containers import check_complete, png_chunk
 from feedline_server.kernels.exif import read_orientation
 from feedline_server.kernels.formats import identify
@@ -21,6 +22,8 @@ def read_header(data: bytes, seek_index: bytes | None = None) -> EncodedImage:
         frame = read_frame(data)
         height, width, orientation = frame.height, frame.width, frame.orientation
         plain_jpeg, multi_scan = frame.plain, frame.multi_scan
+    elif format == "TIFF" and not tiff_bands.is_for_pillow(data):
+        (height, width), orientation = tiff_bands.read_size(data), 1
     else:
         check_complete(data, format)
         with opened(data, format) as file:
@@ -44,8 +47,8 @@ def header_or_error(data: bytes, seek_index: bytes | None) -> EncodedImage | Bad
 
 
 def _orientation(data: bytes, file: Image.Image) -> int:
-    if file.format == "TIFF":
-        return 1  # Pillow turns these itself, and gives their upright size.
+    if file.format in ("TIFF", "HEIF"):
+        return 1  # Their decoders turn these themselves, and give their upright size.
     if file.format != "PNG":
         return read_orientation(file.info.get("exif") or b"")
     # Pillow would decode the whole picture to get at a chunk behind it.

@@ -1,11 +1,14 @@
 """Masks: their raw values, and the passes of their image applied by nearest. All kernels share this."""
 
-from typing import Any
+import re
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, TiffImagePlugin
 
 from feedline_server.errors import BadSampleError
+from feedline_server.kernels import tiff_bands
 from feedline_server.kernels.budget import DECODE_BUDGET
 from feedline_server.kernels.containers import check_png_length, check_png_sums
 from feedline_server.kernels.exif import set_upright
@@ -14,30 +17,91 @@ from feedline_server.kernels.pillow_guard import opened
 
 __all__ = ["decode_mask", "render_mask"]
 
-_BYTES_PER_PIXEL = 12
+_BYTES_PER_PIXEL = 24
+_Stored: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
+"""Height × width × channels, and the alpha apart from those."""
+_PNG_GREY, _PNG_CHANNELS = 0, {2: 3, 4: 2, 6: 4}
+_NETPBM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\r\n]*)++(\d+)){3}\s")
+_ONE_NUMBER = "a mask holds one class number for each pixel"
 
 
 def decode_mask(image: EncodedImage) -> NDArray[Any]:
     """Height × width. A palette gives its indices, and nothing is scaled or composited."""
-    if image.format == "PNG":
-        check_png_sums(image.file)
-    with DECODE_BUDGET.claim(image.height * image.width * _BYTES_PER_PIXEL), opened(image.file, image.format) as file:
+    with DECODE_BUDGET.claim(image.height * image.width * _BYTES_PER_PIXEL):
+        return set_upright(_whole_numbers(_one_channel(*_stored(image))), image.orientation)
+
+
+def _stored(image: EncodedImage) -> _Stored:
+    data, format = image.file, image.format
+    if format == "TIFF" and not tiff_bands.is_for_pillow(data):
+        return tiff_bands.read_bands(data)[:2]
+    if format == "HEIC":
+        raise BadSampleError("unsupported", "a HEIC file does not keep class numbers; save masks as PNG")
+    if format == "PNG":
+        check_png_sums(data)
+    with opened(data, format) as file:
+        if file.mode not in ("1", "L", "P", "LA", "PA", "RGB", "RGBA") and not file.mode.startswith("I"):
+            raise BadSampleError("unsupported", f"it is in colour; {_ONE_NUMBER}")
+        depth, white_is_zero = data[24] if format == "PNG" else 8, False
+        if isinstance(file, TiffImagePlugin.TiffImageFile):
+            depth = file.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, (1,))[0]
+            white_is_zero = file.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION, 0) == 0
+            if depth > 8 and len(file.getbands()) > 1:
+                return tiff_bands.read_bands(data)[:2]
         file.load()
-        if image.format == "PNG":
-            check_png_length(image.file)
-        values, mode = np.asarray(file), file.mode
-    if mode == "1":
-        values = values.astype(np.uint8).clip(max=1)
-    elif mode == "L" and image.format == "PNG" and (depth := image.file[24]) < 8:
-        values = values // (255 // (2**depth - 1))  # Pillow has stretched them to 255.
-    elif values.ndim == 3:
-        grey = mode in ("LA", "PA") or (mode in ("RGB", "RGBA") and (values[..., :3] == values[..., :1]).all())
-        if not grey:
-            raise BadSampleError("unsupported", "it is in colour; a mask holds one class number for each pixel")
-        values = values[..., 0]
-    elif values.dtype.kind == "f":
-        raise BadSampleError("unsupported", "it holds fractions; a mask holds one class number for each pixel")
-    return set_upright(values, image.orientation)
+        if format == "PNG":
+            check_png_length(data)
+        values = _exact(data, file)
+        if values is None:
+            values = np.asarray(file)
+            if file.mode in ("1", "L"):  # Pillow has made them as a viewer shows them.
+                values = np.asarray(file.convert("L"))
+                values = (~values if white_is_zero else values) // (
+                    255 // (2 ** (1 if file.mode == "1" else depth) - 1)
+                )
+    values = np.atleast_3d(values)
+    return (values[..., :-1], values[..., -1]) if values.shape[2] in (2, 4) else (values, None)
+
+
+def _exact(data: bytes, file: Image.Image) -> NDArray[Any] | None:
+    """The values of a file whose depth Pillow may change, which for small numbers leaves only zeros."""
+    if file.format == "PPM" and (header := _NETPBM_HEADER.match(data)):
+        dtype, body = np.dtype(np.uint8 if int(header[2]) < 256 else ">u2"), data[header.end() :]
+        as_text = header[1] in b"23"
+        numbers = np.array(re.sub(rb"#[^\r\n]*", b"", body).split(), dtype) if as_text else body
+        count = file.height * file.width * len(file.getbands())
+        return np.frombuffer(numbers, dtype, count).reshape(file.height, file.width, -1)
+    is_deep_png = file.format == "PNG" and data[24] == 16 and data[25] != _PNG_GREY
+    if not is_deep_png and file.format not in ("JPEG2000", "AVIF"):
+        return None
+    import imagecodecs
+
+    if is_deep_png:  # A colour key would come as one more channel.
+        return np.asarray(imagecodecs.png_decode(data)[..., : _PNG_CHANNELS[data[25]]])
+    if file.format == "AVIF":
+        return np.asarray(imagecodecs.avif_decode(data, index=0))
+    return None if file.mode in ("P", "PA") else np.asarray(imagecodecs.jpeg2k_decode(data))
+
+
+def _one_channel(channels: NDArray[Any], alpha: NDArray[Any] | None) -> NDArray[Any]:
+    """Drawing programs put a mask into the alpha of one colour, or draw its classes on a transparent ground."""
+    if alpha is not None and (channels == channels[0, 0]).all() and (alpha.min() != alpha.max() or not alpha.any()):
+        return alpha
+    grey = channels[..., 0]
+    if channels.shape[2] > 1 and (channels != channels[..., :1]).any():
+        raise BadSampleError("unsupported", f"it is in colour; {_ONE_NUMBER}")
+    if alpha is not None and alpha.min() != alpha.max() and np.isin(grey[alpha == 0], grey[alpha != 0]).any():
+        raise BadSampleError("unsupported", f"its alpha and its grey values show different things; {_ONE_NUMBER}")
+    return grey
+
+
+def _whole_numbers(values: NDArray[Any]) -> NDArray[Any]:
+    if values.dtype.kind in "fc":
+        if not ((np.abs(values) < np.float64(2**63)).all() and (values == np.rint(values.real)).all()):
+            raise BadSampleError("unsupported", f"it holds fractions or NaN; {_ONE_NUMBER}")
+        return values.real.astype(np.int64)
+    # A mask of one byte a pixel is taken to fit uint8.
+    return values.astype({"b1": np.uint8, "i1": np.int16}.get(values.dtype.str[1:], values.dtype), copy=False)
 
 
 def render_mask(mask: NDArray[Any], passes: NDArray[Any], fill: int, out: NDArray[Any]) -> None:

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin
 
 from feedline_server.errors import BadSampleError
+from feedline_server.kernels import tiff_bands
 from feedline_server.kernels.containers import check_png_length, check_png_sums, png_chunk
 from feedline_server.kernels.exif import set_upright
 from feedline_server.kernels.formats import identify
@@ -23,6 +24,8 @@ def decode(image: EncodedImage) -> Pixels:
     if image.format == RAW:
         return image.pixels
     format = image.format or identify(image.file)
+    if format == "TIFF" and not tiff_bands.is_for_pillow(image.file):
+        return np.asarray(_on_white(tiff_bands.read_bands(image.file).picture()))
     if format == "PNG":
         check_png_sums(image.file)
     with opened(image.file, format) as file:
@@ -48,8 +51,6 @@ def _may_be_unfinished(png: Image.Image) -> bool:
 
 def _to_eight_bits(file: Image.Image) -> Image.Image:
     """Pillow keeps the high byte of deep colour by itself, but would clip deep grey."""
-    if file.mode == "F" or (file.mode == "I" and file.format != "PPM"):
-        raise BadSampleError("unsupported", "signed, 32-bit and floating-point pixels have no agreed white")
     if not file.mode.startswith("I"):
         return file
     depth, white_is_zero = 16, False

@@ -2,17 +2,19 @@
 
 import ctypes
 import io
+import logging
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import cast
 
-from PIL import Image, ImageFile, UnidentifiedImageError, _imaging, features
+from PIL import Image, ImageFile, ImagePalette, UnidentifiedImageError, _imaging, features
 
 from feedline_server.errors import BadSampleError
 from feedline_server.kernels.interface import MAX_PIXELS
 
-__all__ = ["opened"]
+__all__ = ["guarded", "opened"]
 
 _OPTIONAL_CODECS = {"AVIF": "avif", "JPEG2000": "jpg_2000", "WEBP": "webp"}
 
@@ -25,6 +27,10 @@ with suppress(AttributeError, OSError):
     ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
 
 _thread = threading.local()
+
+# These log what is odd about a file, and raise for what matters.
+for _library in ("tifffile", "imagecodecs", "PIL.TiffImagePlugin"):
+    logging.getLogger(_library).addFilter(lambda record: not getattr(_thread, "open_files", 0))
 
 
 class _MatchesWhileOpen(type):
@@ -49,20 +55,49 @@ def _without_warnings() -> Iterator[None]:
 
 @contextmanager
 def opened(data: bytes, format: str) -> Iterator[ImageFile.ImageFile]:
-    """The file with only its header read. Whatever Pillow raises within the block becomes a `BadSampleError`."""
+    """The file with only its header read. The block is `guarded`."""
+    with guarded(format), closing(_open(io.BytesIO(data), format)) as file:
+        yield file
+
+
+def _open(stream: io.BytesIO, format: str) -> ImageFile.ImageFile:
+    if format == "HEIC":
+        from pi_heif import HeifImageFile  # Registering it would change Pillow for the whole process.
+
+        return cast(ImageFile.ImageFile, HeifImageFile(stream))
+    if format in _OPTIONAL_CODECS and not features.check(_OPTIONAL_CODECS[format]):
+        raise BadSampleError("unsupported", f"the installed Pillow was built without {format}")
+    file = Image.open(stream, formats=[format])
+    if format == "BMP":
+        _restore_palette(file, stream.getvalue())
+    return file
+
+
+def _restore_palette(bmp: ImageFile.ImageFile, data: bytes) -> None:
+    """Pillow takes a palette of black and white for 1 bit a pixel, and one of the first greys for 8, whatever the
+    header says."""
+    depth = data[24 if data[14] == 12 else 28]
+    if depth != {"1": 1, "L": 8}.get(bmp.mode, depth):
+        greys = (0, 255) if bmp.mode == "1" else range(256)
+        bmp._mode, bmp.palette = "P", ImagePalette.raw("RGB", bytes(grey for grey in greys for _ in range(3)))
+        (tile,) = bmp.tile
+        assert isinstance(tile.args, tuple)
+        bmp.tile = [tile._replace(args=("P" if depth == 8 else f"P;{depth}", *tile.args[1:]))]
+
+
+@contextmanager
+def guarded(format: str) -> Iterator[None]:
+    """Whatever a decoder raises within the block becomes a `BadSampleError`."""
     try:
         with _without_warnings():
-            if format in _OPTIONAL_CODECS and not features.check(_OPTIONAL_CODECS[format]):
-                raise BadSampleError("unsupported", f"the installed Pillow was built without {format}")
-            with closing(Image.open(io.BytesIO(data), formats=[format])) as file:
-                yield file
-    except (BadSampleError, MemoryError):
+            yield
+    except (BadSampleError, MemoryError, ModuleNotFoundError):
         raise
     except Image.DecompressionBombError as error:
         raise BadSampleError("too_large", f"the {format} has more than 200 megapixels") from error
     except UnidentifiedImageError as error:
         raise BadSampleError("corrupt", f"the {format}'s header is damaged, cut short or of a rare kind") from error
     except Exception as error:  # Pillow's plugins raise nearly every built-in kind on damaged files.
-        if any(words in str(error).lower() for words in ("truncated", "not enough", "not large enough")):
+        if any(words in str(error).lower() for words in ("truncated", "not enough", "not large enough", "end of file")):
             raise BadSampleError("truncated", f"the {format} is cut short") from error
         raise BadSampleError("corrupt", f"the {format} cannot be decoded: {error}") from error
