@@ -11,6 +11,7 @@ from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 import pydantic
 
 from feedline._arguments import unknown
+from feedline_server.first_defaults import FIRST_DEFAULTS
 from feedline_server.storage import ObjectPath, Place, place_of
 
 _T = TypeVar("_T")
@@ -86,7 +87,7 @@ def build(cls: type[_T], options: object) -> _T:
 
 
 def describe(value: Any) -> Any:
-    """A definition as plain data, for fingerprints. Defaults are left out, so that a new option changes none."""
+    """A definition as plain data, for fingerprints, without the options that have their first defaults."""
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     if isinstance(value, Path | ObjectPath):
@@ -94,7 +95,8 @@ def describe(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return value
     options = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    given = [field.name for field in dataclasses.fields(value) if options[field.name] != field.default]
+    first = FIRST_DEFAULTS.get(type(value).__name__, {})
+    given = [f.name for f in dataclasses.fields(value) if options[f.name] != first.get(f.name, f.default)]
     return {type(value).__name__: {name: describe(options[name]) for name in given}}
 
 
