@@ -1,7 +1,7 @@
 """From what a command or a program names to a catalog of pipelines."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Literal
 
 from feedline import InvalidRequestError
 from feedline._arguments import unknown, whole_number
+from feedline_server.cache.fills import Fills
 from feedline_server.devices.choosing import choose_gpus
 from feedline_server.devices.device import CPU, Device
 from feedline_server.devices.tensorflow import confine
@@ -18,8 +19,12 @@ from feedline_server.kernels import KernelName, load_kernel
 from feedline_server.limits import SHARED_CACHE_MIB
 from feedline_server.loading import Pipelines, load
 from feedline_server.machine import default_cache_dir, usable_cores
+from feedline_server.pipeline import Pipeline
 from feedline_server.progress import Progress, silent
 from feedline_server.sources import Context
+from feedline_server.steps import Cache, Filter
+from feedline_server.steps.base import Step
+from feedline_server.steps.views import Views
 from feedline_server.storage.held import HELD_BYTES, Held
 from feedline_server.user_code.home import IN_WORKER
 
@@ -96,9 +101,23 @@ def catalog_of(
         object_cache_bytes=settings.object_cache_bytes,
         device=device,
         home_of=loaded.home_of,
+        fills=Fills([part for each in loaded.definitions.values() for part in _kept(each)]),
         held=Held(settings.held_bytes),
     )
     kernel = load_kernel(settings.kernel, device, threads) if beside is None else beside.kernel
     del beside  # Or it would live as long as this one.
     with closing(Catalog(loaded.definitions, context, kernel)) as catalog:
         yield catalog
+
+
+def _kept(pipeline: Pipeline) -> list[object]:
+    """Its sources and steps, up to the last step that keeps what they give."""
+    ends = [number + 1 for number, step in enumerate(pipeline.steps) if isinstance(step, Cache | Filter)]
+    return [*pipeline.source.parts(), *_unfolded(pipeline.steps[: ends[-1]])] if ends else []
+
+
+def _unfolded(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        if isinstance(step, Views):
+            yield from (inner for view in step.views for inner in getattr(view, "steps", view))

@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+import feedline_server as fs
 from feedline_server.cache.inventory import items_in
 from feedline_server.errors import PipelineError, StorageError
 from feedline_server.progress import silent
-from feedline_server.sources import Context, ImageFolder, listing, saved_listing
+from feedline_server.sources import Context, ImageFolder, image_files, listing, saved_listing
+from tests.folders import save
 from tests.sources.reading import read
 
 NAMES = ["1/a.jpg", "1/deep/b.jpg", "3/a.jpg", "3/é.jpg", "3/.DS_Store", "2/Thumbs.db", "notes/a.txt", "4/c.png"]
@@ -21,6 +23,8 @@ def _small_limits(monkeypatch):
     monkeypatch.setattr(saved_listing, "LARGE_FILES", 4)
     monkeypatch.setattr(saved_listing, "WARMED_FILES", 2)
     monkeypatch.setattr(listing, "_BLOCK_FILES", 2)
+    monkeypatch.setattr(image_files, "_SMALL_FILES", 2)
+    monkeypatch.setattr(image_files, "_MOST_SAMPLED", 2)
 
 
 @pytest.fixture
@@ -51,7 +55,7 @@ def uses_saved(reader):
 def all_of(reader):
     ids = np.arange(len(reader))
     fields = {name: column.tolist() for name, column in read(reader, ids).fields.items()}
-    notes = [note for note in reader.notes if "--rescan" not in note]
+    notes = [note for note in reader.notes if "listing of" not in note]
     return reader.fingerprint, reader.schema, reader.sample_bytes, reader.keys(ids), reader.stamps(ids), fields, notes
 
 
@@ -67,7 +71,6 @@ def test_a_saved_listing_gives_what_a_scan_gives_and_reads_no_folder(make, start
     assert all_of(saved) == all_of(scanned)
     assert saved.find("3/é.jpg") == 3
     assert f"listing of 5 files from {time.strftime('%Y-')}" in saved.notes[-1]
-    assert "--rescan" in saved.notes[-1]
     assert caplog.text.count("still take a label: 2") == 3
 
 
@@ -106,29 +109,56 @@ def test_a_changed_folder_renews_it(make, start, name):
     assert uses_saved(start())
 
 
-def test_only_the_topmost_folders_are_watched(make, start, monkeypatch):
-    monkeypatch.setattr(listing, "WATCHED_FOLDERS", 6)
+def test_a_file_that_is_added_to_the_last_of_many_folders_renews_it(make, start):
+    root = make([f"{number % 2}/{number:04}/a.jpg" for number in range(2100)])
+    start()
+    (root / "1/2099/b.jpg").write_text("new")
+    os.utime(root / "1/2099", (1, 1))  # As an archiver does.
+    assert start().keys(np.array([2100])) == ["1/2099/b.jpg"]
+
+
+def test_a_mended_link_renews_it(make, start, tmp_path):
+    (make() / "3/b.jpg").symlink_to(tmp_path / "target")
+    start()
+    (tmp_path / "target").write_text("found")
+    assert read(start(), [3]).fields["image"][0] == b"found"
+
+
+@pytest.mark.parametrize("change", ["same size", "other size", "moved"])
+def test_a_cache_step_follows_a_file_that_was_rewritten_or_moved(serve, tmp_path, change):
+    for number in range(6):
+        path = save(tmp_path / f"photos/{number // 3}/deep/{number}.bmp", np.full((4, 4, 3), number, np.uint8))
+        os.utime(path, (1, 1))
+
+    def served():
+        client = serve(fs.Pipeline(fs.ImageFolder(tmp_path / "photos"), [fs.CenterCrop(2), fs.Cache()]))
+        batch = next(client.stream(batch_size=6, shuffle=False))
+        return dict(zip(batch.features[:, 0, 0, 0].tolist(), batch.labels.tolist(), strict=True))
+
+    assert served() == {0: 0, 1: 0, 2: 0, 3: 1, 4: 1, 5: 1}
+    if change == "moved":
+        (tmp_path / "photos/0/deep/2.bmp").rename(tmp_path / "photos/1/deep/2.bmp")
+    else:
+        save(tmp_path / "photos/0/deep/2.bmp", np.full((4, 4 if change == "same size" else 8, 3), 99, np.uint8))
+    assert served() == {0: 0, 1: 0, 3: 1, 4: 1, 5: 1} | ({2: 1} if change == "moved" else {99: 0})
+
+
+def test_a_file_of_another_size_is_refused_and_the_next_start_has_it(make, start):
     root = make()
     start()
-    (root / "1/deep/b.jpg").unlink()
-    reader = start()
-    assert uses_saved(reader)
-    with pytest.raises(StorageError, match=r"b\.jpg.*vanished.*--rescan"):
-        read(reader, [1])
-    (root / "4/c.png").unlink()
-    assert len(start()) == 3
+    (root / "3/a.jpg").write_text("something longer")
+    with pytest.raises(StorageError, match=r"a\.jpg.*has changed.*restart the server"):
+        read(start(), [2])
+    assert read(start(), [2]).fields["image"][0] == b"something longer"
+    assert uses_saved(start())
 
 
-def test_a_changed_file_points_to_rescan_which_renews_it_for_later_starts(make, start, tmp_path):
-    root = make()
+def test_rescan_renews_it_and_the_one_before_stays(make, start, tmp_path):
+    make()
     old = start()
-    (root / "1/a.jpg").write_text("something longer")
-    with pytest.raises(StorageError, match=r"a\.jpg.*has changed.*--rescan"):
-        read(start(), [0])
     for _ in range(3):
         assert not uses_saved(start(rescan=True))
     assert uses_saved(new := start())
-    assert read(new, [0]).fields["image"][0] == b"something longer"
     assert old.keys(np.arange(5)) == new.keys(np.arange(5))
     assert len([path for path in (tmp_path / "cache/listings").iterdir() if path.is_dir()]) == 2
 

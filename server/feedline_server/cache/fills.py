@@ -1,6 +1,6 @@
 """The caches that one set of pipelines has opened."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from feedline_server.cache.fill import Fill
 from feedline_server.cache.reading import Shelf
@@ -10,11 +10,17 @@ from feedline_server.cache.work import StoppedError
 class Fills:
     """A pipeline is opened again each time one of its caches is full, and must then meet the same ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: Sequence[object] = ()) -> None:
+        """`kept` are the sources and steps whose results a cache step or a filter keeps."""
+        self._kept = kept
         self._shelves: dict[Hashable, Shelf] = {}
         self._closed = False
         self.used: dict[str, list[Shelf]] = {}
         """By pipeline."""
+
+    def keeps(self, part: object) -> bool:
+        """Equal sources share a reader. Users' functions are not compared, since that may fail."""
+        return any(each is part or (not hasattr(part, "function") and each == part) for each in self._kept)
 
     def open(self, pipeline: str, key: Hashable, fill: Callable[[], Fill]) -> Shelf:
         if self._closed:

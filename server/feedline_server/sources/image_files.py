@@ -1,6 +1,7 @@
-"""Which files are images, and reading them whole."""
+"""Which files are images, reading them whole, and digesting their content."""
 
 import errno
+import hashlib
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -8,16 +9,21 @@ from typing import TypeAlias
 
 from feedline_server.errors import BadSampleError, StorageError
 from feedline_server.kernels import looks_like_image
+from feedline_server.progress import Progress
 from feedline_server.sources.listing import BROKEN_LINK
 from feedline_server.storage import ObjectReader, Piece, State, is_url, place_of
 from feedline_server.storage.paths import is_file
-from feedline_server.watch import Watch
+from feedline_server.watch import Watch, retrying
 
 ImageFile: TypeAlias = tuple[bytes, str, int, int]
 """Its path or URL, its key, and its size and version when it was listed."""
 
 MAX_FILE_BYTES = 1 << 30
 NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # Faults of a name, not of the storage.
+
+# These decide which files a content fingerprint covers, so saved states depend on them.
+_SMALL_FILES, _SMALL_BYTES = 5000, 128 << 20
+_MOST_SAMPLED, _FEWEST_SAMPLED, _SAMPLED_BYTES = 256, 8, 32 << 20
 
 # HEIC and JPEG XL cannot be decoded. They are listed so that each is reported, not passed over.
 _IMAGES = frozenset(b"jpg jpeg jpe jfif mpo png apng webp bmp gif tif tiff avif ppm pgm pbm pnm heic heif jxl".split())
@@ -60,6 +66,26 @@ def read_image_files(files: Sequence[ImageFile], objects: ObjectReader, watch: W
             )
     found.update(zip(remote, objects.read(list(remote.values()), watch), strict=True))
     return [found[number] for number in range(len(files))]
+
+
+def sample_of(count: int, mean_size: int) -> list[int]:
+    """Which of so many files their digest covers: all if they are few and small, and otherwise some from all over."""
+    if count <= _SMALL_FILES and count * mean_size <= _SMALL_BYTES:
+        return list(range(count))
+    taken = min(max(_SAMPLED_BYTES // max(mean_size, 1), _FEWEST_SAMPLED), _MOST_SAMPLED)
+    return sorted({number * (count - 1) // (taken - 1) for number in range(taken)})
+
+
+def digest_of_files(files: Sequence[ImageFile], objects: ObjectReader, progress: Progress) -> str:
+    """Of their bytes alone, so that copies agree wherever they lie."""
+    hasher, largest = hashlib.sha256(), max((size for _, _, size, _ in files), default=0)
+    together = min(max(_SAMPLED_BYTES // max(largest, 1), 1), _MOST_SAMPLED)
+    with progress("Reading image files for the fingerprint", "files", len(files)) as advance:
+        for start in range(0, len(files), together):
+            for content in read_image_files(files[start : start + together], objects, retrying):
+                hasher.update(content if isinstance(content, bytes) else b"")
+                advance(1)
+    return hasher.hexdigest()[:24]
 
 
 def _read(path: bytes, size: int) -> bytes:

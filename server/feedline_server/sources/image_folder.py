@@ -11,14 +11,15 @@ import numpy as np
 
 from feedline_server.definition import Location, definition
 from feedline_server.errors import BadSampleError, OutageError, StorageError
+from feedline_server.fingerprint import PICTURES
 from feedline_server.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
-from feedline_server.sources.image_files import is_image_file, read_image_files
+from feedline_server.sources.image_files import ImageFile, digest_of_files, is_image_file, read_image_files, sample_of
 from feedline_server.sources.listing import Listing, Scan, as_text
 from feedline_server.sources.saved_listing import SavedListing, SavedListings
 from feedline_server.sources.splits import named_as_splits
-from feedline_server.storage import ObjectReader, place_of
+from feedline_server.storage import place_of
 from feedline_server.watch import Watch
 
 
@@ -46,7 +47,7 @@ class ImageFolder(Source, name="image_folder"):
         saved = (
             SavedListings(root, str(self.path), is_image_file, "images", context) if isinstance(root, Path) else None
         )
-        listing: Listing | None = saved.current() if saved else None
+        listing: Listing | None = saved.current(with_each_file=context.fills.keeps(self)) if saved else None
         # This reads the top folder, which may hold all the files, so it is spared where the answer is known.
         if listing is None or named_as_splits(map(os.fsdecode, listing.top_folders)):
             refuse_splits(self, root, is_image_file)
@@ -56,22 +57,23 @@ class ImageFolder(Source, name="image_folder"):
             with context.progress(f"Listing {root}", "files") as advance:
                 listing = Scan(root, is_image_file, advance).listing()
         classes = classes_in(listing, self, root, "image", context)
-        return ImageFolderReader(listing, classes, self.field, self.strip_suffix, context.object_reader())
+        return ImageFolderReader(listing, classes, self.field, self.strip_suffix, context)
 
 
 class ImageFolderReader(Reader):
     main_field: str
 
     def __init__(
-        self, listing: Listing, classes: Sequence[str] | None, field: str, strip_suffix: str, objects: ObjectReader
+        self, listing: Listing, classes: Sequence[str] | None, field: str, strip_suffix: str, context: Context
     ) -> None:
-        self._listing, self._objects = listing, objects
+        self._listing, self._objects = listing, context.object_reader()
         self._strip_suffix = strip_suffix
         self.root = place_of(listing.root)
         self.main_field = field
         self.schema = {field: ENCODED_IMAGE}
         self.sample_bytes = listing.mean_size()
-        fingerprint = listing.fingerprint()
+        sampled = self._files(sample_of(len(listing), self.sample_bytes))
+        fingerprint = listing.fingerprint() | {PICTURES: digest_of_files(sampled, self._objects, context.progress)}
         notes = [f"ignored: {listing.ignored}"] if listing.ignored.kinds else []
         self._labels = None if classes is None or field == "label" else FolderLabels(listing, classes)
         if self._labels is not None:
@@ -113,17 +115,19 @@ class ImageFolderReader(Reader):
                 else:
                     images[row] = content
 
-    def _contents(self, ids: list[int], watch: Watch) -> list[bytes | BadSampleError]:
+    def _files(self, ids: list[int]) -> list[ImageFile]:
         listing = self._listing
-        files = [
+        return [
             (listing.root + name, as_text(name), listing.sizes[index], listing.times[index])
             for index, name in zip(ids, map(listing.name, ids), strict=True)
         ]
+
+    def _contents(self, ids: list[int], watch: Watch) -> list[bytes | BadSampleError]:
         try:
-            return read_image_files(files, self._objects, watch)
+            return read_image_files(self._files(ids), self._objects, watch)
         except StorageError as error:
-            if isinstance(error, OutageError) or not isinstance(listing, SavedListing):
+            if isinstance(error, OutageError) or not isinstance(self._listing, SavedListing) or self._listing.retire():
                 raise
             raise StorageError(
-                f"{error}. The folder's listing is a saved one: after changing files, start with --rescan"
+                f"{error}. The folder's listing is saved in a read-only cache, so start with --rescan"
             ) from None

@@ -33,7 +33,6 @@ _LITTER_NAMES = (
 _LITTER_START = re.compile(rf"\.|~\$|#.*#\Z|({_LITTER_NAMES})\Z".encode(), re.IGNORECASE)
 _LITTER_ENDS = (b"~", b".bak", b".orig", b".tmp", b".swp", b".part", b".crdownload", b"zone.identifier")
 _BLOCK_FILES = 1000
-WATCHED_FOLDERS = 2000
 
 
 def is_litter(name: bytes) -> bool:
@@ -123,7 +122,8 @@ class Scan:
         self.count = 0
         self.finished = False
         self.blocks = self._blocks(wanted, advance)
-        self._folder_times: dict[int, list[tuple[bytes, int]]] = {}  # By depth.
+        self.folder_names, self.folder_times = bytearray(), array("q")
+        """Of each local folder: its path, which ends with a zero byte, and `changed_at` just before it was read."""
 
     def listing(self, earlier: Iterable[Block] = ()) -> Listing:
         """In memory: the blocks that were taken `earlier`, and the rest."""
@@ -132,10 +132,6 @@ class Scan:
             for column, part in zip(columns, block, strict=True):
                 column += part
         return Listing(self.root, self.outline, columns)
-
-    def folder_times(self) -> list[tuple[bytes, int]]:
-        """The topmost folders, with their modification times from just before they were read."""
-        return [*islice(chain.from_iterable(self._folder_times.values()), WATCHED_FOLDERS)]
 
     def _blocks(self, wanted: Wanted, advance: Advance) -> Iterator[Block]:
         root = encoded(self.root) + b"/"
@@ -164,11 +160,17 @@ class Scan:
             self.outline.runs.append((top, index))
 
     def _enter(self, folder: bytes, prefix: bytes) -> None:
-        if (depth := prefix.count(b"/")) == 1:
+        if prefix.count(b"/") == 1:
             self.outline.top_folders.append(prefix[:-1])
-        if len(times := self._folder_times.setdefault(depth, [])) < WATCHED_FOLDERS and not is_url(folder):
+        if not is_url(folder):
             with contextlib.suppress(OSError):  # Listing it will say what is wrong.
-                times.append((prefix, os.stat(folder).st_mtime_ns))
+                self.folder_times.append(changed_at(os.stat(folder)))
+                self.folder_names += prefix + b"\0"
+
+
+def changed_at(status: os.stat_result) -> int:
+    """Archivers and rsync set a folder's modification time back, which they cannot do to its change time."""
+    return max(status.st_mtime_ns, status.st_ctime_ns) % (1 << 63)
 
 
 def names_in(folder: Place) -> list[bytes]:
@@ -211,7 +213,7 @@ def _walk(
             ignored.kinds["hidden or system"] += 1
         elif name.endswith(b"/"):
             yield from _walk(folder + name, next(below), prefix + name, wanted, ignored, (*above, real), enter)
-        elif wanted(folder, name) and (status := states.get(name) or _size_and_time(folder + name)):
+        elif wanted(folder, name) and (status := states.get(name) or size_and_time(folder + name)):
             yield prefix, name, *status
         elif b"." not in name and name not in states and not os.path.exists(folder + name):
             # Passing over a folder on an absent mount would lose its samples and shift the later classes' labels.
@@ -231,7 +233,7 @@ def _is_subfolder(name: bytes) -> bool:
     return name.endswith(b"/") and not is_litter(name[:-1])
 
 
-def _size_and_time(path: bytes) -> tuple[int, int] | None:
+def size_and_time(path: bytes) -> tuple[int, int] | None:
     """None for pipes, sockets and devices."""
     try:
         status = os.stat(path)

@@ -9,11 +9,11 @@ from itertools import chain
 import numpy as np
 
 from feedline_server.errors import BadSampleError, PipelineError
-from feedline_server.fingerprint import digest, digest_of_value
+from feedline_server.fingerprint import PICTURES, digest, digest_of_value
 from feedline_server.progress import silent
 from feedline_server.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.sources.base import Context, Reader
-from feedline_server.sources.image_files import NO_SUCH_FILE, read_image_files
+from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, digest_of_files, read_image_files, sample_of
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage import ObjectPath, Place, State, is_url, place_of
@@ -51,7 +51,9 @@ class Manifest(Wrapper):
         self.cached, self.schema = False, inner.schema | {name: ENCODED_IMAGE}
         self.sample_bytes += int(found.mean())
         sizes = digest_of_value([inner.fingerprint.get("sizes"), digest(self._sizes)])
-        self.fingerprint = {**inner.fingerprint, "sizes": sizes}
+        sampled = self._sampled(int(found.mean()))
+        pictures = digest_of_value([inner.fingerprint.get(PICTURES), digest_of_files(sampled, self._objects, progress)])
+        self.fingerprint = {**inner.fingerprint, "sizes": sizes, PICTURES: pictures}
         if absent := len(inner) - len(found):
             self.notes = [*inner.notes, f'{absent:,} of the files under "{name}" do not exist, and are bad samples']
 
@@ -75,6 +77,12 @@ class Manifest(Wrapper):
     def stamps(self, ids: Ids) -> list[str]:
         pairs = zip(self.inner.stamps(ids), self._listed(ids), strict=True)
         return [f"{stamp} {self._root} {state}" for stamp, state in pairs]
+
+    def _sampled(self, mean_size: int) -> list[ImageFile]:
+        there = np.flatnonzero(self._sizes != _ABSENT)
+        self.inner.read(samples := self.inner.slice(there[sample_of(len(there), mean_size)]), [self._name], retrying)
+        files = zip(map(os.fsdecode, samples.fields[self._name]), self._listed(samples.ids), strict=True)
+        return [(os.fsencode(self._path(name)), name, *state) for name, state in files]
 
     def _listed(self, ids: Ids) -> list[tuple[int, int]]:
         return list(zip(self._sizes[ids].tolist(), self._versions[ids].tolist(), strict=True))

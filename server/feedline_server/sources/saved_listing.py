@@ -1,4 +1,4 @@
-"""Keeps a large folder's listing in the cache, so that a start costs no work and no memory for each file."""
+"""Keeps a large folder's listing in the cache, so that a start looks at each folder and not at each file."""
 
 import contextlib
 import logging
@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,27 +16,43 @@ import numpy as np
 
 from feedline_server.cache import entries
 from feedline_server.cache.manifest import Entry, UnusableError
+from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest
 from feedline_server.sources.base import Context
-from feedline_server.sources.listing import Block, Ignored, Listing, Outline, Scan, Wanted, as_text
+from feedline_server.sources.image_files import sample_of
+from feedline_server.sources.listing import (
+    BROKEN_LINK,
+    Block,
+    Ignored,
+    Listing,
+    Outline,
+    Scan,
+    Wanted,
+    as_text,
+    changed_at,
+    size_and_time,
+)
 from feedline_server.sources.splits import named_as_splits
 
 VERSION = 1  # Of the format, and of the rules for which files are listed.
 LARGE_FILES = 100_000
 WARMED_FILES = 10_000
 SLOW_SECONDS = 10.0
+_FILES_PER_REPORT = 10_000
+_FOLDER_NAMES, _FOLDER_TIMES, _OUTDATED = "folder-names", "folder-times", "outdated"
+_FIRST_RELEASE_FOLDERS = 2000  # It kept the times of at most so many folders, in the manifest.
 _log = logging.getLogger("feedline")
 
 
 class SavedListing(Listing):
-    def __init__(self, root: Path, entry: Entry, *, is_new: bool) -> None:
-        self._contents = entry.contents
+    def __init__(self, root: Path, folder: Path, entry: Entry, *, is_new: bool) -> None:
+        self._folder, self._contents = folder, entry.contents
         super().__init__(root, _outline(entry.contents), (entry.files[name] for name in Block._fields))
         date = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.contents["began"]))
         self.note = (
-            f"saved the listing of {len(self):,} files for later starts; --rescan renews it"
+            f"saved the listing of {len(self):,} files for later starts"
             if is_new
-            else f"uses the saved listing of {len(self):,} files from {date}; --rescan renews it"
+            else f"uses the saved listing of {len(self):,} files from {date}"
         )
 
     def fingerprint(self) -> dict[str, str]:
@@ -44,6 +60,14 @@ class SavedListing(Listing):
 
     def mean_size(self) -> int:
         return int(self._contents["mean_size"])
+
+    def retire(self) -> bool:
+        """Have the next start list the folder anew. False if the cache cannot be written."""
+        try:
+            (self._folder / _OUTDATED).touch()
+        except OSError:
+            return False
+        return True
 
 
 class SavedListings:
@@ -58,18 +82,29 @@ class SavedListings:
         self._numbers = self._existing()
         self._why = "--rescan was given" if self._numbers else entries.NOTHING_CACHED
 
-    def current(self) -> SavedListing | None:
-        """The latest, unless there is a reason to scan."""
+    def current(self, *, with_each_file: bool) -> SavedListing | None:
+        """The latest, unless there is a reason to scan. Only a look at each file shows one that was rewritten."""
         if not self._numbers or self._context.rescan:
             return None
         try:
-            entry = entries.use(self._folder(self._numbers[-1]), str(VERSION))
-            _check_folders(self._root, entry.contents["folder_times"])
+            entry = entries.use(folder := self._folder(self._numbers[-1]), str(VERSION))
+            if (folder / _OUTDATED).exists():
+                raise UnusableError("a server has found one of its files changed")
+            _check_folders(self._root, entry)
+            listing = SavedListing(self._root, folder, entry, is_new=False)
+            if with_each_file:
+                with self._context.progress(self._task, "files", len(listing)) as advance:
+                    for start in range(0, len(listing), _FILES_PER_REPORT):
+                        _check_files(listing, block := range(start, min(start + _FILES_PER_REPORT, len(listing))))
+                        advance(len(block))
+            else:
+                links = np.flatnonzero(np.asarray(listing.sizes) == BROKEN_LINK).tolist()
+                _check_files(listing, [*links, *sample_of(len(listing), listing.mean_size())])
         except UnusableError as reason:
             _log.info("Renewing %s, because %s.", self._what, reason)
             self._why = str(reason)
             return None
-        return SavedListing(self._root, entry, is_new=False)
+        return listing
 
     def scan(self) -> Listing:
         """Lists the folder, and saves the listing if that is worthwhile and possible."""
@@ -101,7 +136,7 @@ class SavedListings:
         entry = entries.obtain(folder, str(VERSION), write, self._context.progress, self._what)
         self._remove(self._numbers[:-1])
         self._context.note_built(self._what, self._why)
-        return SavedListing(self._root, entry, is_new=entry.contents["began"] == began)
+        return SavedListing(self._root, folder, entry, is_new=entry.contents["began"] == began)
 
     def _folder(self, number: int) -> Path:
         """Named with 24 hex digits, as all entries are."""
@@ -120,12 +155,34 @@ class SavedListings:
                 entries.remove(self._folder(number))
 
 
-def _check_folders(root: Path, folder_times: list[tuple[str, int]]) -> None:
-    for name, expected in folder_times:
-        with contextlib.suppress(OSError):
-            if os.stat(os.fsencode(root) + b"/" + _bytes(name)).st_mtime_ns == expected:
-                continue
-        raise UnusableError(f'its folder "{as_text(_bytes(name)[:-1])}" has changed' if name else "it has changed")
+def _check_folders(root: Path, entry: Entry) -> None:
+    start = os.fsencode(root) + b"/"
+    for name, expected in _folder_times(entry):
+        try:
+            unchanged = changed_at(os.stat(start + name)) == expected
+        except OSError:
+            unchanged = False
+        if not unchanged:
+            raise UnusableError(f'its folder "{as_text(name[:-1])}" has changed' if name else "it has changed")
+
+
+def _folder_times(entry: Entry) -> Iterator[tuple[bytes, int]]:
+    if _FOLDER_NAMES in entry.files:
+        names = (found[1] for found in re.finditer(rb"([^\0]*)\0", entry.files[_FOLDER_NAMES]))
+        return zip(names, entry.files[_FOLDER_TIMES].cast("q"), strict=True)
+    if len(kept := entry.contents["folder_times"]) >= _FIRST_RELEASE_FOLDERS:
+        raise UnusableError("it does not have the times of all folders")
+    return ((_bytes(name), modified) for name, modified in kept)
+
+
+def _check_files(listing: Listing, indexes: Iterable[int]) -> None:
+    for index in indexes:
+        try:
+            state = size_and_time(listing.root + listing.name(index))
+        except PipelineError:
+            state = None
+        if state != (listing.sizes[index], listing.times[index]):
+            raise UnusableError(f'its file "{as_text(listing.name(index))}" has changed')
 
 
 def _write(scan: Scan, blocks: Iterable[Block], began: float, folder: Path) -> dict[str, Any]:
@@ -134,13 +191,14 @@ def _write(scan: Scan, blocks: Iterable[Block], began: float, folder: Path) -> d
         for block in blocks:
             for file, part in zip(files, block, strict=True):
                 file.write(part)
+    (folder / _FOLDER_NAMES).write_bytes(scan.folder_names)
+    (folder / _FOLDER_TIMES).write_bytes(scan.folder_times)
     outline = scan.outline
     listing = Listing(scan.root, outline, (np.memmap(folder / name, mode="r").data for name in Block._fields))
     return {
         "began": began,
         "fingerprint": listing.fingerprint(),
         "mean_size": listing.mean_size(),
-        "folder_times": [(_text(name), modified) for name, modified in scan.folder_times()],
         "ignored": outline.ignored.kinds,
         "folders_with_other_files": [*map(_text, outline.ignored.folders_with_other_files)],
         "runs": [(_text(name), start) for name, start in outline.runs],
