@@ -10,7 +10,7 @@ from feedline_server.cache import entries
 from feedline_server.cache.stores import FOLDER, REMOVED, Store
 from feedline_server.storage import object_cache
 
-_KINDS = (FOLDER, "tables", "listings", object_cache.FOLDER)
+_KINDS = (FOLDER, "tables", "listings", "splits", object_cache.FOLDER)
 _NAME = re.compile(r"[0-9a-f]{24}(-[0-9]+)?")
 
 

@@ -69,7 +69,7 @@ class ImageFolderReader(Reader):
         self._listing, self._objects = listing, context.object_reader()
         self._strip_suffix = strip_suffix
         self.root = place_of(listing.root)
-        self.main_field = field
+        self.main_field, self.file_sizes = field, np.asarray(listing.sizes)
         self.schema = {field: ENCODED_IMAGE}
         self.sample_bytes = listing.mean_size()
         sampled = self._files(sample_of(len(listing), self.sample_bytes))
