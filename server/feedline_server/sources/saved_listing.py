@@ -98,7 +98,8 @@ class SavedListings:
                         _check_files(listing, block := range(start, min(start + _FILES_PER_REPORT, len(listing))))
                         advance(len(block))
             else:
-                links = np.flatnonzero(np.asarray(listing.sizes) == BROKEN_LINK).tolist()
+                sizes = np.asarray(listing.sizes)
+                links = np.flatnonzero(sizes == BROKEN_LINK).tolist() if sizes.min() == BROKEN_LINK else []
                 _check_files(listing, [*links, *sample_of(len(listing), listing.mean_size())])
         except UnusableError as reason:
             _log.info("Renewing %s, because %s.", self._what, reason)
