@@ -33,6 +33,7 @@ def _blocks(request):
         CLEAN.replace("\n", "\r"),
         "\n" + CLEAN.replace("\n", " \n\n\t\n "),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("cp1252"),
         gzip.compress(CLEAN.encode()),
     ],
 )
@@ -69,8 +70,10 @@ def test_values_keep_their_meaning():
     ],
 )
 def test_a_bad_line_keeps_its_place_and_tells_its_number(line, cause):
-    served = serve(Jsonl, lines(1, 2).encode() + b"\n" + line + b"\n" + lines(3).encode())
-    assert served.columns == {"x": [1, 2, None, 3]}
+    served = serve(
+        Jsonl, lines(1, 2).replace("}", ', "é": null}', 1).encode() + b"\n" + line + b"\n" + lines(3).encode()
+    )
+    assert served.columns["x"] == [1, 2, None, 3]
     assert served.bad[2].startswith("line 4: ")
     assert cause in served.bad[2]
 
@@ -101,15 +104,13 @@ def test_values_that_fit_no_one_type_are_an_error_that_a_setting_resolves(values
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (json.dumps([{"x": 1}, {"x": 2}]), "jq -c '.[]'"),
-        ('[\n{"x": 1},\n{"x": 2}\n]\n', "jq -c '.[]'"),
         (json.dumps({"x": 1}, indent=2), "jq -c '.'"),
         ("x,y\n1,2\n", "line 1: not JSON"),
         (lines(1, "[1]"), 'line 2: "x" is a list here'),
         (lines("[]", "[]", "[" * 40 + "]" * 40), "line 3: values are nested more than 32 deep"),
         (lines("[]", "[]", "[" * 100_000 + "]" * 100_000), "line 3: values are nested more than 32 deep"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_what_cannot_be_read_is_refused(content, message):
     assert message in refusal(Jsonl, content)
@@ -127,8 +128,8 @@ def test_clean_lines_are_left_to_arrow():
     assert parse_line.call_count <= 2
 
 
-def test_a_json_file_is_recognized_only_if_it_is_lines(tmp_path):
-    contents = {"a.json": CLEAN, "b.json": '{"x": 1}\n', "c.json": '[\n{"x": 1}\n]', "d.jsonl": "", "e.txt": CLEAN}
+def test_a_json_file_is_recognized_only_if_it_holds_records(tmp_path):
+    contents = {"a.json": CLEAN, "b.json": '{"x": 1}\n', "c.json": '["x", "y"]', "d.jsonl": "", "e.txt": CLEAN}
     for name, content in contents.items():
         (tmp_path / name).write_text(content, "utf-8")
     assert [name for name in [*contents, "gone.json"] if Jsonl.recognizes(tmp_path / name)] == ["a.json", "d.jsonl"]

@@ -1,6 +1,7 @@
 """CSV and TSV files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import ClassVar
 
 import pyarrow as pa
@@ -8,13 +9,14 @@ import pyarrow as pa
 from feedline_server.definition import definition
 from feedline_server.progress import Advance
 from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
-from feedline_server.sources.text.cells import read_cells
+from feedline_server.sources.text.cells import Cells, read_cells
 from feedline_server.sources.text.columns import converter, find_decimal, notations
 from feedline_server.sources.text.files import suffix_of
 from feedline_server.sources.text.layout import Layout, find_layout
 from feedline_server.sources.text.notes import Notes
 from feedline_server.sources.text.options import CsvOptions
 from feedline_server.sources.text.survey import Survey
+from feedline_server.sources.text.totals import Totals
 from feedline_server.storage import Place
 
 
@@ -40,29 +42,35 @@ class Csv(CsvOptions, name="csv"):
                 layouts.append(layout)
             else:
                 scan.advance(file.size)
-        surveys = self._survey(layouts, notes, advance)
+        totals = [
+            Totals(layout.text, self.totals, partial(read_cells, layout, self, Notes(), lambda _: None))
+            for layout in layouts
+        ]
+
+        def read() -> Iterator[tuple[Layout, Cells]]:
+            for layout, below in zip(layouts, totals, strict=True):
+                for cells in below.left_out(read_cells(layout, self, notes, advance)):
+                    yield layout, cells
+                if below.line:
+                    notes.add("the totals or footnotes below the table left out", layout.text.file, corrected="totals")
+
+        possible = notations(self)
+        surveys = {name: Survey(possible) for name in dict.fromkeys(name for one in layouts for name in one.names)}
+        for layout, cells in read():
+            for name, column in cells.columns.items():
+                surveys[name].add(column, layout.text.file.name, cells.lines)
+        scan.corrected |= notes.corrected
         scan.notes += notes.lines()
         unused = {layout.dangling for layout in layouts if layout.dangling and surveys[layout.dangling].empty}
         if unused:
-            scan.notes.append("the delimiter at the end of each line is taken to begin no column")
+            scan.notes.append("the delimiter at the end of each line begins no column")
         decimal = find_decimal(surveys, self, {layout.dialect.delimiter for layout in layouts})
         if decimal == ",":
             scan.notes.append("numbers have a decimal comma")
         convert = {name: converter(name, survey, decimal, self, scan.notes) for name, survey in surveys.items()}
-        for layout in layouts:
-            names = [name for name in layout.names if name not in unused]
-            for cells in read_cells(layout, self, notes, advance):
-                table = pa.table({name: convert[name](cells.columns[name]) for name in names})
-                yield Chunk(layout.text.file, len(cells.lines), table, cells.bad)
-
-    def _survey(self, layouts: Sequence[Layout], notes: Notes, advance: Advance) -> dict[str, Survey]:
-        possible = notations(self)
-        surveys = {name: Survey(possible) for name in dict.fromkeys(name for one in layouts for name in one.names)}
-        for layout in layouts:
-            for cells in read_cells(layout, self, notes, advance):
-                for name, column in cells.columns.items():
-                    surveys[name].add(column, layout.text.file.name, cells.lines)
-        return surveys
+        for layout, cells in read():
+            table = pa.table({name: convert[name](cells.columns[name]) for name in layout.names if name not in unused})
+            yield Chunk(layout.text.file, len(cells.lines), table, cells.bad)
 
 
 def _halved(advance: Advance) -> Advance:

@@ -16,12 +16,11 @@ _DECIMAL_COMMA = re.compile(r"-?\d+(,\d+)?")
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def take_sample(text: TextFile, options: CsvOptions) -> tuple[Dialect, list[Row]]:
+def take_sample(text: TextFile, options: CsvOptions, quote: str) -> tuple[Dialect, list[Row]]:
     """No rows only if the file has none."""
     for size in _HEAD_SIZES:
         head = text.head(size)
-        dialect, rows = _sample(text, head, options)
-        quote = dialect.quote
+        dialect, rows = _sample(text, head, options, quote)
         cut_in_cell = quote and head.count(quote.encode()) % 2 and any(quote in "".join(r.cells) for r in rows)
         if len(head) < size or (len(rows) >= FEWEST_ROWS and not cut_in_cell):
             return dialect, rows
@@ -30,7 +29,7 @@ def take_sample(text: TextFile, options: CsvOptions) -> tuple[Dialect, list[Row]
     return dialect, rows
 
 
-def _sample(text: TextFile, data: bytes, options: CsvOptions) -> tuple[Dialect, list[Row]]:
+def _sample(text: TextFile, data: bytes, options: CsvOptions, quote: str) -> tuple[Dialect, list[Row]]:
     line, delimiter = (options.skip_rows or 0) + 1, options.delimiter
     if options.skip_rows:
         data = b"".join(data.splitlines(keepends=True)[options.skip_rows :])
@@ -42,7 +41,7 @@ def _sample(text: TextFile, data: bytes, options: CsvOptions) -> tuple[Dialect, 
         head, line, delimiter = head[hint.end() :], line + 1, delimiter or hint[1]
     if options.comment:
         head = re.sub(rf"(?<![^\r\n])[ \t]*+{re.escape(options.comment)}[^\r\n]*", " ", head)
-    dialect = Dialect(delimiter or _find_delimiter(text, head, line, options.quote), options.quote)
+    dialect = Dialect(delimiter or _find_delimiter(text, head, line, quote), quote)
     if dialect.delimiter == dialect.quote:
         raise text.error(line, f"{shown(dialect.quote)} cannot be both the delimiter and the quote")
     rows = sample_rows(head, line, dialect)

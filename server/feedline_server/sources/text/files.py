@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,16 +17,6 @@ from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, DataFile
 from feedline_server.storage import Place
 
 BLOCK_BYTES = 8 << 20
-
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",  # Begins like the next.
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-# Western languages have an accent here and there. Other scripts, read as Windows-1252, are accents throughout.
-_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}")
 
 
 def _codec(name: str) -> str:
@@ -81,7 +70,7 @@ class TextFile:
             if isinstance(error, UnicodeDecodeError):
                 pending.append(error.object[: error.start].decode(self.encoding, "replace").encode())
             line += count_lines(b"".join(pending))
-            raise self.error(line, f"this is not {self.encoding} text. Set `encoding:` to the file's own") from None
+            raise self.error(line, self._wrong_encoding) from None
         # DOS programs end a file with Ctrl-Z.
         rest = b"".join(pending).removesuffix(b"\x1a")
         if rest := rest.removeprefix(codecs.BOM_UTF8) if line == 1 else rest:
@@ -96,56 +85,28 @@ class TextFile:
                 break
         return b"".join(parts)
 
+    def characters(self, advance: Advance) -> Iterator[str]:
+        """The text in parts that may end anywhere. Bytes that are not UTF-8 become surrogates."""
+        try:
+            yield from codecs.iterdecode(self._utf8(advance, None), "utf-8", "surrogateescape")
+        except UnicodeError:
+            raise PipelineError(f"{self.file.name}: {self._wrong_encoding}") from None
+
+    @property
+    def _wrong_encoding(self) -> str:
+        return f"this is not {self.encoding} text. Set `encoding:` to the file's own"
+
     def _utf8(self, advance: Advance | None, size: int | None) -> Iterator[bytes]:
         if self.encoding == "utf-8":
-            yield from _read(self.file, advance, size)
+            yield from read_bytes(self.file, advance, size)
             return
         decoder = codecs.getincrementaldecoder(self.encoding)()
-        for data in _read(self.file, advance, size):
+        for data in read_bytes(self.file, advance, size):
             yield decoder.decode(data).encode()
         yield decoder.decode(b"", final=True).encode()
 
 
-def unicode_form(file: DataFile) -> str | None:
-    """The encoding that a file's first bytes show: by a byte-order mark, or by the zeros of UTF-16."""
-    start = next(_read(file, None, 256), b"")
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) // 4 and min(even, odd) <= len(start) // 32:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def guess_encoding(file: DataFile) -> str:
-    """UTF-8 if the whole file is valid as such, or else Windows-1252 if nothing speaks against it."""
-    if encoding := unicode_form(file):
-        return encoding
-    text = TextFile(file, "utf-8")
-    fault: tuple[int, int] | None = None
-    doubtful = False
-    for line, block in text.blocks():
-        if block.isascii():
-            continue
-        try:
-            block.decode()
-            doubtful = True
-        except UnicodeDecodeError as error:
-            if b"\0" in block:
-                return "utf-8"  # Whoever reads it can tell best what is wrong with it.
-            fault = fault or (line + count_lines(block[: error.start]), block[error.start])
-            doubtful = doubtful or not block.decode(errors="ignore").isascii() or bool(_OTHER_SCRIPT.search(block))
-        if fault and doubtful:
-            raise text.error(
-                fault[0],
-                f"the byte 0x{fault[1]:02X} is not UTF-8, and the file does not look like Windows-1252 either. Set "
-                "`encoding:`, for example to cp1251, shift_jis or cp1252; or repair the line, if the rest is UTF-8",
-            )
-    return "cp1252" if fault else "utf-8"
-
-
-def _read(file: DataFile, advance: Advance | None, size: int | None) -> Iterator[bytes]:
+def read_bytes(file: DataFile, advance: Advance | None, size: int | None) -> Iterator[bytes]:
     done = 0
     try:
         with file.path.open("rb") as raw, gzip.GzipFile(fileobj=raw) as unzipped:

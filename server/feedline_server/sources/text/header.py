@@ -1,8 +1,9 @@
 """Whether a row names the columns or is data, judged by the rows below it."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from feedline_server.sources.text.names import are_names, is_name
 from feedline_server.sources.text.numerals import MISSING, is_placeholder
 from feedline_server.sources.text.sample import is_value
 
@@ -13,33 +14,51 @@ _JUDGED_COLUMNS = 2_000
 class Verdict:
     header: bool
     sure: bool
+    """Whether it rests on words or numbers above numbers. If not, the source's first file has the last word."""
+    corrected: bool = field(default=False, compare=False)
+    """Whether release 0.1.0 took the row for the opposite."""
 
 
 def judge(first: Sequence[str], below: Sequence[Sequence[str]], missing: Collection[str]) -> Verdict | None:
-    """None if the row looks like both."""
+    """None if the row may as well be names as data."""
 
     def says_something(cell: str) -> bool:
         return cell not in MISSING and cell not in missing and not is_placeholder(cell)
 
     below = [row for row in below if row != first and len(row) == len(first)]
     if not below:
-        return Verdict(not any(map(is_value, first)), sure=False)
-    words = values = recurring = 0
+        if any(map(is_value, first)):
+            return Verdict(False, sure=False)
+        return Verdict(True, sure=False) if all(is_name(cell) for cell in first if cell) else None
     columns = list(zip(*(row[:_JUDGED_COLUMNS] for row in below), strict=True))
+    has_prose = any(says_something(cell) and not (is_name(cell) or is_value(cell)) for cell in first)
+    words = values = 0
+    texts, mixed = [], False
     for cell, column in zip(first, columns, strict=False):
         filled = list(filter(says_something, column))
-        if filled and 2 * sum(map(is_value, filled)) >= len(filled):
-            values += is_value(cell)
-            words += says_something(cell) and not is_value(cell)
-        else:
-            recurring += cell in filled
+        numbers = sum(map(is_value, filled))
+        if not filled or 2 * numbers < len(filled):
+            texts.append((cell, filled))
+        elif is_value(cell):
+            values += 1
+        elif says_something(cell):
+            # Among answers that are mostly numbers, the first may be one of the words.
+            is_answer = has_prose and len({other for other in filled if not is_value(other)}) > len(filled) // 10
+            mixed |= is_answer
+            words += not is_answer
     if words:
         return Verdict(True, sure=not values) if words > values or _counts_up(first) else None
+    if mixed:
+        return None
+    if _counts_up(first) and (values or (len(first) > 1 and all(map(is_value, first)))):
+        return _judge_numbers(first, columns)
     if values:
-        return Verdict(_numbers_are_names(first, columns), sure=False) if _counts_up(first) else Verdict(False, True)
+        return Verdict(False, sure=True)
     if not any(map(says_something, first)) and any(cell in MISSING or cell in missing for cell in first):
         return Verdict(False, sure=False)
-    return Verdict(2 * recurring < len(columns), sure=False)
+    header = are_names([(cell, filled) for cell, filled in texts if says_something(cell)])
+    mostly_new = 2 * sum(cell in filled for cell, filled in texts) < len(columns)
+    return None if header is None else Verdict(header, sure=False, corrected=header != mostly_new)
 
 
 def unique_names(cells: Sequence[str]) -> list[str]:
@@ -74,10 +93,43 @@ def _counts_up(cells: Sequence[str]) -> bool:
     return years or numbers == list(range(start, start + len(numbers)))
 
 
-def _numbers_are_names(first: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
+def _judge_numbers(first: Sequence[str], columns: Sequence[Sequence[str]]) -> Verdict | None:
+    """Judges a row whose numbers count up."""
     if not first[0] and list(columns[0]) == [str(row) for row in range(len(columns[0]))]:
-        return True
-    under = [cell for name, column in zip(first, columns, strict=False) if is_value(name) for cell in column if cell]
-    if "1" in first or "0" in first:
-        return sum(map(is_value, first)) > 1 and not any(cell.lstrip("-").isdecimal() for cell in under)
-    return not any(1900 <= (_whole(cell) or 0) <= 2100 for cell in under)
+        return Verdict(True, sure=False)
+    numbered = [(int(name), column) for name, column in zip(first, columns, strict=False) if is_value(name)]
+    under = [cell for _, column in numbered for cell in column if cell]
+    if not numbered:
+        return Verdict(False, sure=True)
+    if numbered[0][0] > 1:
+        years = sum(1900 <= (_whole(cell) or 0) <= 2100 for cell in under)
+        if 2 * years > len(under):
+            return Verdict(False, sure=False)
+        near = sum(1700 <= (_whole(cell) or 0) <= 2200 for cell in under)
+        return Verdict(True, sure=False, corrected=years > 0) if 4 * near <= len(under) else None
+    has_whole = any(cell.lstrip("-").isdecimal() for cell in under)
+    if any(any(column) and not any(map(is_value, column)) for _, column in numbered):
+        return Verdict(True, sure=False, corrected=has_whole)
+    if not has_whole and len(numbered) == len(first) < 3:
+        return None  # A curve that begins at 0, or columns that pandas has numbered.
+    if not has_whole or len(numbered) == 1:
+        return Verdict(len(numbered) > 1, sure=False)
+    rows = [[_whole(cell) for cell in row] for row in zip(*(column for _, column in numbered), strict=True)]
+    if len(numbered) > 4:
+        # So long a count is no chance, unless the table holds ranks or counts on.
+        if not any(len(set(row)) == len(row) == _span(row) for row in rows):
+            return Verdict(True, sure=False, corrected=True)
+        return Verdict(False, sure=False) if all(len(set(row)) == len(row) == _span(row) for row in rows) else None
+    in_range = all(_is_within(name, column) for name, column in numbered)
+    counts_on = all(len(row) == _span(row) for row in rows)
+    return Verdict(False, sure=False) if counts_on or (in_range and len(numbered) == 2) else None
+
+
+def _span(numbers: Sequence[int | None]) -> int:
+    known = [number for number in numbers if number is not None]
+    return max(known) - min(known) + 1 if len(known) == len(numbers) else 0
+
+
+def _is_within(number: int, column: Sequence[str]) -> bool:
+    """Whether a column has this whole number or comes close to it."""
+    return any(abs(other - number) <= 2 for other in map(_whole, column) if other is not None)

@@ -18,7 +18,7 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _KINDS = {list: "a list", str: "text", bool: "a truth value", type(None): "null"}
 
 
-def parse_line(line: bytes, number: int) -> dict[str, Any]:
+def parse_line(line: bytes, where: str) -> dict[str, Any]:
     """Raises BadSampleError, or RecursionError if the line is nested far too deeply."""
     try:
         text = line.decode()
@@ -27,16 +27,16 @@ def parse_line(line: bytes, number: int) -> dict[str, Any]:
             json.dumps(record, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         cut = error.pos >= len(text.rstrip()) or error.msg.startswith("Unterminated")
-        cause = f"line {number}: not JSON: {error.msg.removesuffix(' at').lower()} at column {error.colno}"
+        cause = f"{where}: not JSON: {error.msg.removesuffix(' at').lower()} at column {error.colno}"
         raise BadSampleError("truncated" if cut else "corrupt", cause) from None
     except UnicodeDecodeError:
-        raise BadSampleError("corrupt", f"line {number}: not UTF-8; if the file is not, set `encoding:`") from None
+        raise BadSampleError("corrupt", f"{where}: not UTF-8; if the file is not, set `encoding:`") from None
     except UnicodeEncodeError:
-        raise BadSampleError("corrupt", f"line {number}: an escape stands for half a character") from None
+        raise BadSampleError("corrupt", f"{where}: an escape stands for half a character") from None
     except ValueError as error:
-        raise BadSampleError("corrupt", f"line {number}: {error}") from None
+        raise BadSampleError("corrupt", f"{where}: {error}") from None
     if not isinstance(record, dict):
-        raise BadSampleError("corrupt", f"line {number}: {_KINDS.get(type(record), 'a number')}, not an object")
+        raise BadSampleError("corrupt", f"{where}: {_KINDS.get(type(record), 'a number')}, not an object")
     return record
 
 

@@ -7,11 +7,14 @@ from feedline_server.errors import PipelineError
 from feedline_server.shortening import elided
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.text.dialect import take_sample
-from feedline_server.sources.text.files import TextFile, guess_encoding, shown
+from feedline_server.sources.text.encoding import open_text
+from feedline_server.sources.text.files import TextFile, shown
 from feedline_server.sources.text.header import Verdict, judge, unique_names
+from feedline_server.sources.text.names import is_usual
 from feedline_server.sources.text.notes import Notes
 from feedline_server.sources.text.options import CsvOptions
-from feedline_server.sources.text.records import Dialect
+from feedline_server.sources.text.quoting import quotes_are_text
+from feedline_server.sources.text.records import Dialect, blank_line_within
 from feedline_server.sources.text.sample import Row, is_value, usual_width
 from feedline_server.sources.text.titles import find_top, fit, is_marked
 
@@ -32,14 +35,30 @@ class Layout:
 
 def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes: Notes) -> Layout | None:
     """None for a file with nothing in it. `first` is the layout of the source's first file, which this must match."""
-    text = TextFile(file, options.encoding or guess_encoding(file))
-    dialect, rows = take_sample(text, options)
+    text = open_text(file, options.encoding, notes)
+    dialect, rows = take_sample(text, options, '"' if options.quote is None else options.quote)
     if not rows:
         notes.add("empty, and left out", file)
         return None
-    if text.encoding != "utf-8":
-        guessed = text.encoding == "cp1252" and not options.encoding
-        notes.add("not UTF-8, so read as Windows-1252" if guessed else f"encoding {text.encoding}", file)
+    if options.quote is None and quotes_are_text(text, dialect, rows):
+        dialect, rows = take_sample(text, replace(options, delimiter=dialect.delimiter), "")
+        notes.add("quotes are ordinary characters", file, corrected="quotes")
+    layout = _lay_out(text, dialect, rows, options, first, notes)
+    is_column = len(layout.names) == 1 and options.keep_blank_rows is None
+    top = max(row.line for row in rows if row.line < layout.first_line + (layout.header is None))
+    if is_column and (line := blank_line_within(text, dialect, top)):
+        raise text.error(
+            line,
+            "this line is blank, which in a table of one column may be a missing value. Set `keep_blank_rows: true` "
+            "if it is one, or `keep_blank_rows: false` to leave blank lines out",
+        )
+    return layout
+
+
+def _lay_out(
+    text: TextFile, dialect: Dialect, rows: Sequence[Row], options: CsvOptions, first: Layout | None, notes: Notes
+) -> Layout:
+    file = text.file
     width = usual_width(rows)
     if dialect.delimiter != "," and width > 1:
         notes.add(f"delimiter {shown(dialect.delimiter)}", file)
@@ -53,14 +72,7 @@ def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes
         cells = row.cells[1:]
     fitted = fit(cells, below, width)
     verdict = _verdict(fitted or cells, below, options, first)
-    if verdict is None:
-        word = next(cell for cell in cells if cell and not is_value(cell))
-        raise text.error(
-            row.line,
-            f"this row has numbers, as data would, and text such as {shown(word)} above numbers, as a header would. "
-            "Set `header: true` or `header: false`",
-        )
-    if fitted is None and not (verdict.header or verdict.sure or first or options.columns):
+    if fitted is None and not (first or options.columns or (verdict and (verdict.header or verdict.sure))):
         # The row is then a damaged sample, unless names may follow it.
         after = judge(below[0], below[1:], options.missing) if below else None
         if after and after.header:
@@ -69,16 +81,34 @@ def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes
                 f"this row has {len(cells)} cells but most have {width}. If it is a title, set `skip_rows: "
                 f"{row.next_line - 1}`. If the file has no header, set `header: false`",
             )
+    if options.header is None and options.skip_rows is None and _has_names_below(cells, below):
+        raise text.error(
+            rows[top + 1].line,
+            f"this row looks like the header, but has another above it. Set `skip_rows: {row.next_line - 1}` if it "
+            "is the header, or `header: true` if the one above is",
+        )
+    if verdict is None:
+        raise text.error(
+            row.line,
+            f"this row ({shown(dialect.delimiter.join(cells))}) may be the names of the columns, or the first sample. "
+            "Set `header: true` or `header: false`",
+        )
     if first and verdict.header != (first.header is not None):
         having, lacking = (file, first.text.file) if verdict.header else (first.text.file, file)
         raise PipelineError(
             f"{having.name} seems to have a header and {lacking.name} to have none. Set `header: true` if all files "
             "have one. If not, set `header: false` and list the names under `columns:`"
         )
-    if not verdict.sure:
-        taken = "the header" if verdict.header else "data"
-        notes.add(f"the first row is assumed to be {taken}; if not, set `header: {not verdict.header}`".lower(), file)
+    if verdict.corrected:
+        notes.corrected.add("header")
     if not verdict.header:
+        lone = [one for one in rows[:top] if not one.is_remark]
+        if lone and options.header is None and not verdict.sure and rows[top - 1].next_line == row.line:
+            raise text.error(
+                lone[0].line,
+                f"this line may be a title, or a row of one column whose later rows have {shown(dialect.delimiter)} "
+                f"in them. Set `skip_rows: {row.line - 1}`, or a `delimiter:` that the text lacks",
+            )
         names = list(options.columns or (f"c{index}" for index in range(width)))
         if not options.columns:
             notes.add(f"no header, so the columns are c0 to c{width - 1}; see `header:` and `columns:`", file)
@@ -106,12 +136,25 @@ def _verdict(cells: list[str], below: Sequence[list[str]], options: CsvOptions, 
     if known and set(filter(None, cells)) == set(filter(None, known)):
         return Verdict(True, sure=True)
     verdict = judge(cells, below, options.missing)
-    if verdict is None or verdict.sure:
+    if verdict and verdict.sure:
         return verdict
+    if first and first.header is None:
+        return Verdict(False, sure=False) if not (verdict and verdict.header) else None
     if first:
-        return replace(verdict, header=first.header is not None)
-    # Whoever lists the names most likely has a file without them.
-    return replace(verdict, header=False) if options.columns and not any(map(is_value, cells)) else verdict
+        # A header would have had the first file's names, unless `columns` replaces them.
+        return Verdict(True, sure=False) if not options.columns or (verdict and verdict.header) else None
+    if options.columns and not any(map(is_value, cells)):
+        # Whoever lists the names most likely has a file without them.
+        header = bool(verdict and verdict.header)
+        return Verdict(header, sure=False, corrected=header)
+    return verdict
+
+
+def _has_names_below(cells: list[str], below: Sequence[list[str]]) -> bool:
+    """Above text alone, nothing else tells a title or the names of groups of columns from the header."""
+    if len(below) < 2 or len(below[0]) < 2 or below[0] == cells:
+        return False
+    return all(map(is_usual, below[0])) and not any(is_usual(row[0]) or is_usual(row[-1]) for row in below[1:])
 
 
 def _check_count(text: TextFile, row: Row, names: Sequence[str], width: int, rows: Sequence[list[str]]) -> None:

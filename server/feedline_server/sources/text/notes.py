@@ -8,8 +8,12 @@ class Notes:
 
     def __init__(self) -> None:
         self._files: dict[str, dict[str, None]] = {}
+        self.corrected: set[str] = set()
+        """Why the rows differ from those of release 0.1.0, whose states and caches must then not be used."""
 
-    def add(self, note: str, file: DataFile) -> None:
+    def add(self, note: str, file: DataFile, corrected: str | None = None) -> None:
+        if corrected:
+            self.corrected.add(corrected)
         self._files.setdefault(note, {})[file.name] = None
 
     def lines(self) -> list[str]:

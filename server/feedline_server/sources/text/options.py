@@ -51,6 +51,7 @@ class CsvOptions(FileSource):
         skip_rows: How many lines lie above the table.
         comment: What a line begins with if it is to be left out.
         keep_blank_rows: Whether a blank line, or one of delimiters alone, is a sample with every value missing.
+        totals: Whether the last row of each file holds totals, and is to be left out.
         missing: More spellings of a missing value. They hold in text columns too.
         decimal: The decimal sign.
         thousands: What lies between groups of digits; "" for nothing.
@@ -59,13 +60,14 @@ class CsvOptions(FileSource):
 
     _: KW_ONLY
     delimiter: Annotated[str, AfterValidator(_sign)] | None = None
-    quote: Annotated[str, AfterValidator(_quote)] = '"'
+    quote: Annotated[str, AfterValidator(_quote)] | None = None
     encoding: Encoding | None = None
     header: bool | None = None
     columns: Annotated[Sequence[str], BeforeValidator(_listed), AfterValidator(_distinct)] | None = None
     skip_rows: Count | None = None
     comment: Annotated[str, Field(min_length=1)] | None = None
-    keep_blank_rows: bool = False
+    keep_blank_rows: bool | None = None
+    totals: bool | None = None
     missing: Spellings = ()
     decimal: Literal[".", ","] | None = None
     thousands: Literal[",", ".", " ", "'", ""] | None = None

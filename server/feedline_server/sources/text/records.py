@@ -81,6 +81,19 @@ def read_records(text: TextFile, dialect: Dialect, first_line: int, advance: Adv
             yield records
 
 
+def blank_line_within(text: TextFile, dialect: Dialect, first_line: int) -> int | None:
+    """The first blank line that has rows below it. Those that a CR too many makes of each line end do not count."""
+    found, after_cr = None, False
+    for records in read_records(text, dialect, first_line, lambda _: None):
+        ends_in_cr = records.data[records.starts + records.sizes - 1] == _CR
+        doubled = np.append(after_cr, ends_in_cr[:-1]) & ~ends_in_cr
+        blank, filled = records.lines[records.blank & ~doubled], records.lines[~records.blank]
+        found, after_cr = found or (int(blank[0]) if len(blank) else None), ends_in_cr[-1]
+        if found and len(filled) and filled[-1] > found:
+            return found
+    return None
+
+
 def check_text(text: TextFile, line: int, block: bytes) -> None:
     if (at := block.find(b"\0")) >= 0:
         raise text.error(
@@ -93,7 +106,11 @@ def check_text(text: TextFile, line: int, block: bytes) -> None:
             block.decode()
     except UnicodeDecodeError as error:
         line += count_lines(block[: error.start])
-        raise text.error(line, "this is not utf-8 text. Set `encoding:` to the file's own") from None
+        raise text.error(
+            line,
+            f"the byte 0x{block[error.start]:02X} is not UTF-8. Set `encoding:` to the file's own, such as cp1250, "
+            "cp1251, cp1252 or shift_jis; or repair the line, if the rest is UTF-8",
+        ) from None
 
 
 def _split(text: TextFile, dialect: Dialect, line: int, block: bytes) -> tuple[Records | None, int, bytes]:

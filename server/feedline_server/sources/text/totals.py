@@ -1,0 +1,215 @@
+"""Finds the totals and footnotes that a spreadsheet has below its data."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feedline_server.errors import PipelineError
+from feedline_server.sources.text.cells import Cells
+from feedline_server.sources.text.files import TextFile, shown
+from feedline_server.sources.text.numerals import Notation, matches
+
+_LAST_ROWS = 30
+_JUDGED_COLUMNS = 50
+_EXACT = 1e-6
+_TOTAL = re.compile(
+    r"\W*((grand|sub|overall)[ -]?)?(tota+l(s|e|es|t|i)?|sum(me|ma|a)?|gesamt(summe|ergebnis)?|insgesamt|итого|всего|"
+    r"合計|合计|总计|합계)( (général|general|geral|result|\(.*\)))?\W*",
+    re.IGNORECASE,
+)
+_MEAN = re.compile(r"\W*(average|avg|mean)\W*", re.IGNORECASE)
+_NOTATIONS = Notation(".", None), Notation(",", None)
+_NUMBERS = [(notation, re.compile(notation.pattern, re.ASCII)) for notation in _NOTATIONS]
+
+Read = Callable[[], Iterator[Cells]]
+
+
+class Totals:
+    """Keeps one file's totals, and the notes below them, out of its rows."""
+
+    def __init__(self, text: TextFile, setting: bool | None, read_again: Read) -> None:
+        self.line: int | None = None
+        """Where the totals begin. It is known once the file has been read."""
+        self._text, self._setting, self._read_again = text, setting, read_again
+        self._judged = setting is False
+
+    def left_out(self, blocks: Iterator[Cells]) -> Iterator[Cells]:
+        held: deque[Cells] = deque()
+        for cells in blocks:
+            held.append(cells)
+            while sum(len(one.lines) for one in held) - len(held[0].lines) >= _LAST_ROWS:
+                yield held.popleft()
+        if not self._judged:
+            self.line, self._judged = self._find(_last_rows(held)), True
+        for cells in held:
+            yield cells if self.line is None else _above(cells, self.line)
+
+    def _find(self, rows: list["_Row"]) -> int | None:
+        if self._setting:
+            return rows[-1].line if rows else None
+        end = len(rows)
+        while end and not rows[end - 1].numbers:
+            end -= 1
+        # Totals and averages may follow one another, and each then covers the rows above the first.
+        top = end
+        while top > 1 and rows[top - 1].label and rows[top - 1].numbers:
+            top -= 1
+        if top < end and (line := self._labelled(rows[:top], rows[top:end])):
+            return line
+        if end > 2:
+            self._refuse_unlabelled(rows[: end - 1], rows[end - 1])
+        return rows[end].line if 0 < end < len(rows) and _are_footnotes(rows[end - 1], rows[end:]) else None
+
+    def _labelled(self, above: list["_Row"], rows: list["_Row"]) -> int | None:
+        first = rows[0]
+        name, label = first.label or ("", "")
+        if any(pc.is_in(columns[name], pa.array([label])).true_count for columns in self._columns_above(first.line)):
+            # The word is a category, as for eclipses, unless it closes each group of rows.
+            group = list(takewhile(lambda row: row.label is None, reversed(above)))
+            if len(group) > 1 and any(first.is_sum_of(group, column) for column in first.numbers):
+                raise self._text.error(
+                    first.line,
+                    f"this row has {shown(label)} and the sums of a group of rows, and earlier ones have that word "
+                    "too. Remove them if they are subtotals, or set `totals: false` if they are samples",
+                )
+            return None
+        for row in rows:
+            is_mean = bool(row.label and _MEAN.fullmatch(row.label[1]))
+            if not any(tally.is_near(number, is_mean) for number, tally in self._tallies(first.line, row).values()):
+                raise self._doubt(row, "is named as a row of totals would be, but the rows above do not add up to it")
+        return first.line
+
+    def _refuse_unlabelled(self, above: list["_Row"], last: "_Row") -> None:
+        """Small whole numbers add up by chance, so it takes many of them, or a gap where a name should be."""
+        gap = any(not cell and all(row.cells[name] for row in above) for name, cell in last.cells.items())
+        columns = [name for name, found in last.numbers.items() if any(found.values())]
+        if not columns or not (any if gap else all)(last.may_be_sum_of(above, name) for name in columns):
+            return
+        tallies = self._tallies(last.line, last).items()
+        addends = {name: tally.addends for (name, _), (number, tally) in tallies if tally.is_sum(number)}
+        if addends and (gap or (len(addends) >= len(columns) and sum(addends.values()) >= 6)):
+            raise self._doubt(last, "has the sums of the rows above")
+
+    def _tallies(self, line: int, row: "_Row") -> dict[tuple[str, Notation], tuple[float, "_Tally"]]:
+        """Each number of a row, with its column above `line` in the same notation."""
+        found = {(name, key): (number, _Tally()) for name, one in row.numbers.items() for key, number in one.items()}
+        for columns in self._columns_above(line):
+            for (name, notation), (_, tally) in found.items():
+                tally.add(columns[name], notation)
+        return found
+
+    def _columns_above(self, line: int) -> Iterator[dict[str, pa.Array]]:
+        return (_above(cells, line).columns for cells in self._read_again())
+
+    def _doubt(self, row: "_Row", cause: str) -> PipelineError:
+        return self._text.error(
+            row.line,
+            f"this row {cause}. Set `totals: true` to leave out the last row of each file, or `totals: false` if it "
+            "is a sample",
+        )
+
+
+@dataclass(frozen=True)
+class _Row:
+    line: int
+    cells: Mapping[str, str | None]
+
+    @cached_property
+    def numbers(self) -> dict[str, dict[Notation, float]]:
+        """By column, what the cell is in each notation that allows it."""
+        return {name: found for name, cell in self.cells.items() if (found := _readings(cell or ""))}
+
+    @property
+    def label(self) -> tuple[str, str] | None:
+        """The column and the cell, if the row's first text is a word for totals, or its first cell one for means."""
+        filled = [(name, cell) for name, cell in self.cells.items() if cell]
+        for index, (name, cell) in enumerate(filled):
+            if name not in self.numbers and any(map(str.isalpha, cell)):
+                return (name, cell) if _TOTAL.fullmatch(cell) or (not index and _MEAN.fullmatch(cell)) else None
+        return None
+
+    def is_sum_of(self, rows: Sequence["_Row"], name: str) -> bool:
+        return any(number and math.isclose(number, sum(others)) for number, others in self._compared(rows, name))
+
+    def may_be_sum_of(self, rows: Sequence["_Row"], name: str) -> bool:
+        """Judges by the last rows alone, which spares nearly every file a further reading."""
+        pairs = self._compared(rows, name)
+        return any(min(others) < 0 or sum(others) <= number * (1 + _EXACT) for number, others in pairs)
+
+    def _compared(self, rows: Sequence["_Row"], name: str) -> Iterator[tuple[float, list[float]]]:
+        for notation, number in self.numbers[name].items():
+            yield number, [row.numbers.get(name, {}).get(notation, 0) for row in rows]
+
+
+@dataclass
+class _Tally:
+    total: float = 0
+    count: int = 0
+    addends: int = 0
+
+    def add(self, cells: pa.Array, notation: Notation) -> None:
+        numbers = notation.plain(cells.filter(matches(cells, notation.pattern))).cast(pa.float64())
+        self.total += pc.sum(numbers, min_count=0).as_py()
+        self.count += len(numbers)
+        self.addends += pc.not_equal(numbers, 0).true_count
+
+    def is_sum(self, number: float) -> bool:
+        return self.addends > 1 and number != 0 and math.isclose(number, self.total, rel_tol=_EXACT)
+
+    def is_near(self, number: float, is_mean: bool) -> bool:
+        """A spreadsheet shows its results rounded, so a row that is named as totals needs only to come close."""
+        last_digit = 10.0 ** -len(f"{number:.6f}".rstrip("0").partition(".")[2])
+        result = self.total / max(self.count, 1) if is_mean else self.total
+        return self.addends > 0 and math.isclose(number, result, rel_tol=1e-3, abs_tol=last_digit / 2)
+
+
+def _are_footnotes(last: _Row, rows: Sequence[_Row]) -> bool:
+    """Whether rows stand apart from the table and have a remark in their first cell, and nothing else."""
+    if rows[0].line <= last.line + 1 or any("\n" in cell or "\r" in cell for cell in filter(None, last.cells.values())):
+        return False
+    first, *_ = rows[0].cells.values()
+    return bool(first and re.search(r": | .* ", first)) and not any(any([*row.cells.values()][1:]) for row in rows)
+
+
+def _readings(cell: str) -> dict[Notation, float]:
+    return {
+        notation: float(re.sub(rf"[^-\deE{notation.decimal}]", "", cell.replace("\u2212", "-")).replace(",", "."))
+        for notation, pattern in _NUMBERS
+        if pattern.match(cell) and any(map(str.isdigit, cell))
+    }
+
+
+def _last_rows(blocks: Sequence[Cells]) -> list[_Row]:
+    """Bad rows are among them, with no cells filled."""
+    rows = []
+    for cells in blocks:
+        names = list(cells.columns)[:_JUDGED_COLUMNS]
+        columns = [cells.columns[name][-_LAST_ROWS:].to_pylist() for name in names]
+        for line, *values in zip(cells.lines[-_LAST_ROWS:].tolist(), *columns, strict=True):
+            rows.append((line, dict(zip(names, values, strict=True))))
+    return [_Row(line, row) for line, row in rows[-_LAST_ROWS:]]
+
+
+def _may_be_sums(last: _Row, above: Sequence[_Row]) -> list[str]:
+    """The columns that would have to add up, or none if the last rows already show that one does not."""
+    for name, found in last.numbers.items():
+        for notation, number in found.items():
+            others = [row.numbers.get(name, {}).get(notation, 0) for row in above]
+            if min(others) < 0 or sum(others) <= number * (1 + 1e-6):
+                break
+        else:
+            return []
+    return [name for name, found in last.numbers.items() if any(found.values())]
+
+
+def _above(cells: Cells, line: int) -> Cells:
+    count = int(cells.lines.searchsorted(line))
+    columns = {name: column[:count] for name, column in cells.columns.items()}
+    return Cells(columns, cells.lines[:count], {row: error for row, error in cells.bad.items() if row < count})
