@@ -306,11 +306,10 @@ def test_served_without_a_pipeline_file_it_is_pointed_to_its_source(tmp_path, ca
     (tmp_path / "table.json").write_text(json.dumps({"image_id": 1, "images": ["a.png"], "categories": ["cat"]}))
     load(tmp_path / "table.json")
     assert not caplog.messages
-    for path in write(tmp_path / "export/train", OBJECTS), tmp_path / "export":
-        caplog.clear()
-        load(path)
-        assert "train/a.json looks like COCO" in caplog.text
-        assert "source: {type: coco, path: a.json, root:" in caplog.text
+    with pytest.raises(fs.PipelineError, match=r"train/a\.json looks like COCO"):
+        load(write(tmp_path / "export/train", OBJECTS))
+    load(tmp_path / "export")
+    assert "source: {type: coco, path: a.json, root:" in caplog.text
 
 
 def test_its_boxes_cannot_be_declared_to_be_in_the_files_format(serve, tmp_path):

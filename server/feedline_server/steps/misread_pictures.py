@@ -28,7 +28,7 @@ _READ_TOGETHER = 16
 # TIFF, HEIC and BMP with a palette.
 _MISREAD_IMAGES = re.compile(rb"II[*+]\0|MM\0[*+]|....ftyp(?!avi)|BM.{12}(?:\x0c|.{14}[\1\4\x08])", re.S)
 # All but JPEG, and PNG in grey, with a palette or in 8-bit colour.
-_MISREAD_MASKS = re.compile(rb"(?!\xff\xd8|\x89PNG.{20}(?:.[\0\3]|\x08\2))", re.S)
+_MISREAD_MASKS = re.compile(rb"(?!\xff\xd8|\x89PNG.{20}(?:.[\0\3]|\x08\x02))", re.S)
 _ORDINARY_NAMES = (".jpg", ".jpeg", ".png", ".webp")
 
 
