@@ -306,10 +306,9 @@ def test_served_without_a_pipeline_file_it_is_pointed_to_its_source(tmp_path, ca
     (tmp_path / "table.json").write_text(json.dumps({"image_id": 1, "images": ["a.png"], "categories": ["cat"]}))
     load(tmp_path / "table.json")
     assert not caplog.messages
-    with pytest.raises(fs.PipelineError, match=r"train/a\.json looks like COCO"):
-        load(write(tmp_path / "export/train", OBJECTS))
-    load(tmp_path / "export")
-    assert "source: {type: coco, path: a.json, root:" in caplog.text
+    for path in write(tmp_path / "export/train", OBJECTS), tmp_path / "export":
+        with pytest.raises(fs.PipelineError, match=r"train/a\.json looks like COCO.*type: coco, path: a\.json, root:"):
+            load(path)
 
 
 def test_its_boxes_cannot_be_declared_to_be_in_the_files_format(serve, tmp_path):

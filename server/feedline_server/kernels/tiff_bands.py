@@ -53,7 +53,7 @@ class Bands(NamedTuple):
 
     def _bytes(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         scaled = values >> (self.depth - 8) if self.depth >= 8 else values * (255 / (2**self.depth - 1)) + 0.5
-        return scaled.astype(np.uint8)
+        return np.asarray(scaled, np.uint8)
 
 
 def is_for_pillow(data: bytes) -> bool:
