@@ -78,6 +78,6 @@ def _refuse_quantities(name: str, classes: Sequence[str]) -> None:
         example = min(odd, key=lambda value: bool(NUMBER.fullmatch(value)))
         raise PipelineError(
             f'labels: "{name}" is text that is mostly numbers, with values such as "{example}". If it is a quantity, '
-            f'set `dtypes: {{"{name}": float32}}` on the source, and list what is no number under `missing:`. If these '
-            f'are classes, set `dtypes: {{"{name}": str}}`, or list them under `classes:`'
+            f'set `dtypes: {{"{name}": float32}}` on the source, and remove what is no number or list it under '
+            f'`missing:`. If these are classes, set `dtypes: {{"{name}": str}}`, or list them under `classes:`'
         )

@@ -1,0 +1,48 @@
+"""A field has one type in a training pipeline and in those that are held out from it."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feedline_server as fs
+
+
+def served(serve, sources):
+    client = serve({name: fs.Pipeline(source, shuffle=False) for name, source in reversed(sources.items())})
+    return {name: client.peek(name).features["x"] for name in sources}
+
+
+@pytest.mark.parametrize(
+    ("cells", "dtype"),
+    [
+        ({"train": ["37.7749295"], "validation": ["0.1"], "test": ["3"]}, "float64"),
+        ({"train": ["0.1"], "validation": ["37.7749295"], "test": ["0.3"]}, "float64"),
+        ({"train": ["0.1"], "test": ["123456789"]}, "float64"),
+        ({"train": ["0.1"], "test": ["3"]}, "float32"),
+        ({"train": ["1", "NA"], "test": ["3"]}, "float32"),
+        ({"train": ["007"], "test": ["12", "1.50"]}, "object"),
+    ],
+    ids=str,
+)
+def test_text_files_agree_and_keep_their_values(serve, tmp_path, cells, dtype):
+    for name, column in cells.items():
+        (tmp_path / f"{name}.csv").write_text("x,label\n" + "".join(f"{cell},cat\n" for cell in column))
+    for name, column in served(serve, {name: fs.Csv(tmp_path / f"{name}.csv") for name in cells}).items():
+        expected = cells[name] if dtype == "object" else [float(cell.replace("NA", "nan")) for cell in cells[name]]
+        np.testing.assert_array_equal(column, np.array(expected, dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "unit"),
+    [
+        (np.array(["2024-01-01"], "M8[ms]"), np.array(["2024-01-02"], "M8[ns]"), "ms"),
+        (np.array(["2024-01-01"], "M8[us]"), np.array(["9999-12-31"], "M8[us]"), "us"),
+    ],
+)
+def test_times_have_one_unit(serve, tmp_path, train, test, unit):
+    times = {"train": train, "test": test}
+    for name, column in times.items():
+        pq.write_table(pa.table({"x": column}), tmp_path / name, use_deprecated_int96_timestamps=unit == "us")
+    for name, column in served(serve, {name: fs.Parquet(tmp_path / name) for name in times}).items():
+        np.testing.assert_array_equal(column.view(f"M8[{unit}]"), times[name])
