@@ -117,6 +117,8 @@ def split_of_place(path: Place) -> tuple[str, Place | None] | None:
     A name such as `test` is enough. One such as `mnist_test`, or that of a folder above, counts only beside another
     split's, since `blood_test.csv` and `dev/photos` are no splits."""
     for depth, place in enumerate([path, *path.parents][:3]):
+        if place.parent == place:  # A bucket named `dev` is more likely a stage of some project's.
+            break
         if not role_of(place.name) or (mention := _mention(place.name, not place.is_dir())) is None:
             continue
         try:
