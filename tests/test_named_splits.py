@@ -194,6 +194,11 @@ def test_images_without_labels_are_not_merged_either(serve, tmp_path):
         serve(fs.Pipeline(fs.ImageFolder(pictures(tmp_path, ["train/1.png", "test/1.png"]), classes=[])))
 
 
+def test_a_folder_that_is_just_called_images_is_no_class(serve, tmp_path):
+    client = serve(pictures(tmp_path, ["train/images/1.png", "valid/images/1.png"]))
+    assert (client.labels("train"), client.labels("valid")) == (None, None)
+
+
 def test_a_stray_name_among_photos_is_no_split(serve, tmp_path):
     names = ["bus/1.png", "car/test.png", "train/train_1.png"]
     assert keys(serve(pictures(tmp_path, names))) == {"train": names}
@@ -262,7 +267,7 @@ def test_one_image_of_another_size_is_found_wherever_it_lies(serve, tmp_path, wh
         assert (features["image"] if where == "tar" else features).shape == (4, 224, 224, 3)
 
 
-def test_coco_annotations_are_not_served_as_a_table_nor_their_folder_as_a_class(serve, tmp_path):
+def test_coco_annotations_are_not_served_as_a_table_nor_left_out_beside_a_folder_of_images(serve, tmp_path):
     annotations = {"images": [], "categories": [], "annotations": [{"image_id": 1, "category_id": 1}]}
     (pictures(tmp_path, ["images/1.png"]) / "a.json").write_text(json.dumps(annotations))
     for path in (tmp_path, tmp_path / "a.json"):

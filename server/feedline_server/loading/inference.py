@@ -99,7 +99,7 @@ def _check_for_coco(path: Path, format: Format, sources: Sequence[Source]) -> No
             f"{found} looks like COCO annotations. For the images with their boxes, write a pipeline file beside it, "
             f"with `source: {{type: coco, path: {found.name}, root: <the images' folder>}}`"
         )
-        # The images alone are served rightly, unless the folder that holds them would become their class.
+        # Beside a folder of images, the annotations are what the user is after. Among them, they may be incidental.
         if format is not ImageFolder or any({*subfolders(place)} & {"images", "data"} for place in places):
             raise PipelineError(message)
         _log.warning("%s. They are served without them.", message)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from feedline_server.sources.listing import Ignored, Listing, Wanted, as_text, s
 from feedline_server.sources.splits import find_splits
 from feedline_server.storage import Place
 
+_NO_CLASS = re.compile(r"(jpeg|png)?(image|img|photo|picture|video|clip|audio|sound|wav|file)s?|data", re.IGNORECASE)
 _log = logging.getLogger("feedline")
 
 
@@ -65,7 +67,9 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
     if source.classes is None:
         refuse_inner_splits(root, listing)
         refuse_named_splits(root, listing, has_classes=True)
-    if not found:
+    # One folder that is just called `images` says nothing about them.
+    is_wrapped = len(found) == 1 and not listing.inner_folders and loose is None and _NO_CLASS.fullmatch(found[0])
+    if not found or (is_wrapped and found[0] not in (source.classes or ())):
         if source.classes or source.classes_from:
             _log.warning(
                 "%s: these %ss lie in no class folders, so they are served without labels. To attach labels, "

@@ -86,7 +86,8 @@ class Side:
     def ids_in(self, places: Sequence[int]) -> Ids:
         counts = np.array([count for _, count in self.files], np.int64)
         starts, counts = (np.cumsum(counts) - counts)[places], counts[places]
-        return np.arange(len(self.reader)) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        shifts: Ids = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        return shifts + np.arange(len(shifts))
 
 
 def line_up(sides: Sequence[Side], order: str | None) -> list[Reader]:

@@ -43,7 +43,8 @@ def find_files(
         if count >= _WORTH_LISTING:
             folder.is_dir()  # Its listing is remembered, and answers for all of them.
     ignored = Ignored()
-    roots, found = [], {}
+    roots = []
+    found: dict[str, Place] = {}
     with context.progress(f"Listing {paths[0]}", "files") as advance:
         for given in paths:
             path = context.resolve(given).absolute()
