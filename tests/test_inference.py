@@ -48,6 +48,13 @@ def test_split_folders_of_tables_share_their_classes(serve, tmp_path, caplog):
     assert 'test: its data has no field "y"' in caplog.text
 
 
+def test_a_json_array_is_served_only_where_there_is_no_other_data(serve, tmp_path):
+    (tmp_path / "notes.json").write_text(json.dumps([{"note": "long " * 99}] * 3))
+    assert list(serve(tmp_path).peek().features) == ["note"]
+    WRITERS["a.csv"](tmp_path / "a.csv")
+    assert list(serve(tmp_path).peek().features) == ["x", "kind"]
+
+
 def test_photos_in_a_tar_get_the_recipe(serve, tmp_path):
     with tarfile.open(tmp_path / "shard.tar", "w") as tar:
         for number in range(2):

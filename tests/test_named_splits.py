@@ -82,7 +82,8 @@ def test_a_pattern_is_divided_too(serve, tmp_path):
         (["part-0.csv", "test.csv"], '"test.csv" is named as a split, and "part-0.csv" is not'),
         (["reviews.csv", "reviews_test.csv"], '"reviews_test.csv" is named as a split'),
         (["train.csv", "test.csv", "more.csv"], '"more.csv" has the fields of "train.csv"'),
-        (["train_small.csv", "test_public.csv"], "cannot tell whether"),
+        (["train_times.csv", "test_scores.csv"], "cannot tell whether"),
+        (["rows.csv", "final_test.csv"], '"final_test.csv" is named as a split'),
         (["train/train.csv", "train/val.csv"], 'named both as "train" and as "val"'),
         (["0/train.csv", "0/val.csv", "1/train.csv", "1/val.csv"], "may be folds"),
         (["train_fold0.csv", "val_fold0.csv", "train_fold1.csv", "val_fold1.csv"], "may be folds"),
@@ -112,15 +113,16 @@ ARRAYS = {"x_train": [1, 2], "y_train": [3, 4], "x_test": [5, 6], "y_test": [7, 
 
 
 @pytest.mark.parametrize("labels", ["y", "y_train"])
-@pytest.mark.parametrize("form", ["npy", "npz", "two npz", "folders"])
+@pytest.mark.parametrize("form", ["npy", "npz", "two npz", "folders", "a folder each"])
 def test_arrays_have_the_same_fields_in_each_split(serve, tmp_path, form, labels):
     if form == "npz":
         np.savez(tmp_path / "all.npz", **ARRAYS)
     for split in ("train", "test") if form == "two npz" else ():
         np.savez(tmp_path / split, **{name: array for name, array in ARRAYS.items() if split in name})
     for name, array in ARRAYS.items() if "npz" not in form else ():
-        (folder := tmp_path / (name[2:] if form == "folders" else "")).mkdir(exist_ok=True)
-        np.save(folder / name, array)
+        path = tmp_path / {"npy": name, "folders": f"{name[2:]}/{name}", "a folder each": f"{name}/0"}[form]
+        path.parent.mkdir(exist_ok=True)
+        np.save(path, array)
     client = serve(tmp_path, labels=labels)
     for split in ("train", "test"):
         features, served = client.peek(split)

@@ -24,6 +24,7 @@ CLASS_FOLDERS: dict[Format, Wanted] = {
 }
 """The formats whose subfolders are classes."""
 _FILES_SAMPLED = 200
+_JSON_GLANCE = 1024
 _BY_SUFFIX: dict[str, Format] = {".txt": Csv, ".data": Csv, ".dat": Csv, ".json": Jsonl}  # Only when named outright.
 
 
@@ -41,17 +42,18 @@ def format_of(path: Place) -> Format:
     found_or_not = _of_file(path) or _BY_SUFFIX.get(path.suffix.lower())
     if found_or_not is None or found_or_not is ImageFolder:
         raise PipelineError(
-            f"{path}: cannot tell how to serve this file. Name a folder of images, videos or sounds; CSV, JSON Lines, "
+            f"{path}: cannot tell how to serve this file. Name a folder of images, videos or sounds; CSV, JSON, "
             "Parquet, NumPy, TFRecord or tar files; or a pipeline file that ends in .yaml, .yml or .py"
         )
     return found_or_not
 
 
 def _of_folder(folder: Place) -> Format:
-    """Videos and sounds count only where there is nothing else, since they often lie among photos and tables."""
-    ignored = Ignored()
-    if found := _commonest(folder, _of_file, ignored) or _commonest(folder, _of_recording, Ignored()):
-        return found
+    """Videos and sounds count only where there is nothing else, since they often lie among photos and tables.
+    JSON arrays come last, since they often describe the other files."""
+    for of_file in (_unless_json_array, _of_recording, _of_file):
+        if found := _commonest(folder, of_file, ignored := Ignored()):
+            return found
     others = f"only other files: {ignored}" if ignored.kinds else "no files at all"
     raise PipelineError(f"{folder}: there are no images here, and no videos, sounds, tables or records. Found {others}")
 
@@ -65,6 +67,13 @@ def _commonest(folder: Place, of_file: Callable[[Place], Format | None], ignored
             counts[format] += 1
             sizes[format] += size
     return max(counts, key=lambda format: (counts[format], sizes[format]), default=None)
+
+
+def _unless_json_array(path: Place) -> Format | None:
+    if (format := _of_file(path)) is Jsonl and path.suffix.lower() == ".json":
+        with path.open("rb") as file:
+            return None if b"[" in file.read(_JSON_GLANCE).partition(b"{")[0] else format
+    return format
 
 
 def _of_recording(path: Place) -> Format | None:

@@ -20,7 +20,7 @@ from feedline_server.errors import PipelineError
 from feedline_server.samples import Column
 from feedline_server.shortening import few
 from feedline_server.sources.base import Context
-from feedline_server.sources.splits import named_as_splits, words_of
+from feedline_server.sources.splits import named_as_splits, role_of, words_of
 from feedline_server.sources.tabular.arrays import from_numpy
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, Chunk, Chunks, DataFile, Scan
 from feedline_server.sources.tabular.layout import Layout
@@ -166,7 +166,11 @@ class Numpy(FileSource, name="numpy"):
 def array_names(files: Sequence[Place]) -> list[str]:
     """What `arrays:` may choose from. A damaged archive is reported when it is opened as a source."""
     if files[0].suffix.lower() != ".npz":
-        return [*dict.fromkeys(_name_of(file.name) for file in files)]
+        names, folders = (
+            [*dict.fromkeys(_name_of(each.name) for each in places)]
+            for places in (files, [file.parent for file in files])
+        )
+        return folders if len(names) == 1 and len(folders) > 1 and all(map(role_of, folders)) else names
     try:
         with files[0].open("rb") as stream, zipfile.ZipFile(stream) as archive:
             return [*_members(archive)]

@@ -13,6 +13,7 @@ from feedline_server.storage import Place
 _NAMES = {name: name for name in ("train", "val", "valid", "validation", "eval", "dev", "test", "holdout")}
 _NAMES |= {"training": "train", "evaluation": "eval", "testing": "test", "heldout": "holdout"}
 _EMPTY_WORDS = {"split", "set", "data", "dataset", "images", "imgs", "img", "photos", "files", "shard", "part", "of"}
+_QUALIFIERS = {"final", "public", "private", "new", "my", "small"}
 _SPLIT = "|".join(sorted(_NAMES, key=len, reverse=True))
 _RUN_TOGETHER = re.compile(rf"([xy]?)({_SPLIT})(set|data|dataset|images|[xy])?")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
@@ -84,7 +85,11 @@ def splits_of_files(paths: Collection[str], where: Place | None = None) -> dict[
     # As in named_as_splits, and reviews_test.csv is also a split beside reviews.csv.
     alike = Counter(rest for _, rest in mentions)
     alike.update({_rest(words_of(_stem(path.rpartition("/")[2]))) for path in paths if path not in found})
-    sure = {path: [one for one in each if not one.rest or alike[one.rest] > 1] for path, each in found.items()}
+
+    def is_sure(one: Membership) -> bool:
+        return alike[one.rest] > 1 or _QUALIFIERS.issuperset(one.rest) or one.split in ("validation", "holdout")
+
+    sure = {path: [*filter(is_sure, each)] for path, each in found.items()}
     if not any(sure.values()):
         by_role = {each[0].split == "train": path for path, each in found.items()}
         if len(by_role) > 1 and where is not None:
