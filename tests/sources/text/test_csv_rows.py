@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline_server.sources.text import Csv
+from tests.sources.reading import read_all
 from tests.sources.text.serving import SEEDED, blocks_of, refusal, serve
 
 QUESTIONS = "What is the capital of France?,Paris\nWho wrote Emma?,Jane Austen\nWhere do bees live?,In hives\n"
@@ -49,6 +50,7 @@ def test_text_without_a_header_keeps_its_first_row(content):
     [
         ("question,answer", QUESTIONS),
         ("Question,Answer", QUESTIONS),
+        ("v1,v2", REVIEWS),
         ("q,a", QUESTIONS),
         ("frage,antwort", QUESTIONS),
         ("City,Country", CITIES),
@@ -73,10 +75,13 @@ def test_names_that_are_unlike_the_cells_below_are_a_header(header, body):
     [
         CITIES,
         "cat\ndog\nfox\n",
+        "first text,a\nsecond text,b\nthird text,c\n",
+        "great product,good\nbroke after a day of use,bad\nwould not buy this again,bad\n",
         "hello,bonjour\nhow are you,comment allez-vous\nthanks,merci\n",
         "Who are you?,Where do you live?\nAnn,Rome\nBob,Bern\n",
         "What is the capital of Peru?,Lima\nWhat is 2+2?,4\nWhat is 3+3?,6\nWho wrote Emma?,Austen\n",
         "0,1\n0.1,0.995\n0.2,0.98\n",
+        "0,1,cat\n0.5,0.25,dog\n1.5,2.5,cat\n",
         "0,1,2\n15,3,8\n7,22,9\n",
     ],
 )
@@ -145,7 +150,7 @@ def test_totals_are_left_out_of_each_file_in_any_notation():
     assert served.columns == {"id": [*range(200)] * 2, "sum": [count + 0.5 for count in counts] * 2}
 
 
-@pytest.mark.parametrize("last", ["Total,99,1.5", ",17,7.75", ",17,", ",17,2.58", "World,17,7.75"])
+@pytest.mark.parametrize("last", ["Total,99,1.5", ",17,7.75", ",17,", ",17,2.58", "World,17,7.75", "All items,17,2"])
 def test_a_last_row_that_may_be_totals_is_refused_until_totals_is_set(last):
     assert "data.csv: line 5: " in (message := refusal(Csv, SALES + last))
     assert "`totals: true`" in message
@@ -202,6 +207,18 @@ def test_quotes_that_may_join_rows_are_refused_until_quote_is_set(content):
     delimiter = "\t" if "\t" in content else ","
     for quote, quoting in ("", csv.QUOTE_NONE), ('"', csv.QUOTE_MINIMAL):
         assert rows_of(serve(Csv, content, quote=quote)) == parsed(content, delimiter=delimiter, quoting=quoting)[1:]
+
+
+def test_only_corrected_rows_change_what_states_and_caches_depend_on(tmp_path):
+    def identity(content, **options):
+        (path := tmp_path / "data.csv").write_text(content)
+        reader, _ = read_all(Csv(path, **options), tmp_path)
+        return reader.options, sorted(reader.fingerprint)
+
+    usual = identity(SALES)
+    assert identity(SALES, quote='"', keep_blank_rows=False) == usual
+    for content in QUESTIONS, SALES + "Total,17,7.75\n", 'text\tn\n"a"\t1\nb "c"\t2\n':
+        assert all(ours != theirs for ours, theirs in zip(identity(content), usual, strict=True))
 
 
 @SEEDED

@@ -1,6 +1,7 @@
 """CSV and TSV files."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import ClassVar
 
@@ -8,7 +9,10 @@ import pyarrow as pa
 
 from feedline_server.definition import definition
 from feedline_server.progress import Advance
+from feedline_server.sources.base import Context, Source
 from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
+from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.sources.tabular.settings import digest_of_options
 from feedline_server.sources.text.cells import Cells, read_cells
 from feedline_server.sources.text.columns import converter, find_decimal, notations
 from feedline_server.sources.text.files import suffix_of
@@ -33,6 +37,16 @@ class Csv(CsvOptions, name="csv"):
     @classmethod
     def recognizes(cls, path: Place) -> bool:
         return suffix_of(path) in (".csv", ".tsv", ".tab")
+
+    def open(self, context: Context) -> TableReader:
+        reader = super().open(context)
+        # These two values only confirm the usual reading, so states and caches hold with them or without.
+        confirming = {
+            name for name, usual in [("quote", '"'), ("keep_blank_rows", False)] if getattr(self, name) == usual
+        }
+        if confirming and "values" not in reader.fingerprint:
+            reader.options = digest_of_options(self, {"path", *(field.name for field in fields(Source)), *confirming})
+        return reader
 
     def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
         notes, advance = Notes(), _halved(scan.advance)

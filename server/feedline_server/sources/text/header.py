@@ -51,7 +51,8 @@ def judge(first: Sequence[str], below: Sequence[Sequence[str]], missing: Collect
     if mixed:
         return None
     if _counts_up(first) and (values or (len(first) > 1 and all(map(is_value, first)))):
-        return _judge_numbers(first, columns)
+        verdict = _judge_numbers(first, columns)
+        return None if verdict and verdict.header and any(cell in filled for cell, filled in texts) else verdict
     if values:
         return Verdict(False, sure=True)
     if not any(map(says_something, first)) and any(cell in MISSING or cell in missing for cell in first):

@@ -11,16 +11,17 @@ _FILE = re.compile(r".+\.(jpe?g|png|bmp|gif|tiff?|webp|wav|mp[34]|flac|ogg|txt|n
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _USUAL_WORDS = """
     abstract address annotation answer article audio author body caption category chosen city class code col column
-    comment company completion content context country date definition description doc document email emotion en
-    english entity file filename filepath gender genre group headline hypothesis id image img input instruction intent
-    item key keyword label lang language lemma link location message name note output paragraph passage path phrase
-    premise product prompt query question rejected reply response review sentence sentiment source speaker species
-    split src state status subject summary tag target term text tgt title token topic transcript transcription
+    comment company completion content context country date definition description doc document email emotion en english
+    entity file filename filepath first full gender genre group headline hypothesis id image img input instruction
+    intent item key keyword label lang language last lemma link location message name note output paragraph passage path
+    phrase premise product prompt query question rejected reply response review sentence sentiment source speaker
+    species split src state status subject summary tag target term text tgt title token topic transcript transcription
     translation tweet type url user username utterance value word x y
 """
 _USUAL = frozenset(_USUAL_WORDS.split())
 _LONGEST_NAME = 40
-_MANY_ROWS = 20
+_ENOUGH_ROWS = 5
+"""With fewer, a short first cell differs from those below it by chance."""
 
 
 def is_name(cell: str) -> bool:
@@ -31,7 +32,7 @@ def are_names(columns: Sequence[tuple[str, Sequence[str]]]) -> bool | None:
     """Takes each column's first cell and the filled ones below. None if the row may as well be names as data."""
     count = len(columns)
     recurring = sum(cell in below for cell, below in columns)
-    usual = sum(is_usual(cell) and 2 * sum(map(is_usual, below)) <= len(below) for cell, below in columns)
+    usual = sum(_is_usual_name(cell, below) for cell, below in columns)
     unlike = [below for cell, below in columns if is_name(cell) and _is_unlike(cell, below)]
     all_names = all(is_name(cell) for cell, _ in columns)
     if recurring and usual <= recurring:
@@ -41,7 +42,7 @@ def are_names(columns: Sequence[tuple[str, Sequence[str]]]) -> bool | None:
     if all_names:
         distinct = len({cell for cell, _ in columns}) == count
         telling = 2 * usual >= count or 2 * len(unlike) > count or (usual and unlike)
-        return True if distinct and (telling or any(len(below) >= _MANY_ROWS for below in unlike)) else None
+        return True if distinct and (telling or any(len(below) >= _ENOUGH_ROWS for below in unlike)) else None
     if 2 * usual > count or (usual and 2 * len(unlike) >= count):
         return True
     # Long names, such as the questions of a survey, stand out from their columns. Data does not.
@@ -52,13 +53,20 @@ def are_names(columns: Sequence[tuple[str, Sequence[str]]]) -> bool | None:
 def is_usual(cell: str) -> bool:
     """Whether a name ends in a word that many tables use, as "review_text", "Labels" and "sentence1" do."""
     words = [word.lower() for word in _WORD.findall(cell)]
-    if not (words and is_name(cell) and cell.isascii() and cell.count(" ") < 2):
+    if not (words and is_name(cell) and cell.isascii()):
         return False
-    return words[-1] in _USUAL or words[-1].removesuffix("s") in _USUAL
+    # "Product name" is a name, and "great product" a review.
+    return all(word in _USUAL or word.removesuffix("s") in _USUAL for word in (words if " " in cell else words[-1:]))
+
+
+def _is_usual_name(first: str, below: Sequence[str]) -> bool:
+    ending = " " + first.rpartition(" ")[2]
+    alike = (is_usual(cell) or (" " in first and cell.endswith(ending)) for cell in below)
+    return is_usual(first) and 2 * sum(alike) <= len(below)
 
 
 def _is_unlike(name: str, below: Sequence[str]) -> bool:
-    if not below or name in below:
+    if name in below or len(below) < (_ENOUGH_ROWS if " " in name else 1):
         return False
     once = sum(count == 1 for count in Counter(below).values())
     is_categorical = len(below) >= 8 and 10 * once <= len(below)
@@ -70,9 +78,9 @@ def _resembles(name: str, cell: str) -> bool:
         is_name(cell)
         and name[0].isupper() == cell[0].isupper()
         and ("_" in cell or "_" not in name)
-        and any(map(str.isdigit, name)) >= any(map(str.isdigit, cell))
+        and any(map(str.isdigit, name)) == any(map(str.isdigit, cell))
         and cell.count(" ") < name.count(" ") + 2
-        and len(cell) < 2 * len(name) + 6
+        and len(cell) < (2 * len(name) + 6 if len(name) > 1 else 2)
     )
 
 

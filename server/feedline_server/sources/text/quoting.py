@@ -93,10 +93,16 @@ def _signs(text: TextFile, table: _Table, first_line: int) -> Iterator[tuple[int
     cell = rf'(?:{opened}"{pad}|(?!{pad}")[^{delimiter}]*+)'
     ending = re.compile(rf"(?:{cell}{delimiter})*+(?:(?P<closed>{cell})|(?P<open>{opened}))")
     enclosed = re.compile(f'{opened}"')
+    blanks, edges = table.dialect.blanks.encode(), (table.dialect.delimiter.encode(), b"\r", b"\n")
     tabs = table.dialect.delimiter == "\t"
     start = lines = rows = 0
     for block_line, block in text.blocks():
-        for number, data in enumerate(block.splitlines() if start or b'"' in block else (), block_line):
+        if not start and b'"' not in block:
+            continue
+        if not start and not any(edge + b'"' in b"\n" + block.translate(None, blanks) for edge in edges):
+            yield block_line, _Sign.BARE
+            continue
+        for number, data in enumerate(block.splitlines(), block_line):
             if number < first_line or not (data.strip() if start else b'"' in data):
                 continue
             line = data.decode(errors="replace")

@@ -24,6 +24,7 @@ _TOTAL = re.compile(
     r"合計|合计|总计|합계)( (général|general|geral|result|\(.*\)))?\W*",
     re.IGNORECASE,
 )
+_HINT = re.compile(r"\b(totals?|sum|all|overall)\b", re.IGNORECASE)
 _MEAN = re.compile(r"\W*(average|avg|mean)\W*", re.IGNORECASE)
 _NOTATIONS = Notation(".", None), Notation(",", None)
 _NUMBERS = [(notation, re.compile(notation.pattern, re.ASCII)) for notation in _NOTATIONS]
@@ -87,14 +88,17 @@ class Totals:
         return first.line
 
     def _refuse_unlabelled(self, above: list["_Row"], last: "_Row") -> None:
-        """Small whole numbers add up by chance, so it takes many of them, or a gap where a name should be."""
+        """Small whole numbers add up by chance, so it takes many or large ones, or a gap or a hint in the row."""
         gap = any(not cell and all(row.cells[name] for row in above) for name, cell in last.cells.items())
+        hinted = gap or any(_HINT.search(cell) for cell in last.cells.values() if cell)
         columns = [name for name, found in last.numbers.items() if any(found.values())]
-        if not columns or not (any if gap else all)(last.may_be_sum_of(above, name) for name in columns):
+        if not columns or not (any if hinted else all)(last.may_be_sum_of(above, name) for name in columns):
             return
         tallies = self._tallies(last.line, last).items()
-        addends = {name: tally.addends for (name, _), (number, tally) in tallies if tally.is_sum(number)}
-        if addends and (gap or (len(addends) >= len(columns) and sum(addends.values()) >= 6)):
+        sums = {name: tally for (name, _), (number, tally) in tallies if tally.is_sum(number)}
+        many = sum(tally.addends for tally in sums.values()) >= 6
+        large = any(tally.addends > 2 and tally.total >= 20 for tally in sums.values())
+        if sums and (hinted or (len(sums) >= len(columns) and (many or large))):
             raise self._doubt(last, "has the sums of the rows above")
 
     def _tallies(self, line: int, row: "_Row") -> dict[tuple[str, Notation], tuple[float, "_Tally"]]:
