@@ -66,7 +66,7 @@ class Split:
     def places(self, reader: Reader, progress: Progress) -> Column:
         """A number from [0, 1) for each sample, which decides its part."""
         reader.require_whole()
-        blocks = families(reader, progress) if self.by is None else _values(reader, self.by, progress)
+        blocks = _keys(reader, progress) if self.by is None else _values(reader, self.by, progress)
         return np.concatenate([*map(_hashed, blocks)])
 
     def parts_at(self, places: Column) -> Column:
@@ -128,7 +128,7 @@ AnySplit = Annotated[Split, pydantic.PlainValidator(partial(build, Split))]
 AnyLimit = Annotated[Limit | int, pydantic.PlainValidator(_limit)]
 
 
-def families(reader: Reader, progress: Progress) -> Iterator[list[str]]:
+def _keys(reader: Reader, progress: Progress) -> Iterator[list[str]]:
     with progress("Splitting", "samples", len(reader)) as advance:
         for start in range(0, len(reader), _BLOCK):
             yield (keys := reader.families(np.arange(start, min(start + _BLOCK, len(reader)))))

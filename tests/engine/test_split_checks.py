@@ -83,6 +83,17 @@ def test_a_deleted_row_is_refused_until_the_new_parts_are_accepted(serve, tmp_pa
     serve(pipelines)
 
 
+def test_so_is_one_after_which_the_rows_were_renumbered(serve, tmp_path):
+    def numbered(values):
+        (tmp_path / "a.csv").write_text("n,x\n" + "".join(f"{n},{x}.5\n" for n, x in enumerate(values)))
+        return both(fs.Csv(tmp_path))
+
+    serve(numbered(range(100)))
+    count = crossing(keys("a.csv", range(1, 100)), keys("a.csv", range(99)))
+    with pytest.raises(fs.PipelineError, match=f"split: {count} samples"):
+        serve(numbered(range(1, 100)))
+
+
 def test_a_sibling_folder_under_path_is_refused(serve, tmp_path):
     serve(both(fs.Csv([first := write(tmp_path / "2023/a.csv", range(200)).parent])))
     count = crossing(keys("a.csv", range(200)), keys("2023/a.csv", range(200)))

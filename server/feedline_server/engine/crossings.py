@@ -1,7 +1,8 @@
 """Remembers where `split` has placed each sample, and refuses a start at which some would be in another part.
 
 A sample is placed by its key, which changes with its row number or its folder. It is recognized by its *mark*, a hash
-of what does not: a row's values, or a file's name.
+of what does not: a row's values, or a file's name and size. A row has a second mark without its first column of whole
+numbers, which may be a counter that was renumbered.
 """
 
 import contextlib
@@ -22,14 +23,16 @@ from feedline_server.engine.overlaps import Splitting, are_nested
 from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
 from feedline_server.samples import Column, Slice
-from feedline_server.sources import Context, Generated, Mix, Reader, Source
+from feedline_server.sources import Context, Generated, ImageFolder, Mix, Reader, Source
+from feedline_server.sources.image_folder import ImageFolderReader
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.opening import open_source
 from feedline_server.sources.scanning import scan
-from feedline_server.subsets import Split, families
+from feedline_server.sources.wrappers import Wrapper
+from feedline_server.subsets import Split
 
 Marks: TypeAlias = NDArray[np.uint64]
-_PLACED = np.dtype([("mark", "<u8"), ("place", "<f8")])
+_PLACED = np.dtype([("mark", "<u8"), ("uncounted", "<u8"), ("place", "<f8")])
 _FILE = "placed"
 _BAD = 0  # The mark of a row that has no values.
 
@@ -53,7 +56,9 @@ class Crossings:
             return
         if self._latest is None or self._latest[0] != stamp:
             placed = np.empty(len(whole), _PLACED)
-            placed["mark"] = np.concatenate([*_marks(splitting.definition.source, context)])
+            placed["mark"], placed["uncounted"] = np.concatenate(
+                [*_marks(splitting.definition.source, context)], axis=1
+            )
             placed["place"] = split.places(whole, context.progress)
             self._latest = stamp, placed[placed["mark"] != _BAD]
         now, earlier = self._latest[1], dict(self._near(roots))
@@ -92,9 +97,21 @@ def _placed(entry: Entry) -> Column:
 
 
 def _crossing(split: Split, earlier: Entry, now: Column) -> int:
-    """By today's parts, since whoever changes those knows that samples move. Equal samples stand for each other."""
-    both = np.concatenate([before := _placed(earlier), now])
-    marks, numbers = np.unique(both["mark"], return_inverse=True)
+    """By today's parts, since whoever changes those knows that samples move."""
+    before = _placed(earlier)
+    return max(_moved(split, before, now, "mark"), _moved(split, _telling(before), _telling(now), "uncounted"))
+
+
+def _telling(placed: Column) -> Column:
+    """The samples that their second mark tells from all others."""
+    _, firsts, counts = np.unique(placed["uncounted"], return_index=True, return_counts=True)
+    return placed[firsts[counts == 1]]
+
+
+def _moved(split: Split, before: Column, now: Column, mark: str) -> int:
+    """Samples with one mark stand for each other."""
+    both = np.concatenate([before, now])
+    marks, numbers = np.unique(both[mark], return_inverse=True)
     parts, change = split.parts_at(both["place"]), np.where(np.arange(len(both)) < len(before), -1, 1)
     lost, gained = np.zeros(len(marks)), np.zeros(len(marks))
     for part in range(len(split.parts)):
@@ -104,23 +121,38 @@ def _crossing(split: Split, earlier: Entry, now: Column) -> int:
 
 
 def _marks(source: Source, context: Context) -> Iterator[Marks]:
+    """Block by block, both marks of each sample."""
     if isinstance(source, Mix):
         for part in source.sources:
             yield from _marks(part, context)
         return
     reader = open_source(source, context)
-    first = next(part for part in source.parts() if len(part.parts()) == 1)
     fields = [name for name, field in reader.schema.items() if not field.is_picture and not field.classes]
+    if (names := _names(source, reader, context, has_values=bool(fields))) is not None:
+        yield np.tile(_hashed(names), (2, 1))
+        return
+    counter = next((n for n in fields if reader.schema[n].dtype.kind in "iu" and not reader.schema[n].shape), None)
+    for samples in scan(reader, fields, context.progress, "Noting the samples' parts"):
+        marks = np.zeros((2, len(samples)), np.uint64)
+        for name in fields:
+            marks[: 1 if name == counter else 2] += _mixed(_of_field(samples, name) ^ _hashed([name]))
+        marks[:, ~samples.good()] = _BAD
+        yield marks
+
+
+def _names(source: Source, reader: Reader, context: Context, *, has_values: bool) -> Iterable[str] | None:
+    """Of samples that come from a file or an input of their own, which is costly to read. None for rows."""
+    first, ids = next(part for part in source.parts() if len(part.parts()) == 1), np.arange(len(reader))
     if isinstance(first, Generated):  # Only an input that names a file is placed by anything but its own values.
-        keys = reader.keys(np.arange(len(reader)))
-        names = (name for block in families(reader, context.progress) for name in block)
-        yield _hashed(key if name in key else name for key, name in zip(keys, names, strict=True))
-    elif reader.stems() is not None or isinstance(first, AudioFolder | VideoFolder) or not fields:
-        yield _hashed(map(posixpath.basename, reader.keys(np.arange(len(reader)))))
-    else:
-        for samples in scan(reader, fields, context.progress, "Noting the samples' parts"):
-            marks = sum(_mixed(_of_field(samples, name) ^ _hashed([name])) for name in fields)
-            yield np.where(samples.good(), marks, np.uint64(_BAD))
+        return (key if name in key else name for key, name in zip(reader.keys(ids), reader.families(ids), strict=True))
+    if has_values and not isinstance(first, ImageFolder | AudioFolder | VideoFolder):
+        return None
+    names, folder = map(posixpath.basename, reader.keys(ids)), reader
+    while isinstance(folder, Wrapper):
+        folder = folder.inner
+    if isinstance(folder, ImageFolderReader):
+        return map("{} {}".format, names, folder.file_sizes.tolist())
+    return names
 
 
 def _of_field(samples: Slice, name: str) -> Marks:
