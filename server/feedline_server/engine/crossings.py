@@ -105,7 +105,7 @@ def _crossing(split: Split, earlier: Entry, now: Column) -> int:
 def _telling(placed: Column) -> Column:
     """The samples that their second mark tells from all others."""
     _, firsts, counts = np.unique(placed["uncounted"], return_index=True, return_counts=True)
-    return placed[firsts[counts == 1]]
+    return np.asarray(placed[firsts[counts == 1]])
 
 
 def _moved(split: Split, before: Column, now: Column, mark: str) -> int:
