@@ -140,7 +140,7 @@ def test_items_are_only_mixed_together_with_their_labels(serve, folder):
 
 
 def test_a_label_that_is_no_class_names_its_sample(serve):
-    labels = {"high": 3, "negative": -1, "fraction": 0.5, "nan": float("nan")}
+    labels = {"high": 3, "negative": -1, "fraction": 0.5, "infinite": float("inf")}
     pipelines = {name: table(fs.OneHot(3), label=label) for name, label in labels.items()}
     client = serve(pipelines | {"list": table(fs.OneHot(), label=[0, 2])})
     with pytest.raises(feedline.BadDataError, match=r"the label of 'rows:0' is \[0 2\], not a 0 or a 1 for each class"):

@@ -70,7 +70,7 @@ def test_arrays_of_different_ranks_are_an_error(read):
     ],
 )
 def test_a_member_that_is_not_what_its_extension_says_is_a_bad_sample(read, name, data, reason):
-    error = read({f"0.{name}": data}).bad[0]
+    error = read({f"0.{name}": data, "1.cls": b"1"}).bad[0]
     assert error.reason == reason
     assert error.cause.startswith(f'offset 512: "0.{name}" ')
 

@@ -46,3 +46,10 @@ def test_times_have_one_unit(serve, tmp_path, train, test, unit):
         pq.write_table(pa.table({"x": column}), tmp_path / name, use_deprecated_int96_timestamps=unit == "us")
     for name, column in served(serve, {name: fs.Parquet(tmp_path / name) for name in times}).items():
         np.testing.assert_array_equal(column.view(f"M8[{unit}]"), times[name])
+
+
+def test_held_out_labels_may_be_the_numbers_of_the_training_classes(serve, tmp_path):
+    (tmp_path / "train.csv").write_text("x,label\n1,bird\n2,cat\n3,dog\n")
+    (tmp_path / "val.csv").write_text("x,label\n1,0\n2,2\n")
+    client = serve({name: fs.Pipeline(fs.Csv(tmp_path / f"{name}.csv")) for name in ("train", "val")})
+    assert client.peek("val").labels.tolist() == [0, 2]

@@ -151,7 +151,10 @@ class FileSource(Source):
         held_out = [other for source, other in context.held_out if source == training]
         theirs = self._other_tables([training], context)
         others = [*theirs, *self._other_tables(held_out, context)]
-        return disagreeing(own, [own] if is_training else theirs, others)
+        agreed = disagreeing(own, [own] if is_training else theirs, others)
+        # Labels that are text or whole numbers agree by their classes, for which a number may stand.
+        by_class = {name for name, typing in agreed.items() if typing.field.is_text or typing.field.whole}
+        return {name: typing for name, typing in agreed.items() if name not in by_class & {*context.label_names}}
 
     def _is_in(self, source: Source) -> bool:
         """Whatever the classes are, which a held-out source may have been given."""
