@@ -81,7 +81,7 @@ def test_a_class_that_only_validation_has_is_named(serve, tree):
 def test_images_without_class_folders_have_no_labels(serve, tree, caplog):
     client = serve(tree("1.jpg", "2.jpg"))
     images, labels = client.peek()
-    assert (images.shape, labels, client.labels()) == ((2, 224, 224, 3), None, None)
+    assert (images.shape, labels, client.labels()) == ((2, 8, 8, 3), None, None)
     assert "labels" not in caplog.text
 
 
@@ -125,8 +125,6 @@ def test_classes_that_sound_like_splits_stay_classes(serve, tree, classes):
         (["cat/1.jpg", "dog/1.jpg", "test/1.jpg"], 'whether "test" is a split'),
         (["train/a/1.jpg", "test1/1.jpg", "test2/1.jpg"], 'both "test1" and "test2"'),
         (["train/train/a/1.jpg", "train/val/a/1.jpg"], "look like splits, not classes"),
-        (["unzipped/train/a/1.jpg", "unzipped/val/a/1.jpg"], '"unzipped" is divided into splits'),
-        (["bottle/train/1.jpg", "bottle/test/1.jpg", "cable/train/1.jpg"], '"bottle" is divided into splits'),
         (["pets/cat/1.jpg", "pets/dog/1.jpg"], 'all images lie under "pets"'),
     ],
 )

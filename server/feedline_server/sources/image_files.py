@@ -1,18 +1,19 @@
 """Which files are images, reading them whole, and digesting their content."""
 
 import errno
-import hashlib
 import os
 from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
 
 from feedline_server.errors import BadSampleError, StorageError
+from feedline_server.fingerprint import digest
 from feedline_server.kernels import looks_like_image
 from feedline_server.progress import Progress
 from feedline_server.sources.listing import BROKEN_LINK
 from feedline_server.storage import ObjectReader, Piece, State, is_url, place_of
 from feedline_server.storage.paths import is_file
+from feedline_server.tfrecord_frames import crc32c
 from feedline_server.watch import Watch, retrying
 
 ImageFile: TypeAlias = tuple[bytes, str, int, int]
@@ -25,7 +26,7 @@ NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  #
 _SMALL_FILES, _SMALL_BYTES = 5000, 128 << 20
 _MOST_SAMPLED, _FEWEST_SAMPLED, _SAMPLED_BYTES = 256, 8, 32 << 20
 
-# HEIC and JPEG XL cannot be decoded. They are listed so that each is reported, not passed over.
+# JPEG XL cannot be decoded. It is listed so that each such file is reported, not passed over.
 _IMAGES = frozenset(b"jpg jpeg jpe jfif mpo png apng webp bmp gif tif tiff avif ppm pgm pbm pnm heic heif jxl".split())
 # Camera raw files begin as TIFF does, and lie beside the JPEGs of the same photos.
 _RAW = b"arw cr2 cr3 dng nef orf pef raf rw2"
@@ -78,14 +79,14 @@ def sample_of(count: int, mean_size: int) -> list[int]:
 
 def digest_of_files(files: Sequence[ImageFile], objects: ObjectReader, progress: Progress) -> str:
     """Of their bytes alone, so that copies agree wherever they lie."""
-    hasher, largest = hashlib.sha256(), max((size for _, _, size, _ in files), default=0)
+    checksums, largest = bytearray(), max((size for _, _, size, _ in files), default=0)
     together = min(max(_SAMPLED_BYTES // max(largest, 1), 1), _MOST_SAMPLED)
     with progress("Reading image files for the fingerprint", "files", len(files)) as advance:
         for start in range(0, len(files), together):
             for content in read_image_files(files[start : start + together], objects, retrying):
-                hasher.update(content if isinstance(content, bytes) else b"")
+                checksums += crc32c(content if isinstance(content, bytes) else b"").to_bytes(4, "little")
                 advance(1)
-    return hasher.hexdigest()[:24]
+    return digest(checksums)
 
 
 def _read(path: bytes, size: int) -> bytes:
@@ -98,8 +99,3 @@ def _read(path: bytes, size: int) -> bytes:
         return data
     finally:
         os.close(file)
-
-
-def without_image_extension(name: str) -> str:
-    stem, dot, extension = name.rpartition(".")
-    return stem if dot and extension.lower().encode() in _IMAGES else name
