@@ -9,7 +9,7 @@ from feedline._cli import main
 from tests.processes import FEEDLINE
 
 PIPELINES = """
-import os, pathlib, time
+import os, pathlib, posix, time
 import numpy as np
 import feedline_server as fs
 
@@ -22,7 +22,7 @@ def frames(path, label):
         calls.write(os.path.basename(path) + "\\n")
     seed = int(pathlib.Path(path).read_text())
     for row in range(3 + seed % 4):
-        time.sleep(float(os.environ.get("PAUSE", 0)))  # A slow decoder.
+        time.sleep(float(posix.environ.get(b"PAUSE", 0)))  # A slow decoder. Through os.environ, PAUSE would count.
         yield (np.random.default_rng([seed, row]).random(300) * SCALE, f"{seed} {row}"), [label]
 
 

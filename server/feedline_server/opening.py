@@ -24,7 +24,7 @@ from feedline_server.progress import Progress, silent
 from feedline_server.sources import Context
 from feedline_server.steps import Cache, Filter
 from feedline_server.steps.base import Step
-from feedline_server.steps.views import Views
+from feedline_server.steps.views import View, Views
 from feedline_server.storage.held import HELD_BYTES, Held
 from feedline_server.user_code.home import IN_WORKER
 
@@ -120,4 +120,5 @@ def _unfolded(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         if isinstance(step, Views):
-            yield from (inner for view in step.views for inner in getattr(view, "steps", view))
+            for view in step.views:
+                yield from view.steps if isinstance(view, View) else view

@@ -13,22 +13,23 @@ from tests.folders import noise, save
 from tests.processes import eventually, free_port
 from tests.warming import Project
 
-# Each call is logged with its node, and waits until the file `gate` holds a number above its input's.
+# Each call is logged with its node, and waits until the file `gate` has more bytes than its input's number.
+# Neither is read in a way that the cache would count.
 GATED = """\
-calls.write(f"{os.environ.get('NODE', 'local')}:{os.path.basename(path)}\\n")
+calls.write(f"{posix.environ.get(b'NODE', b'local').decode()}:{os.path.basename(path)}\\n")
     print("a generator's chatter")
-    while (HERE / "gate").exists() and int((HERE / "gate").read_text() or 0) <= int(pathlib.Path(path).stem):
+    while (HERE / "gate").exists() and os.path.getsize(HERE / "gate") <= int(pathlib.Path(path).stem):
         time.sleep(0.02)
 """
 
 EVERY_FILL = """
-import os, pathlib
+import pathlib, posix
 import numpy as np
 import feedline_server as fs
 
 def note(what):
     with open(pathlib.Path(__file__).parent / "calls", "a") as calls:
-        calls.write(f"{os.environ.get('NODE', 'local')}:{what}\\n")
+        calls.write(f"{posix.environ.get(b'NODE', b'local').decode()}:{what}\\n")
 
 def rows(number):
     note("generator")
@@ -56,7 +57,7 @@ pipelines = {
 def gated(root, inputs):
     project = Project(root, inputs)
     project.edit('calls.write(os.path.basename(path) + "\\n")\n', GATED)
-    (root / "gate").write_text("0")
+    (root / "gate").touch()
     (root / "calls").touch()
     project.begun = lambda: [tuple(call.split(":")) for call in (root / "calls").read_text().split()]
     return project
@@ -75,13 +76,13 @@ def test_with_a_node_killed_midway_and_another_joining_the_samples_are_those_of_
     project = gated(tmp_path, 24)
     with cluster.running(*warm(project)) as process:
         eventually(lambda: len(project.begun()) == 4, 60)
-        (tmp_path / "gate").write_text("8")
+        (tmp_path / "gate").write_bytes(bytes(8))
         eventually(lambda: len(project.begun()) == 12)
         in_flight = {name for node, name in project.begun() if node == "second" and name >= "008"}
         cluster.kill("second")
         cluster.start("second", NODE="newcomer")
         eventually(lambda: [node for node, _ in project.begun()].count("newcomer") == 2, 60)
-        (tmp_path / "gate").write_text("24")
+        (tmp_path / "gate").write_bytes(bytes(24))
         out, err = process.communicate()
     assert process.returncode == 0, err
     assert "Warming train: " in err
@@ -130,7 +131,7 @@ def test_ctrl_c_keeps_what_is_done_and_leaves_nothing_on_the_nodes(cluster, tmp_
     project = gated(tmp_path, 8)
     with cluster.running(*warm(project), "--threads", 1) as process:
         eventually(lambda: len(project.begun()) == 2, 60)
-        (tmp_path / "gate").write_text("3")
+        (tmp_path / "gate").write_bytes(bytes(3))
         eventually(lambda: len(project.begun()) == 5)
         process.send_signal(signal.SIGINT)
         _, err = process.communicate()

@@ -180,7 +180,6 @@ def test_a_method_of_an_unpicklable_object_works_in_a_pipeline_file_and_in_a_scr
     (file := tmp_path / "script.py").write_text(SCRIPT)
     client = serve(file)
     assert everything(client).features["x"].tolist() == [5, 10]
-    assert "a change to self.lock goes unnoticed" in client.server.summary
 
     file.write_text(SCRIPT.replace("Reader(5)", "Reader(7)"))
     assert subprocess.check_output([sys.executable, file], text=True) == "[7, 14]\n"

@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 
@@ -62,9 +61,30 @@ def test_a_random_or_endless_dataset_is_refused(serve, make, cause):
         serve(fs.Pipeline(fs.TFDataset(make)))
 
 
-def test_a_batched_dataset_is_warned_of(serve, caplog):
-    assert len(everything(serve(fs.Pipeline(fs.TFDataset(lambda: Dataset.range(4).enumerate().batch(2))))).ids) == 2
-    assert "looks batched" in caplog.text
+def test_a_batched_dataset_is_refused_until_it_says_what_a_sample_is(serve):
+    def served(batched):
+        source = fs.TFDataset(lambda: Dataset.range(4).batch(2), batched=batched)
+        return sorted(everything(serve(fs.Pipeline(source))).features.tolist())
+
+    with pytest.raises(fs.PipelineError, match=r"ends in batch\(\).*batched=True.*batched=False"):
+        served(None)
+    assert (served(True), served(False)) == ([0, 1, 2, 3], [[0, 1], [2, 3]])
+
+
+def test_a_file_in_another_of_tensorflows_file_systems_is_watched(serve):
+    source = fs.TFDataset(lambda: tf.data.TextLineDataset("ram://watched/a.txt"))
+    for lines in (1, 2):
+        tf.io.write_file("ram://watched/a.txt", "a\n" * lines)
+        assert len(everything(serve(fs.Pipeline(source))).ids) == lines
+
+
+def test_a_draw_in_python_code_is_refused(serve):
+    def numbers():
+        yield from np.random.default_rng().random(5)
+
+    source = fs.TFDataset(lambda: Dataset.from_generator(numbers, output_signature=tf.TensorSpec((), tf.float64)))
+    with pytest.raises((fs.PipelineError, feedline.FeedlineError), match="is random: its Python code"):
+        everything(serve(fs.Pipeline(source)))
 
 
 def test_an_error_names_its_element(serve, caplog):
@@ -92,13 +112,13 @@ def test_a_dataset_that_is_made_anew_finds_its_cache(serve, tmp_path):
 @pytest.mark.parametrize(("lost", "changed"), [(-2, 0), (-2, 145), (0, 1)])
 def test_two_passes_that_differ_are_not_spliced(serve, tmp_path, monkeypatch, lost, changed):
     def numbers():
-        return (-1 if str(n) == os.environ.get("CHANGED") else n for n in range(150))
+        return (-1 if n == getattr(np, "changed_by_test", None) else n for n in range(150))
 
     source = fs.TFDataset(lambda: Dataset.from_generator(numbers, output_signature=tf.TensorSpec((), tf.int64)))
     everything(client := serve(fs.Pipeline(source), cache_dir=tmp_path))
     client.server.stop()
     sorted(tmp_path.rglob("*.pack"), key=lambda pack: pack.stat().st_mtime_ns)[lost].unlink()
-    monkeypatch.setenv("CHANGED", str(changed))
+    monkeypatch.setattr(np, "changed_by_test", changed, raising=False)  # Nothing watches a library's variables.
     with pytest.raises((fs.PipelineError, feedline.FeedlineError), match=r"from pass to pass.*`version`.*LiveDataset"):
         everything(serve(fs.Pipeline(source), cache_dir=tmp_path))
 

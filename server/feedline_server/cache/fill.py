@@ -16,6 +16,7 @@ import numpy as np
 from feedline._bad_samples import ALWAYS_ALLOWED
 from feedline._terminal import counted
 from feedline_server.cache.contents import Contents
+from feedline_server.cache.dependencies import Record
 from feedline_server.cache.entries import NOTHING_CACHED
 from feedline_server.cache.locks import claim
 from feedline_server.cache.meter import Meter
@@ -25,6 +26,7 @@ from feedline_server.cache.work import Compute, InputFailedError, Lane, LaneLost
 from feedline_server.errors import BadSampleError, PipelineError, unwritable
 from feedline_server.progress import Progress
 from feedline_server.samples import Ids
+from feedline_server.shortening import elided
 
 _TICK_SECONDS = 0.1
 _PACK_SECONDS = 0.25  # About what a kill loses in each lane, where a pack has several inputs.
@@ -38,9 +40,6 @@ class Fill:
 
     def __init__(self, work: Work, cache_dir: Path, progress: Progress) -> None:
         self.work = work
-        self.store = Store.of(cache_dir, work.recipe)
-        self.contents = Contents(work)
-        self.meter = Meter(work, self.contents, self.store.folder)
         self.stopped = threading.Event()
         self.computed = 0
         """How many inputs this process has computed."""
@@ -48,12 +47,24 @@ class Fill:
         """Why it had to."""
         self._error: BaseException | None = None
         self._counting = threading.Lock()
-        self.store.open(work.what, work.recipe)
-        try:
-            self._take_stock(progress)
-        except BaseException:
-            self.close()
-            raise
+        self._first_record: Record | None
+        outdated: list[str] = []
+        for store in Store.all_of(cache_dir, work.recipe):
+            self.store, self.contents, self._first_record = store, Contents(work), None
+            store.open(work.what, work.recipe)
+            try:
+                self._take_stock(progress)
+                break
+            except _OutdatedError as reason:
+                outdated.append(str(reason))
+                store.close()
+            except BaseException:
+                self.close()
+                raise
+        self.meter = Meter(work, self.contents, self.store.folder)
+        if outdated and not self.contents.done:
+            self.reasons = outdated[:1]
+            _log.info("The cache of %s is computed again, because %s.", work.what, outdated[0])
 
     def run(
         self, on_tick: Callable[[], None], may_run: Callable[[], bool] = lambda: True, lanes: Lanes | None = None
@@ -132,6 +143,7 @@ class Fill:
                 if pack is None:
                     damaged += 1
                     continue
+                self._check_dependencies(pack)
                 names.append(pack.keys["name"])
                 keys = pack.keys.view("S16")
                 inputs = order[wanted.searchsorted(keys, sorter=order).clip(max=len(order) - 1)]
@@ -144,6 +156,17 @@ class Fill:
         missing = self.work.keys["name"][self.contents.missing(np.arange(self.contents.inputs))]
         if len(missing):
             self.reasons = self._explain(int(np.isin(missing, np.concatenate(names)).sum()), len(missing), damaged)
+
+    def _check_dependencies(self, pack: Pack) -> None:
+        ledger = self.work.ledger
+        if (record := pack.dependencies) is None:
+            if not ledger.is_complete:
+                raise _OutdatedError("an earlier release made it, which kept no record of what the code reads")
+            if self._first_record is None:
+                self._first_record = self.store.first_record(ledger.fixed)
+            record = self._first_record
+        if changed := ledger.changes(record):
+            raise _OutdatedError(f"its {elided(changed, 3)} changed")
 
     def _explain(self, changed: int, missing: int, damaged: int) -> list[str]:
         if not (changed or damaged or self.contents.done):
@@ -218,9 +241,10 @@ class Fill:
 
     def _still_missing(self, inputs: Ids) -> Ids:
         """After taking in what other processes have committed meanwhile."""
-        with contextlib.suppress(FileNotFoundError, DamagedError):
+        with contextlib.suppress(FileNotFoundError, DamagedError, _OutdatedError):
             while len(missing := self.contents.missing(inputs)):
-                if not self.adopt(load_pack(self.path_of(missing[0])), missing):
+                self._check_dependencies(pack := load_pack(self.path_of(missing[0])))
+                if not self.adopt(pack, missing):
                     break
         return missing
 
@@ -235,6 +259,10 @@ class Fill:
                 f"{work.what} failed on {failed:,} of its {len(work.keys):,} {work.unit}, more than max_bad_fraction "
                 f"allows. The last is {work.name(index)!r}: {failure.cause}"
             )
+
+
+class _OutdatedError(Exception):
+    """A pack was made with other files, variables, libraries or objects than there are now."""
 
 
 class _Pace:

@@ -55,6 +55,8 @@ class Pack:
     forms: Sequence[Form]
     signature: Signature
     size: int
+    dependencies: Mapping[str, str] | None
+    """What the code depended on. The first release kept no such record."""
 
 
 class PartFile:
@@ -106,9 +108,10 @@ class PackWriter(PartFile):
         self._inputs += key + struct.pack("<qq", self.samples - self._before_input, self._bad)
         self._before_input, self._bad = self.samples, 0
 
-    def commit(self) -> None:
+    def commit(self, dependencies: Mapping[str, str] | None = None) -> None:
         start = self.size
         about = {"version": VERSION, "forms": self._encoder.forms, "signature": self._signature.to_plain()}
+        about["dependencies"] = dependencies
         for data in (self._inputs, self._places, json.dumps(about).encode(), struct.pack("<q", start)):
             self._record([bytes(data)])
         super().commit()
@@ -142,9 +145,8 @@ def load_pack(path: Path) -> Pack:
         raise DamagedError
     forms = [tuple(map(tuple, form)) for form in plain["forms"]]
     signature = Signature.from_plain(plain["signature"])
-    return Pack(
-        path, table["key"].copy(), table["samples"], table["bad"], np.frombuffer(places, PLACE), forms, signature, size
-    )
+    inputs_and_places = table["key"].copy(), table["samples"], table["bad"], np.frombuffer(places, PLACE)
+    return Pack(path, *inputs_and_places, forms, signature, size, plain.get("dependencies"))
 
 
 def span_of(place: Sequence[int], with_body: bool) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """A store is the folder of packs that one recipe has made, from any inputs."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -21,6 +22,7 @@ FOLDER = "samples"
 CLAIM = ".claim"
 REMOVED = "removed-"
 _ABOUT, _IN_USE, _FAILED = "about.json", "in-use", ".failed"
+_FIRST_RECORD = "dependencies.json"
 
 
 class Store:
@@ -30,7 +32,22 @@ class Store:
 
     @classmethod
     def of(cls, cache_dir: Path, recipe: Mapping[str, str]) -> "Store":
+        """The recipe's first."""
         return cls(cache_dir.absolute() / FOLDER / digest_of_value([VERSION, recipe]))
+
+    @classmethod
+    def all_of(cls, cache_dir: Path, recipe: Mapping[str, str]) -> list["Store"]:
+        """Those that there are, the last used first, and then a new one. A recipe has several if what its code depends
+        on has changed. The later ones have their number in place of the first digits of its digest."""
+        first = cls.of(cache_dir, recipe).folder
+        parent, name = first.parent, first.name
+        names = (f"{number:04x}{name[4:]}" if number else name for number in itertools.count())
+        found = [cls(folder) for folder in parent.glob(f"????{name[4:]}")]
+        unused = next(each for each in names if all(store.folder.name != each for store in found))
+        return [*sorted(found, key=Store.last_used, reverse=True), cls(parent / unused)]
+
+    def is_first_of(self, recipe: Mapping[str, str]) -> bool:
+        return self.folder.name == digest_of_value([VERSION, recipe])
 
     def open(self, what: str, recipe: Mapping[str, str]) -> None:
         """Keep it from being pruned until `close`. A read-only store is fine, as long as nothing is missing."""
@@ -58,6 +75,14 @@ class Store:
             about = json.loads((self.folder / _ABOUT).read_bytes())
             return {"what": str(about["what"]), "recipe": dict(about["recipe"])}
         return {"what": "", "recipe": {}}
+
+    def first_record(self, present: Mapping[str, str]) -> Mapping[str, str]:
+        """The dependencies of the packs that have no record of their own: those that held when they were first met."""
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads((self.folder / _FIRST_RECORD).read_bytes()))
+        with contextlib.suppress(OSError):
+            (self.folder / _FIRST_RECORD).write_text(json.dumps(present))
+        return present
 
     def last_used(self) -> float:
         with contextlib.suppress(OSError):

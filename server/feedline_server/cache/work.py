@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_server.cache.dependencies import Ledger
 from feedline_server.errors import Reason
 from feedline_server.samples import Ids
 
@@ -68,6 +69,8 @@ class Work(ABC):
     """All that decides the samples besides their inputs: digests, each under the name that people know it by."""
     keys: NDArray[Any]
     """A `KEY` for each input."""
+    ledger = Ledger()
+    """What else its code depends on, such as side files. Each pack has a record of that."""
     unit: str = "inputs"
     lanes: int = 1
     """How many threads may compute at once."""

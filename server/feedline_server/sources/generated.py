@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainValidator
 
+from feedline_server.cache.dependencies import Ledger
 from feedline_server.cache.work import Compute, InputFailedError, Report
 from feedline_server.definition import Function, definition
 from feedline_server.errors import StorageError
@@ -19,7 +20,8 @@ from feedline_server.sources.base import Context, Source
 from feedline_server.sources.generator_inputs import Inputs
 from feedline_server.sources.made import MadeReader, Making
 from feedline_server.user_code.identity import name_of
-from feedline_server.user_code.known import is_same
+from feedline_server.user_code.known import dependencies_of, is_same
+from feedline_server.user_code.survey import Survey
 from feedline_server.user_code.workers import Worker, ways_to
 from feedline_server.watch import retrying
 
@@ -41,8 +43,7 @@ class Generated(Source):
     is no tuple or list is passed as the one argument.
 
     Attributes:
-        version: Any new value computes the cache anew. For changes that the function's code and captured values do
-            not show, such as a library's upgrade.
+        version: Any new value computes the cache anew. For what cannot be watched, such as a database's content.
     """
 
     inputs: Annotated[Iterable[Any], PlainValidator(_inputs)] = field(repr=False)
@@ -79,17 +80,22 @@ def open_generated(
     recipe = context.functions.recipe(function, version, context.pipeline)
     shelf = context.shelf(
         (digest_of_value(recipe), key or repr(inputs)),
-        lambda: _Generating(context, function, recipe, Inputs(inputs, names, context.folder), root),
+        lambda: _Generating(context, function, recipe, version, Inputs(inputs, names, context.folder), root),
     )
     reader = MadeReader(shelf, declared)
     reader.root = root
-    reader.notes = [*reader.notes, *context.functions.notes(function, context.pipeline)]
     return reader
 
 
 class _Generating(Making):
     def __init__(
-        self, context: Context, function: Callable[..., Any], recipe: dict[str, str], inputs: Inputs, root: Path | None
+        self,
+        context: Context,
+        function: Callable[..., Any],
+        recipe: dict[str, str],
+        version: str | None,
+        inputs: Inputs,
+        root: Path | None,
     ) -> None:
         self.what, self.recipe = name_of(function) if root is None else f"decoding {root}", recipe
         self.lanes, self.max_failed_fraction = context.threads, context.max_bad_fraction
@@ -99,6 +105,8 @@ class _Generating(Making):
         with context.progress(f"Looking at the inputs of {self.what}", "inputs", len(inputs.values)) as advance:
             inputs.stamp(advance)
         self.keys = inputs.keys
+        self._dependencies = dependencies_of(Survey.of(function), self.what, version, inputs.names)
+        self.ledger = Ledger([self._dependencies])
         if 2 * np.count_nonzero(inputs.sizes) > len(inputs.sizes):
             self.unit, self.weights = "files", inputs.sizes + 1
 
@@ -115,7 +123,8 @@ class _Generating(Making):
     def lane(self, stopped: Callable[[], bool]) -> Iterator[Compute]:
         def compute(inputs: Ids, pack: Path, report: Report) -> None:
             (index,) = inputs.tolist()
-            run = partial(worker.run, self._inputs.values[index], self.keys[index].tobytes(), pack, report)
+            given = self._inputs.values[index]
+            run = partial(worker.run, given, self._inputs.covered(index), self.keys[index].tobytes(), pack, report)
             try:
                 retrying(self.name(index), run, StorageError)
             except InputFailedError:
@@ -123,5 +132,5 @@ class _Generating(Making):
                     raise StorageError(f"{self.name(index)!r} has vanished or changed since the start") from None
                 raise
 
-        with closing(Worker(self.what, self._ways, self._identity, stopped)) as worker:
+        with closing(Worker(self.what, self._ways, self._identity, self._dependencies, stopped)) as worker:
             yield compute

@@ -57,6 +57,20 @@ class Inputs:
         end = next((end for end in _ends(file) if self._end_counts[end] == 1), file)
         return as_text(os.fsencode(end))
 
+    def covered(self, index: int) -> set[str]:
+        """The absolute paths of the files and folders whose state is part of an input."""
+        found = set()
+        for path in _paths(self.values[index]):
+            names = [name for name, _, _ in _states(path, self._uses[path] == 1)]
+            found |= {os.path.abspath(os.path.join(path, name)) for name in names}
+            if names and not any(entry.is_dir() for entry in _entries(path)):
+                found.add(os.path.abspath(path))
+        return found
+
+    def names(self, path: str) -> bool:
+        """Whether any input names the file at this absolute path."""
+        return path in self._uses or os.path.relpath(path) in self._uses
+
     def has_changed(self, index: int) -> bool:
         """Since it was stamped."""
         return bool(keys_of([self._identity(index)[0]])[0] != self.keys[index])
@@ -77,6 +91,10 @@ class Inputs:
         states = {path: list(_states(path, self._uses[path] == 1)) for path in _paths(self.values[index])}
         sizes = {path: sum(size for _, size, _ in found) for path, found in states.items() if found or "/" in path}
         return (digest_of_input(self.values[index]), repr([*states.values()]).encode()), sizes
+
+
+def _entries(path: str) -> list[Path]:
+    return list(Path(path).iterdir()) if os.path.isdir(path) else []
 
 
 def _ends(path: str) -> list[str]:

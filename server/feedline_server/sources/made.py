@@ -50,6 +50,8 @@ class MadeReader(Reader):
         self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)
         self.lineage = digest_of_value(fill.work.recipe)
         self.origin = digest(self.lineage.encode(), fill.work.keys)
+        if not fill.store.is_first_of(fill.work.recipe):  # Its code has read other things than before.
+            self.origin = digest_of_value([self.origin, fill.store.folder.name])
         self.fingerprint = {"content": digest(contents.digest().encode(), str(self.nesting).encode())}
         if failed := len(contents.failures):
             self.notes = [f"{counted(failed, 'input')} failed, and each is one bad sample. A restart tries them again"]

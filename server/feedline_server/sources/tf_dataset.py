@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import KW_ONLY
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from feedline_server.cache.dependencies import Ledger
 from feedline_server.cache.encoding import Encoder
-from feedline_server.cache.packs import DamagedError, Pack, PackWriter, load_pack
-from feedline_server.cache.stores import Store
+from feedline_server.cache.packs import PACK, DamagedError, Pack, PackWriter, load_pack
 from feedline_server.cache.work import Compute, Report, keys_of
 from feedline_server.definition import Function, definition
 from feedline_server.errors import PipelineError
@@ -52,24 +53,25 @@ class TFDataset(Source):
     cache. An element is a dict of fields, or `(features, labels)` nested in tuples and dicts.
 
     Attributes:
-        version: Any new value computes the cache anew. For changes that neither the function's code and captured
-            values show, nor the files that the dataset names.
+        version: Any new value computes the cache anew. For what cannot be watched, such as a database's content.
+        batched: Whether its elements are batches, which are then taken apart. Needed only if it ends in `batch()`.
     """
 
     function: Function
     _: KW_ONLY
     version: str | None = None
+    batched: bool | None = None
 
     def open(self, context: Context) -> MadeReader:
         recipe = context.functions.recipe(self.function, self.version, context.pipeline)
+        if self.batched:
+            recipe |= {"batched": "true"}
         # Functions with one recipe may still hold different datasets.
-        key = (digest_of_value(recipe), id(self.function))
-        shelf = context.shelf(key, lambda: _Iterating(context, self.function, recipe))
+        key = (digest_of_value(recipe), id(self.function), self.batched)
+        shelf = context.shelf(key, lambda: _Iterating(context, self, recipe))
         work = shelf.fill.work
         assert isinstance(work, _Iterating)
-        reader = MadeReader(shelf, work.declared)
-        reader.notes = [*reader.notes, *context.functions.notes(self.function, context.pipeline)]
-        return reader
+        return MadeReader(shelf, work.declared)
 
 
 class _Iterating(Making):
@@ -78,9 +80,10 @@ class _Iterating(Making):
     unit, open_ended = "samples", True
     claimed_together = len(_BOUNDS) - 1
 
-    def __init__(self, context: Context, function: Callable[[], Any], recipe: dict[str, str]) -> None:
-        self.what, self.recipe = f"TFDataset({name_of(function)})", recipe
-        dataset = make_dataset(self.what, function)
+    def __init__(self, context: Context, source: TFDataset, recipe: dict[str, str]) -> None:
+        self.what, self.recipe = f"TFDataset({name_of(source.function)})", recipe
+        self.ledger = Ledger([context.functions.watch(source.function, source.version, is_dataset=True)])
+        dataset = make_dataset(self.what, (lambda: source.function().unbatch()) if source.batched else source.function)
         graph = _checked_graph(self.what, dataset)
         self.nesting, self.dataset = flattened(self.what, dataset, dense)
         self.declared = {
@@ -88,21 +91,23 @@ class _Iterating(Making):
             for name, spec in self.dataset.element_spec.items()
             if (shape := static_shape(spec)) is not None
         }
-        if is_batched(graph) and all(field.shape for field in self.declared.values()):
-            _log.warning(
-                "%s looks batched, and each of its batches will be one sample. Unless that is meant, take out its "
-                "batch(), since trainers choose their batch_size; %s.",
-                *(self.what, _AS_IT_IS),
+        if source.batched is None and is_batched(graph) and all(field.shape for field in self.declared.values()):
+            raise PipelineError(
+                f"{self.what} ends in batch(), and trainers choose their own batch_size. Take that out or set "
+                f"batched=True; set batched=False if each batch is meant as one sample; {_AS_IT_IS}"
             )
+        self.runs_python = any("PyFunc" in node.op for body in graph.bodies() for node in body.nodes.values())
         self._total = count if (count := int(dataset.cardinality())) >= 0 else None
         with context.progress(f"Looking at the files of {self.what}", "files") as advance:
-            stamp = stamp_of(graph, context.cache_dir, advance)
+            try:
+                stamp = stamp_of(graph, context.cache_dir, advance)
+            except import_tensorflow().errors.OpError as error:
+                raise PipelineError(f"cannot look at the files of {self.what}: {short_summary(error)}") from None
         self.keys = keys_of((b"from %d" % start, stamp) for start in _BOUNDS[:-1])
-        self._store = Store.of(context.cache_dir, recipe)
 
-    def stored(self, index: int) -> Pack | None:
+    def stored(self, folder: Path, index: int) -> Pack | None:
         try:
-            pack = load_pack(self._store.path(self.keys[index].tobytes()))
+            pack = load_pack(folder / (self.keys[index].tobytes().hex() + PACK))
         except (FileNotFoundError, DamagedError):
             return None
         return pack if pack.keys.tobytes() == self.keys[index].tobytes() else None
@@ -139,8 +144,14 @@ class _Lane:
 
     def __call__(self, inputs: Ids, pack: Path, report: Report) -> None:
         (index,), work = inputs.tolist(), self._work
+        stored = partial(work.stored, pack.parent)
+        if index == 0 and work.runs_python and self._first_checks(report) != self._first_checks(report):
+            raise PipelineError(
+                f"{work.what} is random: its Python code gives other first elements from pass to pass, and the cache "
+                f"would keep one outcome for ever. Draw in an fs.Map, or seed the code in each pass; {_AS_IT_IS}"
+            )
         if self._next != _BOUNDS[index]:
-            self._skip_to(index, report)
+            self._skip_to(index, stored, report)
         self._next = None
         with PackWriter(pack) as writer:
             for number, values in self._piece(index):
@@ -150,16 +161,16 @@ class _Lane:
                     raise PipelineError(f"element {number} of {work.what} cannot be cached: {error}") from None
                 report(writer.samples, writer.size)
             # A piece that was lost has to go with what comes after it, too.
-            if (following := work.stored(index + 1)) is not None:
+            if (following := stored(index + 1)) is not None:
                 self._compare(index + 1, following, lambda: report(writer.samples, writer.size))
             writer.end_input(work.keys[index].tobytes())
-            writer.commit()
+            work.ledger.commit(writer)
         self._next = _BOUNDS[index + 1 + (following is not None)]
 
     def close(self) -> None:
         self._elements = self._next = None
 
-    def _skip_to(self, index: int, report: Report) -> None:
+    def _skip_to(self, index: int, stored: Callable[[int], Pack | None], report: Report) -> None:
         """The first pieces and the last one on the way are compared with the cache. For those between, `Dataset.skip`
         would compute what it skips just the same, and give no sign of life for that long."""
         tf, dataset, last = import_tensorflow(), self._work.dataset, max(index - 1, 0)
@@ -172,22 +183,16 @@ class _Lane:
             dataset = dataset.enumerate().filter(is_kept).map(plain(lambda _, element: element))
         self._elements = self._guarded("at its start", lambda: iterate(dataset))
         for piece in range(first_skipped):
-            self._compare(piece, self._work.stored(piece), lambda: report(0, 0))
+            self._compare(piece, stored(piece), lambda: report(0, 0))
         for _ in range(start, end, stride):
             self._take(f"on its way back to element {_BOUNDS[index]}")  # An early end shows in the last piece.
             report(0, 0)
         if index:
-            self._compare(last, self._work.stored(last), lambda: report(0, 0))
+            self._compare(last, stored(last), lambda: report(0, 0))
 
     def _compare(self, index: int, stored: Pack | None, on_element: Callable[[], None]) -> None:
         """Takes a piece from the iterator. If its pack has vanished, only its length is known."""
-        encoder, checks = Encoder(), []
-        for _, values in self._piece(index):
-            try:
-                checks.append(tuple(crc32c(b"".join(parts)) for parts in encoder.encode(values)))
-            except MisfitError:
-                break
-            on_element()
+        checks = self._checks(index, on_element)
         if stored is None:
             is_same = not self._work.ends_with(index, len(checks))
         else:
@@ -198,6 +203,21 @@ class _Lane:
                 "an earlier pass has cached. If its data has changed, give it a new `version`. If it is random, take "
                 f"that out and give it a new `version`, {_AS_IT_IS}"
             )
+
+    def _first_checks(self, report: Report) -> list[list[tuple[int, ...]]]:
+        """Of the start of a new pass. The graph does not show whether Python code draws."""
+        self._elements, self._next = self._guarded("at its start", lambda: iterate(self._work.dataset)), None
+        return [self._checks(piece, lambda: report(0, 0)) for piece in range(_FIRST_COMPARED)]
+
+    def _checks(self, index: int, on_element: Callable[[], None]) -> list[tuple[int, ...]]:
+        encoder, checks = Encoder(), []
+        for _, values in self._piece(index):
+            try:
+                checks.append(tuple(crc32c(b"".join(parts)) for parts in encoder.encode(values)))
+            except MisfitError:
+                break
+            on_element()
+        return checks
 
     def _piece(self, index: int) -> Iterator[tuple[int, dict[str, Array]]]:
         for number in range(_BOUNDS[index], _BOUNDS[index + 1]):

@@ -26,7 +26,7 @@ class Code:
     """A step or a batch step that has a user's function.
 
     Attributes:
-        version: Counts as a change of the function. For what its code and captured values do not show.
+        version: Counts as a change of the function. For what cannot be watched, such as a database's content.
     """
 
     name: ClassVar[str]
@@ -35,6 +35,8 @@ class Code:
     version: str | None = None
 
     def recipe(self, context: Context) -> dict[str, Any]:
+        if context.fills.keeps(self):
+            context.functions.watch_step(self.function, self.version, context.pipeline)
         code = context.functions.recipe(self.function, self.version, context.pipeline)
         options = {name: describe(value) for name, value in vars(self).items() if name not in ("function", "version")}
         return {"steps": [self.name, options], **code}

@@ -75,7 +75,7 @@ class SampleWork(Work):
                 for key, _ in zip(self.keys[ids], self.write(ids, writer), strict=True):
                     writer.end_input(key.tobytes())
                     report(writer.samples, writer.size)
-            writer.commit()
+            self.ledger.commit(writer)
 
     def _stamps(self, advance: Callable[[int], None]) -> Iterator[tuple[bytes, bytes]]:
         for start in range(0, len(self._reader), _BLOCK):
@@ -97,3 +97,4 @@ class StepWork(SampleWork):
             "image kernel": "{} {}".format(*draft.kernel.pixel_version) if route.renders else "",
         }
         super().__init__(draft.reader, route, f"{what} of {draft.context.pipeline}", recipe, draft.context.threads)
+        self.ledger = draft.context.functions.ledger_of_steps(draft.context.pipeline)

@@ -53,7 +53,7 @@ def of_class(cls: type) -> Captures:
         is_method = isinstance(value, FunctionType | staticmethod | classmethod)
         function = inspect.unwrap(value) if is_method else None
         if isinstance(function, FunctionType):
-            if not _is_generated(function):
+            if not _is_generated(function) and name != "__annotate_func__":  # Python 3.14 keeps annotations in it.
                 found[name] = value
         elif (callable(value) or not _is_special(name)) and type(value).__name__ not in _MACHINERY:
             is_enum_machinery = issubclass(cls, enum.Enum) and (name.startswith("_") or name in cls.__members__)

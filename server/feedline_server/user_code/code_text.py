@@ -29,7 +29,7 @@ def text_of(function: FunctionType) -> str:
 def names_read(code: CodeType) -> set[tuple[str, ...]]:
     """The variables from outside that it loads, each with the attributes that follow: ("np", "linalg", "norm")."""
     chains: list[list[str]] = []
-    for inner in _nested(code):
+    for inner in nested_code(code):
         chain: list[str] = []
         for instruction in dis.get_instructions(inner):
             if instruction.opname.startswith(_LOADS):
@@ -45,25 +45,37 @@ def names_read(code: CodeType) -> set[tuple[str, ...]]:
 
 def names_in_code(code: CodeType) -> set[str]:
     """The attributes that it mentions, among other names."""
-    return {name for inner in _nested(code) for name in inner.co_names}
+    return {name for inner in nested_code(code) for name in inner.co_names}
 
 
 def imported_texts(function: FunctionType) -> list[str]:
     """The user's files that it imports as it runs, and theirs in turn. They are read whole, and not run."""
-    texts: dict[str, str] = {}
+    return [text for _, text in sorted(_imported(function).items()) if text is not None]
+
+
+def imported_modules(function: FunctionType) -> list[str]:
+    """The top-level modules that it or those files import, and that are not the user's."""
+    return [name for name, text in _imported(function).items() if text is None and "." not in name]
+
+
+def _imported(function: FunctionType) -> dict[str, str | None]:
+    texts: dict[str, str | None] = {}
     waiting = [*_imports(function.__code__, function.__globals__.get("__package__"))]
     while waiting:
-        if (name := waiting.pop()) in texts or (file := _user_file(name)) is None:
+        if (name := waiting.pop()) in texts:
+            continue
+        if (file := _user_file(name)) is None:
+            texts[name] = None
             continue
         linecache.checkcache(file)
         if compiled := _compiled("".join(linecache.getlines(file))):
             texts[name] = _spelled(compiled[0])
             waiting += _imports(compiled[1], name if Path(file).stem == "__init__" else name.rpartition(".")[0])
-    return [texts[name] for name in sorted(texts)]
+    return texts
 
 
 def _imports(code: CodeType, package: str | None) -> Iterator[str]:
-    for inner in _nested(code):
+    for inner in nested_code(code):
         instructions = [each for each in dis.get_instructions(inner) if each.opname not in _WITHOUT_EFFECT]
         for level, members, module in zip(instructions, instructions[1:], instructions[2:], strict=False):
             if module.opname == "IMPORT_NAME" and level.argval <= len(package.split(".") if package else ()):
@@ -84,7 +96,7 @@ def _user_file(module: str) -> str | None:
 def definition_of(code: CodeType) -> _Definition | None:
     linecache.checkcache(code.co_filename)
     compiled = _compiled("".join(linecache.getlines(code.co_filename)))
-    if compiled is None or code not in _nested(compiled[1]):
+    if compiled is None or code not in nested_code(compiled[1]):
         return None  # The file may have been edited since it was run, and then says nothing of this code.
     nodes = [
         node
@@ -119,11 +131,11 @@ def _compiled(source: str) -> tuple[ast.Module, CodeType] | None:
         return None
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 def _spelled(node: object) -> str:

@@ -1,5 +1,6 @@
 """Digests of user code and of its inputs, which are equal in every process and differ whenever the result may."""
 
+import copy
 import enum
 import functools
 import hashlib
@@ -8,7 +9,7 @@ import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from feedline_server.user_code.libraries import is_library_class, is_library_fun
 from feedline_server.user_code.plain_values import SCALARS, parts_of
 from feedline_server.user_code.reach import Reach, reach_of
 
-_Named: TypeAlias = list[tuple[str, object]]
+Named: TypeAlias = list[tuple[str, object]]
 
 
 @dataclass(frozen=True)
@@ -34,15 +35,7 @@ class Identity:
 
 def identify(function: Callable[..., object]) -> Identity:
     """Call this before the function has run, since it may change what it has captured."""
-    inner, given = function, []
-    while type(inner) is functools.partial:
-        given.append((inner.args, inner.keywords))
-        inner = inner.func
-    if reach := reach_of(inner):
-        walk = _Walk().over(name_of(function), given).within(reach)
-    else:
-        is_object = not isinstance(function, type | FunctionType | functools.partial)
-        walk = _Walk().over("self" if is_object else name_of(function), function)
+    walk = Walk().over_function(function)
     return Identity(walk.text.hexdigest(), walk.values.hexdigest(), tuple(sorted(walk.opaque)))
 
 
@@ -65,7 +58,7 @@ def _is_flat(value: Any) -> bool:
     return type(value) in SCALARS or (type(value) in (tuple, list) and SCALARS.issuperset(map(type, value)))
 
 
-class _Walk:
+class Walk:
     """Visits all that a value refers to, in a fixed order, and digests code and data apart."""
 
     def __init__(self) -> None:
@@ -73,10 +66,21 @@ class _Walk:
         self.opaque: set[str] = set()
         self._seen: dict[int, tuple[int, object]] = {}  # Holds each object, so that its id is not given to another.
 
-    def over(self, name: str, value: object) -> "_Walk":
-        waiting: _Named = [(name, value)]
+    def over_function(self, function: Callable[..., object]) -> Self:
+        inner, given = function, []
+        while type(inner) is functools.partial:
+            given.append((inner.args, inner.keywords))
+            inner = inner.func
+        if reach := reach_of(inner):
+            return self.over(name_of(function), given).within(reach)
+        is_object = not isinstance(function, type | FunctionType | functools.partial)
+        return self.over("self" if is_object else name_of(function), function)
+
+    def over(self, name: str, value: object) -> Self:
+        waiting: Named = [(name, value)]
         while waiting:
             name, value = waiting.pop()
+            self._meet(name, value)
             if _is_flat(value):
                 self._note(value)
             elif id(value) in self._seen:
@@ -90,7 +94,7 @@ class _Walk:
                 waiting += reversed(parts)
         return self
 
-    def within(self, reach: Reach) -> "_Walk":
+    def within(self, reach: Reach) -> Self:
         self.over("self", reach.method)
         for name, member in self._sorted(reach.members, "self."):
             self.over(name, member)
@@ -101,10 +105,13 @@ class _Walk:
                 self.over(name, reach.setters(name.removeprefix("self.")))
         return self
 
+    def _meet(self, name: str, value: object) -> None:
+        """Subclasses may look at each value here."""
+
     def _note(self, *words: object) -> None:
         self.values.update(ascii(words).encode())
 
-    def _open(self, name: str, value: Any) -> _Named:
+    def _open(self, name: str, value: Any) -> Named:
         """Digest what is the value's own, and give what it refers to."""
         if isinstance(value, type):
             return self._class(value)
@@ -126,7 +133,7 @@ class _Walk:
             return [(name, ("method", value.__name__)), (name, value.__objclass__)]
         return [(name, type(value)), *self._object(name, value)]
 
-    def _class(self, cls: type) -> _Named:
+    def _class(self, cls: type) -> Named:
         if is_library_class(cls):
             # Without the private modules on the way, which move between versions.
             self._note("class", *(part for part in str(cls.__module__).split(".") if part[:1] != "_"), cls.__qualname__)
@@ -134,7 +141,7 @@ class _Walk:
         self._note("user class", cls.__name__)
         return self._sorted(captures.of_class(cls))
 
-    def _function(self, function: FunctionType) -> _Named:
+    def _function(self, function: FunctionType) -> Named:
         if is_library_function(function):
             self._note("function", function.__globals__.get("__name__"), function.__code__.co_qualname)
         else:
@@ -142,7 +149,7 @@ class _Walk:
             self.text.update(ascii([text_of(function), *imported_texts(function)]).encode())
         return self._sorted(captures.of_function(function))
 
-    def _object(self, name: str, value: Any) -> _Named:
+    def _object(self, name: str, value: Any) -> Named:
         cls = type(value)
         if isinstance(value, enum.Enum):
             return [(name, value.name), (name, value.value)]
@@ -167,14 +174,15 @@ class _Walk:
             if _is_flat(member):
                 flat.append(ascii(member))
                 continue
-            walk = type(self)()
-            walk._seen, walk.opaque = dict(self._seen), self.opaque
+            walk = copy.copy(self)
+            walk.text, walk.values = hashlib.blake2b(digest_size=16), hashlib.blake2b(digest_size=16)
+            walk._seen = dict(self._seen)
             walk.over(f"{name}[...]", member)
             digests.append((walk.values.digest(), walk.text.digest()))
         self.text.update(b"".join(text for _, text in sorted(digests)))
         return [sorted(flat), sorted(values for values, _ in digests)]
 
-    def _sorted(self, found: captures.Captures, prefix: str = "") -> _Named:
+    def _sorted(self, found: captures.Captures, prefix: str = "") -> Named:
         self._note(*(names := sorted(found)))
         return [(prefix + name, found[name]) for name in names]
 
@@ -182,14 +190,14 @@ class _Walk:
         self.opaque.add(name)
 
 
-class _InputWalk(_Walk):
+class _InputWalk(Walk):
     """Passes over nothing, since two inputs with one digest would be served the same samples."""
 
-    def _class(self, cls: type) -> _Named:
+    def _class(self, cls: type) -> Named:
         self._note(*_class_digests(cls))
         return []
 
-    def _function(self, function: FunctionType) -> _Named:
+    def _function(self, function: FunctionType) -> Named:
         identity = identify(function)
         self._note(identity.text, identity.values)
         if identity.opaque:
@@ -208,5 +216,5 @@ class _InputWalk(_Walk):
 
 @functools.lru_cache(256)
 def _class_digests(cls: type) -> tuple[bytes, bytes]:
-    walk = _Walk().over(cls.__name__, cls)
+    walk = Walk().over(cls.__name__, cls)
     return walk.text.digest(), walk.values.digest()

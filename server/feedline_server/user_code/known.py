@@ -1,11 +1,17 @@
 """What one set of pipelines knows of its users' functions."""
 
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from feedline_server.cache.dependencies import Dependencies, Ledger, state_of
+from feedline_server.errors import PipelineError
 from feedline_server.fingerprint import digest_of_value
-from feedline_server.shortening import elided
 from feedline_server.user_code.identity import Identity, identify, name_of
+from feedline_server.user_code.mentions import location_of, named_files, reads_only_inputs
+from feedline_server.user_code.object_state import digest_of_state, has_state
+from feedline_server.user_code.survey import Survey
+from feedline_server.user_code.watching import Watch
 
 
 class Functions:
@@ -14,6 +20,8 @@ class Functions:
     def __init__(self, uses: Iterable[tuple[Callable[..., Any], str]] = ()) -> None:
         """Each function comes with the name of a pipeline that uses it."""
         self._known: list[tuple[Callable[..., Any], Identity, str]] = []
+        self._watches: list[tuple[Callable[..., Any], Watch]] = []
+        self._steps: dict[str, list[Dependencies]] = {}
         for function, pipeline in uses:
             self._entry(function, pipeline)
 
@@ -31,10 +39,25 @@ class Functions:
             values = digest_of_value([values, first_user, order])
         return {"code": identity.text, "captured values": values, "version": version or ""}
 
-    def notes(self, function: Callable[..., Any], pipeline: str) -> list[str]:
-        opaque = self.identity(function, pipeline).opaque
-        names = elided(opaque, 3)
-        return [f"a change to {names} goes unnoticed: give {name_of(function)} a new `version` then"] if opaque else []
+    def watch(self, function: Callable[..., Any], version: str | None, *, is_dataset: bool = False) -> Dependencies:
+        """For a function that runs in this process and whose results are cached. Call this before it runs."""
+        for other, watch in self._watches:
+            if is_same(other, function):
+                return watch.dependencies
+        survey = Survey.of(function)
+        if is_dataset:  # Its graph shows the state of TensorFlow's objects.
+            survey.objects = [each for each in survey.objects if not _is_tensorflows(each[1])]
+        dependencies = dependencies_of(survey, name_of(function), version)
+        self._watches.append((function, Watch(survey, dependencies)))
+        return dependencies
+
+    def watch_step(self, function: Callable[..., Any], version: str | None, pipeline: str) -> None:
+        if (dependencies := self.watch(function, version)) not in self._steps.setdefault(pipeline, []):
+            self._steps[pipeline].append(dependencies)
+
+    def ledger_of_steps(self, pipeline: str) -> Ledger:
+        """Of those that have been added so far."""
+        return Ledger(list(self._steps.get(pipeline, ())))
 
     def _entry(self, function: Callable[..., Any], pipeline: str) -> tuple[Identity, str]:
         for other, identity, first_user in self._known:
@@ -42,6 +65,32 @@ class Functions:
                 return identity, first_user
         self._known.append((function, identify(function), pipeline))
         return self._known[-1][1:]
+
+
+def dependencies_of(
+    survey: Survey, what: str, version: str | None, is_input: Callable[[str], bool] = lambda path: False
+) -> Dependencies:
+    """Those that are known before the function runs. A file that `is_input` counts for its input alone."""
+    states: dict[str, list[str]] = {}
+    for name, value in survey.objects:
+        if not has_state(value):
+            continue
+        if (state := digest_of_state(value)) is not None:
+            states.setdefault(name, []).append(state)
+        elif version is None:
+            raise PipelineError(
+                f"{what} captures {name}, a {type(value).__name__}, whose state cannot be digested, so the cache could "
+                'not tell when it changes. Set version="1" beside the function, and a new `version` after each change'
+            )
+    fixed = {f"object {name}": digest_of_value(each) for name, each in states.items()}
+    files = [f"file {path}" for path in sorted(named_files(survey)) if not is_input(os.path.abspath(path))]
+    fixed |= {key: state_of(key) for key in [*files, *(f"library {name}" for name in survey.libraries)]}
+    is_complete = not files and (not states or version is not None) and reads_only_inputs(survey)
+    return Dependencies(fixed, is_complete=is_complete, location=" ".join(location_of(survey)))
+
+
+def _is_tensorflows(value: object) -> bool:
+    return type(value).__module__.startswith("tensorflow.")
 
 
 def is_same(one: object, other: object) -> bool:

@@ -26,9 +26,15 @@ _INCIDENTAL = frozenset(
 
 
 def stamp_of(graph: Graph, cache_dir: Path, advance: Advance) -> bytes:
-    """Its ops and constants, and the size and time of each local file that those name, match or hold."""
-    hasher = hashlib.blake2b(_digest_of_ops(graph).encode())
+    """Its ops and constants, and the size and time of each file that those name, match or hold."""
+    tf, hasher = import_tensorflow(), hashlib.blake2b(_digest_of_ops(graph).encode())
     for path in sorted(set(_paths(graph, cache_dir))):
+        if _is_remote(path):
+            with contextlib.suppress(tf.errors.NotFoundError, tf.errors.InvalidArgumentError):  # No file's name.
+                found = tf.io.gfile.stat(path)
+                hasher.update(b"%b\0%d %d\0" % (path, found.length, found.mtime_nsec))
+                advance(1)
+            continue
         with contextlib.suppress(OSError):
             if stat.S_ISREG((status := os.stat(path)).st_mode):
                 hasher.update(b"%b\0%d %d\0" % (path, status.st_size, status.st_mtime_ns))
@@ -93,10 +99,18 @@ def _paths(graph: Graph, cache_dir: Path) -> Iterator[bytes]:
                     yield (path := text.removeprefix(b"file://"))
                     if len(texts) > _MOST_PATTERNS:
                         continue
-                    if (matches or b"/" in path) and glob.escape(path) != path:
+                    if _is_remote(path) and glob.escape(path) != path:
+                        yield from map(os.fsencode, import_tensorflow().io.gfile.glob(os.fsdecode(path)))
+                    elif (matches or b"/" in path) and glob.escape(path) != path:
                         yield from glob.iglob(path)
                     if ("LoadDataset" in ops or b"/" in path) and name not in written and os.path.isdir(path):
                         yield from _files_under(path, cache_dir)
+
+
+def _is_remote(path: bytes) -> bool:
+    """Whether it is in one of TensorFlow's other file systems, such as a bucket."""
+    scheme, colon, _ = path.partition(b"://")
+    return bool(colon and scheme) and os.fsdecode(scheme) in import_tensorflow().io.gfile.get_registered_schemes()
 
 
 def _files_under(folder: bytes, cache_dir: Path) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
+from feedline_server.cache.dependencies import Ledger
 from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.work import InputFailedError
 from feedline_server.errors import BadSampleError, StorageError
@@ -19,6 +20,8 @@ from feedline_server.tensorflow import hush_tensorflow
 from feedline_server.user_code.faults import summary_of
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.identity import identify
+from feedline_server.user_code.survey import Survey
+from feedline_server.user_code.watching import Watch
 from feedline_server.watch import may_pass
 
 _REPORT_SECONDS = 0.1
@@ -29,10 +32,12 @@ def main(handle: int, server: int) -> NoReturn:
     hush_tensorflow()
     connection = Connection(handle)
     try:
-        sys.argv[:], ways = connection.recv()
+        sys.argv[:], ways, dependencies = connection.recv()
         if (function := _find(ways, connection)) is not None:
+            watch, ledger = Watch(Survey.of(function), dependencies, all_threads=True), Ledger([dependencies])
             while True:
-                connection.send(_answer(function, connection, *connection.recv()))
+                given, watch.covered, key, path = connection.recv()
+                connection.send(_answer(function, ledger, connection, given, key, path))
     except (EOFError, ConnectionError):
         pass
     sys.stdout.flush()
@@ -53,7 +58,9 @@ def _find(ways: Sequence[Home | bytes], connection: Connection) -> Callable[...,
     return None
 
 
-def _answer(function: Callable[..., Any], connection: Connection, given: bytes, key: bytes, path: Path) -> Any:
+def _answer(
+    function: Callable[..., Any], ledger: Ledger, connection: Connection, given: bytes, key: bytes, path: Path
+) -> Any:
     try:
         with PackWriter(path) as pack:
             reported_at = time.monotonic()
@@ -66,7 +73,7 @@ def _answer(function: Callable[..., Any], connection: Connection, given: bytes, 
                     reported_at = time.monotonic()
                     connection.send(("advanced", (pack.samples, pack.size)))
             pack.end_input(key)
-            pack.commit()
+            ledger.commit(pack)
     except InputFailedError as failure:
         return "failed", (failure.cause, failure.details, failure.reason)
     except StorageError as error:

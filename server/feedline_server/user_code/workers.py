@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import CodeType
@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from feedline_server.cache.dependencies import Dependencies
 from feedline_server.cache.work import InputFailedError, Report, StoppedError
 from feedline_server.errors import PipelineError, StorageError
 from feedline_server.user_code.faults import summary_of
@@ -79,18 +80,24 @@ class Worker:
     """Starts its process when first needed, and again after a crash. For one thread, with which the process dies."""
 
     def __init__(
-        self, what: str, ways: Sequence[Home | bytes], expected: Identity, stopped: Callable[[], bool]
+        self,
+        what: str,
+        ways: Sequence[Home | bytes],
+        expected: Identity,
+        dependencies: Dependencies,
+        stopped: Callable[[], bool],
     ) -> None:
         self._what = what
         self._ways = ways
         self._expected = expected
+        self._dependencies = dependencies
         self._stopped = stopped
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, given: Sequence[object], key: bytes, pack: Path, report: Report) -> None:
+    def run(self, given: Sequence[object], covered: Set[str], key: bytes, pack: Path, report: Report) -> None:
         """A death may have another cause than the input, such as a lack of memory, so it gets a second try."""
         try:
-            request = _pickled(given), key, pack
+            request = _pickled(given), covered, key, pack
         except (pickle.PicklingError, TypeError) as error:
             raise InputFailedError(f"it cannot be sent to a worker process: {error}") from None
         with contextlib.suppress(_DiedError):
@@ -145,7 +152,7 @@ class Worker:
             self._connection = Connection(ours.detach())
         patient_until = time.monotonic() + _IMPORT_SECONDS
         try:
-            self._send((sys.argv, self._ways))
+            self._send((sys.argv, self._ways, self._dependencies))
             kind, found = self._receive(lambda: report(0, 0) if time.monotonic() < patient_until else None)
         except _DiedError as death:
             kind, found = "broken", f"it {death}"

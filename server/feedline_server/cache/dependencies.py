@@ -1,0 +1,150 @@
+"""What users' code depends on besides its recipe and its inputs, and whether that is still as a pack has recorded it.
+
+A record maps "kind name" to a state. The kinds are file, folder, variable, library and object.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import stat
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+from feedline_server.fingerprint import digest, digest_of_value
+
+if TYPE_CHECKING:
+    from feedline_server.cache.packs import PackWriter
+
+Record: TypeAlias = Mapping[str, str]
+ABSENT = "absent"
+_DIGESTED_BYTES = 64 << 20  # A larger file counts by its size and time.
+_ALWAYS_RECORDED = 32
+
+
+class Dependencies:
+    """Those of one function. `fixed` are known before it runs, and the others are noted as it reads them."""
+
+    def __init__(self, fixed: Record, *, is_complete: bool = False, location: str = "") -> None:
+        """It `is_complete` if the code shows that there will be no others. `location` is where that code lies, if it
+        may find its files by `__file__`."""
+        self.fixed, self.is_complete, self.location = fixed, is_complete, location
+        self.noted: list[tuple[str, str]] = []
+        self.own: set[str] = set()
+        """What the code has itself written or set, such as a log or a temporary file. That does not count."""
+        self.states: dict[str, str] = {}
+
+    def note(self, key: str) -> None:
+        if key not in self.states and key not in self.own:
+            self.states[key] = state = state_of(key)
+            self.noted.append((key, state))
+
+
+class Ledger:
+    """Writes the records of one work's packs, and checks those that it finds."""
+
+    def __init__(self, parts: Sequence[Dependencies] = ()) -> None:
+        self._parts = parts
+        self._committed = [0] * len(parts)
+        self._verdicts: dict[tuple[str, str], bool] = {}
+
+    @property
+    def is_complete(self) -> bool:
+        return all(part.is_complete for part in self._parts)
+
+    @property
+    def fixed(self) -> dict[str, str]:
+        fixed: dict[str, str] = {}
+        for part in self._parts:
+            for key, state in part.fixed.items():
+                if key not in part.own:  # Two functions may each capture an object of one name.
+                    fixed[key] = fixed.get(key, "") + state if key.startswith("object ") else state
+        return fixed
+
+    def commit(self, pack: "PackWriter") -> None:
+        """A store is valid only if the records of all its packs are, so each needs only what is new. What was read
+        first is in all of them, since code often keeps that for the later inputs, and a pack may be lost."""
+        record, ends = self.fixed, [len(part.noted) for part in self._parts]
+        for part, start, end in zip(self._parts, self._committed, ends, strict=True):
+            new = part.noted[start:end]
+            part.own.update(key for key, state in new if state != ABSENT and _has_gone(key))
+            record |= {key: state for key, state in [*part.noted[:_ALWAYS_RECORDED], *new] if key not in part.own}
+        if self._location and any(key.startswith(("file ", "folder ")) for key in record):
+            record["object __file__"] = self._location
+        pack.commit(record)
+        self._committed = ends
+
+    def changes(self, record: Record) -> list[str]:
+        """What is no longer as it was recorded, for people."""
+        for entry in record.items():
+            if entry not in self._verdicts:
+                self._verdicts[entry] = self._holds(*entry)
+        return [key for key, state in record.items() if not self._verdicts[key, state]]
+
+    @property
+    def _location(self) -> str:
+        return " ".join(part.location for part in self._parts if part.location)
+
+    def _holds(self, key: str, recorded: str) -> bool:
+        kind, _, name = key.partition(" ")
+        if kind == "object":
+            return recorded == (self._location if name == "__file__" else self.fixed.get(key))
+        if kind == "file":
+            return _file_is(name, recorded)
+        return recorded == next((part.states[key] for part in self._parts if key in part.states), state_of(key))
+
+
+def state_of(key: str) -> str:
+    kind, _, name = key.partition(" ")
+    try:
+        return _STATES[kind](name)
+    except (OSError, ValueError, KeyError):
+        return ABSENT
+
+
+def _of_file(path: str) -> str:
+    """Its content, and after an @ what shows that it has not been touched since."""
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        return "no regular file"
+    if status.st_size > _DIGESTED_BYTES:
+        return f"{status.st_size} {status.st_mtime_ns}"
+    with open(path, "rb") as file:
+        return f"{hashlib.file_digest(file, 'sha256').hexdigest()[:24]}@{_stamp(status)}"
+
+
+def _file_is(path: str, recorded: str) -> bool:
+    content, _, stamp = recorded.partition("@")
+    with contextlib.suppress(OSError, ValueError):
+        if stamp == _stamp(os.stat(path)):
+            return True
+    return content == state_of(f"file {path}").partition("@")[0]
+
+
+def _stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _has_gone(key: str) -> bool:
+    kind, _, name = key.partition(" ")
+    return kind in ("file", "folder") and not os.path.exists(name)
+
+
+def _of_library(package: str) -> str:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if names := _distributions().get(package):
+            return " ".join(map(importlib.metadata.version, sorted(set(names))))
+    return str(vars(sys.modules[package])["__version__"])
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)
+_STATES: dict[str, Callable[[str], str]] = {
+    "file": _of_file,
+    "folder": lambda path: digest_of_value(sorted(set(os.listdir(path)) - {"__pycache__"})),
+    "variable": lambda name: digest(os.fsencode(os.environ[name])),  # It may be a secret.
+    "library": _of_library,
+}
