@@ -17,6 +17,7 @@ from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.opening import open_source
 from feedline_server.steps.draft import Draft
+from feedline_server.steps.misread_pictures import remove_misread
 from feedline_server.steps.stages import Route
 from feedline_server.storage.paths import canonical
 from feedline_server.watch import retrying
@@ -48,6 +49,7 @@ class SampleWork(Work):
         def stamped() -> "SampleWork":
             with context.progress(f"Looking at the samples for {self.what}", "samples", len(self._reader)) as advance:
                 self.keys = keys_of(self._stamps(advance))
+            remove_misread(self._reader, self._route, self.recipe, self.keys, self.what, context)
             return self
 
         return context.shelf((digest_of_value([self.recipe, self._reader.fingerprint]),), stamped)
