@@ -124,7 +124,7 @@ def test_real_tables_arrive_as_pandas_reads_them(serve, name, label, options):
         ("mnist", "image_class", ""),
         ("chicago-taxi", "tips", "GZIP"),
         ("penguin", "species", "GZIP"),
-        ("sequence-example", "i", "GZIP"),
+        ("sequence-example", "s", "GZIP"),
     ],
 )
 def test_real_records_arrive_as_tensorflow_reads_them(serve, name, label, compression):
