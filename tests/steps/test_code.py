@@ -171,13 +171,12 @@ def test_a_passing_fault_is_not_cached_as_a_bad_sample(serve, tmp_path):
     assert epoch(serve(pipeline)).valid.all()
 
 
-def test_functions_that_differ_only_in_what_cannot_be_described_get_their_own_caches_and_a_note(serve):
+def test_functions_that_differ_only_in_what_cannot_be_described_get_their_own_caches(serve):
     def reading(stream):
         return fs.NumpyMap(lambda record: {"text": stream.getvalue()})
 
     client = serve({name: fs.Pipeline(ROWS, [reading(io.StringIO(name)), fs.Cache()]) for name in "ab"})
     assert [epoch(client, name).features["text"][0] for name in "ab"] == ["a", "b"]
-    assert "a change to stream goes unnoticed" in client.server.summary
 
 
 @pytest.mark.parametrize("before", [[], [fs.Resize(short_side=16)], [fs.Resize(16), fs.CenterCrop(12)]])

@@ -31,7 +31,9 @@ def start(wire, serve):
     """With nothing that would spare or add a request, unless it is asked for."""
 
     def start(pipeline, **settings):
+        wire.reads.clear()
         client = serve(pipeline, **{"jpeg_index": False, "object_cache": 0, "shared_cache": 0, **settings})
+        client.read_at_start = [path.rpartition("/")[2] for path, _ in wire.reads]
         wire.reads.clear()
         return client
 
@@ -168,14 +170,14 @@ def test_the_disk_cache_spares_requests_and_follows_the_etag(start, wire, folder
         assert numbers(client := start(in_order(url), **settings)) == list(range(40))
         assert metric(client.server, "cache_lookups_total", cache="objects", result="miss") == len(wire.reads)
         assert metric(client.server, "cache_lookups_total", cache="objects") == 40
-    assert not wire.reads
+    assert (client.read_at_start, wire.reads) == ([], [])
 
     content = file_of(folder, 1).read_bytes()
     s3().upload({f"{key_of(url)}/class0/0001.png": content[:-1] + bytes([content[-1] ^ 1])})  # Of the same size.
     with pytest.raises(feedline.UnavailableError, match=r"0001\.png' has changed"):
         stale.peek()
-    numbers(start(in_order(url), **settings))
-    assert [path.rpartition("/")[2] for path, _ in wire.reads] == ["0001.png"]
+    numbers(client := start(in_order(url), **settings))
+    assert (client.read_at_start, wire.reads) == (["0001.png"], [])
 
     def cache(*arguments):
         result = CliRunner().invoke(main, ["cache", *arguments, "--json", "--cache-dir", str(tmp_path / "cache")])
@@ -185,8 +187,16 @@ def test_the_disk_cache_spares_requests_and_follows_the_etag(start, wire, folder
     assert (entry["kind"], entry["stored_bytes"]) == ("objects", 41 * 4096)
     assert cache("prune")["removed"] == []
     assert cache("prune", "--all")["freed_bytes"] == 41 * 4096
-    numbers(start(in_order(url), **settings))
-    assert len(wire.reads) == 40
+    assert len(start(in_order(url), **settings).read_at_start) == 40
+
+
+def test_a_state_fits_a_bucket_only_while_its_pictures_are_those_of_the_folder(start, folder):
+    url, state = upload(folder), next(start(in_order(folder)).stream(batch_size=4)).state
+    assert next(start(in_order(url)).stream(batch_size=2, state=state)).ids.tolist() == [4, 5]
+    content = file_of(folder, 1).read_bytes()
+    s3().upload({f"{key_of(url)}/class0/0001.png": content[:-1] + bytes([content[-1] ^ 1])})
+    with pytest.raises(feedline.StateMismatchError, match="other content"):
+        start(in_order(url)).stream(batch_size=2, state=state)
 
 
 def test_an_index_is_kept_until_an_etag_changes(start, wire):
