@@ -12,6 +12,11 @@ from tests.requirements import ROOT, program, require, shared_data
 pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 OLDEST, NEWEST = "python3.11", "python3.14"  # The newest for which TensorFlow has a wheel. `.ci/run` installs it.
+AT_EACH_END = [
+    "tests/test_every_source.py",
+    # These use the libraries that only some files need.
+    *("tests/kernels/test_heif.py", "tests/kernels/test_tiff.py", "tests/sources/text/test_encoding.py"),
+]
 TRAINER = """
 import importlib.util, sys, feedline
 assert not importlib.util.find_spec("tensorflow")
@@ -39,8 +44,9 @@ def environment(folder, python, *requirements, pins=""):
 
 
 @pytest.fixture(scope="module")
-def bare_client(tmp_path_factory):
-    return environment(tmp_path_factory.mktemp("client"), OLDEST, ROOT / "client", pins=floors_of(ROOT / "client"))
+def bare_clients(tmp_path_factory):
+    ends = (OLDEST, floors_of(ROOT / "client")), (NEWEST, "")
+    return [environment(tmp_path_factory.mktemp("client"), python, ROOT / "client", pins=pins) for python, pins in ends]
 
 
 @pytest.fixture(scope="module", params=[OLDEST, NEWEST])
@@ -53,20 +59,20 @@ def product(request, tmp_path_factory):
 
 
 def test_every_kind_of_source_is_served(product):
-    tests = ["tests/test_every_source.py"]
-    command = [product / "pytest", "-q", "-p", "no:cacheprovider", *tests]
+    command = [product / "pytest", "-q", "--exitfirst", "--tb=short", "-p", "no:cacheprovider", *AT_EACH_END]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_the_bare_client_reads_real_photos(product, bare_client, tmp_path):
+def test_the_bare_client_reads_real_photos(product, bare_clients, tmp_path):
     with server_process(shared_data("photos/clothing"), command=[product / "feedline"], cwd=tmp_path) as server:
         assert "image kernel: native" in server.summary
-        assert run_python(TRAINER, server.target, python=bare_client / "python", cwd=tmp_path) == "1000\n"
-        for command in (["ls", server.target], ["peek", server.target, "train"], ["top", server.target]):
-            assert "train" in subprocess.check_output([bare_client / "feedline", *command], text=True)
+        for client in bare_clients:
+            assert run_python(TRAINER, server.target, python=client / "python", cwd=tmp_path) == "1000\n"
+            for command in (["ls", server.target], ["peek", server.target, "train"], ["top", server.target]):
+                assert "train" in subprocess.check_output([client / "feedline", *command], text=True)
 
 
-def test_the_bare_client_says_that_it_cannot_serve(bare_client, tmp_path):
-    result = subprocess.run([bare_client / "feedline", "serve", "."], capture_output=True, text=True, cwd=tmp_path)
+def test_the_bare_client_says_that_it_cannot_serve(bare_clients, tmp_path):
+    result = subprocess.run([bare_clients[0] / "feedline", "serve", "."], capture_output=True, text=True, cwd=tmp_path)
     assert (result.returncode, "only the client is installed" in result.stderr) == (2, True)
