@@ -14,6 +14,8 @@ WESTERN = [
     "20 °C",
     "€",
     "À",
+    "Zoë Noël",
+    "Er sagte „groß“",
 ]
 
 
@@ -37,6 +39,7 @@ def test_the_first_accent_may_come_late(encoding):
     [
         ("Łódź Wrocław Gdańsk", "cp1250"),
         ("İstanbul Şişli Muğla", "cp1254"),
+        ("Rīga Šiauliai Klaipėda", "cp1257"),
         ("привет", "cp1251"),
         ("東京都", "shift_jis"),
     ],

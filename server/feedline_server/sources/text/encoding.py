@@ -7,10 +7,10 @@ from feedline_server.sources.text.files import TextFile, read_bytes
 from feedline_server.sources.text.notes import Notes
 
 _SAMPLE_BYTES = 64 << 10
-_UNICODE = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_OTHER_LATIN = ("cp1250", "cp1254", "cp1257")
-# Western languages have an accent here and there. Other scripts, read as Windows-1252, are accents throughout.
-_OTHER_SCRIPT = re.compile(rb"[\x80-\xff]{4}")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_LATIN = ("cp1252", "cp1250", "cp1254", "cp1257")
+# What Windows-1252 would garble: the accents and punctuation of UTF-8, or a word in another script.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff](?:(?<=[\xc2-\xc5])[\x80-\xbf]|(?<=\xe2)[\x80-\xbf]{2}|[\x80-\xff]{3})")
 
 
 def open_text(file: DataFile, encoding: str | None, notes: Notes) -> TextFile:
@@ -29,24 +29,13 @@ def _detect(file: DataFile) -> str:
     import chardet
 
     found = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        compat_names=False,
-        include_encodings=[*_UNICODE, "utf-8-sig", "cp1252", *_OTHER_LATIN],
-        no_match_encoding="utf-8",
+        sample, ignore_threshold=True, compat_names=False, include_encodings=_UNICODE + _LATIN, no_match_encoding=None
     )
-    scores = {(one["encoding"] or "utf-8").removesuffix("-sig"): one["confidence"] for one in found}
-    best = next(iter(scores))
+    best = found[0]["encoding"] or "utf-8"
     if best in _UNICODE:
-        return best
-    # Code pages share most of their letters, so another one often leads by a little, and by chance.
-    western = scores.get("cp1252")
-    if western is None or (scores[best] > 1.5 * western + 0.01 and sample.decode(best) != sample.decode("cp1252")):
-        return "utf-8"
-    return "utf-8" if _would_be_garbled(file) else "cp1252"
-
-
-def _would_be_garbled(file: DataFile) -> bool:
-    """Nearly any bytes decode as Windows-1252, also those of a file that is partly UTF-8 or in another script."""
-    blocks = (block for _, block in TextFile(file, "utf-8").blocks() if not block.isascii())
-    return any(not block.decode(errors="ignore").isascii() or _OTHER_SCRIPT.search(block) for block in blocks)
+        return best.removesuffix("-sig")
+    # Code pages share most of their letters, so another one often leads by chance, or gives the same text.
+    score = next((one["confidence"] for one in found if one["encoding"] == "cp1252"), -1)
+    close = found[0]["confidence"] < 1.25 * score + 0.004
+    western = close or sample.decode(best, "replace") == sample.decode("cp1252", "replace")
+    return "cp1252" if western and not any(map(_NOT_WESTERN.search, read_bytes(file, None, None))) else "utf-8"
