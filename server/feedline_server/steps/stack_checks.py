@@ -23,7 +23,7 @@ def check_stack(draft: Draft, columns: Sequence[str], dtype: np.dtype[Any], role
     if draft.from_trainer or draft.reader.unfilled is not None or way.runs_code or way.renders:
         draft.stages.append(partial(_mark_rounded, narrowed, dtype, role))
         return
-    digits = {name: Digits() for name in narrowed if dtype != np.float64 and draft.schema[name].dtype == np.float64}
+    digits = {name: Digits(name) for name in narrowed if draft.schema[name].dtype == np.float64 != dtype}
     for samples in draft.scan(narrowed, f"Checking the stack of {role}"):
         good = samples.good() if samples.bad else slice(None)
         for name in narrowed:

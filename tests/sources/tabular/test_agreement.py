@@ -53,3 +53,11 @@ def test_held_out_labels_may_be_the_numbers_of_the_training_classes(serve, tmp_p
     (tmp_path / "val.csv").write_text("x,label\n1,0\n2,2\n")
     client = serve({name: fs.Pipeline(fs.Csv(tmp_path / f"{name}.csv")) for name in ("train", "val")})
     assert client.peek("val").labels.tolist() == [0, 2]
+
+
+def test_held_out_fractions_and_gaps_are_kept_beside_whole_numbers_in_training(serve, tmp_path):
+    (tmp_path / "train.csv").write_text("x,n\n1,1\n2,1\n")
+    (tmp_path / "test.csv").write_text("x,n\n1.5,1\n,1\n16777217,1\n")
+    columns = served(serve, {name: fs.Csv(tmp_path / f"{name}.csv") for name in ("train", "test")})
+    np.testing.assert_array_equal(columns["train"], np.array([1, 2]), strict=True)
+    np.testing.assert_array_equal(columns["test"], np.array([1.5, np.nan, 16777217]), strict=True)

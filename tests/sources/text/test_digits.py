@@ -31,6 +31,8 @@ ORDINARY = {
     "NumPy's 19 digits": [f"{value:.18e}" for value in 1e5 * NORMAL],
     "R's 15 digits": [f"{value:.15g}" for value in NORMAL],
     "pandas's 10 places": [f"{value:.10f}" for value in NORMAL],
+    "Excel's 9 places": [f"{value:.9f}" for value in NORMAL],
+    "NumPy's 8 places": [f"{value:.8f}" for value in NORMAL],
     "float32, shortest": [*map(str, NORMAL.astype(np.float32))],
     "float32, 9 digits": [f"{value:.9g}" for value in NORMAL.astype(np.float32)],
     "float32 by way of float64": [*map(str, (300 + NORMAL / 100).astype(np.float32).tolist())],
@@ -57,3 +59,19 @@ def test_digits_are_kept_in_any_notation_in_lists_and_in_defaults():
 
 def test_float32_can_be_asked_for():
     assert serve(Csv, "x\n37.7749295\n", dtypes={"x": "float32"}).columns["x"] == [np.float32(37.7749295)]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "dtype"),
+    [
+        ("lat", 30 * NORMAL, "float64"),
+        ("pickupLongitude", 50 * NORMAL, "float64"),
+        ("lon", NORMAL.round(8), "float64"),
+        ("amount", NORMAL.round(8), "float64"),
+        ("latitude", (30 * NORMAL).round(2), "float32"),
+        ("latency", 30 * NORMAL, "float32"),
+    ],
+)
+def test_a_name_tells_coordinates_and_money_from_measurements(name, values, dtype):
+    served = serve(Csv, "\n".join([name, *map(str, values)]))
+    assert (served.dtypes[name], served.columns[name]) == (dtype, values.astype(dtype).tolist())

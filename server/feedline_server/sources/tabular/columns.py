@@ -133,7 +133,7 @@ def decide(profile: Profile, rows: int, settings: Settings) -> Column:
 
 
 def _loses_digits(profile: Profile, fill: Any) -> bool:
-    (filled := Digits()).add(np.array([fill]))
+    (filled := Digits(profile.name)).add(np.array([fill]))
     return bool(profile.digits.lost or filled.lost)
 
 

@@ -4,6 +4,7 @@ The verdict rests on counts and extremes of all the values, so it does not depen
 """
 
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,15 @@ _POWERS = np.array([float(f"1e{power}") for power in range(-_MOST_PLACES, _MOST_
 _NOISE = 1e-15  # Relative. Arithmetic leaves this much, as in 0.30000000000000004.
 _CROWDED = 2.0**-8  # Values that span less than this share of their size keep under 16 bits of their differences.
 _HALF = 0.500001  # Of a unit in the last place. A tie may be rounded either way.
+_SAFE_DIGITS = 6  # Any number with so few comes back from float32.
 _BLOCK = 1 << 16
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_DEGREES = {"lat", "latitude", "lon", "long", "lng", "longitude", "coords", "coordinates"}
+_MONEY_AND_TIME = {"amount", "balance", "price", "fee", "cost", "btc", "eth", "time", "timestamp", "seconds"}
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
 
 
 def changes_whole_numbers(numbers: NDArray[Any], dtype: np.dtype[Any] = _FLOAT32) -> NDArray[np.bool_]:
@@ -34,7 +43,9 @@ def changes_whole_numbers(numbers: NDArray[Any], dtype: np.dtype[Any] = _FLOAT32
 
 
 class Digits:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        """The field's name decides where the values alone could as well be measurements."""
+        self._words = set(words_of(name))
         self.whole: float | None = None
         """A number that `changes_whole_numbers`."""
         self._out_of_range: float | None = None
@@ -53,12 +64,17 @@ class Digits:
         """A number that shows why float32 will not do, if it will not."""
         if example := self.whole or self._out_of_range:
             return example
+        size = max(-self._low, self._high)
+        in_degrees = size <= 360 and bool(self._words & _DEGREES)
+        crowded = 1000 * _NOISE * size < self._high - self._low < _CROWDED * size
+        # Spreadsheets and NumPy print small measurements with 8 or 9 places.
+        printed = size < 10 and any(places >= 8 for places, _ in self._by_size.values())
+        measured = printed and not (in_degrees or crowded or self._words & _MONEY_AND_TIME)
         # Values that were float32 before they were written come back from it, at the places that they all have.
         rounded = any(error > _HALF * 10.0**-places for places, error in self._by_size.values())
-        if self._respelled and rounded and self._written >= self._dumped:
+        if self._respelled and rounded and self._written >= self._dumped and not measured:
             return self._respelled
-        size = max(-self._low, self._high)
-        if self._dumped and self._inexact and 1000 * _NOISE * size < self._high - self._low < _CROWDED * size:
+        if self._inexact and ((self._dumped and crowded) or (in_degrees and self._dumped > self._written)):
             return self._high
         return None
 
@@ -75,14 +91,15 @@ class Digits:
             self._low, self._high = min(self._low, float(fractions.min())), max(self._high, float(fractions.max()))
             self._inexact = self._inexact or bool((fractions.astype(_FLOAT32) != fractions).any())
             if not self._out_of_range:
-                self._add_fractions(fractions, _POWERS.searchsorted(sizes, "right") - _MOST_PLACES)
+                self._add_fractions(fractions, np.maximum(np.floor(np.log10(sizes)) + 1, -_MOST_PLACES).astype(np.intp))
 
     def _add_fractions(self, values: NDArray[np.float64], whole_digits: NDArray[np.intp]) -> None:
         most_places = np.minimum(_MOST_PLACES, _MOST_DIGITS - whole_digits)
         written = _ends_at(values, _POWERS[_MOST_PLACES + most_places])
         count = int(written.sum())
         self._written, self._dumped = self._written + count, self._dumped + len(values) - count
-        values, whole_digits = values[written], whole_digits[written]
+        long = written & ~_ends_at(values, _POWERS[_MOST_PLACES + np.minimum(most_places, _SAFE_DIGITS - whole_digits)])
+        values, whole_digits = values[long], whole_digits[long]
         for places in range(_MOST_PLACES + 1):
             if not len(values):
                 return

@@ -47,11 +47,14 @@ class Profile:
     """Whether some text is empty, or spaces alone."""
     farthest: int = 0
     """Of times, the greatest distance from 0, in nanoseconds."""
-    digits: Digits = field(default_factory=Digits)
+    digits: Digits = field(init=False)
     """Only gathered for formats that have no types."""
     _values_depth: tuple[int, str] | None = None
     _deepest_file: str = ""
     _meanings: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.digits = Digits(self.name)
 
     def add(self, leaves: Leaves, rows: int, file: str, typed: bool) -> None:
         self.rows += rows
