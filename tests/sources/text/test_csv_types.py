@@ -77,6 +77,9 @@ def test_a_stray_among_numbers_is_an_error_that_settings_resolve(cells):
     [
         (7, ["?", "-", "n.a.", "tbd", "<5", "12 kg"]),
         (300, [f"<{n}" for n in range(200)]),
+        (20, [f"about {n}00" for n in range(1, 7)]),
+        (20, [f"{n} years" for n in range(6)]),
+        (20, [f"{n}00K" for n in range(1, 7)]),
         (1, [*"?-*._", "n.a.", "--"]),
     ],
 )
@@ -122,3 +125,21 @@ def test_a_number_type_overrules_the_look_of_a_column():
 def test_a_long_integer_beside_a_missing_value_is_never_rounded():
     assert serve(Csv, table([2**53 + 1, ""]), defaults={"x": -1}).columns["x"] == [2**53 + 1, -1]
     assert "x" in refusal(Csv, table([2**53 + 1, ""]))
+
+
+@pytest.mark.parametrize(
+    ("name", "codes"),
+    [
+        ("x", [f"C53637{n}" for n in range(6)]),
+        ("InvoiceNo", ["C536379"]),
+        ("stock_code", ["POST", "85123A", "BANK CHARGES"]),
+        ("ZIP", ["94103-1234"]),
+    ],
+)
+def test_identifiers_that_are_mostly_digits_are_text(name, codes):
+    cells = [*map(str, range(536365, 536400)), *codes]
+    assert serve(Csv, "\n".join([name, *cells])).columns == {name: cells}
+
+
+def test_a_stray_word_among_identifiers_is_refused():
+    assert "`missing: " in refusal(Csv, "id,n\n1,1\n2,1\nunknown,1\n")

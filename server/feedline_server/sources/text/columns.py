@@ -1,5 +1,6 @@
 """What type each CSV column has, and how its cells become that."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline_server.errors import PipelineError
+from feedline_server.sources.tabular.digits import words_of
 from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.numerals import Notation, is_placeholder, without_missing
 from feedline_server.sources.text.options import CsvOptions
@@ -16,6 +18,8 @@ from feedline_server.sources.text.wanted import text_advice, wanted_kind
 
 Convert = Callable[[pa.Array], pa.Array]
 _FEW = 5
+_NAMES_OF_CODES = {"id", "no", "nr", "code", "sku", "zip", "zipcode", "postcode", "isbn", "invoice", "ticket", "serial"}
+_CODE = re.compile(r"(?=.*\d)[A-Za-z\d]+([./ -]+\d+)*")
 
 
 def notations(options: CsvOptions) -> list[Notation]:
@@ -31,7 +35,7 @@ def find_decimal(surveys: Mapping[str, Survey], options: CsvOptions, delimiters:
     doubts = []
     for name, survey in surveys.items():
         best = max(survey.readings.values(), key=lambda reading: reading.numbers)
-        if wanted_kind(options, name) == "text" or not _mostly_numbers(survey, best):
+        if wanted_kind(options, name) == "text" or not _mostly_numbers(name, survey, best):
             continue
         if best.proof:
             proofs.setdefault(best.notation.decimal, best.proof.describe(name))
@@ -58,7 +62,7 @@ def converter(name: str, survey: Survey, decimal: str, options: CsvOptions, note
         return lambda cells: pa.nulls(len(cells))
     if survey.truth_values == survey.values:
         return lambda cells: pc.equal(pc.ascii_lower(without_missing(cells)), "true")
-    if not wanted and (reason := _why_text(survey, reading)) is not None:
+    if not wanted and (reason := _why_text(name, survey, reading)) is not None:
         if reason:
             notes.append(f"column {shown(name)} is text: {reason}")
         return _text
@@ -95,18 +99,23 @@ def converter(name: str, survey: Survey, decimal: str, options: CsvOptions, note
     )
 
 
-def _mostly_numbers(survey: Survey, reading: Reading) -> bool:
-    return reading.numbers > 0 and 2 * reading.numbers >= survey.values and not _has_phrases(survey, reading)
+def _mostly_numbers(name: str, survey: Survey, reading: Reading) -> bool:
+    return reading.numbers > 0 and 2 * reading.numbers >= survey.values and not _has_codes(name, survey, reading)
 
 
-def _has_phrases(survey: Survey, reading: Reading) -> bool:
-    """Such cells, as among ticket numbers, are values of their own. Listing them under `missing:` would lose them."""
-    return len(reading.strays) > _FEW and 10 * reading.phrases >= 9 * (survey.values - reading.numbers)
+def _has_codes(name: str, survey: Survey, reading: Reading) -> bool:
+    """Such cells, as among invoice numbers, are values of their own. Listing them under `missing:` would lose them."""
+    if reading.fractional:
+        return False
+    if _NAMES_OF_CODES.intersection(words_of(name)[-1:]) and any(map(_CODE.fullmatch, reading.strays)):
+        return True
+    return len(reading.strays) > _FEW and 10 * reading.codes >= 9 * (survey.values - reading.numbers)
 
 
-def _why_text(survey: Survey, reading: Reading) -> str | None:
+def _why_text(name: str, survey: Survey, reading: Reading) -> str | None:
     """None for a column of numbers, even with strays; "" for one that nobody would take for numbers."""
-    if not (_mostly_numbers(survey, reading) or (reading.numbers and all(map(is_placeholder, reading.strays)))):
+    has_gaps = reading.numbers and all(map(is_placeholder, reading.strays))
+    if not (has_gaps or _mostly_numbers(name, survey, reading)):
         if 2 * reading.numbers < survey.values:
             return ""
         stray = next(iter(reading.strays.values()))

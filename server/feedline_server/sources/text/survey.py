@@ -16,7 +16,7 @@ MAX_STRAYS = 12
 """How many spellings of other things than numbers are kept, to be judged and shown."""
 
 _ONLY_WITH_POINT = re.compile(r"-?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))(e.*)?")
-_PHRASE = r"^(\pL.{0,15} \d[\d.,]*|\d[\d.,]* \pL{4,})$"
+_CODE = r"^([A-Z]([A-Z\d\W][^,]{0,15})?\d{3}|\d+ \pL{3,}ed)$"
 _TRUTH_VALUES = ["true", "True", "TRUE", "false", "False", "FALSE"]
 
 
@@ -51,8 +51,8 @@ class Reading:
     numbers: int = 0
     strays: dict[str, Cell] = field(default_factory=dict)
     """What is no number, by spelling."""
-    phrases: int = 0
-    """How many of those cells are a number with a word, such as `PC 17599` or `977 combined`."""
+    codes: int = 0
+    """How many of those cells are values of their own, such as `C536379`, `PC 17599` or `977 combined`."""
     proof: Cell | None = None
     """A number that is none in the other notation."""
     fractional: bool = False
@@ -64,7 +64,7 @@ class Reading:
     def add(self, block: _Block, numbers: NDArray[np.bool_], valid: NDArray[np.bool_]) -> None:
         self.numbers += int(numbers.sum())
         others = block.cells.filter(valid & ~numbers)
-        self.phrases += int(matches(others, _PHRASE).sum())
+        self.codes += int(matches(others.filter(pc.less(pc.binary_length(others), 24)), _CODE).sum())
         if len(self.strays) < MAX_STRAYS:
             for stray in pc.unique(others)[:MAX_STRAYS].to_pylist():
                 if stray not in self.strays and len(self.strays) < MAX_STRAYS:
