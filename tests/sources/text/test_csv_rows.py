@@ -62,6 +62,7 @@ def test_text_without_a_header_keeps_its_first_row(content):
         ("word,tag", "a,det\nword,noun\nis,verb\n"),
         ("0,1", QUESTIONS),
         ("0,1,2,3,4", "7,0,0,255,3\n2,0,9,9,1\n"),
+        ("0,1", "0.5,2.25\n-1.5,0.75\n" * 4),
         ("land,2019,2020", "Italy,2050,60\nPeru,700,8\n"),
     ],
 )
@@ -82,6 +83,8 @@ def test_names_that_are_unlike_the_cells_below_are_a_header(header, body):
         "What is the capital of Peru?,Lima\nWhat is 2+2?,4\nWhat is 3+3?,6\nWho wrote Emma?,Austen\n",
         "0,1\n0.1,0.995\n0.2,0.98\n",
         "0,1,cat\n0.5,0.25,dog\n1.5,2.5,cat\n",
+        "Hello,Bonjour\n" + QUESTIONS * 2,
+        "0\n15\n7\n22\n",
         "0,1,2\n15,3,8\n7,22,9\n",
     ],
 )
@@ -141,6 +144,23 @@ def test_totals_are_left_out(below, block):
     assert "totals" in served.notes
 
 
+@pytest.mark.parametrize("block", [4, 1 << 20])
+def test_totals_in_the_first_row_are_left_out_or_refused(block):
+    def with_first(row):
+        return SALES.replace("pens", f"{row}\npens")
+
+    with blocks_of(block):
+        assert serve(Csv, with_first("Total,17,7.75")).columns == SOLD
+        assert list(serve(Csv, with_first("Total,17,7.75") + "damaged\n").bad) == [3]
+        assert "data.csv: line 2: " in refusal(Csv, with_first("Total,99,1"))
+        assert serve(Csv, with_first("Total,99,1"), totals=False).columns["count"] == [99, 3, 4, 10]
+
+
+def test_unnamed_totals_of_a_long_file_are_refused_whatever_the_signs():
+    numbers = random.Random(0).choices(range(-99, 100), k=12_000)
+    assert "line 12002: " in refusal(Csv, "\n".join(["x", *map(str, numbers), str(sum(numbers))]))
+
+
 def test_totals_are_left_out_of_each_file_in_any_notation():
     counts = random.Random(0).choices(range(1000), k=200)
     rows = "".join(f"{row};{count},5\n" for row, count in enumerate(counts))
@@ -150,7 +170,9 @@ def test_totals_are_left_out_of_each_file_in_any_notation():
     assert served.columns == {"id": [*range(200)] * 2, "sum": [count + 0.5 for count in counts] * 2}
 
 
-@pytest.mark.parametrize("last", ["Total,99,1.5", ",17,7.75", ",17,", ",17,2.58", "World,17,7.75", "All items,17,2"])
+@pytest.mark.parametrize(
+    "last", ["Total,99,1.5", ",17,7.75", ",17,", ",17,2.58", "World,17,7.75", "All items,17,2", "Total: 3 rows,,"]
+)
 def test_a_last_row_that_may_be_totals_is_refused_until_totals_is_set(last):
     assert "data.csv: line 5: " in (message := refusal(Csv, SALES + last))
     assert "`totals: true`" in message

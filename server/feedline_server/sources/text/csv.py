@@ -65,6 +65,8 @@ class Csv(CsvOptions, name="csv"):
             for layout, below in zip(layouts, totals, strict=True):
                 for cells in below.left_out(read_cells(layout, self, notes, advance)):
                     yield layout, cells
+                if below.top:
+                    notes.add("the totals in the first row left out", layout.text.file, corrected="first totals")
                 if below.line:
                     notes.add("the totals or footnotes below the table left out", layout.text.file, corrected="totals")
 

@@ -112,7 +112,11 @@ def _judge_numbers(first: Sequence[str], columns: Sequence[Sequence[str]]) -> Ve
     if any(any(column) and not any(map(is_value, column)) for _, column in numbered):
         return Verdict(True, sure=False, corrected=has_whole)
     if not has_whole and len(numbered) == len(first) < 3:
-        return None  # A curve that begins at 0, or columns that pandas has numbered.
+        # Columns that pandas has numbered, unless they may be a curve that begins at 0.
+        is_scattered = len(numbered) == 2 and len(under) >= 16 and not any(_is_sorted(one) for _, one in numbered)
+        return Verdict(True, sure=False) if is_scattered else None
+    if len(first) == 1 and not _is_within(*numbered[0]):
+        return None  # pandas calls a lone column 0.
     if not has_whole or len(numbered) == 1:
         return Verdict(len(numbered) > 1, sure=False)
     rows = [[_whole(cell) for cell in row] for row in zip(*(column for _, column in numbered), strict=True)]
@@ -124,6 +128,14 @@ def _judge_numbers(first: Sequence[str], columns: Sequence[Sequence[str]]) -> Ve
     in_range = all(_is_within(name, column) for name, column in numbered)
     counts_on = all(len(row) == _span(row) for row in rows)
     return Verdict(False, sure=False) if counts_on or (in_range and len(numbered) == 2) else None
+
+
+def _is_sorted(column: Sequence[str]) -> bool:
+    try:
+        numbers = [float(cell.replace(",", ".")) for cell in column if cell]
+    except ValueError:
+        return False
+    return sorted(numbers) in (numbers, numbers[::-1])
 
 
 def _span(numbers: Sequence[int | None]) -> int:

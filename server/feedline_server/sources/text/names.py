@@ -19,6 +19,8 @@ _USUAL_WORDS = """
     translation tweet type url user username utterance value word x y
 """
 _USUAL = frozenset(_USUAL_WORDS.split())
+# Sentences as short as names, with which lists of phrases and dialogues begin.
+_SAYINGS = frozenset({"hello", "hi", "hey", "thanks", "thank you", "good morning", "goodbye", "welcome"})
 _LONGEST_NAME = 40
 _ENOUGH_ROWS = 5
 """With fewer, a short first cell differs from those below it by chance."""
@@ -39,6 +41,8 @@ def are_names(columns: Sequence[tuple[str, Sequence[str]]]) -> bool | None:
         return None if usual == count or (usual and all_names and 2 * recurring < count) else False
     if usual == count:
         return True
+    if not usual and any(cell.lower() in _SAYINGS for cell, _ in columns):
+        return None
     if all_names:
         distinct = len({cell for cell, _ in columns}) == count
         telling = 2 * usual >= count or 2 * len(unlike) > count or (usual and unlike)

@@ -1,4 +1,4 @@
-"""Finds the totals and footnotes that a spreadsheet has below its data."""
+"""Finds the totals and footnotes that a spreadsheet has below its data, and totals above it."""
 
 import math
 import re
@@ -18,6 +18,7 @@ from feedline_server.sources.text.numerals import Notation, matches
 
 _LAST_ROWS = 30
 _JUDGED_COLUMNS = 50
+_LONG_FILE = 10_000
 _EXACT = 1e-6
 _TOTAL = re.compile(
     r"\W*((grand|sub|overall)[ -]?)?(tota+l(s|e|es|t|i)?|sum(me|ma|a)?|gesamt(summe|ergebnis)?|insgesamt|итого|всего|"
@@ -38,19 +39,39 @@ class Totals:
     def __init__(self, text: TextFile, setting: bool | None, read_again: Read) -> None:
         self.line: int | None = None
         """Where the totals begin. It is known once the file has been read."""
+        self.top = 0
+        """The line of the first row, if that holds totals."""
         self._text, self._setting, self._read_again = text, setting, read_again
         self._judged = setting is False
 
     def left_out(self, blocks: Iterator[Cells]) -> Iterator[Cells]:
         held: deque[Cells] = deque()
+        unseen = not self._judged
         for cells in blocks:
-            held.append(cells)
+            if unseen and len(cells.lines):
+                self.top, unseen = self._find_top(_last_rows([_between(cells, 0, cells.lines[0] + 1)])[0]), False
+            held.append(_between(cells, self.top, None) if self.top else cells)
             while sum(len(one.lines) for one in held) - len(held[0].lines) >= _LAST_ROWS:
                 yield held.popleft()
         if not self._judged:
             self.line, self._judged = self._find(_last_rows(held)), True
         for cells in held:
-            yield cells if self.line is None else _above(cells, self.line)
+            yield cells if self.line is None else _between(cells, 0, self.line)
+
+    def _find_top(self, row: "_Row") -> int:
+        """Statistical offices put the totals first."""
+        if not (row.label and row.numbers and _TOTAL.fullmatch(row.label[1])) or self._recurs(row, row.line, None):
+            return 0
+        tallies = self._tallies(row, row.line, None).values()
+        if any(tally.is_near(number, is_mean=False) for number, tally in tallies):
+            return row.line
+        if any(tally.addends for _, tally in tallies):
+            raise self._text.error(
+                row.line,
+                "this row is named as a row of totals would be, but the rows below do not add up to it. Remove it, or "
+                "set `totals: false` if it is a sample",
+            )
+        return 0
 
     def _find(self, rows: list["_Row"]) -> int | None:
         if self._setting:
@@ -64,14 +85,16 @@ class Totals:
             top -= 1
         if top < end and (line := self._labelled(rows[:top], rows[top:end])):
             return line
+        if 0 < end < len(rows) and _is_count(rows[end]) and not _are_footnotes(rows[end - 1], rows[end:]):
+            raise self._doubt(rows[end], "is named as a row of totals would be, and has nothing else")
         if end > 2:
             self._refuse_unlabelled(rows[: end - 1], rows[end - 1])
         return rows[end].line if 0 < end < len(rows) and _are_footnotes(rows[end - 1], rows[end:]) else None
 
     def _labelled(self, above: list["_Row"], rows: list["_Row"]) -> int | None:
         first = rows[0]
-        name, label = first.label or ("", "")
-        if any(pc.is_in(columns[name], pa.array([label])).true_count for columns in self._columns_above(first.line)):
+        _, label = first.label or ("", "")
+        if self._recurs(first, self.top, first.line):
             # The word is a category, as for eclipses, unless it closes each group of rows.
             group = list(takewhile(lambda row: row.label is None, reversed(above)))
             if len(group) > 1 and any(first.is_sum_of(group, column) for column in first.numbers):
@@ -83,7 +106,8 @@ class Totals:
             return None
         for row in rows:
             is_mean = bool(row.label and _MEAN.fullmatch(row.label[1]))
-            if not any(tally.is_near(number, is_mean) for number, tally in self._tallies(first.line, row).values()):
+            tallies = self._tallies(row, self.top, first.line).values()
+            if not any(tally.is_near(number, is_mean) for number, tally in tallies):
                 raise self._doubt(row, "is named as a row of totals would be, but the rows above do not add up to it")
         return first.line
 
@@ -94,23 +118,33 @@ class Totals:
         columns = [name for name, found in last.numbers.items() if any(found.values())]
         if not columns or not (any if hinted else all)(last.may_be_sum_of(above, name) for name in columns):
             return
-        tallies = self._tallies(last.line, last).items()
+        # The sums of very many numbers stand out, even if their signs differ.
+        standing_out = sum(last.exceeds(above, name) for name in columns)
+        if last.line > _LONG_FILE and not hinted and 2 * standing_out < len(columns):
+            return
+        tallies = self._tallies(last, self.top, last.line).items()
         sums = {name: tally for (name, _), (number, tally) in tallies if tally.is_sum(number)}
         many = sum(tally.addends for tally in sums.values()) >= 6
         large = any(tally.addends > 2 and tally.total >= 20 for tally in sums.values())
         if sums and (hinted or (len(sums) >= len(columns) and (many or large))):
             raise self._doubt(last, "has the sums of the rows above")
 
-    def _tallies(self, line: int, row: "_Row") -> dict[tuple[str, Notation], tuple[float, "_Tally"]]:
-        """Each number of a row, with its column above `line` in the same notation."""
+    def _tallies(
+        self, row: "_Row", after: int, before: int | None
+    ) -> dict[tuple[str, Notation], tuple[float, "_Tally"]]:
+        """Each number of a row, with its column between two lines in the same notation."""
         found = {(name, key): (number, _Tally()) for name, one in row.numbers.items() for key, number in one.items()}
-        for columns in self._columns_above(line):
+        for columns in self._columns(after, before):
             for (name, notation), (_, tally) in found.items():
                 tally.add(columns[name], notation)
         return found
 
-    def _columns_above(self, line: int) -> Iterator[dict[str, pa.Array]]:
-        return (_above(cells, line).columns for cells in self._read_again())
+    def _recurs(self, row: "_Row", after: int, before: int | None) -> bool:
+        name, label = row.label or ("", "")
+        return any(pc.is_in(columns[name], pa.array([label])).true_count for columns in self._columns(after, before))
+
+    def _columns(self, after: int, before: int | None) -> Iterator[dict[str, pa.Array]]:
+        return (_between(cells, after, before).columns for cells in self._read_again())
 
     def _doubt(self, row: "_Row", cause: str) -> PipelineError:
         return self._text.error(
@@ -147,6 +181,9 @@ class _Row:
         pairs = self._compared(rows, name)
         return any(min(others) < 0 or sum(others) <= number * (1 + _EXACT) for number, others in pairs)
 
+    def exceeds(self, rows: Sequence["_Row"], name: str) -> bool:
+        return any(abs(number) > max(map(abs, others)) for number, others in self._compared(rows, name))
+
     def _compared(self, rows: Sequence["_Row"], name: str) -> Iterator[tuple[float, list[float]]]:
         for notation, number in self.numbers[name].items():
             yield number, [row.numbers.get(name, {}).get(notation, 0) for row in rows]
@@ -172,6 +209,12 @@ class _Tally:
         last_digit = 10.0 ** -len(f"{number:.6f}".rstrip("0").partition(".")[2])
         result = self.total / max(self.count, 1) if is_mean else self.total
         return self.addends > 0 and math.isclose(number, result, rel_tol=1e-3, abs_tol=last_digit / 2)
+
+
+def _is_count(row: _Row) -> bool:
+    """Whether a row says no more than "Total: 3 rows" or the like."""
+    first, *others = row.cells.values()
+    return bool(others and not any(others) and re.match(r"total\b.*\d", first or "", re.IGNORECASE))
 
 
 def _are_footnotes(last: _Row, rows: Sequence[_Row]) -> bool:
@@ -201,19 +244,9 @@ def _last_rows(blocks: Sequence[Cells]) -> list[_Row]:
     return [_Row(line, row) for line, row in rows[-_LAST_ROWS:]]
 
 
-def _may_be_sums(last: _Row, above: Sequence[_Row]) -> list[str]:
-    """The columns that would have to add up, or none if the last rows already show that one does not."""
-    for name, found in last.numbers.items():
-        for notation, number in found.items():
-            others = [row.numbers.get(name, {}).get(notation, 0) for row in above]
-            if min(others) < 0 or sum(others) <= number * (1 + 1e-6):
-                break
-        else:
-            return []
-    return [name for name, found in last.numbers.items() if any(found.values())]
-
-
-def _above(cells: Cells, line: int) -> Cells:
-    count = int(cells.lines.searchsorted(line))
-    columns = {name: column[:count] for name, column in cells.columns.items()}
-    return Cells(columns, cells.lines[:count], {row: error for row, error in cells.bad.items() if row < count})
+def _between(cells: Cells, after: int, before: int | None) -> Cells:
+    start = int(cells.lines.searchsorted(after, "right"))
+    stop = len(cells.lines) if before is None else int(cells.lines.searchsorted(before))
+    columns = {name: column[start:stop] for name, column in cells.columns.items()}
+    bad = {row - start: error for row, error in cells.bad.items() if start <= row < stop}
+    return Cells(columns, cells.lines[start:stop], bad)
