@@ -59,7 +59,7 @@ def product(request, tmp_path_factory):
 
 
 def test_every_kind_of_source_is_served(product):
-    command = [product / "pytest", "-q", "--exitfirst", "--tb=short", "-p", "no:cacheprovider", *AT_EACH_END]
+    command = [product / "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", "-m", "not gpu", *AT_EACH_END]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
