@@ -54,6 +54,9 @@ def numbers(client):
         {"train": ["wiki.train.csv.gz"], "valid": ["wiki.valid.csv.gz"]},
         {"train": ["TrainingData.npz"], "holdout": ["hold_out.npz"]},
         {"train": ["trainset.csv"], "test": ["testset.csv"]},
+        {"train": ["mnisttrain.csv"], "test": ["mnisttest.csv"]},
+        {"train": ["trn.csv"], "test": ["tst.csv"]},
+        {"train": ["latest.csv", "strain.csv"]},
         {"train": ["train_final.csv"], "test": ["test.csv"]},
         {"train": ["train/blood_test.csv"], "test": ["test/a.csv"]},
         {"train": ["train.csv"], "dev_clean": ["dev-clean.csv"], "dev_other": ["dev-other.csv"]},
@@ -170,7 +173,9 @@ def test_images_whose_files_or_inner_folders_are_named_as_splits(serve, tmp_path
         serve(fs.Pipeline(fs.ImageFolder(tmp_path)))
 
 
-@pytest.mark.parametrize("folders", [("pets/v1/train", "pets/v1/test"), ("train_aug", "test_clean")])
+@pytest.mark.parametrize(
+    "folders", [("pets/v1/train", "pets/v1/test"), ("train_aug", "test_clean"), ("pettrain", "pettest")]
+)
 def test_split_folders_of_images_are_found_further_down_and_by_their_classes(serve, tmp_path, folders):
     client = serve(pictures(tmp_path, [f"{folder}/{name}/1.png" for folder in folders for name in "ab"]))
     assert keys(client) == {"train": ["a/1.png", "b/1.png"], "test": ["a/1.png", "b/1.png"]}
@@ -275,3 +280,45 @@ def test_coco_annotations_are_not_served_as_a_table_nor_left_out_beside_a_folder
     for path in (tmp_path, tmp_path / "a.json"):
         with pytest.raises(fs.PipelineError, match=r"source: \{type: coco, path: a\.json"):
             serve(path)
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out", "path"),
+    [
+        (["train.csv"], "test.csv", "test.csv"),
+        (["pets_train-0.csv", "pets_train-1.csv"], "pets_test-0.csv", "pets_test-*"),
+        (["train/0.csv", "train/1.csv"], "test/1.csv", "test"),
+        (["train/0.csv", "train/1.csv"], "test/1.csv", "test/1.csv"),
+    ],
+)
+def test_a_held_out_table_on_its_own_has_the_training_labels(serve, tmp_path, training, held_out, path):
+    write(tmp_path, [*training, held_out])
+    save(tmp_path / "train_images/1.png")
+    (tmp_path / "train.py").write_text("import feedline\n")
+    for name, labels in zip(training, np.array_split(["ant", "bee", "cat", "dog"], len(training)), strict=True):
+        pd.DataFrame({"x": 1, "label": labels}).to_csv(tmp_path / name, index=False)
+    (tmp_path / held_out).write_text("x,label\n1,dog\n2,bee\n")
+    assert serve(tmp_path / path).labels().tolist() == [3, 1]
+    (tmp_path / held_out).write_text("x,label\n1,dog\n2,eel\n3,eel\n")
+    with pytest.raises(fs.PipelineError, match='training split beside it lacks the class "eel"'):
+        serve(tmp_path / path)
+
+
+def test_a_held_out_folder_on_its_own_may_have_new_classes_only_if_no_label_moves(serve, tmp_path):
+    pictures(tmp_path, ["train/b/1.png", "train/c/1.png", "val/a/1.png", "val/b/1.png", "test/x/1.png", "test/y/1.png"])
+    assert serve(tmp_path / "test").labels().tolist() == [0, 1]
+    with pytest.raises(fs.PipelineError, match='training split beside it lacks the class "a"'):
+        serve(tmp_path / "val")
+
+
+@pytest.mark.parametrize("count", [1000, 10_000])
+def test_names_of_a_split_are_found_wherever_they_lie_among_the_others(serve, tmp_path, count):
+    first = save(tmp_path / "photos/cat/00000.png")
+    for number in range(1, count):
+        first.with_name(f"{number:05}{'_test' * (number % 10 == 1)}.png").hardlink_to(first)
+    for _ in range(2):
+        with pytest.raises(fs.PipelineError, match="look like different splits"):
+            serve(fs.Pipeline(fs.ImageFolder(tmp_path / "photos")))
+    for path in first.parent.glob("*_test.png"):
+        path.rename(path.with_name(path.name.replace("test", "rest")))
+    assert len(serve(fs.Pipeline(fs.ImageFolder(tmp_path / "photos"))).labels()) == count

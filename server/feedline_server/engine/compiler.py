@@ -97,7 +97,8 @@ def compile_pipeline(
     if not route.renders and len(exact) < len(outputs):
         row_bytes = max(reader.sample_bytes, sum(spec.typical_bytes for spec in exact), 1)
     drawn_labels = draft.drawn.intersection(label_fields)
-    alone = _classes_alone(whole, draft, label_fields) if training and training.gives_classes else None
+    takes_classes = (training and training.gives_classes) or draft.training_source
+    alone = _classes_alone(whole, draft, label_fields) if takes_classes else None
     sample_info = _info(definition, draft, weighted, structures, feature_fields, label_fields, alone)
     stored = (whole.schema[name].classes for name in (*context.label_names, "label") if name in whole.schema)
     info, batch_route = _add_batch_steps(draft, definition, sample_info, row_bytes)

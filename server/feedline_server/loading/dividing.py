@@ -15,6 +15,7 @@ from feedline_server.loading.formats import CLASS_FOLDERS, Format
 from feedline_server.shortening import few
 from feedline_server.sources import AnySource, Context, Numpy, Reader, Source
 from feedline_server.sources.class_folders import classes_under
+from feedline_server.sources.classes import as_in_training
 from feedline_server.sources.folder_checks import below_class, refuse_masks
 from feedline_server.sources.listing import Ignored, Wanted, as_text, holds, names_in, subfolders, walk
 from feedline_server.sources.numpy_files import array_names
@@ -34,7 +35,7 @@ from feedline_server.sources.splits import (
 from feedline_server.sources.tabular.finding import files_under
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.sources.wrappers import Picked
-from feedline_server.storage import Place
+from feedline_server.storage import Place, place_of
 from feedline_server.storage.paths import encoded, is_file
 
 # Such data may look like the training split's, and is known to be no part of it.
@@ -49,18 +50,14 @@ class Division:
     """By the name of the pipeline, with `train` first."""
     strays: Sequence[Source] = field(default_factory=list)
     """Files that are named as no split. If they have the training split's fields, they may belong to it."""
+    training: Source | None = None
+    """Beside a held-out split that is served on its own, the training split."""
 
 
 def divide(path: Place, format: Format, labels: str | None) -> Division:
     if issubclass(format, FileSource):
         return _divide_files(path, format, labels)
-    return Division(_divide_folder(path, format) if path.is_dir() else {_name_of(path): format(path)})
-
-
-def _name_of(path: Place) -> str:
-    """Of the one pipeline for data that is not divided."""
-    found = split_of_place(path.absolute())
-    return "train" if found is None else found[0]
+    return Division(_divide_folder(path, format) if path.is_dir() else {"train": format(path)})
 
 
 def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> Division:
@@ -68,11 +65,12 @@ def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> 
     members = splits_of_files(files, path) if not path.is_file() else {}
     splits, strays = {one.split for one in members.values()}, [name for name in files if name not in members]
     series = {re.sub("[0-9]+", "0", name): name for name in reversed(strays)}
-    own_name = _name_of(path)
+    own_name, beside = split_of_place(path.absolute()) or ("train", [])
     # Beside bus.csv and car.csv, train.csv is a vehicle.
     is_vehicle = splits == {"train"} and len(series) > 1 and all(one.by == name for name, one in members.items())
     if not members or is_vehicle or splits == {own_name} != {"train"}:
-        return Division(_by_arrays(format(path), [*files.values()], own_name))
+        training = None if own_name == "train" else _source_among(beside, format)
+        return Division(_by_arrays(format(path), [*files.values()], own_name), training=training)
     if strays and "train" not in splits:
         raise PipelineError(
             f'{path}: "{min(members)}" is named as a split, and "{strays[0]}" is not. Name the training files as '
@@ -93,6 +91,16 @@ def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> 
             sources = _with_common_fields(sources, arrays)
     _say_left_out(path, strays)
     return Division(sources, [format(files[name]) for name in series.values() if _APART.isdisjoint(words_of(name))])
+
+
+def _source_among(places: Sequence[Place], format: type[FileSource]) -> Source | None:
+    """Beside train.csv there may be a train.py, and a folder of images."""
+    found = [place for place in places if place.is_file() and format.recognizes(place)] or [
+        place
+        for place in places
+        if place.is_dir() and holds(place, lambda folder, name: format.recognizes(place_of(folder + name)))
+    ]
+    return format(found[0] if len(found) == 1 else found) if found else None
 
 
 def _folder_of(group: Mapping[str, Membership], files: Collection[str]) -> str | None:
@@ -141,16 +149,17 @@ def _divide_folder(path: Place, format: Format) -> dict[str, Source]:
         and len(inner := _divide_folder(path / folders[0], format)) > 1
     ):
         return inner  # What an archive unpacks into is no class.
-    name, training = split_of_place(path.absolute()) or ("", None)
+    name, beside = split_of_place(path.absolute()) or ("", [])
     may_be_named = not name and all(role_of(below_class(file)) for file in first)
     if may_be_named and (divided := _by_file_names(path, format, [*first, *files])):
         return divided
     name = name or "train"
-    if name == "train" or training is None or not training.is_dir() or "/" not in first[0]:
+    training = next((place for place in beside if place.is_dir()), None)
+    if name == "train" or training is None or "/" not in first[0]:
         return {name: format(path)}
-    # Labels mean what they do in the training split, even if this one lacks a class.
-    own, theirs = classes_under(path, wanted), classes_under(training, wanted)
-    return {name: format(path, classes=theirs if set(own) < set(theirs) else None)}
+    own = classes_under(path, wanted)
+    classes = as_in_training(own, classes_under(training, wanted), path)
+    return {name: format(path, classes=None if classes == own else classes)}
 
 
 def _with_data(path: Place, first: Sequence[str], wanted: Wanted) -> list[str]:

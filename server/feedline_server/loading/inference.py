@@ -12,18 +12,17 @@ from feedline_server.loading.dividing import divide
 from feedline_server.loading.formats import CLASS_FOLDERS, Format, format_of
 from feedline_server.loading.small_images import PHOTO_SIZE, ForPhotos
 from feedline_server.pipeline import Pipeline
-from feedline_server.samples import Ids
 from feedline_server.sources import AnySource, ImageFolder, Source, WebDataset
 from feedline_server.sources.coco import looks_like_coco
 from feedline_server.sources.folder_checks import merged_splits
 from feedline_server.sources.listing import subfolders
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.opening import open_source
+from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.splits import role_of, without_split
 from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize, Step
 from feedline_server.steps.draft import Draft
 from feedline_server.storage import Place
-from feedline_server.watch import retrying
 
 _JSON_FILES_TRIED = 8  # In each folder, since some have one for every image.
 _TRAIN_STEPS = (RandomResizedCrop(PHOTO_SIZE), RandomFlip())
@@ -47,7 +46,7 @@ def infer_pipelines(path: Place, labels: str | None) -> dict[str, Pipeline]:
     for name, source in sources.items():
         steps = _steps_for(format, _TRAIN_STEPS if name == "train" else _VALIDATION_STEPS, [*sources.values()])
         if format not in CLASS_FOLDERS:
-            steps = [_OneSplit(division.strays if name == first else ()), *steps]
+            steps = [_OneSplit(division.strays if name == first else (), division.training), *steps]
         pipelines[name] = Pipeline(source, steps, labels=labels, shuffle=name == "train")
     return pipelines
 
@@ -63,10 +62,11 @@ class _OneSplit(Step):
     """Refuses what shows only once the files are open: that a pipeline has more than one split, or less."""
 
     strays: Sequence[AnySource]
+    training: AnySource | None
 
     def add_to(self, draft: Draft) -> None:
         draft.history.pop()  # It changes no sample, and so no fingerprint.
-        reader = draft.reader
+        reader, draft.training_source = draft.reader, self.training
         for stray in self.strays:
             try:
                 other = open_source(stray, draft.context)
@@ -78,12 +78,15 @@ class _OneSplit(Step):
                     "it or move it away; or, in a pipeline file, list the files of each pipeline under its `path`"
                 )
 
-        def keys_of(ids: Ids) -> list[str]:
-            reader.read(samples := reader.slice(ids), ["key"], retrying)
-            return [*samples.fields["key"][samples.good()]]
+        if not isinstance(draft.source, WebDataset) or all(role_of(name) for name, _ in reader.files):
+            return
 
-        is_named = all(role_of(name) for name, _ in reader.files)
-        if isinstance(draft.source, WebDataset) and not is_named and (pair := merged_splits(len(reader), keys_of)):
+        def keys() -> list[str]:
+            return [key for block in scan_as_text(reader, "key", draft.context.progress, "key") for key in block if key]
+
+        if pair := merged_splits(
+            keys, len(reader), [str(reader.root), reader.files], reader.fingerprint, draft.context
+        ):
             raise PipelineError(
                 'the members "{}" and "{}" look like different splits, and would be merged. Write a tar for each; or, '
                 "in a pipeline file, give each pipeline a `filter` on the field `key`".format(*pair)

@@ -62,11 +62,11 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
     loose = first_files.pop(b"", None)
     found = [_class_name(folder) for folder in first_files]
     if source.classes is not None and not source.classes:
-        refuse_named_splits(root, listing, has_classes=False)
+        refuse_named_splits(root, listing, context, has_classes=False)
         return None
     if source.classes is None:
         refuse_inner_splits(root, listing)
-        refuse_named_splits(root, listing, has_classes=True)
+        refuse_named_splits(root, listing, context, has_classes=True)
     # One folder that is just called `images` says nothing about them.
     is_wrapped = len(found) == 1 and not listing.inner_folders and loose is None and _NO_CLASS.fullmatch(found[0])
     if not found or (is_wrapped and found[0] not in (source.classes or ())):

@@ -52,3 +52,17 @@ def given_classes(
             "Correct or remove it, or list all classes under `classes:` in every pipeline" + alone * bool(classes_from)
         )
     return classes
+
+
+def as_in_training(own: Sequence[str], training: Sequence[str], where: object) -> Sequence[str]:
+    """The classes of a held-out split that is served without the training split that lies beside it."""
+    strangers = sorted(set(own).difference(training))
+    if not strangers:
+        return training
+    numbers = {name: number for number, name in enumerate(training)}
+    if any(numbers.get(name, number) != number for number, name in enumerate(own)):
+        raise PipelineError(
+            f"{where}: the training split beside it lacks the class {elided(quoted(strangers))}, so the other classes "
+            "would have other labels than there. Correct or remove it, or list all `classes:` in a pipeline file"
+        )
+    return own

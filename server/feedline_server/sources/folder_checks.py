@@ -1,21 +1,22 @@
 """Layouts of folders that are not the classes of one split that they would be taken for."""
 
+import contextlib
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-import numpy as np
-
+from feedline_server.cache.entries import UnwritableError, obtain
 from feedline_server.errors import PipelineError
-from feedline_server.samples import Ids
+from feedline_server.fingerprint import digest_of_value
+from feedline_server.sources.base import Context
 from feedline_server.sources.listing import Listing, as_text
-from feedline_server.sources.splits import named_as_splits, role_of, split_of_place, splits_of_files
+from feedline_server.sources.splits import any_held_out, named_as_splits, split_of_place, splits_of_files
 from feedline_server.storage import Place
 
 _PHOTO_FOLDER = re.compile(r"(.*[\W_]|jpeg|png)?(images?|imgs?|photos?)", re.IGNORECASE)
 _MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
-_NAMES_GLANCED_AT = 500
+_WORTH_KEEPING = 10_000  # Names.
 _LEAST_SHARE = 0.05
 
 
@@ -52,15 +53,17 @@ def refuse_inner_splits(root: Place, listing: Listing) -> None:
             )
 
 
-def refuse_named_splits(root: Place, listing: Listing, *, has_classes: bool) -> None:
+def refuse_named_splits(root: Place, listing: Listing, context: Context, *, has_classes: bool) -> None:
     """For splits that are named further down. A folder that is itself a split may have files from any."""
+    if has_classes and split_of_place(root.absolute()):
+        return
 
-    def names_of(ids: Ids) -> list[str]:
-        names = [as_text(listing.name(index)) for index in ids.tolist()]
+    def names() -> list[str]:
+        paths = (as_text(listing.name(index)) for index in range(len(listing)))
         # Without classes, train_1.jpg beside test_1.jpg can only be told apart by what is joined to them.
-        return [*map(below_class, names)] if has_classes else [name.rpartition("/")[0] + "/" for name in names]
+        return [*map(below_class, paths)] if has_classes else [path.rpartition("/")[0] + "/" for path in paths]
 
-    if not (has_classes and split_of_place(root.absolute())) and (pair := merged_splits(len(listing), names_of)):
+    if pair := merged_splits(names, len(listing), [as_text(listing.root), has_classes], listing.fingerprint(), context):
         advice = "list the `classes:`, or set `classes: []` if there are none" if has_classes else "use `type: mix`"
         raise PipelineError(
             f'{root}: "{pair[0]}" and "{pair[1]}" look like different splits, and would be merged. Give each split a '
@@ -68,18 +71,30 @@ def refuse_named_splits(root: Place, listing: Listing, *, has_classes: bool) -> 
         )
 
 
-def merged_splits(count: int, names_of: Callable[[Ids], list[str]]) -> tuple[str, str] | None:
-    """Two of so many samples' paths, if one is held out and the other is not of its split. A stray `test.jpg` among
-    photos is no split."""
-    glances = np.array_split(np.arange(0, count, max(1, count // _NAMES_GLANCED_AT)), 16)
-    if not any(role_of(name) for ids in glances for name in names_of(ids)):
+def merged_splits(
+    names: Callable[[], list[str]], count: int, owner: object, stamp: object, context: Context
+) -> Sequence[str] | None:
+    """Two of so many samples' paths, if one is held out and the other is not of its split. For many samples the answer
+    is kept in the cache, so that a restart with the same `stamp` need not go through the `names`."""
+    if count >= _WORTH_KEEPING:
+        folder = context.cache_dir / "tables" / digest_of_value(["merged splits", owner])
+        with contextlib.suppress(UnwritableError):
+            what = "the check of a source's names for splits"
+            entry = obtain(folder, digest_of_value(stamp), lambda _: {"pair": _merged(names())}, context.progress, what)
+            pair: Sequence[str] | None = entry.contents["pair"]
+            return pair
+    return _merged(names())
+
+
+def _merged(names: Sequence[str]) -> tuple[str, str] | None:
+    """A stray `test.jpg` among photos is no split."""
+    if not any_held_out(names):
         return None
-    names = names_of(np.arange(count))
     members = splits_of_files(set(names))
     splits = [members[name].split if name in members else "" for name in names]
     counts = Counter(splits)
     for split, size in counts.items():
-        is_a_split = counts["train"] > counts[""] or size >= max(2, _LEAST_SHARE * count)
+        is_a_split = counts["train"] > counts[""] or size >= max(2, _LEAST_SHARE * len(names))
         if split not in ("", "train") and is_a_split and len(counts) > 1:
             return names[splits.index(split)], next(n for n, other in zip(names, splits, strict=True) if other != split)
     return None

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from feedline_server.errors import PipelineError, StorageError
@@ -12,10 +12,12 @@ from feedline_server.storage import Place
 
 _NAMES = {name: name for name in ("train", "val", "valid", "validation", "eval", "dev", "test", "holdout")}
 _NAMES |= {"training": "train", "evaluation": "eval", "testing": "test", "heldout": "holdout"}
+_NAMES |= {"trn": "train", "tst": "test"}
 _EMPTY_WORDS = {"split", "set", "data", "dataset", "images", "imgs", "img", "photos", "files", "shard", "part", "of"}
 _QUALIFIERS = {"final", "public", "private", "new", "my", "small"}
 _SPLIT = "|".join(sorted(_NAMES, key=len, reverse=True))
 _RUN_TOGETHER = re.compile(rf"([xy]?)({_SPLIT})(set|data|dataset|images|[xy])?")
+_BEFORE_TRAIN = re.compile(r"(?<![a-z])([a-z]+)train(?:ing)?(?:set|data)?(?![a-z])", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 _HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*[0-9])[0-9a-f]{6,}(?![a-z0-9])")
 _MAY_NAME_A_SPLIT = re.compile(rf"{_SPLIT}|h[eo]ld.out", re.IGNORECASE)
@@ -45,6 +47,12 @@ def role_of(name: str) -> Literal["training", "held out"] | None:
     return None if len(is_training) != 1 else "training" if is_training.pop() else "held out"
 
 
+def any_held_out(names: Iterable[str]) -> bool:
+    """Quickly: False only if none of the names can stand for a held-out split."""
+    joined = "\0".join(names).lower()
+    return any(word in joined for word in ("val", "dev", "test", "tst", "hold", "held"))
+
+
 def words_of(name: str) -> list[str]:
     """In lower case, without numbers and hashes."""
     words = [word.lower() for word in _WORD.findall(_HASH.sub("", name))]
@@ -67,7 +75,8 @@ def in_order(splits: Iterable[str]) -> list[str]:
 
 def named_as_splits(names: Iterable[str]) -> dict[str, str]:
     """Those of some neighbouring names that stand for a split, and which."""
-    mentions = {name: mention for name in names if (mention := _mention(name))}
+    spelled = _spelled_out([*filter(_MAY_NAME_A_SPLIT.search, names)])
+    mentions = {name: mention for name, words in spelled.items() if (mention := _mention(words))}
     # seg_train beside seg_test are splits; bullet_train beside test_tube are not.
     alike = Counter(rest for _, rest in set(mentions.values()))
     return {name: split for name, (split, rest) in mentions.items() if not rest or alike[rest] > 1}
@@ -77,8 +86,8 @@ def splits_of_files(paths: Collection[str], where: Place | None = None) -> dict[
     """The split of those relative paths that name one, in a folder's name or in the file's own.
 
     What is unclear is refused if there is a `where` to name, and otherwise counts as no split."""
-    found = {path: [*_memberships(path)] for path in paths if _MAY_NAME_A_SPLIT.search(path)}
-    found = {path: each for path, each in found.items() if each}
+    spelled = _spelled_out([*filter(_MAY_NAME_A_SPLIT.search, paths)])
+    found = {path: each for path, words in spelled.items() if (each := [*_memberships(path, words)])}
     if not found:
         return {}
     mentions = {(one.split, one.rest) for each in found.values() for one in each}
@@ -116,8 +125,8 @@ def refuse_merged_splits(paths: Collection[str], where: Place, advice: str) -> N
         raise PipelineError(f'{where}: "{one}" and "{other}" look like different splits, and would be merged. {advice}')
 
 
-def split_of_place(path: Place) -> tuple[str, Place | None] | None:
-    """The split that a file or folder belongs to as a whole, and the like place of the training split, if any.
+def split_of_place(path: Place) -> tuple[str, list[Place]] | None:
+    """The split that a file or folder belongs to as a whole, and the like files or folders of the training split.
 
     A name such as `test` is enough. One such as `mnist_test`, or that of a folder above, counts only beside another
     split's, since `blood_test.csv` and `dev/photos` are no splits."""
@@ -130,11 +139,11 @@ def split_of_place(path: Place) -> tuple[str, Place | None] | None:
             names = [as_text(name) for name in names_in(place.parent)]
         except (PipelineError, StorageError):  # Leave to read a folder need not cover the one above it.
             names = []
-        neighbours = {_mention(name.rstrip("/"), not name.endswith("/")): name.rstrip("/") for name in names}
-        splits = {one.split: name for one, name in neighbours.items() if one and one.rest == mention.rest}
-        if len(splits) > 1 or not (depth or mention.rest):
-            below = str(path).removeprefix(str(place)).lstrip("/")
-            return mention.split, place.parent / splits["train"] / below if "train" in splits else None
+        neighbours = {name.rstrip("/"): _mention(name.rstrip("/"), not name.endswith("/")) for name in names}
+        splits = {name: one.split for name, one in neighbours.items() if one and one.rest == mention.rest}
+        if len(set(splits.values())) > 1 or not (depth or mention.rest):
+            below = str(path if path.is_dir() or not depth else path.parent).removeprefix(str(place)).lstrip("/")
+            return mention.split, [place.parent / name / below for name, split in splits.items() if split == "train"]
     return None
 
 
@@ -188,9 +197,19 @@ def _refuse_folds(files: Mapping[str, Membership], where: Place) -> None:
             raise _unclear_files(where, f'"{other}" and "{path}" may be folds or versions of the same samples')
 
 
-def _memberships(path: str) -> Iterable[Membership]:
+def _spelled_out(paths: Sequence[str]) -> dict[str, str]:
+    """For each path, itself. But `mnisttest` is `mnist_test` where there is a `mnisttrain`, unlike `latest`."""
+    starts = {start for path in paths for start in _BEFORE_TRAIN.findall(path)}
+    if not starts:
+        return {path: path for path in paths}
+    joined = re.compile(rf"(?<![a-z])({'|'.join(starts)})({_SPLIT})(?=(?:set|data)?(?![a-z]))", re.IGNORECASE)
+    is_paired = any(_NAMES[word.lower()] != "train" for path in paths for _, word in joined.findall(path))
+    return {path: joined.sub(r"\1_\2", path) if is_paired else path for path in paths}
+
+
+def _memberships(path: str, spelled_out: str) -> Iterable[Membership]:
     parts = path.split("/")
-    for depth, part in enumerate(parts, 1):
+    for depth, part in enumerate(spelled_out.split("/"), 1):
         if mention := _mention(part, depth == len(parts)):
             yield Membership(*mention, "/".join(parts[:depth]))
 

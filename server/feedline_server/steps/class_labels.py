@@ -8,7 +8,8 @@ import numpy as np
 from feedline_server.errors import PipelineError
 from feedline_server.samples import Field
 from feedline_server.sources.base import Reader, Source
-from feedline_server.sources.classes import MAX_CLASSES, NUMBER, given_classes, sort_classes
+from feedline_server.sources.classes import MAX_CLASSES, NUMBER, as_in_training, given_classes, sort_classes
+from feedline_server.sources.opening import open_source
 from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.lookup import Lookup
@@ -44,6 +45,8 @@ def number_classes(name: str, whole: Reader, draft: Draft) -> None:
     names = given_classes(found, classes, classes_from, context, f'labels: "{name}"') or sort_classes(found)
     if known is None and all(source.dtype_of(name.removeprefix(source.prefix)) is None for source, _ in owners):
         _refuse_quantities(name, names)
+    if known is None and (theirs := _training_classes(name, draft)):
+        names = as_in_training(names, theirs, f'labels: "{name}"')
     draft.stages.append(Lookup({name: names}, strict=True))
     draft.schema[name] = Field(np.dtype(np.int64), classes=tuple(names))
 
@@ -52,6 +55,13 @@ def class_options(name: str, draft: Draft) -> Source | None:
     """The source that says what the classes of a field are, if one does."""
     sources = (source for source, _ in draft.owners(name))
     return next((source for source in sources if (source.classes, source.classes_from) != (None, None)), None)
+
+
+def _training_classes(name: str, draft: Draft) -> list[str]:
+    reader = None if draft.training_source is None else open_source(draft.training_source, draft.context)
+    if reader is None or name not in reader.schema:
+        return []
+    return sort_classes({value for value in _distinct(name, reader, draft) if value.strip()})
 
 
 def _distinct(name: str, reader: Reader, draft: Draft) -> set[str]:

@@ -105,6 +105,8 @@ class Draft:
     """The pipelines that this one names under `classes_from` or `fit_from`, and so feeds one model with."""
     taken: dict[str, str] = field(default_factory=dict)
     """By aspect, digests of what the training pipeline has given this one unasked, where that changes its samples."""
+    training_source: Source | None = None
+    """The training split that lies beside a held-out one, if no pipeline serves it."""
     unlabelled: bool = False
     """Whether the labels are empty in every sample, and so are not served."""
     labels_are_optional: bool = False
