@@ -190,3 +190,37 @@ def test_the_classes_of_one_part_do_not_touch_the_label_of_another(serve, csv, t
         save(tmp_path / f"photos/{name}.png")
     sides = [fs.ImageFolder(tmp_path / "photos", classes=[1, 2]), csv("ages.csv", "file,age", ["a,2", "b,1"])]
     assert serve(fs.Pipeline(fs.Join(sides, key="file"), labels="age")).labels().tolist() == [2, 1]
+
+
+@pytest.mark.parametrize(("column", "spelling"), [("file", "IMG_{}.PNG"), ("id", "{}"), ("ImageId", "{}")])
+def test_a_table_may_name_files_in_capitals_or_by_their_numbers(serve, csv, tmp_path, column, spelling):
+    for number in range(3):
+        save(tmp_path / f"photos/img_{number}.png", numbered(number)[:8])
+
+    def zipped(numbers):
+        table = csv("a.csv", f"{column},label", [f"{spelling.format(number)},{number}" for number in numbers])
+        return fs.Pipeline(fs.Zip([fs.ImageFolder(tmp_path / "photos"), table]), features="image")
+
+    images, labels = serve(zipped([0, 1, 2])).peek()
+    assert numbers_in(images).tolist() == labels.tolist()
+    with pytest.raises(fs.PipelineError, match="`type: join`"):
+        serve(zipped([2, 0, 1]))
+
+
+def test_an_id_is_recognized_in_camel_case(serve, csv):
+    tables = csv("a.csv", "PassengerId", [1, 2, 3], prefix="a_"), csv("b.csv", "PassengerId", [3, 1, 2])
+    with pytest.raises(fs.PipelineError, match="`key: PassengerId`"):
+        serve(fs.Pipeline(fs.Zip(tables)))
+
+
+def test_files_that_are_named_by_words_need_their_order_said(serve, csv, tmp_path):
+    labels = csv("labels.csv", "label", range(4))
+    for folder, names in (("months", ["jan", "feb"]), ("parts", ["part-aa", "part-ab"])):
+        for number, name in enumerate(names):
+            csv(f"{folder}/{name}.csv", "x", [2 * number, 2 * number + 1])
+    with pytest.raises(fs.PipelineError, match=r'whether "feb\.csv" comes before "jan\.csv"'):
+        serve(fs.Pipeline(fs.Zip([fs.Csv(tmp_path / "months"), labels])))
+    months = fs.Csv([tmp_path / "months/jan.csv", tmp_path / "months/feb.csv"])
+    for source in (fs.Zip([months, labels], order="listed"), fs.Zip([fs.Csv(tmp_path / "parts"), labels])):
+        features, served = serve(fs.Pipeline(source)).peek()
+        assert features["x"].tolist() == served.tolist()

@@ -24,7 +24,7 @@ _EXTENSION = re.compile(
     r"|aiff?|avi|mov|mkv|webm|mpe?g)\Z",
     re.IGNORECASE,
 )
-_KEY_NAME = re.compile(r"(.*[\W_])?(id|uid|uuid|key|index|idx|file|filename|name|path)", re.IGNORECASE)
+_KEY_NAME = re.compile(r"(.*[\W_]|.*[a-z](?=[A-Z]))?(?i:id|uid|uuid|key|index|idx|file|filename|name|path)")
 _ROWS_GLANCED_AT = 64
 
 
@@ -166,14 +166,17 @@ def _names_of_samples(one: Side, other: Side) -> Iterator[tuple[str, Sequence[st
     for files, table in ((one, other), (other, one)):
         if len(files.stems or ()) < 2 or (table.stems and not table.reader.files):
             continue
-        known = {posixpath.basename(name).lstrip("0") for name in files.names}
         for column, values in table.glance.items():
             # Numbers such as ages may happen to be the names of files too.
             is_key = table.reader.schema[column].is_text or _KEY_NAME.fullmatch(column)
-            if 2 * sum(posixpath.basename(as_stem(value)).lstrip("0") in known for value in values) > len(values):
-                names = [value and as_stem(value) for value in table.column(column)]
-                if is_key or (not files.reader.files and {(name or "").lstrip("0") for name in names} == known):
-                    yield (column, files.names, names) if files is one else (column, names, files.names)
+            for own in (files.names, _without_affixes(files.names)) if _KEY_NAME.fullmatch(column) else [files.names]:
+                known = {*map(_last_part, own)}
+                if 2 * sum(_last_part(as_stem(value)) in known for value in values) > len(values):
+                    names = [value and as_stem(value) for value in table.column(column)]
+                    is_all = {_last_part(name or "") for name in names} == known
+                    if (is_key and own is files.names) or (is_all and not files.reader.files):
+                        yield (column, own, names) if files is one else (column, names, own)
+                    break
     for column in one.reader.schema:
         name = column.removeprefix(one.source.prefix)
         if _KEY_NAME.fullmatch(name) and column in one.glance and other.source.prefix + name in other.glance:
@@ -182,10 +185,14 @@ def _names_of_samples(one: Side, other: Side) -> Iterator[tuple[str, Sequence[st
                 yield name, names, others
 
 
+def _last_part(name: str) -> str:
+    return posixpath.basename(name).lstrip("0").lower()
+
+
 def _refuse_other_pairs(column: str, names: Sequence[str | None], others: Sequence[str | None]) -> None:
     for one, other in zip(names, others, strict=True):
         if one and other and one != other:
-            short, long = sorted((re.sub(r"/0+", "/", f"/{name}") for name in (one, other)), key=len)
+            short, long = sorted((re.sub(r"/0+", "/", f"/{name.lower()}") for name in (one, other)), key=len)
             if not long.endswith(short):
                 raise PipelineError(
                     f'zip: it would pair "{one}" with "{other}", going by the column "{column}". To match the samples '
@@ -195,17 +202,29 @@ def _refuse_other_pairs(column: str, names: Sequence[str | None], others: Sequen
 
 def _refuse_unknown_order(one: Side, other: Side) -> None:
     """A table may have been written for the files in any of the orders. Files that are numbered alike fit in all."""
+    for side in (one, other) if len(one.files) != len(other.files) else ():
+        # No order follows from jan.csv and feb.csv, as it does from part-aa.csv and part-ab.csv.
+        by_words = {_words_before_number(name): name for name, _ in reversed(side.reader.files)}
+        if len(by_words) > 1 and side.listed is None:
+            raise _unknown_order(side, *sorted(by_words.values())[:2])
     if one.numeric == other.numeric and one.listed == other.listed:
         return
     for side in (one, other):
         for places in (side.numeric, side.listed or ()):
             if (step := next((step for step, place in enumerate(places) if step != place), None)) is not None:
-                raise PipelineError(
-                    f'zip: cannot tell whether "{side.files[places[step]][0]}" comes before "{side.files[step][0]}" in '
-                    f"{side.title}, and the pairs depend on it. Beside `type: zip`, set `order: numeric` if 2 comes "
-                    "before 10, `order: alphabetical` if not, or `order: listed` to follow a list under `path`. If "
-                    "the sources share a key, use `type: join`"
-                )
+                raise _unknown_order(side, side.files[places[step]][0], side.files[step][0])
+
+
+def _words_before_number(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]{3,}", re.split(r"[0-9.]", name)[0]))
+
+
+def _unknown_order(side: Side, name: str, other: str) -> PipelineError:
+    return PipelineError(
+        f'zip: cannot tell whether "{name}" comes before "{other}" in {side.title}, and the pairs depend on it. Beside '
+        "`type: zip`, set `order: numeric` if 2 comes before 10, `order: alphabetical` if not, or `order: listed` to "
+        "follow a list under `path`. If the sources share a key, use `type: join`"
+    )
 
 
 def _unequal(one: str, count: int, other: str, other_count: int) -> PipelineError:
