@@ -23,10 +23,10 @@ def paired(tmp_path):
     return pipeline
 
 
-@pytest.mark.parametrize("name", ["mask", "gt_masks", "SegMap", "annotation"])
+@pytest.mark.parametrize("name", ["mask", "gt_masks", "SegMap", "annotation", "target", "y"])
 def test_one_that_would_be_resized_is_refused_until_it_is_declared(serve, paired, name):
     pipeline = paired(name, fs.Resize(12))
-    with pytest.raises(fs.PipelineError, match=f'"{name}" is named like a mask.*kind: mask'):
+    with pytest.raises(fs.PipelineError, match=f'"{name}" (is named|looks) like a mask.*kind: mask'):
         serve(pipeline)
     labels = serve(replace(pipeline, fields={name: {"kind": "mask"}})).peek().labels
     assert np.array_equal(labels[0], np.kron([[0, 9], [9, 0]], np.ones((6, 6))))
@@ -40,10 +40,11 @@ def test_so_is_one_among_the_features_or_under_other_steps(serve, paired, steps)
         serve(replace(paired("mask", *steps), features=None, labels=None))
 
 
-def test_photos_and_steps_that_keep_the_values_need_no_setting(serve, paired):
+def test_photos_and_steps_that_keep_the_values_need_no_setting(serve, paired, tmp_path):
+    photos = fs.Zip([fs.ImageFolder(tmp_path / "images", field=name) for name in ("image", "target")])
     client = serve(
         {
-            "photo": paired("target", fs.Resize(12)),
+            "photo": replace(paired("target", fs.Resize(12)), source=photos),
             "declared": replace(paired("mask", fs.Resize(12)), fields={"mask": {"kind": "image"}}),
             "cropped": paired("mask", fs.CenterCrop(4)),
         }

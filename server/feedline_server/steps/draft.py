@@ -28,7 +28,7 @@ from feedline_server.steps.boxes import Boxes, BoxField
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.geometry import Move
 from feedline_server.steps.left_behind import LeftBehind
-from feedline_server.steps.pictures import is_named_as_mask, picture_of
+from feedline_server.steps.pictures import is_named_as_mask, look_like_masks, picture_of
 from feedline_server.steps.render import Render
 from feedline_server.steps.stages import Rewrite, Route, Stage, route
 
@@ -267,11 +267,15 @@ class Draft:
         """Before images are changed in a way that would make classes that do not exist of a mask's."""
         labels = self.labels
         for name in [name for name in self.schema if self.schema[name].kind == "image"]:
-            is_declared = self.options.get(name, FieldOptions()).kind is not None
-            if not is_declared and is_named_as_mask(name, is_label=name in labels):
+            if self.options.get(name, FieldOptions()).kind is not None:
+                continue
+            is_named = is_named_as_mask(name, is_label=name in labels)
+            is_stored = name in self.reader.schema and name not in self.made and not self.from_trainer
+            tried = probes(self.reader, [name], _FEW_PROBES) if name in labels and is_stored else ()
+            if is_named or look_like_masks(samples.fields[name][0] for samples in tried if not samples.bad):
                 raise PipelineError(
-                    f'"{name}" is named like a mask, and would be {how} like a photo, which makes up classes. Say what '
-                    f"it is: `fields: {{{name}: {{kind: mask}}}}`, or `kind: image`"
+                    f'"{name}" {"is named" if is_named else "looks"} like a mask, and would be {how} like a photo, '
+                    f"which makes up classes. Say what it is: `fields: {{{name}: {{kind: mask}}}}`, or `kind: image`"
                 )
 
     def restate(self, name: str, field: Field) -> None:

@@ -1,8 +1,9 @@
 """One image or mask field, as the fused stage handles it."""
 
+import contextlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,14 +11,16 @@ from numpy.typing import NDArray
 
 from feedline_server.errors import BadSampleError, PipelineError
 from feedline_server.kernels import RAW, EncodedImage, Kernel
-from feedline_server.kernels.header import header_or_error
+from feedline_server.kernels.header import header_or_error, read_header
 from feedline_server.kernels.masks import decode_mask, render_mask
+from feedline_server.kernels.pillow_guard import opened
 from feedline_server.samples import Column, Field
 from feedline_server.steps.field_options import FieldOptions
 
 Opened: TypeAlias = EncodedImage | BadSampleError
 
 _MASK_WORD = re.compile(r"masks?$|^seg(s|m|maps?|mentations?)?$|^trimaps?$")
+_MOST_COLOURS = 32
 _LABEL_WORD = re.compile(r"^(label(s|maps?)?|class(es)?|annot\w*|semantics?|instances?|panoptic|segments?)$")
 
 
@@ -25,6 +28,18 @@ def is_named_as_mask(name: str, *, is_label: bool) -> bool:
     """A `target` may well be a photo, as for super-resolution, and so may a `masked_image`."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
     return any(_MASK_WORD.search(word) or (is_label and _LABEL_WORD.search(word)) for word in words)
+
+
+def look_like_masks(files: Iterable[object]) -> bool:
+    """Whether some encoded images all have just a few colours, as no photos do."""
+    most = 0
+    for data in (file for file in files if isinstance(file, bytes)):
+        with contextlib.suppress(BadSampleError), opened(data, read_header(data).format) as image:
+            colours = image.convert("I" if image.mode.startswith("I") else image.mode).getcolors(_MOST_COLOURS)
+            if colours is None:
+                return False
+            most = max(most, len(colours))
+    return most > 1
 
 
 class Picture(ABC):
