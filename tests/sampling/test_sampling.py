@@ -178,8 +178,11 @@ def test_labels_and_balance_follow_code_on_images_that_changes_a_rare_label(serv
 
 def test_a_field_that_is_drawn_for_a_rare_sample_is_refused(serve):
     def drawing(chance):
+        def weight(rng):
+            return 1 + (rng.random() < chance) * 1
+
         def draw(record, rng):
-            return record | {"w": 1 + (rng.random() < chance) * 1} if record["n"] == 3 else record
+            return record | {"w": weight(rng)} if record["n"] == 3 else record
 
         return sampled(fs.DecodeImage(), fs.NumpyMap(draw), source=PICTURED, weights="w")
 
@@ -194,6 +197,41 @@ def test_a_field_that_is_drawn_for_a_rare_sample_is_refused(serve):
     client = serve(drawing(0.1))
     with pytest.raises(feedline.BadDataError, match=r"depends on a random draw.*'rows:3'"):
         ids_of(client, epochs=100)
+
+
+def relabelled_once_in_a_billion(record, rng):
+    is_noisy = rng.random() < 1e-9
+    if is_noisy:
+        record["w"] = 0
+    return record
+
+
+def flipped_by_chance(record, rng):
+    label = record["w"] + 1
+    if rng.random() < 0.5:
+        return {"image": record["image"][::-1], "w": label}
+    return {"image": record["image"], "w": label}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        relabelled_once_in_a_billion,
+        lambda record, rng: record | {"w": 0} if rng.random() < 1e-9 else record,
+        lambda record, rng: {**record, "w": record["w"] + rng.binomial(1, 1e-9)},
+    ],
+)
+def test_a_draw_that_is_too_rare_for_two_seeds_to_show_is_refused(serve, function):
+    steps = fs.DecodeImage(), fs.NumpyMap(function)
+    with pytest.raises(fs.PipelineError, match="depends on a random draw"):
+        serve(sampled(*steps, source=PICTURED, weights="w"))
+    with pytest.raises(feedline.InvalidRequestError, match="differ from epoch to epoch"):
+        serve(fs.Pipeline(PICTURED, steps, labels="w")).labels()
+
+
+def test_a_label_that_every_draw_gives_alike_is_not(serve):
+    pipeline = fs.Pipeline(PICTURED, [fs.DecodeImage(), fs.NumpyMap(flipped_by_chance)], labels="w")
+    assert serve(pipeline).labels().tolist() == [2] * 40
 
 
 def test_weights_may_be_made_after_a_random_crop_but_not_of_it(serve):

@@ -16,7 +16,7 @@ from feedline_server.signature import Signature
 from feedline_server.steps.cache import Cache, after_random
 from feedline_server.steps.code import MapStep, tried
 from feedline_server.steps.draft import Draft
-from feedline_server.steps.pass_through import passed_through
+from feedline_server.steps.pass_through import passed_through, set_by_chance
 
 _Record: TypeAlias = tuple[Nesting, Mapping[str, Array]]
 _PROBES = 8
@@ -63,6 +63,7 @@ class NumpyMap(MapStep, name="numpy_map"):
             n: _kept_open(f, draft.schema.get(n), n in passed, n in draft.box_fields) for n, f in inferred.items()
         }
         schema = self.declared(schema)
+        drawn |= schema.keys() & set_by_chance(self.function) if self.takes_randomness() else set()
         stage = partial(self._apply, run, signature.nesting, schema)
         decodes = any(field.is_picture for field in draft.schema.values())  # Only then is going round it worthwhile.
         certain = passed_through(self.function, passed & draft.tree.keys()) if decodes else set()

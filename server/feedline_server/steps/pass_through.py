@@ -1,7 +1,7 @@
-"""Tells from a function's text that it returns a field of its record as it is, for every sample and every draw."""
+"""Tells from a function's text what it does to a field of its record, which trying some samples and draws cannot."""
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import FunctionType
 
 from feedline_server.user_code.code_text import definition_of
@@ -41,3 +41,35 @@ def _carrier(result: ast.expr | None, name: str) -> ast.Name | None:
         case ast.Dict([*_, ast.Constant()], [*_, ast.Subscript(ast.Name() as variable, ast.Constant(key))]):
             return variable if key == name else None
     return None
+
+
+def set_by_chance(function: object) -> set[str]:
+    """The fields that it plainly sets to a draw from its second argument, or only if a draw says so."""
+    node = definition_of(function.__code__) if isinstance(function, FunctionType) else None
+    if node is None or len(parameters := [*node.args.posonlyargs, *node.args.args]) < 2:
+        return set()
+
+    def draws(part: ast.AST) -> bool:
+        owners = (each.value for each in ast.walk(part) if isinstance(each, ast.Attribute))
+        return any(isinstance(owner, ast.Name) and owner.id == parameters[1].arg for owner in owners)
+
+    assignments = [each for each in ast.walk(node) if isinstance(each, ast.Assign) and draws(each.value)]
+    drawn = {target.id for each in assignments for target in each.targets if isinstance(target, ast.Name)}
+    names = {name for name, value in _settings(node) if draws(value)}
+    for branch in (each for each in ast.walk(node) if isinstance(each, ast.If | ast.IfExp)):
+        if draws(branch.test) or any(isinstance(each, ast.Name) and each.id in drawn for each in ast.walk(branch.test)):
+            names |= {name for name, _ in _settings(branch)}
+    return names
+
+
+def _settings(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    """The fields that are replaced by their literal names, with their new values."""
+    for each in ast.walk(node):
+        match each:
+            case ast.Assign([ast.Subscript(_, key)], value) | ast.AugAssign(ast.Subscript(_, key), _, value):
+                pairs: list[tuple[ast.expr | None, ast.expr]] = [(key, value)]
+            case ast.BinOp(_, ast.BitOr(), ast.Dict(keys, values)) | ast.Dict([None, *_] as keys, values):
+                pairs = [*zip(keys, values, strict=True)]
+            case _:
+                continue
+        yield from ((str(name.value), new) for name, new in pairs if isinstance(name, ast.Constant))
