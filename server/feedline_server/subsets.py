@@ -24,7 +24,6 @@ from feedline_server.sources.wrappers import Picked
 _BLOCK = 1 << 16
 # A part is far from its share if it is off by _FAR of all samples, or by both _NEAR of them and a factor.
 _FAR, _NEAR, _FAR_FACTOR = 0.2, 0.04, 3
-_ENOUGH_INPUTS = 4  # For each part, on average.
 
 
 @definition
@@ -88,10 +87,9 @@ class Split:
         many_times = np.maximum(got, asked) > _FAR_FACTOR * np.minimum(got, asked)
         if not ((off > _FAR) | (many_times & (off > _NEAR))).any():
             return
-        sizes = np.unique(places, return_counts=True)[1].astype(np.float64)
-        as_if_equal = sizes.sum() ** 2 / np.square(sizes).sum()  # So many inputs of one size would stray as far.
+        sizes = np.unique(places, return_counts=True)[1]
         # Without inputs, a key is that of one sample, or of two in a mix.
-        if sizes.max() > 2 and as_if_equal * asked.min() < _ENOUGH_INPUTS:
+        if sizes.max() > 2:
             shares = [f"{name} {share:.0%}" for name, share in zip(sorted(self.parts), got.tolist(), strict=True)]
             raise PipelineError(
                 f"split: the parts would be far from their shares ({', '.join(shares)}), since each input's samples "

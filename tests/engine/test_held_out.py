@@ -158,3 +158,9 @@ def test_a_test_set_may_lack_its_label_but_not_spell_it_otherwise(serve):
     misspelled = replace(priced(), source=fs.Rows([{"x": 1, "Price": 2.5}], classes_from="train"))
     with pytest.raises(fs.PipelineError, match='unknown field "price"'):
         serve({"train": priced(x=1, price=2.5), "test": misspelled})
+
+
+def test_a_pipeline_trains_if_a_held_out_one_is_named_after_it(serve):
+    pipelines = {"train": rows("ab"), "val": rows("b"), "pets": rows(["cat", "dog"]), "pets_val": rows(["dog"])}
+    client = serve(pipelines)
+    assert (client.labels("val").tolist(), client.labels("pets_val").tolist()) == ([1], [1])

@@ -48,6 +48,8 @@ def test_one_source_cannot_be_split_in_two_ways(serve, tmp_path):
         ({"split": uneven, "source": fs.Csv(file.parent, dtypes={"x": "float32"})}, "different `parts`"),
         ({"split": uneven, "source": fs.Mix([fs.Csv(other), fs.Csv(file)])}, "different `parts`"),
         ({"split": fs.Split(PARTS, "test", by="id")}, "different `by`"),
+        ({"split": train.split}, 'both take the part "train"'),
+        ({"split": fs.Split(PARTS, ["test", "train"])}, 'both take the part "train"'),
         ({"split": None}, '"test" has no `split`'),
         ({"source": fs.Csv([file, other])}, "other keys"),
         ({"source": fs.Zip([fs.Csv(other, prefix="b_"), fs.Csv(file)])}, "other keys"),
@@ -67,6 +69,14 @@ def test_equal_shares_other_data_and_a_pipeline_of_everything_are_served(serve, 
         }
     )
     assert set(client.peek("train", 99).features["id"]).isdisjoint(client.peek("test", 99).features["id"])
+
+
+def test_one_folds_test_part_may_train_in_another(serve, tmp_path):
+    source, parts = fs.Csv(write(tmp_path / "a.csv", range(100))), {"a": 0.5, "b": 0.5}
+    takes = {"train_0": "a", "val_0": "b", "train_1": "b", "val_1": "a", "train_eval": "a"}
+    assert (
+        len(serve({name: fs.Pipeline(source, split=fs.Split(parts, takes[name])) for name in takes}).pipelines()) == 5
+    )
 
 
 def test_a_deleted_row_is_refused_until_the_new_parts_are_accepted(serve, tmp_path):

@@ -170,7 +170,8 @@ class Catalog:
         is_split = any(each.split for each in self.definitions.values())
         if not is_split or name in self._splittings or reader.unfilled or reader.live or not len(reader):
             return
-        splitting = Splitting(name, definition, list(data_of(definition.source, context)))
+        training = self._training[name].name if name in self._training else None
+        splitting = Splitting(name, definition, list(data_of(definition.source, context)), training)
         for other in self._splittings.values():
             refuse_overlap(other, splitting)
         self._crossings.check(splitting, reader, context)

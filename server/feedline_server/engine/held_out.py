@@ -8,7 +8,7 @@ from feedline_server.pipeline import Pipeline
 from feedline_server.sources import Context, OnRequest, Source, Zip
 from feedline_server.sources.compound import Compound
 from feedline_server.sources.opening import open_source
-from feedline_server.sources.splits import role_of
+from feedline_server.sources.splits import role_of, without_split
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,15 @@ def _classes_from(definition: Pipeline) -> list[str]:
 
 
 def _nearest(name: str, definitions: Mapping[str, Pipeline]) -> Sequence[str]:
-    """`val_2` goes with `train_2`, and `val` with `train` and not `train_small`. None does if several would."""
-    own = _qualifiers(name)
+    """`val_2` goes with `train_2`, `val` with `train` and not `train_small`, and `mnist_test` with `mnist`. None does
+    if several would."""
+    own, source = _qualifiers(name), definitions[name].source
+    training = {other for other, each in definitions.items() if role(other, each) == "training"}
     scores = {
-        other: (len(own & (theirs := _qualifiers(other))), theirs <= own, each.source == definitions[name].source)
+        other: (len(own & (theirs := _qualifiers(other))), theirs <= own, other in training, each.source == source)
         for other, each in definitions.items()
-        if role(other, each) == "training" and not isinstance(each.source, OnRequest)
+        if (other in training or (own and other == without_split(name) != name))
+        and not isinstance(each.source, OnRequest)
     }
     best = [other for other, score in scores.items() if score == max(scores.values())]
     samples = [(definitions[other].source, definitions[other].split, definitions[other].limit) for other in best]

@@ -14,6 +14,7 @@ from feedline_server.pipeline import Pipeline
 from feedline_server.sources import Context, Mix, Reader, Source
 from feedline_server.sources.compound import Compound
 from feedline_server.sources.opening import open_source
+from feedline_server.sources.splits import role_of
 from feedline_server.storage.paths import canonical
 
 
@@ -74,6 +75,11 @@ class Splitting:
     name: str
     definition: Pipeline
     data: list[Data]
+    training: str | None
+    """The pipeline that it is held out from."""
+
+    def is_held_out_from(self, other: "Splitting") -> bool:
+        return self.training == other.name and (role_of(self.name), role_of(other.name)) == ("held out", "training")
 
 
 def refuse_overlap(one: Splitting, other: Splitting) -> None:
@@ -88,6 +94,10 @@ def refuse_overlap(one: Splitting, other: Splitting) -> None:
     elif not split.has_parts_of(other_split) or split.by != other_split.by:
         cause = f"they split it with different `{'parts' if split.by == other_split.by else 'by'}`"
         advice = "Give both the same `parts` and `by`; `take` may list several parts"
+    elif (both := {*split.taken} & {*other_split.taken}) and (
+        one.is_held_out_from(other) or other.is_held_out_from(one)
+    ):
+        cause, advice = f'both take the part "{min(both)}"', "Correct `take`, or the name of the held-out pipeline"
     else:
         pairs = [(mine, theirs) for mine, theirs in pairs if split.by is None and not mine.has_keys_of(theirs)]
         cause = "its samples have other keys in each, which is what `split` goes by"

@@ -66,9 +66,13 @@ def test_a_split_keeps_a_videos_frames_together(serve, tmp_path):
     for number in range(1, 8):
         shutil.copy(first, tmp_path / f"a/{number}.mp4")
     split = fs.Split({"train": 0.5, "test": 0.5}, "train")
-    frames = epoch(serve(fs.Pipeline(VideoFolder(tmp_path), split=split, features="frame"))).features.tolist()
+    pipeline = fs.Pipeline(VideoFolder(tmp_path), split=split, features="frame")
+    with pytest.raises(feedline.FeedlineError, match=r"far from their shares \(test 12%, train 88%\).* only 8 inputs"):
+        epoch(serve(pipeline))
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    frames = epoch(serve(pipeline)).features.tolist()
     assert frames == [*range(10)] * (len(frames) // 10)
-    assert len(frames) < 80
+    assert len(frames) < 160
 
 
 def test_real_sounds_arrive_as_the_wave_module_reads_them(serve):
