@@ -1,12 +1,14 @@
 """COCO annotation files, against pycocotools."""
 
 import json
+from contextlib import nullcontext
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
 from PIL import Image
 
+import feedline
 import feedline_server as fs
 from feedline_server.loading import load
 from feedline_server.sources.coco import annotations, segments
@@ -370,3 +372,13 @@ def test_an_outline_that_repeats_a_rotated_box_turns_with_it(serve, tmp_path):
     expected = np.zeros((20, 30))
     expected[4:16, 12:16] = 1
     assert np.array_equal(serve(fs.Pipeline(fs.Coco(path, masks=True))).peek().labels["mask"][0], expected)
+
+
+@pytest.mark.parametrize(("lacking", "holds"), [("toothbrush", True), ("car", False)])
+def test_a_held_out_files_state_holds_beside_training_if_its_labels_stay(serve, tmp_path, lacking, holds):
+    categories = [category for category in CATEGORIES if category["name"] != lacking]
+    val = fs.Pipeline(fs.Coco(write(tmp_path, OBJECTS[1:2], name="val.json", categories=categories)))
+    state = serve({"val": val}).peek("val", 1).state
+    client = serve({"train": fs.Pipeline(fs.Coco(write(tmp_path, OBJECTS))), "val": val})
+    with nullcontext() if holds else pytest.raises(feedline.FeedlineError, match="labels"):
+        client.stream("val", batch_size=1, state=state).close()

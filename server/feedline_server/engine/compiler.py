@@ -24,9 +24,10 @@ from feedline_server.samples import Field
 from feedline_server.sampling.orders import WeightedOrder
 from feedline_server.sampling.shares import weighted_order
 from feedline_server.selection import names_of
-from feedline_server.sources import Context, Reader
+from feedline_server.sources import Coco, Context, Reader
 from feedline_server.sources.classes import NUMBER, sort_classes
 from feedline_server.sources.on_request import Items
+from feedline_server.sources.opening import open_source
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.steps import Cache, FieldOptions, Filter
 from feedline_server.steps.base import finish_grey
@@ -233,6 +234,13 @@ def _info(
 def _classes_alone(whole: Reader, draft: Draft, labels: Sequence[str]) -> list[Sequence[str]] | None:
     """The classes that a held-out label would have by itself, if those that it has taken leave its numbers as they
     are. Its states then hold, whichever pipelines it is served beside."""
+    if isinstance(source := draft.source, Coco) and draft.made.isdisjoint(labels):
+        coco = open_source(replace(source, classes_from=None), draft.context)
+        own, taken = (reader.schema[source.prefix + "labels"].classes or () for reader in (coco, whole))
+        if taken[: len(own)] != own:
+            return None
+        draft.taken["labels"] = coco.fingerprint["labels"]  # The source has digested the classes that it took.
+        return [own for name in labels if draft.schema[name].classes]
     if len(labels) != 1 or not (classes := draft.schema[name := labels[0]].classes):
         return None
     if name in draft.made or name not in whole.schema or whole.schema[name].classes:
