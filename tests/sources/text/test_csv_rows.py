@@ -231,6 +231,21 @@ def test_quotes_that_may_join_rows_are_refused_until_quote_is_set(content):
         assert rows_of(serve(Csv, content, quote=quote)) == parsed(content, delimiter=delimiter, quoting=quoting)[1:]
 
 
+@pytest.mark.parametrize("block", [4, 1 << 20])
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_quotes_that_spark_escapes_with_a_backslash_are_read(delimiter, block):
+    cells = [r'"He said \"no\", twice"', r"C:\dir", r'"5\""', '"one\n\\"two\\"\nthree"', r'"a, b\\"', '""']
+    content = "".join(f"{row}{delimiter}{cell}\n" for row, cell in [("id", "text"), *enumerate(cells)])
+    with blocks_of(block):
+        served = serve(Csv, content)
+    assert served.columns["text"] == ['He said "no", twice', r"C:\dir", '5"', 'one\n"two"\nthree', "a, b\\", ""]
+
+
+def test_a_backslash_is_text_where_quotes_are_doubled():
+    table = pd.DataFrame({"id": [1, 2, 3], "text": ["a, C:\\", r'{"k": "\"v\""}', r'a\\"']})
+    assert serve(Csv, table.to_csv(index=False)).columns == table.to_dict("list")
+
+
 def test_only_corrected_rows_change_what_states_and_caches_depend_on(tmp_path):
     def identity(content, **options):
         (path := tmp_path / "data.csv").write_text(content)

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, DataFile
 from feedline_server.storage import Place
 
 BLOCK_BYTES = 8 << 20
+_ESCAPED_CELL = re.compile(rb'"((?:[^"\\]++|\\.)*+)("?)', re.DOTALL)
 
 
 def _codec(name: str) -> str:
@@ -104,6 +106,22 @@ class TextFile:
         for data in read_bytes(self.file, advance, size):
             yield decoder.decode(data).encode()
         yield decoder.decode(b"", final=True).encode()
+
+
+class EscapedTextFile(TextFile):
+    """A CSV file whose quoted cells escape quotes and backslashes with a backslash, read as if it doubled quotes."""
+
+    def blocks(self, advance: Advance | None = None, size: int | None = None) -> Iterator[tuple[int, bytes]]:
+        opening = b""
+
+        def doubled(cell: re.Match[bytes]) -> bytes:
+            nonlocal opening
+            opening = b"" if cell[2] else b'"'
+            return b'"' + b"\\".join(part.replace(b'\\"', b'""') for part in cell[1].split(b"\\\\")) + cell[2]
+
+        for line, block in super().blocks(advance, size):
+            added = len(opening)  # A cell may go on from the block before.
+            yield line, _ESCAPED_CELL.sub(doubled, opening + block)[added:]
 
 
 def read_bytes(file: DataFile, advance: Advance | None, size: int | None) -> Iterator[bytes]:

@@ -8,12 +8,12 @@ from feedline_server.shortening import elided
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.text.dialect import take_sample
 from feedline_server.sources.text.encoding import open_text
-from feedline_server.sources.text.files import TextFile, shown
+from feedline_server.sources.text.files import EscapedTextFile, TextFile, shown
 from feedline_server.sources.text.header import Verdict, judge, unique_names
 from feedline_server.sources.text.names import is_usual
 from feedline_server.sources.text.notes import Notes
 from feedline_server.sources.text.options import CsvOptions
-from feedline_server.sources.text.quoting import quotes_are_text
+from feedline_server.sources.text.quoting import find_quoting
 from feedline_server.sources.text.records import Dialect, blank_line_within
 from feedline_server.sources.text.sample import Row, is_value, usual_width
 from feedline_server.sources.text.titles import find_top, fit, is_marked
@@ -40,7 +40,12 @@ def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes
     if not rows:
         notes.add("empty, and left out", file)
         return None
-    if options.quote is None and quotes_are_text(text, dialect, rows):
+    quoting = find_quoting(text, dialect, rows) if options.quote is None else "usual"
+    if quoting == "escaped":
+        text = EscapedTextFile(file, text.encoding)
+        dialect, rows = take_sample(text, options, '"')
+        notes.add("a backslash escapes quotes", file)
+    elif quoting == "none":
         dialect, rows = take_sample(text, replace(options, delimiter=dialect.delimiter), "")
         notes.add("quotes are ordinary characters", file, corrected="quotes")
     layout = _lay_out(text, dialect, rows, options, first, notes)

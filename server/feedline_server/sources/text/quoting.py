@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Literal
 
 from feedline_server.sources.text.files import TextFile
 from feedline_server.sources.text.numerals import MISSING
@@ -24,38 +25,42 @@ class _Sign(Enum):
     """They enclose every cell."""
     BARE = auto()
     """They lie within a cell, which a program that quotes would have enclosed."""
+    ESCAPED = auto()
+    """They are sound only if a backslash escapes them, as Spark writes them."""
     STRAY = auto()
     """They would join cells or rows that are sound as they stand, or are never closed."""
     UNCLEAR = auto()
     """They join lines of text, each of which may be a row."""
 
 
-def quotes_are_text(text: TextFile, dialect: Dialect, rows: Sequence[Row]) -> bool:
+def find_quoting(text: TextFile, dialect: Dialect, rows: Sequence[Row]) -> Literal["usual", "escaped", "none"]:
     """Only files with tabs are commonly written without quoting. Others are refused if their quotes swallow rows."""
     if dialect.delimiter == " " or (dialect.delimiter != "\t" and usual_width(rows) == 1):
-        return False
+        return "usual"
     tabs = dialect.delimiter == "\t"
     counts, doubt = dict.fromkeys(_Sign, 0), 0
     for line, sign in _signs(text, _Table.of(dialect, rows), rows[0].line):
+        if sign == _Sign.ESCAPED:
+            return "escaped"
         if sign == _Sign.ALL and line == rows[0].line:
-            return False  # A program that quotes every name quotes whatever needs it.
+            return "usual"  # A program that quotes every name quotes whatever needs it.
         if sign in (_Sign.ALL, _Sign.WHOLE):
             sign = _Sign.WHOLE if tabs else _Sign.NEEDED
         if sign == _Sign.STRAY or (sign == _Sign.UNCLEAR and tabs):
             doubt = doubt or line
         counts[sign] += 1
         if counts[_Sign.NEEDED] >= _ENOUGH_PROOFS and not doubt:
-            return False
+            return "usual"
     needed, stray = counts[_Sign.NEEDED], counts[_Sign.STRAY]
     if tabs and not needed and (stray or (counts[_Sign.BARE] and (counts[_Sign.WHOLE] or doubt))):
-        return True
+        return "none"
     if doubt and (stray or not needed) and (tabs or needed <= stray):
         raise text.error(
             doubt,
             'a quote here is not closed on its line, which is a whole row without it. Set `quote: ""` if quotes are '
             "ordinary characters in this file, or `quote: '\"'` if they enclose cells",
         )
-    return False
+    return "usual"
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,8 @@ def _signs(text: TextFile, table: _Table, first_line: int) -> Iterator[tuple[int
     opened = rf'{pad}"(?:[^"]++|"")*+'
     cell = rf'(?:{opened}"{pad}|(?!{pad}")[^{delimiter}]*+)'
     ending = re.compile(rf"(?:{cell}{delimiter})*+(?:(?P<closed>{cell})|(?P<open>{opened}))")
+    escaped = rf'(?:"(?:[^"\\]++|\\.)*+"|[^"{delimiter}]*+)'
+    escaped_row = re.compile(rf"(?:{escaped}{delimiter})*+{escaped}")
     enclosed = re.compile(f'{opened}"')
     blanks, edges = table.dialect.blanks.encode(), (table.dialect.delimiter.encode(), b"\r", b"\n")
     tabs = table.dialect.delimiter == "\t"
@@ -107,6 +114,8 @@ def _signs(text: TextFile, table: _Table, first_line: int) -> Iterator[tuple[int
                 continue
             line = data.decode(errors="replace")
             match = ending.fullmatch('"' + line if start else line)
+            if not (start or match) and escaped_row.fullmatch(line):
+                yield number, _Sign.ESCAPED
             if not start and match and match.lastgroup == "closed":
                 cells = table.split(line)
                 quoted = [cell for cell in cells if cell.startswith('"')]
