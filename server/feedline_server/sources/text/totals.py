@@ -114,7 +114,7 @@ class Totals:
     def _refuse_unlabelled(self, above: list["_Row"], last: "_Row") -> None:
         """Small whole numbers add up by chance, so it takes many or large ones, or a gap or a hint in the row."""
         gap = any(not cell and all(row.cells[name] for row in above) for name, cell in last.cells.items())
-        hinted = gap or any(_HINT.search(cell) for cell in last.cells.values() if cell)
+        hinted = gap or any(_HINT.search(cell) for cell in last.cells.values() if cell and cell.count(" ") < 3)
         columns = [name for name, found in last.numbers.items() if any(found.values())]
         if not columns or not (any if hinted else all)(last.may_be_sum_of(above, name) for name in columns):
             return
@@ -126,7 +126,12 @@ class Totals:
         sums = {name: tally for (name, _), (number, tally) in tallies if tally.is_sum(number)}
         many = sum(tally.addends for tally in sums.values()) >= 6
         large = any(tally.addends > 2 and tally.total >= 20 for tally in sums.values())
-        if sums and (hinted or (len(sums) >= len(columns) and (many or large))):
+        # A gap or a hint in the third row of 1, 2, 3 or 10, 20, 30 is no sign of totals.
+        telling = any(
+            not last.counts_on(above, name) and (abs(tally.total) >= 10 or tally.total % 1 or tally.addends > 2)
+            for name, tally in sums.items()
+        )
+        if sums and ((hinted and telling) or (len(sums) >= len(columns) and (many or large))):
             raise self._doubt(last, "has the sums of the rows above")
 
     def _tallies(
@@ -180,6 +185,10 @@ class _Row:
         """Judges by the last rows alone, which spares nearly every file a further reading."""
         pairs = self._compared(rows, name)
         return any(min(others) < 0 or sum(others) <= number * (1 + _EXACT) for number, others in pairs)
+
+    def counts_on(self, rows: Sequence["_Row"], name: str) -> bool:
+        pairs = self._compared(rows, name)
+        return any(math.isclose(number - others[-1], others[-1] - others[-2]) for number, others in pairs)
 
     def exceeds(self, rows: Sequence["_Row"], name: str) -> bool:
         return any(abs(number) > max(map(abs, others)) for number, others in self._compared(rows, name))
