@@ -311,7 +311,7 @@ def test_a_held_out_folder_on_its_own_may_have_new_classes_only_if_no_label_move
         serve(tmp_path / "val")
 
 
-@pytest.mark.parametrize("count", [1000, 10_000])
+@pytest.mark.parametrize("count", [100, 1000])
 def test_names_of_a_split_are_found_wherever_they_lie_among_the_others(serve, tmp_path, count):
     first = save(tmp_path / "photos/cat/00000.png")
     for number in range(1, count):

@@ -16,7 +16,8 @@ from feedline_server.storage import Place
 
 _PHOTO_FOLDER = re.compile(r"(.*[\W_]|jpeg|png)?(images?|imgs?|photos?)", re.IGNORECASE)
 _MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
-_WORTH_KEEPING = 10_000  # Names.
+_WORTH_KEEPING = 1000  # Names.
+_DIGITS_AS_ZEROS = str.maketrans("123456789", "0" * 9)
 _LEAST_SHARE = 0.05
 
 
@@ -90,8 +91,9 @@ def _merged(names: Sequence[str]) -> tuple[str, str] | None:
     """A stray `test.jpg` among photos is no split."""
     if not any_held_out(names):
         return None
-    members = splits_of_files(set(names))
-    splits = [members[name].split if name in members else "" for name in names]
+    series = [name.translate(_DIGITS_AS_ZEROS) for name in names]  # Far fewer of these differ.
+    members = splits_of_files(set(series))
+    splits = [members[name].split if name in members else "" for name in series]
     counts = Counter(splits)
     for split, size in counts.items():
         is_a_split = counts["train"] > counts[""] or size >= max(2, _LEAST_SHARE * len(names))
