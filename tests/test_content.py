@@ -1,6 +1,7 @@
 """Pictures that differ, and have equal names and sizes."""
 
 import json
+import os
 import wave
 
 import numpy as np
@@ -75,3 +76,15 @@ def test_a_stream_takes_batches_from_only_one_of_two_such_servers(serve, tmp_pat
     with feedline.connect(targets) as client, pytest.warns(match="the content of the image files"):
         batches = list(client.stream(batch_size=1, epochs=20))
     assert len({int(batch.features[0, 2, 2, 1] - batch.features[0, 0, 0, 1]) for batch in batches}) == 1
+
+
+def test_a_cache_follows_other_pictures_that_have_even_the_same_times(serve, tmp_path):
+    def green_of_the_eighth(changed):
+        for path in pictures(tmp_path, changed).rglob("*.bmp"):
+            os.utime(path, (1e9, 1e9))
+        client = serve(PIPELINES["cached"](tmp_path), threads=1)
+        images, _ = next(client.stream(batch_size=COUNT))
+        client.server.stop()
+        return int(images[images[:, 0, 0, 0] == 7][0, 2, 2, 1])
+
+    assert [green_of_the_eighth(changed) for changed in ((), (7,), ())] == [7, 8, 7]

@@ -65,7 +65,8 @@ class Stacking:
         for column in columns:
             if schema[column].is_text:
                 raise PipelineError(
-                    f'{role}: "{column}" is text, so it cannot be stacked. Leave it out, or add the step `categorical`'
+                    f'{role}: "{column}" is text, so it cannot be stacked. Leave it out; or add the step `categorical` '
+                    "if it names categories, or else a `NumpyMap` that makes numbers of it, as for dates"
                 )
             if None in schema[column].shape:
                 raise PipelineError(f'{role}: "{column}" varies in length, so it cannot be stacked. Give it a `pad_to`')

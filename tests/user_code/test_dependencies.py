@@ -125,6 +125,23 @@ def test_other_ways_to_a_changed_value(project, expression, top):
     assert project.start() == (2, False)
 
 
+@pytest.mark.parametrize("way", ["generator", "step"])
+@pytest.mark.parametrize(
+    "asks", ["(HERE / f'{len(path) > 999}.txt').exists()", "os.path.isfile(f'{HERE}/{1 > 2}.txt')"]
+)
+def test_a_file_that_is_only_asked_about_counts(project, asks, way):
+    project.define(f"int({asks})", way=way)
+    assert project.start() == (0, True)
+    (project.root / "False.txt").touch()
+    assert project.start() == (1, True)
+    assert project.start() == (1, False)
+
+
+def test_a_folder_that_the_code_makes_for_itself_does_not_count(project):
+    project.define("int(os.path.isdir(out := f'{HERE}/out') or os.makedirs(out) or 1)")
+    assert [project.start(), project.start()] == [(1, True), (1, False)]
+
+
 @pytest.mark.parametrize("expression", ["len(os.listdir(HERE / 'words'))", "int((HERE / 'words/one.txt').exists())"])
 def test_a_file_that_appears_counts(project, expression):
     project.define(expression, way="step")

@@ -1,6 +1,7 @@
 """What users' code depends on besides its recipe and its inputs, and whether that is still as a pack has recorded it.
 
-A record maps "kind name" to a state. The kinds are file, folder, variable, library and object.
+A record maps "kind name" to a state. The kinds are file, folder, path (whether there is anything), variable, library,
+object, and pictures (the content of those that have certain names, sizes and times).
 """
 
 import contextlib
@@ -50,6 +51,10 @@ class Ledger:
         self._committed = [0] * len(parts)
         self._verdicts: dict[tuple[str, str], bool] = {}
 
+    def add(self, fixed: Record) -> None:
+        self._parts = [*self._parts, Dependencies(fixed, is_complete=True)]
+        self._committed.append(0)
+
     @property
     def is_complete(self) -> bool:
         return all(part.is_complete for part in self._parts)
@@ -69,9 +74,9 @@ class Ledger:
         record, ends = self.fixed, [len(part.noted) for part in self._parts]
         for part, start, end in zip(self._parts, self._committed, ends, strict=True):
             new = part.noted[start:end]
-            part.own.update(key for key, state in new if state != ABSENT and _has_gone(key))
+            part.own.update(key for key, state in new if _is_own_doing(key, state))
             record |= {key: state for key, state in [*part.noted[:_ALWAYS_RECORDED], *new] if key not in part.own}
-        if self._location and any(key.startswith(("file ", "folder ")) for key in record):
+        if self._location and any(key.startswith(("file ", "folder ", "path ")) for key in record):
             record["object __file__"] = self._location
         pack.commit(record)
         self._committed = ends
@@ -91,6 +96,8 @@ class Ledger:
         kind, _, name = key.partition(" ")
         if kind == "object":
             return recorded == (self._location if name == "__file__" else self.fixed.get(key))
+        if kind == "pictures":  # Under other names, sizes or times, the inputs' own keys tell what has changed.
+            return recorded == self.fixed.get(key, recorded)
         if kind == "file":
             return _file_is(name, recorded)
         return recorded == next((part.states[key] for part in self._parts if key in part.states), state_of(key))
@@ -127,9 +134,12 @@ def _stamp(status: os.stat_result) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _has_gone(key: str) -> bool:
+def _is_own_doing(key: str, noted: str) -> bool:
+    """Whether the code has since removed what it read, or made what it looked for."""
     kind, _, name = key.partition(" ")
-    return kind in ("file", "folder") and not os.path.exists(name)
+    if kind == "path":
+        return noted != state_of(key)
+    return kind in ("file", "folder") and noted != ABSENT and not os.path.exists(name)
 
 
 def _of_library(package: str) -> str:
@@ -145,6 +155,7 @@ _distributions = functools.cache(importlib.metadata.packages_distributions)
 _STATES: dict[str, Callable[[str], str]] = {
     "file": _of_file,
     "folder": lambda path: digest_of_value(sorted(set(os.listdir(path)) - {"__pycache__"})),
+    "path": lambda path: "present" if os.path.exists(path) else ABSENT,
     "variable": lambda name: digest(os.fsencode(os.environ[name])),  # It may be a secret.
     "library": _of_library,
 }

@@ -23,7 +23,8 @@ def find_gpus() -> list[Gpu]:
     try:
         call("cuInit", 0)
     except RuntimeError as error:
-        raise DeviceError(f"NVIDIA's driver cannot be loaded ({error})") from None
+        problem = "NVIDIA's driver cannot be loaded. Install it, or do without a GPU by --device cpu"
+        raise DeviceError(f"{problem} ({error})") from None
     gpus = []
     for number in range(call("cuDeviceGetCount")):
         handle = call("cuDeviceGet", number)

@@ -12,7 +12,7 @@ from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import Shelf
 from feedline_server.cache.work import Compute, Report, Work, keys_of
 from feedline_server.definition import describe
-from feedline_server.fingerprint import digest_of_value
+from feedline_server.fingerprint import PICTURES, digest, digest_of_value
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.opening import open_source
@@ -49,6 +49,7 @@ class SampleWork(Work):
         def stamped() -> "SampleWork":
             with context.progress(f"Looking at the samples for {self.what}", "samples", len(self._reader)) as advance:
                 self.keys = keys_of(self._stamps(advance))
+            self._after_stamping()
             remove_misread(self._reader, self._route, self.recipe, self.keys, self.what, context)
             return self
 
@@ -69,6 +70,9 @@ class SampleWork(Work):
         self._reader.read(samples := self._reader.slice(ids), route.fields, retrying)
         samples.kept_by = self.step
         return route.process(samples)
+
+    def _after_stamping(self) -> None:
+        pass
 
     def _compute(self, inputs: Ids, pack: Path, report: Report) -> None:
         with PackWriter(pack) as writer:
@@ -100,3 +104,9 @@ class StepWork(SampleWork):
         }
         super().__init__(draft.reader, route, f"{what} of {draft.context.pipeline}", recipe, draft.context.threads)
         self.ledger = draft.context.functions.ledger_of_steps(draft.context.pipeline)
+
+    def _after_stamping(self) -> None:
+        """Archives and image builds give files fixed times, so other pictures can come with the same keys."""
+        listed = dict(self._reader.fingerprint)
+        if content := listed.pop(PICTURES, None):
+            self.ledger.add({f"pictures {digest_of_value([listed, digest(self.keys.tobytes())])}": content})

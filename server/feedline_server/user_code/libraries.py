@@ -1,5 +1,6 @@
 """Tells libraries, which are known by their names, from the user's own code, which is known by its text."""
 
+import os
 import sys
 import sysconfig
 from functools import cache
@@ -20,7 +21,7 @@ _IMMUTABLE_TYPE = 1 << 8  # A flag that no class written in Python has.
 def is_library_file(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith("<frozen")
-    path = Path(file).resolve()
+    path = Path(os.path.realpath(file))  # `resolve` calls `os.stat`, whose watcher calls this.
     installed = not {"site-packages", "dist-packages"}.isdisjoint([*Path(file).parts, *path.parts])
     return installed or path.suffix in (".so", ".pyd") or any(map(path.is_relative_to, _FOLDERS))
 

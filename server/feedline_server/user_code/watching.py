@@ -68,9 +68,21 @@ class Watch:
 
 @functools.cache
 def _install() -> None:
-    """Python has audit events for files, and none for reading a variable."""
+    """Python has audit events for files, and none for reading a variable or for asking whether a file exists."""
     sys.addaudithook(_on_event)
     os.environ.__class__ = os.environb.__class__ = _WatchedEnviron
+    plain = os.stat
+
+    def stat(path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> os.stat_result:
+        if dir_fd is None and isinstance(path, str | bytes | os.PathLike):
+            for watch in _concerned(sys._getframe().f_back):
+                watch.meet("path", os.fsdecode(path), writes=False)
+        return plain(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
+
+    os.stat = stat
+    for supported in os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks:
+        if plain in supported:
+            supported.add(stat)
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
