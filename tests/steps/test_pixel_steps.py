@@ -246,7 +246,8 @@ def test_cast_and_normalize(serve):
 
 def test_cast_takes_other_fields_to_the_nearest_value_that_fits(serve):
     rows = [{"x": x, "n": n} for x, n in [(-1e30, -5), (2.9, 7), (np.nan, 300), (np.inf, 255)]]
-    found = serve(fs.Pipeline(fs.Rows(rows), [fs.Cast("int16", fields="x"), fs.Cast("uint8", fields="n")])).peek()
+    steps = [fs.Cast("int16", fields="x"), fs.Cast("uint8", fields="n")]
+    found = serve(fs.Pipeline(fs.Rows(rows, defaults={"x": np.nan}), steps)).peek()
     assert found.features["x"].tolist() == [-32768, 2, 0, 32767]
     assert found.features["n"].tolist() == [0, 7, 255, 255]
 

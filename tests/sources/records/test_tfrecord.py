@@ -22,7 +22,9 @@ def serve(tmp_path, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("name", ["chicago-taxi", "fake-imagenet", "mnist", "penguin", "sequence-example"])
+@pytest.mark.parametrize(
+    "name", ["chicago-taxi", "fake-imagenet", "mnist", "penguin/Split-train", "penguin/Split-eval", "sequence-example"]
+)
 def test_real_files_equal_what_tensorflow_reads(tmp_path, name):
     folder = shared_data(f"tfrecord/{name}")
     reader, samples = read_all(TFRecord(folder), tmp_path)
