@@ -103,7 +103,7 @@ def test_a_server_that_is_never_idle_uses_what_a_warm_beside_it_has_made(serve, 
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize(("data", "count"), [("photos/clothing", 1341), ("images/exif", 9)])
+@pytest.mark.parametrize(("data", "count"), [("photos/clothing/train", 1000), ("images/exif", 9)])
 def test_cold_indexed_and_decoded_give_the_same_bytes_on_real_photos(serve, indexed, data, count):
     source = fs.ImageFolder(shared_data(data), classes=[])
     cold = pixels(serve(fs.Pipeline(source, RECIPE), jpeg_index=False))

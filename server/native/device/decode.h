@@ -35,8 +35,9 @@ class BitReader {
   uint64_t ahead_ = 0;
 };
 
-// Puts a block's dequantized coefficients among zeros. False if it is unreadable, or has one beyond any picture's.
-inline bool read_block(BitReader& reader, const Plane& plane, uint16_t& dc, int16_t (&block)[64]) {
+// Puts a `wanted` block's dequantized coefficients among zeros, and only gets past another. False if it is unreadable,
+// or has a coefficient beyond any picture's.
+inline bool read_block(BitReader& reader, const Plane& plane, bool wanted, uint16_t& dc, int16_t (&block)[64]) {
   const Codebook *code = &plane.codes[0], *const ac_code = &plane.codes[1];
   for (int covered = 0; covered < 64; code = ac_code) {
     if (!reader.refill()) return false;
@@ -47,7 +48,7 @@ inline bool read_block(BitReader& reader, const Plane& plane, uint16_t& dc, int1
     reader.skip(symbol.bits);
     if (covered == 0) value = static_cast<int16_t>(dc = static_cast<uint16_t>(dc + value));
     covered = covered_at(arrival);
-    if (value == 0) continue;  // As it is for each symbol that only stands for zeros.
+    if (value == 0 || !wanted) continue;  // It is zero for each symbol that only stands for zeros.
 
     const int place = kZigzag.places[covered - 1], coefficient = value * plane.quantizers[place];
     if (!fits<kCoefficientBits>(coefficient)) return false;
@@ -67,9 +68,9 @@ inline bool decode_run(const Photo& photo, const Run& run) {
       for (int y = row * shape.blocks_down; y < (row + 1) * shape.blocks_down; ++y) {
         for (int x = column * shape.blocks_across; x < (column + 1) * shape.blocks_across; ++x) {
           alignas(16) int16_t block[64] = {};
-          if (!read_block(reader, plane, mark.dc[component], block)) return false;
-          // A run may start left of the window.
-          if (x >= 0 && !inverse_dct(block, plane, (y * shape.columns + x) * shape.side)) return false;
+          const bool wanted = x >= 0;  // A run may start left of the window.
+          if (!read_block(reader, plane, wanted, mark.dc[component], block)) return false;
+          if (wanted && !inverse_dct(block, plane, (y * shape.columns + x) * shape.side)) return false;
         }
       }
     }
