@@ -11,7 +11,6 @@ epoch.
 
 import operator
 import threading
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -46,11 +45,9 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         if fillers not in (None, "drop", "weigh"):
             raise InvalidRequestError(f'fillers must be "drop" or "weigh", not {fillers!r}')
         if fillers is None and distribution is not None:
-            fillers = "weigh"
-            warnings.warn(
-                "a distribution needs batches of one size, so fillers stay in them with a weight of 0. Compile with "
-                'weighted_metrics, since Keras gives no weights to metrics. Pass fillers="weigh" to silence this',
-                stacklevel=3,
+            raise InvalidRequestError(
+                "a distribution needs batches of one size, so fillers must stay in them, and Keras would count them in "
+                'its `metrics`. Compile with `weighted_metrics` instead, and pass fillers="weigh"'
             )
         self._weighs_fillers = fillers == "weigh"
         ranks = _find_ranks(distribution)

@@ -37,7 +37,7 @@ def dataset(
         client: What `feedline.connect` returned.
         name: The pipeline. May be left out if there is only one.
         fillers: "drop" takes filler rows out of their batches, so that nothing can count them. "weigh" keeps batches
-            at one size and gives fillers a sample weight of 0. It is the default only under a `keras.distribution`.
+            at one size and gives fillers a sample weight of 0. A `keras.distribution` needs it.
         class_weight: As for `fit`, which refuses its own together with "weigh".
         **stream_arguments: As for `Client.stream`.
     """

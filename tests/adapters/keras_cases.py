@@ -112,6 +112,14 @@ def test_weighed_fillers_keep_batches_at_one_size_and_stay_out_of_weighted_metri
     assert sorted(rows.ids[rows.valid]) == list(range(23))
 
 
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="only JAX has distributions")
+def test_a_distribution_gets_fillers_only_when_asked(client):
+    with keras.distribution.DataParallel().scope():
+        with pytest.raises(feedline.InvalidRequestError, match='weighted_metrics` instead, and pass fillers="weigh"'):
+            dataset(client, "rows", batch_size=10)
+        assert [len(features) for features, _, _ in dataset(client, "rows", batch_size=10, fillers="weigh")] == [10] * 3
+
+
 def test_class_weight_works_in_fit_and_in_the_dataset(client):
     weights, model = {0: 3.0, 2: 0.0}, recorder()
     expected = np.mean([(number - number % 3) * weights.get(number % 3, 1) for number in range(23)])
