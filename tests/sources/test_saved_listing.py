@@ -28,6 +28,12 @@ def _small_limits(monkeypatch):
 
 
 @pytest.fixture
+def tmp_path(tmp_path_factory):
+    """pytest's own is named like a test split, so a start would list the thousands of folders beside it."""
+    return tmp_path_factory.mktemp("listing")
+
+
+@pytest.fixture
 def make(tmp_path):
     def make(names=NAMES):
         for name in names:
@@ -221,17 +227,12 @@ def test_servers_that_start_together_share_one(make, start, tmp_path):
 def test_a_start_takes_no_memory_for_each_file(make, start):
     make([f"{number % 2}/{number:060}.jpg" for number in range(3000)])
     start()
-
-    def peak():
-        tracemalloc.start()
-        try:
-            assert len(start()) == 3000
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    # The count is the whole process's, so it can catch another thread, or Python's table of names as it grows.
-    assert min(peak() for _ in range(3)) < 3000 * 10
+    tracemalloc.start()
+    try:
+        assert len(start()) == 3000
+        assert tracemalloc.get_traced_memory()[1] < 3000 * 10
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_stamp_changes_with_its_own_file_or_label_alone(make, start):
