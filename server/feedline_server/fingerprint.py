@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,3 +25,7 @@ def digest(*parts: bytes | bytearray | NDArray[Any]) -> str:
 
 def digest_of_value(value: object) -> str:
     return digest(json.dumps(value, sort_keys=True).encode())
+
+
+def without_pictures(fingerprint: Mapping[str, str]) -> dict[str, str]:
+    return {aspect: value for aspect, value in fingerprint.items() if aspect != PICTURES}

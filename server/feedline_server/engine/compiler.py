@@ -17,7 +17,7 @@ from feedline_server.engine.content import with_content
 from feedline_server.engine.held_out import Training
 from feedline_server.engine.outputs import add_output, features_of, labels_of
 from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import PICTURES, digest_of_value
+from feedline_server.fingerprint import digest_of_value, without_pictures
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipeline import Pipeline
 from feedline_server.samples import Field
@@ -191,8 +191,7 @@ def _info(
 ) -> PipelineInfo:
     reader, outputs, whole = draft.reader, leaves(structures), draft.reader.unfilled is None
     classes = [draft.schema[spec.name].classes for spec in leaves(structures[1]) if draft.schema[spec.name].classes]
-    order = {**reader.fingerprint, **draft.taken}
-    order.pop(PICTURES, None)
+    order = without_pictures(reader.fingerprint) | draft.taken
     if label_fields and not all(field in reader.schema and reader.schema[field].classes for field in label_fields):
         numbering = classes if classes_alone is None else classes_alone
         order["labels"] = digest_of_value([order.get("labels"), sorted(label_fields), numbering])

@@ -9,7 +9,7 @@ from feedline_server.cache.reading import Shelf
 from feedline_server.columns import value_at
 from feedline_server.definition import definition
 from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import PICTURES, digest_of_value
+from feedline_server.fingerprint import digest_of_value, without_pictures
 from feedline_server.nesting import Array, MisfitError, Nesting, as_array
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Reader
@@ -81,7 +81,7 @@ class _Cached(Wrapper):
             raise PipelineError("cache: no sample is readable") if extent.whole else UnfilledError(shelf.fill)
         self.schema, self.nesting = dict(extent.schema), contents.signature.nesting
         self.cached, self.unfilled = True, None if extent.whole else shelf.fill
-        order = {aspect: value for aspect, value in inner.fingerprint.items() if aspect != PICTURES}
+        order = without_pictures(inner.fingerprint)
         self.origin, self.has_pieces = digest_of_value(order), False
         self.options = digest_of_value([inner.options, contents.digest()])
         self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)

@@ -12,7 +12,7 @@ from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import Shelf
 from feedline_server.cache.work import Compute, Report, Work, keys_of
 from feedline_server.definition import describe
-from feedline_server.fingerprint import PICTURES, digest, digest_of_value
+from feedline_server.fingerprint import PICTURES, digest, digest_of_value, without_pictures
 from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.opening import open_source
@@ -107,6 +107,6 @@ class StepWork(SampleWork):
 
     def _after_stamping(self) -> None:
         """Archives and image builds give files fixed times, so other pictures can come with the same keys."""
-        listed = dict(self._reader.fingerprint)
-        if content := listed.pop(PICTURES, None):
+        if content := self._reader.fingerprint.get(PICTURES):
+            listed = without_pictures(self._reader.fingerprint)
             self.ledger.add({f"pictures {digest_of_value([listed, digest(self.keys.tobytes())])}": content})
