@@ -13,7 +13,7 @@ from benchmarks.crops import draw_crops
 from benchmarks.processes import cap_memory
 from benchmarks.race import Loader, race_options
 from benchmarks.setting import Setting
-from feedline_server.machine import usable_cores
+from feedline_server.host.machine import usable_cores
 
 _WAYS = ("cold", "indexed")
 _PEERS = {"torch": "uint8 tensors", "torch-pillow": "Pillow images"}

@@ -24,18 +24,18 @@ from benchmarks.processes import SERVING, awaited, cap_memory, cpu_seconds, fami
 from benchmarks.race import Batches, Loader, race_options, spread, take_turns
 from benchmarks.recipe import BATCH_SIZE, SIDE, Crops
 from benchmarks.served import Served, prepare
-from feedline_server.allocator import keep_freed_memory
-from feedline_server.devices.choosing import choose_gpus
-from feedline_server.devices.device import CPU
-from feedline_server.errors import DeviceError
+from feedline_server.core.errors import DeviceError
+from feedline_server.host.allocator import keep_freed_memory
+from feedline_server.host.devices.choosing import choose_gpus
+from feedline_server.host.devices.device import CPU
+from feedline_server.host.machine import usable_cores
+from feedline_server.host.progress import silent
 from feedline_server.kernels import Kernel, Pixels, load_kernel
 from feedline_server.kernels.cuda.kernel import CudaKernel, LoopStream
 from feedline_server.kernels.cuda.opening import open_cuda_kernel
-from feedline_server.machine import usable_cores
-from feedline_server.progress import silent
 from feedline_server.sources import Context
 from feedline_server.sources.image_files import read_image_files
-from feedline_server.watch import retrying
+from feedline_server.storage.watch import retrying
 
 _FILES = 2048
 _SHAPE = BATCH_SIZE, SIDE, SIDE, 3

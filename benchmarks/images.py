@@ -7,7 +7,7 @@ from benchmarks.crops import draw_crops
 from benchmarks.race import Loader
 from benchmarks.served import WAYS
 from benchmarks.setting import Setting
-from feedline_server.machine import usable_cores
+from feedline_server.host.machine import usable_cores
 
 PEERS = ("tf", "tf-antialiased", "tf-service", "torch", "dali", "grain")
 

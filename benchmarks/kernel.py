@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks import photos
 from feedline_server import RandomFlip, RandomResizedCrop
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import RAW, EncodedImage, Kernel, Passes, _native, load_kernel
 from feedline_server.steps.geometry import Geometry
 

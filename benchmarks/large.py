@@ -7,7 +7,7 @@ from benchmarks.crops import draw_crops
 from benchmarks.mosaics import ABOUT, write_mosaics
 from benchmarks.race import Loader
 from benchmarks.setting import Setting
-from feedline_server.machine import usable_cores
+from feedline_server.host.machine import usable_cores
 
 
 def run(setting: Setting) -> dict[str, Any]:

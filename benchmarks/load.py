@@ -17,7 +17,7 @@ from benchmarks import photos
 from benchmarks.peers import tf_data
 from benchmarks.processes import feedline_server
 from benchmarks.race import Batches, race, race_options
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow
 
 BATCH_SIZE = 32
 

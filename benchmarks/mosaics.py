@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks import photos
-from feedline_server.machine import usable_cores
+from feedline_server.host.machine import usable_cores
 
 ABOUT = (
     "Each file is a mosaic of 8 × 8 of the photos: 4,000 × 3,000, baseline, 4:2:0, at a quality that gives 2 to 4 MB."

@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from benchmarks.timing import Batches, Run
-from feedline_server.machine import usable_cores
+from feedline_server.host.machine import usable_cores
 
 __all__ = ["Batches", "Loader", "LoaderError", "Standings", "race", "race_options", "spread", "take_turns"]
 

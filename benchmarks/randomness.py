@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.block_shuffle import BlockShuffle
-from feedline_server.keyed import Keys
+from feedline_server.core.keyed import Keys
+from feedline_server.sources.block_shuffle import BlockShuffle
 
 SAMPLES, CLASSES, BATCH, EPOCHS = 256_000, 200, 256, 3
 _NEAR = 64

@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from feedline_server.machine import usable_cores
+from feedline_server.host.machine import usable_cores
 
 _PACKAGES = r"feedline|grpcio|numpy|pillow|tensorflow|torch|torchvision|nvidia-dali.*|grain|opencv.*|py-spy"
 _LIST = (

@@ -18,7 +18,7 @@ from benchmarks.peers import tf_data
 from benchmarks.processes import cap_memory, feedline_server, peak_memory
 from benchmarks.race import Batches, race, race_options
 from benchmarks.trainer import feedline_batches
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow
 
 COLUMNS = [f"x{number}" for number in range(19)]  # And the label.
 BATCH_SIZE = 1024

@@ -17,8 +17,8 @@ import psutil
 
 import feedline_server as fs
 from benchmarks.processes import cap_memory
-from feedline_server.machine import usable_cores
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.machine import usable_cores
+from feedline_server.host.tensorflow import import_tensorflow
 
 SAMPLES_PER_INPUT = 200
 _INPUTS = int(os.environ.get("BENCHMARK_INPUTS", "1"))

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import numpy as np
 from PIL import Image
 
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow
 
 
 def save(path, pixels=None, **options):

@@ -9,10 +9,10 @@ import yaml
 
 import feedline_server as fs
 from feedline._cli import main
-from feedline_server.batch_steps import BatchStep
-from feedline_server.loading import load
+from feedline_server.pipelines.loading import load
 from feedline_server.sources import Source
 from feedline_server.steps import Step
+from feedline_server.steps.batch import BatchStep
 from tests.folders import numbered_folder, save
 from tests.requirements import ROOT
 

@@ -103,7 +103,7 @@ def faults(monkeypatch):
         return read(*arguments)
 
     monkeypatch.setattr(image_files, "_read", flaky)
-    monkeypatch.setattr("feedline_server.watch._RETRY_PAUSES", ())
+    monkeypatch.setattr("feedline_server.storage.watch._RETRY_PAUSES", ())
     return numbers
 
 

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
 
 OLDEST, NEWEST = "python3.11", "python3.14"  # The newest for which TensorFlow has a wheel. `.ci/run` installs it.
 AT_EACH_END = [
-    "tests/test_every_source.py",
+    "tests/sources/test_every_source.py",
     # These use the libraries that only some files need.
     *("tests/kernels/test_heif.py", "tests/kernels/test_tiff.py", "tests/sources/text/test_encoding.py"),
 ]

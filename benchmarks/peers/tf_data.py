@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.processes import awaited, running
 from benchmarks.recipe import BATCH_SIZE, REDUCTIONS, SIDE, Crops
 from benchmarks.timing import Batches
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow
 
 
 def batches(crops: Crops, antialias: bool) -> Batches:

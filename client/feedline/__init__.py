@@ -8,9 +8,8 @@ with feedline.connect("localhost:50051") as client:
 import importlib
 from typing import TYPE_CHECKING
 
-from feedline._batch import BadSample, Batch
-from feedline._client import Client, connect
-from feedline._errors import (
+from feedline._protocol.batch import BadSample, Batch
+from feedline._protocol.errors import (
     AccessDeniedError,
     BadDataError,
     BadSampleWarning,
@@ -20,9 +19,10 @@ from feedline._errors import (
     StateMismatchError,
     UnavailableError,
 )
-from feedline._schema import FieldSpec, PipelineInfo, Warming
-from feedline._stats import StreamStats
-from feedline._stream import Epoch, Stream
+from feedline._protocol.schema import FieldSpec, PipelineInfo, Warming
+from feedline._stream.client import Client, connect
+from feedline._stream.stats import StreamStats
+from feedline._stream.stream import Epoch, Stream
 
 __all__ = [
     "AccessDeniedError",

@@ -14,13 +14,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from numpy.typing import NDArray
 
-from feedline._arguments import whole_number
-from feedline._batch import Batch, map_nested
-from feedline._client import Client
-from feedline._errors import InvalidRequestError
-from feedline._jax_ranks import find_ranks, local_parts
-from feedline._passes import Pass, Passes
-from feedline._schema import leaves
+from feedline._adapters.jax_ranks import find_ranks, local_parts
+from feedline._adapters.passes import Pass, Passes
+from feedline._protocol.arguments import whole_number
+from feedline._protocol.batch import Batch, map_nested
+from feedline._protocol.errors import InvalidRequestError
+from feedline._protocol.schema import leaves
+from feedline._stream.client import Client
 
 __all__ = ["Batches", "batches"]
 

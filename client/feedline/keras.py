@@ -11,14 +11,14 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._batch import Batch, flatten, map_nested
-from feedline._client import Client
-from feedline._errors import InvalidRequestError
-from feedline._keras_callbacks import BackupAndRestore, Progress
-from feedline._keras_dataset import Dataset, for_keras
-from feedline._padding import blank_of, concatenate_padded
-from feedline._passes import Pass
-from feedline._schema import leaves, nest
+from feedline._adapters.keras_callbacks import BackupAndRestore, Progress
+from feedline._adapters.keras_dataset import Dataset, for_keras
+from feedline._adapters.passes import Pass
+from feedline._protocol.batch import Batch, flatten, map_nested
+from feedline._protocol.errors import InvalidRequestError
+from feedline._protocol.padding import blank_of, concatenate_padded
+from feedline._protocol.schema import leaves, nest
+from feedline._stream.client import Client
 
 __all__ = ["BackupAndRestore", "Dataset", "Predictions", "Progress", "dataset", "predict"]
 

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from feedline._arguments import whole_number
-from feedline._batch import Batch, map_nested
-from feedline._client import Client
-from feedline._errors import InvalidRequestError
-from feedline._passes import Pass, Passes
-from feedline._ranks import Ranks
-from feedline._schema import FieldSpec
+from feedline._adapters.passes import Pass, Passes
+from feedline._adapters.ranks import Ranks
+from feedline._protocol.arguments import whole_number
+from feedline._protocol.batch import Batch, map_nested
+from feedline._protocol.errors import InvalidRequestError
+from feedline._protocol.schema import FieldSpec
+from feedline._stream.client import Client
 
 __all__ = ["dataset"]
 

@@ -15,12 +15,12 @@ import torch
 from numpy.typing import NDArray
 
 import feedline
-from feedline._batch import flatten, map_nested
-from feedline._errors import InvalidRequestError
-from feedline._passes import Pass, Passes
-from feedline._schema import leaves, nest
-from feedline._torch_images import ImageForm, PerChannel, image_fields
-from feedline._torch_ranks import find_ranks
+from feedline._adapters.passes import Pass, Passes
+from feedline._adapters.torch_images import ImageForm, PerChannel, image_fields
+from feedline._adapters.torch_ranks import find_ranks
+from feedline._protocol.batch import flatten, map_nested
+from feedline._protocol.errors import InvalidRequestError
+from feedline._protocol.schema import leaves, nest
 
 __all__ = ["Batch", "DataLoader"]
 

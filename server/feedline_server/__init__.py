@@ -5,13 +5,11 @@ with fs.serve(pipelines) as server:
     print(server.target)
 """
 
-from feedline_server.batch_steps import BatchMap, CutMix, MixUp, MixUpOrCutMix, OneHot
-from feedline_server.block_shuffle import BlockShuffle
-from feedline_server.errors import PipelineError
-from feedline_server.pipeline import Pipeline
-from feedline_server.sampling.options import Sampling
-from feedline_server.selection import Stack
-from feedline_server.server import Server, serve
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.selection import Stack
+from feedline_server.pipelines.pipeline import Pipeline
+from feedline_server.pipelines.sampling.options import Sampling
+from feedline_server.server.serving import Server, serve
 from feedline_server.sources import (
     AudioFolder,
     Coco,
@@ -33,6 +31,8 @@ from feedline_server.sources import (
     WebDataset,
     Zip,
 )
+from feedline_server.sources.block_shuffle import BlockShuffle
+from feedline_server.sources.subsets import Limit, Split
 from feedline_server.steps import (
     Cache,
     Cast,
@@ -62,8 +62,8 @@ from feedline_server.steps import (
     Standardize,
     TrivialAugmentWide,
 )
+from feedline_server.steps.batch import BatchMap, CutMix, MixUp, MixUpOrCutMix, OneHot
 from feedline_server.steps.views import View, Views
-from feedline_server.subsets import Limit, Split
 
 __all__ = [
     "AudioFolder",

@@ -14,7 +14,7 @@ namespace feedline {
 
 constexpr int64_t kMaxPixels = 200'000'000;
 
-// A fault of one sample, not of the caller. `reason` is one of feedline_server.errors.Reason.
+// A fault of one sample, not of the caller. `reason` is one of feedline_server.core.errors.Reason.
 struct BadSample : std::runtime_error {
   BadSample(const char* reason, const std::string& cause) : std::runtime_error(cause), reason(reason) {}
   const char* reason;

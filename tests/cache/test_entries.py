@@ -9,13 +9,13 @@ import pytest
 
 from feedline_server.cache import manifest
 from feedline_server.cache.entries import describe, obtain, remove
-from feedline_server.errors import PipelineError
-from feedline_server.progress import silent
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.progress import silent
 
 BUILDER = """
 import pathlib, sys
 from feedline_server.cache.entries import obtain
-from feedline_server.progress import silent
+from feedline_server.host.progress import silent
 
 def build(folder):
     (folder / "data").write_bytes(b"theirs")

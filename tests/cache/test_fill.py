@@ -12,7 +12,7 @@ import pytest
 
 import feedline
 from feedline_server.cache.packs import DamagedError, load_pack, verify
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow
 from tests.processes import eventually, running
 from tests.warming import Project, contents, flip
 

@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline._balancing import Standing, choose
+from feedline._transport.balancing import Standing, choose
 
 standings = st.builds(Standing, st.booleans(), st.integers(0, 5000), st.none() | st.floats(1e-6, 1))
 

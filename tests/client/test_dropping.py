@@ -1,8 +1,8 @@
 import gc
 import threading
 
-from feedline._dropping import Closer
-from feedline._servers import Servers
+from feedline._stream.dropping import Closer
+from feedline._transport.servers import Servers
 from tests.processes import eventually
 
 

@@ -15,7 +15,9 @@ import pytest
 import feedline
 import feedline_server as fs
 from benchmarks.relay import Relay
-from feedline import _route, _servers, _transfer
+from feedline._transport import route as _route
+from feedline._transport import servers as _servers
+from feedline._transport import transfer as _transfer
 from tests.folders import file_of, hanging, numbered_folder
 from tests.processes import eventually, free_port, metric, server_process
 from tests.requirements import ROOT, program, require
@@ -97,7 +99,7 @@ def test_a_certificate_is_checked_against_the_name_and_not_the_address(folder, n
 
 
 def test_trainers_that_list_the_servers_differently_still_share_work(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline._balancing._SLACK_SECONDS", 60)
+    monkeypatch.setattr("feedline._transport.balancing._SLACK_SECONDS", 60)
     monkeypatch.setattr(_transfer, "LATE_SECONDS", 60)
     monkeypatch.setattr(_transfer, "SILENT_SECONDS", 60)
     servers = [serve(cropped(numbered_folder(tmp_path / name, 40))).server for name in "ab"]
@@ -109,7 +111,7 @@ def test_trainers_that_list_the_servers_differently_still_share_work(serve, tmp_
 
 def test_a_server_that_is_stuck_is_overtaken_and_then_passed_over(serve, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(_transfer, "LATE_SECONDS", 0.2)
-    monkeypatch.setattr("feedline._server._FORGET_SECONDS", 600)
+    monkeypatch.setattr("feedline._transport.server._FORGET_SECONDS", 600)
     quick, slow = serve(cropped(folder)), serve(cropped(copy := numbered_folder(tmp_path / "copy", 40)))
     with hanging(file_of(copy, 0)), feedline.connect([slow.server.target, quick.server.target]) as client:
         received = contents(client.stream(batch_size=40, epochs=60))
@@ -228,7 +230,7 @@ def generated(gate):
 def test_servers_that_fill_their_caches_hold_up_no_stream_and_join_it_later(serve, tmp_path, monkeypatch):
     monkeypatch.setattr(_transfer, "LATE_SECONDS", 600)
     monkeypatch.setattr(_route, "PASSED_OVER_SECONDS", 1)
-    monkeypatch.setattr("feedline._server._FORGET_SECONDS", 1)
+    monkeypatch.setattr("feedline._transport.server._FORGET_SECONDS", 1)
     (gate := tmp_path / "gate").touch()
     warm = serve(generated(gate), threads=1)
     expected = contents(warm.stream(batch_size=40, epochs=12))

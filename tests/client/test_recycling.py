@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import feedline_server as fs
-from feedline import _recycling
-from feedline._recycling import Recycler
+from feedline._protocol import recycling as _recycling
+from feedline._protocol.recycling import Recycler
 
 FLOAT = np.dtype(np.float32)
 

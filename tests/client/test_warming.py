@@ -7,7 +7,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline._terminal import describe_pipeline
+from feedline._display.terminal import describe_pipeline
 from tests.processes import eventually, metric
 
 

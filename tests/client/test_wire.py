@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from feedline import FeedlineError, FieldSpec, PipelineInfo
-from feedline._schema import DTYPES, info_from_message, info_to_message
-from feedline._wire import CHUNK_BYTES, Decoder, Payload, encode
+from feedline._protocol.schema import DTYPES, info_from_message, info_to_message
+from feedline._protocol.wire import CHUNK_BYTES, Decoder, Payload, encode
 from feedline.v1 import feedline_pb2 as pb
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import feedline
 from feedline._cli import main
-from feedline_server import checking
+from feedline_server.engine import checking
 from tests.folders import file_of, hanging, save
 from tests.processes import FEEDLINE, free_port, server_process
 from tests.requirements import ROOT

@@ -10,7 +10,7 @@ import warnings
 import pytest
 
 import feedline
-from feedline import _logs
+from feedline._display import logs as _logs
 from tests.commands.test_commands import feedline_command
 from tests.folders import numbered_folder
 from tests.processes import FEEDLINE, running

@@ -14,10 +14,10 @@ import grpc
 import pytest
 import yaml
 
+from tests.api.rpc import calls
 from tests.folders import file_of, numbered_folder
 from tests.processes import eventually, get
 from tests.requirements import ROOT, program
-from tests.rpc import calls
 
 PROMETHEUS = ROOT / "docker/prometheus"
 DASHBOARD = json.loads((ROOT / "docker/grafana/dashboards/feedline.json").read_text())

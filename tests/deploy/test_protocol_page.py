@@ -13,8 +13,8 @@ import pytest
 from google.protobuf import json_format
 
 import feedline_server as fs
-from feedline._channels import SERVICE
-from feedline._status import ERRORS
+from feedline._protocol.status import ERRORS
+from feedline._transport.channels import SERVICE
 from feedline.v1 import feedline_pb2 as pb
 from tests.requirements import ROOT, program
 

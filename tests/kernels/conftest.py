@@ -3,7 +3,7 @@ import importlib.util
 
 import pytest
 
-from feedline_server.devices.choosing import choose_gpus
+from feedline_server.host.devices.choosing import choose_gpus
 from feedline_server.kernels import load_kernel
 from tests.requirements import require
 

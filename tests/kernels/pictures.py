@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import FLIP, INTERPOLATION, INTERPOLATIONS, KEPT, RESIZED, WINDOW, read_header
 
 END = b"\xff\xd9"

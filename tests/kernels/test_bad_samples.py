@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import looks_like_image, read_header
 from tests.kernels.pictures import END, encode, jpeg, one_pass, photo, png, refusal, render, with_claimed_size
 

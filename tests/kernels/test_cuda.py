@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from feedline_server.errors import BadSampleError, DeviceError
+from feedline_server.core.errors import BadSampleError, DeviceError
 from feedline_server.kernels import INTERPOLATIONS, read_header, reductions
 from feedline_server.kernels.cuda.kernel import CudaKernel, LoopStream
 from feedline_server.kernels.cuda.self_test import demand_equal_bytes

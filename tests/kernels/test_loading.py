@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.kernels import load_kernel
 from tests.requirements import ROOT, program
 
@@ -41,7 +41,7 @@ def test_an_unknown_kernel_is_refused():
 LOAD_FROM_WHEEL = """
 import sys
 sys.path[:0] = {path!r}
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.kernels import load_kernel
 try:
     print(load_kernel("native").name)

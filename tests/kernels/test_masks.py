@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import read_header
 from feedline_server.kernels.masks import decode_mask
 from tests.kernels.pictures import encode, png, png_chunk

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import RAW, EncodedImage, read_header
 from feedline_server.kernels.exif import set_upright
 from tests.kernels.pictures import (

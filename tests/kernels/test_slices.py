@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import RAW, EncodedImage, read_header
 from tests.kernels.pictures import canvas, encode, exif, jpeg, one_pass, photo, render, with_claimed_size
 

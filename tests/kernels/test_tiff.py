@@ -5,7 +5,7 @@ import io
 import numpy as np
 import pytest
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import read_header
 from tests.kernels.pictures import photo, refusal, render
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from feedline_server.keyed import Keys
-from feedline_server.progress import silent
-from feedline_server.samples import Slice
+from feedline_server.core.keyed import Keys
+from feedline_server.core.samples import Slice
+from feedline_server.host.progress import silent
 from feedline_server.sources import Context
-from feedline_server.watch import retrying
+from feedline_server.storage.watch import retrying
 
 
 def open_source(source, tmp_path, progress=silent):

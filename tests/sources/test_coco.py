@@ -10,7 +10,7 @@ from PIL import Image
 
 import feedline
 import feedline_server as fs
-from feedline_server.loading import load
+from feedline_server.pipelines.loading import load
 from feedline_server.sources.coco import annotations, segments
 from tests.folders import noise, save
 from tests.kernels.pictures import exif

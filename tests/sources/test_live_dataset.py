@@ -8,8 +8,8 @@ import pytest
 
 import feedline
 import feedline_server as fs
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources import live_dataset
-from feedline_server.tensorflow import import_tensorflow
 from tests.processes import eventually, metric
 from tests.requirements import ROOT
 

@@ -5,8 +5,8 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.keyed import Keys
-from feedline_server.loading import load
+from feedline_server.core.keyed import Keys
+from feedline_server.pipelines.loading import load
 from tests.folders import numbered, numbers_in, save, write_examples
 from tests.sources.reading import open_source, read
 from tests.sources.records.shards import write_tar

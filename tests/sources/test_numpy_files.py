@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources import numpy_files
 from feedline_server.sources.numpy_files import Numpy
 from tests.sources.reading import read_all

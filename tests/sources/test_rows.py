@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources import rows as rows_module
 from feedline_server.sources.rows import Rows
 from tests.sources.reading import open_source, read, read_all

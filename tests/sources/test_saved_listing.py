@@ -9,8 +9,8 @@ import pytest
 
 import feedline_server as fs
 from feedline_server.cache.inventory import items_in
-from feedline_server.errors import PipelineError, StorageError
-from feedline_server.progress import silent
+from feedline_server.core.errors import PipelineError, StorageError
+from feedline_server.host.progress import silent
 from feedline_server.sources import Context, ImageFolder, image_files, listing, saved_listing
 from tests.folders import save
 from tests.sources.reading import read

@@ -6,7 +6,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow
 
 tf = import_tensorflow()
 Dataset = tf.data.Dataset

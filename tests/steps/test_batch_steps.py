@@ -7,8 +7,8 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.devices.device import Device
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.devices.device import Device
+from feedline_server.host.tensorflow import import_tensorflow
 from tests.folders import file_of
 from tests.processes import FEEDLINE, run_python
 
@@ -222,7 +222,7 @@ def test_the_fingerprint_has_the_code_and_the_device_only_with_batch_steps(serve
 def test_several_places_take_turns():
     code = """
 import feedline, feedline_server as fs, tensorflow as tf
-from feedline_server.batch_steps import batch_map
+from feedline_server.steps.batch import batch_map
 
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from feedline_server.keyed import Keys
-from feedline_server.samples import Slice
+from feedline_server.core.keyed import Keys
+from feedline_server.core.samples import Slice
 from feedline_server.steps.boxes import Boxes, BoxField
 from feedline_server.steps.geometry import Geometry
 from tests.folders import save, write_examples

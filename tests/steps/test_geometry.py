@@ -11,9 +11,9 @@ from PIL import Image
 
 import feedline
 import feedline_server as fs
+from feedline_server.core.keyed import Keys
+from feedline_server.core.samples import ENCODED_IMAGE, Slice
 from feedline_server.kernels import WINDOW, load_kernel
-from feedline_server.keyed import Keys
-from feedline_server.samples import ENCODED_IMAGE, Slice
 from feedline_server.steps import pictures
 from feedline_server.steps.geometry import Geometry
 from feedline_server.steps.render import Render

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import feedline_server as fs
+from feedline_server.core.keyed import Keys
 from feedline_server.kernels.operations import MATRIX, Kind
-from feedline_server.keyed import Keys
 from feedline_server.steps.affine import forwards
 from tests.kernels.pictures import photo
 from tests.requirements import require

@@ -3,7 +3,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow
 from tests.folders import file_of, numbered
 
 tf = import_tensorflow()

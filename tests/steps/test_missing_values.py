@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import feedline_server as fs
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from tests.sources.records.shards import example, write_records, write_tar
 
 

@@ -8,9 +8,9 @@ from PIL import Image
 
 import feedline
 import feedline_server as fs
+from feedline_server.core.keyed import Keys
 from feedline_server.kernels import read_header
 from feedline_server.kernels.masks import decode_mask, render_mask
-from feedline_server.keyed import Keys
 from feedline_server.steps.geometry import Geometry
 from tests.folders import noise, numbered, numbers_in, save
 from tests.steps.test_geometry import InPillow, steps

@@ -5,7 +5,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 
 
 def table(tmp_path, cells):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feedline_server as fs
-from feedline_server.errors import StorageError
-from feedline_server.loading import load
+from feedline_server.core.errors import StorageError
+from feedline_server.pipelines.loading import load
 from feedline_server.storage import Piece, State, connecting, pieces, place_of
 from tests.storage.buckets import require_storage
 

@@ -59,7 +59,7 @@ def test_the_files_of_a_batch_are_asked_for_at_once(start, wire, folder):
 
 @pytest.mark.parametrize("capacity", [held.HELD_BYTES, 100_000])
 def test_a_block_shuffle_reads_each_block_with_one_ranged_request(start, wire, tmp_path, monkeypatch, capacity):
-    monkeypatch.setattr("feedline_server.limits.HELD_BYTES", capacity)
+    monkeypatch.setattr("feedline_server.host.limits.HELD_BYTES", capacity)
     monkeypatch.setattr(held.Held, "has_room_for", lambda self, size: True)  # As when other streams take the room.
     (tmp_path / "shards").mkdir()
     members = {}
@@ -122,7 +122,7 @@ def test_passing_faults_are_retried(start, wire, folder, fault):
 )
 def test_a_lasting_fault_is_an_error_and_no_bad_sample(start, wire, folder, caplog, monkeypatch, fault, cause):
     stream = start(in_order(upload(folder))).stream(batch_size=40)
-    monkeypatch.setattr("feedline_server.watch._RETRY_PAUSES", ())
+    monkeypatch.setattr("feedline_server.storage.watch._RETRY_PAUSES", ())
     monkeypatch.setattr(stream._servers, "timeout", 4)
     wire.fault = lambda path: fault if path.endswith("0009.png") else None
     with pytest.raises(feedline.UnavailableError, match=rf"class0/0009\.png.*{cause}") as caught:

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import feedline_server as fs
-from tests.engine.test_held_out import HELD_OUT, TRAIN
-from tests.engine.test_split_checks import both, crossing, write
 from tests.folders import write_examples
+from tests.pipelines.test_held_out import HELD_OUT, TRAIN
+from tests.pipelines.test_named_splits import keys, numbers, pictures
+from tests.pipelines.test_split_checks import both, crossing, write
 from tests.storage.buckets import upload
-from tests.test_named_splits import keys, numbers, pictures
 
 pytestmark = pytest.mark.heavy
 

@@ -12,7 +12,7 @@ import pytest
 
 import feedline_server as fs
 from feedline_server.cache.packs import load_pack
-from feedline_server.tfrecord_frames import crc32c, header_of, trailer_of
+from feedline_server.storage.tfrecord_frames import crc32c, header_of, trailer_of
 from feedline_server.user_code.object_state import digest_of_state
 from tests.adapters.frameworks import require_packages
 from tests.processes import run_python

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.user_code.identity import digest_of_input, identify, name_of
 
 IMPORTS = "import abc, collections, dataclasses, enum, functools, pathlib, re, threading, typing, numpy as np\n"

@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
-from feedline import _logs
 from feedline._cli.bench import bench
 from feedline._cli.ls import ls
 from feedline._cli.peek import peek
 from feedline._cli.top import top
-from feedline._errors import FeedlineError
-from feedline._terminal import printable
+from feedline._display import logs as _logs
+from feedline._display.terminal import printable
+from feedline._protocol.errors import FeedlineError
 
 _GROUP = "feedline.commands"
 _SERVER_COMMANDS = ("cache", "check", "serve", "warm")

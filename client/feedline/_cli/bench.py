@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from feedline._arguments import pipeline_name
-from feedline._cli import options
-from feedline._cli.progress import show_progress
-from feedline._client import connect
-from feedline._terminal import printable
+from feedline._display import options
+from feedline._display.progress import show_progress
+from feedline._display.terminal import printable
+from feedline._protocol.arguments import pipeline_name
+from feedline._stream.client import connect
 
 
 @click.command()

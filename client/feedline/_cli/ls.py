@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from feedline._arguments import pipeline_name
-from feedline._cli import options
-from feedline._client import connect
-from feedline._terminal import describe_pipeline, pipeline_as_json, printable
+from feedline._display import options
+from feedline._display.terminal import describe_pipeline, pipeline_as_json, printable
+from feedline._protocol.arguments import pipeline_name
+from feedline._stream.client import connect
 
 
 @click.command()

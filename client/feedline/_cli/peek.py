@@ -10,15 +10,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from feedline._arguments import pipeline_name
-from feedline._batch import flatten
-from feedline._cli import options
-from feedline._client import connect
-from feedline._drawing import contact_sheet, png
-from feedline._errors import InvalidRequestError
-from feedline._samples_shown import Shown, brief, show
-from feedline._schema import Structure, leaves
-from feedline._terminal import describe_pipeline, printable
+from feedline._display import options
+from feedline._display.drawing import contact_sheet, png
+from feedline._display.samples_shown import Shown, brief, show
+from feedline._display.terminal import describe_pipeline, printable
+from feedline._protocol.arguments import pipeline_name
+from feedline._protocol.batch import flatten
+from feedline._protocol.errors import InvalidRequestError
+from feedline._protocol.schema import Structure, leaves
+from feedline._stream.client import connect
 
 _COLUMNS_SHOWN = 8
 

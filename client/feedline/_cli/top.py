@@ -12,13 +12,13 @@ import grpc
 from rich.console import Console
 from rich.live import Live
 
-from feedline._channels import Channel, Credentials
-from feedline._cli import options
 from feedline._cli.top_screen import screen
-from feedline._discovery import Address, is_name, look_up
-from feedline._errors import FeedlineError, InvalidRequestError, UnavailableError
-from feedline._overview import overview_of
-from feedline._status import final_error
+from feedline._display import options
+from feedline._protocol.errors import FeedlineError, InvalidRequestError, UnavailableError
+from feedline._protocol.overview import overview_of
+from feedline._protocol.status import final_error
+from feedline._transport.channels import Channel, Credentials
+from feedline._transport.discovery import Address, is_name, look_up
 from feedline.v1 import feedline_pb2 as pb
 
 _WATCHING_PATIENCE = 3.0

@@ -7,8 +7,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from feedline._overview.model import Overview, Pipeline, Server, State, Trainer, Verdict
-from feedline._terminal import counted, number_text, printable, size_text
+from feedline._display.terminal import counted, number_text, printable, size_text
+from feedline._protocol.overview.model import Overview, Pipeline, Server, State, Trainer, Verdict
 
 _COLOURS: dict[State, str] = {
     "down": "red",

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from feedline_server.cache.encoding import Decoder, Form
 from feedline_server.cache.packs import PLACE, Pack
 from feedline_server.cache.work import Work
-from feedline_server.errors import BadSampleError, PipelineError
-from feedline_server.fingerprint import digest
-from feedline_server.nesting import MisfitError
-from feedline_server.samples import Ids
-from feedline_server.signature import Signature
+from feedline_server.core.errors import BadSampleError, PipelineError
+from feedline_server.core.fingerprint import digest
+from feedline_server.core.nesting import MisfitError
+from feedline_server.core.samples import Ids
+from feedline_server.core.signature import Signature
 
 MISSING, FAILED = -1, -2  # In place of a pack's number.
 

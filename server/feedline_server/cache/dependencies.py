@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
-from feedline_server.fingerprint import digest, digest_of_value
+from feedline_server.core.fingerprint import digest, digest_of_value
 
 if TYPE_CHECKING:
     from feedline_server.cache.packs import PackWriter

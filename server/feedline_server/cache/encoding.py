@@ -13,9 +13,9 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from feedline._schema import DTYPE_NAMES, DTYPES
-from feedline_server.errors import BadSampleError, Reason
-from feedline_server.nesting import Array, MisfitError, dtype_of
+from feedline._protocol.schema import DTYPE_NAMES, DTYPES
+from feedline_server.core.errors import BadSampleError, Reason
+from feedline_server.core.nesting import Array, MisfitError, dtype_of
 
 Form: TypeAlias = Sequence[tuple[str, str, int, bool]]
 """For each field its name, its dtype, its number of axes, and whether it lies in the body."""

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from feedline_server.cache.manifest import MANIFEST, Entry, UnusableError, load, parse, seal
-from feedline_server.errors import PipelineError, unwritable
-from feedline_server.progress import Progress
+from feedline_server.core.errors import PipelineError, unwritable
+from feedline_server.host.progress import Progress
 
 _log = logging.getLogger("feedline")
 NOTHING_CACHED = "nothing was cached yet"

@@ -13,20 +13,20 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline._bad_samples import ALWAYS_ALLOWED
-from feedline._terminal import counted
+from feedline._display.terminal import counted
+from feedline._stream.bad_samples import ALWAYS_ALLOWED
 from feedline_server.cache.contents import Contents
 from feedline_server.cache.dependencies import Record
 from feedline_server.cache.entries import NOTHING_CACHED
-from feedline_server.cache.locks import claim
 from feedline_server.cache.meter import Meter
 from feedline_server.cache.packs import DamagedError, Pack, load_pack
 from feedline_server.cache.stores import CLAIM, Store
 from feedline_server.cache.work import Compute, InputFailedError, Lane, LaneLostError, Lanes, StoppedError, Work
-from feedline_server.errors import BadSampleError, PipelineError, unwritable
-from feedline_server.progress import Progress
-from feedline_server.samples import Ids
-from feedline_server.shortening import elided
+from feedline_server.core.errors import BadSampleError, PipelineError, unwritable
+from feedline_server.core.samples import Ids
+from feedline_server.core.shortening import elided
+from feedline_server.host.locks import claim
+from feedline_server.host.progress import Progress
 
 _TICK_SECONDS = 0.1
 _PACK_SECONDS = 0.25  # About what a kill loses in each lane, where a pack has several inputs.

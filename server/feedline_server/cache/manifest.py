@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedline_server.fingerprint import digest
+from feedline_server.core.fingerprint import digest
 
 VERSION = 1
 MANIFEST = "manifest"

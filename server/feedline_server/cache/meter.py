@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from feedline import Warming
-from feedline._terminal import size_text
+from feedline._display.terminal import size_text
 from feedline_server.cache.contents import MISSING, Contents
 from feedline_server.cache.work import Work
 

@@ -20,12 +20,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.cache.encoding import Encoder, Form, bad_head
-from feedline_server.cache.locks import try_lock
 from feedline_server.cache.work import KEY
-from feedline_server.errors import BadSampleError
-from feedline_server.nesting import Array, Nesting
-from feedline_server.signature import Signature
-from feedline_server.tfrecord_frames import HEADER_BYTES, TRAILER_BYTES, crc32c, header_of, trailer_of
+from feedline_server.core.errors import BadSampleError
+from feedline_server.core.nesting import Array, Nesting
+from feedline_server.core.signature import Signature
+from feedline_server.host.locks import try_lock
+from feedline_server.storage.tfrecord_frames import HEADER_BYTES, TRAILER_BYTES, crc32c, header_of, trailer_of
 
 VERSION = 1
 PACK, PART = ".pack", ".part"

@@ -18,11 +18,11 @@ from feedline_server.cache.fill import Fill
 from feedline_server.cache.packs import DamagedError, load_pack, verify
 from feedline_server.cache.sample_reader import Mappings, SampleReader
 from feedline_server.cache.work import InputFailedError, StoppedError
-from feedline_server.columns import set_column
-from feedline_server.errors import BadSampleError, PipelineError, StorageError
-from feedline_server.nesting import Array
-from feedline_server.samples import Ids, Schema, Slice
-from feedline_server.watch import Watch, note_lookups, retrying
+from feedline_server.core.columns import set_column
+from feedline_server.core.errors import BadSampleError, PipelineError, StorageError
+from feedline_server.core.nesting import Array
+from feedline_server.core.samples import Ids, Schema, Slice
+from feedline_server.storage.watch import Watch, note_lookups, retrying
 
 _Sample: TypeAlias = dict[str, Array] | BadSampleError
 _log = logging.getLogger("feedline")

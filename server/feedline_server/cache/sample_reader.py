@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from feedline_server.cache.contents import Contents
 from feedline_server.cache.packs import DamagedError, checked, span_of
-from feedline_server.errors import BadSampleError
-from feedline_server.nesting import Array
+from feedline_server.core.errors import BadSampleError
+from feedline_server.core.nesting import Array
 
 _MOST_MAPS = 16_384  # Linux allows a process about 65,000.
 _MADV_POPULATE_READ = 22  # Since Linux 5.14.

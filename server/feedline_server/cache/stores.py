@@ -13,10 +13,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from feedline_server.cache.locks import claim, try_lock
 from feedline_server.cache.packs import PACK, PART, VERSION, DamagedError, Pack, load_pack
-from feedline_server.errors import BadSampleError, Reason
-from feedline_server.fingerprint import digest_of_value
+from feedline_server.core.errors import BadSampleError, Reason
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.host.locks import claim, try_lock
 
 FOLDER = "samples"
 CLAIM = ".claim"

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.cache.dependencies import Ledger
-from feedline_server.errors import Reason
-from feedline_server.samples import Ids
+from feedline_server.core.errors import Reason
+from feedline_server.core.samples import Ids
 
 KEY = np.dtype([("name", "S8"), ("stamp", "S8")])
 """An input's digests: of what it is, and of its state, such as its file's size and time."""

@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from feedline._cli.options import json_flag, logs, option
-from feedline._terminal import printable, size_text
+from feedline._display.options import json_flag, logs, option
+from feedline._display.terminal import printable, size_text
 from feedline_server.cache.inventory import Item, items_in, remove_leftovers
 from feedline_server.commands import options
-from feedline_server.errors import PipelineError
-from feedline_server.opening import Settings
+from feedline_server.core.errors import PipelineError
+from feedline_server.pipelines.opening import Settings
 
 _DAY = 86_400
 _ID_SHOWN = 8

@@ -8,14 +8,14 @@ from typing import Any
 
 import click
 
-from feedline._cli.options import json_flag
-from feedline._cli.progress import show_progress
-from feedline._terminal import counted, describe_pipeline, pipeline_as_json, printable
-from feedline_server.checking import Report, check_pipeline
+from feedline._display.options import json_flag
+from feedline._display.progress import show_progress
+from feedline._display.terminal import counted, describe_pipeline, pipeline_as_json, printable
 from feedline_server.commands import options
 from feedline_server.commands.warm_command import fill_caches
+from feedline_server.engine.checking import Report, check_pipeline
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.opening import Settings, catalog_of
+from feedline_server.pipelines.opening import Settings, catalog_of
 
 _CLASSES_SHOWN = 20
 

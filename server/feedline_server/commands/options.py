@@ -6,11 +6,11 @@ from typing import Literal, get_args
 
 import click
 
-from feedline._cli.options import logs, option
+from feedline._display.options import logs, option
+from feedline_server.host.limits import SHARED_CACHE_MIB
+from feedline_server.host.tensorflow import hush_tensorflow, keep_off_gpus
 from feedline_server.kernels import KernelName
-from feedline_server.limits import SHARED_CACHE_MIB
-from feedline_server.opening import OBJECT_CACHE_MIB
-from feedline_server.tensorflow import hush_tensorflow, keep_off_gpus
+from feedline_server.pipelines.opening import OBJECT_CACHE_MIB
 
 path = click.argument("path", type=click.Path())  # As text, since it may be a URL.
 cache_dir = option(

@@ -10,15 +10,16 @@ import click
 from click.core import ParameterSource
 from prometheus_client import disable_created_metrics
 
-from feedline import InvalidRequestError, _logs
-from feedline._cli.options import option
-from feedline._cli.progress import WarmingDisplay, show_progress
-from feedline_server import server
-from feedline_server.allocator import keep_freed_memory
+from feedline import InvalidRequestError
+from feedline._display import logs as _logs
+from feedline._display.options import option
+from feedline._display.progress import WarmingDisplay, show_progress
 from feedline_server.commands import options
-from feedline_server.errors import PipelineError
-from feedline_server.limits import MAX_REQUESTS, MAX_TRAINER_REQUESTS
-from feedline_server.processes.team import THREADS_PER_PROCESS
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.allocator import keep_freed_memory
+from feedline_server.host.limits import MAX_REQUESTS, MAX_TRAINER_REQUESTS
+from feedline_server.host.team import THREADS_PER_PROCESS
+from feedline_server.server import serving as server
 
 _COUNT = click.IntRange(1)
 
@@ -62,7 +63,7 @@ def serve(path: str, ray: str | None, replicas: int, **settings: Any) -> None:
         if ray is None:
             _serve_here(path, settings)
         else:
-            from feedline_server.on_ray.fleet import run_fleet
+            from feedline_server.ray.fleet import run_fleet
 
             run_fleet(path, ray, replicas, settings)
     _logs.announce("Stopped.")

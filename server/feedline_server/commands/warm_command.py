@@ -10,18 +10,18 @@ from typing import Any
 
 import click
 
-from feedline._arguments import pipeline_name
-from feedline._cli.options import json_flag, option
-from feedline._cli.progress import WarmingDisplay, show_progress
-from feedline._terminal import counted, printable, size_text
+from feedline._display.options import json_flag, option
+from feedline._display.progress import WarmingDisplay, show_progress
+from feedline._display.terminal import counted, printable, size_text
+from feedline._protocol.arguments import pipeline_name
 from feedline_server.cache.fill import Fill
 from feedline_server.commands import options
-from feedline_server.engine.catalog import Catalog
 from feedline_server.engine.warmer import fill_now, run_fill
-from feedline_server.on_ray.cluster import connect
-from feedline_server.on_ray.crew import Crew
-from feedline_server.on_ray.guest import Origin
-from feedline_server.opening import Settings, catalog_of
+from feedline_server.pipelines.catalog import Catalog
+from feedline_server.pipelines.opening import Settings, catalog_of
+from feedline_server.ray.cluster import connect
+from feedline_server.ray.crew import Crew
+from feedline_server.ray.guest import Origin
 from feedline_server.steps.seek_indexes import Indexed
 
 

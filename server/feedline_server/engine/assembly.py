@@ -3,10 +3,10 @@
 import numpy as np
 
 from feedline import FieldSpec, InvalidRequestError
-from feedline._padding import blank_of, padded
-from feedline._wire import MAX_BATCH_BYTES, Payload
-from feedline_server.engine.compiled import CompiledPipeline
-from feedline_server.samples import Column, Ids, Slice
+from feedline._protocol.padding import blank_of, padded
+from feedline._protocol.wire import MAX_BATCH_BYTES, Payload
+from feedline_server.core.samples import Column, Ids, Slice
+from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.steps.render import uneven
 
 

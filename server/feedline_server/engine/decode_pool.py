@@ -5,8 +5,8 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from feedline_server.samples import Slice
-from feedline_server.threads import Threads
+from feedline_server.core.samples import Slice
+from feedline_server.host.threads import Threads
 
 
 class DecodePool:

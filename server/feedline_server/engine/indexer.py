@@ -9,8 +9,8 @@ from functools import partial
 from feedline import FeedlineError
 from feedline_server.cache.fill import Fill
 from feedline_server.cache.work import StoppedError
-from feedline_server.engine.catalog import Catalog
-from feedline_server.progress import silent
+from feedline_server.host.progress import silent
+from feedline_server.pipelines.catalog import Catalog
 from feedline_server.steps.seek_indexes import Indexed
 
 _QUIET_SECONDS = 2.0  # At the start, when trainers are about to connect.

@@ -9,20 +9,20 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline import BadDataError, BadSample
-from feedline._layout import Cursor, Layout
-from feedline._schema import leaves
-from feedline._wire import Payload
+from feedline._protocol.layout import Cursor, Layout
+from feedline._protocol.schema import leaves
+from feedline._protocol.wire import Payload
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.batch_steps.stages import BatchRoute
+from feedline_server.api.metrics import PipelineMetrics
+from feedline_server.core.errors import BadSampleError
+from feedline_server.core.keyed import Keys
+from feedline_server.core.samples import Ids, Slice
 from feedline_server.engine.assembly import Assembly
-from feedline_server.engine.compiled import CompiledPipeline
 from feedline_server.engine.gate import Claim
 from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
 from feedline_server.engine.shared_rows import Batch, Order, Run
-from feedline_server.errors import BadSampleError
-from feedline_server.keyed import Keys
-from feedline_server.metrics import PipelineMetrics
-from feedline_server.samples import Ids, Slice
+from feedline_server.pipelines.compiled import CompiledPipeline
+from feedline_server.steps.batch.stages import BatchRoute
 
 MAX_FILLER_PROBES = 256
 _Failures: TypeAlias = dict[int, BadSampleError]  # By row.

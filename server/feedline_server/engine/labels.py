@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from feedline import InvalidRequestError
-from feedline._schema import leaves
-from feedline._wire import MAX_BATCH_BYTES, Payload
-from feedline_server.engine.compiled import CompiledPipeline
+from feedline._protocol.schema import leaves
+from feedline._protocol.wire import MAX_BATCH_BYTES, Payload
+from feedline_server.core.keyed import Keys
+from feedline_server.core.samples import Ids, Slice
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.keyed import Keys
-from feedline_server.samples import Ids, Slice
+from feedline_server.pipelines.compiled import CompiledPipeline
 
 _BLOCK_ROWS, _BLOCK_BYTES, _CACHED_ROWS = 1 << 16, 4 << 20, 4096
 _DRAWN = "the labels differ from epoch to epoch, so they only come in batches"

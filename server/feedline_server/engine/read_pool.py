@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from feedline_server.threads import Threads
-from feedline_server.watch import Tally, Watch, retrying
+from feedline_server.host.threads import Threads
+from feedline_server.storage.watch import Tally, Watch, retrying
 
 _T = TypeVar("_T")
 

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from feedline_server.allocator import Trimmer
-from feedline_server.engine.compiled import CompiledPipeline
+from feedline_server.core.samples import Slice
 from feedline_server.engine.decode_pool import DecodePool
 from feedline_server.engine.gate import FairGate
 from feedline_server.engine.read_pool import Read, ReadPool
 from feedline_server.engine.shared_rows import SharedRows
+from feedline_server.host.allocator import Trimmer
+from feedline_server.host.limits import Limits
 from feedline_server.kernels.budget import DECODE_BUDGET
-from feedline_server.limits import Limits
-from feedline_server.samples import Slice
+from feedline_server.pipelines.compiled import CompiledPipeline
 
 # More would make nothing faster. A server with little memory has less.
 BATCH_MEMORY = 640 << 20  # For batches that are being made or have not been sent yet.

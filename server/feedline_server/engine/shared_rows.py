@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from feedline_server.samples import Slice
+from feedline_server.core.samples import Slice
 
 _MOST_RUNS = 512
 _FORGET_SECONDS = 30.0

@@ -8,12 +8,12 @@ from dataclasses import replace
 from functools import partial
 
 from feedline import FeedlineError, PipelineInfo, Warming
-from feedline._terminal import counted
+from feedline._display.terminal import counted
 from feedline_server.cache.fill import Fill
 from feedline_server.cache.work import Lanes, StoppedError
-from feedline_server.engine.catalog import Catalog
-from feedline_server.errors import PipelineError
-from feedline_server.progress import Pulse
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.progress import Pulse
+from feedline_server.pipelines.catalog import Catalog
 
 _STOP_SECONDS = 10.0
 _LINGER_SECONDS = 5.0

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from feedline_server.errors import Reason
+from feedline_server.core.errors import Reason
 from feedline_server.kernels.interface import Passes, Pixels
 from feedline_server.kernels.operations import Operations
 

@@ -4,7 +4,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 
 __all__ = ["check_complete", "check_png_length", "check_png_sums", "png_chunk"]
 

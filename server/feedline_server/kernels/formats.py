@@ -2,7 +2,7 @@
 
 import re
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 
 __all__ = ["identify", "looks_like_image"]
 

@@ -2,7 +2,7 @@
 
 from PIL import Image
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import tiff_bands
 from feedline_server.kernels.containers import check_complete, png_chunk
 from feedline_server.kernels.exif import read_orientation

@@ -19,7 +19,7 @@ from typing import Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 
 __all__ = [
     "FLIP",

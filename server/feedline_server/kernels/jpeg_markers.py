@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels.exif import read_orientation
 
 __all__ = ["START_OF_SCAN", "Frame", "read_frame", "segments"]

@@ -2,7 +2,7 @@
 
 import re
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels.jpeg_markers import START_OF_SCAN, read_frame, segments
 from feedline_server.kernels.pillow_guard import opened
 

@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
-from feedline._arguments import unknown
-from feedline_server.devices.device import CPU, Device
-from feedline_server.errors import PipelineError
+from feedline._protocol.arguments import unknown
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.devices.device import CPU, Device
 from feedline_server.kernels.interface import Kernel
 
 __all__ = ["KernelName", "load_kernel"]

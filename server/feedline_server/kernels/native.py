@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline_server.errors import BadSampleError, Reason
+from feedline_server.core.errors import BadSampleError, Reason
 from feedline_server.kernels import _native, pillow_decode
 from feedline_server.kernels.budget import DECODE_BUDGET
 from feedline_server.kernels.header import header_or_error

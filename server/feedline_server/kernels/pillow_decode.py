@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import tiff_bands
 from feedline_server.kernels.containers import check_png_length, check_png_sums, png_chunk
 from feedline_server.kernels.exif import set_upright

@@ -11,7 +11,7 @@ from typing import cast
 
 from PIL import Image, ImageFile, ImagePalette, UnidentifiedImageError, _imaging, features
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels.interface import MAX_PIXELS
 
 __all__ = ["guarded", "opened"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 import tensorflow as tf
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import pillow_decode
 from feedline_server.kernels.budget import DECODE_BUDGET
 from feedline_server.kernels.exif import MIRRORED_AXES, set_upright

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels.exif import set_upright
 from feedline_server.kernels.interface import MAX_PIXELS
 from feedline_server.kernels.pillow_guard import guarded, opened

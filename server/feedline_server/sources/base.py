@@ -10,25 +10,25 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 from pydantic import PlainValidator
 
-from feedline._arguments import unknown
+from feedline._protocol.arguments import unknown
 from feedline_server.cache.fill import Fill, UnfilledError
 from feedline_server.cache.fills import Fills
 from feedline_server.cache.reading import Shelf
 from feedline_server.cache.work import Work
-from feedline_server.definition import ClassNames, Location, build, definition
-from feedline_server.devices.device import CPU, Device
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.keyed import Keys
-from feedline_server.nesting import Tree
-from feedline_server.progress import Progress
-from feedline_server.samples import Ids, Schema, Slice
+from feedline_server.core.definition import ClassNames, Location, build, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.keyed import Keys
+from feedline_server.core.nesting import Tree
+from feedline_server.core.samples import Ids, Schema, Slice
+from feedline_server.host.devices.device import CPU, Device
+from feedline_server.host.progress import Progress
 from feedline_server.storage import ObjectPath, ObjectReader, Piece, Place, place_of
 from feedline_server.storage.held import Held
 from feedline_server.storage.object_cache import ObjectCache
+from feedline_server.storage.watch import Watch
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.known import Functions
-from feedline_server.watch import Watch
 
 
 class Reader(ABC):

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest
-from feedline_server.samples import Field, Ids
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest
+from feedline_server.core.samples import Field, Ids
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.classes import given_classes, sort_classes
 from feedline_server.sources.folder_checks import refuse_inner_splits, refuse_masks, refuse_named_splits

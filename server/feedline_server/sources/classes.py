@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Field
-from feedline_server.shortening import elided, quoted
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field
+from feedline_server.core.shortening import elided, quoted
 from feedline_server.sources.base import Context
 
 MAX_CLASSES = 1_000_000

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from feedline_server.definition import definition
+from feedline_server.core.definition import definition
 from feedline_server.sources.base import AnySource, Context, Reader, Source
 from feedline_server.sources.live_dataset import LiveDataset
 from feedline_server.sources.on_request import OnRequest

@@ -6,15 +6,15 @@ from functools import reduce
 
 import numpy as np
 
-from feedline._padding import blank_of
-from feedline_server.columns import set_column, value_at
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.nesting import Array
-from feedline_server.samples import ENCODED_IMAGE, Field, Ids, Slice
+from feedline._protocol.padding import blank_of
+from feedline_server.core.columns import set_column, value_at
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.nesting import Array
+from feedline_server.core.samples import ENCODED_IMAGE, Field, Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.storage import Piece
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 
 class EndToEnd(Reader):

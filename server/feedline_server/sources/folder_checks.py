@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from feedline_server.cache.entries import UnwritableError, obtain
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.sources.base import Context
 from feedline_server.sources.listing import Listing, as_text
 from feedline_server.sources.splits import any_held_out, named_as_splits, split_of_place, splits_of_files

@@ -12,18 +12,18 @@ from pydantic import PlainValidator
 
 from feedline_server.cache.dependencies import Ledger
 from feedline_server.cache.work import Compute, InputFailedError, Report
-from feedline_server.definition import Function, definition
-from feedline_server.errors import StorageError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.samples import Field, Ids
+from feedline_server.core.definition import Function, definition
+from feedline_server.core.errors import StorageError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.samples import Field, Ids
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.generator_inputs import Inputs
 from feedline_server.sources.made import MadeReader, Making
+from feedline_server.storage.watch import retrying
 from feedline_server.user_code.identity import name_of
 from feedline_server.user_code.known import dependencies_of, is_same
 from feedline_server.user_code.survey import Survey
 from feedline_server.user_code.workers import Worker, ways_to
-from feedline_server.watch import retrying
 
 
 def _inputs(inputs: object) -> Sequence[Any]:

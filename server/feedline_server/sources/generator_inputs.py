@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from feedline_server.cache.work import keys_of
-from feedline_server.progress import Advance
+from feedline_server.host.progress import Advance
 from feedline_server.sources.listing import as_text
 from feedline_server.user_code.identity import digest_of_input
 

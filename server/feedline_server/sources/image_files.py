@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
 
-from feedline_server.errors import BadSampleError, StorageError
-from feedline_server.fingerprint import digest
+from feedline_server.core.errors import BadSampleError, StorageError
+from feedline_server.core.fingerprint import digest
+from feedline_server.host.progress import Progress
 from feedline_server.kernels import looks_like_image
-from feedline_server.progress import Progress
 from feedline_server.sources.listing import BROKEN_LINK
 from feedline_server.storage import ObjectReader, Piece, State, is_url, place_of
 from feedline_server.storage.paths import is_file
-from feedline_server.tfrecord_frames import crc32c
-from feedline_server.watch import Watch, retrying
+from feedline_server.storage.tfrecord_frames import crc32c
+from feedline_server.storage.watch import Watch, retrying
 
 ImageFile: TypeAlias = tuple[bytes, str, int, int]
 """Its path or URL, its key, and its size and version when it was listed."""

@@ -9,10 +9,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from feedline_server.definition import Location, definition
-from feedline_server.errors import BadSampleError, OutageError, StorageError
-from feedline_server.fingerprint import PICTURES
-from feedline_server.samples import ENCODED_IMAGE, Ids, Slice
+from feedline_server.core.definition import Location, definition
+from feedline_server.core.errors import BadSampleError, OutageError, StorageError
+from feedline_server.core.fingerprint import PICTURES
+from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
 from feedline_server.sources.image_files import ImageFile, digest_of_files, is_image_file, read_image_files, sample_of
@@ -20,7 +20,7 @@ from feedline_server.sources.listing import Listing, Scan, as_text
 from feedline_server.sources.saved_listing import SavedListing, SavedListings
 from feedline_server.sources.splits import named_as_splits
 from feedline_server.storage import place_of
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 
 @definition

@@ -7,10 +7,10 @@ from dataclasses import KW_ONLY
 
 import numpy as np
 
-from feedline._arguments import unknown
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.shortening import few, quoted
+from feedline._protocol.arguments import unknown
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.shortening import few, quoted
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.opening import open_source
 from feedline_server.sources.pairing import as_stem, stems_of

@@ -14,9 +14,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest
-from feedline_server.progress import Advance
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest
+from feedline_server.host.progress import Advance
 from feedline_server.storage import Place, is_url
 from feedline_server.storage.folders import Entries, entries, entries_of_each
 from feedline_server.storage.paths import encoded

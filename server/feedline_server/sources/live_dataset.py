@@ -6,19 +6,19 @@ from dataclasses import KW_ONLY, replace
 from functools import lru_cache, partial
 from typing import Any
 
-from feedline_server.definition import Function, definition
-from feedline_server.errors import PipelineError
-from feedline_server.nesting import names_in
-from feedline_server.samples import Field, Ids, Slice
+from feedline_server.core.definition import Function, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import names_in
+from feedline_server.core.samples import Field, Ids, Slice
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.storage.watch import Watch
 from feedline_server.user_code.identity import name_of
 from feedline_server.user_code.tf_datasets import is_batched
 from feedline_server.user_code.tf_elements import flattened, iterate, make_dataset
 from feedline_server.user_code.tf_errors import short_summary
 from feedline_server.user_code.tf_graphs import Graph
 from feedline_server.user_code.tf_values import Shape, dense, served_dtype, static_shape
-from feedline_server.watch import Watch
 
 MAX_PASSES = 128
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from feedline import BadDataError, InvalidRequestError
-from feedline._layout import Layout
-from feedline_server.errors import PipelineError
-from feedline_server.nesting import Array, MisfitError
-from feedline_server.samples import Slice
+from feedline._protocol.layout import Layout
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import Array, MisfitError
+from feedline_server.core.samples import Slice
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.live_dataset import LiveReader, padded_rows
-from feedline_server.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_elements import flattened, iterate
 from feedline_server.user_code.tf_errors import short_summary
 from feedline_server.user_code.tf_values import array_of, served_dtype

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline._terminal import counted
+from feedline._display.terminal import counted
 from feedline_server.cache.fill import UnfilledError
 from feedline_server.cache.reading import Shelf
 from feedline_server.cache.work import Work
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest, digest_of_value
-from feedline_server.samples import Field, Ids, Slice
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest, digest_of_value
+from feedline_server.core.samples import Field, Ids, Slice
 from feedline_server.sources.base import Reader
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 
 class Making(Work):

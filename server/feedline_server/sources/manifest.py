@@ -8,17 +8,17 @@ from itertools import chain
 
 import numpy as np
 
-from feedline_server.errors import BadSampleError, PipelineError
-from feedline_server.fingerprint import PICTURES, digest, digest_of_value
-from feedline_server.progress import silent
-from feedline_server.samples import ENCODED_IMAGE, Ids, Slice
+from feedline_server.core.errors import BadSampleError, PipelineError
+from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value
+from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
+from feedline_server.host.progress import silent
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, digest_of_files, read_image_files, sample_of
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage import ObjectPath, Place, State, is_url, place_of
 from feedline_server.storage.reader import states
-from feedline_server.watch import Watch, retrying
+from feedline_server.storage.watch import Watch, retrying
 
 _ABSENT = -1
 _NOTHING = State(_ABSENT, 0)

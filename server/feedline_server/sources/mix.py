@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar
 
 import pydantic
 
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.selection import Names, match
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.selection import Names, match
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.compound import Compound
 from feedline_server.sources.end_to_end import EndToEnd

@@ -7,10 +7,10 @@ from itertools import repeat
 
 import numpy as np
 
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.samples import Field, Slice
-from feedline_server.shortening import elided, quoted
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.samples import Field, Slice
+from feedline_server.core.shortening import elided, quoted
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.classes import MAX_CLASSES, given_classes, mask_of, names_by_value, sort_classes
 from feedline_server.sources.coco.source import BACKGROUND
@@ -18,7 +18,7 @@ from feedline_server.sources.compound import Compound
 from feedline_server.sources.opening import open_source
 from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.sources.wrappers import Wrapper
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from feedline._arguments import unknown
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Column
-from feedline_server.shortening import few
+from feedline._protocol.arguments import unknown
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Column
+from feedline_server.core.shortening import few
 from feedline_server.sources.base import Context
 from feedline_server.sources.splits import named_as_splits, role_of, words_of
 from feedline_server.sources.tabular.arrays import from_numpy

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import ClassVar
 
 from feedline import InvalidRequestError
-from feedline_server.definition import Location, definition
-from feedline_server.errors import BadSampleError, PipelineError
-from feedline_server.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
+from feedline_server.core.definition import Location, definition
+from feedline_server.core.errors import BadSampleError, PipelineError
+from feedline_server.core.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, read_image_files
 from feedline_server.sources.wrappers import Picked
 from feedline_server.storage import ObjectPath, ObjectReader, Place
 from feedline_server.storage.paths import encoded
 from feedline_server.storage.reader import states
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 _TYPICAL_FILE_BYTES = 256 << 10
 _NO_SUCH_FILE = "there is no such file under the source's root"

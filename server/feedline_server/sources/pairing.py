@@ -9,15 +9,15 @@ from itertools import combinations
 
 import numpy as np
 
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Ids
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Ids
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.listing import natural_order
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.sources.wrappers import Picked
-from feedline_server.watch import retrying
+from feedline_server.storage.watch import retrying
 
 _EXTENSION = re.compile(
     r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|bmp|gif|tiff?|avif|p[pgbn]m|hei[cf]|jxl|npy|wav|mp[34]|flac|ogg|opus|m4[av]|aac"

@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
 from feedline_server.sources.tabular.leaves import flatten
 from feedline_server.sources.tabular.source import FileSource

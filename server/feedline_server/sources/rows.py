@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 from pydantic import PlainValidator
 
-from feedline._schema import DTYPE_NAMES
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest, digest_of_value
-from feedline_server.progress import Advance
+from feedline._protocol.schema import DTYPE_NAMES
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest, digest_of_value
+from feedline_server.host.progress import Advance
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.tabular.chunks import Chunk, DataFile
 from feedline_server.sources.tabular.columns import summarize

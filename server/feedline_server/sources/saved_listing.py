@@ -16,8 +16,8 @@ import numpy as np
 
 from feedline_server.cache import entries
 from feedline_server.cache.manifest import Entry, UnusableError
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest
 from feedline_server.sources.base import Context
 from feedline_server.sources.image_files import sample_of
 from feedline_server.sources.listing import (

@@ -4,12 +4,12 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from feedline._arguments import unknown
-from feedline_server.errors import PipelineError
-from feedline_server.progress import Progress
-from feedline_server.samples import Column, Slice
+from feedline._protocol.arguments import unknown
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Column, Slice
+from feedline_server.host.progress import Progress
 from feedline_server.sources.base import Reader
-from feedline_server.watch import retrying
+from feedline_server.storage.watch import retrying
 
 _BLOCK_BYTES = 32 << 20
 _BLOCK_ROWS = 1 << 16

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from feedline_server.errors import PipelineError, StorageError
+from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.sources.listing import Wanted, as_text, holds, names_in, subfolders
 from feedline_server.storage import Place
 

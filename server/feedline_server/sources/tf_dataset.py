@@ -12,15 +12,15 @@ from feedline_server.cache.dependencies import Ledger
 from feedline_server.cache.encoding import Encoder
 from feedline_server.cache.packs import PACK, DamagedError, Pack, PackWriter, load_pack
 from feedline_server.cache.work import Compute, Report, keys_of
-from feedline_server.definition import Function, definition
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.nesting import Array, MisfitError, names_in
-from feedline_server.samples import Field, Ids
+from feedline_server.core.definition import Function, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.nesting import Array, MisfitError, names_in
+from feedline_server.core.samples import Field, Ids
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.made import MadeReader, Making
-from feedline_server.tensorflow import import_tensorflow
-from feedline_server.tfrecord_frames import crc32c
+from feedline_server.storage.tfrecord_frames import crc32c
 from feedline_server.user_code.identity import name_of
 from feedline_server.user_code.tf_datasets import endlessness, is_batched, randomness
 from feedline_server.user_code.tf_elements import flattened, iterate, make_dataset

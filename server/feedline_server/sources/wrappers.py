@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-from feedline_server.fingerprint import digest
-from feedline_server.samples import Ids, Slice
+from feedline_server.core.fingerprint import digest
+from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.storage import Piece
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 
 class Wrapper(Reader):

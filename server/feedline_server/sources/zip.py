@@ -4,16 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY
 from typing import Literal
 
-from feedline_server.definition import definition
-from feedline_server.errors import BadSampleError, PipelineError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.samples import Ids, Slice
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import BadSampleError, PipelineError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.compound import Compound
 from feedline_server.sources.pairing import Side, line_up
 from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage import Piece
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 
 @definition

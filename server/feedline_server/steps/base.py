@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.kernels.operations import PIXEL_VERSION, Operations
 from feedline_server.kernels.painters import painter_for
 from feedline_server.sources.base import Context

@@ -18,9 +18,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline_server.columns import lengths_of
+from feedline_server.core.columns import lengths_of
+from feedline_server.core.samples import Slice
 from feedline_server.kernels import FLIP, KEPT, RESIZED, WINDOW
-from feedline_server.samples import Slice
 
 Matrices: TypeAlias = NDArray[np.float64]
 """(rows, 2, 3). Each takes (x, y, 1) in a row's image to (x, y) in what becomes of it."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from feedline_server.errors import PipelineError
-from feedline_server.nesting import nested
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import nested
 from feedline_server.steps.draft import Draft
 
 

@@ -6,18 +6,18 @@ import numpy as np
 from feedline_server.cache.fill import UnfilledError
 from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import Shelf
-from feedline_server.columns import value_at
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value, without_pictures
-from feedline_server.nesting import Array, MisfitError, Nesting, as_array
-from feedline_server.samples import Ids, Slice
+from feedline_server.core.columns import value_at
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value, without_pictures
+from feedline_server.core.nesting import Array, MisfitError, Nesting, as_array
+from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.sources.wrappers import Wrapper
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.sample_work import StepWork
-from feedline_server.watch import Watch, retrying
+from feedline_server.storage.watch import Watch, retrying
 
 
 def after_random(step: str, random_step: str) -> PipelineError:

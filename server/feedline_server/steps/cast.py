@@ -5,9 +5,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.selection import Names
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.selection import Names
 from feedline_server.steps.base import VersionedStep, finished_images
 from feedline_server.steps.conversion import convert
 from feedline_server.steps.draft import Draft

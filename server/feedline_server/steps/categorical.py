@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 
-from feedline_server.definition import Count, definition
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Field, Slice
-from feedline_server.selection import Names
+from feedline_server.core.definition import Count, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field, Slice
+from feedline_server.core.selection import Names
 from feedline_server.sources.classes import sort_classes
 from feedline_server.sources.scanning import column_as_text
 from feedline_server.steps.base import Step

@@ -1,6 +1,6 @@
 import numpy as np
 
-from feedline_server.definition import definition
+from feedline_server.core.definition import definition
 from feedline_server.steps.base import GeometricStep
 from feedline_server.steps.geometry import Draw, Geometry, Size
 

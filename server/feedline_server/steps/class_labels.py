@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Field
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field
 from feedline_server.sources.base import Reader, Source
 from feedline_server.sources.classes import MAX_CLASSES, NUMBER, as_in_training, given_classes, sort_classes
 from feedline_server.sources.opening import open_source

@@ -6,12 +6,12 @@ from dataclasses import KW_ONLY, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from feedline import BadDataError
-from feedline._arguments import unknown
-from feedline_server.columns import fits, set_column
-from feedline_server.definition import Count, Function, definition, describe
-from feedline_server.errors import PipelineError
-from feedline_server.nesting import Array, Nesting, dtype_of
-from feedline_server.samples import Field, Schema, Slice
+from feedline._protocol.arguments import unknown
+from feedline_server.core.columns import fits, set_column
+from feedline_server.core.definition import Count, Function, definition, describe
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import Array, Nesting, dtype_of
+from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.sources.base import Context
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft

@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import PlainValidator
 
-from feedline_server.definition import Fraction, definition
+from feedline_server.core.definition import Fraction, definition
 from feedline_server.kernels.operations import MAX_FACTOR, Kind, Operations, only_where, operation
 from feedline_server.steps.base import PixelStep
 from feedline_server.steps.geometry import Draw, Pairs

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_server.core.samples import Column, Slice
 from feedline_server.kernels.operations import Painter
 from feedline_server.kernels.painters import painter_for
-from feedline_server.samples import Column, Slice
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.paint import frames_of
 

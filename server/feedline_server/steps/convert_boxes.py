@@ -2,10 +2,10 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
-from feedline._box_formats import BoxFormat, from_corners
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Field, Slice
+from feedline._protocol.box_formats import BoxFormat, from_corners
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field, Slice
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
 

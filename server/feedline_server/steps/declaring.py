@@ -6,9 +6,9 @@ from itertools import chain
 
 import numpy as np
 
-from feedline_server.errors import PipelineError, UnknownFieldError
-from feedline_server.nesting import names_in
-from feedline_server.samples import Field
+from feedline_server.core.errors import PipelineError, UnknownFieldError
+from feedline_server.core.nesting import names_in
+from feedline_server.core.samples import Field
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.read_boxes import ReadBoxes

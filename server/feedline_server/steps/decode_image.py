@@ -1,6 +1,6 @@
 from dataclasses import KW_ONLY
 
-from feedline_server.definition import Location, definition
+from feedline_server.core.definition import Location, definition
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
 

@@ -12,13 +12,13 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from feedline_server.definition import Location
-from feedline_server.errors import PipelineError, UnknownFieldError
-from feedline_server.fingerprint import digest_of_value
+from feedline_server.core.definition import Location
+from feedline_server.core.errors import PipelineError, UnknownFieldError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.nesting import Array, Nesting, Tree, is_pair, names_in
+from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.selection import Names, match
 from feedline_server.kernels import Kernel
-from feedline_server.nesting import Array, Nesting, Tree, is_pair, names_in
-from feedline_server.samples import Field, Schema, Slice
-from feedline_server.selection import Names, match
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.manifest import Manifest
 from feedline_server.sources.mix import root_of

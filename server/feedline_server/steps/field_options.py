@@ -8,13 +8,13 @@ from typing import Annotated, Literal
 import numpy as np
 import pydantic
 
-from feedline._box_formats import BoxFormat
-from feedline._padding import blank_of, padded
-from feedline_server.columns import lengths_of
-from feedline_server.definition import Count, Fraction, Whole, definition
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Field, Slice
-from feedline_server.selection import Names
+from feedline._protocol.box_formats import BoxFormat
+from feedline._protocol.padding import blank_of, padded
+from feedline_server.core.columns import lengths_of
+from feedline_server.core.definition import Count, Fraction, Whole, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field, Slice
+from feedline_server.core.selection import Names
 
 _FOR_BOXES = ("format", "normalized", "columns", "per_box", "min_size", "min_visible")
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from feedline_server.cache.fill import UnfilledError
 from feedline_server.cache.packs import PackWriter
-from feedline_server.columns import copy_at
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.nesting import Nesting, nested
-from feedline_server.samples import Ids, Slice
+from feedline_server.core.columns import copy_at
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import Nesting, nested
+from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.wrappers import Picked
 from feedline_server.steps.cache import after_random
 from feedline_server.steps.code import CodeStep

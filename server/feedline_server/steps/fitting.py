@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from feedline_server.errors import PipelineError, UnknownFieldError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.samples import Slice
+from feedline_server.core.errors import PipelineError, UnknownFieldError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.samples import Slice
 from feedline_server.steps.draft import Draft
 
 

@@ -1,6 +1,6 @@
 from typing import Literal
 
-from feedline_server.definition import Fraction, definition
+from feedline_server.core.definition import Fraction, definition
 from feedline_server.kernels.operations import Kind, Operations, only_where, operation
 from feedline_server.steps.base import PixelStep
 from feedline_server.steps.draft import Draft

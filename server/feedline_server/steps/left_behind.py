@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Field, Schema
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field, Schema
 
 
 @dataclass(frozen=True)

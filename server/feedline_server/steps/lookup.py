@@ -5,7 +5,7 @@ from itertools import repeat
 
 import numpy as np
 
-from feedline_server.samples import Slice
+from feedline_server.core.samples import Slice
 from feedline_server.sources.scanning import column_as_text
 
 

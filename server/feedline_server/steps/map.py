@@ -6,16 +6,16 @@ from itertools import islice
 import numpy as np
 
 from feedline import BadDataError
-from feedline._padding import blank_of
-from feedline_server.columns import fits, set_column
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError, UnknownFieldError
-from feedline_server.nesting import STR, Array, MisfitError
-from feedline_server.samples import Field, Ids, Schema, Slice
-from feedline_server.signature import Signature
+from feedline._protocol.padding import blank_of
+from feedline_server.core.columns import fits, set_column
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError, UnknownFieldError
+from feedline_server.core.nesting import STR, Array, MisfitError
+from feedline_server.core.samples import Field, Ids, Schema, Slice
+from feedline_server.core.signature import Signature
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.steps.code import MapStep, tried
 from feedline_server.steps.draft import Draft
-from feedline_server.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_errors import short_summary, tracing_failure
 from feedline_server.user_code.tf_function import Loop, Traced, Values
 from feedline_server.user_code.tf_random import is_random

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from feedline_server.cache.packs import PACK, DamagedError, PartFile, load_pack
 from feedline_server.cache.stores import Store
-from feedline_server.errors import unwritable
-from feedline_server.samples import Ids
+from feedline_server.core.errors import unwritable
+from feedline_server.core.samples import Ids
 from feedline_server.sources.base import Context, Reader
 from feedline_server.steps.pictures import Mask
 from feedline_server.steps.render import Render
 from feedline_server.steps.stages import Route
-from feedline_server.watch import retrying
+from feedline_server.storage.watch import retrying
 
 _UNCHECKED = "unchecked.json"
 _READ_TOGETHER = 16

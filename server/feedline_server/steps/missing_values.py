@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.samples import Field, Schema, Slice
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.sources.opening import open_source
 from feedline_server.sources.scanning import scan
 from feedline_server.sources.tabular.casting import NOT_A_TIME

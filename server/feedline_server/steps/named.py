@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from feedline_server.definition import describe
+from feedline_server.core.definition import describe
 from feedline_server.sources.base import Context
 
 

@@ -5,8 +5,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PlainValidator
 
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
 from feedline_server.steps.base import VersionedStep, finished_images
 from feedline_server.steps.cast import cast
 from feedline_server.steps.conversion import convert

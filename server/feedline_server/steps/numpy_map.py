@@ -7,12 +7,12 @@ from typing import TypeAlias
 import numpy as np
 
 from feedline import BadDataError
-from feedline_server.columns import copy_at, same
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError, UnknownFieldError
-from feedline_server.nesting import Array, MisfitError, Nesting, as_array, flatten, nested
-from feedline_server.samples import Field, Schema, Slice
-from feedline_server.signature import Signature
+from feedline_server.core.columns import copy_at, same
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError, UnknownFieldError
+from feedline_server.core.nesting import Array, MisfitError, Nesting, as_array, flatten, nested
+from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.signature import Signature
 from feedline_server.steps.cache import Cache, after_random
 from feedline_server.steps.code import MapStep, tried
 from feedline_server.steps.draft import Draft

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_server.core.samples import Column, Slice
 from feedline_server.kernels import MAX_PIXELS
 from feedline_server.kernels.operations import SIZE, Kind, Operations, Painter
-from feedline_server.samples import Column, Slice
 from feedline_server.steps.affine import forwards
 from feedline_server.steps.boxes import Boxes
 from feedline_server.steps.geometry import Draw, Pairs

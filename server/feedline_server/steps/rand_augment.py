@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 from numpy.typing import ArrayLike, NDArray
 
-from feedline_server.definition import Count, Fraction, definition
+from feedline_server.core.definition import Count, Fraction, definition
 from feedline_server.kernels import Interpolation
 from feedline_server.kernels.operations import OPERATION_WIDTH, Kind, Operations, only_where, operation
 from feedline_server.steps.affine import middles, warp

@@ -3,7 +3,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from feedline_server.definition import Count, Fraction, definition
+from feedline_server.core.definition import Count, Fraction, definition
 from feedline_server.steps.base import GeometricStep
 from feedline_server.steps.geometry import MAX_SIDE, Draw, Geometry, Size, random_corners
 

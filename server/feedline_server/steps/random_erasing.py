@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import PlainValidator
 
-from feedline_server.definition import Fraction, definition
-from feedline_server.errors import PipelineError
+from feedline_server.core.definition import Fraction, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Slice
 from feedline_server.kernels.operations import Kind, Operations, only_where, operation
 from feedline_server.kernels.reference_painter import erase
-from feedline_server.samples import Slice
 from feedline_server.steps.base import PixelStep, finished_images
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.geometry import Draw, Pairs, random_corners

@@ -1,7 +1,7 @@
 from dataclasses import KW_ONLY
 from typing import ClassVar, Literal
 
-from feedline_server.definition import Fraction, definition
+from feedline_server.core.definition import Fraction, definition
 from feedline_server.steps.base import GeometricStep
 from feedline_server.steps.geometry import Draw, Geometry
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from feedline_server.definition import definition
+from feedline_server.core.definition import definition
 from feedline_server.kernels import Interpolation
 from feedline_server.steps.base import GeometricStep
 from feedline_server.steps.geometry import Draw, Geometry, Pairs, Size, random_corners

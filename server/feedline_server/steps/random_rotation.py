@@ -4,7 +4,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.definition import Fraction, definition
+from feedline_server.core.definition import Fraction, definition
 from feedline_server.kernels import Interpolation
 from feedline_server.kernels.operations import Operations, only_where
 from feedline_server.steps.affine import middles, warp

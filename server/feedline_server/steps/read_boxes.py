@@ -7,10 +7,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._box_formats import BoxFormat, to_corners
-from feedline._padding import padded
-from feedline_server.columns import lengths_of
-from feedline_server.samples import Slice
+from feedline._protocol.box_formats import BoxFormat, to_corners
+from feedline._protocol.padding import padded
+from feedline_server.core.columns import lengths_of
+from feedline_server.core.samples import Slice
 
 _Numbers: TypeAlias = NDArray[np.float64]
 _MOST_NORMALIZED = 2  # A box may reach somewhat beyond its image.

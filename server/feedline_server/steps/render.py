@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import BadDataError
-from feedline_server.columns import value_at
-from feedline_server.errors import BadSampleError
+from feedline_server.core.columns import value_at
+from feedline_server.core.errors import BadSampleError
+from feedline_server.core.keyed import Keys
+from feedline_server.core.samples import Column, Slice
 from feedline_server.kernels import FLIP, KEPT, MAX_PIXELS, RESIZED, EncodedImage, reductions
-from feedline_server.keyed import Keys
-from feedline_server.samples import Column, Slice
 from feedline_server.steps.boxes import Boxes
 from feedline_server.steps.geometry import Geometry, Move
 from feedline_server.steps.pictures import Image, Mask, Picture

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
-from feedline_server.definition import definition
+from feedline_server.core.definition import definition
 from feedline_server.kernels import Interpolation
 from feedline_server.steps.base import GeometricStep
 from feedline_server.steps.geometry import Draw, Geometry, Size, side

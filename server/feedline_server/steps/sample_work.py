@@ -7,20 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline._schema import DTYPE_NAMES
+from feedline._protocol.schema import DTYPE_NAMES
 from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import Shelf
 from feedline_server.cache.work import Compute, Report, Work, keys_of
-from feedline_server.definition import describe
-from feedline_server.fingerprint import PICTURES, digest, digest_of_value, without_pictures
-from feedline_server.samples import Ids, Slice
+from feedline_server.core.definition import describe
+from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value, without_pictures
+from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.opening import open_source
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.misread_pictures import remove_misread
 from feedline_server.steps.stages import Route
 from feedline_server.storage.paths import canonical
-from feedline_server.watch import retrying
+from feedline_server.storage.watch import retrying
 
 _BLOCK = 1 << 16
 _SLICE_BYTES = 16 << 20

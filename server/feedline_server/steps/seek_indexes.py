@@ -8,9 +8,9 @@ import numpy as np
 from feedline_server.cache.fill import Fill
 from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import Shelf
+from feedline_server.core.samples import Ids, Slice
+from feedline_server.host.progress import Progress
 from feedline_server.kernels import EncodedImage
-from feedline_server.progress import Progress
-from feedline_server.samples import Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.sources.scanning import probes
 from feedline_server.sources.wrappers import Wrapper
@@ -19,7 +19,7 @@ from feedline_server.steps.pictures import Image
 from feedline_server.steps.render import Render
 from feedline_server.steps.sample_work import SampleWork, source_digest
 from feedline_server.steps.stages import Rewrite, Route
-from feedline_server.watch import Watch, note_lookups
+from feedline_server.storage.watch import Watch, note_lookups
 
 MOST_SAMPLES = 20_000_000  # Each costs about 70 bytes of memory, and a few microseconds at every start.
 _RUN_BYTES = 32 << 20

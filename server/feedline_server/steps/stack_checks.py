@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Slice
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Slice
 from feedline_server.sources.tabular.digits import Digits, changes_whole_numbers
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.missing_values import refuse_missing

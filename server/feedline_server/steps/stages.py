@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias, runtime_checkable
 
-from feedline_server.samples import Slice
+from feedline_server.core.samples import Slice
 from feedline_server.steps.render import Render
 
 Stage: TypeAlias = Callable[[Slice], None]

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Field, Slice
-from feedline_server.selection import Names
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field, Slice
+from feedline_server.core.selection import Names
 from feedline_server.steps.base import Step
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.fitting import default_fields, fit

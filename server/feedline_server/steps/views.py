@@ -7,19 +7,19 @@ from typing import Annotated, Any, ClassVar
 import pydantic
 
 from feedline import BadDataError
-from feedline_server.columns import first_difference
-from feedline_server.definition import Count, build, definition
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest
-from feedline_server.samples import Column, Slice
+from feedline_server.core.columns import first_difference
+from feedline_server.core.definition import Count, build, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest
+from feedline_server.core.samples import Column, Slice
 from feedline_server.sources.base import Context
-from feedline_server.step_lists import AnyStep
 from feedline_server.steps import Cache, Categorical, DecodeImage, Filter, Standardize
 from feedline_server.steps.base import Step, finish_grey
 from feedline_server.steps.branching import branch_off, rejoin, view_name
 from feedline_server.steps.declaring import declare_waiting
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.stages import Rewrite, Stage, route
+from feedline_server.steps.step_lists import AnyStep
 
 MOST_VIEWS = 256
 

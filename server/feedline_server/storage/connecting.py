@@ -4,7 +4,7 @@ import functools
 import os
 from typing import TYPE_CHECKING
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 
 if TYPE_CHECKING:
     from feedline_server.storage.file_system import ObjectFileSystem

@@ -4,7 +4,7 @@ service's answer, which may quote a key."""
 import errno
 import re
 
-from feedline_server.errors import StorageError
+from feedline_server.core.errors import StorageError
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,60})</Code>")

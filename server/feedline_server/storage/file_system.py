@@ -12,12 +12,12 @@ from fsspec import AbstractFileSystem
 from obstore.exceptions import BaseError
 from obstore.store import GCSStore, S3Store
 
-from feedline_server.errors import StorageError
+from feedline_server.core.errors import StorageError
 from feedline_server.storage.faults import DeniedError, translated
 from feedline_server.storage.memory import recalled, remembered
 from feedline_server.storage.pieces import State
 from feedline_server.storage.stores import open_store
-from feedline_server.watch import retrying
+from feedline_server.storage.watch import retrying
 
 _ENTRY_BYTES = 500
 _LONGEST_KEY = 1024

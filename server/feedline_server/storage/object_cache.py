@@ -17,9 +17,9 @@ from array import array
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from feedline_server.fingerprint import digest
+from feedline_server.core.fingerprint import digest
 from feedline_server.storage.pieces import Piece
-from feedline_server.tfrecord_frames import TRAILER_BYTES, crc32c, trailer_of
+from feedline_server.storage.tfrecord_frames import TRAILER_BYTES, crc32c, trailer_of
 
 VERSION = 1
 FOLDER = "objects"

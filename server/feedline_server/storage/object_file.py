@@ -8,7 +8,7 @@ from feedline_server.storage.connecting import file_system
 from feedline_server.storage.memory import remembered
 from feedline_server.storage.pieces import State
 from feedline_server.storage.requests import Request
-from feedline_server.watch import retrying
+from feedline_server.storage.watch import retrying
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

@@ -10,7 +10,7 @@ from feedline_server.storage.held import Fetch, Held
 from feedline_server.storage.object_cache import ObjectCache
 from feedline_server.storage.pieces import Piece, State, runs
 from feedline_server.storage.requests import Request, linger
-from feedline_server.watch import Watch, note_lookups
+from feedline_server.storage.watch import Watch, note_lookups
 
 if TYPE_CHECKING:
     from feedline_server.storage.file_system import ObjectFileSystem

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from feedline_server.threads import Threads
+from feedline_server.host.threads import Threads
 
 MOST_REQUESTS = 256  # In flight, for each process. At 50 ms each, that is 5,000 a second.
 _PATIENCE_SECONDS = 0.25

@@ -5,9 +5,9 @@ import threading
 from typing import NoReturn
 
 from feedline import BadDataError
-from feedline_server.errors import StorageError
-from feedline_server.samples import Slice
-from feedline_server.watch import may_pass
+from feedline_server.core.errors import StorageError
+from feedline_server.core.samples import Slice
+from feedline_server.storage.watch import may_pass
 
 _TRACEBACKS_LOGGED = 10
 _LONGEST_SUMMARY = 1000

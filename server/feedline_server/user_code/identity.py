@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.user_code import captures
 from feedline_server.user_code.code_text import imported_texts, text_of
 from feedline_server.user_code.libraries import is_library_class, is_library_function, is_library_module, library_name

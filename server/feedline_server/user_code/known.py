@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from feedline_server.cache.dependencies import Dependencies, Ledger, state_of
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.user_code.identity import Identity, identify, name_of
 from feedline_server.user_code.mentions import location_of, named_files, reads_only_inputs
 from feedline_server.user_code.object_state import digest_of_state, has_state

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from feedline_server.errors import PipelineError
-from feedline_server.machine import usable_cores
-from feedline_server.nesting import MisfitError, Nesting, flatten
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import MisfitError, Nesting, flatten
+from feedline_server.host.machine import usable_cores
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_errors import short_summary, users_line
 
 _AUTOTUNE_BYTES = 1 << 30

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline_server.columns import value_at
-from feedline_server.nesting import BYTES, STR, Array, MisfitError, Nesting, flatten, nested
-from feedline_server.samples import Field, Ids, Schema, Slice
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.core.columns import value_at
+from feedline_server.core.nesting import BYTES, STR, Array, MisfitError, Nesting, flatten, nested
+from feedline_server.core.samples import Field, Ids, Schema, Slice
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_flow import flows
 from feedline_server.user_code.tf_graphs import Graph
 from feedline_server.user_code.tf_random import Draw, draw_of, is_random

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _IGNORE_EXTERNAL_STATE = 1

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from feedline_server.errors import PipelineError
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.tensorflow import import_tensorflow
 
 _FUNCTIONS = {
     "RandomUniform": "random.uniform",

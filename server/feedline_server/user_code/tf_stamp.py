@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from feedline_server.fingerprint import digest, digest_of_value
-from feedline_server.progress import Advance
-from feedline_server.tensorflow import import_tensorflow
+from feedline_server.core.fingerprint import digest, digest_of_value
+from feedline_server.host.progress import Advance
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_graphs import Body, Graph, inputs_of, split
 from feedline_server.user_code.tf_values import array_of
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import DTYPES
-from feedline_server.nesting import BYTES, Array, MisfitError
-from feedline_server.tensorflow import import_tensorflow
+from feedline._protocol.schema import DTYPES
+from feedline_server.core.nesting import BYTES, Array, MisfitError
+from feedline_server.host.tensorflow import import_tensorflow
 
 Shape = tuple[int | None, ...]
 

@@ -13,16 +13,16 @@ from typing import Any, NoReturn
 from feedline_server.cache.dependencies import Ledger
 from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.work import InputFailedError
-from feedline_server.errors import BadSampleError, StorageError
-from feedline_server.nesting import MisfitError, as_array, flatten
-from feedline_server.processes.orphans import die_with
-from feedline_server.tensorflow import hush_tensorflow
+from feedline_server.core.errors import BadSampleError, StorageError
+from feedline_server.core.nesting import MisfitError, as_array, flatten
+from feedline_server.host.orphans import die_with
+from feedline_server.host.tensorflow import hush_tensorflow
+from feedline_server.storage.watch import may_pass
 from feedline_server.user_code.faults import summary_of
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.identity import identify
 from feedline_server.user_code.survey import Survey
 from feedline_server.user_code.watching import Watch
-from feedline_server.watch import may_pass
 
 _REPORT_SECONDS = 0.1
 

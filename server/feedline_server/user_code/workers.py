@@ -20,7 +20,7 @@ import cloudpickle
 
 from feedline_server.cache.dependencies import Dependencies
 from feedline_server.cache.work import InputFailedError, Report, StoppedError
-from feedline_server.errors import PipelineError, StorageError
+from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.user_code.faults import summary_of
 from feedline_server.user_code.home import IN_WORKER, MODULE_NAME, Home
 from feedline_server.user_code.identity import Identity, name_of

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.media import audio
 from feedline_server.sources.media.audio import rate_of, waveforms_of
 from tests.folders import save

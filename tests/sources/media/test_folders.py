@@ -8,7 +8,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.loading.formats import format_of
+from feedline_server.pipelines.loading.formats import format_of
 from feedline_server.sources.media import AudioFolder, VideoFolder, audio_folder
 from feedline_server.sources.media.video import frames_of
 from tests.folders import save

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.media.video import clips_of, frames_of
 from tests.folders import save
 from tests.sources.media.recordings import PATTERN, count_frames, ffmpeg, probe, record

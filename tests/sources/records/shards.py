@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from hypothesis import strategies as st
 
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.tabular.chunks import DataFile, Scan
-from feedline_server.tensorflow import import_tensorflow
 
 tf = import_tensorflow()
 

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.records import Feature, TFRecord, features, tfrecord
 from tests.sources.records.shards import example, mutate, mutations, parse, sequence_example, write_records
 

@@ -6,7 +6,7 @@ import zlib
 import pytest
 from hypothesis import given, settings
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.records import TFRecord, compression, framing
 from tests.sources.records.shards import cut, example, flip, mutate, mutations, parse, write_records
 

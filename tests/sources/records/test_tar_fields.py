@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.records import WebDataset
 from tests.sources.records.shards import mutate, mutations, npy, parse, write_tar
 

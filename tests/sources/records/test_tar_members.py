@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.records import WebDataset, tar_rows
 from tests.sources.records.shards import cut, flip, link, mutate, mutations, parse, write_tar
 

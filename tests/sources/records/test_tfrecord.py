@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Field
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field
 from feedline_server.sources.records import TFRecord, tfrecord
 from tests.requirements import shared_data
 from tests.sources.reading import read_all

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feedline_server.errors import PipelineError
-from feedline_server.samples import ENCODED_IMAGE, Field
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import ENCODED_IMAGE, Field
 from feedline_server.sources.records import WebDataset
 from feedline_server.sources.records.shards import expand_braces
 from tests.requirements import shared_data

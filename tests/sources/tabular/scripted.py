@@ -4,7 +4,7 @@ import itertools
 
 import pyarrow as pa
 
-from feedline_server.definition import definition
+from feedline_server.core.definition import definition
 from feedline_server.sources.tabular.chunks import Chunk
 from feedline_server.sources.tabular.source import FileSource
 from tests.sources.reading import read_all

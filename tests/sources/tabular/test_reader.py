@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline_server.errors import PipelineError, StorageError
+from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.sources.tabular import writer
 from feedline_server.sources.tabular.chunks import EXTENT, IMAGE, SQUEEZE
 from tests.sources.reading import read

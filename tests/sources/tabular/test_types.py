@@ -3,7 +3,7 @@ import pyarrow as pa
 import pydantic
 import pytest
 
-from feedline_server.errors import BadSampleError, PipelineError
+from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.sources.parquet import Parquet
 from feedline_server.sources.tabular.casting import misfits
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING, SQUEEZE, VARYING

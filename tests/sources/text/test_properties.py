@@ -9,7 +9,7 @@ from unittest import mock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.chunks import DataFile, Scan
 from feedline_server.sources.text import Csv, Jsonl
 from tests.sources.text.serving import SEEDED, blocks_of, serve

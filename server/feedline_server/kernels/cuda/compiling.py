@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from feedline_server.errors import DeviceError
+from feedline_server.core.errors import DeviceError
 from feedline_server.kernels import _native
 
 _SOURCES = Path(_native.__file__).with_name("device")

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from feedline_server.errors import Reason
+from feedline_server.core.errors import Reason
 from feedline_server.kernels import _native
 from feedline_server.kernels.budget import DECODE_BUDGET
 from feedline_server.kernels.interface import EncodedImage, Passes, Pixels

@@ -1,7 +1,7 @@
 """Sets the CUDA kernel up on a device, within its memory."""
 
-from feedline_server.devices.device import Device
-from feedline_server.errors import DeviceError
+from feedline_server.core.errors import DeviceError
+from feedline_server.host.devices.device import Device
 from feedline_server.kernels.cuda.kernel import DEVICE_BYTES, STAGING_BYTES, CudaKernel, LoopStream
 from feedline_server.kernels.cuda.self_test import demand_equal_bytes
 

@@ -7,8 +7,8 @@ from collections import deque
 
 import numpy as np
 
-from feedline_server.devices.cuda import PinnedBlock
-from feedline_server.devices.device import Gpu
+from feedline_server.host.devices.cuda import PinnedBlock
+from feedline_server.host.devices.device import Gpu
 from feedline_server.kernels.interface import Pixels
 
 _LEAST_BYTES = 1 << 20  # Less is quickly copied to ordinary memory.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from feedline_server.errors import DeviceError
+from feedline_server.core.errors import DeviceError
 from feedline_server.kernels.cuda.kernel import CudaKernel
 from feedline_server.kernels.header import read_header
 from feedline_server.kernels.interface import INTERPOLATIONS, EncodedImage, Passes, reductions

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from feedline_server.devices.cuda import PinnedBlock, call, current, release
-from feedline_server.devices.device import Gpu
+from feedline_server.host.devices.cuda import PinnedBlock, call, current, release
+from feedline_server.host.devices.device import Gpu
 from feedline_server.kernels import _native
 from feedline_server.kernels.cuda.compiling import compile_for
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from feedline_server.errors import PipelineError
-from feedline_server.progress import Advance
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.progress import Advance
 from feedline_server.sources.coco import segments
 from feedline_server.sources.coco.rotation import rotate
 

@@ -9,18 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline_server.columns import value_at
-from feedline_server.errors import BadSampleError
+from feedline_server.core.columns import value_at
+from feedline_server.core.errors import BadSampleError
+from feedline_server.core.nesting import STR
+from feedline_server.core.samples import Column, Field, Ids, Slice
 from feedline_server.kernels import EncodedImage
 from feedline_server.kernels.exif import MIRRORED_AXES, set_upright
 from feedline_server.kernels.header import header_or_error
-from feedline_server.nesting import STR
-from feedline_server.samples import Column, Field, Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import mask_of
 from feedline_server.sources.coco import segments
 from feedline_server.sources.wrappers import Wrapper
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 _LISTS = {"boxes": "box", "labels": "category", "area": "area", "iscrowd": "iscrowd"}  # The fields' columns.
 _NEED_THE_FILE = frozenset({"image", "boxes", "mask", "size"})

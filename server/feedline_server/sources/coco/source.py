@@ -9,10 +9,10 @@ import pyarrow as pa
 
 from feedline_server.cache.entries import obtain
 from feedline_server.cache.manifest import Entry
-from feedline_server.definition import Location, definition
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest, digest_of_value
-from feedline_server.samples import Ids
+from feedline_server.core.definition import Location, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest, digest_of_value
+from feedline_server.core.samples import Ids
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.classes import given_classes
 from feedline_server.sources.coco.annotations import PARSER_VERSION, Parser

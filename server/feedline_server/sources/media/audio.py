@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.media.declared_length import declared_frames
 from feedline_server.sources.media.decoding import as_bad_sample, frames_in, open_stream
 from feedline_server.sources.media.mp3 import recordings_in

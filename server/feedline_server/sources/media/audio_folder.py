@@ -7,9 +7,9 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
-from feedline_server.definition import Count, Location, definition
-from feedline_server.errors import BadSampleError, PipelineError
-from feedline_server.samples import Field
+from feedline_server.core.definition import Count, Location, definition
+from feedline_server.core.errors import BadSampleError, PipelineError
+from feedline_server.core.samples import Field
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.class_folders import require_folder
 from feedline_server.sources.listing import holds

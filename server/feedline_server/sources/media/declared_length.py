@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.media.decoding import frames_in
 
 _PADDED_FRAMES = 4  # At most. A length that ends before these is not believed.

@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from feedline_server.samples import Field, Ids, Slice
+from feedline_server.core.samples import Field, Ids, Slice
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
 from feedline_server.sources.generated import open_generated
 from feedline_server.sources.listing import Scan, Wanted, as_text
 from feedline_server.sources.made import MadeReader
 from feedline_server.sources.wrappers import Wrapper
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 _REVISION = 1
 

@@ -7,7 +7,7 @@ after them. FFmpeg takes all of that for damaged sound, and then leaves the enco
 import re
 from collections.abc import Iterator
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 
 _RATES = (44100, 48000, 32000)
 # In kbit/s, by whether it is MPEG-1 and then by layer.

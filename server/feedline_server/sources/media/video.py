@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.media.decoding import frames_in, open_stream
 
 VERSION = "1"  # Changes whenever the samples of most files do.

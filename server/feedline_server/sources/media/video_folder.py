@@ -6,8 +6,8 @@ from typing import Annotated
 import numpy as np
 import pydantic
 
-from feedline_server.definition import Count, Location, definition
-from feedline_server.samples import Field
+from feedline_server.core.definition import Count, Location, definition
+from feedline_server.core.samples import Field
 from feedline_server.sources.base import Context, Reader, Source
 from feedline_server.sources.media.files import is_video_file
 from feedline_server.sources.media.folder import MediaFiles

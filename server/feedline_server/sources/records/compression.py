@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Literal, TypeAlias
 
-from feedline_server.errors import BadSampleError
-from feedline_server.progress import Advance
+from feedline_server.core.errors import BadSampleError
+from feedline_server.host.progress import Advance
 from feedline_server.storage import Place
 
 Compression = Literal["gzip", "zlib", "bzip2", "xz"]

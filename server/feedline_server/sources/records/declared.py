@@ -10,8 +10,8 @@ import pyarrow as pa
 import pydantic
 from numpy.typing import NDArray
 
-from feedline_server.definition import Count, build, definition
-from feedline_server.errors import PipelineError
+from feedline_server.core.definition import Count, build, definition
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.records.columns import lists
 from feedline_server.sources.records.features import Values
 from feedline_server.sources.tabular.chunks import MAX_NESTING

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.records.columns import extents, lists
 from feedline_server.sources.records.declared import Feature, Refuse, convert, reshape
 from feedline_server.sources.records.features import FeatureParser, Key, Values
 from feedline_server.sources.records.framing import Record, bad_record
 from feedline_server.sources.tabular.chunks import SQUEEZE, VARYING, Chunk, DataFile
-from feedline_server.tfrecord_frames import HEADER_BYTES
+from feedline_server.storage.tfrecord_frames import HEADER_BYTES
 
 _EXTENT_BYTES = 1024  # On average. Smaller values cost less to copy than to fetch with a read each.
 _INFERRED = Feature()

@@ -13,10 +13,10 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 from numpy.typing import NDArray
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS
 from feedline_server.sources.tabular.extents import sum_runs
-from feedline_server.tensorflow import import_tensorflow
 
 _DTYPES: dict[str | None, Any] = {"int64_list": np.int64, "float_list": np.float32, "bytes_list": object, None: object}
 _MAX_CELLS = 1 << 25  # Features times records. A batch reaches it only if nearly all are missing.

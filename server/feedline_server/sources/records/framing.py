@@ -7,10 +7,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.errors import BadSampleError, Reason
+from feedline_server.core.errors import BadSampleError, Reason
 from feedline_server.sources.records.compression import Content
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES
-from feedline_server.tfrecord_frames import HEADER_BYTES, crc32c, masked
+from feedline_server.storage.tfrecord_frames import HEADER_BYTES, crc32c, masked
 
 Record: TypeAlias = tuple[int, bytes | BadSampleError]
 """The offset of its header in the uncompressed file, and its data."""

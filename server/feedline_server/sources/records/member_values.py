@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 
 NUMBER_EXTENSIONS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 _WHOLE_NUMBER = re.compile(r"[+-]?0*[0-9]{1,19}")

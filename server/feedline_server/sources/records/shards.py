@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import ClassVar
 
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.base import Context
 from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.sources.tabular.source import FileSource

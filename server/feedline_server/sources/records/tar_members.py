@@ -8,7 +8,7 @@ import tarfile
 from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
-from feedline_server.errors import Reason
+from feedline_server.core.errors import Reason
 from feedline_server.storage import Place
 from feedline_server.storage.paths import open_raw, state_of
 

@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from feedline_server.errors import BadSampleError, PipelineError
+from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.sources.records.columns import extents, stack_arrays
 from feedline_server.sources.records.member_names import IMAGE_EXTENSIONS, MemberNames, extension
 from feedline_server.sources.records.member_values import READERS, read_json_keys

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.listing import as_text, is_litter
 from feedline_server.sources.records.tar_members import Damage
 

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import pydantic
 
-from feedline._arguments import unknown
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError
+from feedline._protocol.arguments import unknown
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.base import Context
 from feedline_server.sources.records.compression import Compression, Content, compression_of, read_head
 from feedline_server.sources.records.declared import AnyFeature
@@ -19,7 +19,7 @@ from feedline_server.sources.records.shards import ShardSource
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
 from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.storage import Place
-from feedline_server.tfrecord_frames import HEADER_BYTES
+from feedline_server.storage.tfrecord_frames import HEADER_BYTES
 
 _BATCH_RECORDS = 4096
 _BATCH_BYTES = 8 << 20

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import ClassVar
 
-from feedline_server.definition import definition
-from feedline_server.errors import PipelineError, Reason
-from feedline_server.progress import Advance
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError, Reason
+from feedline_server.host.progress import Advance
 from feedline_server.sources.listing import Ignored
 from feedline_server.sources.records.compression import Compression, Content, compression_of, read_head
 from feedline_server.sources.records.member_names import IMAGE_EXTENSIONS, MemberNames

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from feedline_server.nesting import STR
-from feedline_server.samples import Field
+from feedline_server.core.nesting import STR
+from feedline_server.core.samples import Field
 from feedline_server.sources.tabular.casting import NANOSECONDS
 
 

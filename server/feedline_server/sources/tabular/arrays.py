@@ -5,8 +5,8 @@ import math
 import numpy as np
 import pyarrow as pa
 
-from feedline_server.errors import PipelineError
-from feedline_server.samples import Column
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Column
 
 _COARSER_THAN_SECONDS = ("Y", "M", "W", "D", "h", "m")
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline._schema import DTYPE_NAMES
-from feedline_server.nesting import STR
+from feedline._protocol.schema import DTYPE_NAMES
+from feedline_server.core.nesting import STR
 from feedline_server.sources.tabular.chunks import EXTENT
 from feedline_server.sources.tabular.leaves import Leaves
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from feedline_server.errors import BadSampleError
-from feedline_server.progress import Advance
+from feedline_server.core.errors import BadSampleError
+from feedline_server.host.progress import Advance
 from feedline_server.storage import Place, State
 
 MAX_RECORD_BYTES = 256 << 20

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import DTYPE_NAMES
-from feedline_server.errors import PipelineError
-from feedline_server.nesting import BYTES, STR
-from feedline_server.samples import Field
-from feedline_server.shortening import few
+from feedline._protocol.schema import DTYPE_NAMES
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import BYTES, STR
+from feedline_server.core.samples import Field
+from feedline_server.core.shortening import few
 from feedline_server.sources.tabular.casting import NANOSECONDS, NOT_A_TIME, misfits
 from feedline_server.sources.tabular.chunks import IMAGE, MAX_RECORD_BYTES, SQUEEZE, VARYING
 from feedline_server.sources.tabular.digits import Digits, changes_whole_numbers

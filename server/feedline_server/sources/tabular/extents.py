@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline_server.errors import StorageError
+from feedline_server.core.errors import StorageError
 from feedline_server.sources.tabular.casting import as_bytes
 from feedline_server.sources.tabular.chunks import EXTENT, DataFile
 from feedline_server.sources.tabular.leaves import Leaves
 from feedline_server.storage import ObjectPath, ObjectReader, Piece
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 INLINE = b"\0"
 _CELL = struct.Struct("<xqq")

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from feedline_server.errors import PipelineError
-from feedline_server.progress import Advance
-from feedline_server.shortening import few
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.shortening import few
+from feedline_server.host.progress import Advance
 from feedline_server.sources.base import Context
 from feedline_server.sources.listing import Ignored, as_text, is_litter, walk
 from feedline_server.sources.splits import refuse_merged_splits

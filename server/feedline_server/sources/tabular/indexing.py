@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest
-from feedline_server.progress import Progress
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest
+from feedline_server.host.progress import Progress
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
 from feedline_server.sources.tabular.columns import summarize
 from feedline_server.sources.tabular.layout import PARTS

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._schema import DTYPE_NAMES, DTYPES
-from feedline_server.samples import Field, Schema
+from feedline._protocol.schema import DTYPE_NAMES, DTYPES
+from feedline_server.core.samples import Field, Schema
 
 LAYOUT_VERSION = 1
 """All indexes are rebuilt when this changes."""

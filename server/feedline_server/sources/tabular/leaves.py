@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.chunks import EXTENT, IMAGE, MAX_NESTING, SQUEEZE, VARYING
 
 NULL = -1  # In place of a list's length.

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline_server.errors import PipelineError
-from feedline_server.nesting import BYTES, STR
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import BYTES, STR
 from feedline_server.sources.tabular.casting import NANOSECONDS
 from feedline_server.sources.tabular.chunks import EXTENT
 from feedline_server.sources.tabular.digits import Digits

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline_server.errors import BadSampleError, Reason
-from feedline_server.nesting import STR
-from feedline_server.samples import Column, Ids, Slice
+from feedline_server.core.errors import BadSampleError, Reason
+from feedline_server.core.nesting import STR
+from feedline_server.core.samples import Column, Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.sources.tabular import extents
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.tabular.layout import Layout, Slot, arrange, fixed_size, in_cells
 from feedline_server.storage import ObjectReader, Piece
-from feedline_server.watch import Watch
+from feedline_server.storage.watch import Watch
 
 _GAP_BYTES = 64  # Copying this much that nobody wants costs less than a second gather.
 

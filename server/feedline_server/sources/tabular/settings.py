@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator
 
-from feedline._arguments import unknown
-from feedline._schema import DTYPES
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest
+from feedline._protocol.arguments import unknown
+from feedline._protocol.schema import DTYPES
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest
 
 
 def _known_dtypes(dtypes: Mapping[str, str]) -> Mapping[str, str]:

@@ -11,13 +11,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from feedline._schema import DTYPE_NAMES
+from feedline._protocol.schema import DTYPE_NAMES
 from feedline_server.cache.entries import obtain
 from feedline_server.cache.manifest import Entry
-from feedline_server.definition import Locations, definition
-from feedline_server.errors import PipelineError
-from feedline_server.fingerprint import digest_of_value
-from feedline_server.shortening import elided, few
+from feedline_server.core.definition import Locations, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.shortening import elided, few
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.tabular.agreement import Typing, disagreeing
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan

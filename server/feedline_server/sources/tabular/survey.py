@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline_server.errors import PipelineError
-from feedline_server.shortening import few
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.shortening import few
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, Chunk
 from feedline_server.sources.tabular.columns import Column, decide
 from feedline_server.sources.tabular.leaves import flatten

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.arrays import from_numpy
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING
 

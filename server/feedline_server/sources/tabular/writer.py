@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from feedline_server.errors import PipelineError
-from feedline_server.progress import Advance
-from feedline_server.samples import Field, Schema
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Field, Schema
+from feedline_server.host.progress import Advance
 from feedline_server.sources.tabular import extents
 from feedline_server.sources.tabular.casting import CastError
 from feedline_server.sources.tabular.chunks import EXTENT, MAX_RECORD_BYTES

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from feedline_server.errors import BadSampleError
-from feedline_server.progress import Advance
+from feedline_server.core.errors import BadSampleError
+from feedline_server.host.progress import Advance
 from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.layout import Layout
 from feedline_server.sources.text.notes import Notes

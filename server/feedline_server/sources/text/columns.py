@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.digits import words_of
 from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.numerals import Notation, is_placeholder, without_missing

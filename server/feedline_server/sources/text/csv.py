@@ -7,8 +7,8 @@ from typing import ClassVar
 
 import pyarrow as pa
 
-from feedline_server.definition import definition
-from feedline_server.progress import Advance
+from feedline_server.core.definition import definition
+from feedline_server.host.progress import Advance
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
 from feedline_server.sources.tabular.reader import TableReader

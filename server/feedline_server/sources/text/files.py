@@ -12,8 +12,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from feedline_server.errors import PipelineError
-from feedline_server.progress import Advance
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.progress import Advance
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, DataFile
 from feedline_server.storage import Place
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from feedline_server.progress import Advance
+from feedline_server.host.progress import Advance
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES
 from feedline_server.sources.text.files import TextFile
 from feedline_server.sources.text.json_types import TOO_DEEP

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline_server.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.tabular.chunks import MAX_NESTING
 from feedline_server.sources.text.files import shown
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING
 from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.numerals import EXACT_IN_FLOAT

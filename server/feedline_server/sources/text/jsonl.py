@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from feedline_server.definition import definition
-from feedline_server.errors import BadSampleError, PipelineError
-from feedline_server.shortening import few
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import BadSampleError, PipelineError
+from feedline_server.core.shortening import few
 from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.sources.text.encoding import open_text

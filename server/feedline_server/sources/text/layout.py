@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from feedline_server.errors import PipelineError
-from feedline_server.shortening import elided
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.shortening import elided
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.text.dialect import take_sample
 from feedline_server.sources.text.encoding import open_text

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from feedline_server.definition import Count, definition
+from feedline_server.core.definition import Count, definition
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.sources.text.files import Encoding
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.errors import PipelineError
-from feedline_server.progress import Advance
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.progress import Advance
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES
 from feedline_server.sources.text.files import TextFile, count_lines, shown
 

@@ -11,7 +11,7 @@ from itertools import takewhile
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline_server.errors import PipelineError
+from feedline_server.core.errors import PipelineError
 from feedline_server.sources.text.cells import Cells
 from feedline_server.sources.text.files import TextFile, shown
 from feedline_server.sources.text.numerals import Notation, matches

@@ -1,0 +1,1 @@
+"""Shows pipelines, samples, logs and progress in a terminal."""

@@ -1,0 +1,187 @@
+"""What a server declares about a pipeline, and the translation of that to and from the protocol."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline._protocol.errors import FeedlineError
+from feedline.v1 import feedline_pb2 as pb
+
+_NUMBERS = ["bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]
+DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in [*_NUMBERS, "str", "bytes"]}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class FieldSpec:
+    """The type of one field, and its shape in one sample. `None` stands for a size that varies.
+
+    Text has the dtype `np.dtype(str)` or `np.dtype(bytes)`, and arrives in object arrays.
+    """
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "US"
+
+    @property
+    def typical_bytes(self) -> int:
+        """The size of one sample's value: exact for a fixed shape of numbers, and a guess otherwise."""
+        return math.prod(256 if size is None else size for size in self.shape) * (self.dtype.itemsize or 256)
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return DTYPE_NAMES[self.dtype] + (f"[{sizes}]" if self.shape else "")
+
+
+Structure: TypeAlias = "FieldSpec | dict[str, Structure] | tuple[Structure, ...] | None"
+
+
+@dataclass(frozen=True)
+class Warming:
+    """How far a pipeline's cache has been filled: `done` of `total` inputs, which are called `unit`."""
+
+    what: str
+    done: int = 0
+    total: int | None = None
+    unit: str = "inputs"
+    samples: int = 0
+    stored_bytes: int = 0
+    samples_per_second: float = 0.0
+    seconds_left: float | None = None
+    projected_bytes: int | None = None
+    work_done: int = field(default=0, repr=False)
+    """Grows whenever the work advances, also within an input."""
+    key: str = ""
+    """The oldest input that is being worked on."""
+    readable: int = 0
+    """How many samples an unshuffled stream can have already."""
+    error: str = ""
+    """Why the work has stopped for good, if it has."""
+
+
+@dataclass(frozen=True)
+class PipelineInfo:
+    """A pipeline as a server declares it. `features` and `labels` are nested as they are in its batches."""
+
+    name: str
+    num_samples: int | None
+    features: Structure
+    labels: Structure
+    classes: list[str] | None
+    deterministic: bool
+    shuffle: bool
+    max_bad_fraction: float
+    order_fingerprint: Mapping[str, str] = field(repr=False)
+    output_fingerprint: str = field(repr=False)
+    on_request: bool = False
+    """Whether it has no samples of its own, and only serves `Client.load`."""
+    vocabularies: Mapping[str, list[str]] = field(default_factory=dict, repr=False)
+    """By field, the values that `categorical` numbers. Any other value gets the number after the last."""
+    statistics: Mapping[str, dict[str, list[float]]] = field(default_factory=dict, repr=False)
+    """By field, the `mean` and `std` that `standardize` uses for each of its elements."""
+    live: bool = False
+    """Whether it is a `LiveDataset`, whose streams have no length and no state."""
+    warming: Warming | None = None
+    """Set until its caches are full. Until then `features` and `labels` describe the samples so far, if any."""
+    early_order_fingerprint: str = field(default="", repr=False)
+    early_output_fingerprint: str = field(default="", repr=False)
+    kernel: str = field(default="", repr=False)
+    """The image kernel's name and pixel version, if it has a part in the output."""
+    box_formats: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By field, what `convert_boxes` has made of it, such as "xywh" or "cxcywh normalized"."""
+    content_fingerprint: str = field(default="", repr=False)
+
+
+def leaves(*structures: Structure) -> list[FieldSpec]:
+    """The fields of some structures, in the order in which their arrays are sent."""
+    found = []
+    for structure in structures:
+        if isinstance(structure, FieldSpec):
+            found.append(structure)
+        elif structure is not None:
+            found += leaves(*(structure.values() if isinstance(structure, dict) else structure))
+    return found
+
+
+def nest(structure: Structure, values: Iterator[Any]) -> Any:
+    """Build `structure` again, with the next of `values` in place of each leaf."""
+    if isinstance(structure, dict):
+        return {key: nest(item, values) for key, item in structure.items()}
+    if isinstance(structure, tuple):
+        return tuple(nest(item, values) for item in structure)
+    return None if structure is None else next(values)
+
+
+def info_to_message(info: PipelineInfo) -> pb.Pipeline:
+    translated: dict[str, Any] = {
+        "features": structure_to_message(info.features),
+        "labels": structure_to_message(info.labels),
+        "vocabularies": {name: pb.Vocabulary(values=values) for name, values in info.vocabularies.items()},
+        "statistics": {name: pb.Statistics(**moments) for name, moments in info.statistics.items()},
+        "warming": info.warming and pb.Warming(**vars(info.warming)),
+    }
+    return pb.Pipeline(**(vars(info) | translated))
+
+
+def info_from_message(message: pb.Pipeline) -> PipelineInfo:
+    return PipelineInfo(
+        name=message.name,
+        num_samples=message.num_samples if message.HasField("num_samples") else None,
+        features=structure_from_message(message.features),
+        labels=structure_from_message(message.labels),
+        classes=list(message.classes) or None,
+        deterministic=message.deterministic,
+        shuffle=message.shuffle,
+        max_bad_fraction=message.max_bad_fraction,
+        order_fingerprint=dict(sorted(message.order_fingerprint.items())),
+        output_fingerprint=message.output_fingerprint,
+        on_request=message.on_request,
+        vocabularies={name: list(known.values) for name, known in sorted(message.vocabularies.items())},
+        statistics={name: {"mean": list(s.mean), "std": list(s.std)} for name, s in sorted(message.statistics.items())},
+        live=message.live,
+        warming=warming_from_message(message.warming) if message.HasField("warming") else None,
+        early_order_fingerprint=message.early_order_fingerprint,
+        early_output_fingerprint=message.early_output_fingerprint,
+        kernel=message.kernel,
+        box_formats=dict(sorted(message.box_formats.items())),
+        content_fingerprint=message.content_fingerprint,
+    )
+
+
+def warming_from_message(message: pb.Warming) -> Warming:
+    return Warming(**{"what": "", **{entry.name: value for entry, value in message.ListFields()}})
+
+
+def structure_to_message(structure: Structure) -> pb.Structure | None:
+    if isinstance(structure, FieldSpec):
+        shape = [pb.Field.Dimension(size=size) for size in structure.shape]
+        return pb.Structure(field=pb.Field(name=structure.name, dtype=DTYPE_NAMES[structure.dtype], shape=shape))
+    if isinstance(structure, dict):
+        entries = [pb.Structure.Entry(key=key, value=structure_to_message(item)) for key, item in structure.items()]
+        return pb.Structure(dict=pb.Structure.Dict(entries=entries))
+    if isinstance(structure, tuple):
+        items = [structure_to_message(item) or pb.Structure() for item in structure]
+        return pb.Structure(tuple=pb.Structure.Tuple(items=items))
+    return None
+
+
+def structure_from_message(message: pb.Structure) -> Structure:
+    match message.WhichOneof("kind"):
+        case "field":
+            name, dtype = message.field.name, message.field.dtype
+            if dtype not in DTYPES:
+                raise FeedlineError(f"the field {name!r} has the dtype {dtype!r}, which needs a newer client")
+            shape = tuple(size.size if size.HasField("size") else None for size in message.field.shape)
+            return FieldSpec(name, DTYPES[dtype], shape)
+        case "dict":
+            return {entry.key: structure_from_message(entry.value) for entry in message.dict.entries}
+        case "tuple":
+            return tuple(structure_from_message(item) for item in message.tuple.items)
+    return None

@@ -1,0 +1,125 @@
+"""A stream's saved state: its format, and whether one still fits the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from feedline._protocol.errors import InvalidRequestError, StateMismatchError
+from feedline._protocol.layout import Cursor
+from feedline._protocol.schema import PipelineInfo
+
+# The version also stands for the shuffle and the keyed draws, which give a cursor its meaning.
+VERSION = 1
+_NUMBERS = ("seed", "epoch", "position")
+_CORRECTED = {
+    "labels": "how labels are read and classes are numbered",
+    "content": "how values are read",
+    "inputs or code": "how its inputs are read",
+}
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """All that decides which sample stands at a position of an epoch."""
+
+    info: PipelineInfo
+    seed: int
+    shuffle: bool
+
+    def state_at(self, cursor: Cursor) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "num_samples": self.info.num_samples,
+            "order": _order(self.info, early=self.info.num_samples is None),
+            "content": self.info.content_fingerprint,
+            "seed": str(self.seed),  # As text, since some JSON readers round integers above 2^53.
+            "shuffle": self.shuffle,
+            "epoch": cursor.epoch,
+            "position": cursor.position,
+        }
+
+
+def _order(info: PipelineInfo, early: bool) -> dict[str, str]:
+    """A stream that reads along knows neither all samples nor their number, only what they are made from."""
+    return {"inputs or code": info.early_order_fingerprint} if early else dict(info.order_fingerprint)
+
+
+def pictures_differ(content_fingerprint: object, info: PipelineInfo) -> bool:
+    """States and servers of the first release have no such fingerprint, and are judged by the order alone."""
+    return bool(content_fingerprint) and info.content_fingerprint not in ("", content_fingerprint)
+
+
+def state_carries_over(ours: PipelineInfo, theirs: PipelineInfo) -> bool:
+    """Whether the state of a stream of one fits the other, as far as can be told while a cache fills."""
+    if pictures_differ(ours.content_fingerprint, theirs):
+        return False
+    if None in (ours.num_samples, theirs.num_samples):
+        return theirs.early_order_fingerprint in ("", ours.early_order_fingerprint)
+    return (ours.num_samples, ours.order_fingerprint) == (theirs.num_samples, theirs.order_fingerprint)
+
+
+def how_to_go_on(*, with_state: bool) -> str:
+    if with_state:
+        return "To go on with what is served now, open a new stream with state=stream.state_dict()"
+    return (
+        "No state fits other samples. Serve the data as it was, or start this epoch again in a new stream with "
+        'first_epoch=stream.state_dict()["epoch"]'
+    )
+
+
+def is_early(state: object) -> bool:
+    return isinstance(state, Mapping) and state.get("num_samples", 0) is None
+
+
+def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool | None) -> tuple[Ordering, Cursor]:
+    """Read a saved state. `seed` and `shuffle` are what the caller asked for besides, if anything."""
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise InvalidRequestError("state must be what stream.state_dict() returned")
+    if state["version"] != VERSION:
+        raise StateMismatchError(
+            f"the state has format version {state['version']!r} and this client reads version {VERSION}; upgrade it"
+        )
+    try:
+        saved_seed, epoch, position = (int(str(state[name])) for name in _NUMBERS)
+        num_samples = 2**63 if (early := is_early(state)) else int(str(state["num_samples"]))
+        order, saved_shuffle = dict(state["order"]), state["shuffle"]
+        in_range = 0 <= position < num_samples and 0 <= epoch < 2**63 and 0 <= saved_seed < 2**64
+        if not in_range or saved_shuffle not in (True, False):
+            raise ValueError("a value is out of range")
+    except (KeyError, TypeError, ValueError) as error:
+        what = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InvalidRequestError(f"the state is damaged: {what}") from None
+
+    current = _order(info, early)
+    changed = sorted(aspect for aspect in {*order, *current} if order.get(aspect) != current.get(aspect))
+    cause = None
+    if not early and num_samples != info.num_samples:
+        cause, changed = f"it was saved for {num_samples} samples, and there are now {info.num_samples}", ["number"]
+    elif changed:
+        cause = f"the samples' {' and '.join(changed)} have changed"
+    elif pictures_differ(state.get("content"), info):
+        cause = "the image files have the same names and sizes, and other content"
+    if cause is not None:
+        advice = (
+            f"Serve the data as it was, or {_start_again(epoch)}" if "content" in state else _upgrade(changed, epoch)
+        )
+        raise StateMismatchError(f"the state does not fit the pipeline {info.name!r}: {cause}. {advice}")
+    for name, asked, saved in (("seed", seed, saved_seed), ("shuffle", shuffle, saved_shuffle)):
+        if asked is not None and asked != saved:
+            raise StateMismatchError(f"the state was saved with {name}={saved}, not {asked}; leave {name} out")
+    return Ordering(info, saved_seed, bool(saved_shuffle)), Cursor(epoch, position)
+
+
+def _start_again(epoch: int) -> str:
+    return f"leave the state out and start its epoch again with first_epoch={epoch}"
+
+
+def _upgrade(changed: list[str], epoch: int) -> str:
+    """The advice for a state of the first release, which read some files wrongly."""
+    corrected = dict.fromkeys(_CORRECTED.get(aspect, "which files and rows are samples") for aspect in changed)
+    return (
+        "An earlier release of Feedline saved it. If the data is unchanged, the reason is that this release corrects "
+        f"{' and '.join(corrected)}, as its changelog lists, so the saved position would mean other samples. To "
+        f"upgrade, keep the model's checkpoint, {_start_again(epoch)}. If the data has changed, you can also serve "
+        "it as it was"
+    )

@@ -1,0 +1,1 @@
+"""The client, its streams and their read-ahead."""

@@ -1,0 +1,256 @@
+"""`connect`, and the client that it returns."""
+
+import os
+import uuid
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any, Self
+
+from feedline._protocol.arguments import rank_and_world_size, whole_number
+from feedline._protocol.batch import Batch
+from feedline._protocol.errors import InvalidRequestError, StateMismatchError
+from feedline._protocol.layout import Cursor, Layout, Remainder
+from feedline._protocol.padding import blank_of, concatenate_padded
+from feedline._protocol.schema import PipelineInfo, Structure, leaves, nest
+from feedline._protocol.state import Ordering, is_early, restore
+from feedline._stream.feed import Feed
+from feedline._stream.listing import Listing
+from feedline._stream.live import LiveFeed
+from feedline._stream.load import RunningIndex, load_batches
+from feedline._stream.ordered_feed import OrderedFeed
+from feedline._stream.stream import Stream
+from feedline._transport.channels import Credentials, PemPath
+from feedline._transport.route import Route
+from feedline._transport.servers import Servers
+from feedline._transport.transfer import Transfer
+from feedline.v1 import feedline_pb2 as pb
+
+KEYS_PER_CALL = 10_000
+_LONGEST_TIMEOUT = 1e8  # gRPC's deadlines overflow on infinity.
+
+
+def connect(
+    target: str | Sequence[str] | None = None,
+    *,
+    token: str | None = None,
+    ca: PemPath = None,
+    cert: PemPath = None,
+    key: PemPath = None,
+    insecure: bool | None = None,
+    timeout: float = 60,
+) -> "Client":
+    """Connect to a server, waiting for it if it is still starting.
+
+    Args:
+        target: `host:port`, or several in a list or separated by commas. A name with several addresses is several
+            servers. Defaults to `FEEDLINE_TARGET`.
+        token: A bearer token to send with every call. Defaults to `FEEDLINE_TOKEN`.
+        ca: A PEM file of the authority that signed the server's certificate. Turns TLS on.
+        cert: A PEM file of this client's certificate, for mutual TLS.
+        key: A PEM file of that certificate's private key.
+        insecure: Trust the network, and send the token beyond loopback without TLS. Defaults to `FEEDLINE_INSECURE`.
+        timeout: How many seconds any call may go without progress.
+    """
+    if target is None:
+        target = os.environ.get("FEEDLINE_TARGET", "")
+    given = target.split(",") if isinstance(target, str) else target if isinstance(target, Iterable) else [target]
+    addresses = list(dict.fromkeys(filter(None, (str(address).strip() for address in given))))
+    if not addresses:
+        raise InvalidRequestError(
+            'no server was named: pass a target, such as "localhost:50051", or set FEEDLINE_TARGET'
+        )
+    if not isinstance(timeout, Real) or not timeout > 0:
+        raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    credentials = Credentials(os.environ.get("FEEDLINE_TOKEN") if token is None else token, ca, cert, key, insecure)
+    client = Client(Servers(addresses, credentials, min(timeout, _LONGEST_TIMEOUT)))
+    try:
+        client.pipelines()
+    except BaseException:
+        client.close()
+        raise
+    return client
+
+
+class Client:
+    """A connection to Feedline, made by `connect`. Threads may share it."""
+
+    def __init__(self, servers: Servers) -> None:
+        self._servers = servers
+        self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._warned: set[tuple[str, str]] = set()
+        self._listing = Listing(servers)
+        self._streamed: dict[str | None, PipelineInfo] = {}  # As the latest stream of each pipeline found it.
+        self._item_index = RunningIndex()
+        self._loader = pb.Trainer(id=uuid.uuid4().hex)
+
+    def pipelines(self) -> dict[str, PipelineInfo]:
+        """What is served now, by name."""
+        return self._listing.fetch()
+
+    def stream(
+        self,
+        name: str | None = None,
+        *,
+        batch_size: int,
+        seed: int | None = None,
+        epochs: int | None = 1,
+        first_epoch: int = 0,
+        shuffle: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        remainder: Remainder = "keep",
+        state: Mapping[str, Any] | None = None,
+        tag: str | None = None,
+    ) -> Stream:
+        """Open an iterator of batches. While a cache fills this waits, unless one rank reads unshuffled.
+
+        Args:
+            name: The pipeline. May be left out if there is only one.
+            batch_size: Rows for each rank.
+            seed: Keys the order and every random draw. Defaults to the state's, or 0.
+            epochs: How many epochs from `first_epoch` the stream ends, whatever the state. None never ends.
+            first_epoch: The epoch to start at, unless there is a state.
+            shuffle: Defaults to the state's setting, or the pipeline's.
+            rank: This trainer's number, from 0.
+            world_size: How many trainers share each epoch. Both are needed if `WORLD_SIZE` is above 1.
+            remainder: Whether an epoch's incomplete last step is kept short, padded with fillers, or dropped.
+            state: A saved `Stream.state_dict()` to go on from, under any batch size and world size.
+            tag: A name for this run.
+        """
+        batch_size = whole_number("batch_size", batch_size, 1)
+        seed = None if seed is None else whole_number("seed", seed, 0, bits=64)
+        epochs = None if epochs is None else whole_number("epochs", epochs, 0, bits=62)
+        first_epoch = whole_number("first_epoch", first_epoch, 0, bits=62)
+        if shuffle not in (None, True, False):
+            raise InvalidRequestError(f"shuffle must be True or False, not {shuffle!r}")
+        rank, world_size = rank_and_world_size(rank, world_size)
+        layout_of = partial(Layout, batch_size=batch_size, rank=rank, world_size=world_size, remainder=remainder)
+        endless, tag = layout_of(2**62), "" if tag is None else str(tag)
+
+        def vet(info: PipelineInfo) -> None:
+            _check_has_samples(info)
+            if state is not None and info.live:
+                raise InvalidRequestError(f"{info.name!r} is a live dataset, so it cannot be resumed from a state")
+            if state is not None:
+                restore(state, info, seed, shuffle)
+
+        info, start = self._listing.find(name, vet), Cursor(first_epoch, 0)
+        if info.warming is not None:
+            in_order = is_early(state) or (state is None and not (info.shuffle if shuffle is None else shuffle))
+            info = self._listing.await_samples(info.name, 1 if in_order and world_size == 1 else None, vet)
+        feed: Feed
+        if info.live:
+            feed = LiveFeed(self._servers, info, endless, tag)
+        else:
+            ordering = Ordering(info, seed or 0, info.shuffle if shuffle is None else bool(shuffle))
+            if state is not None:
+                ordering, start = restore(state, info, seed, shuffle)
+                if start.epoch < first_epoch:
+                    raise StateMismatchError(
+                        f"the state stands in epoch {start.epoch}, before first_epoch={first_epoch}"
+                    )
+                start = layout_of(info.num_samples or endless.num_samples).advance(start, 0)
+            end_epoch = None if epochs is None else first_epoch + epochs
+            feed = OrderedFeed(self._listing, ordering, layout_of, end_epoch=end_epoch, tag=tag, warned=self._warned)
+        stream = Stream(self._servers, feed, first_epoch=first_epoch, epochs=epochs, start=start)
+        self._streams.add(stream)
+        self._streamed[name] = self._streamed[info.name] = info
+        return stream
+
+    def peek(self, name: str | None = None, batch_size: int = 8) -> Batch:
+        """The first batch in the source's order."""
+        with self.stream(name, batch_size=batch_size, shuffle=False, rank=0, world_size=1) as stream:
+            return next(stream)
+
+    def labels(self, name: str | None = None) -> Any:
+        """The label of every sample, by id, as it is before any batch steps. Decodes no image. None if the pipeline's
+        batches have no labels."""
+        info = self._listing.await_samples(name, None, _check_has_samples)
+        if info.labels is None:
+            return None
+        if (num_samples := info.num_samples) is None:
+            raise InvalidRequestError(f"{info.name!r} is a live dataset, so its labels only come in batches")
+
+        def rest(batches: int, rows: int) -> pb.ReadLabelsRequest:
+            return pb.ReadLabelsRequest(pipeline=info.name, output_fingerprint=info.output_fingerprint, first_id=rows)
+
+        transfer = Transfer(Route(self._servers, "ReadLabels", leaves(info.labels), info), rest, num_samples)
+        try:
+            blocks = []
+            labels: Structure = info.labels
+            while not transfer.exhausted:
+                blocks.append((payload := transfer.take()).arrays)
+                labels = labels if payload.structure is None else payload.structure[1]
+        finally:
+            transfer.close()
+        blanks = [blank_of(spec.dtype) for spec in leaves(labels)]
+        return nest(labels, map(concatenate_padded, zip(*blocks, strict=True), blanks))
+
+    def load(
+        self,
+        name: str | None,
+        requests: Iterable[Any],
+        *,
+        seed: int = 0,
+        position: int | None = None,
+        prefetch: int = 2,
+    ) -> Generator[Batch, None, None]:
+        """Put batches of your own choosing through a pipeline's steps. Yields one `Batch` for each request, in order.
+
+        Args:
+            name: A pipeline on an `image_folder` or the `on_request` source.
+            requests: Lists of items, or pairs of such a list and its labels. An item is a file name under the source's
+                root, an encoded image, or a dict of fields. It is read lazily.
+            seed: Keys the random draws, together with each item's running index.
+            position: Sets that index. By default it goes on from this client's last item.
+            prefetch: How many requests are read ahead of the caller. With 0 they go strictly in turn.
+        """
+        seed, prefetch = whole_number("seed", seed, 0, bits=64), whole_number("prefetch", prefetch, 0, bits=10)
+        position = None if position is None else whole_number("position", position, 0, bits=62)
+        if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
+            raise InvalidRequestError('requests must be an iterable of lists, such as [["a.jpg", "b.jpg"]]')
+        self._servers.check_usable()
+        info = None if name is None else self._listing.latest.get(name)  # A script may call this for every step.
+        if info is None or info.warming is not None:
+            info = self._listing.await_samples(name, None)
+        template = pb.LoadBatchRequest(
+            pipeline=info.name, output_fingerprint=info.output_fingerprint, seed=seed, trainer=self._loader
+        )
+        return load_batches(self._listing, info, template, iter(requests), self._item_index, position, prefetch)
+
+    def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
+        """Where samples come from: for each id a path relative to the source's root, or `file:row`. The ids are those
+        of this client's latest stream of the pipeline, so a server that numbers its samples otherwise is left out."""
+        if not isinstance(ids, Iterable):
+            raise InvalidRequestError(f"ids must be a list of sample ids, not {ids!r}")
+        numbers = [whole_number("a sample id", number, 0, bits=63) for number in ids]
+        keys: list[str] = []
+        order = info.order_fingerprint if (info := self._streamed.get(name)) and info.warming is None else None
+        for start in range(0, len(numbers), KEYS_PER_CALL):
+            request = pb.GetKeysRequest(
+                pipeline=name, ids=numbers[start : start + KEYS_PER_CALL], order_fingerprint=order
+            )
+            keys += pb.GetKeysResponse.FromString(self._servers.call("GetKeys", request)).keys
+        return keys
+
+    def close(self) -> None:
+        """Close the connection and all of its streams."""
+        for stream in list(self._streams):
+            stream.close()
+        self._servers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a client cannot be pickled or copied; call feedline.connect() in the other process")
+
+
+def _check_has_samples(info: PipelineInfo) -> None:
+    if info.on_request:
+        raise InvalidRequestError(f"the pipeline {info.name!r} has no samples of its own; use client.load()")

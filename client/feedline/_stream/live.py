@@ -1,0 +1,216 @@
+"""The batches of a live dataset: one call for each epoch, all to one server."""
+
+import queue
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import grpc
+
+from feedline._protocol.errors import FeedlineError, InvalidRequestError, StalledError, UnavailableError
+from feedline._protocol.layout import REMAINDERS, Cursor, Layout
+from feedline._protocol.schema import FieldSpec, PipelineInfo, leaves
+from feedline._protocol.status import final_error
+from feedline._protocol.wire import Decoder, Payload
+from feedline._stream.feed import Feed
+from feedline._stream.stats import Meter
+from feedline._transport import fork as _fork
+from feedline._transport.channels import Channel
+from feedline._transport.servers import Servers, pauses
+from feedline.v1 import feedline_pb2 as pb
+
+_CREDIT = 4  # Batches that may be on their way, or here and not yet taken.
+
+
+class LiveFeed(Feed):
+    def __init__(self, servers: Servers, info: PipelineInfo, layout: Layout, tag: str) -> None:
+        self.info = info
+        self._servers = servers
+        self._opening = pb.ReadLiveRequest(
+            pipeline=info.name,
+            batch_size=layout.batch_size,
+            rank=layout.rank,
+            world_size=layout.world_size,
+            remainder=pb.ReadBatchesRequest.Remainder.Name(REMAINDERS.index(layout.remainder)),
+            trainer=pb.Trainer(id=uuid.uuid4().hex, tag=tag),
+            batches=_CREDIT,
+        )
+        known = servers.all
+        for server in known:
+            server.is_kept = True
+        first = layout.rank % len(known)  # Spreads the ranks over the servers.
+        self._channels = [server.channel for server in (*known[first:], *known[:first])]
+        self._pass: _Pass | None = None
+        self._epoch: int | None = None
+        self._steps = self._rows = 0
+        self.meter = Meter()
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def take(self, cursor: Cursor) -> Payload | None:
+        current = self._pass_for(cursor.epoch)
+        if (payload := current.take()) is not None:
+            self._steps, self._rows = self._steps + 1, int(payload.valid.sum())
+            if not current.ended:  # The report would be lost.
+                current.send(pb.ReadLiveRequest(batches=1, trainer=self.meter.report()))
+        return payload
+
+    def after(self, cursor: Cursor) -> Cursor:
+        return Cursor(cursor.epoch, cursor.position + self._rows)
+
+    def step(self, cursor: Cursor) -> int:
+        return self._steps - 1
+
+    def steps_from(self, position: int) -> int:
+        raise TypeError(f"{self.info.name!r} is a live dataset, so the number of its batches is not known")
+
+    def state_at(self, cursor: Cursor) -> None:
+        return None
+
+    def close(self) -> None:
+        if _fork.is_forked():
+            return
+        with self._lock:
+            self._closed, last, self._pass = True, self._pass, None
+        if last is not None:
+            last.close()
+            (trainer := self.meter.report()).MergeFrom(self._opening.trainer)
+            self._servers.notify("EndStream", pb.EndStreamRequest(pipeline=self.info.name, trainer=trainer))
+
+    def _pass_for(self, epoch: int) -> "_Pass":
+        with self._lock:
+            if self._closed:
+                raise InvalidRequestError("the stream is closed")
+            if self._pass is None or epoch != self._epoch:
+                if self._pass is not None:
+                    self._pass.close()
+                    self._channels = [self._pass.server] if self._pass.server else self._channels
+                specs = leaves(self.info.features, self.info.labels)
+                self._pass = _Pass(self._servers, self._channels, self._opening, specs)
+                self._epoch, self._steps = epoch, 0
+            return self._pass
+
+
+class _Pass:
+    """One call, received by a thread of its own. It is only tried again as long as no server has answered."""
+
+    def __init__(
+        self, servers: Servers, channels: Sequence[Channel], opening: pb.ReadLiveRequest, specs: Sequence[FieldSpec]
+    ) -> None:
+        self.server: Channel | None = None
+        """The one that has answered."""
+        self.ended = False
+        self._servers, self._channels, self._opening, self._specs = servers, channels, opening, specs
+        self._requests: queue.SimpleQueue[pb.ReadLiveRequest | None] = queue.SimpleQueue()
+        self._changed = threading.Condition()
+        self._arrived: deque[Payload] = deque()
+        self._error: Exception | None = None
+        self._closed = threading.Event()
+        self._call: Any = None
+
+        self._address = channels[0].address
+        self._faults: dict[str, str] = {}
+        self._progress: pb.Progress | None = None
+        self._heard_at = self._advanced_at = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="feedline-live-pass", daemon=True)
+        self._thread.start()
+
+    def take(self) -> Payload | None:
+        """None at the end. The timeout counts from now, or from the last progress after now."""
+        timeout, idle = self._servers.timeout, 0.0
+        with self._changed:
+            while not self._arrived:
+                if self._closed.is_set():
+                    raise InvalidRequestError("the stream is closed")
+                if self._error is not None:
+                    raise self._error
+                if self.ended:
+                    return None
+                if idle >= timeout:
+                    raise self._timed_out()
+                # Counted in short waits and not by the clock, so that the time this process is suspended is not.
+                advanced_at, pause = self._advanced_at, min(timeout - idle, timeout / 8, 1.0) + 1e-3
+                self._changed.wait(pause)
+                idle = idle + pause if self._advanced_at == advanced_at else 0.0
+            return self._arrived.popleft()
+
+    def send(self, request: pb.ReadLiveRequest) -> None:
+        self._requests.put(request)
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._changed:
+            self._arrived.clear()
+            self._changed.notify()
+        if (call := self._call) is not None:
+            call.cancel()
+        if self._thread is not threading.current_thread():  # The garbage collector may close a stream from any thread.
+            self._thread.join(1)
+
+    def _run(self) -> None:
+        failure = None
+        try:
+            for channel, pause in zip(cycle(self._channels), pauses()):
+                if self._closed.wait(pause) or self._attempt(channel):
+                    break
+        except Exception as error:
+            failure = error.with_traceback(None) if isinstance(error, FeedlineError) else error
+        with self._changed:
+            self._error, self.ended = failure, True
+            self._changed.notify()
+
+    def _attempt(self, channel: Channel) -> bool:
+        """Whether the pass is over."""
+        self._address, self._requests = channel.address, queue.SimpleQueue()
+        self.send(self._opening)
+        try:
+            self._call = channel.exchange("ReadLive", iter(self._requests.get, None))
+            if not self._closed.is_set():
+                self._receive(channel)
+        except grpc.RpcError as error:
+            error.__traceback__ = None  # The error is the call itself, so its traceback would hold both in a cycle.
+            if final := final_error(error, channel.address):
+                raise final from None
+            if self.server is None:
+                self._faults[channel.address] = error.details() or "the call failed"
+                return False
+            raise UnavailableError(
+                f"the connection to {channel.address} was lost ({error.details()}). A pass over a live dataset cannot "
+                "be taken up again; open a new stream to start another"
+            ) from None
+        finally:
+            if (call := self._call) is not None:
+                self._call = None
+                call.cancel()
+            self._requests.put(None)
+        return True
+
+    def _receive(self, channel: Channel) -> None:
+        decoder, work_done = Decoder(self._specs), 0
+        for chunk in self._call:
+            self.server, self._heard_at = channel, time.monotonic()
+            if isinstance(event := decoder.feed(chunk), pb.Progress):
+                self._progress = event
+                if event.work_done > work_done:
+                    work_done, self._advanced_at = event.work_done, self._heard_at
+                continue
+            self._progress, self._advanced_at = None, self._heard_at
+            with self._changed:
+                self._arrived.extend(() if self._closed.is_set() else event)
+                self._changed.notify()
+
+    def _timed_out(self) -> FeedlineError:
+        timeout = self._servers.timeout
+        if self.server is None and self._address in self._faults:
+            return self._servers.unavailable(dict(self._faults))
+        stuck = f"{self._address} made no progress for {timeout:g} s"
+        if self._progress is None or time.monotonic() - self._heard_at > max(timeout / 2, 1):
+            return StalledError(f'{stuck} in stage "network": nothing arrives, so it is frozen or cut off')
+        return StalledError(
+            f'{stuck} in stage "{self._progress.stage}": the live dataset gives no element. If it is only slow, as '
+            "while it fills a shuffle buffer, pass a longer timeout to connect()"
+        )

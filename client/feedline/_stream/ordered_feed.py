@@ -1,0 +1,116 @@
+"""The batches of a pipeline with an order: nearly all."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from feedline._protocol.errors import InvalidRequestError, StateMismatchError
+from feedline._protocol.layout import REMAINDERS, Cursor, Layout
+from feedline._protocol.schema import PipelineInfo, leaves
+from feedline._protocol.state import Ordering, how_to_go_on, state_carries_over
+from feedline._protocol.wire import Payload
+from feedline._stream.bad_samples import BadSampleWatch
+from feedline._stream.feed import Feed
+from feedline._stream.listing import Listing
+from feedline._stream.read_ahead import ReadAhead
+from feedline._stream.stats import Meter
+from feedline._transport.route import Route
+from feedline.v1 import feedline_pb2 as pb
+
+
+class OrderedFeed(Feed):
+    """While the pipeline's cache fills, it reads along: it asks only for whole batches, which are the same as they
+    will be when the number of samples is known."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        ordering: Ordering,
+        layout_of: Callable[[int], Layout],
+        *,
+        end_epoch: int | None,
+        tag: str,
+        warned: set[tuple[str, str]],
+    ) -> None:
+        self.info = info = ordering.info
+        self._listing = listing
+        self._ordering = ordering
+        self._layout_of = layout_of
+        self._end_epoch = end_epoch
+        self._layout = layout = layout_of(2**62 if info.num_samples is None else info.num_samples)
+        self._bad_samples = BadSampleWatch(info, layout.epoch_share(), warned)
+        self._route = Route(listing.servers, "ReadBatches", leaves(info.features, info.labels), info)
+        self._closed = False
+        template = pb.ReadBatchesRequest(
+            pipeline=info.name,
+            output_fingerprint=info.output_fingerprint,
+            seed=ordering.seed,
+            shuffle=ordering.shuffle,
+            batch_size=layout.batch_size,
+            rank=layout.rank,
+            world_size=layout.world_size,
+            remainder=pb.ReadBatchesRequest.Remainder.Name(REMAINDERS.index(layout.remainder)),
+            trainer=pb.Trainer(tag=tag),
+        )
+        self.meter = Meter()
+        self._read_ahead = ReadAhead(self._route, template, layout, end_epoch, self.meter)
+        self._readable = 0
+
+    def take(self, cursor: Cursor) -> Payload | None:
+        needed = cursor.position + self._layout.batch_size
+        if self.info.num_samples is None and (self._readable < needed or not cursor.position):
+            self._catch_up(cursor.epoch, needed)
+        if not self._layout.steps_from(cursor.position):
+            return None
+        payload = self._read_ahead.take(cursor)
+        self._route.warn(stacklevel=4)
+        self._bad_samples.admit(cursor.epoch, len(self._layout.share(cursor.position)), payload.errors)
+        if self.info.num_samples is None:  # Any field may yet turn out to vary in length.
+            for spec, array in zip(self._route.specs, payload.arrays, strict=True):
+                if array.ndim > 1:
+                    payload.lengths.setdefault(spec.name, np.full(len(array), array.shape[1]))
+        return payload
+
+    def after(self, cursor: Cursor) -> Cursor:
+        return self._layout.advance(cursor, 1)
+
+    def step(self, cursor: Cursor) -> int:
+        return cursor.position // self._layout.step_size
+
+    def steps_from(self, position: int) -> int:
+        if self.info.num_samples is None:
+            self._catch_up(0, None)
+        return self._layout.steps_from(position)
+
+    def state_at(self, cursor: Cursor) -> dict[str, Any]:
+        return self._ordering.state_at(self._layout.advance(cursor, 0))
+
+    def close(self) -> None:
+        self._closed = True
+        self._read_ahead.close()
+
+    def _catch_up(self, epoch: int, samples: int | None) -> None:
+        """Wait until so many samples can be read, or until their number is known."""
+        info = self._listing.await_samples(self.info.name, samples, self._check_unchanged, self._check_open)
+        if info.num_samples is None:
+            self._readable = info.warming.readable if info.warming else 0
+            self._read_ahead.reach(replace(self._layout, num_samples=self._readable, remainder="drop"), epoch + 1)
+            return
+        self._layout = self._layout_of(info.num_samples)
+        self._read_ahead.reach(self._layout, self._end_epoch, info.output_fingerprint)
+        self.info, self._ordering = info, replace(self._ordering, info=info)
+        self._route.specs, self._route.info = leaves(info.features, info.labels), info
+        self._bad_samples.epoch_share = self._layout.epoch_share()
+
+    def _check_unchanged(self, info: PipelineInfo) -> None:
+        if info.early_output_fingerprint != self.info.early_output_fingerprint:
+            raise StateMismatchError(
+                f"the pipeline {info.name!r} has changed while its cache filled, or later samples have other dtypes. "
+                + how_to_go_on(with_state=state_carries_over(self.info, info))
+            )
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InvalidRequestError("the stream is closed")

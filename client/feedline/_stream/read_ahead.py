@@ -1,0 +1,153 @@
+"""A bounded window of short requests that runs ahead of a stream's cursor."""
+
+import threading
+import uuid
+from collections import deque
+from functools import partial
+
+from feedline._protocol.errors import InvalidRequestError
+from feedline._protocol.layout import Cursor, Layout
+from feedline._protocol.wire import Payload
+from feedline._stream.stats import Meter
+from feedline._transport import fork as _fork
+from feedline._transport.route import Route
+from feedline._transport.transfer import Transfer
+from feedline.v1 import feedline_pb2 as pb
+
+_REQUEST_BYTES = 20 << 20  # A call costs each side about a millisecond, so batches share one.
+_REQUEST_STEPS = 32
+_FEWEST_REQUESTS, _MOST_REQUESTS = 4, 128
+_WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 256 << 20, 1 << 30  # For each process of each server, and in all.
+_PLACE_ROWS = 256  # So many positions in a row are asked of one process, whatever the size of small batches.
+_ROWS_PER_THREAD = 112  # Enough asked for at once to keep every thread of every server busy.
+
+
+class ReadAhead:
+    """Asks only when a batch is taken. So a trainer that pauses has no call open, and costs its servers nothing."""
+
+    def __init__(
+        self,
+        route: Route,
+        template: pb.ReadBatchesRequest,
+        layout: Layout,
+        end_epoch: int | None,
+        meter: Meter,
+    ) -> None:
+        self._route = route
+        self._meter = meter
+        self._template = template
+        self._template.trainer.id = uuid.uuid4().hex
+        self._layout = layout
+        self._end_epoch = end_epoch
+
+        batch_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
+        self._steps = min(max(_REQUEST_BYTES // batch_bytes, 1), _REQUEST_STEPS)
+        self._place_rows = max(_PLACE_ROWS, self._steps * layout.batch_size)
+        self._request_bytes = self._steps * batch_bytes
+
+        self._transfers: deque[Transfer] = deque()
+        self._next: Cursor | None = None  # What the first transfer gives next.
+        self._asked_to = Cursor(0, 0)
+        self._steps_asked = 0
+        self._known_to_servers = False
+        self._closed = False
+        self._lock = threading.RLock()  # A stream may be closed from another thread than the one that reads it.
+
+    def take(self, cursor: Cursor) -> Payload:
+        """The batch at `cursor`. After an error, the next call starts afresh."""
+        try:
+            if cursor != self._next:
+                self._drop()
+                self._asked_to = cursor
+            transfer = self._top_up()
+            payload = transfer.take()
+            if transfer.exhausted:
+                with self._lock:
+                    if not self._closed:
+                        self._transfers.popleft()
+                        self._ask()
+            self._next = self._layout.advance(cursor, 1)
+        except BaseException:
+            self._drop()
+            self._route.start_afresh()
+            raise
+        return payload
+
+    def reach(self, layout: Layout, end_epoch: int | None, output_fingerprint: str | None = None) -> None:
+        """Start afresh, now that more is known of the pipeline."""
+        self._drop()
+        self._layout, self._end_epoch = layout, end_epoch
+        self._template.output_fingerprint = output_fingerprint or self._template.output_fingerprint
+
+    def close(self) -> None:
+        if _fork.is_forked():
+            return
+        with self._lock:
+            self._closed = True
+        self._drop()
+        self._route.recycler.close()
+        if self._known_to_servers:
+            end = pb.EndStreamRequest(pipeline=self._template.pipeline, trainer=self._trainer())
+            self._route.servers.notify("EndStream", end)
+            self._known_to_servers = False
+
+    def _top_up(self) -> Transfer:
+        with self._lock:
+            if self._closed:
+                raise InvalidRequestError("the stream is closed")
+            self._ask()
+            return self._transfers[0]
+
+    def _window(self, processes: int) -> int:
+        """How many requests to keep open, for so many processes in all servers."""
+        layout, servers = self._layout, self._route.servers
+        request_rows = self._steps * layout.batch_size
+        if processes > 1:  # Requests end with their place, which is sooner among many ranks.
+            request_rows = min(request_rows, -(-self._place_rows // layout.step_size) * layout.batch_size)
+        busy_rows = max(_ROWS_PER_THREAD * servers.threads, self._place_rows * processes * (processes > 1))
+        # A request is replaced only when it is used up, so it takes one more than keeps the threads busy.
+        wanted = max(-(-busy_rows // request_rows) + min(processes, 2), _FEWEST_REQUESTS)
+        allowed = min(_WINDOW_BYTES * processes, _LARGEST_WINDOW_BYTES) // self._request_bytes
+        return max(min(wanted, allowed, _MOST_REQUESTS), 2)
+
+    def _ask(self) -> None:
+        layout, servers = self._layout, self._route.servers
+        window = self._window(processes := servers.processes)
+        while len(self._transfers) < window and self._asked_to.epoch != self._end_epoch:
+            start = self._asked_to
+            # Requests start small, so the first batch comes soon and a loop that is left at once has cost little.
+            steps = min(self._steps, self._steps_asked + 1, layout.steps_from(start.position))
+            block, offset = divmod(layout.share(start.position).start, self._place_rows)
+            if processes > 1:
+                steps = min(steps, -(-(self._place_rows - offset) // layout.step_size))
+            self._steps_asked += steps
+            rows = (steps - 1) * layout.batch_size + layout.rows(start.position + (steps - 1) * layout.step_size)
+            request = pb.ReadBatchesRequest()
+            request.CopyFrom(self._template)
+            request.trainer.CopyFrom(self._trainer())
+            request.epoch, request.position, request.steps = start.epoch, start.position, steps
+            rest = partial(_rest_of, request, layout.step_size)
+            self._transfers.append(Transfer(self._route, rest, rows, place=start.epoch + block))
+            self._asked_to = layout.advance(start, steps)
+            self._known_to_servers = True
+
+    def _trainer(self) -> pb.Trainer:
+        (trainer := self._meter.report()).MergeFrom(self._template.trainer)
+        return trainer
+
+    def _drop(self) -> None:
+        with self._lock:
+            transfers, self._transfers, self._next = self._transfers, deque(), None
+        for transfer in transfers:
+            transfer.cancel()
+        for transfer in transfers:
+            transfer.join()
+
+
+def _rest_of(request: pb.ReadBatchesRequest, step_size: int, batches: int, rows: int) -> pb.ReadBatchesRequest:
+    rest = pb.ReadBatchesRequest()
+    rest.CopyFrom(request)
+    rest.position += batches * step_size
+    rest.steps -= batches
+    request.trainer.waited_seconds = 0  # Reported once, however often the call is repeated.
+    return rest

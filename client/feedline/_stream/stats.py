@@ -1,0 +1,119 @@
+"""How fast a stream runs, and what it waits for."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from feedline._protocol.layout import Cursor
+from feedline._protocol.wire import Payload
+from feedline.v1 import feedline_pb2 as pb
+
+Cause = Literal["storage", "decode", "network"]
+Bottleneck: TypeAlias = Cause | Literal["nothing"]
+_NEGLIGIBLE_WAIT = 0.05
+_PACE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class StreamStats:
+    """Totals from the first request for a batch to the latest batch."""
+
+    batches: int
+    samples: int
+    """Rows received, fillers included."""
+    bytes: int
+    seconds: float
+    samples_per_second: float
+    wait_seconds: float
+    """Time that the caller spent waiting for batches."""
+    wait_fraction: float
+    wait_by_cause: dict[Cause, float]
+    bottleneck: Bottleneck
+    """What most of the wait is due to, or "nothing" if the caller waits less than 5% of the time."""
+
+
+def waits_in(pace: pb.Pace) -> dict[Cause, float]:
+    waited = pace.waited
+    return {"storage": waited.storage_seconds, "decode": waited.decode_seconds, "network": waited.network_seconds}
+
+
+def bottleneck_of(waits: Mapping[Cause, float], seconds: float) -> Bottleneck:
+    """The one rule behind `Stream.stats`, the status page and `feedline top`."""
+    return max(waits, key=waits.__getitem__) if sum(waits.values()) > _NEGLIGIBLE_WAIT * seconds else "nothing"
+
+
+class _Totals(NamedTuple):
+    seconds: float = 0.0
+    batches: int = 0
+    samples: int = 0
+    bytes: int = 0
+    storage: float = 0.0
+    decode: float = 0.0
+    network: float = 0.0
+
+    def since(self, before: "_Totals") -> pb.Pace:
+        seconds, batches, samples, size, *waits = (now - then for now, then in zip(self, before, strict=True))
+        waited = pb.Timing(storage_seconds=waits[0], decode_seconds=waits[1], network_seconds=waits[2])
+        return pb.Pace(seconds=seconds, batches=int(batches), samples=int(samples), bytes=int(size), waited=waited)
+
+
+class Meter:
+    """One thread records. Any may ask."""
+
+    def __init__(self) -> None:
+        self._started = self._reported_wait = 0.0
+        self._cursor = Cursor(0, 0)
+        # Everyone waits for the first batch, so that says nothing about a bottleneck.
+        self._totals = self._after_first = _Totals()
+        self._marks: deque[_Totals] = deque()  # About one a second. The pace counts from the first.
+
+    def record(self, payload: Payload, waited: float, after: Cursor) -> None:
+        was = self._totals
+        if not was.batches:
+            self._started = time.monotonic() - waited
+        # With reading ahead, batches queue up before the slowest stage, so that is where they spend their time.
+        storage, decode, network = payload.storage_seconds, payload.decode_seconds, payload.network_seconds + 1e-9
+        share = waited / (storage + decode + network)
+        now = _Totals(
+            time.monotonic() - self._started,
+            was.batches + 1,
+            was.samples + len(payload.ids),
+            was.bytes + payload.nbytes,
+            was.storage + share * storage,
+            was.decode + share * decode,
+            was.network + share * network,
+        )
+        self._totals, self._cursor, marks = now, after, self._marks
+        if not was.batches:
+            self._after_first = now
+        if not marks or now.seconds - marks[-1].seconds >= 1:
+            marks.append(now)
+        while len(marks) > 1 and now.seconds - marks[1].seconds >= _PACE_SECONDS:
+            marks.popleft()
+
+    def report(self) -> pb.Trainer:
+        """What a server is told with the next request. Each wait is in one report's `waited_seconds`."""
+        if not self._marks:
+            return pb.Trainer()
+        mark, now = self._marks[0], self._totals
+        pace, waited = now.since(mark), now.storage + now.decode + now.network
+        pace.epoch, pace.position = self._cursor
+        news, self._reported_wait = waited - self._reported_wait, waited
+        return pb.Trainer(waited_seconds=news, pace=pace)
+
+    def stats(self) -> StreamStats:
+        whole, settled = self._totals.since(_Totals()), self._totals.since(self._after_first)
+        seconds, waited = whole.seconds, sum(waits_in(whole).values())
+        return StreamStats(
+            batches=whole.batches,
+            samples=whole.samples,
+            bytes=whole.bytes,
+            seconds=seconds,
+            samples_per_second=whole.samples / seconds if seconds else 0.0,
+            wait_seconds=waited,
+            wait_fraction=min(waited / seconds, 1.0) if seconds else 0.0,
+            wait_by_cause=waits_in(whole),
+            bottleneck=bottleneck_of(waits_in(settled), settled.seconds),
+        )

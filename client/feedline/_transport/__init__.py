@@ -1,0 +1,1 @@
+"""Carries requests to a pool of servers, and retries them."""

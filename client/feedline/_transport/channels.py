@@ -1,0 +1,110 @@
+"""The connection to one server."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import grpc
+
+from feedline._protocol.errors import InvalidRequestError
+from feedline._transport.discovery import Address, check_target, is_local
+from feedline.v1 import feedline_pb2 as pb
+
+PemPath: TypeAlias = str | os.PathLike[str] | None
+SERVICE = pb.DESCRIPTOR.services_by_name["Feedline"]
+
+# The spellings that the commands take for a flag's variable.
+_YES, _NO = ("1", "true", "t", "yes", "y", "on"), ("", "0", "false", "f", "no", "n", "off")
+_OPTIONS = [
+    ("grpc.max_receive_message_length", 64 << 20),  # Batches come in chunks; this is for long lists of classes.
+    # Notice a connection that has died silently, as after a long pause behind a NAT.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Find a server soon after it has started. By default the pause between attempts grows to two minutes.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1_000),
+    ("grpc.use_local_subchannel_pool", 1),  # Each channel is a connection of its own.
+]
+
+
+class Credentials:
+    def __init__(self, token: str | None, ca: PemPath, cert: PemPath, key: PemPath, insecure: bool | None) -> None:
+        if (cert is None) != (key is None):
+            raise InvalidRequestError("give both cert and key, or neither")
+        token = token and token.strip()
+        if token and not re.fullmatch(r"[!-~]+", token):
+            raise InvalidRequestError("the token may hold only printable ASCII characters, without spaces")
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        self.tls = grpc.ssl_channel_credentials(_read_pem(ca), _read_pem(key), _read_pem(cert)) if ca or cert else None
+        self.must_stay_local = bool(token) and self.tls is None and not _is_insecure(insecure)
+
+    def check_target(self, target: str) -> None:
+        """Refuses a target that is malformed, or that these must not be sent to."""
+        check_target(target)
+        if self.must_stay_local and not is_local(target):
+            raise InvalidRequestError(
+                f"the token would go to {target} without TLS, so whoever can watch the network could use it. Pass ca= "
+                "(--ca) for a server with TLS. If the network is trusted, pass insecure=True (--insecure) or set "
+                "FEEDLINE_INSECURE=1"
+            )
+
+
+class Channel:
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        self.address = str(address)
+        self._metadata = credentials.metadata
+        # gRPC would follow http_proxy and https_proxy too, which are set for the internet and not for this traffic.
+        has_proxy = "grpc_proxy" in os.environ and not credentials.must_stay_local
+        options: list[tuple[str, int | str]] = [*_OPTIONS, ("grpc.enable_http_proxy", int(has_proxy))]
+        if address.endpoint is not None:
+            options.append(("grpc.default_authority", address.target))
+        if credentials.tls is None:
+            self._channel = grpc.insecure_channel(f"dns:///{address}", options)
+        else:
+            self._channel = grpc.secure_channel(f"dns:///{address}", credentials.tls, options)
+
+    def call(self, method: str, request: Any, timeout: float) -> "grpc.Future[bytes]":
+        """Start a call with one response, which is left serialized."""
+        start: Any = self._channel.unary_unary(f"/{SERVICE.full_name}/{method}")
+        response: grpc.Future[bytes] = start.future(request.SerializeToString(), timeout, self._metadata)
+        return response
+
+    def stream(self, method: str, request: Any) -> Any:
+        """Start a call that can be cancelled, and iterated for its serialized chunks."""
+        start: Any = self._channel.unary_stream(f"/{SERVICE.full_name}/{method}")
+        return start(request.SerializeToString(), metadata=self._metadata)
+
+    def exchange(self, method: str, requests: Iterator[Any]) -> Any:
+        """Like `stream`, with requests that a thread of gRPC's takes from the iterator until that ends."""
+        start: Any = self._channel.stream_stream(f"/{SERVICE.full_name}/{method}")
+        return start((request.SerializeToString() for request in requests), metadata=self._metadata)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _is_insecure(given: bool | None) -> bool:
+    if given is None:
+        if (word := os.environ.get("FEEDLINE_INSECURE", "").strip().lower()) not in _YES + _NO:
+            raise InvalidRequestError(f"FEEDLINE_INSECURE must be 1 or 0, not {word!r}")
+        return word in _YES
+    if given not in (True, False):
+        raise InvalidRequestError(f"insecure must be True or False, not {given!r}")
+    return given
+
+
+def _read_pem(path: PemPath) -> bytes | None:
+    if path is None:
+        return None
+    try:
+        pem = Path(path).read_bytes()
+    except OSError as error:
+        raise InvalidRequestError(f"{path}: {error.strerror}") from None
+    if b"-----BEGIN" not in pem:
+        raise InvalidRequestError(f"{path}: not a PEM file")
+    return pem

@@ -1,0 +1,144 @@
+"""What the transfers of one stream have in common, and what they have found out about servers and batches."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import grpc
+
+from feedline._protocol.errors import BadDataError, FeedlineError, StateMismatchError, UnavailableError
+from feedline._protocol.recycling import Recycler
+from feedline._protocol.schema import FieldSpec, PipelineInfo, info_from_message, leaves
+from feedline._protocol.state import how_to_go_on, pictures_differ, state_carries_over
+from feedline._transport.server import Server
+from feedline._transport.servers import Servers
+from feedline.v1 import feedline_pb2 as pb
+
+LEFT_OUT_SECONDS = 30.0  # Then it is asked again, since it may have been mended.
+PASSED_OVER_SECONDS = 10.0
+_ANSWER_SECONDS = 2.0
+_MOST_NAMED = 256
+
+
+class _LeftOut(NamedTuple):
+    why: str
+    until: float
+    fits_state: bool
+
+
+class Route:
+    def __init__(
+        self, servers: Servers, method: str, specs: Sequence[FieldSpec], info: PipelineInfo | None = None
+    ) -> None:
+        self.servers, self.method, self.specs, self.info = servers, method, specs, info
+        self.recycler = Recycler()
+        self._warned: dict[str, bool] = {}  # By each reason for which a server has been left out.
+        self._left_out: dict[str, _LeftOut] = {}
+        self._passed_over: dict[str, float] = {}  # Until when.
+        self._blamed: dict[tuple[int, int], str] = {}
+
+    def left_out(self) -> dict[str, str]:
+        """The servers with other output, and what differs."""
+        now = time.monotonic()
+        return {address: left.why for address, left in self._left_out.copy().items() if now < left.until}
+
+    def leave_out(self, server: Server, said: str) -> None:
+        if server.address not in self.left_out():
+            ours, theirs = self.info, self._info_at(server)
+            found = " and ".join(differences(ours, theirs)) if ours and theirs else ""
+            why = f"{server.address}: its pipeline differs from the stream's in {found}" if found else said
+            fits = not (ours and theirs) or state_carries_over(ours, theirs)
+            self._left_out[server.address] = _LeftOut(why, time.monotonic() + LEFT_OUT_SECONDS, fits)
+            self._warned.setdefault(why, False)
+
+    def passed_over(self) -> set[str]:
+        """The servers that have lately had no batch to give. They are asked only if there is no other."""
+        now = time.monotonic()
+        return {address for address, until in self._passed_over.copy().items() if now < until}
+
+    def pass_over(self, server: Server) -> None:
+        self._passed_over[server.address] = time.monotonic() + PASSED_OVER_SECONDS
+
+    def note_batch(self, server: Server) -> None:
+        self._passed_over.pop(server.address, None)
+
+    def warn(self, stacklevel: int) -> None:
+        """In the caller's own thread."""
+        for why in [why for why, warned in self._warned.copy().items() if not warned and len(self.servers.all) > 1]:
+            self._warned[why] = True
+            warnings.warn(f"leaving out the server {why}", RuntimeWarning, stacklevel=stacklevel + 1)
+
+    def none_matches(self) -> StateMismatchError:
+        left_out = self._left_out.copy().values()
+        reasons = "; ".join(left.why for left in left_out)
+        if self.method != "ReadBatches":
+            return StateMismatchError(f"{reasons}. To go on with what is served now, call again")
+        return StateMismatchError(f"{reasons}. {how_to_go_on(with_state=any(left.fits_state for left in left_out))}")
+
+    def unavailable(self, faults: dict[str, str]) -> UnavailableError:
+        error = self.servers.unavailable(faults | dict.fromkeys(self.left_out(), "left out"))
+        return UnavailableError(f"{error}. {self.none_matches()}") if self.left_out() else error
+
+    def start_afresh(self) -> None:
+        self._left_out.clear()
+
+    def blame(self, request: Any, servers: Sequence[str]) -> BadDataError:
+        """For a batch that was being made each time that these servers died."""
+        message = (
+            f"{' and then '.join(servers)} died while making one batch, so it is not sent to another server. It has "
+            f"{self._samples_of(request)}. The servers' logs may say why, and `feedline check` reads every sample"
+        )
+        if isinstance(request, pb.ReadBatchesRequest):
+            self._blamed[request.epoch, request.position] = message
+        return BadDataError(message)
+
+    def check_not_blamed(self, request: Any) -> None:
+        if isinstance(request, pb.ReadBatchesRequest) and (said := self._blamed.get((request.epoch, request.position))):
+            raise BadDataError(said)
+
+    def _samples_of(self, request: Any) -> str:
+        if isinstance(request, pb.ReadLabelsRequest):
+            return f"the labels from sample {request.first_id} on"
+        if isinstance(request, pb.LoadBatchRequest):
+            names = [value.text for value in request.columns[0].values if value.HasField("text")]
+            return f"the items from number {request.position} on{_listed(names)}"
+        keys: Sequence[str] = ()
+        with contextlib.suppress(FeedlineError):
+            question = pb.GetKeysRequest(pipeline=request.pipeline, batch=request)
+            keys = pb.GetKeysResponse.FromString(self.servers.call("GetKeys", question, self.left_out())).keys
+        return f"rank {request.rank}'s samples from position {request.position} of epoch {request.epoch}{_listed(keys)}"
+
+    def _info_at(self, server: Server) -> PipelineInfo | None:
+        try:
+            answer = server.channel.call("ListPipelines", pb.ListPipelinesRequest(), _ANSWER_SECONDS).result()
+        except (grpc.RpcError, ValueError):
+            return None
+        listed = pb.ListPipelinesResponse.FromString(answer).pipelines
+        return next((info_from_message(each) for each in listed if self.info and each.name == self.info.name), None)
+
+
+def differences(ours: PipelineInfo, theirs: PipelineInfo) -> list[str]:
+    """The most telling of them: others follow from these."""
+    if None in (ours.num_samples, theirs.num_samples):
+        return []
+    if ours.num_samples != theirs.num_samples:
+        return [f"the number of samples ({theirs.num_samples:,}, not {ours.num_samples:,})"]
+    aspects = sorted({aspect for aspect, _ in ours.order_fingerprint.items() ^ theirs.order_fingerprint.items()})
+    if aspects:
+        return [f"the samples' {aspect}" for aspect in aspects]
+    if pictures_differ(ours.content_fingerprint, theirs):
+        return ["the content of the image files"]
+    found = []
+    if ours.kernel != theirs.kernel:
+        found.append(f"the image kernel ({theirs.kernel or 'none'}, not {ours.kernel or 'none'})")
+    one, other = (", ".join(map(str, leaves(info.features, info.labels))) for info in (theirs, ours))
+    if one != other:
+        found.append(f"the output ({one}, not {other})")
+    return found or ["its steps, their code or the source's options"]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return f": {', '.join(map(repr, names[:_MOST_NAMED]))}{more}" if names else ""

@@ -1,0 +1,203 @@
+"""The servers behind one client: who they are now, which to ask next, and asking again when one does not answer."""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import grpc
+
+from feedline._protocol.errors import FeedlineError, InvalidRequestError, StateMismatchError, UnavailableError
+from feedline._protocol.status import final_error
+from feedline._transport import fork as _fork
+from feedline._transport.balancing import choose
+from feedline._transport.channels import Channel, Credentials
+from feedline._transport.discovery import Address, is_name, look_up
+from feedline._transport.server import Server
+
+LOOK_UP_SECONDS = 5.0
+_FIRST_DEADLINE = 2.0  # For one of several servers, and for the first look-up.
+_NOTICE_SECONDS = 0.5
+
+
+def pauses() -> Iterator[float]:
+    """How long to wait before each further attempt."""
+    return itertools.chain([0.0, 0.02, 0.05, 0.1], itertools.repeat(0.25))
+
+
+class Servers:
+    def __init__(self, targets: Sequence[str], credentials: Credentials, timeout: float) -> None:
+        _fork.claim_process()
+        for target in targets:
+            credentials.check_target(target)
+        self.timeout = timeout
+        self.call_seconds: float | None = None
+        """What a call for batches usually takes, waiting in line included."""
+        self.all: list[Server] = []
+        """In the user's order. The list is replaced when it changes."""
+        self._sorted: list[Server] = []
+        self._credentials = credentials
+        self._addresses = {target: [Address(target)] for target in targets}
+        self._known: dict[Address, Server] = {}  # With those that a name has dropped, until they are idle.
+        self._names = list(filter(is_name, targets))
+        self._look_up_at = 0.0
+        self._looking: threading.Thread | None = None
+        self._turn = itertools.count()
+        self._notices: set[grpc.Future[bytes]] = set()
+        self._closed = threading.Event()
+        self._lock = threading.Lock()
+        self._update()
+        self._refresh()
+        if (looking := self._looking) is not None:
+            looking.join(min(timeout / 2, _FIRST_DEADLINE))
+
+    @property
+    def processes(self) -> int:
+        """Of all servers together."""
+        return sum(server.process_count for server in self.all)
+
+    @property
+    def threads(self) -> int:
+        return sum(server.threads or 1 for server in self.all)
+
+    def check_usable(self) -> None:
+        _fork.claim_process()
+        if self._closed.is_set():
+            raise InvalidRequestError("the client is closed")
+
+    def pick(self, place: int | None, rows: int, avoid: Container[str], *, only_up: bool = False) -> Server | None:
+        """The same for the same place, or with None each in turn. One that is down, only if there is no other."""
+        self.check_usable()
+        self._refresh()
+        servers, turn = self._sorted, next(self._turn)
+        standings = [server.standing(server.is_up and server.address not in avoid) for server in servers]
+        if (index := choose(standings, turn if place is None else place, rows)) is not None:
+            return servers[index]
+        down = [server for server in servers if server.address not in avoid and not only_up]
+        return down[turn % len(down)] if down else None
+
+    def connection(self, server: Server, place: int | None, skip: int = 0) -> Channel:
+        """To the process of that server which serves `place`, or to one after it; with None, to each in turn."""
+        if not server.threads:
+            server.probe_if_due()
+        if server.process_count == 1:
+            return server.channel
+        return server.processes.connection(None if place is None else place // len(self.all) + skip)
+
+    def note_call(self, seconds: float) -> None:
+        self.call_seconds = seconds if self.call_seconds is None else 0.9 * self.call_seconds + 0.1 * seconds
+
+    def call(self, method: str, request: Any, avoid: Container[str] = ()) -> bytes:
+        """Get a serialized response from the first server, in the user's order, that gives one."""
+        return next(self.answers(method, request, avoid))[1]
+
+    def answers(
+        self, method: str, request: Any, avoid: Container[str] = (), *, hurry: bool = False
+    ) -> Iterator[tuple[Server, bytes]]:
+        """Ask one server after another, and start again until any has answered or refused. One with other data than
+        the request is about has done neither. In a `hurry`, those that are down are asked only if no other answers."""
+        deadline, patience = time.monotonic() + self.timeout, _FIRST_DEADLINE
+        faults: dict[str, str] = {}
+        mismatches: dict[str, StateMismatchError] = {}
+        refusal: FeedlineError | None = None
+        pause, answered = pauses(), False
+        while deadline > time.monotonic():
+            self._refresh()
+            servers = sorted((each for each in self.all if each.address not in avoid), key=lambda each: not each.is_up)
+            for server in servers:
+                self.check_usable()
+                if hurry and answered and not server.is_up:
+                    continue
+                left = max(deadline - time.monotonic(), 0.01)
+                try:
+                    seconds = left if len(servers) == 1 else min(patience, left / 2)
+                    response = server.channel.call(method, request, seconds).result()
+                except ValueError:  # Its channel has just been closed.
+                    continue
+                except grpc.RpcError as error:
+                    if isinstance(final := final_error(error, server.address), StateMismatchError):
+                        mismatches[server.address], faults[server.address] = final, "it has other data"
+                        continue
+                    if final:
+                        refusal = refusal or final
+                        continue
+                    server.note_failure()
+                    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                        patience *= 2 ** (1 / len(servers))  # The answer may just be long.
+                    else:
+                        faults[server.address] = error.details() or "the call failed"
+                else:
+                    server.note_answer()
+                    answered = True
+                    yield server, response
+            if answered:
+                return
+            if refusal:
+                raise refusal
+            if servers and all(server.address in mismatches for server in servers):
+                raise mismatches[servers[0].address]
+            self._closed.wait(next(pause))
+        raise self.unavailable(faults)
+
+    def unavailable(self, faults: dict[str, str]) -> UnavailableError:
+        each = "; ".join(f"{server.address} ({faults.get(server.address, 'no answer')})" for server in self.all)
+        return UnavailableError(
+            f"no server was ready within {self.timeout:g} s: {each}. Check that `feedline serve` is running there, "
+            "or pass a longer timeout to connect()"
+        )
+
+    def notify(self, method: str, request: Any) -> None:
+        """Send a message to every server, without waiting and whatever comes of it."""
+        for server in self.all:
+            with contextlib.suppress(ValueError):  # The channel has been closed.
+                notice = server.channel.call(method, request, _NOTICE_SECONDS)
+                self._notices.add(notice)  # A call is cancelled when its future is dropped.
+                notice.add_done_callback(self._notices.discard)
+
+    def close(self) -> None:
+        if _fork.is_forked() or self._closed.is_set():
+            return
+        with self._lock:
+            self._closed.set()
+        for notice in list(self._notices):
+            notice.exception()
+        for server in self._known.values():
+            server.close()
+
+    def _refresh(self) -> None:
+        """In the background, and only while the client is used."""
+        for server in self.all if len(self.all) > 1 else ():
+            server.probe_if_due()
+        with self._lock:
+            if self._names and self._looking is None and time.monotonic() >= self._look_up_at:
+                self._looking = threading.Thread(target=self._look_up, name="feedline-look-up", daemon=True)
+                self._looking.start()
+
+    def _look_up(self) -> None:
+        for name in self._names:
+            self._addresses[name] = look_up(name) or self._addresses[name]
+        self._update()
+        all_up = all(server.is_up for server in self.all)
+        self._look_up_at, self._looking = time.monotonic() + LOOK_UP_SECONDS * (1 if all_up else 0.2), None
+
+    def _update(self) -> None:
+        wanted = {str(address): address for addresses in self._addresses.values() for address in addresses}.values()
+        with self._lock:
+            if self._closed.is_set():
+                return
+            # Those that the last look-up dropped are closed only now, since a call may have been about to start.
+            unused = [
+                address
+                for address, server in self._known.items()
+                if server not in self.all and address not in wanted and not server.backlog and not server.is_kept
+            ]
+            gone = [self._known.pop(address) for address in unused]
+            for address in wanted:
+                if address not in self._known:
+                    self._known[address] = Server(address, self._credentials)
+            self.all = [self._known[address] for address in wanted]
+            self._sorted = sorted(self.all, key=lambda server: server.address)
+        for server in gone:
+            server.close()

@@ -1,0 +1,1 @@
+"""What callers see: gRPC, HTTP, access control, metrics and the status page."""

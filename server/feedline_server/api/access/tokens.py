@@ -1,0 +1,117 @@
+"""The token file. No message quotes it, since any word in it may be a secret."""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from feedline import AccessDeniedError
+from feedline_server.api.access.watched import Reading
+
+_SAFE_LENGTH = 16
+_TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # What HTTP allows in a bearer token.
+_NAME = re.compile(r'"([^"]+)"|([^\s,"#]+)')
+_NAMES = re.compile(rf"((?:{_NAME.pattern})(?:[\s,]+(?:{_NAME.pattern}))*)[\s,]*?(?:\s#.*)?")
+
+
+class StrangerError(AccessDeniedError):
+    """The caller has not shown who it is."""
+
+
+class OutOfScopeError(AccessDeniedError):
+    """The caller's token is good, but not for this."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The pipelines that a caller may know of. None stands for all."""
+
+    names: frozenset[str] | None = None
+
+    def allows(self, name: str) -> bool:
+        return self.names is None or name in self.names
+
+    def among(self, served: Iterable[str]) -> list[str]:
+        if not (names := list(filter(self.allows, served))):
+            raise OutOfScopeError("the token is for none of the pipelines that this server has")
+        return names
+
+
+EVERYTHING = Scope()
+
+
+@dataclass(frozen=True)
+class _Entry:
+    line: int
+    digest: bytes
+    scope: Scope
+    is_short: bool
+
+
+class Tokens:
+    """Only their digests are kept. Those are all of one length, so a comparison does not give that away either."""
+
+    def __init__(self, file: Reading) -> None:
+        self._path = file.path
+        self.faults = [file.fault] if file.fault else []
+        """A faulty line admits nobody, and a token that is listed twice counts on neither line. The others hold."""
+        first_lines: dict[bytes, int] = {}
+        entries: dict[bytes, _Entry] = {}
+        for number, line in enumerate(map(str.strip, file.content.decode("utf-8-sig", "replace").splitlines()), 1):
+            if not line or line.startswith("#"):
+                continue
+            token, rest = [*line.split(maxsplit=1), ""][:2]
+            digest = _digest(token)
+            try:
+                scope = _parse(token, rest)
+                if digest in first_lines:
+                    raise ValueError(f"line {first_lines[digest]} has the same token; list all its pipelines there")
+                entries[digest] = _Entry(number, digest, scope, len(token) < _SAFE_LENGTH)
+            except ValueError as error:
+                self.faults.append(f"{file.path}, line {number}: {error}")
+                entries.pop(digest, None)
+            first_lines.setdefault(digest, number)
+        self._entries = list(entries.values())
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def scope_of(self, token: str | None) -> Scope:
+        if not token:
+            raise StrangerError("this server needs a token: pass token= to connect(), or set FEEDLINE_TOKEN")
+        digest = _digest(token)
+        if not (found := [entry for entry in self._entries if hmac.compare_digest(entry.digest, digest)]):
+            hint = ", or not on a valid line. The server's log says what is wrong with that file" if self.faults else ""
+            raise StrangerError(f"the token is not in the server's token file{hint}")
+        return found[0].scope
+
+    def doubts(self, served: Collection[str]) -> Iterator[str]:
+        """What is allowed, and probably not meant."""
+        if not self._entries:
+            yield f"{self._path} has no token any more, so every call is refused."
+        for entry in self._entries:
+            where = f"{self._path}, line {entry.line}"
+            if entry.is_short:
+                yield f"{where}: a token of under {_SAFE_LENGTH} characters can be guessed. Try `openssl rand -hex 24`."
+            if entry.scope.names and not entry.scope.names.issubset(served):
+                yield f"{where}: a word after the token is not one of the pipelines, which are {', '.join(served)}."
+
+
+def _parse(token: str, rest: str) -> Scope:
+    if "\ufffd" in token + rest.partition("#")[0] or "\0" in token:
+        raise ValueError("a token file must be saved as UTF-8")
+    if not _TOKEN.fullmatch(token):
+        raise ValueError(
+            "a token has only letters, digits and -._~+/, and = at its end. Put no quotes around it, and a space "
+            "before its pipelines or a comment"
+        )
+    if not rest or rest.startswith("#"):
+        return EVERYTHING
+    if not (listed := _NAMES.fullmatch(rest)):
+        raise ValueError('expected pipelines after the token, such as: train, "my pipeline"  # and a comment')
+    return Scope(frozenset(quoted or bare for quoted, bare in _NAME.findall(listed[1])))
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -1,0 +1,147 @@
+"""Who is reading a pipeline, and how they fare. Only the metrics and the status depend on this."""
+
+import hashlib
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from feedline._protocol.layout import Layout
+from feedline._protocol.overview.combining import ACTIVE_SECONDS
+from feedline._stream.stats import waits_in
+from feedline.v1 import feedline_pb2 as pb
+from feedline_server.api.metrics import Metrics, PipelineMetrics
+from feedline_server.server.processes.reports import MOST_TRAINERS, Trainers, count_active
+
+_LISTED_SECONDS = 600.0  # A pause for validation may take so long.
+_LONGEST_TAG, _LONGEST_KEY = 100, 300
+_LONGEST_PACE_SECONDS = 1e8
+
+
+class Standstill:
+    """For how long a call's reports of progress have all said the same."""
+
+    def __init__(self) -> None:
+        self.stall: pb.Stall | None = None
+        self._progress: pb.Progress | None = None
+        self._since = 0.0
+
+    def note(self, progress: pb.Progress | None) -> None:
+        """None when a batch is done. Work that waits in a queue is not what is stuck."""
+        if progress is None or progress != self._progress or progress.stage == "queue":
+            self.stall, self._progress, self._since = None, progress, time.monotonic()
+        else:
+            seconds = time.monotonic() - self._since
+            self.stall = pb.Stall(seconds=seconds, stage=progress.stage, key=progress.key[-_LONGEST_KEY:])
+
+
+class Sending(Protocol):
+    standstill: Standstill
+
+    def count(self, *, made: bool) -> int:
+        """How many unsent batches are made, or are not."""
+
+
+@dataclass
+class _Trainer:
+    id: str
+    tag: str = ""
+    layout: Layout | None = None
+    pace: pb.Pace | None = None
+    paced_at: float = field(default_factory=time.monotonic)
+    seen_at: float = 0.0
+    ended: bool = False
+    """It is still kept, since a cancelled call can arrive after its stream's end."""
+
+    def status(self, now: float, *, is_calling: bool) -> pb.TrainerStatus:
+        layout = self.layout or Layout(1, 1)
+        return pb.TrainerStatus(
+            id=self.id,
+            tag=self.tag,
+            rank=layout.rank,
+            world_size=layout.world_size,
+            batch_size=layout.batch_size,
+            pace=self.pace,
+            pace_age_seconds=now - self.paced_at,
+            silent_seconds=0 if is_calling else now - self.seen_at,
+        )
+
+
+class Activity:
+    """Changed on the event loop. Other threads read copies."""
+
+    def __init__(self, metrics: Metrics, name: str) -> None:
+        self.metrics = PipelineMetrics(metrics, name)
+        self._deliveries: dict[Sending, str] = {}
+        self._trainers: OrderedDict[str, _Trainer] = OrderedDict()  # The one that was seen longest ago comes first.
+        self.metrics.read_gauges_from(
+            pending=lambda: sum(delivery.count(made=False) for delivery in self._deliveries.copy()),
+            ready=lambda: sum(delivery.count(made=True) for delivery in self._deliveries.copy()),
+            trainers=lambda: count_active([self.trainers()]),
+        )
+
+    @contextmanager
+    def delivering(self, trainer: str, delivery: Sending) -> Iterator[None]:
+        self._deliveries[delivery] = self._see(trainer).id
+        try:
+            yield
+        finally:
+            del self._deliveries[delivery]
+            self._see(trainer)
+
+    def hear(self, trainer: str, report: pb.Trainer, layout: Layout | None = None) -> None:
+        known = self._see(trainer)
+        known.tag, known.layout = report.tag[:_LONGEST_TAG] or known.tag, layout or known.layout
+        if report.HasField("pace") and _is_sound(report.pace):
+            known.pace, known.paced_at = _copy(report.pace), known.seen_at
+        if math.isfinite(report.waited_seconds) and report.waited_seconds > 0:
+            self.metrics.count_wait(report.waited_seconds, waits_in(known.pace or pb.Pace()))
+
+    def note_end(self, trainer: str) -> None:
+        self._see(trainer).ended = True
+
+    def trainers(self) -> Trainers:
+        known, now = list(self._trainers.values()), time.monotonic()
+        lately = {trainer.id for trainer in known if now - trainer.seen_at <= ACTIVE_SECONDS}
+        return Trainers(lately.union(self._deliveries.copy().values()), {each.id for each in known if each.ended})
+
+    def status(self) -> pb.PipelineStatus:
+        """What the series do not tell."""
+        known, deliveries, now = list(self._trainers.values()), self._deliveries.copy(), time.monotonic()
+        calling = set(deliveries.values())
+        listed = [
+            trainer
+            for trainer in known
+            if not trainer.ended and (trainer.id in calling or now - trainer.seen_at <= _LISTED_SECONDS)
+        ]
+        stalls = (stall for delivery in deliveries if (stall := delivery.standstill.stall) is not None)
+        return pb.PipelineStatus(
+            trainers=[trainer.status(now, is_calling=trainer.id in calling) for trainer in listed[-MOST_TRAINERS:]],
+            bad_samples=self.metrics.latest_bad(),
+            stall=max(stalls, key=lambda stall: stall.seconds, default=None),
+        )
+
+    def _see(self, trainer: str) -> _Trainer:
+        trainers = self._trainers
+        if (known := trainers.get(trainer)) is None:
+            known = trainers[trainer] = _Trainer(hashlib.blake2s(trainer.encode(), digest_size=8).hexdigest())
+        known.seen_at = now = time.monotonic()
+        trainers.move_to_end(trainer)
+        while now - next(iter(trainers.values())).seen_at > (
+            ACTIVE_SECONDS if len(trainers) > MOST_TRAINERS else _LISTED_SECONDS
+        ):
+            trainers.popitem(last=False)
+        return known
+
+
+def _is_sound(pace: pb.Pace) -> bool:
+    return all(0 <= seconds < _LONGEST_PACE_SECONDS for seconds in (pace.seconds, *waits_in(pace).values()))
+
+
+def _copy(pace: pb.Pace) -> pb.Pace:
+    """A part of a message keeps all of it alive, and a request may be an upload."""
+    pace.DiscardUnknownFields()
+    return pb.Pace.FromString(pace.SerializeToString())

@@ -1,0 +1,244 @@
+"""The calls of the Feedline service: lets each in, checks its request, and hands it to the engine."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import closing, nullcontext
+from functools import partial
+from typing import Any, TypeAlias
+
+import grpc
+import numpy as np
+
+from feedline import InvalidRequestError, StateMismatchError
+from feedline._protocol.layout import REMAINDERS, Cursor, Layout
+from feedline._protocol.schema import info_to_message, leaves
+from feedline._protocol.wire import encode
+from feedline._stream.client import KEYS_PER_CALL
+from feedline._transport.channels import SERVICE
+from feedline.v1 import feedline_pb2 as pb
+from feedline_server.api.access import Guard, Scope
+from feedline_server.api.metrics import Metrics
+from feedline_server.api.rpc.activity import Activity
+from feedline_server.api.rpc.admission import Admission, BusyError
+from feedline_server.api.rpc.call import Call
+from feedline_server.api.rpc.delivery import Delivery
+from feedline_server.api.rpc.intake import Context, Intake, further
+from feedline_server.api.rpc.live import deliver_live
+from feedline_server.api.rpc.pacing import Pacer
+from feedline_server.api.rpc.patience import Patience
+from feedline_server.api.rpc.statuses import with_statuses
+from feedline_server.core.keyed import Keys
+from feedline_server.core.samples import Ids
+from feedline_server.engine.job import Composed, StreamSpec
+from feedline_server.engine.labels import read_labels
+from feedline_server.host.limits import Limits
+from feedline_server.host.team import Team
+from feedline_server.pipelines.compiled import CompiledPipeline
+from feedline_server.server.editions.edition import Edition
+from feedline_server.server.processes.reports import Report
+
+MAX_STEPS = 1024
+_Answer: TypeAlias = Callable[[Any, Call], Awaitable[bytes | None]]
+
+
+class Service:
+    """Answers UNAVAILABLE until it has an edition, so that the port can be taken before the data is scanned."""
+
+    def __init__(self, team: Team, limits: Limits, guard: Guard) -> None:
+        self.metrics, self.limits, self.guard = Metrics(), limits, guard
+        self.admission = Admission(limits)
+        self._team = team
+        self._pacer = Pacer()
+        self._intake = Intake(limits.upload_bytes)
+        self._edition: Edition | None = None
+        self._activity: dict[str, Activity] = {}  # Also of pipelines that a reload has removed.
+        self.published: pb.Status | None = None
+        self._patience = Patience()
+
+    async def adopt(self, edition: Edition) -> None:
+        """New calls get these pipelines from now on."""
+        catalog = edition.catalog
+        new = [name for name in catalog.definitions if name not in self._activity]
+        self._activity = self._activity | {name: Activity(self.metrics, name) for name in new}
+        for name in catalog.definitions:
+            status, is_warm = partial(edition.warmer.status, name), partial(catalog.is_whole, name)
+            self._activity[name].metrics.read_warming_from(status, is_warm)
+        before, self._edition = self._edition, edition
+        if before is not None:
+            for name in before.catalog.definitions.keys() - catalog.definitions.keys():
+                self._activity[name].metrics.forget_warming()
+            before.retire()
+        self.guard.note_served(list(catalog.definitions))
+
+    def report(self) -> Report:
+        """This process's series. May be called from any thread."""
+        trainers = {name: activity.trainers() for name, activity in self._activity.items()}
+        statuses = {name: activity.status() for name, activity in self._activity.items()}
+        return Report(list(self.metrics.registry.collect()), trainers, statuses)
+
+    def publish(self, status: pb.Status) -> None:
+        """That of the whole server. It is never changed afterwards."""
+        self.published = status
+
+    def status(self, scope: Scope) -> pb.Status:
+        """May be called from any thread."""
+        if self.published is None:
+            raise BusyError("starting", "the server is still opening its pipelines")
+        (status := pb.Status()).CopyFrom(self.published)
+        for index in reversed(range(len(status.pipelines))):
+            if not scope.allows(status.pipelines[index].name):
+                del status.pipelines[index]
+        return status
+
+    def scope_of(self, context: Context) -> Scope:
+        """Refuses a stranger."""
+        if self.guard.access.token_file is None:
+            return self.guard.scope_of(None)
+        metadata: Any = context.invocation_metadata()
+        header = next((value for key, value in metadata or () if key == "authorization"), "")
+        scheme, _, token = str(header).partition(" ")
+        return self.guard.scope_of(token.strip() if scheme.lower() == "bearer" else None)
+
+    def handlers(self) -> dict[str, Any]:
+        """Responses are written as bytes, which spares batches a copy."""
+        answers: dict[str, _Answer] = {
+            "ListPipelines": self._list_pipelines,
+            "ReadBatches": self._read_batches,
+            "LoadBatch": self._load_batch,
+            "ReadLive": self._read_live,
+            "ReadLabels": self._read_labels,
+            "GetKeys": self._get_keys,
+            "EndStream": self._end_stream,
+            "GetStatus": self._get_status,
+        }
+        handlers: dict[str, Any] = {}
+        for method in SERVICE.methods:
+            streams = method.server_streaming
+            let_in = partial(self._let_in, answers[method.name], getattr(pb, method.input_type.name), streams)
+            kind: Any = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
+            handlers[method.name] = kind(with_statuses(let_in, self.metrics))
+        return handlers
+
+    async def _let_in(self, answer: _Answer, kind: Any, for_batches: bool, context: Context) -> bytes | None:
+        scope = self.scope_of(context)
+        with self.admission.call(for_batches=for_batches):
+            if self._edition is None:
+                raise BusyError("starting", "the server is still opening its pipelines")
+            async with self._intake.request(context, kind) as request:
+                trainer = getattr(request, "trainer", pb.Trainer()).id[:64] or context.peer()
+                with self.admission.trainer(trainer) if for_batches else nullcontext(), self._edition.in_use() as used:
+                    return await answer(request, Call(context, trainer, scope, used, self.admission, self._pacer))
+
+    async def _list_pipelines(self, request: pb.ListPipelinesRequest, call: Call) -> bytes:
+        team, names, listed = self._team, call.names(), call.edition.listed
+        who = pb.ListPipelinesResponse(threads=team.threads, processes=team.processes, process=team.process)
+        parts = [who.SerializeToString()]
+        for name in () if request.omit_pipelines else names:  # Messages merge when they are joined.
+            if (part := listed.get(name)) is None:
+                info = call.edition.warmer.info(name)
+                part = pb.ListPipelinesResponse(pipelines=[info_to_message(info)]).SerializeToString()
+                if info.warming is None:
+                    listed[name] = part
+            parts.append(part)
+        return b"".join(parts)
+
+    async def _read_batches(self, request: pb.ReadBatchesRequest, call: Call) -> None:
+        steps = request.steps if request.HasField("steps") else 1
+        in_order = request.HasField("shuffle") and not request.shuffle and request.world_size <= 1
+        needed = request.position + steps * request.batch_size if in_order else None
+        pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint, needed)
+        layout = _layout(request, pipeline)
+        allowed = min(layout.steps_from(request.position), MAX_STEPS)
+        if not 1 <= steps <= allowed:
+            raise InvalidRequestError(
+                f"{steps} steps were asked for; from position {request.position} the most is {allowed}"
+            )
+        early = (
+            bool(request.output_fingerprint) and request.output_fingerprint == pipeline.info.early_output_fingerprint
+        )
+        shuffle = _shuffles(request, pipeline)
+        stream = StreamSpec(pipeline, layout, request.seed, shuffle, call.trainer, reads_along=early)
+        await self._deliver(stream, Cursor(request.epoch, request.position), steps, request.trainer, call)
+
+    async def _load_batch(self, request: pb.LoadBatchRequest, call: Call) -> None:
+        pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint)
+        pipeline, ids = await call.edition.composer.compose(pipeline, request)
+        layout, composed = Layout(len(ids), len(ids)), Composed(request.position, ids)
+        stream = StreamSpec(pipeline, layout, request.seed, False, call.trainer, composed)
+        await self._deliver(stream, Cursor(0, 0), 1, request.trainer, call)
+
+    async def _read_live(self, first: pb.ReadLiveRequest, call: Call) -> None:
+        pipeline = call.find(first.pipeline)
+
+        async def write(chunk: bytes) -> None:
+            self.scope_of(call.context).among([pipeline.name])  # A pass may outlast its token.
+            await call.context.write(chunk)
+
+        requests, activity = further(call.context, pb.ReadLiveRequest), self._activity[pipeline.name]
+        await deliver_live(pipeline, first, requests, call.trainer, activity, self.limits, write)
+
+    async def _deliver(self, stream: StreamSpec, start: Cursor, steps: int, report: pb.Trainer, call: Call) -> None:
+        pipeline = stream.pipeline
+        self.limits.check_batch(stream.layout.rows(0), max(pipeline.row_bytes, pipeline.batch_step_bytes))
+        activity = self._activity[pipeline.name]
+        activity.hear(stream.trainer, report, stream.layout)
+        delivery = Delivery(call.edition.scheduler, self._patience, stream, start, steps, activity.metrics)
+        with closing(delivery), activity.delivering(stream.trainer, delivery):
+            await delivery.send(call.context.write, call.pacer)
+
+    async def _read_labels(self, request: pb.ReadLabelsRequest, call: Call) -> None:
+        pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint)
+        async for payload in read_labels(call.edition.scheduler, pipeline, request.first_id, call.trainer):
+            for chunk, _ in encode([payload], leaves(pipeline.sample_info.labels)):
+                await call.context.write(chunk)
+
+    async def _get_keys(self, request: pb.GetKeysRequest, call: Call) -> bytes:
+        if request.HasField("batch"):
+            pipeline = call.find(request.pipeline, request.batch.output_fingerprint)
+            keys = pipeline.reader.keys(_first_ids(request.batch, pipeline))
+            return pb.GetKeysResponse(keys=keys).SerializeToString()
+        pipeline = call.find(request.pipeline)
+        if request.order_fingerprint and dict(request.order_fingerprint) != pipeline.info.order_fingerprint:
+            raise StateMismatchError(f"its pipeline {pipeline.name!r} has other samples than those that the ids are of")
+        reader = pipeline.reader
+        if len(request.ids) > KEYS_PER_CALL:
+            raise InvalidRequestError(f"{len(request.ids):,} keys were asked for, and the limit is {KEYS_PER_CALL:,}")
+        if (largest := max(request.ids, default=0)) >= (2**63 if reader.live else len(reader)):
+            raise InvalidRequestError(f"there is no sample {largest}: ids run from 0 to {len(reader) - 1}")
+        return pb.GetKeysResponse(keys=reader.keys(np.array(request.ids, np.int64))).SerializeToString()
+
+    async def _end_stream(self, request: pb.EndStreamRequest, call: Call) -> bytes:
+        activity = self._activity[call.name(request.pipeline)]
+        activity.hear(call.trainer, request.trainer)
+        activity.note_end(call.trainer)
+        return pb.EndStreamResponse().SerializeToString()
+
+    async def _get_status(self, request: pb.GetStatusRequest, call: Call) -> bytes:
+        names = [call.name(request.pipeline)] if request.pipeline else call.names()
+        return self.status(Scope(frozenset(names))).SerializeToString()
+
+
+def _shuffles(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> bool:
+    return request.shuffle if request.HasField("shuffle") else pipeline.info.shuffle
+
+
+def _first_ids(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Ids:
+    """The samples of a request's first batch."""
+    layout = _layout(request, pipeline)
+    if layout.steps_from(request.position) < 1:
+        raise InvalidRequestError(f"the epoch has no step from position {request.position}")
+    share = layout.share(request.position)[:KEYS_PER_CALL]
+    positions = np.arange(share.start, share.stop)
+    if not _shuffles(request, pipeline) or not share:
+        return positions
+    return pipeline.shuffled(Keys(request.seed, request.epoch, positions), layout.num_samples)
+
+
+def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layout:
+    if pipeline.info.on_request:
+        raise InvalidRequestError(f"the pipeline {pipeline.name!r} has no samples of its own; use LoadBatch")
+    if pipeline.info.live:
+        raise InvalidRequestError(f"the pipeline {pipeline.name!r} is a live dataset; use ReadLive")
+    if request.remainder not in range(len(REMAINDERS)):
+        raise InvalidRequestError(f"unknown remainder {request.remainder}")
+    world_size = request.world_size if request.HasField("world_size") else 1
+    return Layout(len(pipeline.reader), request.batch_size, request.rank, world_size, REMAINDERS[request.remainder])

@@ -1,0 +1,68 @@
+"""The one place where the server's errors become gRPC statuses."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import grpc
+
+from feedline import FeedlineError
+from feedline._protocol.status import ERROR_TRAILER, ERRORS, OUTAGE_TRAILER
+from feedline_server.api.access import OutOfScopeError, StrangerError
+from feedline_server.api.metrics import Metrics
+from feedline_server.api.rpc.admission import BusyError
+from feedline_server.api.rpc.intake import Context
+from feedline_server.core.errors import OutageError, StorageError
+
+_MAX_DETAILS = 2000  # A status travels in a header, and gRPC drops those above 8 KB.
+_log = logging.getLogger("feedline")
+
+
+class _Status(NamedTuple):
+    code: grpc.StatusCode
+    details: str
+    refusal: str | None = None
+    """The reason under which it is counted."""
+    trailer: str | None = None
+    trailer_key: str = ERROR_TRAILER
+
+
+def with_statuses(answer: Callable[[Context], Awaitable[bytes | None]], metrics: Metrics) -> Any:
+    """The behaviour of a method whose client streams."""
+
+    async def behaviour(requests: object, context: Context) -> bytes | None:
+        try:
+            return await answer(context)
+        except grpc.aio.BaseError:
+            return None  # A write failed: the trainer has gone.
+        except Exception as error:
+            status = _status_of(error)
+        if status.refusal is not None:
+            metrics.count_refusal(status.refusal)
+        # Outside the `except`: gRPC keeps what `abort` raises in a cycle, and that would keep the request too.
+        details = status.details.encode(errors="backslashreplace")[:_MAX_DETAILS].decode(errors="ignore")
+        trailers = ((status.trailer_key, status.trailer),) if status.trailer else ()
+        return await context.abort(status.code, details, trailers)
+
+    return behaviour
+
+
+def _status_of(error: Exception) -> _Status:
+    match error:
+        case BusyError():
+            return _Status(grpc.StatusCode.UNAVAILABLE, str(error), error.reason)
+        case StrangerError():
+            return _Status(grpc.StatusCode.UNAUTHENTICATED, str(error), "token")
+        case OutOfScopeError():
+            return _Status(grpc.StatusCode.PERMISSION_DENIED, str(error), "scope")
+        case OutageError():
+            _log.warning("%s", error)
+            return _Status(grpc.StatusCode.UNAVAILABLE, str(error), trailer="storage", trailer_key=OUTAGE_TRAILER)
+        case StorageError():
+            _log.warning("%s", error)
+            return _Status(ERRORS["storage"][0], str(error), trailer="storage")
+        case FeedlineError():
+            kind = next(kind for kind, (_, cls) in ERRORS.items() if isinstance(error, cls))
+            return _Status(ERRORS[kind][0], str(error), "invalid" if kind == "invalid-request" else None, kind)
+    _log.error("a request failed", exc_info=error)
+    return _Status(ERRORS["internal"][0], f"internal error, {type(error).__name__}: {error}", trailer="internal")

@@ -1,0 +1,146 @@
+"""A few samples of a pipeline as a trainer would get them, for the status page.
+
+They take the same way as any batch, but count in no metric and are shared with no stream. All viewers see the same
+ones, and making them takes at most a twentieth of the time.
+"""
+
+import asyncio
+import base64
+import io
+import threading
+import time
+import weakref
+from dataclasses import dataclass, field, replace
+
+from PIL import Image
+
+from feedline import FeedlineError
+from feedline._display.drawing import Pixels
+from feedline._display.samples_shown import show
+from feedline._protocol.layout import Cursor, Layout
+from feedline._protocol.schema import leaves
+from feedline._protocol.wire import Payload
+from feedline_server.api.metrics import Metrics, PipelineMetrics
+from feedline_server.api.rpc.listener import run_on_loop
+from feedline_server.core.errors import StorageError
+from feedline_server.engine.job import Job, StreamSpec
+from feedline_server.pipelines.compiled import CompiledPipeline
+from feedline_server.server.editions.edition import Edition
+from feedline_server.server.editions.succession import Succession
+
+_ROWS, _BYTES = 12, 32 << 20
+_SIDE, _LOSSLESS_SIDE = 320, 96
+_MOST_VALUES, _LONGEST_TEXT = 8, 200
+_PATIENCE_SECONDS = 20.0
+_LEAST_REST_SECONDS, _REST_PER_SECOND = 1.0, 19
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: int
+    key: str
+    label: str
+    pictures: list[str]
+    """As `data:` URLs."""
+    legend: list[tuple[str, str]]
+    values: list[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Preview:
+    samples: list[Sample] = field(default_factory=list)
+    note: str = ""
+    """Why there are none."""
+    seconds_until_others: float = 0.0
+
+
+@dataclass
+class _Shelf:
+    preview: Preview | None = None
+    seed: int = 0
+    rested_at: float = 0.0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Previews:
+    """For any thread but the event loop's."""
+
+    def __init__(self, succession: Succession) -> None:
+        self._succession = succession
+        self._shelves = weakref.WeakKeyDictionary[CompiledPipeline, _Shelf]()
+        self._uncounted = PipelineMetrics(Metrics(), "")
+
+    def of(self, name: str, *, others: bool) -> Preview | None:
+        """The last ones, unless `others` are wanted and it is time for them. None if there is no such pipeline."""
+        if name not in (catalog := self._succession.current.catalog).definitions:
+            return None
+        if not catalog.is_whole(name):
+            return Preview(note="Samples are shown once the cache is full.")
+        if (pipeline := catalog.pipelines[name]).info.live:
+            return Preview(note="A live dataset is run only for trainers.")
+        if pipeline.info.on_request:
+            return Preview(note="This pipeline has no samples of its own.")
+        shelf = self._shelves.setdefault(pipeline, _Shelf())
+        with shelf.lock:
+            began = time.monotonic()
+            if shelf.preview is None or ((others or not shelf.preview.samples) and began >= shelf.rested_at):
+                shelf.preview, shelf.seed = self._make(pipeline, shelf.seed), shelf.seed + 1
+                now = time.monotonic()
+                shelf.rested_at = now + max((now - began) * _REST_PER_SECOND, _LEAST_REST_SECONDS)
+            return replace(shelf.preview, seconds_until_others=max(shelf.rested_at - time.monotonic(), 0))
+
+    def _make(self, pipeline: CompiledPipeline, seed: int) -> Preview:
+        try:
+            payload, keys = run_on_loop(self._batch(pipeline, seed))
+        except FeedlineError as error:
+            return Preview(note=f"No samples can be shown: {error}")
+        info, arrays = pipeline.info, iter(payload.arrays)
+        features, labels = ({spec.name: next(arrays) for spec in leaves(part)} for part in (info.features, info.labels))
+        shown = show(features, labels, payload.lengths, info.classes or pipeline.sample_info.classes, info.box_formats)
+        samples = [
+            Sample(
+                number,
+                _cut(key),
+                _cut(each.label),
+                [*map(_data_url, each.pictures)],
+                [(_cut(name), colour) for name, colour in each.legend.items()],
+                [(_cut(name), _cut(value)) for name, value in list(each.values.items())[:_MOST_VALUES]],
+            )
+            for number, key, is_valid, each in zip(payload.ids.tolist(), keys, payload.valid, shown, strict=True)
+            if is_valid
+        ]
+        return Preview(samples, "" if samples else "The samples that were drawn are all bad.")
+
+    async def _batch(self, pipeline: CompiledPipeline, seed: int) -> tuple[Payload, list[str]]:
+        edition = self._succession.current
+        if edition.catalog.pipelines.get(pipeline.name) is not pipeline:
+            raise StorageError("the server has just reloaded its pipelines")
+        with edition.in_use():
+            payload = await self._job(edition, pipeline, seed)
+            return payload, pipeline.reader.keys(payload.ids)
+
+    async def _job(self, edition: Edition, pipeline: CompiledPipeline, seed: int) -> Payload:
+        (scheduler := edition.scheduler.for_other_pipelines()).stop_sharing()
+        rows = min(max(_BYTES // max(pipeline.row_bytes, pipeline.batch_step_bytes, 1), 1), _ROWS)
+        stream = StreamSpec(pipeline, Layout(pipeline.info.num_samples or 1, rows), seed, True, "the status page")
+        job = Job(scheduler, stream, Cursor(0, 0), 1, self._uncounted)
+        try:
+            if not (await asyncio.wait([job.made], timeout=_PATIENCE_SECONDS))[0]:
+                raise StorageError(f'they took over {_PATIENCE_SECONDS:.0f} s, in stage "{job.progress().stage}"')
+            if not (payloads := job.made.result()):
+                raise StorageError(job.fault)
+            return payloads[0]
+        finally:
+            job.release()
+
+
+def _cut(value: object) -> str:
+    text = str(value)
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+
+
+def _data_url(pixels: Pixels) -> str:
+    (image := Image.fromarray(pixels)).thumbnail((_SIDE, _SIDE))
+    kind = "png" if max(image.size) <= _LOSSLESS_SIDE else "jpeg"
+    image.save(file := io.BytesIO(), kind, quality=88, subsampling=0)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,0 +1,71 @@
+"""Between a slice's columns and its samples one by one, which is how users' code and caches have them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._protocol.padding import blank_of
+from feedline_server.core.nesting import Array, as_array
+from feedline_server.core.samples import Field, Slice
+
+
+def value_at(samples: Slice, name: str, row: int) -> Any:
+    """Without its padding, and not a copy."""
+    value = samples.fields[name][row]
+    return value[: samples.lengths[name][row]] if name in samples.lengths else value
+
+
+def lengths_of(samples: Slice, name: str) -> NDArray[np.int64]:
+    """Also of a field whose length does not vary."""
+    return samples.lengths.get(name, np.full(len(samples), samples.fields[name].shape[1]))
+
+
+def copy_at(samples: Slice, name: str, row: int) -> Any:
+    """For users' code, which may change it in place."""
+    value = value_at(samples, name, row)
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def same(one: Array, other: Array | None) -> bool:
+    """Bit for bit, so NaN is the same as NaN."""
+    if other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    return bool(one.tolist() == other.tolist()) if one.dtype == object else one.tobytes() == other.tobytes()
+
+
+def first_difference(one: Slice, other: Slice, name: str) -> int | None:
+    """The first row that is good in both, and has another value of a field in each."""
+    rows = () if one.fields[name] is other.fields[name] else np.flatnonzero(one.good() & other.good()).tolist()
+    return next((row for row in rows if not same(*(as_array(value_at(s, name, row)) for s in (one, other)))), None)
+
+
+def fits(value: Array, field: Field) -> bool:
+    """Whether it has the field's shape."""
+    if value.shape == (0,) and field.shape[:1] == (None,):
+        return True
+    return value.ndim == len(field.shape) and all(w in (None, s) for s, w in zip(value.shape, field.shape, strict=True))
+
+
+def set_column(
+    samples: Slice, name: str, field: Field, values: Sequence[Array | None], *, as_views: bool = False
+) -> None:
+    """From a value that fits for each row, or None for a bad one. Pictures that go on to the kernel need no copy."""
+    samples.lengths.pop(name, None)
+    if field.ragged or (field.is_picture and as_views):
+        column = samples.fields[name] = np.empty(len(values), object)
+        for row, value in enumerate(values):
+            column[row] = None if value is None else value.astype(field.dtype, copy=False)
+        return
+    shape = tuple(size for size in field.shape if size is not None)
+    dtype, blank = object if field.is_text else field.dtype, blank_of(field.dtype)
+    if field.varies:
+        lengths = samples.lengths[name] = np.array([0 if value is None else len(value) for value in values], np.int64)
+        column = samples.fields[name] = np.full((len(values), lengths.max(), *shape), blank, dtype)
+        for row in np.flatnonzero(lengths).tolist():
+            column[row, : lengths[row]] = values[row]
+    else:
+        column = samples.allocate(name, shape, dtype)
+        for row, value in enumerate(values):
+            column[row, ...] = blank if value is None else value

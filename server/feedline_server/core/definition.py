@@ -1,0 +1,118 @@
+"""The base of all that users define, in YAML and in Python alike: small frozen classes that validate themselves."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
+
+import pydantic
+
+from feedline._protocol.arguments import unknown
+from feedline_server.core.first_defaults import FIRST_DEFAULTS
+from feedline_server.storage import ObjectPath, Place, place_of
+
+_T = TypeVar("_T")
+_CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+_POSITIONAL: dict[str, list[str]] = {}  # By class name. Pydantic's errors only number such arguments.
+
+
+def _location(value: object) -> Place:
+    if isinstance(value, ObjectPath):
+        return value
+    if isinstance(value, bool) or not isinstance(value, str | PathLike | int) or value == "" or "\0" in str(value):
+        raise ValueError(f"expected a path, not {value!r}")
+    return place_of(str(value) if isinstance(value, int) else value)  # A folder may be called 2024.
+
+
+def _locations(value: object) -> Place | list[Place]:
+    return [*map(_location, value)] if isinstance(value, list | tuple) else _location(value)
+
+
+def _enums_value(value: object) -> object:
+    """Pydantic would take that for an `int` without a look at it."""
+    return value.value if isinstance(value, Enum) else value
+
+
+def _not_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _distinct(names: Sequence[str]) -> tuple[str, ...]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f'the class "{repeated[0]}" is listed twice')
+    return tuple(names)
+
+
+def _function(value: object) -> object:
+    if not callable(value):
+        raise ValueError(
+            f"expected a function, which only a pipeline file in Python can give, not a {type(value).__name__}"
+        )
+    return value
+
+
+Function = Annotated[Callable[..., Any], pydantic.PlainValidator(_function)]
+ClassNames = Annotated[Sequence[str], pydantic.AfterValidator(_distinct)]
+_Given = str | PathLike[str] | ObjectPath
+Location = Annotated[_Given, pydantic.PlainValidator(_location)]
+Locations = Annotated[_Given | Sequence[_Given], pydantic.PlainValidator(_locations)]
+Whole = Annotated[int, pydantic.BeforeValidator(_enums_value)]
+Count = Annotated[Whole, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
+Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def definition(cls: type[_T]) -> type[_T]:
+    made = pydantic.dataclasses.dataclass(cls, frozen=True, config=_CONFIG)
+    _POSITIONAL[cls.__name__] = [field.name for field in dataclasses.fields(made) if not field.kw_only]
+    return cast(type[_T], made)
+
+
+def build(cls: type[_T], options: object) -> _T:
+    """Make a definition from its YAML form, a mapping of options."""
+    if isinstance(options, cls):
+        return options
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    if not isinstance(options, Mapping):
+        raise ValueError(f"expected options such as {{{names[0]}: ...}}, not {options!r}")
+    for name in options:
+        if name not in names:
+            raise ValueError(unknown("option", name, names))
+    return cls(**options)
+
+
+def describe(value: Any) -> Any:
+    """A definition as plain data, for fingerprints, without the options that have their first defaults."""
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if isinstance(value, Path | ObjectPath):
+        return None  # Where data is mounted is no part of what it is.
+    if not dataclasses.is_dataclass(value):
+        return value
+    options = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    first = FIRST_DEFAULTS.get(type(value).__name__, {})
+    given = [f.name for f in dataclasses.fields(value) if options[f.name] != first.get(f.name, f.default)]
+    return {type(value).__name__: {name: describe(options[name]) for name in given}}
+
+
+def explain(error: pydantic.ValidationError, root: str) -> str:
+    """The first fault in a definition, as `train.steps[0].size: what is wrong`."""
+    first = error.errors()[0]
+    parts = list(first["loc"])
+    if parts and isinstance(parts[0], int) and parts[0] < len(names := _POSITIONAL.get(error.title, [])):
+        parts[0] = names[parts[0]]
+    where = root + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
+    if first["type"] == "value_error":
+        return f"{where}: {first['ctx']['error']}"
+    if first["type"] in ("missing", "missing_argument"):
+        return f"{where} is required"
+    if first["type"] in ("is_instance_of", "sequence_str", "tuple_type"):
+        return f"{where}: expected a list, as `[a, b]` or with a dash before each line, not {first['input']!r}"
+    if first["type"] == "unexpected_keyword_argument":
+        return f"{where} is not an option"
+    return f"{where}: {first['msg'].replace('Input should be', 'expected')}, not {first['input']!r}"

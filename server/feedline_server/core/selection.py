@@ -1,0 +1,97 @@
+"""Which of a sample's fields become its features, and which its labels."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import PlainValidator
+
+from feedline._protocol.arguments import unknown
+from feedline_server.core.definition import build, definition
+from feedline_server.core.errors import PipelineError, UnknownFieldError
+from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.shortening import elided
+
+
+def _names(value: object) -> str | tuple[str, ...]:
+    names = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(name, str | int) and not isinstance(name, bool) for name in names):
+        raise ValueError(f"expected a field's name, or a list of names or patterns, not {value!r}")
+    return tuple(map(str, names)) if names is value else str(value)
+
+
+Names = Annotated[str | Sequence[str], PlainValidator(_names)]
+"""A name or a pattern, or several."""
+
+
+def match(
+    names: Names, schema: Schema, aliases: Mapping[str, str], role: str, labels: Collection[str] = ()
+) -> list[str]:
+    """The fields that are meant, those of a pattern in the source's order. No pattern matches one of the `labels`."""
+    found: dict[str, None] = {}
+    for name in [names] if isinstance(names, str) else names:
+        if name in schema or aliases.get(name) in schema:
+            matches = [name if name in schema else aliases[name]]
+        else:
+            matches = [field for field in schema if fnmatchcase(field, name) and field not in labels]
+        if not matches and set(name) & set("*?["):
+            raise UnknownFieldError(f'{role}: the pattern "{name}" matches none of the fields {elided(schema, 20)}')
+        if not matches:
+            raise UnknownFieldError(f"{role}: {unknown('field', name, schema)}")
+        found |= dict.fromkeys(matches)
+    return list(found)
+
+
+@definition
+class Stack:
+    """Fields of numbers as the columns of one matrix. A field with a shape is flattened into several."""
+
+    stack: Names
+    _: KW_ONLY
+    dtype: Literal["float16", "float32", "float64"] = "float32"
+
+    def __post_init__(self) -> None:
+        if not self.stack:
+            raise ValueError("a stack needs at least one field")
+
+
+class Stacking:
+    """The stage that adds a stack's matrix as the field `name`."""
+
+    def __init__(self, name: str, schema: Schema, columns: Sequence[str], dtype: str, role: str) -> None:
+        for column in columns:
+            if schema[column].is_text:
+                raise PipelineError(
+                    f'{role}: "{column}" is text, so it cannot be stacked. Leave it out; or add the step `categorical` '
+                    "if it names categories, or else a `NumpyMap` that makes numbers of it, as for dates"
+                )
+            if None in schema[column].shape:
+                raise PipelineError(f'{role}: "{column}" varies in length, so it cannot be stacked. Give it a `pad_to`')
+        widths = [math.prod(size or 0 for size in schema[column].shape) for column in columns]
+        ends = np.cumsum(widths).tolist()
+        self.field = Field(np.dtype(dtype), (ends[-1],))
+        self._name, self._width = name, ends[-1]
+        self._places = [
+            (column, slice(end - width, end)) for column, width, end in zip(columns, widths, ends, strict=True)
+        ]
+
+    def __call__(self, samples: Slice) -> None:
+        if all(column in samples.fields for column, _ in self._places):
+            matrix, fields = samples.allocate(self._name, (self._width,), self.field.dtype), samples.fields
+            with np.errstate(over="ignore", invalid="ignore"):  # Bad rows hold anything.
+                for column, place in self._places:
+                    matrix[:, place] = fields[column].reshape(len(matrix), -1)
+
+
+def names_of(selection: "Selection") -> Names:
+    return selection.stack if isinstance(selection, Stack) else selection
+
+
+def _selection(value: object) -> Stack | str | tuple[str, ...]:
+    return build(Stack, value) if isinstance(value, Stack | Mapping) else _names(value)
+
+
+Selection = Annotated[str | Sequence[str] | Stack, PlainValidator(_selection)]

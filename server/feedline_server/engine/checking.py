@@ -1,0 +1,93 @@
+"""Reads every sample of a pipeline once, the way a stream would, and reports on them."""
+
+import asyncio
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from feedline import BadSample, PipelineInfo
+from feedline._protocol.schema import leaves
+from feedline_server.core.errors import StorageError
+from feedline_server.core.samples import Column, Slice
+from feedline_server.engine.scheduler import Scheduler, Trace
+from feedline_server.host.progress import Advance
+from feedline_server.pipelines.compiled import CompiledPipeline
+
+HUNG_SECONDS = 60.0
+_MOST_NUMBERS_COUNTED = 50_000
+
+
+@dataclass
+class Report:
+    info: PipelineInfo
+    notes: list[str]
+    class_counts: dict[str, int] | None = None
+    """The readable samples of each class. Whole numbers count as classes too, if they are few."""
+    label_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The least and the greatest value of each label that is numbers and not classes."""
+    bad: list[BadSample] = field(default_factory=list)
+
+    def widen(self, name: str, values: Column) -> None:
+        if values.size:
+            least, greatest = values.min().item(), values.max().item()
+            before = self.label_ranges.get(name, (least, greatest))
+            self.label_ranges[name] = min(least, before[0]), max(greatest, before[1])
+
+
+async def check_pipeline(scheduler: Scheduler, pipeline: CompiledPipeline, advance: Advance) -> Report:
+    reader, classes = pipeline.reader, pipeline.sample_info.classes
+    report = Report(pipeline.info, list(pipeline.notes))
+    counts: Counter[int] | None = Counter()
+    labels = [spec for spec in leaves(pipeline.sample_info.labels) if not spec.is_text]
+    counted = [s.name for s in labels if pipeline.schema[s.name].classes or (s.dtype.kind in "iu" and not s.shape)]
+    running: deque[tuple[Slice, Trace, asyncio.Future[None]]] = deque()
+
+    async def finish_oldest() -> None:
+        nonlocal counts
+        samples, trace, task = running[0]
+        await _unless_hung(task, trace)
+        running.popleft()
+        rows = sorted(samples.bad)
+        for row, key in zip(rows, reader.keys(samples.ids[rows]), strict=True):
+            report.bad.append(
+                BadSample(row, int(samples.ids[row]), key, samples.bad[row].reason, samples.bad[row].cause)
+            )
+        for spec in labels:
+            values = samples.fields[spec.name][samples.present(spec.name)]
+            if not classes:
+                report.widen(spec.name, values[np.isfinite(values)])
+            if counted == [spec.name] and counts is not None:
+                counts.update(values.astype(np.int64).ravel().tolist())
+                counts = counts if classes or len(counts) <= _MOST_NUMBERS_COUNTED else None
+        advance(len(samples))
+
+    try:
+        for start in range(0, len(reader), pipeline.slice_rows):
+            samples, trace = (
+                reader.slice(np.arange(start, min(start + pipeline.slice_rows, len(reader)))),
+                scheduler.trace(),
+            )
+            running.append((samples, trace, asyncio.ensure_future(scheduler.run(pipeline, samples, "check", trace))))
+            if len(running) > 3 * scheduler.threads:
+                await finish_oldest()
+        while running:
+            await finish_oldest()
+    finally:
+        for _, _, task in running:
+            task.cancel()
+        await asyncio.gather(*(task for _, _, task in running), return_exceptions=True)
+    if classes and counts is not None:
+        report.class_counts = {name: counts[number] for number, name in enumerate(classes)}
+    elif counts:
+        report.class_counts = {str(number): counts[number] for number in sorted(counts)}
+    return report
+
+
+async def _unless_hung(task: asyncio.Future[None], trace: Trace) -> None:
+    while not task.done():
+        accesses = trace.read.accesses
+        await asyncio.wait([task], timeout=HUNG_SECONDS)
+        if not task.done() and trace.stage == "read" and trace.read.accesses == accesses:
+            raise StorageError(f"reading {trace.read.key!r} has hung for {HUNG_SECONDS:g} s")
+    task.result()

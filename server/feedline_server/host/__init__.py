@@ -1,0 +1,1 @@
+"""This machine: its cores, memory, locks, child processes and devices."""

@@ -1,0 +1,1 @@
+"""Reads the definitions of pipelines, infers them from data, and compiles them."""

@@ -1,0 +1,190 @@
+"""Opens a set of pipelines, which may refer to each other, and may have to wait for their caches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from feedline import FeedlineError
+from feedline._protocol.arguments import unknown
+from feedline_server.cache.fill import Fill, UnfilledError
+from feedline_server.cache.reading import Shelf
+from feedline_server.core.definition import describe
+from feedline_server.core.errors import PipelineError, UnknownFieldError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.kernels import Kernel
+from feedline_server.pipelines.compiled import CompiledPipeline
+from feedline_server.pipelines.compiler import compile_pipeline
+from feedline_server.pipelines.crossings import Crossings
+from feedline_server.pipelines.disagreements import Disagreements
+from feedline_server.pipelines.held_out import Training, training_pipelines, with_classes_from, without_classes_from
+from feedline_server.pipelines.overlaps import Splitting, data_of, refuse_overlap
+from feedline_server.pipelines.pipeline import Pipeline
+from feedline_server.pipelines.sampling.shares import check_sampling
+from feedline_server.sources import Context, LiveDataset, OnRequest, Reader
+from feedline_server.sources.opening import open_source
+from feedline_server.steps.batch.base import device_model
+from feedline_server.steps.code import CodeStep
+from feedline_server.steps.draft import Fitted
+from feedline_server.user_code.known import Functions
+
+
+class _LocatedError(PipelineError):
+    """Already says which pipeline it is about."""
+
+
+class Catalog:
+    """Opening a pipeline never fills a cache. It stops at the first that is not full, and is done again afterwards.
+
+    One thread at a time opens pipelines. Any may look at the results.
+    """
+
+    def __init__(self, definitions: Mapping[str, Pipeline], context: Context, kernel: Kernel) -> None:
+        self.definitions = definitions
+        self.pipelines: dict[str, CompiledPipeline] = {}
+        """Those that can be served. One that also awaits a cache has only the samples that are there by now."""
+        self.awaited: dict[str, Fill] = {}
+        self.kernel, self.device = kernel, context.device
+        parts = [
+            (part, name)
+            for name, each in definitions.items()
+            for part in (*each.source.parts(), *each.steps, *each.batch_steps)
+        ]
+        functions = Functions((part.function, name) for part, name in parts if hasattr(part, "function"))
+        self._training = training_pipelines(definitions)
+        held_out = [(definitions[each.name].source, definitions[name].source) for name, each in self._training.items()]
+        self._context = replace(context, classes_of=self._classes_of, functions=functions, held_out=held_out)
+        self._opening: list[str] = []
+        self._disagreements = Disagreements(definitions, self._training)
+        self._splittings: dict[str, Splitting] = {}
+        self._crossings = Crossings(context.cache_dir)
+
+    def open(self, name: str) -> None:
+        """As far as that can be done now."""
+        try:
+            fill = self._open(name).reader.unfilled
+        except UnfilledError as unfilled:
+            fill = unfilled.fill
+        except _LocatedError as error:
+            raise PipelineError(str(error)) from None
+        if fill is None:
+            self.awaited.pop(name, None)
+        else:
+            self.awaited[name] = fill
+
+    def is_whole(self, name: str) -> bool:
+        return name in self.pipelines and name not in self.awaited
+
+    def shelves(self, name: str) -> Sequence[Shelf]:
+        """The caches that a pipeline has opened."""
+        return self._context.fills.used.get(name, [])
+
+    def rebuilt(self, name: str) -> Sequence[str]:
+        """The indexes and listings that were made for a pipeline, each with the reason."""
+        return self._context.rebuilt.get(name, [])
+
+    def work_done(self) -> int:
+        return self._context.fills.work_done()
+
+    def compile(self, name: str, definition: Pipeline, reader: Reader) -> CompiledPipeline:
+        training = self._training.get(name)
+        return compile_pipeline(definition, reader, self._context_of(name), self.kernel, self._fitted_in, training)
+
+    def close(self) -> None:
+        self._context.fills.close()
+
+    def _context_of(self, name: str) -> Context:
+        labels, bad_fraction = self.definitions[name].labels, self.definitions[name].max_bad_fraction
+        names = ("label", "labels") if labels is None else (labels,) if isinstance(labels, str) else ()
+        return replace(self._context, pipeline=name, label_names=names, max_bad_fraction=bad_fraction)
+
+    def _digest(self, name: str, definition: Pipeline) -> str:
+        """Of all that decides the output of a pipeline whose fields are not known yet."""
+        context = self._context_of(name)
+        steps = [[step.recipe(context) for step in each] for each in (definition.steps, definition.batch_steps)]
+        fields = describe([definition.features, definition.labels, [*(definition.fields or {}).items()]])
+        device = device_model(definition.batch_steps, self.device) if definition.batch_steps else None
+        return digest_of_value([steps, fields, *self.kernel.pixel_version, device])
+
+    def _fitted_in(self, name: str) -> Fitted:
+        return self._other(name, "fit_from").fitted
+
+    def _classes_of(self, name: str) -> Sequence[str] | None:
+        return self._other(name, "classes_from").sample_info.classes
+
+    def _source_classes_of(self, name: str) -> Sequence[str] | None:
+        return self._other(name, "classes_from").source_classes
+
+    def _other(self, name: str, option: str) -> CompiledPipeline:
+        if name not in self.definitions:
+            raise PipelineError(f"{option}: {unknown('pipeline', name, self.definitions)}")
+        return self._open(name)
+
+    def _open(self, name: str) -> CompiledPipeline:
+        if name in self._opening:
+            circle = " → ".join([*self._opening, name])
+            raise PipelineError(f"these pipelines depend on each other in a circle: {circle}")
+        if name in self.pipelines and self.pipelines[name].reader.unfilled is None:
+            return self.pipelines[name]
+        self._opening.append(name)
+        try:
+            pipeline = self._open_anew(name, self.definitions[name])
+            for other in self.pipelines.values() if pipeline.reader.unfilled is None else ():
+                if other.reader.unfilled is None:
+                    self._disagreements.refuse(other, pipeline)
+        except _LocatedError:
+            raise
+        except (FeedlineError, OSError) as error:
+            raise _LocatedError(f"{name}: {error}") from None
+        finally:
+            self._opening.pop()
+        self.pipelines[name] = pipeline
+        return pipeline
+
+    def _open_anew(self, name: str, definition: Pipeline) -> CompiledPipeline:
+        check_sampling(definition)
+        context = replace(self._context_of(name), classes_of=self._source_classes_of)
+        source = without_classes_from(definition.source, name)
+        if (
+            source is definition.source
+            and (training := self._training.get(name))
+            and self._takes_classes(name, training)
+        ):
+            source = with_classes_from(source, training.name, context.label_names, context)
+            self._training[name] = replace(training, gives_classes=source is not definition.source)
+        if source is not definition.source:
+            definition = replace(definition, source=source)
+        reader = open_source(source, context)
+        self._check_split(name, definition, reader, context)
+        try:
+            return self.compile(name, definition, reader)
+        except UnknownFieldError as error:
+            if not isinstance(definition.source, OnRequest):
+                raise
+            # Its fields are whatever trainers send, so it can only be checked against each request.
+            bare = self.compile(name, Pipeline(definition.source), reader)
+            info = replace(bare.info, features=None, output_fingerprint=self._digest(name, definition))
+            return replace(
+                bare, definition=definition, info=info, notes=[f"its fields come from the items, since {error}"]
+            )
+
+    def _check_split(self, name: str, definition: Pipeline, reader: Reader, context: Context) -> None:
+        is_split = any(each.split for each in self.definitions.values())
+        if not is_split or name in self._splittings or reader.unfilled or reader.live or not len(reader):
+            return
+        training = self._training[name].name if name in self._training else None
+        splitting = Splitting(name, definition, list(data_of(definition.source, context)), training)
+        for other in self._splittings.values():
+            refuse_overlap(other, splitting)
+        self._crossings.check(splitting, reader, context)
+        self._splittings[name] = splitting
+
+    def _takes_classes(self, name: str, training: Training) -> bool:
+        """Equal sources have the same classes already, unless code makes the label, and go on sharing their reader."""
+        definition, theirs = self.definitions[name], self.definitions[training.name]
+        source, is_equal = definition.source, definition.source == theirs.source
+        is_set = (source.classes, source.classes_from) != (None, None)
+        if is_set or definition.labels == () or isinstance(source, OnRequest | LiveDataset):
+            return False
+        if is_equal and not any(isinstance(step, CodeStep) for step in definition.steps):
+            return False
+        opened = self._open(training.name)
+        return bool(opened.source_classes) and not (is_equal and any(f.classes for f in opened.source_schema.values()))

@@ -1,0 +1,83 @@
+"""Finds out which pipelines a path stands for: a YAML file, a Python file, or the data itself."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeAlias
+
+from feedline_server.core.errors import PipelineError, StorageError
+from feedline_server.pipelines.loading.inference import infer_pipelines
+from feedline_server.pipelines.loading.python_file import read_python
+from feedline_server.pipelines.loading.validation import validate
+from feedline_server.pipelines.loading.yaml_file import read_yaml
+from feedline_server.pipelines.pipeline import Pipeline
+from feedline_server.storage import ObjectPath, place_of, remembering
+from feedline_server.user_code.home import Home
+from feedline_server.user_code.known import is_same
+
+Pipelines: TypeAlias = Mapping[str, Pipeline] | str | os.PathLike[str]
+_PIPELINE_FILES = (".yaml", ".yml", ".py")
+
+
+@dataclass(frozen=True)
+class Loaded:
+    definitions: dict[str, Pipeline]
+    folder: Path = field(default_factory=Path)
+    """What their relative paths start from."""
+    home: Home | None = None
+    """The Python file that defines them, if there is one."""
+
+    def home_of(self, function: object) -> Home | None:
+        for name, pipeline in self.definitions.items():
+            for number, part in enumerate(pipeline.source.parts()):
+                if self.home is not None and is_same(getattr(part, "function", None), function):
+                    return replace(self.home, pipeline=name, part=number)
+        return None
+
+
+def load(pipelines: Pipelines, labels: str | None = None) -> Loaded:
+    misplaced = PipelineError("--labels is for data without a pipeline file. Set `labels` in each pipeline instead")
+    if not isinstance(pipelines, str | os.PathLike):
+        if labels is not None:
+            raise misplaced
+        return Loaded(validate(pipelines), home=_program_of(pipelines))
+    try:
+        path = place_of(os.path.expanduser(pipelines))
+    except ValueError as error:
+        raise PipelineError(str(error)) from None
+    if isinstance(path, ObjectPath):
+        return Loaded(_infer_in_bucket(path, labels))
+    if path.suffix.lower() not in _PIPELINE_FILES or path.is_dir():
+        return Loaded(infer_pipelines(path, labels))
+    if labels is not None:
+        raise misplaced
+    try:
+        if path.suffix.lower() != ".py":
+            return Loaded(validate(read_yaml(path)), path.parent)
+        home = Home(str(path.absolute()), path.read_bytes(), "pipelines", is_pipeline_file=True)
+        return Loaded(validate(read_python(home.file, home.text)), path.parent, home)
+    except PipelineError as error:
+        raise PipelineError(f"{path}: {error}") from None
+    except OSError as error:
+        raise PipelineError(f"{path}: {error.strerror}") from None
+
+
+def _infer_in_bucket(path: ObjectPath, labels: str | None) -> dict[str, Pipeline]:
+    if path.suffix.lower() in _PIPELINE_FILES and path.parents:
+        raise PipelineError(f"{path}: a pipeline file must be local. Copy it here; its sources may lie in a bucket")
+    try:
+        with remembering():
+            return infer_pipelines(path, labels)
+    except StorageError as error:
+        raise PipelineError(str(error)) from None
+
+
+def _program_of(pipelines: object) -> Home | None:
+    """The running script, if it has these pipelines in a variable."""
+    names = vars(sys.modules["__main__"])
+    variable, file = next((name for name, value in names.items() if value is pipelines), None), names.get("__file__")
+    if variable is None or file is None or not os.path.isfile(file):
+        return None
+    return Home(os.path.abspath(file), Path(file).read_bytes(), variable, is_pipeline_file=False)

@@ -1,0 +1,88 @@
+"""Which kind of source some data needs."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
+
+from feedline_server.core.errors import PipelineError
+from feedline_server.sources import Csv, ImageFolder, Jsonl, Source
+from feedline_server.sources.image_files import is_image_file
+from feedline_server.sources.listing import Ignored, Wanted, walk
+from feedline_server.sources.media import AudioFolder, VideoFolder
+from feedline_server.sources.media.files import is_sound_file, is_video_file
+from feedline_server.sources.tabular.source import FileSource
+from feedline_server.storage import Place, place_of
+from feedline_server.storage.folders import matches, split_pattern
+from feedline_server.storage.paths import encoded
+
+Format = type[ImageFolder] | type[VideoFolder] | type[AudioFolder] | type[FileSource]
+CLASS_FOLDERS: dict[Format, Wanted] = {
+    ImageFolder: is_image_file,
+    VideoFolder: is_video_file,
+    AudioFolder: is_sound_file,
+}
+"""The formats whose subfolders are classes."""
+_FILES_SAMPLED = 200
+_JSON_GLANCE = 1024
+_BY_SUFFIX: dict[str, Format] = {".txt": Csv, ".data": Csv, ".dat": Csv, ".json": Jsonl}  # Only when named outright.
+
+
+def format_of(path: Place) -> Format:
+    """Of a file, a pattern's first match, or most of the first files in a folder."""
+    if not path.exists():
+        root, pattern = split_pattern(path)
+        if (first := min(matches(root, pattern), default=None)) is None:
+            raise PipelineError(f"{path}: no such file or folder")
+        if (found := format_of(root / first)) is ImageFolder:
+            raise PipelineError(f"{path}: for images, name their folder and not a pattern")
+        return found
+    if path.is_dir():
+        return _of_folder(path)
+    found_or_not = _of_file(path) or _BY_SUFFIX.get(path.suffix.lower())
+    if found_or_not is None or found_or_not is ImageFolder:
+        raise PipelineError(
+            f"{path}: cannot tell how to serve this file. Name a folder of images, videos or sounds; CSV, JSON, "
+            "Parquet, NumPy, TFRecord or tar files; or a pipeline file that ends in .yaml, .yml or .py"
+        )
+    return found_or_not
+
+
+def _of_folder(folder: Place) -> Format:
+    """Videos and sounds count only where there is nothing else, since they often lie among photos and tables.
+    JSON arrays come last, since they often describe the other files."""
+    for of_file in (_unless_json_array, _of_recording, _of_file):
+        if found := _commonest(folder, of_file, ignored := Ignored()):
+            return found
+    others = f"only other files: {ignored}" if ignored.kinds else "no files at all"
+    raise PipelineError(f"{folder}: there are no images here, and no videos, sounds, tables or records. Found {others}")
+
+
+def _commonest(folder: Place, of_file: Callable[[Place], Format | None], ignored: Ignored) -> Format | None:
+    counts: Counter[Format] = Counter()
+    sizes: Counter[Format] = Counter()
+    files = walk(folder, lambda parent, name: of_file(place_of(parent + name)) is not None, ignored)
+    for prefix, name, size in islice(files, _FILES_SAMPLED):
+        if format := of_file(folder / os.fsdecode(prefix + name)):
+            counts[format] += 1
+            sizes[format] += size
+    return max(counts, key=lambda format: (counts[format], sizes[format]), default=None)
+
+
+def _unless_json_array(path: Place) -> Format | None:
+    if (format := _of_file(path)) is Jsonl and path.suffix.lower() == ".json":
+        with path.open("rb") as file:
+            return None if b"[" in file.read(_JSON_GLANCE).partition(b"{")[0] else format
+    return format
+
+
+def _of_recording(path: Place) -> Format | None:
+    folder, name = encoded(path.parent) + b"/", os.fsencode(path.name)
+    return VideoFolder if is_video_file(folder, name) else AudioFolder if is_sound_file(folder, name) else None
+
+
+def _of_file(path: Place) -> Format | None:
+    if is_image_file(encoded(path.parent) + b"/", os.fsencode(path.name)):
+        return ImageFolder
+    formats = (cls for cls in Source.types.values() if issubclass(cls, FileSource))
+    return next((cls for cls in formats if cls.recognizes(path)), None) if path.is_file() else None

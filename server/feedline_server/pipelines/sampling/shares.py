@@ -1,0 +1,143 @@
+"""From a pipeline's `sampling` and the weights of its `mix` to its order.
+
+An epoch is divided among the sources, each source's share among its classes, and each class's among its samples.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline._display.terminal import counted
+from feedline._protocol.arguments import unknown
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Ids
+from feedline_server.pipelines.pipeline import Pipeline
+from feedline_server.pipelines.sampling.columns import Classes, Columns
+from feedline_server.pipelines.sampling.options import Sampling
+from feedline_server.pipelines.sampling.orders import ByWeight, InTurns, WeightedOrder, Weights
+from feedline_server.sources import LiveDataset, Mix, OnRequest, Reader
+from feedline_server.sources.block_shuffle import BlockShuffle
+from feedline_server.sources.opening import open_source
+from feedline_server.sources.wrappers import ids_in
+from feedline_server.steps.draft import Draft
+
+
+def check_sampling(definition: Pipeline) -> None:
+    """What can be said before any sample is read."""
+    if definition.sampling is not None and isinstance(definition.source, LiveDataset | OnRequest):
+        raise PipelineError("sampling: this source has no numbered samples to choose from")
+    if definition.sampling is not None and definition.shuffle is False:
+        raise PipelineError("sampling: with `shuffle: false` each sample comes once, so leave one of the two out")
+    if isinstance(definition.shuffle, BlockShuffle) and (definition.sampling or definition.source.is_weighted):
+        raise PipelineError(
+            "shuffle: a shuffle in blocks gives each sample once, so it cannot follow `sampling` or a mix's `weights`. "
+            "Use `shuffle: true`"
+        )
+
+
+def weighted_order(definition: Pipeline, whole: Reader, draft: Draft, labels: Sequence[str]) -> WeightedOrder | None:
+    """Of the samples that are left after any split, limit and filter. None if each is to come once."""
+    sampling = definition.sampling
+    if draft.from_trainer or (sampling is None and not definition.source.is_weighted):
+        return None
+    draft.reader.require_whole()
+    shares, bounds = _sources(definition, whole, draft)
+    if not definition.shuffle:
+        draft.notes.append("the mix's weights count only in streams that ask for shuffle=True")
+    if isinstance(sampling, Sampling):
+        return _sampled(sampling, Columns(definition, whole, draft), shares, bounds, labels, draft.notes)
+    drawn = np.flatnonzero(shares)
+    return InTurns(shares[drawn], bounds[drawn], np.diff(bounds)[drawn])
+
+
+def _sources(definition: Pipeline, whole: Reader, draft: Draft) -> tuple[Weights, Ids]:
+    """The share of each, and the ids between them. A source without weights is one."""
+    mix, count = definition.source, len(draft.reader)
+    if not isinstance(mix, Mix) or mix.weights is None:
+        return np.ones(1), np.array([0, count])
+    bounds = np.cumsum([0, *(len(open_source(source, draft.context)) for source in mix.sources)])
+    if (ids := ids_in(whole, draft.reader)) is not None:
+        bounds = ids.searchsorted(bounds)
+    shares = np.array(mix.weights) / max(mix.weights)
+    shares /= math.fsum(shares)
+    for number, (share, size) in enumerate(zip(shares.tolist(), np.diff(bounds).tolist(), strict=True)):
+        if share and not size:
+            raise PipelineError(
+                f"mix: the split, limit or filter leaves no sample of sources[{number}], so it cannot have its share"
+            )
+        passes = f"{share * count / size:.3g} times its {counted(size, 'sample')}" if size else "no samples"
+        draft.notes.append(f"sources[{number}] has {share:.1%} of a shuffled epoch, which is {passes}")
+    return shares, bounds
+
+
+def _sampled(
+    sampling: Sampling, columns: Columns, source_shares: Weights, bounds: Ids, labels: Sequence[str], notes: list[str]
+) -> WeightedOrder:
+    count = len(columns.readable)
+    classes = _classes(sampling, columns, labels, notes, by_source=len(source_shares) > 1)
+    factors = _factors(sampling, classes)
+    weights = None if sampling.weights is None else columns.weights(sampling.weights)
+    sources = np.repeat(np.arange(len(source_shares)), np.diff(bounds))
+
+    wanted = columns.readable & (source_shares > 0)[sources]
+    wanted[wanted] = factors[classes.numbers[wanted]] > 0
+    members = np.flatnonzero(wanted if weights is None else wanted & (weights > 0))
+    # A group is one class of one source.
+    pairs = sources[members] * len(factors) + classes.numbers[members]
+    pairs, groups, sizes = np.unique(pairs, return_inverse=True, return_counts=True)
+    source_of, class_of = np.divmod(pairs, len(factors))
+    if empty := sorted(set(np.flatnonzero(source_shares).tolist()).difference(source_of.tolist())):
+        which = f" of sources[{empty[0]}]" if len(source_shares) > 1 else ""
+        raise PipelineError(f"sampling: every sample{which} has a weight of 0 or is bad, so none can be drawn")
+    evened = (sizes ** (1 - sampling.strength)).astype(np.float32)  # Machines differ in the last bits of a power.
+    shares = _divided(source_shares, source_of, factors[class_of] / len(members) * evened)
+
+    order: WeightedOrder
+    if weights is None:
+        order = InTurns(shares, np.cumsum(sizes) - sizes, sizes, members[np.argsort(groups, kind="stable")])
+        chances = shares / sizes
+    else:
+        chances = _divided(shares, groups, weights[members])
+        order = ByWeight(members, chances, groups)
+    times = f"{chances.min() * count:.3g} to {chances.max() * count:.3g}"
+    notes.append(f"in a shuffled epoch, a sample comes {times} times on average")
+    bad = count - int(columns.readable.sum())
+    for number, why in ((count - len(members) - bad, "with a weight of 0"), (bad, "whose class or weight is bad")):
+        if number:
+            notes.append(f"never drawn: {counted(number, 'sample')} {why}")
+    return order
+
+
+def _classes(
+    sampling: Sampling, columns: Columns, labels: Sequence[str], notes: list[str], *, by_source: bool
+) -> Classes:
+    if not sampling.balance:
+        return Classes(np.zeros(len(columns.readable), np.int64), [""], [])
+    if sampling.balance is True and len(labels) != 1:
+        has = "several labels" if labels else "no labels"
+        raise PipelineError(f"sampling: the pipeline has {has}, so name the field to go by, as in {{balance: kind}}")
+    name = sampling.balance if isinstance(sampling.balance, str) else labels[0]
+    classes = columns.classes(name)
+    unseen = f"; {len(classes.unseen):,} more have no sample" if classes.unseen else ""
+    within = " within each source's share" * by_source
+    notes.append(f'sampling balances {counted(len(classes.names), "class", "classes")} of "{name}"{within}{unseen}')
+    return classes
+
+
+def _factors(sampling: Sampling, classes: Classes) -> Weights:
+    known = dict.fromkeys([*classes.names, *classes.unseen])
+    flags = {name.title(): name for name in known if name.lower() in ("true", "false")}  # YAML loses their spelling.
+    given = {name if name in known else flags.get(name, name): w for name, w in (sampling.class_weights or {}).items()}
+    if strangers := [name for name in given if name not in known]:
+        raise PipelineError(f"sampling.class_weights: {unknown('class', strangers[0], known)}")
+    return np.array([given.get(name, 1.0) for name in classes.names])
+
+
+def _divided(shares: Weights, owners: Ids, weights: Weights) -> Weights:
+    """Each owner's share, divided among its parts by their weights. The sums are taken in order, on any machine."""
+    largest = np.zeros(len(shares))
+    np.maximum.at(largest, owners, weights)
+    scaled = weights / largest[owners]  # So that no sum overflows.
+    parts: Weights = shares[owners] * scaled / np.bincount(owners, scaled)[owners]
+    return parts

@@ -1,0 +1,150 @@
+"""`split` and `limit`: serving only some of a source's samples."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY
+from functools import partial
+from typing import Annotated
+
+import numpy as np
+import pydantic
+
+from feedline._display.terminal import counted
+from feedline._protocol.arguments import unknown
+from feedline_server.core.definition import Count, build, definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.keyed import Keys
+from feedline_server.core.samples import Column
+from feedline_server.host.progress import Progress
+from feedline_server.sources.base import Reader
+from feedline_server.sources.scanning import scan_as_text
+from feedline_server.sources.wrappers import Picked
+
+_BLOCK = 1 << 16
+# A part is far from its share if it is off by _FAR of all samples, or by both _NEAR of them and a factor.
+_FAR, _NEAR, _FAR_FACTOR = 0.2, 0.04, 3
+
+
+@definition
+class Split:
+    """Divides a source by a hash of each sample's key, so that adding files moves no old sample. It has no seed, so
+    that two pipelines cannot disagree on one.
+
+    Attributes:
+        parts: The share of each part. They add up to 1, or to 100.
+        take: The part to serve, or several.
+        by: A field to hash in place of the key. Samples with one value there stay together.
+    """
+
+    parts: Mapping[str, Annotated[float, pydantic.Field(gt=0)]]
+    take: str | Sequence[str]
+    _: KW_ONLY
+    by: str | None = None
+
+    def __post_init__(self) -> None:
+        total = sum(self.parts.values())
+        if not any(math.isclose(total, whole, rel_tol=0.011) for whole in (1, 100)):
+            raise ValueError(f"the parts add up to {total:g}, not to 1")
+        if not self.taken:
+            raise ValueError("take: name at least one part")
+        for name in self.taken:
+            if name not in self.parts:
+                raise ValueError(f"take: {unknown('part', name, self.parts)}")
+
+    def of(self, reader: Reader, progress: Progress) -> Reader:
+        parts = self.parts_at(places := self.places(reader, progress))
+        if self.by is None:
+            self._refuse_few_inputs(places, parts)
+        ids = np.flatnonzero(np.isin(sorted(self.parts), self.taken)[parts])
+        if not len(ids):
+            few = "samples" if self.by is None else f'different values of "{self.by}"'
+            raise PipelineError(f"split: no sample falls into {' or '.join(self.taken)}; there are too few {few}")
+        return Picked(reader, ids)
+
+    def places(self, reader: Reader, progress: Progress) -> Column:
+        """A number from [0, 1) for each sample, which decides its part."""
+        reader.require_whole()
+        blocks = _keys(reader, progress) if self.by is None else _values(reader, self.by, progress)
+        return np.concatenate([*map(_hashed, blocks)])
+
+    def parts_at(self, places: Column) -> Column:
+        """They are numbered by name, so that the order in which a pipeline lists them cannot matter."""
+        return np.asarray(np.cumsum(self._shares)[:-1].searchsorted(places, "right"))
+
+    def has_parts_of(self, other: "Split") -> bool:
+        return self.parts.keys() == other.parts.keys() and np.allclose(self._shares, other._shares, 0, 1e-12)
+
+    @property
+    def _shares(self) -> Column:
+        shares = np.array([self.parts[name] for name in sorted(self.parts)])
+        return np.asarray(shares / shares.sum())
+
+    def _refuse_few_inputs(self, places: Column, parts: Column) -> None:
+        """The samples of one input stay together, so a few large inputs cannot come near the shares."""
+        asked, got = self._shares, np.bincount(parts, minlength=len(self.parts)) / len(parts)
+        off = abs(got - asked)
+        many_times = np.maximum(got, asked) > _FAR_FACTOR * np.minimum(got, asked)
+        if not ((off > _FAR) | (many_times & (off > _NEAR))).any():
+            return
+        sizes = np.unique(places, return_counts=True)[1]
+        # Without inputs, a key is that of one sample, or of two in a mix.
+        if sizes.max() > 2:
+            shares = [f"{name} {share:.0%}" for name, share in zip(sorted(self.parts), got.tolist(), strict=True)]
+            raise PipelineError(
+                f"split: the parts would be far from their shares ({', '.join(shares)}), since each input's samples "
+                f"stay together, and they come from only {counted(len(sizes), 'input')}. Split `by` a field, such as "
+                "a sample's id; or give the source more inputs, or each pipeline its own"
+            )
+
+    @property
+    def taken(self) -> Sequence[str]:
+        return [self.take] if isinstance(self.take, str) else self.take
+
+
+@definition
+class Limit:
+    """At most `count` samples from all over the source, in its order. A larger count includes those of a smaller."""
+
+    count: Annotated[Count, pydantic.Field(ge=1)]
+    _: KW_ONLY
+    seed: Count = 0
+
+    def of(self, reader: Reader, progress: Progress) -> Reader:
+        reader.require_whole()
+        if self.count >= len(reader):
+            return reader
+        # An epoch that no stream has, or these would be the first samples of an unlimited run's first epoch.
+        return Picked(reader, np.sort(Keys(self.seed, -1, np.arange(self.count)).shuffled(len(reader))))
+
+
+def _limit(value: object) -> Limit:
+    return build(Limit, value if isinstance(value, Limit | Mapping) else {"count": value})
+
+
+AnySplit = Annotated[Split, pydantic.PlainValidator(partial(build, Split))]
+AnyLimit = Annotated[Limit | int, pydantic.PlainValidator(_limit)]
+
+
+def _keys(reader: Reader, progress: Progress) -> Iterator[list[str]]:
+    with progress("Splitting", "samples", len(reader)) as advance:
+        for start in range(0, len(reader), _BLOCK):
+            yield (keys := reader.families(np.arange(start, min(start + _BLOCK, len(reader)))))
+            advance(len(keys))
+
+
+def _values(reader: Reader, name: str, progress: Progress) -> Iterator[list[str]]:
+    """Bad samples have none, and go by their keys, or they would all land in one part."""
+    start = 0
+    for block in scan_as_text(reader, name, progress, "split.by"):
+        keys = iter(
+            reader.families(np.array([start + row for row, value in enumerate(block) if value is None], np.int64))
+        )
+        yield [next(keys) if value is None else value for value in block]
+        start += len(block)
+
+
+def _hashed(keys: Iterable[str]) -> Column:
+    """A number from [0, 1) for each. Users' test sets depend on these, so they never change."""
+    digests = b"".join(hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys)
+    return np.asarray((np.frombuffer(digests, "<u8") >> np.uint64(11)) * 2.0**-53)

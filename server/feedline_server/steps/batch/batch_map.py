@@ -1,0 +1,118 @@
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from feedline import FieldSpec, InvalidRequestError
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import STR, MisfitError, Nesting, flatten, nested
+from feedline_server.core.samples import Column, Field, Slice
+from feedline_server.core.shortening import elided
+from feedline_server.host.devices.tensorflow import places_on
+from feedline_server.host.tensorflow import import_tensorflow
+from feedline_server.steps.batch.base import BatchStep
+from feedline_server.steps.batch.draft import BatchDraft
+from feedline_server.steps.batch.stages import KEEP_ROWS, BatchStage
+from feedline_server.steps.code import Code
+from feedline_server.user_code.faults import Faults
+from feedline_server.user_code.tf_errors import short_summary, tracing_failure
+from feedline_server.user_code.tf_function import Traced
+from feedline_server.user_code.tf_values import array_of, decoded, static_shape, tensor_dtype
+
+
+@definition
+class BatchMap(Code, BatchStep, name="batch_map"):
+    """Replace each batch by `function(features, labels, seed)`, which is traced as TensorFlow code, runs on the
+    server's device, and returns `(features, labels)`. `seed` is for the stateless random ops: two integers that are
+    keyed by seed, epoch and the batch's first position."""
+
+    runs_on_device: ClassVar[bool] = True
+
+    def add_to(self, draft: BatchDraft) -> None:
+        places = places_on(draft.context.device)
+        # The function's arguments and results go by their paths, such as `features.tokens`, and fields by their names.
+        tree, specs = flatten((draft.features, draft.labels), lambda spec: spec)
+        inputs = {path: spec.name for path, spec in specs.items()}
+        traced = self._trace(draft, tree, specs, places[0])
+        if (draw := traced.stateful_draw()) is not None and draft.deterministic:
+            raise draw.refusal(self.what, "third")
+
+        passed = {path: inputs[source] for path, source in traced.copies.items()}
+        made = _names((path for path in traced.results if path not in passed), inputs, taken=passed.values())
+        fields = {name: self._field(traced, path) for path, name in made.items()}
+        run = _Run(self.what, traced, list(inputs.values()), made, places, draft.purpose(self.name))
+        names, schema = passed | made, draft.schema | fields
+        results = nested(traced.nesting, lambda path: schema[names[path]].spec(names[path]))
+        stage = BatchStage(self.what, run, fields, frozenset(passed.values()))
+        draft.add(stage, results["features"], results.get("labels"))
+
+    def _trace(self, draft: BatchDraft, tree: Nesting, specs: Mapping[str, FieldSpec], place: str) -> Traced:
+        schema = {path: Field(spec.dtype, (None, *spec.shape)) for path, spec in specs.items()}
+        try:
+            return Traced(self.function, tree, schema, self.takes_randomness(after=2), place=place, as_pair=True)
+        except MisfitError as error:
+            raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
+        except Exception as error:
+            given = elided([f"{path} {f.spec(path)}" for path, f in schema.items()], 12)
+            given += ", and None for the labels" * (draft.labels is None)
+            raise draft.misfit(f"{tracing_failure(self.what, error)}. It is given symbolic tensors: {given}") from None
+
+    def _field(self, traced: Traced, path: str) -> Field:
+        if (shape := static_shape(traced.results[path])) is None:
+            raise PipelineError(f'{self.what} gives "{path}" an unknown rank; declare its shape with tf.ensure_shape')
+        if not shape or shape[0] is not None:
+            raise PipelineError(f'{self.what} gives "{path}" the shape {list(shape)} for any batch. {KEEP_ROWS}')
+        return replace(traced.field(path), shape=shape[1:])
+
+
+def _names(paths: Iterable[str], before: Mapping[str, str], taken: Iterable[str]) -> dict[str, str]:
+    """A result is named as the field that it replaces, or else by its path."""
+    names, used = {}, set(taken)
+    for path in paths:
+        name = before[path] if path in before and before[path] not in used else path
+        while name in used:
+            name += "'"
+        used.add(name)
+        names[path] = name
+    return names
+
+
+class _Run:
+    """One graph serves all places, since its ops go where it is called. Several threads may call at once."""
+
+    def __init__(
+        self, what: str, traced: Traced, inputs: list[str], made: Mapping[str, str], places: Sequence[str], purpose: str
+    ) -> None:
+        self._traced, self._inputs, self._made, self._purpose = traced, inputs, made, purpose
+        self._text = {path for path in made if traced.field(path).dtype == STR}
+        self._places = itertools.cycle(places)
+        self._faults = Faults(what, fill=False)
+
+    def __call__(self, batch: Slice) -> dict[str, Column]:
+        place = next(self._places)
+        try:
+            return self._compute(batch, place)
+        except import_tensorflow().errors.ResourceExhaustedError as error:
+            self._faults.log_batch(batch, error)
+            raise InvalidRequestError(
+                f"{self._faults.what} ran out of memory on {place} with a batch of {len(batch):,} rows. Lower "
+                "batch_size or, on a GPU, start the server with a larger --gpu-memory"
+            ) from None
+        except Exception as error:
+            self._faults.meet_batch(batch, error, short_summary(error))
+
+    def _compute(self, batch: Slice, place: str) -> dict[str, Column]:
+        tf, traced = import_tensorflow(), self._traced
+        with tf.device("/CPU:0"):  # The call copies them to its device, but for text, which only the CPU can hold.
+            fields = zip(self._inputs, traced.schema.values(), strict=True)
+            arguments = [tf.constant(batch.fields[name], tensor_dtype(field.dtype)) for name, field in fields]
+            seed = tf.constant(batch.keys[:1].seeds(self._purpose)[0].view(np.int64))
+        with tf.device(place):
+            results = dict(zip(traced.results, traced.function(*arguments, seed), strict=True))
+        return {
+            name: decoded(name, array_of(results[path])) if path in self._text else array_of(results[path])
+            for path, name in self._made.items()
+        }

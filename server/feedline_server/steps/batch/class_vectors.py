@@ -1,0 +1,69 @@
+"""A batch's labels as one value for each class."""
+
+from typing import Annotated
+
+import numpy as np
+import pydantic
+from numpy.typing import NDArray
+
+from feedline import BadDataError, FieldSpec
+from feedline._protocol.schema import leaves
+from feedline_server.core.definition import Count
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.samples import Column, Field, Slice
+from feedline_server.sources.classes import MAX_CLASSES
+from feedline_server.steps.batch.draft import BatchDraft
+
+NumClasses = Annotated[Count, pydantic.Field(ge=1, le=MAX_CLASSES)]
+
+
+class ClassVectors:
+    """Class numbers become one-hot. Labels that are vectors already stay so."""
+
+    def __init__(self, step: str, draft: BatchDraft, num_classes: int | None) -> None:
+        if not isinstance(draft.labels, FieldSpec):
+            has = "none" if draft.labels is None else "several, or one in a list"
+            raise draft.misfit(f"{step} needs one field as the labels, and there are {has}")
+        self._step, self._source = step, draft.labels.name
+        given = draft.schema[self._source]
+        if given.is_text or given.kind != "data" or len(given.shape) > 1 or None in given.shape:
+            raise draft.misfit(
+                f'{step}: the label "{self._source}" is {draft.labels}, not a class number or a value for each class'
+            )
+        named, whole = len(given.classes or ()), given.dtype.kind != "f"
+        # Keras's data sets have their class numbers in a column.
+        self._are_numbers = not given.shape or (given.shape == (1,) and (whole or (num_classes or named) > 1))
+        length = 0 if self._are_numbers else given.shape[0]
+        if length and whole and named:
+            raise PipelineError(f'{step}: the label "{self._source}" has several class numbers for each sample')
+        if not (count := length or num_classes or named):
+            raise draft.misfit(f'{step}: the label "{self._source}" has no list of classes, so give `num_classes`')
+        if num_classes not in (None, count) or count < named:
+            raise PipelineError(f"{step}: num_classes is {num_classes}, and the labels have {length or named} classes")
+        self.count = count
+        self.field = Field(np.dtype(np.float32), (count,), classes=given.classes)
+        self.name = self._source
+        while self.name in (spec.name for spec in leaves(draft.features)):
+            self.name += "'"
+
+    def of(self, batch: Slice) -> NDArray[np.float32]:
+        """A new array."""
+        labels = batch.fields[self._source]
+        if not self._are_numbers:
+            if labels.dtype.kind in "iu":  # Or a list of class numbers would pass for one value for each class.
+                self._refuse(batch, (labels < 0) | (labels > 1), "a 0 or a 1 for each class")
+            elif self.count == 1:  # Or a column of class numbers would be blended as if it held shares.
+                self._refuse(batch, (labels < 0) | (labels > 1), "from 0 to 1. For class numbers, give `num_classes`")
+            return labels.astype(np.float32)
+        numbers = labels.astype(np.float64).ravel()
+        self._refuse(batch, numbers != np.rint(numbers.clip(0, self.count - 1)), f"a class from 0 to {self.count - 1}")
+        vectors = np.zeros((len(labels), self.count), np.float32)
+        vectors[np.arange(len(labels)), numbers.astype(np.int64)] = 1
+        return vectors
+
+    def _refuse(self, batch: Slice, wrong: Column, expected: str) -> None:
+        if wrong.any():
+            row = int(wrong.nonzero()[0][0])
+            (key,), label = batch.locate(batch.ids[[row]]), batch.fields[self._source][row]
+            shown = np.array2string(np.asarray(label), threshold=8)
+            raise BadDataError(f"{self._step}: the label of {key!r} is {shown}, not {expected}")

@@ -1,0 +1,121 @@
+from pathlib import Path
+
+import pytest
+
+import feedline
+import feedline_server as fs
+from feedline_server.api.access import Access, StrangerError
+from feedline_server.api.access.tokens import Tokens
+from feedline_server.api.access.watched import Reading, Watched
+from feedline_server.api.addresses import resolve
+from tests.processes import run_python
+
+SECRET, OTHER = "c2VjcmV0/c2VjcmV0+c2VjcmV0==", "0123456789abcdef0123"
+PATH = Path("tokens")
+
+
+def tokens_in(text, encoding="utf-8"):
+    return Tokens(Reading(PATH, text.encode(encoding)))
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        (f"{SECRET}", None),
+        (f"\ufeff# ours\r\n\r\n  {SECRET}  \r\n{OTHER} train\r\n", None),
+        (f"{SECRET} # not a pipeline", None),
+        (f"{SECRET}\ttrain validation", {"train", "validation"}),
+        (f"{SECRET}\u00a0train, validation,  # and not test", {"train", "validation"}),
+        (f'{SECRET} "set #1, large" übung', {"set #1, large", "übung"}),
+    ],
+)
+def test_a_line_is_a_token_and_its_pipelines(text, names):
+    tokens = tokens_in(text)
+    assert (tokens.scope_of(SECRET).names, tokens.faults) == (names, [])
+    for wrong in (None, "", SECRET[:-1], SECRET + "=", SECRET.upper(), "train", "#", "ü"):
+        with pytest.raises(StrangerError):
+            tokens.scope_of(wrong)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f'"{SECRET}"', f"{SECRET},train", f"{SECRET}:train", f"TOKEN={SECRET}", f"{SECRET}#ours", f"{SECRET}\0"),
+        *(f"{SECRET} ,", f'{SECRET} ""', f'{SECRET} "train', f"{SECRET} train#ours", f"{SECRET} \ufffd"),
+    ],
+)
+def test_a_doubtful_line_admits_nobody_and_is_named_by_its_number_alone(line):
+    tokens = tokens_in(f"{OTHER}\n{line}\n")
+    (fault,) = tokens.faults
+    assert (fault.startswith("tokens, line 2: "), SECRET in fault, OTHER in fault) == (True, False, False)
+    assert tokens.scope_of(OTHER).names is None
+    with pytest.raises(StrangerError):
+        tokens.scope_of(SECRET)
+
+
+@pytest.mark.parametrize("rests", [("", "train"), ("train", "", ""), ("", '"train'), ('"train', "")])
+def test_a_token_that_is_listed_twice_counts_on_neither_line(rests):
+    tokens = tokens_in("".join(f"{SECRET} {rest}\n" for rest in rests))
+    assert (len(tokens), SECRET in "".join(tokens.faults)) == (0, False)
+    assert tokens.faults
+
+
+def test_a_comment_in_another_encoding_does_no_harm():
+    tokens = tokens_in(f"# Zoë's\n{SECRET} # für Jürgen", "cp1252")
+    assert (tokens.scope_of(SECRET).names, tokens.faults) == (None, [])
+
+
+def test_a_short_token_and_an_unknown_pipeline_are_warned_of_without_their_words():
+    doubts = list(tokens_in(f"hunter2\n{OTHER} {SECRET}\n{SECRET} train").doubts(["train"]))
+    assert [doubt.partition(":")[0] for doubt in doubts] == ["tokens, line 1", "tokens, line 2"]
+    assert not any(word in doubt for doubt in doubts for word in ("hunter2", SECRET, OTHER))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        *((b"", "has no token"), (b"# none\n", "has no token"), (None, "No such file")),
+        *((SECRET.encode("utf-16"), "UTF-8"), (f'{OTHER}\n"{SECRET}"'.encode(), "line 2")),
+    ],
+)
+def test_a_server_does_not_start_without_its_tokens(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "tokens").write_bytes(content)
+    with pytest.raises(feedline.InvalidRequestError, match=message):
+        fs.serve(tmp_path, token_file=tmp_path / "tokens")
+
+
+def test_a_half_written_file_is_not_taken_up(tmp_path):
+    (path := tmp_path / "tokens").write_text(OTHER)
+    watched = Watched([path])
+    for written in ("", SECRET, f"{SECRET} train"):
+        path.write_text(written)
+        assert not watched.look()
+    assert [watched.look(), watched.look()] == [True, False]
+    assert Tokens(*watched.readings).scope_of(SECRET).names == {"train"}
+
+
+WITHOUT_DESCRIPTORS = """
+import os, pathlib, resource, sys
+from feedline_server.api.access.watched import Watched
+watched = Watched([path := pathlib.Path(sys.argv[1])])
+resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+print(watched.look(), watched.look())
+os.truncate(path, 1)
+print(watched.look(), watched.look(), watched.readings[0].content)
+"""
+
+
+def test_running_out_of_file_descriptors_neither_revokes_a_token_nor_hides_an_edit(tmp_path):
+    (path := tmp_path / "tokens").write_text(OTHER)
+    assert run_python(WITHOUT_DESCRIPTORS, path) == "False False\nFalse True b''\n"
+
+
+def test_beyond_loopback_something_must_keep_strangers_out():
+    for access in (Access(), Access(PATH), Access(tls_cert=PATH, tls_key=PATH)):
+        with pytest.raises(feedline.InvalidRequestError, match="--insecure"):
+            resolve("0.0.0.0", access, insecure=False)
+        assert resolve("0.0.0.0", access, insecure=True).is_unspecified
+    for access in (Access(PATH, PATH, PATH), Access(None, PATH, PATH, PATH)):
+        assert resolve("0.0.0.0", access, insecure=False).is_unspecified
+    assert resolve("127.0.0.1", Access(PATH), insecure=False).is_loopback
