@@ -80,6 +80,7 @@ bench-kernel: .venv/installed  ## The image kernel alone, stage by stage.
 lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	PYTHONPATH=client:server $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	PYTHON=$(PYTHON) scripts/generate-proto --check
 
