@@ -53,6 +53,12 @@ class Payload:
     decode_seconds: float = 0.0
     network_seconds: float = 0.0
     nbytes: int = 0  # Of `arrays` on the wire. Set by encoding and by decoding.
+    rows_left_out: int = 0  # By how many rows bad samples have shortened the batch.
+
+    @property
+    def rows_asked(self) -> int:
+        """The rows that the batch would have if none of its samples were bad."""
+        return len(self.ids) + self.rows_left_out
 
 
 def encode(payloads: Sequence[Payload], specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes, bool]]:
