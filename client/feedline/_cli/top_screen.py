@@ -7,10 +7,10 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from feedline._display.overview import Health, Overview, PipelineOverview, ServerOverview, TrainerOverview, Verdict
 from feedline._display.terminal import counted, number_text, printable, size_text
-from feedline._protocol.overview.model import Overview, Pipeline, Server, State, Trainer, Verdict
 
-_COLOURS: dict[State, str] = {
+_COLOURS: dict[Health, str] = {
     "down": "red",
     "stalled": "red",
     "failed": "red",
@@ -56,7 +56,7 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str | Text]], on_the_le
     return table
 
 
-def _server(server: Server) -> list[str | Text]:
+def _server(server: ServerOverview) -> list[str | Text]:
     if server.error is not None:
         return [server.address, _text(f"down: {server.error}", "red")]
     whole = server.processes_serving == server.processes
@@ -71,7 +71,9 @@ def _server(server: Server) -> list[str | Text]:
     ]
 
 
-def _pipeline(pipeline: Pipeline, width: int, most: int | None, *, with_verdict: bool) -> Iterator[RenderableType]:
+def _pipeline(
+    pipeline: PipelineOverview, width: int, most: int | None, *, with_verdict: bool
+) -> Iterator[RenderableType]:
     history, trainers = pipeline.history, pipeline.trainers
     yield Text.assemble(_text(pipeline.name, "bold"), "  ", _text(pipeline.summary, "dim"))
     if with_verdict:
@@ -91,10 +93,10 @@ def _pipeline(pipeline: Pipeline, width: int, most: int | None, *, with_verdict:
         yield _text(f"and {counted(more, 'more trainer')}", "dim")
     if pipeline.bad_samples_met:
         yield _text(f"Bad samples were met {counted(pipeline.bad_samples_met, 'time')}. The latest:", "red")
-        yield from (_text(f"  {bad.key}: {bad.cause}") for bad in pipeline.bad_samples[:_MOST_BAD])
+        yield from (_text(f"  {bad['key']}: {bad['cause']}") for bad in pipeline.bad_samples[:_MOST_BAD])
 
 
-def _trainer(trainer: Trainer, num_samples: int | None) -> list[str | Text]:
+def _trainer(trainer: TrainerOverview, num_samples: int | None) -> list[str | Text]:
     place = f"{trainer.position:,}" + (f" of {num_samples:,}" if num_samples else "")
     row = [trainer.tag or trainer.id[:8], f"{trainer.rank} of {trainer.world_size}", str(trainer.epoch), place]
     if not trainer.is_active:

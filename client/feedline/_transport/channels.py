@@ -9,11 +9,10 @@ from typing import Any, TypeAlias
 import grpc
 
 from feedline._protocol.errors import InvalidRequestError
+from feedline._protocol.rpc import SERVICE
 from feedline._transport.discovery import Address, check_target, is_local
-from feedline.v1 import feedline_pb2 as pb
 
 PemPath: TypeAlias = str | os.PathLike[str] | None
-SERVICE = pb.DESCRIPTOR.services_by_name["Feedline"]
 
 # The spellings that the commands take for a flag's variable.
 _YES, _NO = ("1", "true", "t", "yes", "y", "on"), ("", "0", "false", "f", "no", "n", "off")

@@ -10,8 +10,8 @@ from typing import Any
 import grpc
 
 from feedline._protocol.errors import FeedlineError, InvalidRequestError, StateMismatchError, UnavailableError
+from feedline._protocol.rpc import claim_process, is_forked
 from feedline._protocol.status import final_error
-from feedline._transport import fork as _fork
 from feedline._transport.balancing import choose
 from feedline._transport.channels import Channel, Credentials
 from feedline._transport.discovery import Address, is_name, look_up
@@ -29,7 +29,7 @@ def pauses() -> Iterator[float]:
 
 class Servers:
     def __init__(self, targets: Sequence[str], credentials: Credentials, timeout: float) -> None:
-        _fork.claim_process()
+        claim_process()
         for target in targets:
             credentials.check_target(target)
         self.timeout = timeout
@@ -63,7 +63,7 @@ class Servers:
         return sum(server.threads or 1 for server in self.all)
 
     def check_usable(self) -> None:
-        _fork.claim_process()
+        claim_process()
         if self._closed.is_set():
             raise InvalidRequestError("the client is closed")
 
@@ -157,7 +157,7 @@ class Servers:
                 notice.add_done_callback(self._notices.discard)
 
     def close(self) -> None:
-        if _fork.is_forked() or self._closed.is_set():
+        if is_forked() or self._closed.is_set():
             return
         with self._lock:
             self._closed.set()

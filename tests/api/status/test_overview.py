@@ -2,7 +2,7 @@
 
 import pytest
 
-from feedline._protocol.overview import overview_of
+from feedline._display.verdict import overview_of
 from feedline.v1 import feedline_pb2 as pb
 
 

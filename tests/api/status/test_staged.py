@@ -9,7 +9,7 @@ import pytest
 import feedline
 import feedline_server as fs
 from benchmarks.relay import Relay
-from feedline._protocol.overview import verdict
+from feedline._display import verdict
 from feedline_server.sources import image_files
 from tests.api.status.watching import has_reported, status_once, top, training
 from tests.folders import file_of, hanging

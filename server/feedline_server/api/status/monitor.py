@@ -11,8 +11,8 @@ from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
 from feedline._display.terminal import printable, summary_of_pipeline
-from feedline._protocol.overview.combining import active_waits
 from feedline._protocol.schema import PipelineInfo, leaves
+from feedline._protocol.summaries import active_waits
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.host.team import Team
 from feedline_server.server.editions.edition import Edition

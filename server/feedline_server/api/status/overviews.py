@@ -10,9 +10,9 @@ from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from feedline._protocol.overview import overview_of
-from feedline._protocol.overview.combining import active_waits
-from feedline._protocol.overview.model import Verdict
+from feedline._display.overview import Verdict
+from feedline._display.verdict import overview_of
+from feedline._protocol.summaries import active_waits
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.access import Scope
 from feedline_server.api.rpc.service import Service

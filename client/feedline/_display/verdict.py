@@ -1,26 +1,57 @@
 """Answers an operator's one question: are the trainers waiting for data, and what is to be changed?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import get_args
 
+from feedline._display.overview import (
+    Health,
+    Overview,
+    PipelineOverview,
+    ServerOverview,
+    StalledBatch,
+    TrainerOverview,
+    Verdict,
+    pipeline_overview,
+    server_overview,
+)
 from feedline._display.terminal import counted, describe_warming, number_text
-from feedline._protocol.overview.model import Pipeline, Server, Stall, State, Trainer, Verdict
-from feedline._stream.stats import Cause, bottleneck_of
+from feedline._protocol.summaries import Cause, bottleneck_of
+from feedline.v1 import feedline_pb2 as pb
 
 STALLED_SECONDS = 15.0
-_MOST_GROWTH = 10.0  # A trainer that does next to nothing but wait has not shown how fast it could go.
-_STALLS = {
+_MOST_SPEEDUP = 10.0  # A trainer that nearly always waits has not shown how fast it could go.
+_STALL_ADVICE = {
     "read": "Check the storage: a read does not return.",
     "decode": "A step does not return. Check any code of your own in the pipeline.",
     "dataset": "The live dataset gives no element. It may only be filling a shuffle buffer.",
 }
 
 
-def judge(pipeline: Pipeline, servers: Sequence[Server]) -> Verdict:
-    """`servers` are those that serve the pipeline."""
+def overview_of(answers: Mapping[str, pb.Status | str]) -> Overview:
+    """Combine and judge the servers' statuses. `answers` maps each address to its status, or to why it gave none."""
+    servers, known_ids = [], set()
+    parts: dict[str, dict[str, pb.PipelineStatus]] = {}
+    for address, answer in answers.items():
+        if isinstance(answer, str):
+            servers.append(ServerOverview(address, answer))
+        elif answer.id not in known_ids:
+            known_ids.add(answer.id)
+            servers.append(server_overview(address, answer))
+            for part in answer.pipelines:
+                parts.setdefault(part.name, {})[address] = part
+    pipelines = []
+    for by_address in parts.values():
+        pipeline = pipeline_overview(by_address)
+        verdict = _judge_pipeline(pipeline, [server for server in servers if server.address in by_address])
+        pipelines.append(replace(pipeline, verdict=replace(verdict, pipeline=pipeline.name)))
+    return Overview(_judge_all([pipeline.verdict for pipeline in pipelines], servers), servers, pipelines)
+
+
+def _judge_pipeline(pipeline: PipelineOverview, servers: Sequence[ServerOverview]) -> Verdict:
+    """The verdict on one pipeline, given the servers that serve it."""
     if (warming := pipeline.warming) is not None and warming.error:
         return Verdict("failed", "The pipeline cannot be served.", f"{warming.error.rstrip('.')}. Mend it, and reload.")
     if pipeline.stall is not None and pipeline.stall.seconds >= STALLED_SECONDS:
@@ -33,7 +64,7 @@ def judge(pipeline: Pipeline, servers: Sequence[Server]) -> Verdict:
     if not (known := [trainer for trainer in active if trainer.bottleneck is not None]):
         reading = f"{counted(len(active), 'trainer is', 'trainers are')} reading."
         return Verdict("measuring", reading, "None has said yet how long it waits.")
-    # One rank that waits holds up all the others, which then seem to wait for nothing. So it is not averaged away.
+    # Only starved trainers are averaged: one rank that waits holds up the others, which then report no wait.
     if not (starved := [trainer for trainer in known if trainer.bottleneck != "nothing"]):
         wait = fmean(trainer.wait_fraction or 0 for trainer in known)
         advice = "The input keeps up: the trainers themselves are the limit."
@@ -41,12 +72,12 @@ def judge(pipeline: Pipeline, servers: Sequence[Server]) -> Verdict:
     return _starved(pipeline, starved, known, servers)
 
 
-def judge_all(verdicts: Sequence[Verdict], servers: Sequence[Server]) -> Verdict:
-    """The most pressing of the pipelines' verdicts, and what is amiss with the servers."""
+def _judge_all(verdicts: Sequence[Verdict], servers: Sequence[ServerOverview]) -> Verdict:
+    """The most pressing of the pipelines' verdicts, with notes on servers and processes that are down."""
     down = [server for server in servers if server.error is not None]
     if not verdicts:
         return Verdict("down", "No server answers.", "Check that feedline serve is running there.")
-    first = min(verdicts, key=lambda verdict: (get_args(State).index(verdict.state), -(verdict.wait_fraction or 0)))
+    first = min(verdicts, key=lambda verdict: (get_args(Health).index(verdict.state), -(verdict.wait_fraction or 0)))
     if first.state == "idle":
         first = replace(first, pipeline=None)
     elif len(verdicts) > 1:
@@ -66,14 +97,19 @@ def judge_all(verdicts: Sequence[Verdict], servers: Sequence[Server]) -> Verdict
     return replace(first, advice=" ".join(filter(None, notes)))
 
 
-def _stalled(stall: Stall, servers: int) -> Verdict:
+def _stalled(stall: StalledBatch, servers: int) -> Verdict:
     where = (f" at {stall.key!r}" if stall.key else "") + (f" on {stall.server}" if servers > 1 else "")
     return Verdict(
-        "stalled", f"A batch has stood still for {stall.seconds:.0f} s{where}.", _STALLS.get(stall.stage, "")
+        "stalled", f"A batch has stood still for {stall.seconds:.0f} s{where}.", _STALL_ADVICE.get(stall.stage, "")
     )
 
 
-def _starved(pipeline: Pipeline, starved: list[Trainer], known: list[Trainer], servers: Sequence[Server]) -> Verdict:
+def _starved(
+    pipeline: PipelineOverview,
+    starved: list[TrainerOverview],
+    known: list[TrainerOverview],
+    servers: Sequence[ServerOverview],
+) -> Verdict:
     waits: dict[Cause, float] = {
         cause: fmean(trainer.wait_by_cause[cause] for trainer in starved) for cause in get_args(Cause)
     }
@@ -81,18 +117,18 @@ def _starved(pipeline: Pipeline, starved: list[Trainer], known: list[Trainer], s
     who = "Trainers" if len(starved) == len(known) else f"{len(starved)} of {len(known)} trainers"
     headline = f"{who} wait{'s' * (len(starved) == 1 < len(known))} {wait:.0%} of the time."
     verdict = Verdict("starved", headline, bottleneck=cause, wait_fraction=wait)
-    about = "more than" if any(_growth(trainer) == _MOST_GROWTH for trainer in starved) else "about"
+    about = "more than" if any(_speedup(trainer) == _MOST_SPEEDUP for trainer in starved) else "about"
 
     if cause == "network":
         got = sum(trainer.bytes_per_second or 0 for trainer in starved) * 8e-9
-        needed = sum((trainer.bytes_per_second or 0) * _growth(trainer) for trainer in starved) * 8e-9
+        needed = sum((trainer.bytes_per_second or 0) * _speedup(trainer) for trainer in starved) * 8e-9
         advice = f"The network is the limit: they need {about} {number_text(needed)} Gbit/s and get {number_text(got)}."
         return replace(verdict, advice=advice, gbit_per_second_needed=needed)
 
     got = sum(trainer.samples_per_second or 0 for trainer in known)
-    needed = sum((trainer.samples_per_second or 0) * _growth(trainer) for trainer in known)
+    needed = sum((trainer.samples_per_second or 0) * _speedup(trainer) for trainer in known)
     rates = f"they need {about} {_roughly(needed)} samples/s and get {_roughly(got)}"
-    # By the peak, since the threads rest while a trainer validates or saves, and its last report still stands.
+    # The peak load counts, since threads rest while a trainer validates or saves but its last report still stands.
     threads, own = sum(server.threads for server in servers), pipeline.peak_busy_threads
     busy = min(sum(server.busy_threads for server in servers) - pipeline.busy_threads + own, threads)
     lacking = busy + own * (needed / got - 1 if got else 0) - threads
@@ -119,7 +155,7 @@ def _roughly(number: float) -> str:
     return number_text(float(f"{number:.3g}"))
 
 
-def _growth(trainer: Trainer) -> float:
-    """How much faster it would go if it never waited."""
+def _speedup(trainer: TrainerOverview) -> float:
+    """How many times faster the trainer would go if it never waited."""
     working = 1 - (trainer.wait_fraction or 0)
-    return 1 / working if working > 1 / _MOST_GROWTH else _MOST_GROWTH
+    return 1 / working if working > 1 / _MOST_SPEEDUP else _MOST_SPEEDUP
