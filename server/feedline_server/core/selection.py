@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import PlainValidator
@@ -32,7 +32,7 @@ def match(
 ) -> list[str]:
     """The fields that are meant, those of a pattern in the source's order. No pattern matches one of the `labels`."""
     found: dict[str, None] = {}
-    for name in [names] if isinstance(names, str) else names:
+    for name in as_list(names):
         if name in schema or aliases.get(name) in schema:
             matches = [name if name in schema else aliases[name]]
         else:
@@ -86,12 +86,60 @@ class Stacking:
                     matrix[:, place] = fields[column].reshape(len(matrix), -1)
 
 
+@dataclass(frozen=True)
+class Renamed:
+    """A selection that was written as a mapping, such as `{pixel_values: image}`."""
+
+    entries: tuple[tuple[str, str | Stack], ...]
+    """Each name that trainers see, with the field, group of fields or stack that is served under it."""
+
+
 def names_of(selection: "Selection") -> Names:
-    return selection.stack if isinstance(selection, Stack) else selection
+    """The names and patterns that a selection asks for."""
+    if not isinstance(selection, Renamed):
+        return selection.stack if isinstance(selection, Stack) else selection  # type: ignore[return-value]
+    return [name for _, value in selection.entries for name in as_list(names_of(value))]
 
 
-def _selection(value: object) -> Stack | str | tuple[str, ...]:
-    return build(Stack, value) if isinstance(value, Stack | Mapping) else _names(value)
+def as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
-Selection = Annotated[str | Sequence[str] | Stack, PlainValidator(_selection)]
+def single_name(selection: "Selection | None") -> str | None:
+    """The name that a selection asks for, if it asks for exactly one and not in a list or a stack."""
+    if isinstance(selection, Renamed) and len(selection.entries) == 1:
+        ((_, selection),) = selection.entries
+    return selection if isinstance(selection, str) else None
+
+
+def _selection(value: object) -> Stack | Renamed | str | tuple[str, ...]:
+    if isinstance(value, Stack | Renamed):
+        return value
+    if not isinstance(value, Mapping):
+        return _names(value)
+    if "stack" in value:
+        return build(Stack, value)
+    if not value:
+        raise ValueError("expected at least one name with its field, as in {pixel_values: image}")
+    return Renamed(tuple(_entry(name, selected) for name, selected in value.items()))
+
+
+def _entry(name: object, selected: object) -> tuple[str, str | Stack]:
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"expected text as the name to serve a field under, not {name!r}")
+    if isinstance(selected, Stack | Mapping):
+        return name, build(Stack, selected)
+    if isinstance(selected, bool) or not isinstance(selected, str | int):
+        raise ValueError(not_one_field(name, selected))
+    return name, str(selected)
+
+
+def not_one_field(name: str, selected: object) -> str:
+    """A new name never stands for a list or a pattern, so that a misspelled `stack` is not taken for one."""
+    return (
+        f'"{name}" is a name to serve one field under, so it cannot stand for {selected!r}. '
+        "For a matrix of several fields, write `stack: [a, b]`"
+    )
+
+
+Selection = Annotated[str | Sequence[str] | Stack | Mapping[str, Any] | Renamed, PlainValidator(_selection)]

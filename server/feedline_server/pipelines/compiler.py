@@ -10,13 +10,13 @@ from feedline._protocol.schema import DTYPE_NAMES, Structure, leaves
 from feedline_server.core.definition import build, describe
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value, without_pictures
-from feedline_server.core.samples import Field
-from feedline_server.core.selection import names_of
+from feedline_server.core.samples import Field, Schema
+from feedline_server.core.selection import names_of, single_name
 from feedline_server.kernels import Kernel, looks_like_image
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.content import with_content
 from feedline_server.pipelines.held_out import Training
-from feedline_server.pipelines.outputs import add_output, features_of, labels_of
+from feedline_server.pipelines.outputs import Renaming, add_output, features_of, labels_of, rename
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.orders import WeightedOrder
 from feedline_server.pipelines.sampling.shares import weighted_order
@@ -82,7 +82,7 @@ def compile_pipeline(
     features, feature_fields = features_of(definition, draft, label_fields)
     if draft.unlabelled:
         labels, label_fields, draft.labels_are_optional = None, [], True
-    if isinstance(labels, str) and len(label_fields) == 1 and not whole.live:
+    if single_name(labels) is not None and len(label_fields) == 1 and not whole.live:
         number_classes(label_fields[0], whole, draft)
     structures = (
         add_output(draft, features, feature_fields, "features"),
@@ -90,6 +90,8 @@ def compile_pipeline(
     )
 
     weighted = weighted_order(definition, whole, draft, label_fields)
+    structures, renaming = rename(draft, (features, labels), structures)
+    schema = renaming.schema(draft.schema)
     if isinstance(definition.shuffle, BlockShuffle):
         draft.reader = definition.shuffle.of(draft.reader, context)
     reader, outputs, route = draft.reader, leaves(structures), draft.route([*feature_fields, *label_fields])
@@ -100,9 +102,9 @@ def compile_pipeline(
     drawn_labels = draft.drawn.intersection(label_fields)
     takes_classes = (training and training.gives_classes) or draft.training_source
     alone = _classes_alone(whole, draft, label_fields) if takes_classes else None
-    sample_info = _info(definition, draft, weighted, structures, feature_fields, label_fields, alone)
+    sample_info = _info(definition, draft, weighted, structures, renaming, feature_fields, label_fields, alone)
     stored = (whole.schema[name].classes for name in (*context.label_names, "label") if name in whole.schema)
-    info, batch_route = _add_batch_steps(draft, definition, sample_info, row_bytes)
+    info, batch_route = _add_batch_steps(draft, definition, sample_info, schema, row_bytes)
     return CompiledPipeline(
         definition=definition,
         info=with_content(info, reader),
@@ -110,14 +112,14 @@ def compile_pipeline(
         reader=with_seek_indexes(draft, route),
         weighted=weighted,
         kernel=kernel,
-        route=route,
-        label_route=None if drawn_labels else draft.route(label_fields, shortest=True),
+        route=renaming.around(route),
+        label_route=None if drawn_labels else renaming.around(draft.route(label_fields, shortest=True)),
         draws=draft.may_draw,
-        checks=draft.checks,
+        checks=list(draft.checks.values()),
         label_fields=label_fields,
         source_schema=whole.schema,
         source_classes=next(stored, None) or sample_info.classes,
-        schema=draft.schema,
+        schema=schema,
         outputs=outputs,
         batch_route=batch_route,
         fitted=draft.fitted,
@@ -147,7 +149,7 @@ def _add_steps(draft: Draft, definition: Pipeline) -> None:
 
 
 def _add_batch_steps(
-    draft: Draft, definition: Pipeline, info: PipelineInfo, row_bytes: int
+    draft: Draft, definition: Pipeline, info: PipelineInfo, schema: Schema, row_bytes: int
 ) -> tuple[PipelineInfo, BatchRoute | None]:
     if not definition.batch_steps:
         return info, None
@@ -156,7 +158,7 @@ def _add_batch_steps(
         context,
         info.features,
         info.labels,
-        draft.schema,
+        schema,
         draft.purpose,
         definition.deterministic,
         awaits_items,
@@ -185,12 +187,14 @@ def _info(
     draft: Draft,
     weighted: WeightedOrder | None,
     structures: tuple[Structure, Structure],
+    renaming: Renaming,
     feature_fields: list[str],
     label_fields: list[str],
     classes_alone: list[Sequence[str]] | None,
 ) -> PipelineInfo:
     reader, outputs, whole = draft.reader, leaves(structures), draft.reader.unfilled is None
-    classes = [draft.schema[spec.name].classes for spec in leaves(structures[1]) if draft.schema[spec.name].classes]
+    schema = renaming.schema(draft.schema)
+    classes = [schema[spec.name].classes for spec in leaves(structures[1]) if schema[spec.name].classes]
     order = without_pictures(reader.fingerprint) | draft.taken
     if label_fields and not all(field in reader.schema and reader.schema[field].classes for field in label_fields):
         numbering = classes if classes_alone is None else classes_alone
@@ -205,6 +209,8 @@ def _info(
         "fields": [feature_fields, label_fields, classes],
         "kernel": draft.kernel.pixel_version if draft.has_pictures else None,
     }
+    if renamed := {name: field for name, field in renaming.fields.items() if name != field}:
+        making["renamed"] = renamed
     early_order = reader.origin and digest_of_value([reader.origin, sorted(label_fields), *sorted(draft.taken.items())])
     early_output = reader.origin and digest_of_value([early_order, making, [*map(_without_sizes, outputs)]])
     output = digest_of_value([order, reader.options, making, [f"{spec.name} {spec}" for spec in outputs]])
@@ -222,7 +228,7 @@ def _info(
         on_request=draft.from_trainer,
         vocabularies=draft.fitted.get("categorical", {}),
         statistics=draft.fitted.get("standardize", {}),
-        box_formats={spec.name: form for spec in outputs if (form := draft.schema[spec.name].box_format)},
+        box_formats={spec.name: form for spec in outputs if (form := schema[spec.name].box_format)},
         live=reader.live,
         early_order_fingerprint=early_order,
         early_output_fingerprint=early_output,

@@ -2,21 +2,24 @@
 
 import logging
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import numpy as np
 
-from feedline._protocol.schema import Structure
+from feedline._protocol.schema import Structure, leaves, nest
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.nesting import names_in, nested
-from feedline_server.core.samples import Field
-from feedline_server.core.selection import Selection, Stack, Stacking, match, names_of
+from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.selection import Renamed, Selection, Stack, Stacking, as_list, match, names_of, not_one_field
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.listing import natural_order
 from feedline_server.steps.draft import Draft
 from feedline_server.steps.pictures import is_named_as_mask
 from feedline_server.steps.stack_checks import check_stack
+from feedline_server.steps.stages import Route
 
 _log = logging.getLogger("feedline")
 
@@ -33,7 +36,7 @@ def labels_of(definition: Pipeline, draft: Draft) -> tuple[Selection | None, lis
         if draft.from_trainer:
             return None, []
         # A label that is there in part, or is spelled otherwise, would be served among the features.
-        names = [asked] if isinstance(asked := names_of(labels), str) else asked
+        names = as_list(names_of(labels))
         if any(fnmatchcase(_loosely(field), _loosely(name)) for field in draft.schema for name in names):
             raise
         _log.warning(
@@ -69,10 +72,87 @@ def add_output(draft: Draft, selection: Selection | None, fields: list[str], rol
                 f'labels: "{name}" is named like a mask, and would stay as it is while its image is cropped, resized '
                 f"or flipped. Declare it: `fields: {{{name}: {{kind: mask}}}}`"
             )
+    if not isinstance(selection, Renamed):
+        return _structure(draft, selection, fields, role)
+    for name, value in selection.entries:
+        if isinstance(value, str) and value not in (*draft.schema, *draft.reader.aliases, *draft.nesting):
+            raise PipelineError(f"{role}: {not_one_field(name, value)}")
+    # A lone stack keeps the plain role, under which it shares its order of columns with a stack that has no name.
+    several_stacks = sum(isinstance(value, Stack) for _, value in selection.entries) > 1
+    return {
+        name: _structure(
+            draft,
+            value,
+            draft.match(names_of(value), role, with_labels=role == "labels"),
+            f"{role}.{name}" if several_stacks else role,
+        )
+        for name, value in selection.entries
+    }
+
+
+@dataclass(frozen=True)
+class Renaming:
+    """Gives the fields of a finished slice the names that trainers see."""
+
+    fields: Mapping[str, str]
+    """For each served name, the field that is served under it."""
+
+    def schema(self, schema: Schema) -> Schema:
+        return schema | {name: schema[field] for name, field in self.fields.items()}
+
+    def around(self, route: Route) -> Route:
+        if all(name == field for name, field in self.fields.items()):
+            return route
+        return replace(route, stages=[self._redirect, *route.stages, self._rename])
+
+    def _redirect(self, samples: Slice) -> None:
+        """Lets the stages write each field straight into the batch's column of its served name."""
+        for name, field in self.fields.items():
+            if name != field and name in samples.fields:  # The reader may have put it into another field's column.
+                samples.fields[name] = samples.fields[name].copy()
+        samples.destination = {self.fields[name]: rows for name, rows in samples.destination.items()}
+
+    def _rename(self, samples: Slice) -> None:
+        for columns in (samples.fields, samples.lengths):
+            renamed = {name: columns[field] for name, field in self.fields.items() if field in columns}
+            for name in self.fields:
+                columns.pop(name, None)
+            columns.update(renamed)
+
+
+def rename(
+    draft: Draft, selections: tuple[Selection | None, Selection | None], structures: tuple[Structure, Structure]
+) -> tuple[tuple[Structure, Structure], Renaming]:
+    """Name each field of the features and the labels as it is served."""
+    fields: dict[str, str] = {}
+    served = []
+    for role, selection, structure in zip(("features", "labels"), selections, structures, strict=True):
+        specs = leaves(structure)
+        names = [*_paths(structure, ())] if isinstance(selection, Renamed) else [spec.name for spec in specs]
+        for name, spec in zip(names, specs, strict=True):
+            if fields.setdefault(name, spec.name) != spec.name:
+                raise PipelineError(
+                    f'{role}: "{fields[name]}" and "{spec.name}" would both be served as "{name}". Rename one of them'
+                )
+            if name != spec.name and name in draft.checks:
+                raise PipelineError(f'{role}: "{name}" is the field that `sampling` goes by. Choose another name')
+        served.append(nest(structure, (replace(spec, name=name) for name, spec in zip(names, specs, strict=True))))
+    return (served[0], served[1]), Renaming(fields)
+
+
+def _paths(structure: Structure, path: tuple[str, ...]) -> list[str]:
+    """The path of each field in a structure, such as `pixel_values.0` for the first of several views."""
+    if not isinstance(structure, dict | tuple):
+        return [".".join(path)]
+    items = structure.items() if isinstance(structure, dict) else enumerate(structure)
+    return [name for key, item in items for name in _paths(item, (*path, str(key)))]
+
+
+def _structure(draft: Draft, selection: Selection, fields: list[str], role: str) -> Structure:
     if isinstance(selection, Stack):
         return _add_stack(draft, selection, fields, role)
     # A top-level name that was asked for keeps the fields under it together.
-    asked = [selection] if isinstance(selection, str) else selection
+    asked = as_list(names_of(selection))
     groups = [name for name in asked if name in draft.nesting and set(names_in(draft.nesting[name])) <= set(fields)]
     group_of = {field: name for name in groups for field in names_in(draft.nesting[name])}
     trees = {group_of.get(name, name): draft.nesting[group_of[name]] if name in group_of else name for name in fields}

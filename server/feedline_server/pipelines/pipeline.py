@@ -26,6 +26,7 @@ class Pipeline:
     Attributes:
         batch_steps: What changes each whole batch, once its features and labels have been picked.
         features: A field's name gives that array, a list of names or patterns a dict, and a `Stack` one matrix.
+            A mapping such as `{pixel_values: image}` gives a dict with those new names.
         labels: Likewise. By default the field `label`, if there is one. An empty list gives none.
         fields: What some fields are, or how they are padded, by name.
         split: Serve only a part of the source.

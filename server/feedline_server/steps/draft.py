@@ -64,7 +64,7 @@ class Draft:
     stages: list[Stage] = field(default_factory=list)
     moves: list[tuple[Move, str]] = field(default_factory=list)
     """The geometric steps that are in no stage yet, with the purposes that key their draws."""
-    checks: list[Stage] = field(default_factory=list)
+    checks: dict[str, Stage] = field(default_factory=dict)
     """What streams run after the stages, to see that the samples are as the order took them to be."""
     options: dict[str, FieldOptions] = field(default_factory=dict)
     waiting: dict[str, FieldOptions] = field(default_factory=dict)

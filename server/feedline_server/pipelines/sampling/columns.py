@@ -129,7 +129,7 @@ class Columns:
             values.append(samples.fields[name].copy())
             good.append(samples.good())
             yield samples
-        draft.checks.append(partial(_as_read, option, name, np.concatenate(values), np.concatenate(good)))
+        draft.checks.setdefault(name, partial(_as_read, option, name, np.concatenate(values), np.concatenate(good)))
 
     def _checked(self, blocks: Iterator[Slice], option: str) -> Iterator[tuple[Slice, NDArray[np.bool_]]]:
         for samples in blocks:

@@ -6,8 +6,8 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from feedline import BadDataError, FieldSpec
-from feedline._protocol.schema import leaves
+from feedline import BadDataError
+from feedline._protocol.schema import leaves, nest
 from feedline_server.core.definition import Count
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Column, Field, Slice
@@ -21,14 +21,13 @@ class ClassVectors:
     """Class numbers become one-hot. Labels that are vectors already stay so."""
 
     def __init__(self, step: str, draft: BatchDraft, num_classes: int | None) -> None:
-        if not isinstance(draft.labels, FieldSpec):
-            has = "none" if draft.labels is None else "several, or one in a list"
-            raise draft.misfit(f"{step} needs one field as the labels, and there are {has}")
-        self._step, self._source = step, draft.labels.name
+        if len(specs := leaves(draft.labels)) != 1:
+            raise draft.misfit(f"{step} needs one field as the labels, and there are {'several' if specs else 'none'}")
+        self._step, self._source = step, specs[0].name
         given = draft.schema[self._source]
         if given.is_text or given.kind != "data" or len(given.shape) > 1 or None in given.shape:
             raise draft.misfit(
-                f'{step}: the label "{self._source}" is {draft.labels}, not a class number or a value for each class'
+                f'{step}: the label "{self._source}" is {specs[0]}, not a class number or a value for each class'
             )
         named, whole = len(given.classes or ()), given.dtype.kind != "f"
         # Keras's data sets have their class numbers in a column.
@@ -45,6 +44,7 @@ class ClassVectors:
         self.name = self._source
         while self.name in (spec.name for spec in leaves(draft.features)):
             self.name += "'"
+        self.structure = nest(draft.labels, iter([self.field.spec(self.name)]))
 
     def of(self, batch: Slice) -> NDArray[np.float32]:
         """A new array."""

@@ -93,7 +93,7 @@ def _add(step: str, draft: BatchDraft, num_classes: int | None, odds: _Odds) -> 
     mixer = _Mixer(step, list(images), labels, odds, draft.purpose(step))
     passed = frozenset(spec.name for spec in leaves(draft.features) if spec.name not in images)
     stage = BatchStage(step, mixer, images | {labels.name: labels.field}, passed, mixes_rows=True)
-    draft.add(stage, draft.features, labels.field.spec(labels.name))
+    draft.add(stage, draft.features, labels.structure)
 
 
 def _images(step: str, draft: BatchDraft, *, cuts: bool) -> dict[str, Field]:

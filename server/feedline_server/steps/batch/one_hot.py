@@ -31,7 +31,7 @@ class OneHot(BatchStep, name="one_hot"):
             raise draft.misfit(f"{self.name} needs at least two classes. Give their number as `num_classes`")
         passed = frozenset(spec.name for spec in leaves(draft.features))
         stage = BatchStage(self.name, partial(self._make, labels), {labels.name: labels.field}, passed)
-        draft.add(stage, draft.features, labels.field.spec(labels.name))
+        draft.add(stage, draft.features, labels.structure)
 
     def _make(self, labels: ClassVectors, batch: Slice) -> dict[str, Column]:
         vectors = labels.of(batch)
