@@ -66,7 +66,7 @@ class Attempt:
                     making = payload.storage_seconds + payload.decode_seconds
                     payload.network_seconds = max(self.heard_at - asked_at - making, 0.0)
                 on_event(self, payloads)
-                self.next_row += sum(len(payload.ids) for payload in payloads or ())
+                self.next_row += sum(payload.rows_asked for payload in payloads or ())
         finally:
             self._call = None
             call.cancel()

@@ -73,7 +73,7 @@ class Transfer:
             payload = self._arrived.popleft() if self._arrived else None
         if payload is None:
             raise self._route.blame(self._fatal, self._died)
-        self._rows_taken += len(payload.ids)
+        self._rows_taken += payload.rows_asked
         return payload
 
     def cancel(self) -> None:
@@ -266,10 +266,10 @@ class Transfer:
                 if row == self._rows_received and not self._ended.is_set():
                     self._arrived.append(payload)
                     self._batches_received += 1
-                    self._rows_received += len(payload.ids)
+                    self._rows_received += payload.rows_asked
                     self._work_done.pop("", None)
                     self._setbacks.note_batch()
-                row += len(payload.ids)
+                row += payload.rows_asked
             if self._rows_received >= self._rows:
                 self._end(spare=attempt)
             self._changed.notify_all()
