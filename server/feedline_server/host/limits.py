@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import sys
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path, PurePosixPath
@@ -12,9 +13,9 @@ from feedline._protocol.arguments import whole_number
 from feedline._protocol.items import MAX_UPLOAD_BYTES
 from feedline._protocol.wire import MAX_BATCH_BYTES
 from feedline_server.host.machine import words_in
-from feedline_server.host.team import Team
-from feedline_server.storage.held import HELD_BYTES
 
+THREADS_PER_PROCESS = 4
+HELD_BYTES = 256 << 20  # The most that block shuffles fetch ahead from object storage.
 SHARED_CACHE_MIB = 256
 MAX_REQUESTS = 2048
 MAX_TRAINER_REQUESTS = 256
@@ -26,6 +27,34 @@ _THREAD_MIB = 16  # What a thread may decode without asking.
 _LEAST_SPARE_MIB = 128
 _MOST_DECODE_MIB = 1024
 _log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class ProcessPlan:
+    """How many threads and processes a server has in all. `process` is the number of this process among them."""
+
+    threads: int
+    processes: int = 1
+    process: int = 0
+
+    @classmethod
+    def of(cls, threads: int, processes: int | None) -> "ProcessPlan":
+        spreads = sys.platform == "linux"  # Elsewhere, one of the listeners on a port gets all connections.
+        if processes is None:
+            return cls(threads, -(-threads // THREADS_PER_PROCESS) if spreads else 1)
+        processes = whole_number("processes", processes, 1, bits=12)
+        if processes > 1 and not spreads:
+            raise InvalidRequestError("several processes can share a port only on Linux; leave out --processes")
+        if processes > threads:
+            raise InvalidRequestError(
+                f"{processes} processes need a thread each, and --threads, which is their total, is {threads}"
+            )
+        return cls(threads, processes)
+
+    @property
+    def own_threads(self) -> int:
+        each, extra = divmod(self.threads, self.processes)
+        return each + (self.process < extra)
 
 
 @dataclass(frozen=True)
@@ -47,7 +76,7 @@ class Limits:
     @classmethod
     def of(
         cls,
-        team: Team,
+        plan: ProcessPlan,
         *,
         memory: int | None = None,
         shared_cache: int = SHARED_CACHE_MIB,
@@ -60,12 +89,12 @@ class Limits:
         """From the arguments of `serve`, which are in MiB."""
         if not isinstance(drain_seconds, Real) or not 0 <= float(drain_seconds) < math.inf:
             raise InvalidRequestError(f"drain_seconds must be a number of seconds, not {drain_seconds!r}")
-        spare = _spare(team, memory)
+        spare = _spare(plan, memory)
         shared = _shared(whole_number("shared_cache", shared_cache, 0), spare)
         tenth = (spare - shared) // 10  # One of them is left for calls, and for what the allocator has not given back.
         held = min(tenth << 20, HELD_BYTES)  # Out of decoding's share, where less only means that large images wait.
         return cls(
-            memory=(_total(memory) << 20) // team.processes,
+            memory=(_total(memory) << 20) // plan.processes,
             batch_bytes=_largest("max_batch", max_batch, 4 * tenth, MAX_BATCH_BYTES >> 20) << 20,
             upload_bytes=_largest("max_upload", max_upload, 2 * tenth // _UPLOAD_COPIES, MAX_UPLOAD_BYTES >> 20) << 20,
             requests=whole_number("max_requests", max_requests, 1),
@@ -108,17 +137,17 @@ def _total(memory: int | None) -> int:
     return (granted_memory() >> 20) * 4 // 5 if memory is None else whole_number("memory", memory, 1)
 
 
-def _spare(team: Team, memory: int | None) -> int:
+def _spare(plan: ProcessPlan, memory: int | None) -> int:
     """The MiB that each process has for work."""
-    fixed = _PROCESS_MIB * team.processes + _THREAD_MIB * team.threads
-    least = fixed + _LEAST_SPARE_MIB * team.processes
+    fixed = _PROCESS_MIB * plan.processes + _THREAD_MIB * plan.threads
+    least = fixed + _LEAST_SPARE_MIB * plan.processes
     total = _total(memory)
     if total < least:
         needs = f"with these --threads and --processes the server needs {least:,} MiB"
         if memory is not None:
             raise InvalidRequestError(f"--memory is {total:,} MiB, and {needs}")
         _log.warning("Memory may run out: %s, and can count on %s.", needs, f"{total:,}")
-    return (max(total, least) - fixed) // team.processes
+    return (max(total, least) - fixed) // plan.processes
 
 
 def _shared(asked: int, spare: int) -> int:

@@ -1,4 +1,4 @@
-"""Locks that the kernel drops when their holder dies, so that a kill leaves nothing to remove by hand."""
+"""Locks on files. They use `flock`, which the kernel drops when its holder dies, so a kill leaves no lock behind."""
 
 import contextlib
 import fcntl
@@ -6,25 +6,37 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
+
+def file_lock(path: Path, timeout: float | None = None) -> filelock.BaseFileLock:
+    """An exclusive lock on an empty file that stays. `with` waits for it, and raises TimeoutError after `timeout`."""
+    if timeout is None:
+        return filelock.FileLock(path, fallback_to_soft=False)
+    return filelock.FileLock(path, timeout, poll_interval=0.002, fallback_to_soft=False)
+
 
 def try_lock(path: Path, *, shared: bool = False) -> int | None:
-    """Open a file, made if need be, and lock it. None if another holds it, or has just removed it."""
+    """Open or create a file that its holder may write or remove, and lock it until the descriptor is closed.
+
+    Returns None if another holds the lock, or has just removed the file.
+    """
     handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        with contextlib.suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(handle), path.stat()):
-                return handle
-    except OSError:
-        os.close(handle)
-        raise
-    os.close(handle)
+    with contextlib.ExitStack() as unless_locked, contextlib.suppress(BlockingIOError, FileNotFoundError):
+        unless_locked.callback(os.close, handle)
+        if shared:  # filelock's readers lock an SQLite database, which a holder of `flock` would not notice.
+            fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        elif not filelock.lock_descriptor(handle, blocking=False):
+            return None
+        if os.path.samestat(os.fstat(handle), path.stat()):
+            unless_locked.pop_all()
+            return handle
     return None
 
 
 @contextlib.contextmanager
 def claim(path: Path) -> Iterator[bool]:
-    """Gives whether the caller now holds `path`, which is then removed at the end."""
+    """Try to lock `path`, and yield whether that succeeded. The holder removes the file at the end."""
     handle = try_lock(path)
     try:
         yield handle is not None

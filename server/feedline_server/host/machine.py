@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from pathlib import Path, PurePosixPath
 
 
@@ -21,12 +20,6 @@ def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path
                 case [quota, period] if quota.isdecimal():
                     cores = min(cores, math.ceil(int(quota) / int(period)))
     return max(cores, 1)
-
-
-def default_cache_dir() -> Path:
-    if sys.platform == "darwin":
-        return Path("~/Library/Caches/feedline").expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "feedline"
 
 
 def words_in(path: Path, separator: str | None = None) -> list[str]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from platformdirs import user_cache_path
+
 from feedline import InvalidRequestError
 from feedline._protocol.arguments import unknown, whole_number
 from feedline_server.cache.fills import Fills
@@ -14,8 +16,8 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.host.devices.choosing import choose_gpus
 from feedline_server.host.devices.device import CPU, Device
 from feedline_server.host.devices.tensorflow import confine
-from feedline_server.host.limits import SHARED_CACHE_MIB
-from feedline_server.host.machine import default_cache_dir, usable_cores
+from feedline_server.host.limits import HELD_BYTES, SHARED_CACHE_MIB
+from feedline_server.host.machine import usable_cores
 from feedline_server.host.progress import Progress, silent
 from feedline_server.kernels import KernelName, load_kernel
 from feedline_server.pipelines.catalog import Catalog
@@ -25,7 +27,7 @@ from feedline_server.sources import Context
 from feedline_server.steps import Cache, Filter
 from feedline_server.steps.base import Step
 from feedline_server.steps.views import View, Views
-from feedline_server.storage.held import HELD_BYTES, Held
+from feedline_server.storage.held import Held
 from feedline_server.user_code.home import IN_WORKER
 
 OBJECT_CACHE_MIB = 10_240
@@ -53,7 +55,7 @@ class Settings:
 
     @property
     def cache_folder(self) -> Path:
-        return default_cache_dir() if self.cache_dir is None else Path(os.path.expanduser(self.cache_dir))
+        return user_cache_path("feedline") if self.cache_dir is None else Path(os.path.expanduser(self.cache_dir))
 
     @property
     def object_cache_bytes(self) -> int:

@@ -19,24 +19,24 @@ from feedline._transport import fork as _fork
 from feedline_server.api.access import EVERYTHING, Access, Guard, Scope
 from feedline_server.api.addresses import Address, resolve
 from feedline_server.api.http.listener import HttpListener, Views
-from feedline_server.api.metrics import UpkeepSeries
 from feedline_server.api.rpc.listener import Listener
 from feedline_server.api.rpc.service import Service
 from feedline_server.api.status.monitor import Monitor
 from feedline_server.api.status.overviews import Overviews, WaitSeries
 from feedline_server.api.status.previews import Previews
+from feedline_server.engine.pipeline_set import OnWarming
 from feedline_server.host.devices.choosing import has_gpu, most_processes
 from feedline_server.host.devices.series import DeviceSeries
 from feedline_server.host.limits import MAX_REQUESTS, MAX_TRAINER_REQUESTS, SHARED_CACHE_MIB, Limits, processes_within
 from feedline_server.host.progress import Progress, silent
-from feedline_server.host.team import Team, claiming_shared
+from feedline_server.host.team import Team
 from feedline_server.host.tensorflow import hush_tensorflow
 from feedline_server.kernels import KernelName
 from feedline_server.pipelines.loading import Pipelines
 from feedline_server.pipelines.opening import OBJECT_CACHE_MIB, Settings
-from feedline_server.server.editions.edition import OnWarming
-from feedline_server.server.editions.reloads import Reloads
+from feedline_server.server.editions.reloads import Reloads, UpkeepSeries
 from feedline_server.server.editions.succession import Succession
+from feedline_server.server.ports import claiming_shared
 from feedline_server.server.processes.siblings import Brief, Siblings
 
 

@@ -3,15 +3,47 @@
 import logging
 import threading
 import time
+from collections.abc import Callable, Collection, Iterator
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from feedline import FeedlineError
-from feedline_server.api.metrics import UpkeepSeries
 from feedline_server.core.errors import PipelineError
 from feedline_server.server.editions.succession import Succession
 from feedline_server.server.processes.siblings import Siblings
 
 _LEAST_PATIENCE = 60.0
 _log = logging.getLogger("feedline")
+
+
+class UpkeepSeries(Collector):
+    """How changes to the server's files have gone. The first process reports them, the same under each pipeline."""
+
+    def __init__(self, pipelines: Collection[str], access_is_current: Callable[[], bool]) -> None:
+        self._pipelines, self._access_is_current = pipelines, access_is_current
+        self._reloads = {"succeeded": 0, "failed": 0}
+        self._last_succeeded = True
+
+    def count_reload(self, *, succeeded: bool) -> None:
+        self._reloads["succeeded" if succeeded else "failed"] += 1
+        self._last_succeeded = succeeded
+
+    def collect(self) -> Iterator[Metric]:
+        reloads = CounterMetricFamily("feedline_reloads", "Reloads of the pipelines.", labels=["pipeline", "result"])
+        last = GaugeMetricFamily(
+            "feedline_last_reload_successful", "0 from a failed reload until one succeeds.", labels=["pipeline"]
+        )
+        access = GaugeMetricFamily(
+            "feedline_access_files_valid", "0 while a token or TLS file cannot be used.", labels=["pipeline"]
+        )
+        for pipeline in list(self._pipelines):
+            for result, count in self._reloads.items():
+                reloads.add_metric([pipeline, result], count)
+            last.add_metric([pipeline], self._last_succeeded)
+            access.add_metric([pipeline], self._access_is_current())
+        yield from (reloads, last, access)
 
 
 class Reloads:

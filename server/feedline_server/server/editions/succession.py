@@ -9,12 +9,12 @@ from feedline import InvalidRequestError
 from feedline_server.api.rpc.listener import run_on_loop
 from feedline_server.api.rpc.service import Service
 from feedline_server.core.errors import PipelineError
+from feedline_server.engine.pipeline_set import OnWarming, PipelineSet
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.host.limits import Limits
 from feedline_server.host.progress import Progress, Pulse, silent
 from feedline_server.pipelines.loading import Pipelines
 from feedline_server.pipelines.opening import Settings, catalog_of
-from feedline_server.server.editions.edition import Edition, OnWarming
 from feedline_server.server.editions.user_modules import UserModules
 
 
@@ -35,8 +35,8 @@ class Succession:
         self._lock = threading.RLock()
         self._scheduler: Scheduler | None = None
         self._closed = False
-        self.current = Edition(self._read())
-        self._next: Edition | None = self.current
+        self.current = PipelineSet(self._read())
+        self._next: PipelineSet | None = self.current
         self._unclosed = weakref.WeakSet([self.current])
         self.names = list(self.current.catalog.definitions)
         """Of the current pipelines. The list is changed in place."""
@@ -49,7 +49,7 @@ class Succession:
             try:
                 if self._next is None:
                     self._modules.set_aside()
-                    self._next = Edition(self._read(beside=self.current.catalog))
+                    self._next = PipelineSet(self._read(beside=self.current.catalog))
                     self._unclosed.add(self._next)
                 self._open(self._next, self._service.limits)
                 _compare(self._next, expected or {})
@@ -81,7 +81,7 @@ class Succession:
             if self._scheduler is not None:
                 self._scheduler.close()
 
-    def _open(self, edition: Edition, limits: Limits) -> None:
+    def _open(self, edition: PipelineSet, limits: Limits) -> None:
         for name in edition.catalog.definitions:
             edition.catalog.open(name)
         self._scheduler = self._scheduler or Scheduler(self._threads, limits)
@@ -91,7 +91,7 @@ class Succession:
                 raise PipelineError(f"{name}: {error}")
 
 
-def _compare(edition: Edition, expected: Mapping[str, str]) -> None:
+def _compare(edition: PipelineSet, expected: Mapping[str, str]) -> None:
     whole = edition.fingerprints()
     for name, fingerprint in expected.items():
         if name not in edition.catalog.definitions or whole.get(name, fingerprint) != fingerprint:

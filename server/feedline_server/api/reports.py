@@ -1,0 +1,86 @@
+"""What each process of a server reports about itself, and how the reports become one set of series and one status."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from prometheus_client import Metric
+
+from feedline._protocol.overview.combining import each_once, latest_bad
+from feedline.v1 import feedline_pb2 as pb
+
+MOST_TRAINERS = 1024
+
+
+class SeenTrainers(NamedTuple):
+    """The ids of the streams that a process has lately seen. A stream reads from all, but tells only one of its end."""
+
+    seen: set[str]
+    ended: set[str]
+
+
+@dataclass(frozen=True)
+class ProcessReport:
+    """The series of one process, and its trainers and statuses by pipeline."""
+
+    families: Sequence[Metric] = ()
+    trainers: Mapping[str, SeenTrainers] = field(default_factory=dict)
+    statuses: Mapping[str, pb.PipelineStatus] = field(default_factory=dict)
+
+    def lasting(self) -> "ProcessReport":
+        """The part of the report that still counts after the process has ended: all series but the gauges."""
+        return ProcessReport([family for family in self.families if family.type != "gauge"])
+
+
+def merged(reports: Sequence[ProcessReport]) -> list[Metric]:
+    """The series of the whole server."""
+    families: dict[str, Metric] = {}
+    places: dict[tuple[str, frozenset[tuple[str, str]]], int] = {}
+    for family in (family for report in reports for family in report.families):
+        if family.name not in families:
+            families[family.name] = copy(family)
+            families[family.name].samples = []
+        samples = families[family.name].samples
+        for sample in family.samples:
+            place = places.setdefault((sample.name, frozenset(sample.labels.items())), len(samples))
+            if place == len(samples):
+                samples.append(sample)
+            else:
+                samples[place] = sample._replace(value=_combined(sample.name, samples[place].value, sample.value))
+    if active := families.get("feedline_active_trainers"):
+        active.samples = [
+            sample._replace(value=count_active(report.trainers.get(sample.labels["pipeline"]) for report in reports))
+            for sample in active.samples
+        ]
+    return list(families.values())
+
+
+def merged_status(reports: Sequence[ProcessReport], name: str) -> pb.PipelineStatus:
+    """The trainers, bad samples and longest stall of one pipeline, over all processes."""
+    parts = [report.statuses[name] for report in reports if name in report.statuses]
+    ended = {trainer for report in reports if name in report.trainers for trainer in report.trainers[name].ended}
+    trainers = each_once(trainer for part in parts for trainer in part.trainers if trainer.id not in ended)
+    stalls = (part.stall for part in parts if part.HasField("stall"))
+    return pb.PipelineStatus(
+        trainers=trainers[:MOST_TRAINERS],
+        bad_samples=latest_bad(part.bad_samples for part in parts),
+        stall=max(stalls, key=lambda stall: stall.seconds, default=None),
+    )
+
+
+def _combined(name: str, first: float, other: float) -> float:
+    if name == "feedline_warm":
+        return min(first, other)
+    if name.startswith("feedline_warm_"):  # All processes see the same cache.
+        return first
+    return first + other
+
+
+def count_active(views: Iterable[SeenTrainers | None]) -> int:
+    seen: set[str] = set()
+    ended: set[str] = set()
+    for view in filter(None, views):
+        seen |= view.seen
+        ended |= view.ended
+    return len(seen - ended)

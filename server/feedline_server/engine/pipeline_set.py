@@ -1,0 +1,67 @@
+"""The pipelines that a process serves. A reload replaces the whole set, and a call stays with the set it began on."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import TypeAlias
+
+from feedline import Warming
+from feedline_server.engine.indexer import Indexer
+from feedline_server.engine.scheduler import Scheduler
+from feedline_server.engine.warmer import Warmer
+from feedline_server.host.progress import Pulse
+from feedline_server.pipelines.catalog import Catalog
+from feedline_server.pipelines.composed import Composer
+
+OnWarming: TypeAlias = Callable[[str, Warming | None], None]
+
+
+class PipelineSet:
+    """The pipelines from one reading of their definitions, with the background work that fills their caches."""
+
+    def __init__(self, opening: AbstractContextManager[Catalog]) -> None:
+        self._parts = ExitStack()
+        self._closing = threading.Lock()
+        self._calls = 0
+        self.is_retired = False
+        self.catalog = self._parts.enter_context(opening)
+        self.composer = Composer(self.catalog)
+        self.listed: dict[str, bytes] = {}
+        """The serialized descriptions of the pipelines that no longer change."""
+
+    def start(self, scheduler: Scheduler, pulse: Pulse, on_warming: OnWarming) -> None:
+        """Begin the work in the background, once the catalog is open."""
+        catalog, self.scheduler = self.catalog, scheduler
+        self.warmer = Warmer(catalog, pulse, on_warming)
+        self._parts.callback(self.warmer.close)
+        self._parts.callback(Indexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
+        self.warmer.linger()
+
+    def fingerprints(self) -> dict[str, str]:
+        """The output fingerprints of the pipelines that wait for no cache, by name."""
+        names = filter(self.catalog.is_whole, self.catalog.definitions)
+        return {name: self.catalog.pipelines[name].info.output_fingerprint for name in names}
+
+    @contextmanager
+    def in_use(self) -> Iterator["PipelineSet"]:
+        """Keep the set open during a call. Use this on the event loop."""
+        self._calls += 1
+        try:
+            yield self
+        finally:
+            self._calls -= 1
+            self._close_if_done()
+
+    def retire(self) -> None:
+        """Close the set after its last call. Call this on the event loop, once no new call can reach the set."""
+        self.is_retired = True
+        self.scheduler.stop_sharing()
+        self._close_if_done()
+
+    def close(self) -> None:
+        with self._closing:
+            self._parts.close()
+
+    def _close_if_done(self) -> None:
+        if self.is_retired and not self._calls:
+            threading.Thread(target=self.close, name="feedline-retire", daemon=True).start()
