@@ -149,7 +149,8 @@ def clients(request, tmp_path_factory):
 
 
 def streams(client, count, world_size, **settings):
-    return [client.stream(str(count), rank=rank, world_size=world_size, **settings) for rank in range(world_size)]
+    settings |= {"world_size": world_size, "_masked": True}
+    return [client.stream(str(count), rank=rank, **settings) for rank in range(world_size)]
 
 
 def steps_of(*arguments, **settings):
@@ -164,6 +165,14 @@ def valid_rows(steps):
         for batch in step
         for row in np.flatnonzero(batch.valid)
     ]
+
+
+def assert_fillers_only_where_there_is_no_row(steps, samples_left, batch_size):
+    for batch in (batch for step in steps for batch in step):
+        assert 1 <= len(batch.ids) <= batch_size
+        if not batch.valid.all():
+            assert batch.valid.tolist() == [False]
+            assert batch.errors or batch_size == 1 or samples_left < len(steps[0])
 
 
 @given(counts, batch_sizes, world_sizes, remainders, seeds)
@@ -192,10 +201,10 @@ def test_an_epoch_is_synchronized_in_lockstep_and_has_each_sample_once(
     assert set(reported) <= BAD[count]
     assert len({*served, *reported}) == len(served + reported) == count - (rest if remainder == "drop" else 0)
 
-    sizes = [batch_size] * len(batches)
-    if rest and remainder == "keep":
-        sizes[-world_size:] = [max(len(share), 1) for share in np.array_split(range(rest), world_size)]
-    assert [len(batch.ids) for batch in batches] == sizes
+    if remainder == "keep":
+        assert_fillers_only_where_there_is_no_row(steps, count, batch_size)
+    else:
+        assert {len(batch.ids) for batch in batches} == {batch_size}
 
 
 @given(counts, batch_sizes, world_sizes, st.sampled_from(["keep", "pad"]), seeds, st.booleans())
@@ -224,7 +233,7 @@ def test_a_resumed_stream_equals_an_unbroken_one_fillers_included(
     clients, count, batch_size, world_size, remainder, data
 ):
     assume(remainder != "drop" or batch_size * world_size <= count)
-    settings = {"batch_size": batch_size, "remainder": remainder, "epochs": 2}
+    settings = {"batch_size": batch_size, "remainder": remainder, "epochs": 2, "_masked": True}
     settings |= {"world_size": world_size, "rank": data.draw(st.integers(0, world_size - 1))}
 
     def contents(batches):
@@ -243,5 +252,5 @@ def test_another_seed_or_epoch_gives_another_order_and_other_draws(clients, othe
 
     assert (epoch().ids != epoch(**other).ids).mean() > 0.8
     first, second = epoch(shuffle=False), epoch(shuffle=False, **other)
-    assert first.ids[first.valid].tolist() == second.ids[second.valid].tolist() == sorted(set(range(45)) - BAD[45])
+    assert first.ids.tolist() == second.ids.tolist() == sorted(set(range(45)) - BAD[45])
     assert ((first.features != second.features).any(axis=(1, 2, 3)).mean() > 0.8) == clients[0].draws

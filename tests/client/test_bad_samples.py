@@ -16,12 +16,13 @@ def spoiled(folder, numbers, **options):
     return fs.Pipeline(fs.ImageFolder(folder), [fs.CenterCrop(8)], shuffle=False, **options)
 
 
-def test_a_bad_sample_gives_its_row_to_a_filler_and_is_warned_about_once(serve, folder):
+@pytest.mark.parametrize(("remainder", "valid"), [("keep", [1, 1, 1]), ("pad", [1, 1, 0, 1]), ("drop", [1, 1, 0, 1])])
+def test_a_bad_sample_is_left_out_or_replaced_and_is_warned_about_once(serve, folder, remainder, valid):
     client = serve(spoiled(folder, [2]))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        batch, *_ = [*client.stream(batch_size=4, epochs=2), *client.stream(batch_size=4)]
-    assert batch.valid.tolist() == [True, True, False, True]
+        batch, *_ = [*client.stream(batch_size=4, epochs=2, remainder=remainder), *client.stream(batch_size=4)]
+    assert batch.valid.tolist() == valid
     assert numbers_in(batch.features)[2] == batch.ids[2] != 2
     (error,) = batch.errors
     assert (error.row, error.id, error.key, error.reason) == (2, 2, "class0/0002.png", "empty")

@@ -11,6 +11,8 @@ __all__ = [
     "UnavailableError",
 ]
 
+BAD_SAMPLES_ALWAYS_ALLOWED = 10  # In one epoch, whatever fraction of it they are.
+
 
 class FeedlineError(Exception):
     """The base of every error that Feedline raises."""
@@ -41,4 +43,4 @@ class AccessDeniedError(FeedlineError):
 
 
 class BadSampleWarning(UserWarning):
-    """A sample could not be decoded, and a filler took its place."""
+    """A sample could not be decoded, and was left out of its batch."""

@@ -9,9 +9,9 @@ import numpy as np
 from feedline._protocol.errors import BadDataError, InvalidRequestError
 from feedline._protocol.padding import concatenate_padded
 from feedline._protocol.schema import DTYPE_NAMES
+from feedline._protocol.wire import MAX_UPLOAD_BYTES as MAX_UPLOAD_BYTES
 from feedline.v1 import feedline_pb2 as pb
 
-MAX_UPLOAD_BYTES = 256 << 20
 _TEXT = str | os.PathLike  # type: ignore[type-arg]
 _DATA = bytes | bytearray | memoryview
 

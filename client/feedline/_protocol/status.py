@@ -12,6 +12,7 @@ from feedline._protocol.errors import (
     StateMismatchError,
     UnavailableError,
 )
+from feedline.v1 import feedline_pb2 as pb
 
 ERROR_TRAILER = "feedline-error"
 OUTAGE_TRAILER = "feedline-outage"  # With UNAVAILABLE: the server is up, and its storage has a fault that may pass.
@@ -34,6 +35,11 @@ def is_outage(error: grpc.RpcError) -> bool:
 def final_error(error: grpc.RpcError, server: str) -> FeedlineError | None:
     """What to raise for a failed call, or None if asking again may help."""
     message = f"{server}: {error.details()}"
+    if error.details() == f"unknown remainder {pb.ReadBatchesRequest.REMAINDER_EXACT}":
+        return InvalidRequestError(
+            f"{server} runs an earlier release of Feedline, which cannot leave fillers out of batches. Upgrade the "
+            'server; or pass remainder="pad", and count only the rows where batch.valid is true'
+        )
     trailers: Any = error.trailing_metadata()
     for key, value in trailers or ():
         if key == ERROR_TRAILER:

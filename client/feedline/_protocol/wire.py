@@ -32,6 +32,8 @@ from feedline.v1 import feedline_pb2 as pb
 
 CHUNK_BYTES = 2 << 20  # Smaller messages cost more in Python and in waking threads, and larger ones in cache misses.
 MAX_BATCH_BYTES = 2 << 30
+MAX_UPLOAD_BYTES = 256 << 20  # For a LoadBatchRequest.
+MAX_KEYS_PER_CALL = 10_000
 _MAX_HEADERS = 1 << 16  # In one chunk.
 _MAX_DIMENSIONS = 32  # As in NumPy 1.
 _HEADER_TAG = pb.Chunk.HEADERS_FIELD_NUMBER << 3 | 2
@@ -77,6 +79,7 @@ def encode(payloads: Sequence[Payload], specs: Sequence[FieldSpec]) -> Iterator[
 def _flatten(payload: Payload, specs: Sequence[FieldSpec]) -> tuple[pb.BatchHeader, list[memoryview]]:
     header = pb.BatchHeader(
         rows=len(payload.ids),
+        rows_left_out=payload.rows_left_out,
         errors=[pb.BadSample(**vars(error)) for error in payload.errors],
         timing=pb.Timing(
             storage_seconds=payload.storage_seconds,
@@ -149,9 +152,12 @@ class Decoder:
             raise _malformed(f"it is larger than the limit of {MAX_BATCH_BYTES >> 30} GiB")
         for header in headers:
             due = min(self._rows_left, self._batch_size or math.inf)
-            if header.rows > due or (self._batch_size and header.rows < due):
-                raise _malformed(f"it has {header.rows:,} rows where {due:,} were asked for")
-            self._rows_left -= header.rows
+            rows = header.rows + header.rows_left_out
+            if rows > due or (self._batch_size and rows < due):
+                raise _malformed(f"it has {rows:,} rows where {due:,} were asked for")
+            if header.rows_left_out > len(header.errors) or (header.rows_left_out and not header.rows):
+                raise _malformed(f"it lacks {header.rows_left_out:,} of its {rows:,} rows")
+            self._rows_left -= rows
         self._started = time.monotonic()
         for header in headers:
             self._begun.append((payload := self._empty(header), header, self._specs))
@@ -168,7 +174,7 @@ class Decoder:
         rows = header.rows
         if header.lengths and len({array.name for array in header.lengths}) < len(header.lengths):
             raise _malformed("a field's lengths came twice")
-        if any(bad.row >= rows for bad in header.errors):
+        if any(bad.row >= rows + header.rows_left_out for bad in header.errors):
             raise _malformed(f"a bad sample lies outside its {rows} rows")
         return Payload(
             ids=np.empty(rows, np.int64),
@@ -179,6 +185,7 @@ class Decoder:
             ],
             lengths={array.name: _allocate(array, FieldSpec(array.name, _INT64, ()), rows) for array in header.lengths},
             errors=[BadSample(bad.row, bad.id, bad.key, bad.reason, bad.cause) for bad in header.errors],
+            rows_left_out=header.rows_left_out,
             structure=structure,
             storage_seconds=header.timing.storage_seconds,
             decode_seconds=header.timing.decode_seconds,

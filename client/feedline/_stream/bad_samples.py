@@ -3,10 +3,11 @@
 import warnings
 
 from feedline._protocol.batch import BadSample
-from feedline._protocol.errors import BadDataError, BadSampleWarning
+from feedline._protocol.errors import BAD_SAMPLES_ALWAYS_ALLOWED, BadDataError, BadSampleWarning
 from feedline._protocol.schema import PipelineInfo
+from feedline._protocol.wire import Payload
 
-ALWAYS_ALLOWED = 10
+ALWAYS_ALLOWED = BAD_SAMPLES_ALWAYS_ALLOWED  # SHIM
 MAX_IN_A_ROW = 1000
 
 
@@ -19,8 +20,9 @@ class BadSampleWatch:
         self._warned = warned
         self._epoch = self._in_epoch = self._in_a_row = 0
 
-    def admit(self, epoch: int, samples: int, errors: list[BadSample]) -> None:
+    def admit(self, epoch: int, samples: int, payload: Payload) -> None:
         """Take note of a batch whose first `samples` rows were dealt from the order. If this raises, nothing counts."""
+        errors = payload.errors
         in_epoch = len(errors) + (self._in_epoch if epoch == self._epoch else 0)
         in_a_row, next_row = self._in_a_row, 0
         for error in errors:
@@ -37,7 +39,8 @@ class BadSampleWatch:
         for error in errors:
             if (self._info.name, error.key) not in self._warned:
                 self._warned.add((self._info.name, error.key))
-                message = f"{self._info.name}: a filler stands in for the bad sample {error.key!r}: {error.cause}"
+                outcome = "leaving out" if payload.valid.all() else "a filler stands in for"
+                message = f"{self._info.name}: {outcome} the bad sample {error.key!r}: {error.cause}"
                 warnings.warn(message, BadSampleWarning, stacklevel=5)
         self._epoch, self._in_epoch = epoch, in_epoch
         self._in_a_row = in_a_row if next_row == samples else 0

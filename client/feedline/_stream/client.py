@@ -15,6 +15,7 @@ from feedline._protocol.layout import Cursor, Layout, Remainder
 from feedline._protocol.padding import blank_of, concatenate_padded
 from feedline._protocol.schema import PipelineInfo, Structure, leaves, nest
 from feedline._protocol.state import Ordering, is_early, restore
+from feedline._protocol.wire import MAX_KEYS_PER_CALL
 from feedline._stream.feed import Feed
 from feedline._stream.listing import Listing
 from feedline._stream.live import LiveFeed
@@ -27,7 +28,6 @@ from feedline._transport.servers import Servers
 from feedline._transport.transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
-KEYS_PER_CALL = 10_000
 _LONGEST_TIMEOUT = 1e8  # gRPC's deadlines overflow on infinity.
 
 
@@ -103,6 +103,7 @@ class Client:
         remainder: Remainder = "keep",
         state: Mapping[str, Any] | None = None,
         tag: str | None = None,
+        _masked: bool = False,  # Set by loaders that keep a filler out of their caller's metrics.
     ) -> Stream:
         """Open an iterator of batches. While a cache fills this waits, unless one rank reads unshuffled.
 
@@ -115,7 +116,8 @@ class Client:
             shuffle: Defaults to the state's setting, or the pipeline's.
             rank: This trainer's number, from 0.
             world_size: How many trainers share each epoch. Both are needed if `WORLD_SIZE` is above 1.
-            remainder: Whether an epoch's incomplete last step is kept short, padded with fillers, or dropped.
+            remainder: With "keep", batches hold only real samples and may be short. "pad" fills up an epoch's last step
+                and "drop" leaves it out; both keep one shape, and put a filler in place of a bad sample.
             state: A saved `Stream.state_dict()` to go on from, under any batch size and world size.
             tag: A name for this run.
         """
@@ -153,6 +155,8 @@ class Client:
                     )
                 start = layout_of(info.num_samples or endless.num_samples).advance(start, 0)
             end_epoch = None if epochs is None else first_epoch + epochs
+            if not (ordering.shuffle or _masked) and info.num_samples is not None:
+                _refuse_fillers(layout_of(info.num_samples), start, end_epoch)
             feed = OrderedFeed(self._listing, ordering, layout_of, end_epoch=end_epoch, tag=tag, warned=self._warned)
         stream = Stream(self._servers, feed, first_epoch=first_epoch, epochs=epochs, start=start)
         self._streams.add(stream)
@@ -228,9 +232,9 @@ class Client:
         numbers = [whole_number("a sample id", number, 0, bits=63) for number in ids]
         keys: list[str] = []
         order = info.order_fingerprint if (info := self._streamed.get(name)) and info.warming is None else None
-        for start in range(0, len(numbers), KEYS_PER_CALL):
+        for start in range(0, len(numbers), MAX_KEYS_PER_CALL):
             request = pb.GetKeysRequest(
-                pipeline=name, ids=numbers[start : start + KEYS_PER_CALL], order_fingerprint=order
+                pipeline=name, ids=numbers[start : start + MAX_KEYS_PER_CALL], order_fingerprint=order
             )
             keys += pb.GetKeysResponse.FromString(self._servers.call("GetKeys", request)).keys
         return keys
@@ -249,6 +253,13 @@ class Client:
 
     def __reduce__(self) -> Any:
         raise TypeError("a client cannot be pickled or copied; call feedline.connect() in the other process")
+
+
+def _refuse_fillers(layout: Layout, start: Cursor, end_epoch: int | None) -> None:
+    """Raise if an epoch of the stream is bound to have a filler. Unshuffled streams are read for their metrics."""
+    for epoch, position in (start, Cursor(start.epoch + 1, 0)):
+        if end_epoch is None or epoch < end_epoch:
+            layout.refuse_filler(position)
 
 
 def _check_has_samples(info: PipelineInfo) -> None:

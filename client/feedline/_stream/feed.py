@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from feedline._protocol.layout import Cursor
+from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import PipelineInfo
 from feedline._protocol.wire import Payload
 from feedline._stream.stats import Meter
@@ -11,6 +11,7 @@ from feedline._stream.stats import Meter
 
 class Feed(ABC):
     info: PipelineInfo
+    layout: Layout | None = None
     meter: Meter
     """The stream records its batches here, and the feed tells the servers."""
 

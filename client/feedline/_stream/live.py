@@ -6,13 +6,14 @@ import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
 import grpc
 
 from feedline._protocol.errors import FeedlineError, InvalidRequestError, StalledError, UnavailableError
-from feedline._protocol.layout import REMAINDERS, Cursor, Layout
+from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import FieldSpec, PipelineInfo, leaves
 from feedline._protocol.status import final_error
 from feedline._protocol.wire import Decoder, Payload
@@ -35,7 +36,8 @@ class LiveFeed(Feed):
             batch_size=layout.batch_size,
             rank=layout.rank,
             world_size=layout.world_size,
-            remainder=pb.ReadBatchesRequest.Remainder.Name(REMAINDERS.index(layout.remainder)),
+            # A live dataset has no gaps to fill, so this asks in the way that servers of every release know.
+            remainder=replace(layout, fills_gaps=True).wire_remainder,
             trainer=pb.Trainer(id=uuid.uuid4().hex, tag=tag),
             batches=_CREDIT,
         )

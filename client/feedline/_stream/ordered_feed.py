@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline._protocol.errors import InvalidRequestError, StateMismatchError
-from feedline._protocol.layout import REMAINDERS, Cursor, Layout
+from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import PipelineInfo, leaves
 from feedline._protocol.state import Ordering, how_to_go_on, state_carries_over
 from feedline._protocol.wire import Payload
@@ -24,6 +24,8 @@ class OrderedFeed(Feed):
     """While the pipeline's cache fills, it reads along: it asks only for whole batches, which are the same as they
     will be when the number of samples is known."""
 
+    layout: Layout
+
     def __init__(
         self,
         listing: Listing,
@@ -39,7 +41,7 @@ class OrderedFeed(Feed):
         self._ordering = ordering
         self._layout_of = layout_of
         self._end_epoch = end_epoch
-        self._layout = layout = layout_of(2**62 if info.num_samples is None else info.num_samples)
+        self.layout = layout = layout_of(2**62 if info.num_samples is None else info.num_samples)
         self._bad_samples = BadSampleWatch(info, layout.epoch_share(), warned)
         self._route = Route(listing.servers, "ReadBatches", leaves(info.features, info.labels), info)
         self._closed = False
@@ -51,7 +53,7 @@ class OrderedFeed(Feed):
             batch_size=layout.batch_size,
             rank=layout.rank,
             world_size=layout.world_size,
-            remainder=pb.ReadBatchesRequest.Remainder.Name(REMAINDERS.index(layout.remainder)),
+            remainder=layout.wire_remainder,
             trainer=pb.Trainer(tag=tag),
         )
         self.meter = Meter()
@@ -59,14 +61,14 @@ class OrderedFeed(Feed):
         self._readable = 0
 
     def take(self, cursor: Cursor) -> Payload | None:
-        needed = cursor.position + self._layout.batch_size
+        needed = cursor.position + self.layout.batch_size
         if self.info.num_samples is None and (self._readable < needed or not cursor.position):
             self._catch_up(cursor.epoch, needed)
-        if not self._layout.steps_from(cursor.position):
+        if not self.layout.steps_from(cursor.position):
             return None
         payload = self._read_ahead.take(cursor)
         self._route.warn(stacklevel=4)
-        self._bad_samples.admit(cursor.epoch, len(self._layout.share(cursor.position)), payload.errors)
+        self._bad_samples.admit(cursor.epoch, len(self.layout.share(cursor.position)), payload)
         if self.info.num_samples is None:  # Any field may yet turn out to vary in length.
             for spec, array in zip(self._route.specs, payload.arrays, strict=True):
                 if array.ndim > 1:
@@ -74,18 +76,18 @@ class OrderedFeed(Feed):
         return payload
 
     def after(self, cursor: Cursor) -> Cursor:
-        return self._layout.advance(cursor, 1)
+        return self.layout.advance(cursor, 1)
 
     def step(self, cursor: Cursor) -> int:
-        return cursor.position // self._layout.step_size
+        return self.layout.step_number(cursor.position)
 
     def steps_from(self, position: int) -> int:
         if self.info.num_samples is None:
             self._catch_up(0, None)
-        return self._layout.steps_from(position)
+        return self.layout.steps_from(position)
 
     def state_at(self, cursor: Cursor) -> dict[str, Any]:
-        return self._ordering.state_at(self._layout.advance(cursor, 0))
+        return self._ordering.state_at(self.layout.advance(cursor, 0))
 
     def close(self) -> None:
         self._closed = True
@@ -96,13 +98,13 @@ class OrderedFeed(Feed):
         info = self._listing.await_samples(self.info.name, samples, self._check_unchanged, self._check_open)
         if info.num_samples is None:
             self._readable = info.warming.readable if info.warming else 0
-            self._read_ahead.reach(replace(self._layout, num_samples=self._readable, remainder="drop"), epoch + 1)
+            self._read_ahead.reach(replace(self.layout, num_samples=self._readable, remainder="drop"), epoch + 1)
             return
-        self._layout = self._layout_of(info.num_samples)
-        self._read_ahead.reach(self._layout, self._end_epoch, info.output_fingerprint)
+        self.layout = self._layout_of(info.num_samples)
+        self._read_ahead.reach(self.layout, self._end_epoch, info.output_fingerprint)
         self.info, self._ordering = info, replace(self._ordering, info=info)
         self._route.specs, self._route.info = leaves(info.features, info.labels), info
-        self._bad_samples.epoch_share = self._layout.epoch_share()
+        self._bad_samples.epoch_share = self.layout.epoch_share()
 
     def _check_unchanged(self, info: PipelineInfo) -> None:
         if info.early_output_fingerprint != self.info.early_output_fingerprint:

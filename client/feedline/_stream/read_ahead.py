@@ -116,12 +116,12 @@ class ReadAhead:
         while len(self._transfers) < window and self._asked_to.epoch != self._end_epoch:
             start = self._asked_to
             # Requests start small, so the first batch comes soon and a loop that is left at once has cost little.
-            steps = min(self._steps, self._steps_asked + 1, layout.steps_from(start.position))
+            steps = min(self._steps, self._steps_asked + 1, layout.regular_steps_from(start.position))
             block, offset = divmod(layout.share(start.position).start, self._place_rows)
             if processes > 1:
                 steps = min(steps, -(-(self._place_rows - offset) // layout.step_size))
             self._steps_asked += steps
-            rows = (steps - 1) * layout.batch_size + layout.rows(start.position + (steps - 1) * layout.step_size)
+            rows = layout.rows(start.position, steps)
             request = pb.ReadBatchesRequest()
             request.CopyFrom(self._template)
             request.trainer.CopyFrom(self._trainer())

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from feedline._protocol.batch import Batch
 from feedline._protocol.errors import InvalidRequestError
-from feedline._protocol.layout import Cursor
+from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import PipelineInfo, nest
 from feedline._stream.dropping import Closer
 from feedline._stream.feed import Feed
@@ -98,6 +98,11 @@ class Stream:
 
     def __repr__(self) -> str:
         return f"<Stream of {self._feed.info.name!r} at epoch {self._cursor.epoch}, sample {self._cursor.position}>"
+
+    @property
+    def _layout(self) -> Layout | None:
+        """None for a live dataset."""
+        return self._feed.layout
 
     def _is_at_end(self) -> bool:
         return self._end_epoch is not None and self._cursor.epoch >= self._end_epoch

@@ -189,9 +189,11 @@ class ReadBatchesRequest(_message.Message):
         REMAINDER_KEEP: _ClassVar[ReadBatchesRequest.Remainder]
         REMAINDER_PAD: _ClassVar[ReadBatchesRequest.Remainder]
         REMAINDER_DROP: _ClassVar[ReadBatchesRequest.Remainder]
+        REMAINDER_EXACT: _ClassVar[ReadBatchesRequest.Remainder]
     REMAINDER_KEEP: ReadBatchesRequest.Remainder
     REMAINDER_PAD: ReadBatchesRequest.Remainder
     REMAINDER_DROP: ReadBatchesRequest.Remainder
+    REMAINDER_EXACT: ReadBatchesRequest.Remainder
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
@@ -277,7 +279,7 @@ class Chunk(_message.Message):
     def __init__(self, headers: _Optional[_Iterable[_Union[BatchHeader, _Mapping]]] = ..., data: _Optional[bytes] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class BatchHeader(_message.Message):
-    __slots__ = ("rows", "arrays", "lengths", "errors", "timing", "features", "labels")
+    __slots__ = ("rows", "arrays", "lengths", "errors", "timing", "features", "labels", "rows_left_out")
     ROWS_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     LENGTHS_FIELD_NUMBER: _ClassVar[int]
@@ -285,6 +287,7 @@ class BatchHeader(_message.Message):
     TIMING_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     LABELS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
     rows: int
     arrays: _containers.RepeatedCompositeFieldContainer[Array]
     lengths: _containers.RepeatedCompositeFieldContainer[Array]
@@ -292,7 +295,8 @@ class BatchHeader(_message.Message):
     timing: Timing
     features: Structure
     labels: Structure
-    def __init__(self, rows: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., lengths: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ...) -> None: ...
+    rows_left_out: int
+    def __init__(self, rows: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., lengths: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., rows_left_out: _Optional[int] = ...) -> None: ...
 
 class Array(_message.Message):
     __slots__ = ("name", "dtype", "shape", "byte_size")

@@ -53,7 +53,8 @@ class Assembly:
         self._columns.clear()
         self._fixed.clear()
 
-    def batch(self, rows: slice) -> Payload:
+    def batch(self, rows: slice | Ids) -> Payload:
+        """The batch of these rows. Its arrays are views if the rows are a slice, and copies otherwise."""
         lengths = {name: column[rows] for name, column in self._lengths.items()}
         arrays = []
         for spec in self._outputs:

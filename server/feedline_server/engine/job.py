@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import leaves
 from feedline._protocol.wire import Payload
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.metrics import PipelineMetrics
 from feedline_server.core.errors import BadSampleError
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Ids, Slice
@@ -23,6 +22,7 @@ from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
 from feedline_server.engine.shared_rows import Batch, Order, Run
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.steps.batch.stages import BatchRoute
+from feedline_server.storage.watch import Tally
 
 MAX_FILLER_PROBES = 256
 _Failures: TypeAlias = dict[int, BadSampleError]  # By row.
@@ -58,11 +58,19 @@ class Composed:
     ids: Ids
 
 
+class JobMetrics(Protocol):
+    """Where a job reports its work."""
+
+    def count_processed(self, samples: int, read: float, queue: float, decode: float) -> None: ...
+    def count_lookups(self, tally: Tally) -> None: ...
+    def count_bad(self, errors: Iterable[BadSample]) -> None: ...
+
+
 class Job:
     """Starts at once, as far as memory allows, and holds its batches' memory until it is released."""
 
     def __init__(
-        self, scheduler: Scheduler, stream: StreamSpec, start: Cursor, steps: int, metrics: PipelineMetrics
+        self, scheduler: Scheduler, stream: StreamSpec, start: Cursor, steps: int, metrics: JobMetrics
     ) -> None:
         self._scheduler = scheduler
         self._stream = stream
@@ -73,7 +81,7 @@ class Job:
         self._payloads: list[Payload] = []
         layout = stream.layout
         self._starts = range(start.position, start.position + steps * layout.step_size, layout.step_size)
-        self._rows = (steps - 1) * layout.batch_size + layout.rows(self._starts[-1])
+        self._rows = layout.rows(start.position, steps)
 
         self._as_shared = Batch(self._rows * stream.pipeline.row_bytes)
 
@@ -138,7 +146,11 @@ class Job:
 
         block.valid[len(dealt) :] = False
         block.valid[list(failures)] = False
-        await self._add_fillers(block, np.flatnonzero(~block.valid), keys)
+        gaps = np.flatnonzero(~block.valid)
+        if layout.is_exact and len(gaps):  # Only a batch without any valid row gets a filler, in its first row.
+            firsts = np.arange(0, self._rows, layout.batch_size)
+            gaps = firsts[~np.logical_or.reduceat(block.valid, firsts)]
+        await self._add_fillers(block, gaps, keys)
         return await self._batches(block, errors, keys)
 
     async def _add_fillers(self, block: Assembly, rows: Ids, keys: Keys) -> None:
@@ -253,10 +265,19 @@ class Job:
         size, composed, info = self._stream.layout.batch_size, self._stream.composed, self._stream.pipeline.info
         payloads = self._payloads
         for step in range(len(errors)):
-            payloads.append(block.batch(rows := slice(step * size, (step + 1) * size)))
+            rows: slice | Ids = slice(step * size, (step + 1) * size)
+            valid = block.valid[rows]
+            if errors[step] and self._stream.layout.is_exact:
+                rows = step * size + (np.flatnonzero(valid) if valid.any() else np.zeros(1, np.int64))
+                self._more_memory.append(
+                    self._scheduler.batch_memory.seize(self._stream.trainer, len(rows) * self._counted // self._rows)
+                )
+            payloads.append(payload := block.batch(rows))
+            payload.rows_left_out = len(valid) - len(payload.ids)
             if (route := self._stream.pipeline.batch_route) is not None:
                 try:
-                    await self._change(route, payloads[-1], keys[rows])
+                    # Batch steps draw by the step's first position, whether or not its sample has been left out.
+                    await self._change(route, payload, keys[step * size : step * size + len(payload.ids)])
                 except BadDataError as error:
                     self.fault = f"{info.name}: {error}"
                     payloads.pop()

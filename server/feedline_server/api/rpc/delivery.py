@@ -92,8 +92,9 @@ class Delivery:
     def _add_jobs(self) -> None:
         stream = self._stream
         each = stream.pipeline.steps_per_job(stream.layout.batch_size)
-        while len(self._jobs) < _JOBS_AHEAD and (steps := min(each, self._steps - self._steps_begun)):
+        while len(self._jobs) < _JOBS_AHEAD and self._steps_begun < self._steps:
             start = stream.layout.advance(self._start, self._steps_begun)
+            steps = min(each, self._steps - self._steps_begun, stream.layout.regular_steps_from(start.position))
             self._jobs.append(Job(self._scheduler, stream, start, steps, self._metrics))
             self._steps_begun += steps
 

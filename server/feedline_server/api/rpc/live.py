@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline import FeedlineError, InvalidRequestError
-from feedline._protocol.layout import REMAINDERS, Layout
+from feedline._protocol.layout import Layout
 from feedline._protocol.wire import Payload, encode
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.metrics import PipelineMetrics
@@ -66,11 +66,9 @@ async def deliver_live(
 
 
 def _layout(request: pb.ReadLiveRequest, reader: LiveReader, limits: Limits) -> Layout:
-    if request.remainder not in range(len(REMAINDERS)):
-        raise InvalidRequestError(f"unknown remainder {request.remainder}")
     rows, world_size = 1 if reader.batched else request.batch_size, request.world_size or 1
     limits.check_batch(rows, sum(field.padded_bytes for field in reader.schema.values() if not field.is_text))
-    return Layout(2**63, rows, request.rank, world_size, REMAINDERS[request.remainder])
+    return Layout.from_wire(2**63, rows, request.rank, world_size, request.remainder)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ import grpc
 import numpy as np
 
 from feedline import InvalidRequestError, StateMismatchError
-from feedline._protocol.layout import REMAINDERS, Cursor, Layout
+from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import info_to_message, leaves
-from feedline._protocol.wire import encode
-from feedline._stream.client import KEYS_PER_CALL
+from feedline._protocol.wire import MAX_KEYS_PER_CALL, encode
 from feedline._transport.channels import SERVICE
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.access import Guard, Scope
@@ -178,7 +177,9 @@ class Service:
 
     async def _deliver(self, stream: StreamSpec, start: Cursor, steps: int, report: pb.Trainer, call: Call) -> None:
         pipeline = stream.pipeline
-        self.limits.check_batch(stream.layout.rows(0), max(pipeline.row_bytes, pipeline.batch_step_bytes))
+        # Of an epoch that has only two steps, and spreads them, the second may have the longer batch.
+        rows = max(stream.layout.rows(0), stream.layout.rows(start.position))
+        self.limits.check_batch(rows, max(pipeline.row_bytes, pipeline.batch_step_bytes))
         activity = self._activity[pipeline.name]
         activity.hear(stream.trainer, report, stream.layout)
         delivery = Delivery(call.edition.scheduler, self._patience, stream, start, steps, activity.metrics)
@@ -200,8 +201,10 @@ class Service:
         if request.order_fingerprint and dict(request.order_fingerprint) != pipeline.info.order_fingerprint:
             raise StateMismatchError(f"its pipeline {pipeline.name!r} has other samples than those that the ids are of")
         reader = pipeline.reader
-        if len(request.ids) > KEYS_PER_CALL:
-            raise InvalidRequestError(f"{len(request.ids):,} keys were asked for, and the limit is {KEYS_PER_CALL:,}")
+        if len(request.ids) > MAX_KEYS_PER_CALL:
+            raise InvalidRequestError(
+                f"{len(request.ids):,} keys were asked for, and the limit is {MAX_KEYS_PER_CALL:,}"
+            )
         if (largest := max(request.ids, default=0)) >= (2**63 if reader.live else len(reader)):
             raise InvalidRequestError(f"there is no sample {largest}: ids run from 0 to {len(reader) - 1}")
         return pb.GetKeysResponse(keys=reader.keys(np.array(request.ids, np.int64))).SerializeToString()
@@ -226,7 +229,7 @@ def _first_ids(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Id
     layout = _layout(request, pipeline)
     if layout.steps_from(request.position) < 1:
         raise InvalidRequestError(f"the epoch has no step from position {request.position}")
-    share = layout.share(request.position)[:KEYS_PER_CALL]
+    share = layout.share(request.position)[:MAX_KEYS_PER_CALL]
     positions = np.arange(share.start, share.stop)
     if not _shuffles(request, pipeline) or not share:
         return positions
@@ -238,7 +241,5 @@ def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layou
         raise InvalidRequestError(f"the pipeline {pipeline.name!r} has no samples of its own; use LoadBatch")
     if pipeline.info.live:
         raise InvalidRequestError(f"the pipeline {pipeline.name!r} is a live dataset; use ReadLive")
-    if request.remainder not in range(len(REMAINDERS)):
-        raise InvalidRequestError(f"unknown remainder {request.remainder}")
     world_size = request.world_size if request.HasField("world_size") else 1
-    return Layout(len(pipeline.reader), request.batch_size, request.rank, world_size, REMAINDERS[request.remainder])
+    return Layout.from_wire(len(pipeline.reader), request.batch_size, request.rank, world_size, request.remainder)
