@@ -5,7 +5,7 @@ import time
 
 import torch.distributed as dist
 
-from feedline._adapters.ranks import Ranks
+from feedline._adapters.passes import Ranks
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 10.0, 0.02
 
