@@ -24,7 +24,7 @@ def entries(text):
 
 
 def test_text_is_one_safe_line_with_its_level(capsys):
-    with _logs.logging_in(_logs.Style(with_times=True)):
+    with _logs.logging_in(_logs.LogStyle(with_times=True)):
         log.debug("unseen")
         log.info("Reloaded.")
         log.warning("%s", "a\x1b[2J")
@@ -36,7 +36,7 @@ def test_text_is_one_safe_line_with_its_level(capsys):
 
 @pytest.mark.filterwarnings("default")
 def test_json_takes_in_warnings_and_the_failures_of_threads(capsys):
-    with _logs.logging_in(_logs.Style("json", "warning")):
+    with _logs.logging_in(_logs.LogStyle("json", "warning")):
         log.info("unseen")
         warnings.warn("two\nlines", stacklevel=1)
         (thread := threading.Thread(target=lambda: 1 / 0)).start()
@@ -47,7 +47,7 @@ def test_json_takes_in_warnings_and_the_failures_of_threads(capsys):
 
 
 def test_a_warning_that_keeps_coming_is_counted(capsys):
-    with _logs.logging_in(_logs.Style()):
+    with _logs.logging_in(_logs.LogStyle()):
         for second in (*range(50), 61):
             log.handle(logging.makeLogRecord({"name": "feedline", "levelno": 30, "msg": "again", "created": second}))
     lines = capsys.readouterr().err.splitlines()

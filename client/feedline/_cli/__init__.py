@@ -6,9 +6,7 @@ from typing import Any
 
 import click
 
-from feedline._cli.bench import bench
-from feedline._cli.ls import ls
-from feedline._cli.peek import peek
+from feedline._cli.pipelines import bench, ls, peek
 from feedline._cli.top import top
 from feedline._display import logs as _logs
 from feedline._display.terminal import printable
@@ -19,11 +17,13 @@ _SERVER_COMMANDS = ("cache", "check", "serve", "warm")
 _log = logging.getLogger("feedline")
 
 
-class _Mistake(click.ClickException):
+class _UserError(click.ClickException):
     exit_code = 2
 
 
-class _Commands(click.Group):
+class _CommandGroup(click.Group):
+    """Loads a server's command only when it is asked for, and turns Feedline's errors into short messages."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*self.commands, *entry_points(group=_GROUP).names})
 
@@ -34,11 +34,11 @@ class _Commands(click.Group):
             command: click.Command = entry.load()
             return command
         if name in _SERVER_COMMANDS:
-            raise _Mistake(f"`feedline {name}` needs the server, and only the client is installed here.")
+            raise _UserError(f"`feedline {name}` needs the server, and only the client is installed here.")
         return None
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _logs.logging_in(_logs.Style()):
+        with _logs.logging_in(_logs.LogStyle()):
             try:
                 return super().invoke(ctx)
             except (click.exceptions.Exit, click.Abort, BrokenPipeError):
@@ -47,14 +47,15 @@ class _Commands(click.Group):
                 if _logs.style().format == "json":
                     raise _logged(error) from None
                 if isinstance(error, FeedlineError):
-                    raise _Mistake(printable(str(error), lines=True)) from None
+                    raise _UserError(printable(str(error), lines=True)) from None
                 raise
 
 
 def _logged(error: Exception) -> click.exceptions.Exit:
+    """Log the error, so that it appears as JSON, and return the exit that stands for it."""
     if isinstance(error, FeedlineError | click.ClickException):
         _log.error("%s", error.format_message() if isinstance(error, click.ClickException) else error)
-        return click.exceptions.Exit(getattr(error, "exit_code", _Mistake.exit_code))
+        return click.exceptions.Exit(getattr(error, "exit_code", _UserError.exit_code))
     _log.error("The command has failed: %r", error, exc_info=error)
     return click.exceptions.Exit(1)
 
@@ -68,7 +69,9 @@ def _print_version(ctx: click.Context, parameter: click.Parameter, wanted: bool)
         ctx.exit()
 
 
-@click.group(cls=_Commands, commands=[bench, ls, peek, top], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_CommandGroup, commands=[bench, ls, peek, top], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.option(
     "--version", is_flag=True, is_eager=True, expose_value=False, callback=_print_version, help="Show the version."
 )

@@ -1,4 +1,4 @@
-"""Draws masks, boxes and sheets of pictures. The client has no image library, and this little needs none."""
+"""Draws masks, boxes and sheets of pictures with NumPy alone, since the client depends on no image library."""
 
 import colorsys
 import math
@@ -17,13 +17,15 @@ _TINT = 0.4
 
 
 def as_pixels(images: NDArray[Any]) -> Pixels:
-    """RGB from a batch with its channels last. Normalized values are stretched, each channel on its own, which about
-    undoes a mean and a standard deviation."""
+    """Convert a batch of images, with channels last, to 8-bit RGB.
+
+    Normalized values are stretched channel by channel, which roughly undoes a mean and a standard deviation.
+    """
     if images.dtype != np.uint8:
         values = np.nan_to_num(images.astype(np.float32), posinf=0, neginf=0)
         if values.min() >= 0 and values.max() <= 255:
             low, high = 0.0, 1.0 if values.max() <= 1 else 255.0
-        else:  # Not from the very least to the greatest, which may be the noise of random erasing.
+        else:  # Percentiles are used, since the extreme values may be the noise of random erasing.
             some = values.reshape(-1, values.shape[-1])[:: values.size // 300_000 + 1]
             low, high = np.percentile(some, [0.5, 99.5], axis=0)
         images = ((values - low) / np.maximum(high - low, 1e-6) * 255).round().clip(0, 255).astype(np.uint8)
@@ -31,12 +33,12 @@ def as_pixels(images: NDArray[Any]) -> Pixels:
 
 
 def colour_of(number: int) -> tuple[int, ...]:
-    """Steps of the golden angle keep the hues of nearby classes apart."""
+    """The RGB colour of a class. Hues advance by the golden angle, so that neighbouring classes differ clearly."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.08 + number * 0.381966) % 1, 0.85, 1))
 
 
 def draw_mask(canvas: Pixels, mask: NDArray[Any]) -> list[int]:
-    """Tints and outlines each class, and gives their numbers. 255 is a class only where it is alone with 0."""
+    """Tint and outline each class, and return the classes' numbers. 255 is a class only in a mask of 0 and 255."""
     values, places = np.unique(mask.astype(np.int64), return_inverse=True)
     numbers, places = values.tolist(), places.reshape(mask.shape)
     unlabelled = (0,) if numbers in ([0, 255], [255]) else _UNLABELLED
@@ -51,7 +53,7 @@ def draw_mask(canvas: Pixels, mask: NDArray[Any]) -> list[int]:
 
 
 def draw_boxes(canvas: Pixels, boxes: NDArray[np.float64], numbers: Sequence[int]) -> None:
-    """`boxes` are left, top, right and bottom, in pixels. The line lies inside each."""
+    """Outline each box on its inside, in its class's colour. A box is left, top, right and bottom, in pixels."""
     height, width, _ = canvas.shape
     line = max(round(max(height, width) / 128), 1)
     corners = np.nan_to_num(boxes).clip(0, [width, height, width, height]).round().astype(int)
@@ -61,7 +63,7 @@ def draw_boxes(canvas: Pixels, boxes: NDArray[np.float64], numbers: Sequence[int
 
 
 def contact_sheet(pictures: Sequence[Pixels], together: int = 1) -> Pixels:
-    """In rows from left to right, on white. Each so many stay `together` in a row."""
+    """Lay pictures out in rows on white. Each group of `together` pictures stays in one row."""
     height, width = (max(picture.shape[axis] for picture in pictures) + _GAP for axis in (0, 1))
     columns = min(math.ceil(math.sqrt(2 * len(pictures)) / together) * together, len(pictures))
     sheet = np.full((math.ceil(len(pictures) / columns) * height + _GAP, columns * width + _GAP, 3), 255, np.uint8)

@@ -1,4 +1,4 @@
-"""A command's log, on standard error: lines for people, or one JSON object a line."""
+"""Writes a command's log to standard error, as lines for people or as one JSON object a line."""
 
 import json
 import logging
@@ -22,21 +22,22 @@ _log = logging.getLogger("feedline")
 
 
 @dataclass(frozen=True)
-class Style:
+class LogStyle:
     format: str = "text"
     level: str = "info"
-    with_times: bool = False
-    """For text. JSON always has them."""
+    with_times: bool = False  # Only for text, since JSON entries always have a time.
 
 
-class _Handler(logging.Handler):
+Style = LogStyle  # SHIM
+
+
+class _LogHandler(logging.Handler):
     """Drops a warning or an error that keeps coming, such as one for each request, and later says how often it came."""
-
-    style = Style()
 
     def __init__(self) -> None:
         super().__init__()
-        self._seen: dict[str, tuple[float, int]] = {}  # Since when, and how often.
+        self.style = LogStyle()
+        self._seen: dict[str, tuple[float, int]] = {}  # For each message, since when and how often it has come.
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -75,46 +76,48 @@ class _Handler(logging.Handler):
         return printable(" ".join([*parts, message]) + (f"\n{trace}" if trace else ""), lines=True)
 
 
-_handler = _Handler()
+def _installed_handler() -> _LogHandler | None:
+    return next((each for each in reversed(logging.root.handlers) if isinstance(each, _LogHandler)), None)
 
 
-def style() -> Style:
-    return _handler.style
+def style() -> LogStyle:
+    """The style of the log inside `logging_in`, and the default style outside it."""
+    return handler.style if (handler := _installed_handler()) else LogStyle()
 
 
-def set_style(new: Style) -> None:
-    """Other libraries stay at the root logger's level, which lets their warnings through."""
-    _handler.style = new
-    _handler.setLevel(new.level.upper())
-    _log.setLevel(new.level.upper())
+def set_style(new: LogStyle) -> None:
+    """Change the style inside `logging_in`. Other libraries keep the root logger's level, so their warnings show."""
+    if handler := _installed_handler():
+        handler.style = new
+        handler.setLevel(new.level.upper())
+        _log.setLevel(new.level.upper())
 
 
 @contextmanager
-def logging_in(first: Style) -> Iterator[None]:
-    """Meanwhile all of Python's logging and warnings, and the exceptions that end threads, go into the log."""
+def logging_in(first: LogStyle) -> Iterator[None]:
+    """Send all of Python's logging, its warnings and the exceptions that end threads to the log, in this style."""
     level, hook = _log.level, threading.excepthook
+    logging.root.addHandler(handler := _LogHandler())
     set_style(first)
-    logging.root.addHandler(_handler)
-    threading.excepthook = _thread_has_failed
+    threading.excepthook = _log_thread_failure
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where: _log.warning("%s", message)
             yield
     finally:
         threading.excepthook = hook
-        logging.root.removeHandler(_handler)
-        _handler._seen.clear()
+        logging.root.removeHandler(handler)
         _log.setLevel(level)
 
 
 def announce(text: str, file: TextIO | None = None, **fields: Any) -> None:
-    """What a server prints whatever the level, such as where it listens. As JSON it is an entry of the log."""
-    if style().format == "json":
-        _handler.handle(_log.makeRecord(_log.name, logging.INFO, "", 0, text, (), None, extra={"fields": fields}))
+    """Print news that shows at any log level, such as where a server listens. In JSON it is an entry of the log."""
+    if (handler := _installed_handler()) and handler.style.format == "json":
+        handler.handle(_log.makeRecord(_log.name, logging.INFO, "", 0, text, (), None, extra={"fields": fields}))
     else:
         click.echo(text, file)
 
 
-def _thread_has_failed(failure: threading.ExceptHookArgs) -> None:
+def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
     if failure.exc_type is not SystemExit:
         _log.error("The thread %s has failed.", failure.thread and failure.thread.name, exc_info=failure.exc_value)

@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar in a terminal, and now and then a plain line in a log."""
+"""Shows progress on standard error: as a bar in a terminal, and otherwise as a line of the log every few seconds."""
 
 import logging
 import time
@@ -22,30 +22,44 @@ def _has_bars(console: Console) -> bool:
 
 
 @contextmanager
-def show_progress(description: str, unit: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+def show_progress(description: str, unit: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """Yield a function `advance(amount, facts="")`. Any `facts` are shown in place of the count and the clock."""
     console, description = Console(stderr=True), printable(description)
-    count = "{task.completed:,.0f}" + (f" of {total:,}" if total else "") + f" {unit}"
+    done, printed_at = 0, None
+
+    def count(amount: int) -> str:
+        nonlocal done
+        done += amount
+        return f"{done:,}{f' of {total:,}' if total else ''} {unit}"
+
     if _has_bars(console):
+        text = TextColumn("{task.fields[text]}", markup=False, table_column=Column(overflow="fold"))
+        columns = TextColumn("{task.description}", markup=False), BarColumn(20), text
         clock = TimeRemainingColumn() if total else TimeElapsedColumn()
-        columns = [TextColumn("{task.description}", markup=False), BarColumn(), TextColumn(count), clock]
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(description, total=total)
-            yield lambda amount: bar.advance(task, amount)
+        with Progress(*columns, clock, console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(description, total=total, text=count(0))
+
+            def advance_bar(amount: int, facts: str = "") -> None:
+                counted = count(amount)
+                bar.columns = columns if facts else (*columns, clock)
+                bar.update(task, completed=done, text=facts or counted)
+
+            yield advance_bar
         return
 
-    done, printed_at = 0, time.monotonic()
+    began = time.monotonic()
 
-    def advance(amount: int) -> None:
-        nonlocal done, printed_at
-        done += amount
-        if time.monotonic() - printed_at >= _SECONDS_BETWEEN_LINES:
-            printed_at = time.monotonic()
-            _log.info("%s", f"{description}: {done:,}{f' of {total:,}' if total else ''} {unit}")
+    def advance_log(amount: int, facts: str = "") -> None:
+        nonlocal printed_at
+        counted, now = count(amount), time.monotonic()
+        if (facts and printed_at is None) or now - (printed_at or began) >= _SECONDS_BETWEEN_LINES:
+            printed_at = now
+            _log.info("%s: %s", description, facts or counted)
 
-    yield advance
+    yield advance_log
 
 
-class WarmingDisplay:
+class WarmingDisplay:  # SHIM
     """Shows one cache at a time."""
 
     def __init__(self) -> None:

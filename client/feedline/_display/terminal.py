@@ -1,8 +1,10 @@
-"""Pipelines and users' text, as commands show them."""
+"""Formats pipelines, numbers and users' text for a terminal."""
 
 import unicodedata
 from datetime import timedelta
 from typing import Any
+
+from rich import filesize
 
 from feedline._protocol.schema import DTYPE_NAMES, FieldSpec, PipelineInfo, Structure, Warming, leaves, nest
 
@@ -10,7 +12,7 @@ _FIELDS_SHOWN = 12
 
 
 def printable(text: str, *, lines: bool = False) -> str:
-    """Spell out the characters that would steer a terminal, so that a file name can only ever be text."""
+    """Escape the characters that would control a terminal, as a file name may hold. `lines` keeps line breaks."""
 
     def is_safe(character: str) -> bool:
         return character.isprintable() or unicodedata.category(character) == "Zs" or (lines and character == "\n")
@@ -50,20 +52,16 @@ def counted(count: int, one: str, several: str | None = None) -> str:
 
 
 def number_text(number: float) -> str:
-    """With about as many digits as a measurement deserves."""
+    """Format a measurement: as a whole number from 10 on, and with two digits below that."""
     return f"{number:,.0f}" if number >= 10 else f"{number:.2g}"
 
 
 def size_text(size: float) -> str:
-    for unit in ("bytes", "KB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
+    return filesize.decimal(round(size))
 
 
 def describe_warming(warming: Warming) -> str:
-    """What follows a progress bar."""
+    """Describe in one line how far a cache has been filled."""
     facts = [f"{warming.done:,}" + ("" if warming.total is None else f" of {warming.total:,}") + f" {warming.unit}"]
     if warming.unit != "samples":
         facts.append(counted(warming.samples, "sample"))

@@ -1,17 +1,22 @@
-"""Where the server listens."""
+"""Resolves, checks and claims the addresses on which the server listens."""
 
+import errno
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from feedline import InvalidRequestError
-from feedline_server.api.access import Access
+from feedline_server.api.access import AccessFiles
+
+_LOCK_SECONDS = 5.0
 
 
-def resolve(host: str, access: Access, insecure: bool) -> IPv4Address | IPv6Address:
+def resolve(host: str, access: AccessFiles, insecure: bool) -> IPv4Address | IPv6Address:
+    """Look the host up. An address beyond loopback is refused unless access to it is guarded or `insecure` is set."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -34,7 +39,7 @@ def resolve(host: str, access: Access, insecure: bool) -> IPv4Address | IPv6Addr
 
 
 @dataclass(frozen=True)
-class Address:
+class ListenAddress:
     ip: IPv4Address | IPv6Address
     port: int
 
@@ -46,12 +51,12 @@ class Address:
         return f"{self.ip}:{self.port}" if self.ip.version == 4 else f"[{self.ip}]:{self.port}"
 
     def reachable(self) -> str:
-        """What to connect to from this machine."""
+        """The target to which a client on this machine can connect."""
         return f"localhost:{self.port}" if self.ip.is_unspecified else str(self)
 
     @contextmanager
     def claiming(self, flag: str) -> Iterator[None]:
-        """Surrounds the binding of this address, and says why if that fails."""
+        """Bind this address inside the `with` block. A failure becomes an error that gives the reason and `flag`."""
         try:
             socket.create_server((str(self.ip), self.port), family=self.family).close()  # gRPC gives no reason.
             yield
@@ -60,3 +65,33 @@ class Address:
             raise InvalidRequestError(
                 f"cannot listen on {self}: {reason}. Choose another {flag}, or 0 for any"
             ) from None
+
+    @contextmanager
+    def claiming_shared(self, flag: str) -> Iterator["ListenAddress"]:
+        """Like `claiming`, for the first process to bind with SO_REUSEPORT, which would silently join another server.
+
+        That could happen for port 0 too, so this chooses a free port and yields the address to bind.
+        """
+        with self.claiming(flag), socket.create_server((str(self.ip), self.port), family=self.family) as probe:
+            chosen = replace(self, port=probe.getsockname()[1])
+        with _port_lock(chosen.port), chosen.claiming(flag):
+            yield chosen
+
+
+@contextmanager
+def _port_lock(port: int) -> Iterator[None]:
+    """Keeps two servers from both finding a port free. The lock is an abstract socket, which has a port's scope."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    with socket.socket(socket.AF_UNIX) as lock:
+        while time.monotonic() < deadline:
+            try:
+                lock.bind(f"\0feedline-port-{port}")
+                break
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    break
+                time.sleep(0.02)
+        yield
+
+
+Address = ListenAddress  # SHIM

@@ -217,7 +217,7 @@ def serve(
         if path is not None:  # Only now, so that listings and indexes are made once.
             siblings.start(team, partial(_brief, Brief(path, settings, limits, access, bound, team, {}), succession))
         succession.adopt()
-        probes.callback(Monitor(team, succession, siblings, service.publish).close)
+        probes.callback(Monitor(team, lambda: succession.current, siblings, service.publish).close)
         listener.set_serving()
         server._parts = parts.pop_all()
     atexit.register(server.stop)
@@ -225,7 +225,9 @@ def serve(
     server.target, server.http_url = bound.reachable(), f"http://{Address(ip, http.port).reachable()}"
     server._reloads = Reloads(succession, siblings, upkeep)
     describe = partial(_describe, succession, team, access, bound, server.http_url)
-    server._views = Views(describe, Overviews(service, succession.names, server.target), Previews(succession))
+    server._views = Views(
+        describe, Overviews(service, succession.names, server.target), Previews(lambda: succession.current)
+    )
     return server
 
 

@@ -4,10 +4,9 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.api.access import Access, StrangerError
-from feedline_server.api.access.tokens import Tokens
-from feedline_server.api.access.watched import Reading, Watched
+from feedline_server.api.access import AccessFiles, FileWatcher
 from feedline_server.api.addresses import resolve
+from feedline_server.api.tokens import TokenFile, UnauthenticatedError
 from tests.processes import run_python
 
 SECRET, OTHER = "c2VjcmV0/c2VjcmV0+c2VjcmV0==", "0123456789abcdef0123"
@@ -15,7 +14,7 @@ PATH = Path("tokens")
 
 
 def tokens_in(text, encoding="utf-8"):
-    return Tokens(Reading(PATH, text.encode(encoding)))
+    return TokenFile(PATH, text.encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +32,7 @@ def test_a_line_is_a_token_and_its_pipelines(text, names):
     tokens = tokens_in(text)
     assert (tokens.scope_of(SECRET).names, tokens.faults) == (names, [])
     for wrong in (None, "", SECRET[:-1], SECRET + "=", SECRET.upper(), "train", "#", "ü"):
-        with pytest.raises(StrangerError):
+        with pytest.raises(UnauthenticatedError):
             tokens.scope_of(wrong)
 
 
@@ -49,7 +48,7 @@ def test_a_doubtful_line_admits_nobody_and_is_named_by_its_number_alone(line):
     (fault,) = tokens.faults
     assert (fault.startswith("tokens, line 2: "), SECRET in fault, OTHER in fault) == (True, False, False)
     assert tokens.scope_of(OTHER).names is None
-    with pytest.raises(StrangerError):
+    with pytest.raises(UnauthenticatedError):
         tokens.scope_of(SECRET)
 
 
@@ -66,9 +65,9 @@ def test_a_comment_in_another_encoding_does_no_harm():
 
 
 def test_a_short_token_and_an_unknown_pipeline_are_warned_of_without_their_words():
-    doubts = list(tokens_in(f"hunter2\n{OTHER} {SECRET}\n{SECRET} train").doubts(["train"]))
-    assert [doubt.partition(":")[0] for doubt in doubts] == ["tokens, line 1", "tokens, line 2"]
-    assert not any(word in doubt for doubt in doubts for word in ("hunter2", SECRET, OTHER))
+    warnings = list(tokens_in(f"hunter2\n{OTHER} {SECRET}\n{SECRET} train").warnings(["train"]))
+    assert [doubt.partition(":")[0] for doubt in warnings] == ["tokens, line 1", "tokens, line 2"]
+    assert not any(word in doubt for doubt in warnings for word in ("hunter2", SECRET, OTHER))
 
 
 @pytest.mark.parametrize(
@@ -87,22 +86,22 @@ def test_a_server_does_not_start_without_its_tokens(tmp_path, content, message):
 
 def test_a_half_written_file_is_not_taken_up(tmp_path):
     (path := tmp_path / "tokens").write_text(OTHER)
-    watched = Watched([path])
+    watcher = FileWatcher([path])
     for written in ("", SECRET, f"{SECRET} train"):
         path.write_text(written)
-        assert not watched.look()
-    assert [watched.look(), watched.look()] == [True, False]
-    assert Tokens(*watched.readings).scope_of(SECRET).names == {"train"}
+        assert not watcher.poll()
+    assert [watcher.poll(), watcher.poll()] == [True, False]
+    assert TokenFile(path, watcher.snapshots[0].content).scope_of(SECRET).names == {"train"}
 
 
 WITHOUT_DESCRIPTORS = """
 import os, pathlib, resource, sys
-from feedline_server.api.access.watched import Watched
-watched = Watched([path := pathlib.Path(sys.argv[1])])
+from feedline_server.api.access import FileWatcher
+watcher = FileWatcher([path := pathlib.Path(sys.argv[1])])
 resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
-print(watched.look(), watched.look())
+print(watcher.poll(), watcher.poll())
 os.truncate(path, 1)
-print(watched.look(), watched.look(), watched.readings[0].content)
+print(watcher.poll(), watcher.poll(), watcher.snapshots[0].content)
 """
 
 
@@ -112,10 +111,10 @@ def test_running_out_of_file_descriptors_neither_revokes_a_token_nor_hides_an_ed
 
 
 def test_beyond_loopback_something_must_keep_strangers_out():
-    for access in (Access(), Access(PATH), Access(tls_cert=PATH, tls_key=PATH)):
+    for access in (AccessFiles(), AccessFiles(PATH), AccessFiles(tls_cert=PATH, tls_key=PATH)):
         with pytest.raises(feedline.InvalidRequestError, match="--insecure"):
             resolve("0.0.0.0", access, insecure=False)
         assert resolve("0.0.0.0", access, insecure=True).is_unspecified
-    for access in (Access(PATH, PATH, PATH), Access(None, PATH, PATH, PATH)):
+    for access in (AccessFiles(PATH, PATH, PATH), AccessFiles(None, PATH, PATH, PATH)):
         assert resolve("0.0.0.0", access, insecure=False).is_unspecified
-    assert resolve("127.0.0.1", Access(PATH), insecure=False).is_loopback
+    assert resolve("127.0.0.1", AccessFiles(PATH), insecure=False).is_loopback

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import feedline_server as fs
-from feedline._display import samples_shown as _samples_shown
+from feedline._display import samples as _samples
 from feedline._display.drawing import colour_of
 from tests.api.status.watching import route
 from tests.commands.test_commands import feedline_command
@@ -20,7 +20,7 @@ BLACK = np.zeros((1, 16, 16, 3), np.uint8)
 
 
 def show(features, labels, lengths, classes):
-    return _samples_shown.show(features, labels, lengths, classes, {})
+    return _samples.display_samples(features, labels, lengths, classes, {})
 
 
 @pytest.mark.parametrize(

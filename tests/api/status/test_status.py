@@ -15,14 +15,15 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline._protocol.layout import Cursor
+from feedline._protocol.summaries import waits_in
 from feedline._protocol.wire import Payload
 from feedline._stream import stats as _stats
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.access import EVERYTHING, Scope
 from feedline_server.api.metrics import Metrics
 from feedline_server.api.rpc import activity
 from feedline_server.api.status import monitor
-from feedline_server.api.status.overviews import Overviews
+from feedline_server.api.status.http import OverviewCache
+from feedline_server.api.tokens import EVERYTHING, Scope
 from feedline_server.sources import image_files
 from tests.api.rpc.calls import ask, pipelines
 from tests.api.status.watching import route, status_once, top, training
@@ -41,15 +42,15 @@ def test_a_trainer_reports_its_recent_past_and_each_wait_once(monkeypatch):
         meter.record(Payload(np.arange(2), np.ones(2), [], **slow), 0.5, Cursor(1, second))
         reported += (report := meter.report()).waited_seconds
     assert (report.pace.epoch, report.pace.position, report.pace.seconds, report.pace.samples) == (1, 99, 15, 30)
-    assert _stats.waits_in(report.pace) == pytest.approx({"storage": 0, "decode": 7.5, "network": 0}, abs=1e-6)
+    assert waits_in(report.pace) == pytest.approx({"storage": 0, "decode": 7.5, "network": 0}, abs=1e-6)
     assert (reported, meter.stats().bottleneck) == (pytest.approx(50), "storage")
 
 
 def test_a_pause_lowers_the_busy_threads_and_for_a_while_not_their_peak():
-    course, seen = monitor._Course(monitor._Counts(), 0), {}
+    history, seen = monitor._RateHistory(monitor._Counters(), 0), {}
     for second in range(1, 61):
-        course.advance(monitor._Counts(decode_seconds=4 * min(second, 10)), second, pb.PipelineStatus.Moment())
-        seen[second] = course.rates().decode_seconds, course.peak_busy_threads()
+        history.advance(monitor._Counters(decode_seconds=4 * min(second, 10)), second, pb.PipelineStatus.Moment())
+        seen[second] = history.rates().decode_seconds, history.peak_busy_threads()
     assert (seen[10], seen[40], seen[60]) == ((4, 4), (0, 4), (0, 0))
 
 
@@ -80,7 +81,7 @@ def test_what_is_remembered_is_bounded(monkeypatch):
 def test_an_overview_is_made_once_for_each_status_and_scope():
     service = SimpleNamespace(published=pb.Status(id="first"))
     service.status = lambda scope: pb.Status(pipelines=[pb.PipelineStatus(name=name) for name in scope.names])
-    overviews = Overviews(service, ["open", "secret"], "here")
+    overviews = OverviewCache(service, ["open", "secret"], "here")
     whole, part = overviews.of(EVERYTHING), overviews.of(Scope(frozenset({"open"})))
     assert (b"secret" in whole.json, b"secret" in part.json) == (True, False)
     assert overviews.of(EVERYTHING) is whole

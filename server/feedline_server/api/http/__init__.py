@@ -1,1 +1,1 @@
-"""The HTTP side of the server: metrics, probes and status."""
+# SHIM

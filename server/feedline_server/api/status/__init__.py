@@ -1,1 +1,1 @@
-"""How the server is doing, for the status page and `GetStatus`."""
+"""Tells operators how the server is doing: the status, the previews of samples, and the HTTP port that serves them."""

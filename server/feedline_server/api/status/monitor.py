@@ -1,4 +1,4 @@
-"""Takes stock of the whole server once a second, in its first process. So any number of watchers cost the same."""
+"""Computes the whole server's status once a second, in its first process, so that viewers add no cost."""
 
 import logging
 import threading
@@ -8,69 +8,92 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import dropwhile
 from statistics import fmean
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
+
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from feedline._display.terminal import printable, summary_of_pipeline
 from feedline._protocol.schema import PipelineInfo, leaves
 from feedline._protocol.summaries import active_waits
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.host.team import Team
-from feedline_server.server.editions.edition import Edition
-from feedline_server.server.editions.succession import Succession
-from feedline_server.server.processes.reports import Report, merged, merged_status
-from feedline_server.server.processes.siblings import Siblings
+from feedline_server.api.reports import ProcessReport, merged, merged_status
+from feedline_server.api.rpc.service import Service
+from feedline_server.engine.pipeline_set import PipelineSet
+from feedline_server.host.limits import ProcessPlan
 
 TICK_SECONDS = 1.0
-_MOMENTS, _RECENT_MOMENTS = 120, 10
-_PEAK_MOMENTS, _PEAK_AMONG = 5, 45  # The second is as far back as an active trainer's pace can reach.
+_HISTORY_TICKS = 120
+_RATE_TICKS = 10  # Rates are averages over this many ticks.
+_PEAK_TICKS = 5  # The peak load is the highest average over this many ticks in a row.
+_PEAK_SEARCH_TICKS = 45  # The peak is sought as far back as an active trainer's report can reach.
 _MOST_OUTPUTS, _MOST_NOTES = 24, 12
 _Series: TypeAlias = defaultdict[tuple[str, str, str], float]
 _log = logging.getLogger("feedline")
 
 
-class _Counts(NamedTuple):
+class OtherProcesses(Protocol):
+    """What the monitor needs of the server's other processes."""
+
+    @property
+    def serving(self) -> int: ...
+
+    def reports(self, seconds: float, /) -> list[ProcessReport]:
+        """The reports of all processes, this one included. Waits for them for at most `seconds`."""
+
+    def publish(self, status: pb.Status, /) -> None: ...
+
+
+class _Counters(NamedTuple):
     samples: float = 0.0
     sent_bytes: float = 0.0
     decode_seconds: float = 0.0
 
 
-class _Course:
-    """One pipeline's recent past."""
+class _RateHistory:
+    """Turns one pipeline's counters, read once a tick, into rates."""
 
-    def __init__(self, counts: _Counts, at: float) -> None:
-        self.history: deque[pb.PipelineStatus.Moment] = deque(maxlen=_MOMENTS)
-        self._steps: deque[tuple[float, _Counts]] = deque(maxlen=_PEAK_AMONG)  # Seconds, and what they brought.
+    def __init__(self, counts: _Counters, at: float) -> None:
+        self.moments: deque[pb.PipelineStatus.Moment] = deque(maxlen=_HISTORY_TICKS)
+        self._ticks: deque[tuple[float, _Counters]] = deque(maxlen=_PEAK_SEARCH_TICKS)  # Each tick's length and gains.
         self._counts, self._at = counts, at
 
-    def advance(self, counts: _Counts, at: float, moment: pb.PipelineStatus.Moment) -> None:
+    def advance(self, counts: _Counters, at: float, moment: pb.PipelineStatus.Moment) -> None:
         seconds = max(at - self._at, TICK_SECONDS / 2)
-        gained = _Counts(*(max(now - then, 0) for now, then in zip(counts, self._counts, strict=True)))
+        gained = _Counters(*(max(now - then, 0) for now, then in zip(counts, self._counts, strict=True)))
         moment.samples_per_second, moment.bytes_per_second = gained.samples / seconds, gained.sent_bytes / seconds
-        self.history.append(moment)
-        self._steps.append((seconds, gained))
+        self.moments.append(moment)
+        self._ticks.append((seconds, gained))
         self._counts, self._at = counts, at
 
-    def rates(self) -> _Counts:
-        if not (steps := list(dropwhile(lambda step: not any(step[1]), list(self._steps)[-_RECENT_MOMENTS:]))):
-            return _Counts()
-        seconds, gains = zip(*steps, strict=True)
-        return _Counts(*(sum(column) / sum(seconds) for column in zip(*gains, strict=True)))
+    def rates(self) -> _Counters:
+        """The recent rates per second. Idle ticks before the work began do not count."""
+        if not (ticks := list(dropwhile(lambda tick: not any(tick[1]), list(self._ticks)[-_RATE_TICKS:]))):
+            return _Counters()
+        seconds, gains = zip(*ticks, strict=True)
+        return _Counters(*(sum(column) / sum(seconds) for column in zip(*gains, strict=True)))
 
     def peak_busy_threads(self) -> float:
-        busy = [gained.decode_seconds / seconds for seconds, gained in self._steps]
-        return max(sum(busy[at : at + _PEAK_MOMENTS]) for at in range(len(busy))) / _PEAK_MOMENTS
+        busy = [gained.decode_seconds / seconds for seconds, gained in self._ticks]
+        return max(sum(busy[at : at + _PEAK_TICKS]) for at in range(len(busy))) / _PEAK_TICKS
 
 
-class Monitor:
+class StatusMonitor:
+    """Passes a new status to `publish` and to the other processes at each tick, and a first one when it is made."""
+
     def __init__(
-        self, team: Team, succession: Succession, siblings: Siblings, publish: Callable[[pb.Status], None]
+        self,
+        plan: ProcessPlan,
+        current: Callable[[], PipelineSet],
+        others: OtherProcesses,
+        publish: Callable[[pb.Status], None],
     ) -> None:
-        """Publishes the first status before it returns."""
-        self._team, self._succession, self._siblings, self._publish = team, succession, siblings, publish
+        self._plan, self._current, self._others, self._publish = plan, current, others, publish
         self._id, self._began = uuid.uuid4().hex, time.monotonic()
-        self._courses: dict[str, _Course] = {}
+        self._histories: dict[str, _RateHistory] = {}
         self._closed = threading.Event()
-        self._look()
+        self._update()
         self._thread = threading.Thread(target=self._run, name="feedline-monitor", daemon=True)
         self._thread.start()
 
@@ -81,31 +104,31 @@ class Monitor:
     def _run(self) -> None:
         while not self._closed.wait(TICK_SECONDS - (time.monotonic() - self._began) % TICK_SECONDS):
             try:
-                self._look()
+                self._update()
             except Exception:
                 _log.exception("The status could not be brought up to date.")
 
-    def _look(self) -> None:
-        reports, now = self._siblings.reports(TICK_SECONDS / 2), time.monotonic()
-        edition, series = self._succession.current, _series(reports)
-        names = edition.catalog.definitions
-        self._courses = {name: course for name, course in self._courses.items() if name in names}
-        pipelines = [self._pipeline(edition, name, reports, series, now) for name in names]
+    def _update(self) -> None:
+        reports, now = self._others.reports(TICK_SECONDS / 2), time.monotonic()
+        pipeline_set, series = self._current(), _series(reports)
+        names = pipeline_set.catalog.definitions
+        self._histories = {name: history for name, history in self._histories.items() if name in names}
+        pipelines = [self._pipeline(pipeline_set, name, reports, series, now) for name in names]
         status = pb.Status(
             id=self._id,
             uptime_seconds=now - self._began,
-            device="gpu" if edition.catalog.device.gpus else "cpu",
-            processes=self._team.processes,
-            processes_serving=1 + self._siblings.serving,
-            threads=self._team.threads,
-            busy_threads=min(sum(pipeline.busy_threads for pipeline in pipelines), self._team.threads),
+            device="gpu" if pipeline_set.catalog.device.gpus else "cpu",
+            processes=self._plan.processes,
+            processes_serving=1 + self._others.serving,
+            threads=self._plan.threads,
+            busy_threads=min(sum(pipeline.busy_threads for pipeline in pipelines), self._plan.threads),
             pipelines=pipelines,
         )
         self._publish(status)
-        self._siblings.publish(status)
+        self._others.publish(status)
 
     def _pipeline(
-        self, edition: Edition, name: str, reports: Sequence[Report], series: _Series, now: float
+        self, pipeline_set: PipelineSet, name: str, reports: Sequence[ProcessReport], series: _Series, now: float
     ) -> pb.PipelineStatus:
         def value(metric: str, label: str = "") -> float:
             return series[f"feedline_{metric}", name, label]
@@ -117,12 +140,12 @@ class Monitor:
             ready=int(value("queue_depth", "ready")),
             wait_fraction=fmean(waits) if waits else None,
         )
-        counts = _Counts(value("samples_total"), value("sent_bytes_total"), value("stage_seconds_total", "decode"))
-        course = self._courses.setdefault(name, _Course(counts, now))
-        course.advance(counts, now, moment)
+        counts = _Counters(value("samples_total"), value("sent_bytes_total"), value("stage_seconds_total", "decode"))
+        history = self._histories.setdefault(name, _RateHistory(counts, now))
+        history.advance(counts, now, moment)
 
-        info, rates = edition.warmer.info(name), course.rates()
-        notes = pipeline.notes if (pipeline := edition.catalog.pipelines.get(name)) else ()
+        info, rates = pipeline_set.warmer.info(name), history.rates()
+        notes = pipeline.notes if (pipeline := pipeline_set.catalog.pipelines.get(name)) else ()
         outputs = list(_outputs(info))
         facts = pb.PipelineStatus(
             name=name,
@@ -135,17 +158,34 @@ class Monitor:
             more_outputs=len(leaves(info.features, info.labels)) - len(outputs),
             samples_per_second=rates.samples,
             bytes_per_second=rates.sent_bytes,
-            busy_threads=min(rates.decode_seconds, self._team.threads),
-            peak_busy_threads=min(course.peak_busy_threads(), self._team.threads),
-            history=course.history,
+            busy_threads=min(rates.decode_seconds, self._plan.threads),
+            peak_busy_threads=min(history.peak_busy_threads(), self._plan.threads),
+            history=history.moments,
             bad_samples_met=int(value("bad_samples_total")),
         )
         status.MergeFrom(facts)
         return status
 
 
-def _series(reports: Sequence[Report]) -> _Series:
-    """By name, pipeline, and queue or stage. Summed over any other label."""
+class TrainerWaitCollector(Collector):
+    """Exports the trainers' waits from the status, where a trainer counts once even if it calls several processes."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        highest = GaugeMetricFamily(
+            "feedline_highest_trainer_wait_ratio",
+            "The share of its time that the active trainer which waits most has lately waited.",
+            labels=["pipeline"],
+        )
+        for pipeline in (self._service.published or pb.Status()).pipelines:
+            highest.add_metric([pipeline.name], max(active_waits(pipeline.trainers), default=0))
+        yield highest
+
+
+def _series(reports: Sequence[ProcessReport]) -> _Series:
+    """Each metric's value by its name, its pipeline, and its queue or stage, summed over all other labels."""
     values: _Series = defaultdict(float)
     for family in merged(reports):
         for name, labels, value, *_ in family.samples:
@@ -157,3 +197,6 @@ def _outputs(info: PipelineInfo) -> Iterator[pb.PipelineStatus.Output]:
     for is_label, structure in ((False, info.features), (True, info.labels)):
         for spec in leaves(structure)[:_MOST_OUTPUTS]:
             yield pb.PipelineStatus.Output(is_label=is_label, name=spec.name, type=str(spec))
+
+
+Monitor = StatusMonitor  # SHIM

@@ -1,7 +1,7 @@
-"""A few samples of a pipeline as a trainer would get them, for the status page.
+"""Makes a few samples of a pipeline, as a trainer would get them, for the status page.
 
-They take the same way as any batch, but count in no metric and are shared with no stream. All viewers see the same
-ones, and making them takes at most a twentieth of the time.
+A preview is made like any batch, but counts in no metric and is shared with no stream. All viewers see the same
+preview, and a new one is made so rarely that this takes at most a twentieth of the time.
 """
 
 import asyncio
@@ -10,69 +10,67 @@ import io
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from PIL import Image
 
 from feedline import FeedlineError
 from feedline._display.drawing import Pixels
-from feedline._display.samples_shown import show
+from feedline._display.samples import display_samples
 from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import leaves
 from feedline._protocol.wire import Payload
-from feedline_server.api.metrics import Metrics, PipelineMetrics
 from feedline_server.api.rpc.listener import run_on_loop
 from feedline_server.core.errors import StorageError
 from feedline_server.engine.job import Job, StreamSpec
+from feedline_server.engine.metrics import Metrics, PipelineMetrics
+from feedline_server.engine.pipeline_set import PipelineSet
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.server.editions.edition import Edition
-from feedline_server.server.editions.succession import Succession
 
 _ROWS, _BYTES = 12, 32 << 20
 _SIDE, _LOSSLESS_SIDE = 320, 96
 _MOST_VALUES, _LONGEST_TEXT = 8, 200
-_PATIENCE_SECONDS = 20.0
+_TIMEOUT_SECONDS = 20.0
 _LEAST_REST_SECONDS, _REST_PER_SECOND = 1.0, 19
 
 
 @dataclass(frozen=True)
-class Sample:
+class PreviewSample:
     id: int
     key: str
     label: str
-    pictures: list[str]
-    """As `data:` URLs."""
+    pictures: list[str]  # As `data:` URLs.
     legend: list[tuple[str, str]]
     values: list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Preview:
-    samples: list[Sample] = field(default_factory=list)
-    note: str = ""
-    """Why there are none."""
+    samples: list[PreviewSample] = field(default_factory=list)
+    note: str = ""  # Why there are no samples.
     seconds_until_others: float = 0.0
 
 
 @dataclass
-class _Shelf:
+class _CachedPreview:
     preview: Preview | None = None
     seed: int = 0
-    rested_at: float = 0.0
+    renewable_at: float = 0.0
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Previews:
-    """For any thread but the event loop's."""
+    """Keeps the latest preview of each pipeline. Use it from any thread but the event loop's."""
 
-    def __init__(self, succession: Succession) -> None:
-        self._succession = succession
-        self._shelves = weakref.WeakKeyDictionary[CompiledPipeline, _Shelf]()
+    def __init__(self, current: Callable[[], PipelineSet]) -> None:
+        self._current = current
+        self._cached = weakref.WeakKeyDictionary[CompiledPipeline, _CachedPreview]()
         self._uncounted = PipelineMetrics(Metrics(), "")
 
     def of(self, name: str, *, others: bool) -> Preview | None:
-        """The last ones, unless `others` are wanted and it is time for them. None if there is no such pipeline."""
-        if name not in (catalog := self._succession.current.catalog).definitions:
+        """The pipeline's preview, or None for an unknown name. `others` asks for new samples, if it is time."""
+        if name not in (catalog := self._current().catalog).definitions:
             return None
         if not catalog.is_whole(name):
             return Preview(note="Samples are shown once the cache is full.")
@@ -80,14 +78,14 @@ class Previews:
             return Preview(note="A live dataset is run only for trainers.")
         if pipeline.info.on_request:
             return Preview(note="This pipeline has no samples of its own.")
-        shelf = self._shelves.setdefault(pipeline, _Shelf())
-        with shelf.lock:
+        cached = self._cached.setdefault(pipeline, _CachedPreview())
+        with cached.lock:
             began = time.monotonic()
-            if shelf.preview is None or ((others or not shelf.preview.samples) and began >= shelf.rested_at):
-                shelf.preview, shelf.seed = self._make(pipeline, shelf.seed), shelf.seed + 1
+            if cached.preview is None or ((others or not cached.preview.samples) and began >= cached.renewable_at):
+                cached.preview, cached.seed = self._make(pipeline, cached.seed), cached.seed + 1
                 now = time.monotonic()
-                shelf.rested_at = now + max((now - began) * _REST_PER_SECOND, _LEAST_REST_SECONDS)
-            return replace(shelf.preview, seconds_until_others=max(shelf.rested_at - time.monotonic(), 0))
+                cached.renewable_at = now + max((now - began) * _REST_PER_SECOND, _LEAST_REST_SECONDS)
+            return replace(cached.preview, seconds_until_others=max(cached.renewable_at - time.monotonic(), 0))
 
     def _make(self, pipeline: CompiledPipeline, seed: int) -> Preview:
         try:
@@ -96,15 +94,17 @@ class Previews:
             return Preview(note=f"No samples can be shown: {error}")
         info, arrays = pipeline.info, iter(payload.arrays)
         features, labels = ({spec.name: next(arrays) for spec in leaves(part)} for part in (info.features, info.labels))
-        shown = show(features, labels, payload.lengths, info.classes or pipeline.sample_info.classes, info.box_formats)
+        shown = display_samples(
+            features, labels, payload.lengths, info.classes or pipeline.sample_info.classes, info.box_formats
+        )
         samples = [
-            Sample(
+            PreviewSample(
                 number,
-                _cut(key),
-                _cut(each.label),
+                _shortened(key),
+                _shortened(each.label),
                 [*map(_data_url, each.pictures)],
-                [(_cut(name), colour) for name, colour in each.legend.items()],
-                [(_cut(name), _cut(value)) for name, value in list(each.values.items())[:_MOST_VALUES]],
+                [(_shortened(name), colour) for name, colour in each.legend.items()],
+                [(_shortened(name), _shortened(value)) for name, value in list(each.values.items())[:_MOST_VALUES]],
             )
             for number, key, is_valid, each in zip(payload.ids.tolist(), keys, payload.valid, shown, strict=True)
             if is_valid
@@ -112,21 +112,21 @@ class Previews:
         return Preview(samples, "" if samples else "The samples that were drawn are all bad.")
 
     async def _batch(self, pipeline: CompiledPipeline, seed: int) -> tuple[Payload, list[str]]:
-        edition = self._succession.current
-        if edition.catalog.pipelines.get(pipeline.name) is not pipeline:
+        pipeline_set = self._current()
+        if pipeline_set.catalog.pipelines.get(pipeline.name) is not pipeline:
             raise StorageError("the server has just reloaded its pipelines")
-        with edition.in_use():
-            payload = await self._job(edition, pipeline, seed)
+        with pipeline_set.in_use():
+            payload = await self._job(pipeline_set, pipeline, seed)
             return payload, pipeline.reader.keys(payload.ids)
 
-    async def _job(self, edition: Edition, pipeline: CompiledPipeline, seed: int) -> Payload:
-        (scheduler := edition.scheduler.for_other_pipelines()).stop_sharing()
+    async def _job(self, pipeline_set: PipelineSet, pipeline: CompiledPipeline, seed: int) -> Payload:
+        (scheduler := pipeline_set.scheduler.for_other_pipelines()).stop_sharing()
         rows = min(max(_BYTES // max(pipeline.row_bytes, pipeline.batch_step_bytes, 1), 1), _ROWS)
         stream = StreamSpec(pipeline, Layout(pipeline.info.num_samples or 1, rows), seed, True, "the status page")
         job = Job(scheduler, stream, Cursor(0, 0), 1, self._uncounted)
         try:
-            if not (await asyncio.wait([job.made], timeout=_PATIENCE_SECONDS))[0]:
-                raise StorageError(f'they took over {_PATIENCE_SECONDS:.0f} s, in stage "{job.progress().stage}"')
+            if not (await asyncio.wait([job.made], timeout=_TIMEOUT_SECONDS))[0]:
+                raise StorageError(f'they took over {_TIMEOUT_SECONDS:.0f} s, in stage "{job.progress().stage}"')
             if not (payloads := job.made.result()):
                 raise StorageError(job.fault)
             return payloads[0]
@@ -134,7 +134,7 @@ class Previews:
             job.release()
 
 
-def _cut(value: object) -> str:
+def _shortened(value: object) -> str:
     text = str(value)
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
 

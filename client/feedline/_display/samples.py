@@ -1,7 +1,7 @@
-"""A batch as people see it, for `feedline peek` and the status page.
+"""Turns a batch into pictures and short texts, for `feedline peek` and the status page.
 
-A batch does not say which of its arrays are pictures, masks or boxes, and code may have made any of them. So they are
-known by their shapes.
+A batch does not say which of its arrays are pictures, masks or boxes, and users' code may have made any of them, so
+this module recognizes them by their shapes.
 """
 
 import re
@@ -16,7 +16,7 @@ from feedline._display.drawing import Pixels, as_pixels, colour_of, draw_boxes, 
 from feedline._protocol.box_formats import BoxFormat, to_corners
 
 _VALUES_SHOWN = 8
-_MOST_PICTURES = 4  # Of one sample: its views, or some of its frames.
+_MOST_PICTURES = 4  # The most views or video frames that are shown of one sample.
 _MOST_IN_LEGEND = 6
 _MOST_SOFT_LABELS = 3
 _LEAST_SIDE = 5  # Anything narrower is taken for a table of numbers.
@@ -24,26 +24,20 @@ _CLASS_FIELD = re.compile("label|class|categor", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Shown:
-    """One sample."""
-
-    pictures: list[Pixels]
-    """With their masks and boxes drawn in."""
-    label: str
-    """Its class, or its classes with their weights. Empty if it has none."""
-    legend: dict[str, str]
-    """The colour of each class among its masks and boxes, as `#rrggbb`."""
-    values: dict[str, Any]
-    """Of the fields that are not drawn."""
+class DisplayedSample:
+    pictures: list[Pixels]  # With the masks and boxes drawn in.
+    label: str  # The sample's class, or its classes with their weights. Empty if it has none.
+    legend: dict[str, str]  # The colour of each class among the masks and boxes, as `#rrggbb`.
+    values: dict[str, Any]  # The fields that are not drawn.
 
 
-def show(
+def display_samples(
     features: Mapping[str, NDArray[Any]],
     labels: Mapping[str, NDArray[Any]],
     lengths: Mapping[str, NDArray[np.int64]],
     classes: Sequence[str] | None,
     box_formats: Mapping[str, str],
-) -> list[Shown]:
+) -> list[DisplayedSample]:
     fields = {**features, **labels}
     stacks = _pictures_among(fields, features)
     pictures = [picture for stack in stacks.values() for picture in stack]
@@ -54,12 +48,12 @@ def show(
     drawn = {*stacks, *masks, *boxes, *box_labels.values()}
     others = [name for name in labels if name not in drawn and name not in lengths]
     label_name = others[0] if len(others) == 1 and not boxes else None
-    drawn_classes = None if label_name else classes  # The breeds of pets do not name the parts of their masks.
+    drawn_classes = None if label_name else classes  # A label's class names do not apply to masks or boxes.
 
     def value(name: str, row: int) -> Any:
         return fields[name][row, : lengths[name][row]] if name in lengths else fields[name][row]
 
-    def one(row: int) -> Shown:
+    def one(row: int) -> DisplayedSample:
         canvases = [picture[row].copy() for picture in pictures[:_MOST_PICTURES]]
         found: set[int] = set()
         for name, targets in _paired(masks, canvases, len(pictures)):
@@ -74,15 +68,15 @@ def show(
             found.update(numbers if given else ())
         legend = {_class_name(n, drawn_classes): "#{:02x}{:02x}{:02x}".format(*colour_of(n)) for n in sorted(found)}
         label = _label(value(label_name, row), classes) if label_name else ""
-        values = {name: brief(value(name, row)) for name in fields if name not in drawn}
+        values = {name: brief_value(value(name, row)) for name in fields if name not in drawn}
         if label and label_name:
             del values[label_name]
-        return Shown(canvases, label, dict(list(legend.items())[:_MOST_IN_LEGEND]), values)
+        return DisplayedSample(canvases, label, dict(list(legend.items())[:_MOST_IN_LEGEND]), values)
 
     return [one(row) for row in range(len(next(iter(fields.values()))))]
 
 
-def brief(value: Any) -> Any:
+def brief_value(value: Any) -> Any:
     """One sample's value as plain data, or a description if it is large."""
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace") if len(value) <= 40 else f"{len(value):,} bytes"
@@ -90,7 +84,7 @@ def brief(value: Any) -> Any:
         return float(str(value)) if np.isfinite(value) else str(value)
     if isinstance(value, np.ndarray):
         if value.size <= _VALUES_SHOWN:
-            return [brief(item) for item in value]
+            return [brief_value(item) for item in value]
         with np.errstate(all="ignore"):
             mean = "" if value.dtype == object else f", mean {value.mean(dtype=np.float64):.4g}"
         return f"{value.dtype}{list(value.shape)}{mean}"
@@ -98,7 +92,7 @@ def brief(value: Any) -> Any:
 
 
 def _pictures_among(fields: Mapping[str, NDArray[Any]], features: Mapping[str, Any]) -> dict[str, list[Pixels]]:
-    """For each field, a batch of pictures for each view or frame. Only features can be grey, as masks look the same."""
+    """For each field, a batch of pictures for each view or frame. Grey labels are taken for masks."""
     found = {name: views for name, array in fields.items() if (views := _views_in(array, 3))}
     for name in () if found else features:
         array = fields[name]
@@ -153,7 +147,7 @@ def _labels_of_boxes(
 
 
 def _paired(names: list[str], canvases: list[Pixels], views: int) -> list[tuple[str, list[Pixels]]]:
-    """Each view has its own, if there are as many. Otherwise one draw has moved them all."""
+    """Pair fields of masks or boxes with pictures: one each if their numbers match, and else each field with all."""
     if len(names) == views:
         return [(name, [canvas]) for name, canvas in zip(names, canvases, strict=False)]
     return [(name, canvases) for name in names]
@@ -164,7 +158,7 @@ def _class_name(number: int, classes: Sequence[str] | None) -> str:
 
 
 def _label(value: Any, classes: Sequence[str] | None) -> str:
-    """A class number; or weights for all classes, as after one-hot, smoothing or MixUp."""
+    """Name the class of a class number, or the heaviest classes of a one-hot, smoothed or mixed label."""
     if isinstance(value, np.integer):
         return _class_name(int(value), classes) if classes else ""
     if not isinstance(value, np.ndarray) or value.ndim != 1 or value.dtype.kind not in "biuf" or len(value) < 2:

@@ -1,13 +1,13 @@
-"""The token file. No message quotes it, since any word in it may be a secret."""
+"""Parses the token file and checks callers' tokens. No message quotes the file, since any word may be a secret."""
 
 import hashlib
 import hmac
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from feedline import AccessDeniedError
-from feedline_server.api.access.watched import Reading
 
 _SAFE_LENGTH = 16
 _TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # What HTTP allows in a bearer token.
@@ -15,17 +15,20 @@ _NAME = re.compile(r'"([^"]+)"|([^\s,"#]+)')
 _NAMES = re.compile(rf"((?:{_NAME.pattern})(?:[\s,]+(?:{_NAME.pattern}))*)[\s,]*?(?:\s#.*)?")
 
 
-class StrangerError(AccessDeniedError):
-    """The caller has not shown who it is."""
+class UnauthenticatedError(AccessDeniedError):
+    """The caller has given no valid token or certificate."""
+
+
+StrangerError = UnauthenticatedError  # SHIM
 
 
 class OutOfScopeError(AccessDeniedError):
-    """The caller's token is good, but not for this."""
+    """The caller's token is valid, but does not allow this request."""
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The pipelines that a caller may know of. None stands for all."""
+    """The pipelines that a caller may see. `names=None` stands for all pipelines."""
 
     names: frozenset[str] | None = None
 
@@ -42,23 +45,26 @@ EVERYTHING = Scope()
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _TokenLine:
     line: int
     digest: bytes
     scope: Scope
     is_short: bool
 
 
-class Tokens:
-    """Only their digests are kept. Those are all of one length, so a comparison does not give that away either."""
+class TokenFile:
+    """The tokens in one version of the token file, with the faults of its lines.
 
-    def __init__(self, file: Reading) -> None:
-        self._path = file.path
-        self.faults = [file.fault] if file.fault else []
-        """A faulty line admits nobody, and a token that is listed twice counts on neither line. The others hold."""
+    A faulty line admits nobody, and a token that is listed twice counts on neither line. The other lines still hold.
+    Only digests are kept and compared, so the time that a comparison takes does not reveal a token's length.
+    """
+
+    def __init__(self, path: Path, content: bytes, read_fault: str | None = None) -> None:
+        self._path = path
+        self.faults = [read_fault] if read_fault else []
         first_lines: dict[bytes, int] = {}
-        entries: dict[bytes, _Entry] = {}
-        for number, line in enumerate(map(str.strip, file.content.decode("utf-8-sig", "replace").splitlines()), 1):
+        entries: dict[bytes, _TokenLine] = {}
+        for number, line in enumerate(map(str.strip, content.decode("utf-8-sig", "replace").splitlines()), 1):
             if not line or line.startswith("#"):
                 continue
             token, rest = [*line.split(maxsplit=1), ""][:2]
@@ -67,9 +73,9 @@ class Tokens:
                 scope = _parse(token, rest)
                 if digest in first_lines:
                     raise ValueError(f"line {first_lines[digest]} has the same token; list all its pipelines there")
-                entries[digest] = _Entry(number, digest, scope, len(token) < _SAFE_LENGTH)
+                entries[digest] = _TokenLine(number, digest, scope, len(token) < _SAFE_LENGTH)
             except ValueError as error:
-                self.faults.append(f"{file.path}, line {number}: {error}")
+                self.faults.append(f"{path}, line {number}: {error}")
                 entries.pop(digest, None)
             first_lines.setdefault(digest, number)
         self._entries = list(entries.values())
@@ -79,15 +85,15 @@ class Tokens:
 
     def scope_of(self, token: str | None) -> Scope:
         if not token:
-            raise StrangerError("this server needs a token: pass token= to connect(), or set FEEDLINE_TOKEN")
+            raise UnauthenticatedError("this server needs a token: pass token= to connect(), or set FEEDLINE_TOKEN")
         digest = _digest(token)
         if not (found := [entry for entry in self._entries if hmac.compare_digest(entry.digest, digest)]):
             hint = ", or not on a valid line. The server's log says what is wrong with that file" if self.faults else ""
-            raise StrangerError(f"the token is not in the server's token file{hint}")
+            raise UnauthenticatedError(f"the token is not in the server's token file{hint}")
         return found[0].scope
 
-    def doubts(self, served: Collection[str]) -> Iterator[str]:
-        """What is allowed, and probably not meant."""
+    def warnings(self, served: Collection[str]) -> Iterator[str]:
+        """Describe what the file may hold but its author probably did not mean."""
         if not self._entries:
             yield f"{self._path} has no token any more, so every call is refused."
         for entry in self._entries:
