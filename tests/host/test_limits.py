@@ -16,8 +16,8 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.rpc import intake
 from feedline_server.api.rpc.patience import Patience
 from feedline_server.engine.gate import FairGate
-from feedline_server.host.limits import Limits, granted_memory
-from feedline_server.host.team import Team
+from feedline_server.host.limits import Limits, LimitSettings, ProcessPlan
+from feedline_server.host.machine import granted_memory
 from tests.api.rpc.calls import METHODS, ask, good_request, outcome, pipelines, start
 from tests.folders import file_of, hanging, numbered_folder, save
 from tests.processes import eventually, metric
@@ -185,7 +185,7 @@ def test_a_claim_that_shrinks_lets_the_next_in():
 
 @given(st.integers(1, 4), st.integers(4200, 10**6), st.integers(0, 10**5))
 def test_the_budgets_fit_into_the_memory(processes, memory, shared_cache):
-    limits = Limits.of(Team(4 * processes, processes), memory=memory, shared_cache=shared_cache)
+    limits = Limits.of(ProcessPlan(4 * processes, processes), LimitSettings(memory=memory), shared_cache)
     batches = max(limits.batch_bytes, 2 * limits.batch_memory)
     work = batches + 7 * limits.upload_bytes + limits.read_memory + limits.decode_memory + limits.shared_memory
     assert processes * (work + limits.held_memory + (768 << 20)) < memory << 20

@@ -16,7 +16,7 @@ import feedline
 import feedline_server as fs
 from feedline._transport import processes as _processes
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.host.team import Team
+from feedline_server.host.limits import ProcessPlan
 from tests.api.rpc.calls import ask
 from tests.processes import FEEDLINE, eventually, get, metric, server_process
 from tests.requirements import program
@@ -49,7 +49,7 @@ def server(tmp_path_factory):
         yield process
 
 
-def siblings(server):
+def secondaries(server):
     return [child for child in psutil.Process(server.pid).children() if child.status() != psutil.STATUS_ZOMBIE]
 
 
@@ -74,8 +74,8 @@ def await_both(client):
 
 @pytest.mark.parametrize(("threads", "shares"), [(1, [1]), (4, [4]), (5, [3, 2]), (18, [4, 4, 4, 3, 3])])
 def test_there_is_a_process_for_each_four_threads(threads, shares):
-    count = Team.of(threads, None).processes
-    assert [Team(threads, count, process).own_threads for process in range(count)] == shares
+    count = ProcessPlan.of(threads, None).processes
+    assert [ProcessPlan(threads, count, process).own_threads for process in range(count)] == shares
 
 
 def test_what_cannot_be_divided_is_refused(folder):
@@ -156,45 +156,45 @@ def test_another_server_cannot_join_the_port(server, folder, processes):
     assert (result.returncode, "Address already in use" in result.stderr) == (2, True)
 
 
-def test_a_frozen_sibling_does_not_hold_up_the_metrics(server):
-    before, (sibling,) = metric(server, "samples_total"), siblings(server)
-    sibling.suspend()
+def test_a_frozen_secondary_does_not_hold_up_the_metrics(server):
+    before, (secondary,) = metric(server, "samples_total"), secondaries(server)
+    secondary.suspend()
     try:
         assert metric(server, "samples_total") >= before
     finally:
-        sibling.resume()
+        secondary.resume()
 
 
-def test_a_sibling_that_dies_is_replaced_while_the_stream_goes_on(server):
+def test_a_secondary_that_dies_is_replaced_while_the_stream_goes_on(server):
     with feedline.connect(server.target) as client:
         await_both(client)
         stream = client.stream(batch_size=16, seed=4)
         ids = [next(stream).ids for _ in range(40)]
-        before, (sibling,) = metric(server, "samples_total"), siblings(server)
-        sibling.kill()
+        before, (secondary,) = metric(server, "samples_total"), secondaries(server)
+        secondary.kill()
         assert metric(server, "samples_total") >= before
         assert sorted(np.concatenate([*ids, *(batch.ids for batch in stream)])) == list(range(ROWS))
         await_both(client)
-        assert set(makers(client, seed=5)) == {server.pid, siblings(server)[0].pid}
+        assert set(makers(client, seed=5)) == {server.pid, secondaries(server)[0].pid}
         assert metric(server, "samples_total") >= before + ROWS
 
 
-def test_a_sibling_that_finds_other_data_does_not_serve_it(tmp_path):
+def test_a_secondary_that_finds_other_data_does_not_serve_it(tmp_path):
     with server_process(pipeline_file(tmp_path), *TWO, stderr=subprocess.PIPE) as server:
         (tmp_path / "count").write_text("7")
-        siblings(server)[0].kill()
+        secondaries(server)[0].kill()
         assert any("other samples or steps in 'train'" in line for line in server.stderr)
         with feedline.connect(server.target) as client:
             assert set(makers(client)) == {server.pid}
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_siblings_end_with_the_first_process(folder, number):
+def test_secondaries_end_with_the_first_process(folder, number):
     with server_process(folder, *TWO, stderr=subprocess.PIPE) as server:
-        (sibling,) = siblings(server)
+        (secondary,) = secondaries(server)
         began = time.monotonic()
         os.kill(server.pid, number)
         assert server.wait(30) == (-number if number == signal.SIGKILL else 0)
-        eventually(lambda: is_gone(sibling), 5)
+        eventually(lambda: is_gone(secondary), 5)
         assert time.monotonic() - began < 14
         assert "Traceback" not in server.stderr.read()

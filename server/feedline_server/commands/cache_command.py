@@ -3,17 +3,16 @@
 import json
 import time
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import click
 
-from feedline._display.options import json_flag, logs, option
+from feedline._display.options import json_flag, option
 from feedline._display.terminal import printable, size_text
 from feedline_server.cache.inventory import Item, items_in, remove_leftovers
 from feedline_server.commands import options
 from feedline_server.core.errors import PipelineError
-from feedline_server.pipelines.opening import Settings
+from feedline_server.pipelines.opening import CacheSettings
 
 _DAY = 86_400
 _ID_SHOWN = 8
@@ -21,16 +20,15 @@ _ID_SHOWN = 8
 
 @click.group()
 def cache() -> None:
-    """See and free the space that caches and indexes take."""
+    """Show and free the disk space that caches and indexes take."""
 
 
 @cache.command()
-@options.cache_dir
 @json_flag
-@logs
-def ls(cache_dir: Path | None, as_json: bool) -> None:
-    """List what is cached, the last used first."""
-    items = items_in(folder := Settings(cache_dir=cache_dir).cache_folder)
+@options.settings(CacheSettings(), "cache_dir")
+def ls(settings: CacheSettings, as_json: bool) -> None:
+    """List the cache's entries with their ids, sizes and last use, the latest first."""
+    items = items_in(folder := settings.folder)
     total = sum(item.size for item in items)
     if as_json:
         click.echo(json.dumps({"entries": [*map(_as_json, items)], "stored_bytes": total}, indent=2))
@@ -40,22 +38,28 @@ def ls(cache_dir: Path | None, as_json: bool) -> None:
 
 @cache.command()
 @click.argument("ids", nargs=-1)
-@options.cache_dir
 @option(
-    "--older-than", type=click.FloatRange(0), default=30.0, metavar="DAYS", help="Remove what was not used for so long."
+    "--older-than",
+    type=click.FloatRange(0),
+    default=30.0,
+    metavar="DAYS",
+    help="Remove the entries that have not been used for this many days.",
 )
-@option("--all", "everything", is_flag=True, help="Remove everything that is not in use.")
-@option("--dry-run", is_flag=True, help="Only say what would go.")
+@option("--all", "everything", is_flag=True, help="Remove every entry that is not in use, whatever its age.")
+@option("--dry-run", is_flag=True, help="List what would be removed, and remove nothing.")
 @json_flag
-@logs
+@options.settings(CacheSettings(), "cache_dir")
 def prune(
-    ids: tuple[str, ...], cache_dir: Path | None, older_than: float, everything: bool, dry_run: bool, as_json: bool
+    ids: tuple[str, ...], settings: CacheSettings, older_than: float, everything: bool, dry_run: bool, as_json: bool
 ) -> None:
-    """Remove the entries IDS; or those not used lately, and the samples of inputs that have changed since.
+    """Remove entries from the cache.
 
-    Samples that a running server or warm uses are left alone. Whatever is removed is made again when it is needed.
+    IDS are ids from `feedline cache ls`, or their first characters. Without IDS, the command removes the entries that
+    have not been used lately, and the cached samples of inputs that have changed since.
+
+    Samples that a running process uses are left alone. Whatever is removed is made again when it is needed.
     """
-    items = items_in(folder := Settings(cache_dir=cache_dir).cache_folder)
+    items = items_in(folder := settings.folder)
     old = [item for item in items if everything or time.time() - item.last_used >= older_than * _DAY]
     chosen = list(dict.fromkeys(_find(items, start) for start in ids)) or old
     try:

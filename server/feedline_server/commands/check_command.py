@@ -3,7 +3,6 @@
 import asyncio
 import json
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import click
@@ -12,10 +11,10 @@ from feedline._display.options import json_flag
 from feedline._display.progress import show_progress
 from feedline._display.terminal import counted, describe_pipeline, pipeline_as_json, printable
 from feedline_server.commands import options
-from feedline_server.commands.warm_command import fill_caches
+from feedline_server.commands.warm_command import fill_caches, open_offline
 from feedline_server.engine.checking import Report, check_pipeline
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.pipelines.opening import Settings, catalog_of
+from feedline_server.pipelines.opening import PipelineSettings
 
 _CLASSES_SHOWN = 20
 
@@ -23,10 +22,13 @@ _CLASSES_SHOWN = 20
 @click.command()
 @options.path
 @json_flag
-@options.settings
-def check(path: str | Path, as_json: bool, **given: Any) -> None:
-    """Read every sample of PATH whole, without serving. Exits with 1 if one is bad."""
-    settings = Settings(**given)
+@options.settings(PipelineSettings())
+def check(path: str, as_json: bool, settings: PipelineSettings) -> None:
+    """Read every sample of PATH, and list the bad ones.
+
+    PATH is what `feedline serve` takes. The command fills the caches first, and serves nothing. It reports each
+    pipeline's fields, its counts by class and the range of numeric labels. It exits with 1 if a sample is bad.
+    """
 
     async def check_all(scheduler: Scheduler) -> list[Report]:
         reports = []
@@ -36,10 +38,10 @@ def check(path: str | Path, as_json: bool, **given: Any) -> None:
                 reports.append(await check_pipeline(scheduler, pipeline, advance))
         return reports
 
-    with catalog_of(path, settings, show_progress) as catalog:
+    with open_offline(path, settings) as catalog:
         for name in catalog.definitions:
             fill_caches(catalog, name)
-        with closing(Scheduler(settings.cores)) as scheduler:
+        with closing(Scheduler(settings.compute.thread_count)) as scheduler:
             reports = asyncio.run(check_all(scheduler))
     bad = sum(len(report.bad) for report in reports)
     if as_json:

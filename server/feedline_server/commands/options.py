@@ -1,86 +1,67 @@
-"""The options that the server's commands share."""
+"""Turns settings into the flags of a command."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args, get_origin
 
 import click
 
 from feedline._display.options import logs, option
-from feedline_server.host.limits import SHARED_CACHE_MIB
-from feedline_server.host.tensorflow import hush_tensorflow, keep_off_gpus
-from feedline_server.kernels import KernelName
-from feedline_server.pipelines.opening import OBJECT_CACHE_MIB
+from feedline_server.host.settings import SettingGroup, Usage
 
-path = click.argument("path", type=click.Path())  # As text, since it may be a URL.
-cache_dir = option(
-    "--cache-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Where indexes and caches are kept.  [default: the user's cache folder]",
-)
-labels = option("--labels", metavar="FIELD", help="The field that holds the labels, for data without a pipeline file.")
-threads = option("--threads", type=click.IntRange(1, 4095), help="Threads that decode.  [default: the cores granted]")
-kernel = option(
-    "--kernel",
-    type=click.Choice(get_args(KernelName)),
-    help="The image kernel.  [default: native, if it was built; cuda on a GPU]",
-)
-rescan = option("--rescan", is_flag=True, help="List large folders anew, and not from their saved listings.")
-jpeg_index = option(
-    "--no-jpeg-index",
-    "jpeg_index",
-    is_flag=True,
-    callback=lambda context, parameter, given: not given,
-    help="Neither use nor make seek indexes for JPEGs.",
-)
-shared_cache = option(
-    "--shared-cache",
-    type=click.IntRange(0),
-    default=SHARED_CACHE_MIB,
-    metavar="MIB",
-    help="For finished rows that other trainers may want too.",
-)
-object_cache = option(
-    "--object-cache",
-    type=click.IntRange(0),
-    default=OBJECT_CACHE_MIB,
-    metavar="MIB",
-    help="Disk for copies of what is read from object storage. 0 keeps none.",
-)
+_Command = Callable[..., None]
+
+path = click.argument("path", type=click.Path())  # It stays text, since it may be a URL.
 
 
-def _note_device(context: click.Context, parameter: click.Parameter, device: str) -> str:
-    hush_tensorflow()
-    if device == "cpu":
-        keep_off_gpus()
-    return device
+def settings(defaults: SettingGroup, *only: str) -> Callable[[_Command], _Command]:
+    """Give a command a flag for each setting, or for `only` some, and those of the log.
+
+    The command gets one argument for all of them, `settings`, which is `defaults` with what the user has changed.
+    """
+    flags = {field.name: _flag(field, value) for field, value in defaults.declared() if not only or field.name in only}
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def with_settings(**arguments: Any) -> None:
+            given = defaults.changed(**{name: arguments.pop(name) for name in flags})
+            command(settings=given, **arguments)
+
+        decorated: _Command = logs(with_settings)
+        for flag in reversed(flags.values()):
+            decorated = flag(decorated)
+        return decorated
+
+    return decorate
 
 
-def _parse_gpus(
-    context: click.Context, parameter: click.Parameter, text: str | None
-) -> list[int] | Literal["all"] | None:
-    if text is None:
-        return None
+def _flag(field: dataclasses.Field[Any], default: object) -> Callable[[_Command], _Command]:
+    usage: Usage = field.metadata["usage"]
+    words = field.name.replace("_", "-")
+    if default is True:
+        return option(f"--no-{words}", field.name, is_flag=True, callback=lambda _, __, off: not off, help=usage.help)
+    if default is False:
+        return option(f"--{words}", is_flag=True, help=usage.help)
+    return option(f"--{words}", type=_type_of(field, usage), default=default, metavar=usage.metavar, help=usage.help)
+
+
+def _type_of(field: dataclasses.Field[Any], usage: Usage) -> Any:
+    if field.name == "gpus":
+        return _gpu_numbers
+    if field.name == "cache_dir":
+        return click.Path(file_okay=False, path_type=Path)
+    if field.type is float:
+        return click.FloatRange(0)
+    if usage.least is not None:
+        return click.IntRange(usage.least, 2**usage.bits - 1 if usage.bits < 31 else None)
+    literals = [each for each in (field.type, *get_args(field.type)) if get_origin(each) is Literal]
+    return click.Choice(get_args(literals[0])) if literals else str
+
+
+def _gpu_numbers(text: str) -> list[int] | Literal["all"]:
     try:
         return "all" if text == "all" else [int(each) for each in text.split(",")]
     except ValueError:
-        raise click.BadParameter(f'expected numbers such as 0,1, or "all", not {text!r}') from None
-
-
-device = option(
-    "--device",
-    type=click.Choice(["cpu", "gpu"]),
-    default="cpu",
-    callback=_note_device,
-    help="Where to decode and resize.",
-)
-gpus = option("--gpus", metavar="0,1|all", callback=_parse_gpus, help="The GPUs to use together.  [default: 0]")
-gpu_memory = option(
-    "--gpu-memory", type=click.IntRange(1), metavar="MIB", help="The most to use of each GPU.  [default: all of it]"
-)
-
-
-def settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Those of `opening.Settings`, and of the log."""
-    command = object_cache(device(gpus(gpu_memory(logs(command)))))
-    return labels(cache_dir(threads(kernel(rescan(jpeg_index(shared_cache(command)))))))
+        raise ValueError(f'expected numbers such as 0,1, or "all", not {text!r}') from None

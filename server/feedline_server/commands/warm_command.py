@@ -3,9 +3,8 @@
 import json
 import logging
 import signal
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
@@ -17,11 +16,11 @@ from feedline._protocol.arguments import pipeline_name
 from feedline_server.cache.fill import Fill
 from feedline_server.commands import options
 from feedline_server.engine.warmer import fill_now, run_fill
+from feedline_server.host.tensorflow import hush_tensorflow, keep_off_gpus
 from feedline_server.pipelines.catalog import Catalog
-from feedline_server.pipelines.opening import Settings, catalog_of
+from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.ray.cluster import connect
-from feedline_server.ray.crew import Crew
-from feedline_server.ray.guest import Origin
+from feedline_server.ray.warming import ClusterWarmer
 from feedline_server.steps.seek_indexes import Indexed
 
 
@@ -29,27 +28,32 @@ from feedline_server.steps.seek_indexes import Indexed
 @options.path
 @click.argument("names", nargs=-1)
 @json_flag
-@option("--no-verify", is_flag=True, help="Do not read what is cached already. Damage then shows when it is served.")
-@option("--ray", metavar="ADDRESS", help='Compute on the Ray cluster at this host:port, or "auto".')
-@options.settings
+@option("--no-verify", is_flag=True, help="Do not check what is cached already. Damage then shows when it is served.")
+@option("--ray", metavar="ADDRESS", help='Compute on the Ray cluster whose head is at this host:port, or "auto".')
+@options.settings(PipelineSettings())
 def warm(
-    path: str | Path, names: tuple[str, ...], as_json: bool, no_verify: bool, ray: str | None, **given: Any
+    path: str, names: tuple[str, ...], as_json: bool, no_verify: bool, ray: str | None, settings: PipelineSettings
 ) -> None:
-    """Fill the caches and indexes of PATH, or of its pipelines NAMES. It can be stopped, and goes on from there."""
+    """Fill the caches and indexes of PATH ahead of time.
+
+    PATH is what `feedline serve` takes, and NAMES picks some of its pipelines. The command reports each pipeline's
+    number of samples, what was computed and why, and the inputs that failed.
+
+    Ctrl-C or SIGTERM keeps what is done, and exits with 130. The same command then goes on from there.
+    """
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
-    settings = Settings(**given)
     try:
         with ExitStack() as parts:
             cluster = None if ray is None else parts.enter_context(connect(ray))
-            catalog = parts.enter_context(catalog_of(path, settings, show_progress, warming=True))
-            crew = None
+            catalog = parts.enter_context(open_offline(path, settings, warming=True))
+            on_ray = None
             if cluster is not None:
-                crew = parts.enter_context(closing(Crew(cluster, Origin.of(path), settings, catalog)))
+                on_ray = parts.enter_context(closing(ClusterWarmer(cluster, path, settings, catalog)))
             wanted = [pipeline_name(name, catalog.definitions) for name in names] or list(catalog.definitions)
             for name in wanted:  # So that a mistake in the last shows before the first has taken hours.
                 catalog.open(name)
-            reports = {name: _warm(catalog, name, crew, verify=not no_verify) for name in wanted}
+            reports = {name: _warm(catalog, name, on_ray, verify=not no_verify) for name in wanted}
     except KeyboardInterrupt:
         logging.getLogger("feedline").info("Stopped. What is done is kept, and the same command goes on from there.")
         raise SystemExit(130) from None
@@ -59,21 +63,29 @@ def warm(
         click.echo("\n".join(printable(line) for name, report in reports.items() for line in _lines(name, report)))
 
 
-def fill_caches(catalog: Catalog, name: str, crew: Crew | None = None) -> None:
-    fill_now(catalog, name, partial(_run, name=name, title=name, crew=crew))
+def open_offline(path: str, settings: PipelineSettings, *, warming: bool = False) -> AbstractContextManager[Catalog]:
+    """Open a catalog for a command that serves nothing."""
+    hush_tensorflow()
+    if settings.compute.device == "cpu":
+        keep_off_gpus()
+    return open_catalog(path, settings, show_progress, warming=warming)
 
 
-def _run(fill: Fill, name: str, title: str, crew: Crew | None) -> None:
+def fill_caches(catalog: Catalog, name: str, on_ray: ClusterWarmer | None = None) -> None:
+    fill_now(catalog, name, partial(_run, name=name, title=name, on_ray=on_ray))
+
+
+def _run(fill: Fill, name: str, title: str, on_ray: ClusterWarmer | None) -> None:
     """The bar ends with its cache, since opening the pipeline again draws bars of its own."""
-    lanes = None if crew is None else crew.lanes_for(name, fill.work)
+    lanes = None if on_ray is None else on_ray.lanes_for(name, fill.work)
     with closing(WarmingDisplay()) as display:
         run_fill(fill, name, lambda fill: display.show(title, fill.meter.status()), lanes)
 
 
-def _warm(catalog: Catalog, name: str, crew: Crew | None, *, verify: bool) -> dict[str, Any]:
-    fill_caches(catalog, name, crew)
+def _warm(catalog: Catalog, name: str, on_ray: ClusterWarmer | None, *, verify: bool) -> dict[str, Any]:
+    fill_caches(catalog, name, on_ray)
     if isinstance(reader := catalog.pipelines[name].reader, Indexed) and (index := reader.open(show_progress)):
-        _run(index, name, f"the JPEG index of {name}", crew)
+        _run(index, name, f"the JPEG index of {name}", on_ray)
     fills = [shelf.fill for shelf in catalog.shelves(name)]
     for shelf in catalog.shelves(name) if verify else ():
         with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:

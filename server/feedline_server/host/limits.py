@@ -1,32 +1,81 @@
-"""What one process of a server may take on, most of it derived from the memory that the server has."""
+"""How a server's threads and memory are divided among its processes, and what each process may then take on."""
 
 import logging
 import math
-import os
 import sys
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path, PurePosixPath
 
 from feedline import InvalidRequestError
-from feedline._protocol.arguments import whole_number
 from feedline._protocol.items import MAX_UPLOAD_BYTES
 from feedline._protocol.wire import MAX_BATCH_BYTES
-from feedline_server.host.machine import words_in
+from feedline_server.host.machine import granted_memory
+from feedline_server.host.settings import SettingGroup, setting
 
 THREADS_PER_PROCESS = 4
 HELD_BYTES = 256 << 20  # The most that block shuffles fetch ahead from object storage.
 SHARED_CACHE_MIB = 256
-MAX_REQUESTS = 2048
-MAX_TRAINER_REQUESTS = 256
 MAX_BATCH_ROWS = 1 << 24
-UPLOADS_AT_ONCE = 3  # Of the largest size.
-_UPLOAD_COPIES = 2 * UPLOADS_AT_ONCE + 1  # Each as a message and as arrays, and one as bytes while it is parsed.
-_PROCESS_MIB = 768  # Python, TensorFlow and gRPC, before any work.
-_THREAD_MIB = 16  # What a thread may decode without asking.
+UPLOADS_AT_ONCE = 3  # So many uploads of the largest size fit into their budget.
+# Each upload is held as a message and as arrays, and one also as bytes while it is parsed.
+_UPLOAD_COPIES = 2 * UPLOADS_AT_ONCE + 1
+_PROCESS_MIB = 768  # What a process takes before any work, if its pipelines load TensorFlow.
+_THREAD_MIB = 16  # A thread may decode an image of this size without a claim on the budget.
 _LEAST_SPARE_MIB = 128
 _MOST_DECODE_MIB = 1024
 _log = logging.getLogger("feedline")
+
+
+@dataclass(frozen=True)
+class LimitSettings(SettingGroup):
+    """How much of the machine a server takes, and how much work it accepts."""
+
+    processes: int | None = setting(
+        1,
+        "How many processes share the port and the threads. Several need Linux.  "
+        f"[default: one for each {THREADS_PER_PROCESS} threads, as far as each gets 1.5 GiB of --memory]",
+        least=1,
+        bits=12,
+    )
+    memory: int | None = setting(
+        None,
+        "Memory for all processes together, from which the server's budgets follow.  "
+        "[default: 80% of the machine's, or of its container's limit]",
+        "MIB",
+        least=1,
+    )
+    max_batch: int | None = setting(
+        None,
+        "The largest batch that a trainer may ask for.  [default: what --memory has room for, up to 2048]",
+        "MIB",
+        least=1,
+    )
+    max_upload: int | None = setting(
+        None,
+        "The largest request that a trainer may send with `client.load`.  "
+        "[default: what --memory has room for, up to 256]",
+        "MIB",
+        least=1,
+    )
+    max_requests: int = setting(
+        2048, "How many requests for batches each process has in flight. Further ones are told to retry.", least=1
+    )
+    max_trainer_requests: int = setting(256, "How many requests one stream may have in flight in a process.", least=1)
+    drain_seconds: float = setting(2.0, "How long a server that is stopping waits for its calls in flight.", "SECONDS")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.drain_seconds, Real) or not 0 <= float(self.drain_seconds) < math.inf:
+            raise InvalidRequestError(f"drain_seconds must be a number of seconds, not {self.drain_seconds!r}")
+
+    @property
+    def total_mib(self) -> int:
+        return self.memory or (granted_memory() >> 20) * 4 // 5
+
+    @property
+    def most_processes(self) -> int:
+        """The most processes that leave each as much memory for work as it needs for itself."""
+        return max(self.total_mib // (2 * _PROCESS_MIB), 1)
 
 
 @dataclass(frozen=True)
@@ -39,11 +88,10 @@ class ProcessPlan:
 
     @classmethod
     def of(cls, threads: int, processes: int | None) -> "ProcessPlan":
-        spreads = sys.platform == "linux"  # Elsewhere, one of the listeners on a port gets all connections.
+        can_share = sys.platform == "linux"  # Elsewhere, one of the listeners on a port gets all connections.
         if processes is None:
-            return cls(threads, -(-threads // THREADS_PER_PROCESS) if spreads else 1)
-        processes = whole_number("processes", processes, 1, bits=12)
-        if processes > 1 and not spreads:
+            return cls(threads, math.ceil(threads / THREADS_PER_PROCESS) if can_share else 1)
+        if processes > 1 and not can_share:
             raise InvalidRequestError("several processes can share a port only on Linux; leave out --processes")
         if processes > threads:
             raise InvalidRequestError(
@@ -59,7 +107,7 @@ class ProcessPlan:
 
 @dataclass(frozen=True)
 class Limits:
-    """Sizes are in bytes."""
+    """The budgets of one process. Sizes are in bytes."""
 
     memory: int
     batch_bytes: int
@@ -74,41 +122,30 @@ class Limits:
     drain_seconds: float
 
     @classmethod
-    def of(
-        cls,
-        plan: ProcessPlan,
-        *,
-        memory: int | None = None,
-        shared_cache: int = SHARED_CACHE_MIB,
-        max_batch: int | None = None,
-        max_upload: int | None = None,
-        max_requests: int = MAX_REQUESTS,
-        max_trainer_requests: int = MAX_TRAINER_REQUESTS,
-        drain_seconds: float = 0.0,
-    ) -> "Limits":
-        """From the arguments of `serve`, which are in MiB."""
-        if not isinstance(drain_seconds, Real) or not 0 <= float(drain_seconds) < math.inf:
-            raise InvalidRequestError(f"drain_seconds must be a number of seconds, not {drain_seconds!r}")
-        spare = _spare(plan, memory)
-        shared = _shared(whole_number("shared_cache", shared_cache, 0), spare)
-        tenth = (spare - shared) // 10  # One of them is left for calls, and for what the allocator has not given back.
+    def of(cls, plan: ProcessPlan, settings: LimitSettings, shared_cache: int = SHARED_CACHE_MIB) -> "Limits":
+        """Divide a process's memory into tenths: four for batches, two for uploads, two for decoding, one for reading,
+        and one for calls and for what the allocator has not given back."""
+        spare = _spare_mib(plan, settings)
+        shared = _shared_mib(shared_cache, spare)
+        tenth = (spare - shared) // 10
         held = min(tenth << 20, HELD_BYTES)  # Out of decoding's share, where less only means that large images wait.
+        upload_room = 2 * tenth // _UPLOAD_COPIES
         return cls(
-            memory=(_total(memory) << 20) // plan.processes,
-            batch_bytes=_largest("max_batch", max_batch, 4 * tenth, MAX_BATCH_BYTES >> 20) << 20,
-            upload_bytes=_largest("max_upload", max_upload, 2 * tenth // _UPLOAD_COPIES, MAX_UPLOAD_BYTES >> 20) << 20,
-            requests=whole_number("max_requests", max_requests, 1),
-            trainer_requests=whole_number("max_trainer_requests", max_trainer_requests, 1),
-            batch_memory=2 * tenth << 20,  # Half of their share, since a small batch is copied whole to be sent.
+            memory=(settings.total_mib << 20) // plan.processes,
+            batch_bytes=_largest_bytes("--max-batch", settings.max_batch, 4 * tenth, MAX_BATCH_BYTES >> 20),
+            upload_bytes=_largest_bytes("--max-upload", settings.max_upload, upload_room, MAX_UPLOAD_BYTES >> 20),
+            requests=settings.max_requests,
+            trainer_requests=settings.max_trainer_requests,
+            batch_memory=2 * tenth << 20,  # Half of the batches' share, since a small batch is copied whole to be sent.
             read_memory=tenth << 20,
             decode_memory=min((2 * tenth << 20) - held, _MOST_DECODE_MIB << 20),
             held_memory=held,
             shared_memory=shared << 20,
-            drain_seconds=float(drain_seconds),
+            drain_seconds=float(settings.drain_seconds),
         )
 
     def check_batch(self, rows: int, row_bytes: int) -> None:
-        size = rows * (row_bytes + 9)  # With its ids and its mask.
+        size = rows * (row_bytes + 9)  # Each row also has an id of 8 bytes and a `valid` flag.
         if rows > MAX_BATCH_ROWS or size > self.batch_bytes:
             raise InvalidRequestError(
                 f"a batch of {rows:,} rows would take {size / 2**20:,.1f} MiB, and the limits are "
@@ -117,40 +154,19 @@ class Limits:
             )
 
 
-def granted_memory(cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The machine's bytes of memory, or its container's limit if that is less."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for _, controllers, path in (line.split(":", 2) for line in words_in(membership, "\n")):
-        if not controllers or "memory" in controllers.split(","):
-            group, file = PurePosixPath(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-            words = (word for part in (group, *group.parents) for word in words_in(cgroups / controllers / part / file))
-            sizes += map(int, filter(str.isdecimal, words))
-    return min(sizes)
-
-
-def processes_within(memory: int | None) -> int:
-    """The most that leave each as much for work as for itself."""
-    return max(_total(memory) // (2 * _PROCESS_MIB), 1)
-
-
-def _total(memory: int | None) -> int:
-    return (granted_memory() >> 20) * 4 // 5 if memory is None else whole_number("memory", memory, 1)
-
-
-def _spare(plan: ProcessPlan, memory: int | None) -> int:
-    """The MiB that each process has for work."""
+def _spare_mib(plan: ProcessPlan, settings: LimitSettings) -> int:
+    """The memory that each process has for work."""
     fixed = _PROCESS_MIB * plan.processes + _THREAD_MIB * plan.threads
-    least = fixed + _LEAST_SPARE_MIB * plan.processes
-    total = _total(memory)
+    least, total = fixed + _LEAST_SPARE_MIB * plan.processes, settings.total_mib
     if total < least:
         needs = f"with these --threads and --processes the server needs {least:,} MiB"
-        if memory is not None:
+        if settings.memory is not None:
             raise InvalidRequestError(f"--memory is {total:,} MiB, and {needs}")
         _log.warning("Memory may run out: %s, and can count on %s.", needs, f"{total:,}")
     return (max(total, least) - fixed) // plan.processes
 
 
-def _shared(asked: int, spare: int) -> int:
+def _shared_mib(asked: int, spare: int) -> int:
     if asked <= SHARED_CACHE_MIB:
         return min(asked, spare // 8)
     if asked > spare // 2:
@@ -158,9 +174,9 @@ def _shared(asked: int, spare: int) -> int:
     return min(asked, spare // 2)
 
 
-def _largest(name: str, asked: int | None, room: int, ceiling: int) -> int:
-    most = max(min(room, ceiling), 1)
-    if asked is not None and whole_number(name, asked, 1) > most:
-        why = "the protocol allows" if most == ceiling else "--memory has room for"
-        raise InvalidRequestError(f"--{name.replace('_', '-')} is {asked:,} MiB, and {why} {most:,}")
-    return most if asked is None else asked
+def _largest_bytes(flag: str, asked_mib: int | None, room_mib: int, protocol_mib: int) -> int:
+    most = max(min(room_mib, protocol_mib), 1)
+    if asked_mib is not None and asked_mib > most:
+        why = "the protocol allows" if most == protocol_mib else "--memory has room for"
+        raise InvalidRequestError(f"{flag} is {asked_mib:,} MiB, and {why} {most:,}")
+    return (asked_mib or most) << 20

@@ -1,24 +1,27 @@
-"""From what a command or a program names to a catalog of pipelines."""
+"""Turns the path or the definitions that a user gives, with the user's settings, into a catalog of pipelines."""
+
+# ruff: noqa: RUF009 (`setting` makes a field)
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from platformdirs import user_cache_path
 
 from feedline import InvalidRequestError
-from feedline._protocol.arguments import unknown, whole_number
+from feedline._protocol.arguments import unknown
 from feedline_server.cache.fills import Fills
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.devices.choosing import choose_gpus
 from feedline_server.host.devices.device import CPU, Device
 from feedline_server.host.devices.tensorflow import confine
-from feedline_server.host.limits import HELD_BYTES, SHARED_CACHE_MIB
+from feedline_server.host.limits import HELD_BYTES, SHARED_CACHE_MIB, Limits
 from feedline_server.host.machine import usable_cores
 from feedline_server.host.progress import Progress, silent
+from feedline_server.host.settings import SettingGroup, setting
 from feedline_server.kernels import KernelName, load_kernel
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.loading import Pipelines, load
@@ -30,90 +33,134 @@ from feedline_server.steps.views import View, Views
 from feedline_server.storage.held import Held
 from feedline_server.user_code.home import IN_WORKER
 
-OBJECT_CACHE_MIB = 10_240
+
+@dataclass(frozen=True)
+class CacheSettings(SettingGroup):
+    """What is kept, on disk and in memory, so that it need not be listed, fetched or computed again."""
+
+    cache_dir: str | os.PathLike[str] | None = setting(
+        None,
+        "The folder for caches and indexes. Servers may share one.  "
+        "[default: feedline in $XDG_CACHE_HOME, or else in ~/.cache, or on macOS in ~/Library/Caches]",
+        "FOLDER",
+    )
+    rescan: bool = setting(False, "List large folders again instead of using their saved listings.")
+    jpeg_index: bool = setting(True, "Neither use nor make seek indexes, which speed up the cropping of JPEGs.")
+    shared_cache: int = setting(
+        SHARED_CACHE_MIB,
+        "Memory in which a server keeps finished rows for other trainers that want the same ones. 0 shares nothing.",
+        "MIB",
+        least=0,
+    )
+    object_cache: int = setting(
+        10_240, "Disk space for copies of what is read from object storage. 0 keeps none.", "MIB", least=0
+    )
+
+    @property
+    def folder(self) -> Path:
+        return user_cache_path("feedline") if self.cache_dir is None else Path(os.path.expanduser(self.cache_dir))
 
 
 @dataclass(frozen=True)
-class Settings:
-    """As `serve` takes them."""
+class ComputeSettings(SettingGroup):
+    """What decodes and transforms the samples."""
 
-    labels: str | None = None
-    cache_dir: str | os.PathLike[str] | None = None
-    threads: int | None = None
-    kernel: KernelName | None = None
-    rescan: bool = False
-    jpeg_index: bool = True
-    shared_cache: int = SHARED_CACHE_MIB
-    device: Literal["cpu", "gpu"] = "cpu"
-    gpus: Sequence[int] | Literal["all"] | None = None
-    gpu_memory: int | None = None
-    object_cache: int = OBJECT_CACHE_MIB
-    processes: int = 1
-    """How many share the GPUs."""
-    held_bytes: int = HELD_BYTES
-    """How much block shuffles may fetch ahead."""
-
-    @property
-    def cache_folder(self) -> Path:
-        return user_cache_path("feedline") if self.cache_dir is None else Path(os.path.expanduser(self.cache_dir))
-
-    @property
-    def object_cache_bytes(self) -> int:
-        return whole_number("object_cache", self.object_cache, 0) << 20
+    threads: int | None = setting(
+        None,
+        "How many threads decode, and how many worker processes fill a cache.  "
+        "[default: the cores that CPU affinity and the container's quota allow]",
+        least=1,
+        bits=12,
+    )
+    kernel: KernelName | None = setting(
+        None, "The code that decodes and resizes images.  [default: native if it was built; cuda with --device gpu]"
+    )
+    device: Literal["cpu", "gpu"] = setting("cpu", "Where JPEGs are decoded and resized, and where `BatchMap` runs.")
+    gpus: Sequence[int] | Literal["all"] | None = setting(
+        None, "Which GPUs --device gpu uses together, by CUDA's numbers.  [default: 0]", "0,1|all"
+    )
+    gpu_memory: int | None = setting(
+        None,
+        "The most memory to use on each GPU, so that a trainer can have the rest.  [default: all of it]",
+        "MIB",
+        least=1,
+    )
 
     @property
-    def cores(self) -> int:
-        return usable_cores() if self.threads is None else whole_number("threads", self.threads, 1, bits=12)
+    def thread_count(self) -> int:
+        return self.threads or usable_cores()
 
-    def open_device(self) -> Device:
+    def open_device(self, processes: int) -> Device:
+        """`processes` is how many share the GPUs."""
         if self.device not in ("cpu", "gpu"):
             raise InvalidRequestError(unknown("device", self.device, ("cpu", "gpu")))
         if self.device == "cpu":
             if self.gpus is not None or self.gpu_memory is not None:
                 raise InvalidRequestError("--gpus and --gpu-memory need --device gpu")
             return CPU
-        confine(device := choose_gpus(self.gpus, self.gpu_memory, self.processes))
+        confine(device := choose_gpus(self.gpus, self.gpu_memory, processes))
         return device
 
 
+@dataclass(frozen=True)
+class PipelineSettings(SettingGroup):
+    """The settings of every command that opens pipelines."""
+
+    labels: str | None = setting(
+        None,
+        "The field that holds the labels, when PATH is the data and not a pipeline file.  [default: label]",
+        "FIELD",
+    )
+    compute: ComputeSettings = field(default_factory=ComputeSettings)
+    cache: CacheSettings = field(default_factory=CacheSettings)
+
+
 @contextmanager
-def catalog_of(
+def open_catalog(
     pipelines: Pipelines,
-    settings: Settings,
+    settings: PipelineSettings,
     progress: Progress = silent,
     *,
     warming: bool = False,
+    processes: int = 1,
+    limits: Limits | None = None,
     beside: Catalog | None = None,
 ) -> Iterator[Catalog]:
-    """Its definitions are checked, and none is opened yet. It shares the device and kernel of one that it is `beside`,
-    since a GPU is divided only once."""
+    """Read and check the definitions, and yield a catalog in which no pipeline is open yet.
+
+    Args:
+        warming: Whether the listings of small folders are saved too.
+        processes, limits: The server's number of processes, and the budgets of this one.
+        beside: A catalog whose device and kernel the new one shares, since a GPU's memory is divided only once.
+    """
     if IN_WORKER in os.environ:
         raise PipelineError('a worker has to import this file, so put `fs.serve` under `if __name__ == "__main__":`')
-    # Before a pipeline file can start TensorFlow.
-    threads, device = settings.cores, settings.open_device() if beside is None else beside.device
+    compute, cache, threads = settings.compute, settings.cache, settings.compute.thread_count
+    # The device is set up first, since a pipeline file may start TensorFlow.
+    device = compute.open_device(processes) if beside is None else beside.device
     loaded = load(pipelines, settings.labels)
     context = Context(
         loaded.folder,
-        settings.cache_folder,
+        cache.folder,
         progress,
         threads=threads,
-        rescan=settings.rescan,
+        rescan=cache.rescan,
         save_listings=warming,
-        jpeg_index=settings.jpeg_index,
-        object_cache_bytes=settings.object_cache_bytes,
+        jpeg_index=cache.jpeg_index,
+        object_cache_bytes=cache.object_cache << 20,
         device=device,
         home_of=loaded.home_of,
-        fills=Fills([part for each in loaded.definitions.values() for part in _kept(each)]),
-        held=Held(settings.held_bytes),
+        fills=Fills([part for each in loaded.definitions.values() for part in _cached_parts(each)]),
+        held=Held(HELD_BYTES if limits is None else limits.held_memory),
     )
-    kernel = load_kernel(settings.kernel, device, threads) if beside is None else beside.kernel
-    del beside  # Or it would live as long as this one.
+    kernel = load_kernel(compute.kernel, device, threads) if beside is None else beside.kernel
+    del beside  # This frame would otherwise keep the old catalog alive.
     with closing(Catalog(loaded.definitions, context, kernel)) as catalog:
         yield catalog
 
 
-def _kept(pipeline: Pipeline) -> list[object]:
-    """Its sources and steps, up to the last step that keeps what they give."""
+def _cached_parts(pipeline: Pipeline) -> list[object]:
+    """A pipeline's sources and steps, up to the last step that caches what they give."""
     ends = [number + 1 for number, step in enumerate(pipeline.steps) if isinstance(step, Cache | Filter)]
     return [*pipeline.source.parts(), *_unfolded(pipeline.steps[: ends[-1]])] if ends else []
 

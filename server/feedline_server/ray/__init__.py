@@ -1,1 +1,1 @@
-"""Warms and fleets on a Ray cluster. Ray itself is imported only by `cluster.connect`."""
+"""Warms caches and runs fleets of servers on a Ray cluster. Ray itself is imported only by `cluster.connect`."""

@@ -1,24 +1,142 @@
-"""The connection to a Ray cluster: which nodes it has, and what room there is on them."""
+"""The connection to a Ray cluster: its nodes, the room on them, and the actors that Feedline places there."""
 
 import contextlib
+import functools
 import importlib
 import logging
+import math
 import os
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, Literal
+from importlib.metadata import version
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 from feedline import InvalidRequestError, UnavailableError
-from feedline_server.ray.actors import Actor
+from feedline_server.core.errors import PipelineError
 from feedline_server.user_code.faults import summary_of
 
+_G = TypeVar("_G")
+_T = TypeVar("_T")
+_P = ParamSpec("_P")
+_POLL_SECONDS = 0.1
+_START_SECONDS = 120.0
+_TRANSFER_SECONDS = 120.0
+_SPARE_THREADS = 4  # An actor takes so many calls at once, beside one for each of its CPUs.
 _KNOCK_SECONDS = 5.0
 _CONNECT_SECONDS = 30.0
+
+
+class ActorLostError(Exception):
+    """An actor's process is gone, or has been given up. The message says how."""
+
+
+@functools.cache
+def _actor_class(ray: Any) -> Any:
+    # Ray sends a local class by value. This one imports nothing of Feedline, so it can report that a node lacks it.
+    class Feedline:
+        def version(self) -> tuple[str | None, str]:
+            import importlib.metadata
+
+            try:
+                importlib.import_module("feedline_server")
+                return importlib.metadata.version("feedline"), ""
+            except Exception as error:
+                return None, f"{type(error).__name__}: {error}"
+
+        def hold(self, make: Any) -> tuple[None, None]:
+            self.held = make()
+            return None, None
+
+        def call(self, method: Any, *arguments: Any, **named: Any) -> tuple[Any, Exception | None]:
+            import traceback
+
+            try:
+                return method(self.held, *arguments, **named), None
+            except Exception as error:
+                error.add_note(traceback.format_exc())
+                return None, error
+
+    return ray.remote(Feedline)
+
+
+class Actor(Generic[_G]):
+    """A process on a node that holds one object, whose methods the command calls.
+
+    Ray never restarts the process, and ends it with the command, even if the command is killed.
+    """
+
+    def __init__(self, ray: Any, node: str, where: str, cpus: int, gpus: int) -> None:
+        self._ray = ray
+        self.node, self.where, self.cpus, self.gpus = node, where, cpus, gpus
+        self.is_placed = False
+        self._fate: str | None = None
+        there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        options = {"num_cpus": cpus, "num_gpus": gpus, "max_concurrency": cpus + _SPARE_THREADS, "max_restarts": 0}
+        self._handle = _actor_class(ray).options(scheduling_strategy=there, **options).remote()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._fate is not None
+
+    def start(self, make: Callable[[], _G], waiting: Callable[[], None] = lambda: None) -> None:
+        theirs, fault = self._await(self._send("version"), waiting, _START_SECONDS)
+        self.is_placed = True
+        if theirs != (ours := version("feedline")):
+            found = f"cannot import Feedline ({fault})" if theirs is None else f"has Feedline {theirs}"
+            raise PipelineError(f"{self.where} {found}. Install Feedline {ours} in the Python that runs Ray there")
+        self._await(self._send("hold", make), waiting, _START_SECONDS)
+
+    def ask(
+        self, method: Callable[Concatenate[_G, _P], _T], /, *args: _P.args, **kwargs: _P.kwargs
+    ) -> "PendingResult[_T]":
+        return PendingResult(functools.partial(self._await, self._send("call", method, *args, **kwargs)))
+
+    def close(self, fate: str = "was stopped") -> None:
+        if self._fate is None:
+            self._fate = fate
+            with contextlib.suppress(self._ray.exceptions.RayError):
+                self._ray.kill(self._handle)
+
+    def _send(self, name: str, *arguments: object, **named: object) -> Any:
+        if self._fate is not None:
+            raise ActorLostError(self._fate)
+        return getattr(self._handle, name).remote(*arguments, **named)
+
+    def _await(self, reference: Any, waiting: Callable[[], None], seconds: float) -> Any:
+        ray, deadline = self._ray, time.monotonic() + seconds
+        while self._fate is None:
+            # A `get` that times out drops what it has fetched, so the short waits fetch nothing.
+            if ray.wait([reference], timeout=_POLL_SECONDS, fetch_local=False)[0]:
+                try:
+                    return ray.get(reference, timeout=_TRANSFER_SECONDS)
+                except ray.exceptions.RayTaskError:
+                    raise
+                except ray.exceptions.RayError as error:
+                    short = isinstance(error, ray.exceptions.OutOfMemoryError)
+                    self.close("was killed for lack of memory" if short else f"was lost ({type(error).__name__})")
+            elif time.monotonic() > deadline:
+                self.close(f"did not answer for {seconds:.0f} seconds")
+            else:
+                waiting()
+        raise ActorLostError(self._fate)
+
+
+class PendingResult(Generic[_T]):
+    def __init__(self, await_it: Callable[[Callable[[], None], float], tuple[_T, Exception | None]]) -> None:
+        self._await = await_it
+
+    def result(self, seconds: float = math.inf, waiting: Callable[[], None] = lambda: None) -> _T:
+        """Return or raise what the method did. `waiting` is called meanwhile. After `seconds` the actor is given up."""
+        value, error = self._await(waiting, seconds)
+        if error is not None:
+            raise error
+        return value
 
 
 @dataclass(frozen=True)
@@ -27,14 +145,14 @@ class Node:
     ip: str
     all_cpus: int
     cpus: int
-    """Those that are free, as are its `gpus`."""
+    """The free CPUs. Likewise, `gpus` counts only the free GPUs."""
     gpus: int
 
     def __str__(self) -> str:
         return f"the Ray node {self.ip} ({self.id[:8]})"
 
     def gpus_for(self, device: str, wanted: Sequence[int] | Literal["all"] | None) -> int:
-        """How many to reserve. Ray chooses which."""
+        """How many GPUs to reserve on this node. Ray chooses which ones."""
         if device != "gpu":
             return 0
         return max(self.gpus, 1) if wanted == "all" else len(set(wanted or [0]))
@@ -48,8 +166,8 @@ class Cluster:
         self.own_ip: str = ray.util.get_node_ip_address()
 
     def nodes(self) -> list[Node]:
-        """Those that are alive and have any CPUs, free or not."""
-        # Ray's figures lag, so what has been asked for here is taken off them.
+        """The nodes that are alive and have any CPUs, free or not."""
+        # Ray's figures lag, so what this command has reserved is subtracted from them.
         actors = self._live_actors()
         starting = [actor for actor in actors if not actor.is_placed]
         free, nodes = self._ray._private.state.available_resources_per_node(), []
@@ -72,7 +190,7 @@ class Cluster:
 
     def close(self) -> None:
         for actor in self._live_actors():
-            actor.end()
+            actor.close()
         self._ray.shutdown()
 
     def _live_actors(self) -> list[Actor[Any]]:
@@ -87,9 +205,9 @@ def _held(actors: list[Actor[Any]], node: str, kind: str) -> int:
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Cluster]:
-    """Meanwhile standard output goes to standard error, since Ray prints its own notices there."""
+    """Join a cluster. Standard output is redirected to standard error meanwhile, since Ray prints notices to it."""
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     ray = _import_ray()
     with contextlib.redirect_stdout(sys.stderr):
         _join(ray, address)
@@ -98,7 +216,7 @@ def connect(address: str) -> Iterator[Cluster]:
 
 
 def _import_ray() -> Any:
-    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Or a late call from a thread would start a cluster of its own.
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Otherwise a late call from a thread would start a new cluster.
     try:
         return importlib.import_module("ray")
     except ImportError as error:
@@ -107,8 +225,8 @@ def _import_ray() -> Any:
         ) from None
 
 
-def _knock(address: str) -> None:
-    """Ray would go on trying for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Fail at once on a wrong address, which Ray would go on trying for many minutes."""
     host, _, port = address.rpartition(":")
     if "/" in address or not host or not port.isdecimal() or int(port) > 65535:
         raise InvalidRequestError(
@@ -123,7 +241,7 @@ def _knock(address: str) -> None:
 
 
 def _join(ray: Any, address: str) -> None:
-    """In a thread, since Ray's attempts can neither be given a limit nor be interrupted."""
+    """Call `ray.init` in a thread, since its attempts can neither be given a time limit nor be interrupted."""
     joined = Future[None]()
 
     def init() -> None:
@@ -137,7 +255,7 @@ def _join(ray: Any, address: str) -> None:
     threading.Thread(target=init, name="feedline-ray", daemon=True).start()
     wait([joined], _CONNECT_SECONDS)
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has taken it for a crash report.
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray has replaced the handler with its crash report.
     if not joined.done():
         raise UnavailableError(
             f"cannot join a Ray cluster at {address} within {_CONNECT_SECONDS:.0f} seconds. That must be the port that "

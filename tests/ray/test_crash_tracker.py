@@ -9,17 +9,17 @@ import pytest
 
 from feedline_server.cache.work import LaneLostError
 from feedline_server.core.errors import PipelineError
-from feedline_server.ray.actors import LostError
-from feedline_server.ray.losses import Losses
+from feedline_server.ray.cluster import ActorLostError
+from feedline_server.ray.warming import CrashTracker
 
 
 def test_an_input_that_was_only_in_flight_beside_the_culprit_is_not_blamed():
-    losses = Losses(SimpleNamespace(what="a filter", name=["innocent", "culprit"].__getitem__))
+    crashes = CrashTracker(SimpleNamespace(what="a filter", name=["innocent", "culprit"].__getitem__))
 
     def lane(process, number, work):
-        with losses.counting(process, np.array([number])):
+        with crashes.counting(process, np.array([number])):
             work()
-            raise LostError("has died")
+            raise ActorLostError("has died")
 
     with ThreadPoolExecutor(2) as pool:
         for process in "ab":

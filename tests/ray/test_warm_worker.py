@@ -10,10 +10,9 @@ import pytest
 
 from feedline_server import PipelineError
 from feedline_server.cache.work import LaneLostError
-from feedline_server.pipelines.opening import Settings, catalog_of
-from feedline_server.ray.lending import Lender
-from feedline_server.ray.mirror import Mirror
-from feedline_server.ray.scratch import scratch_folder
+from feedline_server.pipelines.opening import PipelineSettings, open_catalog
+from feedline_server.ray.warm_worker import CatalogCopy, scratch_folder
+from feedline_server.ray.warming import CacheSender
 from tests.processes import run_python
 from tests.warming import Project, flip
 
@@ -28,20 +27,21 @@ def project(tmp_path):
 @pytest.fixture
 def opened(project, tmp_path):
     with ExitStack() as stack:
-        yield lambda cache: stack.enter_context(catalog_of(project.file, Settings(cache_dir=tmp_path / cache)))
+        settings = PipelineSettings().changed
+        yield lambda cache: stack.enter_context(open_catalog(project.file, settings(cache_dir=tmp_path / cache)))
 
 
-def mirror_of(lender, catalog, **limits):
-    return Mirror(catalog, lambda want, path: path.write_bytes(b"".join(lender.chunks(want))), 1, **limits)
+def copy_of(sender, catalog, **limits):
+    return CatalogCopy(catalog, lambda request, path: path.write_bytes(b"".join(sender.chunks(request))), 1, **limits)
 
 
 def test_later_fills_borrow_earlier_ones_in_bounded_space_and_have_damage_repaired(project, opened, tmp_path):
     project.edit("fs.Generated(inputs, frames)", f"fs.Generated(inputs, frames), {STEPS}")
     command, node, titles = opened("cache"), opened("node"), []
-    mirror = mirror_of(lender := Lender(command), node, most_bytes=1)
+    copy = copy_of(sender := CacheSender(command), node, most_bytes=1)
     command.open("train")
     while fill := command.awaited.get("train"):
-        work = mirror.work_of(lender.task("train", fill.work))
+        work = copy.work_of(sender.task("train", fill.work))
         assert work is not fill.work
         fill.run(lambda: None, lanes=lambda work=work: {0: work.lane})
         titles.append(work.what)
@@ -73,8 +73,8 @@ def test_other_code_or_data_is_named(project, opened, change, message):
     (command := opened("cache")).open("train")
     change(project)
     with pytest.raises(PipelineError, match=message):
-        mirror_of(lender := Lender(command), opened("node")).work_of(
-            lender.task("train", command.awaited["train"].work)
+        copy_of(sender := CacheSender(command), opened("node")).work_of(
+            sender.task("train", command.awaited["train"].work)
         )
 
 
@@ -96,7 +96,7 @@ def test_the_last_input_is_done_even_if_its_lane_is_lost_after_the_others_have_e
 def test_scratch_of_a_killed_process_is_removed_and_that_of_a_live_one_is_not(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with scratch_folder() as live:
-        code = "import os, feedline_server.ray.scratch as s\nwith s.scratch_folder(): os._exit(0)"
+        code = "import os, feedline_server.ray.warm_worker as s\nwith s.scratch_folder(): os._exit(0)"
         run_python(code, env=os.environ | {"TMPDIR": str(tmp_path)})
         assert len(list(tmp_path.iterdir())) == 2
         with scratch_folder() as new:

@@ -1,0 +1,233 @@
+"""Reloading. The new pipelines are opened beside those that serve, and are then adopted or discarded."""
+
+import importlib
+import logging
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from feedline import FeedlineError, InvalidRequestError
+from feedline_server.api.rpc.listener import run_on_loop
+from feedline_server.api.rpc.service import Service
+from feedline_server.core.errors import PipelineError
+from feedline_server.engine.pipeline_set import OnWarming, PipelineSet
+from feedline_server.engine.scheduler import Scheduler
+from feedline_server.host.limits import ProcessPlan
+from feedline_server.host.progress import Progress, Pulse, silent
+from feedline_server.pipelines.loading import Pipelines
+from feedline_server.pipelines.opening import PipelineSettings, open_catalog
+from feedline_server.server.supervisor import SecondaryProcesses
+from feedline_server.user_code.libraries import is_library_module
+
+_LEAST_PREPARE_SECONDS = 60.0
+_log = logging.getLogger("feedline")
+
+
+class PipelineReloader:
+    """Opens the pipelines of one process, at the start and at each reload, and hands them to its service.
+
+    The constructor only reads the definitions, so that a mistake in them shows at once.
+    """
+
+    def __init__(
+        self,
+        pipelines: Pipelines,
+        settings: PipelineSettings,
+        plan: ProcessPlan,
+        service: Service,
+        progress: Progress = silent,
+        on_warming: OnWarming = lambda name, warming: None,
+    ) -> None:
+        self._service, self._threads = service, plan.own_threads
+        self._progress, self._on_warming = Pulse(progress), on_warming
+        own = settings.changed(threads=self._threads)
+        self._read = partial(
+            open_catalog, pipelines, own, self._progress, processes=plan.processes, limits=service.limits
+        )
+        self._modules = _UserModules(pipelines)
+        self._lock = threading.RLock()
+        self._scheduler: Scheduler | None = None
+        self._closed = False
+        self.current = PipelineSet(self._read())
+        self._next: PipelineSet | None = self.current
+        self._all_sets = weakref.WeakSet([self.current])
+        self.names = list(self.current.catalog.definitions)
+        """The names of the current pipelines. The list is changed in place."""
+
+    def prepare(self, expected: Mapping[str, str] | None = None) -> dict[str, str]:
+        """Open the next set, and return its fingerprints. `expected` are those that the first process has found."""
+        with self._lock:
+            if self._closed:
+                raise InvalidRequestError("the server has stopped")
+            try:
+                if self._next is None:
+                    self._modules.set_aside()
+                    self._next = PipelineSet(self._read(beside=self.current.catalog))
+                    self._all_sets.add(self._next)
+                self._open(self._next)
+                _check_fingerprints(self._next, expected or {})
+                return self._next.fingerprints()
+            except BaseException:
+                self.discard()
+                raise
+
+    def adopt(self) -> None:
+        """Give new calls the set that was prepared."""
+        with self._lock:
+            if (prepared := self._next) is not None:
+                self.current, self._next = prepared, None
+                self.names[:] = prepared.catalog.definitions
+                self._modules.keep_new()
+                run_on_loop(self._service.adopt(prepared))
+
+    def discard(self) -> None:
+        """Close the set that was prepared, and go on with the current one."""
+        with self._lock:
+            self._modules.put_back()
+            if (prepared := self._next) is not None:
+                self._next = None
+                prepared.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, self._next = True, None
+            for pipeline_set in list(self._all_sets):
+                pipeline_set.close()
+            if self._scheduler is not None:
+                self._scheduler.close()
+
+    def _open(self, new: PipelineSet) -> None:
+        for name in new.catalog.definitions:
+            new.catalog.open(name)
+        self._scheduler = self._scheduler or Scheduler(self._threads, self._service.limits)
+        new.start(self._scheduler.for_other_pipelines(), self._progress, self._on_warming)
+        for name, error in new.warmer.errors.copy().items():
+            # At the start the new set is the current one, so a pipeline that fails leaves the others to be served.
+            if name not in self.current.warmer.errors:
+                raise PipelineError(f"{name}: {error}")
+
+
+def _check_fingerprints(new: PipelineSet, expected: Mapping[str, str]) -> None:
+    found = new.fingerprints()
+    for name, fingerprint in expected.items():
+        if name not in new.catalog.definitions or found.get(name, fingerprint) != fingerprint:
+            raise PipelineError(
+                f"it finds other samples or steps in {name!r} than the first process did. If they have changed, reload "
+                "the server; if they differ every time that they are opened, use --processes 1"
+            )
+
+
+class ServerReloader(Collector):
+    """Reloads a whole server: all of its processes take up the new pipelines, or none does.
+
+    It also collects the series that say how changes to the server's files have gone.
+    """
+
+    def __init__(
+        self, own: PipelineReloader, secondaries: SecondaryProcesses, access_is_current: Callable[[], bool]
+    ) -> None:
+        self._own, self._secondaries, self._access_is_current = own, secondaries, access_is_current
+        self._lock = threading.Lock()
+        self._counts = {"succeeded": 0, "failed": 0}
+        self._last_result = "succeeded"
+
+    def reload(self) -> None:
+        with self._lock:
+            before = self._own.current.fingerprints()
+            try:
+                after = self._prepare()
+            except Exception as error:
+                known = isinstance(error, FeedlineError)
+                cause = str(error) if known else f"internal error, {error!r}"
+                self._count("failed")
+                _log.error("The reload failed, and the pipelines stay as they were. %s", cause, exc_info=not known)
+                raise PipelineError(cause) from None
+            self._own.adopt()
+            self._secondaries.adopt()
+            self._count("succeeded")
+            changed = [name for name, fingerprint in before.items() if after.get(name) != fingerprint]
+            _log.info("Reloaded.%s", f" Changed or removed: {', '.join(changed)}." if changed else "")
+
+    def collect(self) -> Iterator[Metric]:
+        same = "It is about the whole server, and the same under each pipeline."
+        reloads = CounterMetricFamily(
+            "feedline_reloads", f"Reloads that have succeeded or failed. {same}", labels=["pipeline", "result"]
+        )
+        last = GaugeMetricFamily(
+            "feedline_last_reload_successful", f"0 from a failed reload until one succeeds. {same}", labels=["pipeline"]
+        )
+        access = GaugeMetricFamily(
+            "feedline_access_files_valid",
+            f"0 while a token or TLS file is missing or invalid. {same}",
+            labels=["pipeline"],
+        )
+        for pipeline in list(self._own.names):
+            for result, count in self._counts.items():
+                reloads.add_metric([pipeline, result], count)
+            last.add_metric([pipeline], self._last_result == "succeeded")
+            access.add_metric([pipeline], self._access_is_current())
+        yield from (reloads, last, access)
+
+    def _prepare(self) -> dict[str, str]:
+        """This process goes first, so that listings and indexes are made only once."""
+        began = time.monotonic()
+        fingerprints = self._own.prepare()
+        try:
+            self._secondaries.prepare(fingerprints, _LEAST_PREPARE_SECONDS + 3 * (time.monotonic() - began))
+        except BaseException:
+            self._secondaries.discard()
+            self._own.discard()
+            raise
+        return fingerprints
+
+    def _count(self, result: str) -> None:
+        self._counts[result] += 1
+        self._last_result = result
+
+
+class _UserModules:
+    """Lets a pipeline file in Python import the modules beside it anew.
+
+    Create it before the file first runs. Modules that an embedding program has imported by then are left alone.
+    """
+
+    def __init__(self, pipelines: Pipelines) -> None:
+        path = Path(os.path.expanduser(pipelines)) if isinstance(pipelines, str | os.PathLike) else Path()
+        self._folder = path.absolute().parent if path.suffix.lower() == ".py" else None
+        self._earlier = sys.modules.copy()
+        self._aside: dict[str, ModuleType] | None = None
+
+    def set_aside(self) -> None:
+        """Take the modules out of `sys.modules`. Functions that are in use keep the ones that they have."""
+        self._aside = self._remove()
+        importlib.invalidate_caches()
+
+    def put_back(self) -> None:
+        if self._aside is not None:
+            self._remove()
+            sys.modules.update(self._aside)
+            self._aside = None
+
+    def keep_new(self) -> None:
+        self._aside = None
+
+    def _remove(self) -> dict[str, ModuleType]:
+        later = {name: module for name, module in sys.modules.copy().items() if self._earlier.get(name) is not module}
+        names = [name for name, module in later.items() if self._is_beside(module)]
+        return {name: sys.modules.pop(name) for name in names}
+
+    def _is_beside(self, module: object) -> bool:
+        if self._folder is None or type(module) is not ModuleType:
+            return False
+        place = vars(module).get("__file__") or next(iter(vars(module).get("__path__") or ()), "")
+        return Path(str(place)).is_relative_to(self._folder) and not is_library_module(module)

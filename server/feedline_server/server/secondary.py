@@ -1,0 +1,82 @@
+"""A secondary process. It serves the same pipelines as the first process on the same port, and follows its orders."""
+
+import logging
+import signal
+from contextlib import ExitStack, closing, suppress
+from multiprocessing.connection import Connection
+
+from feedline import FeedlineError, InvalidRequestError
+from feedline._display import logs as _logs
+from feedline.v1 import feedline_pb2 as pb
+from feedline_server.api.access import AccessControl
+from feedline_server.api.rpc.listener import Listener
+from feedline_server.api.rpc.service import Service
+from feedline_server.server.reloading import PipelineReloader
+from feedline_server.server.serving import dedicate_process
+from feedline_server.server.supervisor import Command, Order, Prepare, SecondarySetup
+
+_log = logging.getLogger("feedline")
+
+
+def main(connection: Connection) -> None:
+    signal.signal(signal.SIGTERM, _interrupt)
+    signal.signal(signal.SIGHUP, lambda *_: None)  # A SIGHUP to the whole service also reaches the first process.
+    with ExitStack() as parts, suppress(KeyboardInterrupt):
+        try:
+            style, setup = connection.recv()
+            dedicate_process(setup.settings.compute.device)
+            parts.enter_context(_logs.logging_in(style))
+            _log.setLevel(logging.ERROR)  # The first process has already logged the warnings about these pipelines.
+            try:
+                service, reloader = _start(setup, parts)
+            except FeedlineError as error:
+                connection.send(str(error))
+                return
+            _log.setLevel(logging.WARNING)
+            connection.send(None)
+            while True:
+                if connection.poll(0.2):  # A signal that reaches another thread does not end an endless wait.
+                    connection.send(_follow(connection.recv(), service, reloader))
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def _start(setup: SecondarySetup, parts: ExitStack) -> tuple[Service, PipelineReloader]:
+    """Start serving, until `parts` is closed."""
+    service = Service(setup.plan, setup.limits, parts.enter_context(closing(AccessControl(setup.access, logs=False))))
+    reloader = parts.enter_context(closing(PipelineReloader(setup.path, setup.settings, setup.plan, service)))
+    reloader.prepare(setup.fingerprints)
+    reloader.adopt()
+    try:  # The port comes last, since the kernel sends trainers here from then on.
+        listener = Listener(service, str(setup.address), shared=True)
+    except RuntimeError:
+        raise InvalidRequestError(f"cannot listen on {setup.address}") from None
+    parts.callback(listener.close)
+    listener.set_serving()
+    return service, reloader
+
+
+def _follow(order: Order, service: Service, reloader: PipelineReloader) -> object:
+    match order:
+        case Command.REPORT:
+            return service.report()
+        case pb.Status():
+            service.publish(order)
+        case Command.ADOPT:
+            reloader.adopt()
+        case Command.DISCARD:
+            reloader.discard()
+        case Prepare(fingerprints):
+            _log.setLevel(logging.ERROR)
+            try:
+                reloader.prepare(fingerprints)
+            except Exception as error:
+                return str(error) if isinstance(error, FeedlineError) else f"internal error, {error!r}"
+            finally:
+                _log.setLevel(logging.WARNING)
+    return None
+
+
+def _interrupt(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The first process kills this one if it takes too long to stop.
+    raise KeyboardInterrupt
