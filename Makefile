@@ -9,7 +9,7 @@ BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*.* serve
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack test test-all test-gpu gpu-pack gpu-check cuda-report chaos bench bench-agreement bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-wire bench-kernel lint format proto clean
+.PHONY: demo stack test test-all test-gpu gpu-pack gpu-check cuda-report chaos bench bench-agreement bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-startup bench-wire bench-kernel lint format reference proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -71,6 +71,9 @@ bench-load: .venv/installed  ## client.load beside a Pillow loop and tf.data.
 bench-warm: .venv/installed  ## A slow Python generator, beside tf.data's interleave and file cache.
 	$(BIN)/python -m benchmarks.warm $(ARGS)
 
+bench-startup: .venv/installed  ## The first batch beside `import tensorflow`, idle memory, and twenty reloads.
+	$(BIN)/python -m benchmarks.startup $(if $(DATA),"$(DATA)") $(ARGS)
+
 bench-wire: .venv/installed  ## The transport and the client alone.
 	$(BIN)/python -m benchmarks.wire $(ARGS)
 
@@ -82,11 +85,15 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	PYTHONPATH=client:server $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+	$(BIN)/python scripts/generate-reference.py --check
 	PYTHON=$(PYTHON) scripts/generate-proto --check
 
 format: .venv/installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+reference: .venv/installed  ## Writes docs/reference from the docstrings and --help.
+	$(BIN)/python scripts/generate-reference.py
 
 proto:
 	PYTHON=$(PYTHON) scripts/generate-proto

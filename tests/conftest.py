@@ -1,3 +1,4 @@
+import itertools
 import os
 from contextlib import ExitStack
 
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 import feedline
 import feedline_server as fs
 from tests.folders import numbered_folder
+
+_NUMBERS = itertools.count()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -28,6 +31,13 @@ def _clean_environment(tmp_path_factory):
         patch.setenv("FEEDLINE_CACHE_DIR", str(cache := tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_CACHE_HOME", str(cache))
         yield
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """Pytest's own folders begin with `test_`, so a source in one would look for its training split among them all."""
+    (path := tmp_path_factory.getbasetemp() / f"case{next(_NUMBERS)}").mkdir()
+    return path
 
 
 @pytest.fixture

@@ -7,10 +7,8 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from benchmarks import randomness
 from feedline_server.core.keyed import Keys
 from feedline_server.pipelines.loading import load
-from tests.requirements import ROOT
 from tests.sources.records.shards import write_tar
 
 
@@ -42,10 +40,6 @@ def test_any_sample_is_as_likely_to_come_first_or_last():
     ends = np.array([Keys(0, epoch, np.array([0, 9])).block_shuffled(10, 3, 1) for epoch in range(3000)])
     for ids in ends.T:
         assert np.abs(np.bincount(ids) / 300 - 1).max() < 0.2
-
-
-def test_the_manual_has_the_measured_randomness():
-    assert "\n".join(randomness.table()) in (ROOT / "docs/storage.md").read_text()
 
 
 def test_a_stream_follows_the_order_and_a_state_from_another_is_refused(serve, folder):

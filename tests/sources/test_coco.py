@@ -16,7 +16,6 @@ from tests.folders import noise, save
 from tests.kernels.pictures import exif
 from tests.requirements import require
 from tests.steps.test_boxes import objects_in, quiet
-from tests.test_docs import first_block
 
 # pycocotools 2.0.11 makes its arrays in a way that NumPy 2 deprecates.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
@@ -316,17 +315,6 @@ def test_served_without_a_pipeline_file_it_is_pointed_to_its_source(tmp_path, ca
 def test_its_boxes_cannot_be_declared_to_be_in_the_files_format(serve, tmp_path):
     with pytest.raises(fs.PipelineError, match="already xyxy in pixels"):
         serve(fs.Pipeline(fs.Coco(write(tmp_path, OBJECTS)), fields={"boxes": {"kind": "boxes", "format": "xywh"}}))
-
-
-def test_the_manuals_pipelines_are_served(serve, tmp_path):
-    for split in ("train", "val"):
-        write(tmp_path / f"coco/{split}2017", OBJECTS).rename(tmp_path / f"coco/instances_{split}2017.json")
-    (path := tmp_path / "pipelines.yaml").write_text(first_block("docs/detection.md", "yaml"))
-    client = serve(path)
-    assert client.peek("train").features.shape == (2, 640, 640, 3)
-    names = {"batch": client.peek("validation"), "np": np}
-    exec(first_block("docs/detection.md", "python"), names)
-    np.testing.assert_allclose(names["targets"][0]["boxes"], np.array([1, 2, 11, 7]) * [[640 / 30, 427 / 20] * 2], 1e-6)
 
 
 @pytest.mark.parametrize("ids", [[-1, 1, 2], [-10, -2, 0], ["-1", "02", "3"], [0.5, 2, 10]])

@@ -28,12 +28,6 @@ def _small_limits(monkeypatch):
 
 
 @pytest.fixture
-def tmp_path(tmp_path_factory):
-    """pytest's own is named like a test split, so a start would list the thousands of folders beside it."""
-    return tmp_path_factory.mktemp("listing")
-
-
-@pytest.fixture
 def make(tmp_path):
     def make(names=NAMES):
         for name in names:

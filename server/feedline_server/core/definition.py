@@ -1,4 +1,4 @@
-"""The base of all that users define, in YAML and in Python alike: small frozen classes that validate themselves."""
+"""Definitions are what users write, in YAML and in Python alike: small frozen classes that validate themselves."""
 
 import dataclasses
 from collections import Counter
@@ -11,12 +11,12 @@ from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 import pydantic
 
 from feedline._protocol.arguments import unknown
-from feedline_server.core.first_defaults import FIRST_DEFAULTS
 from feedline_server.storage import ObjectPath, Place, place_of
 
 _T = TypeVar("_T")
 _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
-_POSITIONAL: dict[str, list[str]] = {}  # By class name. Pydantic's errors only number such arguments.
+# Pydantic's errors give positional arguments only a number, so their names are kept here, by class.
+_POSITIONAL: dict[str, list[str]] = {}
 
 
 def _location(value: object) -> Place:
@@ -32,7 +32,7 @@ def _locations(value: object) -> Place | list[Place]:
 
 
 def _enums_value(value: object) -> object:
-    """Pydantic would take that for an `int` without a look at it."""
+    """Unwraps a member of an enum, which pydantic would otherwise accept as an `int` without checking it."""
     return value.value if isinstance(value, Enum) else value
 
 
@@ -68,13 +68,14 @@ Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def definition(cls: type[_T]) -> type[_T]:
+    """Makes a class a frozen dataclass that pydantic validates."""
     made = pydantic.dataclasses.dataclass(cls, frozen=True, config=_CONFIG)
     _POSITIONAL[cls.__name__] = [field.name for field in dataclasses.fields(made) if not field.kw_only]
     return cast(type[_T], made)
 
 
 def build(cls: type[_T], options: object) -> _T:
-    """Make a definition from its YAML form, a mapping of options."""
+    """Makes a definition from its YAML form, which is a mapping of options."""
     if isinstance(options, cls):
         return options
     names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
@@ -87,7 +88,10 @@ def build(cls: type[_T], options: object) -> _T:
 
 
 def describe(value: Any) -> Any:
-    """A definition as plain data, for fingerprints, without the options that have their first defaults."""
+    """Returns a definition as plain data for fingerprints, without the options that have their defaults.
+
+    A new option therefore changes no fingerprint, and a released default must never change. A test holds the defaults.
+    """
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
     if isinstance(value, Path | ObjectPath):
@@ -95,13 +99,12 @@ def describe(value: Any) -> Any:
     if not dataclasses.is_dataclass(value):
         return value
     options = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    first = FIRST_DEFAULTS.get(type(value).__name__, {})
-    given = [f.name for f in dataclasses.fields(value) if options[f.name] != first.get(f.name, f.default)]
+    given = [field.name for field in dataclasses.fields(value) if options[field.name] != field.default]
     return {type(value).__name__: {name: describe(options[name]) for name in given}}
 
 
 def explain(error: pydantic.ValidationError, root: str) -> str:
-    """The first fault in a definition, as `train.steps[0].size: what is wrong`."""
+    """Describes the first fault in a definition, as `train.steps[0].size: what is wrong`."""
     first = error.errors()[0]
     parts = list(first["loc"])
     if parts and isinstance(parts[0], int) and parts[0] < len(names := _POSITIONAL.get(error.title, [])):

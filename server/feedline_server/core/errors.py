@@ -1,6 +1,8 @@
-"""What can go wrong on the server, by who has to act."""
+"""The server's errors, and the functions that shorten lists in their messages."""
 
 import errno
+from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +19,7 @@ __all__ = [
     "unwritable",
 ]
 
-# The values of the `reason` label in the metrics, so the set stays small.
+# These are the values of the `reason` label in the metrics, so the set must stay small.
 Reason = Literal["empty", "truncated", "corrupt", "unsupported", "too_large", "missing", "failed"]
 
 
@@ -38,11 +40,11 @@ class OutageError(StorageError):
 
 
 class DeviceError(StorageError):
-    """The device cannot be used, or has failed. As with storage, no sample is at fault."""
+    """The device cannot be used, or has failed. No sample is at fault, so it is handled like a storage error."""
 
 
 class BadSampleError(Exception):
-    """One sample cannot be decoded. Whoever catches this knows the sample's key; the message is the cause alone."""
+    """One sample cannot be decoded. The message gives only the cause, since the catcher knows the sample's key."""
 
     def __init__(self, reason: Reason, cause: str) -> None:
         super().__init__(cause)
@@ -51,9 +53,24 @@ class BadSampleError(Exception):
 
 
 def unwritable(what: str, folder: Path, error: Exception) -> PipelineError:
+    """Returns the error for a failed write to the cache folder."""
     full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
     return PipelineError(
         f"cannot write {what} to the cache at {folder}: {getattr(error, 'strerror', None) or error}. "
         + ("Free some space there, as with `feedline cache prune`" if full else "Make that folder writable")
         + ", or choose another with --cache-dir"
     )
+
+
+def few(items: Collection[str], shown: int = 5) -> str:
+    """Joins the first items, and says how many more there are."""
+    return ", ".join(islice(items, shown)) + (f" and {len(items) - shown:,} more" if len(items) > shown else "")
+
+
+def elided(items: Collection[str], shown: int = 5) -> str:
+    """Joins the first items, and adds dots if there are more."""
+    return ", ".join(islice(items, shown)) + " ..." * (len(items) > shown)
+
+
+def quoted(items: Collection[str]) -> list[str]:
+    return [f'"{item}"' for item in items]

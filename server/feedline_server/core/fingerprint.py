@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 PICTURES = "pictures"
-"""The aspect of a reader's fingerprint that covers the bytes of image files. Trainers get it beside the others, as
-the content fingerprint, since not all saved states have it."""
+"""The part of a reader's fingerprint that covers the bytes of image files. Trainers get it separately, as the content
+fingerprint, because some saved states do not have it."""
 
 
 def digest(*parts: bytes | bytearray | NDArray[Any]) -> str:
-    """Saved states hold these, so they must come out the same in every version."""
+    """Hashes some bytes. Saved states hold the result, so it must be the same in every version of Feedline."""
     hasher = hashlib.blake2b(digest_size=12)
     for part in parts:
         data = np.ascontiguousarray(part).reshape(-1).view(np.uint8).data if isinstance(part, np.ndarray) else part

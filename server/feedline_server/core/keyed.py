@@ -1,4 +1,4 @@
-"""All randomness: each epoch's order, the draws of random steps, and the choice of fillers.
+"""Computes all randomness: each epoch's order, the draws of random steps, and the choice of fillers.
 
 Everything is computed from (seed, epoch, position) in constant memory. Saved states rely on these exact values, so they
 are pinned by tests and use no library's generator.
@@ -22,7 +22,7 @@ _UNSORTED_ROUNDS = 8  # Where each row has a permutation of its own, small range
 
 @dataclass(frozen=True)
 class Keys:
-    """The keys of some rows: one seed and epoch, and a position for each row."""
+    """The random keys of some rows: one seed and epoch, and a position for each row."""
 
     seed: int
     epoch: int
@@ -32,21 +32,24 @@ class Keys:
         return Keys(self.seed, self.epoch, self.positions[rows])
 
     def uniform(self, purpose: str, count: int) -> NDArray[np.float64]:
-        """`count` draws from [0, 1) for each row. Those for another `purpose` are independent of them."""
+        """Returns `count` draws from [0, 1) for each row. Draws for different purposes are independent."""
         per_row = _hash(self._key(purpose), self.positions)
         return (_hash(per_row[:, None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
 
     def seeds(self, purpose: str) -> _Words:
-        """Two words for each row, to seed users' own draws with."""
+        """Returns two words for each row, which seed the draws of users' own code."""
         return _hash(_hash(self._key(purpose), self.positions)[:, None], np.arange(2))
 
     def shuffled(self, num_samples: int) -> _Positions:
-        """The sample that stands at each row's position in the epoch's order."""
+        """Returns the id of the sample at each row's position in the epoch's order."""
         return _permute(self._key("order"), num_samples, self.positions)
 
     def block_shuffled(self, num_samples: int, block: int, window: int) -> _Positions:
-        """As `shuffled`, but neighbours come at about the same time. The samples are cut into blocks, the blocks are
-        shuffled, and then the samples within each `window` of so many blocks. What is left of a block comes last."""
+        """Returns ids like `shuffled`, in an order where neighbours come at about the same time.
+
+        The samples are cut into blocks and the blocks are shuffled. The samples within each `window` of blocks are then
+        shuffled too. An incomplete block comes last.
+        """
         key, span = self._key("window order"), block * window
         windows, places = np.divmod(self.positions, span)
         in_turn = np.argsort(windows, kind="stable")
@@ -60,22 +63,27 @@ class Keys:
         return ids
 
     def first_cut(self, num_samples: int) -> int:
-        """The sample at which this epoch's first block begins. It moves, so that other samples meet in each epoch."""
+        """Returns the id at which this epoch's first block begins. It moves, so that blocks differ between epochs."""
         return int(self._key("first cut")) % num_samples
 
     def in_turns(self, num_samples: int, shares: _Positions, sizes: _Positions) -> tuple[_Positions, _Positions]:
-        """Each row's group, and its place in that group. Groups take turns by their `shares`, which are positive and
-        add up to less than 2^31. Each goes through all its `sizes` places, in a new order each time, before it repeats
-        one. That goes on across the epochs, which have `num_samples` positions each."""
+        """Returns each row's group, and its place in that group.
+
+        Groups take turns by their `shares`, which are positive and add up to less than 2^31. A group goes through all
+        its `sizes` places, in a new order each time, before it repeats one. The turns run on across epochs, which have
+        `num_samples` positions each.
+        """
         run = Keys(self.seed, 0, self.positions + self.epoch % (2**62 // num_samples) * num_samples)
         groups, turns = _interleave(run._key("turns"), shares, run.positions)
         passes, places = np.divmod(turns, sizes[groups])
         return groups, _permute_each(_hash(_hash(run._key("passes"), groups), passes), sizes[groups], places)
 
     def resampled(self, num_samples: int, ends: _Positions) -> _Positions:
-        """The stretch that each row falls into, of a line whose stretches have these `ends`, up to 2^62. An epoch's
-        `num_samples` points lie evenly on it, so a stretch gets what its length is due, rounded up or down. From one
-        epoch to the next they move by the golden ratio, which leaves no short stretch out for long."""
+        """Returns the stretch that each row falls into, on a line whose stretches have these `ends`, up to 2^62.
+
+        An epoch's `num_samples` points lie evenly on the line, so each stretch gets its share, rounded up or down. From
+        one epoch to the next the points move by the golden ratio, which leaves no short stretch out for long.
+        """
         length = int(ends[-1])
         phase = (int(Keys(self.seed, 0, self.positions)._key("phase")) + self.epoch * int(_GOLDEN)) % 2**64
         points, (step, rest) = self.shuffled(num_samples), divmod(length, num_samples)
@@ -83,8 +91,10 @@ class Keys:
         return ends.searchsorted(points * step + (points * rest + (phase * length >> 64)) // num_samples, "right")
 
     def beta(self, purpose: str, alpha: float) -> NDArray[np.float64]:
-        """A draw from Beta(alpha, alpha) for each row. It is Student's t by the polar method, mapped onto [0, 1], so it
-        takes two uniform draws and rejects none."""
+        """Returns a draw from Beta(alpha, alpha) for each row.
+
+        It maps Student's t, drawn by the polar method, onto [0, 1]. That takes two uniform draws and rejects none.
+        """
         first, second = self.uniform(purpose, 2).T
         with np.errstate(under="ignore"):
             inner = first ** (1 / alpha)
@@ -93,7 +103,7 @@ class Keys:
         return draws
 
     def filler(self, num_samples: int, probe: int) -> _Positions:
-        """The sample to try as a filler for each row, at attempt `probe`. No row is offered the same one twice."""
+        """Returns the sample to try as each row's filler at attempt `probe`. No row is offered a sample twice."""
         start = _hash(self._key("filler start"), self.positions) % np.uint64(num_samples)
         return _permute(self._key("filler"), num_samples, (start.astype(np.int64) + probe) % num_samples)
 
@@ -103,7 +113,7 @@ class Keys:
 
 
 def _hash(key: np.uint64 | _Words, counters: _Positions | _Words) -> _Words:
-    """Element `counter` of the SplitMix64 sequence that starts at `key`."""
+    """Returns element `counter` of the SplitMix64 sequence that starts at `key`."""
     x = key + (counters.view(np.uint64) + np.uint64(1)) * _GOLDEN
     x ^= x >> np.uint64(30)
     x *= np.uint64(0xBF58476D1CE4E5B9)
@@ -126,7 +136,7 @@ def _permute(key: np.uint64, size: int, positions: _Positions) -> _Positions:
 
 
 def _permute_each(keys: _Words, sizes: _Positions, positions: _Positions) -> _Positions:
-    """With a key and a size for each position."""
+    """Works like `_permute`, with a key and a size for each position."""
     sides = np.sqrt(sizes - 1).astype(np.uint64) + np.uint64(1)
     round_keys = _hash(keys, np.arange(_UNSORTED_ROUNDS)[:, None])
     values = _feistel(round_keys, sides, positions.astype(np.uint64))
@@ -138,7 +148,7 @@ def _permute_each(keys: _Words, sizes: _Positions, positions: _Positions) -> _Po
 
 
 def _interleave(key: np.uint64, shares: _Positions, moments: _Positions) -> tuple[_Positions, _Positions]:
-    """The group whose turn it is at each moment, and how many turns it has had before."""
+    """Returns the group whose turn it is at each moment, and how many turns that group has had before."""
     count = len(shares)
     if (shares == shares[0]).all():  # Each round has every group once.
         rounds, places = np.divmod(moments, count)

@@ -1,4 +1,4 @@
-"""Samples on their way through a pipeline: what their fields are, and the slices that they travel in."""
+"""Schemas say which fields samples have, and slices carry the samples' values through a pipeline."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,32 +12,34 @@ from feedline_server.core.errors import BadSampleError, Reason
 from feedline_server.core.keyed import Keys
 
 Ids: TypeAlias = NDArray[np.int64]
-Column: TypeAlias = NDArray[Any]  # One field of several samples, rows first. Text is held in object arrays.
+Column: TypeAlias = NDArray[Any]  # A column holds one field of several samples. Text is held in object arrays.
 
 
 @dataclass(frozen=True)
 class Field:
+    """The type of one named value that every sample has."""
+
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] = ()
-    """Of one sample. None is a size that varies."""
+    """The shape in one sample. None stands for a size that varies."""
     kind: Literal["data", "image", "mask", "boxes"] = "data"
-    """Geometric steps act on all but data. Images and masks whose dtype is still `bytes` are yet to be decoded."""
+    """Geometric steps act on every kind but "data". An image or mask of dtype `bytes` is yet to be decoded."""
     classes: tuple[str, ...] | None = None
-    """The names of its values, if they are class numbers."""
+    """The class names, if the values are class numbers."""
     longest: int = field(default=0, compare=False)
-    """The greatest length in all the data, if it varies. One such value pads its whole slice."""
+    """The greatest length in all the data, if the length varies. A slice is padded to its longest value."""
     objects: str = ""
-    """A source gives the same name here to a field of boxes and to those that have one value for each of its boxes."""
+    """A name that a source gives both to a field of boxes and to the fields that have one value for each box."""
     box_format: str = field(default="", compare=False)
-    """As in `PipelineInfo.box_formats`."""
+    """How the boxes are written, as in `PipelineInfo.box_formats`."""
     missing: bool | None = field(default=None, compare=False, repr=False)
-    """Whether a table may have missing values here that `defaults:` does not settle. None outside tables."""
+    """Whether a table's column may have missing values that `defaults:` does not fill. It is None outside tables."""
     whole: np.dtype[Any] | None = field(default=None, compare=False, repr=False)
-    """The dtype that it would have, if only its missing values make it a float."""
+    """The integer or boolean dtype of a column that is a float only because it has missing values."""
 
     @property
     def padded_bytes(self) -> int:
-        """About what one sample takes in a slice, at worst."""
+        """Roughly the most memory that one sample's value takes in a slice."""
         return FieldSpec(
             "", self.dtype, tuple(self.longest if size is None else size for size in self.shape)
         ).typical_bytes
@@ -52,17 +54,17 @@ class Field:
 
     @property
     def varies(self) -> bool:
-        """Whether it is padded, and has lengths."""
+        """Whether the first size varies, so that the column is padded and comes with lengths."""
         return None in self.shape and not self.ragged
 
     @property
     def ragged(self) -> bool:
-        """Whether its values differ in ways that padding does not even out. Its column may then hold arrays."""
+        """Whether the values differ in ways that padding does not even out. The column may then hold arrays."""
         return None in (self.shape if self.is_picture else self.shape[1:])
 
     @property
     def is_rgb(self) -> bool:
-        """Whether it could be the pixels of an image, or of a clip's frames."""
+        """Whether the values could be the pixels of an image, or of a clip's frames."""
         return self.dtype == np.uint8 and self.shape[-1:] == (3,) and len(self.shape) in (3, 4)
 
     @property
@@ -91,37 +93,37 @@ class Slice:
     lengths: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """The true lengths of the fields whose length varies. Their columns are padded with zeros or empty text."""
     bad: dict[int, BadSampleError] = field(default_factory=dict)
-    """By row. A bad row keeps its place in every column, with a value that means nothing."""
+    """The errors of bad samples, by row. A bad row keeps its place in every column, with a meaningless value."""
     destination: dict[str, Column] = field(default_factory=dict)
     """The batch's own rows for some fields, so that a result can be written where it is going."""
     kept_by: str | None = None
-    """The step that will store the result, if one will. Nothing before it may draw."""
+    """The step that will cache the result, if there is one. No step before it may draw random numbers."""
     seek_indexes: dict[str, list[bytes | None]] = field(default_factory=dict)
-    """For some fields of JPEGs, what lets the kernel decode just a part of each."""
+    """The seek indexes of some fields of JPEGs, which let the kernel decode only a part of each image."""
     locate: Callable[[Ids], list[str]] = lambda ids: [f"sample {number}" for number in ids]
-    """Says where samples come from, for messages."""
+    """Returns the keys of some samples, for messages."""
     fillers: list[int] = field(default_factory=list)
-    """In a whole batch on its way through the batch steps, the rows that are not valid."""
+    """The rows that are fillers. It is set only where a whole batch goes through the batch steps."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def nbytes(self) -> int:
-        """Of its columns, and of the text and the arrays that they refer to."""
+        """The size of the columns, and of the text and the arrays that they refer to."""
         held = (value for column in self.fields.values() if column.dtype == object for value in column.flat)
         sizes = (value.nbytes if isinstance(value, np.ndarray) else len(value or "") for value in held)
         return sum(column.nbytes for column in self.fields.values()) + sum(sizes)
 
     def absorb(self, other: "Slice", names: Mapping[str, str]) -> None:
-        """Take over what was read for the same rows. `names` gives each of the other's fields its name here."""
+        """Takes over what was read for the same rows. `names` maps the other slice's field names to this one's."""
         self.fields.update((names[name], column) for name, column in other.fields.items())
         self.lengths.update((names[name], lengths) for name, lengths in other.lengths.items())
         self.seek_indexes.update((names[name], indexes) for name, indexes in other.seek_indexes.items())
         self.bad = other.bad | self.bad
 
     def part(self, rows: range, names: Iterable[str]) -> "Slice":
-        """Some rows of some fields, without a copy."""
+        """Returns some rows of some fields, without a copy."""
         cut = slice(rows.start, rows.stop)
         part = Slice(
             self.ids[cut], self.keys[cut], {name: self.fields[name][cut] for name in names}, locate=self.locate
@@ -131,7 +133,8 @@ class Slice:
         return part
 
     def mark_bad(self, row: int, reason: Reason, cause: str) -> None:
-        """The first cause stands. Never store a caught error: its traceback would hold the batch in a cycle."""
+        """Marks a row as bad, unless it is already. It takes no caught error, whose traceback would keep the batch
+        alive in a cycle."""
         self.bad.setdefault(row, BadSampleError(reason, cause))
 
     def good(self) -> NDArray[np.bool_]:
@@ -140,7 +143,7 @@ class Slice:
         return good
 
     def present(self, name: str) -> NDArray[np.bool_]:
-        """Where a field has real values, by row and, if its length varies, by place: not in bad rows or in padding."""
+        """Returns a mask of a field's real values, which is False in bad rows and in padding."""
         if name not in self.lengths:
             return self.good()
         return self.good()[:, None] & (np.arange(self.fields[name].shape[1]) < self.lengths[name][:, None])
@@ -152,7 +155,7 @@ class Slice:
         dtype: DTypeLike,
         empty: Callable[[tuple[int, ...]], Column] | None = None,
     ) -> Column:
-        """Give the field `name` a new, unfilled column: the batch's own rows if they fit, or else one from `empty`."""
+        """Gives the field `name` a new, unfilled column: the batch's own rows if they fit, or else one from `empty`."""
         column = self.destination.get(name)
         if column is not None and column.shape[1:] == shape and column.dtype == dtype:
             del self.destination[name]

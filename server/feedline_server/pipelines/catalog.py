@@ -10,17 +10,18 @@ from feedline_server.cache.reading import Shelf
 from feedline_server.core.definition import describe
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.selection import single_name
 from feedline_server.kernels import Kernel
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.compiler import compile_pipeline
-from feedline_server.pipelines.crossings import Crossings
-from feedline_server.pipelines.disagreements import Disagreements
+from feedline_server.pipelines.consistency import ConsistencyCheck
 from feedline_server.pipelines.held_out import Training, training_pipelines, with_classes_from, without_classes_from
-from feedline_server.pipelines.overlaps import Splitting, data_of, refuse_overlap
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import check_sampling
+from feedline_server.pipelines.split_history import SplitHistory
+from feedline_server.pipelines.split_overlap import PipelineSplit, data_of, refuse_overlap
 from feedline_server.sources import Context, LiveDataset, OnRequest, Reader
-from feedline_server.sources.opening import open_source
+from feedline_server.sources.base import open_source
 from feedline_server.steps.batch.base import device_model
 from feedline_server.steps.code import CodeStep
 from feedline_server.steps.draft import Fitted
@@ -28,13 +29,14 @@ from feedline_server.user_code.known import Functions
 
 
 class _LocatedError(PipelineError):
-    """Already says which pipeline it is about."""
+    """An error whose message already names its pipeline."""
 
 
 class Catalog:
-    """Opening a pipeline never fills a cache. It stops at the first that is not full, and is done again afterwards.
+    """A set of pipelines, and those of them that are open.
 
-    One thread at a time opens pipelines. Any may look at the results.
+    Opening a pipeline never fills a cache. It stops at the first cache that is not full, and is done again once that
+    has been filled. One thread at a time opens pipelines, and any thread may look at the results.
     """
 
     def __init__(self, definitions: Mapping[str, Pipeline], context: Context, kernel: Kernel) -> None:
@@ -53,12 +55,12 @@ class Catalog:
         held_out = [(definitions[each.name].source, definitions[name].source) for name, each in self._training.items()]
         self._context = replace(context, classes_of=self._classes_of, functions=functions, held_out=held_out)
         self._opening: list[str] = []
-        self._disagreements = Disagreements(definitions, self._training)
-        self._splittings: dict[str, Splitting] = {}
-        self._crossings = Crossings(context.cache_dir)
+        self._consistency = ConsistencyCheck(definitions, self._training)
+        self._splits: dict[str, PipelineSplit] = {}
+        self._split_history = SplitHistory(context.cache_dir)
 
     def open(self, name: str) -> None:
-        """As far as that can be done now."""
+        """Opens a pipeline as far as its caches allow."""
         try:
             fill = self._open(name).reader.unfilled
         except UnfilledError as unfilled:
@@ -74,11 +76,11 @@ class Catalog:
         return name in self.pipelines and name not in self.awaited
 
     def shelves(self, name: str) -> Sequence[Shelf]:
-        """The caches that a pipeline has opened."""
+        """Returns the caches that a pipeline has opened."""
         return self._context.fills.used.get(name, [])
 
     def rebuilt(self, name: str) -> Sequence[str]:
-        """The indexes and listings that were made for a pipeline, each with the reason."""
+        """Returns the indexes and listings that were made for a pipeline, each with the reason."""
         return self._context.rebuilt.get(name, [])
 
     def work_done(self) -> int:
@@ -93,11 +95,11 @@ class Catalog:
 
     def _context_of(self, name: str) -> Context:
         labels, bad_fraction = self.definitions[name].labels, self.definitions[name].max_bad_fraction
-        names = ("label", "labels") if labels is None else (labels,) if isinstance(labels, str) else ()
+        names = ("label", "labels") if labels is None else tuple(filter(None, [single_name(labels)]))
         return replace(self._context, pipeline=name, label_names=names, max_bad_fraction=bad_fraction)
 
     def _digest(self, name: str, definition: Pipeline) -> str:
-        """Of all that decides the output of a pipeline whose fields are not known yet."""
+        """Digests all that decides the output of a pipeline whose fields are not known yet."""
         context = self._context_of(name)
         steps = [[step.recipe(context) for step in each] for each in (definition.steps, definition.batch_steps)]
         fields = describe([definition.features, definition.labels, [*(definition.fields or {}).items()]])
@@ -129,7 +131,7 @@ class Catalog:
             pipeline = self._open_anew(name, self.definitions[name])
             for other in self.pipelines.values() if pipeline.reader.unfilled is None else ():
                 if other.reader.unfilled is None:
-                    self._disagreements.refuse(other, pipeline)
+                    self._consistency.refuse(other, pipeline)
         except _LocatedError:
             raise
         except (FeedlineError, OSError) as error:
@@ -168,17 +170,20 @@ class Catalog:
 
     def _check_split(self, name: str, definition: Pipeline, reader: Reader, context: Context) -> None:
         is_split = any(each.split for each in self.definitions.values())
-        if not is_split or name in self._splittings or reader.unfilled or reader.live or not len(reader):
+        if not is_split or name in self._splits or reader.unfilled or reader.live or not len(reader):
             return
         training = self._training[name].name if name in self._training else None
-        splitting = Splitting(name, definition, list(data_of(definition.source, context)), training)
-        for other in self._splittings.values():
-            refuse_overlap(other, splitting)
-        self._crossings.check(splitting, reader, context)
-        self._splittings[name] = splitting
+        split = PipelineSplit(name, definition, list(data_of(definition.source, context)), training)
+        for other in self._splits.values():
+            refuse_overlap(other, split)
+        self._split_history.check(split, reader, context)
+        self._splits[name] = split
 
     def _takes_classes(self, name: str, training: Training) -> bool:
-        """Equal sources have the same classes already, unless code makes the label, and go on sharing their reader."""
+        """Returns whether a held-out source must be given its training pipeline's classes.
+
+        Equal sources have the same classes already, unless code makes the label, and so go on sharing their reader.
+        """
         definition, theirs = self.definitions[name], self.definitions[training.name]
         source, is_equal = definition.source, definition.source == theirs.source
         is_set = (source.classes, source.classes_from) != (None, None)

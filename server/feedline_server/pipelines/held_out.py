@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources import Context, OnRequest, Source, Zip
+from feedline_server.sources.base import open_source
 from feedline_server.sources.compound import Compound
-from feedline_server.sources.opening import open_source
 from feedline_server.sources.splits import role_of, without_split
 
 
@@ -22,7 +22,7 @@ class Training:
 
 
 def role(name: str, definition: Pipeline) -> str | None:
-    """As the pipeline's name says, or else the parts that it takes of a split. Items on request are held out."""
+    """Returns whether a pipeline trains or is held out, going by its name or else by the parts of its split."""
     if (named := role_of(name)) is not None:
         return named
     if isinstance(definition.source, OnRequest):
@@ -32,7 +32,7 @@ def role(name: str, definition: Pipeline) -> str | None:
 
 
 def training_pipelines(definitions: Mapping[str, Pipeline]) -> dict[str, Training]:
-    """For each pipeline that clearly has one: by its `fit_from`, or else by the names, or else by `classes_from`."""
+    """Finds each pipeline's training pipeline by its `fit_from`, or else by the names, or else by `classes_from`."""
     needs = {name: {*_fits_from(each), *_classes_from(each)} - {name} for name, each in definitions.items()}
     found = {}
     for name, definition in definitions.items():
@@ -50,7 +50,7 @@ def training_pipelines(definitions: Mapping[str, Pipeline]) -> dict[str, Trainin
 
 
 def with_classes_from(source: Source, training: str, labels: Collection[str], context: Context) -> Source:
-    """The source as it is if it sets its classes itself. `labels` are the names that its label may have."""
+    """Sets `classes_from` on a source that does not set its classes. `labels` are the names that its label may have."""
     if (source.classes, source.classes_from) != (None, None):
         return source
     if isinstance(source, Zip):  # The options count on the part that has the label.
@@ -64,7 +64,7 @@ def with_classes_from(source: Source, training: str, labels: Collection[str], co
 
 
 def without_classes_from(source: Source, name: str) -> Source:
-    """A pipeline that names itself there keeps the classes that it has."""
+    """Removes a `classes_from` that names the pipeline itself, which means that it keeps its own classes."""
     if all(part.classes_from != name for part in source.parts()):
         return source
     if isinstance(source, Compound):
@@ -81,8 +81,10 @@ def _classes_from(definition: Pipeline) -> list[str]:
 
 
 def _nearest(name: str, definitions: Mapping[str, Pipeline]) -> Sequence[str]:
-    """`val_2` goes with `train_2`, `val` with `train` and not `train_small`, and `mnist_test` with `mnist`. None does
-    if several would."""
+    """Returns the training pipeline with the most similar name, or nothing if several are as similar.
+
+    `val_2` goes with `train_2`, `val` with `train` and not `train_small`, and `mnist_test` with `mnist`.
+    """
     own, source = _qualifiers(name), definitions[name].source
     training = {other for other, each in definitions.items() if role(other, each) == "training"}
     scores = {

@@ -1,6 +1,6 @@
-"""Where samples come from. Importing a source here registers it under its `type`."""
+"""Sources give numbered samples. Importing a source here registers it under its `type`."""
 
-from feedline_server.sources.base import AnySource, Context, Reader, Source
+from feedline_server.sources.base import AnySource, Context, Source
 from feedline_server.sources.coco import Coco
 from feedline_server.sources.generated import Generated
 from feedline_server.sources.image_folder import ImageFolder
@@ -11,6 +11,7 @@ from feedline_server.sources.mix import Mix
 from feedline_server.sources.numpy_files import Numpy
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.parquet import Parquet
+from feedline_server.sources.reader import Reader
 from feedline_server.sources.records import Feature, TFRecord, WebDataset
 from feedline_server.sources.rows import Rows
 from feedline_server.sources.text import Csv, Jsonl

@@ -1,111 +1,35 @@
-"""What a source is: a definition that opens into a numbered list of samples."""
+"""A source is a definition that opens into a reader of numbered samples."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar, cast
 
 import numpy as np
 from pydantic import PlainValidator
 
 from feedline._protocol.arguments import unknown
-from feedline_server.cache.fill import Fill, UnfilledError
+from feedline_server.cache.entries import UnwritableError, obtain
+from feedline_server.cache.fill import Fill
 from feedline_server.cache.fills import Fills
 from feedline_server.cache.reading import Shelf
 from feedline_server.cache.work import Work
 from feedline_server.core.definition import ClassNames, Location, build, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
-from feedline_server.core.keyed import Keys
-from feedline_server.core.nesting import Tree
-from feedline_server.core.samples import Ids, Schema, Slice
 from feedline_server.host.devices.device import CPU, Device
 from feedline_server.host.progress import Progress
-from feedline_server.storage import ObjectPath, ObjectReader, Piece, Place, place_of
+from feedline_server.sources.reader import Reader as Reader  # SHIM
+from feedline_server.sources.reader import RenamedReader
+from feedline_server.storage import ObjectPath, ObjectReader, Place, place_of, remembering
 from feedline_server.storage.held import Held
 from feedline_server.storage.object_cache import ObjectCache
-from feedline_server.storage.watch import Watch
 from feedline_server.user_code.home import Home
 from feedline_server.user_code.known import Functions
 
-
-class Reader(ABC):
-    """An opened source. Many threads read from it at once."""
-
-    schema: Schema
-    main_field: str | None = None
-    """What a pipeline's features are by default. If None, a dict of all fields but the labels."""
-    nesting: Mapping[str, Tree] = {}
-    """How users' code has nested the fields, if it made them."""
-    aliases: Mapping[str, str] = {}
-    """Other names that users may know fields by."""
-    root: Place | None = None
-    """The folder that its files' names start from."""
-    lineage: str = ""
-    """Where there is no such folder: what tells its samples from another source's that have the same names."""
-    options: str = ""
-    """A digest of the source's options that change values."""
-    notes: Sequence[str] = ()
-    """What the start-up summary says about how the data was understood."""
-    fingerprint: Mapping[str, str]
-    """Digests of the samples and their numbering, by aspect. They hold no time and no absolute path."""
-    sample_bytes: int
-    """How much memory a sample takes as it is read, on average."""
-    files: Sequence[tuple[str, int]] = ()
-    """Where files hold many samples each: their relative names and how many, in order."""
-    has_pieces: bool = False
-    """Whether values are read by their offset in larger files, where neighbouring samples lie side by side."""
-    live: bool = False
-    """Whether it is a dataset that runs anew for each stream. It then has fields, but no samples to read."""
-    cached: bool = False
-    """Whether the samples come from a cache."""
-    origin: str = ""
-    """Where they are all that it has: a digest of its inputs and code, which is known before the samples are."""
-    unfilled: Fill | None = None
-    """That cache, if it was still being filled when the reader was made. The reader then grows."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def keys(self, ids: Ids) -> list[str]:
-        """Where samples come from, for people: a relative path, or `file:row`."""
-
-    @abstractmethod
-    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        """Fill in the named fields, and mark the rows that are bad."""
-
-    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
-        """If it `has_pieces`: those that reading these fields would fetch. This reads none of them."""
-        return []
-
-    def stamps(self, ids: Ids) -> list[str]:
-        """For caches: text that changes whenever a sample's values may have, and if possible at no other time."""
-        whole = digest_of_value([self.fingerprint, self.options])
-        return [f"{whole} {number}" for number in ids.tolist()]
-
-    def families(self, ids: Ids) -> list[str]:
-        """What `split` goes by. Samples that have one in common stay together."""
-        return self.keys(ids)
-
-    def require_whole(self) -> None:
-        """For whatever depends on all samples. The pipeline is opened again once they are there."""
-        if self.unfilled is not None:
-            raise UnfilledError(self.unfilled)
-
-    def stems(self) -> list[str] | None:
-        """Where each sample is a file: their relative paths without extension, which `join` matches."""
-        return None
-
-    def find(self, name: str) -> int | None:
-        """Where each sample is a file: the id of the one with this relative path."""
-        return None
-
-    def slice(self, ids: Ids) -> Slice:
-        """An empty slice, for reading outside any epoch."""
-        return Slice(ids, Keys(0, 0, ids), locate=self.keys)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -148,6 +72,14 @@ class Context:
     def note_built(self, what: str, because: str) -> None:
         self.rebuilt.setdefault(self.pipeline, []).append(f"{what}: {because}")
 
+    def remember(self, key: object, stamp: object, what: str, compute: Callable[[], _T]) -> _T:
+        """Returns a small JSON value from the cache, and computes it if `stamp` has changed or nothing can be kept."""
+        folder = self.cache_dir / "tables" / digest_of_value(key)
+        try:
+            return cast(_T, obtain(folder, digest_of_value(stamp), lambda _: compute(), self.progress, what).contents)
+        except UnwritableError:
+            return compute()
+
     def shelf(self, key: Hashable, work: Callable[[], Work]) -> Shelf:
         """The cache of some work. `work` is only called the first time that `key` is met."""
         return self.fills.open(self.pipeline, key, lambda: Fill(work(), self.cache_dir, self.progress))
@@ -170,19 +102,21 @@ class Context:
 
 @definition
 class Source(ABC):
-    """The options that every source has.
+    """A source says where a pipeline's samples come from.
 
     Attributes:
         classes: The names of the classes, in the order of their labels.
-        classes_from: Another pipeline, whose classes this one shares.
-        prefix: Is put before the name of each field.
+        classes_from: Another pipeline, whose classes this one shares. A pipeline that names itself keeps its own.
+        prefix: Text that is put before the name of each field.
     """
 
     types: ClassVar[dict[str, type["Source"]]] = {}
     loads: ClassVar[bool] = False
-    """Whether trainers may compose batches of the files under its root."""
+    """Whether trainers may compose batches of the files under the source's root, with `client.load`."""
+    fingerprinted_classes: ClassVar[str | None] = None
+    """The field whose class names the reader digests in the "labels" part of its fingerprint, if there is one."""
     depends_on_label: ClassVar[bool] = False
-    """Whether its reader does, so that pipelines with other labels cannot share it."""
+    """Whether the reader depends on which field is the label. Pipelines with other labels cannot share it then."""
 
     _: KW_ONLY
     classes: ClassNames | None = None
@@ -195,19 +129,19 @@ class Source(ABC):
 
     @abstractmethod
     def open(self, context: Context) -> Reader:
-        """Called by `open_source`, which adds the prefix."""
+        """Returns the reader. Call it through `open_source`, which shares readers and adds the prefix."""
 
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
-        """What `dtypes:` says about a field, by its name or a pattern."""
+        """Returns the dtype that `dtypes:` gives a field, by its name or by a pattern."""
         return None
 
     def parts(self) -> Sequence["Source"]:
-        """This source and all that it is made of."""
+        """Returns this source and all the sources that it is made of."""
         return [self]
 
     @property
     def is_weighted(self) -> bool:
-        """Whether it has a say in how often samples come."""
+        """Whether the source sets how often its samples come."""
         return False
 
 
@@ -224,3 +158,18 @@ def _parse(value: object) -> Source:
 
 
 AnySource = Annotated[Source, PlainValidator(_parse)]
+
+
+def open_source(source: Source, context: Context) -> Reader:
+    """Returns a source's reader. Equal sources share one reader, so that their data is scanned once."""
+    key = source, context.label_names if any(part.depends_on_label for part in source.parts()) else None
+    for other, reader in context.opened:
+        if other == key:
+            return reader
+    with remembering():
+        reader = source.open(context)
+    if source.prefix:
+        reader = RenamedReader(reader, {name: source.prefix + name for name in reader.schema})
+    if reader.unfilled is None:
+        context.opened.append((key, reader))
+    return reader

@@ -14,7 +14,7 @@ from feedline_server.core.definition import Count, build, definition
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources import Context, Reader
-from feedline_server.sources.wrappers import Wrapper
+from feedline_server.sources.reader import ReaderWrapper
 from feedline_server.storage import ObjectReader, Piece, is_url
 from feedline_server.storage.pieces import runs
 from feedline_server.storage.watch import Watch
@@ -25,6 +25,8 @@ _BLOCKS_REMEMBERED = 1 << 14
 @definition
 class BlockShuffle:
     """Shuffles blocks of neighbouring samples, and then the samples of a few blocks at a time.
+
+    It suits large files on storage that is slow to seek, since each block is read in one go.
 
     Attributes:
         block: How many samples are read together.
@@ -40,7 +42,7 @@ class BlockShuffle:
     def of(self, reader: Reader, context: Context) -> Reader:
         if not reader.has_pieces:
             return reader
-        wrapper, most = Wrapper(reader), size_text(context.held.capacity)
+        wrapper, most = ReaderWrapper(reader), size_text(context.held.capacity)
         if context.held.has_room_for(size := min(self.block * self.window, len(reader)) * reader.sample_bytes):
             wrapper = _InBlocks(reader, self, context.object_reader())
         else:
@@ -52,17 +54,18 @@ class BlockShuffle:
         return wrapper
 
 
-class _InBlocks(Wrapper):
-    """When an epoch first comes to a block, all of it is asked for. This changes only when bytes are fetched."""
+class _InBlocks(ReaderWrapper):
+    """Fetches a whole block when an epoch first comes to it. This changes only the time at which bytes are fetched."""
 
     def __init__(self, inner: Reader, shuffle: BlockShuffle, objects: ObjectReader) -> None:
         super().__init__(inner)
         self._shuffle, self._objects = shuffle, objects
-        self._begun: dict[tuple[int, int, int], int] = {}  # Samples yet to be read, by seed, epoch and block.
+        # This counts the samples that are yet to be read, by seed, epoch and block.
+        self._begun: dict[tuple[int, int, int], int] = {}
         self._lock = threading.Lock()
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        # Under the lock, or another slice could find a block begun, and its pieces not yet on their way.
+        # Without the lock, another slice could find a block begun before its pieces are on their way.
         with self._lock:
             ids = self._new_blocks(samples)
             pieces = self.inner.pieces(ids, fields) if len(ids) else []
@@ -72,7 +75,7 @@ class _InBlocks(Wrapper):
         self.inner.read(samples, fields, watch)
 
     def _new_blocks(self, samples: Slice) -> Ids:
-        """Their samples. Fillers, scans and unshuffled streams do not follow the order, and so begin none."""
+        """Returns the ids in the blocks that this slice begins. Fillers, scans and unshuffled streams begin none."""
         keys, count, size = samples.keys, len(self), self._shuffle.block
         if (keys.positions >= count).any() or not np.array_equal(self._shuffle.order(keys, count), samples.ids):
             return samples.ids[:0]
@@ -82,7 +85,7 @@ class _InBlocks(Wrapper):
         for block, read in zip(blocks.tolist(), counts.tolist(), strict=True):
             if (key := (keys.seed, keys.epoch, block)) not in self._begun:
                 new.append(block)
-            # One that has been read to its end is forgotten, so that a rerun fetches it whole again.
+            # A block that has been read to its end is forgotten, so that a rerun fetches it whole again.
             if (left := self._begun.pop(key, min(size, count - block * size)) - read) > 0:
                 self._begun[key] = left
         while len(self._begun) > _BLOCKS_REMEMBERED:
@@ -92,7 +95,7 @@ class _InBlocks(Wrapper):
 
 
 def _announce(run: list[Piece]) -> None:
-    """Have the kernel read a stretch of a local file into its own cache."""
+    """Asks the operating system to read a stretch of a local file into its page cache."""
     if hasattr(os, "posix_fadvise"):
         file = os.open(run[0].path, os.O_RDONLY)
         try:

@@ -1,42 +1,41 @@
-"""Class names, and the numbers that they get."""
+"""Gives class names their numbers."""
 
 import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from feedline_server.core.errors import PipelineError
+from feedline_server.core.errors import PipelineError, elided, quoted
 from feedline_server.core.samples import Field
-from feedline_server.core.shortening import elided, quoted
 from feedline_server.sources.base import Context
 
 MAX_CLASSES = 1_000_000
 NUMBER = re.compile(r"-?\d+(\.\d+)?")
-"""Labels that are numbers are their classes' places, unless a class has such a name."""
+"""A label that is a number is its class's index, unless some class has a number as its name."""
 
 
 def sort_classes(names: Collection[str]) -> list[str]:
-    """By value if all are whole numbers, so that 10 comes after 9; otherwise by code point."""
+    """Sorts names by value if all are whole numbers, so that 10 comes after 9, and otherwise by code point."""
     if all(re.fullmatch(r"-?[0-9]{1,100}", name) for name in names):
         return sorted(names, key=lambda name: (int(name), name))
     return sorted(names)
 
 
 def names_by_value(field: Field, classes: Sequence[str]) -> dict[str, str]:
-    """The class that each of a field's values stands for, with the values as text."""
+    """Maps each of a field's values, as text, to the class that it stands for."""
     by_name = not field.classes and (field.is_text or any(map(NUMBER.fullmatch, classes)))
     return {name if by_name else str(number): name for number, name in enumerate(classes)}
 
 
 def mask_of(classes: Sequence[str]) -> Field:
-    """The field that has one of them for each pixel. In uint8, 255 is left free to be a `fill`."""
+    """Returns the field that has a class for each pixel. In uint8, the value 255 stays free to be a `fill`."""
     return Field(np.dtype(np.uint8 if len(classes) <= 255 else np.int32), (None, None), "mask", tuple(classes))
 
 
 def given_classes(
     found: Collection[str], classes: Sequence[str] | None, classes_from: str | None, context: Context, where: object
 ) -> Sequence[str] | None:
-    """The classes that a source's options set, if they do, once it is sure that they include all those `found`."""
+    """Returns the classes that a source's options set, or None. Raises if they lack one that was `found`."""
     if classes is not None and classes_from is not None:
         raise PipelineError("give classes or classes_from, not both")
     if classes_from is not None:
@@ -55,7 +54,7 @@ def given_classes(
 
 
 def as_in_training(own: Sequence[str], training: Sequence[str], where: object) -> Sequence[str]:
-    """The classes of a held-out split that is served without the training split that lies beside it."""
+    """Returns the classes for a held-out split that is served without the training split that lies beside it."""
     strangers = sorted(set(own).difference(training))
     if not strangers:
         return training

@@ -1,16 +1,22 @@
-"""What the sources that are made of other sources share."""
+"""The base of the sources that are made of other sources."""
 
 from collections.abc import Sequence
 
 from feedline_server.core.definition import definition
-from feedline_server.sources.base import AnySource, Context, Reader, Source
+from feedline_server.sources.base import AnySource, Context, Source, open_source
 from feedline_server.sources.live_dataset import LiveDataset
 from feedline_server.sources.on_request import OnRequest
-from feedline_server.sources.opening import open_source
+from feedline_server.sources.reader import Reader
 
 
 @definition
 class Compound(Source):
+    """A source that is made of others.
+
+    Attributes:
+        sources: Two or more sources.
+    """
+
     sources: Sequence[AnySource]
 
     def __post_init__(self) -> None:

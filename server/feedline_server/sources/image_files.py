@@ -1,4 +1,4 @@
-"""Which files are images, reading them whole, and digesting their content."""
+"""Recognizes image files, reads them, and digests their content."""
 
 import errno
 import os
@@ -17,10 +17,11 @@ from feedline_server.storage.tfrecord_frames import crc32c
 from feedline_server.storage.watch import Watch, retrying
 
 ImageFile: TypeAlias = tuple[bytes, str, int, int]
-"""Its path or URL, its key, and its size and version when it was listed."""
+"""A file's path or URL, its sample's key, and its size and version when it was listed."""
 
 MAX_FILE_BYTES = 1 << 30
-NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)  # Faults of a name, not of the storage.
+# These errors are faults of a file's name, and not of the storage.
+NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 # These decide which files a content fingerprint covers, so saved states depend on them.
 _SMALL_FILES, _SMALL_BYTES = 5000, 128 << 20
@@ -34,7 +35,7 @@ _NOT_IMAGES = frozenset((b"txt csv tsv json jsonl xml yaml yml md html py npy np
 
 
 def is_image_file(folder: bytes, name: bytes) -> bool:
-    """By the extension if it is a known one, and otherwise by the content."""
+    """Decides by the file's extension if that is a known one, and otherwise by its content."""
     _, dot, extension = name.lower().rpartition(b".")
     if dot and extension in _IMAGES:
         return True
@@ -48,7 +49,7 @@ def is_image_file(folder: bytes, name: bytes) -> bool:
 
 
 def read_image_files(files: Sequence[ImageFile], objects: ObjectReader, watch: Watch) -> list[bytes | BadSampleError]:
-    """Local files are read one after another, which is quickest from a local disk. Objects are read all at once."""
+    """Reads local files one after another, which is quickest from a local disk, and objects all at once."""
     found: dict[int, bytes | BadSampleError] = {}
     remote: dict[int, Piece] = {}
     for number, (path, key, size, version) in enumerate(files):
@@ -70,7 +71,7 @@ def read_image_files(files: Sequence[ImageFile], objects: ObjectReader, watch: W
 
 
 def sample_of(count: int, mean_size: int) -> list[int]:
-    """Which of so many files their digest covers: all if they are few and small, and otherwise some from all over."""
+    """Returns the indexes of the files that a digest covers: all if they are few and small, or else an even sample."""
     if count <= _SMALL_FILES and count * mean_size <= _SMALL_BYTES:
         return list(range(count))
     taken = min(max(_SAMPLED_BYTES // max(mean_size, 1), _FEWEST_SAMPLED), _MOST_SAMPLED)
@@ -78,7 +79,7 @@ def sample_of(count: int, mean_size: int) -> list[int]:
 
 
 def digest_of_files(files: Sequence[ImageFile], objects: ObjectReader, progress: Progress) -> str:
-    """Of their bytes alone, so that copies agree wherever they lie."""
+    """Digests only the files' bytes, so that copies agree wherever they lie."""
     checksums, largest = bytearray(), max((size for _, _, size, _ in files), default=0)
     together = min(max(_SAMPLED_BYTES // max(largest, 1), 1), _MOST_SAMPLED)
     with progress("Reading image files for the fingerprint", "files", len(files)) as advance:
@@ -90,7 +91,7 @@ def digest_of_files(files: Sequence[ImageFile], objects: ObjectReader, progress:
 
 
 def _read(path: bytes, size: int) -> bytes:
-    # Three system calls, where open().read() makes seven. Each is a handover of the GIL.
+    # This makes three system calls, where open().read() makes seven. Each hands over the GIL.
     file = os.open(path, os.O_RDONLY)
     try:
         data = os.read(file, size + 1)

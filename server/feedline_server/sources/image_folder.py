@@ -13,10 +13,11 @@ from feedline_server.core.definition import Location, definition
 from feedline_server.core.errors import BadSampleError, OutageError, StorageError
 from feedline_server.core.fingerprint import PICTURES
 from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
-from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.base import Context, Source
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
 from feedline_server.sources.image_files import ImageFile, digest_of_files, is_image_file, read_image_files, sample_of
-from feedline_server.sources.listing import Listing, Scan, as_text
+from feedline_server.sources.listing import FolderScan, Listing, as_text
+from feedline_server.sources.reader import Reader
 from feedline_server.sources.saved_listing import SavedListing, SavedListings
 from feedline_server.sources.splits import named_as_splits
 from feedline_server.storage import place_of
@@ -25,13 +26,13 @@ from feedline_server.storage.watch import Watch
 
 @definition
 class ImageFolder(Source, name="image_folder"):
-    """The images under `path`, as the field `image`. The top-level folder that each lies in gives its `label`.
+    """Serves the images under `path` as the field `image`. The top-level folder that each lies in gives its `label`.
 
     With `classes=[]` all images are served without labels.
 
     Attributes:
         field: Another name for the field `image`.
-        strip_suffix: What `join` leaves out at the end of each file's stem, such as `_mask`.
+        strip_suffix: An ending of each file's stem that `join` ignores, such as `_mask`.
     """
 
     loads: ClassVar[bool] = True
@@ -48,14 +49,15 @@ class ImageFolder(Source, name="image_folder"):
             SavedListings(root, str(self.path), is_image_file, "images", context) if isinstance(root, Path) else None
         )
         listing: Listing | None = saved.current(with_each_file=context.fills.keeps(self)) if saved else None
-        # This reads the top folder, which may hold all the files, so it is spared where the answer is known.
+        # This check reads the top folder, which may hold all the files, so it is skipped where a saved listing settles
+        # it.
         if listing is None or named_as_splits(map(os.fsdecode, listing.top_folders)):
             refuse_splits(self, root, is_image_file)
         if listing is None and saved is not None:
             listing = saved.scan()
         elif listing is None:
             with context.progress(f"Listing {root}", "files") as advance:
-                listing = Scan(root, is_image_file, advance).listing()
+                listing = FolderScan(root, is_image_file, advance).listing()
         classes = classes_in(listing, self, root, "image", context)
         return ImageFolderReader(listing, classes, self.field, self.strip_suffix, context)
 

@@ -1,4 +1,4 @@
-"""Sources side by side, matched by a key."""
+"""The `join` source, which matches samples by a key."""
 
 import posixpath
 from collections import Counter
@@ -9,22 +9,20 @@ import numpy as np
 
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import definition
-from feedline_server.core.errors import PipelineError
-from feedline_server.core.shortening import few, quoted
-from feedline_server.sources.base import Context, Reader, Source
-from feedline_server.sources.opening import open_source
-from feedline_server.sources.pairing import as_stem, stems_of
+from feedline_server.core.errors import PipelineError, few, quoted
+from feedline_server.sources.base import Context, Source, open_source
+from feedline_server.sources.reader import Reader, RenamedReader, SubsetReader
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.sources.wrappers import Picked, Renamed
-from feedline_server.sources.zip import SideBySide, Zip
+from feedline_server.sources.zip import Zip, ZipReader, as_stem, stems_of
 
 
 @definition
 class Join(Zip, name="join"):
-    """Each sample of the first source gets the fields of the one sample with the same key in each other source.
+    """Gives each sample of the first source the fields of the sample with the same key in each other source.
 
     Attributes:
-        key: The field that holds the key. Folders of images, videos or sounds need none: their key is the file's stem.
+        key: The field that holds the key. Folders of images, videos or sounds need none, since their key is the file's
+            stem.
     """
 
     _: KW_ONLY
@@ -53,15 +51,15 @@ class Join(Zip, name="join"):
             ids = [places[number][key] for key in keys[0]]
             if paths is not None:
                 _refuse_other_folders(paths[0], [paths[number][index] for index in ids])
-            matched.append(Picked(reader, np.array(ids, np.int64)))
-        # A key is served once, and gives way to an image of its name.
+            matched.append(SubsetReader(reader, np.array(ids, np.int64)))
+        # The key's field is served only once, and not at all if an image has the same name.
         for number, field in enumerate(fields):
             others = [other for other, reader in enumerate(matched) if other != number and field in reader.schema]
             if any(other < number or fields[other] != field for other in others):
-                matched[number] = Renamed(
+                matched[number] = RenamedReader(
                     matched[number], {name: name for name in matched[number].schema if name != field}
                 )
-        return SideBySide(matched)
+        return ZipReader(matched)
 
     def _key_field(self, source: Source, reader: Reader) -> str | None:
         names = () if self.key is None else (source.prefix + self.key, self.key)

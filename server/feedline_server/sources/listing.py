@@ -21,11 +21,11 @@ from feedline_server.storage import Place, is_url
 from feedline_server.storage.folders import Entries, entries, entries_of_each
 from feedline_server.storage.paths import encoded
 
-BROKEN_LINK = -1  # In place of a size.
-Wanted: TypeAlias = Callable[[bytes, bytes], bool]
-"""Given a folder's path and a name in it, whether that file holds data."""
+BROKEN_LINK = -1  # This stands in place of a size.
+FileFilter: TypeAlias = Callable[[bytes, bytes], bool]
+"""Says whether a file holds data, given its folder's path and its name."""
 
-# What editors, notebooks, archivers, downloads and operating systems leave behind.
+# Editors, notebooks, archivers, downloads and operating systems leave these files behind.
 _LITTER_NAMES = (
     r"__MACOSX|__pycache__|@eaDir|@Recycle|#recycle|\$RECYCLE\.BIN|RECYCLER|System Volume Information|lost\+found"
     r"|PaxHeaders?(\.\d+)?|(eh)?thumbs\.db|desktop\.ini|Icon\r"
@@ -40,7 +40,7 @@ def is_litter(name: bytes) -> bool:
 
 
 def as_text(name: bytes) -> str:
-    """A file name as text that can be sent and shown, even if it is not UTF-8."""
+    """Returns a file name as text that can be sent and shown, even if it is not UTF-8."""
     return name.decode(errors="backslashreplace")
 
 
@@ -50,11 +50,12 @@ def natural_order(name: str) -> list[str | int]:
 
 
 @dataclass
-class Ignored:
-    """What a scan passed over."""
+class IgnoredFiles:
+    """Counts the files that a scan passed over, by kind."""
 
     kinds: Counter[str] = field(default_factory=Counter)
-    folders_with_other_files: set[bytes] = field(default_factory=set)  # At the top level; litter does not count.
+    # This has only top-level folders. Hidden and system files do not count.
+    folders_with_other_files: set[bytes] = field(default_factory=set)
 
     def __str__(self) -> str:
         shown = self.kinds.most_common(5)
@@ -68,20 +69,20 @@ class Ignored:
 
 
 @dataclass
-class Outline:
+class FolderOutline:
     """What a scan learns about the folders."""
 
-    ignored: Ignored = field(default_factory=Ignored)
+    ignored: IgnoredFiles = field(default_factory=IgnoredFiles)
     runs: list[tuple[bytes, int]] = field(default_factory=list)
-    """In order: a top-level folder, or b"" for the root itself, and the index of the first file of its run."""
+    """Each run of files in one top-level folder, as that folder (b"" for the root) and the first file's index."""
     top_folders: list[bytes] = field(default_factory=list)
-    """With or without files."""
+    """The top-level folders, with or without files."""
     inner_folders: dict[bytes, set[bytes]] = field(default_factory=dict)
-    """Those folders directly in each top-level folder that hold wanted files."""
+    """For each top-level folder, the folders directly in it that hold wanted files."""
 
 
-class Block(NamedTuple):
-    """Some files in a row. All but the names are 64-bit integers."""
+class ListingBlock(NamedTuple):
+    """Some consecutive files of a listing. Every column but the names holds 64-bit integers."""
 
     names: bytes
     ends: bytes
@@ -92,8 +93,8 @@ class Block(NamedTuple):
 class Listing:
     """The wanted files under `root`, sorted by relative path. Each costs its path's length and 25 bytes."""
 
-    def __init__(self, root: Place, outline: Outline, columns: Iterable[bytes | bytearray | memoryview]) -> None:
-        """`columns` are those of all blocks, joined. In a bucket, the `times` are the objects' versions."""
+    def __init__(self, root: Place, outline: FolderOutline, columns: Iterable[bytes | bytearray | memoryview]) -> None:
+        """Takes the joined columns of all blocks. In a bucket, the `times` are the objects' versions."""
         self.root = encoded(root.absolute()) + b"/"
         self.ignored, self.runs = outline.ignored, outline.runs
         self.top_folders, self.inner_folders = outline.top_folders, outline.inner_folders
@@ -113,27 +114,27 @@ class Listing:
         return int(np.asarray(self.sizes).mean())
 
 
-class Scan:
+class FolderScan:
     """One pass over a folder. It gives the files in blocks, so that they need not all be held."""
 
-    def __init__(self, root: Place, wanted: Wanted, advance: Advance) -> None:
+    def __init__(self, root: Place, wanted: FileFilter, advance: Advance) -> None:
         self.root = root
-        self.outline = Outline()
+        self.outline = FolderOutline()
         self.count = 0
         self.finished = False
         self.blocks = self._blocks(wanted, advance)
         self.folder_names, self.folder_times = bytearray(), array("q")
         """Of each local folder: its path, which ends with a zero byte, and `changed_at` just before it was read."""
 
-    def listing(self, earlier: Iterable[Block] = ()) -> Listing:
-        """In memory: the blocks that were taken `earlier`, and the rest."""
-        columns = [bytearray() for _ in Block._fields]
+    def listing(self, earlier: Iterable[ListingBlock] = ()) -> Listing:
+        """Returns a listing in memory, of the blocks that were taken `earlier` and the rest."""
+        columns = [bytearray() for _ in ListingBlock._fields]
         for block in chain(earlier, self.blocks):
             for column, part in zip(columns, block, strict=True):
                 column += part
         return Listing(self.root, self.outline, columns)
 
-    def _blocks(self, wanted: Wanted, advance: Advance) -> Iterator[Block]:
+    def _blocks(self, wanted: FileFilter, advance: Advance) -> Iterator[ListingBlock]:
         root = encoded(self.root) + b"/"
         files = _walk(root, partial(entries, root), b"", wanted, self.outline.ignored, (), self._enter)
         last_prefix, end = None, 0
@@ -150,7 +151,7 @@ class Scan:
             self.count += len(sizes)
             self.finished = len(sizes) < _BLOCK_FILES
             advance(len(sizes))
-            yield Block(bytes(names), ends.tobytes(), sizes.tobytes(), times.tobytes())
+            yield ListingBlock(bytes(names), ends.tobytes(), sizes.tobytes(), times.tobytes())
 
     def _place(self, prefix: bytes, index: int) -> None:
         top, *below = prefix.split(b"/")
@@ -169,12 +170,12 @@ class Scan:
 
 
 def changed_at(status: os.stat_result) -> int:
-    """Archivers and rsync set a folder's modification time back, which they cannot do to its change time."""
+    """Returns when a folder last changed. Archivers and rsync can set back its mtime, but not its ctime."""
     return max(status.st_mtime_ns, status.st_ctime_ns) % (1 << 63)
 
 
 def names_in(folder: Place) -> list[bytes]:
-    """Sorted. Those of folders end in a slash."""
+    """Returns the sorted names in a folder. The names of subfolders end in a slash."""
     return _listed(path := encoded(folder), partial(entries, path)).names
 
 
@@ -182,12 +183,12 @@ def subfolders(folder: Place) -> list[str]:
     return [os.fsdecode(name[:-1]) for name in names_in(folder) if _is_subfolder(name)]
 
 
-def holds(folder: Place, wanted: Wanted) -> bool:
-    return next(walk(folder, wanted, Ignored()), None) is not None
+def holds(folder: Place, wanted: FileFilter) -> bool:
+    return next(walk(folder, wanted, IgnoredFiles()), None) is not None
 
 
-def walk(root: Place, wanted: Wanted, ignored: Ignored) -> Iterator[tuple[bytes, bytes, int]]:
-    """Yield the relative folder (empty, or ending in a slash), name and size of each wanted file. Follows links."""
+def walk(root: Place, wanted: FileFilter, ignored: IgnoredFiles) -> Iterator[tuple[bytes, bytes, int]]:
+    """Yields the relative folder (empty, or ending in a slash), name and size of each wanted file. It follows links."""
     folder = encoded(root) + b"/"
     return (file[:3] for file in _walk(folder, partial(entries, folder), b"", wanted, ignored, (), lambda *_: None))
 
@@ -196,8 +197,8 @@ def _walk(
     folder: bytes,
     lister: Callable[[], Entries],
     prefix: bytes,
-    wanted: Wanted,
-    ignored: Ignored,
+    wanted: FileFilter,
+    ignored: IgnoredFiles,
     above: tuple[bytes, ...],
     enter: Callable[[bytes, bytes], None],
 ) -> Iterator[tuple[bytes, bytes, int, int]]:
@@ -234,7 +235,7 @@ def _is_subfolder(name: bytes) -> bool:
 
 
 def size_and_time(path: bytes) -> tuple[int, int] | None:
-    """None for pipes, sockets and devices."""
+    """Returns a file's size and modification time, or None for a pipe, a socket or a device."""
     try:
         status = os.stat(path)
     except OSError as error:
@@ -243,3 +244,12 @@ def size_and_time(path: bytes) -> tuple[int, int] | None:
         raise PipelineError(f"{as_text(path)}: {error.strerror}") from None
     # A damaged file system can give times that do not fit 64 bits.
     return (status.st_size, status.st_mtime_ns % (1 << 63)) if stat.S_ISREG(status.st_mode) else None
+
+
+Block = ListingBlock  # SHIM
+
+Scan = FolderScan  # SHIM
+
+Ignored = IgnoredFiles  # SHIM
+
+Wanted = FileFilter  # SHIM

@@ -1,4 +1,4 @@
-"""Gives the sources of a mix one numbering of their classes. Names decide, never the numbers that they had."""
+"""Gives the sources of a mix one numbering of their classes, by matching the class names."""
 
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
@@ -7,32 +7,30 @@ from itertools import repeat
 
 import numpy as np
 
-from feedline_server.core.errors import PipelineError
+from feedline_server.core.errors import PipelineError, elided, quoted
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Field, Slice
-from feedline_server.core.shortening import elided, quoted
-from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.base import Context, Source, open_source
 from feedline_server.sources.classes import MAX_CLASSES, given_classes, mask_of, names_by_value, sort_classes
 from feedline_server.sources.coco.source import BACKGROUND
 from feedline_server.sources.compound import Compound
-from feedline_server.sources.opening import open_source
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import column_as_text, scan_as_text
-from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage.watch import Watch
 
 
 @dataclass(frozen=True)
-class _Naming:
+class _SourceClasses:
     """One source's classes."""
 
     names: Mapping[str, str]
-    """By the stored value, as text. They are in the source's order."""
+    """The class that each stored value stands for, by that value as text, in the source's order."""
     is_given: bool
-    """Whether that order is the source's own, and not just that of sorted text."""
+    """Whether the source has set that order. Otherwise the names are just sorted."""
 
 
 def with_common_classes(mix: Compound, readers: Sequence[Reader], context: Context) -> Sequence[Reader]:
-    """The readers have the same fields. Folders know their classes, and other sources have options for the label's."""
+    """Returns the readers with their class fields renumbered. All readers must have the same fields."""
     first = readers[0]
     names = [name for name in first.schema if any(reader.schema[name].classes for reader in readers)]
     asked = (name.removeprefix(mix.prefix) for name in context.label_names)
@@ -48,7 +46,7 @@ def with_common_classes(mix: Compound, readers: Sequence[Reader], context: Conte
         )
     for name in names:
         namings = [
-            _naming(f"mix: sources[{number}]", readers[number], name, _declared(source, name, context), context)
+            _classes_of(f"mix: sources[{number}]", readers[number], name, _declared(source, name, context), context)
             for number, source in enumerate(mix.sources)
         ]
         reserved = [BACKGROUND] if any(_has_background(reader.schema[name]) for reader in readers) else []
@@ -62,12 +60,12 @@ def _are_single(name: str, readers: Sequence[Reader]) -> bool:
 
 
 def _has_background(field: Field) -> bool:
-    """Detectors and losses know it only as class 0."""
+    """Returns whether class 0 is the background, which is where detectors and losses expect it."""
     return bool(field.objects or field.kind == "mask") and (field.classes or ())[:1] == (BACKGROUND,)
 
 
 def _declared(source: Source, name: str | None, context: Context) -> tuple[str, ...]:
-    """The classes that are set on a source, or else on a part of it that has the field."""
+    """Returns the classes that are set on a source, or else on a part of it that has the field."""
     for part in source.parts():
         has_options = (part.classes, part.classes_from) != (None, None)
         if has_options and (name is None or part is source or name in open_source(part, context).schema):
@@ -75,11 +73,11 @@ def _declared(source: Source, name: str | None, context: Context) -> tuple[str, 
     return ()
 
 
-def _naming(where: str, reader: Reader, name: str, declared: Sequence[str], context: Context) -> _Naming:
-    """Numbers are read as a pipeline of this source alone would read them."""
+def _classes_of(where: str, reader: Reader, name: str, declared: Sequence[str], context: Context) -> _SourceClasses:
+    """Returns one source's classes. Numbers mean what they would mean in a pipeline of this source alone."""
     field = reader.schema[name]
     if field.classes:
-        return _Naming(names_by_value(field, field.classes), is_given=True)
+        return _SourceClasses(names_by_value(field, field.classes), is_given=True)
     if not _are_single(name, [reader]):
         raise PipelineError(
             f'{where}: its "{name}" is a list or a mask without names, so it cannot be matched with the classes of the '
@@ -96,42 +94,44 @@ def _naming(where: str, reader: Reader, name: str, declared: Sequence[str], cont
         if len(found) > MAX_CLASSES:
             raise PipelineError(f'{where}: "{name}" has more than {MAX_CLASSES:,} values, too many for classes')
     if not declared:
-        return _Naming({text: text for text in sort_classes(found)}, is_given=False)
+        return _SourceClasses({text: text for text in sort_classes(found)}, is_given=False)
     names = names_by_value(field, declared)
     if strangers := found - names.keys():
         raise PipelineError(f'{where}: "{name}" has the value "{min(strangers)}", which is none of its `classes`')
-    return _Naming(names, is_given=True)
+    return _SourceClasses(names, is_given=True)
 
 
 def _common_order(
-    mix: Source, name: str, namings: Sequence[_Naming], reserved: Sequence[str], context: Context
+    mix: Source, name: str, namings: Sequence[_SourceClasses], reserved: Sequence[str], context: Context
 ) -> Sequence[str]:
-    """Those `reserved` come first. A source that has all the classes keeps its labels, so that they go on fitting its
-    validation set."""
-    every = {_spelled(text) for naming in namings for text in naming.names.values()}.difference(reserved)
+    """Returns all classes, with the `reserved` ones first.
+
+    A source that has all the classes keeps its labels, so that they still fit its validation set.
+    """
+    every = {_normalized(text) for naming in namings for text in naming.names.values()}.difference(reserved)
     order = given_classes(every, mix.classes, mix.classes_from, context, f'mix: "{name}"')
     if order is None:
-        orders = ([*map(_spelled, naming.names.values())] for naming in namings if naming.is_given)
+        orders = ([*map(_normalized, naming.names.values())] for naming in namings if naming.is_given)
         order = next(filter(every.issubset, orders), None) or sort_classes(every)
     return list(dict.fromkeys([*reserved, *order]))
 
 
-def _spelled(text: str) -> str:
-    """As the names of class folders are."""
+def _normalized(text: str) -> str:
+    """Normalizes a name in the way that the names of class folders are normalized."""
     return unicodedata.normalize("NFC", text)
 
 
-class _Renumbered(Wrapper):
-    def __init__(self, inner: Reader, name: str, naming: _Naming, classes: Sequence[str]) -> None:
+class _Renumbered(ReaderWrapper):
+    def __init__(self, inner: Reader, name: str, naming: _SourceClasses, classes: Sequence[str]) -> None:
         super().__init__(inner)
         places = {text: number for number, text in enumerate(classes)}
-        self._name, self._numbers = name, {value: places[_spelled(text)] for value, text in naming.names.items()}
+        self._name, self._numbers = name, {value: places[_normalized(text)] for value, text in naming.names.items()}
         field = replace(inner.schema[name], dtype=np.dtype(np.int64), classes=tuple(classes))
         self.schema = inner.schema | {name: mask_of(classes) if field.kind == "mask" else field}
         self.options = digest_of_value([inner.options, name, self._numbers])
         labels = digest_of_value([inner.fingerprint.get("labels"), name, self._numbers])
         self.fingerprint = {**inner.fingerprint, "labels": labels}
-        # A class that is spelled in two ways shows here.
+        # This note makes it visible if a class is spelled in two ways.
         if lacking := [classes[number] for number in sorted(set(places.values()) - set(self._numbers.values()))]:
             listed = elided(quoted(lacking))
             note = f"lacks {len(lacking):,} of the {len(classes):,} classes: {listed}"

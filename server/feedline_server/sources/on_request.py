@@ -1,4 +1,4 @@
-"""Samples that trainers name or send."""
+"""The `on_request` source, whose samples are the files that trainers name and the data that they send."""
 
 import os
 import stat
@@ -11,9 +11,9 @@ from feedline import InvalidRequestError
 from feedline_server.core.definition import Location, definition
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
-from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.base import Context, Source
 from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, read_image_files
-from feedline_server.sources.wrappers import Picked
+from feedline_server.sources.reader import Reader, SubsetReader
 from feedline_server.storage import ObjectPath, ObjectReader, Place
 from feedline_server.storage.paths import encoded
 from feedline_server.storage.reader import states
@@ -25,7 +25,7 @@ _NO_SUCH_FILE = "there is no such file under the source's root"
 
 @definition
 class OnRequest(Source, name="on_request"):
-    """Has no samples of its own: it serves `client.load`. Nothing is scanned, so files may appear at any time.
+    """Has no samples of its own, and serves `client.load`. Nothing is scanned, so files may appear at any time.
 
     Attributes:
         path: The folder that file names start from, and cannot leave. Without it, trainers can only send data.
@@ -39,11 +39,11 @@ class OnRequest(Source, name="on_request"):
         root = None if self.path is None else context.resolve(self.path).absolute()
         if root is not None and not root.is_dir():
             raise PipelineError(f"{root}: no such folder")
-        return Items({"image": ENCODED_IMAGE}, {}, {}, 0, root)
+        return RequestReader({"image": ENCODED_IMAGE}, {}, {}, 0, root)
 
 
-class Items(Reader):
-    """The items of one request. In an image or mask field, a `str` names a file under `root`."""
+class RequestReader(Reader):
+    """Reads the items of one request. In an image or mask field, a `str` names a file under `root`."""
 
     def __init__(
         self, schema: Schema, columns: Mapping[str, Column], lengths: Mapping[str, Ids], rows: int, root: Place | None
@@ -77,9 +77,11 @@ class Items(Reader):
                         column[row] = content
 
 
-class NamedSamples(Picked):
-    """Samples of an image folder that a trainer has named, with -1 for names that it does not have. As for any name,
-    links may not lead out of the root."""
+class NamedFilesReader(SubsetReader):
+    """Reads the samples of an image folder that a trainer has named. Links may not lead out of the root.
+
+    `ids` has -1 for each name that the folder does not have.
+    """
 
     def __init__(self, inner: Reader, ids: Ids, names: Sequence[str]) -> None:
         super().__init__(inner, ids.clip(0))
@@ -100,8 +102,10 @@ class NamedSamples(Picked):
 
 
 def _find(root: Place | None, names: Mapping[int, str], samples: Slice, watch: Watch) -> dict[int, ImageFile]:
-    """By row, the named files under `root`. The other rows are marked bad. Whether anything exists outside the root
-    stays unsaid."""
+    """Returns the named files under `root` by row, and marks the other rows as bad.
+
+    Its messages never reveal whether a file exists outside the root.
+    """
     for name in names.values():
         if root is None:
             raise InvalidRequestError(f"{name!r} cannot be read: the source has no `path`, so send the image's bytes")
@@ -130,10 +134,11 @@ def _refusal(name: str) -> InvalidRequestError:
 
 
 def _confined(root: Path, name: str) -> tuple[bytes, int]:
-    """The path and size of a local file, which no link has led out of `root`."""
+    """Returns the path and size of a local file. Raises if a link leads out of `root`."""
     path = os.fspath(root)
     try:
-        for part in name.split("/"):  # One system call for each part, and realpath's many only where it is needed.
+        # This costs one system call for each part. The costlier realpath is called only for links and "..".
+        for part in name.split("/"):
             path = f"{path}/{part}"
             status = os.lstat(path)
             if part == ".." or stat.S_ISLNK(status.st_mode):
@@ -150,3 +155,8 @@ def _confined(root: Path, name: str) -> tuple[bytes, int]:
     if not stat.S_ISREG(status.st_mode):
         raise BadSampleError("unsupported", "it is not a regular file")
     return os.fsencode(path), status.st_size
+
+
+Items = RequestReader  # SHIM
+
+NamedSamples = NamedFilesReader  # SHIM

@@ -22,32 +22,34 @@ from feedline_server.sources.base import Context
 from feedline_server.sources.image_files import sample_of
 from feedline_server.sources.listing import (
     BROKEN_LINK,
-    Block,
-    Ignored,
+    FileFilter,
+    FolderOutline,
+    FolderScan,
+    IgnoredFiles,
     Listing,
-    Outline,
-    Scan,
-    Wanted,
+    ListingBlock,
     as_text,
     changed_at,
     size_and_time,
 )
 from feedline_server.sources.splits import named_as_splits
 
-VERSION = 1  # Of the format, and of the rules for which files are listed.
+VERSION = 1  # This covers the format, and the rules for which files are listed.
 LARGE_FILES = 100_000
 WARMED_FILES = 10_000
 SLOW_SECONDS = 10.0
 _FILES_PER_REPORT = 10_000
 _FOLDER_NAMES, _FOLDER_TIMES, _OUTDATED = "folder-names", "folder-times", "outdated"
-_FIRST_RELEASE_FOLDERS = 2000  # It kept the times of at most so many folders, in the manifest.
+_FIRST_RELEASE_FOLDERS = 2000  # Listings of format 1 may hold the times of up to this many folders in the manifest.
 _log = logging.getLogger("feedline")
 
 
 class SavedListing(Listing):
+    """A listing that is mapped from the cache."""
+
     def __init__(self, root: Path, folder: Path, entry: Entry, *, is_new: bool) -> None:
         self._folder, self._contents = folder, entry.contents
-        super().__init__(root, _outline(entry.contents), (entry.files[name] for name in Block._fields))
+        super().__init__(root, _outline(entry.contents), (entry.files[name] for name in ListingBlock._fields))
         date = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.contents["began"]))
         self.note = (
             f"saved the listing of {len(self):,} files for later starts"
@@ -62,7 +64,7 @@ class SavedListing(Listing):
         return int(self._contents["mean_size"])
 
     def retire(self) -> bool:
-        """Have the next start list the folder anew. False if the cache cannot be written."""
+        """Makes the next start list the folder anew. Returns False if the cache cannot be written."""
         try:
             (self._folder / _OUTDATED).touch()
         except OSError:
@@ -71,10 +73,13 @@ class SavedListing(Listing):
 
 
 class SavedListings:
-    """Those of one folder. A renewed one gets the next number, and the one before it stays: on a network file system,
-    removing it would take it from the servers on other machines that still have it mapped."""
+    """The saved listings of one folder.
 
-    def __init__(self, root: Path, shown: str, wanted: Wanted, kind: str, context: Context) -> None:
+    A renewed listing gets the next number, and the one before it stays. On a network file system, removing that one
+    would take it from the servers on other machines that still have it mapped.
+    """
+
+    def __init__(self, root: Path, shown: str, wanted: FileFilter, kind: str, context: Context) -> None:
         self._root, self._wanted, self._context = root, wanted, context
         self._task = f"Listing {shown}"
         self._what = f"the listing of {as_text(os.fsencode(root.absolute()))}"
@@ -83,7 +88,10 @@ class SavedListings:
         self._why = "--rescan was given" if self._numbers else entries.NOTHING_CACHED
 
     def current(self, *, with_each_file: bool) -> SavedListing | None:
-        """The latest, unless there is a reason to scan. Only a look at each file shows one that was rewritten."""
+        """Returns the latest listing, or None if the folder must be scanned.
+
+        `with_each_file` checks every file and not just a sample, which is the only way to see that one was rewritten.
+        """
         if not self._numbers or self._context.rescan:
             return None
         try:
@@ -112,7 +120,7 @@ class SavedListings:
         began, deadline = time.time(), time.monotonic() + SLOW_SECONDS
         enough = WARMED_FILES if self._context.save_listings else LARGE_FILES
         with self._context.progress(self._task, "files") as advance:
-            scan, first = Scan(self._root, self._wanted, advance), []
+            scan, first = FolderScan(self._root, self._wanted, advance), []
             for block in scan.blocks:
                 first.append(block)
                 # An earlier listing is always replaced, or the next start would go back to it.
@@ -128,10 +136,10 @@ class SavedListings:
                 _log.warning("The folder will be scanned again at the next start: %s.", error)
             if scan.count == held:
                 return scan.listing(first)
-        with self._context.progress(self._task, "files") as advance:  # What was written is lost.
-            return Scan(self._root, self._wanted, advance).listing()
+        with self._context.progress(self._task, "files") as advance:  # The blocks that were written are lost.
+            return FolderScan(self._root, self._wanted, advance).listing()
 
-    def _save(self, scan: Scan, first: list[Block], began: float) -> SavedListing:
+    def _save(self, scan: FolderScan, first: list[ListingBlock], began: float) -> SavedListing:
         folder = self._folder(max(self._numbers, default=0) + 1)
         write = partial(_write, scan, chain(first, scan.blocks), began)
         entry = entries.obtain(folder, str(VERSION), write, self._context.progress, self._what)
@@ -140,7 +148,7 @@ class SavedListings:
         return SavedListing(self._root, folder, entry, is_new=entry.contents["began"] == began)
 
     def _folder(self, number: int) -> Path:
-        """Named with 24 hex digits, as all entries are."""
+        """Returns a listing's folder, whose name has 24 hex digits like that of every cache entry."""
         return self._context.cache_dir / "listings" / f"{number:04x}{self._key}"
 
     def _existing(self) -> list[int]:
@@ -186,16 +194,16 @@ def _check_files(listing: Listing, indexes: Iterable[int]) -> None:
             raise UnusableError(f'its file "{as_text(listing.name(index))}" has changed')
 
 
-def _write(scan: Scan, blocks: Iterable[Block], began: float, folder: Path) -> dict[str, Any]:
+def _write(scan: FolderScan, blocks: Iterable[ListingBlock], began: float, folder: Path) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        files = [stack.enter_context((folder / name).open("wb")) for name in Block._fields]
+        files = [stack.enter_context((folder / name).open("wb")) for name in ListingBlock._fields]
         for block in blocks:
             for file, part in zip(files, block, strict=True):
                 file.write(part)
     (folder / _FOLDER_NAMES).write_bytes(scan.folder_names)
     (folder / _FOLDER_TIMES).write_bytes(scan.folder_times)
     outline = scan.outline
-    listing = Listing(scan.root, outline, (np.memmap(folder / name, mode="r").data for name in Block._fields))
+    listing = Listing(scan.root, outline, (np.memmap(folder / name, mode="r").data for name in ListingBlock._fields))
     return {
         "began": began,
         "fingerprint": listing.fingerprint(),
@@ -204,28 +212,30 @@ def _write(scan: Scan, blocks: Iterable[Block], began: float, folder: Path) -> d
         "folders_with_other_files": [*map(_text, outline.ignored.folders_with_other_files)],
         "runs": [(_text(name), start) for name, start in outline.runs],
         "top_folders": [*map(_text, outline.top_folders)],
-        "inner_folders": {_text(top): [*map(_text, _telling(inner))] for top, inner in outline.inner_folders.items()},
+        "inner_folders": {
+            _text(top): [*map(_text, _folders_for_checks(inner))] for top, inner in outline.inner_folders.items()
+        },
     }
 
 
-def _outline(contents: dict[str, Any]) -> Outline:
-    return Outline(
-        Ignored(Counter(contents["ignored"]), {*map(_bytes, contents["folders_with_other_files"])}),
+def _outline(contents: dict[str, Any]) -> FolderOutline:
+    return FolderOutline(
+        IgnoredFiles(Counter(contents["ignored"]), {*map(_bytes, contents["folders_with_other_files"])}),
         [(_bytes(name), start) for name, start in contents["runs"]],
         [*map(_bytes, contents["top_folders"])],
         {_bytes(top): {*map(_bytes, inner)} for top, inner in contents["inner_folders"].items()},
     )
 
 
-def _telling(inner_folders: set[bytes]) -> list[bytes]:
-    """There may be one for each file. The checks need only those named as splits, and whether there is another."""
+def _folders_for_checks(inner_folders: set[bytes]) -> list[bytes]:
+    """Keeps the folders that are named as splits, and one other. The checks need no more, and there may be millions."""
     splits = named_as_splits(map(as_text, inner_folders))
     others = (name for name in inner_folders if as_text(name) not in splits)
     return [name for name in inner_folders if as_text(name) in splits] + sorted(others)[:1]
 
 
 def _text(name: bytes) -> str:
-    return name.decode("latin-1")  # Keeps any bytes, under any locale.
+    return name.decode("latin-1")  # Latin-1 keeps any bytes, under any locale.
 
 
 def _bytes(text: str) -> bytes:

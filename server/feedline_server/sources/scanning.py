@@ -1,4 +1,4 @@
-"""Reads whole columns at start-up, for what depends on all the data."""
+"""Reads whole columns at start-up, for the steps and checks that depend on all the data."""
 
 from collections.abc import Collection, Iterator
 
@@ -8,16 +8,16 @@ from feedline._protocol.arguments import unknown
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Column, Slice
 from feedline_server.host.progress import Progress
-from feedline_server.sources.base import Reader
+from feedline_server.sources.reader import Reader
 from feedline_server.storage.watch import retrying
 
 _BLOCK_BYTES = 32 << 20
 _BLOCK_ROWS = 1 << 16
-_PICTURE_BYTES = 2 << 20  # Once it is decoded.
+_PICTURE_BYTES = 2 << 20  # This is an estimate of a decoded picture's size.
 
 
 def scan(reader: Reader, fields: Collection[str], progress: Progress, purpose: str) -> Iterator[Slice]:
-    """All samples in order. The blocks depend on the data alone, so sums over them always round alike."""
+    """Yields all samples in order. The blocks depend only on the data, so sums over them always round alike."""
     reader.require_whole()
     row_bytes = sum(reader.schema[name].padded_bytes for name in fields)
     if any(reader.schema[name].kind != "data" for name in fields):
@@ -32,7 +32,7 @@ def scan(reader: Reader, fields: Collection[str], progress: Progress, purpose: s
 
 
 def scan_as_text(reader: Reader, name: str, progress: Progress, option: str) -> Iterator[list[str | None]]:
-    """A field's single values as text, block by block, and None for bad samples. `option` is what named the field."""
+    """Yields a field's values as text, block by block, with None for bad samples. Errors name `option`."""
     if name not in reader.schema:
         raise PipelineError(f"{option}: {unknown('field', name, reader.schema)}")
     if reader.schema[name].shape or reader.schema[name].kind != "data":
@@ -45,7 +45,7 @@ def scan_as_text(reader: Reader, name: str, progress: Progress, option: str) -> 
 
 
 def column_as_text(column: Column) -> list[str]:
-    """Flattened, with "" for NaN. 5 and 5.0 are spelled alike, since one missing value turns a column into floats."""
+    """Flattens a column into text, with "" for NaN. 5.0 is spelled 5, since a missing value makes a column float."""
     values = column.ravel()
     if values.dtype != object:
         distinct, places = np.unique(values, return_inverse=True)
@@ -59,7 +59,7 @@ def column_as_text(column: Column) -> list[str]:
 
 
 def probes(reader: Reader, fields: Collection[str], count: int = 64) -> Iterator[Slice]:
-    """A few samples from all over the source, one at a time."""
+    """Yields a few samples from all over the source, one at a time."""
     for ids in np.unique(np.linspace(0, len(reader) - 1, count).astype(np.int64))[:, None]:
         reader.read(samples := reader.slice(ids), fields, retrying)
         yield samples

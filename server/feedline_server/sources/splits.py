@@ -1,4 +1,4 @@
-"""Tells which names of files, folders and pipelines stand for splits (train, validation ...)."""
+"""Recognizes the names of files, folders and pipelines that stand for splits, such as train and validation."""
 
 import functools
 import re
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from feedline_server.core.errors import PipelineError, StorageError
-from feedline_server.sources.listing import Wanted, as_text, holds, names_in, subfolders
+from feedline_server.sources.listing import FileFilter, as_text, holds, names_in, subfolders
 from feedline_server.storage import Place
 
 _NAMES = {name: name for name in ("train", "val", "valid", "validation", "eval", "dev", "test", "holdout")}
@@ -23,24 +23,26 @@ _HASH = re.compile(r"(?<![a-z0-9])(?=[a-f]*[0-9])[0-9a-f]{6,}(?![a-z0-9])")
 _MAY_NAME_A_SPLIT = re.compile(rf"{_SPLIT}|h[eo]ld.out", re.IGNORECASE)
 
 
-class _Mention(NamedTuple):
+class _SplitName(NamedTuple):
     split: str
     rest: tuple[str, ...]
-    """The name's other words, sorted, without those that say nothing."""
+    """The name's other words, sorted, without words such as "data" that say nothing."""
 
 
-class Membership(NamedTuple):
-    """That a file belongs to a split."""
+class FileSplit(NamedTuple):
+    """The split that a file belongs to."""
 
     split: str
     rest: tuple[str, ...]
     by: str
-    """The file's path, up to the name that says so."""
+    """The file's path, up to the part that names the split."""
 
 
 def role_of(name: str) -> Literal["training", "held out"] | None:
-    """What a pipeline is for, going by the words of its name, as in `train_small` or `val2017`. None if they do not
-    say, as in `latest`, or say both, as in `train_eval`."""
+    """Returns what a pipeline is for, going by a name such as `train_small` or `val2017`.
+
+    The result is None if the name's words do not say, as in `latest`, or say both, as in `train_eval`.
+    """
     if not _MAY_NAME_A_SPLIT.search(name):
         return None
     is_training = {_NAMES[word] == "train" for word in words_of(name) if word in _NAMES}
@@ -48,13 +50,13 @@ def role_of(name: str) -> Literal["training", "held out"] | None:
 
 
 def any_held_out(names: Iterable[str]) -> bool:
-    """Quickly: False only if none of the names can stand for a held-out split."""
+    """Is a quick test, which returns False only if none of the names can stand for a held-out split."""
     joined = "\0".join(names).lower()
     return any(word in joined for word in ("val", "dev", "test", "tst", "hold", "held"))
 
 
 def words_of(name: str) -> list[str]:
-    """In lower case, without numbers and hashes."""
+    """Returns a name's words in lower case, without numbers and hashes."""
     words = [word.lower() for word in _WORD.findall(_HASH.sub("", name))]
     words = re.sub(r"\b(h[eo]ld) out\b", r"\1out", " ".join(words)).split()
     parts = (found.groups() if (found := _RUN_TOGETHER.fullmatch(word)) else [word] for word in words)
@@ -62,40 +64,41 @@ def words_of(name: str) -> list[str]:
 
 
 def without_split(name: str) -> str:
-    """`x` for `x_train`, and `data` for `train`."""
+    """Removes the split from a name. `x_train` becomes `x`, and `train` becomes `data`."""
     places = re.finditer(rf"[-_. ]*(?:{_SPLIT})", name, re.IGNORECASE) if role_of(name) else ()
     rests = (name[: place.start()] + name[place.end() :] for place in places)
     return next((rest.strip("-_. ") or "data" for rest in rests if not role_of(rest)), name)
 
 
 def in_order(splits: Iterable[str]) -> list[str]:
-    """From `train` to `test`."""
+    """Sorts the names of splits, from `train` to `test`."""
     return sorted(set(splits), key=lambda name: (list(_NAMES).index(name.partition("_")[0]), name))
 
 
 def named_as_splits(names: Iterable[str]) -> dict[str, str]:
-    """Those of some neighbouring names that stand for a split, and which."""
+    """Takes the names in one folder, and maps those that stand for a split to that split."""
     spelled = _spelled_out([*filter(_MAY_NAME_A_SPLIT.search, names)])
-    mentions = {name: mention for name, words in spelled.items() if (mention := _mention(words))}
+    mentions = {name: mention for name, words in spelled.items() if (mention := _split_name(words))}
     # seg_train beside seg_test are splits; bullet_train beside test_tube are not.
     alike = Counter(rest for _, rest in set(mentions.values()))
     return {name: split for name, (split, rest) in mentions.items() if not rest or alike[rest] > 1}
 
 
-def splits_of_files(paths: Collection[str], where: Place | None = None) -> dict[str, Membership]:
-    """The split of those relative paths that name one, in a folder's name or in the file's own.
+def splits_of_files(paths: Collection[str], where: Place | None = None) -> dict[str, FileSplit]:
+    """Returns the split of each relative path that names one, in a folder's name or in the file's own.
 
-    What is unclear is refused if there is a `where` to name, and otherwise counts as no split."""
+    An unclear name is refused if there is a `where` for the message, and otherwise counts as no split.
+    """
     spelled = _spelled_out([*filter(_MAY_NAME_A_SPLIT.search, paths)])
     found = {path: each for path, words in spelled.items() if (each := [*_memberships(path, words)])}
     if not found:
         return {}
     mentions = {(one.split, one.rest) for each in found.values() for one in each}
-    # As in named_as_splits, and reviews_test.csv is also a split beside reviews.csv.
+    # The rule is that of named_as_splits, but reviews_test.csv is also a split beside reviews.csv.
     alike = Counter(rest for _, rest in mentions)
     alike.update({_rest(words_of(_stem(path.rpartition("/")[2]))) for path in paths if path not in found})
 
-    def is_sure(one: Membership) -> bool:
+    def is_sure(one: FileSplit) -> bool:
         return alike[one.rest] > 1 or _QUALIFIERS.issuperset(one.rest) or one.split in ("validation", "holdout")
 
     sure = {path: [*filter(is_sure, each)] for path, each in found.items()}
@@ -115,7 +118,7 @@ def splits_of_files(paths: Collection[str], where: Place | None = None) -> dict[
 
 
 def refuse_merged_splits(paths: Collection[str], where: Place, advice: str) -> None:
-    """For the files that one source has found under `where`."""
+    """Raises if the files that one source has found under `where` belong to different splits."""
     found = splits_of_files(paths, where)
     examples = {one.split: path for path, one in reversed(found.items())}
     if len(examples) == 1 and "train" not in examples and not named_as_splits([where.name]) and len(found) < len(paths):
@@ -126,20 +129,21 @@ def refuse_merged_splits(paths: Collection[str], where: Place, advice: str) -> N
 
 
 def split_of_place(path: Place) -> tuple[str, list[Place]] | None:
-    """The split that a file or folder belongs to as a whole, and the like files or folders of the training split.
+    """Returns the split of a whole file or folder, and the matching files or folders of the training split.
 
-    A name such as `test` is enough. One such as `mnist_test`, or that of a folder above, counts only beside another
-    split's, since `blood_test.csv` and `dev/photos` are no splits."""
+    A name such as `test` is enough. A name such as `mnist_test`, or that of a folder above, counts only beside another
+    split's, since `blood_test.csv` and `dev/photos` are not splits.
+    """
     for depth, place in enumerate([path, *path.parents][:3]):
         if place.parent == place:  # A bucket named `dev` is more likely a stage of some project's.
             break
-        if not role_of(place.name) or (mention := _mention(place.name, not place.is_dir())) is None:
+        if not role_of(place.name) or (mention := _split_name(place.name, not place.is_dir())) is None:
             continue
         try:
             names = [as_text(name) for name in names_in(place.parent)]
-        except (PipelineError, StorageError):  # Leave to read a folder need not cover the one above it.
+        except (PipelineError, StorageError):  # Permission to read a folder need not cover its parent.
             names = []
-        neighbours = {name.rstrip("/"): _mention(name.rstrip("/"), not name.endswith("/")) for name in names}
+        neighbours = {name.rstrip("/"): _split_name(name.rstrip("/"), not name.endswith("/")) for name in names}
         splits = {name: one.split for name, one in neighbours.items() if one and one.rest == mention.rest}
         if len(set(splits.values())) > 1 or not (depth or mention.rest):
             below = str(path if path.is_dir() or not depth else path.parent).removeprefix(str(place)).lstrip("/")
@@ -147,12 +151,12 @@ def split_of_place(path: Place) -> tuple[str, list[Place]] | None:
     return None
 
 
-def find_splits(root: Place, wanted: Wanted) -> dict[str, str]:
-    """Where other subfolders would be classes: that of each split, with `train` first. Empty if there are none."""
+def find_splits(root: Place, wanted: FileFilter) -> dict[str, str]:
+    """Returns the subfolder of each split, with `train` first. The result is empty if the subfolders are classes."""
     folders = subfolders(root)
     named = named_as_splits(folders)
     # train_aug and test_clean are splits if the same classes lie in both.
-    likely = {folder: mention.split for folder in folders if (mention := _mention(folder))}
+    likely = {folder: mention.split for folder in folders if (mention := _split_name(folder))}
     if len(set(likely.values())) > 1 and len(named) < 2:
         inner = Counter(name for folder in likely for name in subfolders(root / folder))
         named = likely if max(inner.values(), default=0) == len(likely) else named
@@ -175,9 +179,11 @@ def find_splits(root: Place, wanted: Wanted) -> dict[str, str]:
     return {name: splits[name] for name in in_order(splits)}
 
 
-def pipeline_names(files: Mapping[str, Membership], where: Place) -> dict[str, str]:
-    """For each file, the pipeline that serves it. `dev-clean` and `dev-other` stay apart, unlike `x_dev` and `y_dev`
-    beside `x_train` and `y_train`."""
+def pipeline_names(files: Mapping[str, FileSplit], where: Place) -> dict[str, str]:
+    """Returns the name of the pipeline that serves each file.
+
+    `dev-clean` and `dev-other` get a pipeline each. `x_dev` and `y_dev` share one if `x_train` and `y_train` exist.
+    """
     _refuse_folds(files, where)
     rests: dict[str, set[tuple[str, ...]]] = {}
     for one in files.values():
@@ -186,8 +192,8 @@ def pipeline_names(files: Mapping[str, Membership], where: Place) -> dict[str, s
     return {path: "_".join([one.split, *one.rest * (one.split in apart)]) for path, one in files.items()}
 
 
-def _refuse_folds(files: Mapping[str, Membership], where: Place) -> None:
-    """One fold's training samples are another's test samples."""
+def _refuse_folds(files: Mapping[str, FileSplit], where: Place) -> None:
+    """Refuses the folds of a cross-validation, since one fold's training samples are another's test samples."""
     seen: dict[tuple[str, str], tuple[str, str]] = {}
     for path, one in files.items():
         above = "/".join(part for part in one.by.split("/")[:-1] if "=" not in part)
@@ -198,7 +204,7 @@ def _refuse_folds(files: Mapping[str, Membership], where: Place) -> None:
 
 
 def _spelled_out(paths: Sequence[str]) -> dict[str, str]:
-    """For each path, itself. But `mnisttest` is `mnist_test` where there is a `mnisttrain`, unlike `latest`."""
+    """Maps `mnisttest` to `mnist_test` if there is a `mnisttrain`, and other paths, such as `latest`, to themselves."""
     starts = {start for path in paths for start in _BEFORE_TRAIN.findall(path)}
     if not starts:
         return {path: path for path in paths}
@@ -207,20 +213,20 @@ def _spelled_out(paths: Sequence[str]) -> dict[str, str]:
     return {path: joined.sub(r"\1_\2", path) if is_paired else path for path in paths}
 
 
-def _memberships(path: str, spelled_out: str) -> Iterable[Membership]:
+def _memberships(path: str, spelled_out: str) -> Iterable[FileSplit]:
     parts = path.split("/")
     for depth, part in enumerate(spelled_out.split("/"), 1):
-        if mention := _mention(part, depth == len(parts)):
-            yield Membership(*mention, "/".join(parts[:depth]))
+        if mention := _split_name(part, depth == len(parts)):
+            yield FileSplit(*mention, "/".join(parts[:depth]))
 
 
 @functools.lru_cache(1024)
-def _mention(name: str, is_file: bool = False) -> _Mention | None:
+def _split_name(name: str, is_file: bool = False) -> _SplitName | None:
     if not _MAY_NAME_A_SPLIT.search(name):
         return None
     words = words_of(_stem(name) if is_file else name.rpartition("=")[2])
     splits = {_NAMES[word] for word in words if word in _NAMES}
-    return _Mention(splits.pop(), _rest(words)) if len(splits) == 1 else None
+    return _SplitName(splits.pop(), _rest(words)) if len(splits) == 1 else None
 
 
 def _rest(words: Iterable[str]) -> tuple[str, ...]:
@@ -228,7 +234,7 @@ def _rest(words: Iterable[str]) -> tuple[str, ...]:
 
 
 def _stem(name: str) -> str:
-    """Without what follows a dot, unless that names the split, as in `wiki.train.tsv`."""
+    """Removes what follows a dot, unless that names the split, as in `wiki.train.tsv`."""
     first, *others = name.split(".")
     return ".".join([first, *filter(_MAY_NAME_A_SPLIT.search, others)])
 

@@ -1,4 +1,4 @@
-"""`split` and `limit`: serving only some of a source's samples."""
+"""`split` and `limit` serve only some of a source's samples."""
 
 import hashlib
 import math
@@ -17,9 +17,8 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Column
 from feedline_server.host.progress import Progress
-from feedline_server.sources.base import Reader
+from feedline_server.sources.reader import Reader, SubsetReader
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.sources.wrappers import Picked
 
 _BLOCK = 1 << 16
 # A part is far from its share if it is off by _FAR of all samples, or by both _NEAR of them and a factor.
@@ -28,13 +27,14 @@ _FAR, _NEAR, _FAR_FACTOR = 0.2, 0.04, 3
 
 @definition
 class Split:
-    """Divides a source by a hash of each sample's key, so that adding files moves no old sample. It has no seed, so
-    that two pipelines cannot disagree on one.
+    """Divides a source into parts by a hash of each sample's key, so that adding files moves no old sample.
+
+    It has no seed, so two pipelines with the same `parts` always agree.
 
     Attributes:
-        parts: The share of each part. They add up to 1, or to 100.
+        parts: The share of each part, by name. The shares add up to 1, or to 100.
         take: The part to serve, or several.
-        by: A field to hash in place of the key. Samples with one value there stay together.
+        by: A field to hash in place of the key. Samples with the same value in it stay together.
     """
 
     parts: Mapping[str, Annotated[float, pydantic.Field(gt=0)]]
@@ -60,16 +60,16 @@ class Split:
         if not len(ids):
             few = "samples" if self.by is None else f'different values of "{self.by}"'
             raise PipelineError(f"split: no sample falls into {' or '.join(self.taken)}; there are too few {few}")
-        return Picked(reader, ids)
+        return SubsetReader(reader, ids)
 
     def places(self, reader: Reader, progress: Progress) -> Column:
-        """A number from [0, 1) for each sample, which decides its part."""
+        """Returns a number from [0, 1) for each sample, which decides its part."""
         reader.require_whole()
         blocks = _keys(reader, progress) if self.by is None else _values(reader, self.by, progress)
         return np.concatenate([*map(_hashed, blocks)])
 
     def parts_at(self, places: Column) -> Column:
-        """They are numbered by name, so that the order in which a pipeline lists them cannot matter."""
+        """Returns the part of each place. Parts are numbered by name, so their order in a pipeline cannot matter."""
         return np.asarray(np.cumsum(self._shares)[:-1].searchsorted(places, "right"))
 
     def has_parts_of(self, other: "Split") -> bool:
@@ -81,7 +81,7 @@ class Split:
         return np.asarray(shares / shares.sum())
 
     def _refuse_few_inputs(self, places: Column, parts: Column) -> None:
-        """The samples of one input stay together, so a few large inputs cannot come near the shares."""
+        """Refuses parts that are far from their shares because a few large inputs each stay together."""
         asked, got = self._shares, np.bincount(parts, minlength=len(self.parts)) / len(parts)
         off = abs(got - asked)
         many_times = np.maximum(got, asked) > _FAR_FACTOR * np.minimum(got, asked)
@@ -104,7 +104,13 @@ class Split:
 
 @definition
 class Limit:
-    """At most `count` samples from all over the source, in its order. A larger count includes those of a smaller."""
+    """Serves at most `count` samples from all over the source, in its order.
+
+    A larger `count` includes the samples of a smaller one.
+
+    Attributes:
+        seed: Chooses other samples.
+    """
 
     count: Annotated[Count, pydantic.Field(ge=1)]
     _: KW_ONLY
@@ -114,8 +120,8 @@ class Limit:
         reader.require_whole()
         if self.count >= len(reader):
             return reader
-        # An epoch that no stream has, or these would be the first samples of an unlimited run's first epoch.
-        return Picked(reader, np.sort(Keys(self.seed, -1, np.arange(self.count)).shuffled(len(reader))))
+        # No stream has epoch -1. With epoch 0 these would be the first samples of an unlimited run.
+        return SubsetReader(reader, np.sort(Keys(self.seed, -1, np.arange(self.count)).shuffled(len(reader))))
 
 
 def _limit(value: object) -> Limit:
@@ -134,7 +140,7 @@ def _keys(reader: Reader, progress: Progress) -> Iterator[list[str]]:
 
 
 def _values(reader: Reader, name: str, progress: Progress) -> Iterator[list[str]]:
-    """Bad samples have none, and go by their keys, or they would all land in one part."""
+    """Yields a field's values as text. Bad samples go by their keys, or else they would all land in one part."""
     start = 0
     for block in scan_as_text(reader, name, progress, "split.by"):
         keys = iter(
@@ -145,6 +151,6 @@ def _values(reader: Reader, name: str, progress: Progress) -> Iterator[list[str]
 
 
 def _hashed(keys: Iterable[str]) -> Column:
-    """A number from [0, 1) for each. Users' test sets depend on these, so they never change."""
+    """Returns a number from [0, 1) for each key. Users' test sets depend on these numbers, so they never change."""
     digests = b"".join(hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys)
     return np.asarray((np.frombuffer(digests, "<u8") >> np.uint64(11)) * 2.0**-53)

@@ -1,28 +1,49 @@
-"""Sources side by side, matched by position."""
+"""The `zip` source, which matches samples by position.
 
-from collections.abc import Collection, Sequence
+Equal counts do not show that the sources are in the same order, so their files' names and key columns are compared too.
+"""
+
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import KW_ONLY
+from functools import cached_property
+from itertools import combinations
 from typing import Literal
+
+import numpy as np
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.sources.base import Context, Reader
+from feedline_server.sources.base import Context, Source
 from feedline_server.sources.compound import Compound
-from feedline_server.sources.pairing import Side, line_up
-from feedline_server.sources.wrappers import Wrapper
+from feedline_server.sources.listing import natural_order
+from feedline_server.sources.media import AudioFolder, VideoFolder
+from feedline_server.sources.reader import Reader, ReaderWrapper, SubsetReader
+from feedline_server.sources.scanning import column_as_text, scan_as_text
+from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Piece
-from feedline_server.storage.watch import Watch
+from feedline_server.storage.watch import Watch, retrying
+
+_EXTENSION = re.compile(
+    r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|bmp|gif|tiff?|avif|p[pgbn]m|hei[cf]|jxl|npy|wav|mp[34]|flac|ogg|opus|m4[av]|aac"
+    r"|aiff?|avi|mov|mkv|webm|mpe?g)\Z",
+    re.IGNORECASE,
+)
+_KEY_NAME = re.compile(r"(.*[\W_]|.*[a-z](?=[A-Z]))?(?i:id|uid|uuid|key|index|idx|file|filename|name|path)")
+_ROWS_GLANCED_AT = 64
 
 
 @definition
 class Zip(Compound, name="zip"):
-    """Sample `i` has the fields of sample `i` of each source.
+    """Matches sources by position: sample `i` has the fields of sample `i` of each source.
 
     Attributes:
-        order: That of each source's files, where it changes the pairs and nothing shows it: with `2.csv` before
-            `10.csv`, after it, or as `path` lists them.
+        order: The order of each source's files, which is asked for where it would change the pairs. `numeric` puts
+            `2.csv` before `10.csv`, `alphabetical` puts it after, and `listed` follows the list under `path`.
     """
 
     _: KW_ONLY
@@ -30,12 +51,12 @@ class Zip(Compound, name="zip"):
 
     def open(self, context: Context) -> Reader:
         opened = enumerate(zip(self.sources, self.open_whole(context), strict=True))
-        sides = [Side(f"sources[{number}]", source, reader, context) for number, (source, reader) in opened]
-        return SideBySide(line_up(sides, self.order))
+        sides = [_ZipPart(f"sources[{number}]", source, reader, context) for number, (source, reader) in opened]
+        return ZipReader(_line_up(sides, self.order))
 
 
-class SideBySide(Wrapper):
-    """Readers of equal length. Samples are named as in the first."""
+class ZipReader(ReaderWrapper):
+    """Joins the fields of readers of equal length. Samples keep the keys that they have in the first reader."""
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         super().__init__(readers[0])
@@ -74,3 +95,214 @@ class SideBySide(Wrapper):
                 for row, key in zip(list(part.bad), reader.keys(samples.ids[list(part.bad)]), strict=True):
                     part.bad[row] = BadSampleError(part.bad[row].reason, f"{key}: {part.bad[row].cause}")
             samples.absorb(part, wanted)
+
+
+def as_stem(name: str) -> str:
+    """Returns a file's path without its extension, however a table spells the path."""
+    return _EXTENSION.sub("", name.replace("\\", "/").removeprefix("./"))
+
+
+def stems_of(source: Source, reader: Reader) -> list[str] | None:
+    """Returns each sample's relative path without its extension, or None unless each has a file of its own."""
+    if isinstance(source, AudioFolder | VideoFolder):
+        reader.require_whole()
+        return [os.path.splitext(name)[0] for name in reader.families(np.arange(len(reader)))]
+    if len(reader.files) > 1 and all(count == 1 for _, count in reader.files):
+        return [posixpath.splitext(name)[0] for name, _ in reader.files]
+    return reader.stems()
+
+
+class _ZipPart:
+    """One of a zip's sources, with the names that may show how its samples pair with another's."""
+
+    def __init__(self, title: str, source: Source, reader: Reader, context: Context) -> None:
+        self.title, self.source, self.reader, self._context = title, source, reader, context
+        self.stems = stems_of(source, reader)
+        self.files = [*reader.files] or [(stem, 1) for stem in self.stems or ()]
+        """With their numbers of samples."""
+        self.names = self.stems or [posixpath.splitext(name)[0] for name, _ in self.files]
+
+    @cached_property
+    def numeric(self) -> list[int]:
+        """The files' indexes in numeric order, with 2 before 10."""
+        return sorted(range(len(self.names)), key=lambda place: natural_order(self.names[place]))
+
+    @cached_property
+    def listed(self) -> list[int] | None:
+        """The files' indexes in the order in which `path` lists them, or None unless it lists each file."""
+        if not isinstance(self.source, FileSource) or self.reader.root is None:
+            return None
+        places = {os.path.normpath(str(self.reader.root / name)): place for place, (name, _) in enumerate(self.files)}
+        paths = dict.fromkeys(os.path.normpath(str(self._context.resolve(p).absolute())) for p in self.source.paths)
+        listed = [places[path] for path in paths if path in places]
+        return listed if len(listed) == len(places) else None
+
+    @cached_property
+    def glance(self) -> dict[str, list[str]]:
+        """A few values of each column that could identify the samples. They decide only which columns are read
+        whole."""
+        schema, count = self.reader.schema, len(self.reader)
+        names = [name for name, field in schema.items() if field.kind == "data" and not field.shape]
+        names = [name for name in names if schema[name].dtype.kind in "iuU" and not schema[name].classes]
+        names = [name for name in names if schema[name].is_text or name not in self._context.label_names]
+        samples = self.reader.slice(np.arange(0, count, max(1, count // _ROWS_GLANCED_AT)))
+        self.reader.read(samples, names, retrying)
+        columns = {name: column_as_text(samples.fields[name][samples.good()]) for name in names}
+        return {name: values for name, values in columns.items() if 2 * len(set(values)) > len(values)}
+
+    def column(self, name: str) -> list[str | None]:
+        return [value for block in scan_as_text(self.reader, name, self._context.progress, "zip") for value in block]
+
+    def ids_in(self, places: Sequence[int]) -> Ids:
+        counts = np.array([count for _, count in self.files], np.int64)
+        starts, counts = (np.cumsum(counts) - counts)[places], counts[places]
+        shifts: Ids = np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        return shifts + np.arange(len(shifts))
+
+
+def _line_up(sides: Sequence[_ZipPart], order: str | None) -> list[Reader]:
+    """Returns the readers, with their files in an order that gives the right pairs."""
+    first, *others = sides
+    # A list that counts upwards leaves no doubt, unless the other sources have files to match.
+    several = [side for side in sides if len(side.files) > 1]
+    if order is None and several and all(side.listed == side.numeric for side in several):
+        order = "numeric"
+    places = [_places(side, order) for side in sides]
+    if all(each == places[0] for each in places):
+        places = [sorted(each) for each in places]  # The pairs are the same.
+    for other, theirs in zip(others, places[1:], strict=True):
+        # Equal totals could hide two files that are off in opposite directions.
+        if len(first.reader.files) == len(other.reader.files) > 0:
+            for (name, count), (other_name, other_count) in (
+                (first.files[one], other.files[two]) for one, two in zip(places[0], theirs, strict=True)
+            ):
+                if count != other_count:
+                    raise _unequal(f'"{name}"', count, f'"{other_name}"', other_count)
+        if len(first.reader) != len(other.reader):
+            raise _unequal(first.title, len(first.reader), other.title, len(other.reader))
+
+    ids = [side.ids_in(each) if each != sorted(each) else None for side, each in zip(sides, places, strict=True)]
+    for (one, its, its_ids), (other, theirs, their_ids) in combinations(zip(sides, places, ids, strict=True), 2):
+        compared = _same_files([one.names[place] for place in its], [other.names[place] for place in theirs])
+        for what, names, other_names in _names_of_samples(one, other):
+            _refuse_other_pairs(what, _picked(names, its_ids), _picked(other_names, their_ids))
+            compared = True
+        if not compared and order is None:
+            _refuse_unknown_order(one, other)
+    return [
+        side.reader if each is None else SubsetReader(side.reader, each) for side, each in zip(sides, ids, strict=True)
+    ]
+
+
+def _places(side: _ZipPart, order: str | None) -> list[int]:
+    if order == "listed" and side.listed is not None:
+        return side.listed
+    return side.numeric if order == "numeric" else [*range(len(side.files))]
+
+
+def _picked(names: Sequence[str | None], ids: Ids | None) -> Sequence[str | None]:
+    return names if ids is None else [names[index] for index in ids.tolist()]
+
+
+def _same_files(names: list[str], others: list[str]) -> bool:
+    """Returns whether the names show that each file meets its partner. Raises if they show the opposite."""
+    if len(names) != len(others) or len(names) < 2:
+        return False
+    for form in (list, _base_names, _without_affixes):
+        ours, theirs = form(names), form(others)
+        if ours == theirs:
+            return True
+        if set(ours) == set(theirs) or (form is list and not set(ours).isdisjoint(theirs)):
+            place = next(place for place, name in enumerate(ours) if name != theirs[place])
+            raise PipelineError(
+                f'zip: it would pair "{names[place]}" with "{others[place]}". To match samples by name, use `type: '
+                "join`; or, for files that are numbered alike, set `order: numeric`"
+            )
+    return False
+
+
+def _base_names(names: list[str]) -> list[str]:
+    return [*map(posixpath.basename, names)]
+
+
+def _without_affixes(names: list[str]) -> list[str]:
+    """Removes what all names begin and end with, so that both `image_7` and `007_mask` become `7`."""
+    names = _base_names(names)
+    start = len(os.path.commonprefix(names).rstrip("0123456789"))  # noqa: RUF071 - These are no paths.
+    end = len(os.path.commonprefix([name[::-1] for name in names]).rstrip("0123456789"))  # noqa: RUF071
+    return [name[start : len(name) - end].lstrip("0") for name in names]
+
+
+def _names_of_samples(
+    one: _ZipPart, other: _ZipPart
+) -> Iterator[tuple[str, Sequence[str | None], Sequence[str | None]]]:
+    """Yields each column that names the other side's files or rows, with what the two sides call each sample."""
+    for files, table in ((one, other), (other, one)):
+        if len(files.stems or ()) < 2 or (table.stems and not table.reader.files):
+            continue
+        for column, values in table.glance.items():
+            # Numbers such as ages may happen to be the names of files too.
+            is_key = table.reader.schema[column].is_text or _KEY_NAME.fullmatch(column)
+            for own in (files.names, _without_affixes(files.names)) if _KEY_NAME.fullmatch(column) else [files.names]:
+                known = {*map(_last_part, own)}
+                if 2 * sum(_last_part(as_stem(value)) in known for value in values) > len(values):
+                    names = [value and as_stem(value) for value in table.column(column)]
+                    is_all = {_last_part(name or "") for name in names} == known
+                    if (is_key and own is files.names) or (is_all and not files.reader.files):
+                        yield (column, own, names) if files is one else (column, names, own)
+                    break
+    for column in one.reader.schema:
+        name = column.removeprefix(one.source.prefix)
+        if _KEY_NAME.fullmatch(name) and column in one.glance and other.source.prefix + name in other.glance:
+            names, others = one.column(column), other.column(other.source.prefix + name)
+            if 2 * len(set(names).intersection(others)) > len(names):
+                yield name, names, others
+
+
+def _last_part(name: str) -> str:
+    return posixpath.basename(name).lstrip("0").lower()
+
+
+def _refuse_other_pairs(column: str, names: Sequence[str | None], others: Sequence[str | None]) -> None:
+    for one, other in zip(names, others, strict=True):
+        if one and other and one != other:
+            short, long = sorted((re.sub(r"/0+", "/", f"/{name.lower()}") for name in (one, other)), key=len)
+            if not long.endswith(short):
+                raise PipelineError(
+                    f'zip: it would pair "{one}" with "{other}", going by the column "{column}". To match the samples '
+                    f"by name, use `type: join` with `key: {column}`"
+                )
+
+
+def _refuse_unknown_order(one: _ZipPart, other: _ZipPart) -> None:
+    """Raises if the pairs depend on the files' order, since a table may have been written for any order."""
+    for side in (one, other) if len(one.files) != len(other.files) else ():
+        # No order follows from jan.csv and feb.csv, as it does from part-aa.csv and part-ab.csv.
+        by_words = {_words_before_number(name): name for name, _ in reversed(side.reader.files)}
+        if len(by_words) > 1 and side.listed is None:
+            raise _unknown_order(side, *sorted(by_words.values())[:2])
+    if one.numeric == other.numeric and one.listed == other.listed:
+        return
+    for side in (one, other):
+        for places in (side.numeric, side.listed or ()):
+            if (step := next((step for step, place in enumerate(places) if step != place), None)) is not None:
+                raise _unknown_order(side, side.files[places[step]][0], side.files[step][0])
+
+
+def _words_before_number(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]{3,}", re.split(r"[0-9.]", name)[0]))
+
+
+def _unknown_order(side: _ZipPart, name: str, other: str) -> PipelineError:
+    return PipelineError(
+        f'zip: cannot tell whether "{name}" comes before "{other}" in {side.title}, and the pairs depend on it. Beside '
+        "`type: zip`, set `order: numeric` if 2 comes before 10, `order: alphabetical` if not, or `order: listed` to "
+        "follow a list under `path`. If the sources share a key, use `type: join`"
+    )
+
+
+def _unequal(one: str, count: int, other: str, other_count: int) -> PipelineError:
+    return PipelineError(
+        f"zip: {one} has {count} samples and {other} has {other_count}, so they cannot be matched by position. "
+        "Look for a lost row or a header that was taken for data; or, if they share a key, use `type: join`"
+    )

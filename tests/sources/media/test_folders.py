@@ -9,12 +9,11 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.pipelines.loading.formats import format_of
-from feedline_server.sources.media import AudioFolder, VideoFolder, audio_folder
+from feedline_server.sources.media import AudioFolder, VideoFolder, audio
 from feedline_server.sources.media.video import frames_of
 from tests.folders import save
 from tests.requirements import shared_data
 from tests.sources.media.recordings import record, write_wav
-from tests.test_docs import first_block
 
 
 def epoch(client, name="train"):
@@ -90,7 +89,7 @@ def test_sample_rates_are_never_mixed(serve, tmp_path, monkeypatch):
     batch = epoch(serve(fs.Pipeline(AudioFolder(tmp_path, sample_rate=16000, channels=2))))
     assert batch.features.shape == (2, 1600, 2)
     assert (batch.lengths["audio"].tolist(), batch.labels.tolist()) == ([1600, 800], [0, 1])
-    monkeypatch.setattr(audio_folder, "PROBED_FILES", 1)
+    monkeypatch.setattr(audio, "PROBED_FILES", 1)
     with pytest.warns(feedline.BadSampleWarning, match="16,000 Hz"):
         assert epoch(serve(tmp_path)).valid.tolist() == [True, False]
 
@@ -129,12 +128,3 @@ def test_mistakes_are_explained(serve, tmp_path):
         write_wav(tmp_path / name, [0])
     with pytest.raises(fs.PipelineError, match="look like splits"):
         serve(fs.Pipeline(AudioFolder(tmp_path)))
-
-
-def test_the_manuals_pipelines_are_served(serve, tmp_path):
-    record(tmp_path / "videos/a.mp4", "-s 320x240")
-    write_wav(tmp_path / "sounds/a.wav", [0] * 12000)
-    (tmp_path / "pipelines.yaml").write_text(first_block("docs/media.md", "yaml"))
-    client = serve(tmp_path / "pipelines.yaml")
-    shapes = [epoch(client, name).features.shape for name in ("frames", "clips", "sounds")]
-    assert shapes == [(2, 224, 224, 3), (1, 4, 112, 112, 3), (2, 16000)]

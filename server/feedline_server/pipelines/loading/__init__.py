@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from feedline_server.core.errors import PipelineError, StorageError
+from feedline_server.pipelines.loading.files import read_python, read_yaml, validate
 from feedline_server.pipelines.loading.inference import infer_pipelines
-from feedline_server.pipelines.loading.python_file import read_python
-from feedline_server.pipelines.loading.validation import validate
-from feedline_server.pipelines.loading.yaml_file import read_yaml
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.storage import ObjectPath, place_of, remembering
 from feedline_server.user_code.home import Home
@@ -23,11 +21,13 @@ _PIPELINE_FILES = (".yaml", ".yml", ".py")
 
 @dataclass(frozen=True)
 class Loaded:
+    """The definitions of a set of pipelines, and where they came from."""
+
     definitions: dict[str, Pipeline]
     folder: Path = field(default_factory=Path)
-    """What their relative paths start from."""
+    """The folder that relative paths start from."""
     home: Home | None = None
-    """The Python file that defines them, if there is one."""
+    """The Python file that defines the pipelines, if there is one."""
 
     def home_of(self, function: object) -> Home | None:
         for name, pipeline in self.definitions.items():
@@ -75,7 +75,7 @@ def _infer_in_bucket(path: ObjectPath, labels: str | None) -> dict[str, Pipeline
 
 
 def _program_of(pipelines: object) -> Home | None:
-    """The running script, if it has these pipelines in a variable."""
+    """Returns the running script, if it has these pipelines in a variable."""
     names = vars(sys.modules["__main__"])
     variable, file = next((name for name, value in names.items() if value is pipelines), None), names.get("__file__")
     if variable is None or file is None or not os.path.isfile(file):

@@ -10,18 +10,17 @@ from itertools import islice
 import numpy as np
 
 from feedline_server.core.definition import definition
-from feedline_server.core.errors import PipelineError
-from feedline_server.core.shortening import few
+from feedline_server.core.errors import PipelineError, few
 from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format
 from feedline_server.sources import AnySource, Context, Numpy, Reader, Source
-from feedline_server.sources.class_folders import classes_under
+from feedline_server.sources.base import open_source
+from feedline_server.sources.class_folders import below_class, classes_under, refuse_masks
 from feedline_server.sources.classes import as_in_training
-from feedline_server.sources.folder_checks import below_class, refuse_masks
-from feedline_server.sources.listing import Ignored, Wanted, as_text, holds, names_in, subfolders, walk
+from feedline_server.sources.listing import FileFilter, IgnoredFiles, as_text, holds, names_in, subfolders, walk
 from feedline_server.sources.numpy_files import array_names
-from feedline_server.sources.opening import open_source
+from feedline_server.sources.reader import SubsetReader
 from feedline_server.sources.splits import (
-    Membership,
+    FileSplit,
     find_splits,
     in_order,
     named_as_splits,
@@ -34,34 +33,35 @@ from feedline_server.sources.splits import (
 )
 from feedline_server.sources.tabular.finding import files_under
 from feedline_server.sources.tabular.source import FileSource
-from feedline_server.sources.wrappers import Picked
 from feedline_server.storage import Place, place_of
 from feedline_server.storage.paths import encoded, is_file
 
-# Such data may look like the training split's, and is known to be no part of it.
-_APART = {"all", "full", "raw", "original", "submission", "unlabeled", "unlabelled", "unsupervised"}
+# Data with these names may look like the training split's, but is known to be no part of it.
+_NOT_TRAINING = {"all", "full", "raw", "original", "submission", "unlabeled", "unlabelled", "unsupervised"}
 _FILES_GLANCED_AT = 200
 _log = logging.getLogger("feedline")
 
 
 @dataclass(frozen=True)
-class Division:
+class FoundSplits:
+    """The splits that some data was found to have."""
+
     sources: dict[str, Source]
-    """By the name of the pipeline, with `train` first."""
+    """The source of each split, by the name of its pipeline, with `train` first."""
     strays: Sequence[Source] = field(default_factory=list)
-    """Files that are named as no split. If they have the training split's fields, they may belong to it."""
+    """The files whose names give no split. If they have the training split's fields, they may belong to it."""
     training: Source | None = None
-    """Beside a held-out split that is served on its own, the training split."""
+    """The training split that lies beside a held-out split which is served on its own."""
 
 
-def divide(path: Place, format: Format, labels: str | None) -> Division:
+def divide(path: Place, format: Format, labels: str | None) -> FoundSplits:
     if issubclass(format, FileSource):
         return _divide_files(path, format, labels)
-    return Division(_divide_folder(path, format) if path.is_dir() else {"train": format(path)})
+    return FoundSplits(_divide_folder(path, format) if path.is_dir() else {"train": format(path)})
 
 
-def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> Division:
-    root, files = files_under(path, format.recognizes, Ignored())
+def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> FoundSplits:
+    root, files = files_under(path, format.recognizes, IgnoredFiles())
     members = splits_of_files(files, path) if not path.is_file() else {}
     splits, strays = {one.split for one in members.values()}, [name for name in files if name not in members]
     series = {re.sub("[0-9]+", "0", name): name for name in reversed(strays)}
@@ -70,7 +70,7 @@ def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> 
     is_vehicle = splits == {"train"} and len(series) > 1 and all(one.by == name for name, one in members.items())
     if not members or is_vehicle or splits == {own_name} != {"train"}:
         training = None if own_name == "train" else _source_among(beside, format)
-        return Division(_by_arrays(format(path), [*files.values()], own_name), training=training)
+        return FoundSplits(_by_arrays(format(path), [*files.values()], own_name), training=training)
     if strays and "train" not in splits:
         raise PipelineError(
             f'{path}: "{min(members)}" is named as a split, and "{strays[0]}" is not. Name the training files as '
@@ -89,12 +89,14 @@ def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> 
         arrays = {name: array_names([files[file] for file in group]) for name, group in groups.items()}
         if labels is not None or None in folders.values():
             sources = _with_common_fields(sources, arrays)
-    _say_left_out(path, strays)
-    return Division(sources, [format(files[name]) for name in series.values() if _APART.isdisjoint(words_of(name))])
+    _warn_left_out(path, strays)
+    return FoundSplits(
+        sources, [format(files[name]) for name in series.values() if _NOT_TRAINING.isdisjoint(words_of(name))]
+    )
 
 
 def _source_among(places: Sequence[Place], format: type[FileSource]) -> Source | None:
-    """Beside train.csv there may be a train.py, and a folder of images."""
+    """Returns a source of those places that have the format, since a train.py may lie beside train.csv."""
     found = [place for place in places if place.is_file() and format.recognizes(place)] or [
         place
         for place in places
@@ -103,19 +105,19 @@ def _source_among(places: Sequence[Place], format: type[FileSource]) -> Source |
     return format(found[0] if len(found) == 1 else found) if found else None
 
 
-def _folder_of(group: Mapping[str, Membership], files: Collection[str]) -> str | None:
-    """The folder that has just these files, and is named as their split."""
+def _folder_of(group: Mapping[str, FileSplit], files: Collection[str]) -> str | None:
+    """Returns the folder that has just these files and is named as their split, if there is one."""
     folder, *others = {one.by for one in group.values()}
     return folder if not others and sum(name.startswith(folder + "/") for name in files) == len(group) else None
 
 
 def _by_arrays(source: Source, files: Sequence[Place], name: str) -> dict[str, Source]:
-    """An .npz file may hold x_train beside x_test."""
+    """Divides an .npz file that holds arrays such as x_train and x_test."""
     names = array_names(files) if isinstance(source, Numpy) and files and files[0].suffix.lower() == ".npz" else []
     splits = named_as_splits(names)
     if len(set(splits.values())) < 2:
         return {name: source}
-    _say_left_out(files[0], [name for name in names if name not in splits])
+    _warn_left_out(files[0], [name for name in names if name not in splits])
     arrays = {split: [name for name in splits if splits[name] == split] for split in in_order(splits.values())}
     return {
         split: replace(source, arrays={without_split(name): name for name in names})  # type: ignore[call-arg]
@@ -124,7 +126,7 @@ def _by_arrays(source: Source, files: Sequence[Place], name: str) -> dict[str, S
 
 
 def _with_common_fields(sources: dict[str, Source], arrays: Mapping[str, Sequence[str]]) -> dict[str, Source]:
-    """x_train and x_test are both the field x. A split's only array is `data` in any case."""
+    """Serves both x_train and x_test as the field x. A split's only array is the field `data` in any case."""
     if all(len(names) == 1 for names in arrays.values()) or not any(map(role_of, next(iter(arrays.values())))):
         return sources
     fields = {split: {without_split(name): name for name in names} for split, names in arrays.items()}
@@ -142,13 +144,13 @@ def _divide_folder(path: Place, format: Format) -> dict[str, Source]:
             name: format(path / folder, classes_from=None if name == labelled else labelled)
             for name, folder in splits.items()
         }
-    files = (as_text(prefix + name) for prefix, name, _ in walk(path, wanted, Ignored()))
+    files = (as_text(prefix + name) for prefix, name, _ in walk(path, wanted, IgnoredFiles()))
     first = [*islice(files, _FILES_GLANCED_AT)]
     if (
         len(folders := _with_data(path, first, wanted)) == 1
         and len(inner := _divide_folder(path / folders[0], format)) > 1
     ):
-        return inner  # What an archive unpacks into is no class.
+        return inner  # The folder that an archive unpacks into is not a class.
     name, beside = split_of_place(path.absolute()) or ("", [])
     may_be_named = not name and all(role_of(below_class(file)) for file in first)
     if may_be_named and (divided := _by_file_names(path, format, [*first, *files])):
@@ -162,15 +164,15 @@ def _divide_folder(path: Place, format: Format) -> dict[str, Source]:
     return {name: format(path, classes=None if classes == own else classes)}
 
 
-def _with_data(path: Place, first: Sequence[str], wanted: Wanted) -> list[str]:
-    """Up to two subfolders that hold data, if the `first` files suggest that there may be just one."""
+def _with_data(path: Place, first: Sequence[str], wanted: FileFilter) -> list[str]:
+    """Returns up to two subfolders that hold data, if the `first` files suggest that there may be just one."""
     if not all(name.count("/") > 1 for name in first):
         return []
     return [*islice((name for name in subfolders(path) if holds(path / name, wanted)), 2)]
 
 
 def _by_file_names(path: Place, format: Format, files: Sequence[str]) -> dict[str, Source]:
-    """For splits that are named in each class's folder, or in the files' own names."""
+    """Divides a folder whose splits are named inside each class's folder, or in the files' own names."""
     tops = {name.partition("/")[0] if "/" in name else "" for name in files}
     members = splits_of_files({*map(below_class, files)})
     splits = in_order(one.split for one in members.values())
@@ -185,7 +187,7 @@ def _by_file_names(path: Place, format: Format, files: Sequence[str]) -> dict[st
 
 @definition
 class NamedAs(Source):
-    """The samples of a folder of images, videos or sounds whose files are named as one split."""
+    """Serves those files of a folder of images, videos or sounds whose names give one split."""
 
     source: AnySource
     split: str
@@ -197,28 +199,28 @@ class NamedAs(Source):
         (reader := open_source(self.source, context)).require_whole()
         files = [*map(below_class, reader.families(np.arange(len(reader))))]
         members = splits_of_files(set(files))
-        return Picked(reader, np.flatnonzero([members[name].split == self.split for name in files]))
+        return SubsetReader(reader, np.flatnonzero([members[name].split == self.split for name in files]))
 
 
-def _has_classes(folder: Place, wanted: Wanted) -> bool:
+def _has_classes(folder: Place, wanted: FileFilter) -> bool:
     return any(holds(folder / name, wanted) for name in subfolders(folder))
 
 
-def _check_beside(root: Place, splits: Mapping[str, str], wanted: Wanted) -> None:
+def _check_beside(root: Place, splits: Mapping[str, str], wanted: FileFilter) -> None:
     strays = [folder for folder in subfolders(root) if folder not in splits.values() and holds(root / folder, wanted)]
     classes = subfolders(root / splits["train"]) if strays else []
     for folder in strays:
-        if _APART.isdisjoint(words_of(folder)) and not set(subfolders(root / folder)).isdisjoint(classes):
+        if _NOT_TRAINING.isdisjoint(words_of(folder)) and not set(subfolders(root / folder)).isdisjoint(classes):
             raise PipelineError(
                 f'{root}: "{folder}" has classes of "{splits["train"]}", and is named as no split. Rename it or move '
                 "it away; or write a pipeline file that gives each pipeline its `path`"
             )
     names = [name for name in names_in(root) if not name.startswith(b".") and not name.endswith(b"/")]
     files = [name for name in names if is_file(root / os.fsdecode(name))]
-    _say_left_out(root, [*strays, *(os.fsdecode(name) for name in files if wanted(encoded(root) + b"/", name))])
+    _warn_left_out(root, [*strays, *(os.fsdecode(name) for name in files if wanted(encoded(root) + b"/", name))])
 
 
-def _say_left_out(root: Place, strays: Sequence[str]) -> None:
+def _warn_left_out(root: Place, strays: Sequence[str]) -> None:
     if strays:
         listed = few(strays)
         _log.warning("%s: not served, since they belong to no split: %s. A pipeline file can name them.", root, listed)

@@ -1,4 +1,4 @@
-"""Which kind of source some data needs."""
+"""Finds out which type of source some data needs."""
 
 import os
 from collections import Counter
@@ -8,16 +8,16 @@ from itertools import islice
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources import Csv, ImageFolder, Jsonl, Source
 from feedline_server.sources.image_files import is_image_file
-from feedline_server.sources.listing import Ignored, Wanted, walk
+from feedline_server.sources.listing import FileFilter, IgnoredFiles, walk
 from feedline_server.sources.media import AudioFolder, VideoFolder
-from feedline_server.sources.media.files import is_sound_file, is_video_file
+from feedline_server.sources.media.folder import is_sound_file, is_video_file
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place, place_of
 from feedline_server.storage.folders import matches, split_pattern
 from feedline_server.storage.paths import encoded
 
 Format = type[ImageFolder] | type[VideoFolder] | type[AudioFolder] | type[FileSource]
-CLASS_FOLDERS: dict[Format, Wanted] = {
+CLASS_FOLDERS: dict[Format, FileFilter] = {
     ImageFolder: is_image_file,
     VideoFolder: is_video_file,
     AudioFolder: is_sound_file,
@@ -25,11 +25,12 @@ CLASS_FOLDERS: dict[Format, Wanted] = {
 """The formats whose subfolders are classes."""
 _FILES_SAMPLED = 200
 _JSON_GLANCE = 1024
-_BY_SUFFIX: dict[str, Format] = {".txt": Csv, ".data": Csv, ".dat": Csv, ".json": Jsonl}  # Only when named outright.
+# These suffixes count only for a file that is named directly, and not for files in a folder.
+_BY_SUFFIX: dict[str, Format] = {".txt": Csv, ".data": Csv, ".dat": Csv, ".json": Jsonl}
 
 
 def format_of(path: Place) -> Format:
-    """Of a file, a pattern's first match, or most of the first files in a folder."""
+    """Returns the format of a file, of a pattern's first match, or of most of the first files in a folder."""
     if not path.exists():
         root, pattern = split_pattern(path)
         if (first := min(matches(root, pattern), default=None)) is None:
@@ -49,16 +50,19 @@ def format_of(path: Place) -> Format:
 
 
 def _of_folder(folder: Place) -> Format:
-    """Videos and sounds count only where there is nothing else, since they often lie among photos and tables.
-    JSON arrays come last, since they often describe the other files."""
+    """Returns the commonest format in a folder.
+
+    Videos and sounds count only where there is nothing else, since they often lie among photos and tables. JSON arrays
+    come last, since they often describe the other files.
+    """
     for of_file in (_unless_json_array, _of_recording, _of_file):
-        if found := _commonest(folder, of_file, ignored := Ignored()):
+        if found := _commonest(folder, of_file, ignored := IgnoredFiles()):
             return found
     others = f"only other files: {ignored}" if ignored.kinds else "no files at all"
     raise PipelineError(f"{folder}: there are no images here, and no videos, sounds, tables or records. Found {others}")
 
 
-def _commonest(folder: Place, of_file: Callable[[Place], Format | None], ignored: Ignored) -> Format | None:
+def _commonest(folder: Place, of_file: Callable[[Place], Format | None], ignored: IgnoredFiles) -> Format | None:
     counts: Counter[Format] = Counter()
     sizes: Counter[Format] = Counter()
     files = walk(folder, lambda parent, name: of_file(place_of(parent + name)) is not None, ignored)

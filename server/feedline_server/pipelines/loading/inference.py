@@ -1,33 +1,38 @@
-"""The pipelines for data that comes without a pipeline file."""
+"""Infers the pipelines for data that comes without a pipeline file."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from feedline_server.core.definition import definition
-from feedline_server.core.errors import PipelineError
+from feedline_server.core.definition import definition, describe
+from feedline_server.core.errors import BadSampleError, PipelineError
+from feedline_server.core.samples import Slice
+from feedline_server.kernels import read_header
 from feedline_server.pipelines.loading.dividing import divide
 from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format, format_of
-from feedline_server.pipelines.loading.small_images import PHOTO_SIZE, ForPhotos
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources import AnySource, ImageFolder, Source, WebDataset
+from feedline_server.sources import AnySource, Context, ImageFolder, Reader, Source, WebDataset
+from feedline_server.sources.base import open_source
+from feedline_server.sources.class_folders import merged_splits
 from feedline_server.sources.coco import looks_like_coco
-from feedline_server.sources.folder_checks import merged_splits
 from feedline_server.sources.listing import subfolders
 from feedline_server.sources.media import AudioFolder, VideoFolder
-from feedline_server.sources.opening import open_source
-from feedline_server.sources.scanning import scan_as_text
+from feedline_server.sources.scanning import probes, scan, scan_as_text
 from feedline_server.sources.splits import role_of, without_split
 from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize, Step
 from feedline_server.steps.draft import Draft
+from feedline_server.steps.step_lists import AnyStep
 from feedline_server.storage import Place
 
-_JSON_FILES_TRIED = 8  # In each folder, since some have one for every image.
+PHOTO_SIZE = 224
+_JSON_FILES_TRIED = 8  # Only this many are tried in each folder, since some data has a JSON file for every image.
 _TRAIN_STEPS = (RandomResizedCrop(PHOTO_SIZE), RandomFlip())
 _VALIDATION_STEPS = (Resize(short_side=256), CenterCrop(PHOTO_SIZE))
 _log = logging.getLogger("feedline")
+_Size = tuple[int, int]
 
 
 def infer_pipelines(path: Place, labels: str | None) -> dict[str, Pipeline]:
@@ -59,7 +64,8 @@ def _steps_for(format: Format, recipe: Sequence[Step], splits: Sequence[Source])
 
 @definition
 class _OneSplit(Step):
-    """Refuses what shows only once the files are open: that a pipeline has more than one split, or less."""
+    """Refuses a pipeline that has more than one split or only a part of one, which shows only once its files are
+    open."""
 
     strays: Sequence[AnySource]
     training: AnySource | None
@@ -106,3 +112,79 @@ def _check_for_coco(path: Path, format: Format, sources: Sequence[Source]) -> No
         if format is not ImageFolder or any({*subfolders(place)} & {"images", "data"} for place in places):
             raise PipelineError(message)
         _log.warning("%s. They are served without them.", message)
+
+
+@definition
+class ForPhotos(Step):
+    """Applies the usual steps for photos, unless the images of all `splits` are small and of one size, as digits
+    are."""
+
+    steps: Sequence[AnyStep]
+    splits: Sequence[AnySource]
+
+    def recipe(self, context: Context) -> dict[str, Any]:
+        """Leaves the other splits out of the fingerprint."""
+        return {"steps": {"_ForPhotos": {"steps": describe(self.steps)}}}
+
+    def add_to(self, draft: Draft) -> None:
+        names = [name for name, field in draft.schema.items() if field.kind == "image"]
+        if not names or self._are_small_and_alike(draft):
+            return
+        if len(names) > 1:
+            raise PipelineError(
+                f"each sample has several images ({', '.join(names)}), and a mask must not be resized like a photo. "
+                f"Write a pipeline file, with `fields: {{{names[-1]}: {{kind: mask}}}}` if that is one"
+            )
+        if isinstance(draft.source, ImageFolder):  # Its fingerprint is that of a pipeline file with these steps.
+            draft.history[-1:] = [step.recipe(draft.context) for step in self.steps]
+        for step in self.steps:
+            step.add_to(draft)
+
+    def _are_small_and_alike(self, draft: Draft) -> bool:
+        # The others' classes are left out, since they may come from the pipeline that is being opened.
+        others = (replace(source, classes=[], classes_from=None) for source in self.splits if source != draft.source)
+        sizes: set[_Size] = set()
+        for source in (draft.source, *others):
+            sizes.update(_sizes_of_all(open_source(source, draft.context), draft.context))
+            if not _is_one_small(sizes):
+                return False
+        return bool(sizes)
+
+
+def _sizes_of_all(reader: Reader, context: Context) -> list[_Size]:
+    """Returns image sizes. A few samples can show that the images are photos, but only a scan can show that they are
+    not."""
+    names = [name for name, field in reader.schema.items() if field.kind == "image"]
+    if not names or not _is_one_small(sizes := _first_sizes(probes(reader, names), names)):
+        return sizes if names else []
+
+    def measure() -> list[_Size]:
+        return _first_sizes(scan(reader, names, context.progress, "Measuring the images"), names)
+
+    key, what = ["image sizes", str(reader.root), reader.files], f"the image sizes of {reader.root}"
+    return [(height, width) for height, width in context.remember(key, reader.fingerprint, what, measure)]
+
+
+def _first_sizes(slices: Iterable[Slice], names: Sequence[str]) -> list[_Size]:
+    """Returns the sizes up to the first that is large, or unlike the others."""
+    sizes: set[_Size] = set()
+    for size in _sizes(slices, names):
+        sizes.add(size)
+        if not _is_one_small(sizes):
+            break
+    return sorted(sizes)
+
+
+def _sizes(slices: Iterable[Slice], names: Sequence[str]) -> Iterator[_Size]:
+    for samples in slices:
+        for file in (file for name in names for file in samples.fields[name][samples.good()]):
+            try:
+                image = read_header(file)
+            except BadSampleError:
+                continue
+            yield image.height, image.width
+
+
+def _is_one_small(sizes: Iterable[_Size]) -> bool:
+    sides = [max(size) for size in sizes]
+    return len(sides) <= 1 and max(sides, default=0) < PHOTO_SIZE

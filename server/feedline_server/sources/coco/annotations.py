@@ -12,21 +12,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from feedline_server.cache.entries import obtain
 from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.host.progress import Advance
+from feedline_server.sources.base import Context
 from feedline_server.sources.coco import segments
-from feedline_server.sources.coco.rotation import rotate
+from feedline_server.sources.coco.segments import rotate
+from feedline_server.storage import Place
+from feedline_server.storage.paths import canonical, state_of
 
 PARSER_VERSION = 2
 """Indexes are rebuilt when this changes."""
 PER_BOX = {"category": pa.int32(), "area": pa.float32(), "iscrowd": pa.uint8(), "segment": pa.large_binary()}
 _LARGEST = 1e30
-_GLANCE = 1 << 20
+_TABLE = "images.arrow"
 _NUMERAL = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 
 
 class _Object(NamedTuple):
-    """An annotation, in much less memory than its JSON takes in Python."""
+    """One annotation, in much less memory than its JSON takes in Python."""
 
     image: str
     category: str
@@ -40,39 +45,52 @@ class _Object(NamedTuple):
 
 @dataclass
 class Annotations:
-    """Of the `PER_BOX` columns, `category` holds places in `categories`, and `segment` what `segments.pack` gives."""
+    """A parsed annotation file. In the table, `category` indexes `categories`, and `segment` is packed by `pack`."""
 
     table: pa.Table
     categories: list[str]
-    """Their names, in the order of their ids."""
+    """The categories' names, in the order of their ids."""
     used: list[str]
     notes: list[str]
     has_rotated_boxes: bool
 
 
-def looks_like_coco(path: Path) -> bool:
-    """Going by the keys near its two ends, since it may be one line of a gigabyte."""
-    try:
-        with path.open("rb") as file:
-            ends = file.read(_GLANCE)
-            file.seek(max(path.stat().st_size - _GLANCE, 0))
-            ends += file.read()
-    except OSError:
-        return False
-    return all(key in ends for key in (b'"categories"', b'"image_id"', b'"category_id"'))
+def indexed(path: Place, shown: str, parser: "AnnotationParser", context: Context) -> tuple[pa.Table, dict[str, Any]]:
+    """Returns a file's table from the cache, and the other attributes of its `Annotations` with two digests."""
+
+    def build(folder: Path) -> dict[str, Any]:
+        try:
+            with path.open("rb") as file:
+                data = file.read()
+        except OSError as error:
+            raise PipelineError(f"{path}: cannot read the file: {error.strerror}") from None
+        with context.progress(f"Reading {shown}", "annotations") as advance:
+            found = parser.parse(data, advance)
+        with (folder / _TABLE).open("wb") as stream, pa.ipc.new_file(stream, found.table.schema) as writer:
+            writer.write_table(found.table)
+        digests = {"names": digest_of_value(found.table["file"].to_pylist()), "content": digest(data)}
+        return {name: value for name, value in vars(found).items() if name != "table"} | digests
+
+    what = f"the index of {shown}"
+    key = ["coco", PARSER_VERSION, (parser.masks, parser.crowds, parser.skip_empty), canonical(path)]
+    folder, stamp = context.cache_dir / "tables" / digest_of_value(key), digest_of_value(list(state_of(path)))
+    entry = obtain(folder, stamp, build, context.progress, what)
+    if entry.built_because:
+        context.note_built(what, entry.built_because)
+    return pa.ipc.open_file(pa.py_buffer(entry.files[_TABLE])).read_all(), entry.contents
 
 
 @dataclass
-class Parser:
+class AnnotationParser:
     name: str
-    """The file's, for messages."""
+    """The file's name, for messages."""
     masks: bool
     crowds: bool
     skip_empty: bool
     _counts: Counter[str] = field(default_factory=Counter)
 
     def parse(self, data: bytes, advance: Advance) -> Annotations:
-        """An image with a faulty annotation keeps its row, with a `fault`."""
+        """Parses a whole file. An image with a faulty annotation keeps its row, with a `fault`."""
         document = self._load(data, advance)
         names, places = self._categories(document.get("categories"))
         images = self._images(document["images"])
@@ -133,7 +151,7 @@ class Parser:
         return entries
 
     def _categories(self, entries: object) -> tuple[list[str], dict[str, int]]:
-        """Their distinct names, and each id's place among those."""
+        """Returns the categories' distinct names, and each id's index among those."""
         names: dict[str, str] = {}
         for number, entry in enumerate(entries if isinstance(entries, list) else ()):
             if not isinstance(entry, dict) or entry.get("id") is None or _key(entry["id"]) in names:
@@ -187,7 +205,7 @@ def _object(entry: dict[str, Any], masks: bool) -> _Object:
 
 
 def _rotation(attributes: object) -> float:
-    """Users may have an attribute of that name too, whose values are words or ticks."""
+    """Returns CVAT's rotation in degrees. Users may have an attribute of that name whose values are not numbers."""
     value = attributes.get("rotation") if isinstance(attributes, dict) else None
     is_number = type(value) in (int, float) or (isinstance(value, str) and _NUMERAL.fullmatch(value))
     return _number(value, "rotation") % 180 if is_number else 0
@@ -206,7 +224,7 @@ def _bbox(bbox: object, segmentation: object) -> list[float]:
 
 
 def _number(value: Any, what: str) -> float:
-    """Some tools write numbers in quotes."""
+    """Converts a value to a float, since some tools write numbers in quotes."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -217,12 +235,12 @@ def _number(value: Any, what: str) -> float:
 
 
 def _key(id: object) -> str:
-    """7, 7.0 and "7" are one id."""
+    """Returns an id as text, so that 7, 7.0 and "7" are one id."""
     return _text(int(id) if isinstance(id, float) and id.is_integer() else id)
 
 
 def _text(value: object) -> str:
-    """JSON can spell half a surrogate pair, which UTF-8 cannot."""
+    """Escapes half a surrogate pair, which JSON can spell and UTF-8 cannot."""
     return str(value).encode(errors="backslashreplace").decode()
 
 

@@ -1,4 +1,4 @@
-"""The rows of an annotation file's table, and their annotations held against the images themselves."""
+"""Reads the rows of an annotation file's table, and checks their annotations against the images themselves."""
 
 import posixpath
 from collections.abc import Collection, Sequence
@@ -16,23 +16,23 @@ from feedline_server.core.samples import Column, Field, Ids, Slice
 from feedline_server.kernels import EncodedImage
 from feedline_server.kernels.exif import MIRRORED_AXES, set_upright
 from feedline_server.kernels.header import header_or_error
-from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import mask_of
 from feedline_server.sources.coco import segments
-from feedline_server.sources.wrappers import Wrapper
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.storage.watch import Watch
 
-_LISTS = {"boxes": "box", "labels": "category", "area": "area", "iscrowd": "iscrowd"}  # The fields' columns.
+# This maps each field to its column.
+_LISTS = {"boxes": "box", "labels": "category", "area": "area", "iscrowd": "iscrowd"}
 _NEED_THE_FILE = frozenset({"image", "boxes", "mask", "size"})
 
 
-class Listed(Reader):
-    """What the annotation file says, with the file's name as each `image`."""
+class AnnotationReader(Reader):
+    """Reads what the annotation file says. The field `image` holds each file's name."""
 
     main_field = "image"
 
     def __init__(self, table: pa.Table, classes: Sequence[str], labels: Ids, objects: str) -> None:
-        """`labels` has the class of each category, and `objects` is as a `Field` has it."""
+        """`labels` has the class of each category, and `objects` becomes the `Field.objects` of the fields per box."""
         self.table, self.labels = table, labels
         longest = pc.max(pc.list_value_length(table["box"])).as_py()
         per_box = Field(np.dtype(np.float32), (None,), longest=longest, objects=objects)
@@ -75,10 +75,10 @@ class Listed(Reader):
             samples.fields["size"] = self.column("size", samples.ids).flatten().to_numpy().reshape(-1, 2).copy()
 
 
-class Annotated(Wrapper):
+class CocoReader(ReaderWrapper):
     """Turns the annotations upright with their image, draws the mask, and finds the rows that are bad."""
 
-    def __init__(self, with_files: Reader, listed: Listed, masks: bool, on_stored: bool) -> None:
+    def __init__(self, with_files: Reader, listed: AnnotationReader, masks: bool, on_stored: bool) -> None:
         super().__init__(with_files)
         self._listed, self._on_stored = listed, on_stored
         if masks:
@@ -119,8 +119,10 @@ class Annotated(Wrapper):
             samples.fields["mask"][row] = set_upright(self._mask(samples.ids[[row]], *size), turn)
 
     def _turn(self, image: EncodedImage, listed: tuple[int, ...]) -> int:
-        """The EXIF orientation that the annotations are still to get. The size that the file lists shows whether they
-        were drawn on the upright or on the stored pixels, if those differ in size."""
+        """Returns the EXIF orientation that is still to be applied to the annotations.
+
+        Where the upright and the stored pixels differ in size, the listed size shows which were annotated.
+        """
         upright = image.height, image.width
         stored = upright[::-1] if image.orientation >= 5 else upright
         if 0 in listed or listed == upright == stored:
@@ -131,7 +133,7 @@ class Annotated(Wrapper):
         return 1 if listed == upright else image.orientation
 
     def _mask(self, id: Ids, height: int, width: int) -> Column:
-        """Small objects are drawn last, since they mostly lie in front of those that they overlap."""
+        """Draws an image's mask. Small objects come last, since they mostly lie in front of those that they overlap."""
         packed, categories, areas = (self._listed.column(n, id)[0].as_py() for n in ("segment", "category", "area"))
         order = sorted(range(len(areas)), key=lambda place: -areas[place])
         objects = ((packed[place], int(self._listed.labels[categories[place]])) for place in order)

@@ -1,6 +1,6 @@
-"""An object's outline or run lengths: packed for the index, and drawn into a mask.
+"""Packs an object's polygons or run lengths for the index, rotates them, and draws them into a mask.
 
-Both come to *runs*: the places, counted down each column in turn, where the object starts and stops.
+Both forms are drawn as runs: the places, counted down each column in turn, where the object starts and stops.
 """
 
 from collections.abc import Iterable, Mapping
@@ -12,12 +12,18 @@ from numpy.typing import ArrayLike, NDArray
 _Whole: TypeAlias = NDArray[np.int64]
 _FINE = 5  # COCO's own tools trace outlines on a grid so many times as fine as the pixels.
 _FARTHEST = 1 << 24
-_RUN_LENGTHS = -1  # In place of the number of polygons.
+_RUN_LENGTHS = -1  # This stands in place of the number of polygons.
+Box: TypeAlias = tuple[float, float, float, float]
+"""A box's left, top, right and bottom."""
+_ROUNDING = 1  # Coordinates that differ by this many pixels count as equal.
 
 
 def pack(segmentation: object) -> bytes:
-    """As int32: -1, height, width and the run lengths; or the number of polygons, how many points each has, and the
-    points on the fine grid. Empty if there is nothing to draw. Raises a ValueError that says what is wrong."""
+    """Packs a segmentation as int32 values, or as no bytes if there is nothing to draw.
+
+    Run lengths become -1, the height, the width and the lengths. Polygons become their number, how many points each
+    has, and the points on the fine grid. A ValueError says what is wrong with a segmentation.
+    """
     if isinstance(segmentation, Mapping):
         parts: list[ArrayLike] = [[_RUN_LENGTHS], *_size_and_counts(segmentation)]
     elif polygons := polygons_of(segmentation):
@@ -29,7 +35,7 @@ def pack(segmentation: object) -> bytes:
 
 
 def polygons_of(segmentation: Any) -> list[NDArray[np.float64]]:
-    """Each as (points, 2). Those that enclose nothing are left out."""
+    """Returns each polygon as an array of shape (points, 2). Those that enclose nothing are left out."""
     if not segmentation or isinstance(segmentation, Mapping):
         return []
     try:
@@ -43,7 +49,7 @@ def polygons_of(segmentation: Any) -> list[NDArray[np.float64]]:
 
 
 def draw(objects: Iterable[tuple[bytes, int]], height: int, width: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """Each packed object with its value, the later over the earlier, on zeros."""
+    """Returns a mask of zeros with each packed object drawn in its value. Later objects cover earlier ones."""
     mask = np.zeros(width * height, dtype)
     for packed, value in objects:
         for runs in _runs(np.frombuffer(packed, "<i4").astype(np.int64), height, width) if packed else ():
@@ -63,8 +69,11 @@ def _runs(numbers: _Whole, height: int, width: int) -> list[_Whole]:
 
 
 def _crossings(points: _Whole, height: int, width: int) -> _Whole:
-    """Where a polygon's edges cross the middle of each column. The rounding is that of COCO's own tools, which step
-    along an edge's longer axis from its lower end, so that masks have the pixels that models are scored against."""
+    """Returns where a polygon's edges cross the middle of each column.
+
+    The rounding is that of COCO's own tools, which step along an edge's longer axis from its lower end. Masks thus have
+    the pixels that models are scored against.
+    """
     ends = np.stack([points, np.roll(points, -1, axis=0)], axis=1)
     spans = np.abs(ends[:, 1] - ends[:, 0])
     steep = spans[:, 1] > spans[:, 0]
@@ -101,8 +110,11 @@ def _size_and_counts(encoding: Mapping[str, Any]) -> tuple[_Whole, _Whole]:
 
 
 def _uncompressed(text: str) -> _Whole:
-    """Each character, less 48, has five bits of a signed number, the lowest first, and a sixth if more follow. From
-    the fourth number on, each is the difference from the one two places before."""
+    """Decodes COCO's compressed run lengths.
+
+    Each character, less 48, has five bits of a signed number, the lowest first, and a sixth bit if more follow. From
+    the fourth number on, each is the difference from the one two places before.
+    """
     codes = np.frombuffer(text.encode("ascii"), np.uint8).astype(np.int64) - 48
     lasts = np.flatnonzero((codes & 32) == 0)
     digits = np.diff(lasts, prepend=-1)
@@ -114,3 +126,25 @@ def _uncompressed(text: str) -> _Whole:
     for start in (1, 2):
         counts[start::2] = counts[start::2].cumsum()
     return counts
+
+
+def rotate(box: Box, segmentation: object, degrees: float) -> tuple[Box, object]:
+    """Returns the upright box round one that is turned clockwise about its centre, and the matching segmentation.
+
+    CVAT exports a rotated box as it was before its rotation. An object with an outline of its own, such as an ellipse,
+    is exported with a box that fits it already.
+    """
+    if segmentation and isinstance(segmentation, Mapping):
+        return box, segmentation
+    corners = np.array(box)[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+    centre, cos, sin = corners.mean(axis=0), np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    turned = ((corners - centre) @ [[cos, sin], [-sin, cos]] + centre).round(9)
+    if polygons := polygons_of(segmentation):
+        points = np.concatenate(polygons)
+        near_corner = np.abs(points[:, None] - corners).max(axis=2) <= _ROUNDING
+        if near_corner.any(axis=0).all() and near_corner.any(axis=1).all():
+            segmentation = [turned.ravel().tolist()]  # The polygon only repeats the box.
+        elif np.abs(np.concatenate([points.min(axis=0), points.max(axis=0)]) - box).max() <= _ROUNDING:
+            return box, segmentation
+    (left, top), (right, bottom) = turned.min(axis=0).tolist(), turned.max(axis=0).tolist()
+    return (left, top, right, bottom), segmentation

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.sources.media.declared_size import declared_size
-from feedline_server.sources.media.transport_stream import is_joined
+from feedline_server.sources.media.containers import declared_size, is_joined
 
 _OPTIONS = {
     "protocol_whitelist": "file",  # A playlist under a video's name must not make the server fetch anything.
@@ -18,7 +17,8 @@ _OPTIONS = {
 _CHECKS = {
     # Old MP3 encoders wrote wrong checksums.
     "mp3float": "explode",
-    # It would explode at a harmless mention of a frame from before a cut. It flags each frame that it patches up.
+    # With "explode" this decoder would fail at a harmless reference to a frame from before a cut. It flags each frame
+    # that it repairs.
     "h264": "crccheck",
 }
 _STORAGE_FAULTS = (errno.ENOENT, errno.EACCES, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOMEM)
@@ -26,8 +26,10 @@ _STORAGE_FAULTS = (errno.ENOENT, errno.EACCES, errno.EIO, errno.ESTALE, errno.ET
 
 @contextmanager
 def open_stream(path: str, kind: Literal["video", "audio"], mp3: bytes | None = None) -> Iterator[Any]:
-    """The file's main stream of that kind, or that of `mp3`, which is a part of the file. FFmpeg's errors inside the
-    block become those of a bad sample."""
+    """Opens the file's main stream of that kind, or the stream of `mp3`, which is a part of the file.
+
+    Inside the block, FFmpeg's errors become those of a bad sample.
+    """
     import av
 
     _refuse_incomplete(path)

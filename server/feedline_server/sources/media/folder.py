@@ -1,4 +1,4 @@
-"""What folders of videos and of sounds share: their files, and the labels that go with the decoded samples."""
+"""Lists the files in a folder of videos or sounds, and adds their labels to the decoded samples."""
 
 import os
 import re
@@ -6,23 +6,28 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from feedline_server.core.samples import Field, Ids, Slice
-from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.base import Context, Source
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
 from feedline_server.sources.generated import open_generated
-from feedline_server.sources.listing import Scan, Wanted, as_text
+from feedline_server.sources.listing import FileFilter, FolderScan, as_text
 from feedline_server.sources.made import MadeReader
-from feedline_server.sources.wrappers import Wrapper
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.storage.watch import Watch
 
 _REVISION = 1
+_VIDEOS = frozenset(b"mp4 m4v mov mkv webm avi mpg mpeg mts m2ts wmv flv ogv 3gp 3g2 mxf y4m".split())
+_SOUNDS = frozenset(b"wav wave w64 flac mp3 ogg oga opus m4a aac aif aiff aifc au caf wma amr sph wv mka".split())
+_TRANSPORT_PACKET = 188
 
 
 class MediaFiles:
-    def __init__(self, source: Source, root: Path, wanted: Wanted, noun: str, context: Context) -> None:
+    """The listed files of a folder of videos or sounds, and their labels."""
+
+    def __init__(self, source: Source, root: Path, wanted: FileFilter, noun: str, context: Context) -> None:
         require_folder(root)
         refuse_splits(source, root, wanted)
         with context.progress(f"Listing {root}", "files") as advance:
-            listing = Scan(root, wanted, advance).listing()
+            listing = FolderScan(root, wanted, advance).listing()
         classes = classes_in(listing, source, root, noun, context)
         self._context, self._root = context, root.absolute()
         self._labels = None if classes is None else FolderLabels(listing, classes)
@@ -39,15 +44,16 @@ class MediaFiles:
         revised: re.Pattern[bytes],
         main: Mapping[str, Field],
     ) -> Reader:
-        """What `generator(path, *options)` yields for each file. `main` has the one field that holds the media.
+        """Returns a reader of what `generator(path, *options)` yields for each file.
 
-        A file whose first bytes match `revised` gets one more argument, which only gives it another key in the cache.
+        `main` has the one field that holds the media. A file whose first bytes match `revised` gets one more argument,
+        which only gives it another key in the cache.
         """
         inputs = [(path, *options, *[_REVISION] * bool(revised.match(_first_bytes(path)))) for path in self.paths]
         reader = open_generated(
             self._context, generator, inputs, names=self.names, root=self._root, version=version, declared=main
         )
-        wrapper = Wrapper(reader) if self._labels is None else _Labelled(reader, self._labels)
+        wrapper = ReaderWrapper(reader) if self._labels is None else _Labelled(reader, self._labels)
         (wrapper.main_field,), wrapper.notes = main, [*self._notes, *wrapper.notes]
         return wrapper
 
@@ -60,8 +66,8 @@ def _first_bytes(path: str) -> bytes:
         return b""  # Decoding it reports the fault.
 
 
-class _Labelled(Wrapper):
-    """Labels are not cached, so that a new class costs no decoding."""
+class _Labelled(ReaderWrapper):
+    """Adds the labels to the cached samples. They are not cached, so that a new class costs no decoding."""
 
     def __init__(self, inner: MadeReader, labels: FolderLabels) -> None:
         super().__init__(inner)
@@ -81,3 +87,28 @@ class _Labelled(Wrapper):
 
     def _labels_of(self, ids: Ids) -> Ids:
         return self._labels.of(self._files_of(ids))
+
+
+def is_video_file(folder: bytes, name: bytes) -> bool:
+    extension = _extension(name)
+    return extension in _VIDEOS or (extension == b"ts" and _is_transport_stream(folder + name))
+
+
+def is_sound_file(folder: bytes, name: bytes) -> bool:
+    return _extension(name) in _SOUNDS
+
+
+def _extension(name: bytes) -> bytes:
+    _, dot, extension = name.lower().rpartition(b".")
+    return extension if dot else b""
+
+
+def _is_transport_stream(path: bytes) -> bool:
+    """Checks the content of a `.ts` file, since TypeScript and time series have the same extension."""
+    try:
+        if not os.path.isfile(path):
+            return False
+        with open(path, "rb") as file:
+            return file.read(3 * _TRANSPORT_PACKET)[::_TRANSPORT_PACKET] == b"GGG"
+    except OSError:
+        return False

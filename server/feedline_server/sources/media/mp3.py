@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from feedline_server.core.errors import BadSampleError
 
 _RATES = (44100, 48000, 32000)
-# In kbit/s, by whether it is MPEG-1 and then by layer.
+# The bit rates are in kbit/s, by whether the frame is MPEG-1 and then by layer.
 _LOW = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
 _BIT_RATES = {
     (True, 1): tuple(range(32, 449, 32)),
@@ -22,13 +22,13 @@ _BIT_RATES = {
 }
 _FRAME_OR_ID3 = re.compile(rb"\xff[\xe2-\xff][\x10-\xeb]|ID3[\x02-\x04]\0.([\0-\x7f]{4})", re.S)
 _TAG = re.compile(rb"ID3[\x02-\x04]\0|\ATAG|APETAGEX|LYRICSBEGIN")
-# The silent frame that most encoders put first, with the numbers of frames and of bytes if it has both.
+# This matches the silent frame that most encoders put first, and its numbers of frames and bytes if it has both.
 _HEADING = re.compile(rb"\xff.{12,37}?(?:Xing|Info)\0\0\0(?:[\x03\x07\x0b\x0f](.{4})(.{4}))?|\xff.{35}VBRI", re.S)
 _CONVINCING_FRAMES = 3
 
 
 def recordings_in(data: bytes) -> Iterator[bytes]:
-    """The frames of each file that was joined into this one. Raises if some are lost."""
+    """Yields the frames of each file that was joined into this one. Raises if some frames are lost."""
     if (start := _next_frames(data, 0)) is None:
         yield data
     while start is not None:
@@ -53,7 +53,7 @@ def _is_joint(between: bytes) -> bool:
 
 
 def _next_frames(data: bytes, at: int) -> int | None:
-    """Where the next few frames in a row begin. One alone may be chance, as in a cover picture."""
+    """Returns where the next few consecutive frames begin. A single one may be chance, as in a cover picture."""
     while found := _FRAME_OR_ID3.search(data, at):
         if found[1]:
             at = found.end() + sum(byte << 7 * (3 - place) for place, byte in enumerate(found[1]))
@@ -68,7 +68,7 @@ def _next_frames(data: bytes, at: int) -> int | None:
 
 
 def _frame_size(data: bytes, at: int) -> int:
-    """0 if no frame begins there."""
+    """Returns the size of the frame that begins at this offset, or 0 if none does."""
     header = int.from_bytes(data[at : at + 4])
     version, layer, bit_rate, rate = header >> 19 & 3, 4 - (header >> 17 & 3), header >> 12 & 15, header >> 10 & 3
     if header >> 21 != 0x7FF or version == 1 or layer == 4 or bit_rate in (0, 15) or rate == 3:

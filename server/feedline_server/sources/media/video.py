@@ -1,21 +1,69 @@
-"""A video's frames and clips, as upright RGB."""
+"""The `video_folder` source, which decodes videos into frames or clips of upright RGB pixels."""
 
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
+import pydantic
 from numpy.typing import NDArray
 
+from feedline_server.core.definition import Count, Location, definition
 from feedline_server.core.errors import BadSampleError
+from feedline_server.core.samples import Field
+from feedline_server.sources.base import Context, Source
 from feedline_server.sources.media.decoding import frames_in, open_stream
+from feedline_server.sources.media.folder import MediaFiles, is_video_file
+from feedline_server.sources.reader import Reader
 
-VERSION = "1"  # Changes whenever the samples of most files do.
+_Positive = Annotated[Count, pydantic.Field(ge=1)]
+VERSION = "1"  # Change this whenever the samples of most files change.
 REVISED = re.compile(rb"(?!....(?:ftyp|moov|mdat|wide|free)|\x1aE\xdf\xa3|RIFF|FLV|OggS|YUV4)", re.S)
-"""The first bytes of files whose samples may have changed since `VERSION` did: all but those of the kinds named."""
+"""Matches the first bytes of the files whose samples may have changed since `VERSION` was set. The pattern lists the
+formats whose samples have not."""
 _Pixels: TypeAlias = NDArray[np.uint8]
-_ASSUMED_RATE = 25  # As FFmpeg assumes for a stream without times.
+_ASSUMED_RATE = 25  # FFmpeg assumes this rate for a stream without times.
+
+
+@definition
+class VideoFolder(Source, name="video_folder"):
+    """Serves the frames of the videos under `path` as the field `image`, or runs of frames as the field `clip`.
+
+    The top-level folder that a video lies in gives its `label`. `frame` and `time` say where a sample begins.
+
+    Attributes:
+        clip_length: How many frames a clip has. Without it, single frames are served.
+        clip_stride: How many of the video's frames lie from one clip's start to the next. By default clips adjoin.
+        frame_step: Takes every nth frame.
+        short_side: Larger videos are shrunk to this short side before their frames are cached.
+    """
+
+    path: Location
+    _: KW_ONLY
+    clip_length: _Positive | None = None
+    clip_stride: _Positive | None = None
+    frame_step: _Positive = 1
+    short_side: _Positive | None = None
+
+    def __post_init__(self) -> None:
+        if self.clip_stride is not None and self.clip_length is None:
+            raise ValueError("clip_stride needs a clip_length. To take every so many single frames, set frame_step")
+
+    def open(self, context: Context) -> Reader:
+        files = MediaFiles(self, context.resolve_local(self.path, "video_folder"), is_video_file, "video", context)
+        options = (self.short_side, self.frame_step)
+        if self.clip_length is None:
+            return files.open(frames_of, options, VERSION, REVISED, {"image": _pixels()})
+        stride = self.clip_stride or self.clip_length * self.frame_step
+        return files.open(
+            clips_of, (*options, self.clip_length, stride), VERSION, REVISED, {"clip": _pixels(self.clip_length)}
+        )
+
+
+def _pixels(*frames: int) -> Field:
+    return Field(np.dtype(np.uint8), (*frames, None, None, 3), "image")
 
 
 class _Frame(NamedTuple):
@@ -32,11 +80,11 @@ def frames_of(path: str, short_side: int | None, step: int, *revision: int) -> I
 def clips_of(
     path: str, short_side: int | None, step: int, length: int, stride: int, *revision: int
 ) -> Iterator[dict[str, Any]]:
-    """A clip starts at every `stride`th frame, and has `length` frames that are `step` apart."""
+    """Yields a clip from every `stride`th frame on. Each has `length` frames that are `step` apart."""
     span = (length - 1) * step + 1
 
     def starts_of(number: int) -> list[int]:
-        """Of the clips that this frame is in."""
+        """Returns the first frame of each clip that this frame is in."""
         return [start for start in range(number, max(number - span, -1), -step) if start % stride == 0]
 
     begun: dict[int, list[_Frame]] = {}
@@ -73,8 +121,10 @@ def _frames(path: str, short_side: int | None, is_wanted: Callable[[int], bool])
 
 
 def _stamped(frames: Iterator[Any]) -> Iterator[tuple[Any, int | None]]:
-    """Each frame with its time of showing, or with that of decoding if those have been out of order less often. This
-    is FFmpeg's "best effort", which only some releases of PyAV give."""
+    """Yields each frame with its presentation time, or its decoding time if those have been out of order less often.
+
+    This is FFmpeg's "best effort" timestamp, which only some releases of PyAV give.
+    """
     latest, faults = [-math.inf, -math.inf], [0, 0]
     for frame in frames:
         stamps = (frame.pts, frame.dts)

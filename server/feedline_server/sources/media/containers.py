@@ -1,15 +1,19 @@
-"""How long a file says that it is. FFmpeg takes most files that were cut short for shorter recordings."""
+"""Checks media containers where FFmpeg's verdict is wrong. It takes most truncated files for shorter recordings."""
 
 from typing import BinaryIO, Literal
+
+import numpy as np
 
 _UNKNOWN_SIZE = 0x7F000000  # Programs that write to a pipe put this much or more in place of a size.
 _LONGEST_OGG_PAGE = 65307
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 _DATA_BOXES = (b"moov", b"mdat", b"moof")
+_PACKET, _SYNC = 188, 0x47
+_PROGRAM_TABLE = 0
 
 
 def declared_size(file: BinaryIO, size: int) -> int:
-    """At least how many bytes the file should have. 0 if its format does not say."""
+    """Returns how many bytes the file should have at least, or 0 if its format does not say."""
     start = file.read(12)
     if start[4:8] in _FIRST_BOXES:
         return _of_boxes(file, size)
@@ -56,7 +60,7 @@ def _of_chunk(file: BinaryIO, name: bytes, order: Literal["little", "big"]) -> i
 
 
 def _of_matroska(file: BinaryIO) -> int:
-    """The end of the segment, which is the second element."""
+    """Returns the end of the segment, which is the file's second element."""
     offset = 0
     for _ in range(2):
         number = _at(file, offset + 4, 8)
@@ -69,9 +73,31 @@ def _of_matroska(file: BinaryIO) -> int:
 
 
 def _of_ogg(file: BinaryIO, size: int) -> int:
-    """The end of the last page."""
+    """Returns the end of the last page."""
     tail = _at(file, start := max(size - _LONGEST_OGG_PAGE, 0), _LONGEST_OGG_PAGE)
     if (page := tail.rfind(b"OggS\0")) < 0:
         return 0
     segments = int.from_bytes(tail[page + 26 : page + 27])
     return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
+
+
+def is_joined(path: str, stream_id: int) -> bool:
+    """Tells MPEG transport streams that were appended to each other from a stream that has lost packets.
+
+    FFmpeg calls both corrupt. In joined streams the packet counter breaks only where a new file begins: after a table
+    of programs, with a key frame that is counted as 0.
+    """
+    data = np.memmap(path, np.uint8, "r")
+    lead = 0 if data[0] == _SYNC else 4  # Camcorders put a time before each packet.
+    size = lead + _PACKET
+    packets = data[: len(data) // size * size].reshape(-1, size)
+    sync, high, low, flags, extra_size, extra_flags = np.array(packets[:, lead : lead + 6]).T
+    if len(data) % size or (sync != _SYNC).any():
+        return False
+    ids, counts = (high & 0x1F).astype(np.int32) << 8 | low, flags & 0xF
+    own, tables = np.flatnonzero((ids == stream_id) & (flags & 0x10 != 0)), np.flatnonzero(ids == _PROGRAM_TABLE)
+    breaks = np.flatnonzero(np.diff(counts[own]) & 0xF != 1)
+    before, after = own[breaks], own[breaks + 1]
+    has_table = tables.searchsorted(before) < tables.searchsorted(after)
+    is_key = (flags & 0x20 != 0) & (extra_size > 0) & (extra_flags & 0x40 != 0)
+    return bool(len(breaks) and (has_table & is_key[after] & (counts[after] == 0)).all())

@@ -10,8 +10,11 @@ from feedline_server.sources import Coco
 from feedline_server.steps import Filter
 
 
-class Disagreements:
-    """A training pipeline and those held out from it feed one model. One that is in no such group may feed any."""
+class ConsistencyCheck:
+    """Compares pipelines that may feed one model.
+
+    A training pipeline and those that are held out from it feed one model. A pipeline in no such group may feed any.
+    """
 
     def __init__(self, definitions: Mapping[str, Pipeline], training: Mapping[str, Training]) -> None:
         self._definitions, self._training = definitions, training
@@ -99,7 +102,7 @@ class Disagreements:
 
 
 def _have_like_fields(one: CompiledPipeline, other: CompiledPipeline) -> bool:
-    """Whether they share at least half of what they have beside their labels."""
+    """Returns whether two pipelines share at least half of the fields that are not labels."""
     mine, theirs = (
         {(name, field.shape) for name, field in each.source_schema.items() if name not in each.label_fields}
         for each in (one, other)
@@ -108,9 +111,12 @@ def _have_like_fields(one: CompiledPipeline, other: CompiledPipeline) -> bool:
 
 
 def _have_same_samples(*pair: CompiledPipeline) -> bool:
-    """But for a `limit`. Neither can then be held out from the other."""
+    """Returns whether two pipelines have the same samples, apart from a `limit`. Neither is then held out."""
     mine, theirs = (
         (each.source, each.split, [step for step in each.steps if isinstance(step, Filter)])
         for each in (pipeline.definition for pipeline in pair)
     )
     return mine == theirs or pair[0].reader.fingerprint == pair[1].reader.fingerprint
+
+
+Disagreements = ConsistencyCheck  # SHIM

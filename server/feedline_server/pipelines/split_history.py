@@ -1,8 +1,8 @@
 """Remembers where `split` has placed each sample, and refuses a start at which some would be in another part.
 
-A sample is placed by its key, which changes with its row number or its folder. It is recognized by its *mark*, a hash
-of what does not: a row's values, or a file's name and size. A row has a second mark without its first column of whole
-numbers, which may be a counter that was renumbered.
+A sample is placed by its key, which changes with its row number or its folder. It is recognized by its mark, which is a
+hash of a row's values, or of a file's name and size. A row has a second mark without its first column of whole numbers,
+which may be a counter that was renumbered.
 """
 
 import contextlib
@@ -22,14 +22,14 @@ from feedline_server.core.columns import value_at
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Column, Slice
-from feedline_server.pipelines.overlaps import Splitting, are_nested
+from feedline_server.pipelines.split_overlap import PipelineSplit, are_nested
 from feedline_server.sources import Context, Generated, ImageFolder, Mix, Reader, Source
+from feedline_server.sources.base import open_source
 from feedline_server.sources.image_folder import ImageFolderReader
 from feedline_server.sources.media import AudioFolder, VideoFolder
-from feedline_server.sources.opening import open_source
+from feedline_server.sources.reader import ReaderWrapper
 from feedline_server.sources.scanning import scan
 from feedline_server.sources.subsets import Split
-from feedline_server.sources.wrappers import Wrapper
 
 Marks: TypeAlias = NDArray[np.uint64]
 _PLACED = np.dtype([("mark", "<u8"), ("uncounted", "<u8"), ("place", "<f8")])
@@ -37,14 +37,14 @@ _FILE = "placed"
 _BAD = 0  # The mark of a row that has no values.
 
 
-class Crossings:
-    """Each pipeline has an entry in the cache for the folders that it reads."""
+class SplitHistory:
+    """Keeps an entry in the cache for each pipeline and the folders that it reads."""
 
     def __init__(self, cache_dir: Path) -> None:
         self._folder = cache_dir / "splits"
         self._latest: tuple[str, Column] | None = None  # The parts of one source are opened one after another.
 
-    def check(self, splitting: Splitting, whole: Reader, context: Context) -> None:
+    def check(self, splitting: PipelineSplit, whole: Reader, context: Context) -> None:
         split = splitting.definition.split
         if split is None or split.by is not None:
             return
@@ -64,8 +64,8 @@ class Crossings:
         now, earlier = self._latest[1], dict(self._near(roots))
 
         mine = [folder for folder, entry in earlier.items() if entry.contents["pipeline"] == splitting.name]
-        if count := max((_crossing(split, earlier[folder], now) for folder in mine), default=0):
-            ids = " ".join(folder.name for folder, entry in earlier.items() if _crossing(split, entry, now))
+        if count := max((_count_moved(split, earlier[folder], now) for folder in mine), default=0):
+            ids = " ".join(folder.name for folder, entry in earlier.items() if _count_moved(split, entry, now))
             raise PipelineError(
                 f"split: {counted(count, 'sample')} of {', '.join(roots)} would be in another part than at an earlier "
                 "start, so a model could be tested on what it was trained on. Samples are placed by their file's path "
@@ -84,7 +84,7 @@ class Crossings:
             entries.obtain(own, stamp, write, context.progress, f"the split of {splitting.name}, in {roots[0]}")
 
     def _near(self, roots: Sequence[str]) -> Iterator[tuple[Path, Entry]]:
-        """The entries of all pipelines that have read these folders, or some above or below them."""
+        """Yields the entries of all pipelines that have read these folders, or folders above or below them."""
         for path in sorted(self._folder.glob(f"*/{MANIFEST}")):
             with contextlib.suppress(OSError, UnusableError):
                 manifest = parse(path.read_bytes())
@@ -96,20 +96,24 @@ def _placed(entry: Entry) -> Column:
     return np.frombuffer(entry.files[_FILE], _PLACED)
 
 
-def _crossing(split: Split, earlier: Entry, now: Column) -> int:
-    """By today's parts, since whoever changes those knows that samples move."""
+def _count_moved(split: Split, earlier: Entry, now: Column) -> int:
+    """Counts the samples that would change their part. It uses today's shares, since whoever changes those expects
+    moves."""
     before = _placed(earlier)
-    return max(_moved(split, before, now, "mark"), _moved(split, _telling(before), _telling(now), "uncounted"))
+    return max(
+        _moved_by_mark(split, before, now, "mark"),
+        _moved_by_mark(split, _with_unique_marks(before), _with_unique_marks(now), "uncounted"),
+    )
 
 
-def _telling(placed: Column) -> Column:
-    """The samples that their second mark tells from all others."""
+def _with_unique_marks(placed: Column) -> Column:
+    """Returns the samples whose second mark is unique."""
     _, firsts, counts = np.unique(placed["uncounted"], return_index=True, return_counts=True)
     return np.asarray(placed[firsts[counts == 1]])
 
 
-def _moved(split: Split, before: Column, now: Column, mark: str) -> int:
-    """Samples with one mark stand for each other."""
+def _moved_by_mark(split: Split, before: Column, now: Column, mark: str) -> int:
+    """Counts the samples that are in another part than before. Samples with equal marks are interchangeable."""
     both = np.concatenate([before, now])
     marks, numbers = np.unique(both[mark], return_inverse=True)
     parts, change = split.parts_at(both["place"]), np.where(np.arange(len(both)) < len(before), -1, 1)
@@ -121,7 +125,7 @@ def _moved(split: Split, before: Column, now: Column, mark: str) -> int:
 
 
 def _marks(source: Source, context: Context) -> Iterator[Marks]:
-    """Block by block, both marks of each sample."""
+    """Yields both marks of each sample, block by block."""
     if isinstance(source, Mix):
         for part in source.sources:
             yield from _marks(part, context)
@@ -141,14 +145,14 @@ def _marks(source: Source, context: Context) -> Iterator[Marks]:
 
 
 def _names(source: Source, reader: Reader, context: Context, *, has_values: bool) -> Iterable[str] | None:
-    """Of samples that come from a file or an input of their own, which is costly to read. None for rows."""
+    """Returns names to use as marks where each sample has a file or an input that is costly to read, or else None."""
     first, ids = next(part for part in source.parts() if len(part.parts()) == 1), np.arange(len(reader))
     if isinstance(first, Generated):  # Only an input that names a file is placed by anything but its own values.
         return (key if name in key else name for key, name in zip(reader.keys(ids), reader.families(ids), strict=True))
     if has_values and not isinstance(first, ImageFolder | AudioFolder | VideoFolder):
         return None
     names, folder = map(posixpath.basename, reader.keys(ids)), reader
-    while isinstance(folder, Wrapper):
+    while isinstance(folder, ReaderWrapper):
         folder = folder.inner
     if isinstance(folder, ImageFolderReader):
         return map("{} {}".format, names, folder.file_sizes.tolist())
@@ -182,3 +186,6 @@ def _mixed(marks: Marks) -> Marks:
     for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93):
         marks = (marks ^ (marks >> np.uint64(32))) * np.uint64(factor)
     return marks ^ (marks >> np.uint64(32))
+
+
+Crossings = SplitHistory  # SHIM

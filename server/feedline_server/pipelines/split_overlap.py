@@ -12,18 +12,18 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.pipelines.held_out import role
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources import Context, Mix, Reader, Source
+from feedline_server.sources.base import open_source
 from feedline_server.sources.compound import Compound
-from feedline_server.sources.opening import open_source
 from feedline_server.sources.splits import role_of
 from feedline_server.storage.paths import canonical
 
 
 @dataclass(frozen=True, eq=False)
-class Data:
-    """A source that is made of no others."""
+class SourceData:
+    """The data of a source that is not made of other sources."""
 
     reader: Reader
-    named_by: "Data | None" = None
+    named_by: "SourceData | None" = None
     """In a `zip` or `join`, the first source, whose keys the samples have."""
 
     @cached_property
@@ -32,21 +32,21 @@ class Data:
 
     @cached_property
     def inputs(self) -> set[str]:
-        """The files that the samples come from, or else what stands for them."""
+        """The files that the samples come from, or else names that stand for their inputs."""
         reader = self.reader
         names = [name for name, _ in reader.files] or reader.families(np.arange(len(reader)))
         if self.root is not None:
             return {f"{self.root}/{name}" for name in names}
         return {name if "/" in name else f"{reader.lineage} {name}" for name in names}
 
-    def shares_samples(self, other: "Data") -> bool:
+    def shares_samples(self, other: "SourceData") -> bool:
         if (content := self.reader.fingerprint.get("content")) and content == other.reader.fingerprint.get("content"):
             return True
         near = are_nested(self.root, other.root) if self.root and other.root else self.root == other.root
         return near and not self.inputs.isdisjoint(other.inputs)
 
-    def has_keys_of(self, other: "Data") -> bool:
-        """Whether a sample that both have has one key."""
+    def has_keys_of(self, other: "SourceData") -> bool:
+        """Returns whether a sample that both sources have gets the same key in each."""
         mine, theirs = self.named_by or self, other.named_by or other
         if (mine.reader.files, len(mine.reader)) == (theirs.reader.files, len(theirs.reader)) and (
             mine.reader.files or mine.reader.fingerprint.get("names") == theirs.reader.fingerprint.get("names")
@@ -55,13 +55,15 @@ class Data:
         return mine.root == theirs.root and mine.shares_samples(theirs) and not mine.inputs.isdisjoint(theirs.inputs)
 
 
-def data_of(source: Source, context: Context) -> Iterator[Data]:
+def data_of(source: Source, context: Context) -> Iterator[SourceData]:
     if not isinstance(source, Compound):
-        yield Data(open_source(source, context))
+        yield SourceData(open_source(source, context))
         return
     first, *others = (data for part in source.sources for data in data_of(part, context))
     yield first
-    yield from others if isinstance(source, Mix) else (Data(data.reader, first.named_by or first) for data in others)
+    yield from (
+        others if isinstance(source, Mix) else (SourceData(data.reader, first.named_by or first) for data in others)
+    )
 
 
 def are_nested(folder: str, other: str) -> bool:
@@ -69,20 +71,20 @@ def are_nested(folder: str, other: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Splitting:
+class PipelineSplit:
     """How a pipeline divides its data, if it does."""
 
     name: str
     definition: Pipeline
-    data: list[Data]
+    data: list[SourceData]
     training: str | None
-    """The pipeline that it is held out from."""
+    """The pipeline that this one is held out from."""
 
-    def is_held_out_from(self, other: "Splitting") -> bool:
+    def is_held_out_from(self, other: "PipelineSplit") -> bool:
         return self.training == other.name and (role_of(self.name), role_of(other.name)) == ("held out", "training")
 
 
-def refuse_overlap(one: Splitting, other: Splitting) -> None:
+def refuse_overlap(one: PipelineSplit, other: PipelineSplit) -> None:
     split, other_split, pair = one.definition.split, other.definition.split, f'"{one.name}" and "{other.name}"'
     pairs = list(product(one.data, other.data))
     if split is None or other_split is None:
@@ -104,3 +106,8 @@ def refuse_overlap(one: Splitting, other: Splitting) -> None:
         advice = "Give both the same source, or split `by` a field"
     if any(mine.shares_samples(theirs) for mine, theirs in pairs):
         raise PipelineError(f"split: {pair} read the same data, and would share samples, since {cause}. {advice}")
+
+
+Data = SourceData  # SHIM
+
+Splitting = PipelineSplit  # SHIM
