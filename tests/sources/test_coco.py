@@ -254,7 +254,7 @@ def test_the_habits_of_other_tools(serve, tmp_path):
     batch = client.peek()
     assert (objects_in(batch), objects_in(batch, "labels")) == ([[[1.5, 2, 4.5, 6]], [[2, 2, 9, 8]]], [[0], [0]])
     assert (batch.labels["image_id"].tolist(), batch.labels["size"].tolist()) == (["first", "7"], [[20, 30]] * 2)
-    assert annotations.Parser("", False, True, False).parse(path.read_bytes(), lambda count: None).notes == [
+    assert annotations.AnnotationParser("", False, True, False).parse(path.read_bytes(), lambda count: None).notes == [
         "categories that are merged with another of the same name: 1",
         "annotations of images that are not listed: 1",
     ]
