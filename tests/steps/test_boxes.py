@@ -11,8 +11,8 @@ import feedline
 import feedline_server as fs
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Slice
-from feedline_server.steps.boxes import Boxes, BoxField
-from feedline_server.steps.geometry import Geometry
+from feedline_server.steps.stages.boxes import BoxField, BoxMover
+from feedline_server.steps.stages.geometry import Geometry
 from tests.folders import save, write_examples
 from tests.kernels.pictures import encode, examples
 from tests.steps.test_geometry import steps
@@ -110,7 +110,7 @@ def test_folded_steps_move_a_box_as_the_steps_one_by_one(chain, left, top):
         for target in (geometry, expected):
             step.apply(target, lambda count, number=number: keys.uniform(str(number), count))
     samples = Slice(keys.positions, keys, {"boxes": np.array([[box]], np.float32)})
-    Boxes([BoxField("boxes")]).follow(samples, sizes, geometry.passes())
+    BoxMover([BoxField("boxes")]).follow(samples, sizes, geometry.passes())
     stays = (expected.box[1] - expected.box[0]).min() > 0.999
     np.testing.assert_allclose(
         samples.fields["boxes"].ravel(), expected.box[:, ::-1].ravel() if stays else [], atol=1e-4
@@ -125,7 +125,7 @@ def test_a_turned_box_is_the_one_round_its_corners():
     }
     samples = Slice(keys.positions, keys, fields)
     diagonal, shift = [[1, -1, 0], [1, 1, 0]], [[1, 0, -3], [0, 1, 0]]
-    Boxes([BoxField("boxes", ("names",))]).move(samples, np.array([diagonal, shift], float), (10, 20))
+    BoxMover([BoxField("boxes", ("names",))]).move(samples, np.array([diagonal, shift], float), (10, 20))
     assert samples.fields["boxes"].tolist() == [[[0, 0, 2, 4], [0, 4, 8, 10]], [[1, 0, 5, 4], [0, 0, 0, 0]]]
     assert samples.fields["names"].tolist() == [["a", "b"], ["b", ""]]
     assert samples.lengths["names"].tolist() == [2, 1]

@@ -14,9 +14,9 @@ import feedline_server as fs
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import ENCODED_IMAGE, Slice
 from feedline_server.kernels import WINDOW, load_kernel
-from feedline_server.steps import pictures
-from feedline_server.steps.geometry import Geometry
-from feedline_server.steps.render import Render
+from feedline_server.steps.stages import pictures
+from feedline_server.steps.stages.decoding import DecodeStage
+from feedline_server.steps.stages.geometry import Geometry
 from tests.folders import noise, save
 from tests.kernels.pictures import pillow_resize
 from tests.requirements import shared_data
@@ -62,7 +62,7 @@ def test_folded_steps_equal_the_steps_one_by_one(tmp_path, chain):
     pixels, keys = noise(31, 44), Keys(0, 0, np.array([0]))
     keyed = [(step, str(number)) for number, step in enumerate(chain)]
     samples = Slice(keys.positions, keys, {"image": np.array([save(tmp_path / "a.png", pixels).read_bytes()], object)})
-    Render([pictures.Image("image", ENCODED_IMAGE, load_kernel())], keyed, uniform=True)(samples)
+    DecodeStage([pictures.ImageDecoder("image", ENCODED_IMAGE, load_kernel())], keyed, uniform=True)(samples)
 
     expected = InPillow(Image.fromarray(pixels))
     for step, purpose in keyed:

@@ -10,7 +10,7 @@ import feedline
 import feedline_server as fs
 from feedline_server.core.keyed import Keys
 from feedline_server.kernels import WINDOW
-from feedline_server.steps.geometry import Geometry
+from feedline_server.steps.stages.geometry import Geometry
 from tests.kernels.pictures import difference, photo
 from tests.processes import run_python
 from tests.requirements import require

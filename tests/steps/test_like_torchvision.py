@@ -14,7 +14,7 @@ import pytest
 import feedline_server as fs
 from feedline_server.core.keyed import Keys
 from feedline_server.kernels.operations import MATRIX, Kind
-from feedline_server.steps.affine import forwards
+from feedline_server.steps.stages.pixels import forward_matrices
 from tests.kernels.pictures import photo
 from tests.requirements import require
 from tests.steps.painting import painted, planned
@@ -142,7 +142,7 @@ def test_rotation_and_affine(theirs, name):
 
 @pytest.mark.parametrize("name", WARPS)
 def test_boxes_go_where_torchvisions_do(theirs, name):
-    (matrix,) = forwards(planned(WARPS[name][0](), IMAGE, _SHIFTS)[:, 0])
+    (matrix,) = forward_matrices(planned(WARPS[name][0](), IMAGE, _SHIFTS)[:, 0])
     corners = np.array(BOXES)[:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ matrix[:, :2].T + matrix[:, 2]
     ours = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     np.testing.assert_allclose(ours, theirs[name, "boxes"], atol=1 if name == "expanded" else 1e-3)
@@ -204,6 +204,6 @@ def test_affine_maps_have_torchvisions_distribution(theirs):
     cos, sin = ours[:, MATRIX][:, :2].T
     assert_one_distribution(np.degrees(np.arctan2(sin, cos)), affine["angle"])
     assert_one_distribution(1 / np.hypot(sin, cos), affine["scale"])
-    shifts = np.rint(forwards(ours) @ [65, 48.5, 1] - [65, 48.5])
+    shifts = np.rint(forward_matrices(ours) @ [65, 48.5, 1] - [65, 48.5])
     for axis in (0, 1):
         assert_one_distribution(shifts[:, axis], affine["translate"][:, axis])

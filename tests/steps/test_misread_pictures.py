@@ -6,7 +6,7 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.kernels import pillow_decode
-from feedline_server.steps import pictures
+from feedline_server.steps.stages import pictures
 from tests.folders import noise, save
 from tests.kernels.pictures import png
 from tests.kernels.test_tiff import tiff

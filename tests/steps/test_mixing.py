@@ -8,7 +8,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.steps.batch.blends import Blend, Patch, partners_of
+from feedline_server.steps.batch.mixing import Blend, Patch, partners_of
 from tests.folders import file_of, noise
 from tests.processes import run_python
 from tests.requirements import require

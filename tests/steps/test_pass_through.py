@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from feedline_server.steps.pass_through import passed_through
+from feedline_server.steps.numpy_map import passed_through
 
 
 def in_place(record, rng):

@@ -11,7 +11,7 @@ import feedline_server as fs
 from feedline_server.core.keyed import Keys
 from feedline_server.kernels import read_header
 from feedline_server.kernels.masks import decode_mask, render_mask
-from feedline_server.steps.geometry import Geometry
+from feedline_server.steps.stages.geometry import Geometry
 from tests.folders import noise, numbered, numbers_in, save
 from tests.steps.test_geometry import InPillow, steps
 

@@ -11,7 +11,7 @@ from PIL import Image
 import feedline_server as fs
 from feedline_server.kernels import load_kernel
 from feedline_server.kernels.painters import painter_for
-from feedline_server.steps import base
+from feedline_server.steps import image_steps
 from tests.folders import noise, save
 from tests.kernels.pictures import photo
 from tests.requirements import ROOT
@@ -89,7 +89,7 @@ def test_the_pixel_version_is_in_the_fingerprint_of_just_the_pipelines_that_need
     steps = {"flip": fs.RandomFlip(), "blur": fs.GaussianBlur(3), "cast": fs.Cast("float32")}
     pipelines = {name: of(IMAGES, step) for name, step in steps.items()}
     before = serve(pipelines).pipelines()
-    monkeypatch.setattr(base, "PIXEL_VERSION", base.PIXEL_VERSION + 1)
+    monkeypatch.setattr(image_steps, "PIXEL_VERSION", image_steps.PIXEL_VERSION + 1)
     after = serve(pipelines).pipelines()
     assert [name for name in steps if before[name].output_fingerprint == after[name].output_fingerprint] == ["flip"]
 

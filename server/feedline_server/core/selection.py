@@ -1,18 +1,16 @@
-"""Which of a sample's fields become its features, and which its labels."""
+"""How a pipeline names the fields that become its features and its labels."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from pydantic import PlainValidator
 
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import build, definition
-from feedline_server.core.errors import PipelineError, UnknownFieldError
-from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.errors import UnknownFieldError
+from feedline_server.core.samples import Schema
 from feedline_server.core.shortening import elided
 
 
@@ -24,13 +22,13 @@ def _names(value: object) -> str | tuple[str, ...]:
 
 
 Names = Annotated[str | Sequence[str], PlainValidator(_names)]
-"""A name or a pattern, or several."""
+"""A field's name or a pattern, or several of them."""
 
 
 def match(
     names: Names, schema: Schema, aliases: Mapping[str, str], role: str, labels: Collection[str] = ()
 ) -> list[str]:
-    """The fields that are meant, those of a pattern in the source's order. No pattern matches one of the `labels`."""
+    """Find the fields that some names or patterns stand for. A pattern gives the source's order, and skips `labels`."""
     found: dict[str, None] = {}
     for name in as_list(names):
         if name in schema or aliases.get(name) in schema:
@@ -47,7 +45,12 @@ def match(
 
 @definition
 class Stack:
-    """Fields of numbers as the columns of one matrix. A field with a shape is flattened into several."""
+    """Serve fields of numbers as the columns of one matrix, under `features` or `labels`.
+
+    Attributes:
+        stack: The names or patterns of the fields, in order. A field with a shape is flattened into several columns.
+        dtype: The matrix's type. A stack that would round a field's values is refused.
+    """
 
     stack: Names
     _: KW_ONLY
@@ -58,36 +61,8 @@ class Stack:
             raise ValueError("a stack needs at least one field")
 
 
-class Stacking:
-    """The stage that adds a stack's matrix as the field `name`."""
-
-    def __init__(self, name: str, schema: Schema, columns: Sequence[str], dtype: str, role: str) -> None:
-        for column in columns:
-            if schema[column].is_text:
-                raise PipelineError(
-                    f'{role}: "{column}" is text, so it cannot be stacked. Leave it out; or add the step `categorical` '
-                    "if it names categories, or else a `NumpyMap` that makes numbers of it, as for dates"
-                )
-            if None in schema[column].shape:
-                raise PipelineError(f'{role}: "{column}" varies in length, so it cannot be stacked. Give it a `pad_to`')
-        widths = [math.prod(size or 0 for size in schema[column].shape) for column in columns]
-        ends = np.cumsum(widths).tolist()
-        self.field = Field(np.dtype(dtype), (ends[-1],))
-        self._name, self._width = name, ends[-1]
-        self._places = [
-            (column, slice(end - width, end)) for column, width, end in zip(columns, widths, ends, strict=True)
-        ]
-
-    def __call__(self, samples: Slice) -> None:
-        if all(column in samples.fields for column, _ in self._places):
-            matrix, fields = samples.allocate(self._name, (self._width,), self.field.dtype), samples.fields
-            with np.errstate(over="ignore", invalid="ignore"):  # Bad rows hold anything.
-                for column, place in self._places:
-                    matrix[:, place] = fields[column].reshape(len(matrix), -1)
-
-
 @dataclass(frozen=True)
-class Renamed:
+class RenamedFields:
     """A selection that was written as a mapping, such as `{pixel_values: image}`."""
 
     entries: tuple[tuple[str, str | Stack], ...]
@@ -95,8 +70,8 @@ class Renamed:
 
 
 def names_of(selection: "Selection") -> Names:
-    """The names and patterns that a selection asks for."""
-    if not isinstance(selection, Renamed):
+    """List the names and patterns that a selection asks for."""
+    if not isinstance(selection, RenamedFields):
         return selection.stack if isinstance(selection, Stack) else selection  # type: ignore[return-value]
     return [name for _, value in selection.entries for name in as_list(names_of(value))]
 
@@ -106,14 +81,14 @@ def as_list(names: Names) -> list[str]:
 
 
 def single_name(selection: "Selection | None") -> str | None:
-    """The name that a selection asks for, if it asks for exactly one and not in a list or a stack."""
-    if isinstance(selection, Renamed) and len(selection.entries) == 1:
+    """Give the name that a selection asks for, if it asks for exactly one and not in a list or a stack."""
+    if isinstance(selection, RenamedFields) and len(selection.entries) == 1:
         ((_, selection),) = selection.entries
     return selection if isinstance(selection, str) else None
 
 
-def _selection(value: object) -> Stack | Renamed | str | tuple[str, ...]:
-    if isinstance(value, Stack | Renamed):
+def _selection(value: object) -> Stack | RenamedFields | str | tuple[str, ...]:
+    if isinstance(value, Stack | RenamedFields):
         return value
     if not isinstance(value, Mapping):
         return _names(value)
@@ -121,7 +96,7 @@ def _selection(value: object) -> Stack | Renamed | str | tuple[str, ...]:
         return build(Stack, value)
     if not value:
         raise ValueError("expected at least one name with its field, as in {pixel_values: image}")
-    return Renamed(tuple(_entry(name, selected) for name, selected in value.items()))
+    return RenamedFields(tuple(_entry(name, selected) for name, selected in value.items()))
 
 
 def _entry(name: object, selected: object) -> tuple[str, str | Stack]:
@@ -135,11 +110,11 @@ def _entry(name: object, selected: object) -> tuple[str, str | Stack]:
 
 
 def not_one_field(name: str, selected: object) -> str:
-    """A new name never stands for a list or a pattern, so that a misspelled `stack` is not taken for one."""
+    """Word the refusal of a list or a pattern under a new name. It keeps a misspelled `stack` from passing for one."""
     return (
         f'"{name}" is a name to serve one field under, so it cannot stand for {selected!r}. '
         "For a matrix of several fields, write `stack: [a, b]`"
     )
 
 
-Selection = Annotated[str | Sequence[str] | Stack | Mapping[str, Any] | Renamed, PlainValidator(_selection)]
+Selection = Annotated[str | Sequence[str] | Stack | Mapping[str, Any] | RenamedFields, PlainValidator(_selection)]

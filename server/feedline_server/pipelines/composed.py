@@ -1,4 +1,4 @@
-"""Turns a batch that a trainer has composed into a pipeline of just those samples, which is then served like any."""
+"""Turns a batch that a trainer has composed into a pipeline of just those samples, served like any other."""
 
 import asyncio
 import math
@@ -26,12 +26,14 @@ _KINDS_KEPT = 32
 
 
 class Composer:
+    """Serves `client.load`. It keeps the pipelines that it has compiled for the latest kinds of items."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._compiled: dict[Hashable, CompiledPipeline] = {}  # By pipeline and the items' fields, oldest first.
 
     async def compose(self, pipeline: CompiledPipeline, request: pb.LoadBatchRequest) -> tuple[CompiledPipeline, Ids]:
-        """Also gives the id of each row."""
+        """Give the pipeline that serves a request's items, and the id of each row in it."""
         source = pipeline.definition.source
         if isinstance(source, Mix):
             raise InvalidRequestError(f"{pipeline.name!r} is a mix, which has no one folder for load to read from")
@@ -86,6 +88,7 @@ def _declared_pictures(pipeline: CompiledPipeline) -> list[str]:
 
 
 def _decode(column: pb.Column, rows: int, is_picture: bool) -> tuple[Field, Column]:
+    """Read one column of a request, and check that it holds what it declares."""
     malformed = InvalidRequestError(f"the column {column.name!r} does not hold {rows} values as it declares")
     if not column.HasField("array"):
         if len(column.values) != rows or column.lengths:

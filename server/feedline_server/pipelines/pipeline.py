@@ -5,38 +5,85 @@ from dataclasses import KW_ONLY
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import pydantic
 from pydantic import PlainValidator
 
 from feedline_server.core.definition import Fraction, build, definition
 from feedline_server.core.selection import Selection
-from feedline_server.pipelines.sampling.options import AnySampling
 from feedline_server.sources import AnySource
 from feedline_server.sources.block_shuffle import AnyShuffle
 from feedline_server.sources.subsets import AnyLimit, AnySplit
 from feedline_server.steps import FieldOptions
-from feedline_server.steps.step_lists import AnyBatchStep, AnyStep
+from feedline_server.steps.base import AnyStep
+from feedline_server.steps.batch.base import AnyBatchStep
+
+# A column of flags has the classes "True" and "False", which YAML does not take for text.
+_ClassName = Annotated[str, pydantic.BeforeValidator(lambda name: str(name) if isinstance(name, bool) else name)]
+
+
+@definition
+class Sampling:
+    """Have some samples come more often than others in shuffled epochs, which keep their length.
+
+    `sampling: balanced` is short for `{balance: true}`.
+
+    Attributes:
+        balance: `true` gives each class of the label an equal share. A field's name does so for that field's values.
+        strength: A class of `n` samples has the share `n ** (1 - strength)`, so 0.5 is square-root sampling.
+        class_weights: Factors for the shares of some classes, by name.
+        weights: The field that has each sample's weight, on any scale. With `balance`, the weights divide up their
+            class's share. A sample of weight 0 never comes.
+    """
+
+    _: KW_ONLY
+    balance: bool | str = False
+    strength: Fraction = 1.0
+    class_weights: Mapping[_ClassName, Annotated[float, pydantic.Field(ge=0)]] | None = None
+    weights: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.balance and (self.strength != 1 or self.class_weights is not None):
+            raise ValueError("strength and class_weights need `balance: true`, or `balance:` with a field's name")
+        if not self.balance and self.weights is None:
+            raise ValueError("give `balance: true`, or the name of a field under `weights`")
+
+
+def _sampling(value: object) -> Sampling:
+    if isinstance(value, Sampling | Mapping):
+        return build(Sampling, value)
+    if not isinstance(value, str) or value != "balanced":
+        raise ValueError(f"expected balanced, or options such as {{weights: FIELD}}, not {value!r}")
+    return Sampling(balance=True)
+
+
+AnySampling = Annotated[Sampling | Literal["balanced"] | Mapping[str, Any], pydantic.PlainValidator(_sampling)]
+
 
 _AnyFieldOptions = Annotated[FieldOptions | Mapping[str, Any], PlainValidator(partial(build, FieldOptions))]
 
 
 @definition
 class Pipeline:
-    """A source of samples, the steps that change each one, and the fields that trainers get.
+    """A source of samples, the steps that change them, and the fields that trainers get.
 
     Attributes:
-        batch_steps: What changes each whole batch, once its features and labels have been picked.
-        features: A field's name gives that array, a list of names or patterns a dict, and a `Stack` one matrix.
-            A mapping such as `{pixel_values: image}` gives a dict with those new names.
-        labels: Likewise. By default the field `label`, if there is one. An empty list gives none.
-        fields: What some fields are, or how they are padded, by name.
-        split: Serve only a part of the source.
-        limit: Serve only so many samples, of that part.
-        shuffle: Whether streams are shuffled unless they say otherwise. The options of a `BlockShuffle` also say how.
-            By default they are, unless the pipeline is named as a held-out split, such as `validation`.
-        sampling: Have some samples come more often than others in shuffled streams: by class, or by their weights.
-        on_error: Whether a bad sample gives its row to a filler, or fails the stream.
+        steps: The changes to each sample, in order.
+        batch_steps: The changes to each whole batch, after its features and labels have been picked.
+        features: A field's name gives that array, a list of names or patterns gives a dict, and a `Stack` gives one
+            matrix. A mapping such as `{pixel_values: image}` gives a dict with new names. By default the features
+            are the source's main field, or else all fields but the labels.
+        labels: The labels, in the forms of `features`. By default they are the field `label`, or a dict with the
+            boxes and what goes with them. An empty list gives none.
+        fields: `FieldOptions` by a field's name or pattern, to declare images, masks, boxes and padding.
+        split: The part of the source to serve.
+        limit: How many samples to serve, after any split.
+        shuffle: Whether streams are shuffled unless they say otherwise, or the options of a `BlockShuffle`. By
+            default they are, unless the pipeline is named as a held-out split, such as `validation`.
+        sampling: How often samples come in shuffled streams, by class or by weight.
+        on_error: With `fill`, a bad sample is reported and left out of its batch, or replaced with a filler where
+            the stream asks for one shape. With `fail`, it fails the stream.
         max_bad_fraction: A stream fails once more than this share of its epoch, and more than 10 samples, are bad.
-        deterministic: False allows steps whose draws are not keyed. Equal requests then no longer give equal bytes.
+        deterministic: False allows code whose draws are not keyed. Equal requests then no longer give equal bytes.
     """
 
     source: AnySource

@@ -1,6 +1,12 @@
-"""What is done to each sample. Importing a step here registers it under its name."""
+"""The steps that change each sample or each batch, one to a file. To register a step, import and list it here.
 
-from feedline_server.steps.base import Step
+A step adds itself to a `PipelineBuilder` (builder.py) at start-up. What then runs on the samples is in stages/.
+"""
+
+from feedline_server.steps.base import Step as Step  # SHIM
+from feedline_server.steps.batch.batch_map import BatchMap
+from feedline_server.steps.batch.mixing import CutMix, MixUp, MixUpOrCutMix
+from feedline_server.steps.batch.one_hot import OneHot
 from feedline_server.steps.cache import Cache
 from feedline_server.steps.cast import Cast
 from feedline_server.steps.categorical import Categorical
@@ -26,14 +32,17 @@ from feedline_server.steps.random_rotation import RandomRotation
 from feedline_server.steps.random_solarize import RandomSolarize
 from feedline_server.steps.resize import Resize
 from feedline_server.steps.standardize import Standardize
+from feedline_server.steps.views import View, Views
 
 __all__ = [
+    "BatchMap",
     "Cache",
     "Cast",
     "Categorical",
     "CenterCrop",
     "ColorJitter",
     "ConvertBoxes",
+    "CutMix",
     "DecodeImage",
     "FieldOptions",
     "Filter",
@@ -41,8 +50,11 @@ __all__ = [
     "Grayscale",
     "Letterbox",
     "Map",
+    "MixUp",
+    "MixUpOrCutMix",
     "Normalize",
     "NumpyMap",
+    "OneHot",
     "RandAugment",
     "RandomAffine",
     "RandomCrop",
@@ -54,6 +66,7 @@ __all__ = [
     "RandomSolarize",
     "Resize",
     "Standardize",
-    "Step",
     "TrivialAugmentWide",
+    "View",
+    "Views",
 ]

@@ -1,130 +1,81 @@
-"""What a step is: a definition that becomes part of a stage."""
+"""What a step is, and how the entries under a pipeline's `steps` are read."""
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar
 
-from feedline_server.core.errors import PipelineError
-from feedline_server.kernels.operations import PIXEL_VERSION, Operations
-from feedline_server.kernels.painters import painter_for
+from pydantic import PlainValidator
+
+from feedline._protocol.arguments import unknown
+from feedline_server.core.definition import build, describe
 from feedline_server.sources.base import Context
-from feedline_server.steps.boxes import Boxes
-from feedline_server.steps.conversion import convert
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.field_options import FieldOptions
-from feedline_server.steps.geometry import Draw, Geometry, Pairs
-from feedline_server.steps.named import NamedStep
-from feedline_server.steps.paint import Paint, with_size
+from feedline_server.steps.builder import PipelineBuilder
 
 
-class Step(NamedStep, ABC):
-    types: ClassVar[dict[str, type["Step"]]] = {}
-    reshapes: ClassVar[bool] = False
-    """Whether it may give any field any shape."""
-    needs_rgb: ClassVar[bool] = False
-    """Whether it hands the images to a kernel."""
+class StepDefinition:
+    """The base of `Step` and `BatchStep`. A subclass that is given a `name` can be written under that name in YAML."""
+
+    types: ClassVar[dict[str, Any]]
+    """The classes by name. Steps and batch steps each have a table, and no name may be in both."""
+    name: ClassVar[str]
+    """The step's name in YAML. It also keys the step's draws, so it must never change."""
+    place: ClassVar[str]
+    """Says where such a step belongs, for a user who has put it elsewhere."""
 
     def __init_subclass__(cls, name: str | None = None, aliases: Sequence[str] = ()) -> None:
-        super().__init_subclass__(name)
-        Step.types.update(dict.fromkeys(aliases, cls))
-
-    @abstractmethod
-    def add_to(self, draft: Draft) -> None: ...
-
-
-class GeometricStep(Step):
-    """Acts on all of a sample's images and masks with one draw. It is a `Move`."""
-
-    needs_rgb: ClassVar[bool] = True
-    random: ClassVar[bool] = False
-
-    def add_to(self, draft: Draft) -> None:
-        draft.add_move(self, self.name, drawn=self.random)
-        if self.random:
-            draft.random_step = draft.random_step or self.name
-
-    @abstractmethod
-    def apply(self, geometry: Geometry, draw: Draw) -> None: ...
-
-    @abstractmethod
-    def evens_sizes(self) -> bool: ...
-
-
-class VersionedStep(Step):
-    """Computes pixels outside the image kernel, so that kernel's version does not vouch for them."""
+        if name is not None:
+            cls.name = name
+            cls.types.update(dict.fromkeys([name, *aliases], cls))
 
     def recipe(self, context: Context) -> dict[str, Any]:
-        return super().recipe(context) | {"pixel steps' version": PIXEL_VERSION}
+        """Describe all that decides the step's result, for fingerprints and caches. Users see the keys in messages."""
+        return {"steps": describe(self)}
+
+    @classmethod
+    def parse(cls, value: object, noun: str, example: str) -> Any:
+        """Make a step of this kind from an instance, a name, or a name with options."""
+        if isinstance(value, StepDefinition):
+            cls._check_place(type(value), type(value).__name__)
+            return value
+        if isinstance(value, type) and issubclass(value, StepDefinition):
+            cls._check_place(value, value.__name__)
+            raise ValueError(f"expected a step, not its class; write {value.__name__}()")
+        if isinstance(value, str):
+            value = {value: None}
+        if not isinstance(value, Mapping) or len(value) != 1:
+            raise ValueError(f"expected one step, such as {example}, not {value!r}")
+        ((name, options),) = value.items()
+        if not (found := [kind.types[name] for kind in StepDefinition.__subclasses__() if name in kind.types]):
+            raise ValueError(unknown(noun, name, cls.types))
+        cls._check_place(step := found[0], name)
+        if not isinstance(options, Mapping):  # `center_crop: 224` sets the first option.
+            if not (fields := dataclasses.fields(step)) and options is not None:
+                raise ValueError(f"{name} takes no options")
+            options = {} if options is None else {fields[0].name: options}
+        return build(step, options)
+
+    @classmethod
+    def _check_place(cls, step: type["StepDefinition"], name: str) -> None:
+        if not issubclass(step, cls):
+            raise ValueError(f"{name} {step.place}")
 
 
-class PixelStep(VersionedStep):
-    """Acts on the decoded pixels of all of a sample's images with one draw. It is a `Stroke`."""
+class Step(StepDefinition, ABC):
+    """A change to each sample."""
 
-    needs_rgb: ClassVar[bool] = True
-    warps: ClassVar[bool] = False
-
-    def add_to(self, draft: Draft) -> None:
-        if self.warps:
-            draft.expect_move(self.name, drawn=self.draws())
-        elif not _named(draft, "image"):
-            draft.expect_pixels(self.name)
-        images, masks = _named(draft, "image"), _named(draft, "mask")
-        if not images:
-            raise _no_image(self.name)
-        draft.refuse_undeclared_masks(f"changed by {self.name}")
-
-        last = draft.last_stage
-        follows = isinstance(last, Paint) and not draft.moves and (last.images, list(last.masks)) == (images, masks)
-        if not follows:
-            draft.render()
-        if isinstance(last, Paint) and follows and not self.resizes():
-            paint = last
-            draft.stages.pop()
-        else:
-            fills = {n: draft.schema[n].dtype.type(draft.options.get(n, FieldOptions()).fill) for n in masks}
-            paint = Paint(painter_for(draft.kernel), [], images, fills, Boxes(), self.resizes())
-        boxes = draft.boxes(drawn=self.draws()) if self.warps else paint.boxes
-        draft.stages.append(replace(paint, strokes=[*paint.strokes, (self, draft.purpose(self.name))], boxes=boxes))
-
-        for name in [*images, *masks] if self.resizes() else ():
-            draft.restate(name, replace(draft.schema[name], shape=with_size(draft.schema[name].shape, (None, None))))
-        if self.draws():
-            draft.random_step = draft.random_step or self.name
+    types: ClassVar[dict[str, type["Step"]]] = {}
+    place: ClassVar[str] = "works on one sample at a time, so it belongs under `steps`"
+    reshapes: ClassVar[bool] = False
+    """Whether the step may give any field any shape."""
+    needs_rgb: ClassVar[bool] = False
+    """Whether the step hands the images to a kernel, which takes three channels."""
 
     @abstractmethod
-    def operations(self, sizes: Pairs, draw: Draw) -> Operations:
-        """Equally many for each image, of these heights and widths."""
-
-    def draws(self) -> bool:
-        """Whether its result depends on its draws."""
-        return True
-
-    def resizes(self) -> bool:
-        """Whether its first operation may be a warp to another size."""
-        return False
+    def add_to(self, builder: PipelineBuilder) -> None:
+        """Check the step against the builder's fields, add its stage, and update the fields. This runs at start-up."""
 
 
-def finished_images(draft: Draft, step: str) -> list[str]:
-    """Render the images for the last time, for a step that converts them. Gives those converted already too."""
-    if not (converted := draft.converted_images()) and not _named(draft, "image"):
-        draft.expect_pixels(step)
-    draft.render(final=not any(isinstance(later, Step) and later.reshapes for later in draft.following))
-    if not (names := [*converted, *_named(draft, "image")]):
-        raise _no_image(step)
-    return names
-
-
-def finish_grey(draft: Draft) -> None:
-    """The kernels work on three channels, so a grey image keeps them until the last step that needs a kernel."""
-    awaited = any(isinstance(later, Step) and later.needs_rgb for later in draft.following)
-    if draft.grey and not awaited and _named(draft, "image"):
-        convert(draft, finished_images(draft, "grayscale"), lambda levels: levels)
-
-
-def _named(draft: Draft, kind: str) -> list[str]:
-    return [name for name, field in draft.schema.items() if field.kind == kind]
-
-
-def _no_image(step: str) -> PipelineError:
-    return PipelineError(f"{step}: no field is an image. Begin with `decode_image`")
+AnyStep = Annotated[
+    Step, PlainValidator(lambda value: Step.parse(value, "step", "random_flip or `resize: {size: 224}`"))
+]

@@ -1,4 +1,4 @@
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,17 +10,18 @@ from feedline_server.core.columns import value_at
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value, without_pictures
-from feedline_server.core.nesting import Array, MisfitError, Nesting, as_array
+from feedline_server.core.nesting import MisfitError, as_array
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.base import Reader
 from feedline_server.sources.wrappers import Wrapper
 from feedline_server.steps.base import Step
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.steps.sample_work import StepWork
 from feedline_server.storage.watch import Watch, retrying
 
 
 def after_random(step: str, random_step: str) -> PipelineError:
+    """Make the error for a step that stores its results and follows a random step."""
     return PipelineError(
         f"{step} cannot come after {random_step}, which draws at random: every epoch would get the same draws. "
         f"Put {step} before it"
@@ -29,30 +30,39 @@ def after_random(step: str, random_step: str) -> PipelineError:
 
 @definition
 class Cache(Step, name="cache"):
-    """Keep the samples on disk as they are after the steps before this one, and serve them from there."""
+    """Store the samples on disk, uncompressed, as they are after the steps before this one, and serve them from there.
 
-    def add_to(self, draft: Draft) -> None:
-        if draft.random_step is not None:
-            raise after_random("the cache step", draft.random_step)
-        if draft.from_trainer or (draft.reader.cached and not (draft.stages or draft.moves or draft.untyped)):
+    It changes no batch and no saved state, and cannot follow a random step.
+    """
+
+    def add_to(self, builder: PipelineBuilder) -> None:
+        if builder.draws.first_step is not None:
+            raise after_random("the cache step", builder.draws.first_step)
+        if builder.from_trainer or (
+            builder.reader.cached and not (builder.stages or builder.images.pending or builder.records_for_cache)
+        ):
             return
-        if draft.untyped is None:
-            draft.render()
-        reader = _Cached(draft.reader, _Caching(draft).shelf(draft.context))
-        if draft.untyped is None:
-            for name, field in draft.schema.items():  # Only the size of pictures may have been open.
+        if builder.records_for_cache is None:
+            builder.decode()
+        reader = _CachedReader(builder.reader, _CacheWork(builder).shelf(builder.context))
+        if builder.records_for_cache is None:
+            for name, field in builder.schema.items():  # Only the size of pictures may have been open.
                 found = reader.schema[name]
                 reader.schema[name] = found if field.is_picture else replace(field, longest=found.longest)
-            reader.nesting = draft.nesting
-            draft.restart(reader, set(draft.schema))
+            reader.nesting = builder.nesting
+            builder.continue_from(reader, set(builder.schema))
         else:
-            draft.restart(reader, _kept_classes(draft, reader))
+            builder.continue_from(reader, _kept_classes(builder, reader))
 
 
-class _Caching(StepWork):
-    def __init__(self, draft: Draft) -> None:
-        super().__init__(draft, "the cache step")
-        self._tree, self._names, self._records = draft.tree, list(draft.schema), draft.untyped or self._as_they_are
+class _CacheWork(StepWork):
+    def __init__(self, builder: PipelineBuilder) -> None:
+        super().__init__(builder, "the cache step")
+        self._tree, self._names, self._records = (
+            builder.tree,
+            list(builder.schema),
+            builder.records_for_cache or self._as_they_are,
+        )
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
         samples = self.read(ids)
@@ -63,14 +73,16 @@ class _Caching(StepWork):
                 raise PipelineError(f"the sample {self.name(ids[row])!r} cannot be cached: {error}") from None
             yield
 
-    def _as_they_are(self, samples: Slice) -> Iterator[tuple[Nesting, Mapping[str, Array]] | None]:
+    def _as_they_are(self, samples: Slice) -> Iterator[Record | None]:
         for row in range(len(samples)):
-            values = None if row in samples.bad else {n: as_array(value_at(samples, n, row)) for n in self._names}
-            yield values and (self._tree, values)  # type: ignore[misc]
+            if row in samples.bad:
+                yield None
+            else:
+                yield self._tree, {name: as_array(value_at(samples, name, row)) for name in self._names}
 
 
-class _Cached(Wrapper):
-    """The samples keep their names and their numbering, so a saved state holds with and without a cache."""
+class _CachedReader(Wrapper):
+    """Reads samples from the cache. They keep their names and ids, so a saved state holds with and without a cache."""
 
     def __init__(self, inner: Reader, shelf: Shelf) -> None:
         super().__init__(inner)
@@ -93,13 +105,15 @@ class _Cached(Wrapper):
         self._shelf.read(samples, {name: self.schema[name] for name in fields}, watch)
 
 
-def _kept_classes(draft: Draft, cached: Reader) -> set[str]:
-    """The fields of class numbers that the step before the cache has left alone, going by some samples."""
+def _kept_classes(builder: PipelineBuilder, cached: Reader) -> set[str]:
+    """Find the fields of class numbers that the `NumpyMap` before the cache has left alone, going by some samples."""
     names = {
-        n for n, field in draft.schema.items() if field.classes and cached.schema.get(n) == replace(field, classes=None)
+        n
+        for n, field in builder.schema.items()
+        if field.classes and cached.schema.get(n) == replace(field, classes=None)
     }
-    ids, route = np.unique(np.linspace(0, len(cached) - 1, 1024).astype(np.int64)), draft.route(names, shortest=True)
-    draft.reader.read(before := draft.reader.slice(ids), route.fields, retrying)
+    ids, plan = np.unique(np.linspace(0, len(cached) - 1, 1024).astype(np.int64)), builder.plan(names, shortest=True)
+    builder.reader.read(before := builder.reader.slice(ids), plan.fields, retrying)
     cached.read(after := cached.slice(ids), names, retrying)
-    good = route.process(before).good() & after.good()
+    good = plan.process(before).good() & after.good()
     return {name for name in names if np.array_equal(before.fields[name][good], after.fields[name][good])}

@@ -8,20 +8,20 @@ from numpy.typing import NDArray
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.selection import Names
-from feedline_server.steps.base import VersionedStep, finished_images
-from feedline_server.steps.conversion import convert
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.missing_values import refuse_missing
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.image_steps import VersionedStep, convert, finish_images
+from feedline_server.steps.labels import refuse_missing
 
 
 @definition
 class Cast(VersionedStep, name="cast", aliases=["to_dtype"]):
-    """Give the images, or other fields of numbers, another type. On the way to whole numbers fractions are cut off,
-    and a value that does not fit becomes the nearest that does.
+    """Give the images, or other fields of numbers, another type.
+
+    A cast to whole numbers cuts off fractions, and a value that does not fit becomes the nearest that does.
 
     Attributes:
-        scale: Take the levels 0 to 255 to floats from 0 to 1, or back.
-        fields: By default the images.
+        scale: Map the levels 0 to 255 to floats from 0 to 1, or back.
+        fields: The names or patterns of the fields to cast. By default they are the images.
     """
 
     dtype: Literal["float16", "float32", "float64", "uint8", "int16", "int32", "int64"]
@@ -33,18 +33,18 @@ class Cast(VersionedStep, name="cast", aliases=["to_dtype"]):
         if self.scale and self.dtype.startswith("int"):
             raise ValueError(f"scale is between uint8 and floats, not for {self.dtype}")
 
-    def add_to(self, draft: Draft) -> None:
-        names = None if self.fields is None else draft.match(self.fields, self.name)
+    def add_to(self, builder: PipelineBuilder) -> None:
+        names = None if self.fields is None else builder.match(self.fields, self.name)
         if names is None:
-            draft.find_image()
-        if any(draft.schema[name].kind == "image" for name in names or draft.schema):
+            builder.find_image()
+        if any(builder.schema[name].kind == "image" for name in names or builder.schema):
             finishes = self.dtype != "uint8"  # A cast that changes nothing leaves the images to the steps after it.
         else:
             finishes = names is None
-        images = finished_images(draft, self.name) if finishes else draft.converted_images()
-        names = [n for n in names or images if self.dtype != "uint8" or draft.schema[n].kind != "image"]
+        images = finish_images(builder, self.name) if finishes else builder.converted_images()
+        names = [n for n in names or images if self.dtype != "uint8" or builder.schema[n].kind != "image"]
         for name in names:
-            field = draft.schema[name]
+            field = builder.schema[name]
             if field.kind == "mask":
                 raise PipelineError(f'{self.name}: "{name}" is a mask. Give it a `dtype` under `fields` instead')
             if field.kind == "boxes" or field.is_text:
@@ -52,8 +52,8 @@ class Cast(VersionedStep, name="cast", aliases=["to_dtype"]):
             if self.scale and field.dtype.kind != "f" and field.dtype != np.uint8 and name not in images:
                 raise PipelineError(f'{self.name}: scale is between uint8 and floats, and "{name}" is {field.dtype}')
         if not self.dtype.startswith("float"):
-            refuse_missing(draft, names, self.name, keeps_nan=False)
-        convert(draft, names, partial(cast, dtype=np.dtype(self.dtype), scale=self.scale))
+            refuse_missing(builder, names, self.name, keeps_nan=False)
+        convert(builder, names, partial(cast, dtype=np.dtype(self.dtype), scale=self.scale))
 
 
 def cast(values: NDArray[Any], dtype: np.dtype[Any], scale: bool) -> NDArray[Any]:

@@ -1,7 +1,8 @@
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 
@@ -12,21 +13,24 @@ from feedline_server.core.selection import Names
 from feedline_server.sources.classes import sort_classes
 from feedline_server.sources.scanning import column_as_text
 from feedline_server.steps.base import Step
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.fitting import default_fields, fit
-from feedline_server.steps.lookup import Lookup
 
 MAX_VALUES = 1_000_000
 
 
 @definition
 class Categorical(Step, name="categorical"):
-    """Replace each value by its number in the field's sorted vocabulary. Any other gets the number after the last.
+    """Replace each value with its place in the field's sorted vocabulary, as `int64`.
+
+    An unknown value gets the vocabulary's length. Vocabularies are fitted at start-up, and listed in
+    `PipelineInfo.vocabularies`.
 
     Attributes:
-        fields: By default all text fields but the labels.
-        fit_from: The pipeline whose vocabularies to use. By default the training one, or else this one.
-        min_count: Leave rarer values out of the vocabulary.
+        fields: Names or patterns. By default they are all text fields except the labels.
+        fit_from: The pipeline whose vocabularies to use. By default a held-out pipeline uses its training
+            pipeline's, and any other fits its own.
+        min_count: Values that occur less often are left out of the vocabulary.
     """
 
     fields: Names | None = None
@@ -34,21 +38,25 @@ class Categorical(Step, name="categorical"):
     fit_from: str | None = None
     min_count: Count = 1
 
-    def add_to(self, draft: Draft) -> None:
+    def add_to(self, builder: PipelineBuilder) -> None:
         if self.fields is None:
-            names = [name for name, field in draft.schema.items() if field.is_text and field.kind == "data"]
-            names = default_fields(draft, self.name, self.fit_from, names)
+            names = [name for name, field in builder.schema.items() if field.is_text and field.kind == "data"]
+            names = default_fields(builder, self.name, self.fit_from, names)
         else:
-            names = draft.match(self.fields, self.name)
-        if pictures := [name for name in names if draft.schema[name].kind != "data"]:
+            names = builder.match(self.fields, self.name)
+        if pictures := [name for name in names if builder.schema[name].kind != "data"]:
             raise PipelineError(f'{self.name}: "{pictures[0]}" is a picture')
-        vocabularies = fit(draft, self.name, names, self.fit_from, partial(self._collect, names), self._agree)
-        draft.stages.append(Lookup(vocabularies))
+        vocabularies = fit(builder, self.name, names, self.fit_from, partial(self._collect, names), self._agree)
+        builder.stages.append(NumberingStage(vocabularies))
         for name in names:
-            draft.schema[name] = Field(np.dtype(np.int64), draft.schema[name].shape)
+            builder.schema[name] = Field(np.dtype(np.int64), builder.schema[name].shape)
 
     def _agree(self, own: Mapping[str, list[str]], taken: Mapping[str, list[str]]) -> bool:
-        """Further values at the end change no number, but for that of the values which `min_count` leaves out."""
+        """Whether two sets of vocabularies give these samples the same numbers.
+
+        Extra values at the end change only the number for unknown values, which no sample has unless `min_count` leaves
+        some out.
+        """
         return all(taken[name][: len(own[name]) if self.min_count <= 1 else None] == own[name] for name in own)
 
     def _collect(self, names: list[str], blocks: Iterator[Slice]) -> dict[str, list[str]]:
@@ -63,3 +71,24 @@ class Categorical(Step, name="categorical"):
         return {
             name: sort_classes([v for v, n in count.items() if n >= self.min_count]) for name, count in counts.items()
         }
+
+
+class NumberingStage:
+    """Replaces values with their places in a list. An unlisted value gets the list's length, or is bad if `strict`."""
+
+    def __init__(self, lists: Mapping[str, Sequence[str]], *, strict: bool = False) -> None:
+        self._numbers = {name: {value: n for n, value in enumerate(values)} for name, values in lists.items()}
+        self._strict = strict
+
+    def __call__(self, samples: Slice) -> None:
+        for name in self._numbers.keys() & samples.fields.keys():
+            known, column = self._numbers[name], samples.fields[name]
+            values = column_as_text(column)
+            numbers = np.fromiter(
+                map(known.get, values, repeat(-1 if self._strict else len(known))), np.int64, len(values)
+            )
+            samples.fields[name] = numbers = numbers.reshape(column.shape)
+            if name in samples.lengths:
+                numbers[~samples.present(name)] = 0
+            for row in np.flatnonzero(numbers < 0).tolist():
+                samples.mark_bad(row, "corrupt", f"its label {values[row]!r} is not a class")

@@ -1,13 +1,14 @@
 import numpy as np
 
 from feedline_server.core.definition import definition
-from feedline_server.steps.base import GeometricStep
-from feedline_server.steps.geometry import Draw, Geometry, Size
+from feedline_server.steps.image_steps import GeometricStep
+from feedline_server.steps.options import Size
+from feedline_server.steps.stages.geometry import Draw, Geometry
 
 
 @definition
 class CenterCrop(GeometricStep, name="center_crop"):
-    """Keep the middle of the image. A smaller image is padded with black."""
+    """Keep the middle of the image. An image that is smaller than `size` is padded with black."""
 
     size: Size
 

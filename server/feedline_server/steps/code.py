@@ -1,4 +1,4 @@
-"""What the steps that run a user's function share."""
+"""What the steps that call a user's function have in common."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +14,7 @@ from feedline_server.core.nesting import Array, Nesting, dtype_of
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.sources.base import Context
 from feedline_server.steps.base import Step
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.user_code.faults import Faults
 from feedline_server.user_code.identity import name_of
 
@@ -23,10 +23,11 @@ _T = TypeVar("_T")
 
 @definition
 class Code:
-    """A step or a batch step that has a user's function.
+    """A step or a batch step that calls a user's function.
 
     Attributes:
-        version: Counts as a change of the function. For what cannot be watched, such as a database's content.
+        version: Any text. Change it to renew caches when something that cannot be watched has changed, such as the
+            content of a database.
     """
 
     name: ClassVar[str]
@@ -46,7 +47,7 @@ class Code:
         return f"{type(self).__name__}({name_of(self.function)})"
 
     def takes_randomness(self, after: int = 1) -> bool:
-        """A function may leave out the parameter for it, which comes `after` so many others."""
+        """Whether the function has the optional parameter for a seed or a generator, which comes `after` so many."""
         try:
             inspect.signature(self.function).bind(*["data"] * after, "randomness")
         except (TypeError, ValueError):
@@ -57,9 +58,11 @@ class Code:
 
 @definition
 class CodeStep(Code, Step):
-    """
+    """A step that calls a user's function for each sample.
+
     Attributes:
-        on_error: Whether an exception fails the stream, or makes its sample a bad one.
+        on_error: With `fail`, an exception in the function fails the stream. With `fill`, it makes a bad sample, or
+            a `Filter` leaves the sample out.
     """
 
     _: KW_ONLY
@@ -71,10 +74,11 @@ class CodeStep(Code, Step):
 
 @definition
 class MapStep(CodeStep):
-    """
+    """A step that replaces each sample with a function's result.
+
     Attributes:
-        shapes: The shape of a field that the function returns, with None for a size that varies, where the first few
-            samples do not show it.
+        shapes: The shapes of returned fields by name, with None for a size that varies, where the first few samples
+            do not show them.
     """
 
     reshapes: ClassVar[bool] = True
@@ -83,7 +87,7 @@ class MapStep(CodeStep):
     shapes: Mapping[str, Sequence[Count | None]] | None = None
 
     def declared(self, schema: Schema) -> Schema:
-        """The fields as they were inferred, with `shapes` in place."""
+        """Apply `shapes` to the fields that were inferred."""
         for name, shape in (self.shapes or {}).items():
             if name not in schema:
                 raise PipelineError(f"{self.what}: shapes: {unknown('field', name, schema)}")
@@ -95,7 +99,7 @@ class MapStep(CodeStep):
         samples: Slice,
         nesting: Nesting,
         schema: Schema,
-        rows: Sequence[tuple[Nesting, Mapping[str, Array]] | None],
+        rows: Sequence[Record | None],
     ) -> None:
         """Replace the slice's fields by what the function gave for each row that is not bad."""
         for row, record in enumerate(rows):
@@ -106,12 +110,16 @@ class MapStep(CodeStep):
             set_column(samples, name, field, [record and record[1][name] for record in rows])
 
 
-def tried(draft: Draft, counts: Sequence[int], attempt: Callable[[Slice], _T | None]) -> Iterator[_T]:
-    """What `attempt` makes of a few samples, or of the next of `counts` if it gives None for them all.
-    A sample that fails here is left for the stream to meet, unless all do."""
+def try_on_samples(
+    builder: PipelineBuilder, counts: Sequence[int], attempt: Callable[[Slice], _T | None]
+) -> Iterator[_T]:
+    """Yield what `attempt` makes of a few samples. If it gives None for them all, go on to the next of `counts`.
+
+    A sample that fails here is left for a stream to meet, unless all of them fail.
+    """
     failure, any_good = None, False
     for count in counts:
-        for samples in draft.probes(draft.schema, count):
+        for samples in builder.probes(builder.schema, count):
             try:
                 result = attempt(samples)
             except BadDataError as error:
@@ -126,7 +134,11 @@ def tried(draft: Draft, counts: Sequence[int], attempt: Callable[[Slice], _T | N
             raise PipelineError(failure)
 
 
+tried = try_on_samples  # SHIM
+
+
 def _misfit(nesting: Nesting, schema: Schema, given: Nesting, values: Mapping[str, Array]) -> str | None:
+    """Describe how a record differs from the declared fields, if it does."""
     if given != nesting:
         return f"the fields {', '.join(values)}, and the first samples {', '.join(schema)}"
     for name, value in values.items():

@@ -7,9 +7,9 @@ from pydantic import PlainValidator
 
 from feedline_server.core.definition import Fraction, definition
 from feedline_server.kernels.operations import MAX_FACTOR, Kind, Operations, only_where, operation
-from feedline_server.steps.base import PixelStep
-from feedline_server.steps.geometry import Draw, Pairs
-from feedline_server.steps.ranges import Span, span, within
+from feedline_server.steps.image_steps import PixelStep
+from feedline_server.steps.options import Span, span, within
+from feedline_server.steps.stages.geometry import Draw, Pairs
 
 _Factors = Annotated[Span, PlainValidator(partial(span, least=0, greatest=MAX_FACTOR, around=1))]
 _Turns = Annotated[Span, PlainValidator(partial(span, least=-0.5, greatest=0.5, around=0))]
@@ -17,12 +17,13 @@ _Turns = Annotated[Span, PlainValidator(partial(span, least=-0.5, greatest=0.5, 
 
 @definition
 class ColorJitter(PixelStep, name="color_jitter", aliases=["colour_jitter"]):
-    """Change brightness, contrast, saturation and hue at random, in a random order, with probability `p`.
+    """Change the image's brightness, contrast, saturation and hue by random amounts, in a random order.
 
     Attributes:
-        brightness: The least and the greatest factor, or one number for as far to either side of 1. So too `contrast`
-            and `saturation`.
-        hue: The least and the greatest share of the colour circle, or one number for as far to either side of 0.
+        brightness, contrast, saturation: The least and the greatest factor, or one number for as far to either side
+            of 1.
+        hue: The least and the greatest shift as a share of the colour circle, up to 0.5 either way, or one number
+            for as far to either side.
     """
 
     brightness: _Factors | None = None

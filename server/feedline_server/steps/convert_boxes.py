@@ -7,41 +7,43 @@ from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Slice
 from feedline_server.steps.base import Step
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder
 
 
 @definition
 class ConvertBoxes(Step, name="convert_boxes"):
-    """Serve the boxes in another format than xyxy in pixels. No step after it can move them.
+    """Serve the boxes in another format than `xyxy` in pixels. Put it after the steps that move the image.
 
     Attributes:
-        normalized: In fractions of the image's width and height.
+        format: Two corners (`xyxy`, `yxyx`), or the width and the height after the top left corner (`xywh`) or the
+            centre (`cxcywh`).
+        normalized: Give fractions of the image's width and height, not pixels.
     """
 
     format: BoxFormat = "xyxy"
     _: KW_ONLY
     normalized: bool = False
 
-    def add_to(self, draft: Draft) -> None:
-        if draft.has_views and draft.boxes_fixed is not None:
+    def add_to(self, builder: PipelineBuilder) -> None:
+        if builder.images.has_views and builder.boxes.frozen_because is not None:
             raise PipelineError(f"{self.name}: each view has boxes of its own, so put this step within each view")
-        if any(draft.schema[name].box_format for name in draft.per_box):
+        if any(builder.schema[name].box_format for name in builder.boxes.per_box):
             raise PipelineError(f"{self.name}: a step before it has converted the boxes already")
-        draft.render()
-        if not (names := [field.name for field in draft.boxes(drawn=False).fields]):
+        builder.decode()
+        if not (names := [field.name for field in builder.box_mover(drawn=False).fields]):
             raise PipelineError(f"{self.name}: no field holds boxes. Give one `kind: boxes` under `fields`")
-        images = [name for name, field in draft.schema.items() if field.kind == "image"] or draft.converted_images()
+        images = builder.fields_of_kind("image") or builder.converted_images()
         if (image := next(iter(images), None)) is None:
             raise PipelineError(f"{self.name}: no field is an image. Put it before the steps that make floats of it")
-        draft.stages.append(_Conversion(self, names, image, len(draft.schema[image].shape) - 3))
+        builder.stages.append(_ConversionStage(self, names, image, len(builder.schema[image].shape) - 3))
         converted = Field(np.dtype(np.float32), (None, 4), box_format=self.format + " normalized" * self.normalized)
         for name in names:
-            draft.schema[name] = replace(converted, longest=draft.schema[name].longest)
-        draft.boxes_fixed = f"Put the steps that move the image before {self.name}"
+            builder.schema[name] = replace(converted, longest=builder.schema[name].longest)
+        builder.boxes.frozen_because = f"Put the steps that move the image before {self.name}"
 
 
 @dataclass(frozen=True)
-class _Conversion:
+class _ConversionStage:
     step: ConvertBoxes
     names: list[str]
     image: str

@@ -1,4 +1,4 @@
-"""What the options under `fields:` do to a draft."""
+"""Applies the options under a pipeline's `fields` to its builder."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,80 +9,84 @@ import numpy as np
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.nesting import names_in
 from feedline_server.core.samples import Field
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.field_options import FieldOptions
-from feedline_server.steps.read_boxes import ReadBoxes
+from feedline_server.steps.stages.boxes import ReadBoxesStage
 
 _PROBES = 16
 
 
-def declare_waiting(draft: Draft, *, last: bool = False) -> None:
-    """The options take hold of a field as soon as it exists. The `last` time, those that match none are an error."""
-    for pattern, options in list(draft.waiting.items()):
+def declare_fields(builder: PipelineBuilder, *, last: bool = False) -> None:
+    """Apply the pending options to the fields that exist by now. The `last` time, any that match none are an error."""
+    for pattern, options in list(builder.pending_options.items()):
         try:
-            _declare(draft, pattern, options)
+            _declare(builder, pattern, options)
         except UnknownFieldError:
             if last:
                 raise
             continue
-        del draft.waiting[pattern]
+        del builder.pending_options[pattern]
 
 
-def _declare(draft: Draft, pattern: str, options: FieldOptions) -> None:
-    """Raises an UnknownFieldError, and changes nothing, while the fields do not exist."""
+def _declare(builder: PipelineBuilder, pattern: str, options: FieldOptions) -> None:
+    """Apply one entry. While its fields do not exist, this raises an UnknownFieldError and changes nothing."""
     if options.columns is not None:
-        columns = draft.match(options.columns, "fields", with_labels=True)
-        _declare_boxes(draft, pattern, columns, options)
+        columns = builder.match(options.columns, "fields", with_labels=True)
+        _declare_boxes(builder, pattern, columns, options)
         return
-    for name in draft.match(pattern, "fields", with_labels=True):
+    for name in builder.match(pattern, "fields", with_labels=True):
         if options.kind == "boxes":
-            _declare_boxes(draft, name, [name], options)
+            _declare_boxes(builder, name, [name], options)
             continue
-        draft.options[name] = options
+        builder.options[name] = options
         if options.kind is not None:
-            draft.mark_picture(name, options.kind)
+            builder.mark_picture(name, options.kind)
 
 
-def pad(draft: Draft) -> None:
-    """Add the stages for `pad_to`. That of some boxes also holds for the fields that go with them."""
-    given = {name: options for name, options in draft.options.items() if options.pad_to is not None}
-    shared = {other: options for name, options in given.items() for other in draft.per_box.get(name, ())}
+def add_padding(builder: PipelineBuilder) -> None:
+    """Add the stages for `pad_to`. The `pad_to` of boxes also holds for the fields that go with them."""
+    given = {name: options for name, options in builder.options.items() if options.pad_to is not None}
+    shared = {other: options for name, options in given.items() for other in builder.boxes.per_box.get(name, ())}
     for name, options in (shared | given).items():
-        if name in draft.schema:
-            stage, draft.schema[name] = options.padding(name, draft.schema[name])
-            draft.stages.append(stage)
+        if name in builder.schema:
+            stage, builder.schema[name] = options.padding(name, builder.schema[name])
+            builder.stages.append(stage)
 
 
-def _declare_boxes(draft: Draft, name: str, columns: Sequence[str], options: FieldOptions) -> None:
-    if name in draft.per_box:
+def _declare_boxes(builder: PipelineBuilder, name: str, columns: Sequence[str], options: FieldOptions) -> None:
+    if name in builder.boxes.per_box:
         if options.format != "xyxy" or options.normalized or options.columns:
             raise PipelineError(
                 f'fields: "{name}" is already xyxy in pixels. To serve another format, add the step `convert_boxes`'
             )
-        draft.per_box[name] += _per_box(draft, name, options.per_box or (), single=False)
-        draft.options[name] = options
+        builder.boxes.per_box[name] += _per_box(builder, name, options.per_box or (), single=False)
+        builder.options[name] = options
         return
 
-    count = _count(draft, name, columns)
+    count = _count(builder, name, columns)
     if options.per_box is None:
-        _refuse_unlisted(draft, name, columns, count)
-    per_box = _per_box(draft, name, options.per_box or (), single=count == 1)
-    scalars = {other for other in per_box if not draft.schema[other].shape}
-    longest = max(draft.schema[column].longest for column in columns)
+        _refuse_unlisted(builder, name, columns, count)
+    per_box = _per_box(builder, name, options.per_box or (), single=count == 1)
+    scalars = {other for other in per_box if not builder.schema[other].shape}
+    longest = max(builder.schema[column].longest for column in columns)
     for column in set(columns) - {name}:
-        _remove(draft, column)
-    draft.stages.append(ReadBoxes(name, columns, options.format, options.normalized, scalars))
-    draft.schema |= {other: replace(draft.schema[other], shape=(None,), longest=1) for other in scalars}
-    draft.schema[name] = Field(np.dtype(np.float32), (None, 4), "boxes", longest=count or longest)
-    draft.options[name], draft.per_box[name], draft.unplaced[name] = options, per_box, options.normalized
-    draft.left_behind = draft.left_behind.after_declaring(name, draft.schema)
-    if not options.normalized and not draft.from_trainer:
-        _refuse_fractions(draft, name)
+        _remove(builder, column)
+    builder.stages.append(ReadBoxesStage(name, columns, options.format, options.normalized, scalars))
+    builder.schema |= {other: replace(builder.schema[other], shape=(None,), longest=1) for other in scalars}
+    builder.schema[name] = Field(np.dtype(np.float32), (None, 4), "boxes", longest=count or longest)
+    builder.options[name], builder.boxes.per_box[name], builder.boxes.awaiting_image[name] = (
+        options,
+        per_box,
+        options.normalized,
+    )
+    builder.unmoved = builder.unmoved.after_declaring(name, builder.schema)
+    if not options.normalized and not builder.from_trainer:
+        _refuse_fractions(builder, name)
 
 
-def _count(draft: Draft, name: str, columns: Sequence[str]) -> int | None:
-    """How many boxes each sample has, if that is always the same."""
-    first, *others = fields = [draft.schema[column] for column in columns]
+def _count(builder: PipelineBuilder, name: str, columns: Sequence[str]) -> int | None:
+    """Check the fields that boxes are read from, and give each sample's number of boxes if that is fixed."""
+    first, *others = fields = [builder.schema[column] for column in columns]
     for column, field in zip(columns, fields, strict=True):
         if others:
             fits, form = len(field.shape) <= 1, "one number for each box"
@@ -91,35 +95,36 @@ def _count(draft: Draft, name: str, columns: Sequence[str]) -> int | None:
             form = "four numbers for each box, as (n, 4) or as one flat list"
         if not fits or field.dtype.kind not in "iuf" or field.kind != "data":
             raise PipelineError(f'fields: "{column}" is {field.spec(column)}, and should hold {form}')
-    if others and (len(columns) != 4 or (name in draft.schema and name not in columns)):
+    if others and (len(columns) != 4 or (name in builder.schema and name not in columns)):
         raise PipelineError(f'fields: the columns of "{name}" must be four fields, and no other may have its name')
-    if not others and f"{name}_lengths" in draft.schema:  # As a table calls what it has padded.
+    if not others and f"{name}_lengths" in builder.schema:  # As a table calls what it has padded.
         raise PipelineError(f'fields: some of the boxes under "{name}" have fewer than four numbers')
     count = first.shape[0] if first.shape else 1
     return count and (count if others or len(first.shape) == 2 else count // 4)
 
 
-def _per_box(draft: Draft, name: str, names: str | Sequence[str], *, single: bool) -> tuple[str, ...]:
+def _per_box(builder: PipelineBuilder, name: str, names: str | Sequence[str], *, single: bool) -> tuple[str, ...]:
+    """Find and check the fields that have one value for each box. With a `single` box, they need not be lists."""
     try:
-        found = draft.match(names, f"fields: {name}: per_box", with_labels=True)
+        found = builder.match(names, f"fields: {name}: per_box", with_labels=True)
     except UnknownFieldError as error:  # The boxes cannot wait for them, or they would miss the steps until then.
         raise PipelineError(str(error)) from None
-    found = [other for other in found if other != name and other not in draft.per_box.get(name, ())]
+    found = [other for other in found if other != name and other not in builder.boxes.per_box.get(name, ())]
     for other in found:
-        field = draft.schema[other]
+        field = builder.schema[other]
         if field.kind != "data" or field.ragged or not (field.shape or single):
             raise PipelineError(f'fields: "{other}" is {field.spec(other)}, not one value for each box of "{name}"')
-        if other in draft.box_fields:
+        if other in builder.box_fields:
             raise PipelineError(f'fields: "{other}" cannot go with two fields of boxes')
     return tuple(found)
 
 
-def _refuse_unlisted(draft: Draft, name: str, columns: Sequence[str], count: int | None) -> None:
-    """A list of labels that was forgotten here would slip out of line as soon as a box is dropped."""
-    taken = {*columns, *draft.box_fields}
+def _refuse_unlisted(builder: PipelineBuilder, name: str, columns: Sequence[str], count: int | None) -> None:
+    """Demand `per_box` if a field could belong there, since it would slip out of line when a box is dropped."""
+    taken = {*columns, *builder.box_fields}
     lists = [
         other
-        for other, field in draft.schema.items()
+        for other, field in builder.schema.items()
         if field.shape[:1] == (count,) and field.kind == "data" and not field.ragged and other not in taken
     ]
     if lists:
@@ -129,10 +134,10 @@ def _refuse_unlisted(draft: Draft, name: str, columns: Sequence[str], count: int
         )
 
 
-def _refuse_fractions(draft: Draft, name: str) -> None:
-    """One box in pixels settles it, so all samples are read only if the first few have none."""
+def _refuse_fractions(builder: PipelineBuilder, name: str) -> None:
+    """Refuse boxes that all lie within one pixel. All samples are read only if the first few do not settle that."""
     greatest = 0.0
-    for samples in chain(draft.probes([name], _PROBES), draft.scan([name], f"Reading {name}")):
+    for samples in chain(builder.probes([name], _PROBES), builder.scan([name], f"Reading {name}")):
         greatest = max(greatest, np.nan_to_num(samples.fields[name][samples.present(name)]).max(initial=0))
         if greatest > 1.01:
             return
@@ -140,9 +145,9 @@ def _refuse_fractions(draft: Draft, name: str) -> None:
         raise PipelineError(f'fields: the boxes under "{name}" all lie within one pixel. Add `normalized: true`')
 
 
-def _remove(draft: Draft, column: str) -> None:
-    """It would not move with the boxes that are made of it."""
-    draft.nesting = {name: tree for name, tree in draft.nesting.items() if tree != column}
-    if column in names_in(draft.nesting):
+def _remove(builder: PipelineBuilder, column: str) -> None:
+    """Drop a column that boxes are made of, since it would not move with them."""
+    builder.nesting = {name: tree for name, tree in builder.nesting.items() if tree != column}
+    if column in names_in(builder.nesting):
         raise PipelineError(f'fields: columns: "{column}" is nested. Have the code that makes it give whole boxes')
-    del draft.schema[column]
+    del builder.schema[column]

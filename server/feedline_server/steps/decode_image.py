@@ -2,17 +2,20 @@ from dataclasses import KW_ONLY
 
 from feedline_server.core.definition import Location, definition
 from feedline_server.steps.base import Step
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder
 
 
 @definition
 class DecodeImage(Step, name="decode_image"):
-    """Make a field an image. It may hold encoded bytes, file names, or `uint8` pixels.
+    """Treat a field as an image, so that it is decoded and later steps act on it.
+
+    The images of `image_folder`, `coco`, `video_folder`, `webdataset` and `on_request` need no such step.
 
     Attributes:
-        root: The folder that file names start from. By default that of the source's files.
-        scaled: Decode a JPEG at a half, a quarter or an eighth of its size where the first crop is that much larger
-            than what it is resized to. Quicker for large photos, with slightly other pixels.
+        field: The field, which holds encoded bytes, file names, or the `uint8` pixels of an image or a clip.
+        root: The folder that file names start from. By default it is the folder of the source's files.
+        scaled: Decode a large JPEG at a half, a quarter or an eighth of its size where the steps shrink it that much
+            anyway. This is much quicker, and changes pixels slightly.
     """
 
     field: str = "image"
@@ -20,8 +23,8 @@ class DecodeImage(Step, name="decode_image"):
     root: Location | None = None
     scaled: bool = False
 
-    def add_to(self, draft: Draft) -> None:
-        for name in draft.match(self.field, self.name):
-            draft.mark_picture(name, "mask" if draft.schema[name].kind == "mask" else "image", self.root)
+    def add_to(self, builder: PipelineBuilder) -> None:
+        for name in builder.match(self.field, self.name):
+            builder.mark_picture(name, "mask" if builder.schema[name].kind == "mask" else "image", self.root)
             if self.scaled:
-                draft.scaled.add(name)
+                builder.images.scaled.add(name)

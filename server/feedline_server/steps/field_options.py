@@ -21,20 +21,23 @@ _FOR_BOXES = ("format", "normalized", "columns", "per_box", "min_size", "min_vis
 
 @definition
 class FieldOptions:
-    """How one field is decoded or padded.
+    """What one entry under a pipeline's `fields` says about a field: how it is decoded, moved or padded.
 
     Attributes:
-        kind: Decode the field as an image, or as a mask, which keeps its raw values and resizes by nearest. Or
-            have it move with the image as boxes.
-        fill: A mask's value where a crop reaches beyond it.
-        dtype: A mask's type. By default `uint8`, unless the first masks need more or `fill` is negative.
-        pad_to: Pad a field to this length, and not to the longest in its batch. A longer value is a bad sample.
-        format: How the boxes are stored. The steps and the trainer get xyxy in pixels.
-        normalized: Whether they are stored in fractions of the image's width and height.
-        columns: Four fields that the boxes are put together from, in the order of `format`.
-        per_box: The fields that have one value for each box, which is dropped when the box is.
-        min_size: A box is dropped once its width or its height is less than so many pixels.
-        min_visible: Or once the steps have left less than this share of its area in the image.
+        kind: An `image` is decoded as by `decode_image`. A `mask` keeps its raw values, and is resized by nearest.
+            `boxes` follow the sample's first image, and are clipped to it.
+        fill: A mask's value where a step reaches beyond it.
+        dtype: A mask's type. By default it is `uint8`, or `int32` if `fill` or the first masks need more.
+        pad_to: Pad the field to this length, and not to the longest in its batch. A longer value makes a bad sample.
+            For boxes, it also pads the `per_box` fields.
+        format: How the boxes are stored. Steps and trainers get `xyxy` in pixels.
+        normalized: Whether the boxes are stored as fractions of the image's width and height.
+        columns: Four fields to put the boxes together from, in the order of `format`. They are not served
+            themselves.
+        per_box: The fields that have one value for each box, which is dropped with the box. It is required if any
+            field could be one, and `[]` says that none is.
+        min_size: A box is dropped once its width or its height is less than this many pixels.
+        min_visible: A box is dropped once less than this share of its area is left in the image.
     """
 
     kind: Literal["image", "mask", "boxes"] | None = None
@@ -59,7 +62,7 @@ class FieldOptions:
             raise ValueError(f"columns must name four fields, in the order of {self.format}")
 
     def padding(self, name: str, field: Field) -> tuple[Callable[[Slice], None], Field]:
-        """The stage for `pad_to`, and the field after it."""
+        """Make the stage for `pad_to`, and the field as it is after that stage."""
         if field.is_picture or not field.shape or field.ragged or self.pad_to is None:
             raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
         stage = partial(_pad, name, self.pad_to, blank_of(field.dtype))

@@ -13,47 +13,54 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import Nesting, nested
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.wrappers import Picked
+from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.cache import after_random
 from feedline_server.steps.code import CodeStep
-from feedline_server.steps.draft import Draft
 from feedline_server.steps.sample_work import StepWork
 
 
 @definition
 class Filter(CodeStep, name="filter"):
-    """Keep the samples for which `function(record)` is true. That is decided once, and kept in the cache.
+    """Keep only the samples for which a Python function is true.
 
-    The record has NumPy values, and its pictures are only decoded if the function looks at one. A second parameter gets
-    a `numpy.random.Generator` that is keyed by the sample alone.
+    That is decided once and cached, so the step cannot follow a random one. A sample that cannot be read is kept, as a
+    bad one.
+
+    Attributes:
+        function: Is called as `function(record)`, with a mapping of NumPy values whose images are decoded only if it
+            looks at one. A second parameter gets a `numpy.random.Generator` that is keyed by the sample alone.
     """
 
-    def add_to(self, draft: Draft) -> None:
-        if draft.random_step is not None:
-            raise after_random(self.what, draft.random_step)
-        if draft.from_trainer:
+    def add_to(self, builder: PipelineBuilder) -> None:
+        if builder.draws.first_step is not None:
+            raise after_random(self.what, builder.draws.first_step)
+        if builder.from_trainer:
             return
-        # Only the filter's own copy of the draft decodes here, so the steps around it still fuse.
-        fill = _Filtering(draft.fork(), self).shelf(draft.context).fill
+        # Only the filter's own copy of the builder decodes here, so the steps around it still fuse.
+        fill = _FilterWork(builder.fork(), self).shelf(builder.context).fill
         if not fill.contents.whole:
             raise UnfilledError(fill)
         if not len(ids := np.flatnonzero(fill.contents.counts)):
-            raise PipelineError(f"{self.what} keeps none of the {len(draft.reader):,} samples")
-        draft.notes.append(f"{self.what} keeps {len(ids):,} of {len(draft.reader):,} samples")
-        draft.reader = Picked(draft.reader, ids)
+            raise PipelineError(f"{self.what} keeps none of the {len(builder.reader):,} samples")
+        builder.notes.append(f"{self.what} keeps {len(ids):,} of {len(builder.reader):,} samples")
+        builder.reader = Picked(builder.reader, ids)
 
 
-class _Filtering(StepWork):
-    """A sample that is kept comes to one without fields. A bad one is kept, so that it stays visible."""
+class _FilterWork(StepWork):
+    """Caches the verdicts: a kept sample becomes one without fields.
+
+    Bad samples are kept, so that they stay visible.
+    """
 
     often_quick = True
 
-    def __init__(self, draft: Draft, step: Filter) -> None:
-        draft.render()
-        super().__init__(draft, step.what)
+    def __init__(self, builder: PipelineBuilder, step: Filter) -> None:
+        builder.decode()
+        super().__init__(builder, step.what)
         self._function, self._takes_rng, self._faults = step.function, step.takes_randomness(), step.faults()
-        self._tree = draft.tree
-        self._pictures = {name for name, field in draft.schema.items() if field.is_picture} | draft.box_fields
-        self._without_pictures = draft.route(draft.schema.keys() - self._pictures)
+        self._tree = builder.tree
+        self._pictures = builder.moving_fields
+        self._without_pictures = builder.plan(builder.schema.keys() - self._pictures)
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
         plain, decoded = self.read(ids, self._without_pictures), cache(partial(self.read, ids))
@@ -65,11 +72,11 @@ class _Filtering(StepWork):
             return copy_at(samples, name, row)
 
         for row, key in enumerate(plain.locate(ids)):
-            if row in plain.bad or self._keeps(plain, row, key, _Record(self._tree, partial(value, row))):
+            if row in plain.bad or self._keeps(plain, row, key, _LazyRecord(self._tree, partial(value, row))):
                 pack.add({}, {})
             yield
 
-    def _keeps(self, samples: Slice, row: int, key: str, record: "_Record") -> bool:
+    def _keeps(self, samples: Slice, row: int, key: str, record: "_LazyRecord") -> bool:
         seed = hashlib.blake2b(key.encode(), digest_size=16).digest()
         rng = [np.random.Generator(np.random.PCG64(int.from_bytes(seed, "little")))] if self._takes_rng else []
         try:
@@ -84,10 +91,12 @@ class _Filtering(StepWork):
 
 
 class _UnreadableError(BaseException):
-    """Passes through the user's function, whatever that catches."""
+    """Says that a picture cannot be decoded. It is no `Exception`, so that the user's function does not catch it."""
 
 
-class _Record(Mapping[str, Any]):
+class _LazyRecord(Mapping[str, Any]):
+    """A record whose values are fetched when the function asks for them."""
+
     def __init__(self, tree: Nesting, value_of: Callable[[str], Any]) -> None:
         self._tree, self._value_of = tree, value_of
 

@@ -8,9 +8,9 @@ from pydantic import PlainValidator
 
 from feedline_server.core.definition import Fraction, definition
 from feedline_server.kernels.operations import MAX_BLUR_RADIUS, Kind, Operations, only_where, operation
-from feedline_server.steps.base import PixelStep
-from feedline_server.steps.geometry import Draw, Pairs
-from feedline_server.steps.ranges import Span, numbers, span, within
+from feedline_server.steps.image_steps import PixelStep
+from feedline_server.steps.options import Span, numbers, span, within
+from feedline_server.steps.stages.geometry import Draw, Pairs
 
 
 def _kernel_size(value: object) -> tuple[int, int]:
@@ -22,11 +22,11 @@ def _kernel_size(value: object) -> tuple[int, int]:
 
 @definition
 class GaussianBlur(PixelStep, name="gaussian_blur"):
-    """Blur with probability `p`. Beyond its edges the image is mirrored.
+    """Blur the image with a Gaussian of random width. Beyond its edges, the image is mirrored.
 
     Attributes:
-        kernel_size: [width, height], as torchvision has it, or one number for a square.
-        sigma: The least and the greatest, or one number.
+        kernel_size: One odd number up to 255, or `[width, height]` as in torchvision.
+        sigma: The least and the greatest standard deviation in pixels, or one fixed number.
     """
 
     kernel_size: Annotated[int | Sequence[int], PlainValidator(_kernel_size)]

@@ -5,20 +5,19 @@ import numpy as np
 
 from feedline_server.core.definition import definition
 from feedline_server.kernels import Interpolation
-from feedline_server.steps.base import GeometricStep
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.geometry import Draw, Geometry, Size
-from feedline_server.steps.ranges import Colour
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.image_steps import GeometricStep
+from feedline_server.steps.options import Colour, Size
+from feedline_server.steps.stages.geometry import Draw, Geometry
 
 
 @definition
 class Letterbox(GeometricStep, name="letterbox"):
-    """Resize to fit within `size`, keeping the aspect ratio, and pad to exactly that size.
+    """Resize the image to fit within `size`, keeping its aspect ratio, and pad it to exactly that size.
 
     Attributes:
-        fill: The padding's grey level, or its [red, green, blue]. A mask is padded with its own `fill`.
         align: Where the image lies. An odd pixel of padding goes to the bottom or the right.
-        enlarge: Whether an image that fits as it is gets enlarged, or only padded.
+        enlarge: Whether a smaller image is enlarged, or only padded.
     """
 
     size: Size
@@ -28,10 +27,10 @@ class Letterbox(GeometricStep, name="letterbox"):
     enlarge: bool = True
     interpolation: Interpolation = "bilinear"
 
-    def add_to(self, draft: Draft) -> None:
-        super().add_to(draft)
+    def add_to(self, builder: PipelineBuilder) -> None:
+        super().add_to(builder)
         if np.any(self.fill or 0):  # The kernels pad with black, so the fused stage ends here and colours that.
-            draft.render(border=self.fill)
+            builder.decode(border=self.fill)
 
     def apply(self, geometry: Geometry, draw: Draw) -> None:
         size = np.asarray(self.size)

@@ -1,8 +1,9 @@
-from collections.abc import Iterator, Mapping
+import ast
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import TypeAlias
+from types import FunctionType
 
 import numpy as np
 
@@ -13,46 +14,52 @@ from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.nesting import Array, MisfitError, Nesting, as_array, flatten, nested
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.core.signature import Signature
+from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.steps.cache import Cache, after_random
-from feedline_server.steps.code import MapStep, tried
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.pass_through import passed_through, set_by_chance
+from feedline_server.steps.code import MapStep, try_on_samples
+from feedline_server.user_code.code_text import definition_of
 
-_Record: TypeAlias = tuple[Nesting, Mapping[str, Array]]
 _PROBES = 8
 
 
 @definition
 class NumpyMap(MapStep, name="numpy_map"):
-    """Replace each record by `function(record, rng)`. The record is a dict of NumPy values, and `rng` a
-    `numpy.random.Generator` that is keyed by seed, epoch and position."""
+    """Replace each sample with what a Python function returns.
 
-    def add_to(self, draft: Draft) -> None:
-        draft.render()
-        run = _Run(self, draft.tree, draft.purpose(self.name))
-        if draft.following and isinstance(draft.following[0], Cache) and not draft.from_trainer:
-            draft.untyped = run.for_cache
-        elif not len(draft.reader):
+    The function holds the GIL, so put a slow one before the `cache` step.
+
+    Attributes:
+        function: Is called as `function(record, rng)`, with a dict of NumPy values and a `numpy.random.Generator`
+            that is keyed by seed, epoch and position. The second parameter may be left out.
+    """
+
+    def add_to(self, builder: PipelineBuilder) -> None:
+        builder.decode()
+        run = _NumpyRunner(self, builder.tree, builder.draws.purpose(self.name))
+        if builder.following and isinstance(builder.following[0], Cache) and not builder.from_trainer:
+            builder.records_for_cache = run.for_cache
+        elif not len(builder.reader):
             raise UnknownFieldError(f"what {self.what} returns depends on them")
         else:
-            self._add_as_probed(draft, run)
+            self._add_as_probed(builder, run)
 
-    def _add_as_probed(self, draft: Draft, run: "_Run") -> None:
-        draft.takes_rng |= self.takes_randomness()
-        signature, passed, drawn = Signature(), set(draft.schema), set[str]()
-        for number, (samples, record, drew) in enumerate(islice(_tried(draft, run), _PROBES)):
+    def _add_as_probed(self, builder: PipelineBuilder, run: "_NumpyRunner") -> None:
+        """Add the stage, with the fields and the draws that the function shows on a few samples."""
+        builder.draws.gives_rng |= self.takes_randomness()
+        signature, passed, drawn = Signature(), set(builder.schema), set[str]()
+        for number, (samples, record, drew) in enumerate(islice(_first_results(builder, run), _PROBES)):
             try:
                 signature.add(*record)
             except MisfitError as error:
                 raise PipelineError(f"{self.what} on {samples.locate(samples.ids)[0]!r}: {error}") from None
             passed -= _differing({name: as_array(copy_at(samples, name, 0)) for name in passed}, record)
-            if number == 0 and draft.deterministic and run.varies(samples, record):
+            if number == 0 and builder.deterministic and run.varies(samples, record):
                 raise PipelineError(
                     f"{self.what} gave one sample two different results. Draw only from its second argument, `rng`; "
                     "or give the pipeline deterministic=False"
                 )
-            if drew or not draft.deterministic:
-                draft.random_step = draft.random_step or self.what
+            if drew or not builder.deterministic:
+                builder.draws.add_step(self.what)
                 drawn |= _differing(
                     record[1], next(run.records(replace(samples, keys=replace(samples.keys, seed=1))))[0]
                 )
@@ -60,26 +67,29 @@ class NumpyMap(MapStep, name="numpy_map"):
             raise PipelineError(f"{self.what}: none of the samples tried is readable, so what it returns is unknown")
 
         schema = {
-            n: _kept_open(f, draft.schema.get(n), n in passed, n in draft.box_fields) for n, f in inferred.items()
+            n: _kept_open(f, builder.schema.get(n), n in passed, n in builder.box_fields) for n, f in inferred.items()
         }
         schema = self.declared(schema)
         drawn |= schema.keys() & set_by_chance(self.function) if self.takes_randomness() else set()
         stage = partial(self._apply, run, signature.nesting, schema)
-        decodes = any(field.is_picture for field in draft.schema.values())  # Only then is going round it worthwhile.
-        certain = passed_through(self.function, passed & draft.tree.keys()) if decodes else set()
-        draft.rewrite(stage, signature.nesting, schema, passed=passed, drawn=drawn, certain=certain)
+        decodes = any(field.is_picture for field in builder.schema.values())  # Only then is going round it worthwhile.
+        certain = passed_through(self.function, passed & builder.tree.keys()) if decodes else set()
+        builder.add_code_stage(stage, signature.nesting, schema, passed=passed, drawn=drawn, certain=certain)
 
-    def _apply(self, run: "_Run", nesting: Nesting, schema: Schema, samples: Slice) -> None:
+    def _apply(self, run: "_NumpyRunner", nesting: Nesting, schema: Schema, samples: Slice) -> None:
         self.store(samples, nesting, schema, [record for record, _ in run.records(samples)])
 
 
-class _Run:
+class _NumpyRunner:
     def __init__(self, step: NumpyMap, tree: Nesting, purpose: str) -> None:
         self._step, self._tree, self._purpose = step, tree, purpose
         self._takes_rng, self.faults = step.takes_randomness(), step.faults()
 
-    def records(self, samples: Slice) -> Iterator[tuple[_Record | None, bool]]:
-        """For each row, its new record unless it is bad, and whether the function drew."""
+    def records(self, samples: Slice) -> Iterator[tuple[Record | None, bool]]:
+        """Call the function for each row.
+
+        Yield the new record, or None for a bad row, and whether the function drew.
+        """
         for row, seed in enumerate(samples.keys.seeds(self._purpose).tolist()):
             if row in samples.bad:
                 yield None, False
@@ -103,31 +113,31 @@ class _Run:
                 raise after_random(samples.kept_by, self._step.what)
             yield flat, drew
 
-    def for_cache(self, samples: Slice) -> Iterator[_Record | None]:
+    def for_cache(self, samples: Slice) -> Iterator[Record | None]:
         for row, (record, _) in enumerate(self.records(samples)):
             if record is not None and samples.ids[row] == 0 and self.varies(samples, record):
                 raise after_random("the cache step", self._step.what)
             yield record
 
-    def varies(self, samples: Slice, record: _Record) -> bool:
-        """Whether the first row comes out as something else the second time."""
+    def varies(self, samples: Slice, record: Record) -> bool:
+        """Whether a second call gives the slice's first row another record."""
         return bool(_differing(record[1], next(self.records(samples))[0]))
 
 
-def _tried(draft: Draft, run: _Run) -> Iterator[tuple[Slice, _Record, bool]]:
-    def attempt(samples: Slice) -> tuple[Slice, _Record, bool] | None:
+def _first_results(builder: PipelineBuilder, run: _NumpyRunner) -> Iterator[tuple[Slice, Record, bool]]:
+    def attempt(samples: Slice) -> tuple[Slice, Record, bool] | None:
         record, drew = next(run.records(samples))
         return None if record is None else (samples, record, drew)
 
-    return tried(draft, (_PROBES, 8 * _PROBES), attempt)
+    return try_on_samples(builder, (_PROBES, 8 * _PROBES), attempt)
 
 
-def _differing(values: Mapping[str, Array], record: _Record | None) -> set[str]:
+def _differing(values: Mapping[str, Array], record: Record | None) -> set[str]:
     return {name for name, value in values.items() if not same(value, record[1].get(name) if record else None)}
 
 
 def _kept_open(new: Field, old: Field | None, passed: bool, per_box: bool) -> Field:
-    """What varied before the step may be alike in a few samples by chance."""
+    """Keep the sizes open that varied before the step, since a few samples may be alike by chance."""
     if old is not None and passed:
         return Field(old.dtype, old.shape, longest=old.longest)
     if old is not None and per_box and new.shape:
@@ -135,3 +145,74 @@ def _kept_open(new: Field, old: Field | None, passed: bool, per_box: bool) -> Fi
     if old is not None and old.is_picture and old.ragged and len(new.shape) == len(old.shape):
         return replace(new, shape=tuple(was and size for was, size in zip(old.shape, new.shape, strict=True)))
     return new
+
+
+def passed_through(function: object, names: Collection[str]) -> set[str]:
+    """Find, from a function's source, the names that it certainly leaves alone. Trying samples cannot show that.
+
+    A field qualifies if every result carries it over, and the record is otherwise used only to get or set other
+    fields by their literal names.
+    """
+    node = definition_of(function.__code__) if isinstance(function, FunctionType) else None
+    if node is None or not (parameters := [*node.args.posonlyargs, *node.args.args]):
+        return set()
+    record, inner = parameters[0].arg, list(ast.walk(node))[1:]
+    if any(isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef) for each in inner):
+        return set()  # Their results are not the function's.
+    results = [node.body] if isinstance(node, ast.Lambda) else [n.value for n in inner if isinstance(n, ast.Return)]
+    uses = {each for each in inner if isinstance(each, ast.Name) and each.id == record}
+    keys = {n.value: n.slice.value for n in inner if isinstance(n, ast.Subscript) and isinstance(n.slice, ast.Constant)}
+
+    def is_passed(name: str) -> bool:
+        carriers = {_carrier(result, name) for result in results}
+        return carriers <= uses and all(keys.get(use, name) != name for use in uses.difference(carriers))
+
+    return set(filter(is_passed, names))
+
+
+def _carrier(result: ast.expr | None, name: str) -> ast.Name | None:
+    """Find the variable from which a result plainly takes its field `name`."""
+    match result:
+        case ast.Name():
+            return result
+        case ast.BinOp(left, ast.BitOr(), ast.Dict(keys, values)):
+            return _carrier(ast.Dict([None, *keys], [left, *values]), name)
+        case ast.Dict([*_, None], [*_, spread]):
+            return _carrier(spread, name)
+        case ast.Dict([*keys, ast.Constant(key)], [*values, _]) if key != name:
+            return _carrier(ast.Dict(keys, values), name)
+        case ast.Dict([*_, ast.Constant()], [*_, ast.Subscript(ast.Name() as variable, ast.Constant(key))]):
+            return variable if key == name else None
+    return None
+
+
+def set_by_chance(function: object) -> set[str]:
+    """Find, from a function's source, the fields that it sets to a draw from `rng`, or only if a draw says so."""
+    node = definition_of(function.__code__) if isinstance(function, FunctionType) else None
+    if node is None or len(parameters := [*node.args.posonlyargs, *node.args.args]) < 2:
+        return set()
+
+    def draws(part: ast.AST) -> bool:
+        owners = (each.value for each in ast.walk(part) if isinstance(each, ast.Attribute))
+        return any(isinstance(owner, ast.Name) and owner.id == parameters[1].arg for owner in owners)
+
+    assignments = [each for each in ast.walk(node) if isinstance(each, ast.Assign) and draws(each.value)]
+    drawn = {target.id for each in assignments for target in each.targets if isinstance(target, ast.Name)}
+    names = {name for name, value in _assigned_fields(node) if draws(value)}
+    for branch in (each for each in ast.walk(node) if isinstance(each, ast.If | ast.IfExp)):
+        if draws(branch.test) or any(isinstance(each, ast.Name) and each.id in drawn for each in ast.walk(branch.test)):
+            names |= {name for name, _ in _assigned_fields(branch)}
+    return names
+
+
+def _assigned_fields(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    """Yield the fields that some code replaces by their literal names, each with its new value."""
+    for each in ast.walk(node):
+        match each:
+            case ast.Assign([ast.Subscript(_, key)], value) | ast.AugAssign(ast.Subscript(_, key), _, value):
+                pairs: list[tuple[ast.expr | None, ast.expr]] = [(key, value)]
+            case ast.BinOp(_, ast.BitOr(), ast.Dict(keys, values)) | ast.Dict([None, *_] as keys, values):
+                pairs = [*zip(keys, values, strict=True)]
+            case _:
+                continue
+        yield from ((str(name.value), new) for name, new in pairs if isinstance(name, ast.Constant))

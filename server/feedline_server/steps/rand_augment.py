@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 from feedline_server.core.definition import Count, Fraction, definition
 from feedline_server.kernels import Interpolation
 from feedline_server.kernels.operations import OPERATION_WIDTH, Kind, Operations, only_where, operation
-from feedline_server.steps.affine import middles, warp
-from feedline_server.steps.base import PixelStep
-from feedline_server.steps.geometry import Draw, Pairs
-from feedline_server.steps.ranges import Colour
+from feedline_server.steps.image_steps import PixelStep
+from feedline_server.steps.options import Colour
+from feedline_server.steps.stages.geometry import Draw, Pairs
+from feedline_server.steps.stages.pixels import centres_of, warp
 
 # A draw picks a place in this, so the order never changes.
 _CHOICES = np.array(
@@ -32,20 +32,20 @@ _Bins = Annotated[Count, pydantic.Field(ge=2, le=1_000_000)]
 
 @dataclass(frozen=True)
 class _Policy:
-    """How far the operations go at full strength, and how the warps look."""
+    """The limits that the operations reach at full strength, and how warps interpolate and fill."""
 
     slant: float
     pixels: NDArray[np.floating] | float
-    """Of a shift: (x, y) for each image, or one number."""
+    """The longest shift: (x, y) for each image, or one number."""
     degrees: float
     factor: float
-    """To either side of 1."""
+    """How far brightness, saturation, contrast and sharpness go to either side of 1."""
     lost_bits: int
     interpolation: Interpolation
     fill: Colour
 
     def pick(self, sizes: Pairs, strengths: ArrayLike, draws: NDArray[np.float64]) -> Operations:
-        """One operation for each image, from a strength between 0 and 1 and from two draws."""
+        """Pick one operation for each image, from a strength between 0 and 1 and from two draws."""
         choices, strength = (draws[:, 0] * len(_CHOICES)).astype(np.int64), np.asarray(strengths)
         kinds, signed = _CHOICES[choices], np.where(draws[:, 1] < 0.5, -strength, strength)
         amounts = np.select(
@@ -57,9 +57,9 @@ class _Policy:
         return np.where((kinds == Kind.WARP)[:, None, None], warps, operation(len(sizes), kinds, amounts))
 
     def _warps(self, sizes: Pairs, strengths: NDArray[np.float64]) -> Operations:
-        """Of each image's five strengths, one at most is not 0. A shear holds the top left corner in place."""
+        """Make each image's warp from five strengths, of which at most one is not 0. Shears fix the top left corner."""
         slants, shifts, turns = strengths[:, :2] * self.slant, strengths[:, 2:4] * self.pixels, strengths[:, 4]
-        centre = middles(sizes) * (turns != 0)[:, None]
+        centre = centres_of(sizes) * (turns != 0)[:, None]
         return warp(
             sizes,
             self.interpolation,
@@ -74,10 +74,14 @@ class _Policy:
 
 @definition
 class RandAugment(PixelStep, name="rand_augment"):
-    """Apply `num_ops` random operations, all of one strength, with probability `p`.
+    """Apply several random operations of one strength, as torchvision's `RandAugment` does.
+
+    Masks and boxes follow the shears, shifts and rotations.
 
     Attributes:
+        num_ops: How many operations each image gets.
         magnitude: The strength, from 0 to one less than `num_magnitude_bins`.
+        num_magnitude_bins: How many strengths there are.
     """
 
     warps: ClassVar[bool] = True
@@ -103,7 +107,13 @@ class RandAugment(PixelStep, name="rand_augment"):
 
 @definition
 class TrivialAugmentWide(PixelStep, name="trivial_augment_wide", aliases=["trivial_augment"]):
-    """Apply one random operation at one of `num_magnitude_bins` strengths, with probability `p`."""
+    """Apply one random operation at a random strength, as torchvision's `TrivialAugmentWide` does.
+
+    Masks and boxes follow the shears, shifts and rotations.
+
+    Attributes:
+        num_magnitude_bins: How many strengths there are.
+    """
 
     warps: ClassVar[bool] = True
 

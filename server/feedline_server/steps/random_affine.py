@@ -9,10 +9,10 @@ from pydantic import PlainValidator
 from feedline_server.core.definition import Fraction, definition
 from feedline_server.kernels import Interpolation
 from feedline_server.kernels.operations import Operations, only_where
-from feedline_server.steps.affine import middles, warp
-from feedline_server.steps.base import PixelStep
-from feedline_server.steps.geometry import Draw, Pairs
-from feedline_server.steps.ranges import Colour, Degrees, Point, Span, numbers, span, within
+from feedline_server.steps.image_steps import PixelStep
+from feedline_server.steps.options import Colour, Degrees, Point, Span, numbers, span, within
+from feedline_server.steps.stages.geometry import Draw, Pairs
+from feedline_server.steps.stages.pixels import centres_of, warp
 
 _MOST_SHEAR = 89
 
@@ -29,14 +29,16 @@ _Shares = Annotated[
 
 @definition
 class RandomAffine(PixelStep, name="random_affine"):
-    """Shear, turn, scale and shift the image at random within its frame, with probability `p`.
+    """Shear, turn, scale and shift the image at random within its frame, together with its masks and boxes.
 
     Attributes:
-        degrees: Clockwise, as in torchvision's step of this name and unlike in its rotation.
-        translate: The greatest shift to either side, as shares of the width and of the height.
+        degrees: The least and the greatest angle, or one number for as far to either side. As in torchvision, it is
+            clockwise, unlike that of `random_rotation`.
+        translate: The greatest shift `[across, down]`, as shares of the width and the height.
         scale: The least and the greatest factor.
-        shear: Degrees along x, or the least and the greatest along x and then along y.
-        center: (x, y) from the top left corner. By default the middle.
+        shear: Degrees along x, in the form of `degrees`; or four numbers, the least and the greatest along x and
+            along y.
+        center: The point `[x, y]` to turn about, from the top left corner. By default it is the middle.
     """
 
     warps: ClassVar[bool] = True
@@ -52,7 +54,7 @@ class RandomAffine(PixelStep, name="random_affine"):
     p: Fraction = 1.0
 
     def operations(self, sizes: Pairs, draw: Draw) -> Operations:
-        draws, centre = draw(7), self.center or middles(sizes)
+        draws, centre = draw(7), self.center or centres_of(sizes)
         shifts = np.rint(within((-1, 1), draws[:, 1:3]) * (self.translate or (0, 0)) * sizes[:, ::-1])
         shear_x, shear_y = np.radians(self.shear or (0, 0, 0, 0)).reshape(2, 2)
         warped = warp(

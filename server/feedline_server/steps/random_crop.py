@@ -4,15 +4,18 @@ from typing import ClassVar
 import numpy as np
 
 from feedline_server.core.definition import Count, Fraction, definition
-from feedline_server.steps.base import GeometricStep
-from feedline_server.steps.geometry import MAX_SIDE, Draw, Geometry, Size, random_corners
+from feedline_server.steps.image_steps import GeometricStep
+from feedline_server.steps.options import MAX_SIDE, Size
+from feedline_server.steps.stages.geometry import Draw, Geometry, random_corners
 
 
 @definition
 class RandomCrop(GeometricStep, name="random_crop"):
-    """Keep a window of `size`, or of a `fraction` of each side rounded down, at a random place.
+    """Keep a window at a random place. Give either `size` or `fraction`. Beyond the image, the window is black.
 
-    The window may reach `padding` pixels beyond each edge. There, and round a smaller image, it is black.
+    Attributes:
+        fraction: The window's share of each side, rounded down.
+        padding: How many pixels the window may reach beyond each edge.
     """
 
     random: ClassVar[bool] = True

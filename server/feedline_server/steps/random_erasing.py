@@ -12,11 +12,11 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Slice
 from feedline_server.kernels.operations import Kind, Operations, only_where, operation
 from feedline_server.kernels.reference_painter import erase
-from feedline_server.steps.base import PixelStep, finished_images
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.geometry import Draw, Pairs, random_corners
-from feedline_server.steps.paint import sizes_of
-from feedline_server.steps.ranges import Span, numbers, span, within
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.image_steps import PixelStep, finish_images
+from feedline_server.steps.options import Span, numbers, span, within
+from feedline_server.steps.stages.geometry import Draw, Pairs, random_corners
+from feedline_server.steps.stages.pixels import sizes_of
 
 _ATTEMPTS = 10
 
@@ -28,12 +28,15 @@ def _value(value: object) -> object:
 
 @definition
 class RandomErasing(PixelStep, name="random_erasing"):
-    """Overwrite a random rectangle with probability `p`. It may come after `normalize`. Masks and boxes stay.
+    """Overwrite a random rectangle of the image with probability `p`.
+
+    Masks and boxes stay as they are. The step may come before or after `normalize`.
 
     Attributes:
         scale: The least and the greatest share of the image's area.
         ratio: The least and the greatest height over width.
-        value: In the image's units at this step. "random" is noise: even over all levels, or standard normal in floats.
+        value: A number or `[red, green, blue]`, in the image's units at this step. `random` gives noise, which is
+            even over all levels for `uint8` and standard normal for floats.
     """
 
     p: Fraction = 0.5
@@ -42,16 +45,16 @@ class RandomErasing(PixelStep, name="random_erasing"):
     ratio: Annotated[Span, PlainValidator(partial(span, least=0.001, greatest=1000))] = (0.3, 3.3)
     value: Annotated[Span | Literal["random"], PlainValidator(_value)] = 0
 
-    def add_to(self, draft: Draft) -> None:
-        if draft.converted_images():
-            names = finished_images(draft, self.name)
+    def add_to(self, builder: PipelineBuilder) -> None:
+        if builder.converted_images():
+            names = finish_images(builder, self.name)
             for name in names:
-                self._check_value(draft.schema[name].dtype, draft.schema[name].shape[-1])
-            draft.stages.append(partial(self._erase_converted, names, draft.purpose(self.name)))
-            draft.random_step = draft.random_step or self.name
+                self._check_value(builder.schema[name].dtype, builder.schema[name].shape[-1])
+            builder.stages.append(partial(self._erase_converted, names, builder.draws.purpose(self.name)))
+            builder.draws.add_step(self.name)
         else:
-            self._check_value(np.dtype(np.uint8), 1 if draft.grey else 3)
-            super().add_to(draft)
+            self._check_value(np.dtype(np.uint8), 1 if builder.images.grey else 3)
+            super().add_to(builder)
 
     def operations(self, sizes: Pairs, draw: Draw) -> Operations:
         draws = draw(2 * _ATTEMPTS + 4)

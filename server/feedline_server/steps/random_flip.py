@@ -2,8 +2,8 @@ from dataclasses import KW_ONLY
 from typing import ClassVar, Literal
 
 from feedline_server.core.definition import Fraction, definition
-from feedline_server.steps.base import GeometricStep
-from feedline_server.steps.geometry import Draw, Geometry
+from feedline_server.steps.image_steps import GeometricStep
+from feedline_server.steps.stages.geometry import Draw, Geometry
 
 
 @definition

@@ -6,15 +6,16 @@ import numpy as np
 
 from feedline_server.core.definition import definition
 from feedline_server.kernels import Interpolation
-from feedline_server.steps.base import GeometricStep
-from feedline_server.steps.geometry import Draw, Geometry, Pairs, Size, random_corners
+from feedline_server.steps.image_steps import GeometricStep
+from feedline_server.steps.options import Size
+from feedline_server.steps.stages.geometry import Draw, Geometry, Pairs, random_corners
 
 _ATTEMPTS = 10
 
 
 @definition
 class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
-    """Keep a random window and resize it to `size`, with the distribution of torchvision's step of this name.
+    """Keep a window of random area, shape and place, and resize it to `size`, as torchvision does.
 
     Attributes:
         scale: The least and the greatest share of the image's area.
@@ -55,5 +56,6 @@ class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
         return True
 
     def _largest_window(self, whole: Pairs) -> Pairs:
+        """Find the size of the largest window whose aspect ratio is allowed, for images that no attempt has fitted."""
         at_the_limit = np.stack([whole[:, 1] / self.ratio[0], whole[:, 0] * self.ratio[1]], axis=1)
         return np.clip(np.rint(at_the_limit), 1, whole).astype(np.int64)

@@ -7,19 +7,20 @@ from numpy.typing import NDArray
 from feedline_server.core.definition import Fraction, definition
 from feedline_server.kernels import Interpolation
 from feedline_server.kernels.operations import Operations, only_where
-from feedline_server.steps.affine import middles, warp
-from feedline_server.steps.base import PixelStep
-from feedline_server.steps.geometry import Draw, Pairs
-from feedline_server.steps.ranges import Colour, Degrees, Point, within
+from feedline_server.steps.image_steps import PixelStep
+from feedline_server.steps.options import Colour, Degrees, Point, within
+from feedline_server.steps.stages.geometry import Draw, Pairs
+from feedline_server.steps.stages.pixels import centres_of, warp
 
 
 @definition
 class RandomRotation(PixelStep, name="random_rotation"):
-    """Turn the image anticlockwise by a random angle, with probability `p`.
+    """Turn the image by a random angle, together with its masks and boxes.
 
     Attributes:
-        expand: Make the result large enough to hold the whole image.
-        center: (x, y) from the top left corner. By default the middle.
+        degrees: The least and the greatest angle, anticlockwise, or one number for as far to either side.
+        expand: Enlarge the result to hold the whole image. Sizes then vary, so a crop or a resize must follow.
+        center: The point `[x, y]` to turn about, from the top left corner. By default it is the middle.
     """
 
     warps: ClassVar[bool] = True
@@ -44,15 +45,15 @@ class RandomRotation(PixelStep, name="random_rotation"):
 
     def operations(self, sizes: Pairs, draw: Draw) -> Operations:
         turns, chances = draw(2).T
-        degrees, centre = within(self.degrees, turns), self.center or middles(sizes)
+        degrees, centre = within(self.degrees, turns), self.center or centres_of(sizes)
         after = _expanded(sizes, degrees) if self.expand else sizes
-        target = self.center or middles(after)
+        target = self.center or centres_of(after)
         turned = warp(after, self.interpolation, self.fill, centre=centre, target=target, clockwise=-degrees)
         return only_where(chances < self.p, turned)
 
 
 def _expanded(sizes: Pairs, degrees: NDArray[np.float64]) -> Pairs:
-    """Each side grows or shrinks by the same whole number of pixels at both ends, unless a right angle swaps them."""
+    """Size the turned images. A side changes by equally many pixels at both ends, unless a right angle swaps them."""
     angles = np.radians(degrees)[:, None]
     extents = sizes * np.abs(np.cos(angles)) + sizes[:, ::-1] * np.abs(np.sin(angles))
     grown = sizes + 2 * np.ceil((extents - sizes) / 2 - 1e-4)

@@ -5,13 +5,18 @@ from pydantic import PlainValidator
 
 from feedline_server.core.definition import definition
 from feedline_server.kernels import Interpolation
-from feedline_server.steps.base import GeometricStep
-from feedline_server.steps.geometry import Draw, Geometry, Size, side
+from feedline_server.steps.image_steps import GeometricStep
+from feedline_server.steps.options import Size, side
+from feedline_server.steps.stages.geometry import Draw, Geometry
 
 
 @definition
 class Resize(GeometricStep, name="resize"):
-    """Resize to exactly `size`; or keep the aspect ratio and make the shorter side `short_side`, rounding down."""
+    """Resize the image, with antialiasing. Give either `size` or `short_side`.
+
+    Attributes:
+        short_side: The length of the shorter side. The aspect ratio is kept, and the longer side is rounded down.
+    """
 
     size: Size | None = None
     _: KW_ONLY

@@ -1,24 +1,33 @@
-"""Work whose inputs are a source's samples: the cache step, filters and JPEG indexes."""
+"""The work of filling a cache from a source's samples, as the `cache` step, filters and JPEG indexes do."""
 
+import contextlib
+import json
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline._protocol.schema import DTYPE_NAMES
-from feedline_server.cache.packs import PackWriter
+from feedline_server.cache.packs import PACK, DamagedError, PackWriter, PartFile, load_pack
 from feedline_server.cache.reading import Shelf
+from feedline_server.cache.stores import Store
 from feedline_server.cache.work import Compute, Report, Work, keys_of
 from feedline_server.core.definition import describe
+from feedline_server.core.errors import unwritable
 from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value, without_pictures
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.opening import open_source
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.misread_pictures import remove_misread
-from feedline_server.steps.stages import Route
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.stages import StagePlan
+from feedline_server.steps.stages.decoding import DecodeStage
+from feedline_server.steps.stages.pictures import MaskDecoder
 from feedline_server.storage.paths import canonical
 from feedline_server.storage.watch import retrying
 
@@ -26,38 +35,36 @@ _BLOCK = 1 << 16
 _SLICE_BYTES = 16 << 20
 
 
-def source_digest(draft: Draft) -> str:
-    """Where the samples lie and how they are read. Their names and stamps tell them apart only within that."""
-    parts = [open_source(part, draft.context) for part in draft.source.parts()]
+def source_digest(builder: PipelineBuilder) -> str:
+    """Digest where the samples lie and how they are read. Their keys and stamps tell them apart only within that."""
+    parts = [open_source(part, builder.context) for part in builder.source.parts()]
     roots = [part.lineage if part.root is None else canonical(part.root) for part in parts]
-    fields = {name: [DTYPE_NAMES[f.dtype], f.shape, f.kind] for name, f in draft.reader.schema.items()}
+    fields = {name: [DTYPE_NAMES[f.dtype], f.shape, f.kind] for name, f in builder.reader.schema.items()}
     return digest_of_value([roots, [part.options for part in parts], fields])
 
 
 class SampleWork(Work):
+    """Work that reads each sample through a plan of stages, and stores something for it."""
+
     unit = "samples"
     step: str | None = None
+    """The step that stores the results. No stage before it may draw."""
 
-    def __init__(self, reader: Reader, route: Route, what: str, recipe: Mapping[str, str], lanes: int) -> None:
+    def __init__(self, reader: Reader, plan: StagePlan, what: str, recipe: Mapping[str, str], lanes: int) -> None:
         reader.require_whole()
-        self._reader, self._route = reader, route
+        self._reader, self._plan = reader, plan
         self.what, self.recipe, self.lanes = what, recipe, lanes
-        self.claimed_together = self.packed_together = 256 if route.renders else 4096
-        self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if route.renders else 1024), 1)
+        self.claimed_together = self.packed_together = 256 if plan.decodes else 4096
+        self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if plan.decodes else 1024), 1)
 
     def shelf(self, context: Context) -> Shelf:
-        def stamped() -> "SampleWork":
-            with context.progress(f"Looking at the samples for {self.what}", "samples", len(self._reader)) as advance:
-                self.keys = keys_of(self._stamps(advance))
-            self._after_stamping()
-            remove_misread(self._reader, self._route, self.recipe, self.keys, self.what, context)
-            return self
-
-        return context.shelf((digest_of_value([self.recipe, self._reader.fingerprint]),), stamped)
+        return context.shelf(
+            (digest_of_value([self.recipe, self._reader.fingerprint]),), partial(self._prepare, context)
+        )
 
     @abstractmethod
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
-        """Add what each sample comes to, and yield after each."""
+        """Add each sample's result to the pack, and yield after each."""
 
     def name(self, index: int) -> str:
         return self._reader.keys(np.array([index]))[0]
@@ -65,14 +72,18 @@ class SampleWork(Work):
     def lane(self, stopped: Callable[[], bool]) -> AbstractContextManager[Compute]:
         return nullcontext(self._compute)
 
-    def read(self, ids: Ids, route: Route | None = None) -> Slice:
-        route = route or self._route
-        self._reader.read(samples := self._reader.slice(ids), route.fields, retrying)
+    def read(self, ids: Ids, plan: StagePlan | None = None) -> Slice:
+        plan = plan or self._plan
+        self._reader.read(samples := self._reader.slice(ids), plan.fields, retrying)
         samples.kept_by = self.step
-        return route.process(samples)
+        return plan.process(samples)
 
-    def _after_stamping(self) -> None:
-        pass
+    def _prepare(self, context: Context) -> "SampleWork":
+        """Find each sample's key in the cache. This runs only if no other pipeline has opened the same work."""
+        with context.progress(f"Looking at the samples for {self.what}", "samples", len(self._reader)) as advance:
+            self.keys = keys_of(self._stamps(advance))
+        _remove_misread(self._reader, self._plan, self.recipe, self.keys, self.what, context)
+        return self
 
     def _compute(self, inputs: Ids, pack: Path, report: Report) -> None:
         with PackWriter(pack) as writer:
@@ -93,20 +104,95 @@ class SampleWork(Work):
 
 
 class StepWork(SampleWork):
-    """On the samples as they are after a draft's steps so far. It does not follow the draft further."""
+    """Work on the samples as they are after a builder's steps so far. Steps that are added later do not affect it."""
 
-    def __init__(self, draft: Draft, what: str) -> None:
-        route, self.step = draft.route(draft.schema), what
-        recipe = draft.recipe() | {
-            "source": source_digest(draft),
-            "field options": digest_of_value(describe(sorted(draft.options.items()))),
-            "image kernel": "{} {}".format(*draft.kernel.pixel_version) if route.renders else "",
+    def __init__(self, builder: PipelineBuilder, what: str) -> None:
+        plan, self.step = builder.plan(builder.schema), what
+        parts = dict.fromkeys(part for step in builder.history for part in step)
+        recipe = {part: digest_of_value([step.get(part) for step in builder.history]) for part in parts} | {
+            "fitted steps": digest_of_value(builder.fitted),
+            "source": source_digest(builder),
+            "field options": digest_of_value(describe(sorted(builder.options.items()))),
+            "image kernel": "{} {}".format(*builder.kernel.pixel_version) if plan.decodes else "",
         }
-        super().__init__(draft.reader, route, f"{what} of {draft.context.pipeline}", recipe, draft.context.threads)
-        self.ledger = draft.context.functions.ledger_of_steps(draft.context.pipeline)
+        super().__init__(builder.reader, plan, f"{what} of {builder.context.pipeline}", recipe, builder.context.threads)
+        self.ledger = builder.context.functions.ledger_of_steps(builder.context.pipeline)
 
-    def _after_stamping(self) -> None:
-        """Archives and image builds give files fixed times, so other pictures can come with the same keys."""
+    def _prepare(self, context: Context) -> SampleWork:
+        super()._prepare(context)
+        # Archives and container builds give files fixed times, so other pictures can come with the same keys.
         if content := self._reader.fingerprint.get(PICTURES):
             listed = without_pictures(self._reader.fingerprint)
             self.ledger.add({f"pictures {digest_of_value([listed, digest(self.keys.tobytes())])}": content})
+        return self
+
+
+_UNCHECKED = "unchecked.json"
+_READ_TOGETHER = 16
+# TIFF, HEIC and BMP with a palette.
+_MISREAD_IMAGES = re.compile(rb"II[*+]\0|MM\0[*+]|....ftyp(?!avi)|BM.{12}(?:\x0c|.{14}[\1\4\x08])", re.S)
+# All but JPEG, and PNG in grey, with a palette or in 8-bit colour.
+_MISREAD_MASKS = re.compile(rb"(?!\xff\xd8|\x89PNG.{20}(?:.[\0\3]|\x08\x02))", re.S)
+_ORDINARY_NAMES = (".jpg", ".jpeg", ".png", ".webp")
+
+
+def _remove_misread(
+    reader: Reader, plan: StagePlan, recipe: Mapping[str, str], keys: NDArray[Any], what: str, context: Context
+) -> None:
+    """Remove the packs that may hold pictures which the first release decoded wrongly.
+
+    A cache's keys do not say what kind of file a picture was, and the keys of ordinary photos must stay valid. So
+    the packs that a store has when it is first met are listed as unchecked, and each is compared with its files
+    once. `keys` are those of the reader's samples in the store of that `recipe`.
+    """
+    if not plan.decodes:
+        return
+    folder = Store.of(context.cache_dir, recipe).folder
+    try:
+        names, is_listed = json.loads((folder / _UNCHECKED).read_bytes()), True
+    except (OSError, ValueError):
+        names, is_listed = sorted(path.name for path in folder.glob(f"*{PACK}")), False
+    unchecked = []
+    if names:
+        wanted = keys.view("S16")
+        order = wanted.argsort()
+        with context.progress(f"Checking the pictures in {what}", "packs", len(names)) as advance:
+            for name in names:
+                advance(1)
+                try:
+                    pack = load_pack(folder / name)
+                except (FileNotFoundError, DamagedError):
+                    continue
+                theirs = pack.keys.view("S16")
+                ids = order[wanted.searchsorted(theirs, sorter=order).clip(max=len(order) - 1)]
+                ours = wanted[ids] == theirs
+                if _may_be_misread(reader, plan, ids[ours], pack.bad[ours] > 0):
+                    try:
+                        pack.path.unlink(missing_ok=True)
+                    except OSError as error:
+                        raise unwritable(f"{what}, whose pictures are now read differently", folder, error) from None
+                elif not ours.all():  # The rest may be another pipeline's.
+                    unchecked.append(name)
+    if not is_listed or unchecked != names:
+        with contextlib.suppress(OSError):  # A read-only store is checked at each start.
+            folder.mkdir(parents=True, exist_ok=True)
+            with PartFile(folder / _UNCHECKED) as file:
+                file.write(json.dumps(unchecked).encode())
+                file.commit()
+
+
+def _may_be_misread(reader: Reader, plan: StagePlan, ids: Ids, were_bad: NDArray[np.bool_]) -> bool:
+    pictures = [picture for stage in plan.stages if isinstance(stage, DecodeStage) for picture in stage.pictures]
+    masks = {picture.name for picture in pictures if isinstance(picture, MaskDecoder)}
+    files = {name for name in plan.fields if reader.schema[name].dtype.kind == "S" and not reader.schema[name].shape}
+    if masks - plan.fields:  # Users' code has renamed them, so any file may be one.
+        masks = files
+    if len(files) == 1 and masks.isdisjoint(files):  # This spares a large folder of photos from being read through.
+        ids = ids[were_bad | ~np.array([key.lower().endswith(_ORDINARY_NAMES) for key in reader.keys(ids)], bool)]
+    for start in range(0, len(ids) if files else 0, _READ_TOGETHER):
+        reader.read(samples := reader.slice(ids[start : start + _READ_TOGETHER]), files, retrying)
+        for name in files:
+            misread = _MISREAD_MASKS if name in masks else _MISREAD_IMAGES
+            if any(map(misread.match, samples.fields[name][samples.good()])):
+                return True
+    return False

@@ -14,41 +14,48 @@ from feedline_server.kernels import EncodedImage
 from feedline_server.sources.base import Reader
 from feedline_server.sources.scanning import probes
 from feedline_server.sources.wrappers import Wrapper
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.pictures import Image
-from feedline_server.steps.render import Render
+from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.sample_work import SampleWork, source_digest
-from feedline_server.steps.stages import Rewrite, Route
+from feedline_server.steps.stages import CodeStage, StagePlan
+from feedline_server.steps.stages.decoding import DecodeStage
+from feedline_server.steps.stages.pictures import ImageDecoder
 from feedline_server.storage.watch import Watch, note_lookups
 
 MOST_SAMPLES = 20_000_000  # Each costs about 70 bytes of memory, and a few microseconds at every start.
 _RUN_BYTES = 32 << 20
 
 
-def with_seek_indexes(draft: Draft, route: Route) -> Reader:
-    """The draft's reader, with indexes for the images that the route decodes, if they may be of use."""
-    reader, first = draft.reader, next((s for s in route.stages if isinstance(s, Render | Rewrite)), None)
-    possible = draft.context.jpeg_index and draft.kernel.index_version and not draft.from_trainer
-    if not possible or not isinstance(first, Render) or reader.unfilled or len(reader) > MOST_SAMPLES:
+def with_seek_indexes(builder: PipelineBuilder, plan: StagePlan) -> Reader:
+    """Give the builder's reader, wrapped to supply indexes for the images that the plan decodes if those can help."""
+    reader, first = builder.reader, next((s for s in plan.stages if isinstance(s, DecodeStage | CodeStage)), None)
+    possible = builder.context.jpeg_index and builder.kernel.index_version and not builder.from_trainer
+    if not possible or not isinstance(first, DecodeStage) or reader.unfilled or len(reader) > MOST_SAMPLES:
         return reader
-    images = [picture.name for picture in first.pictures if isinstance(picture, Image) and picture.name in route.fields]
+    images = [
+        picture.name for picture in first.pictures if isinstance(picture, ImageDecoder) and picture.name in plan.fields
+    ]
     names = [name for name in images if reader.schema[name].dtype == np.dtype(bytes)]
-    return Indexed(draft, names) if names else reader
+    return SeekIndexedReader(builder, names) if names else reader
 
 
-class Indexed(Wrapper):
-    """Until it is opened, and for any file without an index, it changes nothing. Nor can a wrong index: the kernel
-    checks each against its file."""
+class SeekIndexedReader(Wrapper):
+    """Adds seek indexes to the JPEGs that it reads, once it has been opened.
 
-    def __init__(self, draft: Draft, names: Sequence[str]) -> None:
-        super().__init__(draft.reader)
-        self._work = _Indexing(draft, names)
-        self._context = draft.context
+    Indexes change no pixel. Even a wrong one does no harm, since the kernel checks each against its file.
+    """
+
+    def __init__(self, builder: PipelineBuilder, names: Sequence[str]) -> None:
+        super().__init__(builder.reader)
+        self._work = _IndexWork(builder, names)
+        self._context = builder.context
         self._names = names
         self._shelf: Shelf | None = None
 
     def open(self, progress: Progress) -> Fill | None:
-        """Begin to use the indexes that there are. Gives what makes the rest, unless the images are not JPEGs."""
+        """Begin to use the indexes that exist, and give the fill that makes the rest.
+
+        Give None if there are no JPEGs.
+        """
         values = (samples.fields[name][0] for samples in probes(self.inner, self._names, 8) for name in self._names)
         if self._shelf is None and any(value and value.startswith(b"\xff\xd8") for value in values):
             self._shelf = self._work.shelf(replace(self._context, progress=progress))
@@ -63,12 +70,12 @@ class Indexed(Wrapper):
                 samples.seek_indexes[name] = [(sample and sample[name].tobytes()) or None for sample in found]
 
 
-class _Indexing(SampleWork):
-    def __init__(self, draft: Draft, names: Sequence[str]) -> None:
-        reader, self._kernel, self._names = draft.reader, draft.kernel, names
-        recipe = {"source": source_digest(draft), "format": f"{self._kernel.index_version} {sorted(names)}"}
-        route = Route(frozenset(names), [], renders=True)
-        super().__init__(reader, route, f"the JPEG index of {draft.context.pipeline}", recipe, draft.context.threads)
+class _IndexWork(SampleWork):
+    def __init__(self, builder: PipelineBuilder, names: Sequence[str]) -> None:
+        reader, self._kernel, self._names = builder.reader, builder.kernel, names
+        recipe = {"source": source_digest(builder), "format": f"{self._kernel.index_version} {sorted(names)}"}
+        plan = StagePlan(frozenset(names), [], decodes=True)
+        super().__init__(reader, plan, f"the JPEG index of {builder.context.pipeline}", recipe, builder.context.threads)
         self.claimed_together = self.packed_together = min(max(_RUN_BYTES // max(reader.sample_bytes, 1), 8), 256)
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
@@ -86,3 +93,6 @@ class _Indexing(SampleWork):
         images = {row: image for row, image in headers if isinstance(image, EncodedImage)}
         made = zip(images, self._kernel.index(list(images.values())), strict=True)
         return {row: index for row, index in made if index is not None}
+
+
+Indexed = SeekIndexedReader  # SHIM

@@ -11,20 +11,24 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Slice
 from feedline_server.core.selection import Names
 from feedline_server.steps.base import Step
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.fitting import default_fields, fit
-from feedline_server.steps.missing_values import refuse_missing
+from feedline_server.steps.labels import refuse_missing
 
 _Numbers = NDArray[np.float64]
 
 
 @definition
 class Standardize(Step, name="standardize"):
-    """Give each element of a field the mean 0 and the standard deviation 1, as `float32`. A constant one becomes 0.
+    """Shift and scale each element of a field to mean 0 and standard deviation 1, as `float32`.
+
+    A constant becomes 0. The statistics are fitted at start-up, and listed in `PipelineInfo.statistics`.
 
     Attributes:
-        fields: By default all fields of numbers but the labels and those that `categorical` made.
-        fit_from: The pipeline whose means and deviations to use. By default the training one, or else this one.
+        fields: Names or patterns. By default they are all numbers except the labels and the results of
+            `categorical`.
+        fit_from: The pipeline whose statistics to use. By default a held-out pipeline uses its training pipeline's,
+            and any other fits its own.
         fill_missing: Give missing values the mean, which is 0. Otherwise the source needs `defaults` for them.
     """
 
@@ -33,29 +37,30 @@ class Standardize(Step, name="standardize"):
     fit_from: str | None = None
     fill_missing: bool = False
 
-    def add_to(self, draft: Draft) -> None:
-        numbers = [name for name, field in draft.schema.items() if field.kind == "data" and not field.is_text]
+    def add_to(self, builder: PipelineBuilder) -> None:
+        numbers = [name for name, field in builder.schema.items() if field.kind == "data" and not field.is_text]
         if self.fields is None:
-            names = [name for name in numbers if name not in draft.fitted.get("categorical", ())]
-            names = default_fields(draft, self.name, self.fit_from, names)
+            names = [name for name in numbers if name not in builder.fitted.get("categorical", ())]
+            names = default_fields(builder, self.name, self.fit_from, names)
         else:
-            names = draft.match(self.fields, self.name)
+            names = builder.match(self.fields, self.name)
         if others := set(names).difference(numbers):
             raise PipelineError(f'{self.name}: "{min(others)}" is not a field of numbers')
         if not self.fill_missing:
-            refuse_missing(draft, names, self.name, "`fill_missing: true` gives them the mean")
+            refuse_missing(builder, names, self.name, "`fill_missing: true` gives them the mean")
         else:
-            refuse_missing(draft, [name for name in names if draft.schema[name].dtype.kind != "f"], self.name)
+            refuse_missing(builder, [name for name in names if builder.schema[name].dtype.kind != "f"], self.name)
+        builder.before_standardize |= dict.fromkeys(names, builder.fork())
         moments = {}
-        for name, fitted in fit(draft, self.name, names, self.fit_from, partial(_measure, names)).items():
-            shape = draft.schema[name].shape
+        for name, fitted in fit(builder, self.name, names, self.fit_from, partial(_measure, names)).items():
+            shape = builder.schema[name].shape
             element_shape = [size for size in shape if size is not None]
             if len(fitted["mean"]) != np.prod(element_shape):
-                other = self.fit_from or draft.training
+                other = self.fit_from or builder.others.training
                 raise PipelineError(f'{self.name}: "{name}" has another shape than in the pipeline "{other}"')
             moments[name] = np.reshape(fitted["mean"], element_shape), np.reshape(fitted["std"], element_shape)
-            draft.schema[name] = Field(np.dtype(np.float32), shape)
-        draft.stages.append(partial(self._apply, moments))
+            builder.schema[name] = Field(np.dtype(np.float32), shape)
+        builder.stages.append(partial(self._apply, moments))
 
     def _apply(self, moments: Mapping[str, tuple[_Numbers, _Numbers]], samples: Slice) -> None:
         for name in moments.keys() & samples.fields.keys():

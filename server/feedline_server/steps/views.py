@@ -1,4 +1,4 @@
-"""Several views of each image, from a single decode."""
+"""The `views` step. Each view is built on a fork of the builder, and the forks are joined again afterwards."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -11,22 +11,32 @@ from feedline_server.core.columns import first_difference
 from feedline_server.core.definition import Count, build, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
+from feedline_server.core.nesting import nested
 from feedline_server.core.samples import Column, Slice
 from feedline_server.sources.base import Context
-from feedline_server.steps import Cache, Categorical, DecodeImage, Filter, Standardize
-from feedline_server.steps.base import Step, finish_grey
-from feedline_server.steps.branching import branch_off, rejoin, view_name
-from feedline_server.steps.declaring import declare_waiting
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.stages import Rewrite, Stage, route
-from feedline_server.steps.step_lists import AnyStep
+from feedline_server.steps.base import AnyStep, Step
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.cache import Cache
+from feedline_server.steps.categorical import Categorical
+from feedline_server.steps.declaring import declare_fields
+from feedline_server.steps.decode_image import DecodeImage
+from feedline_server.steps.filter import Filter
+from feedline_server.steps.image_steps import finish_grey, no_image
+from feedline_server.steps.stages import CodeStage, Stage, plan_stages
+from feedline_server.steps.standardize import Standardize
 
 MOST_VIEWS = 256
 
 
 @definition
 class View:
-    """What is done to make one view, or `count` of them that differ in their draws."""
+    """One entry of `views`.
+
+    Attributes:
+        steps: The steps that make the view. They cannot be `decode_image`, `cache`, `filter`, `categorical`,
+            `standardize` or `views`.
+        count: How many such views to make, each with draws of its own.
+    """
 
     steps: Sequence[AnyStep] = ()
     _: KW_ONLY
@@ -44,9 +54,13 @@ def _view(value: object) -> View:
 
 @definition
 class Views(Step, name="views"):
-    """Make each image a tuple of views. Masks, boxes and whatever else the views' steps change become tuples too.
+    """Decode each image once, and make it a tuple of views with independent draws.
 
-    Each view is a `View`, or just a list of steps. Its draws are independent of those of every other.
+    The views are named `image.0`, `image.1` and so on. Masks, boxes and whatever else the views change become tuples
+    too. Later steps act on all views with one draw.
+
+    Attributes:
+        views: For each kind of view, a `View` or just a list of steps. There can be up to 256 views.
     """
 
     needs_rgb: ClassVar[bool] = True
@@ -65,66 +79,66 @@ class Views(Step, name="views"):
         views = [[view.count, [step.recipe(context) for step in view.steps]] for view in self._views]
         return {"steps": [self.name, views]}
 
-    def add_to(self, draft: Draft) -> None:
-        if draft.has_views:
+    def add_to(self, builder: PipelineBuilder) -> None:
+        if builder.images.has_views:
             raise PipelineError("views: a pipeline can have this step only once")
-        if draft.stranded is not None:
+        if (name := builder.images.no_longer_pixels) is not None:
             raise PipelineError(
-                f'views: a step before it has made "{draft.stranded}" something other than uint8 pixels. '
+                f'views: a step before it has made "{name}" something other than uint8 pixels. '
                 "Put that step after `views`, or within each view"
             )
-        draft.find_image()
-        draft.render()
-        if not any(field.is_picture for field in draft.schema.values()):
-            raise PipelineError("views: no field is an image. Begin with `decode_image`")
+        builder.find_image()
+        builder.decode()
+        if not builder.fields_of_kind("image", "mask"):
+            raise no_image(self.name)
 
-        forks = [_fork(draft, view) for view in self._views]
-        changed = _moving(draft).union(*(fork.made | _moving(fork) for fork in forks))
+        forks = [_build_view(builder, view) for view in self._views]
+        changed = builder.moving_fields.union(*(fork.computed | fork.moving_fields for fork in forks))
         for number, fork in enumerate(forks):
             if absent := changed - fork.schema.keys():
                 raise PipelineError(f'views[{number}] has no field "{min(absent)}". All views must have the same')
         own = [name for name in forks[0].schema if name in changed]
 
-        branches: list[_Branch] = []
-        views: list[Draft] = []
+        per_view: list[_OneView] = []
+        views: list[PipelineBuilder] = []
         for number, (view, fork) in enumerate(zip(self._views, forks, strict=True)):
             # Keyed by their entry and their place in it, so that a greater count moves no view that was there.
-            branches += (_Branch(f"view {number} {n}", fork.stages[len(draft.stages) :]) for n in range(view.count))
+            per_view += (_OneView(f"view {number} {n}", fork.stages[len(builder.stages) :]) for n in range(view.count))
             views += [fork] * view.count
-        inputs = frozenset().union(*(route(branch.stages, own, shortest=False).fields for branch in branches))
-        stage = _Branches(branches, own, inputs & draft.schema.keys())
-        if any(isinstance(each, Rewrite) for branch in branches for each in branch.stages):
+        inputs = frozenset().union(*(plan_stages(one_view.stages, own, shortest=False).fields for one_view in per_view))
+        stage = _ViewsStage(per_view, own, inputs & builder.schema.keys())
+        if any(isinstance(each, CodeStage) for one_view in per_view for each in one_view.stages):
             # Users' code gets every field.
-            draft.stages.append(Rewrite(stage, frozenset(draft.schema), frozenset(draft.schema.keys() - changed)))
+            builder.stages.append(
+                CodeStage(stage, frozenset(builder.schema), frozenset(builder.schema.keys() - changed))
+            )
         else:
-            draft.stages.append(stage)
-        rejoin(draft, views, own)
+            builder.stages.append(stage)
+        _join_views(builder, views, own)
 
 
-def _moving(draft: Draft) -> set[str]:
-    return draft.box_fields | {name for name, field in draft.schema.items() if field.is_picture}
-
-
-def _fork(draft: Draft, view: View) -> Draft:
-    fork = branch_off(draft)
-    fork.following = view.steps
+def _build_view(builder: PipelineBuilder, view: View) -> PipelineBuilder:
+    fork = builder.fork()
+    fork.computed, fork.notes, fork.draws.counts = set(), [], {}
+    fork.images.decoded = set()  # Each view gets its own copy of each picture, which its stages may change in place.
+    fork.shared_stages, fork.following = len(builder.stages), view.steps
     finish_grey(fork)
     for number, step in enumerate(view.steps):
         fork.following = view.steps[number + 1 :]
         step.add_to(fork)
         finish_grey(fork)
-        declare_waiting(fork)
-    fork.render(final=True)
+        declare_fields(fork)
+    fork.decode(final=True)
     return fork
 
 
 @dataclass(frozen=True)
-class _Branch:
+class _OneView:
     purpose: str
     stages: Sequence[Stage]
 
     def run(self, samples: Slice, destination: Mapping[str, Any]) -> Slice:
-        """On a slice of its own, with the same bad rows. Its seed is derived, so any step draws anew in each view."""
+        """Make the view on a slice of its own, which shares the bad rows. A derived seed gives it other draws."""
         seed = int(digest(f"{samples.keys.seed} {self.purpose}".encode())[:15], 16)
         view = replace(
             samples,
@@ -140,14 +154,14 @@ class _Branch:
 
 
 @dataclass(frozen=True)
-class _Branches:
-    branches: Sequence[_Branch]
+class _ViewsStage:
+    per_view: Sequence[_OneView]
     own: Sequence[str]
     """The fields that each view has for itself."""
     inputs: frozenset[str]
 
     def needs(self, wanted: set[str]) -> set[str]:
-        made = {view_name(name, number) for name in self.own for number in range(len(self.branches))}
+        made = {_member_name(name, number) for name in self.own for number in range(len(self.per_view))}
         return wanted if wanted.isdisjoint(made) else wanted - made | self.inputs
 
     def __call__(self, samples: Slice) -> None:
@@ -155,10 +169,10 @@ class _Branches:
             return
         fields: dict[str, Column] = {}
         lengths: dict[str, Column] = {}
-        for number, branch in enumerate(self.branches):
-            names = {name: view_name(name, number) for name in self.own}
+        for number, one_view in enumerate(self.per_view):
+            names = {name: _member_name(name, number) for name in self.own}
             rows = {name: samples.destination.pop(new) for name, new in names.items() if new in samples.destination}
-            view = branch.run(samples, rows)
+            view = one_view.run(samples, rows)
             self._check_shared(samples, view)
             fields |= {new: view.fields[name] for name, new in names.items()}
             lengths |= {new: view.lengths[name] for name, new in names.items() if name in view.lengths}
@@ -166,7 +180,7 @@ class _Branches:
         samples.lengths = {name: column for name, column in samples.lengths.items() if name not in self.own} | lengths
 
     def _check_shared(self, samples: Slice, view: Slice) -> None:
-        """Which fields users' code changes is known from a few samples, and a rare change must not be lost."""
+        """Fail if a view's code has changed a shared field. A few samples at start-up can miss a rare change."""
         for name in samples.fields:
             shared = name in view.fields and name not in self.own
             if shared and (row := first_difference(samples, view, name)) is not None:
@@ -175,3 +189,39 @@ class _Branches:
                     "that field alone in the samples tried at start-up, so all views share it. Have the code return "
                     "it under a new name, which each view gets for itself"
                 )
+
+
+def _member_name(name: str, number: int) -> str:
+    """Name a field of one view, as a member of a tuple from users' code would be named."""
+    return f"{name}.{number}"
+
+
+def _join_views(builder: PipelineBuilder, views: Sequence[PipelineBuilder], names: Sequence[str]) -> None:
+    """Update the builder for the stage that has made each of these fields a tuple, with a member from each view."""
+    members = {name: tuple(_member_name(name, number) for number in range(len(views))) for name in names}
+    if taken := builder.schema.keys() & set().union(*members.values()):
+        raise PipelineError(f'views: there already is a field "{min(taken)}"')
+    tree = builder.tree | {name: name for name in names if name not in builder.schema}
+    builder.nesting = nested(tree, lambda name: members.get(name, name))
+    builder.schema = {name: field for name, field in builder.schema.items() if name not in members}
+    builder.boxes.per_box, builder.images.has_views = {}, True
+    for number, view in enumerate(views):
+        new = {name: members[name][number] for name in names}
+        builder.schema |= {new[name]: view.schema[name] for name in names}
+        builder.options |= {new[name]: view.options[name] for name in names if name in view.options}
+        builder.boxes.per_box |= {
+            new[name]: tuple(map(new.__getitem__, view.boxes.per_box[name])) for name in view.boxes.per_box
+        }
+        builder.images.decoded |= {new[name] for name in view.images.decoded}
+        builder.images.converted |= {new[name] for name in names if name in view.images.converted}
+        builder.pending_options = {
+            pattern: options for pattern, options in builder.pending_options.items() if pattern in view.pending_options
+        }
+        builder.unmoved = builder.unmoved.with_view(view.unmoved, new)
+        builder.computed |= set(new.values())
+        builder.draws.fields |= set(new.values()) if view.draws.first_step else set()
+        builder.notes += (note for note in view.notes if note not in builder.notes)
+        builder.draws.first_step = builder.draws.first_step or view.draws.first_step
+        builder.images.no_longer_pixels = builder.images.no_longer_pixels or view.images.no_longer_pixels
+    if builder.boxes.per_box:
+        builder.boxes.frozen_because = "Each view has boxes of its own, so put such steps before `views` or within them"

@@ -1,4 +1,4 @@
-"""Reads each sample's class and weight."""
+"""Reads each sample's class and weight, which decide a weighted order."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,29 +20,34 @@ from feedline_server.sources.classes import MAX_CLASSES, names_by_value
 from feedline_server.sources.scanning import column_as_text, scan
 from feedline_server.sources.wrappers import Picked, ids_in
 from feedline_server.steps import NumpyMap
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.stages import Stage
 
 
 @dataclass(frozen=True)
-class Classes:
+class SampleClasses:
     numbers: Ids
-    """For each sample. They go by first appearance, and so do not depend on how labels are numbered."""
+    """Each sample's class. Classes are numbered by first appearance, so the labels' numbering does not matter."""
     names: list[str]
     unseen: list[str]
-    """Classes of the field that no sample has."""
+    """The field's classes that no sample has."""
 
 
-class Columns:
-    """A field is read as the source has it, unless the steps may have changed its meaning. So `standardize` cannot
-    shift weights, a `Map` may drop them, and a cache is neither read through nor changes the order."""
+class SamplingColumns:
+    """Reads the fields that `sampling` names, from the source unless the steps may have changed their meaning.
 
-    def __init__(self, definition: Pipeline, whole: Reader, draft: Draft) -> None:
-        self._draft, self._whole, self._fail = draft, whole, definition.on_error == "fail"
+    That way `standardize` cannot shift weights, a `Map` may drop them, and a cache does not change the order.
+    """
+
+    def __init__(self, definition: Pipeline, whole: Reader, builder: PipelineBuilder) -> None:
+        self._builder, self._whole, self._fail = builder, whole, definition.on_error == "fail"
         self._runs_python = any(isinstance(step, NumpyMap) for step in definition.steps)
-        self.readable: NDArray[np.bool_] = np.ones(len(draft.reader), np.bool_)
+        self.readable: NDArray[np.bool_] = np.ones(len(builder.reader), np.bool_)
         """False for the samples that were bad in a field that has been read."""
+        self.checks: dict[str, Stage] = {}
+        """By field, what streams run on each slice to see that the field is still as it was read here."""
 
-    def classes(self, asked: str) -> Classes:
+    def classes(self, asked: str) -> SampleClasses:
         name, field, blocks = self._open(asked, "sampling.balance")
         seen: dict[str, int] = {}
         numbers = np.zeros(len(self.readable), np.int64)
@@ -56,9 +61,9 @@ class Columns:
             numbers[samples.ids[good]] = [seen.setdefault(value, len(seen)) for value in column_as_text(values)]
             if len(seen) > MAX_CLASSES:
                 raise PipelineError(f'sampling.balance: "{name}" has more than {MAX_CLASSES:,} different values')
-        named = names_by_value(field, field.classes or self._draft.schema.get(name, field).classes or ())
+        named = names_by_value(field, field.classes or self._builder.schema.get(name, field).classes or ())
         names = [named.get(value, value) for value in seen]
-        return Classes(numbers, names, [text for value, text in named.items() if value not in seen])
+        return SampleClasses(numbers, names, [text for value, text in named.items() if value not in seen])
 
     def weights(self, asked: str) -> Weights:
         name, field, blocks = self._open(asked, "sampling.weights")
@@ -78,58 +83,64 @@ class Columns:
         return weights
 
     def _open(self, asked: str, option: str) -> tuple[str, Field, Iterator[tuple[Slice, NDArray[np.bool_]]]]:
-        draft, whole = self._draft, self._whole
-        name, *others = match(asked, draft.schema | whole.schema, whole.aliases, option)
-        after_steps = name not in whole.schema or (name in draft.schema and self._may_be_changed(name))
-        field = (draft.schema if after_steps else whole.schema)[name]
+        """Give a field's name and type, and all samples in blocks, each with a mask of its good rows."""
+        builder, whole = self._builder, self._whole
+        name, *others = match(asked, builder.schema | whole.schema, whole.aliases, option)
+        after_steps = name not in whole.schema or (name in builder.schema and self._may_be_changed(name))
+        field = (builder.schema if after_steps else whole.schema)[name]
         if others or field.shape not in ((), (1,)) or field.kind != "data":
             raise PipelineError(f'{option}: "{asked}" must be one field, with one number or text for each sample')
-        if name in draft.drawn:
-            raise PipelineError(_drawn(option, name))
+        if name in builder.draws.fields:
+            raise PipelineError(_depends_on_draw(option, name))
         if after_steps:
-            return name, field, self._checked(self._after_steps(draft, name, option), option)
-        if self._runs_python and name in draft.unscaled:
-            before = draft.unscaled[name].fork()
+            return name, field, self._checked(self._after_steps(builder, name, option), option)
+        if self._runs_python and name in builder.before_standardize:
+            before = builder.before_standardize[name].fork()
             before.reader = self._narrowed(before.reader)
             return name, before.schema[name], self._checked(self._after_steps(before, name, option), option)
-        blocks = scan(self._narrowed(whole), [name], draft.context.progress, f"Reading {name}")
+        blocks = scan(self._narrowed(whole), [name], builder.context.progress, f"Reading {name}")
         return name, field, self._checked(blocks, option)
 
     def _narrowed(self, reader: Reader) -> Reader:
-        """To the samples that are served."""
-        return reader if (ids := ids_in(reader, self._draft.reader)) is None else Picked(reader, ids)
+        """Restrict a reader to the samples that are served."""
+        return reader if (ids := ids_in(reader, self._builder.reader)) is None else Picked(reader, ids)
 
     def _may_be_changed(self, name: str) -> bool:
-        draft = self._draft
-        if name in draft.made:
+        builder = self._builder
+        if name in builder.computed:
             return True
-        if name in draft.fitted.get("categorical", ()):  # In a label, it may have made one class of the rare values.
-            return self._runs_python or draft.schema[name].classes is not None
+        if name in builder.fitted.get("categorical", ()):  # In a label, it may have made one class of the rare values.
+            return self._runs_python or builder.schema[name].classes is not None
         # Only running a `NumpyMap` on every sample shows what it changes.
-        return self._runs_python and name not in draft.unscaled
+        return self._runs_python and name not in builder.before_standardize
 
-    def _after_steps(self, draft: Draft, name: str, option: str) -> Iterator[Slice]:
-        """Code may make the field of a draw, or of an image that a random step has changed. Two seeds show that at
-        start-up unless it is very rare, and streams fail if they meet it all the same."""
-        way, blocks = draft.route([name], shortest=True), draft.scan([name], f"Reading {name}")
-        if way.renders and way.runs_code:
-            draft.notes.append(
+    def _after_steps(self, builder: PipelineBuilder, name: str, option: str) -> Iterator[Slice]:
+        """Read a field through the stages, and refuse it if it depends on a draw.
+
+        Reading with two seeds shows that at start-up unless it is very rare. Streams fail if they meet it all the
+        same.
+        """
+        plan, blocks = builder.plan([name], shortest=True), builder.scan([name], f"Reading {name}")
+        if plan.decodes and plan.runs_code:
+            builder.notes.append(
                 f'{option}: every image is decoded at each start, since code on it may change "{name}". `cache` after '
                 "that code spares this, and so does code of the form `record | {'image': ...}`"
             )
-        if not (draft.may_draw and way.runs_code):
+        if not (builder.draws.possible and plan.runs_code):
             yield from blocks
             return
         values, good = [], []
-        quiet = draft.fork()
-        quiet.context = replace(draft.context, progress=silent)
+        quiet = builder.fork()
+        quiet.context = replace(builder.context, progress=silent)
         for samples, again in zip(blocks, quiet.scan([name], "", seed=1), strict=True):
             if first_difference(samples, again, name) is not None:
-                raise PipelineError(_drawn(option, name))
+                raise PipelineError(_depends_on_draw(option, name))
             values.append(samples.fields[name].copy())
             good.append(samples.good())
             yield samples
-        draft.checks.setdefault(name, partial(_as_read, option, name, np.concatenate(values), np.concatenate(good)))
+        self.checks.setdefault(
+            name, partial(_check_unchanged, option, name, np.concatenate(values), np.concatenate(good))
+        )
 
     def _checked(self, blocks: Iterator[Slice], option: str) -> Iterator[tuple[Slice, NDArray[np.bool_]]]:
         for samples in blocks:
@@ -141,14 +152,16 @@ class Columns:
             yield samples, good
 
     def _key(self, number: int) -> str:
-        return self._draft.reader.keys(np.array([number]))[0]
+        return self._builder.reader.keys(np.array([number]))[0]
 
 
-def _drawn(option: str, name: str) -> str:
+def _depends_on_draw(option: str, name: str) -> str:
     return f'{option}: "{name}" depends on a random draw, so it cannot decide the order'
 
 
-def _as_read(option: str, name: str, values: Column, good: NDArray[np.bool_], samples: Slice) -> None:
+def _check_unchanged(option: str, name: str, values: Column, good: NDArray[np.bool_], samples: Slice) -> None:
     differs = (samples.fields[name] != values[samples.ids]).ravel() & samples.good() & good[samples.ids]
     if differs.any():
-        raise BadDataError(f"{_drawn(option, name)}. It has changed in {samples.locate(samples.ids[differs])[0]!r}")
+        raise BadDataError(
+            f"{_depends_on_draw(option, name)}. It has changed in {samples.locate(samples.ids[differs])[0]!r}"
+        )

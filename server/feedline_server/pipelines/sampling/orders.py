@@ -1,4 +1,4 @@
-"""The weighted orders. They work in whole numbers, so that all machines come to the same samples."""
+"""The weighted orders. They compute in whole numbers, so that all machines choose the same samples."""
 
 from abc import ABC, abstractmethod
 from typing import TypeAlias
@@ -18,22 +18,22 @@ _WHOLE = 1_441_440_000  # Under 2^31. All numbers up to 16 divide it, and so doe
 class WeightedOrder(ABC):
     fingerprint: str
     candidates: int
-    """How many samples it ever comes to."""
+    """How many samples the order ever chooses."""
 
     @abstractmethod
     def ids(self, keys: Keys, num_samples: int) -> Ids:
-        """The samples at some positions of an epoch."""
+        """Give the samples at some positions of an epoch."""
 
     @abstractmethod
     def candidate(self, numbers: Ids) -> Ids:
-        """The ids of some of those that it comes to."""
+        """Give the ids of samples that the order chooses, by their numbers from 0 to `candidates`."""
 
 
 class InTurns(WeightedOrder):
-    """Groups, such as classes or sources, take turns by their shares. Each repeats a sample only after all others."""
+    """Groups, such as classes or sources, take turns by their shares. None repeats a sample before all have come."""
 
     def __init__(self, shares: Weights, starts: Ids, sizes: Ids, members: Ids | None = None) -> None:
-        """A group is a stretch of `members`, or else of all ids. The shares are positive, and add up to 1."""
+        """Each group is a range of `members`, or else of all ids. The shares are positive, and add up to 1."""
         self._shares = np.rint(shares * _WHOLE).astype(np.int64).clip(1)
         self._starts, self._sizes, self._members, self._ends = starts, sizes, members, np.cumsum(sizes)
         self.candidates = int(self._ends[-1])
@@ -52,10 +52,10 @@ class InTurns(WeightedOrder):
 
 
 class ByWeight(WeightedOrder):
-    """In each epoch, a sample comes as often as its weight is due, rounded up or down. So does a group."""
+    """Each epoch has a sample, and each group of samples, as often as its weight is due, rounded up or down."""
 
     def __init__(self, members: Ids, weights: Weights, groups: Ids) -> None:
-        """Each member has a weight and a group."""
+        """`weights` and `groups` have one value for each of the `members`, which are samples' ids."""
         # Neighbours on the line are rounded in opposite directions. Left as they are stored, an epoch could have all
         # the even rows and none of the odd ones.
         scattered = Keys(0, -1, np.arange(len(members))).shuffled(len(members))

@@ -1,4 +1,4 @@
-"""From a pipeline's `sampling` and the weights of its `mix` to its order.
+"""Computes a pipeline's order from its `sampling` and the weights of its `mix`.
 
 An epoch is divided among the sources, each source's share among its classes, and each class's among its samples.
 """
@@ -12,19 +12,19 @@ from feedline._display.terminal import counted
 from feedline._protocol.arguments import unknown
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Ids
-from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.pipelines.sampling.columns import Classes, Columns
-from feedline_server.pipelines.sampling.options import Sampling
+from feedline_server.pipelines.pipeline import Pipeline, Sampling
+from feedline_server.pipelines.sampling.columns import SampleClasses, SamplingColumns
 from feedline_server.pipelines.sampling.orders import ByWeight, InTurns, WeightedOrder, Weights
 from feedline_server.sources import LiveDataset, Mix, OnRequest, Reader
 from feedline_server.sources.block_shuffle import BlockShuffle
 from feedline_server.sources.opening import open_source
 from feedline_server.sources.wrappers import ids_in
-from feedline_server.steps.draft import Draft
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.stages import Stage
 
 
 def check_sampling(definition: Pipeline) -> None:
-    """What can be said before any sample is read."""
+    """Refuse the options that cannot go together, before any sample is read."""
     if definition.sampling is not None and isinstance(definition.source, LiveDataset | OnRequest):
         raise PipelineError("sampling: this source has no numbered samples to choose from")
     if definition.sampling is not None and definition.shuffle is False:
@@ -36,28 +36,34 @@ def check_sampling(definition: Pipeline) -> None:
         )
 
 
-def weighted_order(definition: Pipeline, whole: Reader, draft: Draft, labels: Sequence[str]) -> WeightedOrder | None:
-    """Of the samples that are left after any split, limit and filter. None if each is to come once."""
+def weighted_order(
+    definition: Pipeline, whole: Reader, builder: PipelineBuilder, labels: Sequence[str]
+) -> tuple[WeightedOrder | None, dict[str, Stage]]:
+    """Make the order of the samples that are left after any split, limit and filter, or None if each comes once.
+
+    Also give, by field, the checks that streams must run on each slice.
+    """
     sampling = definition.sampling
-    if draft.from_trainer or (sampling is None and not definition.source.is_weighted):
-        return None
-    draft.reader.require_whole()
-    shares, bounds = _sources(definition, whole, draft)
+    if builder.from_trainer or (sampling is None and not definition.source.is_weighted):
+        return None, {}
+    builder.reader.require_whole()
+    shares, bounds = _sources(definition, whole, builder)
     if not definition.shuffle:
-        draft.notes.append("the mix's weights count only in streams that ask for shuffle=True")
+        builder.notes.append("the mix's weights count only in streams that ask for shuffle=True")
     if isinstance(sampling, Sampling):
-        return _sampled(sampling, Columns(definition, whole, draft), shares, bounds, labels, draft.notes)
+        columns = SamplingColumns(definition, whole, builder)
+        return _sampled(sampling, columns, shares, bounds, labels, builder.notes), columns.checks
     drawn = np.flatnonzero(shares)
-    return InTurns(shares[drawn], bounds[drawn], np.diff(bounds)[drawn])
+    return InTurns(shares[drawn], bounds[drawn], np.diff(bounds)[drawn]), {}
 
 
-def _sources(definition: Pipeline, whole: Reader, draft: Draft) -> tuple[Weights, Ids]:
-    """The share of each, and the ids between them. A source without weights is one."""
-    mix, count = definition.source, len(draft.reader)
+def _sources(definition: Pipeline, whole: Reader, builder: PipelineBuilder) -> tuple[Weights, Ids]:
+    """Give each source's share, and the ids at which sources begin and end. Without weights, all count as one."""
+    mix, count = definition.source, len(builder.reader)
     if not isinstance(mix, Mix) or mix.weights is None:
         return np.ones(1), np.array([0, count])
-    bounds = np.cumsum([0, *(len(open_source(source, draft.context)) for source in mix.sources)])
-    if (ids := ids_in(whole, draft.reader)) is not None:
+    bounds = np.cumsum([0, *(len(open_source(source, builder.context)) for source in mix.sources)])
+    if (ids := ids_in(whole, builder.reader)) is not None:
         bounds = ids.searchsorted(bounds)
     shares = np.array(mix.weights) / max(mix.weights)
     shares /= math.fsum(shares)
@@ -67,12 +73,17 @@ def _sources(definition: Pipeline, whole: Reader, draft: Draft) -> tuple[Weights
                 f"mix: the split, limit or filter leaves no sample of sources[{number}], so it cannot have its share"
             )
         passes = f"{share * count / size:.3g} times its {counted(size, 'sample')}" if size else "no samples"
-        draft.notes.append(f"sources[{number}] has {share:.1%} of a shuffled epoch, which is {passes}")
+        builder.notes.append(f"sources[{number}] has {share:.1%} of a shuffled epoch, which is {passes}")
     return shares, bounds
 
 
 def _sampled(
-    sampling: Sampling, columns: Columns, source_shares: Weights, bounds: Ids, labels: Sequence[str], notes: list[str]
+    sampling: Sampling,
+    columns: SamplingColumns,
+    source_shares: Weights,
+    bounds: Ids,
+    labels: Sequence[str],
+    notes: list[str],
 ) -> WeightedOrder:
     count = len(columns.readable)
     classes = _classes(sampling, columns, labels, notes, by_source=len(source_shares) > 1)
@@ -110,10 +121,10 @@ def _sampled(
 
 
 def _classes(
-    sampling: Sampling, columns: Columns, labels: Sequence[str], notes: list[str], *, by_source: bool
-) -> Classes:
+    sampling: Sampling, columns: SamplingColumns, labels: Sequence[str], notes: list[str], *, by_source: bool
+) -> SampleClasses:
     if not sampling.balance:
-        return Classes(np.zeros(len(columns.readable), np.int64), [""], [])
+        return SampleClasses(np.zeros(len(columns.readable), np.int64), [""], [])
     if sampling.balance is True and len(labels) != 1:
         has = "several labels" if labels else "no labels"
         raise PipelineError(f"sampling: the pipeline has {has}, so name the field to go by, as in {{balance: kind}}")
@@ -125,7 +136,8 @@ def _classes(
     return classes
 
 
-def _factors(sampling: Sampling, classes: Classes) -> Weights:
+def _factors(sampling: Sampling, classes: SampleClasses) -> Weights:
+    """Give each class its factor from `class_weights`."""
     known = dict.fromkeys([*classes.names, *classes.unseen])
     flags = {name.title(): name for name in known if name.lower() in ("true", "false")}  # YAML loses their spelling.
     given = {name if name in known else flags.get(name, name): w for name, w in (sampling.class_weights or {}).items()}
@@ -135,7 +147,7 @@ def _factors(sampling: Sampling, classes: Classes) -> Weights:
 
 
 def _divided(shares: Weights, owners: Ids, weights: Weights) -> Weights:
-    """Each owner's share, divided among its parts by their weights. The sums are taken in order, on any machine."""
+    """Divide each owner's share among its parts by their weights. Sums are taken in one order on any machine."""
     largest = np.zeros(len(shares))
     np.maximum.at(largest, owners, weights)
     scaled = weights / largest[owners]  # So that no sum overflows.

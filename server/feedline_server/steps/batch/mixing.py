@@ -1,6 +1,9 @@
-"""MixUp and CutMix, which mix each sample and its label with another of the batch."""
+"""MixUp and CutMix. Their results are new arrays, since other streams may share a batch's memory."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from types import EllipsisType
 from typing import Annotated
 
 import numpy as np
@@ -10,24 +13,24 @@ from feedline import BadDataError, FieldSpec
 from feedline._protocol.schema import leaves
 from feedline_server.core.definition import Fraction, definition
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.samples import Column, Field, Slice
-from feedline_server.steps.batch.base import BatchStep
-from feedline_server.steps.batch.blends import Blend, Patch, height_axis, hides_channels, partners_of
-from feedline_server.steps.batch.class_vectors import ClassVectors, NumClasses
-from feedline_server.steps.batch.draft import BatchDraft
-from feedline_server.steps.batch.stages import BatchStage
+from feedline_server.core.samples import Column, Field, Ids, Slice
+from feedline_server.steps.batch.base import BatchBuilder, BatchStage, BatchStep
+from feedline_server.steps.batch.one_hot import ClassVectors, NumClasses
 
 _Alpha = Annotated[float, pydantic.Field(gt=0, le=1e6)]
 
 
 @definition
 class MixUp(BatchStep, name="mixup"):
-    """Blend each image with the one before it, and their labels alike. Each batch has one draw.
+    """Blend each image, and its label, with the one before it in the batch.
+
+    The features must be `uint8` or floats, without masks or boxes. A single array, such as a stack, is mixed whatever
+    it holds.
 
     Attributes:
-        alpha: The share that an image keeps is drawn from Beta(alpha, alpha).
-        num_classes: By default as many as the labels have names.
-        p: The chance that a batch is mixed. Its labels get a value for each class either way.
+        alpha: The share that an image keeps is drawn from Beta(alpha, alpha), once for each batch.
+        num_classes: The number of classes. It is needed if the labels have no class names.
+        p: The chance that a batch is mixed. Labels become a `float32` for each class in every batch.
     """
 
     alpha: _Alpha = 1.0
@@ -35,18 +38,19 @@ class MixUp(BatchStep, name="mixup"):
     num_classes: NumClasses | None = None
     p: Fraction = 1.0
 
-    def add_to(self, draft: BatchDraft) -> None:
-        _add(self.name, draft, self.num_classes, _Odds(self.p, 0.0, self.alpha, self.alpha))
+    def add_to(self, builder: BatchBuilder) -> None:
+        _add(self.name, builder, self.num_classes, _Odds(self.p, 0.0, self.alpha, self.alpha))
 
 
 @definition
 class CutMix(BatchStep, name="cutmix"):
-    """Give each image a rectangle of the one before it, and mix their labels by area. Each batch has one draw.
+    """Give each image a rectangle of the one before it in the batch, and mix their labels by area.
 
     Attributes:
-        alpha: The share that an image keeps is drawn from Beta(alpha, alpha), before the rectangle is clipped.
-        num_classes: By default as many as the labels have names.
-        p: The chance that a batch is mixed. Its labels get a value for each class either way.
+        alpha: The share that an image keeps is drawn from Beta(alpha, alpha), once for each batch. The rectangle is
+            then clipped to the image.
+        num_classes: The number of classes. It is needed if the labels have no class names.
+        p: The chance that a batch is mixed. Labels become a `float32` for each class in every batch.
     """
 
     alpha: _Alpha = 1.0
@@ -54,18 +58,19 @@ class CutMix(BatchStep, name="cutmix"):
     num_classes: NumClasses | None = None
     p: Fraction = 1.0
 
-    def add_to(self, draft: BatchDraft) -> None:
-        _add(self.name, draft, self.num_classes, _Odds(self.p, 1.0, self.alpha, self.alpha))
+    def add_to(self, builder: BatchBuilder) -> None:
+        _add(self.name, builder, self.num_classes, _Odds(self.p, 1.0, self.alpha, self.alpha))
 
 
 @definition
 class MixUpOrCutMix(BatchStep, name="mixup_or_cutmix"):
-    """One of the two, chosen anew for each batch.
+    """Apply either `mixup` or `cutmix`, chosen at random for each batch.
 
     Attributes:
-        num_classes: By default as many as the labels have names.
-        p: The chance that a batch is mixed at all.
-        cutmix_p: The chance that it is then mixed by CutMix.
+        mixup_alpha, cutmix_alpha: The `alpha` of each step.
+        num_classes: The number of classes. It is needed if the labels have no class names.
+        p: The chance that a batch is mixed. Labels become a `float32` for each class in every batch.
+        cutmix_p: The chance that a mixed batch gets `cutmix`.
     """
 
     mixup_alpha: _Alpha = 1.0
@@ -75,8 +80,8 @@ class MixUpOrCutMix(BatchStep, name="mixup_or_cutmix"):
     p: Fraction = 1.0
     cutmix_p: Fraction = 0.5
 
-    def add_to(self, draft: BatchDraft) -> None:
-        _add(self.name, draft, self.num_classes, _Odds(self.p, self.cutmix_p, self.mixup_alpha, self.cutmix_alpha))
+    def add_to(self, builder: BatchBuilder) -> None:
+        _add(self.name, builder, self.num_classes, _Odds(self.p, self.cutmix_p, self.mixup_alpha, self.cutmix_alpha))
 
 
 @dataclass(frozen=True)
@@ -87,30 +92,30 @@ class _Odds:
     cutmix_alpha: float
 
 
-def _add(step: str, draft: BatchDraft, num_classes: int | None, odds: _Odds) -> None:
-    labels = ClassVectors(step, draft, num_classes)
-    images = _images(step, draft, cuts=odds.cut > 0)
-    mixer = _Mixer(step, list(images), labels, odds, draft.purpose(step))
-    passed = frozenset(spec.name for spec in leaves(draft.features) if spec.name not in images)
+def _add(step: str, builder: BatchBuilder, num_classes: int | None, odds: _Odds) -> None:
+    labels = ClassVectors(step, builder, num_classes)
+    images = _images(step, builder, cuts=odds.cut > 0)
+    mixer = _Mixer(step, list(images), labels, odds, builder.purpose(step))
+    passed = frozenset(spec.name for spec in leaves(builder.features) if spec.name not in images)
     stage = BatchStage(step, mixer, images | {labels.name: labels.field}, passed, mixes_rows=True)
-    draft.add(stage, draft.features, labels.structure)
+    builder.add(stage, builder.features, labels.structure)
 
 
-def _images(step: str, draft: BatchDraft, *, cuts: bool) -> dict[str, Field]:
-    """The features if they are one array, and otherwise those of them that are images."""
-    fields = {spec.name: draft.schema[spec.name] for spec in leaves(draft.features)}
+def _images(step: str, builder: BatchBuilder, *, cuts: bool) -> dict[str, Field]:
+    """Find the features to mix: a single array whatever it holds, or else those that are images."""
+    fields = {spec.name: builder.schema[spec.name] for spec in leaves(builder.features)}
     if others := [name for name, field in fields.items() if field.kind not in ("data", "image")]:
         raise PipelineError(f'{step} cannot mix masks or boxes, and "{others[0]}" would no longer fit its image')
-    images = {name: f for name, f in fields.items() if isinstance(draft.features, FieldSpec) or _is_image(f)}
+    images = {name: f for name, f in fields.items() if isinstance(builder.features, FieldSpec) or _is_image(f)}
     if not images:
-        raise draft.misfit(
+        raise builder.misfit(
             f"{step}: none of the features is an image. To mix numbers, make them one array with `stack`"
         )
     for name, field in images.items():
         if not _can_be_mixed(field) or field.varies:
-            raise draft.misfit(f'{step}: "{name}" is {field.spec(name)}, not uint8 or floats of one shape')
+            raise builder.misfit(f'{step}: "{name}" is {field.spec(name)}, not uint8 or floats of one shape')
         if cuts and (len(field.shape) < 2 or 0 in field.shape):
-            raise draft.misfit(f'{step}: "{name}" is {field.spec(name)}, and CutMix needs a height and a width')
+            raise builder.misfit(f'{step}: "{name}" is {field.spec(name)}, and CutMix needs a height and a width')
     shapes = {name: tuple(filter(None, field.shape)) for name, field in images.items() if None not in field.shape}
     if cuts and (obstacle := _obstacle(step, shapes)):
         raise PipelineError(obstacle)
@@ -122,7 +127,7 @@ def _can_be_mixed(field: Field) -> bool:
 
 
 def _is_image(field: Field) -> bool:
-    """Steps that make floats do not say that those are still an image."""
+    """Whether a field is an image. One that has become floats is no longer marked as such, so its shape counts too."""
     has_channels = len(field.shape) in (3, 4) and not {1, 3}.isdisjoint((field.shape[-1], field.shape[-3]))
     return field.kind == "image" or (has_channels and _can_be_mixed(field))
 
@@ -133,7 +138,7 @@ def _size(shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _obstacle(step: str, shapes: dict[str, tuple[int, ...]]) -> str | None:
-    """Why no rectangle can be cut from images of these shapes."""
+    """Say why no rectangle can be cut from images of these shapes, if that is so."""
     for name, shape in shapes.items():
         if hides_channels(shape):
             return f'{step}: the shape {list(shape)} of "{name}" does not show whether its channels come first or last'
@@ -142,6 +147,87 @@ def _obstacle(step: str, shapes: dict[str, tuple[int, ...]]) -> str | None:
         return None
     listed = ", ".join(f'"{name}" is {height} × {width}' for name, (height, width) in sizes.items())
     return f"{step}: one rectangle cannot fit images of different sizes: {listed}"
+
+
+_CHUNK = 1 << 18  # Elements at a time, so that what is worked on stays in the processor's cache.
+_USUAL_CHANNELS = 4
+
+
+def partners_of(rows: int, fillers: Sequence[int]) -> Ids:
+    """Pair each valid row with the valid row before it, and the first with the last. A filler is paired with itself."""
+    partners = np.arange(rows)
+    valid = np.delete(partners, np.array(fillers, np.int64))
+    partners[valid] = np.roll(valid, 1)
+    return partners
+
+
+@dataclass(frozen=True)
+class Blend:
+    """MixUp: each row keeps the share `kept`, and takes the rest from its partner."""
+
+    kept: float
+
+    def apply(self, values: Column, partners: Ids) -> Column:
+        result = np.empty(values.shape, values.dtype)
+        size, whole = max(_CHUNK // max(values[0].size, 1), 1), values.dtype == np.uint8
+        # Bytes are blended in 256ths, which fit 16 bits. Half floats have no quick arithmetic of their own.
+        work = np.dtype(np.uint16) if whole else np.promote_types(values.dtype, np.float32)
+        kept, taken = (round(self.kept * 256), 256 - round(self.kept * 256)) if whole else (self.kept, 1 - self.kept)
+        scratch = np.empty((2, min(size, len(values)), *values.shape[1:]), work)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(values), size):
+                rows = slice(start, start + size)
+                own, other = scratch[:, : len(partners[rows])]
+                own[...], other[...] = values[rows], values[partners[rows]]
+                own *= kept
+                other *= taken
+                own += other
+                if whole:
+                    own += 128
+                    own >>= 8
+                result[rows] = own
+        alone = partners == np.arange(len(partners))
+        result[alone] = values[alone]  # Rounding would change floats a little.
+        return result
+
+
+@dataclass(frozen=True)
+class Patch:
+    """CutMix: each row takes one rectangle from its partner."""
+
+    rows: slice
+    columns: slice
+    kept: float
+    """The share of the image that lies outside the rectangle."""
+
+    @classmethod
+    def around(cls, y: int, x: int, kept: float, height: int, width: int) -> "Patch":
+        """Make the rectangle round a point that leaves the share `kept` of the image, and clip it at the edges."""
+        reach = math.sqrt(1 - kept) / 2
+        down, across = int(reach * height), int(reach * width)
+        top, bottom, left, right = max(y - down, 0), min(y + down, height), max(x - across, 0), min(x + across, width)
+        return cls(slice(top, bottom), slice(left, right), 1 - (bottom - top) * (right - left) / (height * width))
+
+    def apply(self, values: Column, partners: Ids) -> Column:
+        channels = [slice(None)] * (-2 - height_axis(values.shape[1:]))
+        window: tuple[EllipsisType | slice, ...] = (..., self.rows, self.columns, *channels)
+        result = values.copy()
+        result[window] = values[window][partners]
+        return result
+
+
+def height_axis(shape: Sequence[int]) -> int:
+    """Find the height's axis, from the end.
+
+    Channels come last if that axis is short, or shorter than the third last.
+    """
+    return -3 if len(shape) > 2 and (shape[-1] <= _USUAL_CHANNELS or shape[-1] < shape[-3]) else -2
+
+
+def hides_channels(shape: Sequence[int]) -> bool:
+    """Whether the axis that is taken for the channels could as well be the height or the width."""
+    channels = min(shape[-1], shape[-3]) if len(shape) > 2 else 0
+    return channels > _USUAL_CHANNELS and shape[-3:].count(channels) > 1
 
 
 @dataclass(frozen=True)
@@ -154,10 +240,10 @@ class _Mixer:
 
     def __call__(self, batch: Slice) -> dict[str, Column]:
         images, labels = {name: batch.fields[name] for name in self.images}, self.labels.of(batch)
-        if (way := self._draw(batch)) is not None:
+        if (mixing := self._draw(batch)) is not None:
             partners = partners_of(len(batch), batch.fillers)
-            images = {name: way.apply(values, partners) for name, values in images.items()}
-            labels = Blend(way.kept).apply(labels, partners)
+            images = {name: mixing.apply(values, partners) for name, values in images.items()}
+            labels = Blend(mixing.kept).apply(labels, partners)
         return images | {self.labels.name: labels}
 
     def _draw(self, batch: Slice) -> Blend | Patch | None:

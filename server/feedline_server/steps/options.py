@@ -1,22 +1,21 @@
-"""The options that the steps on pixels share, in the forms that torchvision takes them."""
+"""The types of the options that image steps share, in the forms that torchvision accepts."""
 
 import math
 from collections.abc import Sequence
 from functools import partial
-from numbers import Real
+from numbers import Integral, Real
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import PlainValidator
 
-from feedline_server.steps.geometry import MAX_SIDE
-
+MAX_SIDE = 16_384
 _MOST_DEGREES = 3600
 
 
 def numbers(value: object, counts: Sequence[int], form: str, least: float, greatest: float) -> tuple[float, ...]:
-    """One number or a list of them. `form` tells users what is expected."""
+    """Validate one number or a list of them. `form` tells users what is expected."""
     given = value.tolist() if isinstance(value, np.ndarray) else value
     items: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     if len(items) not in counts or not all(map(_is_number, items)):
@@ -28,8 +27,7 @@ def numbers(value: object, counts: Sequence[int], form: str, least: float, great
 
 
 def span(value: object, least: float, greatest: float, around: float | None = None) -> tuple[float, float]:
-    """[least, greatest]. One number is the distance to either side of `around`, if there is such a middle, and else
-    both ends."""
+    """Validate a range. One number is the distance to either side of `around`, or else both ends."""
     form = "one number or [least, greatest]"
     if around is not None and not isinstance(value, list | tuple | np.ndarray):
         (distance,) = numbers(value, [1], form, 0, greatest - around)
@@ -41,12 +39,12 @@ def span(value: object, least: float, greatest: float, around: float | None = No
 
 
 def within(ends: Any, draws: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Spread draws evenly over a span."""
+    """Spread draws from [0, 1) evenly over a range."""
     return np.asarray(ends[0] + (ends[1] - ends[0]) * draws)
 
 
 def _is_number(item: Any) -> bool:
-    """YAML takes `1e-3` for text."""
+    """Whether an item is a finite number, or text that spells one: YAML 1.1 takes `1e-3` for text."""
     try:
         return isinstance(item, Real | str) and not isinstance(item, bool) and math.isfinite(float(item))
     except (ValueError, OverflowError):
@@ -59,6 +57,24 @@ def _colour(value: object) -> tuple[int, ...]:
     if not all(level.is_integer() for level in levels):
         raise ValueError(f"expected {form}, in whole numbers, not {value!r}")
     return tuple(map(int, levels))
+
+
+def side(value: object) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not 1 <= int(value) <= MAX_SIDE:
+        raise ValueError(f"expected a whole number of pixels from 1 to {MAX_SIDE}, not {value!r}")
+    return int(value)
+
+
+def _size(value: object) -> tuple[int, int]:
+    if not isinstance(value, list | tuple):
+        return side(value), side(value)
+    if len(value) != 2:
+        raise ValueError(f"expected one number or [height, width], not {value!r}")
+    return side(value[0]), side(value[1])
+
+
+Size = Annotated[int | Sequence[int], PlainValidator(_size)]
+"""[height, width], or one number for a square."""
 
 
 Span = float | Sequence[float]

@@ -1,4 +1,4 @@
-"""One image or mask field, as the fused stage handles it."""
+"""Decodes one field of pictures. A picture is an image, a clip of frames, or a mask."""
 
 import contextlib
 import re
@@ -25,7 +25,7 @@ _LABEL_WORD = re.compile(r"^(label(s|maps?)?|class(es)?|annot\w*|semantics?|inst
 
 
 def is_named_as_mask(name: str, *, is_label: bool) -> bool:
-    """A `target` may well be a photo, as for super-resolution, and so may a `masked_image`."""
+    """Whether a field's name says that it is a mask. `target` and `masked_image` do not, as they may be photos."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
     return any(_MASK_WORD.search(word) or (is_label and _LABEL_WORD.search(word)) for word in words)
 
@@ -42,44 +42,50 @@ def look_like_masks(files: Iterable[object]) -> bool:
     return most > 1
 
 
-class Picture(ABC):
-    """All its values come out at one `size`. `witness` is the sample that gave it, if the steps did not."""
+class PictureDecoder(ABC):
+    """Decodes, crops and resizes the values of one field for a `DecodeStage`."""
 
     dtype: np.dtype[Any]
 
     def __init__(self, name: str, stored_size: Sequence[int | None]) -> None:
         self.name = name
         self.stored_size = stored_size if stored_size and None not in stored_size else None
-        """If it is pixels of one size."""
+        """The height and width of all values, if they are stored as pixels of one size."""
         self.size: tuple[int, int] | None = None
+        """The height and width of all results, if they have one."""
         self.witness = ""
+        """The sample that `size` was taken from, if the steps left it open."""
 
     @abstractmethod
     def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
-        """Some samples' values, each with its size known."""
+        """Read the size of each value, without decoding it."""
 
     @abstractmethod
     def render(
         self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
-    ) -> dict[int, BadSampleError]: ...
+    ) -> dict[int, BadSampleError]:
+        """Put each input through its passes into its array of `out`, and give the failures by index."""
 
     @abstractmethod
-    def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]: ...
+    def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
+        """Give the shape of a result of this height and width."""
 
     def empty(self, shape: tuple[int, ...]) -> Column:
         return np.empty(shape, self.dtype)
 
     def field(self) -> Field:
-        return Field(self.dtype, self.shape(self.size or (None, None)), "mask" if isinstance(self, Mask) else "image")
+        return Field(
+            self.dtype, self.shape(self.size or (None, None)), "mask" if isinstance(self, MaskDecoder) else "image"
+        )
 
 
-def picture_of(name: str, field: Field, options: FieldOptions, kernel: Kernel, scaled: bool) -> Picture:
+def decoder_for(name: str, field: Field, options: FieldOptions, kernel: Kernel, scaled: bool) -> PictureDecoder:
     if field.kind == "mask":
-        return Mask(name, field, options.fill, options.dtype)
-    return Clip(name, field, kernel) if len(field.shape) == 4 else Image(name, field, kernel, scaled)
+        return MaskDecoder(name, field, options.fill, options.dtype)
+    return ClipDecoder(name, field, kernel) if len(field.shape) == 4 else ImageDecoder(name, field, kernel, scaled)
 
 
-class Image(Picture):
+class ImageDecoder(PictureDecoder):
     dtype = np.dtype(np.uint8)
 
     def __init__(self, name: str, source: Field, kernel: Kernel, scaled: bool = False) -> None:
@@ -109,8 +115,8 @@ class Image(Picture):
         return self._kernel.empty(shape)
 
 
-class Clip(Picture):
-    """Frames that all get the same passes."""
+class ClipDecoder(PictureDecoder):
+    """Gives all frames of a clip the same passes."""
 
     dtype = np.dtype(np.uint8)
 
@@ -118,7 +124,7 @@ class Clip(Picture):
         super().__init__(name, source.shape[1:3])
         if (frames := source.shape[0]) is None:
             raise PipelineError(f'"{name}" is {source.spec(name)}. Clips must all have the same number of frames')
-        self._frames, self._frame = frames, Image(name, Field(source.dtype, source.shape[1:]), kernel)
+        self._frames, self._frame = frames, ImageDecoder(name, Field(source.dtype, source.shape[1:]), kernel)
 
     def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
         return [_raw(value, value.shape[1:]) for value in values]
@@ -137,7 +143,7 @@ class Clip(Picture):
         return (self._frames, *size, 3)
 
 
-class Mask(Picture):
+class MaskDecoder(PictureDecoder):
     def __init__(self, name: str, source: Field, fill: int, dtype: str | None) -> None:
         super().__init__(name, source.shape)
         if not source.is_text and not source.is_mask:
@@ -153,6 +159,7 @@ class Mask(Picture):
             self.dtype = np.promote_types(self.dtype, np.int32)
 
     def learn_dtype(self, image: EncodedImage) -> None:
+        """Widen the dtype if this mask needs it, unless the pipeline has set one."""
         if not self._given and self._values(image).dtype.itemsize > self.dtype.itemsize:
             self.dtype = np.dtype(np.int32)
 

@@ -1,31 +1,26 @@
-"""Boxes, and how they follow their image.
+"""Reads boxes, and moves them with their image.
 
 A field of the kind "boxes" is float32 of (n, 4): left, top, right and bottom, in pixels of the sample's first image.
 Coordinates run along the pixels' edges, so the whole image is (0, 0, width, height).
-
-A step that moves pixels outside the fused stage moves the boxes like this:
-
-    draft.render()
-    boxes = draft.boxes(drawn=True)          # while it is added
-    boxes.needs(wanted, image)               # in its stage's `needs`
-    boxes.move(samples, matrices, sizes)     # in its stage
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feedline._protocol.box_formats import BoxFormat, to_corners
+from feedline._protocol.padding import padded
 from feedline_server.core.columns import lengths_of
 from feedline_server.core.samples import Slice
 from feedline_server.kernels import FLIP, KEPT, RESIZED, WINDOW
 
 Matrices: TypeAlias = NDArray[np.float64]
-"""(rows, 2, 3). Each takes (x, y, 1) in a row's image to (x, y) in what becomes of it."""
+"""An array of (rows, 2, 3). Each matrix takes (x, y, 1) in a row's image to (x, y) in the result."""
 Frame: TypeAlias = tuple[Matrices, ArrayLike]
-"""Where things go, and the (height, width) that they are then cut to."""
+"""Matrices that move points, and the (height, width) that the result is clipped to."""
 
 _CORNERS = [[0, 1], [2, 1], [0, 3], [2, 3]]
 _ROUNDING = 1e-3  # In float32, a box of one pixel may measure a little less.
@@ -33,13 +28,15 @@ _ROUNDING = 1e-3  # In float32, a box of one pixel may measure a little less.
 
 @dataclass(frozen=True)
 class BoxField:
+    """One field of boxes, with the rules for dropping a box."""
+
     name: str
     per_box: tuple[str, ...] = ()
     """The fields that have one value for each of its boxes."""
     min_size: float = 1
     min_visible: float = 0
     normalized: bool = False
-    """Whether it is still in fractions of its image's sides. The fused stage is the first to know those."""
+    """Whether the boxes are still fractions of the image's sides, which only the decoding stage knows."""
 
     def move(self, samples: Slice, frames: Sequence[Frame]) -> None:
         counts = lengths_of(samples, self.name)
@@ -69,8 +66,11 @@ class BoxField:
 
 
 @dataclass(frozen=True)
-class Boxes:
-    """All of a draft's box fields. There may be none."""
+class BoxMover:
+    """Moves all of a sample's fields of boxes, of which there may be none.
+
+    A step that moves pixels gets one from `PipelineBuilder.box_mover`. Its stage then calls `needs` and `move`.
+    """
 
     fields: Sequence[BoxField] = ()
 
@@ -83,30 +83,30 @@ class Boxes:
         return {name for field in self.fields for name in (field.name, *field.per_box)}
 
     def needs(self, wanted: set[str], image: str) -> set[str]:
-        """Which boxes stay depends on their image's size, and the fields that go with them depend on that."""
+        """Add what the wanted fields depend on: values for each box need their boxes, and boxes need their image."""
         needed = {field.name for field in self.fields if not wanted.isdisjoint((field.name, *field.per_box))}
         return wanted | needed | {image} if needed else wanted
 
     def move(self, samples: Slice, matrices: Matrices, sizes: ArrayLike) -> None:
-        """Put each box round its four corners as its row's matrix moves them, and clip it to the image that comes
-        out. Those that are left too small are dropped, with their values in the other fields.
+        """Put each box round its four moved corners, clip it, and drop it with its values if it is left too small.
 
-        There is a matrix for every row of the slice; those of bad rows are ignored. `sizes` is (height, width), for
-        each row or for all. Fields that the slice lacks are passed over, and no column is changed in place.
+        There is a matrix for every row of the slice, and those of bad rows are ignored. `sizes` is the result's
+        (height, width), for each row or for all. Fields that the slice lacks are skipped. No column is changed in
+        place.
         """
         for field in self.fields:
             if field.name in samples.fields:
                 field.move(samples, [(matrices, sizes)])
 
     def follow(self, samples: Slice, sizes: NDArray[np.int64], passes: NDArray[np.int64]) -> None:
-        """As `move`, by what a kernel's passes do to images of these sizes."""
+        """Move the boxes as the kernel's passes move images of these sizes."""
         for field in self.fields:
             if field.name in samples.fields:
                 field.move(samples, _frames(sizes, passes, field.normalized))
 
 
 def _frames(sizes: NDArray[np.int64], passes: NDArray[np.int64], normalized: bool) -> list[Frame]:
-    """There is one for each cut, since what one has cut off stays off when the next one pads."""
+    """Make a frame for each crop of the passes, since what one crop removes stays removed when the next one pads."""
     ones = np.ones(sizes.shape)
     frames: list[Frame] = [(_along_axes(sizes if normalized else ones, 0 * ones), sizes)]
     for numbers in passes.swapaxes(0, 1):
@@ -119,7 +119,7 @@ def _frames(sizes: NDArray[np.int64], passes: NDArray[np.int64], normalized: boo
 
 
 def _along_axes(scale: NDArray[np.number], shift: NDArray[np.number]) -> Matrices:
-    """Both are (vertical, horizontal)."""
+    """Make matrices from scales and shifts, which are both (vertical, horizontal)."""
     matrices = np.zeros((len(scale), 2, 3))
     matrices[:, [1, 0], [1, 0]], matrices[:, :, 2] = scale, shift[:, ::-1]
     return matrices
@@ -137,7 +137,79 @@ def _sides(boxes: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def _gather(samples: Slice, name: str, rows: NDArray[np.intp], values: NDArray[np.generic], blank: object) -> None:
-    """Make a padded column of values that stand one after another, each with its row."""
+    """Make a padded column from a flat array of values and the row of each."""
     lengths = samples.lengths[name] = np.bincount(rows, minlength=len(samples))
     column = samples.fields[name] = np.full((len(samples), lengths.max(), *values.shape[1:]), blank, values.dtype)
     column[np.arange(column.shape[1]) < lengths[:, None]] = values
+
+
+_Numbers: TypeAlias = NDArray[np.float64]
+_MOST_NORMALIZED = 2  # A box may reach somewhat beyond its image.
+
+
+@dataclass(frozen=True)
+class ReadBoxesStage:
+    """Makes the field `name` float32 corners of (n, 4), from whichever format the boxes are stored in.
+
+    Normalized boxes stay so, and missing boxes stay NaN. The decoding stage scales the former and drops the latter.
+    """
+
+    name: str
+    columns: Sequence[str]
+    """The field that holds the numbers, or four fields that each hold one number of each box."""
+    format: BoxFormat
+    normalized: bool
+    scalars: Collection[str]
+    """The fields whose one value belongs to a sample's one box. They become lists too."""
+
+    def needs(self, wanted: set[str]) -> set[str]:
+        return wanted - {self.name} | set(self.columns) if self.name in wanted else wanted
+
+    def __call__(self, samples: Slice) -> None:
+        for name in samples.fields.keys() & self.scalars:
+            samples.fields[name], samples.lengths[name] = samples.fields[name][:, None], np.ones(len(samples), np.int64)
+        if not samples.fields.keys() >= set(self.columns):
+            return
+        stored, counts = self._gather(samples) if len(self.columns) > 1 else self._reshape(samples)
+        for name in self.columns:
+            del samples.fields[name]
+            samples.lengths.pop(name, None)
+        with np.errstate(all="ignore"):
+            boxes = to_corners(stored, self.format).astype(np.float32)
+        samples.fields[self.name], samples.lengths[self.name] = boxes, counts
+
+        present = samples.present(self.name) & ~np.isnan(stored).all(axis=2)
+        faults = {
+            "is not four finite numbers": ~np.isfinite(boxes).all(axis=2),
+            f"ends before it starts. Is its format not {self.format}?": (boxes[..., 2:] < boxes[..., :2]).any(axis=2),
+            "is not normalized": (boxes > _MOST_NORMALIZED).any(axis=2) & self.normalized,
+        }
+        for fault, found in faults.items():
+            for row, place in np.argwhere(found & present).tolist():
+                numbers = ", ".join(f"{number:g}" for number in stored[row, place])
+                samples.mark_bad(row, "corrupt", f'"{self.name}": the box [{numbers}] {fault}')
+
+    def _reshape(self, samples: Slice) -> tuple[_Numbers, NDArray[np.int64]]:
+        column, lengths = samples.fields[self.columns[0]].astype(np.float64), lengths_of(samples, self.columns[0])
+        if column.ndim == 3:
+            return column, lengths
+        for row in np.flatnonzero(lengths % 4).tolist():
+            samples.mark_bad(row, "corrupt", f'"{self.name}" has {lengths[row]} numbers, and each box takes four')
+        most = column.shape[1] // 4
+        return column[:, : 4 * most].reshape(len(column), most, 4), lengths // 4
+
+    def _gather(self, samples: Slice) -> tuple[_Numbers, NDArray[np.int64]]:
+        columns = [samples.fields[name] for name in self.columns]
+        columns = [column[:, None] if column.ndim == 1 else column for column in columns]
+        lengths = np.array(
+            [
+                samples.lengths.get(name, np.full(len(column), column.shape[1]))
+                for name, column in zip(self.columns, columns, strict=True)
+            ]
+        )
+        for row in np.flatnonzero((lengths != lengths[0]).any(axis=0)).tolist():
+            samples.mark_bad(
+                row, "corrupt", f'the columns of "{self.name}" have the lengths {lengths[:, row].tolist()}'
+            )
+        most = max(column.shape[1] for column in columns)
+        return np.stack([padded(column, most, 0) for column in columns], axis=2, dtype=np.float64), lengths[0]

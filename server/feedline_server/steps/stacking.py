@@ -1,0 +1,136 @@
+"""Makes the matrix of a `Stack`, in an order that related pipelines share and without losing values."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from feedline import FieldSpec
+from feedline_server.core.errors import PipelineError, UnknownFieldError
+from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.selection import Stack, as_list, match
+from feedline_server.sources.listing import natural_order
+from feedline_server.sources.tabular.digits import Digits, changes_whole_numbers
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.labels import refuse_missing
+
+
+def add_stack(builder: PipelineBuilder, stack: Stack, columns: list[str], role: str) -> FieldSpec:
+    """Add the stage for a stack, and give the field that it makes.
+
+    A matrix has no column names, so the columns' order must not depend on how a file or a request happens to list
+    them.
+    """
+    if builder.from_trainer:
+        if not len(builder.reader):
+            raise UnknownFieldError(f"the {role} are a stack of fields")
+        schema = {name: builder.schema[name] for name in sorted(columns, key=natural_order)}
+        columns = match(stack.stack, schema, {}, role)
+    columns = _in_shared_order(builder, stack, columns, role)
+    builder.fitted.setdefault("stack", {})[role] = {"selection": stack.stack, "columns": columns}
+
+    name = f"stacked {role}"
+    while name in builder.schema:
+        name += "'"
+    stacking = StackStage(name, builder.schema, columns, stack.dtype, role)
+    _check_values(builder, columns, stacking.field.dtype, role)
+    builder.stages.append(stacking)
+    builder.schema[name] = stacking.field
+    return stacking.field.spec(name)
+
+
+def _in_shared_order(builder: PipelineBuilder, stack: Stack, columns: list[str], role: str) -> list[str]:
+    """Order the columns as a pipeline does that feeds the same model. Columns that are all named keep their order."""
+    is_listed = columns == as_list(stack.stack)
+    for other in [*builder.others.named, *filter(None, [builder.others.training])]:
+        if (theirs := builder.others.fitted_in(other).get("stack", {}).get(role)) is None:
+            continue
+        ordered: list[str] = theirs["columns"]
+        is_asked = other in builder.others.named and theirs["selection"] == stack.stack
+        if not is_asked and (other != builder.others.training or is_listed or set(ordered).isdisjoint(columns)):
+            continue
+        if odd := set(columns) ^ set(ordered):
+            has = f'has "{min(odd)}", unlike' if min(odd) in columns else f'lacks "{min(odd)}", unlike'
+            raise PipelineError(
+                f'{role}: the stack {has} that of the pipeline "{other}". List the columns that it is to have'
+            )
+        if not is_asked and ordered != columns:
+            builder.others.taken[f"stacked {role}"] = digest_of_value(ordered)
+        return ordered
+    return columns
+
+
+class StackStage:
+    """Adds a stack's matrix to each slice, as the field `name`."""
+
+    def __init__(self, name: str, schema: Schema, columns: Sequence[str], dtype: str, role: str) -> None:
+        for column in columns:
+            if schema[column].is_text:
+                raise PipelineError(
+                    f'{role}: "{column}" is text, so it cannot be stacked. Leave it out; or add the step `categorical` '
+                    "if it names categories, or else a `NumpyMap` that makes numbers of it, as for dates"
+                )
+            if None in schema[column].shape:
+                raise PipelineError(f'{role}: "{column}" varies in length, so it cannot be stacked. Give it a `pad_to`')
+        widths = [math.prod(size or 0 for size in schema[column].shape) for column in columns]
+        ends = np.cumsum(widths).tolist()
+        self.field = Field(np.dtype(dtype), (ends[-1],))
+        self._name, self._width = name, ends[-1]
+        self._places = [
+            (column, slice(end - width, end)) for column, width, end in zip(columns, widths, ends, strict=True)
+        ]
+
+    def __call__(self, samples: Slice) -> None:
+        if all(column in samples.fields for column, _ in self._places):
+            matrix, fields = samples.allocate(self._name, (self._width,), self.field.dtype), samples.fields
+            with np.errstate(over="ignore", invalid="ignore"):  # Bad rows hold anything.
+                for column, place in self._places:
+                    matrix[:, place] = fields[column].reshape(len(matrix), -1)
+
+
+def _check_values(builder: PipelineBuilder, columns: Sequence[str], dtype: np.dtype[Any], role: str) -> None:
+    """Refuse columns that have missing values, or values that the matrix's dtype would round."""
+    refuse_missing(builder, columns, role)
+    narrowed = [name for name in columns if not _always_fits(builder.schema[name].dtype, dtype)]
+    if not narrowed or builder.reader.live:
+        return
+    plan = builder.plan(narrowed, shortest=True)
+    if builder.from_trainer or builder.reader.unfilled is not None or plan.runs_code or plan.decodes:
+        builder.stages.append(partial(_mark_rounded, narrowed, dtype, role))
+        return
+    digits = {name: Digits(name) for name in narrowed if builder.schema[name].dtype == np.float64 != dtype}
+    for samples in builder.scan(narrowed, f"Checking the stack of {role}"):
+        good = samples.good() if samples.bad else slice(None)
+        for name in narrowed:
+            values = samples.fields[name][good].ravel()
+            if (wrong := changes_whole_numbers(values, dtype)).any():
+                raise PipelineError(_rounding(name, values[wrong.argmax()], dtype, role))
+            if name in digits:
+                digits[name].add(values)
+    for name, seen in digits.items():
+        if seen.lost:
+            raise PipelineError(_rounding(name, seen.lost, dtype, role))
+
+
+def _always_fits(own: np.dtype[Any], dtype: np.dtype[Any]) -> bool:
+    return own.itemsize <= dtype.itemsize if own.kind == "f" else own.itemsize < dtype.itemsize
+
+
+def _mark_rounded(names: Sequence[str], dtype: np.dtype[Any], role: str, samples: Slice) -> None:
+    """Mark the samples that the stack would round, where values are not known before they are served."""
+    for name in (name for name in names if name in samples.fields):
+        column = samples.fields[name]
+        for place in np.argwhere(changes_whole_numbers(column, dtype)):
+            samples.mark_bad(int(place[0]), "unsupported", _rounding(name, column[tuple(place)], dtype, role))
+
+
+def _rounding(name: str, value: object, dtype: np.dtype[Any], role: str) -> str:
+    wider = "No `dtype` is wider" if dtype == np.float64 else "Or give the stack `dtype: float64`"
+    return (
+        f'{role}: "{name}" has values such as {value}, which a stack of {dtype} would round. Add the step '
+        f'`standardize`, which works in float64, or leave "{name}" out. {wider}. To accept the rounding, add '
+        f'the step `cast: {{dtype: {dtype}, fields: "{name}"}}`'
+    )

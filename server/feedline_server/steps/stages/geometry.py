@@ -1,0 +1,87 @@
+"""Folds a run of crops, resizes and flips into the image kernel's passes. This is arithmetic on sizes alone."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline_server.kernels import (
+    FLIP,
+    INTERPOLATION,
+    INTERPOLATIONS,
+    KEPT,
+    PASS_WIDTH,
+    RESIZED,
+    WINDOW,
+    Interpolation,
+)
+
+Pairs: TypeAlias = NDArray[np.int64]  # For each image (height, width) or (top, left).
+Draw: TypeAlias = Callable[[int], NDArray[np.float64]]
+"""Gives a step as many keyed draws from [0, 1) for each image as it asks for."""
+
+
+class Geometry:
+    """Collects the crops, resizes and flips of some images.
+
+    A crop, a resize and a crop fold into one pass, in which the kernel computes only the pixels that are kept. Flips
+    move to the very end, with later crops mirrored to match, so that they never cost a pass of their own.
+    """
+
+    def __init__(self, sizes: Pairs) -> None:
+        self.sizes = sizes
+        self._flipped = np.zeros(sizes.shape, np.bool_)
+        self._passes: list[NDArray[np.int64]] = []
+        self._begin_pass()
+
+    def crop(self, corners: Pairs, sizes: ArrayLike) -> None:
+        """Keep a window of each image. What lies outside the image is black."""
+        sizes = np.broadcast_to(sizes, self.sizes.shape)
+        corners = np.where(self._flipped, self.sizes - corners - sizes, corners)
+        if self._last_set == KEPT:
+            self._begin_pass()
+        self._set(WINDOW if self._last_set is None else KEPT, corners, sizes)
+
+    def resize(self, sizes: ArrayLike, interpolation: Interpolation = "bilinear") -> None:
+        if self._last_set in (RESIZED, KEPT):
+            self._begin_pass()
+        self._set(RESIZED, np.broadcast_to(sizes, self.sizes.shape))
+        self._passes[-1][:, INTERPOLATION] = INTERPOLATIONS.index(interpolation)
+
+    def flip(self, axis: int, which: NDArray[np.bool_]) -> None:
+        self._flipped[:, axis] ^= which
+
+    def passes(self) -> NDArray[np.int64]:
+        passes = np.stack(self._passes, axis=1)
+        passes[:, -1, FLIP] = self._flipped
+        return passes
+
+    def _begin_pass(self) -> None:
+        self._passes.append(np.zeros((len(self.sizes), PASS_WIDTH), np.int64))
+        self._set(WINDOW, np.zeros_like(self.sizes), self.sizes)
+        self._last_set: slice | None = None
+
+    def _set(self, part: slice, *pairs: Pairs) -> None:
+        """Fill in one part of the current pass, and make the parts after it change nothing."""
+        current = self._passes[-1]
+        current[:, part] = np.concatenate(pairs, axis=1)
+        self.sizes = pairs[-1]
+        if part == WINDOW:
+            current[:, RESIZED] = self.sizes
+        current[:, KEPT][:, 2:] = self.sizes
+        self._last_set = part
+
+
+class GeometricTransform(Protocol):
+    """What the decoding stage needs of a `GeometricStep`."""
+
+    def apply(self, geometry: Geometry, draw: Draw) -> None: ...
+
+    def evens_sizes(self) -> bool: ...
+
+
+def random_corners(room: Pairs, draws: NDArray[np.float64]) -> Pairs:
+    """Draw corners evenly from 0 to `room` inclusive. The room is negative where a crop is larger than its image."""
+    corners: Pairs = np.minimum(room, 0) + (draws * (np.abs(room) + 1)).astype(np.int64)
+    return corners
