@@ -48,7 +48,7 @@ __all__ = [
 if not TYPE_CHECKING:  # A type checker would let any misspelt name pass.
 
     def __getattr__(name):
-        """An adapter imports its framework, so it is imported only when it is first named."""
-        if name in ("jax", "keras", "tensorflow", "torch"):
+        """Import an adapter when it is first named, since that imports its framework."""
+        if name in ("jax", "keras", "tensorflow", "torch", "transformers"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

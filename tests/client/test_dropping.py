@@ -1,15 +1,15 @@
 import gc
 import threading
 
-from feedline._stream.dropping import Closer
+from feedline._stream.stream import CloseOnDrop
 from feedline._transport.servers import Servers
 from tests.processes import eventually
 
 
 def test_what_is_dropped_is_closed_at_once_and_only_once():
     closed = []
-    Closer(lambda: closed.append("dropped"))
-    closer = Closer(lambda: closed.append("called"))
+    CloseOnDrop(lambda: closed.append("dropped"))
+    closer = CloseOnDrop(lambda: closed.append("called"))
     closer(), closer()
     del closer
     assert closed == ["dropped", "called"]
@@ -30,7 +30,7 @@ def test_collecting_a_stream_needs_no_lock_that_the_collecting_thread_holds(clie
 
 def test_nor_does_collecting_a_young_cycle_that_holds_an_old_stream():
     closed_in = []
-    closer = Closer(lambda: closed_in.append(threading.get_ident()))
+    closer = CloseOnDrop(lambda: closed_in.append(threading.get_ident()))
     gc.collect()
     cycle = [closer]
     cycle.append(cycle)

@@ -6,7 +6,7 @@ from hypothesis.extra import numpy as arrays
 
 from feedline import FeedlineError, FieldSpec, PipelineInfo
 from feedline._protocol.schema import DTYPES, info_from_message, info_to_message
-from feedline._protocol.wire import CHUNK_BYTES, Decoder, Payload, encode
+from feedline._protocol.wire import CHUNK_BYTES, ChunkDecoder, Payload, encode
 from feedline.v1 import feedline_pb2 as pb
 
 
@@ -16,7 +16,7 @@ def payload_of(*columns, **extras):
 
 
 def decoded(chunks, specs):
-    decoder = Decoder(specs)
+    decoder = ChunkDecoder(specs)
     *before, (payload,) = [decoder.feed(chunk) for chunk in chunks]
     assert not any(before)
     return payload
@@ -61,7 +61,7 @@ def test_a_chunk_may_have_its_fields_in_any_order_and_unknown_ones(order, unknow
 @pytest.mark.parametrize("chunk", [b"\x12", b"\x12\x05ab", b"\x0a\x80", b"\x12" + b"\xff" * 12])
 def test_a_chunk_that_is_cut_short_is_refused(chunk):
     with pytest.raises(FeedlineError, match="malformed"):
-        Decoder([]).feed(chunk)
+        ChunkDecoder([]).feed(chunk)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_chunk_that_is_cut_short_is_refused(chunk):
 def test_a_batch_that_is_not_as_declared_is_refused(rows, array, data):
     chunk = pb.Chunk(headers=[pb.BatchHeader(rows=rows, arrays=[pb.Array(**array)])], data=data)
     with pytest.raises(FeedlineError, match="malformed"):
-        Decoder([FieldSpec("x", np.dtype(np.uint8), (None,))]).feed(chunk.SerializeToString())
+        ChunkDecoder([FieldSpec("x", np.dtype(np.uint8), (None,))]).feed(chunk.SerializeToString())
 
 
 @pytest.mark.parametrize(
@@ -87,10 +87,28 @@ def test_a_batch_that_is_not_as_declared_is_refused(rows, array, data):
 def test_other_rows_than_were_asked_for_are_refused_from_the_header(sent, batch_size):
     chunk = pb.Chunk(headers=[pb.BatchHeader(rows=rows) for rows in sent])
     with pytest.raises(FeedlineError, match=r"rows where \d+ were asked for"):
-        Decoder([], None, 10, batch_size).feed(chunk.SerializeToString())
+        ChunkDecoder([], None, 10, batch_size).feed(chunk.SerializeToString())
 
 
 def test_nested_fields_survive_the_protocol():
     a, b = FieldSpec("a", np.dtype(str), ()), FieldSpec("b", np.dtype(np.float32), (None, 3))
     info = PipelineInfo("p", None, (a, {"z": b, "y": (a,)}), None, ["x"], True, False, 0.1, {"names": "1"}, "2")
     assert info_from_message(pb.Pipeline.FromString(info_to_message(info).SerializeToString())) == info
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "rest", "data"),
+    [
+        ("uint8", [1, 0, 2**62, 2**62], {}, b""),
+        ("bytes", [1, 0, 2**62, 2**62], {}, b""),
+        ("uint8", [1, 0, *[1] * 70], {}, b""),
+        ("uint8", [1, 0], {"errors": [pb.BadSample(row=1)]}, b""),
+        ("uint8", [1, 0], {"lengths": [pb.Array(name="x", dtype="int64", shape=[1], byte_size=8)] * 2}, b""),
+        ("bytes", [1, 4], {}, np.full(4, 2**62).tobytes()),
+    ],
+)
+def test_the_client_refuses_sizes_that_only_seem_to_add_up(dtype, shape, rest, data):
+    header = pb.BatchHeader(rows=1, arrays=[pb.Array(dtype=dtype, shape=shape, byte_size=len(data))], **rest)
+    decoder = ChunkDecoder([FieldSpec("x", np.dtype(dtype), (None,) * (len(shape) - 1))])
+    with pytest.raises(FeedlineError, match="malformed"):
+        decoder.feed(pb.Chunk(headers=[header], data=bytes(9) + data).SerializeToString())

@@ -77,3 +77,12 @@ def test_no_more_than_the_capacity_is_held_and_all_of_it_comes_back(actions):
             claim.release()
         assert gate.used == sum(claim.amount for claim in live if claim.granted.is_set()) <= 10
         assert not live or any(granted(live))
+
+
+def test_a_claim_that_shrinks_lets_the_next_in():
+    gate = FairGate(10)
+    first, second = gate.claim("a", 8), gate.claim("b", 8)
+    first.shrink(2)
+    assert (second.granted.is_set(), gate.used) == (True, 10)
+    first.release()
+    assert gate.used == 8

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from feedline_server.engine.shared_rows import Batch, Order, SharedRows
+from feedline_server.engine.shared_rows import BatchMemory, SharedRows, SharingKey
 from tests.folders import file_of, hanging, numbered_folder, save
 from tests.processes import metric
 
-ORDER = Order("", "", 0, True)
+KEY = SharingKey("", "", 0, True)
 
 
 def rows(stream):
@@ -45,8 +45,8 @@ def test_two_folders_of_equal_names_and_sizes_share_nothing(serve, tmp_path):
 def test_a_batch_counts_whole_for_as_long_as_any_of_its_rows_is_kept():
     async def on_a_loop():
         shared, used = SharedRows(25), []
-        for place, batch in enumerate([*[Batch(20)] * 2, Batch(10), Batch(30)]):
-            ((_, each),) = shared.cover(ORDER, range(place, place + 1), "stream")
+        for place, batch in enumerate([*[BatchMemory(20)] * 2, BatchMemory(10), BatchMemory(30)]):
+            ((_, each),) = shared.cover(KEY, range(place, place + 1), "stream")
             shared.settle(each, "rows", 1, batch)
             used.append(shared.used)
         assert used == [21, 22, 22, 22]
@@ -76,7 +76,7 @@ def test_any_request_is_covered_exactly_within_the_capacity(requests):
     async def on_a_loop():
         shared = SharedRows(25)
         for stream, start, count, succeeds in requests:
-            parts = shared.cover(ORDER, range(start, start + count), stream)
+            parts = shared.cover(KEY, range(start, start + count), stream)
             assert [place for places, _ in parts for place in places] == [*range(start, start + count)]
             for places, each in parts:
                 assert set(places) <= set(each.places)
@@ -94,7 +94,7 @@ def test_a_stream_that_starts_too_far_behind_catches_up_and_a_paused_one_hinders
         for turn in range(2000):
             for stream in ["first"] + ["paused"] * (turn == 0) + ["late"] * (turn >= 50):
                 for _ in range(4):
-                    ((_, each),) = shared.cover(ORDER, range(reached[stream], reached[stream] + 1), stream)
+                    ((_, each),) = shared.cover(KEY, range(reached[stream], reached[stream] + 1), stream)
                     reached[stream] += 1
                     if not each.made.done():
                         shared.settle(each, "rows", 1)

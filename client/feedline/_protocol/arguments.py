@@ -1,4 +1,4 @@
-"""Checks of what callers pass in."""
+"""Checks the arguments that callers pass in."""
 
 import operator
 import os
@@ -49,7 +49,7 @@ def pipeline_name(name: str | None, served: Collection[str]) -> str:
 
 
 def unknown(kind: str, name: object, known: Collection[str]) -> str:
-    """Say that a name is not known, with the nearest one or else all of them."""
+    """A message for an unknown name. It suggests the nearest known name, or else lists them."""
     if near := get_close_matches(str(name), known, n=1):
         return f'unknown {kind} "{name}"; did you mean "{near[0]}"?'
     listed = ", ".join(list(known)[:30]) + (" ..." if len(known) > 30 else "")

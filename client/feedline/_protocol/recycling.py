@@ -1,6 +1,6 @@
-"""Memory for large arrays, used again once the trainer has let go of it.
+"""Reuses the memory of large arrays once the trainer has let go of them.
 
-Fresh memory is zeroed by the kernel page by page, which costs as much as a copy of the batch.
+The operating system zeroes fresh memory page by page, which costs as much as a copy of the batch.
 """
 
 import contextlib
@@ -18,12 +18,12 @@ _SPARE_BYTES = 256 << 20
 
 
 class Recycler:
-    """Needs no lock, which it could not take: memory comes back in any thread, even from the garbage collector."""
+    """Allocates arrays. It takes no lock, because memory comes back in any thread, even in the garbage collector."""
 
     def __init__(self) -> None:
         self._spare: deque[NDArray[np.uint8]] = deque()
         self._closed = False
-        # Once it has freed a block of this size, glibc keeps smaller ones, such as gRPC's buffers. It is never touched.
+        # Once glibc has freed a block of this size, it keeps smaller ones, such as gRPC's buffers, for reuse.
         np.empty(_LARGEST_HEAP_BYTES, np.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -1,11 +1,12 @@
-"""What a server declares about a pipeline, and the translation of that to and from the protocol."""
+"""What a server declares about a pipeline (its fields, box formats and caches), and its form in the protocol."""
 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline._protocol.errors import FeedlineError
 from feedline.v1 import feedline_pb2 as pb
@@ -13,6 +14,7 @@ from feedline.v1 import feedline_pb2 as pb
 _NUMBERS = ["bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in [*_NUMBERS, "str", "bytes"]}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+BoxFormat: TypeAlias = Literal["xyxy", "yxyx", "xywh", "cxcywh"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,15 @@ Structure: TypeAlias = "FieldSpec | dict[str, Structure] | tuple[Structure, ...]
 
 @dataclass(frozen=True)
 class Warming:
-    """How far a pipeline's cache has been filled: `done` of `total` inputs, which are called `unit`."""
+    """How far a pipeline's cache has been filled: `done` of `total` inputs, which are called `unit`.
+
+    Attributes:
+        what: What is being computed.
+        work_done: A counter that grows whenever the work advances, also within an input.
+        key: The oldest input that is being worked on.
+        readable: How many samples an unshuffled stream can read already.
+        error: Why the work has stopped for good, if it has.
+    """
 
     what: str
     done: int = 0
@@ -57,18 +67,27 @@ class Warming:
     seconds_left: float | None = None
     projected_bytes: int | None = None
     work_done: int = field(default=0, repr=False)
-    """Grows whenever the work advances, also within an input."""
     key: str = ""
-    """The oldest input that is being worked on."""
     readable: int = 0
-    """How many samples an unshuffled stream can have already."""
     error: str = ""
-    """Why the work has stopped for good, if it has."""
 
 
 @dataclass(frozen=True)
 class PipelineInfo:
-    """A pipeline as a server declares it. `features` and `labels` are nested as they are in its batches."""
+    """A pipeline as a server declares it.
+
+    Attributes:
+        num_samples: None for a live dataset, and while a cache fills.
+        features, labels: A `FieldSpec` for each array, nested as in a batch.
+        classes: The name of each class, by label.
+        on_request: Whether the pipeline has no samples of its own, and only serves `Client.load`.
+        vocabularies: By field, the values that `categorical` numbers. Any other value gets the next number.
+        statistics: By field, the `mean` and `std` that `standardize` uses for each element.
+        live: Whether the source is a `LiveDataset`, whose streams have no length and no state.
+        warming: Set until the pipeline's caches are full. Until then, the fields describe the samples so far.
+        kernel: The image kernel's name and pixel version, if it has a part in the output.
+        box_formats: By field, the format that `convert_boxes` has given it, such as "cxcywh normalized".
+    """
 
     name: str
     num_samples: int | None
@@ -81,26 +100,19 @@ class PipelineInfo:
     order_fingerprint: Mapping[str, str] = field(repr=False)
     output_fingerprint: str = field(repr=False)
     on_request: bool = False
-    """Whether it has no samples of its own, and only serves `Client.load`."""
     vocabularies: Mapping[str, list[str]] = field(default_factory=dict, repr=False)
-    """By field, the values that `categorical` numbers. Any other value gets the number after the last."""
     statistics: Mapping[str, dict[str, list[float]]] = field(default_factory=dict, repr=False)
-    """By field, the `mean` and `std` that `standardize` uses for each of its elements."""
     live: bool = False
-    """Whether it is a `LiveDataset`, whose streams have no length and no state."""
     warming: Warming | None = None
-    """Set until its caches are full. Until then `features` and `labels` describe the samples so far, if any."""
     early_order_fingerprint: str = field(default="", repr=False)
     early_output_fingerprint: str = field(default="", repr=False)
     kernel: str = field(default="", repr=False)
-    """The image kernel's name and pixel version, if it has a part in the output."""
     box_formats: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """By field, what `convert_boxes` has made of it, such as "xywh" or "cxcywh normalized"."""
     content_fingerprint: str = field(default="", repr=False)
 
 
 def leaves(*structures: Structure) -> list[FieldSpec]:
-    """The fields of some structures, in the order in which their arrays are sent."""
+    """List the fields of some structures, in the order in which their arrays are sent."""
     found = []
     for structure in structures:
         if isinstance(structure, FieldSpec):
@@ -185,3 +197,29 @@ def structure_from_message(message: pb.Structure) -> Structure:
         case "tuple":
             return tuple(structure_from_message(item) for item in message.tuple.items)
     return None
+
+
+def to_corners(boxes: NDArray[np.float64], format: BoxFormat) -> NDArray[np.float64]:
+    """Convert boxes from a format to xyxy."""
+    first, second = boxes[..., :2], boxes[..., 2:]
+    match format:
+        case "yxyx":
+            first, second = first[..., ::-1], second[..., ::-1]
+        case "xywh":
+            second = first + second
+        case "cxcywh":
+            first, second = first - second / 2, first + second / 2
+    return np.concatenate([first, second], axis=-1)
+
+
+def from_corners(boxes: NDArray[np.float64], format: BoxFormat) -> NDArray[np.float64]:
+    """Convert boxes from xyxy to a format."""
+    first, second = boxes[..., :2], boxes[..., 2:]
+    match format:
+        case "yxyx":
+            first, second = first[..., ::-1], second[..., ::-1]
+        case "xywh":
+            second = second - first
+        case "cxcywh":
+            first, second = (first + second) / 2, second - first
+    return np.concatenate([first, second], axis=-1)

@@ -1,4 +1,4 @@
-"""A stream's saved state: its format, and whether one still fits the data."""
+"""Writes and reads a stream's saved state, and checks that a state still fits the data."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _CORRECTED = {
 
 @dataclass(frozen=True)
 class Ordering:
-    """All that decides which sample stands at a position of an epoch."""
+    """Everything that decides which sample stands at a position of an epoch."""
 
     info: PipelineInfo
     seed: int
@@ -32,7 +32,7 @@ class Ordering:
             "num_samples": self.info.num_samples,
             "order": _order(self.info, early=self.info.num_samples is None),
             "content": self.info.content_fingerprint,
-            "seed": str(self.seed),  # As text, since some JSON readers round integers above 2^53.
+            "seed": str(self.seed),  # This is text, since some JSON readers round integers above 2^53.
             "shuffle": self.shuffle,
             "epoch": cursor.epoch,
             "position": cursor.position,
@@ -40,17 +40,17 @@ class Ordering:
 
 
 def _order(info: PipelineInfo, early: bool) -> dict[str, str]:
-    """A stream that reads along knows neither all samples nor their number, only what they are made from."""
+    """The order fingerprint. An `early` state is from while a cache filled, when only its inputs were known."""
     return {"inputs or code": info.early_order_fingerprint} if early else dict(info.order_fingerprint)
 
 
 def pictures_differ(content_fingerprint: object, info: PipelineInfo) -> bool:
-    """States and servers of the first release have no such fingerprint, and are judged by the order alone."""
+    """Whether the image files have other content. States and servers without this fingerprint never differ."""
     return bool(content_fingerprint) and info.content_fingerprint not in ("", content_fingerprint)
 
 
 def state_carries_over(ours: PipelineInfo, theirs: PipelineInfo) -> bool:
-    """Whether the state of a stream of one fits the other, as far as can be told while a cache fills."""
+    """Whether a state saved on one pipeline fits the other, as far as can be told while a cache fills."""
     if pictures_differ(ours.content_fingerprint, theirs):
         return False
     if None in (ours.num_samples, theirs.num_samples):
@@ -59,6 +59,7 @@ def state_carries_over(ours: PipelineInfo, theirs: PipelineInfo) -> bool:
 
 
 def how_to_go_on(*, with_state: bool) -> str:
+    """Advice for a trainer whose pipeline has changed, by whether its state fits the new one."""
     if with_state:
         return "To go on with what is served now, open a new stream with state=stream.state_dict()"
     return (
@@ -68,11 +69,12 @@ def how_to_go_on(*, with_state: bool) -> str:
 
 
 def is_early(state: object) -> bool:
+    """Whether a state was saved while a cache filled, before the number of samples was known."""
     return isinstance(state, Mapping) and state.get("num_samples", 0) is None
 
 
 def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool | None) -> tuple[Ordering, Cursor]:
-    """Read a saved state. `seed` and `shuffle` are what the caller asked for besides, if anything."""
+    """Read a saved state. If the caller has also given a `seed` or `shuffle`, they must agree with it."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise InvalidRequestError("state must be what stream.state_dict() returned")
     if state["version"] != VERSION:

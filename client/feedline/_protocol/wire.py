@@ -1,4 +1,4 @@
-"""Batches as the protocol's chunks, and back.
+"""Encodes batches as the protocol's chunks, and decodes them.
 
 Chunks are taken and given as serialized bytes. Going through protobuf would copy every payload twice more, so the
 `data` field is framed here.
@@ -32,10 +32,10 @@ from feedline.v1 import feedline_pb2 as pb
 
 CHUNK_BYTES = 2 << 20  # Smaller messages cost more in Python and in waking threads, and larger ones in cache misses.
 MAX_BATCH_BYTES = 2 << 30
-MAX_UPLOAD_BYTES = 256 << 20  # For a LoadBatchRequest.
+MAX_UPLOAD_BYTES = 256 << 20  # The size of a LoadBatchRequest.
 MAX_KEYS_PER_CALL = 10_000
-_MAX_HEADERS = 1 << 16  # In one chunk.
-_MAX_DIMENSIONS = 32  # As in NumPy 1.
+_MAX_HEADERS = 1 << 16  # The most batches that may start in one chunk.
+_MAX_DIMENSIONS = 32  # The limit of NumPy 1.
 _HEADER_TAG = pb.Chunk.HEADERS_FIELD_NUMBER << 3 | 2
 _DATA_TAG = pb.Chunk.DATA_FIELD_NUMBER << 3 | 2
 _INT64 = np.dtype("<i8")
@@ -54,7 +54,7 @@ class Payload:
     storage_seconds: float = 0.0
     decode_seconds: float = 0.0
     network_seconds: float = 0.0
-    nbytes: int = 0  # Of `arrays` on the wire. Set by encoding and by decoding.
+    nbytes: int = 0  # The size of `arrays` on the wire. Encoding and decoding both set it.
     rows_left_out: int = 0  # By how many rows bad samples have shortened the batch.
 
     @property
@@ -64,8 +64,10 @@ class Payload:
 
 
 def encode(payloads: Sequence[Payload], specs: Sequence[FieldSpec]) -> Iterator[tuple[bytes, bool]]:
-    """Yield each serialized chunk of some batches, and whether it is the last. A message costs far more than a small
-    batch's bytes do, so they share chunks."""
+    """Yield each serialized chunk of some batches, and whether it is the last.
+
+    A message costs far more than the bytes of a small batch do, so small batches share chunks.
+    """
     headers, contents = zip(*(_flatten(payload, specs) for payload in payloads), strict=True)
     parts = [part for content in contents for part in content]
     opening, left = pb.Chunk(headers=headers).SerializeToString(), sum(map(len, parts))
@@ -103,10 +105,10 @@ def _flatten(payload: Payload, specs: Sequence[FieldSpec]) -> tuple[pb.BatchHead
     return header, parts
 
 
-class Decoder:
+class ChunkDecoder:
     """Puts the chunks of one call together again, and checks them against the declared fields before it allocates.
 
-    `rows` were asked for in all. With a `batch_size`, each batch has that many, or all that are left.
+    The call has asked for `rows` rows. With a `batch_size`, each batch must account for that many, or for all the rest.
     """
 
     def __init__(
@@ -281,7 +283,7 @@ def _data_prefix(size: int) -> bytes:
 
 
 def _split(chunk: bytes) -> tuple[bytes, memoryview]:
-    """A chunk without its `data`, and that without a copy; if it is laid out as `encode` does. Or else all of it."""
+    """Split a chunk into its other fields and a view of its `data`. A chunk not laid out by `encode` stays whole."""
     start = 0
     while start < len(chunk) and chunk[start] in (_HEADER_TAG, _DATA_TAG):
         size, content = 0, start + 1
@@ -299,3 +301,6 @@ def _split(chunk: bytes) -> tuple[bytes, memoryview]:
 
 def _malformed(why: str) -> FeedlineError:
     return FeedlineError(f"the server sent a malformed batch: {why}")
+
+
+Decoder = ChunkDecoder  # SHIM

@@ -1,4 +1,4 @@
-"""`connect`, and the client that it returns."""
+"""Defines `connect`, and the client that it returns."""
 
 import os
 import uuid
@@ -9,19 +9,17 @@ from numbers import Real
 from typing import Any, Self
 
 from feedline._protocol.arguments import rank_and_world_size, whole_number
-from feedline._protocol.batch import Batch
+from feedline._protocol.batch import Batch, blank_of, concatenate_padded
 from feedline._protocol.errors import InvalidRequestError, StateMismatchError
 from feedline._protocol.layout import Cursor, Layout, Remainder
-from feedline._protocol.padding import blank_of, concatenate_padded
 from feedline._protocol.schema import PipelineInfo, Structure, leaves, nest
 from feedline._protocol.state import Ordering, is_early, restore
 from feedline._protocol.wire import MAX_KEYS_PER_CALL
-from feedline._stream.feed import Feed
-from feedline._stream.listing import Listing
+from feedline._stream.finder import PipelineFinder
 from feedline._stream.live import LiveFeed
 from feedline._stream.load import RunningIndex, load_batches
 from feedline._stream.ordered_feed import OrderedFeed
-from feedline._stream.stream import Stream
+from feedline._stream.stream import Feed, Stream
 from feedline._transport.channels import Credentials, PemPath
 from feedline._transport.route import Route
 from feedline._transport.servers import Servers
@@ -80,14 +78,14 @@ class Client:
         self._servers = servers
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._warned: set[tuple[str, str]] = set()
-        self._listing = Listing(servers)
-        self._streamed: dict[str | None, PipelineInfo] = {}  # As the latest stream of each pipeline found it.
+        self._finder = PipelineFinder(servers)
+        self._streamed: dict[str | None, PipelineInfo] = {}  # Each pipeline as its latest stream found it.
         self._item_index = RunningIndex()
         self._loader = pb.Trainer(id=uuid.uuid4().hex)
 
     def pipelines(self) -> dict[str, PipelineInfo]:
-        """What is served now, by name."""
-        return self._listing.fetch()
+        """The pipelines that are served now, by name."""
+        return self._finder.fetch()
 
     def stream(
         self,
@@ -105,21 +103,21 @@ class Client:
         tag: str | None = None,
         _masked: bool = False,  # Set by loaders that keep a filler out of their caller's metrics.
     ) -> Stream:
-        """Open an iterator of batches. While a cache fills this waits, unless one rank reads unshuffled.
+        """Open an iterator of batches. This waits for a pipeline's cache to fill, unless one rank reads unshuffled.
 
         Args:
-            name: The pipeline. May be left out if there is only one.
-            batch_size: Rows for each rank.
-            seed: Keys the order and every random draw. Defaults to the state's, or 0.
-            epochs: How many epochs from `first_epoch` the stream ends, whatever the state. None never ends.
+            name: The pipeline. It may be left out if there is only one.
+            batch_size: The most rows in one rank's batch.
+            seed: Decides the order and every random draw. Defaults to the state's, or 0.
+            epochs: The stream ends before epoch `first_epoch + epochs`, whatever the state. With None it never ends.
             first_epoch: The epoch to start at, unless there is a state.
-            shuffle: Defaults to the state's setting, or the pipeline's.
+            shuffle: Whether to shuffle. Defaults to the state's setting, or the pipeline's.
             rank: This trainer's number, from 0.
-            world_size: How many trainers share each epoch. Both are needed if `WORLD_SIZE` is above 1.
+            world_size: How many trainers share each epoch. Give it and `rank` if `WORLD_SIZE` is above 1.
             remainder: With "keep", batches hold only real samples and may be short. "pad" fills up an epoch's last step
                 and "drop" leaves it out; both keep one shape, and put a filler in place of a bad sample.
             state: A saved `Stream.state_dict()` to go on from, under any batch size and world size.
-            tag: A name for this run.
+            tag: A name for this run, which the server's status shows.
         """
         batch_size = whole_number("batch_size", batch_size, 1)
         seed = None if seed is None else whole_number("seed", seed, 0, bits=64)
@@ -131,17 +129,17 @@ class Client:
         layout_of = partial(Layout, batch_size=batch_size, rank=rank, world_size=world_size, remainder=remainder)
         endless, tag = layout_of(2**62), "" if tag is None else str(tag)
 
-        def vet(info: PipelineInfo) -> None:
+        def check(info: PipelineInfo) -> None:
             _check_has_samples(info)
             if state is not None and info.live:
                 raise InvalidRequestError(f"{info.name!r} is a live dataset, so it cannot be resumed from a state")
             if state is not None:
                 restore(state, info, seed, shuffle)
 
-        info, start = self._listing.find(name, vet), Cursor(first_epoch, 0)
+        info, start = self._finder.find(name, check), Cursor(first_epoch, 0)
         if info.warming is not None:
             in_order = is_early(state) or (state is None and not (info.shuffle if shuffle is None else shuffle))
-            info = self._listing.await_samples(info.name, 1 if in_order and world_size == 1 else None, vet)
+            info = self._finder.await_samples(info.name, 1 if in_order and world_size == 1 else None, check)
         feed: Feed
         if info.live:
             feed = LiveFeed(self._servers, info, endless, tag)
@@ -157,7 +155,7 @@ class Client:
             end_epoch = None if epochs is None else first_epoch + epochs
             if not (ordering.shuffle or _masked) and info.num_samples is not None:
                 _refuse_fillers(layout_of(info.num_samples), start, end_epoch)
-            feed = OrderedFeed(self._listing, ordering, layout_of, end_epoch=end_epoch, tag=tag, warned=self._warned)
+            feed = OrderedFeed(self._finder, ordering, layout_of, end_epoch=end_epoch, tag=tag, warned=self._warned)
         stream = Stream(self._servers, feed, first_epoch=first_epoch, epochs=epochs, start=start)
         self._streams.add(stream)
         self._streamed[name] = self._streamed[info.name] = info
@@ -169,9 +167,8 @@ class Client:
             return next(stream)
 
     def labels(self, name: str | None = None) -> Any:
-        """The label of every sample, by id, as it is before any batch steps. Decodes no image. None if the pipeline's
-        batches have no labels."""
-        info = self._listing.await_samples(name, None, _check_has_samples)
+        """The label of every sample, by id and before any batch steps, or None without labels. No image is decoded."""
+        info = self._finder.await_samples(name, None, _check_has_samples)
         if info.labels is None:
             return None
         if (num_samples := info.num_samples) is None:
@@ -201,14 +198,16 @@ class Client:
         position: int | None = None,
         prefetch: int = 2,
     ) -> Generator[Batch, None, None]:
-        """Put batches of your own choosing through a pipeline's steps. Yields one `Batch` for each request, in order.
+        """Put batches of your own choosing through a pipeline's steps, and yield a `Batch` for each request, in order.
+
+        A bad item raises `BadDataError`, and a file name cannot lead outside the source's root.
 
         Args:
             name: A pipeline on an `image_folder` or the `on_request` source.
             requests: Lists of items, or pairs of such a list and its labels. An item is a file name under the source's
-                root, an encoded image, or a dict of fields. It is read lazily.
-            seed: Keys the random draws, together with each item's running index.
-            position: Sets that index. By default it goes on from this client's last item.
+                root, an encoded image, or a dict of fields. Requests are read lazily.
+            seed: Decides the random draws, together with each item's running index.
+            position: The first item's running index. By default it goes on from this client's last item.
             prefetch: How many requests are read ahead of the caller. With 0 they go strictly in turn.
         """
         seed, prefetch = whole_number("seed", seed, 0, bits=64), whole_number("prefetch", prefetch, 0, bits=10)
@@ -216,17 +215,19 @@ class Client:
         if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
             raise InvalidRequestError('requests must be an iterable of lists, such as [["a.jpg", "b.jpg"]]')
         self._servers.check_usable()
-        info = None if name is None else self._listing.latest.get(name)  # A script may call this for every step.
+        info = None if name is None else self._finder.latest.get(name)  # A script may call this for every step.
         if info is None or info.warming is not None:
-            info = self._listing.await_samples(name, None)
+            info = self._finder.await_samples(name, None)
         template = pb.LoadBatchRequest(
             pipeline=info.name, output_fingerprint=info.output_fingerprint, seed=seed, trainer=self._loader
         )
-        return load_batches(self._listing, info, template, iter(requests), self._item_index, position, prefetch)
+        return load_batches(self._finder, info, template, iter(requests), self._item_index, position, prefetch)
 
     def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
-        """Where samples come from: for each id a path relative to the source's root, or `file:row`. The ids are those
-        of this client's latest stream of the pipeline, so a server that numbers its samples otherwise is left out."""
+        """Where samples come from: for each id, a path relative to the source's root, or `file:row`.
+
+        The ids mean what they meant in this client's latest stream of the pipeline.
+        """
         if not isinstance(ids, Iterable):
             raise InvalidRequestError(f"ids must be a list of sample ids, not {ids!r}")
         numbers = [whole_number("a sample id", number, 0, bits=63) for number in ids]
@@ -256,7 +257,7 @@ class Client:
 
 
 def _refuse_fillers(layout: Layout, start: Cursor, end_epoch: int | None) -> None:
-    """Raise if an epoch of the stream is bound to have a filler. Unshuffled streams are read for their metrics."""
+    """Raise if an epoch of the stream is bound to have a filler. An unshuffled stream is usually read for metrics."""
     for epoch, position in (start, Cursor(start.epoch + 1, 0)):
         if end_epoch is None or epoch < end_epoch:
             layout.refuse_filler(position)

@@ -1,4 +1,4 @@
-"""The batches of a live dataset: one call for each epoch, all to one server."""
+"""Fetches the batches of a live dataset. Each epoch is one call, and all calls go to one server."""
 
 import queue
 import threading
@@ -12,22 +12,23 @@ from typing import Any
 
 import grpc
 
-from feedline._protocol.errors import FeedlineError, InvalidRequestError, StalledError, UnavailableError
+from feedline._protocol.errors import FeedlineError, InvalidRequestError, StalledError, UnavailableError, final_error
 from feedline._protocol.layout import Cursor, Layout
+from feedline._protocol.rpc import is_forked
 from feedline._protocol.schema import FieldSpec, PipelineInfo, leaves
-from feedline._protocol.status import final_error
-from feedline._protocol.wire import Decoder, Payload
-from feedline._stream.feed import Feed
-from feedline._stream.stats import Meter
-from feedline._transport import fork as _fork
+from feedline._protocol.wire import ChunkDecoder, Payload
+from feedline._stream.stats import StatsRecorder
+from feedline._stream.stream import Feed
 from feedline._transport.channels import Channel
 from feedline._transport.servers import Servers, pauses
 from feedline.v1 import feedline_pb2 as pb
 
-_CREDIT = 4  # Batches that may be on their way, or here and not yet taken.
+_CREDIT = 4  # The most batches that may be on their way, or have arrived and not been taken.
 
 
 class LiveFeed(Feed):
+    """Gives the server credit for one more batch whenever one is taken."""
+
     def __init__(self, servers: Servers, info: PipelineInfo, layout: Layout, tag: str) -> None:
         self.info = info
         self._servers = servers
@@ -44,12 +45,12 @@ class LiveFeed(Feed):
         known = servers.all
         for server in known:
             server.is_kept = True
-        first = layout.rank % len(known)  # Spreads the ranks over the servers.
+        first = layout.rank % len(known)  # This spreads the ranks over the servers.
         self._channels = [server.channel for server in (*known[first:], *known[:first])]
-        self._pass: _Pass | None = None
+        self._pass: _LiveCall | None = None
         self._epoch: int | None = None
         self._steps = self._rows = 0
-        self.meter = Meter()
+        self.meter = StatsRecorder()
         self._closed = False
         self._lock = threading.RLock()
 
@@ -57,7 +58,7 @@ class LiveFeed(Feed):
         current = self._pass_for(cursor.epoch)
         if (payload := current.take()) is not None:
             self._steps, self._rows = self._steps + 1, int(payload.valid.sum())
-            if not current.ended:  # The report would be lost.
+            if not current.ended:  # A report to a call that has ended would be lost.
                 current.send(pb.ReadLiveRequest(batches=1, trainer=self.meter.report()))
         return payload
 
@@ -74,7 +75,7 @@ class LiveFeed(Feed):
         return None
 
     def close(self) -> None:
-        if _fork.is_forked():
+        if is_forked():
             return
         with self._lock:
             self._closed, last, self._pass = True, self._pass, None
@@ -83,7 +84,7 @@ class LiveFeed(Feed):
             (trainer := self.meter.report()).MergeFrom(self._opening.trainer)
             self._servers.notify("EndStream", pb.EndStreamRequest(pipeline=self.info.name, trainer=trainer))
 
-    def _pass_for(self, epoch: int) -> "_Pass":
+    def _pass_for(self, epoch: int) -> "_LiveCall":
         with self._lock:
             if self._closed:
                 raise InvalidRequestError("the stream is closed")
@@ -92,19 +93,19 @@ class LiveFeed(Feed):
                     self._pass.close()
                     self._channels = [self._pass.server] if self._pass.server else self._channels
                 specs = leaves(self.info.features, self.info.labels)
-                self._pass = _Pass(self._servers, self._channels, self._opening, specs)
+                self._pass = _LiveCall(self._servers, self._channels, self._opening, specs)
                 self._epoch, self._steps = epoch, 0
             return self._pass
 
 
-class _Pass:
-    """One call, received by a thread of its own. It is only tried again as long as no server has answered."""
+class _LiveCall:
+    """One pass over the dataset, received by a thread of its own. It is retried only until a server has answered."""
 
     def __init__(
         self, servers: Servers, channels: Sequence[Channel], opening: pb.ReadLiveRequest, specs: Sequence[FieldSpec]
     ) -> None:
         self.server: Channel | None = None
-        """The one that has answered."""
+        """The server that has answered."""
         self.ended = False
         self._servers, self._channels, self._opening, self._specs = servers, channels, opening, specs
         self._requests: queue.SimpleQueue[pb.ReadLiveRequest | None] = queue.SimpleQueue()
@@ -122,7 +123,7 @@ class _Pass:
         self._thread.start()
 
     def take(self) -> Payload | None:
-        """None at the end. The timeout counts from now, or from the last progress after now."""
+        """The next batch, or None at the end. The timeout starts again whenever the server reports progress."""
         timeout, idle = self._servers.timeout, 0.0
         with self._changed:
             while not self._arrived:
@@ -134,7 +135,7 @@ class _Pass:
                     return None
                 if idle >= timeout:
                     raise self._timed_out()
-                # Counted in short waits and not by the clock, so that the time this process is suspended is not.
+                # Short waits are counted, and not the clock, so that a suspension of this process is no timeout.
                 advanced_at, pause = self._advanced_at, min(timeout - idle, timeout / 8, 1.0) + 1e-3
                 self._changed.wait(pause)
                 idle = idle + pause if self._advanced_at == advanced_at else 0.0
@@ -166,7 +167,7 @@ class _Pass:
             self._changed.notify()
 
     def _attempt(self, channel: Channel) -> bool:
-        """Whether the pass is over."""
+        """Make the call to one server. Return whether the pass is over, or another attempt is needed."""
         self._address, self._requests = channel.address, queue.SimpleQueue()
         self.send(self._opening)
         try:
@@ -192,7 +193,7 @@ class _Pass:
         return True
 
     def _receive(self, channel: Channel) -> None:
-        decoder, work_done = Decoder(self._specs), 0
+        decoder, work_done = ChunkDecoder(self._specs), 0
         for chunk in self._call:
             self.server, self._heard_at = channel, time.monotonic()
             if isinstance(event := decoder.feed(chunk), pb.Progress):

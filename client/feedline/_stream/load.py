@@ -1,23 +1,29 @@
-"""Batches that the trainer composes."""
+"""`Client.load`: sends the items that a trainer has chosen, and yields a batch for each request."""
 
+import os
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline._protocol.batch import Batch
-from feedline._protocol.errors import InvalidRequestError, StateMismatchError
-from feedline._protocol.items import MAX_UPLOAD_BYTES, as_columns, split_request
+import numpy as np
+
+from feedline._protocol.batch import Batch, concatenate_padded
+from feedline._protocol.errors import BadDataError, InvalidRequestError, StateMismatchError
 from feedline._protocol.layout import Cursor
-from feedline._protocol.schema import PipelineInfo, nest
-from feedline._stream.listing import Listing
-from feedline._stream.stats import Meter
-from feedline._transport import fork as _fork
+from feedline._protocol.rpc import is_forked
+from feedline._protocol.schema import DTYPE_NAMES, PipelineInfo, nest
+from feedline._protocol.wire import MAX_UPLOAD_BYTES
+from feedline._stream.finder import PipelineFinder
+from feedline._stream.stats import StatsRecorder
 from feedline._transport.route import Route
 from feedline._transport.transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
+
+_TEXT = str | os.PathLike  # type: ignore[type-arg]
+_DATA = bytes | bytearray | memoryview
 
 
 class RunningIndex:
@@ -34,7 +40,7 @@ class RunningIndex:
             return range(start, start + count)
 
     def give_back(self, numbers: range) -> None:
-        """For items that were read ahead and never wanted, so that `prefetch` moves no later draw."""
+        """Return the numbers of items that were read ahead and not used, so that `prefetch` changes no later draw."""
         with self._lock:
             if self._next == numbers.stop:
                 self._next = numbers.start
@@ -48,7 +54,7 @@ class _Pending:
 
 
 def load_batches(
-    listing: Listing,
+    finder: PipelineFinder,
     info: PipelineInfo,
     template: pb.LoadBatchRequest,
     requests: Iterator[Any],
@@ -56,16 +62,16 @@ def load_batches(
     position: int | None,
     prefetch: int,
 ) -> Generator[Batch, None, None]:
-    servers = listing.servers
+    servers = finder.servers
     route = Route(servers, "LoadBatch", (), info)
     pending: deque[_Pending] = deque()
-    ending: Exception | None = None  # Raised in its turn, after the batches before it.
-    step, meter = 0, Meter()
+    ending: Exception | None = None  # This is raised only after the batches that were requested before it.
+    step, meter = 0, StatsRecorder()
 
     def ask(request: Any) -> _Pending:
         nonlocal position
-        items, labels = split_request(request)
-        message = pb.LoadBatchRequest(rows=len(items), columns=as_columns(items))
+        items, labels = _split_request(request)
+        message = pb.LoadBatchRequest(rows=len(items), columns=_as_columns(items))
         message.MergeFrom(template)
         if (size := message.ByteSize()) > MAX_UPLOAD_BYTES:
             raise InvalidRequestError(f"a request takes {size >> 20} MiB, and the limit is {MAX_UPLOAD_BYTES >> 20}")
@@ -96,10 +102,80 @@ def load_batches(
             yield Batch(features, labels, payload.ids, payload.valid, 0, step, [], payload.lengths, {})
             step += 1
     except StateMismatchError:
-        listing.latest = {}  # The next call takes what is served then.
+        finder.latest = {}  # The next call then asks again what is served.
         raise
     finally:
-        while pending and not _fork.is_forked():
+        while pending and not is_forked():
             unwanted = pending.pop()
             unwanted.transfer.close()
             index.give_back(unwanted.numbers)
+
+
+def _split_request(request: Any) -> tuple[list[Any], Any]:
+    """Split a request into its items and its labels. The labels are arrays, or None if it has none."""
+    labels = None
+    if isinstance(request, tuple) and len(request) == 2 and _is_list(request[0]):
+        request, labels = request
+    if not _is_list(request) or not (items := list(request)):
+        raise InvalidRequestError(f"each request must be a list of at least one item, not {request!r:.80}")
+    if isinstance(labels, Mapping):
+        return items, {name: _labels(values, len(items)) for name, values in labels.items()}
+    return items, None if labels is None else _labels(labels, len(items))
+
+
+def _as_columns(items: Sequence[Any]) -> list[pb.Column]:
+    rows = [item if isinstance(item, Mapping) else {"": item} for item in items]
+    for number, (item, row) in enumerate(zip(items, rows, strict=True)):
+        if not isinstance(item, Mapping | _TEXT | _DATA) or not row:
+            raise BadDataError(f"item {number} is {item!r:.80}; expected a file name, bytes or a dict of fields")
+        if row.keys() != rows[0].keys():
+            odd = min(map(str, row.keys() ^ rows[0].keys()))
+            raise BadDataError(
+                f"item {number} and item 0 have different fields" + (f", such as {odd!r}" if odd else "")
+            )
+    return [_column(str(name), [row[name] for row in rows]) for name in rows[0]]
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | _DATA | Mapping)
+
+
+def _labels(labels: Any, count: int) -> Any:
+    try:
+        array = np.array(labels)
+    except ValueError as error:
+        raise InvalidRequestError(f"the labels do not form an array: {error}") from None
+    if array.shape[:1] != (count,):
+        raise InvalidRequestError(f"a request of {count} items came with labels of the shape {array.shape}")
+    return array.astype(object) if array.dtype.kind in "US" else array
+
+
+def _column(name: str, values: list[Any]) -> pb.Column:
+    if isinstance(values[0], _TEXT | _DATA):
+        return pb.Column(name=name, values=[_value(name, number, value) for number, value in enumerate(values)])
+    lengths = None
+    try:
+        numbers = np.asarray(values)
+    except ValueError:
+        try:
+            lengths = [len(value) for value in values]
+            filled = [np.asarray(value)[None] for value in values if len(value)]
+            nothing = filled[0][:, :0]  # An empty list alone would count as float64.
+            numbers = concatenate_padded([np.asarray(v)[None] if len(v) else nothing for v in values], 0)
+        except (TypeError, ValueError):
+            raise BadDataError(f"the items' values of {name!r} differ in shape, and not only in length") from None
+    native = numbers.dtype.newbyteorder("=")
+    if native not in DTYPE_NAMES or native.kind in "US":
+        number = next((n for n, value in enumerate(values) if np.asarray(value).dtype.kind not in "biuf"), 0)
+        raise BadDataError(f"item {number} has {values[number]!r:.80} as {name!r}; expected numbers, one str or bytes")
+    array = pb.Array(dtype=DTYPE_NAMES[native], shape=numbers.shape, byte_size=numbers.nbytes)
+    return pb.Column(name=name, array=array, numbers=numbers.astype(native, copy=False).tobytes(), lengths=lengths)
+
+
+def _value(name: str, number: int, value: Any) -> pb.Column.Value:
+    if isinstance(value, _DATA):
+        return pb.Column.Value(data=bytes(value))
+    try:
+        return pb.Column.Value(text=os.fsdecode(value))
+    except (TypeError, ValueError):
+        raise BadDataError(f"item {number} has {value!r:.80} as {name or 'its name'!r}; expected UTF-8 text") from None

@@ -1,34 +1,46 @@
-"""The batches of a pipeline with an order: nearly all."""
+"""Fetches the batches of any pipeline but a live dataset, and keeps count of their bad samples."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from feedline._protocol.errors import InvalidRequestError, StateMismatchError
+from feedline._protocol.batch import BadSample
+from feedline._protocol.errors import (
+    BAD_SAMPLES_ALWAYS_ALLOWED,
+    BadDataError,
+    BadSampleWarning,
+    InvalidRequestError,
+    StateMismatchError,
+)
 from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import PipelineInfo, leaves
 from feedline._protocol.state import Ordering, how_to_go_on, state_carries_over
 from feedline._protocol.wire import Payload
-from feedline._stream.bad_samples import BadSampleWatch
-from feedline._stream.feed import Feed
-from feedline._stream.listing import Listing
+from feedline._stream.finder import PipelineFinder
 from feedline._stream.read_ahead import ReadAhead
-from feedline._stream.stats import Meter
+from feedline._stream.stats import StatsRecorder
+from feedline._stream.stream import Feed
 from feedline._transport.route import Route
 from feedline.v1 import feedline_pb2 as pb
 
+_MOST_BAD_IN_A_ROW = 1000
+
 
 class OrderedFeed(Feed):
-    """While the pipeline's cache fills, it reads along: it asks only for whole batches, which are the same as they
-    will be when the number of samples is known."""
+    """Follows a pipeline's order.
+
+    While the pipeline's cache fills, the feed reads along: it asks only for full batches of the samples so far, which
+    are the same as they will be once the number of samples is known.
+    """
 
     layout: Layout
 
     def __init__(
         self,
-        listing: Listing,
+        finder: PipelineFinder,
         ordering: Ordering,
         layout_of: Callable[[int], Layout],
         *,
@@ -37,13 +49,13 @@ class OrderedFeed(Feed):
         warned: set[tuple[str, str]],
     ) -> None:
         self.info = info = ordering.info
-        self._listing = listing
+        self._finder = finder
         self._ordering = ordering
         self._layout_of = layout_of
         self._end_epoch = end_epoch
         self.layout = layout = layout_of(2**62 if info.num_samples is None else info.num_samples)
-        self._bad_samples = BadSampleWatch(info, layout.epoch_share(), warned)
-        self._route = Route(listing.servers, "ReadBatches", leaves(info.features, info.labels), info)
+        self._bad_samples = _BadSampleCount(info, layout.epoch_share(), warned)
+        self._route = Route(finder.servers, "ReadBatches", leaves(info.features, info.labels), info)
         self._closed = False
         template = pb.ReadBatchesRequest(
             pipeline=info.name,
@@ -56,7 +68,7 @@ class OrderedFeed(Feed):
             remainder=layout.wire_remainder,
             trainer=pb.Trainer(tag=tag),
         )
-        self.meter = Meter()
+        self.meter = StatsRecorder()
         self._read_ahead = ReadAhead(self._route, template, layout, end_epoch, self.meter)
         self._readable = 0
 
@@ -94,8 +106,8 @@ class OrderedFeed(Feed):
         self._read_ahead.close()
 
     def _catch_up(self, epoch: int, samples: int | None) -> None:
-        """Wait until so many samples can be read, or until their number is known."""
-        info = self._listing.await_samples(self.info.name, samples, self._check_unchanged, self._check_open)
+        """Wait until the cache has `samples` samples or is full, and let the read-ahead go that far."""
+        info = self._finder.await_samples(self.info.name, samples, self._check_unchanged, self._check_open)
         if info.num_samples is None:
             self._readable = info.warming.readable if info.warming else 0
             self._read_ahead.reach(replace(self.layout, num_samples=self._readable, remainder="drop"), epoch + 1)
@@ -116,3 +128,46 @@ class OrderedFeed(Feed):
     def _check_open(self) -> None:
         if self._closed:
             raise InvalidRequestError("the stream is closed")
+
+
+class _BadSampleCount:
+    """Warns about each bad sample once, and raises when a stream has had too many.
+
+    `warned` belongs to the client, so that a new stream for each epoch does not repeat the warnings.
+    """
+
+    def __init__(self, info: PipelineInfo, epoch_share: int, warned: set[tuple[str, str]]) -> None:
+        self._info = info
+        self.epoch_share = epoch_share
+        self._warned = warned
+        self._epoch = self._in_epoch = self._in_a_row = 0
+
+    def admit(self, epoch: int, samples: int, payload: Payload) -> None:
+        """Count a batch that was dealt `samples` positions of the order. If this raises, the batch is not counted."""
+        errors = payload.errors
+        in_epoch = len(errors) + (self._in_epoch if epoch == self._epoch else 0)
+        in_a_row, next_row = self._in_a_row, 0
+        for error in errors:
+            in_a_row, next_row = (in_a_row if error.row == next_row else 0) + 1, error.row + 1
+            if in_a_row >= _MOST_BAD_IN_A_ROW:
+                raise self._too_many(f"{_MOST_BAD_IN_A_ROW:,} samples in a row are bad", error)
+        fraction = self._info.max_bad_fraction
+        if errors and in_epoch > BAD_SAMPLES_ALWAYS_ALLOWED and in_epoch / self.epoch_share > fraction:
+            raise self._too_many(
+                f"{in_epoch} of this stream's {self.epoch_share} samples in epoch {epoch} are bad, "
+                f"more than max_bad_fraction ({fraction:g}) allows",
+                errors[-1],
+            )
+        for error in errors:
+            if (self._info.name, error.key) not in self._warned:
+                self._warned.add((self._info.name, error.key))
+                outcome = "leaving out" if payload.valid.all() else "a filler stands in for"
+                message = f"{self._info.name}: {outcome} the bad sample {error.key!r}: {error.cause}"
+                warnings.warn(message, BadSampleWarning, stacklevel=5)
+        self._epoch, self._in_epoch = epoch, in_epoch
+        self._in_a_row = in_a_row if next_row == samples else 0
+
+    def _too_many(self, what: str, last: BadSample) -> BadDataError:
+        return BadDataError(
+            f"{self._info.name}: {what}. The last is {last.key!r}: {last.cause}. `feedline check` lists them all"
+        )

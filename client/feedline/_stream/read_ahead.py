@@ -1,4 +1,7 @@
-"""A bounded window of short requests that runs ahead of a stream's cursor."""
+"""Asks for a stream's batches ahead of its cursor, in a bounded window of short requests.
+
+Each request is for a few steps of one epoch. A `Transfer` carries it to a server, and to another if that one fails.
+"""
 
 import threading
 import uuid
@@ -7,23 +10,23 @@ from functools import partial
 
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.layout import Cursor, Layout
+from feedline._protocol.rpc import is_forked
 from feedline._protocol.wire import Payload
-from feedline._stream.stats import Meter
-from feedline._transport import fork as _fork
+from feedline._stream.stats import StatsRecorder
 from feedline._transport.route import Route
 from feedline._transport.transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
-_REQUEST_BYTES = 20 << 20  # A call costs each side about a millisecond, so batches share one.
+_REQUEST_BYTES = 20 << 20  # A call costs each side about a millisecond, so several batches share one.
 _REQUEST_STEPS = 32
 _FEWEST_REQUESTS, _MOST_REQUESTS = 4, 128
-_WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 256 << 20, 1 << 30  # For each process of each server, and in all.
-_PLACE_ROWS = 256  # So many positions in a row are asked of one process, whatever the size of small batches.
-_ROWS_PER_THREAD = 112  # Enough asked for at once to keep every thread of every server busy.
+_WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 256 << 20, 1 << 30  # The first is for each server process.
+_PLACE_ROWS = 256  # A *place* is a run of at least this many positions, which all trainers ask of the same process.
+_ROWS_PER_THREAD = 112  # This many rows are asked for at once for each server thread, to keep it busy.
 
 
 class ReadAhead:
-    """Asks only when a batch is taken. So a trainer that pauses has no call open, and costs its servers nothing."""
+    """Sends requests only when a batch is taken, so a trainer that pauses soon has no call open on any server."""
 
     def __init__(
         self,
@@ -31,7 +34,7 @@ class ReadAhead:
         template: pb.ReadBatchesRequest,
         layout: Layout,
         end_epoch: int | None,
-        meter: Meter,
+        meter: StatsRecorder,
     ) -> None:
         self._route = route
         self._meter = meter
@@ -46,7 +49,7 @@ class ReadAhead:
         self._request_bytes = self._steps * batch_bytes
 
         self._transfers: deque[Transfer] = deque()
-        self._next: Cursor | None = None  # What the first transfer gives next.
+        self._next: Cursor | None = None  # The cursor of the batch that the first transfer gives next.
         self._asked_to = Cursor(0, 0)
         self._steps_asked = 0
         self._known_to_servers = False
@@ -74,13 +77,13 @@ class ReadAhead:
         return payload
 
     def reach(self, layout: Layout, end_epoch: int | None, output_fingerprint: str | None = None) -> None:
-        """Start afresh, now that more is known of the pipeline."""
+        """Drop the open requests, and go on with the layout of a cache that has grown."""
         self._drop()
         self._layout, self._end_epoch = layout, end_epoch
         self._template.output_fingerprint = output_fingerprint or self._template.output_fingerprint
 
     def close(self) -> None:
-        if _fork.is_forked():
+        if is_forked():
             return
         with self._lock:
             self._closed = True
@@ -99,13 +102,13 @@ class ReadAhead:
             return self._transfers[0]
 
     def _window(self, processes: int) -> int:
-        """How many requests to keep open, for so many processes in all servers."""
+        """The number of requests to keep open, if all servers together have this many processes."""
         layout, servers = self._layout, self._route.servers
         request_rows = self._steps * layout.batch_size
-        if processes > 1:  # Requests end with their place, which is sooner among many ranks.
+        if processes > 1:  # A request ends where its place does, which takes fewer steps with many ranks.
             request_rows = min(request_rows, -(-self._place_rows // layout.step_size) * layout.batch_size)
         busy_rows = max(_ROWS_PER_THREAD * servers.threads, self._place_rows * processes * (processes > 1))
-        # A request is replaced only when it is used up, so it takes one more than keeps the threads busy.
+        # A request is replaced only when it is used up, so the window needs more than would keep the threads busy.
         wanted = max(-(-busy_rows // request_rows) + min(processes, 2), _FEWEST_REQUESTS)
         allowed = min(_WINDOW_BYTES * processes, _LARGEST_WINDOW_BYTES) // self._request_bytes
         return max(min(wanted, allowed, _MOST_REQUESTS), 2)
@@ -145,9 +148,10 @@ class ReadAhead:
 
 
 def _rest_of(request: pb.ReadBatchesRequest, step_size: int, batches: int, rows: int) -> pb.ReadBatchesRequest:
+    """The request for what is still missing after some of its batches have arrived."""
     rest = pb.ReadBatchesRequest()
     rest.CopyFrom(request)
     rest.position += batches * step_size
     rest.steps -= batches
-    request.trainer.waited_seconds = 0  # Reported once, however often the call is repeated.
+    request.trainer.waited_seconds = 0  # The wait is reported once, however often the call is repeated.
     return rest

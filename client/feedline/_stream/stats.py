@@ -1,47 +1,38 @@
-"""How fast a stream runs, and what it waits for."""
+"""Measures how fast a stream runs, and what it waits for."""
 
 import time
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from feedline._protocol.layout import Cursor
+from feedline._protocol.summaries import Bottleneck, Cause, bottleneck_of, waits_in
 from feedline._protocol.wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 
-Cause = Literal["storage", "decode", "network"]
-Bottleneck: TypeAlias = Cause | Literal["nothing"]
-_NEGLIGIBLE_WAIT = 0.05
 _PACE_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class StreamStats:
-    """Totals from the first request for a batch to the latest batch."""
+    """A stream's totals, from its first request to its latest batch.
+
+    Attributes:
+        samples: The rows received.
+        wait_seconds, wait_fraction: The time that the caller has spent waiting for batches.
+        wait_by_cause: That time in seconds, divided between "storage", "decode" and "network".
+        bottleneck: The main cause of the waiting, or "nothing" if the caller waits less than 5% of the time.
+    """
 
     batches: int
     samples: int
-    """Rows received, fillers included."""
     bytes: int
     seconds: float
     samples_per_second: float
     wait_seconds: float
-    """Time that the caller spent waiting for batches."""
     wait_fraction: float
     wait_by_cause: dict[Cause, float]
     bottleneck: Bottleneck
-    """What most of the wait is due to, or "nothing" if the caller waits less than 5% of the time."""
-
-
-def waits_in(pace: pb.Pace) -> dict[Cause, float]:
-    waited = pace.waited
-    return {"storage": waited.storage_seconds, "decode": waited.decode_seconds, "network": waited.network_seconds}
-
-
-def bottleneck_of(waits: Mapping[Cause, float], seconds: float) -> Bottleneck:
-    """The one rule behind `Stream.stats`, the status page and `feedline top`."""
-    return max(waits, key=waits.__getitem__) if sum(waits.values()) > _NEGLIGIBLE_WAIT * seconds else "nothing"
 
 
 class _Totals(NamedTuple):
@@ -59,15 +50,15 @@ class _Totals(NamedTuple):
         return pb.Pace(seconds=seconds, batches=int(batches), samples=int(samples), bytes=int(size), waited=waited)
 
 
-class Meter:
-    """One thread records. Any may ask."""
+class StatsRecorder:
+    """Adds up a stream's batches and waits. One thread records them, and any thread may read the result."""
 
     def __init__(self) -> None:
         self._started = self._reported_wait = 0.0
         self._cursor = Cursor(0, 0)
-        # Everyone waits for the first batch, so that says nothing about a bottleneck.
+        # Every stream waits for its first batch, so that wait says nothing about a bottleneck.
         self._totals = self._after_first = _Totals()
-        self._marks: deque[_Totals] = deque()  # About one a second. The pace counts from the first.
+        self._marks: deque[_Totals] = deque()  # Totals from about every second. The pace counts from the oldest.
 
     def record(self, payload: Payload, waited: float, after: Cursor) -> None:
         was = self._totals
@@ -94,7 +85,7 @@ class Meter:
             marks.popleft()
 
     def report(self) -> pb.Trainer:
-        """What a server is told with the next request. Each wait is in one report's `waited_seconds`."""
+        """The report for a server that goes with the next request. Each wait is in `waited_seconds` of one report."""
         if not self._marks:
             return pb.Trainer()
         mark, now = self._marks[0], self._totals

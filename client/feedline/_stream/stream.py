@@ -1,23 +1,61 @@
-"""A trainer's cursor into a pipeline."""
+"""A stream is a trainer's cursor into a pipeline. It takes its batches from a feed."""
 
+import _thread
+import gc
 import time
-from collections.abc import Iterator
+import weakref
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from feedline._protocol.batch import Batch
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import PipelineInfo, nest
-from feedline._stream.dropping import Closer
-from feedline._stream.feed import Feed
-from feedline._stream.stats import StreamStats
+from feedline._protocol.wire import Payload
+from feedline._stream.stats import StatsRecorder, StreamStats
 from feedline._transport.servers import Servers
+
+
+class Feed(ABC):
+    """Fetches the batches of a stream: an `OrderedFeed` for most pipelines, and a `LiveFeed` for a live dataset."""
+
+    info: PipelineInfo
+    layout: Layout | None = None
+    meter: StatsRecorder
+    """The stream records its batches here, and the feed reports them to the servers."""
+
+    @abstractmethod
+    def take(self, cursor: Cursor) -> Payload | None:
+        """The batch at `cursor`, or None if the epoch has no more. The cursor may have jumped to a later epoch."""
+
+    @abstractmethod
+    def after(self, cursor: Cursor) -> Cursor:
+        """Where the stream stands after the batch at `cursor`, which has just been taken."""
+
+    @abstractmethod
+    def step(self, cursor: Cursor) -> int:
+        """The number, within its epoch, of the batch at `cursor`, which has just been taken."""
+
+    @abstractmethod
+    def steps_from(self, position: int) -> int:
+        """The number of batches that an epoch has left. Raises TypeError if that cannot be known, as `len` does."""
+
+    @abstractmethod
+    def state_at(self, cursor: Cursor) -> dict[str, Any] | None:
+        """The state that resumes at `cursor`, or None if the stream cannot be resumed."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Stop fetching. Any thread may call this, and more than once."""
 
 
 class Stream:
     """An iterator of batches, made by `Client.stream`. It is a cursor: a second `for` goes on where the first stopped.
 
-    Read it from one thread at a time. It is released at its end, by `close`, or when it is dropped.
+    `len(stream)` counts the batches of all its epochs. Read a stream from one thread at a time. It is released at its
+    end, by `close`, or when it is dropped.
     """
 
     def __init__(self, servers: Servers, feed: Feed, *, first_epoch: int, epochs: int | None, start: Cursor) -> None:
@@ -27,7 +65,7 @@ class Stream:
         self._end_epoch = None if epochs is None else first_epoch + epochs
         self._cursor = start
         self._ended = self._closed = False
-        self._release = Closer(feed.close)
+        self._release = CloseOnDrop(feed.close)
 
     @property
     def info(self) -> PipelineInfo:
@@ -36,7 +74,7 @@ class Stream:
 
     @property
     def steps_per_epoch(self) -> int:
-        """The number of batches in a whole epoch, which is the same for every rank. Waits for a cache to be full."""
+        """The number of batches in a whole epoch, which is the same for every rank. This waits for a cache to fill."""
         return self._feed.steps_from(0)
 
     def __len__(self) -> int:
@@ -64,7 +102,7 @@ class Stream:
         raise StopIteration
 
     def by_epoch(self) -> Iterator["Epoch"]:
-        """One iterator for each remaining epoch. Moving on to the next skips what is left of the one before."""
+        """Yield an iterator for each remaining epoch. Moving on to the next skips the rest of the current epoch."""
         iter(self)
         while not self._is_at_end():
             epoch = self._cursor.epoch
@@ -73,7 +111,7 @@ class Stream:
         self._ended = True
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the caller stands, for `Client.stream(state=...)`. Small, ready for JSON, and equal on all ranks."""
+        """Where the caller stands, for `Client.stream(state=...)`. It is small, fits JSON, and is equal on all ranks."""
         if (state := self._feed.state_at(self._cursor)) is None:
             raise InvalidRequestError(f"{self._feed.info.name!r} is a live dataset, so its streams cannot be resumed")
         return state
@@ -101,7 +139,7 @@ class Stream:
 
     @property
     def _layout(self) -> Layout | None:
-        """None for a live dataset."""
+        """How the epoch is dealt to steps and ranks, or None for a live dataset."""
         return self._feed.layout
 
     def _is_at_end(self) -> bool:
@@ -139,7 +177,7 @@ class Stream:
 
 
 class Epoch:
-    """The batches that a stream has left in the epoch `number`."""
+    """An iterator, with a length, of the batches that a stream has left in the epoch `number`."""
 
     def __init__(self, stream: Stream, start: Cursor) -> None:
         self.number = start.epoch
@@ -156,3 +194,34 @@ class Epoch:
         if self._stream._cursor.epoch != self.number or (batch := self._stream._next_in_epoch()) is None:
             raise StopIteration
         return batch
+
+
+# The garbage collector moves its current phase to the end. A callback written in Python could swallow a Ctrl-C.
+_collector_phases: Any = OrderedDict.fromkeys(["start", "stop"])
+gc.callbacks.append(_collector_phases.move_to_end)
+
+
+class CloseOnDrop:
+    """Calls `close` once: when it is itself called, when it is dropped together with its owner, or at exit."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self._finalizer = weakref.finalize(self, _close_dropped, close)
+
+    def __call__(self) -> None:
+        if (detached := self._finalizer.detach()) is not None:
+            (close,) = detached[2]
+            close()
+
+
+def _close_dropped(close: Callable[[], None]) -> None:
+    """Close now, or on a new thread if the garbage collector is running.
+
+    The collector runs in any thread and at any allocation, so also while gRPC holds a lock that closing needs.
+    """
+    if list(_collector_phases)[-1] == "stop":
+        close()
+        return
+    try:
+        _thread.start_new_thread(close, ())  # Starting a `threading.Thread` takes locks too.
+    except RuntimeError:  # No thread can be started, for example at exit.
+        close()

@@ -1,4 +1,4 @@
-"""The arrays of one or more batches while their slices arrive."""
+"""Collects the slices of a job in the arrays from which its batches are sent."""
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from feedline_server.steps.render import uneven
 
 
 class Assembly:
+    """One column for each output field. Columns of a fixed shape exist from the start, so slices can write in place."""
+
     def __init__(self, pipeline: CompiledPipeline, rows: int) -> None:
         self._outputs = pipeline.outputs
         self.ids = np.empty(rows, np.int64)
@@ -22,18 +24,19 @@ class Assembly:
         }
         self._fixed = dict(self._columns)
         self._lengths: dict[str, Ids] = {}
-        self._witnesses: dict[str, str] = {}  # The sample that a picture of undeclared size took its size from.
+        self._size_from: dict[str, str] = {}  # For a picture of undeclared size, the sample that has set its size.
 
     @property
     def nbytes(self) -> int:
         return sum(column.nbytes for column in self._columns.values())
 
     def destination(self, rows: Ids) -> dict[str, Column]:
-        """The batch's own memory for these rows, if they are adjacent."""
+        """The part of each fixed column that these rows can be written into, if the rows are adjacent."""
         place = _place(rows)
         return {name: column[place] for name, column in self._fixed.items()} if isinstance(place, slice) else {}
 
     def store(self, rows: Ids, samples: Slice) -> None:
+        """Copy a slice into these rows, unless it was written in place."""
         place = _place(rows)
         self.ids[place] = samples.ids
         if len(samples.bad) == len(samples):
@@ -64,8 +67,15 @@ class Assembly:
             arrays.append(array)
         return Payload(self.ids[rows], self.valid[rows], arrays, lengths)
 
+    def batch_without_bad_rows(self, rows: slice) -> Payload:
+        """A copy of the valid rows among these. If none is valid, a copy of the first row, which holds a filler."""
+        valid = self.valid[rows]
+        payload = self.batch(rows.start + np.flatnonzero(valid if valid.any() else [True]))
+        payload.rows_left_out = len(valid) - len(payload.ids)
+        return payload
+
     def _make_room(self, spec: FieldSpec, values: Column, samples: Slice) -> Column:
-        """For a field whose shape comes from the samples. Gives the values in the shape of its column."""
+        """Make or widen the column of a field whose shape comes from its samples, and return values that fit it."""
         name = spec.name
         if name in samples.lengths:
             column = self._columns.get(name, np.empty((len(self.ids), 0, *values.shape[2:]), values.dtype))
@@ -80,14 +90,14 @@ class Assembly:
             return padded(values, longest, blank_of(spec.dtype))
         (key,) = samples.locate(samples.ids[samples.good()][:1])
         if name not in self._columns:
-            self._columns[name], self._witnesses[name] = np.empty((len(self.ids), *values.shape[1:]), values.dtype), key
+            self._columns[name], self._size_from[name] = np.empty((len(self.ids), *values.shape[1:]), values.dtype), key
         if values.shape[1:] != self._columns[name].shape[1:]:
-            raise uneven(name, self._witnesses[name], self._columns[name].shape[1:], key, values.shape[1:])
+            raise uneven(name, self._size_from[name], self._columns[name].shape[1:], key, values.shape[1:])
         return values
 
 
 def _stacked(name: str, samples: Slice) -> Column:
-    """A column of arrays as one. They must be of one shape."""
+    """Stack a column of separate arrays, which must all have one shape."""
     column, (first, *others) = samples.fields[name], np.flatnonzero(samples.good()).tolist()
     for row in others:
         if column[row].shape != column[first].shape:
@@ -97,5 +107,5 @@ def _stacked(name: str, samples: Slice) -> Column:
 
 
 def _place(rows: Ids) -> Ids | slice:
-    """Rows are in ascending order."""
+    """Ascending rows as an index: a slice if they are adjacent, since that makes no copy."""
     return slice(rows[0], rows[-1] + 1) if rows[-1] - rows[0] == len(rows) - 1 else rows

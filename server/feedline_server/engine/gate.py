@@ -1,4 +1,4 @@
-"""Shares something scarce, such as memory or threads, fairly between trainers. For the event loop's thread only."""
+"""Shares something scarce, such as memory or threads, fairly between trainers. Use it from one event loop."""
 
 import asyncio
 from bisect import insort
@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 
 class Claim:
-    """A place in a gate's line. Once `granted` is set it holds its amount, until it is released."""
+    """A place in a gate's line. From when `granted` is set, the claim holds its amount until it is released."""
 
     def __init__(self, gate: "FairGate", owner: Hashable, amount: int, due: tuple[int, ...]) -> None:
         self.owner = owner
@@ -18,19 +18,19 @@ class Claim:
         self._joined_at, self._ahead, self._moved = gate._grants, gate._claims_waiting, 0
 
     def moved_up(self) -> int:
-        """How many claims were granted while it waited, of as many as were waiting before it."""
+        """The number of places that this claim has moved up in the line, as a measure of progress."""
         if self._gate is not None and not self.granted.is_set():
             self._moved = min(self._gate._grants - self._joined_at, self._ahead)
         return self._moved
 
     def release(self) -> None:
-        """Give the amount back, or leave the line. Does nothing the second time."""
+        """Give the amount back, or leave the line. A second call does nothing."""
         if self._gate is not None:
             gate, self._gate = self._gate, None
             gate._withdraw(self)
 
     def shrink(self, amount: int) -> None:
-        """Keep only so much of what has been granted."""
+        """Give back all but `amount` of what has been granted."""
         if self._gate is not None and self.granted.is_set() and (excess := self.amount - max(amount, 1)) > 0:
             self.amount -= excess
             self._gate._take_back(self.owner, excess)
@@ -47,9 +47,9 @@ class Claim:
 
 
 class FairGate:
-    """The next grant goes to the owner who holds least, and among equals they take turns.
+    """Grants claims on a capacity. The owner who holds least goes next, and owners who hold equally much take turns.
 
-    The last `reserve` units go only to owners who hold nothing, so that those who are slow to give theirs back cannot
+    The last `reserve` units go only to owners who hold nothing, so that owners who are slow to give theirs back cannot
     shut the others out.
     """
 
@@ -61,12 +61,11 @@ class FairGate:
         self._waiting: dict[Hashable, deque[Claim]] = {}
         self._claims_waiting = self._grants = 0
 
-    def waits_besides(self, owner: Hashable) -> bool:
+    def others_wait(self, owner: Hashable) -> bool:
         return any(other != owner for other in self._waiting)
 
     def claim(self, owner: Hashable, amount: int, due: tuple[int, ...] = ()) -> Claim:
-        """Join the line, behind the owner's claims that are `due` no later. More than the capacity is granted when
-        nothing else is held."""
+        """Join the line, behind the owner's claims that are `due` no later. A claim is capped at the capacity."""
         claim = Claim(self, owner, min(amount, self.capacity), due)
         insort(self._waiting.setdefault(owner, deque()), claim, key=lambda each: each.due)
         self._claims_waiting += 1
@@ -74,7 +73,7 @@ class FairGate:
         return claim
 
     def seize(self, owner: Hashable, amount: int) -> Claim:
-        """Count what is in use already, whether or not there is room."""
+        """Count an amount that is already in use, whether or not there is room for it."""
         claim = Claim(self, owner, amount, ())
         self._give(claim)
         return claim
@@ -100,7 +99,7 @@ class FairGate:
         while self._waiting:
             owner = min(self._waiting, key=self._held.__getitem__)
             line = self._waiting[owner]
-            # Smaller claims do not overtake, or a large one might never fit.
+            # Smaller claims may not overtake, since a large one might then never fit.
             if self.used + line[0].amount > self.capacity - (self._reserve if self._held[owner] else 0):
                 return
             claim = line.popleft()

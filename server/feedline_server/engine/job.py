@@ -1,10 +1,15 @@
-"""Makes the batches of one step, or of a few small ones: order, slices, fillers, batch steps."""
+"""Makes one rank's batch of one step, or its batches of a few small steps.
+
+A job turns the step's positions into sample ids, and cuts them into slices. The scheduler reads and processes each
+slice, unless another stream has already made the same rows. The job then deals with bad samples, and runs the
+pipeline's batch steps.
+"""
 
 import asyncio
 import time
 from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,237 +22,266 @@ from feedline_server.core.errors import BadSampleError
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.engine.assembly import Assembly
-from feedline_server.engine.gate import Claim
+from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
-from feedline_server.engine.shared_rows import Batch, Order, Run
+from feedline_server.engine.shared_rows import BatchMemory, RowRun, SharingKey
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.steps.batch.stages import BatchRoute
-from feedline_server.storage.watch import Tally
 
 MAX_FILLER_PROBES = 256
-_Failures: TypeAlias = dict[int, BadSampleError]  # By row.
+_BadRows: TypeAlias = dict[int, BadSampleError]
+
+
+@dataclass(frozen=True)
+class LoadedItems:
+    """The items that a trainer has sent with `client.load`. They are all the samples of their pipeline."""
+
+    first_position: int
+    ids: Ids
 
 
 @dataclass(frozen=True)
 class StreamSpec:
-    """Who is asking, and all that their batches depend on besides the cursor."""
+    """The trainer who asks, and everything that its batches depend on besides the cursor."""
 
     pipeline: CompiledPipeline
     layout: Layout
     seed: int
     shuffle: bool
     trainer: str
-    composed: "Composed | None" = None
+    items: LoadedItems | None = None
     reads_along: bool = False
-    """Whether the trainer has seen only an early description of the pipeline."""
+    """Whether the stream began while the pipeline's cache was filling, so that its fields were not yet final."""
 
     @property
-    def order(self) -> Order | None:
-        """Set if its rows are worth sharing with other streams, and may be."""
+    def sharing_key(self) -> SharingKey | None:
+        """None if the stream's rows cannot be shared with other streams, or are too cheap to be worth it."""
         info, route = self.pipeline.sample_info, self.pipeline.route
-        if self.composed or self.reads_along or not info.deterministic or not (route.renders or route.runs_code):
+        if self.items or self.reads_along or not info.deterministic or not (route.renders or route.runs_code):
             return None
-        return Order(info.name, info.output_fingerprint, self.seed, self.shuffle)
-
-
-@dataclass(frozen=True)
-class Composed:
-    """Marks the one batch of a pipeline that holds just a trainer's items."""
-
-    first_position: int
-    ids: Ids
-
-
-class JobMetrics(Protocol):
-    """Where a job reports its work."""
-
-    def count_processed(self, samples: int, read: float, queue: float, decode: float) -> None: ...
-    def count_lookups(self, tally: Tally) -> None: ...
-    def count_bad(self, errors: Iterable[BadSample]) -> None: ...
+        return SharingKey(info.name, info.output_fingerprint, self.seed, self.shuffle)
 
 
 class Job:
-    """Starts at once, as far as memory allows, and holds its batches' memory until it is released."""
+    """Begins its work as soon as there is memory for its batches, and holds that memory until it is released.
+
+    Of its `steps`, only the last may be short. Their rows lie one after another in one `Assembly`.
+    """
+
+    _assembly: Assembly | None = None
+    _keys: Keys
 
     def __init__(
-        self, scheduler: Scheduler, stream: StreamSpec, start: Cursor, steps: int, metrics: JobMetrics
+        self, scheduler: Scheduler, stream: StreamSpec, start: Cursor, steps: int, metrics: PipelineMetrics
     ) -> None:
-        self._scheduler = scheduler
-        self._stream = stream
-        self._epoch = start.epoch
-        self._metrics = metrics
+        self._scheduler, self._stream, self._metrics = scheduler, stream, metrics
+        self._pipeline, self._layout = stream.pipeline, stream.layout
+        self._start, self.steps = start, steps
+        self._rows = stream.layout.rows(start.position, steps)
         self._traces: list[Trace] = []
-        self._block: Assembly | None = None
         self._payloads: list[Payload] = []
-        layout = stream.layout
-        self._starts = range(start.position, start.position + steps * layout.step_size, layout.step_size)
-        self._rows = layout.rows(start.position, steps)
 
-        self._as_shared = Batch(self._rows * stream.pipeline.row_bytes)
+        self._counted_bytes = self._rows * self._pipeline.row_bytes
+        self._shared_memory = BatchMemory(self._counted_bytes)
+        wanted = self._counted_bytes + self._rows * self._pipeline.batch_step_bytes
+        # A stream's requests arrive in any order, and its trainer waits for the one with the earliest cursor.
+        self._claims = [scheduler.batch_memory.claim(stream.trainer, wanted, due=start)]
 
-        self.steps = steps
         self.asked_at = self.made_at = time.perf_counter()
-        row_bytes = stream.pipeline.row_bytes + stream.pipeline.batch_step_bytes
-        self._due = start  # A stream's requests arrive in any order, and the trainer waits for the earliest.
-        self._memory = scheduler.batch_memory.claim(stream.trainer, self._rows * row_bytes, start)
-        self._counted = self._rows * stream.pipeline.row_bytes
-        self._more_memory: list[Claim] = []
         self.made = asyncio.ensure_future(self._make())
         self.fault: str | None = None
-        """The message about a batch step that failed or, under `on_error: fail`, about a bad sample. `made` then has
-        only the batches before it."""
+        """Why `made` lacks the job's later batches: a batch step has failed, or a bad sample was not allowed."""
 
     def progress(self) -> pb.Progress:
-        done = self._memory.moved_up() + sum(trace.read.accesses + (trace.stage == "done") for trace in self._traces)
+        done = self._claims[0].moved_up() + sum(trace.read.accesses + (trace.stage == "done") for trace in self._traces)
         for stage in ("read", "decode"):
             if trace := next((trace for trace in self._traces if trace.stage == stage), None):
                 return pb.Progress(work_done=done, stage=stage, key=trace.read.key)
         return pb.Progress(work_done=done, stage="queue")
 
     def release(self) -> None:
-        """Stop making the batches, or forget them."""
+        """Stop making the batches, and give their memory back."""
         self.made.cancel()
         self.made.add_done_callback(self._give_back)
 
     def _give_back(self, made: asyncio.Future[list[Payload]]) -> None:
-        for claim in (self._memory, *self._more_memory):
+        for claim in self._claims:
             claim.release()
-        # A cancelled or failed task sits in cycles of tracebacks, and the collector is slow to come for those.
-        if self._block is not None:
-            self._block.discard()
-        if made.cancelled() or made.exception():  # Asked for, or asyncio would log it as never retrieved.
+        # Tracebacks keep a cancelled or failed job in reference cycles, which the collector is slow to free.
+        if self._assembly is not None:
+            self._assembly.discard()
+        if made.cancelled() or made.exception():  # asyncio logs an exception that nobody has retrieved.
             for payload in self._payloads:
                 payload.arrays = []
 
     async def _make(self) -> list[Payload]:
-        await self._memory.granted.wait()
-        stream, pipeline, layout = self._stream, self._stream.pipeline, self._stream.layout
-        shares = np.concatenate([np.arange(share.start, share.stop) for share in map(layout.share, self._starts)])
-        dealt = np.arange(len(shares))
-
-        # Only the last step has rows past its share. They are fillers, with positions beyond the end of the order.
-        positions = np.arange(self._rows) % layout.batch_size + layout.num_samples + layout.rank * layout.batch_size
-        positions[dealt] = shares
-        keys = Keys(stream.seed, self._epoch, positions + (stream.composed.first_position if stream.composed else 0))
-        ids = pipeline.shuffled(keys[dealt], layout.num_samples) if stream.shuffle else shares
-
-        block = self._block = Assembly(pipeline, self._rows)
-        order = stream.order if self._scheduler.shared_rows.capacity else None
-        failures = await self._fill(block, dealt, ids, keys, order)
-        errors: list[list[BadSample]] = [[] for _ in self._starts]
-        for (row, failure), key in zip(failures.items(), pipeline.reader.keys(ids[list(failures)]), strict=True):
-            step, row_in_batch = divmod(row, layout.batch_size)
-            errors[step].append(BadSample(row_in_batch, int(ids[row]), key, failure.reason, failure.cause))
-        if failures and (stream.composed or pipeline.definition.on_error == "fail"):
+        await self._claims[0].granted.wait()
+        ids = self._deal()
+        assembly = self._assembly = Assembly(self._pipeline, self._rows)
+        sharing_key = self._stream.sharing_key if self._scheduler.shared_rows.capacity else None
+        bad_rows = await self._make_rows(assembly, np.arange(len(ids)), ids, sharing_key)
+        errors = self._errors_by_step(bad_rows, ids)
+        if bad_rows and (self._stream.items or self._pipeline.definition.on_error == "fail"):
             step, first = next((step, bad[0]) for step, bad in enumerate(errors) if bad)
             self._metrics.count_bad([first])
-            self.fault = f"{pipeline.name}: the sample {first.key!r} is bad: {first.cause}"
-            return await self._batches(block, errors[:step], keys)
+            self.fault = f"{self._pipeline.name}: the sample {first.key!r} is bad: {first.cause}"
+            errors = errors[:step]
+        elif bad_rows or len(ids) < self._rows:
+            assembly.valid[len(ids) :] = False
+            assembly.valid[list(bad_rows)] = False
+            await self._add_fillers(assembly)
+        await self._cut_into_batches(assembly, errors)
+        self._note_timing()
+        return self._payloads
 
-        block.valid[len(dealt) :] = False
-        block.valid[list(failures)] = False
-        gaps = np.flatnonzero(~block.valid)
-        if layout.is_exact and len(gaps):  # Only a batch without any valid row gets a filler, in its first row.
-            firsts = np.arange(0, self._rows, layout.batch_size)
-            gaps = firsts[~np.logical_or.reduceat(block.valid, firsts)]
-        await self._add_fillers(block, gaps, keys)
-        return await self._batches(block, errors, keys)
+    def _deal(self) -> Ids:
+        """Set the keys of all rows, and return the samples that the order has for them."""
+        stream, layout, first = self._stream, self._layout, self._start.position
+        shares = map(layout.share, range(first, first + self.steps * layout.step_size, layout.step_size))
+        dealt = np.concatenate([np.arange(share.start, share.stop) for share in shares])
+        # Rows beyond the last step's share are fillers. Their draws are keyed by positions past the end of the order.
+        positions = np.arange(self._rows) % layout.batch_size + layout.num_samples + layout.rank * layout.batch_size
+        positions[: len(dealt)] = dealt
+        offset = stream.items.first_position if stream.items else 0
+        self._keys = Keys(stream.seed, self._start.epoch, positions + offset)
+        return self._pipeline.shuffled(self._keys[: len(dealt)], layout.num_samples) if stream.shuffle else dealt
 
-    async def _add_fillers(self, block: Assembly, rows: Ids, keys: Keys) -> None:
-        num_samples, pipeline = self._stream.layout.num_samples, self._stream.pipeline
-        weighted = pipeline.weighted if self._stream.shuffle else None  # A sample of weight 0 is no filler either.
-        candidates = num_samples if weighted is None else weighted.candidates
-        probes = min(candidates, MAX_FILLER_PROBES)
-        for probe in range(probes):
-            if not len(rows):
-                return
-            ids = keys[rows].filler(candidates, probe)
-            failures = await self._fill(block, rows, ids if weighted is None else weighted.candidate(ids), keys)
-            rows = np.array(list(failures), np.int64)
-        if len(rows):
-            (key,) = pipeline.reader.keys(block.ids[rows[:1]])
-            raise BadDataError(
-                f"{pipeline.name}: no readable sample was found among {probes} tried. One of them is {key!r}: "
-                f"{failures[int(rows[0])].cause}. `feedline check` lists them all"
-            )
-
-    async def _fill(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, order: Order | None = None) -> _Failures:
-        """Put the samples `ids` into `rows`. Return the rows for which that failed, in order."""
-        size = self._stream.pipeline.slice_rows
+    async def _make_rows(self, assembly: Assembly, rows: Ids, ids: Ids, sharing_key: SharingKey | None) -> _BadRows:
+        """Put the samples `ids` into `rows`, in slices that run side by side. Return the rows that are bad."""
+        size = self._pipeline.slice_rows
         parts = [slice(start, start + size) for start in range(0, len(rows), size)]
-        return await _together(self._fill_slice(block, rows[part], ids[part], keys, order) for part in parts)
+        if sharing_key is None:
+            return await _together(self._make_slice(assembly, rows[part], ids[part]) for part in parts)
+        return await _together(self._share_slice(assembly, rows[part], ids[part], sharing_key) for part in parts)
 
-    async def _fill_slice(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, order: Order | None) -> _Failures:
-        """With an `order`, the rows have consecutive positions, and other streams may be making some of them."""
-        if order is None:
-            return await self._make_slice(block, rows, ids, keys, self._scheduler.trace(self._due))
-        shared = self._scheduler.shared_rows
-        first = self._epoch * self._stream.layout.num_samples + int(keys.positions[rows[0]])
-        tasks, mine = [], []
-        for places, run in shared.cover(order, range(first, first + len(rows)), self._stream.trainer):
-            part = slice(places.start - first, places.stop - first)
-            if run.maker is None:
-                run.maker = trace = self._scheduler.trace(self._due)
-                mine.append(run)
-                tasks.append(self._make_slice(block, rows[part], ids[part], keys, trace, run))
-            else:
-                tasks.append(self._borrow(block, rows[part], ids[part], keys, run, places))
-        try:
-            return await _together(tasks)
-        finally:
-            for run in mine:
-                shared.settle(run, None)
-
-    async def _make_slice(
-        self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, trace: Trace, run: Run | None = None
-    ) -> _Failures:
-        pipeline = self._stream.pipeline
-        samples = Slice(ids, keys[rows], destination=block.destination(rows), locate=pipeline.reader.keys)
+    async def _make_slice(self, assembly: Assembly, rows: Ids, ids: Ids, run: RowRun | None = None) -> _BadRows:
+        """Read and process some samples. With a `run`, offer the result to other streams."""
+        pipeline, trace = self._pipeline, self._scheduler.trace(self._start) if run is None else run.maker
+        assert isinstance(trace, Trace)
+        samples = Slice(ids, self._keys[rows], destination=assembly.destination(rows), locate=pipeline.reader.keys)
         self._traces.append(trace)
         try:
             await self._scheduler.run(pipeline, samples, self._stream.trainer, trace)
-            for check in () if self._stream.composed else pipeline.checks:
+            for check in () if self._stream.items else pipeline.checks:
                 check(samples)
-            self._store(block, rows, samples)
+            bad_rows = self._store(assembly, rows, samples)
             if run is not None:
                 outputs = samples.part(range(len(rows)), (spec.name for spec in pipeline.outputs))
-                beyond = max(outputs.nbytes - len(rows) * pipeline.row_bytes, 0)
-                self._scheduler.shared_rows.settle(run, outputs, beyond, self._as_shared)
+                bytes_outside_batch = max(outputs.nbytes - len(rows) * pipeline.row_bytes, 0)
+                self._scheduler.shared_rows.settle(run, outputs, bytes_outside_batch, self._shared_memory)
         finally:
             samples.fields, samples.destination, samples.seek_indexes = {}, {}, {}
         self._metrics.count_lookups(trace.read)
         self._metrics.count_processed(len(samples), trace.read_seconds, trace.queue_seconds, trace.decode_seconds)
-        return {int(rows[row]): failure for row, failure in samples.bad.items()}
+        return bad_rows
 
-    async def _borrow(self, block: Assembly, rows: Ids, ids: Ids, keys: Keys, run: Run, places: range) -> _Failures:
+    async def _share_slice(self, assembly: Assembly, rows: Ids, ids: Ids, sharing_key: SharingKey) -> _BadRows:
+        """Copy those of some consecutive rows that other streams have made or begun, and make the rest."""
+        shared = self._scheduler.shared_rows
+        first = self._start.epoch * self._layout.num_samples + int(self._keys.positions[rows[0]])
+        tasks, own_runs = [], []
+        for places, run in shared.cover(sharing_key, range(first, first + len(rows)), self._stream.trainer):
+            part = slice(places.start - first, places.stop - first)
+            if run.maker is None:
+                run.maker = self._scheduler.trace(self._start)
+                own_runs.append(run)
+                tasks.append(self._make_slice(assembly, rows[part], ids[part], run))
+            else:
+                tasks.append(self._copy_shared(assembly, rows[part], ids[part], run, places))
+        try:
+            return await _together(tasks)
+        finally:
+            for run in own_runs:
+                shared.settle(run, None)
+
+    async def _copy_shared(self, assembly: Assembly, rows: Ids, ids: Ids, run: RowRun, places: range) -> _BadRows:
+        """Wait for rows that another job is making. If that job hangs or ends without them, make them here."""
         trace = run.maker
         assert isinstance(trace, Trace)
         self._traces.append(trace)
         while not run.made.done():
             accesses = trace.read.accesses
             await asyncio.wait([run.made], timeout=HUNG_SECONDS)
-            if trace.stage == "read" and trace.read.accesses == accesses:  # Perhaps on a file that is not needed here.
+            if trace.stage == "read" and trace.read.accesses == accesses:  # This job may not need the file that hangs.
                 self._traces.remove(trace)
-                return await self._fill_slice(block, rows, ids, keys, None)
+                return await self._make_slice(assembly, rows, ids)
         if (made := run.made.result()) is None:
             self._traces.remove(trace)
-            return await self._fill_slice(block, rows, ids, keys, run.order)
-        samples = made.part(range(places.start - run.places.start, places.stop - run.places.start), made.fields)
-        self._store(block, rows, samples)
-        return {int(rows[row]): failure for row, failure in samples.bad.items()}
+            return await self._share_slice(assembly, rows, ids, run.key)
+        wanted = range(places.start - run.places.start, places.stop - run.places.start)
+        return self._store(assembly, rows, made.part(wanted, made.fields))
 
-    def _store(self, block: Assembly, rows: Ids, samples: Slice) -> None:
-        """Where the samples decide a shape, the first of them show what the batch really takes."""
-        block.store(rows, samples)
-        if (size := block.nbytes) > self._counted:
+    def _store(self, assembly: Assembly, rows: Ids, samples: Slice) -> _BadRows:
+        assembly.store(rows, samples)
+        # If the samples decide a field's shape, only they show how much memory the batch takes.
+        if (size := assembly.nbytes) > self._counted_bytes:
             if self._scheduler.limits is not None:
                 self._scheduler.limits.check_batch(self._rows // self.steps, size // self._rows)
-            self._more_memory.append(self._scheduler.batch_memory.seize(self._stream.trainer, size - self._counted))
-            self._counted = size
+            self._count_memory(size - self._counted_bytes)
+            self._counted_bytes = size
+        return {int(rows[row]): error for row, error in samples.bad.items()}
 
-    async def _change(self, route: BatchRoute, payload: Payload, keys: Keys) -> None:
-        """Each batch takes a turn of its own, so that many small ones neither hold a thread nor hide their progress."""
-        pipeline, trace = self._stream.pipeline, self._scheduler.trace(self._due)
+    def _count_memory(self, size: int) -> None:
+        self._claims.append(self._scheduler.batch_memory.seize(self._stream.trainer, size))
+
+    def _errors_by_step(self, bad_rows: _BadRows, ids: Ids) -> list[list[BadSample]]:
+        errors: list[list[BadSample]] = [[] for _ in range(self.steps)]
+        for (row, error), key in zip(bad_rows.items(), self._pipeline.reader.keys(ids[list(bad_rows)]), strict=True):
+            step, row_in_batch = divmod(row, self._layout.batch_size)
+            errors[step].append(BadSample(row_in_batch, int(ids[row]), key, error.reason, error.cause))
+        return errors
+
+    async def _add_fillers(self, assembly: Assembly) -> None:
+        """Put readable samples into the rows that are not valid and will yet be sent."""
+        pipeline, layout = self._pipeline, self._layout
+        if layout.is_exact:  # Only a batch without any valid row gets a filler, in its first row.
+            first_rows = np.arange(0, self._rows, layout.batch_size)
+            rows = first_rows[~np.logical_or.reduceat(assembly.valid, first_rows)]
+        else:
+            rows = np.flatnonzero(~assembly.valid)
+        weighted = pipeline.weighted if self._stream.shuffle else None  # A sample of weight 0 is no filler either.
+        candidates = layout.num_samples if weighted is None else weighted.candidates
+        probes = min(candidates, MAX_FILLER_PROBES)
+        for probe in range(probes):
+            if not len(rows):
+                return
+            ids = self._keys[rows].filler(candidates, probe)
+            bad_rows = await self._make_rows(assembly, rows, ids if weighted is None else weighted.candidate(ids), None)
+            rows = np.array(list(bad_rows), np.int64)
+        if len(rows):
+            (key,) = pipeline.reader.keys(assembly.ids[rows[:1]])
+            raise BadDataError(
+                f"{pipeline.name}: no readable sample was found among {probes} tried. One of them is {key!r}: "
+                f"{bad_rows[int(rows[0])].cause}. `feedline check` lists them all"
+            )
+
+    async def _cut_into_batches(self, assembly: Assembly, errors_by_step: list[list[BadSample]]) -> None:
+        stream, size, info = self._stream, self._layout.batch_size, self._pipeline.info
+        for step, errors in enumerate(errors_by_step):
+            rows = slice(step * size, (step + 1) * size)
+            if errors and self._layout.is_exact:
+                payload = assembly.batch_without_bad_rows(rows)
+                self._count_memory(sum(array.nbytes for array in payload.arrays))
+            else:
+                payload = assembly.batch(rows)
+            self._payloads.append(payload)
+            if (route := self._pipeline.batch_route) is not None:
+                try:
+                    # Batch steps draw by the step's first position, even if that sample has been left out.
+                    await self._run_batch_steps(route, payload, self._keys[rows][: len(payload.ids)])
+                except BadDataError as error:
+                    self.fault = f"{info.name}: {error}"
+                    self._payloads.pop()
+                    return
+            payload.errors = errors
+            if stream.items:
+                payload.ids = stream.items.ids
+            if stream.items or stream.reads_along:
+                payload.structure = info.features, info.labels
+
+    async def _run_batch_steps(self, route: BatchRoute, payload: Payload, keys: Keys) -> None:
+        """Each batch waits for its own turn, so that many small ones neither hold a thread nor hide their progress."""
+        pipeline, trace = self._pipeline, self._scheduler.trace(self._start)
         fields = {spec.name: array for spec, array in zip(pipeline.outputs, payload.arrays, strict=True)}
         batch = Slice(payload.ids, keys, fields, payload.lengths, locate=pipeline.reader.keys)
         batch.fillers = np.flatnonzero(~payload.valid).tolist()
@@ -261,48 +295,23 @@ class Job:
             batch.fields = {}
         self._metrics.count_processed(0, 0.0, trace.queue_seconds, trace.decode_seconds)
 
-    async def _batches(self, block: Assembly, errors: list[list[BadSample]], keys: Keys) -> list[Payload]:
-        size, composed, info = self._stream.layout.batch_size, self._stream.composed, self._stream.pipeline.info
-        payloads = self._payloads
-        for step in range(len(errors)):
-            rows: slice | Ids = slice(step * size, (step + 1) * size)
-            valid = block.valid[rows]
-            if errors[step] and self._stream.layout.is_exact:
-                rows = step * size + (np.flatnonzero(valid) if valid.any() else np.zeros(1, np.int64))
-                self._more_memory.append(
-                    self._scheduler.batch_memory.seize(self._stream.trainer, len(rows) * self._counted // self._rows)
-                )
-            payloads.append(payload := block.batch(rows))
-            payload.rows_left_out = len(valid) - len(payload.ids)
-            if (route := self._stream.pipeline.batch_route) is not None:
-                try:
-                    # Batch steps draw by the step's first position, whether or not its sample has been left out.
-                    await self._change(route, payload, keys[step * size : step * size + len(payload.ids)])
-                except BadDataError as error:
-                    self.fault = f"{info.name}: {error}"
-                    payloads.pop()
-                    break
-
+    def _note_timing(self) -> None:
+        """Divide the job's time between storage and decoding, in the proportion that its slices had."""
         self.made_at = time.perf_counter()
         spent = sum(trace.read_seconds + trace.queue_seconds + trace.decode_seconds for trace in self._traces)
         storage_share = sum(trace.read.blocked_seconds for trace in self._traces) / spent
-        for payload, bad in zip(payloads, errors, strict=False):
-            payload.errors = bad
+        for payload in self._payloads:
             payload.storage_seconds = (self.made_at - self.asked_at) * storage_share
             payload.decode_seconds = (self.made_at - self.asked_at) * (1 - storage_share)
-            if composed:
-                payload.ids = composed.ids
-            if composed or self._stream.reads_along:
-                payload.structure = info.features, info.labels
-        return payloads
 
 
-async def _together(fillings: Iterable[Coroutine[Any, Any, _Failures]]) -> _Failures:
-    if len(listed := list(fillings)) == 1:
+async def _together(coroutines: Iterable[Coroutine[Any, Any, _BadRows]]) -> _BadRows:
+    """Run the coroutines side by side, and return all their bad rows in order."""
+    if len(listed := list(coroutines)) == 1:
         return dict(sorted((await listed[0]).items()))
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(filling) for filling in listed]
+            tasks = [group.create_task(coroutine) for coroutine in listed]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
-    return dict(sorted(failure for task in tasks for failure in task.result().items()))
+    return dict(sorted(bad_row for task in tasks for bad_row in task.result().items()))

@@ -1,4 +1,4 @@
-"""All of a pipeline's labels, with as little work as gives them."""
+"""Reads all labels of a pipeline, running only the stages that the labels need."""
 
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -23,36 +23,36 @@ async def read_labels(
     specs, reader = leaves(pipeline.sample_info.labels), pipeline.reader
     if pipeline.info.labels is not None and not specs:
         raise InvalidRequestError("the labels are made by batch steps, so they only come in batches")
-    for name in pipeline.label_fields:
+    for name in (spec.name for spec in specs):
         if pipeline.schema[name].is_picture:
             raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
     if (route := pipeline.label_route) is not None and route.renders and not route.runs_code:
         raise InvalidRequestError("the labels move with their image, so they only come in batches")
     if pipeline.label_route is None or pipeline.info.live:
         raise InvalidRequestError(_DRAWN)
-    alone = replace(pipeline, route=pipeline.label_route)
-    if any(None in spec.shape for spec in specs) and alone.padded_bytes * len(reader) > MAX_BATCH_BYTES:
+    labels_only = replace(pipeline, route=pipeline.label_route)
+    if any(None in spec.shape for spec in specs) and labels_only.padded_bytes * len(reader) > MAX_BATCH_BYTES:
         raise InvalidRequestError("padded to the longest, the labels are too large for one array; read batches")
 
-    # They are from before the batch steps, so the pipeline's description may not fit them.
+    # These labels are from before the batch steps, so the pipeline's description may not fit them.
     structure = ((), pipeline.sample_info.labels) if pipeline.batch_route else None
 
     async def block(ids: Ids, seed: int) -> Payload:
         samples = Slice(ids, Keys(seed, 0, ids), locate=reader.keys)
-        await scheduler.run(alone, samples, trainer, scheduler.trace())
+        await scheduler.run(labels_only, samples, trainer, scheduler.trace())
         arrays = [samples.fields[spec.name] for spec in specs]
         if any(array.dtype == object and not spec.is_text for array, spec in zip(arrays, specs, strict=True)):
             raise InvalidRequestError("the labels differ in shape, so they only come in batches")
         lengths = {spec.name: samples.lengths[spec.name] for spec in specs if spec.name in samples.lengths}
         return Payload(ids, samples.good(), arrays, lengths, structure=structure)
 
-    row_bytes = max(sum(reader.schema[name].padded_bytes for name in alone.route.fields), 1)
-    most = alone.slice_rows if alone.route.runs_code else _CACHED_ROWS if reader.cached else _BLOCK_ROWS
+    row_bytes = max(sum(reader.schema[name].padded_bytes for name in labels_only.route.fields), 1)
+    most = labels_only.slice_rows if labels_only.route.runs_code else _CACHED_ROWS if reader.cached else _BLOCK_ROWS
     rows = min(max(_BLOCK_BYTES // row_bytes, 1), most)
     for start in range(first_id, len(reader), rows):
         payload = await block(ids := np.arange(start, min(start + rows, len(reader))), 0)
-        # A few samples at start-up do not show a label that is changed only now and then.
-        if alone.route.runs_code and pipeline.draws and not _same(payload, await block(ids, 1)):
+        # Code may change a label only now and then, which the few samples tried at start-up do not show.
+        if labels_only.route.runs_code and pipeline.draws and not _same(payload, await block(ids, 1)):
             raise InvalidRequestError(_DRAWN)
         yield payload
 

@@ -1,4 +1,7 @@
-"""Takes slices through reading and processing, and decides whose goes next."""
+"""Takes each slice through reading and then through its pipeline's stages, and decides whose slice goes next.
+
+Memory and threads are handed out by fair gates, so that a fast or greedy trainer cannot starve the others.
+"""
 
 import asyncio
 import time
@@ -11,16 +14,15 @@ from functools import partial
 from typing import Literal
 
 from feedline_server.core.samples import Slice
-from feedline_server.engine.decode_pool import DecodePool
 from feedline_server.engine.gate import FairGate
-from feedline_server.engine.read_pool import Read, ReadPool
+from feedline_server.engine.pools import DecodePool, ReadPool, ReadWatch
 from feedline_server.engine.shared_rows import SharedRows
 from feedline_server.host.allocator import Trimmer
 from feedline_server.host.limits import Limits
 from feedline_server.kernels.budget import DECODE_BUDGET
 from feedline_server.pipelines.compiled import CompiledPipeline
 
-# More would make nothing faster. A server with little memory has less.
+# Larger budgets would make nothing faster. The limits of a server with little memory lower these.
 BATCH_MEMORY = 640 << 20  # For batches that are being made or have not been sent yet.
 READ_MEMORY = 192 << 20  # For samples that have been read and not yet processed.
 _LEAST_HUNG_MEMORY = 32 << 20
@@ -30,19 +32,19 @@ HUNG_SECONDS = 1.0
 
 @dataclass
 class Trace:
-    """Where a slice is, and where it has spent its time."""
+    """The stage that a slice has reached, and the time that it has spent in each."""
 
-    read: Read
+    read: ReadWatch
     due: tuple[int, ...] = ()
-    """Of one trainer's slices, the earliest goes first."""
+    """Orders the slices of one trainer: the lowest goes first."""
     stage: Literal["queue", "read", "decode", "done"] = "queue"
     read_seconds: float = 0.0
-    queue_seconds: float = 0.0  # Read, and waiting for a thread.
+    queue_seconds: float = 0.0  # Between the end of reading and the start of decoding.
     decode_seconds: float = 0.0
 
 
 class Scheduler:
-    """Made anywhere, then used from one event loop."""
+    """Schedules slices for reading and decoding. Use it from one event loop."""
 
     def __init__(self, threads: int, limits: Limits | None = None) -> None:
         batch_memory, read_memory, shared_memory = BATCH_MEMORY, READ_MEMORY, 0
@@ -54,14 +56,16 @@ class Scheduler:
         self.shared_rows = SharedRows(shared_memory)
         self._read_memory = FairGate(read_memory)
         self._hung_memory = FairGate(max(read_memory, _LEAST_HUNG_MEMORY))
-        self._turns = FairGate(threads + 1)  # One more, so that the next slice is at hand when a thread comes free.
+        self._turns = FairGate(threads + 1)  # The extra turn has a slice ready for the next thread that comes free.
         self._reads = ReadPool()
         self._trimmer = None if limits is None else Trimmer(limits.memory)
         self._pools: dict[str, DecodePool] = defaultdict(partial(DecodePool, threads))  # By pipeline.
 
     def for_other_pipelines(self) -> "Scheduler":
-        """One that has this one's memory and threads, and closes with it. Its shared rows are its own, since a pipeline
-        may keep its name and even its fingerprint through a reload, and still have other files."""
+        """A scheduler that uses this one's memory and threads, and closes with it, but has shared rows of its own.
+
+        A pipeline may keep its name and even its fingerprint through a reload, and still have other files.
+        """
         other = copy(self)
         other.shared_rows = SharedRows(self.shared_rows.capacity)
         return other
@@ -72,14 +76,14 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        """Whether no slice is being read or processed. May be asked from any thread."""
+        """Whether no slice is being read or processed. Any thread may ask."""
         return not self._read_memory.used and not self._turns.used
 
     def trace(self, due: tuple[int, ...] = ()) -> Trace:
         return Trace(self._reads.watch(), due)
 
     async def run(self, pipeline: CompiledPipeline, samples: Slice, trainer: Hashable, trace: Trace) -> None:
-        """A slice is read whole before it asks for a turn, so slow storage never occupies a thread that decodes."""
+        """Read a slice whole, and only then process it, so that slow storage never occupies a thread that decodes."""
         if self._trimmer is not None:
             self._trimmer.look()
         size = max(len(samples) * pipeline.reader.sample_bytes, self._read_memory.capacity // MAX_READS)
@@ -87,8 +91,7 @@ class Scheduler:
             await held.enter_async_context(memory := self._read_memory.claim(trainer, size, trace.due))
 
             def step_aside() -> bool:
-                """A read that hangs gives up its place, or a few of them would stall every other. Its bytes may yet
-                come, so only so many do."""
+                """Move a read that hangs to a budget of its own, if that has room, so that other reads can go on."""
                 if has_room := self._hung_memory.used + memory.amount <= self._hung_memory.capacity:
                     held.callback(self._hung_memory.seize(trainer, memory.amount).release)
                     memory.release()
@@ -115,6 +118,7 @@ class Scheduler:
     async def _read(
         self, pipeline: CompiledPipeline, samples: Slice, trace: Trace, step_aside: Callable[[], bool]
     ) -> None:
+        """Read a slice, and call `step_aside` whenever the read has stood still for `HUNG_SECONDS`."""
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 

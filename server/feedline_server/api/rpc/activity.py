@@ -1,4 +1,4 @@
-"""Who is reading a pipeline, and how they fare. Only the metrics and the status depend on this."""
+"""Tracks which trainers read a pipeline, and how they fare. Only the metrics and the status depend on this."""
 
 import hashlib
 import math
@@ -10,39 +10,24 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from feedline._protocol.layout import Layout
-from feedline._protocol.overview.combining import ACTIVE_SECONDS
-from feedline._stream.stats import waits_in
+from feedline._protocol.summaries import ACTIVE_SECONDS, waits_in
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.metrics import Metrics, PipelineMetrics
-from feedline_server.server.processes.reports import MOST_TRAINERS, Trainers, count_active
+from feedline_server.api.reports import MOST_TRAINERS, SeenTrainers, count_active
+from feedline_server.api.rpc.progress import StallDetector
+from feedline_server.engine.metrics import Metrics, PipelineMetrics
 
-_LISTED_SECONDS = 600.0  # A pause for validation may take so long.
-_LONGEST_TAG, _LONGEST_KEY = 100, 300
+_LISTED_SECONDS = 600.0  # A trainer may pause this long for validation.
+_LONGEST_TAG = 100
 _LONGEST_PACE_SECONDS = 1e8
 
 
-class Standstill:
-    """For how long a call's reports of progress have all said the same."""
-
-    def __init__(self) -> None:
-        self.stall: pb.Stall | None = None
-        self._progress: pb.Progress | None = None
-        self._since = 0.0
-
-    def note(self, progress: pb.Progress | None) -> None:
-        """None when a batch is done. Work that waits in a queue is not what is stuck."""
-        if progress is None or progress != self._progress or progress.stage == "queue":
-            self.stall, self._progress, self._since = None, progress, time.monotonic()
-        else:
-            seconds = time.monotonic() - self._since
-            self.stall = pb.Stall(seconds=seconds, stage=progress.stage, key=progress.key[-_LONGEST_KEY:])
-
-
 class Sending(Protocol):
-    standstill: Standstill
+    """A call that is sending batches."""
+
+    stall_detector: StallDetector
 
     def count(self, *, made: bool) -> int:
-        """How many unsent batches are made, or are not."""
+        """The number of unsent batches that have been made or, with `made=False`, that have not."""
 
 
 @dataclass
@@ -54,7 +39,7 @@ class _Trainer:
     paced_at: float = field(default_factory=time.monotonic)
     seen_at: float = 0.0
     ended: bool = False
-    """It is still kept, since a cancelled call can arrive after its stream's end."""
+    """A trainer is remembered after its stream's end, since a cancelled call can arrive later than that."""
 
     def status(self, now: float, *, is_calling: bool) -> pb.TrainerStatus:
         layout = self.layout or Layout(1, 1)
@@ -70,13 +55,13 @@ class _Trainer:
         )
 
 
-class Activity:
-    """Changed on the event loop. Other threads read copies."""
+class PipelineActivity:
+    """The trainers and open calls of one pipeline. The event loop changes them, and other threads read copies."""
 
     def __init__(self, metrics: Metrics, name: str) -> None:
         self.metrics = PipelineMetrics(metrics, name)
         self._deliveries: dict[Sending, str] = {}
-        self._trainers: OrderedDict[str, _Trainer] = OrderedDict()  # The one that was seen longest ago comes first.
+        self._trainers: OrderedDict[str, _Trainer] = OrderedDict()  # The one seen longest ago comes first.
         self.metrics.read_gauges_from(
             pending=lambda: sum(delivery.count(made=False) for delivery in self._deliveries.copy()),
             ready=lambda: sum(delivery.count(made=True) for delivery in self._deliveries.copy()),
@@ -93,6 +78,7 @@ class Activity:
             self._see(trainer)
 
     def hear(self, trainer: str, report: pb.Trainer, layout: Layout | None = None) -> None:
+        """Record what a trainer has said about itself in a request."""
         known = self._see(trainer)
         known.tag, known.layout = report.tag[:_LONGEST_TAG] or known.tag, layout or known.layout
         if report.HasField("pace") and _is_sound(report.pace):
@@ -103,13 +89,13 @@ class Activity:
     def note_end(self, trainer: str) -> None:
         self._see(trainer).ended = True
 
-    def trainers(self) -> Trainers:
+    def trainers(self) -> SeenTrainers:
         known, now = list(self._trainers.values()), time.monotonic()
         lately = {trainer.id for trainer in known if now - trainer.seen_at <= ACTIVE_SECONDS}
-        return Trainers(lately.union(self._deliveries.copy().values()), {each.id for each in known if each.ended})
+        return SeenTrainers(lately.union(self._deliveries.copy().values()), {each.id for each in known if each.ended})
 
     def status(self) -> pb.PipelineStatus:
-        """What the series do not tell."""
+        """The part of the pipeline's status that its metrics do not hold."""
         known, deliveries, now = list(self._trainers.values()), self._deliveries.copy(), time.monotonic()
         calling = set(deliveries.values())
         listed = [
@@ -117,7 +103,7 @@ class Activity:
             for trainer in known
             if not trainer.ended and (trainer.id in calling or now - trainer.seen_at <= _LISTED_SECONDS)
         ]
-        stalls = (stall for delivery in deliveries if (stall := delivery.standstill.stall) is not None)
+        stalls = (stall for delivery in deliveries if (stall := delivery.stall_detector.stall) is not None)
         return pb.PipelineStatus(
             trainers=[trainer.status(now, is_calling=trainer.id in calling) for trainer in listed[-MOST_TRAINERS:]],
             bad_samples=self.metrics.latest_bad(),
@@ -142,6 +128,9 @@ def _is_sound(pace: pb.Pace) -> bool:
 
 
 def _copy(pace: pb.Pace) -> pb.Pace:
-    """A part of a message keeps all of it alive, and a request may be an upload."""
+    """Detach a pace from its request, which it would keep alive, and which may be a large upload."""
     pace.DiscardUnknownFields()
     return pb.Pace.FromString(pace.SerializeToString())
+
+
+Activity = PipelineActivity  # SHIM

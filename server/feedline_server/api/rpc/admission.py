@@ -1,15 +1,29 @@
-"""Counts the calls in flight, turns away those beyond the limits, and all while draining. For the event loop only."""
+"""Lets calls in: counts them against the server's limits, and receives their requests. Use it from one event loop."""
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, TypeAlias, TypeVar
 
-from feedline_server.host.limits import Limits
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from feedline import InvalidRequestError
+from feedline.v1 import feedline_pb2 as pb
+from feedline_server.api.rpc.progress import PROGRESS_SECONDS
+from feedline_server.engine.gate import Claim, FairGate
+from feedline_server.host.limits import UPLOADS_AT_ONCE, Limits
+
+GrpcContext: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+_M = TypeVar("_M", bound=Message)
+SLOW_UPLOAD_SECONDS = 10.0
+_REQUEST_BYTES = 1 << 20
+_QUEUED = pb.Chunk(progress=pb.Progress(stage="queue")).SerializeToString()
 
 
 class BusyError(Exception):
-    """Nothing is wrong with the call. It can be repeated, here or on another server."""
+    """The server cannot take a call now. The call is not wrong, and can be repeated here or on another server."""
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(message)
@@ -17,6 +31,8 @@ class BusyError(Exception):
 
 
 class Admission:
+    """Turns away the calls that exceed the limits, and all new calls while the server drains."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._calls = self._requests = 0
@@ -29,7 +45,7 @@ class Admission:
 
     @contextmanager
     def call(self, *, for_batches: bool) -> Iterator[None]:
-        """The other calls are answered at once, so they have no limit, and a full server can still be asked about."""
+        """Count a call. Only calls for batches are limited, so that a full server still answers questions."""
         self.check_open()
         if for_batches and self._requests >= self._limits.requests:
             raise BusyError("requests", f"the server has {self._requests:,} requests in flight, its --max-requests")
@@ -45,7 +61,7 @@ class Admission:
 
     @contextmanager
     def trainer(self, trainer: str) -> Iterator[None]:
-        """Within `call`, once the request has said whose it is."""
+        """Count a call against its trainer's limit. Use it inside `call`, once the request has named the trainer."""
         held, most = self._by_trainer[trainer], self._limits.requests
         if held >= self._limits.trainer_requests:
             raise BusyError(
@@ -62,9 +78,78 @@ class Admission:
                 del self._by_trainer[trainer]
 
     async def drain(self) -> int:
-        """Admit no more, and wait for those in flight. Gives how many have not ended in time."""
+        """Admit no more calls, and wait for those in flight. Return the number that have not ended in time."""
         self._drained = asyncio.Event()
         if self._calls:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._drained.wait(), self._limits.drain_seconds)
         return self._calls
+
+
+class RequestReceiver:
+    """Receives the first message of each call.
+
+    Every method is registered as if its client streamed, which is the same on the wire. gRPC then leaves a request with
+    its sender until it is asked for. So a stranger's request is never received, and an upload only when there is room.
+    """
+
+    def __init__(self, upload_bytes: int) -> None:
+        self._upload_bytes = upload_bytes
+        self._memory = FairGate(UPLOADS_AT_ONCE * upload_bytes, reserve=upload_bytes)
+
+    @asynccontextmanager
+    async def request(self, context: GrpcContext, kind: type[_M]) -> AsyncIterator[_M]:
+        """Receive and parse a request. Until an upload has arrived, it counts as the largest that is allowed."""
+        if kind is not pb.LoadBatchRequest:
+            yield _parse(await _read_promptly(context), kind)
+            return
+        claim = self._memory.claim(context.peer(), self._upload_bytes)
+        try:
+            yield _parse(await self._upload(context, claim), kind, limited=False)
+        finally:
+            claim.release()
+
+    async def _upload(self, context: GrpcContext, claim: Claim) -> object:
+        while not claim.granted.is_set():
+            try:
+                await asyncio.wait_for(claim.granted.wait(), PROGRESS_SECONDS)
+            except TimeoutError:
+                await context.write(_QUEUED)
+        reading = asyncio.ensure_future(context.read())
+        try:
+            await asyncio.wait([reading], timeout=SLOW_UPLOAD_SECONDS)
+            while not reading.done():
+                if self._memory.others_wait(claim.owner):
+                    raise BusyError("slow", "the upload was too slow, and others needed its memory")
+                await asyncio.wait([reading], timeout=PROGRESS_SECONDS)
+        finally:
+            reading.cancel()
+        body = reading.result()
+        claim.shrink(len(body) if isinstance(body, bytes) else 0)
+        return body
+
+
+async def _read_promptly(context: GrpcContext) -> object:
+    """Read a request with a timeout, since a silent call would hold one of the server's --max-requests for ever."""
+    try:
+        async with asyncio.timeout(SLOW_UPLOAD_SECONDS):
+            return await context.read()
+    except TimeoutError:
+        raise BusyError("slow", "the call's request did not arrive") from None
+
+
+async def further_requests(context: GrpcContext, kind: type[_M]) -> AsyncIterator[_M]:
+    """Yield the messages that a call sends after its first."""
+    while isinstance(body := await context.read(), bytes):
+        yield _parse(body, kind)
+
+
+def _parse(body: object, kind: type[_M], *, limited: bool = True) -> _M:
+    if not isinstance(body, bytes):
+        raise InvalidRequestError("the call has no request")
+    if limited and len(body) > _REQUEST_BYTES:
+        raise InvalidRequestError(f"the request has {len(body):,} bytes, and the limit is {_REQUEST_BYTES >> 20} MiB")
+    try:
+        return kind.FromString(body)
+    except DecodeError:
+        raise InvalidRequestError(f"the request is not a valid {kind.__name__}") from None

@@ -15,8 +15,8 @@ from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from feedline._display.terminal import counted
-from feedline._transport.channels import SERVICE
-from feedline_server.api.rpc.intake import Context, further
+from feedline._protocol.rpc import SERVICE
+from feedline_server.api.rpc.admission import GrpcContext, further_requests
 from feedline_server.api.rpc.service import Service
 from feedline_server.api.rpc.statuses import with_statuses
 
@@ -28,11 +28,11 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 30_000),  # Ends the calls of a trainer that has vanished.
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
-    # Holds a request that has not been asked for to its first 64 KiB. The window would grow to many megabytes a call.
+    # Without probing, gRPC takes in only 64 KiB of a request that has not been asked for, and not many megabytes.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.max_frame_size", 1 << 20),
-    ("grpc.compression_enabled_algorithms_bitset", 1),  # None, since a small message could unpack to any size.
-    # Calls that the loop has yet to take up. gRPC would drop some of a burst, and send the oldest to the back.
+    ("grpc.compression_enabled_algorithms_bitset", 1),  # No compression, since its size is unbounded.
+    # These limit the calls that the loop has yet to take up. By default gRPC drops or reorders part of a burst.
     ("grpc.server.max_pending_requests", 8192),
     ("grpc.server.max_pending_requests_hard_limit", 8192),
     ("grpc.server_max_unrequested_time_in_server", 600),
@@ -42,25 +42,26 @@ _log = logging.getLogger("feedline")
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """One for all servers of the process: grpc.aio has a single poller, which does not get on with several loops."""
+    """The event loop of all servers in this process. grpc.aio has one poller, which fails with several loops."""
     loop = asyncio.new_event_loop()
-    # Keeps the poller alive between servers. Shutting it down races with its last event, and logs a traceback.
+    # This keeps the poller alive between servers. Its shutdown races with its last event, and logs a traceback.
     loop.call_soon(grpc.aio.init_grpc_aio)
     threading.Thread(target=loop.run_forever, name="feedline-loop", daemon=True).start()
     return loop
 
 
 def run_on_loop(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    """Run a coroutine on the servers' event loop, and wait for its result."""
     future = asyncio.run_coroutine_threadsafe(coroutine, _loop())
     try:
         return future.result()
     finally:
-        future.cancel()  # If the wait was interrupted.
+        future.cancel()  # The wait may have been interrupted.
 
 
-class Listener:
+class GrpcListener:
     def __init__(self, service: Service, address: str, *, shared: bool = False) -> None:
-        """A port that is `shared` can be bound by further processes, and so by another server without a word."""
+        """A port that is `shared` can be bound by further_requests processes, and so by another server without a word."""
         self._service = service
         self._tls = service.guard.grpc_tls()  # gRPC calls back into this, and does not keep it alive.
         largest = ("grpc.max_receive_message_length", service.limits.upload_bytes + 1024)
@@ -74,7 +75,7 @@ class Listener:
         run_on_loop(self._health.set("", health_pb2.HealthCheckResponse.SERVING))
 
     def close(self) -> None:
-        """Drains first. The port stays open meanwhile, so that health checks and new calls are told why."""
+        """Drain, then stop. The port stays open while draining, so that new calls are told why they are refused."""
         run_on_loop(self._health.enter_graceful_shutdown())
         if left := run_on_loop(self._service.admission.drain()):
             _log.warning("Cutting off %s after --drain-seconds.", counted(left, "call"))
@@ -90,7 +91,7 @@ class Listener:
         }
         handlers = [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
         server: Any = grpc.aio.server(handlers=handlers, options=options)
-        # Gives each a queue of its own, so that it passes a burst of requests for batches. An older gRPC ignores this.
+        # These two methods get queues of their own, to overtake a burst of calls for batches. Older gRPC ignores this.
         for name, method in ((health.SERVICE_NAME, "Check"), (SERVICE.full_name, "ListPipelines")):
             server.add_registered_method_handlers(name, {method: services[name][method]})
         self._server = server
@@ -99,14 +100,16 @@ class Listener:
         return int(port)
 
     def _health_handlers(self) -> dict[str, Any]:
-        """Anyone may call these, so their requests, which could be of any size, are not received. All that one would
-        say is the name of a service, and those have the same status."""
+        """The health service, which never receives its requests, since anyone may send one of any size.
+
+        A request would only name a service, and all services have the same status.
+        """
         request, serialize = health_pb2.HealthCheckRequest(), health_pb2.HealthCheckResponse.SerializeToString
 
-        async def check(requests: object, context: Context) -> Any:
+        async def check(requests: object, context: GrpcContext) -> Any:
             return await self._health.Check(request, context)
 
-        async def watch(requests: object, context: Context) -> Any:
+        async def watch(requests: object, context: GrpcContext) -> Any:
             await self._health.Watch(request, context)
 
         return {
@@ -118,11 +121,14 @@ class Listener:
         names = [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         servicer: Any = reflection.aio.ReflectionServicer(names)
 
-        async def reflect(context: Context) -> None:
+        async def reflect(context: GrpcContext) -> None:
             self._service.scope_of(context)
-            requests = further(context, reflection_pb2.ServerReflectionRequest)
+            requests = further_requests(context, reflection_pb2.ServerReflectionRequest)
             async for response in servicer.ServerReflectionInfo(requests, context):
                 await context.write(response.SerializeToString())
 
         behaviour = with_statuses(reflect, self._service.metrics)
         return {"ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(behaviour)}
+
+
+Listener = GrpcListener  # SHIM

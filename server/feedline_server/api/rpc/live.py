@@ -1,4 +1,4 @@
-"""Sends one pass over a live dataset, as far as the trainer has given credit."""
+"""Sends one pass over a live dataset, as fast as the trainer allows: each request gives credit for some batches."""
 
 import asyncio
 import contextlib
@@ -14,17 +14,17 @@ from feedline import FeedlineError, InvalidRequestError
 from feedline._protocol.layout import Layout
 from feedline._protocol.wire import Payload, encode
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.metrics import PipelineMetrics
-from feedline_server.api.rpc.activity import Activity, Standstill
-from feedline_server.api.rpc.pacing import PROGRESS_SECONDS
+from feedline_server.api.rpc.activity import PipelineActivity
+from feedline_server.api.rpc.progress import PROGRESS_SECONDS, StallDetector
 from feedline_server.core.errors import StorageError
 from feedline_server.core.samples import Slice
+from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.host.limits import Limits
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.sources.live_dataset import LiveReader
 from feedline_server.sources.live_pass import LivePass
 
-_BATCHES_HELD = 2  # Being made, or made and not sent, however much credit there is.
+_BATCHES_HELD = 2  # The most batches that are being made or wait to be sent, however much credit there is.
 
 
 async def deliver_live(
@@ -32,7 +32,7 @@ async def deliver_live(
     first: pb.ReadLiveRequest,
     requests: AsyncIterator[pb.ReadLiveRequest],
     trainer: str,
-    activity: Activity,
+    activity: PipelineActivity,
     limits: Limits,
     write: Callable[[bytes], Awaitable[None]],
 ) -> None:
@@ -72,14 +72,14 @@ def _layout(request: pb.ReadLiveRequest, reader: LiveReader, limits: Limits) -> 
 
 
 @dataclass(frozen=True)
-class _Made:
+class _EncodedBatch:
     payload: Payload
     chunks: list[bytes]
     began: float
 
 
 class _LiveDelivery:
-    """The dataset runs in a thread of its own, since it may block for any time. All else is on the event loop."""
+    """Runs the dataset in a thread of its own, since it may block for any time, and sends from the event loop."""
 
     def __init__(
         self, pipeline: CompiledPipeline, reader: LiveReader, layout: Layout, metrics: PipelineMetrics
@@ -87,13 +87,13 @@ class _LiveDelivery:
         self._pipeline, self._reader, self._layout, self._metrics = pipeline, reader, layout, metrics
         self._pass = LivePass(reader, layout)
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
-        self._made: deque[_Made | BaseException | None] = deque()  # None is the end.
+        self._made: deque[_EncodedBatch | BaseException | None] = deque()  # None marks the end.
         self._room = threading.Semaphore(_BATCHES_HELD)
         self._credit, self._more_credit, self._closed = 0, True, False
-        self.standstill = Standstill()
+        self.stall_detector = StallDetector()
 
     def count(self, *, made: bool) -> int:
-        ready = sum(isinstance(item, _Made) for item in self._made.copy())
+        ready = sum(isinstance(item, _EncodedBatch) for item in self._made.copy())
         return ready if made else max(self._credit - ready, 0)
 
     def grant(self, batches: int) -> None:
@@ -111,7 +111,7 @@ class _LiveDelivery:
             )
         threading.Thread(target=self._run, name="feedline-live", daemon=True).start()
         while self._credit or self._more_credit:
-            if self._made and (self._credit or not isinstance(self._made[0], _Made)):
+            if self._made and (self._credit or not isinstance(self._made[0], _EncodedBatch)):
                 if (item := self._made.popleft()) is None:
                     return
                 if isinstance(item, BaseException):
@@ -123,21 +123,21 @@ class _LiveDelivery:
                 async with asyncio.timeout(PROGRESS_SECONDS if self._credit else None):
                     await self._changed.wait()
             except TimeoutError:
-                self.standstill.note(progress := pb.Progress(work_done=self._pass.work_done, stage="dataset"))
+                self.stall_detector.note(progress := pb.Progress(work_done=self._pass.work_done, stage="dataset"))
                 await write(pb.Chunk(progress=progress).SerializeToString())
 
     def close(self) -> None:
-        """The thread ends as soon as the dataset lets go of it."""
+        """Stop the pass. Its thread ends as soon as the dataset returns."""
         self._closed = True
         self._made.clear()
         self._room.release()
 
-    async def _send_batch(self, made: _Made, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def _send_batch(self, made: _EncodedBatch, write: Callable[[bytes], Awaitable[None]]) -> None:
         self._credit -= 1
-        self.standstill.note(None)
+        self.stall_detector.note(None)
         began = time.perf_counter()
         for number, chunk in enumerate(made.chunks, 1):
-            if number == len(made.chunks):  # Before the write, so that a trainer never holds an uncounted batch.
+            if number == len(made.chunks):  # Count the batch before its trainer can hold it.
                 self._metrics.count_sent(made.payload, time.perf_counter() - made.began)
             await write(chunk)
         self._metrics.send_seconds.inc(time.perf_counter() - began)
@@ -164,17 +164,19 @@ class _LiveDelivery:
             payload = self._payload(self._pipeline.route.process(samples))
             payload.decode_seconds = time.perf_counter() - began
             self._metrics.count_processed(len(samples), 0, 0, payload.decode_seconds)
-            self._hand_over(_Made(payload, [chunk for chunk, _ in encode([payload], self._pipeline.outputs)], began))
+            self._hand_over(
+                _EncodedBatch(payload, [chunk for chunk, _ in encode([payload], self._pipeline.outputs)], began)
+            )
 
     def _payload(self, samples: Slice) -> Payload:
-        """Fillers are the batch's own rows over again."""
+        """Make a batch of the samples. With remainder="pad", its own rows are repeated as fillers."""
         names, count = [spec.name for spec in self._pipeline.outputs], len(samples)
         size = max(count, self._layout.batch_size) if self._layout.remainder == "pad" else count
         rows = slice(None) if size == count else np.arange(size) % count
         lengths = {name: samples.lengths[name][rows] for name in names if name in samples.lengths}
         return Payload(samples.ids[rows], np.arange(size) < count, [samples.fields[n][rows] for n in names], lengths)
 
-    def _hand_over(self, item: _Made | BaseException | None) -> None:
+    def _hand_over(self, item: _EncodedBatch | BaseException | None) -> None:
         if not self._closed:
             self._made.append(item)
             self._loop.call_soon_threadsafe(self._changed.set)

@@ -1,7 +1,13 @@
-"""The calls of the Feedline service: lets each in, checks its request, and hands it to the engine."""
+"""Answers the calls of the Feedline service.
 
+Every call enters at `Service._let_in`, which checks its token and the server's limits. A call for batches goes on to
+`_read_batches`, which checks its request and starts a `Delivery`.
+"""
+
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import closing, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,77 +15,133 @@ import grpc
 import numpy as np
 
 from feedline import InvalidRequestError, StateMismatchError
+from feedline._protocol.arguments import pipeline_name
 from feedline._protocol.layout import Cursor, Layout
+from feedline._protocol.rpc import SERVICE
 from feedline._protocol.schema import info_to_message, leaves
 from feedline._protocol.wire import MAX_KEYS_PER_CALL, encode
-from feedline._transport.channels import SERVICE
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.access import Guard, Scope
-from feedline_server.api.metrics import Metrics
-from feedline_server.api.rpc.activity import Activity
-from feedline_server.api.rpc.admission import Admission, BusyError
-from feedline_server.api.rpc.call import Call
-from feedline_server.api.rpc.delivery import Delivery
-from feedline_server.api.rpc.intake import Context, Intake, further
+from feedline_server.api.access import Guard, OutOfScopeError, Scope
+from feedline_server.api.reports import ProcessReport
+from feedline_server.api.rpc.activity import PipelineActivity
+from feedline_server.api.rpc.admission import Admission, BusyError, GrpcContext, RequestReceiver, further_requests
+from feedline_server.api.rpc.delivery import Delivery, WriteTimeouts
 from feedline_server.api.rpc.live import deliver_live
-from feedline_server.api.rpc.pacing import Pacer
-from feedline_server.api.rpc.patience import Patience
+from feedline_server.api.rpc.progress import ProgressPacer
 from feedline_server.api.rpc.statuses import with_statuses
+from feedline_server.core.errors import StorageError
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Ids
-from feedline_server.engine.job import Composed, StreamSpec
+from feedline_server.engine.job import LoadedItems, StreamSpec
 from feedline_server.engine.labels import read_labels
-from feedline_server.host.limits import Limits
-from feedline_server.host.team import Team
+from feedline_server.engine.metrics import Metrics
+from feedline_server.engine.pipeline_set import PipelineSet
+from feedline_server.host.limits import Limits, ProcessPlan
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.server.editions.edition import Edition
-from feedline_server.server.processes.reports import Report
+from feedline_server.pipelines.content import has_output
 
 MAX_STEPS = 1024
-_Answer: TypeAlias = Callable[[Any, Call], Awaitable[bytes | None]]
+_Answer: TypeAlias = Callable[[Any, "Call"], Awaitable[bytes | None]]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call that has been let in. It keeps the pipelines that were current then, whatever is reloaded meanwhile."""
+
+    context: GrpcContext
+    trainer: str
+    scope: Scope
+    pipeline_set: PipelineSet
+    admission: Admission
+    pacer: ProgressPacer
+
+    def names(self) -> list[str]:
+        """The pipelines that the call's token is for."""
+        return self.scope.among(self.pipeline_set.catalog.definitions)
+
+    def name(self, asked: str, fingerprint: str = "") -> str:
+        """Resolve a pipeline's name and check access to it. A refusal does not reveal whether the pipeline exists."""
+        if asked and not self.scope.allows(asked):
+            raise OutOfScopeError(f"the token is not for the pipeline {asked[:200]!r}")
+        if asked and fingerprint and asked not in self.pipeline_set.catalog.definitions:
+            raise StateMismatchError(f"it does not serve the pipeline {asked[:200]!r}")
+        return pipeline_name(asked[:10_000] or None, self.names())
+
+    def find(self, asked: str, fingerprint: str = "") -> CompiledPipeline:
+        if (pipeline := self.pipeline_set.catalog.pipelines.get(name := self.name(asked, fingerprint))) is None:
+            raise StorageError(f"the pipeline {name!r} has no samples yet, since its cache is being filled")
+        if fingerprint and not has_output(pipeline.info, fingerprint):
+            raise StateMismatchError(
+                f"its pipeline {pipeline.name!r} has other samples, other steps or another image kernel than the "
+                "stream began with"
+            )
+        return pipeline
+
+    async def await_pipeline(self, asked: str, fingerprint: str, samples: int | None = None) -> CompiledPipeline:
+        """Report progress until the pipeline's caches are full or, for a stream that reads along, have `samples`."""
+        name = self.name(asked, fingerprint)
+        while (warming := self.pipeline_set.warmer.warming(name)) is not None:
+            if warming.error:
+                raise StorageError(f"the server cannot serve {name!r}: {warming.error}")
+            early = self.pipeline_set.catalog.pipelines.get(name)
+            if (
+                early
+                and samples
+                and fingerprint == early.info.early_output_fingerprint
+                and len(early.reader) >= samples
+            ):
+                return early
+            # A cache may take hours to fill, so this call must not hold up a shutdown or a reload.
+            self.admission.check_open()
+            if self.pipeline_set.is_retired:
+                raise BusyError("reloaded", "the server has reloaded its pipelines")
+            progress = pb.Progress(work_done=warming.work_done, stage="warm", key=warming.key)
+            report = partial(self.context.write, pb.Chunk(progress=progress).SerializeToString())
+            await self.pacer.wait(asyncio.Future(), report)
+        return self.find(name, fingerprint)
 
 
 class Service:
-    """Answers UNAVAILABLE until it has an edition, so that the port can be taken before the data is scanned."""
+    """Answers UNAVAILABLE until it has adopted pipelines, so that the port can be bound before the data is scanned."""
 
-    def __init__(self, team: Team, limits: Limits, guard: Guard) -> None:
+    def __init__(self, plan: ProcessPlan, limits: Limits, guard: Guard) -> None:
         self.metrics, self.limits, self.guard = Metrics(), limits, guard
         self.admission = Admission(limits)
-        self._team = team
-        self._pacer = Pacer()
-        self._intake = Intake(limits.upload_bytes)
-        self._edition: Edition | None = None
-        self._activity: dict[str, Activity] = {}  # Also of pipelines that a reload has removed.
+        self._plan = plan
+        self._pacer = ProgressPacer()
+        self._receiver = RequestReceiver(limits.upload_bytes)
+        self._pipeline_set: PipelineSet | None = None
+        self._activity: dict[str, PipelineActivity] = {}  # A pipeline stays here after a reload has removed it.
         self.published: pb.Status | None = None
-        self._patience = Patience()
+        self._write_timeouts = WriteTimeouts()
 
-    async def adopt(self, edition: Edition) -> None:
-        """New calls get these pipelines from now on."""
-        catalog = edition.catalog
+    async def adopt(self, pipeline_set: PipelineSet) -> None:
+        """Serve these pipelines to all new calls."""
+        catalog = pipeline_set.catalog
         new = [name for name in catalog.definitions if name not in self._activity]
-        self._activity = self._activity | {name: Activity(self.metrics, name) for name in new}
+        self._activity = self._activity | {name: PipelineActivity(self.metrics, name) for name in new}
         for name in catalog.definitions:
-            status, is_warm = partial(edition.warmer.status, name), partial(catalog.is_whole, name)
+            status, is_warm = partial(pipeline_set.warmer.status, name), partial(catalog.is_whole, name)
             self._activity[name].metrics.read_warming_from(status, is_warm)
-        before, self._edition = self._edition, edition
+        before, self._pipeline_set = self._pipeline_set, pipeline_set
         if before is not None:
             for name in before.catalog.definitions.keys() - catalog.definitions.keys():
                 self._activity[name].metrics.forget_warming()
             before.retire()
         self.guard.note_served(list(catalog.definitions))
 
-    def report(self) -> Report:
-        """This process's series. May be called from any thread."""
+    def report(self) -> ProcessReport:
+        """The metrics and trainers of this process. Any thread may ask."""
         trainers = {name: activity.trainers() for name, activity in self._activity.items()}
         statuses = {name: activity.status() for name, activity in self._activity.items()}
-        return Report(list(self.metrics.registry.collect()), trainers, statuses)
+        return ProcessReport(list(self.metrics.registry.collect()), trainers, statuses)
 
     def publish(self, status: pb.Status) -> None:
-        """That of the whole server. It is never changed afterwards."""
+        """Set the status of the whole server. The caller must not change it afterwards."""
         self.published = status
 
     def status(self, scope: Scope) -> pb.Status:
-        """May be called from any thread."""
+        """The server's status, with only the pipelines in `scope`. Any thread may ask."""
         if self.published is None:
             raise BusyError("starting", "the server is still opening its pipelines")
         (status := pb.Status()).CopyFrom(self.published)
@@ -88,8 +150,8 @@ class Service:
                 del status.pipelines[index]
         return status
 
-    def scope_of(self, context: Context) -> Scope:
-        """Refuses a stranger."""
+    def scope_of(self, context: GrpcContext) -> Scope:
+        """The pipelines that the call's token is for. Raises if the token is missing or wrong."""
         if self.guard.access.token_file is None:
             return self.guard.scope_of(None)
         metadata: Any = context.invocation_metadata()
@@ -98,7 +160,7 @@ class Service:
         return self.guard.scope_of(token.strip() if scheme.lower() == "bearer" else None)
 
     def handlers(self) -> dict[str, Any]:
-        """Responses are written as bytes, which spares batches a copy."""
+        """The gRPC handler of each method. They write responses as bytes, which spares batches a copy."""
         answers: dict[str, _Answer] = {
             "ListPipelines": self._list_pipelines,
             "ReadBatches": self._read_batches,
@@ -117,23 +179,26 @@ class Service:
             handlers[method.name] = kind(with_statuses(let_in, self.metrics))
         return handlers
 
-    async def _let_in(self, answer: _Answer, kind: Any, for_batches: bool, context: Context) -> bytes | None:
+    async def _let_in(self, answer: _Answer, kind: Any, for_batches: bool, context: GrpcContext) -> bytes | None:
         scope = self.scope_of(context)
         with self.admission.call(for_batches=for_batches):
-            if self._edition is None:
+            if self._pipeline_set is None:
                 raise BusyError("starting", "the server is still opening its pipelines")
-            async with self._intake.request(context, kind) as request:
+            async with self._receiver.request(context, kind) as request:
                 trainer = getattr(request, "trainer", pb.Trainer()).id[:64] or context.peer()
-                with self.admission.trainer(trainer) if for_batches else nullcontext(), self._edition.in_use() as used:
+                with (
+                    self.admission.trainer(trainer) if for_batches else nullcontext(),
+                    self._pipeline_set.in_use() as used,
+                ):
                     return await answer(request, Call(context, trainer, scope, used, self.admission, self._pacer))
 
     async def _list_pipelines(self, request: pb.ListPipelinesRequest, call: Call) -> bytes:
-        team, names, listed = self._team, call.names(), call.edition.listed
-        who = pb.ListPipelinesResponse(threads=team.threads, processes=team.processes, process=team.process)
+        plan, names, listed = self._plan, call.names(), call.pipeline_set.listed
+        who = pb.ListPipelinesResponse(threads=plan.threads, processes=plan.processes, process=plan.process)
         parts = [who.SerializeToString()]
         for name in () if request.omit_pipelines else names:  # Messages merge when they are joined.
             if (part := listed.get(name)) is None:
-                info = call.edition.warmer.info(name)
+                info = call.pipeline_set.warmer.info(name)
                 part = pb.ListPipelinesResponse(pipelines=[info_to_message(info)]).SerializeToString()
                 if info.warming is None:
                     listed[name] = part
@@ -160,9 +225,9 @@ class Service:
 
     async def _load_batch(self, request: pb.LoadBatchRequest, call: Call) -> None:
         pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint)
-        pipeline, ids = await call.edition.composer.compose(pipeline, request)
-        layout, composed = Layout(len(ids), len(ids)), Composed(request.position, ids)
-        stream = StreamSpec(pipeline, layout, request.seed, False, call.trainer, composed)
+        pipeline, ids = await call.pipeline_set.composer.compose(pipeline, request)
+        layout, items = Layout(len(ids), len(ids)), LoadedItems(request.position, ids)
+        stream = StreamSpec(pipeline, layout, request.seed, False, call.trainer, items)
         await self._deliver(stream, Cursor(0, 0), 1, request.trainer, call)
 
     async def _read_live(self, first: pb.ReadLiveRequest, call: Call) -> None:
@@ -172,23 +237,23 @@ class Service:
             self.scope_of(call.context).among([pipeline.name])  # A pass may outlast its token.
             await call.context.write(chunk)
 
-        requests, activity = further(call.context, pb.ReadLiveRequest), self._activity[pipeline.name]
+        requests, activity = further_requests(call.context, pb.ReadLiveRequest), self._activity[pipeline.name]
         await deliver_live(pipeline, first, requests, call.trainer, activity, self.limits, write)
 
     async def _deliver(self, stream: StreamSpec, start: Cursor, steps: int, report: pb.Trainer, call: Call) -> None:
         pipeline = stream.pipeline
-        # Of an epoch that has only two steps, and spreads them, the second may have the longer batch.
+        # If an epoch has only two steps and spreads them, the second may have the longer batch.
         rows = max(stream.layout.rows(0), stream.layout.rows(start.position))
         self.limits.check_batch(rows, max(pipeline.row_bytes, pipeline.batch_step_bytes))
         activity = self._activity[pipeline.name]
         activity.hear(stream.trainer, report, stream.layout)
-        delivery = Delivery(call.edition.scheduler, self._patience, stream, start, steps, activity.metrics)
+        delivery = Delivery(call.pipeline_set.scheduler, self._write_timeouts, stream, start, steps, activity.metrics)
         with closing(delivery), activity.delivering(stream.trainer, delivery):
             await delivery.send(call.context.write, call.pacer)
 
     async def _read_labels(self, request: pb.ReadLabelsRequest, call: Call) -> None:
         pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint)
-        async for payload in read_labels(call.edition.scheduler, pipeline, request.first_id, call.trainer):
+        async for payload in read_labels(call.pipeline_set.scheduler, pipeline, request.first_id, call.trainer):
             for chunk, _ in encode([payload], leaves(pipeline.sample_info.labels)):
                 await call.context.write(chunk)
 

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import grpc
 
 from feedline import FeedlineError
-from feedline._protocol.status import ERROR_TRAILER, ERRORS, OUTAGE_TRAILER
+from feedline._protocol.errors import ERROR_TRAILER, ERRORS, OUTAGE_TRAILER
 from feedline_server.api.access import OutOfScopeError, StrangerError
-from feedline_server.api.metrics import Metrics
-from feedline_server.api.rpc.admission import BusyError
-from feedline_server.api.rpc.intake import Context
+from feedline_server.api.rpc.admission import BusyError, GrpcContext
 from feedline_server.core.errors import OutageError, StorageError
+from feedline_server.engine.metrics import Metrics
 
 _MAX_DETAILS = 2000  # A status travels in a header, and gRPC drops those above 8 KB.
 _log = logging.getLogger("feedline")
@@ -22,15 +21,15 @@ class _Status(NamedTuple):
     code: grpc.StatusCode
     details: str
     refusal: str | None = None
-    """The reason under which it is counted."""
+    """The reason under which the metrics count the call as refused."""
     trailer: str | None = None
     trailer_key: str = ERROR_TRAILER
 
 
-def with_statuses(answer: Callable[[Context], Awaitable[bytes | None]], metrics: Metrics) -> Any:
-    """The behaviour of a method whose client streams."""
+def with_statuses(answer: Callable[[GrpcContext], Awaitable[bytes | None]], metrics: Metrics) -> Any:
+    """Wrap `answer` as a gRPC handler that ends its call with the status for any error."""
 
-    async def behaviour(requests: object, context: Context) -> bytes | None:
+    async def behaviour(requests: object, context: GrpcContext) -> bytes | None:
         try:
             return await answer(context)
         except grpc.aio.BaseError:
@@ -39,7 +38,7 @@ def with_statuses(answer: Callable[[Context], Awaitable[bytes | None]], metrics:
             status = _status_of(error)
         if status.refusal is not None:
             metrics.count_refusal(status.refusal)
-        # Outside the `except`: gRPC keeps what `abort` raises in a cycle, and that would keep the request too.
+        # gRPC keeps what `abort` raises in a cycle. Inside the `except`, that would keep the request alive too.
         details = status.details.encode(errors="backslashreplace")[:_MAX_DETAILS].decode(errors="ignore")
         trailers = ((status.trailer_key, status.trailer),) if status.trailer else ()
         return await context.abort(status.code, details, trailers)

@@ -1,4 +1,4 @@
-"""Asks what is served, and waits for a pipeline whose cache is being filled."""
+"""Asks the servers which pipelines they have, and waits for a pipeline whose cache is being filled."""
 
 import sys
 import time
@@ -14,11 +14,13 @@ from feedline.v1 import feedline_pb2 as pb
 
 _POLL_SECONDS = 0.1
 _FIRST_LINE_SECONDS, _LINE_SECONDS = 2.0, 10.0
-_Vet: TypeAlias = Callable[[PipelineInfo], object]
-"""Raises if a server's pipeline is not the one wanted."""
+_Check: TypeAlias = Callable[[PipelineInfo], object]
+"""A function that raises if a server's pipeline is not the one wanted."""
 
 
-class Listing:
+class PipelineFinder:
+    """Finds pipelines on a client's servers. `latest` holds the last answer that was used."""
+
     def __init__(self, servers: Servers) -> None:
         self.servers = servers
         self.latest: dict[str, PipelineInfo] = {}
@@ -28,37 +30,37 @@ class Listing:
         self.latest = latest = next(self._listings(hurry=True))
         return dict(latest)
 
-    def find(self, name: str | None, vet: _Vet = lambda info: None) -> PipelineInfo:
-        """The pipeline of the first server where it is whole and passes `vet`; or else of one where it is warming."""
-        found = self._survey(name, None, vet, hurry=False)
+    def find(self, name: str | None, check: _Check = lambda info: None) -> PipelineInfo:
+        """The pipeline from the first server where it is ready and passes `check`, or else from one that fills it."""
+        found = self._survey(name, None, check, hurry=False)
         return found if isinstance(found, PipelineInfo) else found[0][0]
 
     def await_samples(
         self,
         name: str | None,
         samples: int | None,
-        vet: _Vet = lambda info: None,
-        check: Callable[[], None] = lambda: None,
+        check: _Check = lambda info: None,
+        while_waiting: Callable[[], None] = lambda: None,
     ) -> PipelineInfo:
-        """The pipeline, once some server has `samples` of it; or, with None, all. `check` may end the wait."""
+        """Wait until a server has `samples` of the pipeline's samples, or all for None. `while_waiting` may raise."""
         began, idle, before = time.monotonic(), 0.0, None
-        while not isinstance(found := self._survey(name, samples, vet, hurry=True), PipelineInfo):
+        while not isinstance(found := self._survey(name, samples, check, hurry=True), PipelineInfo):
             work_done = [warming.work_done for _, warming in found]
-            # Counted in pauses and not by the clock, so that the time this process is suspended is not.
+            # Pauses are counted, and not the clock, so that a suspension of this process is no timeout.
             idle, before = idle + _POLL_SECONDS if work_done == before else 0.0, work_done
             info, warming = max(found, key=lambda each: each[1].done)
             if idle >= self.servers.timeout:
                 raise self._stalled(warming)
             if time.monotonic() - began > _FIRST_LINE_SECONDS:
                 self._show(info.name, warming)
-            check()
+            while_waiting()
             time.sleep(_POLL_SECONDS)
         return found
 
     def _survey(
-        self, name: str | None, samples: int | None, vet: _Vet, *, hurry: bool
+        self, name: str | None, samples: int | None, check: _Check, *, hurry: bool
     ) -> PipelineInfo | list[tuple[PipelineInfo, Warming]]:
-        """The first that will do, or all that yet may. With neither, it raises what is wrong with the first."""
+        """The first usable pipeline, or else those whose caches are filling. With neither, raise the first error."""
         unfinished: list[tuple[PipelineInfo, Warming]] = []
         errors: list[FeedlineError] = []
         for pipelines in self._listings(hurry=hurry):
@@ -67,7 +69,7 @@ class Listing:
                 if (warming := info.warming) is not None and warming.error:
                     raise UnavailableError(f"the server cannot serve {info.name!r}: {warming.error}")
                 if warming is None or (samples is not None and warming.readable >= samples):
-                    vet(info)
+                    check(info)
                     self.latest = pipelines
                     return info
                 unfinished.append((info, warming))
@@ -81,7 +83,7 @@ class Listing:
         answers = self.servers.answers("ListPipelines", pb.ListPipelinesRequest(), hurry=hurry)
         for number, (server, answer) in enumerate(answers):
             server.note_size(response := pb.ListPipelinesResponse.FromString(answer))
-            if not number and server.process_count > 1:  # The others are searched when they are first used.
+            if not number and server.process_count > 1:  # Other servers' processes are found on first use.
                 server.processes.refresh()
             yield {message.name: info_from_message(message) for message in response.pipelines}
 
