@@ -3,6 +3,7 @@
 import json
 from itertools import combinations
 
+import grpc
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -10,7 +11,12 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
+from feedline._protocol.layout import Layout
+from feedline._protocol.schema import leaves
+from feedline._protocol.wire import ChunkDecoder
+from feedline.v1 import feedline_pb2 as pb
 from feedline_server.host.tensorflow import import_tensorflow
+from tests.api.rpc.calls import ask
 from tests.folders import file_of, label_of, numbered_folder, numbers_in
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
@@ -208,3 +214,37 @@ def test_a_batch_is_padded_to_the_longest_of_the_rows_that_stay(client):
     batch = client.peek("sentences", 5)
     assert batch.features["words"].tolist() == [[0, 0, 0, 0], [1, 1, 0, 0], [2, 2, 2, 0], [3, 3, 3, 3]]
     assert batch.lengths["words"].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("name", ["photos21", "table21"])
+@pytest.mark.parametrize(
+    ("remainder", "expected"),
+    [
+        ("REMAINDER_KEEP", [[None, None, 7, 8, 9], [15, 16, None, None, None], [None]]),
+        ("REMAINDER_EXACT", [[7, 8, 9], [13, 14, 15], [None]]),
+    ],
+)
+def test_one_call_for_a_whole_epoch_gets_what_the_protocol_describes(client, name, remainder, expected):
+    """Clients of the first release ask for REMAINDER_KEEP. None stands for a filler."""
+    request = pb.ReadBatchesRequest(
+        pipeline=name, batch_size=5, rank=1, world_size=2, steps=3, shuffle=False, remainder=remainder
+    )
+    with grpc.insecure_channel(client.server.target) as channel:
+        _, _, chunks = ask(channel, "ReadBatches", request)
+    info = client.pipelines()[name]
+    decoder = ChunkDecoder(leaves(info.features, info.labels))
+    payloads = [payload for event in map(decoder.feed, chunks) if isinstance(event, list) for payload in event]
+    received = [np.where(payload.valid, payload.ids, None).tolist() for payload in payloads]
+    assert received == expected
+
+
+def test_a_server_of_the_first_release_refuses_with_advice_and_still_pads(client, monkeypatch):
+    def first_release(*arguments, from_wire=Layout.from_wire):
+        if arguments[-1] > pb.ReadBatchesRequest.REMAINDER_DROP:
+            raise feedline.InvalidRequestError(f"unknown remainder {arguments[-1]}")
+        return from_wire(*arguments)
+
+    monkeypatch.setattr(Layout, "from_wire", first_release)
+    with pytest.raises(feedline.InvalidRequestError, match=r'earlier release.*Upgrade the server.*remainder="pad"'):
+        client.peek("table9")
+    assert next(client.stream("table9", batch_size=12, remainder="pad")).valid.sum() == 9

@@ -112,3 +112,24 @@ def test_the_client_refuses_sizes_that_only_seem_to_add_up(dtype, shape, rest, d
     decoder = ChunkDecoder([FieldSpec("x", np.dtype(dtype), (None,) * (len(shape) - 1))])
     with pytest.raises(FeedlineError, match="malformed"):
         decoder.feed(pb.Chunk(headers=[header], data=bytes(9) + data).SerializeToString())
+
+
+@pytest.mark.parametrize(
+    ("rows", "left_out", "bad_rows", "is_sound"),
+    [
+        (2, 2, [0, 3], True),
+        (1, 3, [0, 1, 2, 3], True),
+        (2, 1, [0], False),
+        (2, 2, [0], False),
+        (2, 2, [0, 4], False),
+        (0, 4, [0, 1, 2, 3], False),
+    ],
+)
+def test_a_batch_may_be_short_only_by_its_bad_samples_and_never_empty(rows, left_out, bad_rows, is_sound):
+    header = pb.BatchHeader(rows=rows, rows_left_out=left_out, errors=[pb.BadSample(row=row) for row in bad_rows])
+    chunk, decoder = pb.Chunk(headers=[header], data=bytes(9 * rows)).SerializeToString(), ChunkDecoder([], None, 8, 4)
+    if is_sound:
+        assert [(len(payload.ids), payload.rows_asked) for payload in decoder.feed(chunk)] == [(rows, 4)]
+    else:
+        with pytest.raises(FeedlineError, match="malformed"):
+            decoder.feed(chunk)

@@ -102,7 +102,7 @@ class Stream:
         raise StopIteration
 
     def by_epoch(self) -> Iterator["Epoch"]:
-        """Yield an iterator for each remaining epoch. Moving on to the next skips the rest of the current epoch."""
+        """Yield an iterator for each remaining epoch. Moving on skips the rest of the current epoch."""
         iter(self)
         while not self._is_at_end():
             epoch = self._cursor.epoch
@@ -111,7 +111,7 @@ class Stream:
         self._ended = True
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the caller stands, for `Client.stream(state=...)`. It is small, fits JSON, and is equal on all ranks."""
+        """Where the caller stands, for `Client.stream(state=...)`. It is small, plain JSON, and equal on all ranks."""
         if (state := self._feed.state_at(self._cursor)) is None:
             raise InvalidRequestError(f"{self._feed.info.name!r} is a live dataset, so its streams cannot be resumed")
         return state

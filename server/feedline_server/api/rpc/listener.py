@@ -61,7 +61,7 @@ def run_on_loop(coroutine: Coroutine[Any, Any, _T]) -> _T:
 
 class GrpcListener:
     def __init__(self, service: Service, address: str, *, shared: bool = False) -> None:
-        """A port that is `shared` can be bound by further_requests processes, and so by another server without a word."""
+        """Other processes can bind a `shared` port too, and so can another server, without any error."""
         self._service = service
         self._tls = service.guard.grpc_tls()  # gRPC calls back into this, and does not keep it alive.
         largest = ("grpc.max_receive_message_length", service.limits.upload_bytes + 1024)
