@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from feedline_server.cache import manifest
+from feedline_server.cache import entries
 from feedline_server.cache.entries import describe, obtain, remove
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.progress import silent
@@ -61,7 +61,7 @@ def test_a_damaged_entry_is_rebuilt(tmp_path, name, damage):
 
 def test_an_entry_of_another_version_is_rebuilt(tmp_path, monkeypatch):
     get(tmp_path / "e", b"first")
-    monkeypatch.setattr(manifest, "VERSION", manifest.VERSION + 1)
+    monkeypatch.setattr(entries, "VERSION", entries.VERSION + 1)
     assert get(tmp_path / "e", b"second") == b"second"
 
 

@@ -11,7 +11,7 @@ from tests.requirements import require
 @pytest.fixture(scope="session")
 def extension():
     name = "feedline_server.kernels._native"
-    require(importlib.util.find_spec(name), "needs the native kernel: see docs/images.md")
+    require(importlib.util.find_spec(name), "needs the native kernel: see docs/guides/images.md")
     return importlib.import_module(name)
 
 

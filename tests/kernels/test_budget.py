@@ -4,7 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from feedline_server.kernels.budget import DECODE_BUDGET, MemoryBudget
+from feedline_server.kernels.budget import MemoryBudget
+from feedline_server.kernels.loading import load_kernel, painter_for
 from tests.kernels.pictures import encode, jpeg, photo, render
 
 
@@ -25,7 +26,7 @@ def queue_up(budget, size, granted):
 
 
 def test_claims_wait_their_turn_and_one_above_the_limit_runs_alone():
-    budget, granted = MemoryBudget(100), []
+    budget, granted = MemoryBudget(100, exempt=0), []
     with budget.claim(60), budget.claim(30):
         threads = [queue_up(budget, 500, granted), queue_up(budget, 5, granted)]
         assert granted == []
@@ -45,7 +46,7 @@ def test_small_claims_pass_a_full_budget():
 
 
 def test_a_failure_gives_its_claim_back():
-    budget = MemoryBudget(100)
+    budget = MemoryBudget(100, exempt=0)
     with pytest.raises(KeyError), budget.claim(100):
         raise KeyError
     assert budget._held == 0
@@ -61,6 +62,12 @@ def test_cpu_kernels_claim_at_least_the_decoded_picture(name, file, monkeypatch,
         claims.append(size)
         yield
 
-    monkeypatch.setattr(DECODE_BUDGET, "claim", claim)
+    monkeypatch.setattr(kernel.budget, "claim", claim)
     render(kernel, file)
     assert max(claims) >= 50 * 60 * 3
+
+
+def test_each_kernel_has_a_budget_of_its_own_which_its_painter_shares():
+    small, large = load_kernel(decode_bytes=100), load_kernel(decode_bytes=200)
+    assert (small.budget.limit, large.budget.limit) == (100, 200)
+    assert painter_for(small).budget is small.budget

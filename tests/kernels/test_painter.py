@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from feedline_server.kernels.loading import painter_for
 from feedline_server.kernels.operations import MAX_ENTRY, Kind, operation
-from feedline_server.kernels.painters import painter_for
 from feedline_server.kernels.reference_painter import ReferencePainter
 from tests.kernels.pictures import examples, photo
 

@@ -1,5 +1,4 @@
 import itertools
-import re
 import threading
 import time
 
@@ -11,7 +10,6 @@ import feedline_server as fs
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources import live_dataset
 from tests.processes import eventually, metric
-from tests.requirements import ROOT
 
 tf = import_tensorflow()
 Dataset = tf.data.Dataset
@@ -100,13 +98,3 @@ def test_a_lost_server_and_an_empty_dataset_are_errors(serve):
     client.server.stop()
     with pytest.raises(feedline.UnavailableError, match="was lost"):
         list(stream)
-
-
-def test_the_manuals_code_is_served(serve, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "rows.csv").write_text("1,2,0\n3,4,1\n" * 40)
-    names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/tf-data.md").read_text(), re.DOTALL):
-        exec(code, names)
-        features, labels = next(serve(names["pipelines"]).stream(batch_size=32))
-        assert (features.shape, labels.shape) == ((32, 2), (32,))

@@ -13,7 +13,7 @@ import pytest
 import feedline_server as fs
 from feedline_server.cache.packs import load_pack
 from feedline_server.storage.tfrecord_frames import crc32c, header_of, trailer_of
-from feedline_server.user_code.object_state import digest_of_state
+from feedline_server.user_code.survey import digest_of_state
 from tests.adapters.frameworks import require_packages
 from tests.processes import run_python
 
@@ -209,7 +209,7 @@ def test_an_object_that_cannot_be_digested_needs_a_version_only_where_it_is_cach
 def test_the_state_of_a_model_has_one_digest_in_every_process():
     require_packages("torch")
     code = (
-        "import torch; from feedline_server.user_code.object_state import digest_of_state\n"
+        "import torch; from feedline_server.user_code.survey import digest_of_state\n"
         "for seed in (1, 1, 2): torch.manual_seed(seed); print(digest_of_state(torch.nn.Linear(2, 2)))"
     )
     first, same, other = run_python(code).split()

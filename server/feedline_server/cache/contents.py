@@ -1,38 +1,47 @@
 """Which samples each input of some work has come to, and where they lie."""
 
+import ctypes
+import errno
+import mmap
 import os
 import pickle
+import sys
 import threading
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.cache.encoding import Decoder, Form
-from feedline_server.cache.packs import PLACE, Pack
-from feedline_server.cache.work import Work
+from feedline_server.cache.encoding import Form, SampleDecoder
+from feedline_server.cache.packs import PLACE, DamagedError, Pack, checked, span_of
+from feedline_server.cache.work import CachedWork
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.fingerprint import digest
-from feedline_server.core.nesting import MisfitError
+from feedline_server.core.nesting import Array, MisfitError, ObservedSchema
 from feedline_server.core.samples import Ids
-from feedline_server.core.signature import Signature
 
 MISSING, FAILED = -1, -2  # In place of a pack's number.
+_MOST_MAPS = 16_384  # Linux allows a process about 65,000.
+_MADV_POPULATE_READ = 22  # Since Linux 5.14.
+_madvise = ctypes.CDLL(None, use_errno=True).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 @dataclass(frozen=True, slots=True)
 class PackFile:
     path: str
-    decoder: Decoder
+    decoder: SampleDecoder
 
 
-class Contents:
+class CacheContents:
     """Ids follow the order of the inputs, whatever order they are done in. So the samples that can be read are those
     before the first input that is missing."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: CachedWork) -> None:
         self._work = work
         self._lock = threading.Lock()
         self.inputs = len(work.keys)
@@ -41,11 +50,11 @@ class Contents:
         self._firsts = np.zeros(self.inputs, np.int64)  # In `_places`.
         self._starts = np.zeros(self.inputs + 1, np.int64)  # The id of each ready input's first sample.
         self._places, self._placed = np.empty(0, PLACE), 0
-        self._decoders: dict[tuple[Form, ...], Decoder] = {}  # Most packs have the same forms.
+        self._decoders: dict[tuple[Form, ...], SampleDecoder] = {}  # Most packs have the same forms.
         self._ready = 0
         self.packs: list[PackFile] = []
         self.failures: dict[int, BadSampleError] = {}
-        self.signature = Signature()
+        self.signature = ObservedSchema()
         self.in_bodies: frozenset[str] = frozenset()
         self.done = self.samples = self.bad_samples = self.stored_bytes = 0
 
@@ -131,9 +140,9 @@ class Contents:
             self.packs = [PackFile(str(folder / name), self._decoder_of(forms)) for name, forms in packs]
             self.failures = {index: BadSampleError(*failure) for index, failure in failures.items()}
 
-    def _decoder_of(self, forms: tuple[Form, ...]) -> Decoder:
+    def _decoder_of(self, forms: tuple[Form, ...]) -> SampleDecoder:
         if forms not in self._decoders:
-            self._decoders[forms] = Decoder(forms)
+            self._decoders[forms] = SampleDecoder(forms)
         return self._decoders[forms]
 
     def _digest(self, inputs: Ids) -> str:
@@ -167,3 +176,60 @@ def _ranges(starts: Ids, counts: Ids) -> Ids:
     """Runs of numbers, one after another."""
     numbers: Ids = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
     return numbers
+
+
+class MappedPacks:
+    """A page fault would wait for the disk with the GIL held, and would end the process if the disk failed or the file
+    had been cut. So pages are brought in beforehand, by a call that has neither fault. That leaves a file which is cut
+    in the moment between that call and the resize: Feedline itself only ever renames and deletes packs."""
+
+    def __init__(self) -> None:
+        self._usable = sys.platform == "linux"
+        self._map = lru_cache(_MOST_MAPS)(_map)
+
+    def view(self, pack: int, path: str, size: int, offset: int) -> Array | None:
+        """None if these bytes have to be read in the ordinary way. `pack` tells files apart that had one path."""
+        if not self._usable:
+            return None
+        data, address = self._map(pack, path)
+        if offset + size > len(data):
+            return None
+        if _madvise(address + offset - (rest := offset % mmap.PAGESIZE), size + rest, _MADV_POPULATE_READ):
+            self._usable = ctypes.get_errno() != errno.EINVAL
+            return None
+        return data[offset : offset + size]
+
+
+class SampleReader:
+    """For one thread. It keeps the last pack open, since samples in their order mostly lie in one."""
+
+    def __init__(self, contents: CacheContents, names: Collection[str], mappings: MappedPacks | None = None) -> None:
+        self._packs, self._names, self._mappings = contents.packs, names, mappings
+        self._with_body = not contents.in_bodies.isdisjoint(names)
+        self._open: tuple[int, int] | None = None  # A pack's number, and its file.
+
+    def read(self, number: int, place: Sequence[int]) -> dict[str, Array] | BadSampleError | None:
+        """None if the pack is damaged or gone."""
+        pack, span = self._packs[number], span_of(place, self._with_body)
+        try:
+            if self._mappings is None or (data := self._mappings.view(number, pack.path, *span)) is None:
+                if self._open is None or self._open[0] != number:
+                    self.close()
+                    self._open = number, os.open(pack.path, os.O_RDONLY)
+                data = np.frombuffer(os.pread(self._open[1], *span), np.uint8)
+            return pack.decoder.decode(*checked(data, place, self._with_body), self._names)
+        except (DamagedError, FileNotFoundError):
+            return None
+
+    def close(self) -> None:
+        if self._open is not None:
+            os.close(self._open[1])
+            self._open = None
+
+
+def _map(pack: int, path: str) -> tuple[Array, int]:
+    import pyarrow as pa  # A server that maps no pack starts sooner without it.
+
+    with pa.memory_map(path) as file:  # Unlike Python's own, this keeps no file descriptor.
+        buffer = file.read_buffer()
+    return np.frombuffer(buffer, np.uint8), buffer.address

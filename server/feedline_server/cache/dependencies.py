@@ -43,7 +43,7 @@ class Dependencies:
             self.noted.append((key, state))
 
 
-class Ledger:
+class DependencyLog:
     """Writes the records of one work's packs, and checks those that it finds."""
 
     def __init__(self, parts: Sequence[Dependencies] = ()) -> None:

@@ -25,7 +25,7 @@ _SMALL_BYTES = 512
 _BAD = b"\xff" * 4
 
 
-class Encoder:
+class SampleEncoder:
     def __init__(self) -> None:
         self._numbers: dict[Form, int] = {}
 
@@ -54,7 +54,7 @@ def bad_head(error: BadSampleError) -> bytes:
     return _BAD + f"{error.reason} {error.cause}".encode(errors="backslashreplace")
 
 
-class Decoder:
+class SampleDecoder:
     def __init__(self, forms: Sequence[Form]) -> None:
         self._forms = [
             (

@@ -1,28 +1,53 @@
 """Finds an entry in the cache or builds it, safely beside other processes and whenever one is killed."""
 
 import contextlib
-import fcntl
+import json
 import logging
+import mmap
 import os
+import random
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from feedline_server.cache.manifest import MANIFEST, Entry, UnusableError, load, parse, seal
 from feedline_server.core.errors import PipelineError, unwritable
+from feedline_server.core.fingerprint import digest
+from feedline_server.host.locks import file_lock
 from feedline_server.host.progress import Progress
 
 _log = logging.getLogger("feedline")
 NOTHING_CACHED = "nothing was cached yet"
-_UNFINISHED = ".unfinished"
+_UNFINISHED, _LOCK = ".unfinished", ".lock"
+VERSION = 1
+MANIFEST = "manifest"
+BLOCK_BYTES = 4 << 20
+CHECKED_BLOCKS = 64  # Of each file, at each start. Checking all of a large one would take as long as an epoch.
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    contents: Any
+    """What the builder said about the files, as plain data."""
+    files: Mapping[str, memoryview]
+    """Mapped into memory, so they outlive the entry's removal."""
+    built_because: str | None = None
+    """Set if this process had to build it."""
+
+
+class UnusableError(Exception):
+    """The message says why an entry has to be built again."""
 
 
 class UnwritableError(PipelineError):
     """The cache is full or read-only."""
 
 
-def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: Progress, what: str) -> Entry:
+def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: Progress, what: str) -> CacheEntry:
     """The entry at `folder`, built anew unless it is whole and has this `stamp`.
 
     `build` fills an empty folder with files, and returns the entry's contents. `what` names the entry in messages.
@@ -46,7 +71,7 @@ def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: 
         raise UnwritableError(str(unwritable(what, folder.parent, error))) from None
 
 
-def use(folder: Path, stamp: str) -> Entry:
+def use(folder: Path, stamp: str) -> CacheEntry:
     """The entry as it is, or an UnusableError. The folder's modification time says when it was last used."""
     entry = load(folder, stamp)
     with contextlib.suppress(OSError):
@@ -65,14 +90,13 @@ def describe(folder: Path) -> str | None:
 
 def remove(folder: Path) -> bool:
     """False while the entry is being built. Processes on this machine that are using it go on undisturbed."""
-    with folder.with_suffix(".lock").open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        for each in (folder, folder.with_suffix(_UNFINISHED)):
-            with contextlib.suppress(FileNotFoundError):
-                shutil.rmtree(each)
+    try:
+        with file_lock(folder.with_suffix(_LOCK), timeout=0):
+            for each in (folder, folder.with_suffix(_UNFINISHED)):
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.rmtree(each)
+    except TimeoutError:
+        return False
     return True
 
 
@@ -89,20 +113,77 @@ def _build(folder: Path, stamp: str, build: Callable[[Path], object], what: str)
 
 @contextlib.contextmanager
 def _locked(folder: Path, progress: Progress, what: str) -> Iterator[None]:
-    # The kernel drops the lock when its holder dies. The empty file stays: removing it would let two hold the lock.
-    with folder.with_suffix(".lock").open("ab") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            with progress(f"Waiting for another process to build {what}", "entries", 1) as advance:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                advance(1)
+    lock = file_lock(folder.with_suffix(_LOCK))
+    try:
+        held = lock.acquire(blocking=False)
+    except TimeoutError:
+        with progress(f"Waiting for another process to build {what}", "entries", 1) as advance:
+            held = lock.acquire()
+            advance(1)
+    with held:
         yield
 
 
 def _sweep(parent: Path) -> None:
     """Remove what killed builds have left."""
     for unfinished in parent.glob(f"*{_UNFINISHED}"):
-        with contextlib.suppress(OSError), unfinished.with_suffix(".lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with contextlib.suppress(OSError), file_lock(unfinished.with_suffix(_LOCK), timeout=0):
             shutil.rmtree(unfinished)
+
+
+def seal(folder: Path, stamp: str, contents: object, what: str) -> None:
+    """Write the manifest of the files in `folder`, and see that all is on the disk."""
+    files = {}
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            checksums = [zlib.crc32(block) for block in iter(partial(file.read, BLOCK_BYTES), b"")]
+            files[path.name] = {"size": file.tell(), "checksums": checksums}
+            os.fsync(file.fileno())
+    body = json.dumps({"version": VERSION, "what": what, "stamp": stamp, "files": files, "contents": contents}).encode()
+    with (folder / MANIFEST).open("wb") as manifest:
+        manifest.write(digest(body).encode() + b"\n" + body)
+        manifest.flush()
+        os.fsync(manifest.fileno())
+
+
+def load(folder: Path, stamp: str) -> CacheEntry:
+    try:
+        with ExitStack() as stack:
+            # All files come from one folder, even if another process puts a new one in its place meanwhile.
+            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, handle)
+            manifest = parse(bytes(_map(handle, MANIFEST)))
+            if manifest["version"] != VERSION:
+                raise UnusableError("another version of Feedline wrote it")
+            if manifest["stamp"] != stamp:
+                raise UnusableError("the data has changed")
+            files = {name: _map(handle, name) for name in manifest["files"]}
+    except OSError as error:
+        raise UnusableError(f"it cannot be read: {error.strerror}") from None
+    for name, expected in manifest["files"].items():
+        if len(files[name]) != expected["size"] or not _matches(files[name], expected["checksums"]):
+            raise UnusableError(f'its file "{name}" is damaged')
+    return CacheEntry(manifest["contents"], files)
+
+
+def parse(manifest: bytes) -> Any:
+    checksum, _, body = manifest.partition(b"\n")
+    if checksum != digest(body).encode():
+        raise UnusableError("its manifest is damaged")
+    return json.loads(body)
+
+
+def _map(folder: int, name: str) -> memoryview:
+    file = os.open(name, os.O_RDONLY, dir_fd=folder)
+    try:
+        return memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_READ) if os.fstat(file).st_size else b"")
+    finally:
+        os.close(file)
+
+
+def _matches(data: memoryview, checksums: list[int]) -> bool:
+    blocks = random.Random().sample(range(len(checksums)), min(len(checksums), CHECKED_BLOCKS))
+    return all(zlib.crc32(data[i * BLOCK_BYTES : (i + 1) * BLOCK_BYTES]) == checksums[i] for i in sorted(blocks))
+
+
+Entry = CacheEntry  # SHIM

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import shutil
 import threading
 import time
 from collections import deque
@@ -13,15 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
-from feedline._display.terminal import counted
-from feedline._stream.bad_samples import ALWAYS_ALLOWED
-from feedline_server.cache.contents import Contents
+from feedline import Warming
+from feedline._display.terminal import counted, size_text
+from feedline._protocol.errors import BAD_SAMPLES_ALWAYS_ALLOWED
+from feedline_server.cache.contents import MISSING, CacheContents
 from feedline_server.cache.dependencies import Record
 from feedline_server.cache.entries import NOTHING_CACHED
-from feedline_server.cache.meter import Meter
 from feedline_server.cache.packs import DamagedError, Pack, load_pack
-from feedline_server.cache.stores import CLAIM, Store
-from feedline_server.cache.work import Compute, InputFailedError, Lane, LaneLostError, Lanes, StoppedError, Work
+from feedline_server.cache.stores import CLAIM, PackStore
+from feedline_server.cache.work import CachedWork, Compute, InputFailedError, Lane, LaneLostError, Lanes, StoppedError
 from feedline_server.core.errors import BadSampleError, PipelineError, unwritable
 from feedline_server.core.samples import Ids
 from feedline_server.core.shortening import elided
@@ -33,12 +34,20 @@ _PACK_SECONDS = 0.25  # About what a kill loses in each lane, where a pack has s
 _STOP_SECONDS = 5.0
 _TRACEBACKS_LOGGED = 10
 _log = logging.getLogger("feedline")
+_log = logging.getLogger("feedline")
 
 
-class Fill:
+class UnfilledError(Exception):
+    """A pipeline cannot be opened any further before this cache has more samples."""
+
+    def __init__(self, fill: "CacheFill") -> None:
+        self.fill = fill
+
+
+class CacheFill:
     """Begins with what the store has. `run` adds the rest."""
 
-    def __init__(self, work: Work, cache_dir: Path, progress: Progress) -> None:
+    def __init__(self, work: CachedWork, cache_dir: Path, progress: Progress) -> None:
         self.work = work
         self.stopped = threading.Event()
         self.computed = 0
@@ -49,8 +58,8 @@ class Fill:
         self._counting = threading.Lock()
         self._first_record: Record | None
         outdated: list[str] = []
-        for store in Store.all_of(cache_dir, work.recipe):
-            self.store, self.contents, self._first_record = store, Contents(work), None
+        for store in PackStore.all_of(cache_dir, work.recipe):
+            self.store, self.contents, self._first_record = store, CacheContents(work), None
             store.open(work.what, work.recipe)
             try:
                 self._take_stock(progress)
@@ -61,7 +70,7 @@ class Fill:
             except BaseException:
                 self.close()
                 raise
-        self.meter = Meter(work, self.contents, self.store.folder)
+        self.meter = FillMeter(work, self.contents, self.store.folder)
         if outdated and not self.contents.done:
             self.reasons = outdated[:1]
             _log.info("The cache of %s is computed again, because %s.", work.what, outdated[0])
@@ -254,7 +263,9 @@ class Fill:
         work, failed = self.work, len(self.contents.failures)
         details = f"\n{failure.details}" if failure.details and failed <= _TRACEBACKS_LOGGED else ""
         _log.warning("%s failed on %r: %s%s", work.what, work.name(index), failure.cause, details)
-        if failed == len(work.keys) or failed > max(ALWAYS_ALLOWED, work.max_failed_fraction * len(work.keys)):
+        if failed == len(work.keys) or failed > max(
+            BAD_SAMPLES_ALWAYS_ALLOWED, work.max_failed_fraction * len(work.keys)
+        ):
             raise PipelineError(
                 f"{work.what} failed on {failed:,} of its {len(work.keys):,} {work.unit}, more than max_bad_fraction "
                 f"allows. The last is {work.name(index)!r}: {failure.cause}"
@@ -293,8 +304,74 @@ def _changed_at(path: Path) -> int:
         return 0
 
 
-class UnfilledError(Exception):
-    """A pipeline cannot be opened any further before this cache has more samples."""
+class FillMeter:
+    """The lanes write, and any thread reads."""
 
-    def __init__(self, fill: Fill) -> None:
-        self.fill = fill
+    def __init__(self, work: CachedWork, contents: CacheContents, folder: Path) -> None:
+        self._work = work
+        self._contents = contents
+        self._folder = folder
+        self._in_hand: dict[int, tuple[int, int]] = {}  # Samples and bytes so far, by input.
+        self._elsewhere: int | None = None
+        self.will_not_fit = False
+        self.work_done = 0
+        self.start()
+
+    def start(self) -> None:
+        """What was cached before now counts as done, but not towards the rate."""
+        self._began, self._samples_before, self._share_before = time.monotonic(), self._contents.samples, self._share()
+
+    def advance(self, index: int, samples: int, stored_bytes: int) -> None:
+        self._in_hand[index] = samples, stored_bytes
+        self.work_done += 1
+
+    def advance_elsewhere(self, index: int) -> None:
+        self._elsewhere = index
+        self.work_done += 1
+
+    def forget(self, index: int) -> None:
+        self._in_hand.pop(index, None)
+
+    def status(self) -> Warming:
+        work, contents, in_hand = self._work, self._contents, self._in_hand.copy()
+        samples = contents.samples + sum(samples for samples, _ in in_hand.values())
+        done, total = work.progress(contents.done, samples)
+        elapsed, share = time.monotonic() - self._began, self._share()
+        gained = share - self._share_before
+        oldest = min(in_hand, default=self._elsewhere)
+        stored = contents.stored_bytes + sum(size for _, size in in_hand.values())
+        return Warming(
+            what=work.what,
+            done=done,
+            total=total,
+            unit=work.unit,
+            samples=samples,
+            stored_bytes=stored,
+            samples_per_second=(samples - self._samples_before) / max(elapsed, 1e-3),
+            seconds_left=elapsed * (1 - share) / gained if gained > 0 else None,
+            projected_bytes=max(round(contents.stored_bytes / share), stored) if share else None,
+            key="" if oldest is None else work.name(oldest),
+        )
+
+    def warn_if_too_large(self) -> None:
+        if self.will_not_fit or not (status := self.status()).projected_bytes:
+            return
+        with contextlib.suppress(OSError):
+            free = shutil.disk_usage(self._folder).free
+            if (needed := status.projected_bytes - status.stored_bytes) > free:
+                self.will_not_fit = True
+                _log.warning(
+                    "The cache of %s will not fit: going by the %s so far it needs %s more, and %s are free at %s. "
+                    "Free some with `feedline cache prune`, or choose another --cache-dir.",
+                    *(status.what, status.unit, size_text(needed), size_text(free), self._folder.parent.parent),
+                )
+
+    def _share(self) -> float:
+        """Of the whole work, by the size of the inputs' files where they have any. 0 while that is unknown."""
+        if (weights := self._work.weights) is not None:
+            return float(weights.sum(where=self._contents.pack_of != MISSING) / weights.sum())
+        done, total = self._work.progress(self._contents.done, self._contents.samples)
+        return min(done / total, 1.0) if total else 0.0
+
+
+Fill = CacheFill  # SHIM

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from feedline_server.cache import entries
-from feedline_server.cache.stores import FOLDER, REMOVED, Store
+from feedline_server.cache.stores import FOLDER, REMOVED, PackStore
 from feedline_server.storage import object_cache
 
 _KINDS = (FOLDER, "tables", "listings", "splits", object_cache.FOLDER)
@@ -15,7 +15,7 @@ _NAME = re.compile(r"[0-9a-f]{24}(-[0-9]+)?")
 
 
 @dataclass(frozen=True)
-class Item:
+class CachedItem:
     folder: Path
     what: str
     size: int
@@ -33,7 +33,7 @@ class Item:
         """False if it is in use."""
         if self.kind != FOLDER:
             return entries.remove(self.folder)
-        with (store := Store(self.folder)).alone() as alone:
+        with (store := PackStore(self.folder)).alone() as alone:
             if alone:
                 store.remove()
         return alone
@@ -42,25 +42,25 @@ class Item:
         """Remove what is outdated within it, unless it is in use. Gives the bytes that this frees."""
         if self.kind != FOLDER:
             return 0
-        with (store := Store(self.folder)).alone() as alone:
+        with (store := PackStore(self.folder)).alone() as alone:
             sizes = {path: path.stat().st_size for path in (store.outdated() if alone else ())}
             for path in () if dry_run else sizes:
                 path.unlink()
         return sum(sizes.values())
 
 
-def items_in(cache_dir: Path) -> list[Item]:
+def items_in(cache_dir: Path) -> list[CachedItem]:
     """The last used first."""
     found = []
     for folder in (path for kind in _KINDS for path in cache_dir.glob(f"{kind}/*/") if _NAME.fullmatch(path.name)):
         with contextlib.suppress(FileNotFoundError):
             if folder.parent.name == FOLDER:
-                what, last_used = Store(folder).about()["what"], Store(folder).last_used()
+                what, last_used = PackStore(folder).about()["what"], PackStore(folder).last_used()
             elif folder.parent.name == object_cache.FOLDER:
                 what, last_used = object_cache.WHAT, folder.stat().st_mtime
             else:
                 what, last_used = entries.describe(folder), folder.stat().st_mtime
-            found.append(Item(folder, what or "unknown", _size(folder), last_used))
+            found.append(CachedItem(folder, what or "unknown", _size(folder), last_used))
     return sorted(found, key=lambda item: -item.last_used)
 
 
@@ -78,3 +78,6 @@ def _size(folder: Path) -> int:
         with contextlib.suppress(FileNotFoundError):
             size += path.stat().st_size
     return size
+
+
+Item = CachedItem  # SHIM

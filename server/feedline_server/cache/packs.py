@@ -19,11 +19,10 @@ import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.cache.encoding import Encoder, Form, bad_head
+from feedline_server.cache.encoding import Form, SampleEncoder, bad_head
 from feedline_server.cache.work import KEY
 from feedline_server.core.errors import BadSampleError
-from feedline_server.core.nesting import Array, Nesting
-from feedline_server.core.signature import Signature
+from feedline_server.core.nesting import Array, Nesting, ObservedSchema
 from feedline_server.host.locks import try_lock
 from feedline_server.storage.tfrecord_frames import HEADER_BYTES, TRAILER_BYTES, crc32c, header_of, trailer_of
 
@@ -53,7 +52,7 @@ class Pack:
     """How many of each input's samples are bad."""
     places: NDArray[Any]
     forms: Sequence[Form]
-    signature: Signature
+    signature: ObservedSchema
     size: int
     dependencies: Mapping[str, str] | None
     """What the code depended on. The first release kept no such record."""
@@ -89,7 +88,7 @@ class PartFile:
 class PackWriter(PartFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._encoder, self._signature = Encoder(), Signature()
+        self._encoder, self._signature = SampleEncoder(), ObservedSchema()
         self._places, self._inputs = bytearray(), bytearray()
         self._before_input = self._bad = 0
         self.samples = self.size = 0
@@ -144,7 +143,7 @@ def load_pack(path: Path) -> Pack:
     if plain["version"] != VERSION:
         raise DamagedError
     forms = [tuple(map(tuple, form)) for form in plain["forms"]]
-    signature = Signature.from_plain(plain["signature"])
+    signature = ObservedSchema.from_plain(plain["signature"])
     inputs_and_places = table["key"].copy(), table["samples"], table["bad"], np.frombuffer(places, PLACE)
     return Pack(path, *inputs_and_places, forms, signature, size, plain.get("dependencies"))
 

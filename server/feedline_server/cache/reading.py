@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
 from functools import partial
@@ -13,10 +13,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from feedline_server.cache.contents import FAILED, Contents
-from feedline_server.cache.fill import Fill
+from feedline_server.cache.contents import FAILED, CacheContents, MappedPacks, SampleReader
+from feedline_server.cache.fill import CacheFill
 from feedline_server.cache.packs import DamagedError, load_pack, verify
-from feedline_server.cache.sample_reader import Mappings, SampleReader
 from feedline_server.cache.work import InputFailedError, StoppedError
 from feedline_server.core.columns import set_column
 from feedline_server.core.errors import BadSampleError, PipelineError, StorageError
@@ -28,10 +27,10 @@ _Sample: TypeAlias = dict[str, Array] | BadSampleError
 _log = logging.getLogger("feedline")
 
 
-class Extent:
+class ReadableSamples:
     """The fields of a cache's samples as far as they are known now, and how many samples those hold for."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: CacheContents) -> None:
         self._contents = contents
         # In this order, since the signature learns of samples before they count.
         self.whole, self._samples = contents.whole, contents.readable
@@ -43,19 +42,19 @@ class Extent:
         return self._samples
 
 
-class Shelf:
+class CacheReader:
     """The reading side of a fill."""
 
-    def __init__(self, fill: Fill) -> None:
+    def __init__(self, fill: CacheFill) -> None:
         self.fill = fill
         self._unverified, self._bytes_before = range(len(fill.contents.packs)), fill.contents.stored_bytes
-        self._mappings: Mappings | None = Mappings()
+        self._mappings: MappedPacks | None = MappedPacks()
         self._restore: Callable[[int, Ids], None] = self._compute_again
         self._repairs: dict[int, Future[None]] = {}  # By pack.
         self._lock = threading.Lock()
 
-    def extent(self) -> Extent:
-        return Extent(self.fill.contents)
+    def extent(self) -> ReadableSamples:
+        return ReadableSamples(self.fill.contents)
 
     def read(self, samples: Slice, schema: Schema, watch: Watch) -> None:
         """Fill in the fields of `schema`."""
@@ -177,3 +176,43 @@ class Shelf:
                 fill.compute(np.flatnonzero(fill.contents.pack_of == number), compute)
         except InputFailedError as failure:
             raise PipelineError(f"{reason}, and computing them again failed: {failure.cause}") from None
+
+
+class OpenCaches:
+    """A pipeline is opened again each time one of its caches is full, and must then meet the same ones."""
+
+    def __init__(self, kept: Sequence[object] = ()) -> None:
+        """`kept` are the sources and steps whose results a cache step or a filter keeps."""
+        self._kept = kept
+        self._shelves: dict[Hashable, CacheReader] = {}
+        self._closed = False
+        self.used: dict[str, list[CacheReader]] = {}
+        """By pipeline."""
+
+    def keeps(self, part: object) -> bool:
+        """Equal sources share a reader. Users' functions are not compared, since that may fail."""
+        return any(each is part or (not hasattr(part, "function") and each == part) for each in self._kept)
+
+    def open(self, pipeline: str, key: Hashable, fill: Callable[[], CacheFill]) -> CacheReader:
+        if self._closed:
+            raise StoppedError
+        if key not in self._shelves:
+            self._shelves[key] = CacheReader(fill())
+        if (shelf := self._shelves[key]) not in self.used.setdefault(pipeline, []):
+            self.used[pipeline].append(shelf)
+        return shelf
+
+    def work_done(self) -> int:
+        """Grows whenever any of them advances."""
+        return sum(shelf.fill.meter.work_done + shelf.fill.contents.done for shelf in list(self._shelves.values()))
+
+    def close(self) -> None:
+        self._closed = True
+        for shelf in list(self._shelves.values()):
+            shelf.fill.close()
+
+
+Shelf = CacheReader  # SHIM
+
+
+Fills = OpenCaches  # SHIM

@@ -25,18 +25,18 @@ _ABOUT, _IN_USE, _FAILED = "about.json", "in-use", ".failed"
 _FIRST_RECORD = "dependencies.json"
 
 
-class Store:
+class PackStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._in_use: int | None = None
 
     @classmethod
-    def of(cls, cache_dir: Path, recipe: Mapping[str, str]) -> "Store":
+    def of(cls, cache_dir: Path, recipe: Mapping[str, str]) -> "PackStore":
         """The recipe's first."""
         return cls(cache_dir.absolute() / FOLDER / digest_of_value([VERSION, recipe]))
 
     @classmethod
-    def all_of(cls, cache_dir: Path, recipe: Mapping[str, str]) -> list["Store"]:
+    def all_of(cls, cache_dir: Path, recipe: Mapping[str, str]) -> list["PackStore"]:
         """Those that there are, the last used first, and then a new one. A recipe has several if what its code depends
         on has changed. The later ones have their number in place of the first digits of its digest."""
         first = cls.of(cache_dir, recipe).folder
@@ -44,7 +44,7 @@ class Store:
         names = (f"{number:04x}{name[4:]}" if number else name for number in itertools.count())
         found = [cls(folder) for folder in parent.glob(f"????{name[4:]}")]
         unused = next(each for each in names if all(store.folder.name != each for store in found))
-        return [*sorted(found, key=Store.last_used, reverse=True), cls(parent / unused)]
+        return [*sorted(found, key=PackStore.last_used, reverse=True), cls(parent / unused)]
 
     def is_first_of(self, recipe: Mapping[str, str]) -> bool:
         return self.folder.name == digest_of_value([VERSION, recipe])
@@ -92,8 +92,8 @@ class Store:
     def changes(self) -> list[str]:
         """The parts of its recipe that differ from those of the last other store for the same work."""
         mine = self.about()
-        others = [Store(folder) for folder in self.folder.parent.glob("*") if folder != self.folder]
-        for other in sorted(others, key=Store.last_used, reverse=True):
+        others = [PackStore(folder) for folder in self.folder.parent.glob("*") if folder != self.folder]
+        for other in sorted(others, key=PackStore.last_used, reverse=True):
             if (theirs := other.about())["what"] == mine["what"]:
                 return [part for part, value in mine["recipe"].items() if theirs["recipe"].get(part) != value]
         return []
@@ -155,3 +155,6 @@ class Store:
         for path in [*self.folder.glob(f"*{PART}"), *self.folder.glob(f"*{CLAIM}")]:
             with claim(path):
                 pass
+
+
+Store = PackStore  # SHIM

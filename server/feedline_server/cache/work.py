@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.cache.dependencies import Ledger
+from feedline_server.cache.dependencies import DependencyLog
 from feedline_server.core.errors import Reason
 from feedline_server.core.samples import Ids
 
@@ -46,30 +46,30 @@ class LaneLostError(Exception):
     """A lane's machine or process is gone. No input is at fault, so another lane takes those that it had."""
 
 
-class Report(Protocol):
+class OnSamples(Protocol):
     def __call__(self, samples: int, stored_bytes: int) -> None:
         """Says that work advances, and what the inputs in hand have come to so far. Raises if it is to stop."""
 
 
 class Compute(Protocol):
-    def __call__(self, inputs: Ids, pack: Path, report: Report) -> None:
+    def __call__(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
         """Write these inputs, which are in ascending order, with a `PackWriter` at `pack`, and commit it."""
 
 
 Lane: TypeAlias = Callable[[Callable[[], bool]], AbstractContextManager[Compute]]
-"""Like `Work.lane`."""
+"""Like `CachedWork.lane`."""
 Lanes: TypeAlias = Callable[[], Mapping[Hashable, Lane]]
 """Gives the lanes that there are now, each under a name that it keeps."""
 
 
-class Work(ABC):
+class CachedWork(ABC):
     what: str
     """For people, and the same for work that has only been edited."""
     recipe: Mapping[str, str]
     """All that decides the samples besides their inputs: digests, each under the name that people know it by."""
     keys: NDArray[Any]
     """A `KEY` for each input."""
-    ledger = Ledger()
+    ledger = DependencyLog()
     """What else its code depends on, such as side files. Each pack has a record of that."""
     unit: str = "inputs"
     lanes: int = 1
@@ -101,3 +101,9 @@ class Work(ABC):
     def progress(self, inputs: int, samples: int) -> tuple[int, int | None]:
         """How many of `unit` are done, and out of how many."""
         return inputs, len(self.keys)
+
+
+Work = CachedWork  # SHIM
+
+
+Report = OnSamples  # SHIM

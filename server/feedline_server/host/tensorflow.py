@@ -8,9 +8,13 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
+
+from feedline_server.core.errors import PipelineError
+from feedline_server.host.devices.device import Device
 
 _LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _FATAL_ONLY = "3"  # Errors still arrive, as exceptions.
@@ -25,6 +29,7 @@ for line in sys.stdin.buffer:
         sys.stderr.buffer.flush()
 """
 _SIEVE_SECONDS = 1.0
+_log = logging.getLogger("feedline")
 
 
 def import_tensorflow() -> Any:
@@ -116,3 +121,43 @@ def _sieved() -> Iterator[None]:
         # It ends now, unless a process that was started meanwhile still writes to it.
         (reaper := threading.Thread(target=sieve.wait, name="feedline-sieve", daemon=True)).start()
         reaper.join(_SIEVE_SECONDS)
+
+
+def confine(device: Device) -> None:
+    """Show TensorFlow only the device's GPUs, and let it grow to its share of each, if it is ever imported. Call this
+    before any op runs."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Its API cannot combine growth with a limit.
+    on_import(partial(_confine, device))
+
+
+def _confine(device: Device, tf: Any) -> None:
+    config = tf.config
+    found = config.list_physical_devices("GPU")
+    chosen = [found[gpu.number] for gpu in device.gpus if gpu.number < len(found)]
+    share = [config.LogicalDeviceConfiguration(memory_limit=device.tensorflow_memory >> 20)]
+    try:
+        config.set_visible_devices(chosen, "GPU")
+        for each in chosen:
+            config.set_logical_device_configuration(each, share)
+    except (RuntimeError, ValueError):
+        _log.warning(
+            "TensorFlow was set up before the server started, so its GPU memory cannot be limited. Unless the program "
+            "has done that, it may leave none for a trainer."
+        )
+
+
+def places_on(device: Device) -> list[str]:
+    """The names for `tf.device` under which batch steps run, one for each GPU."""
+    if not device.gpus:
+        return ["/CPU:0"]
+    if len({gpu.model for gpu in device.gpus}) > 1:
+        raise PipelineError(f"batch_steps: {device.model} round differently. With --gpus, choose GPUs of one model")
+    config = import_tensorflow().config
+    found, visible = config.list_physical_devices("GPU"), config.get_visible_devices("GPU")
+    for gpu in device.gpus:
+        if gpu.number >= len(found) or found[gpu.number] not in visible:
+            raise PipelineError(
+                f"batch_steps: TensorFlow does not see {gpu}. It needs CUDA libraries of its own, which Feedline's "
+                "`gpu` extra installs"
+            )
+    return [f"/GPU:{visible.index(found[gpu.number])}" for gpu in device.gpus]

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-__all__ = ["DECODE_BUDGET", "MemoryBudget"]
+DECODE_BYTES = 1 << 30
+_EXEMPT_BYTES = 16 << 20
 
 
 class MemoryBudget:
@@ -15,7 +16,7 @@ class MemoryBudget:
     queue behind a giant.
     """
 
-    def __init__(self, limit: int, exempt: int = 0) -> None:
+    def __init__(self, limit: int = DECODE_BYTES, exempt: int = _EXEMPT_BYTES) -> None:
         self.limit = limit
         self._exempt = exempt
         self._held = 0
@@ -49,4 +50,4 @@ class MemoryBudget:
                 self._changed.notify_all()
 
 
-DECODE_BUDGET = MemoryBudget(limit=1 << 30, exempt=16 << 20)
+DECODE_BUDGET = MemoryBudget()  # SHIM

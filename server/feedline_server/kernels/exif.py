@@ -6,8 +6,6 @@ import numpy as np
 
 from feedline_server.kernels.interface import Pixels
 
-__all__ = ["MIRRORED_AXES", "read_orientation", "set_upright"]
-
 MIRRORED_AXES = np.array([(each in (3, 4, 7, 8), each in (2, 3, 6, 7)) for each in range(9)])
 """By orientation: whether the upright picture's rows, and its columns, run against the stored ones. From 5 on, rows and
 columns have changed places too."""

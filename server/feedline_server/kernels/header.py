@@ -4,14 +4,11 @@ from PIL import Image
 
 from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import tiff_bands
-from feedline_server.kernels.containers import check_complete, png_chunk
 from feedline_server.kernels.exif import read_orientation
-from feedline_server.kernels.formats import identify
+from feedline_server.kernels.formats import check_complete, identify, png_chunk
 from feedline_server.kernels.interface import MAX_PIXELS, EncodedImage
-from feedline_server.kernels.jpeg_markers import read_frame
+from feedline_server.kernels.jpeg import read_frame
 from feedline_server.kernels.pillow_guard import opened
-
-__all__ = ["header_or_error", "read_header"]
 
 
 def read_header(data: bytes, seek_index: bytes | None = None) -> EncodedImage:

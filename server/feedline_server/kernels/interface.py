@@ -20,24 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.core.errors import BadSampleError
-
-__all__ = [
-    "FLIP",
-    "INTERPOLATION",
-    "INTERPOLATIONS",
-    "KEPT",
-    "MAX_PIXELS",
-    "PASS_WIDTH",
-    "RAW",
-    "RESIZED",
-    "WINDOW",
-    "EncodedImage",
-    "Interpolation",
-    "Kernel",
-    "Passes",
-    "Pixels",
-    "reductions",
-]
+from feedline_server.kernels.budget import MemoryBudget
 
 WINDOW = slice(0, 4)
 RESIZED = slice(4, 6)
@@ -89,6 +72,7 @@ class Kernel(Protocol):
     """Decodes images and applies their passes. One kernel serves many threads at once."""
 
     name: str
+    budget: MemoryBudget
     # Part of the output fingerprint. Kernels of the same bytes share it, and its number changes when those may have.
     pixel_version: tuple[str, int]
     index_version: int  # Of the seek indexes that it makes and uses, or 0. Stored ones of another version are useless.

@@ -8,9 +8,10 @@ from typing import Literal, TypeAlias, get_args
 from feedline._protocol.arguments import unknown
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.devices.device import CPU, Device
+from feedline_server.kernels.budget import DECODE_BYTES, MemoryBudget
 from feedline_server.kernels.interface import Kernel
-
-__all__ = ["KernelName", "load_kernel"]
+from feedline_server.kernels.operations import Painter
+from feedline_server.kernels.reference_painter import ReferencePainter
 
 KernelName: TypeAlias = Literal["native", "reference", "cuda"]
 
@@ -24,24 +25,26 @@ Then reinstall Feedline from where you got it. In a checkout:
   pip install --force-reinstall --no-deps --no-cache-dir ."""
 
 
-def load_kernel(name: KernelName | None = None, device: Device = CPU, threads: int = 1) -> Kernel:
+def load_kernel(
+    name: KernelName | None = None, device: Device = CPU, threads: int = 1, decode_bytes: int = DECODE_BYTES
+) -> Kernel:
     """The kernel of that name. Without one, the CUDA kernel on GPUs; on the CPU the native kernel, or else the
     reference kernel and a warning."""
     if name is not None and name not in get_args(KernelName):
         raise PipelineError(unknown("image kernel", name, get_args(KernelName)))
     if device.gpus and name not in (None, "cuda"):
         raise PipelineError(f"the {name} kernel runs only on the CPU; leave out --kernel or --device gpu")
-    name = "cuda" if device.gpus else name
+    name, budget = "cuda" if device.gpus else name, MemoryBudget(decode_bytes)
     if name != "reference":
         reason = _why_native_is_missing()
         if reason is None and name == "cuda":
             from feedline_server.kernels.cuda.opening import open_cuda_kernel
 
-            return open_cuda_kernel(device, threads)
+            return open_cuda_kernel(device, threads, budget)
         if reason is None:
             from feedline_server.kernels.native import NativeKernel
 
-            return NativeKernel()
+            return NativeKernel(budget)
         problem = f"The native image kernel is not available: {reason}."
         if name is not None:
             raise PipelineError(f"{problem}{' The CUDA kernel is built on it.' * (name == 'cuda')}\n{_REMEDY}")
@@ -51,7 +54,7 @@ def load_kernel(name: KernelName | None = None, device: Device = CPU, threads: i
 
     from feedline_server.kernels.reference import ReferenceKernel
 
-    return ReferenceKernel()
+    return ReferenceKernel(budget)
 
 
 def _why_native_is_missing() -> str | None:
@@ -66,3 +69,14 @@ def _why_native_is_missing() -> str | None:
     except ImportError as error:
         return f"it was built, but does not load ({error})"
     return None
+
+
+def painter_for(kernel: Kernel) -> Painter:
+    """It works on the CPU, whatever has decoded. If the native one is missing, `load_kernel` has said why."""
+    if kernel.name == "reference":
+        return ReferencePainter(kernel.budget)
+    try:
+        from feedline_server.kernels.native import NativePainter
+    except ImportError:
+        return ReferencePainter(kernel.budget)
+    return NativePainter(kernel.budget)

@@ -9,13 +9,10 @@ from PIL import Image, TiffImagePlugin
 
 from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import tiff_bands
-from feedline_server.kernels.budget import DECODE_BUDGET
-from feedline_server.kernels.containers import check_png_length, check_png_sums
 from feedline_server.kernels.exif import set_upright
+from feedline_server.kernels.formats import check_png_length, check_png_sums
 from feedline_server.kernels.interface import FLIP, KEPT, RESIZED, WINDOW, EncodedImage
 from feedline_server.kernels.pillow_guard import opened
-
-__all__ = ["decode_mask", "render_mask"]
 
 _BYTES_PER_PIXEL = 24
 _Stored: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
@@ -25,10 +22,14 @@ _NETPBM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\r\n]*)++(\d+)){3}\s")
 _ONE_NUMBER = "a mask holds one class number for each pixel"
 
 
+def mask_memory(image: EncodedImage) -> int:
+    """Returns the most bytes that `decode_mask` holds at once, which its caller claims from the kernel's budget."""
+    return image.height * image.width * _BYTES_PER_PIXEL
+
+
 def decode_mask(image: EncodedImage) -> NDArray[Any]:
     """Height × width. A palette gives its indices, and nothing is scaled or composited."""
-    with DECODE_BUDGET.claim(image.height * image.width * _BYTES_PER_PIXEL):
-        return set_upright(_whole_numbers(_one_channel(*_stored(image))), image.orientation)
+    return set_upright(_whole_numbers(_one_channel(*_stored(image))), image.orientation)
 
 
 def _stored(image: EncodedImage) -> _Stored:

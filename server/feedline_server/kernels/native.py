@@ -1,23 +1,27 @@
 """The default kernel: the C++ in server/native, which takes a whole slice of JPEGs in one call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_server.core.errors import BadSampleError, Reason
 from feedline_server.kernels import _native, pillow_decode
-from feedline_server.kernels.budget import DECODE_BUDGET
+from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.header import header_or_error
 from feedline_server.kernels.interface import RAW, EncodedImage, Passes, Pixels, reductions
-from feedline_server.kernels.jpeg_probe import check_whole
-
-__all__ = ["NativeKernel", "jpeg_arguments", "walk_memory"]
+from feedline_server.kernels.jpeg import check_whole
+from feedline_server.kernels.operations import Operations
 
 
 class NativeKernel:
     name = "native"
     pixel_version = ("native", 1)
     index_version = _native.SEEK_INDEX_VERSION
+
+    def __init__(self, budget: MemoryBudget | None = None) -> None:
+        self.budget = budget or MemoryBudget()
 
     def empty(self, shape: tuple[int, ...]) -> Pixels:
         return np.empty(shape, np.uint8)
@@ -35,7 +39,7 @@ class NativeKernel:
 
     def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
         jpegs = {i: image for i, image in enumerate(images) if image.plain_jpeg and not image.multi_scan}
-        with DECODE_BUDGET.claim(max(map(walk_memory, jpegs.values()), default=0)):
+        with self.budget.claim(max(map(walk_memory, jpegs.values()), default=0)):
             made = dict(zip(jpegs, _native.index_jpegs([image.file for image in jpegs.values()]), strict=True))
         return [made.get(i) for i in range(len(images))]
 
@@ -61,7 +65,7 @@ class NativeKernel:
             failures |= {i: BadSampleError(*fault) for i, fault in zip(raws, faults, strict=True) if fault}
         for i in others:
             try:
-                with DECODE_BUDGET.claim(images[i].height * images[i].width * pillow_decode.BYTES_PER_PIXEL):
+                with self.budget.claim(images[i].height * images[i].width * pillow_decode.BYTES_PER_PIXEL):
                     _render_with_pillow(images[i], passes[i : i + 1], out[i])
             except BadSampleError as error:
                 # A fresh one, as a traceback would keep the decoded picture alive.
@@ -72,7 +76,7 @@ class NativeKernel:
         self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
     ) -> dict[int, tuple[Reason, str]]:
         # They are decoded one after another, so the largest sets the claim.
-        with DECODE_BUDGET.claim(max(map(_jpeg_memory, images, reductions))):
+        with self.budget.claim(max(map(_jpeg_memory, images, reductions))):
             faults, _ = _native.render_jpegs(*jpeg_arguments(images, reductions), passes, out)
         return {index: fault for index, fault in enumerate(faults) if fault}
 
@@ -105,3 +109,31 @@ def _render_with_pillow(image: EncodedImage, passes: Passes, out: Pixels) -> Non
         check_whole(image.file)  # Pillow may still read it: a lossless JPEG, say.
     if fault := _native.render_pixels([pillow_decode.decode(image)], passes, [out])[0]:
         raise BadSampleError(*fault)
+
+
+class NativePainter:
+    def __init__(self, budget: MemoryBudget | None = None) -> None:
+        self.budget = budget or MemoryBudget()
+
+    def paint(self, images: Sequence[Pixels], operations: Operations, out: Sequence[Pixels]) -> None:
+        with self.budget.claim(_largest(out)):
+            _native.paint(images, np.ascontiguousarray(operations), out)
+
+    def move(
+        self, masks: Sequence[NDArray[Any]], operations: Operations, out: Sequence[NDArray[Any]], fill: np.generic
+    ) -> None:
+        with self.budget.claim(_largest(out)):
+            sources, targets = [*map(_bytes_of_items, masks)], [*map(_bytes_of_items, out)]
+            _native.move_masks(sources, np.ascontiguousarray(operations), targets, fill.tobytes())
+
+    def look_up(self, images: Sequence[Pixels], table: NDArray[Any], out: Sequence[NDArray[Any]]) -> None:
+        _native.look_up(images, _bytes_of_items(np.ascontiguousarray(table)), [each.view(np.uint8) for each in out])
+
+
+def _largest(pictures: Sequence[NDArray[Any]]) -> int:
+    """An operation that reads other pixels than it writes takes a copy of its picture."""
+    return max((picture.nbytes for picture in pictures), default=0)
+
+
+def _bytes_of_items(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return array[..., None].view(np.uint8)

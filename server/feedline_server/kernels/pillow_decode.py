@@ -6,13 +6,10 @@ from PIL import Image, TiffImagePlugin
 
 from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import tiff_bands
-from feedline_server.kernels.containers import check_png_length, check_png_sums, png_chunk
 from feedline_server.kernels.exif import set_upright
-from feedline_server.kernels.formats import identify
+from feedline_server.kernels.formats import check_png_length, check_png_sums, identify, png_chunk
 from feedline_server.kernels.interface import RAW, EncodedImage, Pixels
 from feedline_server.kernels.pillow_guard import opened
-
-__all__ = ["BYTES_PER_PIXEL", "decode"]
 
 # At the peak: Pillow's picture, its converted copy and the white ground at four bytes each, and the array twice.
 BYTES_PER_PIXEL = 18

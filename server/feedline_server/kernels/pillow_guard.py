@@ -14,8 +14,6 @@ from PIL import Image, ImageFile, ImagePalette, UnidentifiedImageError, _imaging
 from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels.interface import MAX_PIXELS
 
-__all__ = ["guarded", "opened"]
-
 _OPTIONAL_CODECS = {"AVIF": "avif", "JPEG2000": "jpg_2000", "WEBP": "webp"}
 
 # Pillow refuses images above twice this, and has no setting per file.

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import pillow_decode
-from feedline_server.kernels.budget import DECODE_BUDGET
+from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.exif import MIRRORED_AXES, set_upright
 from feedline_server.kernels.header import header_or_error
 from feedline_server.kernels.interface import (
@@ -28,10 +28,8 @@ from feedline_server.kernels.interface import (
     Pixels,
     reductions,
 )
-from feedline_server.kernels.jpeg_probe import check_whole
+from feedline_server.kernels.jpeg import check_whole
 from feedline_server.kernels.masks import render_mask
-
-__all__ = ["ReferenceKernel"]
 
 # TensorFlow resizes in float32, beside the decoded picture and its window.
 _BYTES_PER_PIXEL = max(24, pillow_decode.BYTES_PER_PIXEL)
@@ -41,6 +39,9 @@ class ReferenceKernel:
     name = "reference"
     pixel_version = ("reference", 1)
     index_version = 0
+
+    def __init__(self, budget: MemoryBudget | None = None) -> None:
+        self.budget = budget or MemoryBudget()
 
     def empty(self, shape: tuple[int, ...]) -> Pixels:
         return np.empty(shape, np.uint8)
@@ -63,7 +64,7 @@ class ReferenceKernel:
                 raise ValueError("an output must have the size that its last pass keeps")
             reduction = int(reductions(own_passes[np.newaxis])[0]) if scaled else 1
             try:
-                with DECODE_BUDGET.claim(image.height * image.width * _BYTES_PER_PIXEL), tf.device("/CPU:0"):
+                with self.budget.claim(image.height * image.width * _BYTES_PER_PIXEL), tf.device("/CPU:0"):
                     target[...] = _render(image, own_passes, reduction)
             except BadSampleError as error:
                 # A fresh one, as a traceback would keep the decoded picture alive.

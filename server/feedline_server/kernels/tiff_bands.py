@@ -16,8 +16,6 @@ from feedline_server.kernels.exif import set_upright
 from feedline_server.kernels.interface import MAX_PIXELS
 from feedline_server.kernels.pillow_guard import guarded, opened
 
-__all__ = ["Bands", "is_for_pillow", "read_bands", "read_size"]
-
 _WHITE_IS_ZERO, _GREY, _RGB, _CMYK = 0, 1, 2, 5
 _COLOURS = {_WHITE_IS_ZERO: 1, _GREY: 1, _RGB: 3, _CMYK: 4}
 _PREMULTIPLIED, _ALPHAS = 1, (1, 2, 999)  # Corel Draw writes the last.

@@ -1,29 +1,38 @@
 """Samples from a Python generator, which runs once for each input, in worker processes."""
 
+import contextlib
+import os
+import reprlib
+import stat
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing, contextmanager
-from dataclasses import KW_ONLY, field
-from functools import partial
-from pathlib import Path
+from dataclasses import KW_ONLY, field, fields, is_dataclass
+from functools import cached_property, partial
+from pathlib import Path, PurePath
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import PlainValidator
 
-from feedline_server.cache.dependencies import Ledger
-from feedline_server.cache.work import Compute, InputFailedError, Report
+from feedline_server.cache.dependencies import DependencyLog
+from feedline_server.cache.work import Compute, InputFailedError, OnSamples, keys_of
 from feedline_server.core.definition import Function, definition
 from feedline_server.core.errors import StorageError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Field, Ids
+from feedline_server.host.progress import Advance
 from feedline_server.sources.base import Context, Source
-from feedline_server.sources.generator_inputs import Inputs
-from feedline_server.sources.made import MadeReader, Making
+from feedline_server.sources.cached_source import CachedSourceReader, SourceWork
+from feedline_server.sources.listing import as_text
 from feedline_server.storage.watch import retrying
-from feedline_server.user_code.identity import name_of
-from feedline_server.user_code.known import dependencies_of, is_same
-from feedline_server.user_code.survey import Survey
-from feedline_server.user_code.workers import Worker, ways_to
+from feedline_server.user_code.functions import dependencies_of, is_same
+from feedline_server.user_code.identity import digest_of_input, name_of
+from feedline_server.user_code.survey import DependencySurvey
+from feedline_server.user_code.workers import GeneratorWorker, ways_to
+
+_LONGEST_PATH = 4096
+_DEEPEST = 5
 
 
 def _inputs(inputs: object) -> Sequence[Any]:
@@ -57,7 +66,7 @@ class Generated(Source):
             return False
         return is_same(self.function, other.function) and vars(self) | {"function": 0} == vars(other) | {"function": 0}
 
-    def open(self, context: Context) -> MadeReader:
+    def open(self, context: Context) -> CachedSourceReader:
         inputs = [
             tuple(given) if type(given) in (tuple, list) or hasattr(given, "_fields") else (given,)
             for given in self.inputs
@@ -75,26 +84,99 @@ def open_generated(
     version: str | None = None,
     declared: Mapping[str, Field] | None = None,
     key: int | None = None,
-) -> MadeReader:
+) -> CachedSourceReader:
     """`names` are the inputs' paths relative to `root`. `key` stands for the inputs, if they are not plain values."""
     recipe = context.functions.recipe(function, version, context.pipeline)
     shelf = context.shelf(
         (digest_of_value(recipe), key or repr(inputs)),
-        lambda: _Generating(context, function, recipe, version, Inputs(inputs, names, context.folder), root),
+        lambda: _GeneratorWork(
+            context, function, recipe, version, GeneratorInputs(inputs, names, context.folder), root
+        ),
     )
-    reader = MadeReader(shelf, declared)
+    reader = CachedSourceReader(shelf, declared)
     reader.root = root
     return reader
 
 
-class _Generating(Making):
+class GeneratorInputs:
+    """Any text or path among an input's values may name a file, whose size and time then belong to the input. So do
+    those of the files in a folder that only this input names; one that several name is their root, or a class."""
+
+    def __init__(self, values: Sequence[tuple[object, ...]], names: Sequence[str] | None, folder: Path) -> None:
+        self.values = values
+        self._names = names
+        self._folder = os.fspath(folder.absolute()) + "/"
+        self._uses = Counter(path for given in values for path in set(_paths(given)))
+        self._files: list[str | None] = []
+        self.sizes = np.zeros(len(values), np.int64)
+
+    def stamp(self, advance: Advance) -> None:
+        self.keys = keys_of(self._stamped(index, advance) for index in range(len(self.values)))
+
+    def name(self, index: int) -> str:
+        if self._names is not None:
+            return self._names[index]
+        if (file := self._files[index]) is None:
+            return ", ".join(value if isinstance(value, str) else reprlib.repr(value) for value in self.values[index])[
+                :200
+            ]
+        name = as_text(os.fsencode(file.removeprefix(self._folder)))
+        return name if self._uses[file] == 1 else f"{name}#{index}"
+
+    def family(self, index: int) -> str:
+        """The shortest end of its path, of two parts or more, that no other has. So a split stays the same wherever
+        the data is mounted."""
+        if self._names is not None:
+            return self._names[index]
+        if (file := self._files[index]) is None:
+            return str(self.keys[index]["name"].hex())
+        end = next((end for end in _ends(file) if self._end_counts[end] == 1), file)
+        return as_text(os.fsencode(end))
+
+    def covered(self, index: int) -> set[str]:
+        """The absolute paths of the files and folders whose state is part of an input."""
+        found = set()
+        for path in _paths(self.values[index]):
+            names = [name for name, _, _ in _states(path, self._uses[path] == 1)]
+            found |= {os.path.abspath(os.path.join(path, name)) for name in names}
+            if names and not any(entry.is_dir() for entry in _entries(path)):
+                found.add(os.path.abspath(path))
+        return found
+
+    def names(self, path: str) -> bool:
+        """Whether any input names the file at this absolute path."""
+        return path in self._uses or os.path.relpath(path) in self._uses
+
+    def has_changed(self, index: int) -> bool:
+        """Since it was stamped."""
+        return bool(keys_of([self._identity(index)[0]])[0] != self.keys[index])
+
+    @cached_property
+    def _end_counts(self) -> Counter[str]:
+        return Counter(end for file in set(self._files) if file is not None for end in _ends(file))
+
+    def _stamped(self, index: int, advance: Advance) -> tuple[bytes, bytes]:
+        identity, sizes = self._identity(index)
+        self.sizes[index] = sum(size // self._uses[path] for path, size in sizes.items())
+        self._files.append(min(sizes, key=self._uses.__getitem__, default=None))
+        advance(1)
+        return identity
+
+    def _identity(self, index: int) -> tuple[tuple[bytes, bytes], dict[str, int]]:
+        """Its name and stamp, and the size of each file that it names."""
+        states = {path: list(_states(path, self._uses[path] == 1)) for path in _paths(self.values[index])}
+        sizes = {path: sum(size for _, size, _ in found) for path, found in states.items() if found or "/" in path}
+        return (digest_of_input(self.values[index]), repr([*states.values()]).encode()), sizes
+
+
+class _GeneratorWork(SourceWork):
     def __init__(
         self,
         context: Context,
         function: Callable[..., Any],
         recipe: dict[str, str],
         version: str | None,
-        inputs: Inputs,
+        inputs: GeneratorInputs,
         root: Path | None,
     ) -> None:
         self.what, self.recipe = name_of(function) if root is None else f"decoding {root}", recipe
@@ -105,8 +187,8 @@ class _Generating(Making):
         with context.progress(f"Looking at the inputs of {self.what}", "inputs", len(inputs.values)) as advance:
             inputs.stamp(advance)
         self.keys = inputs.keys
-        self._dependencies = dependencies_of(Survey.of(function), self.what, version, inputs.names)
-        self.ledger = Ledger([self._dependencies])
+        self._dependencies = dependencies_of(DependencySurvey.of(function), self.what, version, inputs.names)
+        self.ledger = DependencyLog([self._dependencies])
         if 2 * np.count_nonzero(inputs.sizes) > len(inputs.sizes):
             self.unit, self.weights = "files", inputs.sizes + 1
 
@@ -121,7 +203,7 @@ class _Generating(Making):
 
     @contextmanager
     def lane(self, stopped: Callable[[], bool]) -> Iterator[Compute]:
-        def compute(inputs: Ids, pack: Path, report: Report) -> None:
+        def compute(inputs: Ids, pack: Path, report: OnSamples) -> None:
             (index,) = inputs.tolist()
             given = self._inputs.values[index]
             run = partial(worker.run, given, self._inputs.covered(index), self.keys[index].tobytes(), pack, report)
@@ -132,5 +214,45 @@ class _Generating(Making):
                     raise StorageError(f"{self.name(index)!r} has vanished or changed since the start") from None
                 raise
 
-        with closing(Worker(self.what, self._ways, self._identity, self._dependencies, stopped)) as worker:
+        with closing(GeneratorWorker(self.what, self._ways, self._identity, self._dependencies, stopped)) as worker:
             yield compute
+
+
+def _entries(path: str) -> list[Path]:
+    return list(Path(path).iterdir()) if os.path.isdir(path) else []
+
+
+def _ends(path: str) -> list[str]:
+    parts = PurePath(path).parts
+    return ["/".join(parts[-count:]) for count in range(2, max(len(parts), 2) + 1)]
+
+
+def _paths(value: object, depth: int = 0) -> Iterator[str]:
+    if isinstance(value, str | bytes | os.PathLike):
+        if len(os.fspath(value)) < _LONGEST_PATH:
+            yield os.fsdecode(value)
+    elif depth < _DEEPEST:
+        for item in _items(value):
+            yield from _paths(item, depth + 1)
+
+
+def _items(value: Any) -> Iterable[object]:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if hasattr(value, "dtype"):  # An array, a record of one, or a row of pandas.
+        return [value.tolist()] if getattr(value.dtype, "kind", "") in "OSUV" and hasattr(value, "tolist") else ()
+    if is_dataclass(value):
+        return [getattr(value, field.name, None) for field in fields(value)]
+    return getattr(value, "__dict__", {}).values() if not callable(value) else ()
+
+
+def _states(path: str, with_folders: bool) -> Iterator[tuple[str, int, int]]:
+    with contextlib.suppress(OSError, ValueError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            yield "", status.st_size, status.st_mtime_ns
+        elif with_folders and stat.S_ISDIR(status.st_mode) and path not in (".", "..", "/"):
+            for name in sorted(os.listdir(path)):
+                yield from ((name, size, time) for _, size, time in _states(os.path.join(path, name), False))

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedline_server.cache.dependencies import Ledger
-from feedline_server.cache.encoding import Encoder
+from feedline_server.cache.dependencies import DependencyLog
+from feedline_server.cache.encoding import SampleEncoder
 from feedline_server.cache.packs import PACK, DamagedError, Pack, PackWriter, load_pack
-from feedline_server.cache.work import Compute, Report, keys_of
+from feedline_server.cache.work import Compute, OnSamples, keys_of
 from feedline_server.core.definition import Function, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
@@ -19,15 +19,13 @@ from feedline_server.core.nesting import Array, MisfitError, names_in
 from feedline_server.core.samples import Field, Ids
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.base import Context, Source
-from feedline_server.sources.made import MadeReader, Making
+from feedline_server.sources.cached_source import CachedSourceReader, SourceWork
 from feedline_server.storage.tfrecord_frames import crc32c
 from feedline_server.user_code.identity import name_of
-from feedline_server.user_code.tf_datasets import endlessness, is_batched, randomness
-from feedline_server.user_code.tf_elements import flattened, iterate, make_dataset
-from feedline_server.user_code.tf_errors import short_summary
+from feedline_server.user_code.tf_datasets import endlessness, flattened, is_batched, iterate, make_dataset, randomness
 from feedline_server.user_code.tf_graphs import Graph
 from feedline_server.user_code.tf_stamp import stamp_of
-from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape
+from feedline_server.user_code.tf_values import array_of, dense, served_dtype, short_summary, static_shape
 
 _MOST_ELEMENTS = 2**40
 _REPORTS_PER_SKIP = 4096
@@ -62,19 +60,19 @@ class TFDataset(Source):
     version: str | None = None
     batched: bool | None = None
 
-    def open(self, context: Context) -> MadeReader:
+    def open(self, context: Context) -> CachedSourceReader:
         recipe = context.functions.recipe(self.function, self.version, context.pipeline)
         if self.batched:
             recipe |= {"batched": "true"}
         # Functions with one recipe may still hold different datasets.
         key = (digest_of_value(recipe), id(self.function), self.batched)
-        shelf = context.shelf(key, lambda: _Iterating(context, self, recipe))
+        shelf = context.shelf(key, lambda: _DatasetWork(context, self, recipe))
         work = shelf.fill.work
-        assert isinstance(work, _Iterating)
-        return MadeReader(shelf, work.declared)
+        assert isinstance(work, _DatasetWork)
+        return CachedSourceReader(shelf, work.declared)
 
 
-class _Iterating(Making):
+class _DatasetWork(SourceWork):
     """Its inputs are consecutive pieces of the dataset."""
 
     unit, open_ended = "samples", True
@@ -82,7 +80,7 @@ class _Iterating(Making):
 
     def __init__(self, context: Context, source: TFDataset, recipe: dict[str, str]) -> None:
         self.what, self.recipe = f"TFDataset({name_of(source.function)})", recipe
-        self.ledger = Ledger([context.functions.watch(source.function, source.version, is_dataset=True)])
+        self.ledger = DependencyLog([context.functions.watch(source.function, source.version, is_dataset=True)])
         dataset = make_dataset(self.what, (lambda: source.function().unbatch()) if source.batched else source.function)
         graph = _checked_graph(self.what, dataset)
         self.nesting, self.dataset = flattened(self.what, dataset, dense)
@@ -130,19 +128,19 @@ class _Iterating(Making):
 
     @contextmanager
     def lane(self, stopped: Callable[[], bool]) -> Iterator[Compute]:
-        with closing(_Lane(self)) as lane:
+        with closing(_PieceWriter(self)) as lane:
             yield lane
 
 
-class _Lane:
+class _PieceWriter:
     """Keeps its iterator from piece to piece. It reports at each element, which raises once the work is to stop."""
 
-    def __init__(self, work: _Iterating) -> None:
+    def __init__(self, work: _DatasetWork) -> None:
         self._work, self._names = work, names_in(work.nesting)
         self._elements: Any = None
         self._next: int | None = None
 
-    def __call__(self, inputs: Ids, pack: Path, report: Report) -> None:
+    def __call__(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
         (index,), work = inputs.tolist(), self._work
         stored = partial(work.stored, pack.parent)
         if index == 0 and work.runs_python and self._first_checks(report) != self._first_checks(report):
@@ -170,7 +168,7 @@ class _Lane:
     def close(self) -> None:
         self._elements = self._next = None
 
-    def _skip_to(self, index: int, stored: Callable[[int], Pack | None], report: Report) -> None:
+    def _skip_to(self, index: int, stored: Callable[[int], Pack | None], report: OnSamples) -> None:
         """The first pieces and the last one on the way are compared with the cache. For those between, `Dataset.skip`
         would compute what it skips just the same, and give no sign of life for that long."""
         tf, dataset, last = import_tensorflow(), self._work.dataset, max(index - 1, 0)
@@ -204,13 +202,13 @@ class _Lane:
                 f"that out and give it a new `version`, {_AS_IT_IS}"
             )
 
-    def _first_checks(self, report: Report) -> list[list[tuple[int, ...]]]:
+    def _first_checks(self, report: OnSamples) -> list[list[tuple[int, ...]]]:
         """Of the start of a new pass. The graph does not show whether Python code draws."""
         self._elements, self._next = self._guarded("at its start", lambda: iterate(self._work.dataset)), None
         return [self._checks(piece, lambda: report(0, 0)) for piece in range(_FIRST_COMPARED)]
 
     def _checks(self, index: int, on_element: Callable[[], None]) -> list[tuple[int, ...]]:
-        encoder, checks = Encoder(), []
+        encoder, checks = SampleEncoder(), []
         for _, values in self._piece(index):
             try:
                 checks.append(tuple(crc32c(b"".join(parts)) for parts in encoder.encode(values)))

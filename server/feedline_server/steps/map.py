@@ -10,16 +10,14 @@ from feedline._protocol.padding import blank_of
 from feedline_server.core.columns import fits, set_column
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, UnknownFieldError
-from feedline_server.core.nesting import STR, Array, MisfitError
+from feedline_server.core.nesting import STR, Array, MisfitError, ObservedSchema
 from feedline_server.core.samples import Field, Ids, Schema, Slice
-from feedline_server.core.signature import Signature
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.steps.code import MapStep, tried
 from feedline_server.steps.draft import Draft
-from feedline_server.user_code.tf_errors import short_summary, tracing_failure
-from feedline_server.user_code.tf_function import Loop, Traced, Values
-from feedline_server.user_code.tf_random import is_random
-from feedline_server.user_code.tf_values import decoded, static_shape
+from feedline_server.user_code.tf_function import Loop, TracedFunction, Values
+from feedline_server.user_code.tf_graphs import is_random
+from feedline_server.user_code.tf_values import decoded, short_summary, static_shape, tracing_failure
 
 _PROBES = 16
 
@@ -47,7 +45,7 @@ class Map(MapStep, name="map"):
 
         schema = {name: draft.schema[copies[name]] if name in copies else traced.field(name) for name in traced.results}
         schema = {name: field if name in passed else replace(field, kind="data") for name, field in schema.items()}
-        run = _Run(
+        run = _SliceMapper(
             self, traced, {name: schema[name] for name in schema if name not in passed}, draft.purpose(self.name)
         )
         unsure = [name for name in schema if name not in copies and name not in (self.shapes or {})]
@@ -55,9 +53,9 @@ class Map(MapStep, name="map"):
         stage = partial(self._apply, run, schema, passed)
         draft.rewrite(stage, traced.nesting, schema, passed=passed, drawn=drawn, certain=passed)
 
-    def _trace(self, draft: Draft) -> Traced:
+    def _trace(self, draft: Draft) -> TracedFunction:
         try:
-            return Traced(self.function, draft.tree, dict(draft.schema), self.takes_randomness())
+            return TracedFunction(self.function, draft.tree, dict(draft.schema), self.takes_randomness())
         except MisfitError as error:
             raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
         except Exception as error:
@@ -66,7 +64,7 @@ class Map(MapStep, name="map"):
                 raise UnknownFieldError(f"{failure}. The record has {', '.join(draft.tree)}") from None
             raise PipelineError(f"{failure}. It is given symbolic tensors; for other code, use NumpyMap") from None
 
-    def _probed(self, draft: Draft, run: "_Run", traced: Traced, names: list[str]) -> Schema:
+    def _probed(self, draft: Draft, run: "_SliceMapper", traced: TracedFunction, names: list[str]) -> Schema:
         """Those of the fields whose shape the graph leaves too open for padding, as a few samples show them."""
         shapes = {name: static_shape(traced.results[name]) for name in names}
         # One request's items say nothing about the sizes in the next.
@@ -77,7 +75,7 @@ class Map(MapStep, name="map"):
             return {}
         if not len(draft.reader):
             raise UnknownFieldError(f'the shape of "{names[0]}" from {self.what} depends on them')
-        signature = Signature()
+        signature = ObservedSchema()
         for samples, values in islice(_tried(draft, run), _PROBES):
             try:
                 signature.add({}, {name: values[name][0] for name in names})
@@ -99,7 +97,7 @@ class Map(MapStep, name="map"):
             probed[name] = Field(run.fields[name].dtype, shape, longest=field.longest)
         return probed
 
-    def _apply(self, run: "_Run", schema: Schema, passed: set[str], samples: Slice) -> None:
+    def _apply(self, run: "_SliceMapper", schema: Schema, passed: set[str], samples: Slice) -> None:
         rows, results = run(samples)
         samples.fields = {name: samples.fields[name] for name in passed}
         samples.lengths = {name: lengths for name, lengths in samples.lengths.items() if name in passed}
@@ -122,8 +120,8 @@ class Map(MapStep, name="map"):
             set_column(samples, name, field, by_row)
 
 
-class _Run:
-    def __init__(self, step: Map, traced: Traced, fields: Schema, purpose: str) -> None:
+class _SliceMapper:
+    def __init__(self, step: Map, traced: TracedFunction, fields: Schema, purpose: str) -> None:
         self.fields = fields
         self._loop, self._purpose, self._faults = Loop(traced, list(fields)), purpose, step.faults()
         self._errors = (import_tensorflow().errors.OpError, UnicodeError)
@@ -158,7 +156,7 @@ def _joined(parts: list[Values]) -> Values:
     return [part[0] for part in parts] if isinstance(parts[0], list) else np.concatenate(parts)
 
 
-def _tried(draft: Draft, run: _Run) -> Iterator[tuple[Slice, dict[str, Values]]]:
+def _tried(draft: Draft, run: _SliceMapper) -> Iterator[tuple[Slice, dict[str, Values]]]:
     def attempt(samples: Slice) -> tuple[Slice, dict[str, Values]] | None:
         rows, values = run(samples)
         return (samples, values) if len(rows) else None

@@ -19,7 +19,7 @@ def summary_of(error: BaseException) -> str:
     return text if len(text) <= _LONGEST_SUMMARY else f"{text[:_LONGEST_SUMMARY]} ..."
 
 
-class Faults:
+class UserErrorHandler:
     """For one step. Nothing says whether an exception is the sample's fault or a passing one, so by default nothing is
     served in the sample's place."""
 
@@ -54,3 +54,6 @@ class Faults:
 
 def _named(batch: Slice) -> str:
     return f"the batch that begins with {batch.locate(batch.ids[:1])[0]!r}"
+
+
+Faults = UserErrorHandler  # SHIM

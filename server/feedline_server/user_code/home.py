@@ -12,7 +12,7 @@ IN_WORKER = "_FEEDLINE_WORKER"  # Set in the environment of the processes that d
 
 
 @dataclass(frozen=True)
-class Home:
+class FunctionLocation:
     """The function of source number `part` in `variable[pipeline]`. With the file's text as it was at start-up, since
     a worker may start hours later."""
 
@@ -38,3 +38,6 @@ def run_file(file: str, text: bytes) -> types.ModuleType:
         sys.path.insert(0, folder)
     exec(compile(text, file, "exec", dont_inherit=True), vars(module))
     return module
+
+
+Home = FunctionLocation  # SHIM

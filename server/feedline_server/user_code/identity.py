@@ -15,16 +15,22 @@ import numpy as np
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.user_code import captures
+from feedline_server.user_code.captures import ReachableMembers, reach_of
 from feedline_server.user_code.code_text import imported_texts, text_of
-from feedline_server.user_code.libraries import is_library_class, is_library_function, is_library_module, library_name
+from feedline_server.user_code.libraries import (
+    is_library_class,
+    is_library_function,
+    is_library_module,
+    library_name,
+    stable_module,
+)
 from feedline_server.user_code.plain_values import SCALARS, parts_of
-from feedline_server.user_code.reach import Reach, reach_of
 
 Named: TypeAlias = list[tuple[str, object]]
 
 
 @dataclass(frozen=True)
-class Identity:
+class CodeIdentity:
     text: str
     """A digest of the source text."""
     values: str
@@ -33,10 +39,10 @@ class Identity:
     """The names of captured things that count by their type alone, such as "self.decoder"."""
 
 
-def identify(function: Callable[..., object]) -> Identity:
+def identify(function: Callable[..., object]) -> CodeIdentity:
     """Call this before the function has run, since it may change what it has captured."""
-    walk = Walk().over_function(function)
-    return Identity(walk.text.hexdigest(), walk.values.hexdigest(), tuple(sorted(walk.opaque)))
+    walk = IdentityWalk().over_function(function)
+    return CodeIdentity(walk.text.hexdigest(), walk.values.hexdigest(), tuple(sorted(walk.opaque)))
 
 
 def name_of(function: Callable[..., object]) -> str:
@@ -58,7 +64,7 @@ def _is_flat(value: Any) -> bool:
     return type(value) in SCALARS or (type(value) in (tuple, list) and SCALARS.issuperset(map(type, value)))
 
 
-class Walk:
+class IdentityWalk:
     """Visits all that a value refers to, in a fixed order, and digests code and data apart."""
 
     def __init__(self) -> None:
@@ -94,7 +100,7 @@ class Walk:
                 waiting += reversed(parts)
         return self
 
-    def within(self, reach: Reach) -> Self:
+    def within(self, reach: ReachableMembers) -> Self:
         self.over("self", reach.method)
         for name, member in self._sorted(reach.members, "self."):
             self.over(name, member)
@@ -135,15 +141,17 @@ class Walk:
 
     def _class(self, cls: type) -> Named:
         if is_library_class(cls):
-            # Without the private modules on the way, which move between versions.
-            self._note("class", *(part for part in str(cls.__module__).split(".") if part[:1] != "_"), cls.__qualname__)
+            module = stable_module(str(cls.__module__), cls.__qualname__)
+            # Private modules are left out, since libraries move them between versions.
+            self._note("class", *(part for part in module.split(".") if part[:1] != "_"), cls.__qualname__)
             return []
         self._note("user class", cls.__name__)
         return self._sorted(captures.of_class(cls))
 
     def _function(self, function: FunctionType) -> Named:
         if is_library_function(function):
-            self._note("function", function.__globals__.get("__name__"), function.__code__.co_qualname)
+            module, qualname = function.__globals__.get("__name__"), function.__code__.co_qualname
+            self._note("function", module and stable_module(module, qualname), qualname)
         else:
             self._note("user function")
             self.text.update(ascii([text_of(function), *imported_texts(function)]).encode())
@@ -190,7 +198,7 @@ class Walk:
         self.opaque.add(name)
 
 
-class _InputWalk(Walk):
+class _InputWalk(IdentityWalk):
     """Passes over nothing, since two inputs with one digest would be served the same samples."""
 
     def _class(self, cls: type) -> Named:
@@ -216,5 +224,5 @@ class _InputWalk(Walk):
 
 @functools.lru_cache(256)
 def _class_digests(cls: type) -> tuple[bytes, bytes]:
-    walk = Walk().over(cls.__name__, cls)
+    walk = IdentityWalk().over(cls.__name__, cls)
     return walk.text.digest(), walk.values.digest()

@@ -1,9 +1,11 @@
 """Tells libraries, which are known by their names, from the user's own code, which is known by its text."""
 
 import os
+import re
 import sys
 import sysconfig
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from types import FunctionType, ModuleType
 
@@ -15,6 +17,40 @@ _FOLDERS = [
     Path(__file__).resolve().parents[1],
 ]
 _IMMUTABLE_TYPE = 1 << 8  # A flag that no class written in Python has.
+
+# Stored cache keys and stream states hold digests of these module names, so this table never changes. A star stands
+# for the name in snake case. Any other name of Feedline's is recorded under its package alone.
+_RECORDED_MODULES = {
+    "feedline": {"_client": "connect"},
+    "feedline_server": {
+        "*": "BlockShuffle Pipeline",
+        "errors": "PipelineError",
+        "server": "Server serve",
+        "selection": "Stack",
+        "subsets": "Limit Split",
+        "sampling.options": "Sampling",
+        "batch_steps.*": "BatchMap OneHot",
+        "batch_steps.mixing": "CutMix MixUp MixUpOrCutMix",
+        "sources.*": "Generated ImageFolder Join LiveDataset Mix OnRequest Parquet Rows Zip",
+        "sources.coco.source": "Coco",
+        "sources.media.*": "AudioFolder VideoFolder",
+        "sources.media.audio": "waveforms_of",
+        "sources.media.video": "clips_of frames_of",
+        "sources.numpy_files": "Numpy",
+        "sources.records.declared": "Feature",
+        "sources.records.tfrecord": "TFRecord",
+        "sources.records.webdataset": "WebDataset",
+        "sources.text.*": "Csv Jsonl",
+        "sources.tf_dataset": "TFDataset",
+        "steps.*": "Cache Cast Categorical CenterCrop ColorJitter ConvertBoxes DecodeImage FieldOptions Filter "
+        "GaussianBlur Letterbox Map Normalize NumpyMap RandomAffine RandomCrop RandomErasing RandomFlip "
+        "RandomResizedCrop RandomRotation RandomSolarize Resize Standardize",
+        "steps.grayscale": "Grayscale RandomGrayscale",
+        "steps.rand_augment": "RandAugment TrivialAugmentWide",
+        "steps.views": "View Views",
+    },
+}
+_ADAPTERS = ("feedline.jax", "feedline.keras", "feedline.tensorflow", "feedline.torch")  # These are public modules.
 
 
 @cache
@@ -55,7 +91,20 @@ def library_name(value: object) -> str | None:
     found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
-    return f"{module}.{name}" if found is value else None
+    return f"{stable_module(module, name)}.{name}" if found is value else None
+
+
+def stable_module(module: str, qualname: str) -> str:
+    """Returns the module name that digests record for a library's class or function.
+
+    For Feedline's own names it does not depend on where they are defined, so moving a file changes no cache key.
+    """
+    if (package := module.partition(".")[0]) not in _RECORDED_MODULES or module.startswith(_ADAPTERS):
+        return module
+    name = qualname.partition(".")[0]
+    recorded = (inner for inner, names in _RECORDED_MODULES[package].items() if name in names.split())
+    file_name = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return ".".join([package, *islice(recorded, 1)]).replace("*", file_name)
 
 
 def _names_a_library(name: str) -> bool:

@@ -1,14 +1,71 @@
 """What the graph of a user's dataset says about it: whether it is random, endless or batched."""
 
+import logging
 import re
+from collections.abc import Callable
 from typing import Any
 
-from feedline_server.user_code.tf_graphs import CALLS, Body, Graph, inputs_of
-from feedline_server.user_code.tf_random import draw_of, is_random
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.nesting import MisfitError, Nesting, flatten
+from feedline_server.host.machine import usable_cores
+from feedline_server.host.tensorflow import import_tensorflow
+from feedline_server.user_code.tf_graphs import CALLS, Graph, GraphBody, draw_of, inputs_of, is_random
+from feedline_server.user_code.tf_values import short_summary, users_line
 
+_AUTOTUNE_BYTES = 1 << 30
+_log = logging.getLogger("feedline")
 _BATCHING = re.compile(r"(Experimental)?(|Padded|Parallel|MapAnd|DenseToSparse)BatchDataset(V\d)?|RebatchDataset.*")
 _NESTING = re.compile(r"FlatMapDataset|(?!Directed).*InterleaveDataset.*|GroupByWindowDataset")
 _COUNTLESS = 2**62
+
+
+def make_dataset(what: str, function: Callable[..., Any], *arguments: int) -> Any:
+    tf = import_tensorflow()
+    try:
+        with tf.device("/CPU:0"):
+            dataset = function(*arguments)
+    except (Exception, SystemExit) as error:
+        _log.error("%s could not make its dataset.", what, exc_info=error)
+        raise PipelineError(f"{what} failed{users_line(error)}: {short_summary(error)}") from None
+    if not isinstance(dataset, tf.data.Dataset):
+        raise PipelineError(f"{what} must return a tf.data.Dataset, and it returned a {type(dataset).__name__}")
+    return dataset
+
+
+def flattened(
+    what: str, dataset: Any, convert: Callable[[Any], Any], finish: Callable[[dict[str, Any]], Any] = dict
+) -> tuple[Nesting, Any]:
+    """How its elements are nested, and the dataset of `finish(fields)`. Keras's `(x, y, sample_weight)` has the labels
+    `(y, sample_weight)`."""
+    tf = import_tensorflow()
+    nestings: list[Nesting] = []
+
+    def flat(element: Any) -> Any:
+        if isinstance(element, tuple) and len(element) == 3:
+            element = element[0], element[1] if element[2] is None else element[1:]
+        nesting, fields = flatten(element, convert)
+        nestings.append(nesting)
+        return finish(fields)
+
+    try:
+        with tf.device("/CPU:0"):
+            # In a tuple of one, since `map` would spread an element that is a tuple over the arguments.
+            dataset = tf.data.Dataset.zip((dataset,)).map(tf.autograph.experimental.do_not_convert(flat))
+    except MisfitError as error:
+        raise PipelineError(f"the elements of {what} cannot be served: {error}") from None
+    return nestings[0], dataset
+
+
+def iterate(dataset: Any) -> Any:
+    """Left alone, tf.data would add a buffer of its own, let autotuning take half the machine's memory, and block in
+    the pool of threads that all other datasets and every `Map` need."""
+    tf = import_tensorflow()
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.threading.private_threadpool_size = dataset.options().threading.private_threadpool_size or usable_cores()
+    options.autotune.ram_budget = dataset.options().autotune.ram_budget or _AUTOTUNE_BYTES
+    with tf.device("/CPU:0"):
+        return iter(dataset.with_options(options))
 
 
 def randomness(graph: Graph) -> str | None:
@@ -40,7 +97,7 @@ def is_batched(graph: Graph) -> bool:
     return _batched(graph, graph.main, graph.main.producer(graph.main.results[0]))
 
 
-def _endless(graph: Graph, body: Body, node: Any) -> str | None:
+def _endless(graph: Graph, body: GraphBody, node: Any) -> str | None:
     if node is None or node.op == "TakeWhileDataset":
         return None
     if node.op in ("TakeDataset", "RepeatDataset"):
@@ -64,14 +121,14 @@ def _endless(graph: Graph, body: Body, node: Any) -> str | None:
     return next(filter(None, causes), None)
 
 
-def _repeats_one_element(body: Body, node: Any) -> bool:
+def _repeats_one_element(body: GraphBody, node: Any) -> bool:
     return (
         getattr(node, "op", "") == "RepeatDataset"
         and getattr(body.producer(node.input[0]), "op", "") == "TensorDataset"
     )
 
 
-def _batched(graph: Graph, body: Body, node: Any) -> bool:
+def _batched(graph: Graph, body: GraphBody, node: Any) -> bool:
     if node is None or node.op == "UnbatchDataset":
         return False
     if _BATCHING.fullmatch(node.op):
@@ -84,7 +141,7 @@ def _batched(graph: Graph, body: Body, node: Any) -> bool:
     return bool(sources) and all(_batched(graph, body, source) for source in sources)
 
 
-def _sources(body: Body, node: Any) -> list[Any]:
+def _sources(body: GraphBody, node: Any) -> list[Any]:
     """The nodes of the datasets that it reads. None stands for one that its function was given."""
     producers = [body.producer(tensor) for tensor in inputs_of(node)]
     if node.op in ("ZipDataset", "ConcatenateDataset", "DirectedInterleaveDataset"):
@@ -92,7 +149,7 @@ def _sources(body: Body, node: Any) -> list[Any]:
     return [first for first in producers[:1] if first is not None and ("Dataset" in first.op or first.op in CALLS)]
 
 
-def _made_inside(graph: Graph, node: Any) -> list[tuple[Body, Any]]:
+def _made_inside(graph: Graph, node: Any) -> list[tuple[GraphBody, Any]]:
     """The datasets that its functions return, if its elements are theirs."""
     if node.op not in (*CALLS, "If", "StatelessIf") and not _NESTING.fullmatch(node.op):
         return []

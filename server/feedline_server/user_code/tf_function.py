@@ -11,9 +11,7 @@ from feedline_server.core.columns import value_at
 from feedline_server.core.nesting import BYTES, STR, Array, MisfitError, Nesting, flatten, nested
 from feedline_server.core.samples import Field, Ids, Schema, Slice
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.user_code.tf_flow import flows
-from feedline_server.user_code.tf_graphs import Graph
-from feedline_server.user_code.tf_random import Draw, draw_of, is_random
+from feedline_server.user_code.tf_graphs import Graph, RandomOp, draw_of, flows, is_random
 from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape, tensor_dtype
 
 _MAKES_BYTES = re.compile(r"ReadFile|DecodeBase64|DecodeCompressed|Encode(?!Base64).*|Serialize.*")
@@ -22,7 +20,7 @@ Values = Array | list[Array]
 """One field of some rows: a column if its shape is known from the graph, and otherwise an array for each."""
 
 
-class Traced:
+class TracedFunction:
     """Its arguments are the fields of `schema` and then the seed. Raises whatever the function does, or MisfitError."""
 
     def __init__(
@@ -86,7 +84,7 @@ class Traced:
             dtype = STR
         return Field(dtype, static_shape(result) or (), longest=before.longest)
 
-    def stateful_draw(self) -> Draw | None:
+    def stateful_draw(self) -> RandomOp | None:
         for body in self._graph.bodies():
             for node in body.nodes.values():
                 if is_random(node.op):
@@ -102,7 +100,7 @@ class Loop:
     """Gives the results `names`. Every row goes through the same ops whether it is alone or not, so its bytes do not
     depend on its neighbours, as they would with vectorized ops."""
 
-    def __init__(self, traced: Traced, names: Sequence[str]) -> None:
+    def __init__(self, traced: TracedFunction, names: Sequence[str]) -> None:
         tf = import_tensorflow()
         self._traced, self._names = traced, names
         self._fixed = [traced.results[name].shape.is_fully_defined() for name in names]

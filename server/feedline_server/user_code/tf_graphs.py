@@ -1,17 +1,44 @@
 """TensorFlow's graphs as plain structures to search, whether of a traced function or of a dataset."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from feedline_server.core.errors import PipelineError
 from feedline_server.host.tensorflow import import_tensorflow
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _IGNORE_EXTERNAL_STATE = 1
+_BRANCHING = ("If", "StatelessIf", "Case", "StatelessCase")
+_FUNCTIONS = {
+    "RandomUniform": "random.uniform",
+    "RandomUniformInt": "random.uniform",
+    "RandomStandardNormal": "random.normal",
+    "TruncatedNormal": "random.truncated_normal",
+    "ParameterizedTruncatedNormal": "random.parameterized_truncated_normal",
+    "RandomGamma": "random.gamma",
+    "RandomPoisson": "random.poisson",
+    "RandomPoissonV2": "random.poisson",
+    "Multinomial": "random.categorical",
+    "RandomShuffle": "random.shuffle",
+    "RandomCrop": "image.random_crop",
+    "SampleDistortedBoundingBox": "image.sample_distorted_bounding_box",
+    "SampleDistortedBoundingBoxV2": "image.sample_distorted_bounding_box",
+}
+_EXPERIMENTAL = {
+    "random.shuffle": "tf.random.experimental.stateless_shuffle",
+    "nn.dropout": "tf.nn.experimental.stateless_dropout",
+}
+_GENERATOR = re.compile(r"Rng(ReadAnd)?Skip|Stateful(?!PartitionedCall).*|NonDeterministicInts")
+_SAMPLER = re.compile(r"(?!All).*CandidateSampler|(Shuffle|Random|Sampling).*Dataset.*")
+# Keras's layers use the stateless ops, with a seed that they keep in a variable and advance.
+_ASSIGNMENT = re.compile(r"Assign(Add|Sub)?VariableOp|ResourceScatter.*")
+_ANY_STATELESS = "the tf.random.stateless_* and tf.image.stateless_random_* functions"
 
 
 @dataclass(frozen=True)
-class Body:
+class GraphBody:
     """A function, or a graph's top level. Tensors are named `node`, `node:index` or `node:output:index`."""
 
     nodes: dict[str, Any]
@@ -19,7 +46,7 @@ class Body:
     results: Sequence[str]
 
     @classmethod
-    def of(cls, function: Any) -> "Body":
+    def of(cls, function: Any) -> "GraphBody":
         arguments, results = function.signature.input_arg, function.signature.output_arg
         nodes = {node.name: node for node in function.node_def}
         return cls(nodes, [argument.name for argument in arguments], [function.ret[result.name] for result in results])
@@ -39,12 +66,12 @@ class Body:
 
 @dataclass(frozen=True)
 class Graph:
-    main: Body
-    functions: dict[str, Body]
+    main: GraphBody
+    functions: dict[str, GraphBody]
 
     @classmethod
     def of_function(cls, traced: Any) -> "Graph":
-        return cls(Body.of(traced.function_def), _library(traced.graph.as_graph_def()))
+        return cls(GraphBody.of(traced.function_def), _library(traced.graph.as_graph_def()))
 
     @classmethod
     def of_dataset(cls, dataset: Any) -> "Graph | None":
@@ -58,12 +85,14 @@ class Graph:
             return None
         graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
         results = [node.input[0] for node in graph.node if node.op == "_Retval"]
-        return cls(Body({node.name: node for node in graph.node}, (), results), _library(graph)) if results else None
+        return (
+            cls(GraphBody({node.name: node for node in graph.node}, (), results), _library(graph)) if results else None
+        )
 
-    def bodies(self) -> list[Body]:
+    def bodies(self) -> list[GraphBody]:
         return [self.main, *self.functions.values()]
 
-    def called_by(self, node: Any) -> list[Body]:
+    def called_by(self, node: Any) -> list[GraphBody]:
         functions = (function for _, value in sorted(node.attr.items()) for function in (value.func, *value.list.func))
         return [self.functions[function.name] for function in functions if function.name in self.functions]
 
@@ -86,5 +115,108 @@ def inputs_of(node: Any) -> list[str]:
     return [tensor for tensor in node.input if not tensor.startswith("^")]
 
 
-def _library(graph: Any) -> dict[str, Body]:
-    return {function.signature.name: Body.of(function) for function in graph.library.function}
+def _library(graph: Any) -> dict[str, GraphBody]:
+    return {function.signature.name: GraphBody.of(function) for function in graph.library.function}
+
+
+@dataclass(frozen=True)
+class ResultOrigin:
+    arguments: frozenset[int]
+    """Those that it depends on."""
+    ops: frozenset[str]
+    """The kinds of op on the way."""
+    copy_of: int | None
+    """The argument that it is, unchanged."""
+
+
+def flows(graph: Graph) -> list[ResultOrigin]:
+    """Calls and branches are followed result by result. All results of a loop count as depending on all of it."""
+    known: dict[tuple[int, int], ResultOrigin] = {}
+
+    def flow(body: GraphBody, result: int) -> ResultOrigin:
+        if (key := (id(body), result)) not in known:
+            copy_of = _copy_of(graph, body, body.results[result], flow)
+            known[key] = ResultOrigin(*_ancestry(graph, body, body.results[result], flow), copy_of)
+        return known[key]
+
+    return [flow(graph.main, result) for result in range(len(graph.main.results))]
+
+
+def _ancestry(
+    graph: Graph, body: GraphBody, tensor: str, flow: Callable[[GraphBody, int], ResultOrigin]
+) -> tuple[frozenset[int], frozenset[str]]:
+    arguments, ops, seen, waiting = set(), set[str](), set(), [tensor]
+    while waiting:
+        if (place := split(waiting.pop())) in seen:
+            continue
+        seen.add(place)
+        name, index = place
+        if (node := body.nodes.get(name)) is None:
+            arguments.add(body.arguments.index(name))
+        elif (first := _first_argument(node)) is None:
+            ops.update(inner.op for inner in graph.within(node))
+            waiting += inputs_of(node)
+        else:
+            waiting += node.input[:first]
+            for inner in (flow(called, index) for called in graph.called_by(node)):
+                ops |= inner.ops
+                waiting += [node.input[first + argument] for argument in inner.arguments]
+    return frozenset(arguments), frozenset(ops)
+
+
+def _copy_of(graph: Graph, body: GraphBody, tensor: str, flow: Callable[[GraphBody, int], ResultOrigin]) -> int | None:
+    name, index = split(tensor)
+    if (node := body.nodes.get(name)) is None:
+        return body.arguments.index(name)
+    if node.op in ("Identity", "IdentityN"):
+        return _copy_of(graph, body, node.input[index], flow)
+    if (first := _first_argument(node)) is None:
+        return None
+    copied = {flow(called, index).copy_of for called in graph.called_by(node)}
+    argument = copied.pop() if len(copied) == 1 else None
+    return None if argument is None else _copy_of(graph, body, node.input[first + argument], flow)
+
+
+def _first_argument(node: Any) -> int | None:
+    """Which of its inputs is the first that it hands to a function, if its results are that function's."""
+    return 0 if node.op in CALLS else 1 if node.op in _BRANCHING else None
+
+
+@dataclass(frozen=True)
+class RandomOp:
+    op: str
+    function: str
+    """What the user has called, as far as that can be told."""
+    stateless: str
+
+    def __str__(self) -> str:
+        return f"{self.function} (the op {self.op})"
+
+    def refusal(self, what: str, seed_place: str) -> PipelineError:
+        return PipelineError(
+            f"{what} uses {self}, so equal requests would give different bytes. Use {self.stateless} with "
+            f"the function's {seed_place} argument, `seed`; or give the pipeline deterministic=False"
+        )
+
+
+def is_random(op: str) -> bool:
+    return op in _FUNCTIONS or any(kind.fullmatch(op) for kind in (_GENERATOR, _SAMPLER, _ASSIGNMENT))
+
+
+def draw_of(node: Any, callers: Iterable[str] = ()) -> RandomOp:
+    """For a random node. `callers` are the names of the functions that were running when it was made."""
+    if _GENERATOR.fullmatch(node.op):
+        return RandomOp(node.op, "a tf.random.Generator", _ANY_STATELESS)
+    if _ASSIGNMENT.fullmatch(node.op):
+        return RandomOp(node.op, "a variable that changes, as in Keras's random layers", _ANY_STATELESS)
+    if (function := _FUNCTIONS.get(node.op)) is None:
+        return RandomOp(node.op, "a sampler", _ANY_STATELESS)
+    # Many functions draw through tf.random.uniform, and some leave their name in the node's.
+    for caller in [*callers, *node.name.split("/")]:
+        name = re.sub(r"_v?\d+$", "", caller)
+        if name == "dropout" or hasattr(import_tensorflow().image, f"stateless_{name}"):
+            function = f"nn.{name}" if name == "dropout" else f"image.{name}"
+            break
+    return RandomOp(
+        node.op, f"tf.{function}", _EXPERIMENTAL.get(function, f"tf.{function.replace('.', '.stateless_')}")
+    )

@@ -14,7 +14,7 @@ from typing import Any
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.host.progress import Advance
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.user_code.tf_graphs import Body, Graph, inputs_of, split
+from feedline_server.user_code.tf_graphs import Graph, GraphBody, inputs_of, split
 from feedline_server.user_code.tf_values import array_of
 
 _LONGEST_PATH = 4096
@@ -55,7 +55,7 @@ def _digest_of_ops(graph: Graph) -> str:
         is_handle = value.tensor.dtype == import_tensorflow().resource.as_datatype_enum
         return "" if is_handle else digest(value.SerializeToString(deterministic=True))
 
-    def of_body(body: Body) -> str:
+    def of_body(body: GraphBody) -> str:
         known = {name: str(index) for index, name in enumerate(body.arguments)} | _table_entries(body)
 
         def of_tensor(tensor: str) -> list[str]:
@@ -76,7 +76,7 @@ def _digest_of_ops(graph: Graph) -> str:
     return of_body(graph.main)
 
 
-def _table_entries(body: Body) -> dict[str, str]:
+def _table_entries(body: GraphBody) -> dict[str, str]:
     """Digests for the constants of lookup tables, which write down their entries in an order of the moment."""
     tensors, found = _tensors(body), dict[str, str]()
     for node in body.nodes.values():
@@ -129,7 +129,7 @@ def _resolved(path: bytes) -> Path:
     return Path(os.fsdecode(path)).resolve()
 
 
-def _tensors(body: Body) -> dict[str, Any]:
+def _tensors(body: GraphBody) -> dict[str, Any]:
     return {name: node.attr["value"].tensor for name, node in body.nodes.items() if node.op == "Const"}
 
 

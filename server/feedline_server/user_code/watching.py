@@ -14,7 +14,7 @@ from feedline_server.cache.dependencies import Dependencies
 from feedline_server.user_code.code_text import nested_code
 from feedline_server.user_code.home import IN_WORKER
 from feedline_server.user_code.libraries import is_library_file
-from feedline_server.user_code.survey import Survey
+from feedline_server.user_code.survey import DependencySurvey
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "sqlite3.connect"})
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -28,14 +28,14 @@ _INCIDENTAL = re.compile(
     r"|(.*_)?(TOKEN|SECRET|KEY|PASSWORD|CREDENTIALS|PROXY)",
     re.IGNORECASE,
 )
-_watches: "list[weakref.ref[Watch]]" = []
+_watches: "list[weakref.ref[ReadTracker]]" = []
 _enumerating: set[tuple[str, str]] = set()  # The functions that have gone through the whole environment.
 
 
-class Watch:
+class ReadTracker:
     """It lasts as long as it is referred to."""
 
-    def __init__(self, survey: Survey, dependencies: Dependencies, *, all_threads: bool = False) -> None:
+    def __init__(self, survey: DependencySurvey, dependencies: Dependencies, *, all_threads: bool = False) -> None:
         """`all_threads` is for a process that runs nothing else."""
         self.dependencies, self.all_threads = dependencies, all_threads
         self.covered: Collection[str] = ()
@@ -123,7 +123,7 @@ def _counts(name: str, reader: FrameType | None) -> bool:
     return not (takes_all or _INCIDENTAL.fullmatch(name) or _package_of(reader) in sys.stdlib_module_names)
 
 
-def _concerned(innermost: FrameType | None) -> list[Watch]:
+def _concerned(innermost: FrameType | None) -> list[ReadTracker]:
     frames: list[FrameType] = []
     in_users_code = False
     for frame in _outwards(innermost):
@@ -134,7 +134,9 @@ def _concerned(innermost: FrameType | None) -> list[Watch]:
     return _running_in(frames, lambda watch: watch.all_threads)
 
 
-def _running_in(frames: list[FrameType], always: Callable[[Watch], bool] = lambda watch: False) -> list[Watch]:
+def _running_in(
+    frames: list[FrameType], always: Callable[[ReadTracker], bool] = lambda watch: False
+) -> list[ReadTracker]:
     watches = filter(None, (each() for each in _watches)) if frames else ()
     return [watch for watch in watches if always(watch) or any(map(watch.runs_in, frames))]
 

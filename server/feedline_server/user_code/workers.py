@@ -5,42 +5,43 @@ import io
 import marshal
 import os
 import pickle
-import signal
-import socket
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence, Set
+import traceback
+from collections.abc import Callable, Iterator, Sequence, Set
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import cloudpickle
-
-from feedline_server.cache.dependencies import Dependencies
-from feedline_server.cache.work import InputFailedError, Report, StoppedError
-from feedline_server.core.errors import PipelineError, StorageError
+from feedline_server.cache.dependencies import Dependencies, DependencyLog
+from feedline_server.cache.packs import PackWriter
+from feedline_server.cache.work import InputFailedError, OnSamples, StoppedError
+from feedline_server.core.errors import BadSampleError, PipelineError, StorageError
+from feedline_server.core.nesting import MisfitError, as_array, flatten
+from feedline_server.host.children import ChildEndedError, ChildProcess
+from feedline_server.host.tensorflow import hush_tensorflow
+from feedline_server.storage.watch import may_pass
 from feedline_server.user_code.faults import summary_of
-from feedline_server.user_code.home import IN_WORKER, MODULE_NAME, Home
-from feedline_server.user_code.identity import Identity, name_of
+from feedline_server.user_code.home import IN_WORKER, MODULE_NAME, FunctionLocation
+from feedline_server.user_code.identity import CodeIdentity, identify, name_of
+from feedline_server.user_code.survey import DependencySurvey
+from feedline_server.user_code.watching import ReadTracker
 
-# The path comes first, so that the worker imports what the server does, and nothing from the current folder.
-_START = """\
-import sys; _, handle, server, *sys.path[:] = sys.argv
-from feedline_server.user_code.worker import main; main(int(handle), int(server))"""
 # There is a worker for each core already.
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-_POLL_SECONDS = 0.1
 _IMPORT_SECONDS = 120.0  # For so long, starting counts as progress.
+_REPORT_SECONDS = 0.1
 
 
-def ways_to(function: Callable[..., Any], home: Home | None) -> list[Home | bytes]:
+def ways_to(function: Callable[..., Any], home: FunctionLocation | None) -> list[FunctionLocation | bytes]:
     """How a worker can come by a function, in the order to try. A program that embeds the server may have changed
     things since it was imported, so a copy of them goes before running it again."""
     if home is not None and home.is_pipeline_file:
         return [home]
-    ways: list[Home | bytes] = [] if home is None else [home]
+    import cloudpickle
+
+    ways: list[FunctionLocation | bytes] = [] if home is None else [home]
     module = sys.modules.get(getattr(function, "__module__", None) or "")
     if module is not None and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
         cloudpickle.register_pickle_by_value(module)
@@ -59,31 +60,27 @@ def ways_to(function: Callable[..., Any], home: Home | None) -> list[Home | byte
     return ways
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
-        """cloudpickle drops the names of files from code, and tracebacks need them."""
-        if isinstance(value, CodeType):
-            return marshal.loads, (marshal.dumps(value),)
-        return super().reducer_override(value)
-
-
 def _pickled(value: object) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)
+    import cloudpickle  # A server without generators starts sooner without it.
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: object) -> Any:
+            if isinstance(value, CodeType):  # cloudpickle drops file names from code, and tracebacks need them.
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
+    Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
 
 
-class _DiedError(Exception):
-    pass
-
-
-class Worker:
+class GeneratorWorker:
     """Starts its process when first needed, and again after a crash. For one thread, with which the process dies."""
 
     def __init__(
         self,
         what: str,
-        ways: Sequence[Home | bytes],
-        expected: Identity,
+        ways: Sequence[FunctionLocation | bytes],
+        expected: CodeIdentity,
         dependencies: Dependencies,
         stopped: Callable[[], bool],
     ) -> None:
@@ -92,35 +89,34 @@ class Worker:
         self._expected = expected
         self._dependencies = dependencies
         self._stopped = stopped
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: ChildProcess | None = None
 
-    def run(self, given: Sequence[object], covered: Set[str], key: bytes, pack: Path, report: Report) -> None:
-        """A death may have another cause than the input, such as a lack of memory, so it gets a second try."""
+    def run(self, given: Sequence[object], covered: Set[str], key: bytes, pack: Path, report: OnSamples) -> None:
         try:
             request = _pickled(given), covered, key, pack
         except (pickle.PicklingError, TypeError) as error:
             raise InputFailedError(f"it cannot be sent to a worker process: {error}") from None
-        with contextlib.suppress(_DiedError):
+        with contextlib.suppress(ChildEndedError):
             return self._run(request, report)
         try:
             return self._run(request, report)
-        except _DiedError as death:
+        except ChildEndedError as death:
             raise InputFailedError(f"the worker process {death}") from None
 
     def close(self) -> None:
-        if self._process is not None:
-            self._connection.close()
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # With whatever the generator has started.
-            self._process.wait()
-            self._process = None
+        if self._child is not None:
+            self._child.close()
+            self._child = None
 
-    def _run(self, request: object, report: Report) -> None:
-        if self._process is None:
-            self._start(report)
-        self._send(request)
-        while (reply := self._receive(lambda: None))[0] == "advanced":
-            report(*reply[1])
+    def _run(self, request: object, report: OnSamples) -> None:
+        child = self._child or self._start(report)
+        child.send(request)
+        try:
+            while (reply := child.receive(self._check_stopped))[0] == "advanced":
+                report(*reply[1])
+        except ChildEndedError:
+            self.close()
+            raise
         if reply[0] == "failed":
             raise InputFailedError(*reply[1])
         if reply[0] == "unreadable":
@@ -128,33 +124,16 @@ class Worker:
         if reply[0] == "unwritable":
             raise OSError(*reply[1])
 
-    def _start(self, report: Report) -> None:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-X",
-                    "faulthandler",
-                    "-c",
-                    _START,
-                    f"{theirs.fileno()}",
-                    f"{os.getpid()}",
-                    *sys.path,
-                ],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # What the generator prints must not mix with a command's JSON.
-                pass_fds=[theirs.fileno()],
-                env={**_ONE_THREAD, **os.environ, IN_WORKER: "1"},
-                start_new_session=True,  # Ctrl-C is for the server, which ends its workers.
-            )
-            self._connection = Connection(ours.detach())
+    def _start(self, report: OnSamples) -> ChildProcess:
+        # What the generator prints goes to standard error, where it cannot mix with a command's JSON.
+        child = self._child = ChildProcess(__name__, env={**_ONE_THREAD, **os.environ, IN_WORKER: "1"}, stdout=2)
         patient_until = time.monotonic() + _IMPORT_SECONDS
+        child.send((self._ways, self._dependencies))
         try:
-            self._send((sys.argv, self._ways, self._dependencies))
-            kind, found = self._receive(lambda: report(0, 0) if time.monotonic() < patient_until else None)
-        except _DiedError as death:
+            kind, found = child.receive(
+                lambda: report(0, 0) if time.monotonic() < patient_until else self._check_stopped()
+            )
+        except ChildEndedError as death:
             kind, found = "broken", f"it {death}"
         if kind == "broken":
             raise PipelineError(f"a worker process could not load {self._what}: {found}")
@@ -166,26 +145,74 @@ class Worker:
                 'but not what is under `if __name__ == "__main__":`, so set those values at the top level, '
                 "the same each time"
             )
+        return child
 
-    def _send(self, message: object) -> None:
-        with contextlib.suppress(ConnectionError):  # Receiving finds out why.
-            self._connection.send(message)
+    def _check_stopped(self) -> None:
+        if self._stopped():
+            raise StoppedError
 
-    def _receive(self, waiting: Callable[[], None]) -> tuple[str, Any]:
-        process = self._process
-        assert process is not None
-        with contextlib.suppress(EOFError, ConnectionError):
-            # A process that the generator has forked may keep the connection open after the worker's death.
-            while not self._connection.poll(_POLL_SECONDS) and process.poll() is None:
-                if self._stopped():
-                    raise StoppedError
-                waiting()
-            if self._connection.poll():
-                reply: tuple[str, Any] = self._connection.recv()
-                return reply
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(1)
-        self.close()
-        if process.returncode < 0:
-            raise _DiedError(f"was killed by signal {-process.returncode}, {signal.strsignal(-process.returncode)}")
-        raise _DiedError(f"exited with status {process.returncode}")
+
+def main(connection: Connection) -> None:
+    """Runs in the worker process: finds the generator, and then answers requests until the connection closes."""
+    hush_tensorflow()
+    ways, dependencies = connection.recv()
+    if (function := _find(ways, connection)) is not None:
+        tracker = ReadTracker(DependencySurvey.of(function), dependencies, all_threads=True)
+        log = DependencyLog([dependencies])
+        while True:
+            given, tracker.covered, key, path = connection.recv()
+            connection.send(_answer(function, log, connection, given, key, path))
+
+
+def _find(ways: Sequence[FunctionLocation | bytes], connection: Connection) -> Callable[..., Any] | None:
+    faults = []
+    for way in ways:
+        try:
+            function: Callable[..., Any] = way.find() if isinstance(way, FunctionLocation) else pickle.loads(way)
+        except (Exception, SystemExit) as error:
+            faults.append(summary_of(error))
+        else:
+            connection.send(("ready", identify(function) if isinstance(way, FunctionLocation) else None))
+            return function
+    connection.send(("broken", faults[0]))
+    return None
+
+
+def _answer(
+    function: Callable[..., Any], ledger: DependencyLog, connection: Connection, given: bytes, key: bytes, path: Path
+) -> Any:
+    try:
+        with PackWriter(path) as pack:
+            reported_at = time.monotonic()
+            for sample in _samples(function, given):
+                try:
+                    pack.add(*flatten(sample, as_array))
+                except MisfitError as error:
+                    raise InputFailedError(f"its sample {pack.samples} cannot be served: {error}") from None
+                if time.monotonic() - reported_at > _REPORT_SECONDS:
+                    reported_at = time.monotonic()
+                    connection.send(("advanced", (pack.samples, pack.size)))
+            pack.end_input(key)
+            ledger.commit(pack)
+    except InputFailedError as failure:
+        return "failed", (failure.cause, failure.details, failure.reason)
+    except StorageError as error:
+        return "unreadable", str(error)
+    except OSError as error:
+        return "unwritable", (error.errno, error.strerror)
+    return "done", None
+
+
+def _samples(function: Callable[..., Any], given: bytes) -> Iterator[object]:
+    """Only what the user's code raises is the input's fault. A full disk is not."""
+    try:
+        samples = function(*pickle.loads(given))
+        if not isinstance(samples, Iterator | list):
+            raise TypeError(f"the function must yield its samples, and it returned a {type(samples).__name__}")
+        yield from samples
+    except BadSampleError as error:
+        raise InputFailedError(error.cause, reason=error.reason) from None
+    except (Exception, SystemExit) as error:
+        if may_pass(error):
+            raise StorageError(summary_of(error)) from None
+        raise InputFailedError(summary_of(error), traceback.format_exc().rstrip()) from None

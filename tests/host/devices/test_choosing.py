@@ -178,7 +178,7 @@ class TensorFlowWithGpus:
 
 
 def test_tensorflow_gets_its_share_of_the_chosen_gpus_and_no_other(monkeypatch):
-    from feedline_server.host.devices import tensorflow
+    from feedline_server.host import tensorflow
 
     device = Device(tuple(Gpu(number, "A", "", 0, 90) for number in (1, 3)), tensorflow_memory=700 << 20)
     monkeypatch.setenv("TF_FORCE_GPU_ALLOW_GROWTH", "true")

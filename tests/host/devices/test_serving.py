@@ -30,7 +30,7 @@ RECIPES = {
 
 @pytest.fixture
 def photos(tmp_path):
-    require(find_spec("feedline_server.kernels._native"), "needs the native kernel: see docs/images.md")
+    require(find_spec("feedline_server.kernels._native"), "needs the native kernel: see docs/guides/images.md")
     for number in range(90):
         (path := tmp_path / f"photos/{number % 3}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(encode(photo(100 + number, 170 - number, number), "JPEG", subsampling=number % 3, quality=95))

@@ -9,17 +9,15 @@ import numpy as np
 
 from feedline_server.core.errors import Reason
 from feedline_server.kernels import _native
-from feedline_server.kernels.budget import DECODE_BUDGET
+from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.interface import EncodedImage, Passes, Pixels
 from feedline_server.kernels.native import NativeKernel, jpeg_arguments, walk_memory
-
-__all__ = ["DEVICE_BYTES", "STAGING_BYTES", "CudaKernel", "LoopStream", "Stream"]
 
 # For each stream. That is room for two slices of ImageNet's photos, or for all of one photo of 12 megapixels.
 STAGING_BYTES, DEVICE_BYTES = 16 << 20, 128 << 20
 
 
-class Stream(Protocol):
+class PlanStream(Protocol):
     """Memory for one plan at a time, and a way to run it."""
 
     def plan(self) -> _native.GpuPlan: ...
@@ -47,9 +45,15 @@ class CudaKernel(NativeKernel):
 
     name = "cuda"
 
-    def __init__(self, streams: Sequence[Stream], empty: Callable[[tuple[int, ...]], Pixels] | None = None) -> None:
+    def __init__(
+        self,
+        streams: Sequence[PlanStream],
+        empty: Callable[[tuple[int, ...]], Pixels] | None = None,
+        budget: MemoryBudget | None = None,
+    ) -> None:
+        super().__init__(budget)
         self._empty = empty or super().empty
-        self._streams: queue.SimpleQueue[Stream] = queue.SimpleQueue()
+        self._streams: queue.SimpleQueue[PlanStream] = queue.SimpleQueue()
         for stream in streams:
             self._streams.put(stream)
 
@@ -65,7 +69,7 @@ class CudaKernel(NativeKernel):
             stream = self._streams.get()  # The one that has been idle longest, so that GPUs take turns.
             try:
                 plan = stream.plan()
-                with DECODE_BUDGET.claim(max(map(walk_memory, images[start:]))):
+                with self.budget.claim(max(map(walk_memory, images[start:]))):
                     taken = plan.add_jpegs(
                         *jpeg_arguments(images[start:], reductions[start:]), passes[start:], out[start:]
                     )

@@ -11,16 +11,21 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import STR, MisfitError, Nesting, flatten, nested
 from feedline_server.core.samples import Column, Field, Slice
 from feedline_server.core.shortening import elided
-from feedline_server.host.devices.tensorflow import places_on
-from feedline_server.host.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow, places_on
 from feedline_server.steps.batch.base import BatchStep
 from feedline_server.steps.batch.draft import BatchDraft
 from feedline_server.steps.batch.stages import KEEP_ROWS, BatchStage
 from feedline_server.steps.code import Code
-from feedline_server.user_code.faults import Faults
-from feedline_server.user_code.tf_errors import short_summary, tracing_failure
-from feedline_server.user_code.tf_function import Traced
-from feedline_server.user_code.tf_values import array_of, decoded, static_shape, tensor_dtype
+from feedline_server.user_code.faults import UserErrorHandler
+from feedline_server.user_code.tf_function import TracedFunction
+from feedline_server.user_code.tf_values import (
+    array_of,
+    decoded,
+    short_summary,
+    static_shape,
+    tensor_dtype,
+    tracing_failure,
+)
 
 
 @definition
@@ -43,16 +48,18 @@ class BatchMap(Code, BatchStep, name="batch_map"):
         passed = {path: inputs[source] for path, source in traced.copies.items()}
         made = _names((path for path in traced.results if path not in passed), inputs, taken=passed.values())
         fields = {name: self._field(traced, path) for path, name in made.items()}
-        run = _Run(self.what, traced, list(inputs.values()), made, places, draft.purpose(self.name))
+        run = _BatchMapper(self.what, traced, list(inputs.values()), made, places, draft.purpose(self.name))
         names, schema = passed | made, draft.schema | fields
         results = nested(traced.nesting, lambda path: schema[names[path]].spec(names[path]))
         stage = BatchStage(self.what, run, fields, frozenset(passed.values()))
         draft.add(stage, results["features"], results.get("labels"))
 
-    def _trace(self, draft: BatchDraft, tree: Nesting, specs: Mapping[str, FieldSpec], place: str) -> Traced:
+    def _trace(self, draft: BatchDraft, tree: Nesting, specs: Mapping[str, FieldSpec], place: str) -> TracedFunction:
         schema = {path: Field(spec.dtype, (None, *spec.shape)) for path, spec in specs.items()}
         try:
-            return Traced(self.function, tree, schema, self.takes_randomness(after=2), place=place, as_pair=True)
+            return TracedFunction(
+                self.function, tree, schema, self.takes_randomness(after=2), place=place, as_pair=True
+            )
         except MisfitError as error:
             raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
         except Exception as error:
@@ -60,7 +67,7 @@ class BatchMap(Code, BatchStep, name="batch_map"):
             given += ", and None for the labels" * (draft.labels is None)
             raise draft.misfit(f"{tracing_failure(self.what, error)}. It is given symbolic tensors: {given}") from None
 
-    def _field(self, traced: Traced, path: str) -> Field:
+    def _field(self, traced: TracedFunction, path: str) -> Field:
         if (shape := static_shape(traced.results[path])) is None:
             raise PipelineError(f'{self.what} gives "{path}" an unknown rank; declare its shape with tf.ensure_shape')
         if not shape or shape[0] is not None:
@@ -80,16 +87,22 @@ def _names(paths: Iterable[str], before: Mapping[str, str], taken: Iterable[str]
     return names
 
 
-class _Run:
+class _BatchMapper:
     """One graph serves all places, since its ops go where it is called. Several threads may call at once."""
 
     def __init__(
-        self, what: str, traced: Traced, inputs: list[str], made: Mapping[str, str], places: Sequence[str], purpose: str
+        self,
+        what: str,
+        traced: TracedFunction,
+        inputs: list[str],
+        made: Mapping[str, str],
+        places: Sequence[str],
+        purpose: str,
     ) -> None:
         self._traced, self._inputs, self._made, self._purpose = traced, inputs, made, purpose
         self._text = {path for path in made if traced.field(path).dtype == STR}
         self._places = itertools.cycle(places)
-        self._faults = Faults(what, fill=False)
+        self._faults = UserErrorHandler(what, fill=False)
 
     def __call__(self, batch: Slice) -> dict[str, Column]:
         place = next(self._places)

@@ -1,0 +1,87 @@
+"""The samples that users' code has made, as they lie in a cache."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from feedline._display.terminal import counted
+from feedline_server.cache.fill import UnfilledError
+from feedline_server.cache.reading import CacheReader
+from feedline_server.cache.work import CachedWork
+from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import digest, digest_of_value
+from feedline_server.core.samples import Field, Ids, Slice
+from feedline_server.sources.base import Reader
+from feedline_server.storage.watch import Watch
+
+
+class SourceWork(CachedWork):
+    """Work that is a source of its own."""
+
+    @abstractmethod
+    def key(self, index: int, row: int) -> str:
+        """Of an input's sample, for people."""
+
+    @abstractmethod
+    def family(self, index: int, row: int) -> str:
+        """See `Reader.families`."""
+
+
+class CachedSourceReader(Reader):
+    """`declared` stands in for what the samples show of a field."""
+
+    cached = True
+
+    def __init__(self, shelf: CacheReader, declared: Mapping[str, Field] | None = None) -> None:
+        fill, contents = shelf.fill, shelf.fill.contents
+        assert isinstance(fill.work, SourceWork)
+        self._shelf, self._work = shelf, fill.work
+        self._extent = extent = shelf.extent()
+        self.unfilled = None if extent.whole else fill
+        if not extent.schema or not len(extent):
+            raise PipelineError(f"{fill.work.what} gave no samples") if extent.whole else UnfilledError(fill)
+        self.nesting = contents.signature.nesting
+        self.schema = {
+            name: replace((declared or {}).get(name, field), longest=field.longest)
+            for name, field in extent.schema.items()
+        }
+        self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)
+        self.lineage = digest_of_value(fill.work.recipe)
+        self.origin = digest(self.lineage.encode(), fill.work.keys)
+        if not fill.store.is_first_of(fill.work.recipe):  # Its code has read other things than before.
+            self.origin = digest_of_value([self.origin, fill.store.folder.name])
+        self.fingerprint = {"content": digest(contents.digest().encode(), str(self.nesting).encode())}
+        if failed := len(contents.failures):
+            self.notes = [f"{counted(failed, 'input')} failed, and each is one bad sample. A restart tries them again"]
+
+    def __len__(self) -> int:
+        return len(self._extent)
+
+    def inputs_of(self, ids: Ids) -> Ids:
+        return self._shelf.fill.contents.inputs_of(ids)[0]
+
+    def keys(self, ids: Ids) -> list[str]:
+        return [self._work.key(index, row) for index, row in self._rows(ids)]
+
+    def families(self, ids: Ids) -> list[str]:
+        return [self._work.family(index, row) for index, row in self._rows(ids)]
+
+    def stamps(self, ids: Ids) -> list[str]:
+        inputs, _, places = self._shelf.fill.contents.locate(ids)
+        checks = np.stack([places["head_crc"], places["body_crc"]], axis=1)
+        return [
+            key.tobytes().hex() + check.tobytes().hex()
+            for key, check in zip(self._work.keys[inputs], checks, strict=True)
+        ]
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        self._shelf.read(samples, {name: self.schema[name] for name in fields}, watch)
+
+    def _rows(self, ids: Ids) -> "zip[tuple[int, int]]":
+        inputs, rows = self._shelf.fill.contents.inputs_of(ids)
+        return zip(inputs.tolist(), rows.tolist(), strict=True)
+
+
+MadeReader = CachedSourceReader  # SHIM
