@@ -1,4 +1,8 @@
-"""Real servers and ranks under seeded faults. Every byte is compared with an undisturbed run."""
+"""Real servers and ranks under seeded faults. Every byte is compared with an undisturbed run.
+
+It passes if every batch is equal, every reload succeeds, each server that returns is used again, and no rank waits
+longer than --slack allows.
+"""
 
 import random
 import re

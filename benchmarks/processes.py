@@ -29,6 +29,11 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
     return sum(times.user + times.system for times in (process.cpu_times() for process in processes))
 
 
+def cpu_of_ended_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def peak_memory(process: psutil.Process) -> int:
     """The most that it has ever had resident, on Linux; elsewhere, what it has now."""
     status = Path(f"/proc/{process.pid}/status")
@@ -37,9 +42,9 @@ def peak_memory(process: psutil.Process) -> int:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator["subprocess.Popen[str]"]:
+def running(command: list[str], stderr: int | None = None) -> Iterator["subprocess.Popen[str]"]:
     """Run a command, with pipes to and from it, until the block ends. Then kill it and what it started."""
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             yield process
         finally:

@@ -1,7 +1,6 @@
 """The ways in which Feedline serves the train recipe: cold, indexed and decoded."""
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import click
 import yaml
 
 from benchmarks import photos
+from benchmarks.processes import cpu_of_ended_children
 from benchmarks.race import Loader
 from benchmarks.recipe import BATCH_SIZE, SIDE
 from benchmarks.trainer import feedline_batches
@@ -80,11 +80,6 @@ def prepare(
 def _warm(file: Path, *flags: str) -> tuple[float, float, int]:
     """Its seconds, its CPU seconds, and the bytes stored."""
     command = [sys.executable, "-m", "feedline", "warm", str(file), "--json", "--no-verify", "--kernel", "native"]
-    began, cpu_before = time.perf_counter(), _cpu_of_ended_children()
+    began, cpu_before = time.perf_counter(), cpu_of_ended_children()
     report = json.loads(subprocess.check_output([*command, *flags]))["pipelines"]["train"]
-    return time.perf_counter() - began, _cpu_of_ended_children() - cpu_before, report["stored_bytes"]
-
-
-def _cpu_of_ended_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
+    return time.perf_counter() - began, cpu_of_ended_children() - cpu_before, report["stored_bytes"]

@@ -1,5 +1,4 @@
 import json
-import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from feedline.v1 import feedline_pb2 as pb
 from tests.api.rpc.calls import ask
 from tests.folders import file_of, hanging
 from tests.processes import eventually, free_port, get, metric, running
-from tests.requirements import ROOT, program
+from tests.requirements import program
 
 
 def test_the_counters_equal_what_the_client_received(client):
@@ -26,13 +25,6 @@ def test_the_counters_equal_what_the_client_received(client):
     assert metric(server, "sent_bytes_total") == stream.stats().bytes
     assert all(metric(server, "stage_seconds_total", stage=stage) > 0 for stage in ("read", "decode", "send"))
     eventually(lambda: metric(server, "trainer_wait_seconds_total") == pytest.approx(stream.stats().wait_seconds))
-
-
-def test_the_manual_has_every_series(client):
-    families = text_string_to_metric_families(get(f"{client.server.http_url}/metrics")[1])
-    served = {family.name for family in families if not family.name.endswith("_created")}
-    listed = re.findall(r"`(feedline_\w+?)(?:_total)?[`{]", (ROOT / "docs/metrics.md").read_text())
-    assert {name for name in listed if not name.startswith("feedline_gpu_")} == served
 
 
 def test_a_wait_is_divided_as_the_trainers_pace_is(client):

@@ -8,20 +8,20 @@ from feedline_server.host import allocator
 
 FREE_AND_LOOK = """
 import sys
-from feedline_server.host.allocator import Trimmer, _resident, keep_freed_memory
+from feedline_server.host.allocator import MemoryTrimmer, _resident, keep_freed_memory
 
 keep_freed_memory()
 blocks = [b"x" * (1 << 20) for _ in range(200)]
 del blocks[::2]
 before = _resident()
-Trimmer(int(before * float(sys.argv[1]))).look()
+MemoryTrimmer(int(before * float(sys.argv[1]))).look()
 print((before - _resident()) >> 20)
 """
 
 
 def test_one_peak_does_not_end_the_trimming(monkeypatch):
     monkeypatch.setattr(allocator, "_LOOK_SECONDS", -1)
-    trimmer, trimmed = allocator.Trimmer(1600 << 20), []
+    trimmer, trimmed = allocator.MemoryTrimmer(1600 << 20), []
     trimmer._trim = lambda _: trimmed.append(mib)
     monkeypatch.setattr(allocator, "_resident", lambda: mib << 20)
     for mib in (2100, 2105, 1000, 1500):  # noqa: B007

@@ -10,8 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, Ti
 from rich.table import Column
 
 from feedline._display import logs as _logs
-from feedline._display.terminal import describe_warming, printable
-from feedline._protocol.schema import Warming
+from feedline._display.terminal import printable
 
 _SECONDS_BETWEEN_LINES = 5.0
 _log = logging.getLogger("feedline")
@@ -57,34 +56,3 @@ def show_progress(description: str, unit: str, total: int | None = None) -> Iter
             _log.info("%s: %s", description, facts or counted)
 
     yield advance_log
-
-
-class WarmingDisplay:  # SHIM
-    """Shows one cache at a time."""
-
-    def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self._bar: Progress | None = None
-        self._next_line = 0.0
-
-    def show(self, name: str, warming: Warming | None) -> None:
-        if warming is None:
-            self.close()
-        elif not _has_bars(self._console):
-            if time.monotonic() >= self._next_line:
-                self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-                _log.info("Warming %s: %s", printable(name), describe_warming(warming))
-        else:
-            if self._bar is None:
-                facts = TextColumn("{task.fields[facts]}", markup=False, table_column=Column(overflow="fold"))
-                columns = [TextColumn("{task.description}", markup=False), BarColumn(20), facts]
-                self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
-                self._bar.add_task(printable(name), facts="")
-                self._bar.start()
-            (task,) = self._bar.task_ids
-            self._bar.update(task, completed=warming.done, total=warming.total, facts=describe_warming(warming))
-
-    def close(self) -> None:
-        bar, self._bar, self._next_line = self._bar, None, 0.0
-        if bar is not None:
-            bar.stop()

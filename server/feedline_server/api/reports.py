@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prometheus_client import Metric
 
-from feedline._protocol.overview.combining import each_once, latest_bad
+from feedline._protocol.summaries import distinct_trainers, latest_bad_samples
 from feedline.v1 import feedline_pb2 as pb
 
 MOST_TRAINERS = 1024
@@ -60,11 +60,11 @@ def merged_status(reports: Sequence[ProcessReport], name: str) -> pb.PipelineSta
     """The trainers, bad samples and longest stall of one pipeline, over all processes."""
     parts = [report.statuses[name] for report in reports if name in report.statuses]
     ended = {trainer for report in reports if name in report.trainers for trainer in report.trainers[name].ended}
-    trainers = each_once(trainer for part in parts for trainer in part.trainers if trainer.id not in ended)
+    trainers = distinct_trainers(trainer for part in parts for trainer in part.trainers if trainer.id not in ended)
     stalls = (part.stall for part in parts if part.HasField("stall"))
     return pb.PipelineStatus(
         trainers=trainers[:MOST_TRAINERS],
-        bad_samples=latest_bad(part.bad_samples for part in parts),
+        bad_samples=latest_bad_samples(part.bad_samples for part in parts),
         stall=max(stalls, key=lambda stall: stall.seconds, default=None),
     )
 

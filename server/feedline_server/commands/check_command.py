@@ -12,7 +12,7 @@ from feedline._display.progress import show_progress
 from feedline._display.terminal import counted, describe_pipeline, pipeline_as_json, printable
 from feedline_server.commands import options
 from feedline_server.commands.warm_command import fill_caches, open_offline
-from feedline_server.engine.checking import Report, check_pipeline
+from feedline_server.engine.checking import CheckReport, check_pipeline
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.pipelines.opening import PipelineSettings
 
@@ -30,7 +30,7 @@ def check(path: str, as_json: bool, settings: PipelineSettings) -> None:
     pipeline's fields, its counts by class and the range of numeric labels. It exits with 1 if a sample is bad.
     """
 
-    async def check_all(scheduler: Scheduler) -> list[Report]:
+    async def check_all(scheduler: Scheduler) -> list[CheckReport]:
         reports = []
         for name in catalog.definitions:
             pipeline = catalog.pipelines[name]
@@ -55,7 +55,7 @@ def check(path: str, as_json: bool, settings: PipelineSettings) -> None:
         raise SystemExit(1)
 
 
-def _as_json(report: Report) -> dict[str, Any]:
+def _as_json(report: CheckReport) -> dict[str, Any]:
     bad = [{"id": bad.id, "key": bad.key, "reason": bad.reason, "cause": bad.cause} for bad in report.bad]
     return pipeline_as_json(report.info) | {
         "notes": report.notes,
@@ -65,7 +65,7 @@ def _as_json(report: Report) -> dict[str, Any]:
     }
 
 
-def _print(report: Report) -> None:
+def _print(report: CheckReport) -> None:
     lines = list(report.notes)
     lines += [f"{name} runs from {least:g} to {greatest:g}" for name, (least, greatest) in report.label_ranges.items()]
     if report.class_counts:

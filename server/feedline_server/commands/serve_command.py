@@ -12,7 +12,7 @@ from click.core import ParameterSource
 from feedline import InvalidRequestError
 from feedline._display import logs as _logs
 from feedline._display.options import option
-from feedline._display.progress import WarmingDisplay, show_progress
+from feedline._display.progress import show_progress
 from feedline_server.commands import options
 from feedline_server.core.errors import PipelineError
 from feedline_server.server import serving
@@ -50,10 +50,7 @@ def serve(path: str, ray: str | None, replicas: int, settings: ServerSettings) -
     with contextlib.suppress(KeyboardInterrupt):
         if ray is None:
             serving.dedicate_process(settings.pipelines.compute.device)
-            with (
-                contextlib.closing(WarmingDisplay()) as display,
-                serving.serve(path, progress=show_progress, on_warming=display.show, **settings.keywords()) as server,
-            ):
+            with serving.serve(path, progress=show_progress, **settings.keywords()) as server:
                 _logs.announce(server.summary or "", target=server.target, http_url=server.http_url)
                 _run_until_stopped(hangups, server.reload)
         else:

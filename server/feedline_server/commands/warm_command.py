@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from feedline._display.options import json_flag, option
-from feedline._display.progress import WarmingDisplay, show_progress
+from feedline._display.progress import show_progress
 from feedline._display.terminal import counted, printable, size_text
 from feedline._protocol.arguments import pipeline_name
 from feedline_server.cache.fill import Fill
@@ -76,10 +76,8 @@ def fill_caches(catalog: Catalog, name: str, on_ray: ClusterWarmer | None = None
 
 
 def _run(fill: Fill, name: str, title: str, on_ray: ClusterWarmer | None) -> None:
-    """The bar ends with its cache, since opening the pipeline again draws bars of its own."""
     lanes = None if on_ray is None else on_ray.lanes_for(name, fill.work)
-    with closing(WarmingDisplay()) as display:
-        run_fill(fill, name, lambda fill: display.show(title, fill.meter.status()), lanes)
+    run_fill(fill, name, show_progress, title=title, lanes=lanes)
 
 
 def _warm(catalog: Catalog, name: str, on_ray: ClusterWarmer | None, *, verify: bool) -> dict[str, Any]:

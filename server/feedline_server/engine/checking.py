@@ -19,25 +19,25 @@ _MOST_NUMBERS_COUNTED = 50_000
 
 
 @dataclass
-class Report:
+class CheckReport:
     info: PipelineInfo
     notes: list[str]
     class_counts: dict[str, int] | None = None
-    """The readable samples of each class. Whole numbers count as classes too, if they are few."""
+    """The readable samples of each class. A label of whole numbers counts as classes, if it has few values."""
     label_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """The least and the greatest value of each label that is numbers and not classes."""
+    """The least and the greatest value of each label that holds numbers rather than classes."""
     bad: list[BadSample] = field(default_factory=list)
 
-    def widen(self, name: str, values: Column) -> None:
+    def widen_range(self, name: str, values: Column) -> None:
         if values.size:
             least, greatest = values.min().item(), values.max().item()
             before = self.label_ranges.get(name, (least, greatest))
             self.label_ranges[name] = min(least, before[0]), max(greatest, before[1])
 
 
-async def check_pipeline(scheduler: Scheduler, pipeline: CompiledPipeline, advance: Advance) -> Report:
+async def check_pipeline(scheduler: Scheduler, pipeline: CompiledPipeline, advance: Advance) -> CheckReport:
     reader, classes = pipeline.reader, pipeline.sample_info.classes
-    report = Report(pipeline.info, list(pipeline.notes))
+    report = CheckReport(pipeline.info, list(pipeline.notes))
     counts: Counter[int] | None = Counter()
     labels = [spec for spec in leaves(pipeline.sample_info.labels) if not spec.is_text]
     counted = [s.name for s in labels if pipeline.schema[s.name].classes or (s.dtype.kind in "iu" and not s.shape)]
@@ -56,7 +56,7 @@ async def check_pipeline(scheduler: Scheduler, pipeline: CompiledPipeline, advan
         for spec in labels:
             values = samples.fields[spec.name][samples.present(spec.name)]
             if not classes:
-                report.widen(spec.name, values[np.isfinite(values)])
+                report.widen_range(spec.name, values[np.isfinite(values)])
             if counted == [spec.name] and counts is not None:
                 counts.update(values.astype(np.int64).ravel().tolist())
                 counts = counts if classes or len(counts) <= _MOST_NUMBERS_COUNTED else None

@@ -9,9 +9,8 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from feedline import BadSample, Warming
-from feedline._protocol.overview.combining import MOST_BAD_SAMPLES
+from feedline._protocol.summaries import MOST_BAD_SAMPLES, Cause
 from feedline._protocol.wire import Payload
-from feedline._stream.stats import Cause
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.core.errors import Reason
 from feedline_server.storage.watch import CacheName, Outcome, Tally
@@ -23,8 +22,8 @@ _WARMING = {
     "inputs": ("All inputs", "total"),
     "samples": ("Samples so far", "samples"),
     "stored_bytes": ("Size on disk so far", "stored_bytes"),
-    "projected_bytes": ("Expected size on disk", "projected_bytes"),
-    "remaining_seconds": ("Expected time left", "seconds_left"),
+    "projected_bytes": ("Expected size on disk (NaN while unknown)", "projected_bytes"),
+    "remaining_seconds": ("Expected time left (NaN while unknown)", "seconds_left"),
 }
 
 
@@ -37,16 +36,36 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"feedline_{name}_total", meaning, ["pipeline", *labels], registry=registry)
 
-        self.samples = counter("samples", "Rows sent, fillers included.")
+        self.samples = counter("samples", "Rows sent.")
         self.batches = counter("batches", "Batches sent.")
         self.sent_bytes = counter("sent_bytes", "Bytes of features and labels sent.")
         self.processed = counter("processed_samples", "Samples read and put through the steps.")
-        self.bad_samples = counter("bad_samples", "Samples that could not be decoded.", "reason")
-        self.stage_seconds = counter("stage_seconds", "Time spent in each stage, summed over parallel work.", "stage")
+        self.bad_samples = counter(
+            "bad_samples", "Samples that could not be read, decoded or parsed, counted each time, by reason.", "reason"
+        )
+        self.stage_seconds = counter(
+            "stage_seconds",
+            "Time spent in read, queue (for a thread), decode (all steps) and send, summed over parallel work.",
+            "stage",
+        )
         self.trainer_wait = counter("trainer_wait_seconds", "Time that trainers report having waited for batches.")
-        self.wait_causes = counter("wait_cause_seconds", "Trainers' waiting, by what they say it is due to.", "cause")
-        self.cache_lookups = counter("cache_lookups", "Hits and misses of the caches on disk.", "cache", "result")
-        self._refused = counter("refused_requests", "gRPC calls that were turned away.", "reason")
+        self.wait_causes = counter(
+            "wait_cause_seconds",
+            "Trainers' waiting by its cause (storage, decode or network), as they report it.",
+            "cause",
+        )
+        self.cache_lookups = counter(
+            "cache_lookups",
+            "Each hit and miss of the caches on disk: objects (copies from buckets), samples and jpeg_index.",
+            "cache",
+            "result",
+        )
+        self._refused = counter(
+            "refused_requests",
+            "gRPC calls that were turned away, by reason: token, scope, invalid, requests, trainer_requests, slow, "
+            "starting, draining or reloaded. The pipeline label is empty.",
+            "reason",
+        )
         self.queue_depth = Gauge(
             "feedline_queue_depth",
             "Batches that are pending (asked for, not yet made) or ready (made, not yet sent).",
@@ -54,11 +73,17 @@ class Metrics:
             registry=registry,
         )
         self.active_trainers = Gauge(
-            "feedline_active_trainers", "Streams that are reading, or did lately.", ["pipeline"], registry=registry
+            "feedline_active_trainers",
+            "Streams that have not ended, and have asked for a batch in the last 30 seconds.",
+            ["pipeline"],
+            registry=registry,
         )
         self.warming = {
             name: Gauge(
-                f"feedline_warm_{name}", f"{meaning}, in the pipeline's cache.", ["pipeline"], registry=registry
+                f"feedline_warm_{name}",
+                f"{meaning}, in the cache that is being filled, or else the last one.",
+                ["pipeline"],
+                registry=registry,
             )
             for name, (meaning, _) in _WARMING.items()
         }

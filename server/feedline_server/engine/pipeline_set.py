@@ -1,19 +1,14 @@
 """The pipelines that a process serves. A reload replaces the whole set, and a call stays with the set it began on."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TypeAlias
 
-from feedline import Warming
-from feedline_server.engine.indexer import Indexer
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.engine.warmer import Warmer
-from feedline_server.host.progress import Pulse
+from feedline_server.engine.warmer import JpegIndexer, Warmer
+from feedline_server.host.progress import CountedProgress
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.composed import Composer
-
-OnWarming: TypeAlias = Callable[[str, Warming | None], None]
 
 
 class PipelineSet:
@@ -29,12 +24,12 @@ class PipelineSet:
         self.listed: dict[str, bytes] = {}
         """The serialized descriptions of the pipelines that no longer change."""
 
-    def start(self, scheduler: Scheduler, pulse: Pulse, on_warming: OnWarming) -> None:
+    def start(self, scheduler: Scheduler, progress: CountedProgress) -> None:
         """Begin the work in the background, once the catalog is open."""
         catalog, self.scheduler = self.catalog, scheduler
-        self.warmer = Warmer(catalog, pulse, on_warming)
+        self.warmer = Warmer(catalog, progress)
         self._parts.callback(self.warmer.close)
-        self._parts.callback(Indexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
+        self._parts.callback(JpegIndexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
         self.warmer.linger()
 
     def fingerprints(self) -> dict[str, str]:

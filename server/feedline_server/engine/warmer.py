@@ -1,4 +1,4 @@
-"""Fills the caches that a catalog's pipelines wait for, one after another."""
+"""A server's work in the background: filling the caches that pipelines wait for, and indexing JPEGs while idle."""
 
 import logging
 import threading
@@ -8,42 +8,62 @@ from dataclasses import replace
 from functools import partial
 
 from feedline import FeedlineError, PipelineInfo, Warming
-from feedline._display.terminal import counted
+from feedline._display.terminal import counted, describe_warming
 from feedline_server.cache.fill import Fill
 from feedline_server.cache.work import Lanes, StoppedError
 from feedline_server.core.errors import PipelineError
-from feedline_server.host.progress import Pulse
+from feedline_server.host.progress import CountedProgress, Progress, silent
 from feedline_server.pipelines.catalog import Catalog
+from feedline_server.steps.seek_indexes import Indexed
 
 _STOP_SECONDS = 10.0
 _LINGER_SECONDS = 5.0
+_INDEXER_STOP_SECONDS = 1.0
+_QUIET_SECONDS = 2.0  # Indexing waits so long after the start, when trainers are about to connect.
 _log = logging.getLogger("feedline")
 
 
 def fill_now(catalog: Catalog, name: str, run: Callable[[Fill], None]) -> None:
-    """Open a pipeline whole. `run` is given each cache that this takes."""
+    """Open a pipeline completely. `run` must fill each cache that the pipeline waits for on the way."""
     catalog.open(name)
     while (fill := catalog.awaited.get(name)) is not None:
         run(fill)
         catalog.open(name)
 
 
-def run_fill(fill: Fill, name: str, on_tick: Callable[[Fill], None], lanes: Lanes | None = None) -> None:
-    try:
-        fill.run(partial(on_tick, fill), lanes=lanes)
-    except FeedlineError as error:
-        raise PipelineError(f"{name}: {error}") from None
+def run_fill(
+    fill: Fill,
+    name: str,
+    progress: Progress,
+    *,
+    title: str | None = None,
+    on_tick: Callable[[Fill], None] = lambda fill: None,
+    lanes: Lanes | None = None,
+) -> None:
+    """Fill one cache of the pipeline `name`, and report how that advances."""
+    first, reported = fill.meter.status(), 0
+    with progress(f"Warming {title or name}", first.unit, first.total) as advance:
+
+        def tick() -> None:
+            nonlocal reported
+            status = fill.meter.status()
+            advance(status.done - reported, describe_warming(status))
+            reported = status.done
+            on_tick(fill)
+
+        try:
+            fill.run(tick, lanes=lanes)
+        except FeedlineError as error:
+            raise PipelineError(f"{name}: {error}") from None
 
 
 class Warmer:
-    """Does that in the background, for a server. A pipeline that fails is given up, and the others go on."""
+    """Fills the caches that pipelines wait for, one after another. If one fails, only its pipeline is given up."""
 
-    def __init__(self, catalog: Catalog, pulse: Pulse, show: Callable[[str, Warming | None], None]) -> None:
-        self._catalog = catalog
-        self._pulse = pulse
-        self._show = show
+    def __init__(self, catalog: Catalog, progress: CountedProgress) -> None:
+        self._catalog, self._progress = catalog, progress
         self.errors: dict[str, str] = {}
-        """Why pipelines were given up."""
+        """Why each pipeline was given up, by its name."""
         self._readable_at_opening: dict[str, int] = {}
         self._thread = threading.Thread(target=self._run, name="feedline-warmer", daemon=True)
         self._thread.start()
@@ -55,18 +75,18 @@ class Warmer:
         return replace(
             fill.meter.status(),
             # A pipeline that waits its turn is not stuck while another advances.
-            work_done=self._pulse.beats + self._catalog.work_done(),
+            work_done=self._progress.reports + self._catalog.work_done(),
             readable=0 if pipeline is None else len(pipeline.reader),
             error=self.errors.get(name, ""),
         )
 
     def status(self, name: str) -> Warming | None:
-        """That of the cache that the pipeline waits for, or else of the last that it opened."""
+        """The status of the cache that a pipeline waits for, or else of the last cache that it opened."""
         last = [shelf.fill.meter.status() for shelf in self._catalog.shelves(name)[-1:]]
         return self.warming(name) or next((replace(status, seconds_left=0) for status in last), None)
 
     def info(self, name: str) -> PipelineInfo:
-        warming = self.warming(name)  # First, since a pipeline is in place before it stops being awaited.
+        warming = self.warming(name)  # Read first, since a pipeline is in the catalog before it stops being awaited.
         if (pipeline := self._catalog.pipelines.get(name)) is not None:
             return pipeline.info if pipeline.reader.unfilled is None else replace(pipeline.info, warming=warming)
         definition = self._catalog.definitions[name]
@@ -74,7 +94,7 @@ class Warmer:
         return PipelineInfo(name, None, None, None, None, *facts, {}, "", warming=warming)
 
     def linger(self) -> None:
-        """Wait a moment, if only quick work is left."""
+        """Wait up to a few seconds for the caches, if only work that is often quick is left."""
         deadline = time.monotonic() + _LINGER_SECONDS
         while all(fill.work.often_quick for fill in list(self._catalog.awaited.values())) and self._thread.is_alive():
             self._thread.join(0.02)
@@ -90,7 +110,9 @@ class Warmer:
         while waiting := [name for name in awaited if name not in self.errors]:
             name = min(waiting, key=lambda name: not awaited[name].contents.whole)  # Several may share a cache.
             try:
-                fill_now(self._catalog, name, partial(run_fill, name=name, on_tick=partial(self._on_tick, name)))
+                # Ticks come even if a fill is stuck, so they must not be counted as progress.
+                run = partial(run_fill, name=name, progress=self._progress.shown, on_tick=self._open_early)
+                fill_now(self._catalog, name, run)
             except StoppedError:
                 return
             except Exception as error:
@@ -99,12 +121,9 @@ class Warmer:
                 _log.error("%s cannot be served: %s", name, self.errors[name], exc_info=not known)
             else:
                 _log.info("%s is warm: %s.", name, counted(len(self._catalog.pipelines[name].reader), "sample"))
-            finally:
-                self._show(name, None)
 
-    def _on_tick(self, name: str, fill: Fill) -> None:
-        """Lets streams read along as soon as there are samples, and again whenever those have shown another shape."""
-        self._show(name, fill.meter.status())
+    def _open_early(self, fill: Fill) -> None:
+        """Open the pipelines that wait for `fill` as soon as it has samples, and again when it has more."""
         readable = fill.contents.readable
         for other in [other for other, awaited in self._catalog.awaited.items() if awaited is fill]:
             pipeline, tried_at = self._catalog.pipelines.get(other), self._readable_at_opening.get(other, 0)
@@ -114,7 +133,55 @@ class Warmer:
                 try:
                     self._catalog.open(other)
                 except PipelineError as error:
-                    # More samples may mend it. Either way the cache is worth finishing.
+                    # More samples may mend the error, and the cache is worth finishing in any case.
                     if not tried_at:
                         _log.warning("Going by its first samples, a pipeline will fail. %s", error)
                     self._catalog.pipelines.pop(other, None)
+
+
+class JpegIndexer:
+    """Makes seek indexes while the server is idle. Nothing depends on them: a JPEG without one is decoded as usual."""
+
+    def __init__(self, catalog: Catalog, is_idle: Callable[[], bool]) -> None:
+        self._catalog = catalog
+        self._is_idle = is_idle
+        self._closed = threading.Event()
+        self._quiet_until = time.monotonic() + _QUIET_SECONDS
+        self._thread = threading.Thread(target=self._run, name="feedline-indexer", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(_INDEXER_STOP_SECONDS)
+
+    def _run(self) -> None:
+        waiting = list(self._catalog.definitions)
+        while waiting and not self._closed.is_set():
+            whole = [name for name in waiting if self._catalog.is_whole(name)]
+            waiting = [name for name in waiting if name not in whole]
+            # All are opened first, so that no pipeline goes without the indexes that it has.
+            fills = {name: self._attempt(name, partial(self._open, name)) for name in whole}
+            for name, fill in fills.items():
+                if fill is not None:
+                    self._attempt(name, partial(fill.run, partial(self._check, fill), self._may_run))
+            self._closed.wait(0.5)
+
+    def _open(self, name: str) -> Fill | None:
+        reader = self._catalog.pipelines[name].reader
+        return reader.open(silent) if isinstance(reader, Indexed) else None
+
+    def _attempt(self, name: str, task: Callable[[], Fill | None]) -> Fill | None:
+        try:
+            return task()
+        except StoppedError:
+            return None
+        except (FeedlineError, OSError) as error:
+            _log.info("%s goes on without the rest of its JPEG index: %s", name, error)
+            return None
+
+    def _may_run(self) -> bool:
+        return time.monotonic() > self._quiet_until and self._is_idle() and not self._closed.is_set()
+
+    def _check(self, fill: Fill) -> None:
+        if self._closed.is_set() or fill.meter.will_not_fit:
+            raise StoppedError

@@ -14,25 +14,25 @@ _GROWTH_BYTES = 16 << 20
 
 
 def keep_freed_memory() -> None:
-    """By default each file and chunk goes back to the kernel when freed, and the next is faulted in page by page.
+    """Make the whole process keep freed memory for reuse.
 
-    This affects the whole process, so `feedline serve` does it and an embedded server does not.
+    By default glibc gives each large buffer back to the kernel, and the next one is faulted in page by page.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that glibc allows.
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-        mallopt(_M_TOP_PAD, 64 << 20)  # As large as the heaps of other threads, or those are unmapped when empty.
-        mallopt(_M_ARENA_MAX, 1)  # Or each thread would keep freed memory of its own.
+        mallopt(_M_TOP_PAD, 64 << 20)  # With less, the heaps of other threads are unmapped whenever they are empty.
+        mallopt(_M_ARENA_MAX, 1)  # With more arenas, each thread would keep freed memory of its own.
 
 
-class Trimmer:
-    """Gives freed memory back when the process comes near its limit. Until then it is cheaper to keep."""
+class MemoryTrimmer:
+    """Gives freed memory back when the process comes near its limit. Until then, keeping it is cheaper."""
 
     def __init__(self, limit: int) -> None:
         self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
         self._near = limit * 7 // 8
-        self._least = 0  # Since the last trim. So much is in use, and trimming again would gain nothing.
+        self._least = 0  # The least resident size since the last trim. Trimming cannot go below it.
         self._look_at = 0.0
 
     def look(self) -> None:
@@ -47,3 +47,6 @@ class Trimmer:
 def _resident() -> int:
     pages = words_in(Path("/proc/self/statm"))
     return int(pages[1]) * mmap.PAGESIZE if pages else 0
+
+
+Trimmer = MemoryTrimmer  # SHIM

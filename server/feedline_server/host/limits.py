@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from feedline import InvalidRequestError
-from feedline._protocol.items import MAX_UPLOAD_BYTES
-from feedline._protocol.wire import MAX_BATCH_BYTES
+from feedline._protocol.wire import MAX_BATCH_BYTES, MAX_UPLOAD_BYTES
 from feedline_server.host.machine import granted_memory
 from feedline_server.host.settings import SettingGroup, setting
 

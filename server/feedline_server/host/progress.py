@@ -1,36 +1,38 @@
 """How long work reports its progress, without knowing who shows it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol
 
-Advance: TypeAlias = Callable[[int], None]
+
+class Advance(Protocol):
+    def __call__(self, count: int, facts: str = "", /) -> None:
+        """Report that `count` more units are done. Any `facts` are a text to show in place of the plain count."""
 
 
 class Progress(Protocol):
     def __call__(self, description: str, unit: str, total: int | None = None) -> AbstractContextManager[Advance]:
-        """Begin a task. What the context gives is called with each number of units done."""
-        ...
+        """Begin a task, which lasts as long as the context."""
 
 
 @contextmanager
 def silent(description: str, unit: str, total: int | None = None) -> Iterator[Advance]:
-    yield lambda count: None
+    yield lambda count, facts="": None
 
 
-class Pulse:
-    """Passes progress on, and counts it, so that whoever waits can tell that something advances."""
+class CountedProgress:
+    """Passes progress on to `shown` and counts the reports, so that a waiting trainer can tell that work advances."""
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self.beats = 0
+    def __init__(self, shown: Progress) -> None:
+        self.shown = shown
+        self.reports = 0
 
     @contextmanager
     def __call__(self, description: str, unit: str, total: int | None = None) -> Iterator[Advance]:
-        with self._progress(description, unit, total) as advance:
+        with self.shown(description, unit, total) as advance:
 
-            def beat(count: int) -> None:
-                self.beats += 1
-                advance(count)
+            def counting(*report: Any) -> None:
+                self.reports += 1
+                advance(*report)
 
-            yield beat
+            yield counting

@@ -1,4 +1,4 @@
-"""Threads for work that may block for ever."""
+"""A pool for work that may block for ever. A `ThreadPoolExecutor` would keep the process from exiting."""
 
 import queue
 import threading
@@ -7,8 +7,8 @@ from collections.abc import Callable
 _IDLE_SECONDS = 5.0
 
 
-class Threads:
-    """Starts a thread whenever none is idle, up to `limit`. Idle ones end, and none keeps the process from exiting."""
+class DaemonThreadPool:
+    """Starts a thread whenever none is idle, up to `limit`. A thread ends after a few idle seconds."""
 
     def __init__(self, name: str, limit: int | None = None) -> None:
         self._name, self._limit = name, limit
@@ -18,7 +18,7 @@ class Threads:
         self._spare = 0  # Idle threads, less the tasks that wait for one.
 
     def start(self, task: Callable[[], None]) -> None:
-        """The task must not raise."""
+        """Run a task, which must not raise."""
         with self._lock:
             if self._spare <= 0 and self._count != self._limit:
                 threading.Thread(target=self._serve, name=self._name, daemon=True).start()
@@ -28,7 +28,7 @@ class Threads:
         self._tasks.put(task)
 
     def close(self) -> None:
-        """End the idle ones now."""
+        """End the idle threads now."""
         while self._retire():
             self._tasks.put(None)
 
@@ -50,6 +50,9 @@ class Threads:
             if task is None:
                 return
             task()
-            del task  # It may hold a batch.
+            del task  # An idle thread must not keep the task's batch alive.
             with self._lock:
                 self._spare += 1
+
+
+Threads = DaemonThreadPool  # SHIM

@@ -205,7 +205,10 @@ def _held(actors: list[Actor[Any]], node: str, kind: str) -> int:
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Cluster]:
-    """Join a cluster. Standard output is redirected to standard error meanwhile, since Ray prints notices to it."""
+    """Join a cluster. Standard output is redirected to standard error meanwhile, since Ray prints notices to it.
+
+    A cluster's token is found by Ray itself, in RAY_AUTH_TOKEN or ~/.ray/auth_token.
+    """
     if address != "auto":
         _check_reachable(address)
     ray = _import_ray()

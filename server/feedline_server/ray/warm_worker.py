@@ -1,4 +1,7 @@
-"""A node's side of `feedline warm --ray`: it computes packs in a folder of its own, and the command fetches them."""
+"""A node's side of `feedline warm --ray`: it computes packs in a folder of its own, and the command fetches them.
+
+Packs and borrowed caches travel through Ray in chunks, so a node need not see the command's cache folder.
+"""
 
 import functools
 import itertools

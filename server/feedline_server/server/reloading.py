@@ -20,10 +20,10 @@ from feedline import FeedlineError, InvalidRequestError
 from feedline_server.api.rpc.listener import run_on_loop
 from feedline_server.api.rpc.service import Service
 from feedline_server.core.errors import PipelineError
-from feedline_server.engine.pipeline_set import OnWarming, PipelineSet
+from feedline_server.engine.pipeline_set import PipelineSet
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.host.limits import ProcessPlan
-from feedline_server.host.progress import Progress, Pulse, silent
+from feedline_server.host.progress import CountedProgress, Progress, silent
 from feedline_server.pipelines.loading import Pipelines
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.server.supervisor import SecondaryProcesses
@@ -46,10 +46,9 @@ class PipelineReloader:
         plan: ProcessPlan,
         service: Service,
         progress: Progress = silent,
-        on_warming: OnWarming = lambda name, warming: None,
     ) -> None:
         self._service, self._threads = service, plan.own_threads
-        self._progress, self._on_warming = Pulse(progress), on_warming
+        self._progress = CountedProgress(progress)
         own = settings.changed(threads=self._threads)
         self._read = partial(
             open_catalog, pipelines, own, self._progress, processes=plan.processes, limits=service.limits
@@ -110,7 +109,7 @@ class PipelineReloader:
         for name in new.catalog.definitions:
             new.catalog.open(name)
         self._scheduler = self._scheduler or Scheduler(self._threads, self._service.limits)
-        new.start(self._scheduler.for_other_pipelines(), self._progress, self._on_warming)
+        new.start(self._scheduler.for_other_pipelines(), self._progress)
         for name, error in new.warmer.errors.copy().items():
             # At the start the new set is the current one, so a pipeline that fails leaves the others to be served.
             if name not in self.current.warmer.errors:

@@ -20,7 +20,6 @@ from feedline_server.api.rpc.service import Service
 from feedline_server.api.status.http import HttpListener, OverviewCache, StatusViews
 from feedline_server.api.status.monitor import StatusMonitor, TrainerWaitCollector
 from feedline_server.api.status.previews import Previews
-from feedline_server.engine.pipeline_set import OnWarming
 from feedline_server.host.allocator import keep_freed_memory
 from feedline_server.host.devices.choosing import has_gpu
 from feedline_server.host.devices.series import DeviceSeries
@@ -85,19 +84,13 @@ class Server:
         self.stop()
 
 
-def serve(
-    pipelines: Pipelines,
-    *,
-    progress: Progress = silent,
-    on_warming: OnWarming = lambda name, warming: None,
-    **settings: Any,
-) -> Server:
+def serve(pipelines: Pipelines, *, progress: Progress = silent, **settings: Any) -> Server:
     """Start a server, and return it once it is ready. Caches go on filling in the background.
 
     Args:
         pipelines: Pipelines by name; or the path of a YAML file, a Python file, or the data itself, which may be a URL.
-        progress: Is told how scans and other long tasks advance.
-        on_warming: Is told how a pipeline's cache fills, several times a second, and None at the end.
+        progress: Shows scans and the filling of caches. `progress(description, unit, total)` must return a context
+            manager that gives a function `advance(count, facts="")`.
         settings: The flags of `feedline serve` as keywords, such as `cache_dir="cache"`, `gpus=[0, 1]` or
             `jpeg_index=False`, except those for Ray and the log. Four defaults differ: `port=0`, `http_port=0`,
             `drain_seconds=2` and `processes=1`. Several processes need `pipelines` to be a path, and `processes=None`
@@ -120,7 +113,7 @@ def serve(
     with ExitStack() as parts:
         guard = parts.enter_context(closing(AccessControl(access)))
         service = Service(plan, limits, guard)
-        own = PipelineReloader(pipelines, given.pipelines, plan, service, progress, on_warming)
+        own = PipelineReloader(pipelines, given.pipelines, plan, service, progress)
         parts.callback(own.close)
         secondaries = SecondaryProcesses(service.report)
         reloader = ServerReloader(own, secondaries, lambda: guard.is_current)
