@@ -47,7 +47,7 @@ def test_warm_draws_a_bar_in_a_terminal_and_ends_with_the_count(tmp_path):
         with open(ours, "rb", buffering=0) as terminal:
             while b"cached" not in shown:
                 shown += terminal.read(4096)
-    facts = r"━.* \d of 8 files, \d+ samples, [\d.]+ samples/s, 0:00:\d\d left, [\d.]+ KB of about [\d.]+ KB on disk"
+    facts = r"━.* \d of 8 files, \d+ samples, [\d.]+ samples/s, 0:00:\d\d left, [\d.]+ kB of about [\d.]+ kB on disk"
     assert re.search(facts, shown.decode(errors="replace"))
     assert f"train: {project.samples} samples" in shown.decode(errors="replace")
 
