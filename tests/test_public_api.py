@@ -54,7 +54,7 @@ def test_the_arguments_that_a_released_manual_shows_stay(function):
 
 def test_the_manual_shows_only_public_names():
     """The next release promises whatever it shows."""
-    manual = "".join(page.read_text() for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")))
+    manual = "".join(page.read_text() for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")))
     assert set(re.findall(r"\bfs\.(\w+)", manual)) <= set(fs.__all__)
     assert set(re.findall(r"\bfeedline\.([A-Z]\w*|\w+(?=\())", manual)) <= set(feedline.__all__)
 

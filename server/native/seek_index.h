@@ -1,7 +1,8 @@
 // The seek index: marks at even distances along each row of a JPEG's MCUs, so that a window needs only its own bits.
 //
 // Only a file that passed the walk gets one, and the checksum shows that it is still that file. So an index also stands
-// in for checking the rest of the file. Numbers are little-endian.
+// in for checking the rest of the file. The checksum catches accidents and not forgery: whoever can write indexes can
+// change pixels, though not crash the kernel. An index takes at most 7% of its file. Numbers are little-endian.
 //
 //   8 bytes   checksum of all that follows, seeded with the checksum of the file
 //   2         format version

@@ -235,7 +235,7 @@ def test_a_fault_spoils_only_its_own_image(serve, tmp_path):
     (tmp_path / "images/8.png").unlink()
     batch = serve(fs.Pipeline(fs.Coco(path, masks=True))).peek(batch_size=10)
     assert [error.cause for error in batch.errors] == list(faults)
-    assert batch.valid.tolist() == [False] * 9 + [True]
+    assert batch.ids.tolist() == [9]
 
 
 def test_the_habits_of_other_tools(serve, tmp_path):

@@ -57,7 +57,7 @@ def test_a_damaged_video_is_one_bad_sample(serve, tmp_path):
     record(tmp_path / "a.mp4")
     (tmp_path / "b.mp4").write_bytes((tmp_path / "a.mp4").read_bytes()[:-100])
     with pytest.warns(feedline.BadSampleWarning, match=r"b\.mp4.*cut short"):
-        assert epoch(serve(tmp_path)).valid.tolist() == [True] * 10 + [False]
+        assert epoch(serve(tmp_path)).ids.tolist() == [*range(10)]
 
 
 def test_a_split_keeps_a_videos_frames_together(serve, tmp_path):
@@ -91,7 +91,7 @@ def test_sample_rates_are_never_mixed(serve, tmp_path, monkeypatch):
     assert (batch.lengths["audio"].tolist(), batch.labels.tolist()) == ([1600, 800], [0, 1])
     monkeypatch.setattr(audio, "PROBED_FILES", 1)
     with pytest.warns(feedline.BadSampleWarning, match="16,000 Hz"):
-        assert epoch(serve(tmp_path)).valid.tolist() == [True, False]
+        assert epoch(serve(tmp_path)).ids.tolist() == [0]
 
 
 def test_the_sound_of_videos_is_served_in_pieces(serve, tmp_path):

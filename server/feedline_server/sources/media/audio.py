@@ -39,7 +39,7 @@ _APPLE_LENGTHS = re.compile(r"\s*0+ [0-9A-F]{8} ([0-9A-F]{8}) ([0-9A-F]{16})", r
 
 @definition
 class AudioFolder(Source, name="audio_folder"):
-    """Serves the sound files under `path` as float32 waveforms in the field `audio`, beside `sample_rate`.
+    """Serves the sound files under `path` as the fields `audio` (float32, from -1 to 1) and `sample_rate`.
 
     The top-level folder that a file lies in gives its `label`, and `time` is the second at which a sample begins. A
     folder without sound files gives the sound of its videos.

@@ -1,4 +1,8 @@
-"""Decodes one stream of a file from start to end, and raises at any sign of damage."""
+"""Decodes one stream of a file from start to end, and raises at any sign of damage.
+
+Two faults leave no sign: a cut between packets in a file that declares no true length (MPEG-TS, or FLAC from FFmpeg),
+and damage that still decodes in a codec without checksums.
+"""
 
 import errno
 import io

@@ -1,4 +1,8 @@
-"""The `video_folder` source, which decodes videos into frames or clips of upright RGB pixels."""
+"""The `video_folder` source, which decodes videos into frames or clips of upright RGB pixels.
+
+Colours are converted as they are tagged. Untagged video is taken as limited-range BT.601, as FFmpeg takes it, and
+deeper samples are scaled to 8 bits.
+"""
 
 import math
 import re
