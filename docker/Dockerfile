@@ -1,9 +1,14 @@
-# From the repository's root:
+# Build the server's image from the repository's root:
 #
 #   docker build -f docker/Dockerfile -t feedline .
 #   docker build -f docker/Dockerfile -t feedline:gpu --build-arg DEVICE=gpu .
 #
-# CUDA's libraries come as wheels and its driver from the host, so both have the same base.
+# DEVICE   `cpu` by default. `gpu` adds CUDA's libraries and sets --device gpu; run that image with `--gpus 1`.
+# EXTRAS   The package's extras to install, separated by spaces. The default is `storage`.
+# BASE     An image of Debian 12. It serves both devices, since CUDA comes as wheels and its driver from the host.
+#
+# If your pipelines import other packages, start an image FROM this one, and `pip install` them between `USER root`
+# and `USER 10001`.
 
 ARG BASE=docker.io/library/debian:bookworm-slim
 
@@ -17,7 +22,7 @@ RUN apt-get update \
 ENV PATH=/opt/feedline/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
 
 
-# The trainer and the set-up of the Compose stack. They need only the client.
+# This image runs the Compose stack's example trainer and set-up script, which need only the client.
 FROM base AS examples
 RUN --mount=type=bind,source=client,target=/client pip install /client pillow
 COPY --chmod=755 docker/image/setup.sh examples/shapes.py examples/trainer.py /opt/examples/
@@ -47,16 +52,16 @@ COPY --chmod=644 pyproject.toml docker/image/requirements.py /opt/feedline/
 RUN python /opt/feedline/requirements.py /opt/feedline/pyproject.toml $EXTRAS ${DEVICE#cpu} >/tmp/requirements.txt \
     && pip install --requirement /tmp/requirements.txt \
     && rm /tmp/requirements.txt
-# An install goes on without the native kernel if that does not compile. An image should not.
+# pip succeeds even if the native kernel did not compile, so the import below makes the build fail in that case.
 RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
     pip install --no-index /wheel/*.whl \
     && python -c "import feedline_server.kernels._native" \
     && install -d -o feedline -g feedline /cache /data /secrets/feedline
 COPY --chmod=644 docker/image/healthcheck.py /opt/feedline/
 
-# On this address the server refuses to start without TLS and a token file or a client authority, or --insecure.
+# On 0.0.0.0 the server starts only with --insecure, or with TLS and either a token file or a client authority.
 ENV FEEDLINE_HOST=0.0.0.0 FEEDLINE_CACHE_DIR=/cache FEEDLINE_DEVICE=$DEVICE
-# For a GPU. Some clusters mount the driver in that folder.
+# These variables make NVIDIA's driver visible. Some clusters mount it in /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 EXPOSE 50051 9051

@@ -1,10 +1,26 @@
-# A server, a trainer, Prometheus and Grafana. In this folder:
+# Runs a server, an example trainer, Prometheus and Grafana. Run these commands in this folder:
 #
-#   docker compose up                       on demo data
-#   DATA=~/photos docker compose up         on yours
-#   docker compose up --scale replica=2     with two more servers
+#   docker compose up                       serves demo data
+#   DATA=~/photos docker compose up         serves your data, which is mounted read-only
+#   docker compose up --scale replica=2     adds two servers
+#   docker compose down --volumes           deletes the token, Grafana's password, the cache and the metrics
 #
-# See docs/deployment.md.
+# The ports are published on loopback only, so the stack uses no TLS:
+#
+#   50051   The server. Get its token with: docker compose exec -T feedline cat /secrets/feedline/token
+#   9051    The status page. Give any user name, and the token as the password.
+#   3000    Grafana, as `admin`. Get the password with: docker compose exec grafana cat /secrets/grafana/password
+#   9090    Prometheus. Its alerts are shown but not sent, because the stack has no Alertmanager.
+#
+# These variables are optional:
+#
+#   DATA           The folder to serve. A relative path starts from this folder.
+#   PIPELINES      A pipeline file or a table in DATA, to serve instead of the folder.
+#   DATA_GROUP     The number of a group that may read DATA, if user 10001 may not: for example, $(id -g).
+#   STEP_SECONDS   How long the example trainer takes for a batch. The default is 0.1, and 0 makes it wait for data.
+#
+# The servers also get FEEDLINE_LABELS, FEEDLINE_LOG_FORMAT, FEEDLINE_MEMORY and FEEDLINE_THREADS if those are set.
+# To decode on a GPU, see compose.gpu.yaml, which also passes on FEEDLINE_GPU_MEMORY.
 name: feedline
 
 x-confined: &confined
@@ -26,7 +42,7 @@ x-example: &example
   build: {context: .., dockerfile: docker/Dockerfile, target: examples}
 
 services:
-  # Makes a random token and a password for Grafana, draws the demo data, and exits.
+  # This service makes a random token and a password for Grafana, draws the demo data, and exits.
   setup:
     <<: *example
     command: [./setup.sh]
@@ -72,7 +88,7 @@ services:
     <<: *confined
     image: docker.io/grafana/grafana:12.2.0
     read_only: false
-    group_add: ["10001"]  # To read its password.
+    group_add: ["10001"]  # This group may read Grafana's password file.
     ports: ["127.0.0.1:3000:3000"]
     volumes:
       - ./grafana/grafana.ini:/etc/grafana/grafana.ini:ro

@@ -1,12 +1,12 @@
-# The servers of compose.yaml, which takes the second form if DATA is set.
+# Defines the servers of compose.yaml, which extends `server-with-data` if DATA is set and `server` otherwise.
 services:
   server:
     build: {context: .., dockerfile: docker/Dockerfile, target: server}
     command: [serve, "/data/${PIPELINES:-}"]
     environment:
       FEEDLINE_TOKEN_FILE: /secrets/feedline/token
-      FEEDLINE_INSECURE: "1"  # No TLS, since the stack's network and its ports are on this machine alone.
-      # These are passed on if they are set.
+      FEEDLINE_INSECURE: "1"  # TLS is not needed, since the stack's network and ports stay on this machine.
+      # A variable without a value is passed on from the host if it is set there.
       FEEDLINE_LABELS:
       FEEDLINE_LOG_FORMAT:
       FEEDLINE_MEMORY:
@@ -15,7 +15,7 @@ services:
       - demo:/data:ro
       - cache:/cache
       - token:/secrets/feedline:ro
-    stop_grace_period: 30s  # The server drains for up to 20.
+    stop_grace_period: 30s  # The server drains for up to 20 seconds.
     restart: on-failure:3
 
   server-with-data:

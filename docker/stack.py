@@ -1,4 +1,4 @@
-"""A server, a trainer and Prometheus on loopback, as in Compose but without Docker. `make stack` runs this."""
+"""Runs a server, a trainer and Prometheus on loopback, as Compose does but without Docker, for `make stack`."""
 
 import contextlib
 import shutil
@@ -18,7 +18,7 @@ import yaml
 ROOT = Path(__file__).resolve().parent.parent
 PROMETHEUS = ROOT / "docker/prometheus"
 HOST = "127.0.0.1"
-STOP_SECONDS = 30  # A server drains for up to 20.
+STOP_SECONDS = 30  # A server drains for up to 20 seconds.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -26,14 +26,14 @@ class StackError(click.ClickException):
     exit_code = 2
 
 
-class Stack:
-    """Processes that end together, the last first."""
+class ProcessGroup:
+    """Holds processes that are stopped together, in the reverse order of their starts."""
 
     def __init__(self) -> None:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, name: str, *command: object) -> None:
-        """In a session of its own, or Ctrl-C would stop the server under the trainer."""
+        """Start a process in a session of its own, so that Ctrl-C does not stop the server before the trainer."""
         self._processes[name] = subprocess.Popen(list(map(str, command)), start_new_session=True)
 
     def check(self) -> None:
@@ -51,7 +51,7 @@ class Stack:
             time.sleep(0.2)
 
     def close(self) -> None:
-        for number in STOP_SIGNALS:  # A second Ctrl-C must not leave any behind.
+        for number in STOP_SIGNALS:  # A second Ctrl-C must not leave a process running.
             signal.signal(number, signal.SIG_IGN)
         for process in reversed(self._processes.values()):
             process.terminate()
@@ -63,7 +63,7 @@ class Stack:
 
 
 def free_ports(wanted: dict[str, int]) -> Iterator[int]:
-    """Each is held until all are chosen, so that no two are the same."""
+    """Yield a free port for each flag. Every port is held until all are chosen, so that no two are the same."""
     with contextlib.ExitStack() as held:
         for flag, port in wanted.items():
             try:
@@ -75,7 +75,7 @@ def free_ports(wanted: dict[str, int]) -> Iterator[int]:
 
 
 def prometheus_configuration(server: str) -> str:
-    """That of Compose, with this server in place of a name to look up."""
+    """Return Compose's configuration for Prometheus, with `server` in place of the name to look up."""
     configuration = yaml.safe_load((PROMETHEUS / "prometheus.yml").read_text())
     configuration["rule_files"] = [str(PROMETHEUS / name) for name in configuration["rule_files"]]
     (job,) = configuration["scrape_configs"]
@@ -86,9 +86,9 @@ def prometheus_configuration(server: str) -> str:
 
 @click.command(context_settings={"show_default": True})
 @click.argument("data", required=False)
-@click.option("--port", type=click.IntRange(0, 65535), default=50051, help="For gRPC. 0 picks a free one.")
-@click.option("--http-port", type=click.IntRange(0, 65535), default=9051, help="For the status page and metrics.")
-@click.option("--prometheus-port", type=click.IntRange(0, 65535), default=9090, help="For Prometheus.")
+@click.option("--port", type=click.IntRange(0, 65535), default=50051, help="The gRPC port. 0 picks a free one.")
+@click.option("--http-port", type=click.IntRange(0, 65535), default=9051, help="The status page's port.")
+@click.option("--prometheus-port", type=click.IntRange(0, 65535), default=9090, help="The port of Prometheus.")
 @click.option("--step-seconds", type=click.FloatRange(0), default=0.1, help="How long the trainer's steps take.")
 def main(data: str | None, port: int, http_port: int, prometheus_port: int, step_seconds: float) -> None:
     """Serve DATA, or some drawn images, to an example trainer, with Prometheus watching. Ctrl-C stops all three.
@@ -105,7 +105,7 @@ def main(data: str | None, port: int, http_port: int, prometheus_port: int, step
     with (
         contextlib.suppress(KeyboardInterrupt),
         tempfile.TemporaryDirectory(prefix="feedline-stack-") as scratch,
-        contextlib.closing(Stack()) as stack,
+        contextlib.closing(ProcessGroup()) as stack,
     ):
         configuration = Path(scratch, "prometheus.yml")
         configuration.write_text(prometheus_configuration(f"{HOST}:{http_port}"))

@@ -1,126 +1,317 @@
-"""The manual's examples run, its links lead somewhere, and it leaves nothing out."""
+"""The manual's examples run, its links lead somewhere, and its reference leaves nothing out."""
 
+import ast
 import dataclasses
+import functools
+import json
+import os
 import re
+import shlex
+import signal
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
 
 import click
+import griffe
+import numpy as np
 import pytest
 import yaml
 
 import feedline_server as fs
+from benchmarks import randomness
 from feedline._cli import main
 from feedline_server.pipelines.loading import load
-from feedline_server.sources import Source
-from feedline_server.steps import Step
-from feedline_server.steps.batch import BatchStep
-from tests.folders import numbered_folder, save
+from tests.folders import numbered_folder, save, write_examples
+from tests.processes import running, server_process
 from tests.requirements import ROOT
+from tests.sources.media.recordings import record, write_wav
+from tests.sources.records.shards import write_tar
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "docker/README.md", *sorted(DOCS.rglob("*.md"))]
+MANUAL = [page for page in PAGES if page.name != "CHANGELOG.md"]
+
+# For each guide, the shape of one sample's features in every pipeline that the guide defines in YAML.
+PHOTO = (224, 224, 3)
+SHAPES = {
+    "cache": {"train": PHOTO},
+    "detection": {"objects": (640, 640, 3), "segments": (256, 256, 3)},
+    "images": {"classify": (176, 176, 3), "contrast": [PHOTO, PHOTO]},
+    "media": {"frames": PHOTO, "clips": (4, 112, 112, 3), "sounds": (16000,)},
+    "pipelines": {"train": PHOTO, "validation": PHOTO},
+    "sampling": {"train": PHOTO},
+    "storage": {"train": PHOTO},
+    "tables": {"train": (2,), "test": (2,), "records": {"depth": (2, 2), "image/encoded": PHOTO}, "tars": PHOTO},
+}
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def first_block(page, language):
-    return blocks(page, language)[0]
+def guide(name):
+    return DOCS / f"guides/{name}.md"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/client.md", "docs/pipelines.md"])
-def test_the_first_python_example_runs_against_the_first_pipeline_file(page, serve, tmp_path, monkeypatch):
-    for split in ("train", "validation"):
-        numbered_folder(tmp_path / "photos" / split, 6)
-    (tmp_path / "pipelines.yaml").write_text(first_block("docs/pipelines.md", "yaml"))
-    monkeypatch.chdir(tmp_path)
-    target, names = serve("pipelines.yaml").server.target, {"__name__": "__main__"}
-    exec(first_block(page, "python").replace("localhost:50051", target), names)
-    assert names["images"].shape == (6, 224, 224, 3) if "images" in names else names["server"].target
+def pipeline_files(page):
+    return [block for block in blocks(page, "yaml") if "pipelines" in yaml.safe_load(block)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files_and_headings(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        linked = page.parent / path if path else page
-        assert linked.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+def shapes(features):
+    if isinstance(features, dict):
+        return {name: shapes(value) for name, value in features.items()}
+    return [*map(shapes, features)] if isinstance(features, tuple) else features.shape[1:]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """A folder with the files that the guides' examples name, apart from videos and sounds."""
+    root = tmp_path_factory.mktemp("manual")
+    for folder in ("photos/train", "photos/validation", "renders"):
+        numbered_folder(root / folder, 6)
+    jpeg = save(root / "scenes/images/1.jpg").read_bytes()
+    save(root / "scenes/masks/1_mask.png")
+
+    save(root / "coco/images/1.png", np.zeros((20, 30, 3), np.uint8))
+    coco = {
+        "images": [{"id": 1, "file_name": "1.png", "height": 20, "width": 30}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 2, 10, 5]}],
+        "categories": [{"id": 1, "name": "car"}],
+    }
+    (root / "coco/instances.json").write_text(json.dumps(coco))
+
+    (root / "people.csv").write_text("age,city,label\n" + "30,Oslo,a\n50,Lima,b\n,Rome,b\n" * 40)
+    (root / "rows.csv").write_text("1,2,0\n3,4,1\n" * 40)
+    (root / "shards").mkdir()
+    write_examples(root / "shards/0.tfrecord", [{"image/encoded": jpeg, "label": 1, "depth": bytes(8)}])
+    for shard in ("000", "001"):
+        write_tar(root / f"shards/{shard}.tar", {f"{shard}.jpg": jpeg, f"{shard}.cls": b"1"})
+    return root
+
+
+@pytest.fixture
+def serve_text(serve, data, monkeypatch):
+    """Serves a pipeline file beside the data. A local folder stands in for the bucket."""
+    monkeypatch.chdir(data)
+
+    def start(text, name="pipelines.yaml"):
+        (data / name).write_text(text.replace("s3://my-bucket/", ""))
+        return serve(data / name)
+
+    return start
+
+
+def run(code, target, **names):
+    """Runs Python code with `target` in place of every server that it names, and gives its variables."""
+    exec(re.sub(r"[\w.-]+:50051", target, code), names)
+    return names
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_guides_pipelines_are_served(name, serve_text, data):
+    if name == "media":
+        record(data / "videos/a.mp4", "-s 320x240")
+        write_wav(data / "sounds/a.wav", [0] * 12000)
+    clients = [serve_text(text) for text in pipeline_files(guide(name))]
+    served = {each: shapes(client.peek(each).features) for client in clients for each in client.pipelines()}
+    assert served == SHAPES[name]
+
+
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_pipeline_in_yaml_is_valid(page, tmp_path):
-    """A block is a whole file, a part of one pipeline, or sources to choose from, one to a line."""
-    for block in blocks(page, "yaml"):
-        if re.match(r"[a-z]+[A-Z]", block):  # Kubernetes spells its keys so, and a pipeline never does.
-            continue
-        for text in block.splitlines() if block.count("\nsource:") > 1 else [block]:
-            if "pipelines" not in (given := yaml.safe_load(text)):
-                text = yaml.dump({"pipelines": {"train": {"source": {"type": "image_folder", "path": "x"}, **given}}})
-            (path := tmp_path / "pipelines.yaml").write_text(text)
-            assert load(path).definitions
+    """A block is a whole file, or a part of one pipeline."""
+    for text in blocks(page, "yaml"):
+        if "pipelines" not in (given := yaml.safe_load(text)):
+            text = yaml.dump({"pipelines": {"train": {"source": {"type": "image_folder", "path": "x"}, **given}}})
+        (path := tmp_path / "pipelines.yaml").write_text(text)
+        assert load(path).definitions
 
 
-def test_the_manuals_yaml_for_masks_and_for_fitted_steps_is_served(serve, tmp_path):
-    save(tmp_path / "scenes/images/1.jpg")
-    save(tmp_path / "scenes/masks/1_mask.png")
-    (tmp_path / "people.csv").write_text("age,city,label\n" + "30,Oslo,a\n50,Lima,b\n" * 40)
-    for page, name, shape in [("sources", "segments", (1, 256, 256, 3)), ("steps", "test", (1, 2))]:
-        (path := tmp_path / f"{page}.yaml").write_text(first_block(f"docs/{page}.md", "yaml"))
-        assert serve(path).peek(name, 1).features.shape == shape
+def test_the_plain_loops_run(serve_text):
+    target = serve_text(*pipeline_files(guide("pipelines"))).server.target
+    assert run(*blocks("README.md", "python"), target)["images"].shape == (6, *PHOTO)
+
+    streaming, loading = blocks(guide("pipelines"), "python")
+    names = run(streaming, target)
+    assert (names["images"].shape, names["checkpoint"]["data"]["epoch"]) == ((6, *PHOTO), 3)
+    feedline = names["feedline"]
+    assert run(loading, target, feedline=feedline)["images"].shape == (1, *PHOTO)
+    with run(*blocks(guide("fleet"), "python"), target, feedline=feedline)["client"] as client:
+        assert list(client.pipelines()) == ["train", "validation"]
 
 
-def test_the_manuals_own_code_is_served(serve, tmp_path):
-    (path := tmp_path / "pipelines.py").write_text(first_block("docs/code.md", "python"))
-    (signal, about), labels = next(serve(path).stream(batch_size=10, shuffle=False))
-    assert (signal.shape, about["start"].tolist(), labels.shape) == ((7, 4), [0, 2, 0, 2, 3, 4, 5], (7, 1))
+def test_the_boxes_are_cut_to_their_lengths(serve_text):
+    client = serve_text(*pipeline_files(guide("detection")))
+    (target,) = run(*blocks(guide("detection"), "python"), client.server.target, client=client)["targets"]
+    np.testing.assert_allclose(target["boxes"], np.array([1, 2, 11, 7]) * [[640 / 30, 427 / 20] * 2], 1e-6)
 
 
-def test_the_manuals_batch_step_and_rows_are_served(serve, tmp_path):
-    numbered_folder(tmp_path / "photos/train", 6)
-    (path := tmp_path / "pipelines.py").write_text(blocks("docs/code.md", "python")[1])
-    images, labels = serve(path).peek(batch_size=2)
-    assert (images.dtype, labels.shape) == ("float32", (2, 10))
-    rows = eval(first_block("docs/tables.md", "python"), {"fs": fs})
+def test_the_balanced_mix_has_its_classes_equally_often(serve_text):
+    labels = next(serve_text(*pipeline_files(guide("sampling"))).stream(batch_size=12)).labels
+    assert labels.sum(axis=0) == pytest.approx([4, 4, 4])
+
+
+def test_the_other_spellings_of_the_image_steps_give_the_same_pixels(serve_text):
+    (text,) = pipeline_files(guide("images"))
+    one = serve_text(text)
+    other = serve_text(text.replace("color", "colour").replace("gray", "grey").replace("_wide", ""))
+    for name in one.pipelines():
+        assert np.array_equal(one.peek(name).features, other.peek(name).features)
+
+
+def test_the_numpy_code_is_served(serve_text):
+    client = serve_text(blocks(guide("code"), "python")[0], "pipelines.py")
+    (values, about), labels = next(client.stream(batch_size=10, shuffle=False))
+    assert (values.shape, about["start"].tolist(), labels.shape) == ((7, 4), [0, 2, 0, 2, 3, 4, 5], (7, 1))
+
+
+def test_the_tensorflow_code_is_served(serve_text):
+    client = serve_text(blocks(guide("code"), "python")[1], "pipelines.py")
+    assert [array.shape for array in next(client.stream("live", batch_size=32))] == [(32, 2), (32,)]
+    assert [array.shape for array in next(client.stream("train", batch_size=32))] == [(32, 2), (32, 10)]
+
+
+def test_the_list_of_dicts_is_served(serve):
+    rows = eval(re.search(r"`(fs\.Rows\(.*?\))`", guide("tables").read_text())[1], {"fs": fs})
     assert serve(fs.Pipeline(rows)).peek().features["x"].tolist() == [[0.5, 1.5], [2.5, 3.5]]
 
 
-def test_the_how_tos_quote_their_examples():
-    page = (ROOT / "docs/how-to.md").read_text()
-    quotes = re.findall(r"\]\(\.\./(examples/\w+\.py)\).*?```python\n(.*?)```", page, re.DOTALL)
-    assert len(quotes) == 4
-    for path, code in quotes:
-        assert all(line.strip() in (ROOT / path).read_text() for line in code.splitlines())
+@pytest.mark.heavy
+def test_the_tutorial_trains_resumes_and_evaluates(tmp_path):
+    import torch
+
+    page = DOCS / "tutorial.md"
+    install, start, look = blocks(page, "sh")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+
+    def shell(script):
+        options = {"cwd": tmp_path, "env": environment, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.run(["sh", "-ec", script], check=True, **options).stdout
+
+    def take_weights():
+        weights = torch.load(tmp_path / "checkpoint.pt")["model"]
+        (tmp_path / "checkpoint.pt").unlink()
+        return {name: tensor.tolist() for name, tensor in weights.items()}
+
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "pipelines.yaml").write_text(*blocks(page, "yaml"))
+    shell(re.sub(r"pip install .*\n", "", install))
+    with server_process(*start.removeprefix("feedline serve").split(), cwd=tmp_path) as server:
+        assert "validation" in shell(look.replace("localhost:50051", server.target))
+        assert (tmp_path / "batch.png").exists()
+
+        (tmp_path / "train.py").write_text(blocks(page, "python")[0].replace("localhost:50051", server.target))
+        unbroken, weights = shell("python train.py"), take_weights()
+        with running([sys.executable, "train.py"], cwd=tmp_path) as interrupted:
+            assert interrupted.stdout.readline() == "Finished epoch 0\n"
+            assert interrupted.stdout.readline() == "Finished epoch 1\n"
+            interrupted.send_signal(signal.SIGINT)
+            assert interrupted.wait() != 0
+        resumed = shell("python train.py")
+
+    assert (unbroken.endswith(resumed), "epoch 0" in resumed, "epoch 9" in resumed) == (True, False, True)
+    assert take_weights() == weights
+    right, total = map(int, re.search(r"(\d+) of (\d+) validation", resumed).groups())
+    assert right > 0.6 * total
 
 
-def words_in_code(*pages):
-    spans = re.findall(r"```.*?```|`[^`]+`", "".join((ROOT / page).read_text() for page in pages), re.DOTALL)
-    return set(re.findall(r"[\w-]+", " ".join(spans)))
+@functools.cache
+def client_source():
+    """The client as its source declares it, since importing a loader would import its framework."""
+    return griffe.load("feedline", search_paths=[ROOT / "client"], allow_inspection=False)
 
 
-def names_under(command):
-    yield from (flag for option in command.params if isinstance(option, click.Option) for flag in option.opts)
+@pytest.mark.parametrize("name", ["pytorch", "keras-tensorflow-jax"])
+def test_the_frameworks_guides_call_what_exists(name):
+    """The tests in tests/adapters run these examples."""
+    nodes = [node for block in blocks(guide(name), "python") for node in ast.walk(ast.parse(block))]
+    calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).startswith("feedline.")]
+    assert calls
+    for call in calls:
+        called = client_source()[ast.unparse(call.func).removeprefix("feedline.")]
+        accepted = {parameter.name for parameter in called.parameters}
+        if "stream_arguments" in accepted:
+            accepted |= {parameter.name for parameter in client_source()["Client.stream"].parameters}
+        elif any(parameter.kind is griffe.ParameterKind.var_keyword for parameter in called.parameters):
+            continue
+        assert {keyword.arg for keyword in call.keywords} - {None} <= accepted, ast.unparse(call)
+
+
+def code_in(*pages):
+    """The lines of shell blocks, and the spans of code within sentences."""
+    for page in pages:
+        yield from (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
+        yield from re.findall(r"`([^`\n]+)`", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
+
+
+def commands(command=main):
+    yield command
     context = click.Context(command)
     for name in command.list_commands(context) if isinstance(command, click.Group) else ():
-        yield name
-        yield from names_under(command.get_command(context, name))
+        yield from commands(command.get_command(context, name))
 
 
-def test_every_command_and_flag_is_on_its_page():
-    names = set(names_under(main))
-    assert {"serve", "--dry-run"} <= names
-    assert not names - words_in_code("docs/commands.md")
+def flags_of(*some):
+    return {flag for command in some for option in command.params for flag in option.opts if flag.startswith("--")}
 
 
-def test_every_source_and_step_is_on_its_page():
-    public = [value for value in map(vars(fs).get, fs.__all__) if isinstance(value, type)]
-    for page, bases in [("docs/sources.md", Source), ("docs/steps.md", Step | BatchStep)]:
-        words, classes = words_in_code(page), [cls for cls in public if issubclass(cls, bases)]
-        assert classes
-        assert not [cls for cls in classes if words.isdisjoint([cls.__name__, getattr(cls, "name", None)])]
+def test_the_commands_flags_targets_and_extras_that_the_manual_names_exist():
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    for line in code_in(*MANUAL):
+        if called := re.match(r"(?:FEEDLINE_\w+=.*\) )?feedline ([a-z].*)", line):
+            command, words = main, shlex.split(called[1], comments=True)
+            while isinstance(command, click.Group) and words:
+                command = command.get_command(click.Context(command), words.pop(0))
+                assert command, line
+            assert {word for word in words if word.startswith("--")} <= flags_of(command), line
+        elif line.startswith("--"):
+            assert line.split()[0] in flags_of(*commands())
+        elif line.startswith("make "):
+            assert line.split()[1] in targets
+        assert set(re.findall(r"pip install '\.\[(\w+)", line)) <= set(extras)
 
 
-def test_every_option_is_in_the_manual():
-    assert not {field.name for field in dataclasses.fields(fs.Pipeline)} - words_in_code("docs/pipelines.md")
+def test_the_reference_has_every_flag_definition_and_option():
+    words = set(re.findall(r"[\w-]+", " ".join(code_in(*(DOCS / "reference").glob("*.md")))))
     definitions = filter(dataclasses.is_dataclass, map(vars(fs).get, fs.__all__))
-    assert not {field.name for cls in definitions for field in dataclasses.fields(cls)} - words_in_code(*PAGES)
+    options = {field.name for cls in definitions for field in dataclasses.fields(cls)}
+    flags = flags_of(*commands())
+    assert "--dry-run" in flags
+    assert {*fs.__all__, *options, *flags, *(command.name for command in commands())} - words == {main.name}
+
+
+def test_the_table_on_the_block_shuffle_is_the_measured_one():
+    table = re.search(r"^\| `shuffle` .*?\n\n", (DOCS / "performance.md").read_text(), re.MULTILINE | re.DOTALL)[0]
+    assert set(table.strip().splitlines()) <= set(randomness.table())
+
+
+def is_broken(path, anchor):
+    if not path.exists() or not anchor:
+        return not path.exists()
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return anchor not in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files_and_headings(page):
+    links = re.findall(r'(?:\]\(|href="|src=")(?!http)([^)"#]*)#?([^)"]*)[)"]', page.read_text())
+    assert [(path, anchor) for path, anchor in links if is_broken(page.parent / path if path else page, anchor)] == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text()))
+    assert {str(page.relative_to(ROOT)) for page in DOCS.rglob("*.md")} <= linked
+
+
+def test_code_and_configuration_point_to_pages_that_exist():
+    search = ["git", "grep", "-IoP", r"(?<![\w/.])docs/[\w/-]+\.(md|png|svg)(#[\w-]+)?", "--", ":!*.md"]
+    found = subprocess.run(search, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    pointers = {line: line.partition(":")[2].partition("#") for line in found}
+    assert [line for line, (path, _, anchor) in pointers.items() if is_broken(ROOT / path, anchor)] == []
+
+
+def first_block(page, language):  # SHIM
+    return blocks(page, language)[0]

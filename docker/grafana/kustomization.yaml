@@ -1,4 +1,4 @@
-# For Kubernetes: the dashboard, under the label that the sidecar of Grafana's Helm chart looks for.
+# Puts the dashboard into a ConfigMap, with the label that the sidecar of Grafana's Helm chart looks for.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 configMapGenerator:

@@ -17,7 +17,7 @@ def required_by(extras: Iterable[str], project: dict[str, Any]) -> Iterator[str]
         if extra not in known:
             sys.exit(f"There is no extra {extra!r}. DEVICE is cpu or gpu, and EXTRAS are of: {' '.join(known)}")
         for requirement in known[extra]:
-            # One extra may name another. Given to pip, that would fetch a package of the project's name.
+            # An extra may require `feedline[other]`, for which pip would fetch a package named feedline.
             if own := re.fullmatch(rf"{project['name']}\[(.*)\]", requirement):
                 yield from required_by(own[1].replace(",", " ").split(), project)
             else:

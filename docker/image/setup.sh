@@ -1,5 +1,5 @@
 #!/bin/sh
-# Fills the volumes of the Compose stack. It runs at every `up`, and keeps what is there.
+# Fills the volumes of the Compose stack. The script runs at every `up`, and keeps existing files.
 set -eu
 
 for secret in /secrets/feedline/token /secrets/grafana/password; do

@@ -14,8 +14,8 @@ groups:
             1
           )
 
-      # One rank that waits holds up all the others, so it is not averaged away. A client that sends no pace is only in
-      # the mean.
+      # One rank that waits holds up all the others, so this rule takes the highest share of time spent waiting. A
+      # client that reports no pace shows only in the mean.
       - record: pipeline:feedline_trainer_wait:highest1m
         expr: |
           max by (namespace, pipeline) (
@@ -25,7 +25,7 @@ groups:
       - record: pipeline_cause:feedline_wait_cause_seconds:rate1m
         expr: sum by (namespace, pipeline, cause) (rate(feedline_wait_cause_seconds_total[1m]))
 
-      # That share, labelled with what most of the wait is due to. As on the status page, up to 5% is due to nothing.
+      # This rule labels the highest wait with its main cause. As on the status page, a wait of up to 5% has none.
       - record: pipeline_cause:feedline_trainer_wait:highest1m
         expr: |
           label_replace(pipeline:feedline_trainer_wait:highest1m <= 0.05, "cause", "nothing", "", "")
@@ -35,14 +35,15 @@ groups:
           )
           or on (namespace, pipeline) label_replace(pipeline:feedline_trainer_wait:highest1m, "cause", "unknown", "", "")
 
-      # Servers that are still starting are not among them.
+      # This rule counts the servers that are working, which leaves out those that are still starting.
       - record: namespace:feedline_servers:working
         expr: count by (namespace) (sum by (namespace, instance) (rate(feedline_batches_total[1m])) > 0)
 
-      # For an autoscaler. The first case that holds counts:
-      #  1. Trainers wait for decoding: enough servers to end their mean wait, and at most twice as many as are working.
-      #  2. They wait for something else, or a little, or only a few do, or work queues for the threads: no change.
-      #  3. Otherwise a few less.
+      # This rule gives an autoscaler the number of servers to run. The first case that holds decides:
+      #  1. If trainers wait for decoding, it asks for enough servers to end their mean wait, up to twice as many.
+      #  2. If they wait for something else, or a little, or only a few wait, or work queues for the threads, it asks
+      #     for no change.
+      #  3. Otherwise it asks for 15% fewer servers.
       # `up` has to count the servers that are starting, so a rollout must add no pods: see the autoscaling component.
       - record: namespace:feedline_servers:wanted
         expr: |
@@ -90,7 +91,7 @@ groups:
             Their client does not say why. Upgrade it, or see which stage of feedline_stage_seconds_total grows.
             {{- end }}{{ end }}
 
-      # A trainer gives up after 60 s by default, which empties the queue. So this fires sooner, and stays a while.
+      # A trainer gives up after 60 s by default, which empties the queue. So the alert fires sooner, and lingers.
       # The offset is for a server that has just started, whose windows hold less than their 40 s.
       - alert: FeedlinePipelineStalled
         expr: |
@@ -106,7 +107,7 @@ groups:
             The trainers' StalledError names the stage and the file. If it is `read`, check the mount or the bucket.
             Otherwise look for a hang in the pipeline's own code, and restart the server.
 
-      # A data set may always have had a few, so a low share counts only if it has tripled.
+      # A data set may always have had a few bad samples, so a low share counts only if it has tripled.
       - alert: FeedlineBadSamplesRising
         expr: |
           (
@@ -133,7 +134,7 @@ groups:
             Trainers go on with any others, more slowly. Read its log and start it again. If it ran out of memory,
             lower its --memory.
 
-      # A container that stops also leaves service discovery, and then has no `up` to be 0.
+      # A container that stops also leaves service discovery, so its `up` series vanishes instead of being 0.
       - alert: FeedlineNoServers
         expr: max_over_time(namespace:feedline_servers:up[1h]) > 0 unless namespace:feedline_servers:up > 0
         for: 1m

@@ -1,7 +1,7 @@
-# promtool test rules rules_test.yml
+# Run these tests with: promtool test rules rules_test.yml
 #
-# Samples are 10 s apart, so `0+20x40` is a rate of 2. Each check lists all alerts that fire, and so shows the others
-# silent.
+# Samples are 10 s apart, so `0+20x40` is a rate of 2. Each check lists all alerts that fire, and so also shows that
+# the others do not.
 rule_files: [rules.yml]
 evaluation_interval: 10s
 group_eval_order: [feedline.records, feedline.alerts]

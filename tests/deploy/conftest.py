@@ -1,8 +1,10 @@
 import os
 import secrets
+import ssl
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPSConnection
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ def kubectl(tmp_path_factory):
         f"--listen-peer-urls={peer}",
         f"--initial-advertise-peer-urls={peer}",
         f"--initial-cluster=default={peer}",
+        "--unsafe-no-fsync",
     ]
     apiserver = [
         program("kube-apiserver"),
@@ -36,7 +39,10 @@ def kubectl(tmp_path_factory):
         f"--secure-port={port}",
         "--cert-dir=.",
         "--token-auth-file=tokens",
-        "--authorization-mode=RBAC",
+        "--authorization-mode=AlwaysAllow",  # The token is the only way in, so no roles have to be made.
+        "--anonymous-auth=false",
+        "--enable-priority-and-fairness=false",
+        "--watch-cache=false",
         "--service-account-issuer=test",
         "--service-account-key-file=accounts.key",
         "--service-account-signing-key-file=accounts.key",
@@ -51,14 +57,21 @@ def kubectl(tmp_path_factory):
         assert not check or result.returncode == 0, result.stderr
         return result
 
+    def trust():
+        return ssl.create_default_context(cafile=folder / "apiserver.crt")
+
     with ExitStack() as parts:
         log = parts.enter_context((folder / "log").open("w"))
         processes = [parts.enter_context(running(each, cwd=folder, stderr=log)) for each in (etcd, apiserver)]
 
         def is_ready():
             assert all(process.poll() is None for process in processes), (folder / "log").read_text()[-2000:]
-            time.sleep(0.5)  # Each try starts a program.
-            return run("get", "--raw=/readyz", check=False).returncode == 0
+            with suppress(OSError), closing(HTTPSConnection("127.0.0.1", port, timeout=5, context=trust())) as server:
+                server.request("GET", "/readyz", headers={"Authorization": f"Bearer {token}"})
+                if server.getresponse().status == 200:
+                    return True
+            time.sleep(0.1)
+            return False
 
         eventually(is_ready, 120)
         run("create", "-f", Path(__file__).with_name("operator_kinds.yaml"))

@@ -1,4 +1,4 @@
-"""What the deployment files have to agree with."""
+"""The server's flags and defaults, with which the deployment files have to agree."""
 
 from feedline_server.commands import serve
 
@@ -8,5 +8,5 @@ PORTS = [FLAGS["FEEDLINE_PORT"].default, FLAGS["FEEDLINE_HTTP_PORT"].default]
 
 
 def unknown_flags(variables):
-    """A server would ignore a misspelt one."""
+    """The variables that stand for no flag, which a server would silently ignore."""
     return [name for name in variables if name.startswith("FEEDLINE_") and name not in FLAGS]

@@ -1,4 +1,4 @@
-"""The manifests, as a real kube-apiserver takes them."""
+"""A real kube-apiserver accepts the manifests, and their parts fit together."""
 
 import functools
 import json
@@ -19,12 +19,18 @@ DRY_RUN = ["apply", "--server-side", "--dry-run=server", "--validate=strict", "-
 
 
 @pytest.fixture(scope="module")
-def accepted(kubectl):
-    """An overlay's objects by kind and name, as the server would store them."""
+def manifests(kubectl):
+    """Gives the text that Kustomize makes of an overlay."""
+    return functools.cache(lambda overlay: kubectl("kustomize", KUBERNETES / "overlays" / overlay).stdout)
+
+
+@pytest.fixture(scope="module")
+def accepted(kubectl, manifests):
+    """Gives an overlay's objects by kind and name, as the server would store them."""
 
     @functools.cache
     def apply(overlay):
-        items = json.loads(kubectl(*DRY_RUN, "-k", KUBERNETES / "overlays" / overlay).stdout)["items"]
+        items = json.loads(kubectl(*DRY_RUN, "-f", "-", input=manifests(overlay)).stdout)["items"]
         return {(item["kind"], item["metadata"]["name"]): item for item in items}
 
     return apply
@@ -109,15 +115,15 @@ def test_the_autoscaler_follows_a_rule_that_is_deployed(accepted):
     ],
     ids=["unknown field", "invalid value", "not restricted"],
 )
-def test_a_broken_manifest_is_rejected(kubectl, right, wrong, complaint):
-    manifests = kubectl("kustomize", KUBERNETES / "overlays/production").stdout
-    result = kubectl(*DRY_RUN, "-f", "-", input=manifests.replace(right, wrong), check=False)
+def test_a_broken_manifest_is_rejected(kubectl, manifests, right, wrong, complaint):
+    manifest = next(text for text in manifests("production").split("\n---\n") if right in text)
+    result = kubectl(*DRY_RUN, "-f", "-", input=manifest.replace(right, wrong), check=False)
     assert result.returncode != 0
     assert complaint in result.stderr
 
 
 def test_the_manuals_overlay_changes_the_settings(kubectl, tmp_path):
-    (change,) = re.findall(r"```yml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    (change,) = re.findall(r"```yml\n(.*?)```", (ROOT / "docs/guides/deployment.md").read_text(), re.DOTALL)
     (tmp_path / "base").symlink_to(KUBERNETES / "base")
     (tmp_path / "kustomization.yaml").write_text(f"namespace: feedline\nresources: [base]\n{change}")
     items = json.loads(kubectl(*DRY_RUN, "-k", tmp_path).stdout)["items"]

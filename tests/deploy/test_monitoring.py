@@ -2,17 +2,19 @@
 
 import json
 import math
-import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from urllib.parse import urlencode
 
 import grpc
 import pytest
 import yaml
+from click.testing import CliRunner
 
 from tests.api.rpc import calls
 from tests.folders import file_of, numbered_folder
@@ -33,11 +35,12 @@ def ask(prometheus, route, **parameters):
 
 
 def filled_in(query):
-    """As Grafana would, with all pipelines chosen."""
+    """Replaces the dashboard's variables as Grafana would, with all pipelines chosen."""
     return query.replace("$namespace", "local").replace("$pipeline", ".+").replace("$__rate_interval", "20s")
 
 
 def has_data(prometheus, query):
+    time.sleep(0.05)  # Callers poll, and Prometheus has new data only every few seconds.
     return any(math.isfinite(float(series["value"][1])) for series in ask(prometheus, "query", query=query)["result"])
 
 
@@ -49,7 +52,7 @@ def prometheus(tmp_path_factory):
     program("prometheus")
     photos = numbered_folder(tmp_path_factory.mktemp("photos"), 128)
     file_of(photos, 5).write_bytes(b"")
-    with subprocess.Popen([*STACK, photos], stdout=subprocess.PIPE, text=True) as stack:
+    with subprocess.Popen([*STACK, "--step-seconds=1", photos], stdout=subprocess.PIPE, text=True) as stack:
         try:
             output = ""
             while "Ctrl-C" not in output:
@@ -104,14 +107,17 @@ def test_the_stack_says_why_it_cannot_start(tmp_path):
     program("prometheus")
 
     def complaint(*arguments, **environment):
-        result = subprocess.run([*STACK, *arguments], env=os.environ | environment, capture_output=True, text=True)
-        assert (result.returncode, "Traceback" in result.stderr) == (2, False)
-        return result.stderr
+        """These mistakes are found before the stack starts a process or handles a signal."""
+        result = CliRunner().invoke(runpy.run_path(str(STACK[1]))["main"], [*STACK[2:], *arguments], env=environment)
+        assert (result.exit_code, "Traceback" in result.output) == (2, False)
+        return result.output
 
     assert "Prometheus is not on PATH" in complaint(PATH=str(tmp_path))
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another --prometheus-port" in complaint(f"--prometheus-port={taken.getsockname()[1]}")
-    assert "the server has ended with status 2" in complaint(tmp_path / "absent")
+    result = subprocess.run([*STACK, tmp_path / "absent"], capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    assert "the server has ended with status 2" in result.stderr
 
 
 @pytest.mark.heavy
@@ -126,7 +132,7 @@ def test_every_alert_is_seen_to_fire_says_what_to_do_and_is_in_the_manual():
     expected = [sample for case in cases for check in case["promql_expr_test"] for sample in check["exp_samples"]]
     assert set(re.findall(r'alertname="(\w+)"', " ".join(sample["labels"] for sample in expected))) == set(ALERTS)
     assert all(set(rule["annotations"]) == {"summary", "description"} for rule in ALERTS.values())
-    assert re.findall(r"^\| `(Feedline\w+)`", (ROOT / "docs/deployment.md").read_text(), re.MULTILINE) == list(ALERTS)
+    assert re.findall(r"`(Feedline\w+)`", (ROOT / "docs/guides/monitoring.md").read_text()) == list(ALERTS)
 
 
 def test_the_panels_use_the_provisioned_data_source_and_fill_the_grid_without_overlap():

@@ -1,4 +1,4 @@
-"""The commands and the decoder of docs/protocol.md, as they are written there."""
+"""The commands of docs/reference/protocol.md work as they are written, and its decoder reads what the client does."""
 
 import json
 import os
@@ -18,18 +18,15 @@ from feedline._transport.channels import SERVICE
 from feedline.v1 import feedline_pb2 as pb
 from tests.requirements import ROOT, program
 
-PAGE = (ROOT / "docs/protocol.md").read_text()
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+PAGE = (ROOT / "docs/reference/protocol.md").read_text()
+LISTING, READING = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.fixture
 def follow(tmp_path):
     """Runs a block of the page against a client's server, and gives the output."""
     program("grpcurl")
-    (tmp_path / "decode.py").write_text(*blocks("python"))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
     def run(block, client):
@@ -42,13 +39,17 @@ def follow(tmp_path):
 
 
 def decoded(folder):
-    return list(runpy.run_path(str(folder / "decode.py"))["read_batches"]((folder / "chunks.json").read_text()))
+    read_batches = runpy.run_path(str(ROOT / "examples/decode_chunks.py"))["read_batches"]
+    return list(read_batches((folder / "chunks.json").read_text()))
 
 
 @pytest.mark.heavy
 def test_grpcurl_lists_the_pipelines_and_reads_the_batches_that_the_client_does(follow, serve, folder, tmp_path):
     client = serve(folder)
-    listing, reading, keys, status = (follow(block, client) for block in blocks("sh"))
+    listing, reading = follow(LISTING, client), follow(READING, client)
+    status = follow(LISTING.replace("ListPipelines", "GetStatus"), client)
+    asking = LISTING.replace("ListPipelines", "GetKeys").replace("-plaintext", """-plaintext -d '{"ids": [0, 1]}'""")
+    keys = follow(asking, client)
 
     (pipeline,) = json_format.Parse(listing, pb.ListPipelinesResponse()).pipelines
     assert (pipeline.name, pipeline.num_samples) == ("train", 40)
@@ -69,7 +70,7 @@ def test_grpcurl_lists_the_pipelines_and_reads_the_batches_that_the_client_does(
 def test_the_pages_decoder_reads_tables(follow, serve, tmp_path, features, chunks):
     rows = [{"word": "é" * n, "raw": bytes(n % 3), "tokens": [0.5] * (n % 4 + 1), "label": n} for n in range(20)]
     client = serve(fs.Pipeline(fs.Rows(rows), features=features))
-    follow(blocks("sh")[1], client)
+    follow(READING, client)
 
     assert (tmp_path / "chunks.json").read_text().count('"headers"') == chunks
     for got, batch in zip(decoded(tmp_path), client.stream(batch_size=16, seed=7), strict=True):
@@ -77,18 +78,14 @@ def test_the_pages_decoder_reads_tables(follow, serve, tmp_path, features, chunk
         assert [array.tolist() for array in got["arrays"] + got["lengths"]] == [array.tolist() for array in arrays]
 
 
-def test_the_page_has_every_call_and_every_error():
-    assert all(f"\n| `{method.name}` |" in PAGE for method in SERVICE.methods)
-    assert all(f"\n| `{status.name}` | `{trailer}` |" in PAGE for trailer, (status, _) in ERRORS.items())
+def test_the_page_names_every_call_and_the_proto_file_every_error():
+    assert all(f"`{method.name}`" in PAGE or f"/{method.name}" in PAGE for method in SERVICE.methods)
+    proto = (ROOT / "proto/feedline/v1/feedline.proto").read_text()
+    assert all(re.search(rf"^// +{trailer} +{status.name} ", proto, re.M) for trailer, (status, _) in ERRORS.items())
 
 
-def test_the_fields_in_the_tables_on_the_status_exist():
-    _, *tables = PAGE.partition("\n## Status")[2].partition("\n## ")[0].split("|---|---|")
-    for message, table in zip((pb.Trainer, pb.Status), tables, strict=True):
-        paths = re.findall(r"`([\w.]+)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)))
-        assert paths
-        for path in paths:
-            descriptor = message.DESCRIPTOR
-            for name in path.split("."):
-                assert name in descriptor.fields_by_name, path
-                descriptor = descriptor.fields_by_name[name].message_type
+def test_the_fields_that_the_page_names_exist():
+    fields = {field.name for message in pb.DESCRIPTOR.message_types_by_name.values() for field in message.fields}
+    named = re.findall(r"`([a-z_.]+)`", PAGE.partition("these duties:")[2])
+    assert named
+    assert {name for path in named for name in path.split(".")} <= fields

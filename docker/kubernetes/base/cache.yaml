@@ -1,4 +1,5 @@
-# The servers and the warm Job share it, so its file system has to support flock.
+# The servers and the warm Job share this cache, so its file system has to support flock. User 10001 must be able to
+# write to it, and many shared file systems, such as NFS, ignore the pods' fsGroup.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -8,15 +8,15 @@ spec:
     matchLabels: {app.kubernetes.io/component: server}
   strategy:
     rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
-  minReadySeconds: 15  # For trainers to find a new server before an old one goes.
+  minReadySeconds: 15  # Trainers need this time to find a new server before an old one stops.
   progressDeadlineSeconds: 3600  # The first scan of a large data set is slow.
   template:
     metadata:
       labels: {app.kubernetes.io/component: server}
     spec:
       automountServiceAccountToken: false
-      enableServiceLinks: false  # They could set FEEDLINE_PORT, which is also a flag.
-      # Longer than the drain. No preStop pause is needed: a trainer that is refused asks another server.
+      enableServiceLinks: false  # Service links could set FEEDLINE_PORT, which the server reads as --port.
+      # Keep this above FEEDLINE_DRAIN_SECONDS. No preStop pause is needed, since a refused trainer asks another server.
       terminationGracePeriodSeconds: 35
       securityContext:
         runAsNonRoot: true

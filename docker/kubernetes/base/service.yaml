@@ -1,5 +1,5 @@
-# Headless, so that the name stands for every ready server and the client spreads its requests over them. Behind one
-# virtual address, a trainer's connection would reach a single server.
+# The Service is headless, so that its name stands for every ready server and the client spreads its requests over
+# them. Behind one virtual address, a trainer's connection would reach a single server.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,16 +1,17 @@
-# Fills the caches and makes the JPEG indexes, which busy servers never get to. They use its results as those appear.
+# This Job fills the caches and makes the JPEG indexes, which busy servers have no time for. The servers do not wait
+# for the Job, and use its results as they appear.
 apiVersion: batch/v1
 kind: Job
 metadata:
   name: feedline-warm
 spec:
-  ttlSecondsAfterFinished: 600  # A Job cannot be changed, so it makes way for that of the next `apply`.
+  ttlSecondsAfterFinished: 600  # A Job cannot be changed, so it removes itself before the next `apply`.
   backoffLimit: 4
   podFailurePolicy:
     rules:
-      - action: Ignore  # It goes on from where it was evicted.
+      - action: Ignore  # An evicted warm continues where it stopped.
         onPodConditions: [{type: DisruptionTarget, status: "True"}]
-      - action: FailJob  # A mistake in the pipelines or the data.
+      - action: FailJob  # This exit status means a mistake in the pipelines or the data.
         onExitCodes: {operator: In, values: [2]}
   template:
     metadata:

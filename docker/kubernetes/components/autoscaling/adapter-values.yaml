@@ -1,4 +1,4 @@
-# Values for the Helm chart of prometheus-adapter, which hands the autoscaler its metric.
+# Give these values to the Helm chart of prometheus-adapter, which provides the autoscaler's metric.
 rules:
   external:
     - seriesQuery: namespace:feedline_servers:wanted

@@ -14,6 +14,6 @@ spec:
         target: {type: AverageValue, averageValue: "1"}
   behavior:
     scaleUp:
-      stabilizationWindowSeconds: 120  # Longer than the minute over which waiting is averaged.
+      stabilizationWindowSeconds: 120  # This outlasts the minute over which waiting is averaged.
     scaleDown:
-      stabilizationWindowSeconds: 900  # Longer than a pause for validation or a checkpoint.
+      stabilizationWindowSeconds: 900  # This outlasts a pause for validation or a checkpoint.

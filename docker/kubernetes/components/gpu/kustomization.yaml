@@ -1,4 +1,5 @@
-# One NVIDIA GPU for each server. The warm Job gets one too, since it has the servers' settings.
+# Gives one GPU to each server, and one to the warm Job, which has the servers' settings. The cluster needs NVIDIA's
+# device plugin.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 configMapGenerator:
@@ -16,7 +17,7 @@ patches:
       - op: add
         path: /spec/template/spec/tolerations
         value: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
-  # There may be no GPU to spare for a new server beside the old.
+  # A rollout stops an old server first, since there may be no GPU to spare for a new one beside it.
   - target: {kind: Deployment}
     patch: |
       - op: replace

@@ -1,4 +1,4 @@
-# TLS from the Secret `feedline-tls`. Probes and scrapes stay on HTTP, which the same port speaks.
+# Turns TLS on, with the Secret `feedline-tls`. Probes and scrapes stay on HTTP, which the same port also speaks.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

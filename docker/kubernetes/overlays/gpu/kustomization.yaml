@@ -1,4 +1,4 @@
-# As production, on GPUs. The image is the one built with DEVICE=gpu.
+# Runs the `production` set-up on GPUs. The image must have been built with DEVICE=gpu.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: feedline
@@ -11,7 +11,7 @@ components:
 images:
   - {name: feedline, newName: registry.example.com/feedline, newTag: 0.1.0-gpu}
 patches:
-  # Name a class that has ReadWriteMany and flock. A cluster's default seldom does.
+  # Name a storage class that supports ReadWriteMany and flock, which a cluster's default seldom does.
   - target: {kind: PersistentVolumeClaim, name: feedline-cache}
     patch: |
       - {op: add, path: /spec/storageClassName, value: your-shared-storage}

@@ -1,4 +1,5 @@
-# Two servers with a token, and nothing that a cluster has to have installed. Each fills a cache of its own.
+# Runs two servers with a token, and needs nothing installed in the cluster. Each server fills a cache of its own.
+# There is no TLS, so trainers need FEEDLINE_INSECURE=1.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: feedline
