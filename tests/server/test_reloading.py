@@ -4,7 +4,10 @@ import gc
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -110,17 +113,50 @@ def test_a_python_file_reloads_with_the_modules_beside_it(serve, tmp_path, monke
     del sys.modules["reloaded_settings"]
 
 
-def test_what_a_reload_replaces_is_let_go(serve, folder):
+WITH_ARRAY = """
+import numpy as np
+import feedline_server as fs
+from arrays_seen import arrays
+
+table = np.zeros(4)
+arrays[id(table)] = table
+rows = fs.Rows([{"x": 1}])
+pipelines = {"train": fs.Pipeline(rows, [fs.NumpyMap(lambda record: {"x": table[record["x"]]})])}
+"""
+
+
+@pytest.fixture
+def arrays(monkeypatch):
+    """The arrays of `WITH_ARRAY` that are alive, while Python starts no collection by itself."""
+    monkeypatch.setitem(sys.modules, "arrays_seen", seen := SimpleNamespace(arrays=weakref.WeakValueDictionary()))
+    gc.collect()
+    gc.disable()
+    yield seen.arrays
+    gc.enable()
+
+
+def test_what_a_reload_replaces_is_let_go(serve, tmp_path, arrays):
     def catalogs():
-        gc.collect()
         return sum(type(each) is Catalog for each in gc.get_objects())
 
-    client = serve(folder)
+    (file := tmp_path / "pipelines.py").write_text(WITH_ARRAY)
+    client = serve(file)
     before = catalogs()
     for _ in range(3):
         client.peek()
         client.server.reload()
+    eventually(lambda: len(arrays) == 1)
     eventually(lambda: catalogs() <= before)
+
+
+def test_failed_reloads_do_not_pile_up(serve, tmp_path, arrays):
+    (file := tmp_path / "pipelines.py").write_text(WITH_ARRAY)
+    server = serve(file).server
+    file.write_text(WITH_ARRAY + "1 / 0")
+    for _ in range(4):
+        with suppress(fs.PipelineError):
+            server.reload()
+    assert len(arrays) == 2  # The one that serves, and that of the last attempt.
 
 
 def test_a_call_in_flight_ends_on_its_own_pipelines(serve, tmp_path):

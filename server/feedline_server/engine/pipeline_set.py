@@ -1,6 +1,9 @@
 """The pipelines that a process serves. A reload replaces the whole set, and a call stays with the set it began on."""
 
+import gc
 import threading
+import time
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -9,6 +12,8 @@ from feedline_server.engine.warmer import JpegIndexer, Warmer
 from feedline_server.host.progress import CountedProgress
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.composed import Composer
+
+_COLLECTION_PAUSES = 0.05, 1.0, 10.0  # The last call, or a read that hangs, may hold on to a set for a moment.
 
 
 class PipelineSet:
@@ -59,4 +64,19 @@ class PipelineSet:
 
     def _close_if_done(self) -> None:
         if self.is_retired and not self._calls:
-            threading.Thread(target=self.close, name="feedline-retire", daemon=True).start()
+            threading.Thread(target=_close_and_free, args=([self],), name="feedline-retire", daemon=True).start()
+
+
+def _close_and_free(handed_over: list[PipelineSet]) -> None:
+    """Close a retired set, which is passed in a list so that the thread's arguments do not keep it alive.
+
+    A pipeline file's globals and functions refer to each other, so only a full collection frees what they hold. Python
+    starts one by the number of new objects and not by their size, and so might keep any number of large arrays.
+    """
+    catalog = weakref.ref(handed_over[0].catalog)
+    handed_over.pop().close()
+    for pause in _COLLECTION_PAUSES:
+        time.sleep(pause)
+        gc.collect()
+        if catalog() is None:
+            return

@@ -1,5 +1,6 @@
 """Reloading. The new pipelines are opened beside those that serve, and are then adopted or discarded."""
 
+import gc
 import importlib
 import logging
 import os
@@ -96,6 +97,8 @@ class PipelineReloader:
             if (prepared := self._next) is not None:
                 self._next = None
                 prepared.close()
+            if prepared is not self.current:
+                gc.collect()  # Earlier reloads that failed may have left large arrays in reference cycles.
 
     def close(self) -> None:
         with self._lock:
