@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import feedline
 import feedline_server as fs
-from feedline._cli.peek import peek
+from feedline._cli.pipelines import peek
 from tests.folders import file_of, numbered
 from tests.steps.test_boxes import DECLARED, SCENES
 

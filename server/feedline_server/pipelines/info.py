@@ -15,7 +15,7 @@ from feedline_server.core.fingerprint import PICTURES, digest_of_value, without_
 from feedline_server.pipelines.outputs import Outputs
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.orders import WeightedOrder
-from feedline_server.sources import Coco, Reader
+from feedline_server.sources import Reader
 from feedline_server.sources.block_shuffle import BlockShuffle
 from feedline_server.sources.classes import NUMBER, sort_classes
 from feedline_server.sources.opening import open_source
@@ -117,12 +117,12 @@ def classes_without_training(
 
     The order fingerprint then has these, so that a saved state holds whichever pipelines are served beside this one.
     """
-    if isinstance(source := builder.source, Coco) and builder.computed.isdisjoint(labels):
-        coco = open_source(replace(source, classes_from=None), builder.context)
-        own, taken = (reader.schema[source.prefix + "labels"].classes or () for reader in (coco, whole))
+    if (field := builder.source.fingerprinted_classes) and builder.computed.isdisjoint(labels):
+        alone = open_source(replace(builder.source, classes_from=None), builder.context)
+        own, taken = (reader.schema[builder.source.prefix + field].classes or () for reader in (alone, whole))
         if taken[: len(own)] != own:
             return None
-        builder.others.taken["labels"] = coco.fingerprint["labels"]  # The source has digested the taken classes.
+        builder.others.taken["labels"] = alone.fingerprint["labels"]  # That of `whole` has the training classes.
         return [own for name in labels if builder.schema[name].classes]
     if len(labels) != 1 or not (classes := builder.schema[name := labels[0]].classes):
         return None
