@@ -8,8 +8,9 @@ from click.testing import CliRunner
 
 import feedline
 import feedline_server as fs
-from feedline._cli.pipelines import peek
+from feedline._cli import main
 from tests.folders import file_of, numbered
+from tests.processes import get
 from tests.steps.test_boxes import DECLARED, SCENES
 
 ROWS = fs.Rows([{"a": n, "b": -n, "tokens": [n] * n, "label": "xy"[n % 2]} for n in range(1, 5)])
@@ -38,7 +39,7 @@ def test_a_file_renames_the_image_and_the_label_and_keeps_classes_and_states(ser
     assert after.order_fingerprint == before.order_fingerprint
     assert after.output_fingerprint != before.output_fingerprint
 
-    shown = json.loads(CliRunner().invoke(peek, [client.server.target, "new", "--json"]).stdout)["rows"][0]
+    shown = json.loads(CliRunner().invoke(main, ["peek", client.server.target, "new", "--json"]).stdout)["rows"][0]
     assert (shown["class"], list(shown["fields"])) == ("class0", ["labels", "pixel_values"])
 
 
@@ -117,3 +118,25 @@ def test_composed_batches_have_the_names(serve, folder):
 def test_a_renaming_that_cannot_work_is_refused(serve, options, message):
     with pytest.raises((feedline.FeedlineError, ValueError), match=message):
         serve(fs.Pipeline(ROWS, **options))
+
+
+def test_a_renamed_label_of_a_table_takes_the_training_classes(serve, tmp_path):
+    (tmp_path / "a.csv").write_text("x,kind\n1,cat\n2,dog\n")
+    (tmp_path / "b.csv").write_text("x,kind\n3,dog\n")
+    files = {"train": "a.csv", "test": "b.csv"}
+    client = serve({n: fs.Pipeline(fs.Csv(tmp_path / f), labels={"labels": "kind"}) for n, f in files.items()})
+    assert client.peek("test").labels["labels"].tolist() == [1]
+
+
+def test_a_feature_may_take_the_old_name_of_the_label(serve, folder):
+    client = serve(
+        fs.Pipeline(fs.ImageFolder(folder), [fs.CenterCrop(8)], features={"label": "image"}, labels={"y": "label"})
+    )
+    assert client.peek(batch_size=2).features["label"].shape == (2, 8, 8, 3)
+    assert np.bincount(client.labels()["y"]).tolist() == [14, 13, 13]
+
+
+def test_the_status_page_has_the_names(serve, folder):
+    client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.CenterCrop(8)], **FOR_TRANSFORMERS), http_port=0)
+    (status,) = json.loads(get(f"{client.server.http_url}/status.json")[1])["pipelines"]
+    assert [output["name"] for output in status["outputs"]] == ["pixel_values", "labels"]

@@ -1,16 +1,17 @@
 import json
-import subprocess
 import threading
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import feedline
 import feedline_server as fs
+from feedline._cli import main
 from feedline_server.host.devices.device import Device
 from feedline_server.host.tensorflow import import_tensorflow
 from tests.folders import file_of
-from tests.processes import FEEDLINE, run_python
+from tests.processes import run_python
 
 tf = import_tensorflow()
 ROWS = [{"x": float(n), "tokens": [n] * (n % 3 + 1), "name": f"é{n}", "label": n} for n in range(12)]
@@ -219,6 +220,7 @@ def test_the_fingerprint_has_the_code_and_the_device_only_with_batch_steps(serve
     assert set(fingerprints()) & set(here) == {here[0]}
 
 
+@pytest.mark.heavy  # TensorFlow's devices can be set up only in a new process.
 def test_several_places_take_turns():
     code = """
 import feedline, feedline_server as fs, tensorflow as tf
@@ -261,5 +263,5 @@ def test_check_counts_the_classes_from_before_them(folder, tmp_path):
         "steps = [fs.BatchMap(lambda x, y: (x, tf.one_hot(y, 3)))]\n"
         f"pipelines = {{'train': fs.Pipeline(fs.ImageFolder({str(folder)!r}), [fs.CenterCrop(8)], batch_steps=steps)}}"
     )
-    report = json.loads(subprocess.check_output([*FEEDLINE, "check", file, "--json"]))["pipelines"]["train"]
+    report = json.loads(CliRunner().invoke(main, ["check", str(file), "--json"]).stdout)["pipelines"]["train"]
     assert sum(report["class_counts"].values()) == 40

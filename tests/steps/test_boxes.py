@@ -268,7 +268,7 @@ def test_faulty_boxes_make_bad_samples(serve, tmp_path):
     fields = DECLARED | {"boxes": DECLARED["boxes"] | {"normalized": True}}
     batch = serve(fs.Pipeline(fs.Jsonl(path), fields=fields)).peek(batch_size=6)
     assert [error.cause for error in batch.errors] == list(faults)
-    assert objects_in(batch) == [[[0, 0, 80, 40]]] * 6
+    assert objects_in(batch) == [[[0, 0, 80, 40]]]
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def test_an_exception_reaches_the_trainer_with_the_key_and_the_log_with_its_trac
         epoch(client, "fail")
     assert '1 // (int(record["x"]) - 17)' in caplog.text
     with pytest.warns(feedline.BadSampleWarning, match="rows:17"):
-        assert np.flatnonzero(~epoch(client, "fill").valid).tolist() == [17]
+        assert [error.id for error in epoch(client, "fill").errors] == [17]
 
 
 def test_a_shape_that_the_first_samples_did_not_show_is_an_error_that_says_how_to_declare_it(serve):

@@ -1,4 +1,4 @@
-"""The steps on pixels beside torchvision v2. The tolerances are those of docs/augmentation.md."""
+"""The steps on pixels beside torchvision v2. The tolerances are those of docs/performance.md."""
 
 import itertools
 import pickle

@@ -43,7 +43,8 @@ def pipeline(source, steps=(), **options):
 
 
 def batch_of(client, name="train"):
-    with client.stream(name, batch_size=client.pipelines()[name].num_samples, epochs=1) as stream:
+    """All samples, with fillers in the places of the bad ones."""
+    with client.stream(name, batch_size=client.pipelines()[name].num_samples, remainder="pad") as stream:
         return next(iter(stream))
 
 

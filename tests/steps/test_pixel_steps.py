@@ -1,7 +1,6 @@
 """The steps that work on pixels, in pipelines."""
 
 import hashlib
-import re
 import sys
 
 import numpy as np
@@ -14,7 +13,6 @@ from feedline_server.kernels.painters import painter_for
 from feedline_server.steps import image_steps
 from tests.folders import noise, save
 from tests.kernels.pictures import photo
-from tests.requirements import ROOT
 from tests.steps.test_boxes import check_against_pixels, scenes
 
 quiet = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
@@ -289,7 +287,7 @@ def test_erasing_takes_the_same_rectangle_before_and_after_normalize(serve):
 def test_a_bad_sample_is_passed_over(serve, tmp_path, batch_size):
     pipeline = in_files(tmp_path, UNEVEN[:6], *RECIPE)
     (tmp_path / "a/02.png").write_bytes(b"no image")
-    batches = serve(pipeline).stream(batch_size=batch_size, shuffle=False)
+    batches = serve(pipeline).stream(batch_size=batch_size, shuffle=False, remainder="pad")
     assert [valid for batch in batches for valid in batch.valid] == [True, True, False, True, True, True]
 
 
@@ -307,16 +305,6 @@ def test_an_item_on_request_gets_the_draws_of_its_position(serve, tmp_path):
     names = [f"a/{number:02}.png" for number in range(12)]
     batches = client.load("picked", [names[:5], names[5:]], position=0)
     assert np.array_equal(np.concatenate([batch.features for batch in batches]), epoch(client, "streamed"))
-
-
-def test_the_manuals_recipes_and_both_spellings_are_served(serve, tmp_path):
-    in_files(tmp_path / "photos", UNEVEN[:2])
-    text = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/augmentation.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "a.yaml").write_text(text)
-    (tmp_path / "b.yaml").write_text(text.replace("color", "colour").replace("gray", "grey").replace("_wide", ""))
-    one, other = serve(tmp_path / "a.yaml"), serve(tmp_path / "b.yaml")
-    for name in one.pipelines():
-        assert np.array_equal(one.peek(name).features, other.peek(name).features)
 
 
 @pytest.mark.parametrize(

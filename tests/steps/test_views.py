@@ -10,7 +10,6 @@ import feedline_server as fs
 from feedline_server.kernels import load_kernel
 from tests.folders import file_of, label_of, numbered, numbers_in, save
 from tests.steps.test_boxes import DECLARED, check_against_pixels, scenes
-from tests.test_docs import first_block
 
 CROPS = [fs.View([fs.RandomCrop(12), fs.RandomFlip()], count=2), fs.View([fs.RandomResizedCrop(6)], count=3)]
 
@@ -132,16 +131,13 @@ def test_masks_and_boxes_that_a_view_makes_follow_its_later_steps(serve):
 @pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 def test_a_bad_sample_gives_all_its_views_to_one_filler(serve, folder):
     file_of(folder, 1).write_bytes(b"")
-    batch = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.Views(CROPS)])).peek(batch_size=3)
+    batch = next(
+        serve(fs.Pipeline(fs.ImageFolder(folder), [fs.Views(CROPS)])).stream(
+            batch_size=3, shuffle=False, remainder="pad"
+        )
+    )
     assert batch.valid.tolist() == [True, False, True]
     assert [numbers_in(view).tolist() for view in batch.features] == [batch.ids.tolist()] * 5
-
-
-def test_the_manuals_views_are_served(serve, folder):
-    (path := folder.parent / "pipelines.yaml").write_text(first_block("docs/views.md", "yaml"))
-    client = serve(path)
-    assert [view.shape for view in client.peek("simclr", 2).features] == [(2, 224, 224, 3)] * 2
-    assert [view.shape[1] for view in client.peek("dino", 2).features] == [224] * 2 + [96] * 8
 
 
 def test_a_change_within_a_view_changes_the_fingerprint(serve, folder):

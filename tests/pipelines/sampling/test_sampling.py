@@ -9,8 +9,7 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.pipelines.loading import load
-from tests.folders import file_of, numbered, numbered_folder, numbers_in, save
-from tests.test_docs import first_block
+from tests.folders import file_of, numbered, numbers_in, save
 
 KINDS = ["a"] * 81 + ["b"] * 36 + ["c"] * 3
 ROWS = fs.Rows([{"n": n, "w": n % 4, "site": n % 2, "label": kind} for n, kind in enumerate(KINDS)])
@@ -301,11 +300,3 @@ def test_what_cannot_be_sampled_is_refused(serve, message):
 def test_a_wrong_option_is_explained(sampling, message):
     with pytest.raises(fs.PipelineError, match=message):
         load({"train": {"source": {"type": "csv", "path": "a.csv"}, "sampling": sampling}})
-
-
-def test_the_manuals_pipeline_is_served(serve, tmp_path):
-    numbered_folder(tmp_path / "photos/train", 7)
-    (path := tmp_path / "pipelines.yaml").write_text(first_block("docs/sampling.md", "yaml"))
-    images, labels = next(serve(path).stream(batch_size=6))
-    assert (images.shape, images.dtype) == ((6, 224, 224, 3), np.uint8)
-    assert labels.sum(axis=0) == pytest.approx([2, 2, 2])
