@@ -22,7 +22,7 @@ def network(classes: int) -> nn.Module:
 
 
 def save(parts: dict[str, Any], path: Path) -> None:
-    """One file, replaced in one step, so that the weights and the place in the data always belong together."""
+    """Replace one file in one step, so that the weights and the place in the data always belong together."""
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.save({name: part.state_dict() for name, part in parts.items()}, partial := path.with_suffix(".partial"))
     partial.replace(path)
@@ -33,6 +33,7 @@ def evaluate(model: nn.Module, loader: feedline.torch.DataLoader) -> str:
     with torch.no_grad():
         for batch in loader:
             is_right = model(batch.features).argmax(1) == batch.labels
+            # A batch in which no file can be read holds one filler, which is not valid.
             counts += torch.stack([(is_right & batch.valid).sum(), batch.valid.sum()])
     if dist.is_initialized():
         dist.all_reduce(counts)
@@ -68,10 +69,9 @@ def main(target: str, folder: Path, epochs: int, batch_size: int, save_every: in
 
         for epoch in range(train.epoch, epochs):
             for batch in train:
-                losses = nn.functional.cross_entropy(parallel(batch.features), batch.labels, reduction="none")
+                loss = nn.functional.cross_entropy(parallel(batch.features), batch.labels, reduction="sum")
                 optimizer.zero_grad()
-                # Each sample then weighs the same under any number of processes, and a filler nothing.
-                ((losses * batch.valid).sum() / train.batch_size).backward()
+                (loss / train.batch_size).backward()  # Each sample weighs the same, also in a short batch.
                 optimizer.step()
                 if train.rank == 0 and (batch.step + 1) % save_every == 0:
                     save(parts, checkpoint)

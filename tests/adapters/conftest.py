@@ -7,7 +7,8 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from tests.folders import noise, numbered_folder, save
+from tests.adapters.expected import BAD_OF_100
+from tests.folders import file_of, noise, numbered_folder, save
 
 SAMPLES = 23
 
@@ -16,6 +17,9 @@ def _pipelines(root):
     photos = fs.ImageFolder(numbered_folder(root / "photos", SAMPLES))
     numbered_folder(root / "damaged", SAMPLES)
     next(root.glob("damaged/*/0005.png")).write_bytes(b"no image")
+    numbered_folder(root / "flawed", 100)
+    for number in BAD_OF_100:
+        file_of(root / "flawed", number).write_bytes(b"no image")
     for number in range(5):
         save(root / f"scenes/{number}.png", noise(12, 12, number))
         save(root / f"masks/{number}.png", np.full((12, 12), number % 3, np.uint8))
@@ -31,6 +35,8 @@ def _pipelines(root):
     def rows(count):
         return fs.Rows([{"x": float(n), "label": n % 3} for n in range(count)])
 
+    flawed = fs.ImageFolder(root / "flawed")
+    sentences = fs.Rows([{"tokens": [n + 1] * (n % 4 + 1), "tags": [n % 3] * (n % 4 + 1)} for n in range(SAMPLES)])
     crop = fs.CenterCrop(8)
     return {
         "train": fs.Pipeline(photos, [fs.RandomCrop(8), fs.RandomFlip()]),
@@ -50,6 +56,10 @@ def _pipelines(root):
         ),
         "rows": fs.Pipeline(rows(SAMPLES), features=fs.Stack("x")),
         "more_rows": fs.Pipeline(rows(200), features=fs.Stack("x")),
+        **{f"{n}_rows": fs.Pipeline(rows(n), features=fs.Stack("x"), shuffle=False) for n in (3, 9, 341, 1000)},
+        "flawed": fs.Pipeline(flawed, [crop], shuffle=False),
+        "flawed_train": fs.Pipeline(flawed, [fs.RandomCrop(8), fs.RandomFlip()], features={"pixel_values": "image"}),
+        "tokens": fs.Pipeline(sentences, features={"input_ids": "tokens"}, labels="tags", shuffle=False),
         "text": fs.Pipeline(fs.Rows([{"word": word, "big": 2**40} for word in ("a", "bé", "c")]), shuffle=False),
         "live": fs.Pipeline(fs.LiveDataset(counted)),
     }

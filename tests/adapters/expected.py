@@ -2,6 +2,10 @@
 
 import numpy as np
 
+BAD_OF_100 = [5, 34, 35, 99]
+"""The files of the pipelines "flawed" and "flawed_train" that cannot be decoded."""
+READABLE = [number for number in range(100) if number not in BAD_OF_100]
+
 
 def batch_ids(client, name="rows", *, epoch=0, batch_size=4, **arguments):
     arguments = {"rank": 0, "world_size": 1} | arguments

@@ -7,15 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.adapters.frameworks import HERE, python, require_packages, run_cases, torchrun
+from tests.adapters.frameworks import HERE, python, require_packages, run_cases
 from tests.processes import free_port
 
 pytestmark = pytest.mark.heavy
 
 
-def test_pytorch_and_lightning_and_keras_on_pytorch(target):
-    require_packages("torch", "torchvision", "torchdata", "lightning")
-    run_cases(target, "torch", "lightning", "keras", KERAS_BACKEND="torch")
+def test_pytorch_and_its_libraries(target):
+    """The cases that fork come first, since a process that has connected cannot fork."""
+    require_packages("torch", "torchvision", "torchdata", "lightning", "accelerate", "transformers")
+    run_cases(target, "torch_ranks", "accelerate", "transformers", "torch", "lightning")
+
+
+def test_keras_on_pytorch(target):
+    require_packages("torch")
+    run_cases(target, "keras", KERAS_BACKEND="torch")
 
 
 def test_jax_and_keras_on_jax(target):
@@ -25,11 +31,6 @@ def test_jax_and_keras_on_jax(target):
 
 def test_tensorflow_and_keras_on_tensorflow(target):
     run_cases(target, "tensorflow", "keras", KERAS_BACKEND="tensorflow")
-
-
-def test_two_processes_under_torchrun(target):
-    require_packages("torch", "lightning")
-    assert python(*torchrun(2), HERE / "torch_ranks.py", target).count("All checks passed") == 2
 
 
 def test_two_processes_of_jax(target):

@@ -26,7 +26,7 @@ def test_pytorchs_batches_are_whole_although_the_gpu_lags_behind(client, device,
     import feedline.torch
 
     loader = feedline.torch.DataLoader(client, mean=MEAN, std=STD, device=device, pin_memory=pin_memory, **STREAM)
-    assert loader.pin_memory == (pin_memory is not False)
+    assert loader.pin_memory == (device == "cpu")
     batches = []
     for images, labels in loader:
         assert images.is_pinned() if device == "cpu" else images.is_cuda

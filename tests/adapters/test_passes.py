@@ -8,6 +8,7 @@ import pytest
 
 import feedline
 from feedline._adapters.passes import Pass, Passes, Ranks
+from feedline._protocol.layout import Cursor
 from tests.adapters.expected import batch_ids, ids_of, joined, order
 from tests.processes import run_python
 
@@ -23,7 +24,8 @@ class StandIns:
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
 
     def create_module(self, spec):
-        return unittest.mock.MagicMock(**{"utils.PyDataset": object, "callbacks.Callback": object})
+        bases = "utils.PyDataset", "callbacks.Callback", "data.DataLoader", "data.DistributedSampler"
+        return unittest.mock.MagicMock(**dict.fromkeys(bases, object))
 
     def exec_module(self, module):
         pass
@@ -114,6 +116,23 @@ def test_a_state_counts_what_was_received_and_survives_a_peek_and_set_epoch(clie
     resumed.set_epoch(1)
     assert before + joined(ids_of(resumed)) == order(client, seed=9, epoch=1)
     assert joined(ids_of(resumed)) == order(client, seed=9, epoch=2)
+
+
+@pytest.mark.parametrize(("skipped", "taken"), [(0, 0), (2, 0), (6, 0), (7, 0), (2, 2), (6, 6), (0, 6)])
+def test_skipping_counts_from_the_epochs_start_also_after_a_state_was_loaded(client, skipped, taken):
+    first, resumed = Loader(client), Loader(client)
+    take(first, taken)
+    resumed.load_state_dict(first.state_dict())
+    resumed._skip(skipped)
+    epoch = int(taken == 6 and not skipped)
+    assert ids_of(resumed) == batch_ids(client, epoch=epoch)[skipped:]
+    assert ids_of(resumed) == batch_ids(client, epoch=epoch + 1)
+
+
+def test_steps_are_counted_rightly_where_the_last_two_are_spread(client):
+    loader = Loader(client, batch_size=11, rank=1, world_size=2)
+    places = [(batch.state["epoch"], batch.state["position"]) for _ in range(2) for batch in loader]
+    assert [loader._after(Cursor(0, 0), steps) for steps in range(1, 5)] == places == [(0, 12), (1, 0), (1, 12), (2, 0)]
 
 
 def test_states_pass_between_loaders_and_streams(client):

@@ -1,6 +1,8 @@
 """`feedline.torch` in one process. Run by test_frameworks.py."""
 
+import copy
 import io
+import weakref
 from itertools import islice
 
 import numpy as np
@@ -11,8 +13,9 @@ from torchvision.transforms import functional
 
 import feedline
 from feedline.torch import DataLoader
-from tests.adapters.expected import batch_ids, ids_of, joined, order
+from tests.adapters.expected import BAD_OF_100, READABLE, batch_ids, ids_of, joined, order
 from tests.adapters.manual import run_section
+from tests.adapters.torch_ranks import GUIDE, perfect
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -93,10 +96,34 @@ def test_every_kind_of_output_arrives_in_its_form(client):
     assert (batch.features["word"], batch.features["big"].device.type, batch.labels) == (["a", "bé", "c"], "meta", None)
 
 
-def test_a_bad_sample_is_listed_and_not_valid(target):
+def test_a_bad_sample_is_listed_and_left_out(target):
     with feedline.connect(target) as fresh, pytest.warns(feedline.BadSampleWarning):
-        batch = list(DataLoader(fresh, "damaged", batch_size=4))[1]
-    assert (batch.valid.tolist(), batch.errors[0].id) == ([True, False, True, True], 5)
+        batches = list(DataLoader(fresh, "flawed", batch_size=8))
+    assert sum(len(images) for images, _ in batches) == 96
+    assert joined(batch.ids.tolist() for batch in batches) == READABLE
+    assert [error.id for batch in batches for error in batch.errors] == BAD_OF_100
+
+
+def test_a_transform_gets_whole_batches_and_the_state_follows(client):
+    loader = DataLoader(client, "rows", batch_size=4, transform=lambda batch: {"ids": batch.ids.tolist()})
+    assert [batch["ids"] for batch in islice(loader, 2)] == batch_ids(client)[:2]
+    assert loader.state_dict()["position"] == 8
+
+
+def test_a_dropped_loader_is_freed_without_the_garbage_collector(client):
+    list(loader := DataLoader(client, "rows", batch_size=4))
+    reading_ahead = weakref.ref(loader._passes._spare)
+    del loader
+    assert reading_ahead() is None
+
+
+def test_a_loader_is_no_dataset(client):
+    loader = DataLoader(client, "rows", batch_size=4)
+    for dataset in (loader, loader.dataset):
+        with pytest.raises(feedline.InvalidRequestError, match="cannot be used as a dataset"):
+            list(torch.utils.data.DataLoader(dataset))
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        copy.deepcopy(loader)
 
 
 def test_a_state_goes_through_torch_save(client):
@@ -130,6 +157,7 @@ def test_it_resumes_where_torchdatas_loader_does(client, taken):
         ("train", {"dtype": torch.uint8, "mean": 0.5}, "need a floating dtype"),
         ("train", {"drop_last": True, "remainder": "pad"}, "conflicts"),
         ("train", {"collate_fn": list}, "takes no collate_fn"),
+        ("train", {"transform": "flip"}, "must be a function"),
         ("rows", {"mean": 0.5}, "no field was taken for one"),
     ],
 )
@@ -138,11 +166,16 @@ def test_a_mistake_is_explained(client, name, arguments, message):
         DataLoader(client, name, batch_size=4, **arguments)
 
 
-def test_the_manuals_loops_run(client, target):
+def test_the_manuals_loop_trains_and_resumes(client):
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(8 * 8 * 3, 3))
     names = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "device": "cpu", "checkpoint": {}}
-    assert run_section("PyTorch", client=client, **names)["checkpoint"]["data"]["epoch"] == 3
-    assert "images" not in run_section("PyTorch", client=client, **names)  # It has resumed at the end.
-    names = run_section("From PyTorch's DataLoader", "migrating", target)
-    names["client"].close()
-    assert (names["images"].shape, names["loader"].epoch) == ((23, 3, 8, 8), 3)
+    assert run_section("Train", GUIDE, client=client, **names)["checkpoint"]["data"]["epoch"] == 3
+    assert "images" not in run_section("Train", GUIDE, client=client, **names)  # It has resumed at the end.
+
+
+@pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_the_manuals_predictions_are_right_with_bad_files(client, batch_size):
+    validation = DataLoader(client, "flawed", batch_size=batch_size)
+    names = run_section("Evaluate and predict", GUIDE, client=client, torch=torch, model=perfect, validation=validation)
+    assert (names["accuracy"], names["ids"].tolist()) == (1.0, READABLE)
