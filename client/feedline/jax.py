@@ -1,7 +1,6 @@
-"""Batches on JAX's devices.
+"""Feedline for JAX: batches that are already on its devices.
 
-sharding = NamedSharding(mesh, PartitionSpec("data"))
-for images, labels in feedline.jax.batches(client, "train", batch_size=64, epochs=90, sharding=sharding):
+for images, labels in feedline.jax.batches(client, "train", batch_size=64, epochs=90):
     ...
 """
 
@@ -14,12 +13,11 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 from numpy.typing import NDArray
 
-from feedline._adapters.jax_ranks import find_ranks, local_parts
+from feedline._adapters.jax_ranks import check_fixed_lengths, find_ranks, local_parts
 from feedline._adapters.passes import Pass, Passes
 from feedline._protocol.arguments import whole_number
 from feedline._protocol.batch import Batch, map_nested
 from feedline._protocol.errors import InvalidRequestError
-from feedline._protocol.schema import leaves
 from feedline._stream.client import Client
 
 __all__ = ["Batches", "batches"]
@@ -28,22 +26,21 @@ __all__ = ["Batches", "batches"]
 def batches(
     client: Client, name: str | None = None, *, sharding: Any = None, prefetch: int = 2, **stream_arguments: Any
 ) -> "Batches":
-    """Batches of `jax.Array`s: one epoch for each `for`, or with `epochs` all of them in one.
+    """Make a loader of `jax.Array`s. Each loop over it gives one epoch, or with `epochs` all of them.
 
     Args:
         client: What `feedline.connect` returned.
         name: The pipeline. May be left out if there is only one.
-        sharding: A `NamedSharding` or a device; by default JAX's default device. An array with fewer dimensions than
-            the sharding's spec takes the start of it. If the mesh spans processes, the arrays are global.
+        sharding: A `NamedSharding` or a device. An array with fewer dimensions than the spec takes the start of it.
+            If the mesh spans processes, the arrays are global. Sharded rows need `remainder="pad"` or `"drop"`.
         prefetch: How many batches are sent to the devices ahead of the caller.
-        **stream_arguments: As for `Client.stream`. `batch_size` counts this process's rows, and `remainder` is "pad"
-            by default, so that all batches have one shape.
+        **stream_arguments: As for `Client.stream`. `batch_size` counts this process's rows.
     """
-    return Batches(client, name, sharding, prefetch, {"remainder": "pad", **stream_arguments})
+    return Batches(client, name, sharding, prefetch, stream_arguments)
 
 
 class Batches(Passes):
-    """What `batches` returns. Its state counts the batches that the caller has received, not those sent ahead."""
+    """The loader that `batches` returns. Its state counts the batches received, and not those sent ahead."""
 
     def __init__(
         self, client: Client, name: str | None, sharding: Any, prefetch: int, arguments: dict[str, Any]
@@ -56,9 +53,22 @@ class Batches(Passes):
         self._sharding = sharding
         rows = self._sharding_for(1)
         ranks = find_ranks(rows)
+        parts, is_global = (1, False) if rows is None else (local_parts(rows), not rows.is_fully_addressable)
+        # Shapes are checked here, since a batch that does not fit would fail in one process and hang the others.
+        if (parts > 1 or is_global) and arguments.get("remainder", "keep") == "keep":
+            raise InvalidRequestError(
+                "this sharding needs batches of one shape, but the end of an epoch or a bad sample makes a batch "
+                'shorter. Pass remainder="pad" to fill such batches up, and count only the rows where batch.valid is '
+                'true; or, for training, remainder="drop" to leave out the last short batch'
+            )
         super().__init__(client, name, arguments, lambda: ranks, runs_on=True)
-        if rows is not None:
-            self._check_shapes(rows, arguments["remainder"])
+        if self.batch_size % parts:
+            raise InvalidRequestError(
+                f"the sharding cuts this process's rows into {parts} parts, so batch_size must be a multiple of "
+                f"{parts}, not {self.batch_size}"
+            )
+        if is_global:
+            check_fixed_lengths(self.info)
 
     def __iter__(self) -> Iterator[Batch]:
         return Pass(self, self._place, self._prefetch)
@@ -68,28 +78,12 @@ class Batches(Passes):
             return self._sharding.update(spec=PartitionSpec(*tuple(self._sharding.spec)[:dimensions]))
         return self._sharding
 
-    def _check_shapes(self, rows: Sharding, remainder: str) -> None:
-        """Now, since a batch that does not fit would fail in some processes and leave the others waiting."""
-        parts, is_global = local_parts(rows), not rows.is_fully_addressable
-        if self.batch_size % parts:
-            raise InvalidRequestError(
-                f"the sharding cuts this process's rows into {parts} parts, so batch_size must be a multiple of "
-                f"{parts}, not {self.batch_size}"
-            )
-        if remainder == "keep" and (parts > 1 or is_global):
-            raise InvalidRequestError('a short batch cannot be sharded; use remainder="pad" or "drop"')
-        for spec in leaves(self.info.features, self.info.labels):
-            if is_global and None in spec.shape and not spec.is_text:
-                raise InvalidRequestError(
-                    f'the length of "{spec.name}" would differ between the processes; give it a pad_to in the pipeline'
-                )
-
     def _place(self, batch: Batch) -> Batch:
         names = "features", "labels", "ids", "valid", "lengths"
         return replace(batch, **{name: map_nested(self._put, getattr(batch, name)) for name in names})
 
     def _put(self, array: NDArray[Any]) -> Any:
-        """JAX holds the array for as long as it reads it, so its memory is not used again meanwhile."""
+        """No copy is needed: JAX keeps a reference while it reads the array, so the stream does not reuse it."""
         if array.dtype == object:
             return array
         _check_range(array)
@@ -100,7 +94,7 @@ class Batches(Passes):
 
 
 def _check_range(array: NDArray[Any]) -> None:
-    """JAX cuts integers to 32 bits without a word."""
+    """Refuse an integer that JAX would silently cut to 32 bits."""
     if array.dtype.kind in "iu" and array.size and (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
         for value in (array.min(), array.max()):
             if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:

@@ -31,21 +31,21 @@ def dataset(
     class_weight: Mapping[int, float] | None = None,
     **stream_arguments: Any,
 ) -> Dataset:
-    """A dataset for `fit`, `evaluate` and `predict`, which gives one epoch for each pass.
+    """Make a dataset for `fit`, `evaluate` and `predict`. Each pass over it gives one epoch.
 
     Args:
         client: What `feedline.connect` returned.
         name: The pipeline. May be left out if there is only one.
-        fillers: "drop" takes filler rows out of their batches, so that nothing can count them. "weigh" keeps batches
-            at one size and gives fillers a sample weight of 0. A `keras.distribution` needs it.
-        class_weight: As for `fit`, which refuses its own together with "weigh".
+        fillers: "weigh" pads batches to one size and gives fillers a sample weight of 0, as `remainder="pad"` does.
+            "drop" takes fillers out of their batches, whatever the `remainder`.
+        class_weight: As for `fit`, which refuses its own `class_weight` when fillers have weights.
         **stream_arguments: As for `Client.stream`.
     """
     return Dataset(client, name, fillers, class_weight, stream_arguments)
 
 
 class Predictions(NamedTuple):
-    """Row `i` of the outputs and the labels belongs to sample `ids[i]`."""
+    """The result of `predict`. Row `i` of the outputs and the labels belongs to sample `ids[i]`."""
 
     outputs: Any
     labels: Any
@@ -53,9 +53,14 @@ class Predictions(NamedTuple):
 
 
 def predict(model: "keras.Model", dataset: Dataset) -> Predictions:
-    """The model's outputs for one pass over this rank's samples, with their labels and ids, and without fillers."""
+    """Run the model on one epoch of this rank's samples, and return outputs, labels and ids without fillers."""
     if not isinstance(dataset, Dataset):
         raise InvalidRequestError(f"dataset must be what feedline.keras.dataset() returned, not {dataset!r}")
+    if dataset._is_global:
+        raise InvalidRequestError(
+            "Keras cannot return predictions that are sharded over several processes. Use `evaluate` with "
+            "`weighted_metrics`, or load the model in one process and predict there"
+        )
 
     def predict_on(batch: Batch) -> tuple[Any, list[NDArray[Any]], NDArray[np.int64]]:
         outputs = model.predict_on_batch(map_nested(for_keras, batch.features))

@@ -1,9 +1,10 @@
-"""A pipeline as a `tf.data.Dataset`, for custom loops and `tf.distribute`.
+"""Feedline for TensorFlow: a pipeline as a `tf.data.Dataset`, for custom loops and `tf.distribute`.
 
 for images, labels, weights in feedline.tensorflow.dataset(client, "train", batch_size=64, epochs=90):
     ...
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,8 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from feedline._adapters.passes import Pass, Passes
-from feedline._adapters.ranks import Ranks
+from feedline._adapters.passes import Pass, Passes, Ranks
 from feedline._protocol.arguments import whole_number
 from feedline._protocol.batch import Batch, map_nested
 from feedline._protocol.errors import InvalidRequestError
@@ -25,25 +25,24 @@ __all__ = ["dataset"]
 def dataset(
     client: Client, name: str | None = None, *, details: bool = False, **stream_arguments: Any
 ) -> "tf.data.Dataset":
-    """A dataset of `(features, labels, weights)`: one epoch for each iterator, or with `epochs` all of them in one.
+    """Make a dataset of `(features, labels, weights)`. Each iterator gives one epoch, or with `epochs` all of them.
 
-    `weights` is 1.0 for valid rows and 0.0 for fillers. The dataset also has `set_epoch(epoch)`, `info`, and
-    `state_dict(steps)`, which gives the state after so many batches of the latest iterator, however far that has read
-    ahead. Datasets that are made from it do not have them.
+    `weights` is 1.0 for samples and 0.0 for fillers. The dataset also has `info`, `set_epoch(epoch)` and
+    `state_dict(steps)`, the state after `steps` batches of the latest iterator. Datasets made from it lack these.
 
     Args:
         client: What `feedline.connect` returned.
         name: The pipeline. May be left out if there is only one.
         details: Puts a dict of `ids`, `valid` and `lengths` in the place of `weights`.
-        **stream_arguments: As for `Client.stream`. `remainder` is "pad" by default, which makes the shapes static.
-            Rank and world size come from `TF_CONFIG`.
+        **stream_arguments: As for `Client.stream`. `remainder="pad"` or `"drop"` makes the shapes static. Rank and
+            world size come from `TF_CONFIG`.
     """
-    elements = _Elements(client, name, details, {"remainder": "pad", **stream_arguments})
+    elements = _ElementGenerator(client, name, details, stream_arguments)
     generated = partial(tf.data.Dataset.from_generator, output_signature=elements.signature())
     result = generated(elements.generate)
     if not elements.info.live:
-        # A resumed pass is shorter than the cardinality, which `assert_cardinality` would not allow. tf.data takes
-        # an endless repetition for infinite even if it is empty, and so knows the cardinality of what is taken.
+        # This declares the cardinality as an upper bound. `assert_cardinality` would reject a shorter pass, such as a
+        # resumed one. tf.data counts an endless repetition as infinite even if it is empty, so `take(n)` counts as n.
         result = result.concatenate(generated(tuple).repeat()).take(elements.cardinality())
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
@@ -61,24 +60,27 @@ def _find_ranks() -> Ranks:
     return Ranks(trainers.index(task), len(trainers)) if task in trainers and "ps" not in cluster else Ranks()
 
 
-class _Elements(Passes):
+class _ElementGenerator(Passes):
+    """Generates the dataset's elements, and remembers enough of the latest pass to give the state at any step."""
+
     def __init__(self, client: Client, name: str | None, details: bool, arguments: dict[str, Any]) -> None:
         ranks = _find_ranks()
         super().__init__(client, name, arguments, lambda: ranks, runs_on=True, is_read_ahead=True)
         self._details = details
+        self._has_one_shape = arguments.get("remainder", "keep") != "keep"
         self._began_at, self._generated = self._start, 0
+        self._skipped: list[int] = []  # For each batch that was left out, the number of elements before it.
 
     def cardinality(self) -> int:
         if not self._runs_on:
             return len(self)
         if self._end_epoch is None:
-            return -1  # As `take` spells it.
+            return -1  # `take(-1)` takes everything.
         epoch, position = self._start
         return max((self._end_epoch - epoch - 1) * self.steps_per_epoch + self._steps_from(position), 0)
 
     def signature(self) -> Any:
-        is_static = self._arguments["remainder"] != "keep" and not self.info.live
-        rows = self.batch_size if is_static else None
+        rows = self.batch_size if self._has_one_shape and not self.info.live else None
 
         def spec_of(field: FieldSpec) -> Any:
             return tf.TensorSpec((rows, *field.shape), tf.string if field.is_text else field.dtype)
@@ -86,16 +88,23 @@ class _Elements(Passes):
         per_row = partial(tf.TensorSpec, (rows,))
         third = per_row(tf.float32)
         if self._details:
-            # A field that is padded to a fixed length cannot be told from its shape.
+            # Only a batch shows which fields have lengths, since a field with `pad_to` has a fixed shape.
             lengths = dict.fromkeys(self._look_at(0).lengths, per_row(tf.int64))
             third = {"ids": per_row(tf.int64), "valid": per_row(tf.bool), "lengths": lengths}
         return _element(map_nested(spec_of, self.info.features), map_nested(spec_of, self.info.labels), third)
 
     def generate(self) -> Iterator[Any]:
-        current = Pass(self, self._convert)
-        for element in current:
-            self._began_at, self._generated = current.start, current.taken
-            yield element
+        """Keras counts rows of weight 0 in its `metrics`, so a batch that holds nothing but a filler is left out.
+
+        Among several ranks such a batch stays, since a rank that skipped a step would leave the others waiting.
+        """
+        current, skipped = Pass(self, lambda batch: batch), list[int]()
+        for batch in current:
+            if self.world_size == 1 and not self._has_one_shape and not batch.valid.any():
+                skipped.append(current.taken - len(skipped) - 1)
+                continue
+            self._began_at, self._generated, self._skipped = current.start, current.taken - len(skipped), skipped
+            yield self._convert(batch)
 
     def state_after(self, steps: int) -> dict[str, Any]:
         if self.info.live:
@@ -105,7 +114,7 @@ class _Elements(Passes):
                 f"steps counts the batches taken from the latest iterator, which has given at most {self._generated}, "
                 f"not {steps}. To count through several epochs, pass epochs=N or epochs=None in place of repeat()"
             )
-        return self._state_at(self._after(self._began_at, int(steps)))
+        return self._state_at(self._after(self._began_at, int(steps) + bisect_left(self._skipped, steps)))
 
     def _convert(self, batch: Batch) -> Any:
         details = {"ids": batch.ids, "valid": batch.valid, "lengths": batch.lengths}

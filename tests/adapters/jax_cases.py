@@ -8,8 +8,9 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import feedline
+import feedline_server as fs
 from feedline.jax import batches
-from tests.adapters.expected import batch_ids, ids_of
+from tests.adapters.expected import batch_ids, ids_of, joined
 from tests.adapters.manual import run_section
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -17,10 +18,26 @@ MESH = jax.make_mesh((2, 2), ("data", "model"))
 BY_ROWS = NamedSharding(MESH, PartitionSpec("data"))
 
 
+@pytest.mark.parametrize("sharding", [None, NamedSharding(MESH, PartitionSpec())], ids=["default", "replicated"])
+def test_ten_samples_in_batches_of_eight_are_ten_rows(serve, sharding):
+    client = serve(fs.Pipeline(fs.Rows([{"x": number, "label": 0} for number in range(10)]), features="x"))
+    rows = [features.tolist() for features, _ in batches(client, batch_size=8, sharding=sharding)]
+    assert (list(map(len, rows)), sorted(joined(rows))) == ([8, 2], list(range(10)))
+
+
+@pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+def test_a_bad_sample_makes_its_batch_shorter_unless_one_shape_is_asked_for(client):
+    assert [len(labels) for _, labels in batches(client, "damaged", batch_size=8)] == [7, 8, 7]
+    padded = batches(client, "damaged", batch_size=8, sharding=BY_ROWS, remainder="pad")
+    assert [(len(batch.labels), int(batch.valid.sum())) for batch in padded] == [(8, 7), (8, 8), (8, 7)]
+
+
 @pytest.mark.parametrize("name", ["train", "normalized", "views", "mixed", "masks", "boxes"])
 def test_batches_are_the_streams_on_the_devices(client, name):
     served = client.stream(name, batch_size=4, remainder="pad")
-    for ours, theirs in zip(batches(client, name, batch_size=4, sharding=BY_ROWS), served, strict=True):
+    for ours, theirs in zip(
+        batches(client, name, batch_size=4, sharding=BY_ROWS, remainder="pad"), served, strict=True
+    ):
         arrays = [jax.tree.leaves((*batch, batch.ids, batch.valid, batch.lengths)) for batch in (ours, theirs)]
         for array, expected in zip(*arrays, strict=True):
             assert (array.sharding, len(array.addressable_shards[0].data)) == (BY_ROWS, 2)
@@ -29,7 +46,7 @@ def test_batches_are_the_streams_on_the_devices(client, name):
 
 def test_a_spec_for_images_also_fits_their_labels(client):
     sharding = NamedSharding(MESH, PartitionSpec("data", "model", None, None))
-    images, labels = next(iter(batches(client, "train", batch_size=4, sharding=sharding)))
+    images, labels = next(iter(batches(client, "train", batch_size=4, sharding=sharding, remainder="drop")))
     assert (images.addressable_shards[0].data.shape, labels.sharding) == ((2, 4, 8, 3), BY_ROWS)
 
 
@@ -58,15 +75,17 @@ def test_each_pass_gives_an_epoch(client):
 
 def test_arrays_that_are_kept_are_not_overwritten(client):
     kept = [images for images, _ in batches(client, "large", batch_size=2, epochs=2)]
-    served = client.stream("large", batch_size=2, epochs=2, remainder="pad")
+    served = client.stream("large", batch_size=2, epochs=2)
     assert all(np.array_equal(images, batch.features) for images, batch in zip(kept, served, strict=True))
 
 
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("rows", {"batch_size": 3, "sharding": BY_ROWS}, "a multiple of 2"),
-        ("rows", {"batch_size": 4, "sharding": BY_ROWS, "remainder": "keep"}, "cannot be sharded"),
+        ("rows", {"batch_size": 3, "sharding": BY_ROWS, "remainder": "pad"}, "a multiple of 2"),
+        ("rows", {"batch_size": 4, "sharding": BY_ROWS}, 'needs batches of one shape.*remainder="pad"'),
+        ("rows", {"batch_size": 4, "sharding": BY_ROWS, "remainder": "keep"}, "needs batches of one shape"),
+        ("validation", {"batch_size": 1, "rank": 0, "world_size": 2}, 'remainder="pad"'),
         ("rows", {"batch_size": 4, "sharding": MESH}, "must be a NamedSharding"),
         ("text", {"batch_size": 4}, "does not fit int32"),
     ],
@@ -76,7 +95,11 @@ def test_a_mistake_is_explained(client, name, arguments, message):
         list(batches(client, name, **arguments))
 
 
-def test_the_manuals_loop_runs(client):
+def test_the_guides_loops_run(client):
     steps = []
-    names = run_section("JAX", client=client, checkpoint={}, train_step=lambda *batch: steps.append(batch))
-    assert ([int(np.sum(valid)) for _, _, valid in steps], names["checkpoint"]["data"]["epoch"]) == ([23] * 3, 3)
+    given = {"page": "guides/keras-tensorflow-jax", "client": client, "train_step": lambda *batch: steps.append(batch)}
+    checkpoint = run_section("JAX", checkpoint={}, **given)["checkpoint"]
+    assert ([len(labels) for _, labels in steps], checkpoint["data"]["epoch"]) == ([23] * 3, 3)
+    steps.clear()
+    run_section("Shard batches over devices", feedline=feedline, **given)
+    assert [(len(valid), int(valid.sum())) for _, _, valid in steps] == [(64, 23)]

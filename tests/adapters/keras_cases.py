@@ -1,6 +1,7 @@
 """`feedline.keras` on the backend in KERAS_BACKEND. Run by test_frameworks.py."""
 
 from contextlib import nullcontext, suppress
+from functools import cache
 
 import keras
 import numpy as np
@@ -41,9 +42,20 @@ class Recorder(keras.layers.Layer):
         return shape
 
 
-def recorder(**options):
+def new_recorder(**options):
     model = keras.Sequential([keras.Input((1,)), Recorder()])
     model.compile("sgd", "mae", jit_compile=keras.backend.backend() == "jax", **options)
+    return model
+
+
+_shared_recorder = cache(new_recorder)
+
+
+def recorder():
+    """A model that has seen nothing. It is the same one each time, so that it is compiled once."""
+    model = _shared_recorder()
+    for variable in (*model.variables, model.optimizer.iterations):
+        variable.assign(np.zeros(variable.shape))
     return model
 
 
@@ -64,7 +76,7 @@ class Crash(keras.callbacks.Callback):
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 4}])
 def test_fit_trains_on_the_epochs_in_the_streams_order(client, options):
-    model, rows = recorder(**options), dataset(client, "rows", batch_size=4)
+    model, rows = new_recorder(**options) if options else recorder(), dataset(client, "rows", batch_size=4)
     assert (len(rows), rows[0][0].shape, next(iter(rows))[0].shape) == (6, (4, 1), (4, 1))
     model.fit(rows, epochs=2, validation_data=dataset(client, "rows", batch_size=4), verbose=0)
     model.fit(rows, verbose=0)
@@ -92,10 +104,13 @@ def test_evaluating_a_few_steps_does_not_repeat_one_order_for_ever(client):
     assert len({model.evaluate(rows, steps=2, verbose=0) for _ in range(7)}) > 2
 
 
-@pytest.mark.parametrize("arguments", [{"remainder": "pad"}, {"batch_size": 11, "rank": 1, "world_size": 2}])
+@pytest.mark.parametrize(
+    "arguments", [{"remainder": "pad", "fillers": "drop"}, {"batch_size": 1, "rank": 3, "world_size": 4}]
+)
 def test_fillers_are_in_no_metric_and_no_prediction(client, arguments):
-    ids = np.array(order(client, shuffle=False, **arguments))
-    model = recorder(metrics=["mse"], weighted_metrics=["mae"])
+    stream_arguments = {name: value for name, value in arguments.items() if name != "fillers"}
+    ids = np.array(order(client, shuffle=False, **stream_arguments | {"remainder": "pad"}))
+    model = new_recorder(metrics=["mse"], weighted_metrics=["mae"])
     rows = dataset(client, "rows", shuffle=False, **{"batch_size": 4} | arguments)
     errors = ids - ids % 3
     expected = {"loss": errors.mean(), "mae": errors.mean(), "mse": np.mean(errors**2)}
@@ -104,19 +119,30 @@ def test_fillers_are_in_no_metric_and_no_prediction(client, arguments):
 
 
 @on_one_backend
-def test_weighed_fillers_keep_batches_at_one_size_and_stay_out_of_weighted_metrics(client):
-    rows = dataset(client, "rows", batch_size=10, fillers="weigh")
+@pytest.mark.parametrize(
+    ("arguments", "sizes"), [({}, [9, 10, 3]), ({"remainder": "pad"}, [10] * 3), ({"remainder": "drop"}, [10] * 2)]
+)
+def test_batches_hold_only_samples_unless_one_shape_is_asked_for(client, arguments, sizes):
+    assert [len(batch[0]) for batch in dataset(client, "damaged", batch_size=10, **arguments)] == sizes
+
+
+@on_one_backend
+@pytest.mark.parametrize("arguments", [{"remainder": "pad"}, {"fillers": "weigh"}])
+def test_padded_batches_keep_their_fillers_out_of_weighted_metrics(client, arguments):
+    rows = dataset(client, "rows", batch_size=10, **arguments)
     assert [len(features) for features, _, _ in rows] == [10] * 3
-    logs = recorder(weighted_metrics=["mae"]).evaluate(rows, return_dict=True, verbose=0)
+    logs = new_recorder(weighted_metrics=["mae"]).evaluate(rows, return_dict=True, verbose=0)
     assert logs["mae"] == pytest.approx(np.mean([number - number % 3 for number in range(23)]))
     assert sorted(rows.ids[rows.valid]) == list(range(23))
 
 
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="only JAX has distributions")
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="this test is of JAX's distributions")
 def test_a_distribution_gets_fillers_only_when_asked(client):
     with keras.distribution.DataParallel().scope():
-        with pytest.raises(feedline.InvalidRequestError, match='weighted_metrics` instead, and pass fillers="weigh"'):
-            dataset(client, "rows", batch_size=10)
+        for unchosen in ({}, {"fillers": "drop"}, {"fillers": "weigh", "remainder": "keep"}):
+            with pytest.raises(feedline.InvalidRequestError, match='remainder="pad" and compile with `weighted_met'):
+                dataset(client, "rows", batch_size=10, **unchosen)
+        assert [len(features) for features, _ in dataset(client, "rows", batch_size=10, remainder="drop")] == [10] * 2
         assert [len(features) for features, _, _ in dataset(client, "rows", batch_size=10, fillers="weigh")] == [10] * 3
 
 
@@ -180,7 +206,7 @@ def test_a_state_leaves_out_what_keras_has_read_ahead(client, taken):
     with suppress(InterruptedError):
         model.fit(rows, callbacks=[adapter.Progress(rows), Crash(taken)], verbose=0)
     # With one batch left, building the new model takes all of the epoch.
-    model, resumed = recorder(), dataset(client, "rows", batch_size=4, state=rows.state_dict())
+    model, resumed = new_recorder(), dataset(client, "rows", batch_size=4, state=rows.state_dict())
     model.fit(resumed, initial_epoch=resumed.epoch, epochs=2, verbose=0)
     assert trained_on(model) == joined(batch_ids(client, epochs=2)[taken:])
 
@@ -199,7 +225,7 @@ def test_a_state_within_an_epoch_is_refused_if_nothing_follows_the_training(clie
 
 def test_a_backup_resumes_at_the_next_sample_wherever_it_was_made(client, tmp_path):
     for steps in (2, 4, 5, None):  # Ends within the first epoch, at its last batch, within the second, and at the end.
-        model, rows = recorder(), dataset(client, "rows", batch_size=4)
+        model, rows = recorder() if steps else new_recorder(), dataset(client, "rows", batch_size=4)
         callbacks = [adapter.BackupAndRestore(rows, tmp_path, save_freq=1), Crash(steps or -1)]
         with pytest.raises(InterruptedError) if steps else nullcontext():
             model.fit(rows, epochs=3, callbacks=callbacks, verbose=0)
@@ -237,9 +263,9 @@ def test_a_mistake_is_explained(client, name, arguments, message):
 
 
 @on_one_backend
-def test_the_manuals_fit_runs(client, tmp_path, monkeypatch):
+def test_the_guides_fit_runs(client, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = keras.Sequential([keras.Input((8, 8, 3)), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(3)])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    names = run_section("Keras", client=client, model=model)
+    names = run_section("Keras", page="guides/keras-tensorflow-jax", client=client, model=model)
     assert (names["train"].epoch, names["outputs"].shape, names["ids"].tolist()) == (3, (23, 3), list(range(23)))

@@ -1,4 +1,4 @@
-"""Callbacks that follow what Keras has trained on, and save it."""
+"""Keras callbacks that track which batches `fit` has trained on, and back a run up within an epoch."""
 
 import json
 import os
@@ -18,9 +18,9 @@ _BACKUP_VERSION = 1
 
 
 class Progress(keras.callbacks.Callback):  # type: ignore[misc]
-    """Tells a dataset how far `fit` has come, so that its state is exact and it keeps up with `initial_epoch`.
+    """Tells a dataset how far `fit` has come, so that the dataset's state is exact and follows `initial_epoch`.
 
-    List it before any callback that saves the state.
+    List this callback before any callback that saves the state.
     """
 
     def __init__(self, dataset: Dataset) -> None:
@@ -32,11 +32,11 @@ class Progress(keras.callbacks.Callback):  # type: ignore[misc]
 
     @property
     def _has_whole_epochs(self) -> bool:
-        """With another `steps_per_epoch`, Keras's epochs are not the data's, and one pass goes on through several."""
+        """Whether each of Keras's epochs is one epoch of the data, which `steps_per_epoch` can prevent."""
         return bool(self.params["steps"] == len(self.dataset))
 
     def on_train_begin(self, logs: Any = None) -> None:
-        # It is still followed if the last `fit` raised, and then what Keras had read ahead does not count.
+        # If the last `fit` raised, the dataset is still followed, and the batches that Keras read ahead do not count.
         self.dataset._stand_at(self.dataset._trained if self.dataset._is_followed else self.dataset._passes._start)
         self.dataset._is_followed = True
 
@@ -60,13 +60,13 @@ class Progress(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class BackupAndRestore(Progress):
-    """Like Keras's callback of this name, but `fit` goes on at the next sample and not at the start of the epoch.
+    """Backs a run up like Keras's callback of this name, but resumes at the next sample and not at the epoch's start.
 
-    The variables of the model and its optimizer, random seeds included, are in one file with the dataset's state. It
-    is replaced in one step, so a run may be killed at any time.
+    One file holds the dataset's state and the variables of the model and its optimizer, random seeds included. The
+    file is replaced in one step, so a run may be killed at any time.
 
     Args:
-        dataset: The one that `fit` trains on.
+        dataset: The dataset that `fit` trains on.
         backup_dir: A folder that every process can read. The first process writes to it.
         save_freq: "epoch", or a number of batches. A backup is made at the end of each epoch in any case.
         delete_checkpoint: Whether to remove the backup when `fit` has finished.
@@ -102,7 +102,7 @@ class BackupAndRestore(Progress):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_begin(epoch, logs)
         self._epoch, self._data_epoch = epoch, self.dataset.epoch
-        self.model._initial_epoch = None  # `fit` has read it, and a later one must not.
+        self.model._initial_epoch = None  # This `fit` has read the restored epoch, and a later `fit` must not.
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self._unsaved_steps += batch + 1 - self._steps_in_epoch
@@ -125,7 +125,7 @@ class BackupAndRestore(Progress):
     def _save(self) -> None:
         self._unsaved_steps = 0
         is_epoch_over = self.dataset.epoch > self._data_epoch
-        values = list(map(keras.ops.convert_to_numpy, self._variables()))  # All processes may have a part in this.
+        values = list(map(keras.ops.convert_to_numpy, self._variables()))  # Sharded variables need all processes.
         if self.dataset._passes.rank != 0:
             return
         about = {"version": _BACKUP_VERSION, "epoch": self._epoch + is_epoch_over, "data": self.dataset.state_dict()}
@@ -155,4 +155,4 @@ class BackupAndRestore(Progress):
         self.dataset.load_state_dict(state)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-        self.model._initial_epoch = epoch  # As Keras's own callback does: there is no public way.
+        self.model._initial_epoch = epoch  # Keras's own callback does the same: there is no public way.

@@ -1,12 +1,11 @@
-"""A stream of batches behind Keras's `PyDataset`, which is the one input that takes `class_weight` on every backend.
+"""Presents a stream as Keras's `PyDataset`, which is the one input that takes `class_weight` on every backend.
 
-Keras asks a `PyDataset` for its batches by index, in an order of its own. They are served in the stream's order
-instead, so this follows Keras's calls: `on_epoch_begin` announces a pass, and `num_batches` is read before each and
-never during one. An index that is asked for at any other time is looked up.
+Keras asks a `PyDataset` for batches by index, in a shuffled order. This dataset ignores the index during a pass and
+gives the stream's next batch. It recognizes a pass by Keras's calls: `on_epoch_begin` announces one, and `num_batches`
+is read before each pass and never during one. Outside a pass, an index gives that batch of the coming epoch.
 
-To build a model, Keras begins a pass without the `on_epoch_end` that comes before those of `fit` and `evaluate`, and
-then reads `num_batches` in place of ending it. Such a pass is undone, since it may have taken all that was left of an
-epoch.
+Keras also begins a pass just to build a model. The dataset recognizes that pass because no `on_epoch_end` comes before
+or after it, and undoes it, since the pass may have taken all that was left of an epoch.
 """
 
 import operator
@@ -19,8 +18,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._adapters.passes import Pass, Passes
-from feedline._adapters.ranks import Ranks
+from feedline._adapters.passes import Pass, Passes, Ranks
 from feedline._protocol.batch import Batch, flatten, map_nested
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.layout import Cursor
@@ -30,7 +28,7 @@ from feedline._stream.client import Client
 
 
 class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
-    """What `feedline.keras.dataset` returns."""
+    """The `keras.utils.PyDataset` that `feedline.keras.dataset` returns."""
 
     def __init__(
         self,
@@ -44,20 +42,27 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         distribution = keras.distribution.distribution()
         if fillers not in (None, "drop", "weigh"):
             raise InvalidRequestError(f'fillers must be "drop" or "weigh", not {fillers!r}')
-        if fillers is None and distribution is not None:
+        # `_masked` tells the stream that this class keeps the rare unavoidable filler out of metrics.
+        arguments = {"remainder": "pad" if fillers == "weigh" else "keep", "_masked": True, **stream_arguments}
+        self._fillers = fillers or {"keep": "drop", "pad": "weigh"}.get(arguments["remainder"])
+        if _needs_one_shape(distribution) and (self._fillers == "drop" or arguments["remainder"] == "keep"):
             raise InvalidRequestError(
-                "a distribution needs batches of one size, so fillers must stay in them, and Keras would count them in "
-                'its `metrics`. Compile with `weighted_metrics` instead, and pass fillers="weigh"'
+                "this distribution needs batches of one shape, but the end of an epoch or a bad sample makes a batch "
+                'shorter. Pass remainder="pad" and compile with `weighted_metrics`, since Keras counts fillers in its '
+                '`metrics`; or, for training, pass remainder="drop" to leave out the last short batch'
             )
-        self._weighs_fillers = fillers == "weigh"
         ranks = _find_ranks(distribution)
-        arguments = {"remainder": "pad" if self._weighs_fillers else "keep", **stream_arguments}
         self._passes = Passes(client, name, arguments, lambda: ranks, is_read_ahead=True)
         self.info = self._passes.info
         """The pipeline, with its `classes` and `num_samples`."""
         self._class_weight = class_weight and {int(label): weight for label, weight in class_weight.items()}
         self._check_pipeline()
-        # Keras gives each shard every so many of the indices. Ours are shared out already.
+        self._is_global = keras.backend.backend() == "jax" and distribution and distribution.num_processes > 1
+        if self._is_global:
+            from feedline._adapters.jax_ranks import check_fixed_lengths
+
+            check_fixed_lengths(self.info)
+        # Keras deals the indices out among its shards, so the length is multiplied to give each shard all its batches.
         is_sharded = distribution is not None and distribution.auto_shard_dataset
         self._indices_per_batch: int = distribution.num_data_shards if is_sharded else 1
 
@@ -65,8 +70,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._pass: Pass[Batch] | None = None
         self._ids: list[NDArray[np.int64]] = []
         self._valid: list[NDArray[np.bool_]] = []
-        self._is_announced = self._is_in_epoch = self._is_shuffled_by_keras = False
-        self._is_followed = self._is_training = self._has_just_ended = False
+        self._is_announced = self._is_in_epoch = self._has_just_ended = self._is_shuffled_by_keras = False
+        self._is_followed = self._is_training = False  # The callback `Progress` sets these two.
         self._undo_to: Cursor | None = None
         self._stand_at(self._passes._cursor)
 
@@ -77,12 +82,12 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
 
     @property
     def ids(self) -> NDArray[np.int64]:
-        """The sample in each row that Keras got in its latest pass, and so in each row that `predict` returned."""
+        """The sample id of each row in Keras's latest pass, which are the rows that `model.predict` returned."""
         return np.concatenate([np.empty(0, np.int64), *self._ids])
 
     @property
     def valid(self) -> NDArray[np.bool_]:
-        """False for those of these rows that are fillers, which `fillers="weigh"` leaves in."""
+        """Whether each row in Keras's latest pass was a sample and not a filler."""
         return np.concatenate([np.empty(0, np.bool_), *self._valid])
 
     def set_epoch(self, epoch: int) -> None:
@@ -91,7 +96,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._stand_at(self._passes._start)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where training stands. Within an epoch, that takes the callback `feedline.keras.Progress`."""
+        """Return where training stands. Within an epoch, this needs the callback `feedline.keras.Progress`."""
         if self._is_followed:
             return self._passes._state_at(self._trained)
         if self._is_in_epoch or self._pass is not None:
@@ -143,7 +148,8 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             batch = next(current)
             if current.ended:
                 self._pass = None
-            # Only `fit` shuffles. A step on no rows would turn the statistics of a batch normalization into NaN.
+            # Training keeps a lone filler, since a step on no rows turns a batch normalization's statistics into NaN.
+            # Without a callback, training is known by its shuffled indices: only `fit` shuffles them.
             if batch.valid.any() or not (self._is_training or self._is_shuffled_by_keras):
                 batch = self._without_fillers(batch)
             self._ids.append(batch.ids)
@@ -151,7 +157,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
             return self._element(batch)
 
     def _stand_at(self, cursor: Cursor) -> None:
-        """Training stands here, and the next pass starts here. Keras cannot take an empty one."""
+        """Set where training stands and the next pass starts. Keras fails on an empty pass, so that is skipped."""
         with self._lock:
             self._trained, self._undo_to = self._passes._after(cursor, 0), None
             self._passes._stand_at(self._trained)
@@ -165,7 +171,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         return self._element(batch)
 
     def _longer_than_first(self, second: Batch) -> Batch:
-        """On TensorFlow, Keras takes a size for fixed if it is the same in the first two batches."""
+        """Pad the second batch, since Keras on TensorFlow fixes any length that the first two batches share."""
         specs = leaves(fields := (self.info.features, self.info.labels))
         if not any(None in spec.shape for spec in specs):
             return second
@@ -180,7 +186,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         return replace(second, features=features, labels=labels)
 
     def _without_fillers(self, batch: Batch) -> Batch:
-        if self._weighs_fillers or batch.valid.all():
+        if self._fillers != "drop" or batch.valid.all():
             return batch
         rows = batch.features, batch.labels, batch.ids, batch.valid
         features, labels, ids, valid = map_nested(lambda array: array[batch.valid], rows)
@@ -193,7 +199,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         if not len(batch.valid) and keras.backend.backend() != "tensorflow":
             # Keras takes the mean of an empty vector of losses, which is NaN. These weights make it sum a matrix.
             return features, labels, map_nested(lambda label: np.zeros((0, 1, *[1] * (label.ndim - 2))), labels)
-        if not self._weighs_fillers and not self._class_weight:
+        if self._fillers != "weigh" and not self._class_weight:
             return features, labels
         weights = batch.valid.astype(keras.config.floatx())
         if self._class_weight:
@@ -219,12 +225,19 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
 
 
 def for_keras(array: NDArray[Any]) -> Any:
+    """Turn an array of text into a tensor, since Keras does not take NumPy's object arrays."""
     return keras.ops.convert_to_tensor(array, "string") if array.dtype == object else array
 
 
 def _classes_of(labels: NDArray[Any]) -> NDArray[Any]:
     is_one_hot = labels.ndim > 1 and labels.shape[1] > 1
     return labels.argmax(1) if is_one_hot else labels.reshape(-1).round().astype(np.int64)
+
+
+def _needs_one_shape(distribution: Any) -> bool:
+    """Whether a batch becomes one sharded array. With `DataParallel` on PyTorch, each process keeps its own batch."""
+    is_ddp = keras.backend.backend() == "torch" and isinstance(distribution, keras.distribution.DataParallel)
+    return distribution is not None and not is_ddp
 
 
 def _find_ranks(distribution: Any) -> Ranks:
