@@ -1,4 +1,7 @@
-"""`gs://`, against a stand-in for Cloud Storage's XML API that serves a folder."""
+"""`gs://`, against a stand-in for Cloud Storage's XML API.
+
+An object is its bytes, or a list of answers to give in turn, in which None stands for a 503.
+"""
 
 import hashlib
 import json
@@ -11,7 +14,10 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import pytest
 
 import feedline_server as fs
+from feedline_server.core.errors import OutageError
+from feedline_server.storage import FileState, ObjectReader, Piece, watch
 from tests.folders import file_of
+from tests.processes import eventually
 from tests.sources.records.shards import write_tar
 from tests.storage.buckets import require_storage
 
@@ -26,8 +32,9 @@ class Handler(BaseHTTPRequestHandler):
             self.send(200, self.listing(objects, {name: values[0] for name, values in parse_qs(url.query).items()}))
         elif key not in objects:
             self.send(404, b"<Error><Code>NoSuchKey</Code></Error>")
+        elif isinstance(content := objects[key], list) and (content := content.pop(0)) is None:
+            self.send(503, b"")
         else:
-            content = objects[key]
             headers = {"ETag": etag(content), "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
             if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
                 headers["Content-Range"] = f"bytes {span[1]}-{span[2]}/{len(content)}"
@@ -83,6 +90,27 @@ def objects(monkeypatch):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server.objects
         server.shutdown()
+
+
+@pytest.fixture
+def piece(monkeypatch):
+    monkeypatch.setattr(watch, "_RETRY_PAUSES", (0, 0, 0))
+    return Piece("gs://data/a", FileState(2, 0), 0, 2, "a")
+
+
+def test_a_read_is_attempted_four_times_however_many_layers_watch_it(objects, piece):
+    objects["a"] = [None] * 3 + [b"ok"] + [None] * 5
+    assert ObjectReader().read([piece], watch.retrying) == [b"ok"]
+    with pytest.raises(OutageError, match=r"'a', after 4 attempts: .*HTTP 503"):
+        ObjectReader().read([piece], watch.retrying)
+    assert objects["a"] == [None]
+
+
+def test_a_fault_that_a_prefetch_has_met_does_not_fail_the_later_read(objects, piece):
+    objects["a"] = [None] * 4 + [b"ok"]
+    (reader := ObjectReader()).expect([piece])
+    eventually(reader._held._fetches[piece][0].done)
+    assert reader.read([piece], watch.retrying) == [b"ok"]
 
 
 def test_files_and_shards_are_served_as_from_a_local_copy(objects, serve, folder, tmp_path):

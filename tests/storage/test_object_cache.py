@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from feedline_server.cache.inventory import items_in
-from feedline_server.storage import Piece, State, object_cache
+from feedline_server.storage import FileState, Piece, object_cache
 from feedline_server.storage.object_cache import ObjectCache
 from tests.processes import running
 from tests.requirements import ROOT
@@ -13,7 +13,7 @@ SIZE = 4092  # With its checksum, one block of the disk.
 
 
 def copies(numbers, version=1):
-    return {Piece(f"s3://data/{n}", State(SIZE, version), 0, SIZE, ""): b"%04d" % n * (SIZE // 4) for n in numbers}
+    return {Piece(f"s3://data/{n}", FileState(SIZE, version), 0, SIZE, ""): b"%04d" % n * (SIZE // 4) for n in numbers}
 
 
 def kept(cache, numbers):
@@ -27,7 +27,7 @@ def files(folder):
 
 
 def test_a_full_cache_keeps_what_is_in_use_and_drops_what_is_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(object_cache, "_REST_SECONDS", 0)
+    monkeypatch.setattr(object_cache, "_SWEEP_PAUSE_SECONDS", 0)
     cache = ObjectCache(tmp_path, 10 * 4096)
     for start in range(0, 30, 3):
         cache.put(copies(range(start, start + 3)))

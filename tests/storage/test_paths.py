@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import feedline_server as fs
 from feedline_server.core.errors import StorageError
 from feedline_server.pipelines.loading import load
-from feedline_server.storage import Piece, State, connecting, pieces, place_of
+from feedline_server.storage import FileState, Piece, paths, pieces, place_of
 from tests.storage.buckets import require_storage
 
 
@@ -43,23 +43,23 @@ def test_a_pipeline_file_must_be_local():
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "feedline_server.storage.file_system", raising=False)
     monkeypatch.setitem(sys.modules, "fsspec", None)
-    monkeypatch.setattr(connecting, "_connect", connecting._connect.__wrapped__)
+    monkeypatch.setattr(paths, "_connect", paths._connect.__wrapped__)
     with pytest.raises(fs.PipelineError, match=r"need the package fsspec.*\[storage\]"):
         load("s3://data/photos")
 
 
 def test_without_credentials_no_client_is_made_where_the_metadata_service_is_ruled_out(monkeypatch):
     require_storage()
-    from feedline_server.storage import stores
+    from feedline_server.storage import file_system
 
-    monkeypatch.setattr(stores, "S3Store", lambda *_, **__: pytest.fail("a client was made"))
+    monkeypatch.setattr(file_system, "S3Store", lambda *_, **__: pytest.fail("a client was made"))
     with pytest.raises(StorageError, match="no usable credentials"):
-        stores.open_store("s3", "data", {"AWS_EC2_METADATA_DISABLED": "true"})
+        file_system.open_store("s3", "data", {"AWS_EC2_METADATA_DISABLED": "true"})
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 200), st.integers(1, 100))))
 def test_runs_have_each_piece_once_and_fetch_little_else(drawn):
-    given = [Piece(path, State(1 << 30, 1), offset << 16, size << 16, "") for path, offset, size in drawn]
+    given = [Piece(path, FileState(1 << 30, 1), offset << 16, size << 16, "") for path, offset, size in drawn]
     found = pieces.runs(given)
     assert sorted(piece for run in found for piece in run) == sorted(set(given))
     for run in found:

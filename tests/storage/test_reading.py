@@ -13,7 +13,8 @@ from click.testing import CliRunner
 import feedline
 import feedline_server as fs
 from feedline._cli import main
-from feedline_server.storage import held
+from feedline_server.host.limits import HELD_BYTES
+from feedline_server.storage.reader import PrefetchBuffer
 from tests.folders import file_of, numbered, numbers_in, save
 from tests.processes import eventually, metric
 from tests.sources.records.shards import write_tar
@@ -57,10 +58,10 @@ def test_the_files_of_a_batch_are_asked_for_at_once(start, wire, folder):
     assert len(wire.reads) == 40
 
 
-@pytest.mark.parametrize("capacity", [held.HELD_BYTES, 100_000])
+@pytest.mark.parametrize("capacity", [HELD_BYTES, 100_000])
 def test_a_block_shuffle_reads_each_block_with_one_ranged_request(start, wire, tmp_path, monkeypatch, capacity):
     monkeypatch.setattr("feedline_server.host.limits.HELD_BYTES", capacity)
-    monkeypatch.setattr(held.Held, "has_room_for", lambda self, size: True)  # As when other streams take the room.
+    monkeypatch.setattr(PrefetchBuffer, "has_room_for", lambda self, size: True)  # As when other streams take the room.
     (tmp_path / "shards").mkdir()
     members = {}
     for number in range(96):

@@ -1,4 +1,4 @@
-"""A column of file names, read as the images that it names."""
+"""Reads a table's column of file names as the images that it names."""
 
 import os
 import stat
@@ -16,18 +16,21 @@ from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, digest_of_files, read_image_files, sample_of
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.sources.wrappers import Wrapper
-from feedline_server.storage import ObjectPath, Place, State, is_url, place_of
+from feedline_server.storage import FileState, ObjectPath, Place, is_url, place_of
 from feedline_server.storage.reader import states
 from feedline_server.storage.watch import Watch, retrying
 
 _ABSENT = -1
-_NOTHING = State(_ABSENT, 0)
+_NOTHING = FileState(_ABSENT, 0)
 _ASKED_AT_ONCE = 2048
 
 
 class Manifest(Wrapper):
-    """The files are looked up once, like those of an image folder: one that is absent then is a bad sample, and one
-    that goes or changes later is a fault of the storage."""
+    """Wraps a reader, and replaces the file names in one field by the files' bytes.
+
+    The files are looked up once, like those of an image folder. A file that is absent then is a bad sample, and one
+    that vanishes or changes later is a fault of the storage.
+    """
 
     def __init__(self, inner: Reader, name: str, root: Place, context: Context) -> None:
         super().__init__(inner)
@@ -88,7 +91,7 @@ class Manifest(Wrapper):
         return list(zip(self._sizes[ids].tolist(), self._versions[ids].tolist(), strict=True))
 
     def _path(self, file: str) -> str:
-        """A name may also be an absolute path or a URL. Empty if it can be no file's."""
+        """Resolves a relative path, an absolute path or a URL. Returns "" for a name that no file can have."""
         file = file.replace("\\", "/")  # Windows writes backslashes.
         if is_url(file):
             try:
@@ -99,17 +102,17 @@ class Manifest(Wrapper):
             return str(self._root / file)  # Data in a bucket has no business naming this machine's files.
         return os.path.join(self._root, file)
 
-    def _states(self, files: Sequence[str | None]) -> list[State]:
+    def _states(self, files: Sequence[str | None]) -> list[FileState]:
         paths = [self._path(file) if file else "" for file in files]
         remote = states({path: path for path in paths if is_url(path)}, retrying)
         return [(remote[path] or _NOTHING) if path in remote else _local_state(path) for path in paths]
 
 
-def _local_state(path: str) -> State:
+def _local_state(path: str) -> FileState:
     try:
         status = os.stat(path)
     except (OSError, ValueError) as error:
         if isinstance(error, OSError) and error.errno not in NO_SUCH_FILE:
             raise
         return _NOTHING
-    return State(status.st_size if stat.S_ISREG(status.st_mode) else _ABSENT, status.st_mtime_ns % (1 << 63))
+    return FileState(status.st_size if stat.S_ISREG(status.st_mode) else _ABSENT, status.st_mtime_ns % (1 << 63))

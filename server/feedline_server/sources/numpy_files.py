@@ -1,4 +1,4 @@
-"""NumPy's .npy and .npz files. An array's first axis counts the samples."""
+"""The source for NumPy's .npy and .npz files."""
 
 import re
 import shutil
@@ -12,19 +12,23 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Column
 from feedline_server.core.shortening import few
-from feedline_server.sources.base import Context
+from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.splits import named_as_splits, role_of, words_of
-from feedline_server.sources.tabular.arrays import from_numpy
-from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, Chunk, Chunks, DataFile, Scan
-from feedline_server.sources.tabular.layout import Layout
-from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.sources.tabular.chunks import (
+    MAX_RECORD_BYTES,
+    MAX_RECORD_SIZE,
+    Chunks,
+    DataFile,
+    TableChunk,
+    TableScan,
+)
+from feedline_server.sources.tabular.layout import IndexLayout
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place
 
@@ -38,15 +42,15 @@ _T = TypeVar("_T")
 
 @definition
 class Numpy(FileSource, name="numpy"):
-    """The rows of NumPy arrays. Each array in an .npz file is a field.
+    """Serves the rows of NumPy arrays in `.npy` and `.npz` files. An array's first axis counts the samples.
 
-    .npy files whose names differ only in numbers are shards of one field, `data`. Otherwise each name is a field, as
-    with x.npy and y.npy, or each folder, as with x/0.npy and y/0.npy.
+    Each array in an `.npz` file is a field. `.npy` files whose names differ only in numbers are shards of one field,
+    `data`. Otherwise each name is a field (`x.npy`, `y.npy`), or each folder is (`x/0.npy`, `y/0.npy`).
 
     Attributes:
-        field: Takes all .npy files for shards of one field, with this name.
-        arrays: Which arrays to serve, by their names in an .npz file, or those of .npy files or their folders. A
-            mapping gives each field's array, as `{image: x_train}`.
+        field: Joins all `.npy` files end to end, as one field with this name.
+        arrays: The arrays to serve, by the names of `.npz` members, `.npy` files or their folders. A mapping renames
+            them, as in `{image: x_train}`.
     """
 
     _: KW_ONLY
@@ -57,7 +61,7 @@ class Numpy(FileSource, name="numpy"):
     def recognizes(cls, path: Place) -> bool:
         return path.suffix.lower() in (".npy", ".npz")
 
-    def open(self, context: Context) -> TableReader:
+    def open(self, context: Context) -> Reader:
         reader = FileSource.open(self, context)
         splits = {split: name for name, split in named_as_splits(reader.schema).items()}
         if self.arrays is None and len(splits) > 1 and reader.files[0][0].lower().endswith(".npz"):
@@ -69,14 +73,14 @@ class Numpy(FileSource, name="numpy"):
         return reader
 
     def _is_outdated(self, contents: Mapping[str, Any]) -> bool:
-        """An index from before folders could be fields has joined them end to end."""
+        """Also rejects an index of release 0.1.0 that has joined folders end to end, since they may be fields."""
         folders = {
-            _SHARD_NUMBER.sub("", name.rpartition("/")[0]) for name in Layout.from_plain(contents["layout"]).rows
+            _SHARD_NUMBER.sub("", name.rpartition("/")[0]) for name in IndexLayout.from_plain(contents["layout"]).rows
         }
         joined = "corrected" not in contents and self.field is None and len(folders) > 1
         return joined or FileSource._is_outdated(self, contents)
 
-    def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
+    def parse(self, files: Sequence[DataFile], scan: TableScan) -> Chunks:
         archives = [file for file in files if _is_archive(file)]
         if archives and len(archives) < len(files):
             plain = next(file for file in files if not _is_archive(file))
@@ -101,8 +105,8 @@ class Numpy(FileSource, name="numpy"):
                 scan.companions.update(others)
                 yield from _chunks(first, arrays, sum(file.size for file in shard.values()), scan)
 
-    def _shards(self, files: Sequence[DataFile], scan: Scan) -> list[dict[str, DataFile]]:
-        """For each run of rows, the file of each field."""
+    def _shards(self, files: Sequence[DataFile], scan: TableScan) -> list[dict[str, DataFile]]:
+        """Returns the shards in order, each as the file of every field."""
         by_name, by_folder = _grouped(files, [_name_of(file.name) for file in files]), _by_folder(files)
         asked = [*(self.arrays.values() if isinstance(self.arrays, Mapping) else self.arrays or ())]
         if asked:
@@ -139,7 +143,7 @@ class Numpy(FileSource, name="numpy"):
         return [dict(zip(groups, shard, strict=True)) for shard in zip(*groups.values(), strict=True)]
 
     def _chosen(self, arrays: Mapping[str, _T], where: str) -> dict[str, _T]:
-        """By field, those that `arrays:` asks for."""
+        """Returns the arrays that `arrays:` asks for, by field name."""
         names = arrays if self.arrays is None else self.arrays
         fields = self.arrays if isinstance(self.arrays, Mapping) else {name: name for name in names}
         for name in fields.values():
@@ -148,7 +152,7 @@ class Numpy(FileSource, name="numpy"):
         return {field: arrays[name] for field, name in fields.items()}
 
     def _unpack(self, file: DataFile, folder: Path) -> dict[str, Column]:
-        """Arrays in an archive cannot be mapped, and loading them whole would limit their size to memory."""
+        """Extracts an archive's arrays to `folder` and maps them, so that they may be larger than memory."""
         arrays = {}
         try:
             with file.path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
@@ -164,7 +168,10 @@ class Numpy(FileSource, name="numpy"):
 
 
 def array_names(files: Sequence[Place]) -> list[str]:
-    """What `arrays:` may choose from. A damaged archive is reported when it is opened as a source."""
+    """Returns the names that `arrays:` may choose from.
+
+    A damaged archive has none, and is reported when it is opened.
+    """
     if files[0].suffix.lower() != ".npz":
         names, folders = (
             [*dict.fromkeys(_name_of(each.name) for each in places)]
@@ -198,14 +205,14 @@ def _grouped(files: Sequence[DataFile], names: Sequence[str]) -> dict[str, list[
 
 
 def _by_folder(files: Sequence[DataFile]) -> dict[str, list[DataFile]]:
-    """By what tells their folders apart, other than numbers."""
+    """Groups files by the parts of their folders' names that differ, numbers aside."""
     folders = [[_SHARD_NUMBER.sub("", part) for part in file.name.split("/")[:-1]] for file in files]
     shared = set(folders[0]).intersection(*folders) | {""}
     return _grouped(files, ["/".join(part for part in parts if part not in shared) or "data" for parts in folders])
 
 
-def _are_fields(folders: Mapping[str, Sequence[DataFile]], names: int, scan: Scan) -> bool:
-    """Whether each folder is a field, and not a further run of rows. The files have so many different `names`."""
+def _are_fields(folders: Mapping[str, Sequence[DataFile]], names: int, scan: TableScan) -> bool:
+    """Returns whether each folder holds a field, and not further rows. `names` counts the files' distinct names."""
     if len(folders) == 1:
         return False
     if any(_FIELD_WORD.fullmatch(word) for folder in folders for word in words_of(folder)):
@@ -226,13 +233,15 @@ def _are_fields(folders: Mapping[str, Sequence[DataFile]], names: int, scan: Sca
 def _is_archive(file: DataFile) -> bool:
     try:
         with file.path.open("rb") as stream:
-            return stream.read(2) == b"PK"
+            if stream.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX:
+                return False
+            return file.path.suffix.lower() == ".npz" or zipfile.is_zipfile(stream)
     except OSError as error:
         raise PipelineError(f"{file.name}: cannot read the file: {error.strerror}") from None
 
 
 def _local(file: DataFile, folder: str) -> Path:
-    """An object cannot be mapped, so it is copied to `folder`."""
+    """Returns a path that can be mapped. An object in a bucket is copied to `folder` for that."""
     if isinstance(file.path, Path):
         return file.path
     with file.path.open("rb") as stream, tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
@@ -261,17 +270,21 @@ def _refuse_unequal(arrays: Mapping[str, Column], subject: str, advice: str) -> 
         raise PipelineError(f"{subject} would be fields of the same samples, but differ in rows: {lengths}. {advice}")
 
 
-def _chunks(file: DataFile, arrays: Mapping[str, Column], size: int, scan: Scan) -> Iterator[Chunk]:
+def _chunks(file: DataFile, arrays: Mapping[str, Column], size: int, scan: TableScan) -> Iterator[TableChunk]:
+    import pyarrow as pa
+
+    from feedline_server.sources.tabular.conversion import from_numpy
+
     rows = len(next(iter(arrays.values())))
     row_bytes = sum(array[:1].nbytes for array in arrays.values())
     if row_bytes > MAX_RECORD_BYTES:
-        raise PipelineError(f"{file.name}: a row takes {row_bytes:,} bytes; the limit is {MAX_RECORD_BYTES >> 20} MiB")
+        raise PipelineError(f"{file.name}: a row takes {row_bytes:,} bytes; the limit is {MAX_RECORD_SIZE}")
     # Narrow rows cost more in bookkeeping than in data.
     step = max(1, _CHUNK_BYTES // max(row_bytes, 64))
     for start in range(0, rows, step):
         stop = min(rows, start + step)
         columns = {name: from_numpy(array[start:stop], f'{file.name}: "{name}"') for name, array in arrays.items()}
-        yield Chunk(file, stop - start, pa.table(columns))
+        yield TableChunk(file, stop - start, pa.table(columns))
         scan.advance(size * stop // rows - size * start // rows)
     if not rows:
         scan.advance(size)

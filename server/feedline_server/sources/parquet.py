@@ -1,21 +1,22 @@
-"""Parquet files, with the partitions that their folders name."""
+"""The Parquet source."""
 
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 from urllib.parse import unquote
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.tabular.chunks import Chunk, Chunks, DataFile, Scan
-from feedline_server.sources.tabular.leaves import flatten
+from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableChunk, TableScan
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
 _CHUNK_BYTES = 32 << 20
 _CHUNK_ROWS = 65_536
@@ -26,7 +27,11 @@ _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 @definition
 class Parquet(FileSource, name="parquet"):
-    """The rows of Parquet files. A folder named `key=value` below `path` gives its files' rows the field `key`."""
+    """Serves the rows of Parquet files, with a field for each column.
+
+    A struct gives a field for each member, as `a.b`. A folder named `key=value` below `path` gives the rows of its
+    files the field `key`.
+    """
 
     parser_version: ClassVar[int] = 2
 
@@ -40,16 +45,20 @@ class Parquet(FileSource, name="parquet"):
         except OSError:
             return False
 
-    def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
+    def parse(self, files: Sequence[DataFile], scan: TableScan) -> Chunks:
+        import pyarrow as pa
+
         for file, partitions in zip(files, _partitions(files), strict=True):
             for table in _tables(file, scan):
                 for key, value in partitions.items():
                     if key not in table.column_names:
                         table = table.append_column(key, pa.repeat(value, table.num_rows))
-                yield Chunk(file, table.num_rows, table)
+                yield TableChunk(file, table.num_rows, table)
 
 
-def _tables(file: DataFile, scan: Scan) -> Iterator[pa.Table]:
+def _tables(file: DataFile, scan: TableScan) -> Iterator["pa.Table"]:
+    import pyarrow as pa
+
     done = rows = 0
     try:
         far = _far_timestamps(file)
@@ -76,7 +85,9 @@ def _tables(file: DataFile, scan: Scan) -> Iterator[pa.Table]:
 
 
 @contextmanager
-def _opened(file: DataFile, int96_unit: str) -> Iterator[pq.ParquetFile]:
+def _opened(file: DataFile, int96_unit: str) -> Iterator["pq.ParquetFile"]:
+    import pyarrow.parquet as pq
+
     with (
         file.path.open("rb") as stream,
         pq.ParquetFile(
@@ -90,16 +101,22 @@ def _opened(file: DataFile, int96_unit: str) -> Iterator[pq.ParquetFile]:
         yield parquet
 
 
-def _read(file: DataFile, columns: list[str] | None, int96_unit: str) -> Generator[tuple[pa.Table, int], None, None]:
-    """Chunks of rows, each with the number of rows in the file."""
+def _read(file: DataFile, columns: list[str] | None, int96_unit: str) -> Generator[tuple["pa.Table", int], None, None]:
+    """Yields chunks of rows, each with the number of rows in the whole file."""
+    import pyarrow as pa
+
     with _opened(file, int96_unit) as parquet:
         for batch in parquet.iter_batches(_rows_in_chunk(parquet.metadata), columns=columns, use_threads=False):
             yield pa.Table.from_batches([batch]), parquet.metadata.num_rows
 
 
 def _far_timestamps(file: DataFile) -> list[str]:
-    """The columns of INT96 timestamps, as Spark writes them, that reach beyond the years 1677 to 2262. Arrow counts
-    them in nanoseconds unless told otherwise, and lets the count wrap round."""
+    """Returns the columns of INT96 timestamps, as Spark writes them, that reach beyond the years 1677 to 2262.
+
+    Arrow counts such timestamps in nanoseconds unless it is told otherwise, and lets the count wrap round.
+    """
+    from feedline_server.sources.tabular.leaves import flatten
+
     with _opened(file, "ns") as parquet:
         leaves = zip(parquet.reader.column_paths, parquet.schema, strict=True)
         names = list(dict.fromkeys(path[0] for path, leaf in leaves if leaf.physical_type == "INT96"))
@@ -123,7 +140,7 @@ def _far_timestamps(file: DataFile) -> list[str]:
     return sorted(far)
 
 
-def _rows_in_chunk(metadata: pq.FileMetaData) -> int:
+def _rows_in_chunk(metadata: "pq.FileMetaData") -> int:
     largest = 1
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         # Repeated values take next to nothing in the file, so they are counted too.
@@ -132,8 +149,8 @@ def _rows_in_chunk(metadata: pq.FileMetaData) -> int:
     return max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // largest))
 
 
-def _partitions(files: Sequence[DataFile]) -> list[dict[str, pa.Scalar]]:
-    """A key's values are numbers only if all of them are, so that a code such as 007 stays as it is."""
+def _partitions(files: Sequence[DataFile]) -> list[dict[str, str | int | None]]:
+    """Returns each file's `key=value` folders. A key's values are numbers only if all are, so that 007 stays a code."""
     found = []
     for file in files:
         folders = (folder.partition("=") for folder in file.name.split("/")[:-1])
@@ -141,7 +158,7 @@ def _partitions(files: Sequence[DataFile]) -> list[dict[str, pa.Scalar]]:
     pairs = {pair for partitions in found for pair in partitions.items()}
     text = {key for key, value in pairs if value != _NO_PARTITION and not _WHOLE_NUMBER.fullmatch(value)}
 
-    def typed(key: str, value: str) -> pa.Scalar:
-        return pa.scalar(None if value == _NO_PARTITION else value if key in text else int(value))
+    def typed(key: str, value: str) -> str | int | None:
+        return None if value == _NO_PARTITION else value if key in text else int(value)
 
     return [{key: typed(key, value) for key, value in partitions.items()} for partitions in found]

@@ -1,31 +1,22 @@
-"""Samples that a Python program already holds, as a list of dicts."""
+"""The source for samples that a Python program already holds, as a list of dicts."""
 
 import dataclasses
 import hashlib
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import pyarrow as pa
 from pydantic import PlainValidator
 
 from feedline._protocol.schema import DTYPE_NAMES
 from feedline_server.core.definition import definition
-from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest, digest_of_value
-from feedline_server.host.progress import Advance
-from feedline_server.sources.base import Context, Source
-from feedline_server.sources.tabular.chunks import Chunk, DataFile
-from feedline_server.sources.tabular.columns import summarize
-from feedline_server.sources.tabular.layout import PARTS
-from feedline_server.sources.tabular.reader import TableReader
-from feedline_server.sources.tabular.settings import DtypeNames, Settings, digest_of_options
-from feedline_server.sources.tabular.survey import Survey
-from feedline_server.sources.tabular.values import from_dicts
-from feedline_server.sources.tabular.writer import Writer
+from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableChunk
+from feedline_server.sources.tabular.settings import DtypeNames, FieldSettings, digest_of_options
 
 _NAME = "rows"  # Stands for the file in keys and messages.
 _FIRST_CHUNK_ROWS = 64
@@ -42,11 +33,12 @@ def _as_given(rows: object) -> object:
 
 @definition
 class Rows(Source):
-    """One sample for each dict, typed as the rows of a file are. They are copied when the server starts.
+    """Serves a list of dicts, with one sample for each. The values are copied when the server starts.
 
     Attributes:
-        dtypes: The type of a field, by name or pattern, where the inferred one is not wanted.
-        defaults: What stands for a missing value, by field name or pattern.
+        rows: Dicts of numbers, text, bytes, lists, NumPy arrays or further dicts. `None` is a missing value.
+        dtypes: Types to use in place of the inferred ones, by field name or pattern.
+        defaults: Values that replace missing ones, by field name or pattern.
     """
 
     rows: Annotated[Sequence[Mapping[str, Any]], PlainValidator(_as_given)] = dataclasses.field(repr=False)
@@ -55,51 +47,45 @@ class Rows(Source):
     defaults: Mapping[str, Any] | None = None
 
     def __eq__(self, other: object) -> bool:
-        """By the list's identity, since comparing the rows is slow and fails on arrays."""
+        """Compares the lists by identity, since comparing their rows is slow and fails on arrays."""
         return isinstance(other, Rows) and self.rows is other.rows and vars(self) == vars(other)
 
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
         return self._settings.dtype_of(name)
 
-    def open(self, context: Context) -> TableReader:
+    def open(self, context: Context) -> Reader:
+        from feedline_server.sources.tabular.indexing import index_in_memory
+
         with context.progress("Indexing rows", "rows", len(self.rows)) as advance:
-            reader = _index(self.rows, self._settings, advance)
+            reader = index_in_memory(_NAME, _chunks(self.rows, advance), self._settings)
         reader.fingerprint = {"names": digest_of_value(reader.files), "content": _digest(reader)}
         reader.lineage = reader.fingerprint["content"]
         reader.options = digest_of_options(self, {"rows", "classes", "classes_from", "prefix"})
         return reader
 
     @property
-    def _settings(self) -> Settings:
-        return Settings(self.dtypes or {}, self.defaults or {}, typed=True, sparse=True)
+    def _settings(self) -> FieldSettings:
+        return FieldSettings(self.dtypes or {}, self.defaults or {}, typed=True, sparse=True)
 
 
-def _index(rows: Sequence[Mapping[str, Any]], settings: Settings, advance: Advance) -> TableReader:
-    parts = {name: io.BytesIO() for name in PARTS}
-    survey = Survey(settings, io.BytesIO(), parts)
+def _chunks(rows: Sequence[Mapping[str, Any]], advance: Callable[[int], None]) -> Chunks:
+    from feedline_server.sources.tabular.conversion import table_from_dicts
+
     start, count = 0, _FIRST_CHUNK_ROWS
     while start < len(rows):
         stop = min(len(rows), start + count)
-        table = _table([rows[index] for index in range(start, stop)], start)
-        survey.add(Chunk(DataFile(Path(), _NAME, 0), stop - start, table))
+        table = table_from_dicts([rows[index] for index in range(start, stop)], partial(_key, start))
+        yield TableChunk(DataFile(Path(), _NAME, 0), stop - start, table)
         advance(stop - start)
         start, count = stop, max(1, min(_CHUNK_ROWS, _CHUNK_BYTES * count // (1 + table.nbytes)))
-    columns = survey.columns(_NAME)
-    layout = Writer(columns, parts).write(survey, [_NAME], lambda count: None)
-    reader = TableReader(layout, {name: memoryview(part.getvalue()) for name, part in parts.items()})
-    reader.notes = summarize(columns)
-    return reader
 
 
-def _table(rows: list[Mapping[str, Any]], start: int) -> pa.Table:
-    for index, row in enumerate(rows):
-        if not isinstance(row, Mapping):
-            raise PipelineError(f"{_NAME}:{start + index}: expected a dict of fields, not a {type(row).__name__}")
-    return pa.table(from_dicts(rows, lambda index: f"{_NAME}:{start + index}"))
+def _key(start: int, index: int) -> str:
+    return f"{_NAME}:{start + index}"
 
 
-def _digest(reader: TableReader) -> str:
-    """Of the values as they are served, so that it depends on neither Arrow nor the index's layout."""
+def _digest(reader: Reader) -> str:
+    """Digests the values as they are served, so that the result depends on neither Arrow nor the index's layout."""
     hashers = {name: (hashlib.sha256(), hashlib.sha256()) for name in sorted(reader.schema)}
     step = max(1, min(_DIGEST_ROWS, 4 * _CHUNK_BYTES // reader.sample_bytes))
     for start in range(0, len(reader), step):

@@ -1,9 +1,9 @@
-"""Object storage (`s3://`, `gs://`), and what lets sources treat it like local files."""
+"""Reads bytes by path and range, from local disks and from object storage (`s3://`, `gs://`) alike."""
 
-from feedline_server.storage.connecting import is_url
-from feedline_server.storage.memory import remembering
-from feedline_server.storage.paths import ObjectPath, Place, place_of
-from feedline_server.storage.pieces import Piece, State
+from feedline_server.storage.paths import ObjectPath, Place, is_url, place_of
+from feedline_server.storage.pieces import FileState, Piece
 from feedline_server.storage.reader import ObjectReader
+from feedline_server.storage.requests import remembering
 
-__all__ = ["ObjectPath", "ObjectReader", "Piece", "Place", "State", "is_url", "place_of", "remembering"]
+__all__ = ["FileState", "ObjectPath", "ObjectReader", "Piece", "Place", "is_url", "place_of", "remembering"]
+State = FileState  # SHIM

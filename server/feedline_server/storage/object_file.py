@@ -1,17 +1,17 @@
-"""An object as a file, for parsers."""
+"""Presents an object in a bucket as a seekable file, for parsers."""
 
 import io
+from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING
 
-from feedline_server.storage.connecting import file_system
-from feedline_server.storage.memory import remembered
-from feedline_server.storage.pieces import State
-from feedline_server.storage.requests import Request
-from feedline_server.storage.watch import retrying
+from feedline_server.storage.pieces import FileState
+from feedline_server.storage.requests import remembered, start_request
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
+
+    from feedline_server.storage.file_system import ObjectFileSystem
 
 _FIRST_BYTES = 16 << 10  # Often only the start is wanted, to tell the format.
 _BLOCK_BYTES = 2 << 20
@@ -20,12 +20,12 @@ _MOST_BLOCKS = 24
 
 
 class ObjectFile(io.RawIOBase):
-    """Fetches blocks by range, and several at once for as long as it is read from front to back."""
+    """Fetches an object in blocks, and reads further ahead for as long as it is read from front to back."""
 
-    def __init__(self, url: str, state: State) -> None:
-        self._url, self._state, self._system = url, state, file_system(url)
+    def __init__(self, system: "ObjectFileSystem", url: str, state: FileState) -> None:
+        self._url, self._state, self._system = url, state, system
         self._position = 0
-        self._blocks: dict[int, Request[bytes]] = {}  # The one that was wanted last comes last.
+        self._blocks: dict[int, Future[bytes]] = {}  # The least recently used block comes first.
         self._number, self._block, self._ahead = -1, memoryview(b""), 0
 
     def readable(self) -> bool:
@@ -64,18 +64,18 @@ class ObjectFile(io.RawIOBase):
         for wanted in range(number, number + self._ahead + 1):
             if wanted and _start_of(wanted) < self._state.size:
                 known = self._blocks.pop(wanted, None)
-                self._blocks[wanted] = known or Request(partial(self._fetch, wanted))
+                self._blocks[wanted] = known or start_request(partial(self._fetch, wanted))
         while len(self._blocks) > _MOST_BLOCKS:
             self._blocks.pop(next(iter(self._blocks))).cancel()
         if number:
-            block = retrying(self._url, self._blocks[number].result)
+            block = self._blocks[number].result()
         else:
-            block = remembered((self._url, self._state), partial(retrying, self._url, partial(self._fetch, 0)), len)
+            block = remembered((self._url, self._state), partial(self._fetch, 0), len)
         self._number, self._block = number, memoryview(block)
 
     def _fetch(self, number: int) -> bytes:
         end = min(_start_of(number + 1), self._state.size)
-        return self._system.cat_file(self._url, _start_of(number), end, self._state)
+        return self._system.read_range(self._url, _start_of(number), end, self._state, self._url)
 
 
 def _start_of(block: int) -> int:

@@ -1,33 +1,41 @@
-"""Where data lies: in a local path, or in an object storage's."""
+"""Paths that are local or in a bucket, and the operations that work on both."""
 
 import errno
+import functools
 import io
 import os
 import posixpath
 import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from feedline_server.storage.connecting import file_system, is_url
+from feedline_server.core.errors import PipelineError
 from feedline_server.storage.object_file import ObjectFile
-from feedline_server.storage.pieces import State
+from feedline_server.storage.pieces import FileState
+
+if TYPE_CHECKING:
+    from feedline_server.storage.file_system import ObjectFileSystem
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]{1,20})://([^/]*)(.*)", re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,254}")
+_VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_"}
+_STARTS = tuple(f"{scheme}://" for scheme in _VARIABLES)
+_ENCODED_STARTS = tuple(start.encode() for start in _STARTS)
 
 
 @dataclass(frozen=True)
 class ObjectPath:
-    """Has those methods of `Path` that sources use. It is no `os.PathLike`, so it cannot be taken for a local path.
+    """The URL of an object or folder in a bucket, with those methods of `Path` that sources use.
 
-    A fault of the storage raises a StorageError, and never makes something look absent.
+    It is no `os.PathLike`, so it cannot be taken for a local path. A fault of the storage raises a StorageError, and
+    never makes something look absent.
     """
 
     url: str
-    """With no slash at its end."""
-    listed: State | None = field(default=None, compare=False)
-    """If it is set, the object is only read while it is in that state."""
+    """The URL, with no slash at its end."""
+    listed: FileState | None = field(default=None, compare=False)
+    """The object's state when it was listed. If this is set, reading fails once the object has changed."""
 
     def __str__(self) -> str:
         return self.url
@@ -45,7 +53,7 @@ class ObjectPath:
 
     @property
     def parent(self) -> "ObjectPath":
-        """A bucket is its own."""
+        """The folder that holds this path. A bucket is its own parent."""
         return ObjectPath(self.url.rpartition("/")[0]) if self.url.count("/") > 2 else self
 
     @property
@@ -64,12 +72,12 @@ class ObjectPath:
     def is_file(self) -> bool:
         return self.listed is not None or self._info().get("type") == "file"
 
-    def state(self) -> State:
+    def state(self) -> FileState:
         if self.listed is not None:
             return self.listed
         if (info := self._info()).get("type") != "file":
             raise FileNotFoundError(errno.ENOENT, "no such file", self.url)
-        return State(info["size"], info["version"])
+        return FileState(info["size"], info["version"])
 
     def open(self, mode: Literal["rb"]) -> io.BufferedReader:
         return io.BufferedReader(open_raw(self))
@@ -85,7 +93,7 @@ Place: TypeAlias = Path | ObjectPath
 
 
 def place_of(path: str | bytes | os.PathLike[str] | ObjectPath) -> Place:
-    """Raises a ValueError for a URL that cannot be served."""
+    """Returns a local path or an ObjectPath. Raises a ValueError for a URL that cannot be served."""
     if isinstance(path, Path | ObjectPath):
         return path
     text = os.fsdecode(path)
@@ -97,12 +105,12 @@ def encoded(place: Place) -> bytes:
 
 
 def canonical(place: Place) -> str:
-    """The same by whatever links it was reached."""
+    """Returns a name for a place that is the same by whatever links it was reached."""
     return os.path.realpath(place) if isinstance(place, Path) else place.url
 
 
 def exists(place: Place) -> bool:
-    """A broken link does. As in `os.path`, a local path that may not be looked at does not."""
+    """Returns whether a place exists. A broken link does, and a local path that may not be looked at does not."""
     return os.path.lexists(place) if isinstance(place, Path) else place.exists()
 
 
@@ -114,15 +122,15 @@ def is_file(place: Place) -> bool:
     return os.path.isfile(place) if isinstance(place, Path) else place.is_file()
 
 
-def state_of(place: Place) -> State:
+def state_of(place: Place) -> FileState:
     if isinstance(place, ObjectPath):
         return place.state()
     status = place.stat()
-    return State(status.st_size, status.st_mtime_ns)
+    return FileState(status.st_size, status.st_mtime_ns)
 
 
 def open_raw(place: Place) -> io.RawIOBase:
-    return io.FileIO(place) if isinstance(place, Path) else ObjectFile(place.url, place.state())
+    return io.FileIO(place) if isinstance(place, Path) else ObjectFile(file_system(place.url), place.url, place.state())
 
 
 def _parse(url: str) -> ObjectPath:
@@ -138,3 +146,28 @@ def _parse(url: str) -> ObjectPath:
             "endpoint come from environment variables"
         )
     return ObjectPath(f"{scheme}://{bucket}{posixpath.normpath('/' + key.lstrip('/'))}".rstrip("/"))
+
+
+def is_url(path: str | bytes) -> bool:
+    return path.startswith(_STARTS) if isinstance(path, str) else path.startswith(_ENCODED_STARTS)
+
+
+def file_system(url: str) -> "ObjectFileSystem":
+    """Returns the file system for a URL.
+
+    It is reused, with its connections, until the environment's settings change.
+    """
+    scheme = url.partition(":")[0]
+    settings = sorted((name, os.environ[name]) for name in list(os.environ) if name.startswith(_VARIABLES[scheme]))
+    return _connect(scheme, tuple(settings))
+
+
+@functools.lru_cache(8)
+def _connect(scheme: str, settings: tuple[tuple[str, str], ...]) -> "ObjectFileSystem":
+    try:
+        from feedline_server.storage.file_system import ObjectFileSystem
+    except ModuleNotFoundError as error:
+        raise PipelineError(
+            f"{scheme}:// paths need the package {error.name}. In a checkout of Feedline: pip install '.[storage]'"
+        ) from None
+    return ObjectFileSystem(scheme, dict(settings))

@@ -1,4 +1,4 @@
-"""Parts of files, and which of them one read can fetch together."""
+"""Byte ranges of files, and how they are grouped so that one request fetches several."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,16 +7,20 @@ _GAP_BYTES = 64 << 10  # Fetching this much that nobody wants costs less than an
 _RUN_BYTES = 8 << 20  # A longer run arrives sooner as several.
 
 
-class State(NamedTuple):
+class FileState(NamedTuple):
+    """The size and version of a file, which change when the file does."""
+
     size: int
     version: int
     """A file's modification time in nanoseconds, or 63 bits of a digest of an object's ETag; 0 if it has none."""
 
 
 class Piece(NamedTuple):
+    """A range of bytes in a file."""
+
     path: str
-    state: State
-    """What the whole file was like when it was listed."""
+    state: FileState
+    """The state of the whole file when it was listed."""
     offset: int
     size: int
     key: str
@@ -28,7 +32,7 @@ class Piece(NamedTuple):
 
 
 def runs(pieces: Iterable[Piece]) -> list[list[Piece]]:
-    """Each piece once, with its neighbours in the same file, in the order of their offsets."""
+    """Groups pieces into runs of neighbours in one file, each in the order of its offsets and without repeats."""
     found: list[list[Piece]] = []
     for piece in sorted(set(pieces)):
         run = found[-1] if found else None

@@ -1,26 +1,79 @@
-"""Reads many objects, or parts of them, at once."""
+"""Reads many objects, or ranges of them, at once."""
 
 import functools
+import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
-from feedline_server.storage.connecting import file_system
-from feedline_server.storage.held import Fetch, Held
+from feedline_server.host.limits import HELD_BYTES
 from feedline_server.storage.object_cache import ObjectCache
-from feedline_server.storage.pieces import Piece, State, runs
-from feedline_server.storage.requests import Request, linger
+from feedline_server.storage.paths import file_system
+from feedline_server.storage.pieces import FileState, Piece, runs
+from feedline_server.storage.requests import start_request
 from feedline_server.storage.watch import Watch, note_lookups
 
 if TYPE_CHECKING:
     from feedline_server.storage.file_system import ObjectFileSystem
 
+_GATHER_SECONDS = 0.25
+_STALE_SECONDS = 10.0  # A piece this old makes way for others, since its stream may have ended.
+_Fetch: TypeAlias = Future[dict[Piece, bytes]]
+
+
+class PrefetchBuffer:
+    """Holds pieces that were requested before their readers need them.
+
+    Each piece goes to the first reader that asks. Pieces that do not fit are not prefetched, and are later read singly.
+    """
+
+    def __init__(self, capacity: int = HELD_BYTES) -> None:
+        self.capacity = capacity
+        self._fetches: dict[Piece, tuple[_Fetch, float]] = {}  # Each with the time it was started, oldest first.
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def __contains__(self, piece: Piece) -> bool:
+        return piece in self._fetches
+
+    def has_room_for(self, size: int) -> bool:
+        """Returns whether `size` bytes would fit in the buffer if it were empty."""
+        return size <= self.capacity
+
+    def add(self, run: list[Piece], start: Callable[[list[Piece]], _Fetch]) -> None:
+        """Starts to fetch a run of pieces, if there is room for it."""
+        size, now = sum(piece.size for piece in run), time.monotonic()
+        with self._lock:
+            while self._size + size > self.capacity:
+                oldest = next(iter(self._fetches), None)
+                if oldest is None or now - self._fetches[oldest][1] < _STALE_SECONDS:
+                    return
+                del self._fetches[oldest]
+                self._size -= oldest.size
+            fetch = start(run)
+            for piece in run:
+                self._size += piece.size * (piece not in self._fetches)
+                self._fetches[piece] = fetch, now
+
+    def take(self, pieces: Iterable[Piece]) -> dict[Piece, _Fetch]:
+        """Removes those of `pieces` that the buffer has, and returns their requests."""
+        with self._lock:
+            taken = {piece: held[0] for piece in pieces if (held := self._fetches.pop(piece, None))}
+            self._size -= sum(piece.size for piece in taken)
+        # The fault that a prefetch met may have passed by now, so the reader asks anew.
+        return {piece: fetch for piece, fetch in taken.items() if not (fetch.done() and fetch.exception())}
+
 
 class ObjectReader:
-    """All requests start together. Each is then awaited under the watch, which so names the one that hangs."""
+    """Reads pieces of objects through the disk cache and the prefetch buffer.
 
-    def __init__(self, cache: ObjectCache | None = None, held: Held | None = None) -> None:
-        self._cache, self._held = cache, held or Held()
+    All requests of a read start together. Each is then awaited under the watch, which can so name the one that hangs.
+    """
+
+    def __init__(self, cache: ObjectCache | None = None, held: PrefetchBuffer | None = None) -> None:
+        self._cache, self._held = cache, held or PrefetchBuffer()
         self._system_of = _systems()
 
     def read(self, pieces: Sequence[Piece], watch: Watch) -> list[bytes]:
@@ -37,8 +90,8 @@ class ObjectReader:
         fetches |= {piece: fetch for run, fetch in own for piece in run}
         fetched = {}
         try:
-            if wanted:
-                watch(wanted[0].key, partial(linger, set(fetches.values())))
+            if wanted:  # Waiting for each request in turn would wake this thread again and again.
+                watch(wanted[0].key, partial(wait, set(fetches.values()), _GATHER_SECONDS))
             for piece in wanted:
                 fetched[piece] = watch(piece.key, fetches[piece].result).pop(piece)
         except BaseException:
@@ -51,19 +104,19 @@ class ObjectReader:
         return [found[piece] for piece in pieces]
 
     def expect(self, pieces: Iterable[Piece]) -> None:
-        """Start on pieces of objects that will soon be read, since neighbours cost one request together."""
+        """Prefetches pieces that will soon be read, so that neighbours share one request."""
         wanted = (p for p in pieces if p.size and p not in self._held and not (self._cache and self._cache.has(p)))
         for run in runs(wanted):
             self._held.add(run, self._start)
 
-    def _start(self, run: list[Piece]) -> Fetch:
-        return Request(partial(_fetch, self._system_of(run[0].path), run))
+    def _start(self, run: list[Piece]) -> _Fetch:
+        return start_request(partial(_fetch, self._system_of(run[0].path), run))
 
 
-def states(urls: Mapping[str, str], watch: Watch) -> dict[str, State | None]:
-    """Given each object's URL by its key. None for those that do not exist."""
+def states(urls: Mapping[str, str], watch: Watch) -> dict[str, FileState | None]:
+    """Looks up objects, given each one's URL by its key. The state of an object that does not exist is None."""
     system_of = _systems()
-    requests = {key: Request(partial(system_of(url).head, url)) for key, url in urls.items()}
+    requests = {key: start_request(partial(system_of(url).head, url, key)) for key, url in urls.items()}
     try:
         return {key: watch(key, request.result) for key, request in requests.items()}
     finally:
@@ -76,14 +129,12 @@ def _look_up(cache: ObjectCache, pieces: Collection[Piece]) -> dict[Piece, bytes
 
 
 def _systems() -> Callable[[str], "ObjectFileSystem"]:
-    """Looks at the environment once for each scheme, and not for each URL."""
+    """Returns a `file_system` that reads the environment once for each scheme, and not for each URL."""
     of_scheme = functools.cache(file_system)
     return lambda url: of_scheme(url[:5])
 
 
 def _fetch(system: "ObjectFileSystem", run: list[Piece]) -> dict[Piece, bytes]:
     first = run[0]
-    data = system.cat_file(first.path, first.offset, run[-1].end, first.state)
-    if len(data) != run[-1].end - first.offset:
-        raise OSError("the storage's answer has the wrong length")
+    data = system.read_range(first.path, first.offset, run[-1].end, first.state, first.key)
     return {piece: data[piece.offset - first.offset : piece.end - first.offset] for piece in run}

@@ -1,54 +1,78 @@
-"""Requests to object storage that are under way at once."""
+"""Hides the latency of object storage: runs requests concurrently, and remembers answers while a source opens."""
 
-import concurrent.futures
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from feedline_server.host.threads import Threads
 
-MOST_REQUESTS = 256  # In flight, for each process. At 50 ms each, that is 5,000 a second.
-_PATIENCE_SECONDS = 0.25
+_MOST_REQUESTS = 256  # A process has at most so many in flight. At 50 ms each, that is 5,000 a second.
 _T = TypeVar("_T")
-_threads = Threads("feedline-storage", MOST_REQUESTS)
+_threads = Threads("feedline-storage", _MOST_REQUESTS)
+_MOST_REMEMBERED_BYTES = 64 << 20
 
 
-class Request(Generic[_T]):
-    """Starts at once. After it has failed, asking for its result again repeats it."""
-
-    def __init__(self, call: Callable[[], _T]) -> None:
-        self._call = call
-        self._future = _start(call)
-        self._failed = False
-
-    def result(self) -> _T:
-        if self._failed:
-            self._future, self._failed = _start(self._call), False
-        try:
-            return self._future.result()
-        except Exception:
-            self._failed = True
-            raise
-
-    def cancel(self) -> None:
-        """Unless it has been sent."""
-        self._future.cancel()
-
-
-def linger(requests: Collection[Request[Any]]) -> None:
-    """Give all a moment to finish. Waiting for each in turn would wake the caller again and again."""
-    concurrent.futures.wait([request._future for request in requests], _PATIENCE_SECONDS)
-
-
-def _start(call: Callable[[], _T]) -> concurrent.futures.Future[_T]:
-    future: concurrent.futures.Future[_T] = concurrent.futures.Future()
+def start_request(call: Callable[[], _T]) -> Future[_T]:
+    """Runs `call` in the background. Cancelling the future has an effect only until the request has been sent."""
+    future: Future[_T] = Future()
     _threads.start(partial(_run, call, future))
     return future
 
 
-def _run(call: Callable[[], _T], future: concurrent.futures.Future[_T]) -> None:
+def _run(call: Callable[[], _T], future: Future[_T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())
         except BaseException as error:  # A panic in the client library is no Exception.
             future.set_exception(error)
+
+
+class _Answers:
+    """Remembered answers, of which the oldest are dropped when they grow too large."""
+
+    def __init__(self) -> None:
+        self.answers: dict[Hashable, tuple[Any, int]] = {}  # With their sizes, oldest first.
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def add(self, question: Hashable, answer: object, size: int) -> None:
+        """Remembers an answer. The latest answer is kept however large it is."""
+        with self._lock:
+            while self.answers and self._size + size > _MOST_REMEMBERED_BYTES:
+                self._size -= self.answers.pop(next(iter(self.answers)))[1]
+            if question not in self.answers:
+                self.answers[question] = answer, size
+                self._size += size
+
+
+_current: ContextVar[_Answers | None] = ContextVar("feedline_storage_memory", default=None)
+
+
+@contextmanager
+def remembering() -> Iterator[None]:
+    """Within this context, listings and the first bytes of objects are fetched once and taken not to change."""
+    token = _current.set(_Answers())
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def recalled(question: Hashable) -> Any:
+    """Returns the remembered answer to a question, or None."""
+    memory = _current.get()
+    return None if memory is None else memory.answers.get(question, (None, 0))[0]
+
+
+def remembered(question: Hashable, ask: Callable[[], _T], size_of: Callable[[_T], int]) -> _T:
+    """Returns the remembered answer to a question, or asks and remembers the answer."""
+    answer: _T | None = recalled(question)
+    if answer is None:
+        answer = ask()
+        if (memory := _current.get()) is not None:
+            memory.add(question, answer, size_of(answer))
+    return answer

@@ -1,4 +1,4 @@
-"""A record in a TFRecord file is its length, the length's checksum, the data, and the data's checksum."""
+"""The framing of a TFRecord record: its length, the length's checksum, the data, and the data's checksum."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,11 @@ import google_crc32c
 
 HEADER_BYTES, TRAILER_BYTES = 12, 4
 crc32c: Callable[[Any], int] = google_crc32c.value
-"""Of bytes, or of a contiguous array."""
+"""Computes the checksum of bytes, or of a contiguous array."""
 
 
 def masked(crc: Any) -> Any:
-    """Of one CRC, or an array of them."""
+    """Masks one checksum, or an array of them, as TFRecord stores it."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

@@ -1,4 +1,4 @@
-"""How readers reach storage."""
+"""The one policy for retrying storage, and the hook through which the engine watches each access."""
 
 import errno
 import time
@@ -16,32 +16,38 @@ _PASSING = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ENOM
 
 
 class Watch(Protocol):
-    """Every access to storage goes through one of these, which retries it and can say what it hangs on."""
+    """Runs one access to storage for a reader. It retries the access, and can report the `key` of one that hangs."""
 
     def __call__(self, key: str, access: Callable[[], _T]) -> _T: ...
 
 
-class Tally:
-    """A watch that is also one of these learns how the caches have served it. Those of scans and fills are not."""
+class CacheLookups:
+    """A base for watches that also count the hits and misses of caches."""
 
     def __init__(self) -> None:
         self.lookups: Counter[tuple[CacheName, Outcome]] = Counter()
 
 
 def note_lookups(watch: Watch, cache: CacheName, *, hits: int, among: int) -> None:
-    if isinstance(watch, Tally):
+    if isinstance(watch, CacheLookups):
         watch.lookups[cache, "hit"] += hits
         watch.lookups[cache, "miss"] += among - hits
 
 
 def may_pass(error: BaseException) -> bool:
-    """Whether it is a fault of the storage or the machine. Decoders have their own errors, with the same numbers."""
+    """Returns whether an error is a temporary fault of the storage or the machine.
+
+    Decoders raise errors of their own classes with the same numbers, so only built-in classes count.
+    """
     passing = isinstance(error, ConnectionError | TimeoutError) or getattr(error, "errno", None) in _PASSING
     return passing and type(error).__module__ == "builtins"
 
 
 def retrying(key: str, access: Callable[[], _T], fault: type[Exception] = OSError) -> _T:
-    """The plainest watch: it tries again after an I/O fault, a few times."""
+    """Runs `access`, and repeats it after growing pauses while it raises `fault`. This is the plainest `Watch`.
+
+    It then raises a StorageError. That is no OSError, so an enclosing watch does not repeat the attempts.
+    """
     for pause in _RETRY_PAUSES:
         try:
             return access()
@@ -54,3 +60,6 @@ def retrying(key: str, access: Callable[[], _T], fault: type[Exception] = OSErro
         cause = "it has vanished since the server listed it" if vanished else getattr(error, "strerror", None)
         kind = OutageError if may_pass(error) else StorageError
         raise kind(f"cannot read {key!r}, after {len(_RETRY_PAUSES) + 1} attempts: {cause or error}") from None
+
+
+Tally = CacheLookups  # SHIM

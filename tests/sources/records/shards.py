@@ -10,7 +10,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.sources.tabular.chunks import DataFile, Scan
+from feedline_server.sources.tabular.chunks import DataFile, TableScan
 
 tf = import_tensorflow()
 
@@ -118,7 +118,7 @@ def parse(source):
         return [fetch(item, data) for item in value] if isinstance(value, list) else value
 
     with tempfile.TemporaryDirectory() as scratch:
-        for chunk in source.parse(files, Scan(steps.append, Path(scratch), parsed.notes)):
+        for chunk in source.parse(files, TableScan(steps.append, Path(scratch), parsed.notes)):
             chunk.table.validate(full=True)
             data = chunk.file.path.read_bytes()
             parsed.bad |= {len(parsed.rows) + row: error for row, error in chunk.bad.items()}

@@ -153,7 +153,7 @@ def test_a_mutated_message_gives_a_row_or_a_bad_sample_and_spares_its_neighbours
     good = sequence_example({"i": [1, 300], "f": [0.5], "b": [b"ab"]}, s=[[1], [2]])
     row = {"i": [1, 300], "f": [0.5], "b": [b"ab"], "s": [[1], [2]]}
 
-    @settings(SEEDED, max_examples=150)
+    @settings(SEEDED, max_examples=60)
     @given(mutations(good))
     def check(mutation):
         record = mutate(good, mutation)

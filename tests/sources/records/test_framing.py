@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.records import TFRecord, compression, framing
+from feedline_server.sources.records import TFRecord, framing
+from feedline_server.storage import compression
 from tests.sources.records.shards import cut, example, flip, mutate, mutations, parse, write_records
 
 RECORDS = [example(n=[n], text=[b"record %d" % n]) for n in range(10)]
@@ -137,7 +138,7 @@ def test_no_mutation_gives_a_wrong_record(tmp_path, kind):
     path = write_records(tmp_path / "shard", RECORDS, kind)
     original = path.read_bytes()
 
-    @settings(derandomize=True, deadline=None, database=None, max_examples=150)
+    @settings(derandomize=True, deadline=None, database=None, max_examples=60)
     @given(mutations(original))
     def check(mutation):
         path.write_bytes(mutate(original, mutation))

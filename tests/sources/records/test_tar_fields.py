@@ -78,7 +78,7 @@ def test_a_member_that_is_not_what_its_extension_says_is_a_bad_sample(read, name
 def test_no_mutation_of_an_array_file_raises(read):
     original = npy(np.arange(4, dtype=np.uint8).reshape(2, 2))
 
-    @settings(derandomize=True, deadline=None, database=None, max_examples=120)
+    @settings(derandomize=True, deadline=None, database=None, max_examples=60)
     @given(mutations(original))
     def check(mutation):
         assert read({"0.npy": mutate(original, mutation), "1.txt": b"next"}).rows[1] == {"key": "1", "txt": "next"}

@@ -5,7 +5,7 @@ import itertools
 import pyarrow as pa
 
 from feedline_server.core.definition import definition
-from feedline_server.sources.tabular.chunks import Chunk
+from feedline_server.sources.tabular.chunks import TableChunk
 from feedline_server.sources.tabular.source import FileSource
 from tests.sources.reading import read_all
 
@@ -27,7 +27,7 @@ def serve(tmp_path, *tables, typed=True, sparse=False, bad=None, content=b"", **
 
         def parse(self, files, scan):
             for file, table in zip(files, map(pa.table, tables), strict=True):
-                yield Chunk(file, table.num_rows, table, (bad or {}).get(file.name, {}))
+                yield TableChunk(file, table.num_rows, table, (bad or {}).get(file.name, {}))
 
     Scripted.typed, Scripted.sparse = typed, sparse
     return read_all(Scripted(folder, **options), tmp_path)

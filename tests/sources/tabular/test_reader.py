@@ -3,12 +3,13 @@ import os
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.sources.tabular import writer
-from feedline_server.sources.tabular.chunks import EXTENT, IMAGE, SQUEEZE
+from feedline_server.sources.tabular.chunks import IMAGE, SQUEEZE
+from feedline_server.sources.tabular.leaves import EXTENT
 from tests.sources.reading import read
 from tests.sources.tabular.scripted import flagged, serve
 
@@ -35,7 +36,6 @@ def dense(value, sizes, padding, default):
     return items + np.full([max(sizes[0]) - len(items), *map(max, sizes[1:])], padding, object).tolist()
 
 
-@settings(derandomize=True, deadline=None, max_examples=120, database=None)
 @given(st.data())
 def test_any_table_comes_back_as_it_was(tmp_path_factory, data):
     rows = data.draw(st.integers(1, 6))
@@ -114,5 +114,5 @@ def test_extents_may_lie_in_lists_and_be_text(tmp_path):
     _, samples = serve(tmp_path, table, content=b"ab\xff", dtypes={"v": "str"})
     assert samples.fields["v"][:2].tolist() == [["a", "b"], ["", ""]]
     assert list(samples.bad) == [2]
-    with pytest.raises(PipelineError, match=r"a:1: the row takes .* 256 MiB"):
+    with pytest.raises(PipelineError, match=r"a:1: the row takes .* 256\.0 MiB"):
         serve(tmp_path, {"v": pa.array([(0, 1), (0, 1 << 28)], EXTENT)})

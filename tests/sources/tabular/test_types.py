@@ -5,8 +5,8 @@ import pytest
 
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.sources.parquet import Parquet
-from feedline_server.sources.tabular.casting import misfits
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING, SQUEEZE, VARYING
+from feedline_server.sources.tabular.digits import misfits
 from tests.sources.tabular.scripted import flagged, serve
 
 NAN = float("nan")
@@ -148,5 +148,5 @@ def test_limits(tmp_path):
         serve(tmp_path, {"v": [nested]})
     with pytest.raises(PipelineError, match="100,001 fields"):
         serve(tmp_path, dict.fromkeys(map(str, range(MAX_COLUMNS + 1)), pa.nulls(1)))
-    with pytest.raises(PipelineError, match=r"\(10000, 10000\).*256 MiB"):
+    with pytest.raises(PipelineError, match=r"\(10000, 10000\).*256\.0 MiB"):
         serve(tmp_path, {"v": [[[1]] * 10_000, [[1] * 10_000]]})

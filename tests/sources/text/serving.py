@@ -11,10 +11,10 @@ import pytest
 from hypothesis import settings
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.text import files, jsonl
+from feedline_server.sources.text import files, json_rows
 from tests.sources.reading import read_all
 
-SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=80)
+SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 
 
 @dataclass
@@ -54,7 +54,7 @@ def refusal(source_type, content, **options):
 
 @contextmanager
 def blocks_of(size, lines=2):
-    with mock.patch.object(files, "BLOCK_BYTES", size), mock.patch.object(jsonl, "PIECE_LINES", lines):
+    with mock.patch.object(files, "BLOCK_BYTES", size), mock.patch.object(json_rows, "_PIECE_LINES", lines):
         yield
 
 

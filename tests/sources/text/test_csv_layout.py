@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from feedline_server.sources.text import Csv, dialect, files, records, sample
+from feedline_server.sources.text import Csv, dialect, files, tokenizer
 from tests.sources.text.serving import blocks_of, refusal, serve
 
 CLEAN = "name,size,count\nZoë,1.5,1\nBob,2.25,2\nCy,-3,30\n"
@@ -205,9 +205,9 @@ def test_quotes_can_be_ordinary_characters():
 
 
 def test_limits(monkeypatch):
-    for module in files, records:
+    for module in files, tokenizer:
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 100)
-    for module in dialect, sample:
+    for module in dialect, tokenizer:
         monkeypatch.setattr(module, "MAX_COLUMNS", 10)
     with blocks_of(16):
         assert "line 2: this line is longer" in refusal(Csv, "a,b\n1," + "x" * 200 + "\n")

@@ -214,7 +214,7 @@ def test_a_last_row_of_data_is_served(content):
 def test_quotes_are_text_between_tabs_where_each_line_is_a_row(sentences, block):
     votes = ([2, 3, 1, 4] * 100)[: len(sentences)]
     lines = (f"{row}.mp3\t{pair[0]}\t{pair[1]}\n" for row, pair in enumerate(zip(sentences, votes, strict=True)))
-    with blocks_of(block):
+    with blocks_of(block * len(sentences) // 4):
         served = serve(Csv, "path\tsentence\tvotes\n" + "".join(lines))
     assert (served.columns["sentence"], served.columns["votes"], served.bad) == (sentences, votes, {})
 

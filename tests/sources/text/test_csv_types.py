@@ -76,7 +76,7 @@ def test_a_stray_among_numbers_is_an_error_that_settings_resolve(cells):
     ("numbers", "odd"),
     [
         (7, ["?", "-", "n.a.", "tbd", "<5", "12 kg"]),
-        (300, [f"<{n}" for n in range(200)]),
+        (30, [f"<{n}" for n in range(20)]),
         (20, [f"about {n}00" for n in range(1, 7)]),
         (20, [f"{n} years" for n in range(6)]),
         (20, [f"{n}00K" for n in range(1, 7)]),

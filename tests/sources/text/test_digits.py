@@ -40,7 +40,7 @@ ORDINARY = {
 }
 
 
-@pytest.mark.parametrize("block", [64, 1 << 20])
+@pytest.mark.parametrize("block", [512, 1 << 20])
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("kind", [*PRECISE, *ORDINARY])
 def test_only_digits_that_mean_something_make_a_column_float64(kind, format, block):

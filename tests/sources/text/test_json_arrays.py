@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline_server.sources.tabular.chunks import DataFile, Scan
+from feedline_server.sources.tabular.chunks import DataFile, TableScan
 from feedline_server.sources.text import Jsonl
 from tests.sources.text.serving import SEEDED, blocks_of, refusal, serve
 
@@ -86,7 +86,7 @@ def test_an_array_on_one_line_is_never_held_whole(tmp_path):
     try:
         with blocks_of(1 << 16):
             assert Jsonl.recognizes(path)
-            chunks = Jsonl(path).parse([DataFile(path, path.name, size)], Scan(lambda _: None, tmp_path))
+            chunks = Jsonl(path).parse([DataFile(path, path.name, size)], TableScan(lambda _: None, tmp_path))
             assert sum(chunk.rows for chunk in chunks) == 8000
         assert tracemalloc.get_traced_memory()[1] < size / 4
     finally:

@@ -5,11 +5,11 @@ from unittest import mock
 
 import pytest
 
-from feedline_server.sources.text import Jsonl, json_types, jsonl
+from feedline_server.sources.text import Jsonl, json_rows
 from tests.sources.text.serving import blocks_of, refusal, serve
 
-CLEAN = '{"n": 1, "t": "Zoë"}\n{"t": "2020-01-01", "n": 2}\n{"n": 0.5, "t": "}{\\""}\n'
-COLUMNS = {"n": [1, 2, 0.5], "t": ["Zoë", "2020-01-01", '}{"']}
+CLEAN = '{"n": 1, "t": "José"}\n{"t": "2020-01-01", "n": 2}\n{"n": 0.5, "t": "}{\\""}\n'
+COLUMNS = {"n": [1, 2, 0.5], "t": ["José", "2020-01-01", '}{"']}
 
 
 def lines(*values):
@@ -117,12 +117,12 @@ def test_what_cannot_be_read_is_refused(content, message):
 
 
 def test_the_number_of_keys_is_limited(monkeypatch):
-    monkeypatch.setattr(json_types, "MAX_COLUMNS", 5)
+    monkeypatch.setattr(json_rows, "MAX_COLUMNS", 5)
     assert "line 6: there are more than 5" in refusal(Jsonl, "".join(f'{{"k{row}": 1}}\n' for row in range(9)))
 
 
 def test_clean_lines_are_left_to_arrow():
-    with mock.patch.object(jsonl, "parse_line", wraps=jsonl.parse_line) as parse_line:
+    with mock.patch.object(json_rows, "parse_line", wraps=json_rows.parse_line) as parse_line:
         served = serve(Jsonl, '{"a": [1.5], "b": {"c": "x"}, "d": null}\n' * 50)
     assert served.columns["b.c"] == ["x"] * 50
     assert parse_line.call_count <= 2

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.tabular.chunks import DataFile, Scan
-from feedline_server.sources.text import Csv, Jsonl
+from feedline_server.sources.tabular.chunks import DataFile, TableScan
+from feedline_server.sources.text import Csv, Jsonl, json_rows
 from tests.sources.text.serving import SEEDED, blocks_of, serve
 
 BLOCKS = st.integers(1, 200)
@@ -31,7 +31,7 @@ def parsed(source_type, data, block, **options):
     with tempfile.TemporaryDirectory() as folder, blocks_of(block), suppress(PipelineError):
         path = Path(folder, "data")
         path.write_bytes(data)
-        scan = Scan(advanced.append, Path(folder))
+        scan = TableScan(advanced.append, Path(folder))
         for chunk in source_type(path, **options).parse([DataFile(path, "data", len(data))], scan):
             chunk.table.validate(full=True)
             values = chunk.table.to_pylist() if chunk.table.num_columns else [{}] * chunk.rows
@@ -119,6 +119,6 @@ def test_jsonl_serves_what_the_json_module_writes(records, ascii_only, block):
 )
 def test_any_bytes_are_the_same_json_rows_with_arrow_as_without(parts, block):
     data = b"".join(parts + parts)
-    with mock.patch.object(Jsonl, "_with_arrow", return_value=None):
+    with mock.patch.object(json_rows, "_with_arrow", return_value=None):
         expected = parsed(Jsonl, data, 1 << 20)
     assert parsed(Jsonl, data, block) == expected

@@ -1,41 +1,47 @@
-"""Turns batches of TFRecord records into chunks of rows."""
+"""Turns batches of TFRecord records into chunks of rows, in the types and shapes that the user has declared."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from feedline_server.core.errors import BadSampleError
-from feedline_server.sources.records.columns import extents, lists
-from feedline_server.sources.records.declared import Feature, Refuse, convert, reshape
-from feedline_server.sources.records.features import FeatureParser, Key, Values
+from feedline_server.core.errors import BadSampleError, PipelineError
+from feedline_server.sources.records.features import Feature, FeatureKey, FeatureParser, FeatureValues
 from feedline_server.sources.records.framing import Record, bad_record
-from feedline_server.sources.tabular.chunks import SQUEEZE, VARYING, Chunk, DataFile
+from feedline_server.sources.tabular.chunks import SQUEEZE, VARYING, DataFile, TableChunk
+from feedline_server.sources.tabular.conversion import extent_column, list_column
+from feedline_server.sources.tabular.layout import sum_runs
 from feedline_server.storage.tfrecord_frames import HEADER_BYTES
 
-_EXTENT_BYTES = 1024  # On average. Smaller values cost less to copy than to fetch with a read each.
+_Refuse: TypeAlias = Callable[[int, str], None]
+"""Marks a row as bad, given what is wrong with a feature in it."""
+_EXTENT_BYTES = 1024  # Values that are smaller on average cost less to copy than to fetch with a read each.
 _INFERRED = Feature()
 
 
 class ExampleRows:
-    """Is used for all shards in turn."""
+    """Makes the chunks of all shards in turn, so that a feature has the same name and kind in each."""
 
     def __init__(self, schema: Mapping[str, Feature] | None) -> None:
         self._schema = schema
         self._parser = FeatureParser(lambda key: schema is None or self._name(key) in schema)
-        self.names: dict[Key, str] = {}
-        """The field of every feature met so far."""
+        self.names: dict[FeatureKey, str] = {}
+        """The field name of every feature met so far."""
 
-    def _name(self, key: Key) -> str:
-        """Of a context feature and a feature list with one name, the first to appear keeps it."""
+    def _name(self, key: FeatureKey) -> str:
+        """Returns a feature's field name. Of a context feature and a feature list of one name, the first keeps it."""
         if key not in self.names:
-            taken = self.names.get(Key(key.name, not key.is_list)) is not None
+            taken = self.names.get(FeatureKey(key.name, not key.is_list)) is not None
             self.names[key] = ("feature_lists/" if key.is_list else "context/") + key.name if taken else key.name
         return self.names[key]
 
-    def chunk(self, file: DataFile, batch: Sequence[Record], in_place: bool) -> Chunk:
-        """If the records' offsets are those in `file` itself, large bytes stay `in_place`."""
+    def chunk(self, file: DataFile, batch: Sequence[Record], in_place: bool) -> TableChunk:
+        """Makes one chunk. If `in_place`, the offsets are those in `file` itself, and large bytes are left there."""
         bad = {row: data for row, (_, data) in enumerate(batch) if isinstance(data, BadSampleError)}
         records = [data if isinstance(data, bytes) else b"" for _, data in batch]
         offsets = [offset for offset, _ in batch]
@@ -49,7 +55,7 @@ class ExampleRows:
         fields, columns = [], []
         for name, key in sorted((self._name(key), key) for key in features):
             feature = self._schema[name] if self._schema else _INFERRED
-            values = convert(feature, features[key], partial(refuse, name), f'{file.name}: the feature "{name}"')
+            values = _convert(feature, features[key], partial(refuse, name), f'{file.name}: the feature "{name}"')
             if in_place and _is_large(feature, values):
                 flat = _locate(values, records, offsets)
             else:
@@ -60,40 +66,96 @@ class ExampleRows:
         if bad and columns:
             rows = np.arange(len(batch))
             table = table.take(pa.array(rows, mask=np.isin(rows, list(bad))))
-        return Chunk(file, len(batch), table, dict(sorted(bad.items())))
+        return TableChunk(file, len(batch), table, dict(sorted(bad.items())))
 
 
-def _is_large(feature: Feature, values: Values) -> bool:
+def _is_large(feature: Feature, values: FeatureValues) -> bool:
     if values.kind != "bytes_list" or feature.dtype not in (None, "bytes"):
         return False
     return sum(map(len, values.flat)) > _EXTENT_BYTES * len(values.flat)
 
 
-def _locate(values: Values, records: Sequence[bytes], offsets: Sequence[int]) -> pa.Array:
-    """No parser says where a value lay. Any place in its record with the same bytes serves as well."""
+def _locate(values: FeatureValues, records: Sequence[bytes], offsets: Sequence[int]) -> pa.Array:
+    """Returns the values' extents.
+
+    No parser says where a value lay, but any equal bytes in its record serve as well.
+    """
     places, last_row, start = [], -1, 0
     for row, value in zip(values.rows().tolist(), values.flat, strict=True):
         at = records[row].index(value, start if row == last_row else 0)
         places.append(offsets[row] + HEADER_BYTES + at)
         last_row, start = row, at + len(value)
-    return extents(places, [len(value) for value in values.flat])
+    return extent_column(places, [len(value) for value in values.flat])
 
 
-def _leaf_type(feature: Feature, values: Values) -> pa.DataType:
+def _leaf_type(feature: Feature, values: FeatureValues) -> pa.DataType:
     if feature.dtype is None:
         return {None: pa.null(), "bytes_list": pa.binary()}.get(values.kind)
     return pa.type_for_alias({"bytes": "binary", "str": "string"}.get(feature.dtype, feature.dtype))
 
 
-def _nest(feature: Feature, values: Values, flat: pa.Array, refuse: Refuse) -> pa.Array:
+def _nest(feature: Feature, values: FeatureValues, flat: pa.Array, refuse: _Refuse) -> pa.Array:
     if feature.shape is not None:
-        return reshape(feature.shape, values, flat, refuse)
+        return _reshape(feature.shape, values, flat, refuse)
     if values.steps is None:
-        return lists(flat, values.counts, values.missing)
-    return lists(lists(flat, values.counts), values.steps, values.missing)
+        return list_column(flat, values.counts, values.missing)
+    return list_column(list_column(flat, values.counts), values.steps, values.missing)
 
 
 def _flags(feature: Feature) -> dict[bytes, bytes] | None:
     if feature.shape is None:
         return {SQUEEZE: b""}
     return {VARYING: b""} if None in feature.shape else None
+
+
+def _convert(feature: Feature, values: FeatureValues, refuse: _Refuse, where: str) -> FeatureValues:
+    """Converts the values to the feature's dtype, and refuses the rows whose values would change."""
+    if feature.dtype is None or values.kind is None:
+        return values
+    holds_bytes = feature.raw or feature.dtype in ("bytes", "str")
+    if holds_bytes != (values.kind == "bytes_list"):
+        hint = "" if holds_bytes else ", or add `raw: true` if the bytes are an array's"
+        raise PipelineError(f"{where} is {values.kind}, which cannot be {feature.dtype}. Change its dtype{hint}")
+    if feature.dtype == "bytes":
+        return values
+    if feature.raw:
+        return _raw_numbers(values, np.dtype(feature.dtype), refuse)
+    if feature.dtype == "str":
+        flat = np.array([value.decode(errors="replace") for value in values.flat], object)
+        changed = np.array([text.encode() != value for text, value in zip(flat, values.flat, strict=True)], bool)
+    else:
+        with np.errstate(all="ignore"):
+            flat = values.flat.astype(feature.dtype)
+        changed = np.isinf(flat) & ~np.isinf(values.flat) if flat.dtype.kind == "f" else flat != values.flat
+    for row, index in zip(values.rows()[changed].tolist(), np.flatnonzero(changed).tolist(), strict=True):
+        refuse(row, "is not UTF-8 text" if holds_bytes else f"holds {values.flat[index]}, which is no {feature.dtype}")
+    return replace(values, flat=flat)
+
+
+def _raw_numbers(values: FeatureValues, dtype: np.dtype[Any], refuse: _Refuse) -> FeatureValues:
+    counts, rests = np.divmod(np.fromiter(map(len, values.flat), np.int64), dtype.itemsize)
+    for row in values.rows()[rests != 0].tolist():
+        refuse(row, f"has bytes that are no whole number of {dtype}")
+    data = b"".join(value[:size] for value, size in zip(values.flat, (counts * dtype.itemsize).tolist(), strict=True))
+    flat = np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False)
+    return replace(values, flat=flat, counts=sum_runs(counts, values.counts))
+
+
+def _reshape(shape: Sequence[int | None], values: FeatureValues, flat: pa.Array, refuse: _Refuse) -> pa.Array:
+    """Nests `flat`, which stands for `values.flat`, into lists of `shape`, and refuses the rows that do not fit."""
+    inner = [size for size in shape[1:] if size is not None]
+    first, unit, totals = shape[0] if shape else 1, math.prod(inner), values.totals()
+    missing = values.missing if shape else totals == 0
+    fits: NDArray[np.bool_] = totals % unit == 0 if first is None else totals == first * unit
+    if values.steps is not None:
+        fits &= sum_runs(abs(values.counts - unit), values.steps) == 0
+    for row in np.flatnonzero(~fits & ~missing).tolist():
+        steps = "" if values.steps is None else f" in {values.steps[row]} steps"
+        refuse(row, f"has {totals[row]} values{steps}, which do not fit the shape {list(shape)}")
+    absent = missing | ~fits
+    if not shape:
+        return flat.take(pa.array(np.cumsum(totals) - 1, mask=absent))
+    column = flat.filter(pa.array(np.repeat(~absent, totals)))
+    for size in reversed(inner):
+        column = list_column(column, np.full(len(column) // size, size))
+    return list_column(column, np.where(absent, 0, totals // unit), absent)

@@ -1,4 +1,4 @@
-"""Splits a TFRecord file into records."""
+"""Splits a TFRecord file into records, and finds the next record after damage."""
 
 import struct
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.core.errors import BadSampleError, Reason
-from feedline_server.sources.records.compression import Content
-from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES
+from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, MAX_RECORD_SIZE
+from feedline_server.storage.compression import ShardContent
 from feedline_server.storage.tfrecord_frames import HEADER_BYTES, crc32c, masked
 
 Record: TypeAlias = tuple[int, bytes | BadSampleError]
-"""The offset of its header in the uncompressed file, and its data."""
+"""The offset of a record's header in the uncompressed file, and its data or its fault."""
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
@@ -36,7 +36,7 @@ def begins_with_header(data: bytes) -> bool:
 
 
 def find_header(data: bytes) -> int | None:
-    """Where the first length with a right checksum is."""
+    """Returns the offset of the first length that is followed by its right checksum, or None."""
     if len(data) < HEADER_BYTES:
         return None
     words: NDArray[np.uint32] = np.ndarray(len(data) - 3, "<u4", data, strides=1)
@@ -48,10 +48,10 @@ def find_header(data: bytes) -> int | None:
     return int(found[0]) if len(found) else None
 
 
-class Records:
-    """The records of one file. Each damaged stretch is one bad record, and reading goes on after it."""
+class RecordReader:
+    """Yields the records of one file. Each damaged stretch is one bad record, and reading goes on after it."""
 
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: ShardContent) -> None:
         self._content = content
         self._blocks = iter(content)
         self._buffer = b""
@@ -69,7 +69,7 @@ class Records:
                 if not found:
                     return
             elif size > MAX_RECORD_BYTES:
-                cause = f"the record has {size:,} bytes, and the limit is {MAX_RECORD_BYTES >> 20} MiB"
+                cause = f"the record has {size:,} bytes, and the limit is {MAX_RECORD_SIZE}"
                 yield offset, bad_record("too_large", offset, cause)
                 self._at += HEADER_BYTES + size + _CHECKSUM.size
             elif self._have(HEADER_BYTES + size + _CHECKSUM.size):
@@ -89,7 +89,7 @@ class Records:
             yield offset, bad_record("truncated", offset, "the file ends in the middle of a record")
 
     def _have(self, size: int) -> bool:
-        """Buffer the next `size` bytes, if there are so many."""
+        """Buffers the next `size` bytes, and returns whether the file has so many."""
         if self._at + size <= len(self._buffer):
             return True
         while self._at > len(self._buffer):

@@ -1,4 +1,4 @@
-"""What the sources of record shards share."""
+"""The base class of TFRecord and WebDataset, which expands braces in paths."""
 
 import dataclasses
 import itertools
@@ -9,8 +9,7 @@ from typing import ClassVar
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.base import Context
-from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.sources.base import Context, Reader
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place, place_of
 from feedline_server.storage.paths import exists
@@ -21,11 +20,14 @@ _MAX_PATHS = 1_000_000
 
 @definition
 class ShardSource(FileSource):
-    """`path` may also have braces, as in `shard-{000..146}.tar` or `{train,extra}/*`. Fields are sorted by name."""
+    """Serves shards of records, with the fields sorted by name.
+
+    `path` may also have braces, as in `shard-{000..146}.tar` or `{train,extra}/*`.
+    """
 
     sparse: ClassVar[bool] = True
 
-    def open(self, context: Context) -> TableReader:
+    def open(self, context: Context) -> Reader:
         paths = []
         for path in self.paths:
             is_plain = not _BRACES.search(str(path)) or exists(context.resolve(path))
@@ -36,7 +38,7 @@ class ShardSource(FileSource):
 
 
 def expand_braces(path: Place) -> list[Place]:
-    """Ranges and lists as a shell expands them, but not nested."""
+    """Expands ranges and lists as a shell does, except that braces cannot be nested."""
     choices: list[Sequence[int | str]] = []
     template = ""
     for number, part in enumerate(_BRACES.split(str(path))):

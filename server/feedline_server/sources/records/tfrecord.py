@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.Example` or `tf.SequenceExample` records."""
+"""The source for TFRecord files."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,15 +10,13 @@ import pydantic
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.base import Context
-from feedline_server.sources.records.compression import Compression, Content, compression_of, read_head
-from feedline_server.sources.records.declared import AnyFeature
-from feedline_server.sources.records.example_rows import ExampleRows
-from feedline_server.sources.records.framing import Record, Records, begins_with_header, find_header
+from feedline_server.sources.base import Context, Reader
+from feedline_server.sources.records.features import AnyFeature
+from feedline_server.sources.records.framing import Record, RecordReader, begins_with_header, find_header
 from feedline_server.sources.records.shards import ShardSource
-from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
-from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableScan
 from feedline_server.storage import Place
+from feedline_server.storage.compression import Compression, ShardContent, compression_of, read_head
 from feedline_server.storage.tfrecord_frames import HEADER_BYTES
 
 _BATCH_RECORDS = 4096
@@ -31,10 +29,12 @@ _SIDE_FILES = (".json", ".idx", ".index", ".tfindex", ".txt")
 
 @definition
 class TFRecord(ShardSource, name="tfrecord"):
-    """The records in TFRecord files, plain or compressed, with a field for each feature.
+    """Serves the `tf.Example` or `tf.SequenceExample` records in TFRecord files, with a field for each feature.
+
+    Files may be compressed. `path` may have braces, as in `train-{00..63}`.
 
     Attributes:
-        schema: The features to serve, and their dtypes and shapes. By default all are served, as they are stored.
+        schema: The features to serve, each with a `Feature` or its options. By default all are served as stored.
     """
 
     _: KW_ONLY
@@ -51,16 +51,18 @@ class TFRecord(ShardSource, name="tfrecord"):
             compression = _compression(path)
             if begins_with_header(read_head(path, compression, HEADER_BYTES)):
                 return True
-            return bool(_NUMBERED.search(path.name)) and _has_record(read_head(path, compression, _SEARCH_BYTES))
+            return bool(_NUMBERED.search(path.name)) and _has_record(path, compression)
         except OSError:
             return False
 
-    def open(self, context: Context) -> TableReader:
-        # Else a missing value would turn a declared integer into a float.
+    def open(self, context: Context) -> Reader:
+        # Declared types become `dtypes`, or a missing value would turn a declared integer into a float.
         declared = {name: feature.dtype for name, feature in (self.schema or {}).items() if feature.dtype}
         return ShardSource.open(replace(self, dtypes={**declared, **(self.dtypes or {})} or None), context)
 
-    def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
+    def parse(self, files: Sequence[DataFile], scan: TableScan) -> Chunks:
+        from feedline_server.sources.records.example_rows import ExampleRows
+
         rows = ExampleRows(self.schema)
         side_files, any_good, first_fault = 0, False, None
         for file in files:
@@ -71,7 +73,7 @@ class TFRecord(ShardSource, name="tfrecord"):
                 continue
             compression = _compression(file.path)
             with file.path.open("rb") as stream:
-                for batch in _batches(Records(Content(stream, compression, scan.advance))):
+                for batch in _batches(RecordReader(ShardContent(stream, compression, scan.advance))):
                     chunk = rows.chunk(file, batch, in_place=compression is None)
                     any_good |= len(chunk.bad) < chunk.rows
                     if chunk.bad and first_fault is None:
@@ -90,19 +92,19 @@ class TFRecord(ShardSource, name="tfrecord"):
                 scan.notes.append(f'"{key.name}" is both a context feature and a feature list; one is now "{name}"')
 
 
-def _has_record(head: bytes) -> bool:
-    return find_header(head) is not None
+def _has_record(path: Place, compression: Compression | None) -> bool:
+    return find_header(read_head(path, compression, _SEARCH_BYTES)) is not None
 
 
 def _compression(path: Place) -> Compression | None:
-    """A record's length can look like a gzip or zlib header, so its checksum is asked first."""
+    """Returns a file's compression. A record's length can look like a gzip or zlib header, so checksums come first."""
     head = read_head(path, None, HEADER_BYTES)
     if begins_with_header(head) or (compression := compression_of(head)) is None:
         return None
     if begins_with_header(read_head(path, compression, HEADER_BYTES)):
         return compression
     # The start is damaged either way. What follows it decides.
-    return None if _has_record(read_head(path, None, _SEARCH_BYTES)) else compression
+    return None if _has_record(path, None) else compression
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:

@@ -1,8 +1,8 @@
-"""WebDataset: tar shards in which the files that share a name, up to its first dot, are one sample."""
+"""The source for WebDataset's tar shards."""
 
 import pickle
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,17 +10,23 @@ from typing import ClassVar
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, Reason
-from feedline_server.host.progress import Advance
 from feedline_server.sources.listing import Ignored
-from feedline_server.sources.records.compression import Compression, Content, compression_of, read_head
-from feedline_server.sources.records.member_names import IMAGE_EXTENSIONS, MemberNames
-from feedline_server.sources.records.member_values import NUMBER_EXTENSIONS
 from feedline_server.sources.records.shards import ShardSource
-from feedline_server.sources.records.tar_members import BLOCK, Damage, is_header, list_members
-from feedline_server.sources.records.tar_rows import TarRows
-from feedline_server.sources.records.tar_samples import Sample, Shard, group
-from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
+from feedline_server.sources.records.tar_samples import (
+    BLOCK,
+    IMAGE_EXTENSIONS,
+    NUMBER_EXTENSIONS,
+    MemberNames,
+    TarDamage,
+    TarSample,
+    TarShard,
+    group_members,
+    is_header,
+    list_members,
+)
+from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableScan
 from feedline_server.storage import Place
+from feedline_server.storage.compression import Compression, ShardContent, compression_of, read_head
 
 _EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
 _MAX_SUFFIXES = 1000
@@ -28,10 +34,13 @@ _MAX_SUFFIXES = 1000
 
 @definition
 class WebDataset(ShardSource, name="webdataset"):
-    """The samples in tar shards, plain or compressed. Each has a `key`, and a field for each of its members.
+    """Serves tar shards in which the files that share a name, up to its first dot, are one sample.
+
+    A sample has a `key` and a field for each file's suffix. Its picture is called `image`, and its `.cls` file `label`.
+    Shards may be compressed. `path` may have braces, as in `shard-{000..146}.tar`.
 
     Attributes:
-        json_fields: Keys of each sample's `.json` member that become fields. `a.b` is `b` in the object `a`.
+        json_fields: Keys of each sample's `.json` file that become fields. `a.b` is `b` in the object `a`.
     """
 
     aliases: ClassVar[Mapping[str, str]] = {"cls": "label", **dict.fromkeys(IMAGE_EXTENSIONS, "image")}
@@ -41,13 +50,15 @@ class WebDataset(ShardSource, name="webdataset"):
 
     @classmethod
     def recognizes(cls, path: Place) -> bool:
-        # By name too, so that a shard with a damaged start is reported and not passed over.
+        # The name counts too, so that a shard with a damaged start is reported and not passed over.
         try:
             return path.name.lower().endswith(_EXTENSIONS) or is_header(read_head(path, _compression(path), BLOCK))
         except OSError:
             return False
 
-    def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
+    def parse(self, files: Sequence[DataFile], scan: TableScan) -> Chunks:
+        from feedline_server.sources.records.tar_rows import TarRows
+
         # Field names depend on all samples, so every shard is listed first. The lists wait on disk.
         layouts: Counter[frozenset[str]] = Counter()
         ignored, scattered, filled = Ignored(), False, set[str]()
@@ -81,6 +92,7 @@ class WebDataset(ShardSource, name="webdataset"):
             raise PipelineError(f'json_fields: no sample has "{min(rows.unseen_json_fields)}" in a .json member')
 
     def _required(self, names: MemberNames) -> list[str]:
+        """Returns the fields without which a sample is bad."""
         if taken := {"key", *names.extensions}.intersection(self.json_fields):
             raise PipelineError(f'json_fields: the samples have a field "{min(taken)}" already; leave it out')
         fields = [name for name in ("image", "label") if name in names.extensions or name in self.json_fields]
@@ -92,32 +104,33 @@ def _compression(path: Place) -> Compression | None:
     return None if is_header(head) else compression_of(head)
 
 
-def _list_shard(file: DataFile, copy: Path, ignored: Ignored, advance: Advance) -> Shard:
-    """Inflates the shard to `copy` if it is compressed. Counts as the first half of the work on it."""
+def _list_shard(file: DataFile, copy: Path, ignored: Ignored, advance: Callable[[int], None]) -> TarShard:
+    """Lists a shard's samples, and inflates it to `copy` if it is compressed. This is half of the shard's progress."""
     if (compression := _compression(file.path)) is None:
-        shard = group(file.name, list_members(file.path), ignored.kinds)
+        shard = group_members(file.name, list_members(file.path), ignored.kinds)
         _distrust(shard, file.size, "truncated", "the tar is cut short")
         advance(file.size // 2)
         return shard
     with file.path.open("rb") as packed, copy.open("wb") as tar:
-        content = Content(packed, compression, lambda count: advance(count // 2))
+        content = ShardContent(packed, compression, lambda count: advance(count // 2))
         tar.writelines(content)
         size = tar.tell()
-    shard = group(file.name, list_members(copy), ignored.kinds)
+    shard = group_members(file.name, list_members(copy), ignored.kinds)
     if fault := content.fault:
         # A tar has no checksum over its data. Once inflating has gone wrong, nothing says since when.
         if fault.reason == "corrupt" or (shard.damage and shard.damage.reason == "corrupt"):
             _distrust(shard, content.verified, "corrupt", f"the {compression} data is damaged")
         if not any(sample.damage for sample in shard.samples):
-            shard.samples.append(Sample("", size, damage=Damage(fault.reason, f"offset {size}: {fault.cause}")))
+            shard.samples.append(TarSample("", size, damage=TarDamage(fault.reason, f"offset {size}: {fault.cause}")))
     _distrust(shard, size, "truncated", "the tar is cut short")
     return shard
 
 
-def _distrust(shard: Shard, sound_bytes: int, reason: Reason, cause: str) -> None:
+def _distrust(shard: TarShard, sound_bytes: int, reason: Reason, cause: str) -> None:
+    """Marks the samples whose data reaches beyond `sound_bytes` as damaged."""
     for sample in shard.samples:
         if sample.end > sound_bytes:
-            sample.damage = sample.damage or Damage(reason, f"offset {sample.offset}: {cause}")
+            sample.damage = sample.damage or TarDamage(reason, f"offset {sample.offset}: {cause}")
 
 
 def _check_suffixes(file: DataFile, layouts: Counter[frozenset[str]]) -> None:

@@ -1,82 +1,88 @@
-"""What a format's parser takes and gives.
+"""The interface between the parser of a format and the index.
 
 A parser yields chunks of rows as Arrow tables, file after file. It need not know the final types, which come from all
 chunks together:
 
 - A column may be `null` in one chunk, `int64` in the next and `float64` in a third. Nulls are missing values.
 - Numbers, `bool`, `string`, `binary` and their large forms are allowed, alone or in lists. A `list` whose length never
-  varies gives a fixed shape; one whose length does gives a padded field with lengths.
+  varies gives a fixed shape. One whose length varies gives a padded field with lengths.
 - Structs become one field for each member, as `a.b`. Dictionaries, times and decimals are converted.
-- Bytes that had better stay in the source file are given as an `EXTENT`, which is read when its sample is.
+- Large bytes can stay in the source file as a `leaves.EXTENT`, which is read when its sample is.
 - A bad row keeps its place, with nulls.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import pyarrow as pa
+from pydantic import ByteSize
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.host.progress import Advance
-from feedline_server.storage import Place, State
+from feedline_server.storage import FileState, Place
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 MAX_RECORD_BYTES = 256 << 20
+MAX_RECORD_SIZE = ByteSize(MAX_RECORD_BYTES).human_readable(separator=" ")
 MAX_COLUMNS = 100_000
 MAX_NESTING = 32
-
-EXTENT = pa.struct([("feedline.offset", pa.int64()), ("feedline.size", pa.int64())])
-"""Stands for `binary`, in the chunk's own file. One column may be an extent in some chunks and `binary` in others."""
-
 # Flags in an Arrow field's metadata, with any value.
 IMAGE = b"feedline.image"
-"""The bytes are encoded images, which pipelines decode without being told."""
+"""Marks bytes as encoded images, which pipelines decode without being told."""
 SQUEEZE = b"feedline.squeeze"
-"""The format has no scalars: if the innermost lists never hold more than one value, that level is dropped, and an
-empty one is a missing value."""
+"""Marks a format without scalars. If the innermost lists never hold more than one value, that level is dropped, and an
+empty list is a missing value."""
 VARYING = b"feedline.varying"
-"""The outermost lists count as varying in length, even if all in this data have the same."""
+"""Marks the outermost lists as varying in length, even if they all have the same length in this data."""
+NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "D": 86_400 * 10**9}
+NOT_A_TIME = -(2**63)  # As in NumPy.
 
 
 @dataclass(frozen=True)
 class DataFile:
+    """One file of a source, as it was when it was listed."""
+
     path: Place
     name: str
-    """Relative to the source's root: for keys, messages and fingerprints."""
+    """The path from the source's root, which keys, messages and fingerprints use."""
     size: int
     modified: int = 0
-    """In nanoseconds; for an object, its version."""
+    """The modification time in nanoseconds, or an object's version."""
 
     @property
-    def state(self) -> State:
-        return State(self.size, self.modified)
+    def state(self) -> FileState:
+        return FileState(self.size, self.modified)
 
 
 @dataclass(frozen=True)
-class Chunk:
+class TableChunk:
+    """Consecutive rows of one file, as a parser yields them."""
+
     file: DataFile
     rows: int
-    table: pa.Table
-    """Has `rows` rows, unless it has no columns. Some tens of MB at most, so that indexing needs little memory."""
+    table: "pa.Table"
+    """The rows, unless they have no columns. A table takes some tens of MB at most, so indexing needs little memory."""
     bad: dict[int, BadSampleError] = field(default_factory=dict)
-    """By row within the chunk. The cause says where in the file, as `line 7: ...` or `offset 4096: ...`."""
+    """The bad rows, by their number in the chunk. A cause begins with the place, as `line 7:` or `offset 4096:`."""
 
 
 @dataclass
-class Scan:
-    """What a parser may use while it runs."""
+class TableScan:
+    """What a parser reports to, and may use, while it reads the files."""
 
-    advance: Advance
-    """Takes bytes of the source files, which should add up to their sizes."""
+    advance: Callable[[int], None]
+    """Reports progress in bytes of the source files, which should add up to their sizes."""
     scratch: Path
-    """An empty folder in the cache, removed afterwards."""
+    """An empty folder in the cache, which is removed afterwards."""
     notes: list[str] = field(default_factory=list)
-    """For the start-up summary. They are kept with the index."""
+    """Lines for the start-up summary, which are kept with the index."""
     companions: set[DataFile] = field(default_factory=set)
     """Files that only add fields to the rows of other files."""
     corrected: set[str] = field(default_factory=set)
-    """A fixed word for each rule that makes the samples differ from what version 1 of the index gave for the same
-    bytes. They go into the fingerprints, so that a state or a cache of the other samples does not fit."""
+    """A fixed word for each rule that makes the samples differ from what release 0.1.0 gave for the same bytes. The
+    words go into the fingerprints, so that a state or cache of those other samples does not fit."""
 
 
-Chunks = Iterator[Chunk]
+Chunks = Iterator[TableChunk]

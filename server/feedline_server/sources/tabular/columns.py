@@ -1,4 +1,4 @@
-"""Decides each field's type and shape from its profile and the user's settings."""
+"""Chooses each field's type, shape and fill value, from its profile and the user's settings."""
 
 import math
 from collections.abc import Sequence
@@ -12,65 +12,75 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import BYTES, STR
 from feedline_server.core.samples import Field
 from feedline_server.core.shortening import few
-from feedline_server.sources.tabular.casting import NANOSECONDS, NOT_A_TIME, misfits
-from feedline_server.sources.tabular.chunks import IMAGE, MAX_RECORD_BYTES, SQUEEZE, VARYING
-from feedline_server.sources.tabular.digits import Digits, changes_whole_numbers
+from feedline_server.sources.tabular.chunks import (
+    IMAGE,
+    MAX_RECORD_BYTES,
+    MAX_RECORD_SIZE,
+    NANOSECONDS,
+    NOT_A_TIME,
+    SQUEEZE,
+    VARYING,
+)
+from feedline_server.sources.tabular.digits import PrecisionCheck, changes_whole_numbers, misfits
 from feedline_server.sources.tabular.leaves import CONVERTED
-from feedline_server.sources.tabular.profile import Profile
-from feedline_server.sources.tabular.settings import Settings
+from feedline_server.sources.tabular.profile import FieldProfile
+from feedline_server.sources.tabular.settings import FieldSettings
 
 _FLOAT32, _FLOAT64, _INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
 
 
 @dataclass(frozen=True)
-class Axis:
-    """What becomes of the lists at one depth."""
+class ListAxis:
+    """The array axis that the lists at one depth become."""
 
     size: int
     varies: bool
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnPlan:
+    """How one field's values are converted and stored."""
+
     name: str
     field: Field
-    axes: tuple[Axis, ...]
-    """One more than the field has, if the innermost lists are squeezed."""
+    axes: tuple[ListAxis, ...]
+    """The axes of the lists. If the innermost lists are squeezed, there is one more than the field has."""
     fill: Any
-    """Stands for a missing value."""
+    """The value that replaces a missing one."""
     missing: int
+    """The number of missing values."""
     extents: bool
     time: tuple[str, str] | None
     chosen: bool
-    """Whether the type is from `dtypes:`."""
+    """Whether `dtypes:` has set the type."""
     wide: bool
-    """Whether float32, where the format would give that, or a finer unit of time cannot hold its values."""
+    """Whether the values need more than the usual type: float64 in place of float32, or a coarser unit of time."""
     fills_nan: bool
     """Whether a NaN that the files store is replaced."""
     corrected: set[str]
-    """As in `Scan`."""
+    """The rules that make the values differ from those of release 0.1.0, as in `TableScan.corrected`."""
 
     @property
     def largest_bytes(self) -> int:
         return math.prod(axis.size for axis in self.axes) * (self.field.dtype.itemsize or 8)
 
     def inner_lengths(self) -> dict[int, str]:
-        """The fields that hold the true lengths along padded axes, by axis."""
+        """Returns the names of the fields that hold the true lengths along padded axes, by axis."""
         padded = [number for number, axis in enumerate(self.axes) if number and axis.varies]
         return {axis: f"{self.name}_lengths" + (f"_{axis}" if axis != padded[0] else "") for axis in padded}
 
 
-def decide(profile: Profile, rows: int, settings: Settings) -> Column:
-    """`rows` counts the table's good rows, with this field or without."""
+def plan_column(profile: FieldProfile, rows: int, settings: FieldSettings) -> ColumnPlan:
+    """Plans one field. `rows` counts all the table's good rows, whether they have this field or not."""
     name = profile.name
-    axes = [Axis(level.longest, level.shortest != level.longest) for level in profile.levels]
+    axes = [ListAxis(level.longest, level.shortest != level.longest) for level in profile.levels]
     if VARYING in profile.flags and axes:
-        axes[0] = Axis(axes[0].size, varies=True)
+        axes[0] = ListAxis(axes[0].size, varies=True)
     nulls = profile.nulls.copy()
     nulls[0] += rows - profile.rows
     shape: list[int | None] = [axis.size for axis in axes]
     if SQUEEZE in profile.flags and axes and axes[-1].size <= 1:
-        axes[-1] = Axis(1, varies=False)
+        axes[-1] = ListAxis(1, varies=False)
         nulls[len(axes)] += profile.levels[-1].empty
         shape.pop()
     if axes and axes[0].varies:
@@ -111,7 +121,7 @@ def decide(profile: Profile, rows: int, settings: Settings) -> Column:
     rules = {"digits": gains_digits, "NaN": fills_nan, "extension": CONVERTED in profile.flags}
 
     field = Field(dtype, tuple(shape), "image" if IMAGE in profile.flags and dtype == BYTES and not shape else "data")
-    column = Column(
+    column = ColumnPlan(
         name,
         replace(field, missing=unsettled, whole=whole if dtype.kind == "f" else None),
         tuple(axes),
@@ -127,18 +137,18 @@ def decide(profile: Profile, rows: int, settings: Settings) -> Column:
     if column.largest_bytes > MAX_RECORD_BYTES:
         raise PipelineError(
             f'the field "{name}" has a shape of up to {tuple(axis.size for axis in axes)}, which takes '
-            f"{column.largest_bytes:,} bytes. The limit for a row is {MAX_RECORD_BYTES >> 20} MiB"
+            f"{column.largest_bytes:,} bytes. The limit for a row is {MAX_RECORD_SIZE}"
         )
     return column
 
 
-def _loses_digits(profile: Profile, fill: Any) -> bool:
-    (filled := Digits(profile.name)).add(np.array([fill]))
+def _loses_digits(profile: FieldProfile, fill: Any) -> bool:
+    (filled := PrecisionCheck(profile.name)).add(np.array([fill]))
     return bool(profile.digits.lost or filled.lost)
 
 
-def _time(profile: Profile, settings: Settings) -> tuple[str, str] | None:
-    """In the finest unit of any file, unless a time is too far away to be counted in that."""
+def _time(profile: FieldProfile, settings: FieldSettings) -> tuple[str, str] | None:
+    """Returns a time's meaning and unit. The unit is the finest of any file in which the farthest time fits int64."""
     if profile.time is None:
         return None
     meaning, finest = profile.time
@@ -148,8 +158,8 @@ def _time(profile: Profile, settings: Settings) -> tuple[str, str] | None:
     return meaning, settings.units.get(profile.name) or next(units, finest)
 
 
-def _common(profile: Profile, typed: bool) -> np.dtype[Any] | None:
-    """The type that holds the values of all chunks. None if there is no sign of one."""
+def _common(profile: FieldProfile, typed: bool) -> np.dtype[Any] | None:
+    """Returns the type that holds the values of all chunks, or None if no chunk shows a type."""
     dtypes = list(profile.dtypes) or ([] if profile.declared is None else [profile.declared])
     text = [dtype for dtype in dtypes if dtype in (STR, BYTES)]
     numbers = [dtype for dtype in dtypes if dtype not in text]
@@ -172,7 +182,8 @@ def _dtype_of_default(default: object) -> np.dtype[Any]:
     return _FLOAT32 if isinstance(default, float) else np.dtype(type(default))
 
 
-def _with_room_for(default: float | None, dtype: np.dtype[Any], profile: Profile, typed: bool) -> np.dtype[Any]:
+def _with_room_for(default: float | None, dtype: np.dtype[Any], profile: FieldProfile, typed: bool) -> np.dtype[Any]:
+    """Widens `dtype` if it cannot hold the fill value, which is NaN where there is no default."""
     value = _as_array(math.nan if default is None else default)
     if dtype.kind != "f":
         if not misfits(value, dtype).any():
@@ -201,8 +212,8 @@ def _as_array(default: float) -> np.ndarray[Any, Any]:
     return value
 
 
-def summarize(columns: Sequence[Column]) -> list[str]:
-    """Lines for the start-up summary."""
+def summarize(columns: Sequence[ColumnPlan]) -> list[str]:
+    """Returns the lines that the start-up summary has about the fields' types."""
     lacking = sorted((column for column in columns if column.missing), key=lambda column: -column.missing)
     topics = {
         "missing values": [f"{column.missing:,} in {column.name}" for column in lacking],

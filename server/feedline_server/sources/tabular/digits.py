@@ -1,6 +1,7 @@
-"""Whether float32 would lose digits that mean something: those of times, money and coordinates, not of measurements.
+"""Checks whether a type can hold numbers, and whether float32 would lose digits that mean something.
 
-The verdict rests on counts and extremes of all the values, so it does not depend on their order or on the chunks.
+The digits of times, money and coordinates mean something, and the last digits of measurements do not. The verdict rests
+on counts and extremes of all the values, so it depends neither on their order nor on the chunks.
 """
 
 import math
@@ -10,18 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.sources.tabular.casting import misfits
-
 _FLOAT32 = np.dtype(np.float32)
 _WHOLE = np.float64(2**24)  # Up to here float32 has every whole number.
 _TINY = float(np.finfo(np.float32).tiny)
 # A number with more places or more digits is a float that was dumped in full, and nobody chose its last ones.
 _MOST_PLACES, _MOST_DIGITS = 9, 12
 _POWERS = np.array([float(f"1e{power}") for power in range(-_MOST_PLACES, _MOST_DIGITS + 1)])
-_NOISE = 1e-15  # Relative. Arithmetic leaves this much, as in 0.30000000000000004.
+_NOISE = 1e-15  # Arithmetic leaves this relative error, as in 0.30000000000000004.
 _CROWDED = 2.0**-8  # Values that span less than this share of their size keep under 16 bits of their differences.
-_HALF = 0.500001  # Of a unit in the last place. A tie may be rounded either way.
-_SAFE_DIGITS = 6  # Any number with so few comes back from float32.
+_HALF = 0.500001  # Half a unit in the last place, and a little more, since a tie may be rounded either way.
+_SAFE_DIGITS = 6  # Any number with so few digits survives float32.
 _BLOCK = 1 << 16
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _DEGREES = {"lat", "latitude", "lon", "long", "lng", "longitude", "coords", "coordinates"}
@@ -33,7 +32,7 @@ def words_of(name: str) -> list[str]:
 
 
 def changes_whole_numbers(numbers: NDArray[Any], dtype: np.dtype[Any] = _FLOAT32) -> NDArray[np.bool_]:
-    """Which numbers overflow in a float type, or are whole and would change. Rounding 6.02e23 is expected."""
+    """Marks the numbers that overflow a float type, or are whole and would change. 6.02e23 may be rounded."""
     wrong = misfits(numbers, dtype)
     if numbers.dtype.kind == "f":
         with np.errstate(all="ignore"):
@@ -42,12 +41,14 @@ def changes_whole_numbers(numbers: NDArray[Any], dtype: np.dtype[Any] = _FLOAT32
     return wrong
 
 
-class Digits:
+class PrecisionCheck:
+    """Gathers one field's numbers, and tells whether they need float64."""
+
     def __init__(self, name: str) -> None:
-        """The field's name decides where the values alone could as well be measurements."""
+        """The field's name settles the cases in which the values alone could as well be measurements."""
         self._words = set(words_of(name))
         self.whole: float | None = None
-        """A number that `changes_whole_numbers`."""
+        """A whole number that float32 would change, if there is one."""
         self._out_of_range: float | None = None
         self._low, self._high = math.inf, -math.inf
         self._written = self._dumped = 0
@@ -61,7 +62,7 @@ class Digits:
 
     @property
     def lost(self) -> float | None:
-        """A number that shows why float32 will not do, if it will not."""
+        """A number that shows why float32 is not enough, or None if it is enough."""
         if example := self.whole or self._out_of_range:
             return example
         size = max(-self._low, self._high)
@@ -121,9 +122,29 @@ class Digits:
 
 
 def _ends_at(values: NDArray[np.float64], scale: NDArray[np.float64] | float) -> NDArray[np.bool_]:
+    """Marks the values that become whole when they are multiplied by `scale`."""
     scaled = values * scale
     return np.asarray(np.abs(np.rint(scaled) - scaled) <= _NOISE * np.abs(scaled))
 
 
 def _first(numbers: NDArray[Any], wanted: NDArray[np.bool_]) -> float | None:
     return numbers[wanted.argmax()].item() if wanted.any() else None
+
+
+def misfits(numbers: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.bool_]:
+    """Marks the numbers that `dtype` cannot hold."""
+    source = numbers.dtype
+    with np.errstate(all="ignore"):
+        cast = numbers.astype(dtype)
+        if source.kind == "f" and dtype.kind == "f":
+            wrong = np.isinf(cast) & np.isfinite(numbers)
+        else:
+            wrong = (cast.astype(source) != numbers) | ((cast < 0) != (numbers < 0))
+            # Out of range, a float's cast saturates on some processors, and so may seem to come back unchanged.
+            for floats, whole in (numbers, dtype), (cast, source):
+                if floats.dtype.kind == "f" and whole.kind in "iu":
+                    wrong |= np.isinf(floats) | (floats.astype(np.float64) >= float(np.iinfo(whole).max + 1))
+    return np.asarray(wrong)
+
+
+Digits = PrecisionCheck  # SHIM

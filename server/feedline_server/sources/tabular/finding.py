@@ -1,4 +1,4 @@
-"""From a source's `path` to its files, in order, with names that are the same wherever the data is mounted."""
+"""Finds the files of a source's `path`, in order, and gives them names that do not depend on where they are mounted."""
 
 import functools
 import os
@@ -11,7 +11,6 @@ from pathlib import Path
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.shortening import few
-from feedline_server.host.progress import Advance
 from feedline_server.sources.base import Context
 from feedline_server.sources.listing import Ignored, as_text, is_litter, walk
 from feedline_server.sources.splits import refuse_merged_splits
@@ -24,7 +23,7 @@ from feedline_server.storage.paths import encoded, exists, is_file, is_folder
 _JOB_LITTER = re.compile(rb"(\A|/)_(SUCCESS|temporary|(common_|spark_)?metadata|(started|committed)_\w+)(/|\Z)")
 _DIGITS = re.compile(rb"[0-9]+")
 _MAGIC = re.compile(r"[*?[]")
-_WORTH_LISTING = 16  # So many named objects in one folder.
+_WORTH_LISTING = 16  # With so many named objects in a folder, one listing is cheaper than a request for each.
 _HOW_TO_KEEP_APART = (
     'Give each split a pipeline, with a `path` such as "data/train*"; or, to serve them together, list one for each: '
     '`path: ["data/train*", "data/test*"]`'
@@ -34,14 +33,14 @@ _HOW_TO_KEEP_APART = (
 def find_files(
     paths: Sequence[Place], kind: str, recognizes: Callable[[Place], bool], context: Context
 ) -> tuple[list[DataFile], list[str]]:
-    """The files, and notes on what was passed over. One that is named or matched need not be recognized."""
+    """Returns the files, and notes on what was ignored. Only files that are found in folders must be recognized."""
     if not paths:
         raise PipelineError("path: the list is empty; name at least one file")
     if len({tuple(str(path).split("/")[:3]) if is_url(str(path)) else () for path in paths}) > 1:
         raise PipelineError("path: the files of one source must all be local, or all lie in one bucket")
     for folder, count in Counter(path.parent for path in paths if isinstance(path, ObjectPath)).items():
         if count >= _WORTH_LISTING:
-            folder.is_dir()  # Its listing is remembered, and answers for all of them.
+            folder.is_dir()  # This lists the folder, and the remembered listing answers for all its objects.
     ignored = Ignored()
     roots = []
     found: dict[str, Place] = {}
@@ -63,9 +62,12 @@ def find_files(
 
 
 def files_under(
-    path: Place, recognizes: Callable[[Place], bool], ignored: Ignored, advance: Advance = lambda count: None
+    path: Place,
+    recognizes: Callable[[Place], bool],
+    ignored: Ignored,
+    advance: Callable[[int], None] = lambda count: None,
 ) -> tuple[Place, dict[str, Place]]:
-    """The folder that names start from, and by name the files that a file, a folder or a pattern stands for."""
+    """Returns the folder that names start from, and the files that a file, folder or pattern stands for, by name."""
     root, matched = _expand(path, ignored)
     start, files = len(_normal(root).rstrip("/")) + 1, {}
     for match in matched:
@@ -80,7 +82,7 @@ def _normal(path: Place) -> str:
 
 
 def _expand(path: Place, ignored: Ignored) -> tuple[Place, list[Place]]:
-    """The folder that names start from, and the files and folders that `path` stands for."""
+    """Returns the folder that names start from, and the files and folders that `path` matches."""
     if exists(path):
         return path if is_folder(path) else path.parent, [path]
     root, pattern = split_pattern(path)

@@ -1,25 +1,36 @@
-"""Builds the index of some files in a folder of the cache."""
+"""Builds an index in two passes.
+
+The first surveys the parsed chunks, and the second writes them in their final types.
+"""
 
 import errno
 import hashlib
+import io
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
+from feedline_server.core.shortening import few
 from feedline_server.host.progress import Progress
-from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
-from feedline_server.sources.tabular.columns import summarize
+from feedline_server.sources.tabular.chunks import MAX_COLUMNS, Chunks, DataFile, TableChunk, TableScan
+from feedline_server.sources.tabular.columns import ColumnPlan, plan_column, summarize
 from feedline_server.sources.tabular.layout import PARTS
-from feedline_server.sources.tabular.settings import Settings
-from feedline_server.sources.tabular.survey import Survey
-from feedline_server.sources.tabular.writer import Writer
+from feedline_server.sources.tabular.leaves import flatten
+from feedline_server.sources.tabular.profile import FieldProfile
+from feedline_server.sources.tabular.reader import TableReader
+from feedline_server.sources.tabular.settings import FieldSettings
+from feedline_server.sources.tabular.writer import IndexWriter, RowRun
 from feedline_server.storage.paths import open_raw, state_of
 
 _BLOCK_BYTES = 4 << 20
@@ -28,16 +39,19 @@ _WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 def index_files(
     files: Sequence[DataFile],
-    parse: Callable[[Sequence[DataFile], Scan], Chunks],
-    settings: Settings,
+    parse: Callable[[Sequence[DataFile], TableScan], Chunks],
+    settings: FieldSettings,
     where: str,
     progress: Progress,
     folder: Path,
 ) -> dict[str, Any]:
-    """Write the index's parts, and give its layout, its notes, a digest of the files and how it has typed them."""
+    """Writes the parts of an index to `folder`.
+
+    Returns its layout and notes, and a digest of the files, as plain data.
+    """
     with ExitStack() as stack:
         parts = {name: stack.enter_context((folder / name).open("wb")) for name in PARTS}
-        survey = Survey(settings, stack.enter_context(tempfile.TemporaryFile(dir=folder)), parts)
+        survey = _TableSurvey(settings, stack.enter_context(tempfile.TemporaryFile(dir=folder)), parts)
         # Hashing runs beside the parser, so the two mostly share one read of the disk.
         hashing, stopped = stack.enter_context(ThreadPoolExecutor(1, "feedline-digest")), threading.Event()
         stack.callback(stopped.set)
@@ -47,23 +61,24 @@ def index_files(
                 tempfile.TemporaryDirectory(dir=folder) as scratch,
                 progress(f"Reading {where}", "bytes", sum(file.size for file in files)) as advance,
             ):
-                scan = Scan(advance, Path(scratch))
+                scan = TableScan(advance, Path(scratch))
                 for chunk in parse(files, scan):
                     survey.add(chunk)
                 content.result()
         except (PipelineError, OSError) as error:
-            _refuse_changed(files)  # The likelier cause, if one has.
+            _refuse_changed(files)  # A file that has changed is the likelier cause.
             if isinstance(error, OSError) and error.errno not in _WRITE_FAULTS:
                 raise PipelineError(f"{where}: cannot be read: {error}") from None
             raise
         _refuse_changed(files)
 
         columns = survey.columns(where)
-        writer = Writer(columns, parts)
+        writer = IndexWriter(columns, parts)
         if (needed := writer.row_bytes * survey.total) > (free := shutil.disk_usage(folder).free):
             raise OSError(errno.ENOSPC, f"it needs at least {needed:,} bytes, and {free:,} are free")
         with progress(f"Indexing {where}", "rows", survey.total) as advance:
-            layout = writer.write(survey, [file.name for file in files if file not in scan.companions], advance)
+            rows = {file.name: survey.rows[file.name] for file in files if file not in scan.companions}
+            layout = writer.write(survey.runs(), rows, advance)
     return {
         "layout": layout.to_plain(),
         "notes": [*scan.notes, *summarize(columns)],
@@ -74,10 +89,23 @@ def index_files(
     }
 
 
+def index_in_memory(name: str, chunks: Chunks, settings: FieldSettings) -> TableReader:
+    """Indexes chunks that come from no file. `name` stands for the file in keys and messages."""
+    parts = {part: io.BytesIO() for part in PARTS}
+    survey = _TableSurvey(settings, io.BytesIO(), parts)
+    for chunk in chunks:
+        survey.add(chunk)
+    columns = survey.columns(name)
+    layout = IndexWriter(columns, parts).write(survey.runs(), survey.rows, lambda count: None)
+    reader = TableReader(layout, {part: memoryview(data.getvalue()) for part, data in parts.items()})
+    reader.notes = summarize(columns)
+    return reader
+
+
 def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:
     digests = bytearray()
     for file in files:
-        hasher = hashlib.sha256()  # Twice as fast as BLAKE2 on processors that have instructions for it.
+        hasher = hashlib.sha256()  # SHA-256 is twice as fast as BLAKE2 where the processor supports it.
         try:
             with open_raw(file.path) as stream:
                 while not stopped.is_set() and (block := stream.read(_BLOCK_BYTES)):
@@ -91,7 +119,10 @@ def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:
 
 
 def _refuse_changed(files: Sequence[DataFile]) -> None:
-    """An object passes, since each read of it has checked its ETag."""
+    """Raises if a local file has changed during indexing.
+
+    Objects need no check, since each read compares their ETag.
+    """
     for file in files:
         try:
             state = state_of(file.path)
@@ -101,3 +132,87 @@ def _refuse_changed(files: Sequence[DataFile]) -> None:
             raise PipelineError(
                 f"{file.name}: the file changed while it was being indexed. Start again once it is fully written"
             ) from None
+
+
+class _TableSurvey:
+    """Profiles every field, lists the bad rows, and sets the chunks aside until their types are known."""
+
+    def __init__(self, settings: FieldSettings, spool: IO[bytes], parts: Mapping[str, IO[bytes]]) -> None:
+        self.rows: Counter[str] = Counter()
+        self.total = 0
+        self._settings, self._spool, self._parts = settings, spool, parts
+        self._profiles: dict[str, FieldProfile] = {}
+        self._spooled: list[tuple[str, int, int, int]] = []
+        self._first_columns: tuple[str, list[str]] | None = None
+        self._bad = 0
+        self._first_cause = ""
+        parts["cause_ends"].write(bytes(8))
+
+    def add(self, chunk: TableChunk) -> None:
+        if not chunk.rows:
+            return
+        file, table = chunk.file.name, chunk.table
+        good = np.ones(chunk.rows, bool)
+        if chunk.bad:
+            good[list(chunk.bad)] = False
+            self._list_bad(chunk)
+            table = table.filter(pa.array(good)) if table.num_columns else table
+        if not self._settings.sparse and good.any():
+            self._compare_columns(file, table.column_names)
+        self._check_width(table.num_columns, file)
+        for name, leaves in flatten(table, file).items():
+            if name not in self._profiles:
+                self._profiles[name] = FieldProfile(name)
+            self._profiles[name].add(leaves, table.num_rows, file, self._settings.typed)
+        self._check_width(len(self._profiles), file)
+
+        self._spool.write(np.packbits(good).data)
+        start = self._spool.tell()
+        with pa.ipc.new_stream(self._spool, table.schema) as stream:
+            stream.write_table(table)
+        self._spooled.append((file, self.rows[file], chunk.rows, self._spool.tell() - start))
+        self.rows[file] += chunk.rows
+        self.total += chunk.rows
+
+    def columns(self, where: str) -> list[ColumnPlan]:
+        if not self.total:
+            raise PipelineError(f"{where}: there are no rows here")
+        if not self._profiles:
+            cause = f"no row can be read; the first is {self._first_cause}" if self._bad else "the rows have no fields"
+            raise PipelineError(f"{where}: {cause}")
+        # A struct that is null throughout a chunk looks like a field of its own there.
+        structs = {name[:end] for name in self._profiles for end, letter in enumerate(name) if letter == "."}
+        profiles = {name: profile for name, profile in self._profiles.items() if profile.dtypes or name not in structs}
+        self._settings.check_names(profiles)
+        return [plan_column(profile, self.total - self._bad, self._settings) for profile in profiles.values()]
+
+    def runs(self) -> Iterator[RowRun]:
+        self._spool.seek(0)
+        for file, first_row, rows, size in self._spooled:
+            good = np.unpackbits(np.frombuffer(self._spool.read((rows + 7) // 8), np.uint8), count=rows).view(bool)
+            yield RowRun(file, first_row, good, pa.ipc.open_stream(self._spool.read(size)).read_all())
+
+    def _list_bad(self, chunk: TableChunk) -> None:
+        rows = sorted(chunk.bad)
+        causes = [f"{chunk.bad[row].reason} {chunk.bad[row].cause}".encode(errors="backslashreplace") for row in rows]
+        ends = self._parts["causes"].tell() + np.cumsum([len(cause) for cause in causes], dtype=np.int64)
+        self._parts["bad_ids"].write((self.total + np.array(rows, np.int64)).data)
+        self._parts["cause_ends"].write(ends.data)
+        self._parts["causes"].write(b"".join(causes))
+        self._first_cause = self._first_cause or f"in {chunk.file.name}: {chunk.bad[rows[0]].cause}"
+        self._bad += len(rows)
+
+    def _compare_columns(self, file: str, names: list[str]) -> None:
+        first, expected = self._first_columns = self._first_columns or (file, names)
+        if differing := set(names) ^ set(expected):
+            sides = [
+                (side, [f'"{n}"' for n in has if n in differing]) for side, has in [(first, expected), (file, names)]
+            ]
+            differences = "; ".join(f"only {side} has {few(own)}" for side, own in sides if own)
+            raise PipelineError(
+                f"{first} and {file} have different columns: {differences}. Narrow `path` to files that belong together"
+            )
+
+    def _check_width(self, fields: int, file: str) -> None:
+        if fields > MAX_COLUMNS:
+            raise PipelineError(f"{file}: there are {fields:,} fields, and the limit is {MAX_COLUMNS:,}")

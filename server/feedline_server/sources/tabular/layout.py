@@ -1,17 +1,22 @@
-"""Where each field lies in an index. Everything is stored row by row, so a shuffled row costs few page faults.
+"""The stored format of an index. Everything is stored row by row, so that a shuffled row costs few page faults.
 
-- `records` has one record for each row: its small numbers, and where its other fields begin in `cells`.
+- `records` has one record for each row, with its small numbers and where its other fields begin in `cells`.
 - `arrays` has the row's large arrays of a fixed shape. They lie apart so that a scan of labels need not page them in.
 - `cells` has one cell for each text and for each array whose length varies. `cell_ends` has their bounds, as in Arrow.
-- `bad_ids`, `causes` and `cause_ends` list the bad rows. Their records are zeros.
+- `bad_ids`, `causes` and `cause_ends` list the bad rows, whose records are zeros.
+
+An extent is an offset and a size that stand for bytes which stay in the source file. In a field that has extents, each
+cell is either `INLINE` followed by the bytes themselves, or an `EXTENT_CELL`.
 """
 
 import math
+import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline._protocol.schema import DTYPE_NAMES, DTYPES
 from feedline_server.core.samples import Field, Schema
@@ -21,12 +26,17 @@ LAYOUT_VERSION = 1
 BLOCKS = ("records", "arrays")
 PARTS = (*BLOCKS, "cells", "cell_ends", "bad_ids", "causes", "cause_ends")
 REFERENCE = Field(np.dtype(np.int64), (2,))
-"""In a record, for a field that lies in cells: the number of its first cell, and its length along the first axis."""
+"""What a record holds for a field in `cells`: the number of its first cell, and its length along the first axis."""
 _LARGE_BYTES = 512
+INLINE = b"\0"
+EXTENT_CELL = struct.Struct("<xqq")
+EXTENT_CELLS = np.dtype([("tag", "u1"), ("offset", "<i8"), ("size", "<i8")])
 
 
 @dataclass(frozen=True)
-class Slot:
+class FieldSlot:
+    """The place of one field within each row of `records` or `arrays`."""
+
     block: str
     offset: int
     stored: Field
@@ -35,22 +45,24 @@ class Slot:
     def end(self) -> int:
         return self.offset + fixed_bytes(self.stored)
 
-    def repeated(self, count: int) -> "Slot":
-        return Slot(self.block, self.offset, Field(self.stored.dtype, (count, *self.stored.shape)))
+    def repeated(self, count: int) -> "FieldSlot":
+        return FieldSlot(self.block, self.offset, Field(self.stored.dtype, (count, *self.stored.shape)))
 
     def view(self, rows: np.ndarray[Any, Any], start: int = 0) -> np.ndarray[Any, Any]:
-        """This slot of each row in a matrix of bytes, whose first column is byte `start` of the block's rows."""
+        """Returns this slot of each row in a matrix of bytes, whose first column is byte `start` of a row."""
         part = rows[:, self.offset - start : self.end - start]
         return part.view(self.stored.dtype).reshape(len(rows), *self.stored.shape)
 
 
 @dataclass(frozen=True)
-class Layout:
+class IndexLayout:
+    """The description of an index, which is saved beside its parts."""
+
     schema: Schema
     with_extents: list[str]
     extent_bytes: int
     rows: Mapping[str, int]
-    """By file name, in order."""
+    """The number of rows in each file, by name and in order."""
 
     def to_plain(self) -> dict[str, Any]:
         fields = [
@@ -60,7 +72,7 @@ class Layout:
         return {**vars(self), "schema": fields}
 
     @classmethod
-    def from_plain(cls, plain: Mapping[str, Any]) -> "Layout":
+    def from_plain(cls, plain: Mapping[str, Any]) -> "IndexLayout":
         return cls(**{**plain, "schema": {name: _field(*parts) for name, *parts in plain["schema"]}})
 
 
@@ -75,7 +87,7 @@ def in_cells(field: Field) -> bool:
 
 
 def fixed_size(field: Field) -> int:
-    """How many values a sample has; or, if its length varies, has for each unit of length."""
+    """Returns how many values a sample has or, if its length varies, has for each unit of length."""
     return math.prod(size for size in field.shape if size is not None)
 
 
@@ -83,13 +95,18 @@ def fixed_bytes(field: Field) -> int:
     return fixed_size(field) * field.dtype.itemsize
 
 
-def arrange(schema: Schema) -> tuple[dict[str, Slot], dict[str, int]]:
-    """Each field's slot, and the bytes in a row of each block. Wide types come first, which aligns all."""
+def arrange(schema: Schema) -> tuple[dict[str, FieldSlot], dict[str, int]]:
+    """Returns each field's slot, and the bytes in a row of each block. Wide types come first, which aligns them all."""
     stored = {name: REFERENCE if in_cells(field) else field for name, field in schema.items()}
     slots, widths, alignments = {}, dict.fromkeys(BLOCKS, 0), dict.fromkeys(BLOCKS, 1)
     for name, field in sorted(stored.items(), key=lambda item: -item[1].dtype.itemsize):
         block = "arrays" if fixed_bytes(field) > _LARGE_BYTES else "records"
-        slots[name] = Slot(block, widths[block], field)
+        slots[name] = FieldSlot(block, widths[block], field)
         widths[block] = slots[name].end
         alignments[block] = max(alignments[block], field.dtype.itemsize)
     return slots, {block: width + -width % alignments[block] for block, width in widths.items()}
+
+
+def sum_runs(values: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Sums consecutive runs of `values`, which have the given lengths."""
+    return np.asarray(np.diff(np.append(0, values.cumsum())[lengths.cumsum()], prepend=0))

@@ -1,4 +1,4 @@
-"""What all chunks together show about one field."""
+"""Gathers what all chunks together show about one field: its types, nesting, range and missing values."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,15 +11,14 @@ import pyarrow.compute as pc
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import BYTES, STR
-from feedline_server.sources.tabular.casting import NANOSECONDS
-from feedline_server.sources.tabular.chunks import EXTENT
-from feedline_server.sources.tabular.digits import Digits
-from feedline_server.sources.tabular.leaves import NULL, Leaves
+from feedline_server.sources.tabular.chunks import NANOSECONDS
+from feedline_server.sources.tabular.digits import PrecisionCheck
+from feedline_server.sources.tabular.leaves import EXTENT, NULL, Leaves
 
 
 @dataclass
-class Lengths:
-    """Of the lists at one depth."""
+class ListLengths:
+    """The extremes of the lengths of the lists at one depth, and the number of empty lists."""
 
     shortest: int
     longest: int
@@ -27,12 +26,14 @@ class Lengths:
 
 
 @dataclass
-class Profile:
+class FieldProfile:
+    """What the chunks so far have shown about one field."""
+
     name: str
     rows: int = 0
-    levels: list[Lengths] = field(default_factory=list)
+    levels: list[ListLengths] = field(default_factory=list)
     nulls: Counter[int] = field(default_factory=Counter)
-    """By how many lists they lie in."""
+    """The number of nulls at each depth of nesting."""
     dtypes: dict[np.dtype[Any], str] = field(default_factory=dict)
     """The types of the values, each with the first file that has it."""
     declared: np.dtype[Any] | None = None
@@ -46,15 +47,15 @@ class Profile:
     blanks: bool = False
     """Whether some text is empty, or spaces alone."""
     farthest: int = 0
-    """Of times, the greatest distance from 0, in nanoseconds."""
-    digits: Digits = field(init=False)
-    """Only gathered for formats that have no types."""
+    """The greatest distance of a time from 0, in nanoseconds."""
+    digits: PrecisionCheck = field(init=False)
+    """The precision that the numbers need. It is only gathered for formats that store no types."""
     _values_depth: tuple[int, str] | None = None
     _deepest_file: str = ""
     _meanings: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.digits = Digits(self.name)
+        self.digits = PrecisionCheck(self.name)
 
     def add(self, leaves: Leaves, rows: int, file: str, typed: bool) -> None:
         self.rows += rows
@@ -81,11 +82,11 @@ class Profile:
     def _add_levels(self, leaves: Leaves, file: str) -> None:
         for depth, (lists, length) in enumerate(leaves.levels):
             if isinstance(length, int):
-                seen = Lengths(length, length, 0 if length else lists)
+                seen = ListLengths(length, length, 0 if length else lists)
             else:
                 known = length[length != NULL]
                 self.nulls[depth] += lists - len(known)
-                seen = Lengths(int(known.min()), int(known.max()), int((known == 0).sum()))
+                seen = ListLengths(int(known.min()), int(known.max()), int((known == 0).sum()))
             if depth == len(self.levels):
                 self.levels.append(seen)
                 self._deepest_file = file

@@ -1,5 +1,7 @@
-"""Gathers any rows of an index at once, with no Python for each row unless it has bytes in a source file."""
+"""Reads any rows of an index at once. Python runs for each row only where its bytes lie in a source file."""
 
+import os
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -9,25 +11,32 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from feedline_server.core.errors import BadSampleError, Reason
+from feedline_server.core.errors import BadSampleError, Reason, StorageError
 from feedline_server.core.nesting import STR
 from feedline_server.core.samples import Column, Ids, Slice
 from feedline_server.sources.base import Reader
-from feedline_server.sources.tabular import extents
 from feedline_server.sources.tabular.chunks import DataFile
-from feedline_server.sources.tabular.layout import Layout, Slot, arrange, fixed_size, in_cells
-from feedline_server.storage import ObjectReader, Piece
+from feedline_server.sources.tabular.layout import (
+    EXTENT_CELL,
+    INLINE,
+    FieldSlot,
+    IndexLayout,
+    arrange,
+    fixed_size,
+    in_cells,
+)
+from feedline_server.storage import ObjectPath, ObjectReader, Piece
 from feedline_server.storage.watch import Watch
 
 _GAP_BYTES = 64  # Copying this much that nobody wants costs less than a second gather.
 
 
 class TableReader(Reader):
-    """Columns of numbers are strided views of rows that were gathered for their slice alone."""
+    """Serves the rows of an index. Columns of numbers are strided views of the rows that were gathered for a slice."""
 
     def __init__(
         self,
-        layout: Layout,
+        layout: IndexLayout,
         parts: Mapping[str, memoryview],
         sources: Sequence[DataFile] = (),
         objects: ObjectReader | None = None,
@@ -87,7 +96,7 @@ class TableReader(Reader):
         for name in names:
             cells, counts = self._text_cells(name, samples)
             pairs = zip(cells.to_pylist(), self._sources_of(np.repeat(ids, counts)), strict=True)
-            found += [extents.piece_of(cell, file) for cell, file in pairs if not cell.startswith(extents.INLINE)]
+            found += [_piece_of(cell, file) for cell, file in pairs if not cell.startswith(INLINE)]
         return found
 
     def _gather(self, samples: Slice, fields: Collection[str]) -> None:
@@ -103,14 +112,14 @@ class TableReader(Reader):
         return [self._sources[file] for file in self._files_of(ids).tolist()]
 
     def _text_cells(self, name: str, samples: Slice) -> tuple[pa.Array, NDArray[np.int64]]:
-        """The cells that a field's references stand for, and how many each row has."""
+        """Returns the cells that a field's references stand for, and how many cells each row has."""
         firsts, lengths = samples.fields[name].T
         counts = lengths * fixed_size(self.schema[name])
         picks = np.repeat(firsts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
         return self._cells.take(picks), counts
 
     def _follow(self, name: str, samples: Slice, watch: Watch) -> None:
-        """Replace a field's references by what they refer to. A bad row's has length 0."""
+        """Replaces a field's references by the values that they refer to. A bad row's reference has length 0."""
         field = self.schema[name]
         firsts, lengths = np.ascontiguousarray(samples.fields[name].T)
         if field.dtype.kind in "US":
@@ -136,7 +145,7 @@ class TableReader(Reader):
             return np.asarray((cells.view(pa.large_string()) if decoded else cells).to_numpy(zero_copy_only=False))
         values: Column = cells.to_numpy(zero_copy_only=False, writable=True)
         rows = np.repeat(np.arange(len(samples)), counts)
-        extents.resolve(values, self._sources_of(samples.ids[rows]), self._objects, watch)
+        _read_extents(values, self._sources_of(samples.ids[rows]), self._objects, watch)
         for index, row in enumerate(rows.tolist() if decoded else ()):
             try:
                 values[index] = values[index].decode()
@@ -151,14 +160,15 @@ def _cells(ends: memoryview, data: memoryview) -> pa.Array:
 
 
 @dataclass
-class _Span:
-    """Neighbouring bytes of a block's rows, which one gather fetches."""
+class _RowSpan:
+    """A range of bytes in each row of a block, which one gather fetches."""
 
     block: str
     start: int
     end: int
-    groups: list[tuple[Slot, list[str]]]
-    """Adjacent fields of one type, as one slot with a leading axis. Iterating over it gives views cheaply."""
+    groups: list[tuple[FieldSlot, list[str]]]
+    """Adjacent fields of one type, each group as one slot with a leading axis. Iterating over that gives views cheaply.
+    """
 
     def gather(self, block: NDArray[np.uint8], ids: Ids) -> NDArray[np.uint8]:
         width = self.end - self.start
@@ -169,8 +179,8 @@ class _Span:
         return pieces[ids].view(np.uint8).reshape(len(ids), width)
 
 
-def _spans(slots: Mapping[str, Slot], fields: frozenset[str]) -> list[_Span]:
-    groups: list[tuple[Slot, list[str]]] = []
+def _spans(slots: Mapping[str, FieldSlot], fields: frozenset[str]) -> list[_RowSpan]:
+    groups: list[tuple[FieldSlot, list[str]]] = []
     last = None
     for name in sorted(fields, key=lambda name: (slots[name].block, slots[name].offset, slots[name].end)):
         slot = slots[name]
@@ -178,13 +188,55 @@ def _spans(slots: Mapping[str, Slot], fields: frozenset[str]) -> list[_Span]:
             groups.append((slot, []))
         groups[-1][1].append(name)
         last = slot
-    spans: list[_Span] = []
+    spans: list[_RowSpan] = []
     for first, names in groups:
         slot = first.repeated(len(names))
         if not spans or spans[-1].block != slot.block or slot.offset - spans[-1].end > _GAP_BYTES:
-            spans.append(_Span(slot.block, slot.offset, slot.end, []))
+            spans.append(_RowSpan(slot.block, slot.offset, slot.end, []))
         span = spans[-1]
         span.groups.append((slot, names))
-        # Rounded up so that every gathered row is aligned. The block's rows are padded enough for that.
+        # The end is rounded up so that every gathered row is aligned. The block's rows are padded enough for that.
         span.end = slot.end + (span.start - slot.end) % span.groups[0][0].stored.dtype.itemsize
     return spans
+
+
+def _piece_of(cell: bytes, file: DataFile) -> Piece:
+    offset, size = EXTENT_CELL.unpack(cell)
+    return Piece(str(file.path), file.state, offset, size, file.name)
+
+
+def _read_extents(cells: NDArray[np.object_], files: Sequence[DataFile], objects: ObjectReader, watch: Watch) -> None:
+    """Replaces each cell of a field with extents by the bytes that it stands for."""
+    local: dict[DataFile, list[int]] = defaultdict(list)
+    remote: dict[int, Piece] = {}
+    for index, (cell, file) in enumerate(zip(cells, files, strict=True)):
+        if cell.startswith(INLINE):
+            cells[index] = cell[1:]
+        elif isinstance(file.path, ObjectPath):
+            remote[index] = _piece_of(cell, file)
+        else:
+            local[file].append(index)
+    for file, indices in local.items():
+        read = partial(_read_local, file, [EXTENT_CELL.unpack(cells[index]) for index in indices])
+        for index, data in zip(indices, watch(file.name, read), strict=True):
+            cells[index] = data
+    for index, data in zip(remote, objects.read(list(remote.values()), watch), strict=True):
+        cells[index] = data
+
+
+def _read_local(file: DataFile, extents: list[tuple[int, int]]) -> list[bytes]:
+    handle = os.open(str(file.path), os.O_RDONLY)
+    try:
+        found = []
+        for offset, size in extents:
+            data = os.pread(handle, size, offset)
+            while len(data) < size and (more := os.pread(handle, size - len(data), offset + len(data))):
+                data += more
+            found.append(data)
+        # The state is taken last, so that a change during the reads is seen too.
+        status = os.fstat(handle)
+    finally:
+        os.close(handle)
+    if (status.st_size, status.st_mtime_ns) != (file.size, file.modified):
+        raise StorageError(f"{file.name!r} has changed since the server indexed it; restart the server")
+    return found

@@ -1,4 +1,4 @@
-"""What the user and the format say about a table's fields."""
+"""The options that say how a table's fields are typed and filled."""
 
 import dataclasses
 import json
@@ -27,15 +27,18 @@ DtypeNames = Annotated[Mapping[str, str], AfterValidator(_known_dtypes)]
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """In `dtypes` and `defaults` a field's own name wins over patterns, and an earlier pattern over a later one."""
+class FieldSettings:
+    """What the user and the format say about the fields. `typed` and `sparse` are those of `FileSource`.
+
+    In `dtypes` and `defaults`, a field's own name wins over patterns, and an earlier pattern over a later one.
+    """
 
     dtypes: Mapping[str, str]
     defaults: Mapping[str, Any]
     typed: bool
     sparse: bool
     units: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """For some fields of times, the unit that another source has."""
+    """The units that some fields of times must have, to agree with another source."""
 
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
         if name in self.dtypes:
@@ -43,7 +46,10 @@ class Settings:
         return next((DTYPES[dtype] for pattern, dtype in self.dtypes.items() if _matches(name, pattern)), None)
 
     def default_of(self, name: str, text: bool | None) -> Any:
-        """Patterns pass over fields that their value does not suit. `text` is None if the field may be either."""
+        """Returns a field's default, passing over patterns whose value is of the wrong kind.
+
+        `text` says whether the field holds text, and is None if it may hold either text or numbers.
+        """
         for key in [name] if name in self.defaults else [key for key in self.defaults if _matches(name, key)]:
             value = self.defaults[key]
             value = value.item() if isinstance(value, np.generic) else value
@@ -71,7 +77,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def digest_of_options(source: Any, left_out: Collection[str]) -> str:
-    """Options at their defaults do not count, so that a new option changes no digest. The order of patterns does."""
+    """Digests a source's options. Those at their defaults do not count, so that adding an option changes no digest."""
     fields = [field for field in dataclasses.fields(source) if field.name not in left_out]
     given = {field.name: value for field in fields if (value := getattr(source, field.name)) != field.default}
     return digest(json.dumps(sorted(given.items()), default=repr).encode())

@@ -1,11 +1,11 @@
-"""The base of every format's source."""
+"""The base class of the sources whose files hold many samples each."""
 
 import contextlib
 import dataclasses
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,21 +17,34 @@ from feedline_server.cache.manifest import Entry
 from feedline_server.core.definition import Locations, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.core.nesting import STR
+from feedline_server.core.samples import Field
 from feedline_server.core.shortening import elided, few
-from feedline_server.sources.base import Context, Source
-from feedline_server.sources.tabular.agreement import Typing, disagreeing
-from feedline_server.sources.tabular.chunks import Chunks, DataFile, Scan
+from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.tabular.chunks import NANOSECONDS, Chunks, DataFile, TableScan
 from feedline_server.sources.tabular.finding import find_files
-from feedline_server.sources.tabular.indexing import index_files
-from feedline_server.sources.tabular.layout import LAYOUT_VERSION, Layout
-from feedline_server.sources.tabular.reader import TableReader
-from feedline_server.sources.tabular.settings import DtypeNames, Settings, digest_of_options
+from feedline_server.sources.tabular.layout import LAYOUT_VERSION, IndexLayout
+from feedline_server.sources.tabular.settings import DtypeNames, FieldSettings, digest_of_options
 from feedline_server.storage import ObjectPath, Place, place_of
 
 _NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}
 
 
-class _Index(NamedTuple):
+@dataclass(frozen=True)
+class _FieldType:
+    """The type that one source gives a field, before it is made to agree with other sources."""
+
+    field: Field
+    unit: str | None
+    typed: bool
+    """Whether the format stores types."""
+    chosen: bool
+    """Whether `dtypes:` sets the type."""
+    wide: bool
+    """Whether the values need more than the usual type, as in `ColumnPlan.wide`."""
+
+
+class _OpenIndex(NamedTuple):
     entry: Entry
     files: Sequence[DataFile]
     notes: Sequence[str]
@@ -39,11 +52,11 @@ class _Index(NamedTuple):
 
 @definition
 class FileSource(Source):
-    """Samples in files of one format. `path` is a file, a folder, a pattern, or a list of them.
+    """Serves the samples in files of one format. `path` is a file, a folder, a pattern, or a list of them.
 
     Attributes:
-        dtypes: The type of a field, by name or pattern, where the inferred one is not wanted.
-        defaults: What stands for a missing value, by field name or pattern.
+        dtypes: Types to use in place of the inferred ones, by field name or pattern.
+        defaults: Values that replace missing ones, by field name or pattern.
     """
 
     parser_version: ClassVar[int] = 1
@@ -54,7 +67,7 @@ class FileSource(Source):
     """Whether a record may lack fields that others have. If not, files with different columns are an error."""
 
     aliases: ClassVar[Mapping[str, str]] = {}
-    """What users may call a field, unless another field has that name."""
+    """Other names that users may give a field, unless another field has that name."""
 
     path: Locations
     _: KW_ONLY
@@ -64,11 +77,11 @@ class FileSource(Source):
     @classmethod
     @abstractmethod
     def recognizes(cls, path: Place) -> bool:
-        """Whether a file found in a folder is of this format. Quick, and never raises."""
+        """Returns whether a file in a folder is of this format. It must be quick, and never raise."""
 
     @abstractmethod
-    def parse(self, files: Sequence[DataFile], scan: Scan) -> Chunks:
-        """Read all files in order. Raises a PipelineError that names the file and the cause if that cannot be done."""
+    def parse(self, files: Sequence[DataFile], scan: TableScan) -> Chunks:
+        """Yields the rows of all files in order, or raises a PipelineError that names the file and the cause."""
 
     @property
     def paths(self) -> list[Place]:
@@ -78,7 +91,9 @@ class FileSource(Source):
     def dtype_of(self, name: str) -> np.dtype[Any] | None:
         return self._settings.dtype_of(name)
 
-    def open(self, context: Context) -> TableReader:
+    def open(self, context: Context) -> Reader:
+        from feedline_server.sources.tabular.reader import TableReader
+
         index = own = self._index(context)
         agreed = {name.removeprefix(self.prefix): typing for name, typing in self._agreed(own, context).items()}
         units = {name: typing.unit for name, typing in agreed.items() if typing.unit}
@@ -86,7 +101,9 @@ class FileSource(Source):
         if agreed:
             index = dataclasses.replace(self, dtypes={**dtypes, **(self.dtypes or {})})._index(context, units)
         contents, files = index.entry.contents, index.files
-        reader = TableReader(Layout.from_plain(contents["layout"]), index.entry.files, files, context.object_reader())
+        reader = TableReader(
+            IndexLayout.from_plain(contents["layout"]), index.entry.files, files, context.object_reader()
+        )
         for name in dtypes:
             reader.schema[name] = dataclasses.replace(reader.schema[name], whole=agreed[name].field.whole)
         reader.notes = [*index.notes, *contents["notes"]]
@@ -100,7 +117,10 @@ class FileSource(Source):
         reader.root = files[0].path.parents[files[0].name.count("/")]
         return reader
 
-    def _index(self, context: Context, units: Mapping[str, str] | None = None) -> _Index:
+    def _index(self, context: Context, units: Mapping[str, str] | None = None) -> _OpenIndex:
+        """Finds the files and opens their index, which is built if the cache has no current one."""
+        from feedline_server.sources.tabular.indexing import index_files
+
         paths = self.paths
         where = elided([*map(str, paths)], 3)
         kind = next((name for name, cls in Source.types.items() if cls is type(self)), type(self).__name__)
@@ -123,25 +143,25 @@ class FileSource(Source):
             entry = entry_for("typed anew")
         if entry.built_because:
             context.note_built(f"the index of {where}", entry.built_because)
-        return _Index(entry, files, notes)
+        return _OpenIndex(entry, files, notes)
 
     def _is_outdated(self, contents: Mapping[str, Any]) -> bool:
-        """An index that does not say how it has typed the values serves only where no rule has had a choice."""
+        """Returns whether an index of release 0.1.0, which lacks "corrected", may have typed a value otherwise."""
         chose = any(note.startswith(("missing values", "times")) for note in contents["notes"])
         return "corrected" not in contents and (chose or not self.typed or bool(self.defaults))
 
-    def _typings(self, index: _Index) -> dict[str, Typing]:
+    def _typings(self, index: _OpenIndex) -> dict[str, _FieldType]:
         contents = index.entry.contents
         units, wide = contents.get("units", {}), set(contents.get("wide", ()))
         return {
-            self.prefix + name: Typing(
+            self.prefix + name: _FieldType(
                 field, units.get(name), self.typed, self.dtype_of(name) is not None, name in wide
             )
-            for name, field in Layout.from_plain(contents["layout"]).schema.items()
+            for name, field in IndexLayout.from_plain(contents["layout"]).schema.items()
         }
 
-    def _agreed(self, index: _Index, context: Context) -> dict[str, Typing]:
-        """The fields that need another type to be as in the pipelines that feed the same model."""
+    def _agreed(self, index: _OpenIndex, context: Context) -> dict[str, _FieldType]:
+        """Returns the fields that need another type to agree between training and held-out pipelines."""
         training = next((pair[0] for pair in context.held_out if any(map(self._is_in, pair))), None)
         if training is None:
             return {}
@@ -151,17 +171,20 @@ class FileSource(Source):
         held_out = [other for source, other in context.held_out if source == training]
         theirs = self._other_tables([training], context)
         others = [*theirs, *self._other_tables(held_out, context)]
-        agreed = disagreeing(own, [own] if is_training else theirs, others)
+        agreed = _types_to_change(own, [own] if is_training else theirs, others)
         # Labels that are text or whole numbers agree by their classes, for which a number may stand.
         by_class = {name for name, typing in agreed.items() if typing.field.is_text or typing.field.whole}
         return {name: typing for name, typing in agreed.items() if name not in by_class & {*context.label_names}}
 
     def _is_in(self, source: Source) -> bool:
-        """Whatever the classes are, which a held-out source may have been given."""
+        """Returns whether this source is part of `source`.
+
+        Classes are ignored, as held-out sources are given theirs.
+        """
         alike = (part for part in source.parts() if type(part) is type(self))
         return any(dataclasses.replace(p, classes=self.classes, classes_from=self.classes_from) == self for p in alike)
 
-    def _other_tables(self, sources: Sequence[Source], context: Context) -> list[dict[str, Typing]]:
+    def _other_tables(self, sources: Sequence[Source], context: Context) -> list[dict[str, _FieldType]]:
         tables = []
         for part in (part for source in sources for part in source.parts()):
             if isinstance(part, FileSource) and not self._is_in(part):
@@ -170,5 +193,44 @@ class FileSource(Source):
         return tables
 
     @cached_property
-    def _settings(self) -> Settings:
-        return Settings(self.dtypes or {}, self.defaults or {}, self.typed, self.sparse)
+    def _settings(self) -> FieldSettings:
+        return FieldSettings(self.dtypes or {}, self.defaults or {}, self.typed, self.sparse)
+
+
+def _agreed_type(own: _FieldType, training: _FieldType, everyone: Sequence[_FieldType]) -> _FieldType:
+    """Returns the type that a field must have in one source.
+
+    Held-out files take the training files' type where that changes none of their values. The training files change only
+    to make room for values that their own float type or unit of time could not hold.
+    """
+    if own.unit or training.unit:
+        units = [training.unit, *(other.unit for other in everyone if other.wide)]
+        unit = max(filter(None, units), key=NANOSECONDS.__getitem__, default=None)
+        return replace(own, unit=unit) if own.unit and training.unit else own
+    dtype, ours = training.field.dtype, own.field
+    if dtype == np.float32 and not (training.typed or training.chosen) and any(other.wide for other in everyone):
+        dtype = np.dtype(np.float64)
+    if own.chosen or ours.is_text or (own.wide and dtype == np.float32):
+        return own
+    if dtype == STR and not own.typed:
+        return replace(own, field=Field(dtype))
+    widens = ours.dtype.kind != "f" or (not own.typed and ours.dtype == np.float32 and dtype == np.float64)
+    if dtype.kind == "f" and dtype.itemsize > 2 and widens and (not training.typed or training.field.whole):
+        whole = training.field.whole and (ours.whole if ours.dtype.kind == "f" else ours.dtype)
+        return replace(own, field=Field(dtype, whole=whole))
+    return own
+
+
+def _types_to_change(
+    own: Mapping[str, _FieldType],
+    training: Sequence[Mapping[str, _FieldType]],
+    others: Sequence[Mapping[str, _FieldType]],
+) -> dict[str, _FieldType]:
+    """Returns the fields of `own` that must change, with their new types. `training` has the training tables."""
+    changes = {}
+    for name, typing in own.items():
+        if lead := next((table[name] for table in training if name in table), None):
+            agreed = _agreed_type(typing, lead, [table[name] for table in (own, *others) if name in table])
+            if agreed != typing:
+                changes[name] = agreed
+    return changes

@@ -1,7 +1,8 @@
-"""The second pass: turns the surveyed chunks into the parts of an index."""
+"""Writes surveyed rows into the parts of an index: casts each field, fills what is missing and pads what is short."""
 
-from collections.abc import Mapping, Sequence
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,30 +11,81 @@ from numpy.typing import NDArray
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Schema
-from feedline_server.host.progress import Advance
-from feedline_server.sources.tabular import extents
-from feedline_server.sources.tabular.casting import CastError
-from feedline_server.sources.tabular.chunks import EXTENT, MAX_RECORD_BYTES
-from feedline_server.sources.tabular.columns import Column
-from feedline_server.sources.tabular.layout import Layout, arrange, fixed_bytes, fixed_size, in_cells
-from feedline_server.sources.tabular.leaves import Leaves, flatten
-from feedline_server.sources.tabular.shaping import Shaped, shape
-from feedline_server.sources.tabular.survey import Run, Survey
+from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, MAX_RECORD_SIZE
+from feedline_server.sources.tabular.columns import ColumnPlan
+from feedline_server.sources.tabular.layout import (
+    EXTENT_CELLS,
+    INLINE,
+    IndexLayout,
+    arrange,
+    fixed_bytes,
+    fixed_size,
+    in_cells,
+    sum_runs,
+)
+from feedline_server.sources.tabular.leaves import (
+    EXTENT,
+    NULL,
+    CastError,
+    Leaves,
+    ListLevel,
+    as_bytes,
+    as_numbers,
+    flatten,
+)
 
 _RUN_BYTES = 32 << 20
+# The padding and the fill value are appended to the values, so these numbers index them from the end.
+_PADDING, _MISSING = -2, -1
 
 
-class Writer:
-    def __init__(self, columns: Sequence[Column], parts: Mapping[str, IO[bytes]]) -> None:
+@dataclass(frozen=True)
+class RowRun:
+    """Consecutive rows of one file, of which `good` marks those that are not bad samples."""
+
+    file: str
+    first_row: int
+    good: NDArray[np.bool_]
+    table: pa.Table
+    """The good rows alone."""
+
+    def key(self, good_row: int) -> str:
+        return f"{self.file}:{self.first_row + np.flatnonzero(self.good)[good_row]}"
+
+    def split(self, rows: int) -> Iterator["RowRun"]:
+        taken = 0
+        for start in range(0, len(self.good), rows):
+            good = self.good[start : start + rows]
+            count = int(good.sum())
+            yield RowRun(self.file, self.first_row + start, good, self.table.slice(taken, count))
+            taken += count
+
+
+@dataclass(frozen=True)
+class _ShapedField:
+    """One field of a run, in its final type and shape."""
+
+    values: NDArray[Any] | pa.Array
+    """The values, flat, and padded along all axes but the first. Text is `large_binary`."""
+    lengths: NDArray[np.int64] | None
+    """The lengths along the first axis, if they vary."""
+
+
+class IndexWriter:
+    """Writes the `records`, `arrays` and `cells` of an index."""
+
+    def __init__(self, columns: Sequence[ColumnPlan], parts: Mapping[str, IO[bytes]]) -> None:
         self._columns, self._parts = columns, parts
         self._schema = _schema(columns)
         self._slots, self._widths = arrange(self._schema)
         self._cells = self._extent_bytes = 0
         self.row_bytes = sum(self._widths.values())
-        """The least that a row takes in the index."""
+        """The fewest bytes that a row takes in the index."""
         parts["cell_ends"].write(bytes(8))
 
-    def write(self, survey: Survey, files: Sequence[str], advance: Advance) -> Layout:
+    def write(
+        self, runs: Iterable[RowRun], rows_by_file: Mapping[str, int], advance: Callable[[int], None]
+    ) -> IndexLayout:
         # Filling and padding can make rows far larger than they were in their chunk.
         growing = [
             column
@@ -42,27 +94,27 @@ class Writer:
             and (column.inner_lengths() or (column.missing and None not in column.field.shape))
         ]
         rows = _RUN_BYTES // (1 + self.row_bytes + sum(column.largest_bytes for column in growing))
-        for chunk in survey.runs():
+        for chunk in runs:
             for run in chunk.split(max(1, rows)):
                 self._write_run(run)
                 advance(len(run.good))
         with_extents = [column.name for column in self._columns if column.extents]
-        return Layout(self._schema, with_extents, self._extent_bytes, {file: survey.rows[file] for file in files})
+        return IndexLayout(self._schema, with_extents, self._extent_bytes, rows_by_file)
 
-    def _write_run(self, run: Run) -> None:
+    def _write_run(self, run: RowRun) -> None:
         rows = int(run.good.sum())
         sizes = np.full(rows, self.row_bytes, np.int64)
         self._check_sizes(run, sizes)
         blocks = {block: np.zeros((rows, width), np.uint8) for block, width in self._widths.items()}
         found, absent = flatten(run.table, run.file), Leaves((), pa.nulls(rows))
-        varying: dict[str, Shaped] = {}
+        varying: dict[str, _ShapedField] = {}
         for column in self._columns if rows else ():
             leaves = found.get(column.name, absent)
             if column.extents and leaves.values.type == EXTENT:
-                outside = extents.sizes_by_row(leaves)
+                outside = _extent_bytes_by_row(leaves)
                 sizes += outside
                 self._extent_bytes += int(outside.sum())
-            for name, shaped in _shape(column, leaves, run).items():
+            for name, shaped in _shape_or_refuse(column, leaves, run).items():
                 if in_cells(self._schema[name]):
                     varying[name] = shaped
                 else:
@@ -77,8 +129,8 @@ class Writer:
                 block[run.good] = good
             self._parts[name].write(block.reshape(-1).data)
 
-    def _write_cells(self, fields: Mapping[str, Shaped], records: NDArray[np.uint8]) -> NDArray[np.int64]:
-        """Interleave the fields' cells row by row, and refer to them in `records`. Gives each row's bytes."""
+    def _write_cells(self, fields: Mapping[str, _ShapedField], records: NDArray[np.uint8]) -> NDArray[np.int64]:
+        """Interleaves the fields' cells row by row and refers to them in `records`. Returns each row's bytes."""
         arrays, counts = zip(
             *(_cells(self._schema[n], shaped, len(records)) for n, shaped in fields.items()), strict=True
         )
@@ -96,17 +148,17 @@ class Writer:
         if total := int(sizes.sum()):
             self._parts["cells"].write(cells.buffers()[2][:total])
         self._cells += len(cells)
-        return extents.sum_runs(sizes, by_field.sum(axis=0))
+        return sum_runs(sizes, by_field.sum(axis=0))
 
-    def _check_sizes(self, run: Run, sizes: NDArray[np.int64]) -> None:
+    def _check_sizes(self, run: RowRun, sizes: NDArray[np.int64]) -> None:
         if sizes.max(initial=0) > MAX_RECORD_BYTES:
             raise PipelineError(
                 f"{run.key(int(sizes.argmax()))}: the row takes {sizes.max():,} bytes, and the limit is "
-                f"{MAX_RECORD_BYTES >> 20} MiB. Divide it into several rows"
+                f"{MAX_RECORD_SIZE}. Divide it into several rows"
             )
 
 
-def _schema(columns: Sequence[Column]) -> Schema:
+def _schema(columns: Sequence[ColumnPlan]) -> Schema:
     schema: Schema = {}
     taken = {column.name for column in columns}
     for column in columns:
@@ -120,9 +172,9 @@ def _schema(columns: Sequence[Column]) -> Schema:
     return schema
 
 
-def _shape(column: Column, leaves: Leaves, run: Run) -> dict[str, Shaped]:
+def _shape_or_refuse(column: ColumnPlan, leaves: Leaves, run: RowRun) -> dict[str, _ShapedField]:
     try:
-        return shape(column, leaves)
+        return _shape(column, leaves)
     except CastError as error:
         advice = ""
         if str(error).endswith("exactly"):
@@ -132,8 +184,8 @@ def _shape(column: Column, leaves: Leaves, run: Run) -> dict[str, Shaped]:
         raise PipelineError(f'{run.key(leaves.row_of(error.index))}: "{column.name}" {error}{advice}') from None
 
 
-def _cells(field: Field, shaped: Shaped, rows: int) -> tuple[pa.Array, NDArray[np.int64]]:
-    """A field's cells, and how many each row has."""
+def _cells(field: Field, shaped: _ShapedField, rows: int) -> tuple[pa.Array, NDArray[np.int64]]:
+    """Returns a field's cells, and how many of them each row has."""
     ones = np.ones(rows, np.int64)
     lengths = ones if shaped.lengths is None else shaped.lengths
     if field.dtype.kind in "US":
@@ -141,3 +193,64 @@ def _cells(field: Field, shaped: Shaped, rows: int) -> tuple[pa.Array, NDArray[n
     ends = np.append(0, lengths.cumsum() * fixed_bytes(field))
     buffers = [None, pa.py_buffer(ends), pa.py_buffer(shaped.values.view(np.uint8))]
     return pa.Array.from_buffers(pa.large_binary(), rows, buffers), ones
+
+
+def _shape(column: ColumnPlan, leaves: Leaves) -> dict[str, _ShapedField]:
+    """Returns a column's own field, and any fields that hold its inner lengths."""
+    while len(leaves.levels) < len(column.axes):
+        leaves = Leaves((*leaves.levels, ListLevel(len(leaves.values), NULL)), pa.nulls(0))
+    picks, outer, inner = _picks(column, leaves.levels)
+    dtype = column.field.dtype
+    if dtype.kind in "US":
+        text = _tagged_cells(leaves, dtype) if column.extents else as_bytes(leaves, dtype)
+        fillers = pa.array([INLINE * column.extents + fill for fill in (b"", column.fill)], pa.large_binary())
+        values = text.fill_null(fillers[_MISSING]) if text.null_count else text
+        if picks is not None:
+            values = pa.concat_arrays([values, fillers]).take(picks % (len(values) + len(fillers)))
+    else:
+        if column.fills_nan and pa.types.is_floating(leaves.values.type):
+            numbers = leaves.values.to_numpy(zero_copy_only=False)
+            leaves = replace(leaves, values=pa.array(numbers, mask=np.isnan(numbers)))
+        values = as_numbers(leaves, dtype, column.fill, column.time and column.time[1])
+        if picks is not None:
+            values = np.concatenate([values, np.array([0, column.fill], dtype)])[picks]
+    fields = {column.name: values} | {name: inner[axis] for axis, name in column.inner_lengths().items()}
+    return {name: _ShapedField(values, outer) for name, values in fields.items()}
+
+
+def _picks(
+    column: ColumnPlan, levels: tuple[ListLevel, ...]
+) -> tuple[NDArray[np.int64] | None, NDArray[np.int64] | None, dict[int, NDArray[np.int64]]]:
+    """Returns the value for each place (None if all lie in place), the outer lengths, and the inner ones by axis."""
+    picks, outer, inner = None, None, {}
+    for number, (axis, level) in enumerate(zip(column.axes, levels, strict=True)):
+        if number == 0 and axis.varies:
+            outer = np.maximum(level.lengths(), 0)
+        elif picks is not None or axis.varies or np.any(level.length != axis.size):
+            lists = np.arange(level.lists) if picks is None else picks
+            lengths = np.append(np.maximum(level.lengths(), 0), [0, 0])
+            starts = lengths.cumsum() - lengths
+            inner[number] = lengths[lists]
+            steps = np.arange(axis.size)
+            fillers = np.where(lists < 0, lists, _PADDING if axis.varies else _MISSING)
+            picks = np.where(steps < inner[number][:, None], starts[lists, None] + steps, fillers[:, None]).ravel()
+    return picks, outer, inner
+
+
+def _tagged_cells(leaves: Leaves, dtype: np.dtype[Any]) -> pa.Array:
+    """Returns the cells of a field that has extents, whether in this chunk or in another. Nulls stay null."""
+    values, binary = leaves.values, pa.large_binary()
+    if values.type != EXTENT:
+        return pc.binary_join_element_wise(pa.scalar(INLINE, binary), as_bytes(leaves, dtype), pa.scalar(b"", binary))
+    cells = np.ones(len(values), EXTENT_CELLS)
+    cells["offset"], cells["size"] = (member.fill_null(0).to_numpy() for member in values.flatten())
+    packed = pa.Array.from_buffers(pa.binary(EXTENT_CELLS.itemsize), len(cells), [None, pa.py_buffer(cells.tobytes())])
+    return pc.if_else(values.is_valid(), packed.cast(binary), pa.scalar(None, binary))
+
+
+def _extent_bytes_by_row(leaves: Leaves) -> NDArray[np.int64]:
+    """Returns how many bytes each row's extents stand for."""
+    sizes: NDArray[np.int64] = leaves.values.flatten()[1].fill_null(0).to_numpy()
+    for level in reversed(leaves.levels):
+        sizes = sum_runs(sizes, np.maximum(level.lengths(), 0))
+    return sizes

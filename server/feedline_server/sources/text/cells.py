@@ -1,6 +1,6 @@
-"""The cells of a CSV file, as text."""
+"""Reads the cells of a CSV file as columns of text, and sets comments, blank rows and bad rows apart."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,23 +9,25 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.host.progress import Advance
-from feedline_server.sources.text.files import shown
-from feedline_server.sources.text.layout import Layout
-from feedline_server.sources.text.notes import Notes
+from feedline_server.sources.text.files import FileNotes, shown
+from feedline_server.sources.text.layout import CsvLayout
 from feedline_server.sources.text.options import CsvOptions
-from feedline_server.sources.text.records import Bytes, Positions, read_records
+from feedline_server.sources.text.tokenizer import Bytes, Positions, read_records
 
 
 @dataclass(frozen=True)
-class Cells:
+class CellBlock:
+    """Consecutive rows of a file, with the line at which each begins."""
+
     columns: dict[str, pa.Array]
-    """Null where a cell is empty or spelled as under `missing:`, and throughout a bad row."""
+    """The cells, which are null where they are empty or spelled as under `missing:`, and throughout a bad row."""
     lines: Positions
     bad: dict[int, BadSampleError]
 
 
-def read_cells(layout: Layout, options: CsvOptions, notes: Notes, advance: Advance) -> Iterator[Cells]:
+def read_cells(
+    layout: CsvLayout, options: CsvOptions, notes: FileNotes, advance: Callable[[int], None]
+) -> Iterator[CellBlock]:
     file = layout.text.file
     for records in read_records(layout.text, layout.dialect, layout.first_line, advance):
         fits = records.widths == layout.width
@@ -59,10 +61,10 @@ def read_cells(layout: Layout, options: CsvOptions, notes: Notes, advance: Advan
             line, width = records.lines[at], records.widths[at]
             cause = f"line {line}: {width} cell{'s' * int(width > 1)} where {expected[at]} are expected"
             bad[row] = BadSampleError("corrupt", cause)
-        yield Cells(dict(zip(layout.names, columns, strict=False)), records.lines[kept], bad)
+        yield CellBlock(dict(zip(layout.names, columns, strict=False)), records.lines[kept], bad)
 
 
-def _parse(data: Bytes, layout: Layout, options: CsvOptions) -> list[pa.Array]:
+def _parse(data: Bytes, layout: CsvLayout, options: CsvOptions) -> list[pa.Array]:
     if not len(data):
         return [pa.array([], pa.string())] * layout.width
     if data[:3].tobytes() == "\ufeff".encode():
@@ -90,8 +92,8 @@ def _parse(data: Bytes, layout: Layout, options: CsvOptions) -> list[pa.Array]:
     return [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
 
 
-def _repeated_headers(columns: list[pa.Array], layout: Layout) -> Positions:
-    """The rows where files were joined end to end. In a single column such a row may as well be a value."""
+def _repeated_headers(columns: list[pa.Array], layout: CsvLayout) -> Positions:
+    """Returns the rows that repeat the header, as in joined files. In a single column such a row may be a value."""
     names = layout.header or layout.names
     rows = np.arange(len(columns[0]) if len(names) > 1 else 0)
     if all(name.isdecimal() or not name for name in names):

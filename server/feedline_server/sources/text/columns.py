@@ -1,41 +1,209 @@
-"""What type each CSV column has, and how its cells become that."""
+"""Surveys all cells of each CSV column, chooses the column's type, and converts its cells to that type."""
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.digits import words_of
 from feedline_server.sources.text.files import shown
-from feedline_server.sources.text.numerals import Notation, is_placeholder, without_missing
 from feedline_server.sources.text.options import CsvOptions
-from feedline_server.sources.text.survey import Reading, Survey
-from feedline_server.sources.text.wanted import text_advice, wanted_kind
+from feedline_server.sources.text.tokenizer import Positions
+from feedline_server.sources.text.values import (
+    EXACT_IN_FLOAT,
+    UNITS,
+    Notation,
+    is_placeholder,
+    matches,
+    text_advice,
+    wanted_kind,
+    without_missing,
+)
 
+_MAX_STRAYS = 12
+"""How many spellings of things other than numbers are kept, to be judged and shown."""
+_ONLY_WITH_POINT = re.compile(r"-?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))(e.*)?")
+_CODE_AMONG_NUMBERS = r"^([A-Z]([A-Z\d\W][^,]{0,15})?\d{3}|\d+ \pL{3,}ed)$"
+_TRUTH_VALUES = ["true", "True", "TRUE", "false", "False", "FALSE"]
 Convert = Callable[[pa.Array], pa.Array]
 _FEW = 5
 _NAMES_OF_CODES = {"id", "no", "nr", "code", "sku", "zip", "zipcode", "postcode", "isbn", "invoice", "ticket", "serial"}
 _CODE = re.compile(r"(?=.*\d)[A-Za-z\d]+([./ -]+\d+)*")
 
 
+@dataclass(frozen=True)
+class _ExampleCell:
+    """A cell that a message can point to."""
+
+    file: str
+    line: int
+    text: str
+
+    def describe(self, column: str) -> str:
+        return f"{self.file}: line {self.line}: column {shown(column)} has {shown(self.text)}"
+
+
+@dataclass(frozen=True)
+class _ColumnBlock:
+    cells: pa.Array
+    file: str
+    lines: Positions
+
+    def at(self, row: int) -> _ExampleCell:
+        return _ExampleCell(self.file, int(self.lines[row]), self.cells[row].as_py())
+
+    def first(self, wanted: NDArray[np.bool_]) -> _ExampleCell | None:
+        return self.at(int(wanted.argmax())) if wanted.any() else None
+
+
+@dataclass
+class _NumberReading:
+    """What a column holds when it is read in one notation. Each example cell is the first of its kind."""
+
+    notation: Notation
+    numbers: int = 0
+    strays: dict[str, _ExampleCell] = field(default_factory=dict)
+    """The cells that are not numbers, by their spelling."""
+    codes: int = 0
+    """How many stray cells are values of their own, such as `C536379`, `PC 17599` or `977 combined`."""
+    proof: _ExampleCell | None = None
+    """A cell that is a number in this notation and not in the other."""
+    fractional: bool = False
+    long: _ExampleCell | None = None
+    """A whole number that a float would round."""
+    huge: _ExampleCell | None = None
+    """A whole number beyond int64."""
+
+    def add(self, block: _ColumnBlock, numbers: NDArray[np.bool_], valid: NDArray[np.bool_]) -> None:
+        self.numbers += int(numbers.sum())
+        others = block.cells.filter(valid & ~numbers)
+        self.codes += int(matches(others.filter(pc.less(pc.binary_length(others), 24)), _CODE_AMONG_NUMBERS).sum())
+        if len(self.strays) < _MAX_STRAYS:
+            for stray in pc.unique(others)[:_MAX_STRAYS].to_pylist():
+                if stray not in self.strays and len(self.strays) < _MAX_STRAYS:
+                    self.strays[stray] = block.at(pc.index(block.cells, stray).as_py())
+        if not numbers.any():
+            return
+        plain = self.notation.plain(pc.if_else(numbers, block.cells, None))
+        whole = matches(plain, r"^-?\d+$")
+        self.fractional |= bool((numbers & ~whole).any())
+        size = np.abs(plain.cast(pa.float64()).to_numpy(zero_copy_only=False))
+        self.long = self.long or block.first(whole & (size >= EXACT_IN_FLOAT))
+        if self.long and not self.huge:
+            edge = np.flatnonzero(whole & (size >= 2.0**63)).tolist()
+            beyond = (row for row in edge if size[row] > 2.0**63 or not _fits(plain[row]))
+            self.huge = next(map(block.at, beyond), None)
+
+
+class ColumnSurvey:
+    """Gathers what one column holds, over all of its cells, before any is converted."""
+
+    def __init__(self, notations: list[Notation]) -> None:
+        self.readings = {notation.decimal: _NumberReading(notation) for notation in notations}
+        self.values = 0
+        """The number of cells that are not missing."""
+        self.empty = True
+        self.truth_values = 0
+        self.plain = True
+        """Whether Arrow can convert all values as they are."""
+        self.code: _ExampleCell | None = None
+        """A whole number with a leading zero."""
+        self.marked: _ExampleCell | None = None
+        """A number with a point or a comma in it."""
+        self.units: dict[str, _ExampleCell] = {}
+
+    def add(self, cells: pa.Array, file: str, lines: Positions) -> None:
+        self.empty = self.empty and cells.null_count == len(cells)
+        block = _ColumnBlock(without_missing(cells), file, lines)
+        if count := len(cells) - block.cells.null_count:
+            self.values += count
+            if not (self.plain and self._add_plain(block, count)):
+                self._add_any(block)
+
+    def _add_plain(self, block: _ColumnBlock, count: int) -> bool:
+        """Adds plain numbers without regular expressions. Returns False if the block needs a closer look."""
+        cells = block.cells
+        try:
+            cells[:8].cast(pa.float64())  # A cast that fails takes much longer than one that works.
+            values = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            self.plain = False
+            return False
+        offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
+        data = np.frombuffer(cells.buffers()[2], np.uint8)
+        starts, text = offsets[:-1], data[offsets[0] : offsets[-1]].tobytes()
+        zeros = starts[(data.take(starts, mode="clip") == ord("0")) & (np.diff(offsets) > 1)]
+        if b"+" in text.replace(b"e+", b"") or (np.abs(values) < EXACT_IN_FLOAT).sum() < count:
+            self.plain = False
+            return False
+        if not self.code and (data[zeros + 1] - ord("0") < 10).any():
+            return False
+        if pointed := b"." in text:
+            if (point := self.readings.get(".")) is None:
+                self.plain = False
+                return False
+            if not point.proof:
+                firsts = enumerate(cells[:16].to_pylist())
+                row = next((row for row, cell in firsts if cell and _ONLY_WITH_POINT.fullmatch(cell)), None)
+                if row is None:
+                    return False
+                point.proof = block.at(row)
+            if (comma := self.readings.get(",")) is not None:
+                comma.strays.setdefault(point.proof.text, point.proof)
+        for reading in self.readings.values():
+            if not pointed or reading.notation.decimal == ".":
+                reading.numbers += count
+                reading.fractional |= pointed or b"e" in text or b"E" in text
+        return True
+
+    def _add_any(self, block: _ColumnBlock) -> None:
+        cells = block.cells
+        valid = np.asarray(cells.is_valid())
+        self.truth_values += pc.is_in(cells, pa.array(_TRUTH_VALUES)).true_count
+        found = {sign: matches(cells, reading.notation.pattern) for sign, reading in self.readings.items()}
+        either = np.logical_or.reduce(list(found.values()))
+        for sign, reading in self.readings.items():
+            reading.add(block, found[sign], valid)
+            if len(found) > 1:
+                reading.proof = reading.proof or block.first(found[sign] & ~found[",.".replace(sign, "")])
+        if not either.any():
+            return
+        self.code = self.code or block.first(matches(cells, r"^0\d+$"))
+        self.marked = self.marked or block.first(either & matches(cells, "[.,]"))
+        if (either & matches(cells, f"[{UNITS}]")).any():
+            for unit in UNITS:
+                if unit not in self.units and (cell := block.first(either & matches(cells, f"[{unit}]"))):
+                    self.units[unit] = cell
+
+
+def _fits(whole: pa.Scalar) -> bool:
+    try:
+        whole.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
 def notations(options: CsvOptions) -> list[Notation]:
-    """The notations that the options leave open."""
+    """Returns the notations that the options leave open."""
     return [Notation(sign, options.thousands) for sign in options.decimal or ".," if sign != options.thousands]
 
 
-def find_decimal(surveys: Mapping[str, Survey], options: CsvOptions, delimiters: set[str]) -> str:
-    """The decimal sign of the whole source. 1,234 alone proves nothing, so other cells have to."""
+def find_decimal(surveys: Mapping[str, ColumnSurvey], options: CsvOptions, delimiters: set[str]) -> str:
+    """Returns the decimal sign of the whole source. A cell such as 1,234 proves nothing, so other cells have to."""
     if len(possible := notations(options)) == 1:
         return possible[0].decimal
     proofs: dict[str, str] = {}
     doubts = []
     for name, survey in surveys.items():
         best = max(survey.readings.values(), key=lambda reading: reading.numbers)
-        if wanted_kind(options, name) == "text" or not _mostly_numbers(name, survey, best):
+        if wanted_kind(options.dtype_of(name)) == "text" or not _mostly_numbers(name, survey, best):
             continue
         if best.proof:
             proofs.setdefault(best.notation.decimal, best.proof.describe(name))
@@ -54,8 +222,9 @@ def find_decimal(surveys: Mapping[str, Survey], options: CsvOptions, delimiters:
     return next(iter(proofs), ".")
 
 
-def converter(name: str, survey: Survey, decimal: str, options: CsvOptions, notes: list[str]) -> Convert:
-    wanted, reading = wanted_kind(options, name), survey.readings[decimal]
+def converter(name: str, survey: ColumnSurvey, decimal: str, options: CsvOptions, notes: list[str]) -> Convert:
+    """Returns the function that converts a column's cells, or refuses a column whose type is unclear."""
+    wanted, reading = wanted_kind(options.dtype_of(name)), survey.readings[decimal]
     if wanted == "text":
         return _text
     if not survey.values:
@@ -99,12 +268,12 @@ def converter(name: str, survey: Survey, decimal: str, options: CsvOptions, note
     )
 
 
-def _mostly_numbers(name: str, survey: Survey, reading: Reading) -> bool:
+def _mostly_numbers(name: str, survey: ColumnSurvey, reading: _NumberReading) -> bool:
     return reading.numbers > 0 and 2 * reading.numbers >= survey.values and not _has_codes(name, survey, reading)
 
 
-def _has_codes(name: str, survey: Survey, reading: Reading) -> bool:
-    """Such cells, as among invoice numbers, are values of their own. Listing them under `missing:` would lose them."""
+def _has_codes(name: str, survey: ColumnSurvey, reading: _NumberReading) -> bool:
+    """Returns whether the stray cells are codes, as among invoice numbers, which `missing:` would lose."""
     if reading.fractional:
         return False
     if _NAMES_OF_CODES.intersection(words_of(name)[-1:]) and any(map(_CODE.fullmatch, reading.strays)):
@@ -112,8 +281,8 @@ def _has_codes(name: str, survey: Survey, reading: Reading) -> bool:
     return len(reading.strays) > _FEW and 10 * reading.codes >= 9 * (survey.values - reading.numbers)
 
 
-def _why_text(name: str, survey: Survey, reading: Reading) -> str | None:
-    """None for a column of numbers, even with strays; "" for one that nobody would take for numbers."""
+def _why_text(name: str, survey: ColumnSurvey, reading: _NumberReading) -> str | None:
+    """Returns why a column is text: "" if nobody would take it for numbers, or None if it is numbers despite strays."""
     has_gaps = reading.numbers and all(map(is_placeholder, reading.strays))
     if not (has_gaps or _mostly_numbers(name, survey, reading)):
         if 2 * reading.numbers < survey.values:

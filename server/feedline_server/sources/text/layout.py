@@ -1,4 +1,4 @@
-"""How a CSV file is laid out: its encoding, its delimiter, its names and where its rows begin."""
+"""Finds how a CSV file is laid out: its encoding, its dialect, its column names and where its rows begin."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,35 +6,43 @@ from dataclasses import dataclass, replace
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.shortening import elided
 from feedline_server.sources.tabular.chunks import DataFile
-from feedline_server.sources.text.dialect import take_sample
-from feedline_server.sources.text.encoding import open_text
-from feedline_server.sources.text.files import EscapedTextFile, TextFile, shown
-from feedline_server.sources.text.header import Verdict, judge, unique_names
-from feedline_server.sources.text.names import is_usual
-from feedline_server.sources.text.notes import Notes
+from feedline_server.sources.text.dialect import find_quoting, take_sample, usual_width
+from feedline_server.sources.text.files import FileNotes, TextFile, open_text, shown
+from feedline_server.sources.text.header import (
+    HeaderVerdict,
+    find_top,
+    fit_to_width,
+    is_commented_header,
+    is_usual,
+    judge_header,
+    unique_names,
+)
 from feedline_server.sources.text.options import CsvOptions
-from feedline_server.sources.text.quoting import find_quoting
-from feedline_server.sources.text.records import Dialect, blank_line_within
-from feedline_server.sources.text.sample import Row, is_value, usual_width
-from feedline_server.sources.text.titles import find_top, fit, is_marked
+from feedline_server.sources.text.tokenizer import Dialect, EscapedTextFile, SampledRow, blank_line_within
+from feedline_server.sources.text.values import is_value
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
+    """All that must be known of one file to read its rows."""
+
     text: TextFile
     dialect: Dialect
     first_line: int
     names: list[str]
     header: list[str] | None
-    """The names as the file spells them."""
+    """The names as the file spells them, or None if it has no header."""
     width: int
-    """How many cells a row has. Any beyond the names come from a delimiter at the end of each row."""
+    """The number of cells in a row. A cell beyond the names comes from a delimiter at the end of each row."""
     dangling: str | None
-    """The last column, if it alone has no name: it may be no more than a delimiter at the end of each line."""
+    """The last column, if it alone has no name. It may be no more than a delimiter at the end of each line."""
 
 
-def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes: Notes) -> Layout | None:
-    """None for a file with nothing in it. `first` is the layout of the source's first file, which this must match."""
+def find_layout(file: DataFile, options: CsvOptions, first: CsvLayout | None, notes: FileNotes) -> CsvLayout | None:
+    """Returns a file's layout, or None if it is empty.
+
+    `first` is that of the source's first file, which it must match.
+    """
     text = open_text(file, options.encoding, notes)
     dialect, rows = take_sample(text, options, '"' if options.quote is None else options.quote)
     if not rows:
@@ -61,8 +69,13 @@ def find_layout(file: DataFile, options: CsvOptions, first: Layout | None, notes
 
 
 def _lay_out(
-    text: TextFile, dialect: Dialect, rows: Sequence[Row], options: CsvOptions, first: Layout | None, notes: Notes
-) -> Layout:
+    text: TextFile,
+    dialect: Dialect,
+    rows: Sequence[SampledRow],
+    options: CsvOptions,
+    first: CsvLayout | None,
+    notes: FileNotes,
+) -> CsvLayout:
     file = text.file
     width = usual_width(rows)
     if dialect.delimiter != "," and width > 1:
@@ -72,14 +85,14 @@ def _lay_out(
     if top:
         notes.add(f"the {top} line{'s' * (top > 1)} of title or comment above the table left out", file)
     row, below = rows[top], [row.cells for row in rows[top + 1 :]]
-    cells = [row.cells[0].removeprefix("#").lstrip(), *row.cells[1:]] if is_marked(row, width) else row.cells
+    cells = [row.cells[0].removeprefix("#").lstrip(), *row.cells[1:]] if is_commented_header(row, width) else row.cells
     if dialect.delimiter == " " and row.is_remark:
         cells = row.cells[1:]
-    fitted = fit(cells, below, width)
+    fitted = fit_to_width(cells, below, width)
     verdict = _verdict(fitted or cells, below, options, first)
     if fitted is None and not (first or options.columns or (verdict and (verdict.header or verdict.sure))):
         # The row is then a damaged sample, unless names may follow it.
-        after = judge(below[0], below[1:], options.missing) if below else None
+        after = judge_header(below[0], below[1:], options.missing) if below else None
         if after and after.header:
             raise text.error(
                 row.line,
@@ -119,7 +132,7 @@ def _lay_out(
             notes.add(f"no header, so the columns are c0 to c{width - 1}; see `header:` and `columns:`", file)
         _check_count(text, row, names, width, [row.cells, *below])
         dangling = names[-1] if not options.columns and width > 1 else None
-        return Layout(text, dialect, row.line, names, None, width, dangling)
+        return CsvLayout(text, dialect, row.line, names, None, width, dangling)
     if fitted:
         cells = cells[:width]
     elif not options.columns and any(len(other) == len(cells) for other in below):
@@ -127,43 +140,45 @@ def _lay_out(
     names = list(options.columns or unique_names(cells))
     _check_count(text, row, names, width, below)
     if options.columns:
-        return Layout(text, dialect, row.next_line, names, cells, width, None)
+        return CsvLayout(text, dialect, row.next_line, names, cells, width, None)
     dangling = names[-1] if len(cells) > 1 and cells[-2] and not cells[-1] else None
     if renamed := [name for cell, name in zip(cells, names, strict=True) if name not in (cell.strip(), dangling)]:
         notes.add(f"empty or repeated names made unique: {elided(renamed, 10)}", file)
-    return Layout(text, dialect, row.next_line, names, cells, width, dangling)
+    return CsvLayout(text, dialect, row.next_line, names, cells, width, dangling)
 
 
-def _verdict(cells: list[str], below: Sequence[list[str]], options: CsvOptions, first: Layout | None) -> Verdict | None:
+def _verdict(
+    cells: list[str], below: Sequence[list[str]], options: CsvOptions, first: CsvLayout | None
+) -> HeaderVerdict | None:
     if options.header is not None:
-        return Verdict(options.header, sure=True)
+        return HeaderVerdict(options.header, sure=True)
     known = first.header if first and first.header else options.columns
     if known and set(filter(None, cells)) == set(filter(None, known)):
-        return Verdict(True, sure=True)
-    verdict = judge(cells, below, options.missing)
+        return HeaderVerdict(True, sure=True)
+    verdict = judge_header(cells, below, options.missing)
     if verdict and verdict.sure:
         return verdict
     if first and first.header is None:
-        return Verdict(False, sure=False) if not (verdict and verdict.header) else None
+        return HeaderVerdict(False, sure=False) if not (verdict and verdict.header) else None
     if first:
         # A header would have had the first file's names, unless `columns` replaces them.
-        return Verdict(True, sure=False) if not options.columns or (verdict and verdict.header) else None
+        return HeaderVerdict(True, sure=False) if not options.columns or (verdict and verdict.header) else None
     if options.columns and not any(map(is_value, cells)):
         # Whoever lists the names most likely has a file without them.
         header = bool(verdict and verdict.header)
-        return Verdict(header, sure=False, corrected=header)
+        return HeaderVerdict(header, sure=False, corrected=header)
     return verdict
 
 
 def _has_names_below(cells: list[str], below: Sequence[list[str]]) -> bool:
-    """Above text alone, nothing else tells a title or the names of groups of columns from the header."""
+    """Returns whether the second row looks like the header. Above text alone, nothing else gives a title away."""
     if len(below) < 2 or len(below[0]) < 2 or below[0] == cells:
         return False
     return all(map(is_usual, below[0])) and not any(is_usual(row[0]) or is_usual(row[-1]) for row in below[1:])
 
 
-def _check_count(text: TextFile, row: Row, names: Sequence[str], width: int, rows: Sequence[list[str]]) -> None:
-    if len(names) != width and not (len(names) == width - 1 and fit(list(names), rows, width)):
+def _check_count(text: TextFile, row: SampledRow, names: Sequence[str], width: int, rows: Sequence[list[str]]) -> None:
+    if len(names) != width and not (len(names) == width - 1 and fit_to_width(list(names), rows, width)):
         raise text.error(
             row.line,
             f"there are {len(names)} names, from {shown(names[0])} on, but most rows have {width} cells. Set "

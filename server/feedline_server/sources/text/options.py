@@ -1,4 +1,4 @@
-"""What can be set on a CSV source."""
+"""The options of a CSV source."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -40,22 +40,22 @@ Spellings = Annotated[Sequence[str], BeforeValidator(_listed)]
 
 @definition
 class CsvOptions(FileSource):
-    """An option that is None is detected.
+    """The options of `Csv`, which are detected where they are None.
 
     Attributes:
-        delimiter: What lies between cells. A space stands for any run of spaces and tabs.
-        quote: What encloses a cell that holds a delimiter or a line end; "" for nothing.
-        encoding: Any that Python knows.
+        delimiter: The character between cells. A space stands for any run of spaces and tabs.
+        quote: The character that encloses cells, or `""` if quotes are ordinary text.
+        encoding: Any encoding that Python knows. Only Unicode and Windows-1252 are read without it.
         header: Whether the first row names the columns.
-        columns: The names of the columns, in place of any in the file.
-        skip_rows: How many lines lie above the table.
-        comment: What a line begins with if it is to be left out.
-        keep_blank_rows: Whether a blank line, or one of delimiters alone, is a sample with every value missing.
-        totals: Whether the last row of each file holds totals, and is to be left out.
-        missing: More spellings of a missing value. They hold in text columns too.
+        columns: Names for the columns, in place of the header's or of `c0`, `c1` and so on.
+        skip_rows: The number of lines above the table.
+        comment: The text that begins lines to be left out.
+        keep_blank_rows: Whether a blank line is a sample with every value missing.
+        totals: Whether the last row of each file holds totals, and is left out.
+        missing: Further spellings of a missing value. Outside text columns, `NA`, `null` and the like always count.
         decimal: The decimal sign.
-        thousands: What lies between groups of digits; "" for nothing.
-        percent: Whether 45% is 0.45 ("fraction") or 45 ("points").
+        thousands: The sign between groups of digits, or `""` for none.
+        percent: Whether `45%` is read as 0.45 (`fraction`) or as 45 (`points`).
     """
 
     _: KW_ONLY

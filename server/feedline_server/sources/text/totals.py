@@ -1,4 +1,4 @@
-"""Finds the totals and footnotes that a spreadsheet has below its data, and totals above it."""
+"""Leaves out the totals and footnotes that spreadsheets have below their data, and totals above it."""
 
 import math
 import re
@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.text.cells import Cells
+from feedline_server.sources.text.cells import CellBlock
 from feedline_server.sources.text.files import TextFile, shown
-from feedline_server.sources.text.numerals import Notation, matches
+from feedline_server.sources.text.values import Notation, matches
 
 _LAST_ROWS = 30
 _JUDGED_COLUMNS = 50
@@ -30,22 +30,23 @@ _MEAN = re.compile(r"\W*(average|avg|mean)\W*", re.IGNORECASE)
 _NOTATIONS = Notation(".", None), Notation(",", None)
 _NUMBERS = [(notation, re.compile(notation.pattern, re.ASCII)) for notation in _NOTATIONS]
 
-Read = Callable[[], Iterator[Cells]]
+Read = Callable[[], Iterator[CellBlock]]
 
 
-class Totals:
-    """Keeps one file's totals, and the notes below them, out of its rows."""
+class TotalsFilter:
+    """Keeps one file's totals, and the notes below them, out of its rows. It judges them on the first reading."""
 
     def __init__(self, text: TextFile, setting: bool | None, read_again: Read) -> None:
         self.line: int | None = None
-        """Where the totals begin. It is known once the file has been read."""
+        """The line at which the totals begin, which is known once the file has been read."""
         self.top = 0
-        """The line of the first row, if that holds totals."""
+        """The line of the first row if that holds totals, and else 0."""
         self._text, self._setting, self._read_again = text, setting, read_again
         self._judged = setting is False
 
-    def left_out(self, blocks: Iterator[Cells]) -> Iterator[Cells]:
-        held: deque[Cells] = deque()
+    def left_out(self, blocks: Iterator[CellBlock]) -> Iterator[CellBlock]:
+        """Yields the blocks without the totals."""
+        held: deque[CellBlock] = deque()
         unseen = not self._judged
         for cells in blocks:
             if unseen and len(cells.lines):
@@ -58,8 +59,8 @@ class Totals:
         for cells in held:
             yield cells if self.line is None else _between(cells, 0, self.line)
 
-    def _find_top(self, row: "_Row") -> int:
-        """Statistical offices put the totals first."""
+    def _find_top(self, row: "_EdgeRow") -> int:
+        """Returns the first row's line if it holds totals, as in the files of statistical offices, and else 0."""
         if not (row.label and row.numbers and _TOTAL.fullmatch(row.label[1])) or self._recurs(row, row.line, None):
             return 0
         tallies = self._tallies(row, row.line, None).values()
@@ -73,7 +74,8 @@ class Totals:
             )
         return 0
 
-    def _find(self, rows: list["_Row"]) -> int | None:
+    def _find(self, rows: list["_EdgeRow"]) -> int | None:
+        """Returns the line at which totals or footnotes begin among the file's last rows, or None."""
         if self._setting:
             return rows[-1].line if rows else None
         end = len(rows)
@@ -91,7 +93,7 @@ class Totals:
             self._refuse_unlabelled(rows[: end - 1], rows[end - 1])
         return rows[end].line if 0 < end < len(rows) and _are_footnotes(rows[end - 1], rows[end:]) else None
 
-    def _labelled(self, above: list["_Row"], rows: list["_Row"]) -> int | None:
+    def _labelled(self, above: list["_EdgeRow"], rows: list["_EdgeRow"]) -> int | None:
         first = rows[0]
         _, label = first.label or ("", "")
         if self._recurs(first, self.top, first.line):
@@ -111,8 +113,11 @@ class Totals:
                 raise self._doubt(row, "is named as a row of totals would be, but the rows above do not add up to it")
         return first.line
 
-    def _refuse_unlabelled(self, above: list["_Row"], last: "_Row") -> None:
-        """Small whole numbers add up by chance, so it takes many or large ones, or a gap or a hint in the row."""
+    def _refuse_unlabelled(self, above: list["_EdgeRow"], last: "_EdgeRow") -> None:
+        """Refuses a last row that has the sums of the rows above it but is not named as totals.
+
+        Small whole numbers add up by chance, so it takes many or large ones, or a gap or a hint in the row.
+        """
         gap = any(not cell and all(row.cells[name] for row in above) for name, cell in last.cells.items())
         hinted = gap or any(_HINT.search(cell) for cell in last.cells.values() if cell and cell.count(" ") < 3)
         columns = [name for name, found in last.numbers.items() if any(found.values())]
@@ -135,23 +140,25 @@ class Totals:
             raise self._doubt(last, "has the sums of the rows above")
 
     def _tallies(
-        self, row: "_Row", after: int, before: int | None
-    ) -> dict[tuple[str, Notation], tuple[float, "_Tally"]]:
-        """Each number of a row, with its column between two lines in the same notation."""
-        found = {(name, key): (number, _Tally()) for name, one in row.numbers.items() for key, number in one.items()}
+        self, row: "_EdgeRow", after: int, before: int | None
+    ) -> dict[tuple[str, Notation], tuple[float, "_ColumnSum"]]:
+        """Pairs each number of a row with the sum of its column between two lines, in the same notation."""
+        found = {
+            (name, key): (number, _ColumnSum()) for name, one in row.numbers.items() for key, number in one.items()
+        }
         for columns in self._columns(after, before):
             for (name, notation), (_, tally) in found.items():
                 tally.add(columns[name], notation)
         return found
 
-    def _recurs(self, row: "_Row", after: int, before: int | None) -> bool:
+    def _recurs(self, row: "_EdgeRow", after: int, before: int | None) -> bool:
         name, label = row.label or ("", "")
         return any(pc.is_in(columns[name], pa.array([label])).true_count for columns in self._columns(after, before))
 
     def _columns(self, after: int, before: int | None) -> Iterator[dict[str, pa.Array]]:
         return (_between(cells, after, before).columns for cells in self._read_again())
 
-    def _doubt(self, row: "_Row", cause: str) -> PipelineError:
+    def _doubt(self, row: "_EdgeRow", cause: str) -> PipelineError:
         return self._text.error(
             row.line,
             f"this row {cause}. Set `totals: true` to leave out the last row of each file, or `totals: false` if it "
@@ -160,46 +167,48 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class _Row:
+class _EdgeRow:
+    """The first row of a file or one of its last, which may hold totals."""
+
     line: int
     cells: Mapping[str, str | None]
 
     @cached_property
     def numbers(self) -> dict[str, dict[Notation, float]]:
-        """By column, what the cell is in each notation that allows it."""
+        """The value of each cell in every notation that allows it, by column."""
         return {name: found for name, cell in self.cells.items() if (found := _readings(cell or ""))}
 
     @property
     def label(self) -> tuple[str, str] | None:
-        """The column and the cell, if the row's first text is a word for totals, or its first cell one for means."""
+        """The column and cell of the row's first text, if that is a word for totals or, as first cell, for means."""
         filled = [(name, cell) for name, cell in self.cells.items() if cell]
         for index, (name, cell) in enumerate(filled):
             if name not in self.numbers and any(map(str.isalpha, cell)):
                 return (name, cell) if _TOTAL.fullmatch(cell) or (not index and _MEAN.fullmatch(cell)) else None
         return None
 
-    def is_sum_of(self, rows: Sequence["_Row"], name: str) -> bool:
+    def is_sum_of(self, rows: Sequence["_EdgeRow"], name: str) -> bool:
         return any(number and math.isclose(number, sum(others)) for number, others in self._compared(rows, name))
 
-    def may_be_sum_of(self, rows: Sequence["_Row"], name: str) -> bool:
+    def may_be_sum_of(self, rows: Sequence["_EdgeRow"], name: str) -> bool:
         """Judges by the last rows alone, which spares nearly every file a further reading."""
         pairs = self._compared(rows, name)
         return any(min(others) < 0 or sum(others) <= number * (1 + _EXACT) for number, others in pairs)
 
-    def counts_on(self, rows: Sequence["_Row"], name: str) -> bool:
+    def counts_on(self, rows: Sequence["_EdgeRow"], name: str) -> bool:
         pairs = self._compared(rows, name)
         return any(math.isclose(number - others[-1], others[-1] - others[-2]) for number, others in pairs)
 
-    def exceeds(self, rows: Sequence["_Row"], name: str) -> bool:
+    def exceeds(self, rows: Sequence["_EdgeRow"], name: str) -> bool:
         return any(abs(number) > max(map(abs, others)) for number, others in self._compared(rows, name))
 
-    def _compared(self, rows: Sequence["_Row"], name: str) -> Iterator[tuple[float, list[float]]]:
+    def _compared(self, rows: Sequence["_EdgeRow"], name: str) -> Iterator[tuple[float, list[float]]]:
         for notation, number in self.numbers[name].items():
             yield number, [row.numbers.get(name, {}).get(notation, 0) for row in rows]
 
 
 @dataclass
-class _Tally:
+class _ColumnSum:
     total: float = 0
     count: int = 0
     addends: int = 0
@@ -214,20 +223,20 @@ class _Tally:
         return self.addends > 1 and number != 0 and math.isclose(number, self.total, rel_tol=_EXACT)
 
     def is_near(self, number: float, is_mean: bool) -> bool:
-        """A spreadsheet shows its results rounded, so a row that is named as totals needs only to come close."""
+        """Returns whether a number is close to the sum or the mean, since spreadsheets show their results rounded."""
         last_digit = 10.0 ** -len(f"{number:.6f}".rstrip("0").partition(".")[2])
         result = self.total / max(self.count, 1) if is_mean else self.total
         return self.addends > 0 and math.isclose(number, result, rel_tol=1e-3, abs_tol=last_digit / 2)
 
 
-def _is_count(row: _Row) -> bool:
-    """Whether a row says no more than "Total: 3 rows" or the like."""
+def _is_count(row: _EdgeRow) -> bool:
+    """Returns whether a row says no more than "Total: 3 rows" or the like."""
     first, *others = row.cells.values()
     return bool(others and not any(others) and re.match(r"total\b.*\d", first or "", re.IGNORECASE))
 
 
-def _are_footnotes(last: _Row, rows: Sequence[_Row]) -> bool:
-    """Whether rows stand apart from the table and have a remark in their first cell, and nothing else."""
+def _are_footnotes(last: _EdgeRow, rows: Sequence[_EdgeRow]) -> bool:
+    """Returns whether rows stand apart from the table and have nothing but a remark in their first cell."""
     if rows[0].line <= last.line + 1 or any("\n" in cell or "\r" in cell for cell in filter(None, last.cells.values())):
         return False
     first, *_ = rows[0].cells.values()
@@ -242,20 +251,20 @@ def _readings(cell: str) -> dict[Notation, float]:
     }
 
 
-def _last_rows(blocks: Sequence[Cells]) -> list[_Row]:
-    """Bad rows are among them, with no cells filled."""
+def _last_rows(blocks: Sequence[CellBlock]) -> list[_EdgeRow]:
+    """Returns the last rows of some blocks. Bad rows are among them, with no cells filled."""
     rows = []
     for cells in blocks:
         names = list(cells.columns)[:_JUDGED_COLUMNS]
         columns = [cells.columns[name][-_LAST_ROWS:].to_pylist() for name in names]
         for line, *values in zip(cells.lines[-_LAST_ROWS:].tolist(), *columns, strict=True):
             rows.append((line, dict(zip(names, values, strict=True))))
-    return [_Row(line, row) for line, row in rows[-_LAST_ROWS:]]
+    return [_EdgeRow(line, row) for line, row in rows[-_LAST_ROWS:]]
 
 
-def _between(cells: Cells, after: int, before: int | None) -> Cells:
+def _between(cells: CellBlock, after: int, before: int | None) -> CellBlock:
     start = int(cells.lines.searchsorted(after, "right"))
     stop = len(cells.lines) if before is None else int(cells.lines.searchsorted(before))
     columns = {name: column[start:stop] for name, column in cells.columns.items()}
     bad = {row - start: error for row, error in cells.bad.items() if start <= row < stop}
-    return Cells(columns, cells.lines[start:stop], bad)
+    return CellBlock(columns, cells.lines[start:stop], bad)

@@ -1,50 +1,124 @@
-"""Where the records of a CSV file begin and end.
+"""Splits CSV text into records and cells. Only this module knows how cells are quoted.
 
 Arrow can only skip a bad row or fail on it, knows no line numbers, accepts an unclosed quote and cannot tell padding
-from quoted spaces. So records are found here first, with array operations, and Arrow gets only sound ones.
+from quoted spaces. Records are therefore found here, with array operations, and Arrow converts only the sound ones.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.host.progress import Advance
-from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES
-from feedline_server.sources.text.files import TextFile, count_lines, shown
+from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_RECORD_BYTES
+from feedline_server.sources.text.files import TextFile, check_text, count_lines, shown
 
 Positions = NDArray[np.intp]
 Bytes = NDArray[np.uint8]
 _LF, _CR = b"\n\r"
+_LINE_END = re.compile(r"\r\n?|\n")
+_ESCAPED_TEXT = r'(?:[^"\\]++|\\.)*+'
+_ESCAPED_CELL = re.compile(f'"({_ESCAPED_TEXT})("?)'.encode(), re.DOTALL)
+
+
+@dataclass(frozen=True)
+class SampledRow:
+    """One of the first rows of a file, from which its layout is detected."""
+
+    line: int
+    next_line: int
+    cells: list[str]
+
+    @property
+    def is_remark(self) -> bool:
+        return self.cells[0] == "#" or self.cells[0].startswith("# ")
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """A delimiter and a quote, and the grammar of the cells that follows from them."""
+
     delimiter: str
-    """A space stands for any run of spaces and tabs."""
+    """The character between cells. A space stands for any run of spaces and tabs."""
     quote: str
 
     @property
     def blanks(self) -> str:
         return " " if self.delimiter == "\t" else " \t"
 
+    def split_rows(self, text: str, line: int) -> Iterator[SampledRow]:
+        """Yields the rows of `text`, which begins at `line`. A cell that is quoted wrongly is taken as it stands."""
+        cells: list[str] = []
+        start = 0
+        for match in self._any_cell.finditer(text):
+            _, quoted, _, plain, line_end = match.groups()
+            cells.append(plain.rstrip(self.blanks) if quoted is None else quoted.replace(2 * self.quote, self.quote))
+            if line_end is not None or len(cells) > MAX_COLUMNS:
+                next_line = line + len(_LINE_END.findall(text, start, match.end()))
+                yield SampledRow(line, next_line, cells)
+                line, start, cells = next_line, match.end(), []
+
+    def find_quotes(self, data: bytes) -> tuple[list[int], int | None]:
+        """Returns the positions of the quotes that open and close cells, which are odd in number if the last is open.
+
+        The search stops at a cell that goes on after its closing quote. The second result is then where that cell
+        opens.
+        """
+        found: list[int] = []
+        for match in self._quoted_cell.finditer(data):
+            if match[4]:
+                return found, match.start(1)
+            found += [match.start(1), match.start(3)] if match[3] else [match.start(1)]
+        return found, None
+
+    def encloses(self, cell: str) -> bool:
+        """Returns whether `cell` is one quoted cell that is properly closed."""
+        match = self._quoted.fullmatch(cell)
+        return bool(match and match[3])
+
+    def is_escaped_row(self, line: str) -> bool:
+        """Returns whether `line` is a sound row if a backslash escapes quotes."""
+        cell = rf'(?:"{_ESCAPED_TEXT}"|[^"{self._delimiters}]*+)'
+        return re.fullmatch(rf"(?:{cell}[{self._delimiters}])*+{cell}", line) is not None
+
+    @cached_property
+    def _delimiters(self) -> str:
+        return r" \t" if self.delimiter == " " else re.escape(self.delimiter)
+
+    @cached_property
+    def _quoted(self) -> re.Pattern[str]:
+        """The one definition of a quoted cell. Its groups are the opening quote, the text, and any closing quote."""
+        q = re.escape(self.quote)
+        return re.compile(rf"({q})((?:[^{q}]++|{q}{q})*+)({q})?" if q else "(?!)()()()")
+
+    @cached_property
+    def _quoted_cell(self) -> re.Pattern[bytes]:
+        ends, pad = self._delimiters + r"\r\n", "" if self.delimiter == " " else f"[{self.blanks}]*+"
+        return re.compile(rf"(?<![^{ends}]){pad}{self._quoted.pattern}(?(3){pad}([^{ends}])?)".encode())
+
+    @cached_property
+    def _any_cell(self) -> re.Pattern[str]:
+        d, pad, line_end = self._delimiters, f"[{self.blanks}]*+", r"(\r\n?|\n|\Z)"
+        end = rf"(?:{pad}{line_end}|[{d}])" if self.delimiter == " " else rf"{pad}(?:{line_end}|{d})"
+        return re.compile(rf"{pad}(?:{self._quoted.pattern}(?(3)|(?!))|([^{d}\r\n]*+)){end}")
+
 
 @dataclass(frozen=True)
-class Records:
-    """Whole records without padding round their cells. The other arrays have an entry for each."""
+class RecordBlock:
+    """Whole records, without the padding round their cells. Each array but `data` has an entry for each record."""
 
     data: Bytes
     starts: Positions
     sizes: Positions
-    """With the line end."""
+    """The bytes in each record, with its line end."""
     lines: Positions
     widths: Positions
-    """How many cells."""
+    """The number of cells in each record."""
     blank: NDArray[np.bool_]
-    """Whether there is nothing but delimiters."""
+    """Marks the records that have nothing but delimiters."""
 
     def begin_with(self, prefix: bytes) -> NDArray[np.bool_]:
         found = self.sizes > len(prefix)
@@ -56,7 +130,10 @@ class Records:
         return self.data if wanted.all() else self.data[np.repeat(wanted, self.sizes)]
 
 
-def read_records(text: TextFile, dialect: Dialect, first_line: int, advance: Advance) -> Iterator[Records]:
+def read_records(
+    text: TextFile, dialect: Dialect, first_line: int, advance: Callable[[int], None]
+) -> Iterator[RecordBlock]:
+    """Yields a file's records from `first_line` on, and refuses a quote that is not closed."""
     pending: list[bytes] = []
     line, size, tried = first_line, 0, 0
     for block_line, block in text.blocks(advance):
@@ -82,7 +159,7 @@ def read_records(text: TextFile, dialect: Dialect, first_line: int, advance: Adv
 
 
 def blank_line_within(text: TextFile, dialect: Dialect, first_line: int) -> int | None:
-    """The first blank line that has rows below it. Those that a CR too many makes of each line end do not count."""
+    """Returns the first blank line that has rows below it. Blank lines that CR CR LF line ends make do not count."""
     found, after_cr = None, False
     for records in read_records(text, dialect, first_line, lambda _: None):
         ends_in_cr = records.data[records.starts + records.sizes - 1] == _CR
@@ -94,27 +171,8 @@ def blank_line_within(text: TextFile, dialect: Dialect, first_line: int) -> int 
     return None
 
 
-def check_text(text: TextFile, line: int, block: bytes) -> None:
-    if (at := block.find(b"\0")) >= 0:
-        raise text.error(
-            line + count_lines(block[:at]),
-            "there is a NUL byte, so the file is damaged or is not text. A workbook must be saved as CSV first, and "
-            "an archive other than gzip unpacked",
-        )
-    try:
-        if not block.isascii():
-            block.decode()
-    except UnicodeDecodeError as error:
-        line += count_lines(block[: error.start])
-        raise text.error(
-            line,
-            f"the byte 0x{block[error.start]:02X} is not UTF-8. Set `encoding:` to the file's own, such as cp1250, "
-            "cp1251, cp1252 or shift_jis; or repair the line, if the rest is UTF-8",
-        ) from None
-
-
-def _split(text: TextFile, dialect: Dialect, line: int, block: bytes) -> tuple[Records | None, int, bytes]:
-    """The whole records in a block, the line after them, and what is left."""
+def _split(text: TextFile, dialect: Dialect, line: int, block: bytes) -> tuple[RecordBlock | None, int, bytes]:
+    """Returns the whole records in a block, the number of the line after them, and the bytes that are left."""
     quotes = _quotes(text, dialect, line, block)
     data = np.frombuffer(block, np.uint8)
     is_end = data == _LF
@@ -142,7 +200,7 @@ def _split(text: TextFile, dialect: Dialect, line: int, block: bytes) -> tuple[R
     sizes = np.diff(ends, prepend=0)
     crlf = (sizes > 1) & (data.take(ends - 2, mode="clip") == _CR)
     lines = line + np.concatenate([[0], last_lines + 1])
-    return Records(data, ends - sizes, sizes, lines[:-1], widths, sizes - crlf == widths), int(lines[-1]), rest
+    return RecordBlock(data, ends - sizes, sizes, lines[:-1], widths, sizes - crlf == widths), int(lines[-1]), rest
 
 
 def _outside(quotes: Positions, positions: Positions) -> NDArray[np.bool_]:
@@ -155,7 +213,7 @@ def _among(data: Bytes, characters: str) -> NDArray[np.bool_]:
 
 
 def _quotes(text: TextFile, dialect: Dialect, line: int, block: bytes) -> Positions:
-    """The quotes that open and close cells, in turn. Their number is odd if the last is still open."""
+    """Returns the positions of the quotes that open and close cells, which are odd in number if the last is open."""
     quote = dialect.quote.encode()
     if not quote or quote not in block:
         return np.empty(0, np.intp)
@@ -166,14 +224,9 @@ def _quotes(text: TextFile, dialect: Dialect, line: int, block: bytes) -> Positi
     if _among(data[quotes[0::2] - 1], edges).all() and _among(data[quotes[1::2] + 1], edges).all():
         return quotes
     # Some quotes follow padding, or lie within a cell as in 5" nail.
-    q, ends = re.escape(dialect.quote), re.escape(dialect.delimiter) + r"\r\n"
-    ends, pad = (ends + r"\t", "") if dialect.delimiter == " " else (ends, f"[{dialect.blanks}]*+")
-    cell = rf"(?<![^{ends}]){pad}({q})(?:[^{q}]++|{q}{q})*+(?:({q}){pad}([^{ends}])?)?"
-    found = []
-    for match in re.finditer(cell.encode(), block):
-        if match[3]:
-            raise _unclosed(text, line, block, match.start(1))
-        found += [match.start(1), match.start(2)] if match[2] else [match.start(1)]
+    found, faulty = dialect.find_quotes(block)
+    if faulty is not None:
+        raise _unclosed(text, line, block, faulty)
     return np.array(found, np.intp)
 
 
@@ -191,7 +244,7 @@ def _unclosed(text: TextFile, line: int, block: bytes, at: int) -> PipelineError
 
 
 def _padding(data: Bytes, dialect: Dialect, quotes: Positions) -> Positions:
-    """The blanks that lie round cells."""
+    """Returns the positions of the blanks that lie round cells."""
     blanks = np.flatnonzero(_among(data, dialect.blanks))
     firsts = np.flatnonzero(np.diff(blanks, prepend=-2) > 1)
     lengths = np.diff(firsts, append=len(blanks))
@@ -204,3 +257,21 @@ def _padding(data: Bytes, dialect: Dialect, quotes: Positions) -> Positions:
     unwanted = np.repeat(outside, lengths)
     unwanted[firsts[~at_edge]] = False
     return blanks[unwanted]
+
+
+class EscapedTextFile(TextFile):
+    """Reads a CSV file that escapes quotes and backslashes with a backslash as if it doubled its quotes."""
+
+    def blocks(
+        self, advance: Callable[[int], None] | None = None, size: int | None = None
+    ) -> Iterator[tuple[int, bytes]]:
+        opening = b""
+
+        def doubled(cell: re.Match[bytes]) -> bytes:
+            nonlocal opening
+            opening = b"" if cell[2] else b'"'
+            return b'"' + b"\\".join(part.replace(b'\\"', b'""') for part in cell[1].split(b"\\\\")) + cell[2]
+
+        for line, block in super().blocks(advance, size):
+            added = len(opening)  # A cell may go on from the block before.
+            yield line, _ESCAPED_CELL.sub(doubled, opening + block)[added:]

@@ -1,28 +1,34 @@
-"""How numbers and missing values are spelled in text."""
+"""Recognizes how numbers and missing values are spelled in text."""
 
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from feedline_server.sources.text.files import shown
+
 MISSING = frozenset(
     ["", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N"]
 )
-"""What is a missing value in a column of numbers or truth values, and text elsewhere."""
+"""The spellings that are missing values in a column of numbers or truth values, and text elsewhere."""
 UNITS = "$€£¥₹%"
 EXACT_IN_FLOAT = 2**53
-
 _SPACES = " \u00a0\u202f"
 _APOSTROPHES = "'\u2019"
 _PLACEHOLDER = re.compile(r"[\W_]+|#[A-Z/0]+[!?]|n\.?[ad]\.?|missing|unknown|none|null|nil", re.IGNORECASE)
+_VALUE = re.compile(
+    r"[-+\u2212(]?[$€£¥]? ?[.,]?\d([\d.,:/'T\s+-]*\d)?\.?(e[-+]?\d+)? ?[Z%$€£¥)]?|[-+]?inf|true|false", re.I
+)
+WantedKind = Literal["text", "integer", "uint64", "float"]
 
 
 def is_placeholder(cell: str) -> bool:
-    """Whether a cell looks like someone's own way to write a missing value."""
+    """Returns whether a cell looks like someone's own way to write a missing value."""
     return _PLACEHOLDER.fullmatch(cell) is not None
 
 
@@ -37,9 +43,11 @@ def matches(cells: pa.Array, pattern: str) -> NDArray[np.bool_]:
 
 @dataclass(frozen=True)
 class Notation:
+    """One way to write numbers: a decimal sign, and a sign between thousands."""
+
     decimal: str
     thousands: str | None
-    """None for whichever signs go with the decimal sign."""
+    """The sign between thousands, or None for any that goes with the decimal sign."""
 
     @cached_property
     def _separators(self) -> str:
@@ -49,7 +57,7 @@ class Notation:
 
     @cached_property
     def pattern(self) -> str:
-        """Matches a number, with a currency or percent sign or without."""
+        """A regular expression for a number, with or without a currency or percent sign."""
         point, space, sign = re.escape(self.decimal), f"[{_SPACES}]*", "[-+\u2212]"
         groups = [rf"|[1-9]\d{{0,2}}(?:[{separator}]\d{{3}})+" for separator in self._separators]
         if "," in self._separators:
@@ -64,6 +72,24 @@ class Notation:
         return f"^{space}(?:{'|'.join(forms)}){space}$"
 
     def plain(self, cells: pa.Array) -> pa.Array:
-        """Numbers in this notation, as Arrow spells them."""
+        """Respells numbers in this notation so that Arrow can parse them."""
         cells = pc.replace_substring_regex(cells, f"[{self._separators}{_SPACES}{UNITS}+]", "")
         return pc.replace_substring(pc.replace_substring(cells, "\u2212", "-"), self.decimal, ".")
+
+
+def is_value(cell: str) -> bool:
+    """Returns whether a cell looks like a number, a date or a truth value, as column names seldom do."""
+    return _VALUE.fullmatch(cell) is not None
+
+
+def wanted_kind(dtype: np.dtype[Any] | None) -> WantedKind | None:
+    """Returns what a type under `dtypes:` asks of a field, as far as that changes how text is read."""
+    if dtype is None:
+        return None
+    if dtype == "uint64":
+        return "uint64"
+    return "text" if dtype.kind in "OUST" else "float" if dtype.kind == "f" else "integer"
+
+
+def text_advice(name: str) -> str:
+    return f"set `dtypes: {{{shown(name)}: str}}`"

@@ -1,7 +1,11 @@
-"""Python values as Arrow columns. Arrow's own inference would round integers, and knows no array of several axes."""
+"""Turns NumPy arrays and Python values into Arrow columns.
+
+Arrow's own inference is not used, because it rounds large integers and takes no array of several axes.
+"""
 
 import datetime
 import decimal
+import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from types import NoneType
@@ -9,14 +13,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike, NDArray
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.tabular.arrays import from_numpy
+from feedline_server.core.samples import Column
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING
+from feedline_server.sources.tabular.leaves import EXTENT
 
+_COARSER_THAN_SECONDS = ("Y", "M", "W", "D", "h", "m")
 Locate = Callable[[int], str]
-"""The key of the row that a value is from, by the value's index."""
-
+"""Returns the key of the row that a value comes from, given the value's index."""
 _KINDS: dict[str, tuple[type, ...]] = {
     "a NumPy time": (np.datetime64, np.timedelta64),
     "a number": (int, float, np.bool_, np.integer, np.floating),
@@ -28,8 +34,44 @@ _KINDS: dict[str, tuple[type, ...]] = {
 }
 
 
-def from_dicts(rows: Sequence[Mapping[str, Any]], locate: Locate, prefix: str = "", depth: int = 0) -> dict[str, Any]:
-    """A column for each key, in the order first seen."""
+def from_numpy(array: Column, what: str) -> pa.Array:
+    """Converts an array to a column with an element for each row. Further axes become lists. Errors call it `what`."""
+    if names := array.dtype.names:
+        return pa.StructArray.from_arrays([from_numpy(array[name], what) for name in names], names)
+    values = _flat(array.reshape(-1), what)
+    for axis in reversed(range(1, array.ndim)):
+        if size := array.shape[axis]:
+            values = pa.FixedSizeListArray.from_arrays(values, size)
+        else:
+            values = pa.LargeListArray.from_arrays(np.zeros(math.prod(array.shape[:axis]) + 1, np.int64), values)
+    return values
+
+
+def _flat(values: Column, what: str) -> pa.Array:
+    dtype = values.dtype
+    values = np.ascontiguousarray(values, dtype.newbyteorder("="))
+    try:
+        if dtype.kind in "US":
+            # Strings go by way of objects, since Arrow would end a fixed-width string at its first zero byte.
+            return pa.array(values.astype(object), pa.large_string() if dtype.kind == "U" else pa.large_binary())
+        if dtype.kind in "Mm" and (unit := np.datetime_data(dtype)[0]) in _COARSER_THAN_SECONDS:
+            return pa.array(values.astype("M8[D]" if dtype.kind == "M" and unit in "YMWD" else f"{dtype.kind}8[s]"))
+        if dtype.kind in "biufMm" and dtype.itemsize <= 8:
+            return pa.array(values)
+    except (pa.ArrowException, UnicodeError) as error:
+        raise PipelineError(f"{what} cannot be served: {error}") from None
+    raise PipelineError(f"{what} has the dtype {dtype}, which cannot be served. Convert it to real numbers or text")
+
+
+def table_from_dicts(rows: Sequence[Mapping[str, Any]], locate: Locate) -> pa.Table:
+    """Converts dicts to a table with a column for each key, in the order in which the keys first appear."""
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise PipelineError(f"{locate(index)}: expected a dict of fields, not a {type(row).__name__}")
+    return pa.table(_columns(rows, locate, "", 0))
+
+
+def _columns(rows: Sequence[Mapping[str, Any]], locate: Locate, prefix: str, depth: int) -> dict[str, Any]:
     names = dict.fromkeys(chain.from_iterable(rows))
     if len(names) > MAX_COLUMNS:
         raise PipelineError(f"{locate(0)}: there are {len(names):,} fields, and the limit is {MAX_COLUMNS:,}")
@@ -53,7 +95,7 @@ def _column(values: list[Any], name: str, locate: Locate, depth: int) -> pa.Arra
     if kinds == {"a list"}:
         return _lists(values, name, locate, depth)
     if kinds == {"a dict"}:
-        members = from_dicts([value or {} for value in values], locate, f"{name}.", depth + 1)
+        members = _columns([value or {} for value in values], locate, f"{name}.", depth + 1)
         return pa.StructArray.from_arrays(members.values(), list(members)) if members else pa.nulls(len(values))
     try:
         if kinds == {"a number"}:
@@ -115,3 +157,19 @@ def _lists(values: list[Any], name: str, locate: Locate, depth: int) -> pa.Array
         flat = list(chain.from_iterable(given))
         items = _column(flat, name, lambda index: locate(int(ends.searchsorted(index, "right")) - 1), depth + 1)
     return pa.LargeListArray.from_arrays(ends, items, mask=pa.array([value is None for value in values]))
+
+
+def extent_column(offsets: ArrayLike, sizes: ArrayLike, missing: NDArray[np.bool_] | None = None) -> pa.Array:
+    """Returns a column of references to bytes that stay in the source file."""
+    parts = [pa.array(offsets, pa.int64()), pa.array(sizes, pa.int64())]
+    return pa.StructArray.from_arrays(parts, fields=list(EXTENT), mask=_mask(missing))
+
+
+def list_column(values: pa.Array, lengths: ArrayLike, missing: NDArray[np.bool_] | None = None) -> pa.Array:
+    """Groups `values` into lists of the given lengths."""
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, mask=_mask(missing))
+
+
+def _mask(missing: NDArray[np.bool_] | None) -> pa.Array | None:
+    return pa.array(missing) if missing is not None and missing.any() else None
