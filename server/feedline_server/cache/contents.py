@@ -1,4 +1,8 @@
-"""Which samples each input of some work has come to, and where they lie."""
+"""Indexes the samples of a cache, and reads single samples from their packs.
+
+Pixels are read in place from mapped packs. A pack may be deleted or replaced while it is mapped. One that is truncated
+in place, between the check and the resize, ends the process with SIGBUS; Feedline itself never does that.
+"""
 
 import ctypes
 import errno
@@ -24,7 +28,7 @@ from feedline_server.core.fingerprint import digest
 from feedline_server.core.nesting import Array, MisfitError, ObservedSchema
 from feedline_server.core.samples import Ids
 
-MISSING, FAILED = -1, -2  # In place of a pack's number.
+MISSING, FAILED = -1, -2  # These stand in for the number of an input's pack.
 _MOST_MAPS = 16_384  # Linux allows a process about 65,000.
 _MADV_POPULATE_READ = 22  # Since Linux 5.14.
 _madvise = ctypes.CDLL(None, use_errno=True).madvise
@@ -38,8 +42,11 @@ class PackFile:
 
 
 class CacheContents:
-    """Ids follow the order of the inputs, whatever order they are done in. So the samples that can be read are those
-    before the first input that is missing."""
+    """Records how many samples each input has produced, and where they lie.
+
+    Sample ids follow the order of the inputs, whatever order those are computed in. Only the samples before the first
+    missing input can therefore be read.
+    """
 
     def __init__(self, work: CachedWork) -> None:
         self._work = work
@@ -47,7 +54,7 @@ class CacheContents:
         self.inputs = len(work.keys)
         self.pack_of = np.full(self.inputs, MISSING, np.int32)
         self.counts = np.zeros(self.inputs, np.int64)
-        self._firsts = np.zeros(self.inputs, np.int64)  # In `_places`.
+        self._firsts = np.zeros(self.inputs, np.int64)  # Where each input's samples begin in `_places`.
         self._starts = np.zeros(self.inputs + 1, np.int64)  # The id of each ready input's first sample.
         self._places, self._placed = np.empty(0, PLACE), 0
         self._decoders: dict[tuple[Form, ...], SampleDecoder] = {}  # Most packs have the same forms.
@@ -67,11 +74,12 @@ class CacheContents:
         return int(self._starts[self._ready])
 
     def missing(self, inputs: Ids) -> Ids:
+        """Returns those of `inputs` that are neither cached nor failed."""
         inputs = inputs[inputs < self.inputs]
         return inputs.compress(self.pack_of[inputs] == MISSING)
 
     def adopt(self, pack: Pack, inputs: Ids, within: Ids) -> None:
-        """`inputs` are the pack's inputs number `within`. One that was here before must have come out the same."""
+        """Adds `inputs`, which the pack holds at the positions `within`. An input seen before must be unchanged."""
         counts = pack.counts[within]
         places = pack.places[_ranges((pack.counts.cumsum() - pack.counts)[within], counts)]
         with self._lock:
@@ -94,6 +102,7 @@ class CacheContents:
             self._settle(inputs, counts, len(self.packs) - 1)
 
     def fail(self, index: int, error: BadSampleError) -> None:
+        """Records an input that could not be computed, as one bad sample."""
         with self._lock:
             self.failures[index] = error
             self.bad_samples += 1
@@ -101,30 +110,29 @@ class CacheContents:
             self._settle(np.array([index]), np.ones(1, np.int64), FAILED)
 
     def inputs_of(self, ids: Ids) -> tuple[Ids, Ids]:
-        """Each sample's input, and its number within that."""
+        """Returns each sample's input, and the sample's number within that input."""
         inputs = self._starts[: self._ready + 1].searchsorted(ids, "right") - 1
         return inputs, ids - self._starts[inputs]
 
     def locate(self, ids: Ids) -> tuple[Ids, NDArray[np.int32], NDArray[Any]]:
-        """Each sample's input, the number of its pack, and its place there."""
+        """Returns each sample's input, the number of its pack, and its place in that pack."""
         inputs, rows = self.inputs_of(ids)
         with self._lock:
             return inputs, self.pack_of[inputs], self._places[self._firsts[inputs] + rows]
 
     def first_samples(self, inputs: Ids) -> tuple[NDArray[np.int32], NDArray[Any]]:
-        """The pack of each input that is there and has a sample, and MISSING for the others; and the places of those
-        samples."""
+        """Returns each input's pack, which is MISSING if it has no sample, and the places of the first samples."""
         with self._lock:
             packs = np.where(self.counts[inputs] > 0, self.pack_of[inputs], MISSING)
             return packs, self._places[self._firsts[inputs[packs >= 0]]]
 
     def digest(self) -> str:
-        """Of all samples, however they are packed."""
+        """Returns a digest of all readable samples, which does not depend on how they are packed."""
         with self._lock:
             return self._digest(np.arange(self._ready))
 
     def dump(self) -> bytes:
-        """For the same work in another process of the same version. It is never stored."""
+        """Serializes the index for another process of the same version. The result is never stored."""
         with self._lock:
             forms = {id(decoder): forms for forms, decoder in self._decoders.items()}
             packs = [(os.path.basename(pack.path), forms[id(pack.decoder)]) for pack in self.packs]
@@ -133,7 +141,7 @@ class CacheContents:
             return pickle.dumps((packs, failures, {name: v for name, v in vars(self).items() if name not in apart}))
 
     def load(self, dumped: bytes, folder: Path) -> None:
-        """Become a copy of what was dumped, whose packs are looked for in `folder`."""
+        """Replaces the index by one from `dump`, whose packs are looked for in `folder`."""
         packs, failures, rest = pickle.loads(dumped)
         with self._lock:
             vars(self).update(rest)
@@ -156,6 +164,7 @@ class CacheContents:
         return start
 
     def _settle(self, inputs: Ids, counts: Ids, pack: int) -> None:
+        """Marks inputs as done, and gives ids to the samples that no missing input precedes any more."""
         new = self.pack_of[inputs] == MISSING
         self.done, self.samples = self.done + int(new.sum()), self.samples + int(counts[new].sum())
         self.counts[inputs], self.pack_of[inputs] = counts, pack
@@ -173,22 +182,24 @@ def _digest(counts: Ids, places: NDArray[Any]) -> str:
 
 
 def _ranges(starts: Ids, counts: Ids) -> Ids:
-    """Runs of numbers, one after another."""
+    """Concatenates `range(start, start + count)` for each start and count."""
     numbers: Ids = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
     return numbers
 
 
 class MappedPacks:
-    """A page fault would wait for the disk with the GIL held, and would end the process if the disk failed or the file
-    had been cut. So pages are brought in beforehand, by a call that has neither fault. That leaves a file which is cut
-    in the moment between that call and the resize: Feedline itself only ever renames and deletes packs."""
+    """Maps packs into memory, so that samples can be read without a copy.
+
+    A page fault would wait for the disk with the GIL held, and would end the process if the disk failed. So pages are
+    loaded beforehand by `madvise`, which releases the GIL and returns an error.
+    """
 
     def __init__(self) -> None:
         self._usable = sys.platform == "linux"
         self._map = lru_cache(_MOST_MAPS)(_map)
 
     def view(self, pack: int, path: str, size: int, offset: int) -> Array | None:
-        """None if these bytes have to be read in the ordinary way. `pack` tells files apart that had one path."""
+        """Returns a view of some bytes, or None if they must be read instead. `pack` tells apart files of one path."""
         if not self._usable:
             return None
         data, address = self._map(pack, path)
@@ -201,15 +212,15 @@ class MappedPacks:
 
 
 class SampleReader:
-    """For one thread. It keeps the last pack open, since samples in their order mostly lie in one."""
+    """Reads samples for one thread. It keeps the last pack open, since neighbouring samples mostly share a pack."""
 
     def __init__(self, contents: CacheContents, names: Collection[str], mappings: MappedPacks | None = None) -> None:
         self._packs, self._names, self._mappings = contents.packs, names, mappings
         self._with_body = not contents.in_bodies.isdisjoint(names)
-        self._open: tuple[int, int] | None = None  # A pack's number, and its file.
+        self._open: tuple[int, int] | None = None  # The open pack's number, and its file descriptor.
 
     def read(self, number: int, place: Sequence[int]) -> dict[str, Array] | BadSampleError | None:
-        """None if the pack is damaged or gone."""
+        """Returns a sample's values, its error if it is a bad sample, or None if its pack is damaged or gone."""
         pack, span = self._packs[number], span_of(place, self._with_body)
         try:
             if self._mappings is None or (data := self._mappings.view(number, pack.path, *span)) is None:
@@ -230,6 +241,6 @@ class SampleReader:
 def _map(pack: int, path: str) -> tuple[Array, int]:
     import pyarrow as pa  # A server that maps no pack starts sooner without it.
 
-    with pa.memory_map(path) as file:  # Unlike Python's own, this keeps no file descriptor.
+    with pa.memory_map(path) as file:  # Unlike Python's `mmap`, Arrow's keeps no file descriptor open.
         buffer = file.read_buffer()
     return np.frombuffer(buffer, np.uint8), buffer.address

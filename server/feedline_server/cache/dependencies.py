@@ -1,7 +1,7 @@
-"""What users' code depends on besides its recipe and its inputs, and whether that is still as a pack has recorded it.
+"""Records what a user's code depends on besides its text and inputs, and checks whether any of that has changed.
 
-A record maps "kind name" to a state. The kinds are file, folder, path (whether there is anything), variable, library,
-object, and pictures (the content of those that have certain names, sizes and times).
+A record maps "kind name" to a state. The kinds are file, folder, path (whether anything exists there), variable,
+library, object, and pictures (the content of the image files that have certain names, sizes and times).
 """
 
 import contextlib
@@ -12,12 +12,10 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+from feedline_server.cache.packs import PackWriter
 from feedline_server.core.fingerprint import digest, digest_of_value
-
-if TYPE_CHECKING:
-    from feedline_server.cache.packs import PackWriter
 
 Record: TypeAlias = Mapping[str, str]
 ABSENT = "absent"
@@ -26,15 +24,18 @@ _ALWAYS_RECORDED = 32
 
 
 class Dependencies:
-    """Those of one function. `fixed` are known before it runs, and the others are noted as it reads them."""
+    """The dependencies of one function. `fixed` are known before it runs, and the others are noted as it reads them."""
 
     def __init__(self, fixed: Record, *, is_complete: bool = False, location: str = "") -> None:
-        """It `is_complete` if the code shows that there will be no others. `location` is where that code lies, if it
-        may find its files by `__file__`."""
+        """
+        Args:
+            is_complete: Whether the function's text shows that it reads nothing beyond `fixed`.
+            location: The folders of the function's code, if it may find files through `__file__`.
+        """
         self.fixed, self.is_complete, self.location = fixed, is_complete, location
         self.noted: list[tuple[str, str]] = []
         self.own: set[str] = set()
-        """What the code has itself written or set, such as a log or a temporary file. That does not count."""
+        """What the code has itself written or set, such as a log or a temporary file. These are not dependencies."""
         self.states: dict[str, str] = {}
 
     def note(self, key: str) -> None:
@@ -44,7 +45,7 @@ class Dependencies:
 
 
 class DependencyLog:
-    """Writes the records of one work's packs, and checks those that it finds."""
+    """Writes a record of dependencies into each new pack of a cache, and checks the records of existing packs."""
 
     def __init__(self, parts: Sequence[Dependencies] = ()) -> None:
         self._parts = parts
@@ -68,9 +69,12 @@ class DependencyLog:
                     fixed[key] = fixed.get(key, "") + state if key.startswith("object ") else state
         return fixed
 
-    def commit(self, pack: "PackWriter") -> None:
-        """A store is valid only if the records of all its packs are, so each needs only what is new. What was read
-        first is in all of them, since code often keeps that for the later inputs, and a pack may be lost."""
+    def commit(self, pack: PackWriter) -> None:
+        """Commits a pack with a record of the dependencies that are new since the last pack.
+
+        That suffices, since a store is valid only if all its records hold. The first dependencies go into every record,
+        since code often reads a file once for all inputs, and the pack that noted it may be lost.
+        """
         record, ends = self.fixed, [len(part.noted) for part in self._parts]
         for part, start, end in zip(self._parts, self._committed, ends, strict=True):
             new = part.noted[start:end]
@@ -82,7 +86,7 @@ class DependencyLog:
         self._committed = ends
 
     def changes(self, record: Record) -> list[str]:
-        """What is no longer as it was recorded, for people."""
+        """Returns the keys of the dependencies that are no longer as `record` has them."""
         for entry in record.items():
             if entry not in self._verdicts:
                 self._verdicts[entry] = self._holds(*entry)
@@ -96,7 +100,7 @@ class DependencyLog:
         kind, _, name = key.partition(" ")
         if kind == "object":
             return recorded == (self._location if name == "__file__" else self.fixed.get(key))
-        if kind == "pictures":  # Under other names, sizes or times, the inputs' own keys tell what has changed.
+        if kind == "pictures":  # If names, sizes or times differ, the inputs' own keys show the change.
             return recorded == self.fixed.get(key, recorded)
         if kind == "file":
             return _file_is(name, recorded)
@@ -104,6 +108,7 @@ class DependencyLog:
 
 
 def state_of(key: str) -> str:
+    """Returns the present state of the dependency "kind name"."""
     kind, _, name = key.partition(" ")
     try:
         return _STATES[kind](name)
@@ -112,7 +117,7 @@ def state_of(key: str) -> str:
 
 
 def _of_file(path: str) -> str:
-    """Its content, and after an @ what shows that it has not been touched since."""
+    """Returns a digest of the file's content and, after an @, a stamp that can show the file to be untouched."""
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         return "no regular file"
@@ -135,7 +140,7 @@ def _stamp(status: os.stat_result) -> str:
 
 
 def _is_own_doing(key: str, noted: str) -> bool:
-    """Whether the code has since removed what it read, or made what it looked for."""
+    """Tells whether the code has since removed a file that it read, or created one that it looked for."""
     kind, _, name = key.partition(" ")
     if kind == "path":
         return noted != state_of(key)
@@ -156,6 +161,7 @@ _STATES: dict[str, Callable[[str], str]] = {
     "file": _of_file,
     "folder": lambda path: digest_of_value(sorted(set(os.listdir(path)) - {"__pycache__"})),
     "path": lambda path: "present" if os.path.exists(path) else ABSENT,
-    "variable": lambda name: digest(os.fsencode(os.environ[name])),  # It may be a secret.
+    # Only a digest is stored, since it may be a secret.
+    "variable": lambda name: digest(os.fsencode(os.environ[name])),
     "library": _of_library,
 }

@@ -1,8 +1,9 @@
-"""One sample's values as the two records of a pack, and back.
+"""Encodes one sample's values as the two records of a pack, its head and its body, and decodes them.
 
-A head is the number of the sample's *form* and then, for each field, its byte count and its sizes, all as uint32. The
-small values follow, and the large ones make up the body. Numbers are little-endian and in row-major order. Text is the
-length of each item as uint32, and then the items. A bad sample's head is 2^32 - 1, its reason, a space and its cause.
+A head begins with the number of the sample's `Form` and then, for each field, its byte count and its sizes, all as
+uint32. The small values follow, and the large ones make up the body. Numbers are little-endian and in row-major order.
+Text is the length of each item as uint32, and then the items. A bad sample's head is 2^32 - 1, its reason, a space and
+its cause.
 """
 
 import math
@@ -18,7 +19,7 @@ from feedline_server.core.errors import BadSampleError, Reason
 from feedline_server.core.nesting import Array, MisfitError, dtype_of
 
 Form: TypeAlias = Sequence[tuple[str, str, int, bool]]
-"""For each field its name, its dtype, its number of axes, and whether it lies in the body."""
+"""The layout of a sample: each field's name, dtype and number of axes, and whether its value lies in the body."""
 
 MAX_SAMPLE_BYTES = 1 << 30
 _SMALL_BYTES = 512
@@ -34,7 +35,7 @@ class SampleEncoder:
         return list(self._numbers)
 
     def encode(self, values: Mapping[str, Array]) -> tuple[list[bytes], list[bytes]]:
-        """The pieces of the head and of the body."""
+        """Returns the pieces of the sample's head and of its body."""
         head: list[bytes] = []
         body: list[bytes] = []
         form, sizes, total = [], [], 0
@@ -65,7 +66,7 @@ class SampleDecoder:
         ]
 
     def decode(self, head: bytes, body: Array, names: Container[str]) -> dict[str, Array] | BadSampleError:
-        """The named values, as read-only views where they are numbers."""
+        """Returns the values of the fields in `names`. Numbers come as read-only views."""
         if head.startswith(_BAD):
             reason, _, cause = head[4:].decode().partition(" ")
             return BadSampleError(cast(Reason, reason), cause)

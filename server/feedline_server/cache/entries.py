@@ -1,4 +1,8 @@
-"""Finds an entry in the cache or builds it, safely beside other processes and whenever one is killed."""
+"""Finds or builds a cache entry: a folder of files that is made in one go, such as the index of a table.
+
+An entry's manifest lists the checksums of its files, so a stale or damaged entry is never used. Building is safe beside
+other processes, and a killed build leaves nothing that is mistaken for an entry.
+"""
 
 import contextlib
 import json
@@ -26,21 +30,22 @@ _UNFINISHED, _LOCK = ".unfinished", ".lock"
 VERSION = 1
 MANIFEST = "manifest"
 BLOCK_BYTES = 4 << 20
-CHECKED_BLOCKS = 64  # Of each file, at each start. Checking all of a large one would take as long as an epoch.
+# So many blocks of each file are checked at each start. Checking all could take as long as an epoch.
+CHECKED_BLOCKS = 64
 
 
 @dataclass(frozen=True)
 class CacheEntry:
     contents: Any
-    """What the builder said about the files, as plain data."""
+    """The plain data that the entry's builder returned."""
     files: Mapping[str, memoryview]
-    """Mapped into memory, so they outlive the entry's removal."""
+    """The entry's files, which are mapped into memory and so outlive its removal."""
     built_because: str | None = None
-    """Set if this process had to build it."""
+    """Why this process had to build the entry, if it did."""
 
 
 class UnusableError(Exception):
-    """The message says why an entry has to be built again."""
+    """An entry has to be built again, for the reason that the message gives."""
 
 
 class UnwritableError(PipelineError):
@@ -48,12 +53,12 @@ class UnwritableError(PipelineError):
 
 
 def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: Progress, what: str) -> CacheEntry:
-    """The entry at `folder`, built anew unless it is whole and has this `stamp`.
+    """Returns the entry at `folder`, after building it unless it is whole and has this `stamp`.
 
     `build` fills an empty folder with files, and returns the entry's contents. `what` names the entry in messages.
     """
     with contextlib.suppress(UnusableError):
-        return use(folder, stamp)  # Without the lock, so that a finished cache may be read-only.
+        return use(folder, stamp)  # No lock is taken here, so that a finished cache may be read-only.
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _locked(folder, progress, what):
@@ -72,7 +77,7 @@ def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: 
 
 
 def use(folder: Path, stamp: str) -> CacheEntry:
-    """The entry as it is, or an UnusableError. The folder's modification time says when it was last used."""
+    """Returns an existing entry, or raises `UnusableError`. It touches the folder, to record when it was last used."""
     entry = load(folder, stamp)
     with contextlib.suppress(OSError):
         os.utime(folder)
@@ -80,7 +85,7 @@ def use(folder: Path, stamp: str) -> CacheEntry:
 
 
 def describe(folder: Path) -> str | None:
-    """What the entry holds, if its manifest says so."""
+    """Returns the entry's description from its manifest, if there is one."""
     try:
         what: str | None = parse((folder / MANIFEST).read_bytes()).get("what")
     except (OSError, UnusableError):
@@ -89,7 +94,7 @@ def describe(folder: Path) -> str | None:
 
 
 def remove(folder: Path) -> bool:
-    """False while the entry is being built. Processes on this machine that are using it go on undisturbed."""
+    """Removes an entry, or returns False if it is being built. Local processes that use it go on undisturbed."""
     try:
         with file_lock(folder.with_suffix(_LOCK), timeout=0):
             for each in (folder, folder.with_suffix(_UNFINISHED)):
@@ -125,14 +130,14 @@ def _locked(folder: Path, progress: Progress, what: str) -> Iterator[None]:
 
 
 def _sweep(parent: Path) -> None:
-    """Remove what killed builds have left."""
+    """Removes the folders that killed builds have left."""
     for unfinished in parent.glob(f"*{_UNFINISHED}"):
         with contextlib.suppress(OSError), file_lock(unfinished.with_suffix(_LOCK), timeout=0):
             shutil.rmtree(unfinished)
 
 
 def seal(folder: Path, stamp: str, contents: object, what: str) -> None:
-    """Write the manifest of the files in `folder`, and see that all is on the disk."""
+    """Writes the manifest of the files in `folder`, and flushes everything to the disk."""
     files = {}
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:

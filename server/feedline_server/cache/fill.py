@@ -1,4 +1,7 @@
-"""Computes the inputs that a store lacks, beside any other processes that share it."""
+"""Fills a cache: computes the inputs that its store lacks, together with any other processes that share the store.
+
+Inputs are divided into runs. A lane claims a run by locking a file, and writes packs until the run is complete.
+"""
 
 import contextlib
 import logging
@@ -30,7 +33,7 @@ from feedline_server.host.locks import claim
 from feedline_server.host.progress import Progress
 
 _TICK_SECONDS = 0.1
-_PACK_SECONDS = 0.25  # About what a kill loses in each lane, where a pack has several inputs.
+_PACK_SECONDS = 0.25  # A lane aims to commit a pack this often, so a kill loses about this much work.
 _STOP_SECONDS = 5.0
 _TRACEBACKS_LOGGED = 10
 _log = logging.getLogger("feedline")
@@ -38,22 +41,22 @@ _log = logging.getLogger("feedline")
 
 
 class UnfilledError(Exception):
-    """A pipeline cannot be opened any further before this cache has more samples."""
+    """Opening a pipeline cannot go on until this cache has more samples."""
 
     def __init__(self, fill: "CacheFill") -> None:
         self.fill = fill
 
 
 class CacheFill:
-    """Begins with what the store has. `run` adds the rest."""
+    """Opens the store of some work and takes in its packs. `run` then computes the missing inputs."""
 
     def __init__(self, work: CachedWork, cache_dir: Path, progress: Progress) -> None:
         self.work = work
         self.stopped = threading.Event()
         self.computed = 0
-        """How many inputs this process has computed."""
+        """The number of inputs that this process has computed."""
         self.reasons: list[str] = []
-        """Why it had to."""
+        """Why inputs had to be computed, in words for the user."""
         self._error: BaseException | None = None
         self._counting = threading.Lock()
         self._first_record: Record | None
@@ -78,11 +81,17 @@ class CacheFill:
     def run(
         self, on_tick: Callable[[], None], may_run: Callable[[], bool] = lambda: True, lanes: Lanes | None = None
     ) -> None:
-        """Return once all inputs are there. Meanwhile call `on_tick` several times a second. No run of inputs is begun
-        unless `may_run`. `lanes` take the place of the work's own, and may come and go."""
+        """Computes the missing inputs, and returns once all are cached.
+
+        Args:
+            on_tick: Is called several times a second.
+            may_run: No run of inputs is begun while this returns False.
+            lanes: Replaces the work's own lanes by ones that may come and go.
+        """
         missing, size = self.contents.missing(np.arange(self.contents.inputs)), self.work.claimed_together
         runs = deque(np.unique(missing // size * size).tolist())
-        busy: dict[Hashable, Future[None]] = {}  # Not joined, since Ctrl-C during a join makes a thread look finished.
+        # The threads are not joined, since Ctrl-C during a join makes a thread look finished.
+        busy: dict[Hashable, Future[None]] = {}
         self.meter.start()
         try:
             while (busy or runs) and not self.stopped.is_set():
@@ -100,12 +109,13 @@ class CacheFill:
             self.stopped.set()
             raise
         finally:
-            wait(busy.values(), _STOP_SECONDS)  # Users' code in a thread cannot be interrupted.
+            wait(busy.values(), _STOP_SECONDS)  # The wait is limited, since a user's code cannot be interrupted.
         if self.stopped.is_set():
             raise self._error or StoppedError
 
     def compute(self, inputs: Ids, compute: Compute, heartbeat: Path | None = None) -> None:
-        """Make one pack, and take it in."""
+        """Computes one pack and adds it to the contents. Touching `heartbeat` shows other processes that work goes
+        on."""
         path, beaten_at = self.path_of(inputs[0]), time.monotonic()
 
         def report(samples: int, stored_bytes: int) -> None:
@@ -129,7 +139,7 @@ class CacheFill:
             self.computed += len(inputs)
 
     def adopt(self, pack: Pack, inputs: Ids) -> int:
-        """Take in those of `inputs` that the pack has, and say how many they are."""
+        """Adds those of `inputs` that the pack holds to the contents, and returns how many they are."""
         within = {key.tobytes(): number for number, key in enumerate(pack.keys)}
         found = np.array([within.get(key.tobytes(), -1) for key in self.work.keys[inputs]])
         if (there := found >= 0).any():
@@ -144,6 +154,7 @@ class CacheFill:
         self.store.close()
 
     def _take_stock(self, progress: Progress) -> None:
+        """Adds the store's packs to the contents, and works out why any inputs are missing."""
         wanted = self.work.keys.view("S16")
         order, names, damaged = wanted.argsort(kind="stable"), [np.empty(0, "S8")], 0
         with progress(f"Opening the cache of {self.work.what}", "packs") as advance:
@@ -195,6 +206,7 @@ class CacheFill:
         return dict.fromkeys(range(self.work.lanes), self.work.lane)
 
     def _lane(self, lane: Lane, runs: deque[int], may_run: Callable[[], bool], ended: Future[None]) -> None:
+        """Works through `runs` on this thread, until all are complete or the fill stops."""
         elsewhere: dict[int, int] = {}  # The runs that other processes held, and when each last advanced.
         in_hand: list[int] = []
         try:
@@ -204,7 +216,7 @@ class CacheFill:
                     if not runs or not may_run():
                         self.stopped.wait(_TICK_SECONDS / 4)
                         self._pass_finished(runs)
-                    # Those are looked at again after each of its own, so that what is readable keeps up.
+                    # Other processes' runs are checked after each own run, so that their samples become readable soon.
                     in_hand = [*elsewhere, *_next(runs)] if may_run() else []
                     for start in in_hand:
                         if self._finish(start, compute, pace):
@@ -222,7 +234,7 @@ class CacheFill:
             ended.set_result(None)
 
     def _pass_finished(self, runs: deque[int]) -> None:
-        """Take in what another process has committed, which is cheap enough even while this one may not compute."""
+        """Drops the runs that other processes have completed. This is cheap enough to do while computing is paused."""
         while not self.stopped.is_set() and (starts := list(_next(runs))):
             if len(self._still_missing(self._inputs_from(starts[0]))):
                 runs.appendleft(starts[0])
@@ -235,7 +247,7 @@ class CacheFill:
         return self.path_of(start).with_suffix(CLAIM)
 
     def _finish(self, start: int, compute: Compute, pace: "_Pace") -> bool:
-        """False if another process is at work on this run of inputs."""
+        """Completes one run of inputs, or returns False if another process has claimed it."""
         inputs = self._inputs_from(start)
         if not len(self._still_missing(inputs)):
             return True
@@ -249,7 +261,7 @@ class CacheFill:
         return mine
 
     def _still_missing(self, inputs: Ids) -> Ids:
-        """After taking in what other processes have committed meanwhile."""
+        """Takes in the packs that other processes have committed meanwhile, and returns the inputs that remain."""
         with contextlib.suppress(FileNotFoundError, DamagedError, _OutdatedError):
             while len(missing := self.contents.missing(inputs)):
                 self._check_dependencies(pack := load_pack(self.path_of(missing[0])))
@@ -273,11 +285,11 @@ class CacheFill:
 
 
 class _OutdatedError(Exception):
-    """A pack was made with other files, variables, libraries or objects than there are now."""
+    """A pack was made with files, variables, libraries or objects that have changed since."""
 
 
 class _Pace:
-    """How many inputs one lane puts into a pack."""
+    """Adapts the number of inputs in a pack, so that a lane commits one about every `_PACK_SECONDS`."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -305,7 +317,7 @@ def _changed_at(path: Path) -> int:
 
 
 class FillMeter:
-    """The lanes write, and any thread reads."""
+    """Measures how far a fill has come, its rate, and its final size. Lanes update it, and any thread may read it."""
 
     def __init__(self, work: CachedWork, contents: CacheContents, folder: Path) -> None:
         self._work = work
@@ -318,7 +330,7 @@ class FillMeter:
         self.start()
 
     def start(self) -> None:
-        """What was cached before now counts as done, but not towards the rate."""
+        """Starts the clock. Samples that were cached earlier count as done, but not towards the rate."""
         self._began, self._samples_before, self._share_before = time.monotonic(), self._contents.samples, self._share()
 
     def advance(self, index: int, samples: int, stored_bytes: int) -> None:
@@ -367,7 +379,7 @@ class FillMeter:
                 )
 
     def _share(self) -> float:
-        """Of the whole work, by the size of the inputs' files where they have any. 0 while that is unknown."""
+        """Returns the fraction that is done, weighing inputs by their files' sizes if known. It is 0 while unknown."""
         if (weights := self._work.weights) is not None:
             return float(weights.sum(where=self._contents.pack_of != MISSING) / weights.sum())
         done, total = self._work.progress(self._contents.done, self._contents.samples)

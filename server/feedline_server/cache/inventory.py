@@ -1,4 +1,4 @@
-"""What a cache directory holds, and removing it. Only folders that are recognizably Feedline's are ever touched."""
+"""Lists and removes what a cache directory holds. Only folders that are recognizably Feedline's are ever touched."""
 
 import contextlib
 import re
@@ -16,6 +16,8 @@ _NAME = re.compile(r"[0-9a-f]{24}(-[0-9]+)?")
 
 @dataclass(frozen=True)
 class CachedItem:
+    """One folder of the cache: a store of packs, an entry, or the copies of a bucket's objects."""
+
     folder: Path
     what: str
     size: int
@@ -30,7 +32,7 @@ class CachedItem:
         return self.folder.parent.name
 
     def remove(self) -> bool:
-        """False if it is in use."""
+        """Removes the item, or returns False if it is in use."""
         if self.kind != FOLDER:
             return entries.remove(self.folder)
         with (store := PackStore(self.folder)).alone() as alone:
@@ -39,7 +41,7 @@ class CachedItem:
         return alone
 
     def tidy(self, dry_run: bool) -> int:
-        """Remove what is outdated within it, unless it is in use. Gives the bytes that this frees."""
+        """Removes the outdated files of an item that is not in use, and returns the bytes that this frees."""
         if self.kind != FOLDER:
             return 0
         with (store := PackStore(self.folder)).alone() as alone:
@@ -50,7 +52,7 @@ class CachedItem:
 
 
 def items_in(cache_dir: Path) -> list[CachedItem]:
-    """The last used first."""
+    """Returns the items of a cache directory, the most recently used first."""
     found = []
     for folder in (path for kind in _KINDS for path in cache_dir.glob(f"{kind}/*/") if _NAME.fullmatch(path.name)):
         with contextlib.suppress(FileNotFoundError):
@@ -65,7 +67,7 @@ def items_in(cache_dir: Path) -> list[CachedItem]:
 
 
 def remove_leftovers(cache_dir: Path) -> None:
-    """Of a prune that was killed."""
+    """Removes the folders that a killed `feedline cache prune` has left."""
     for folder in cache_dir.glob(f"{FOLDER}/{REMOVED}*/"):
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,8 +1,8 @@
-"""A pack holds the samples of one or more inputs. It appears whole or not at all, and never changes.
+"""Writes and reads packs. A pack holds the samples of one or more inputs, appears whole, and never changes.
 
-It is a TFRecord file. Each sample is two records, a head with its small values and a body with the others, so that
-labels can be read without pixels. Four records follow: the inputs, the samples' places, a description in JSON, and
-the offset of the first of those.
+A pack is a TFRecord file. Each sample is two records, a head with its small values and a body with the others, so that
+labels can be read without pixels. Four records follow: the inputs, the samples' places, a description in JSON, and the
+offset of the first of these four.
 """
 
 import contextlib
@@ -20,7 +20,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.cache.encoding import Form, SampleEncoder, bad_head
-from feedline_server.cache.work import KEY
 from feedline_server.core.errors import BadSampleError
 from feedline_server.core.nesting import Array, Nesting, ObservedSchema
 from feedline_server.host.locks import try_lock
@@ -30,6 +29,8 @@ VERSION = 1
 PACK, PART = ".pack", ".part"
 PLACE = np.dtype([("offset", "<i8"), ("head", "<u4"), ("body", "<u4"), ("head_crc", "<u4"), ("body_crc", "<u4")])
 """Where a sample's records begin, and the size and checksum of each one's data."""
+KEY = np.dtype([("name", "S8"), ("stamp", "S8")])
+"""Identifies an input by two digests: of what it is, and of its state, such as its file's size and time."""
 _INPUT = np.dtype([("key", KEY), ("samples", "<i8"), ("bad", "<i8")])
 _PLACE = struct.Struct("<qIIII")
 _FRAME_BYTES = HEADER_BYTES + TRAILER_BYTES
@@ -37,7 +38,7 @@ _LAST_BYTES = _FRAME_BYTES + 8
 
 
 class DamagedError(Exception):
-    """A pack is gone, or is not what it was."""
+    """A pack is missing, or fails a checksum."""
 
     def __str__(self) -> str:
         return "a file there fails its checksum"
@@ -45,6 +46,8 @@ class DamagedError(Exception):
 
 @dataclass(frozen=True)
 class Pack:
+    """The tables at the end of a pack file, which say what it holds and where."""
+
     path: Path
     keys: NDArray[Any]
     counts: NDArray[np.int64]
@@ -55,17 +58,19 @@ class Pack:
     signature: ObservedSchema
     size: int
     dependencies: Mapping[str, str] | None
-    """What the code depended on. The first release kept no such record."""
+    """What the code depended on. It is None in packs of the first release, which kept no such record."""
 
 
 class PartFile:
-    """A file of its own, which becomes `path` if it is committed and is removed if not. Nothing is flushed to the disk:
-    what a power cut damages fails its checksum, and is computed again."""
+    """A temporary file that becomes `path` when it is committed, and is removed otherwise.
+
+    Nothing is flushed to the disk. A file that a power cut damages fails its checksum, and is computed again.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         handle = None
-        while handle is None:  # A sweep may take a new file for one that a killed writer has left.
+        while handle is None:  # A sweep may mistake the new file for a killed writer's, and remove it.
             handle = try_lock(part := path.with_name(uuid.uuid4().hex + PART))
         self._part, self._file = part, open(handle, "wb", buffering=1 << 20)  # noqa: SIM115
 
@@ -81,7 +86,7 @@ class PartFile:
 
     def __exit__(self, *exception: object) -> None:
         self._part.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # What is left in the buffer meets the same full disk.
+        with contextlib.suppress(OSError):  # Flushing the rest of the buffer may meet the same full disk.
             self._file.close()
 
 
@@ -94,7 +99,7 @@ class PackWriter(PartFile):
         self.samples = self.size = 0
 
     def add(self, nesting: Nesting, values: Mapping[str, Array]) -> None:
-        """Raises MisfitError if the sample does not go with those before it."""
+        """Appends a sample, or raises `MisfitError` if its fields do not match those of the earlier samples."""
         self._signature.add(nesting, values)
         self._add(*self._encoder.encode(values))
 
@@ -103,7 +108,7 @@ class PackWriter(PartFile):
         self._bad += 1
 
     def end_input(self, key: bytes) -> None:
-        """The samples since the last call are those of the input with this `KEY`."""
+        """Assigns the samples that were added since the last call to the input with this `KEY`."""
         self._inputs += key + struct.pack("<qq", self.samples - self._before_input, self._bad)
         self._before_input, self._bad = self.samples, 0
 
@@ -130,7 +135,7 @@ class PackWriter(PartFile):
 
 
 def load_pack(path: Path) -> Pack:
-    """Raises FileNotFoundError if there is none."""
+    """Reads a pack's tables. Raises `FileNotFoundError` if the file is missing, and `DamagedError` if it is damaged."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         (last,) = _records(os.pread(file.fileno(), _LAST_BYTES, max(size - _LAST_BYTES, 0)), 1)
@@ -149,12 +154,12 @@ def load_pack(path: Path) -> Pack:
 
 
 def span_of(place: Sequence[int], with_body: bool) -> tuple[int, int]:
-    """The size and the offset of what has to be read for the sample at a `PLACE`."""
+    """Returns the size and offset of the bytes to read for the sample at a `PLACE`."""
     return place[1] + (_FRAME_BYTES + place[2]) * with_body, place[0] + HEADER_BYTES
 
 
 def checked(data: Array, place: Sequence[int], with_body: bool) -> tuple[bytes, Array]:
-    """The head and the body in those bytes."""
+    """Splits the bytes of `span_of` into the head and the body, and verifies their checksums."""
     _, head_size, _, head_crc, body_crc = place
     head, body = data[:head_size].tobytes(), data[head_size + _FRAME_BYTES :]
     if (
@@ -167,7 +172,7 @@ def checked(data: Array, place: Sequence[int], with_body: bool) -> tuple[bytes, 
 
 
 def verify(pack: Pack, advance: Callable[[int], None]) -> None:
-    """Reads every byte of the samples, their frames included."""
+    """Reads every byte of a pack's samples, their frames included, and raises `DamagedError` if one is wrong."""
     with pack.path.open("rb", buffering=1 << 20) as file:
         for _, head_size, body_size, _, _ in pack.places.tolist():
             _records(data := file.read(head_size + body_size + 2 * _FRAME_BYTES), 2)
@@ -175,7 +180,7 @@ def verify(pack: Pack, advance: Callable[[int], None]) -> None:
 
 
 def _records(data: bytes, count: int) -> list[bytes]:
-    """`data` must be exactly so many records."""
+    """Splits `data` into exactly `count` verified records."""
     records, at = [], 0
     for _ in range(count):
         size, start = int.from_bytes(data[at : at + 8], "little"), at + HEADER_BYTES

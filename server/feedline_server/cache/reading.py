@@ -1,4 +1,4 @@
-"""Reads samples from a store, and computes again whatever turns out to be damaged."""
+"""Reads samples from caches, and computes damaged packs again."""
 
 import contextlib
 import logging
@@ -28,11 +28,11 @@ _log = logging.getLogger("feedline")
 
 
 class ReadableSamples:
-    """The fields of a cache's samples as far as they are known now, and how many samples those hold for."""
+    """The fields that a cache's samples have so far. Its length is the number of samples known to fit those fields."""
 
     def __init__(self, contents: CacheContents) -> None:
         self._contents = contents
-        # In this order, since the signature learns of samples before they count.
+        # The order matters, since a pack's fields are recorded before its samples become readable.
         self.whole, self._samples = contents.whole, contents.readable
         self.schema = contents.signature.schema()
 
@@ -43,21 +43,21 @@ class ReadableSamples:
 
 
 class CacheReader:
-    """The reading side of a fill."""
+    """Reads the samples of one cache, even while it is being filled."""
 
     def __init__(self, fill: CacheFill) -> None:
         self.fill = fill
         self._unverified, self._bytes_before = range(len(fill.contents.packs)), fill.contents.stored_bytes
         self._mappings: MappedPacks | None = MappedPacks()
         self._restore: Callable[[int, Ids], None] = self._compute_again
-        self._repairs: dict[int, Future[None]] = {}  # By pack.
+        self._repairs: dict[int, Future[None]] = {}  # The repairs under way, by the number of their pack.
         self._lock = threading.Lock()
 
     def extent(self) -> ReadableSamples:
         return ReadableSamples(self.fill.contents)
 
     def read(self, samples: Slice, schema: Schema, watch: Watch) -> None:
-        """Fill in the fields of `schema`."""
+        """Reads the fields of `schema` into `samples`, after repairing any pack that turns out to be damaged."""
         # The kernel reads pixels where they lie. Anything else is copied into its column, so a mapping gains nothing.
         mapped = any(field.kind != "data" and not field.is_text for field in schema.values())
         rows = self._fetch(samples.ids, schema.keys(), mapped, watch)
@@ -69,7 +69,7 @@ class CacheReader:
             set_column(samples, name, field, values, as_views=not field.is_text)
 
     def look_up(self, inputs: Ids, names: Collection[str], watch: Watch) -> list[dict[str, Array] | None]:
-        """Each input's one sample, for what can be done without: None if it is not there yet, or cannot be read."""
+        """Returns the single sample of each input, or None where it is missing or unreadable. It repairs nothing."""
         packs, places = self.fill.contents.first_samples(inputs)
         found: list[dict[str, Array] | None] = [None] * len(inputs)
         rows, numbers = np.flatnonzero(packs >= 0).tolist(), packs[packs >= 0].tolist()
@@ -86,7 +86,7 @@ class CacheReader:
         return self._bytes_before if self._unverified else 0
 
     def verify(self, advance: Callable[[int], None]) -> None:
-        """Check every byte of what was cached before, now and not only when it is served."""
+        """Checks every byte of the packs that were there at the start, and repairs the damaged ones."""
         unverified, self._unverified = self._unverified, range(0)
         for number in unverified:
             try:
@@ -95,7 +95,7 @@ class CacheReader:
                 self._repair(number)
 
     def sound_pack(self, index: int) -> Path:
-        """The pack that holds an input, checked whole and repaired if need be."""
+        """Returns the path of the pack that holds an input, after checking it and repairing it if need be."""
         contents = self.fill.contents
         number = int(contents.pack_of[index])
         try:
@@ -105,9 +105,10 @@ class CacheReader:
         return Path(contents.packs[contents.pack_of[index]].path)
 
     def borrow(self, fetch: Callable[[Ids], None]) -> None:
-        """From now on, `fetch` brings a pack that is not here and has the fill adopt it, given its inputs."""
+        """Gets missing packs through `fetch(inputs)` from now on, which must bring the pack and have the fill adopt
+        it."""
         self._restore = lambda number, inputs: fetch(inputs)
-        self._mappings = None  # They would keep the space of packs that have been given back.
+        self._mappings = None  # Mappings would hold on to the disk space of packs that have been given back.
 
     def _fetch(self, ids: Ids, names: Collection[str], mapped: bool, watch: Watch) -> list[_Sample]:
         contents = self.fill.contents
@@ -128,7 +129,8 @@ class CacheReader:
         return samples
 
     def _await_repair(self, number: int, key: str, watch: Watch) -> None:
-        """In a thread of its own, so that it goes on when a trainer gives up, and all who need it share it."""
+        """Waits for a pack's repair. That runs on its own thread, so readers share it and it outlasts one that gives
+        up."""
         with self._lock:
             if (repair := self._repairs.get(number)) is None:
                 repair = self._repairs[number] = Future()
@@ -140,7 +142,7 @@ class CacheReader:
                 pass
 
         while not repair.done():
-            watch(key, until_it_advances)  # Each access counts as progress.
+            watch(key, until_it_advances)  # Each return of `watch` counts as progress.
         repair.result()
 
     def _repair_for(self, number: int, repair: Future[None]) -> None:
@@ -157,7 +159,7 @@ class CacheReader:
         fill = self.fill
         if not len(inputs := np.flatnonzero(fill.contents.pack_of == number)):
             return
-        with contextlib.suppress(DamagedError, FileNotFoundError):  # Another process may have been first.
+        with contextlib.suppress(DamagedError, FileNotFoundError):  # Another process may have repaired it already.
             verify(pack := load_pack(fill.path_of(inputs[0])), lambda size: None)
             if fill.adopt(pack, inputs) == len(inputs):
                 return
@@ -179,18 +181,22 @@ class CacheReader:
 
 
 class OpenCaches:
-    """A pipeline is opened again each time one of its caches is full, and must then meet the same ones."""
+    """The caches that one set of pipelines has opened.
+
+    A pipeline is opened again each time that one of its caches has been filled, and must then find the same caches.
+    """
 
     def __init__(self, kept: Sequence[object] = ()) -> None:
-        """`kept` are the sources and steps whose results a cache step or a filter keeps."""
+        """`kept` are the sources and steps whose results a cache step or a filter stores."""
         self._kept = kept
         self._shelves: dict[Hashable, CacheReader] = {}
         self._closed = False
         self.used: dict[str, list[CacheReader]] = {}
-        """By pipeline."""
+        """The caches that each pipeline uses, by the pipeline's name."""
 
     def keeps(self, part: object) -> bool:
-        """Equal sources share a reader. Users' functions are not compared, since that may fail."""
+        """Tells whether the results of a source or step are stored. Equal sources count as one, since they share a
+        reader. Users' functions are compared only by identity, since `==` on them may fail."""
         return any(each is part or (not hasattr(part, "function") and each == part) for each in self._kept)
 
     def open(self, pipeline: str, key: Hashable, fill: Callable[[], CacheFill]) -> CacheReader:
@@ -203,7 +209,7 @@ class OpenCaches:
         return shelf
 
     def work_done(self) -> int:
-        """Grows whenever any of them advances."""
+        """Returns a number that grows whenever any of the caches advances."""
         return sum(shelf.fill.meter.work_done + shelf.fill.contents.done for shelf in list(self._shelves.values()))
 
     def close(self) -> None:

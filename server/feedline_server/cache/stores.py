@@ -1,4 +1,4 @@
-"""A store is the folder of packs that one recipe has made, from any inputs."""
+"""Manages stores. A store is the folder of the packs that one recipe has made, from whatever inputs."""
 
 import contextlib
 import itertools
@@ -32,13 +32,16 @@ class PackStore:
 
     @classmethod
     def of(cls, cache_dir: Path, recipe: Mapping[str, str]) -> "PackStore":
-        """The recipe's first."""
+        """Returns the first store of a recipe."""
         return cls(cache_dir.absolute() / FOLDER / digest_of_value([VERSION, recipe]))
 
     @classmethod
     def all_of(cls, cache_dir: Path, recipe: Mapping[str, str]) -> list["PackStore"]:
-        """Those that there are, the last used first, and then a new one. A recipe has several if what its code depends
-        on has changed. The later ones have their number in place of the first digits of its digest."""
+        """Returns the existing stores of a recipe, the most recently used first, followed by a new one.
+
+        A recipe gets a further store when its code's dependencies change. The name of such a store has its number in
+        place of the first four digits of the recipe's digest.
+        """
         first = cls.of(cache_dir, recipe).folder
         parent, name = first.parent, first.name
         names = (f"{number:04x}{name[4:]}" if number else name for number in itertools.count())
@@ -50,10 +53,10 @@ class PackStore:
         return self.folder.name == digest_of_value([VERSION, recipe])
 
     def open(self, what: str, recipe: Mapping[str, str]) -> None:
-        """Keep it from being pruned until `close`. A read-only store is fine, as long as nothing is missing."""
+        """Creates the store if need be, and keeps it from being pruned until `close`. A read-only store opens too."""
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            while (handle := try_lock(self.folder / _IN_USE, shared=True)) is None:  # It is being pruned.
+            while (handle := try_lock(self.folder / _IN_USE, shared=True)) is None:  # A prune holds the lock.
                 time.sleep(0.05)
                 self.folder.mkdir(parents=True, exist_ok=True)
             self._in_use = handle
@@ -70,14 +73,15 @@ class PackStore:
                 os.utime(self.folder / _ABOUT)
 
     def about(self) -> dict[str, Any]:
-        """Only for people: nothing that is served depends on it."""
+        """Returns the store's description and recipe. These are only for messages: nothing served depends on them."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             about = json.loads((self.folder / _ABOUT).read_bytes())
             return {"what": str(about["what"]), "recipe": dict(about["recipe"])}
         return {"what": "", "recipe": {}}
 
     def first_record(self, present: Mapping[str, str]) -> Mapping[str, str]:
-        """The dependencies of the packs that have no record of their own: those that held when they were first met."""
+        """Returns the dependencies assumed for packs without a record: those that held when the store was first
+        opened."""
         with contextlib.suppress(OSError, ValueError):
             return dict(json.loads((self.folder / _FIRST_RECORD).read_bytes()))
         with contextlib.suppress(OSError):
@@ -90,7 +94,7 @@ class PackStore:
         return 0.0
 
     def changes(self) -> list[str]:
-        """The parts of its recipe that differ from those of the last other store for the same work."""
+        """Returns the parts of the recipe that differ from the most recently used other store of the same work."""
         mine = self.about()
         others = [PackStore(folder) for folder in self.folder.parent.glob("*") if folder != self.folder]
         for other in sorted(others, key=PackStore.last_used, reverse=True):
@@ -99,7 +103,7 @@ class PackStore:
         return []
 
     def path(self, key: bytes, suffix: str = PACK) -> Path:
-        """A pack is named after its first input."""
+        """Returns the path of the pack whose first input has this key."""
         return self.folder / (key.hex() + suffix)
 
     @property
@@ -107,7 +111,7 @@ class PackStore:
         return self._in_use is None
 
     def note_failure(self, key: bytes, error: BadSampleError) -> None:
-        """For whoever gets the store read-only, and so cannot try that input again."""
+        """Records why an input failed, for servers that get the store read-only and so cannot try it again."""
         with contextlib.suppress(OSError):
             self.path(key, _FAILED).write_text(json.dumps([error.reason, error.cause]))
 
@@ -118,7 +122,7 @@ class PackStore:
         return None
 
     def packs(self) -> Iterator[Pack | None]:
-        """None for each that is damaged."""
+        """Yields the store's packs, with None for each damaged one."""
         for path in sorted(self.folder.glob(f"*{PACK}")):
             try:
                 yield load_pack(path)
@@ -129,7 +133,7 @@ class PackStore:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[bool]:
-        """Gives whether nobody uses it. Then nobody starts to, until the block ends."""
+        """Yields whether nobody has the store open. If so, nobody can open it until the block ends."""
         handle = try_lock(self.folder / _IN_USE)
         try:
             yield handle is not None
@@ -138,11 +142,11 @@ class PackStore:
                 os.close(handle)
 
     def remove(self) -> None:
-        """Renamed first, so that whoever waits to use it starts a new one."""
+        """Removes the store. It is renamed first, so that a process that waits to open it starts a new one."""
         shutil.rmtree(self.folder.rename(self.folder.with_name(REMOVED + uuid.uuid4().hex)))
 
     def outdated(self) -> list[Path]:
-        """What killed writers have left, damaged packs, and those whose inputs have all changed and been done anew."""
+        """Returns the files of killed writers, damaged packs, and packs whose inputs have all been computed anew."""
         paths = [path for path in self.folder.iterdir() if path.suffix in (PART, CLAIM, PACK)]
         packs = [(pack.path, pack.keys) for pack in self.packs() if pack is not None]
         packs.sort(key=lambda pack: -pack[0].stat().st_mtime_ns)

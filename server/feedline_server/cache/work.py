@@ -1,4 +1,7 @@
-"""What a cache of samples is filled with: numbered inputs, each of which comes to some samples."""
+"""Defines the work that fills a cache: numbered inputs, each of which produces some samples.
+
+A *lane* is one of the workers that compute inputs in parallel: a thread, a child process or another machine.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -11,15 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.cache.dependencies import DependencyLog
+from feedline_server.cache.packs import KEY as KEY  # SHIM: `from feedline_server.cache.packs import KEY`
 from feedline_server.core.errors import Reason
 from feedline_server.core.samples import Ids
 
-KEY = np.dtype([("name", "S8"), ("stamp", "S8")])
-"""An input's digests: of what it is, and of its state, such as its file's size and time."""
-
 
 def keys_of(inputs: Iterable[tuple[bytes, bytes]]) -> NDArray[Any]:
-    """From each input's name and stamp."""
+    """Returns a `KEY` for each pair of an input's name and stamp."""
     parts = (hashlib.blake2b(part, digest_size=8).digest() for pair in inputs for part in pair)
     keys = bytearray()
     for part in parts:
@@ -38,68 +39,72 @@ class InputFailedError(Exception):
 
 
 class StoppedError(Exception):
+    """Work was abandoned because the server is stopping."""
+
     def __str__(self) -> str:
         return "the server is stopping"
 
 
 class LaneLostError(Exception):
-    """A lane's machine or process is gone. No input is at fault, so another lane takes those that it had."""
+    """A lane's machine or process is gone. No input is at fault, so another lane takes over its inputs."""
 
 
 class OnSamples(Protocol):
     def __call__(self, samples: int, stored_bytes: int) -> None:
-        """Says that work advances, and what the inputs in hand have come to so far. Raises if it is to stop."""
+        """Reports the samples and bytes of the pack being written. Raises `StoppedError` if the work is to stop."""
 
 
 class Compute(Protocol):
     def __call__(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
-        """Write these inputs, which are in ascending order, with a `PackWriter` at `pack`, and commit it."""
+        """Computes `inputs`, which are in ascending order, and commits them with a `PackWriter` at `pack`."""
 
 
 Lane: TypeAlias = Callable[[Callable[[], bool]], AbstractContextManager[Compute]]
-"""Like `CachedWork.lane`."""
+"""Opens a lane, as `CachedWork.lane` does."""
 Lanes: TypeAlias = Callable[[], Mapping[Hashable, Lane]]
-"""Gives the lanes that there are now, each under a name that it keeps."""
+"""Returns the lanes that exist at the moment, each under a name that it keeps."""
 
 
 class CachedWork(ABC):
+    """Something to compute once and cache, such as a generator, a dataset, a filter or the steps before `Cache`."""
+
     what: str
-    """For people, and the same for work that has only been edited."""
+    """The work's name in messages. It stays the same when the work's code is edited."""
     recipe: Mapping[str, str]
-    """All that decides the samples besides their inputs: digests, each under the name that people know it by."""
+    """Digests of everything but the inputs that decides the samples, each under a name that users understand."""
     keys: NDArray[Any]
     """A `KEY` for each input."""
     ledger = DependencyLog()
-    """What else its code depends on, such as side files. Each pack has a record of that."""
+    """Records what else the code depends on, such as side files, in each pack."""
     unit: str = "inputs"
     lanes: int = 1
-    """How many threads may compute at once."""
+    """The number of threads that may compute at once."""
     claimed_together: int = 1
-    """Processes that share a cache divide the inputs between them in runs of so many."""
+    """The length of the runs of inputs that processes claim when they share a cache."""
     packed_together: int = 1
-    """The most inputs in one pack. Slow ones get fewer, so that a kill loses little."""
+    """The most inputs in one pack. Slow inputs get smaller packs, so that a kill loses little."""
     max_failed_fraction: float = 0.05
     weights: NDArray[np.int64] | None = None
-    """What each input is expected to cost, if they differ."""
+    """The expected cost of each input, if costs differ."""
     often_quick: bool = False
-    """Whether a starting server should give it a moment, so as to know its samples from the first."""
+    """Whether a starting server should wait a moment for this work, so as to know its samples from the start."""
     open_ended: bool = False
-    """Whether it finds its end on the way. Its inputs are then only pieces, and there are more than enough."""
+    """Whether the work finds its end while it runs. It then lists more inputs than it will need."""
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """Of an input, for people."""
+        """Returns an input's name for messages."""
 
     @abstractmethod
     def lane(self, stopped: Callable[[], bool]) -> AbstractContextManager[Compute]:
-        """For one thread. It may never be called, so what is costly to start should start at the first call."""
+        """Opens a lane for one thread. The lane may get no input, so anything costly should start at its first call."""
 
     def ends_with(self, index: int, samples: int) -> bool:
-        """For open-ended work: whether the inputs after this one are void."""
+        """Tells whether open-ended work ends with this input, given how many samples it has produced."""
         return False
 
     def progress(self, inputs: int, samples: int) -> tuple[int, int | None]:
-        """How many of `unit` are done, and out of how many."""
+        """Returns how many of `unit` are done, and their total if it is known."""
         return inputs, len(self.keys)
 
 

@@ -1,4 +1,4 @@
-"""Between a slice's columns and its samples one by one, which is how users' code and caches have them."""
+"""Converts between a slice's columns and single samples, which is the form that users' code and caches work with."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,37 +12,37 @@ from feedline_server.core.samples import Field, Slice
 
 
 def value_at(samples: Slice, name: str, row: int) -> Any:
-    """Without its padding, and not a copy."""
+    """Returns a view of one row's value, without its padding."""
     value = samples.fields[name][row]
     return value[: samples.lengths[name][row]] if name in samples.lengths else value
 
 
 def lengths_of(samples: Slice, name: str) -> NDArray[np.int64]:
-    """Also of a field whose length does not vary."""
+    """Returns each row's length along a field's first axis, even if that length does not vary."""
     return samples.lengths.get(name, np.full(len(samples), samples.fields[name].shape[1]))
 
 
 def copy_at(samples: Slice, name: str, row: int) -> Any:
-    """For users' code, which may change it in place."""
+    """Returns a copy of one row's value, which a user's code may change in place."""
     value = value_at(samples, name, row)
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def same(one: Array, other: Array | None) -> bool:
-    """Bit for bit, so NaN is the same as NaN."""
+    """Compares two arrays bit for bit, so NaN equals NaN."""
     if other is None or (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
     return bool(one.tolist() == other.tolist()) if one.dtype == object else one.tobytes() == other.tobytes()
 
 
 def first_difference(one: Slice, other: Slice, name: str) -> int | None:
-    """The first row that is good in both, and has another value of a field in each."""
+    """Returns the first row that is good in both slices and in which they differ in a field."""
     rows = () if one.fields[name] is other.fields[name] else np.flatnonzero(one.good() & other.good()).tolist()
     return next((row for row in rows if not same(*(as_array(value_at(s, name, row)) for s in (one, other)))), None)
 
 
 def fits(value: Array, field: Field) -> bool:
-    """Whether it has the field's shape."""
+    """Tells whether a value has the field's shape."""
     if value.shape == (0,) and field.shape[:1] == (None,):
         return True
     return value.ndim == len(field.shape) and all(w in (None, s) for s, w in zip(value.shape, field.shape, strict=True))
@@ -51,7 +51,10 @@ def fits(value: Array, field: Field) -> bool:
 def set_column(
     samples: Slice, name: str, field: Field, values: Sequence[Array | None], *, as_views: bool = False
 ) -> None:
-    """From a value that fits for each row, or None for a bad one. Pictures that go on to the kernel need no copy."""
+    """Builds a field's column from one value for each row, with None for a bad row.
+
+    With `as_views`, pictures are not copied, which suits those that only the kernel will read.
+    """
     samples.lengths.pop(name, None)
     if field.ragged or (field.is_picture and as_views):
         column = samples.fields[name] = np.empty(len(values), object)

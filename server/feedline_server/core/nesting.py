@@ -1,4 +1,4 @@
-"""What users' code gives as a sample, such as `((signal, frame), [label])`, as flat fields and how they are nested."""
+"""Flattens the nested samples that users' code gives, such as `((signal, frame), [label])`, and infers their fields."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,9 +12,9 @@ from feedline_server.core.shortening import elided
 
 _T = TypeVar("_T")
 Tree: TypeAlias = "str | dict[str, Tree] | tuple[Tree, ...]"
-"""Its leaves are the names of fields, which are their paths: `features.0`, `meta.source`."""
+"""How fields are nested. Each leaf is a field's name, which is its path, such as `features.0` or `meta.source`."""
 Nesting: TypeAlias = Mapping[str, Tree]
-"""A record's top-level names."""
+"""The tree under each of a record's top-level names."""
 Array: TypeAlias = np.ndarray[Any, Any]
 
 STR, BYTES = np.dtype(str), np.dtype(bytes)
@@ -22,11 +22,14 @@ _DEEPEST = 32
 
 
 class MisfitError(Exception):
-    """A value cannot be part of a sample. Whoever catches this knows which sample."""
+    """A value cannot be part of a sample. The code that catches this error adds which sample it is."""
 
 
 def flatten(sample: object, convert: Callable[[Any], _T]) -> tuple[dict[str, Tree], dict[str, _T]]:
-    """A pair is `features` and `labels`, and anything else but a dict is `features`."""
+    """Returns how a sample is nested, and its converted values by field name.
+
+    A pair becomes `features` and `labels`. Any other value that is not a dict becomes `features`.
+    """
     if sample is None:
         raise MisfitError("it is None; is a `return` missing?")
     if isinstance(sample, tuple) and len(sample) == 2:
@@ -55,6 +58,7 @@ def flatten(sample: object, convert: Callable[[Any], _T]) -> tuple[dict[str, Tre
 
 
 def nested(tree: "Tree | Nesting", value_of: Callable[[str], Any]) -> Any:
+    """Rebuilds the nested value that `tree` describes, with `value_of(name)` at each leaf."""
     if isinstance(tree, str):
         return value_of(tree)
     if isinstance(tree, tuple):
@@ -73,13 +77,15 @@ def is_pair(nesting: Nesting) -> bool:
 
 
 def from_json(tree: Any) -> Any:
+    """Restores the tuples of a tree, which JSON has turned into lists."""
     if isinstance(tree, list):
         return tuple(map(from_json, tree))
     return tree if isinstance(tree, str) else {key: from_json(item) for key, item in tree.items()}
 
 
 def as_array(value: object) -> Array:
-    """Numbers get the type that NumPy gives them. Text goes into an object array, which keeps trailing zero bytes."""
+    """Converts a value to an array that can be served. Text goes into an object array, which keeps trailing zero
+    bytes."""
     try:
         array = np.asarray(bytes(value) if isinstance(value, bytearray) else value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -98,7 +104,7 @@ def as_array(value: object) -> Array:
 
 
 def dtype_of(array: Array) -> np.dtype[Any]:
-    """As a `Field` has it."""
+    """Returns the dtype of a `Field` that holds this array, which for text is `STR` or `BYTES`."""
     if array.dtype != object:
         return np.dtype(array.dtype)
     return STR if array.size and isinstance(array.flat[0], str) else BYTES
@@ -135,7 +141,10 @@ class _ObservedField:
 
 @dataclass
 class ObservedSchema:
-    """Whole numbers among fractions become fractions, and an axis whose size differs between samples varies."""
+    """Infers fields from the samples that it is shown.
+
+    Integers among floats become floats, and an axis whose size differs between samples is marked as varying.
+    """
 
     nesting: Nesting = field(default_factory=dict)
     _ranges: dict[str, _ObservedField] = field(default_factory=dict)

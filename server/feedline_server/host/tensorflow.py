@@ -1,4 +1,7 @@
-"""Imports TensorFlow, late and quietly. It takes seconds, and a mistake in a pipeline file should show at once."""
+"""Imports TensorFlow late and quietly, limits its use of GPUs, and builds the tf.data pipeline that maps rows.
+
+The import takes seconds, so only pipelines that have TensorFlow code pay for it.
+"""
 
 import contextlib
 import functools
@@ -17,7 +20,7 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.host.devices.device import Device
 
 _LEVEL = "TF_CPP_MIN_LOG_LEVEL"
-_FATAL_ONLY = "3"  # Errors still arrive, as exceptions.
+_FATAL_ONLY = "3"  # Errors still reach the program, as exceptions.
 # While its libraries load, TensorFlow logs whatever that level is. This passes on all but its notices: the lines of
 # the severities I and W, and those about plugins that it has registered twice.
 _SIEVE = r"""
@@ -40,9 +43,46 @@ def import_tensorflow() -> Any:
     return tensorflow
 
 
+def map_rows(function: Callable[..., list[Any]], columns: Sequence[Any], *, inline: bool = False) -> list[Any]:
+    """Adds a tf.data pipeline to the graph being traced, which slices `columns`, maps `function` and batches the rows.
+
+    A result of a fixed shape comes back stacked. Any other must have one axis, and comes back as a ragged tensor.
+    `inline` runs a row's ops one after another on the pipeline's thread, which costs a fraction of handing each row to
+    TensorFlow's thread pool. Nested control flow would then block that pool, and hang.
+    """
+    tf, specs = import_tensorflow(), []
+
+    def encoded(*row: Any) -> list[Any]:
+        results = []
+        for result in function(*row):
+            if result.shape.is_fully_defined():
+                specs.append(tf.TensorSpec(result.shape, result.dtype))
+            else:
+                specs.append(tf.RaggedTensorSpec([None], result.dtype, ragged_rank=0))
+                result = tf.raw_ops.RaggedTensorToVariant(
+                    rt_nested_splits=[], rt_dense_values=result, batched_input=False
+                )
+            results.append(result)
+        return results
+
+    rows = tf.data.Dataset.from_tensor_slices(tuple(columns))
+    traced = tf.function(encoded, autograph=False).get_concrete_function(*rows.element_spec)
+    mapped = tf.raw_ops.MapDataset(  # This is the op of `Dataset.map`, which has no argument for `inline`.
+        input_dataset=tf.data.experimental.to_variant(rows),
+        other_arguments=traced.captured_inputs,
+        f=traced,
+        output_types=[result.dtype for result in traced.structured_outputs],
+        output_shapes=[result.shape for result in traced.structured_outputs],
+        use_inter_op_parallelism=not inline,
+        preserve_cardinality=True,
+    )
+    batches = tf.data.experimental.from_variant(mapped, tuple(specs)).batch(tf.shape(columns[0], tf.int64)[0])
+    return list(batches.get_single_element())
+
+
 def on_import(set_up: Callable[[Any], None]) -> None:
-    """Give TensorFlow to `set_up` as soon as anything in this process has imported it, and in place of any earlier
-    function that still waits for that."""
+    """Calls `set_up(tensorflow)` once anything in this process has imported it. It replaces a function that still
+    waits."""
     if sys.modules.get("tensorflow"):
         set_up(import_tensorflow())
     else:
@@ -50,7 +90,7 @@ def on_import(set_up: Callable[[Any], None]) -> None:
 
 
 def keep_off_gpus() -> None:
-    """For a process that only serves, on the CPU. The GPUs' memory is the trainers'."""
+    """Hides all GPUs from TensorFlow, so that a server on the CPU leaves their memory to the trainers."""
 
     def hide_gpus(tf: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The program has already run an op.
@@ -61,8 +101,10 @@ def keep_off_gpus() -> None:
 
 
 def hush_tensorflow() -> None:
-    """Whoever imports it in this process, such as a pipeline file. Not at the log level debug, nor if the user has set
-    a level of TensorFlow's own that lets more through. Child processes inherit either."""
+    """Silences TensorFlow's notices in this process and its children, whatever code imports it.
+
+    Nothing is silenced at the log level debug, or if the user has set TensorFlow's own level to show more.
+    """
     if logging.getLogger("feedline").level == logging.DEBUG:
         os.environ.setdefault(_LEVEL, "0")
     if os.environ.setdefault(_LEVEL, _FATAL_ONLY) == _FATAL_ONLY:
@@ -70,7 +112,7 @@ def hush_tensorflow() -> None:
 
 
 class _Import:
-    """What is done when TensorFlow is imported."""
+    """An import hook that filters TensorFlow's output while it loads, and then sets it up."""
 
     quiet = False
     set_up: Callable[[Any], None] | None = None
@@ -98,13 +140,14 @@ class _Import:
 
 @contextlib.contextmanager
 def _sieved() -> Iterator[None]:
-    """Standard error goes through another process, so the last words of a crash come out even though this one dies."""
+    """Filters standard error through another process, so that the message of a crash appears even if this process
+    dies."""
     try:
         sieve = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _SIEVE],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
-            start_new_session=True,  # Out of the reach of Ctrl-C.
+            start_new_session=True,  # Ctrl-C must not reach the filter.
         )
     except OSError:
         yield
@@ -118,15 +161,17 @@ def _sieved() -> Iterator[None]:
     finally:
         os.dup2(real, 2)
         os.close(real)
-        # It ends now, unless a process that was started meanwhile still writes to it.
+        # The filter ends now, unless a process that was started meanwhile still writes to it.
         (reaper := threading.Thread(target=sieve.wait, name="feedline-sieve", daemon=True)).start()
         reaper.join(_SIEVE_SECONDS)
 
 
 def confine(device: Device) -> None:
-    """Show TensorFlow only the device's GPUs, and let it grow to its share of each, if it is ever imported. Call this
-    before any op runs."""
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Its API cannot combine growth with a limit.
+    """Shows TensorFlow only the device's GPUs, and limits it to its share of each. Call this before any op runs.
+
+    By default TensorFlow would take all the memory of every GPU.
+    """
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # TensorFlow's API cannot combine growth with a limit.
     on_import(partial(_confine, device))
 
 
@@ -147,7 +192,7 @@ def _confine(device: Device, tf: Any) -> None:
 
 
 def places_on(device: Device) -> list[str]:
-    """The names for `tf.device` under which batch steps run, one for each GPU."""
+    """Returns the names for `tf.device` under which batch steps run: one for each GPU, or the CPU's."""
     if not device.gpus:
         return ["/CPU:0"]
     if len({gpu.model for gpu in device.gpus}) > 1:

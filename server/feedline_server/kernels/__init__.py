@@ -1,4 +1,4 @@
-"""From an image file's bytes to its pixels in a batch. Importing this does not import TensorFlow."""
+"""Turns an image file's bytes into its pixels in a batch. Only the reference kernel imports TensorFlow."""
 
 from feedline_server.kernels.formats import looks_like_image
 from feedline_server.kernels.header import read_header

@@ -10,7 +10,7 @@ _EXEMPT_BYTES = 16 << 20
 
 
 class MemoryBudget:
-    """Claims are granted in order of arrival, so a large one is not starved. One above the limit runs alone.
+    """Grants claims in order of arrival, so a large one is not starved. A claim above the limit runs alone.
 
     Claims up to `exempt` neither wait nor count: the number of threads bounds them, and ordinary photos should not
     queue behind a giant.

@@ -1,4 +1,4 @@
-"""The one EXIF tag that changes pixels."""
+"""Reads and applies the EXIF orientation, which is the one EXIF tag that changes pixels."""
 
 import struct
 
@@ -7,8 +7,8 @@ import numpy as np
 from feedline_server.kernels.interface import Pixels
 
 MIRRORED_AXES = np.array([(each in (3, 4, 7, 8), each in (2, 3, 6, 7)) for each in range(9)])
-"""By orientation: whether the upright picture's rows, and its columns, run against the stored ones. From 5 on, rows and
-columns have changed places too."""
+"""For each orientation, whether the upright picture's rows and its columns run against the stored ones. From
+orientation 5 on, rows and columns have also changed places."""
 
 _ORIENTATION = 0x0112
 _ENTRY_SIZE = 12
@@ -16,7 +16,7 @@ _WHOLE_NUMBER_TYPES = {1: "B", 3: "H", 4: "I", 8: "h", 9: "i"}
 
 
 def read_orientation(exif: bytes) -> int:
-    """The orientation in an EXIF block, 1 to 8. As in viewers, one that is absent, invalid or unreadable is 1."""
+    """Returns the orientation in an EXIF block, 1 to 8. As in viewers, a missing or invalid one counts as 1."""
     tiff = exif.removeprefix(b"Exif\0\0")
     order = {b"II": "<", b"MM": ">"}.get(tiff[:2])
     if order is None:

@@ -1,4 +1,8 @@
-"""What a file is, by its first bytes. Its name is never asked."""
+"""Recognizes an image file's format by its first bytes, and checks the framing of PNG, GIF and WebP files.
+
+Pillow cannot do either job. It has no word for a file that is not an image, such as a Git LFS pointer, and it stops at
+the first frame's last pixel, so it misses damage after that.
+"""
 
 import re
 import struct
@@ -16,7 +20,7 @@ def _signatures(patterns: dict[str, bytes]) -> dict[str, re.Pattern[bytes]]:
     return {name: re.compile(pattern, re.DOTALL) for name, pattern in patterns.items()}
 
 
-# By Pillow's names. Pillow is let at no other format: some of its plugins run outside programs.
+# The keys are Pillow's names. Pillow may open no other format, since some plugins run outside programs.
 _SUPPORTED = _signatures(
     {
         "JPEG": rb"\xff\xd8\xff",
@@ -61,12 +65,12 @@ def _match(signatures: dict[str, re.Pattern[bytes]], start: bytes) -> str | None
 
 
 def looks_like_image(first_bytes: bytes) -> bool:
-    """Whether a file's first 32 bytes are an image's. One in an unsupported format counts, so that it is reported."""
+    """Tells whether a file's first 32 bytes are an image's. An unsupported format counts, so that it gets reported."""
     return bool(_match(_SUPPORTED, first_bytes) or _match(_UNSUPPORTED, first_bytes))
 
 
 def identify(data: bytes) -> str:
-    """Pillow's name for the file's format. Raises `BadSampleError`, saying what the file is instead."""
+    """Returns Pillow's name for a file's format, or raises a `BadSampleError` that says what the file is instead."""
     if not data:
         raise BadSampleError("empty", "the file is empty")
     start = data[:512]
@@ -91,7 +95,7 @@ def check_complete(data: bytes, format: str) -> None:
 
 
 def png_chunk(data: bytes, name: bytes) -> bytes:
-    """The content of the first chunk of that name, or nothing."""
+    """Returns the content of the first chunk of that name, or no bytes."""
     return next((data[start:end] for found, start, end in _png_chunks(data) if found == name), b"")
 
 
@@ -103,7 +107,7 @@ def check_png_sums(data: bytes) -> None:
 
 
 def check_png_length(data: bytes) -> None:
-    """Inflate the pixel data only to count it. Where it ends in good order but too soon, Pillow leaves black rows."""
+    """Inflates a PNG's pixel data to check its length. If the data ends cleanly but early, Pillow leaves black rows."""
     width, height, depth, colour_type, interlaced = struct.unpack(">IIBBxxB", png_chunk(data, b"IHDR")[:13])
     missing = 0
     for top, left, down, across in _ADAM7 if interlaced else [(0, 0, 1, 1)]:

@@ -1,4 +1,4 @@
-"""An image's upright size, which its passes are drawn from, read without decoding it."""
+"""Reads an image's upright size without decoding it. The steps need that size to draw their crops."""
 
 from PIL import Image
 
@@ -12,7 +12,7 @@ from feedline_server.kernels.pillow_guard import opened
 
 
 def read_header(data: bytes, seek_index: bytes | None = None) -> EncodedImage:
-    """Raises `BadSampleError` for what shows without decoding. `Kernel.render` may still find the data damaged."""
+    """Reads a file's header, and raises `BadSampleError` for damage that shows there. `Kernel.render` may find more."""
     format = "JPEG" if data.startswith(b"\xff\xd8\xff") else identify(data)
     plain_jpeg = multi_scan = False
     if format == "JPEG":
@@ -28,7 +28,7 @@ def read_header(data: bytes, seek_index: bytes | None = None) -> EncodedImage:
 
     if height * width > MAX_PIXELS:
         raise BadSampleError("too_large", f"the {format} claims {width} × {height} pixels, more than 200 megapixels")
-    # Only from the scan on: a thumbnail in the header has an end marker of its own.
+    # The search starts at the scan, since a thumbnail in the header has an end marker of its own.
     if format == "JPEG" and data.rfind(b"\xff\xd9", frame.scan_start) < 0:
         raise BadSampleError("truncated", "the JPEG is cut short")
     if orientation >= 5:
@@ -40,12 +40,15 @@ def header_or_error(data: bytes, seek_index: bytes | None) -> EncodedImage | Bad
     try:
         return read_header(data, seek_index)
     except BadSampleError as error:
-        return BadSampleError(error.reason, error.cause)  # A fresh one, as a traceback would keep the file alive.
+        # The error is copied, since its traceback would keep the file alive.
+        return BadSampleError(error.reason, error.cause)
 
 
 def _orientation(data: bytes, file: Image.Image) -> int:
+    """Returns the orientation that is still to be applied. XMP's orientation counts only in a TIFF, and the rotation of
+    a HEIC or AVIF file comes before its EXIF."""
     if file.format in ("TIFF", "HEIF"):
-        return 1  # Their decoders turn these themselves, and give their upright size.
+        return 1  # The decoders of these formats turn the picture themselves, and give its upright size.
     if file.format != "PNG":
         return read_orientation(file.info.get("exif") or b"")
     # Pillow would decode the whole picture to get at a chunk behind it.

@@ -1,6 +1,6 @@
-"""What every image kernel takes and gives.
+"""Defines the *kernel*, which is the object that decodes, crops and resizes images.
 
-A kernel draws nothing. It is told, for each image, a fixed number of *passes*, and runs them in order on the upright
+A kernel draws no random numbers. It is told, for each image, a fixed number of *passes*, and runs them in order on the upright
 RGB picture. One pass does four things, any of which may change nothing:
 
 1. cut `WINDOW` (top, left, height, width) out of its input;
@@ -26,7 +26,7 @@ WINDOW = slice(0, 4)
 RESIZED = slice(4, 6)
 KEPT = slice(6, 10)
 FLIP = slice(10, 12)
-INTERPOLATION = 12  # Its place among the `INTERPOLATIONS`.
+INTERPOLATION = 12  # This column holds an index into `INTERPOLATIONS`.
 PASS_WIDTH = 13
 
 Interpolation: TypeAlias = Literal["bilinear", "nearest", "bicubic"]
@@ -41,18 +41,19 @@ Passes = NDArray[np.int32]  # (images, passes, PASS_WIDTH)
 Pixels = NDArray[np.uint8]  # (height, width, 3), C-contiguous
 
 
-@dataclass(slots=True)  # Not frozen, which would take four times as long to make.
+@dataclass(slots=True)  # A frozen class would take four times as long to make.
 class EncodedImage:
     """An image file whose header has been read. `height` and `width` are those of the upright picture."""
 
-    data: bytes | Pixels  # An array only for `RAW`. It is read in place if it is C-contiguous.
+    data: bytes | Pixels  # Only a `RAW` image has an array, which is read in place if it is C-contiguous.
     height: int
     width: int
     format: str = ""  # Pillow's name for it, such as "JPEG" or "PNG".
     orientation: int = 1  # The EXIF value, 1 to 8, that is still to be applied to the decoded picture.
     plain_jpeg: bool = False  # An 8-bit grey, YCbCr or RGB JPEG, which kernels decode themselves.
     multi_scan: bool = False  # A JPEG, such as a progressive one, that is only decoded whole.
-    seek_index: bytes | None = None  # From `Kernel.index`. One that is damaged or another file's is passed over.
+    # `Kernel.index` makes this. An index that is damaged or belongs to another file is ignored.
+    seek_index: bytes | None = None
 
     @property
     def file(self) -> bytes:
@@ -73,22 +74,24 @@ class Kernel(Protocol):
 
     name: str
     budget: MemoryBudget
-    # Part of the output fingerprint. Kernels of the same bytes share it, and its number changes when those may have.
+    # This is part of the output fingerprint. Kernels that give the same bytes share it.
     pixel_version: tuple[str, int]
-    index_version: int  # Of the seek indexes that it makes and uses, or 0. Stored ones of another version are useless.
+    index_version: int  # The version of the kernel's seek indexes, or 0 if it has none.
 
     def empty(self, shape: tuple[int, ...]) -> Pixels:
-        """Unfilled memory for outputs, of the kind that `render` is quickest to write to. It takes any other too."""
+        """Allocates outputs in the kind of memory that `render` writes to fastest. `render` accepts any other array
+        too."""
         ...
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
     ) -> list[EncodedImage | BadSampleError]:
-        """What `read_header` returns or raises for each file, and its seek index if those are given."""
+        """Returns each file's header with its seek index attached, or the error that `read_header` raises for it."""
         ...
 
     def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
-        """A seek index for each image that can have one. It makes `render` quicker, and changes no pixel."""
+        """Returns a seek index for each image that can have one. An index makes `render` quicker, and changes no
+        pixel."""
         ...
 
     def render(
@@ -102,10 +105,10 @@ class Kernel(Protocol):
 
 
 def reductions(passes: NDArray[np.integer]) -> NDArray[np.int64]:
-    """For each image 1, 2, 4 or 8: by how much a scaled decode shrinks it, if it is a plain JPEG.
+    """Returns 1, 2, 4 or 8 for each image: the factor by which a scaled decode shrinks it, if it is a plain JPEG.
 
-    That is the most that leaves the first pass's window no smaller than its resized size, on either axis. It is 1
-    for nearest, which must not mix pixels.
+    The factor is the largest that leaves the first pass's window no smaller than its resized size, on either axis. It
+    is 1 for nearest, which must not mix pixels.
     """
     first = passes[:, 0]
     times = (first[:, WINDOW][:, 2:] // np.maximum(first[:, RESIZED], 1)).min(axis=1)

@@ -1,4 +1,9 @@
-"""A JPEG's size and kind, from its markers. This runs for every sample, and Pillow takes many times as long."""
+"""Reads a JPEG's markers, and checks without the native kernel whether it has lost data.
+
+The markers are read for every sample, and Pillow would take many times as long. The check is needed since decoders fill
+a gap with grey and go on. A progressive JPEG that never brings every coefficient to full precision counts as truncated.
+A cut in an arithmetic-coded JPEG that still has its end marker leaves no trace.
+"""
 
 import re
 import struct
@@ -23,7 +28,7 @@ _FILLER = bytes(range(0x55, 0xFF, 3))
 
 class JpegFrame(NamedTuple):
     kind: int  # The frame's marker.
-    height: int  # As stored.
+    height: int  # The size is the stored one, before the orientation is applied.
     width: int
     components: int
     orientation: int
@@ -48,7 +53,7 @@ class JpegFrame(NamedTuple):
 
 
 def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """Each marker, with the start and end of its content. Stray bytes and compressed data between them are passed over.
+    """Yields each marker with the start and end of its content, skipping stray bytes and compressed data.
 
     It stops at the end marker, and raises `BadSampleError` if the file ends first.
     """
@@ -87,7 +92,11 @@ def read_frame(data: bytes) -> JpegFrame:
 
 
 def check_whole(data: bytes) -> None:
-    """A decoder ignores bytes after a whole scan, and takes them for more of a short one. So add some, and compare."""
+    """Raises `BadSampleError` if a scan is missing or short.
+
+    A decoder ignores bytes after a whole scan, but takes them for the rest of a short one. So the file is decoded with
+    and without added bytes, and the results are compared.
+    """
     frame = read_frame(data)
     scans = [(start, end) for marker, start, end in segments(data) if marker == START_OF_SCAN]
     finished: set[tuple[int, int]] = set()
@@ -105,7 +114,7 @@ def check_whole(data: bytes) -> None:
 
 
 def _with_filler(scan: bytes) -> bytes:
-    """Filler after each restart interval, and one more interval of it."""
+    """Adds filler bytes after each restart interval of a scan, and one more interval of them at its end."""
     parts = _RESTART.split(scan)
     intervals, markers = parts[::2], parts[1::2]
     if any(marker[0] & 7 != number & 7 for number, marker in enumerate(markers)):
@@ -115,7 +124,7 @@ def _with_filler(scan: bytes) -> bytes:
 
 
 def _coefficients_finished(header: bytes, progressive: bool) -> set[tuple[int, int]]:
-    """The (component, coefficient) pairs whose last bit a scan brings."""
+    """Returns the (component, coefficient) pairs whose last bit a scan holds."""
     if len(header) < 6:
         raise BadSampleError("corrupt", "the header of one of the JPEG's scans is damaged")
     first, last, bits = header[-3:] if progressive else (0, 63, 0)

@@ -1,4 +1,4 @@
-"""Chooses a kernel, and explains a native one that is missing."""
+"""Chooses a kernel and its painter, and explains why the native kernel is missing if it is."""
 
 import importlib
 import logging
@@ -28,8 +28,11 @@ Then reinstall Feedline from where you got it. In a checkout:
 def load_kernel(
     name: KernelName | None = None, device: Device = CPU, threads: int = 1, decode_bytes: int = DECODE_BYTES
 ) -> Kernel:
-    """The kernel of that name. Without one, the CUDA kernel on GPUs; on the CPU the native kernel, or else the
-    reference kernel and a warning."""
+    """Loads a kernel whose threads together hold at most `decode_bytes` for large images.
+
+    The default is the CUDA kernel on GPUs, and the native kernel on the CPU. If the native kernel has not been built,
+    the default is the reference kernel, with a warning.
+    """
     if name is not None and name not in get_args(KernelName):
         raise PipelineError(unknown("image kernel", name, get_args(KernelName)))
     if device.gpus and name not in (None, "cuda"):
@@ -61,7 +64,7 @@ def _why_native_is_missing() -> str | None:
     try:
         importlib.import_module(_MODULE)
     except ModuleNotFoundError:
-        # The build leaves this in the module's place. An editable install spreads the package over two folders.
+        # A failed build leaves a note in the module's place. An editable install has two folders to search.
         for folder in importlib.import_module(__package__).__path__:
             if (note := Path(folder, "build_failure.txt")).exists():
                 return f"when Feedline was installed, {note.read_text(errors='replace').strip()}"
@@ -72,7 +75,7 @@ def _why_native_is_missing() -> str | None:
 
 
 def painter_for(kernel: Kernel) -> Painter:
-    """It works on the CPU, whatever has decoded. If the native one is missing, `load_kernel` has said why."""
+    """Returns the painter that goes with a kernel. Every painter works on the CPU, whichever kernel has decoded."""
     if kernel.name == "reference":
         return ReferencePainter(kernel.budget)
     try:

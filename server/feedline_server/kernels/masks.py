@@ -1,4 +1,4 @@
-"""Masks: their raw values, and the passes of their image applied by nearest. All kernels share this."""
+"""Decodes masks to their raw class numbers, and applies their image's passes by nearest. All kernels share this."""
 
 import re
 from typing import Any, TypeAlias
@@ -16,7 +16,7 @@ from feedline_server.kernels.pillow_guard import opened
 
 _BYTES_PER_PIXEL = 24
 _Stored: TypeAlias = tuple[NDArray[Any], NDArray[Any] | None]
-"""Height × width × channels, and the alpha apart from those."""
+"""A file's channels as height × width × channels, and its alpha if it has one."""
 _PNG_GREY, _PNG_CHANNELS = 0, {2: 3, 4: 2, 6: 4}
 _NETPBM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\r\n]*)++(\d+)){3}\s")
 _ONE_NUMBER = "a mask holds one class number for each pixel"
@@ -28,7 +28,7 @@ def mask_memory(image: EncodedImage) -> int:
 
 
 def decode_mask(image: EncodedImage) -> NDArray[Any]:
-    """Height × width. A palette gives its indices, and nothing is scaled or composited."""
+    """Returns a mask as height × width. A palette gives its indices, and nothing is scaled or composited."""
     return set_upright(_whole_numbers(_one_channel(*_stored(image))), image.orientation)
 
 
@@ -55,7 +55,7 @@ def _stored(image: EncodedImage) -> _Stored:
         values = _exact(data, file)
         if values is None:
             values = np.asarray(file)
-            if file.mode in ("1", "L"):  # Pillow has made them as a viewer shows them.
+            if file.mode in ("1", "L"):  # Pillow has scaled these values for display.
                 values = np.asarray(file.convert("L"))
                 values = (~values if white_is_zero else values) // (
                     255 // (2 ** (1 if file.mode == "1" else depth) - 1)
@@ -65,7 +65,7 @@ def _stored(image: EncodedImage) -> _Stored:
 
 
 def _exact(data: bytes, file: Image.Image) -> NDArray[Any] | None:
-    """The values of a file whose depth Pillow may change, which for small numbers leaves only zeros."""
+    """Decodes the formats whose bit depth Pillow may reduce, which would turn small class numbers into zeros."""
     if file.format == "PPM" and (header := _NETPBM_HEADER.match(data)):
         dtype, body = np.dtype(np.uint8 if int(header[2]) < 256 else ">u2"), data[header.end() :]
         as_text = header[1] in b"23"
@@ -85,7 +85,8 @@ def _exact(data: bytes, file: Image.Image) -> NDArray[Any] | None:
 
 
 def _one_channel(channels: NDArray[Any], alpha: NDArray[Any] | None) -> NDArray[Any]:
-    """Drawing programs put a mask into the alpha of one colour, or draw its classes on a transparent ground."""
+    """Picks the channel that holds the classes. Drawing programs put a mask into the alpha of one colour, or draw its
+    classes on a transparent ground."""
     if alpha is not None and (channels == channels[0, 0]).all() and (alpha.min() != alpha.max() or not alpha.any()):
         return alpha
     grey = channels[..., 0]
@@ -106,7 +107,7 @@ def _whole_numbers(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def render_mask(mask: NDArray[Any], passes: NDArray[Any], fill: int, out: NDArray[Any]) -> None:
-    """`passes` are those of one image."""
+    """Applies the passes of one image to its mask, with `fill` wherever they reach beyond it."""
     (rows, rows_inside), (columns, columns_inside) = (_sources(passes, axis, mask.shape[axis]) for axis in (0, 1))
     out[:] = mask.take(rows, axis=0).take(columns, axis=1)
     out[~rows_inside] = fill
@@ -114,7 +115,7 @@ def render_mask(mask: NDArray[Any], passes: NDArray[Any], fill: int, out: NDArra
 
 
 def _sources(passes: NDArray[Any], axis: int, size: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """For each place of the output along one axis, the place of the mask that it shows, and whether there is one."""
+    """Returns the mask's coordinate for each coordinate of the output along one axis, and whether it is in the mask."""
     input_sizes = [size, *passes[:-1, KEPT][:, 2 + axis].tolist()]
     places = np.arange(passes[-1, KEPT][2 + axis])
     inside = np.ones(len(places), np.bool_)

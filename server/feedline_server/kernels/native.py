@@ -1,4 +1,4 @@
-"""The default kernel: the C++ in server/native, which takes a whole slice of JPEGs in one call."""
+"""The default kernel and painter. They call the C++ in server/native, which takes a whole slice at once."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -68,14 +68,14 @@ class NativeKernel:
                 with self.budget.claim(images[i].height * images[i].width * pillow_decode.BYTES_PER_PIXEL):
                     _render_with_pillow(images[i], passes[i : i + 1], out[i])
             except BadSampleError as error:
-                # A fresh one, as a traceback would keep the decoded picture alive.
+                # The error is copied, since its traceback would keep the decoded picture alive.
                 failures[i] = BadSampleError(error.reason, error.cause)
         return failures
 
     def _render_jpegs(
         self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
     ) -> dict[int, tuple[Reason, str]]:
-        # They are decoded one after another, so the largest sets the claim.
+        # The images are decoded one after another, so the largest sets the claim.
         with self.budget.claim(max(map(_jpeg_memory, images, reductions))):
             faults, _ = _native.render_jpegs(*jpeg_arguments(images, reductions), passes, out)
         return {index: fault for index, fault in enumerate(faults) if fault}
@@ -84,20 +84,21 @@ class NativeKernel:
 def jpeg_arguments(
     images: list[EncodedImage], reductions: list[int]
 ) -> tuple[list[bytes], list[int], list[int], list[bytes | None]]:
-    """The first ones of `_native.render_jpegs`."""
+    """Returns the first four arguments of `_native.render_jpegs`."""
     files, orientations = [image.file for image in images], [image.orientation for image in images]
     return files, orientations, reductions, [image.seek_index for image in images]
 
 
 def _jpeg_memory(image: EncodedImage, reduction: int) -> int:
-    """At most: the samples, their RGB and its upright copy, and either all the coefficients or what a walk takes."""
+    """Returns an upper bound on the bytes of a decode: the samples, their RGB and its upright copy, and either all the
+    coefficients or the memory of a walk."""
     pixels = image.height * image.width
     decoded = pixels * (6 if image.orientation == 1 else 9) // (reduction * reduction)
     return decoded + (pixels * 6 if image.multi_scan else walk_memory(image))
 
 
 def walk_memory(image: EncodedImage) -> int:
-    """At most: a copy of the scan, and where its blocks end."""
+    """Returns an upper bound on the bytes for walking through a scan: a copy of it, and the ends of its blocks."""
     return len(image.data) + image.height * image.width // 2
 
 
@@ -131,7 +132,7 @@ class NativePainter:
 
 
 def _largest(pictures: Sequence[NDArray[Any]]) -> int:
-    """An operation that reads other pixels than it writes takes a copy of its picture."""
+    """Returns the bytes of the largest picture. An operation that moves pixels works on a copy of its picture."""
     return max((picture.nbytes for picture in pictures), default=0)
 
 

@@ -1,7 +1,7 @@
-"""What a painter takes: the operations on decoded pixels.
+"""Defines the operations on decoded pixels, and the *painter*, which is the object that applies them.
 
-A painter draws nothing. It is told, for each image, a fixed number of operations, and applies them in order. Each is a
-row of numbers: its `Kind`, that kind's arguments, and zeros. All painters give the same bytes.
+A painter draws no random numbers. It is given a fixed number of operations for each image, and applies them in order.
+An operation is a row of numbers: its `Kind`, that kind's arguments, and zeros. All painters give the same bytes.
 """
 
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ from numpy.typing import ArrayLike, NDArray
 from feedline_server.kernels.interface import Interpolation, Pixels
 
 PIXEL_VERSION = 1
-"""Part of the output fingerprint. It changes when the result of a step that works on pixels may have."""
+"""This is part of the output fingerprint. Raise it whenever a step on pixels may give another result."""
 
 OPERATION_WIDTH = 13
 MAX_FACTOR = 256
 MAX_BLUR_RADIUS = 127
-MAX_ENTRY = 2**38  # Of a matrix.
+MAX_ENTRY = 2**38  # This limits the entries of a warp's matrix.
 
-# The arguments of a warp.
+# These locate and name the arguments of a warp.
 MATRIX = slice(1, 7)
 SIZE = slice(7, 9)
 TAPS: dict[Interpolation, int] = {"nearest": 1, "bilinear": 2, "bicubic": 4}
@@ -30,19 +30,19 @@ Operations: TypeAlias = NDArray[np.float64]  # (images, operations, OPERATION_WI
 
 
 class Kind(IntEnum):
-    """A factor of 1 changes nothing, and one of 0 gives what is named."""
+    """The kinds of operation. The docstring of each lists its arguments. A factor of 1 changes nothing."""
 
     NOTHING = 0
     BRIGHTNESS = 1
-    """A factor: black."""
+    """A factor. At 0, the image is black."""
     CONTRAST = 2
-    """A factor: the image's mean grey."""
+    """A factor. At 0, the image has its mean grey all over."""
     SATURATION = 3
-    """A factor: each pixel's grey."""
+    """A factor. At 0, each pixel is grey."""
     HUE = 4
-    """Sixths of the colour circle, from 0 to 6."""
+    """The shift in sixths of the colour circle, from 0 to 6."""
     SHARPNESS = 5
-    """A factor: the image, smoothed."""
+    """A factor. At 0, the image is smoothed."""
     POSTERIZE = 6
     """The bits to keep."""
     SOLARIZE = 7
@@ -61,16 +61,16 @@ class Kind(IntEnum):
 
 
 class Painter(Protocol):
-    """One serves many threads at once. All arrays are C-contiguous."""
+    """Applies operations to pixels. One painter serves many threads at once, and all arrays are C-contiguous."""
 
     def paint(self, images: Sequence[Pixels], operations: Operations, out: Sequence[Pixels]) -> None:
-        """`out[i]` may be `images[i]`. It may only be of another size if the first operation is a warp."""
+        """Writes each changed image to `out[i]`, which may be `images[i]`. Only a first warp may change the size."""
         ...
 
     def move(
         self, masks: Sequence[NDArray[Any]], operations: Operations, out: Sequence[NDArray[Any]], fill: np.generic
     ) -> None:
-        """As `paint`, but only the warps, by nearest and with `fill`, which has the masks' type."""
+        """Applies only the warps to masks, by nearest. `fill` has the masks' type, and fills what lies outside them."""
         ...
 
     def look_up(self, images: Sequence[Pixels], table: NDArray[Any], out: Sequence[NDArray[Any]]) -> None:
@@ -79,7 +79,7 @@ class Painter(Protocol):
 
 
 def operation(count: int, kind: ArrayLike, *arguments: ArrayLike) -> Operations:
-    """One operation for each of `count` images. Its kind and each argument are one number, or one for each image."""
+    """Builds one operation for each of `count` images. The kind and each argument are one number, or one per image."""
     made = np.zeros((count, 1, OPERATION_WIDTH))
     for place, values in enumerate((kind, *arguments)):
         made[:, 0, place] = values
@@ -87,5 +87,5 @@ def operation(count: int, kind: ArrayLike, *arguments: ArrayLike) -> Operations:
 
 
 def only_where(chosen: NDArray[np.bool_], operations: Operations) -> Operations:
-    """The other images are left as they are."""
+    """Turns the operations of the images that are not `chosen` into `Kind.NOTHING`."""
     return np.where(chosen[:, None, None], operations, 0.0)

@@ -1,4 +1,4 @@
-"""Every image that is not a plain JPEG, as the upright RGB that a viewer shows. All kernels share this."""
+"""Decodes every image that is not a plain JPEG to the upright RGB that a viewer shows. All kernels share this."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from feedline_server.kernels.formats import check_png_length, check_png_sums, id
 from feedline_server.kernels.interface import RAW, EncodedImage, Pixels
 from feedline_server.kernels.pillow_guard import opened
 
-# At the peak: Pillow's picture, its converted copy and the white ground at four bytes each, and the array twice.
+# The peak is Pillow's picture, its converted copy and the white ground at 4 bytes each, and the array twice.
 BYTES_PER_PIXEL = 18
 
 _PNG_GREY, _PNG_RGB = 0, 2
@@ -47,7 +47,7 @@ def _may_be_unfinished(png: Image.Image) -> bool:
 
 
 def _to_eight_bits(file: Image.Image) -> Image.Image:
-    """Pillow keeps the high byte of deep colour by itself, but would clip deep grey."""
+    """Reduces deep grey to its high byte. Pillow does that for deep colour, but would clip deep grey."""
     if not file.mode.startswith("I"):
         return file
     depth, white_is_zero = 16, False
@@ -68,7 +68,7 @@ def _on_white(picture: Image.Image) -> Image.Image:
 
 
 def _colour_keyed(data: bytes, file: Image.Image) -> NDArray[np.bool_] | None:
-    """Where a PNG has the one colour that it calls transparent. Pillow compares that rightly only at 8 bits."""
+    """Finds the pixels of a PNG that have its one transparent colour. Pillow compares that rightly only at 8 bits."""
     depth, colour_type = data[24:26]
     if colour_type not in (_PNG_GREY, _PNG_RGB) or "transparency" not in file.info:
         return None

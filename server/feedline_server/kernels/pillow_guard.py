@@ -1,4 +1,8 @@
-"""Opens untrusted files with Pillow, so that all that comes out is pixels or a `BadSampleError`."""
+"""Opens untrusted files with Pillow, so that the outcome is always pixels or a `BadSampleError`.
+
+If a program that embeds the server sets Pillow's `LOAD_TRUNCATED_IMAGES`, damaged files other than JPEG can pass as
+whole.
+"""
 
 import ctypes
 import io
@@ -26,7 +30,7 @@ with suppress(AttributeError, OSError):
 
 _thread = threading.local()
 
-# These log what is odd about a file, and raise for what matters.
+# These libraries log whatever is odd about a file. What matters, they also raise.
 for _library in ("tifffile", "imagecodecs", "PIL.TiffImagePlugin"):
     logging.getLogger(_library).addFilter(lambda record: not getattr(_thread, "open_files", 0))
 
@@ -53,7 +57,7 @@ def _without_warnings() -> Iterator[None]:
 
 @contextmanager
 def opened(data: bytes, format: str) -> Iterator[ImageFile.ImageFile]:
-    """The file with only its header read. The block is `guarded`."""
+    """Opens a file and reads only its header. The block runs under `guarded`."""
     with guarded(format), closing(_open(io.BytesIO(data), format)) as file:
         yield file
 
@@ -72,8 +76,8 @@ def _open(stream: io.BytesIO, format: str) -> ImageFile.ImageFile:
 
 
 def _restore_palette(bmp: ImageFile.ImageFile, data: bytes) -> None:
-    """Pillow takes a palette of black and white for 1 bit a pixel, and one of the first greys for 8, whatever the
-    header says."""
+    """Corrects Pillow, which takes a BMP with a black and white palette for 1 bit a pixel, and one with the first greys
+    for 8 bits, whatever the header says."""
     depth = data[24 if data[14] == 12 else 28]
     if depth != {"1": 1, "L": 8}.get(bmp.mode, depth):
         greys = (0, 255) if bmp.mode == "1" else range(256)
@@ -85,7 +89,7 @@ def _restore_palette(bmp: ImageFile.ImageFile, data: bytes) -> None:
 
 @contextmanager
 def guarded(format: str) -> Iterator[None]:
-    """Whatever a decoder raises within the block becomes a `BadSampleError`."""
+    """Turns whatever a decoder raises within the block into a `BadSampleError`."""
     try:
         with _without_warnings():
             yield

@@ -1,18 +1,27 @@
-"""The kernel of plain TensorFlow ops: the measure for the others, and the fallback where C++ cannot be built.
+"""The reference kernel, made of plain TensorFlow ops. Tests measure the other kernels against it, and it serves where
+the native kernel cannot be built.
 
-The ops run eagerly. So nothing is traced, and nothing waits for the thread pool that its caller may be a part of.
+Python turns each image's passes into a short list of steps, from its size alone. One tf.data pipeline then decodes the
+images of a slice and runs their steps.
+
+A JPEG is decoded whole, and twice more to check it. That check misses the loss of only the last few bits of a scan,
+finds invalid codes only if they make the data run out, and lets libjpeg print warnings.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from enum import IntEnum
+from functools import partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from feedline_server.core.errors import BadSampleError
+from feedline_server.host.tensorflow import map_rows
 from feedline_server.kernels import pillow_decode
 from feedline_server.kernels.budget import MemoryBudget
-from feedline_server.kernels.exif import MIRRORED_AXES, set_upright
+from feedline_server.kernels.exif import MIRRORED_AXES
 from feedline_server.kernels.header import header_or_error
 from feedline_server.kernels.interface import (
     FLIP,
@@ -29,10 +38,10 @@ from feedline_server.kernels.interface import (
     reductions,
 )
 from feedline_server.kernels.jpeg import check_whole
-from feedline_server.kernels.masks import render_mask
 
 # TensorFlow resizes in float32, beside the decoded picture and its window.
 _BYTES_PER_PIXEL = max(24, pillow_decode.BYTES_PER_PIXEL)
+_STEP_WIDTH = 11  # A step is its kind, the size of its result, and its arguments.
 
 
 class ReferenceKernel:
@@ -58,116 +67,213 @@ class ReferenceKernel:
     def render(
         self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
     ) -> dict[int, BadSampleError]:
-        failures = {}
-        for i, (image, own_passes, target) in enumerate(zip(images, passes, out, strict=True)):
-            if target.shape != (*own_passes[-1, KEPT][2:], 3):
+        if not len(images) == len(passes) == len(out):
+            raise ValueError("images, passes and outputs must be equally many")
+        failures: dict[int, BadSampleError] = {}
+        jpegs: dict[int, _Plan] = {}
+        for i, image in enumerate(images):
+            if out[i].shape != (*passes[i, -1, KEPT][2:], 3):
                 raise ValueError("an output must have the size that its last pass keeps")
-            reduction = int(reductions(own_passes[np.newaxis])[0]) if scaled else 1
-            try:
-                with self.budget.claim(image.height * image.width * _BYTES_PER_PIXEL), tf.device("/CPU:0"):
-                    target[...] = _render(image, own_passes, reduction)
-            except BadSampleError as error:
-                # A fresh one, as a traceback would keep the decoded picture alive.
-                failures[i] = BadSampleError(error.reason, error.cause)
-        return failures
+            with _noting_failure(failures, i), self._claim([image]):
+                if image.format == "JPEG":
+                    check_whole(image.file)
+                if image.plain_jpeg:
+                    jpegs[i] = _plan_jpeg(image, passes[i], int(reductions(passes[i : i + 1])[0]) if scaled else 1)
+                else:
+                    _run([_plan_pixels(image, passes[i])], [out[i]])
+        with self._claim([images[i] for i in jpegs]):
+            if not _try_jpegs([*jpegs.values()], [out[i] for i in jpegs]):
+                for i, plan in jpegs.items():
+                    with _noting_failure(failures, i):
+                        if not _try_jpegs([plan], [out[i]]):
+                            _run([_plan_pixels(images[i], passes[i])], [out[i]])
+        return dict(sorted(failures.items()))
+
+    def _claim(self, images: Sequence[EncodedImage]) -> AbstractContextManager[None]:
+        """Claims memory for the largest of the images, since they are decoded one after another."""
+        return self.budget.claim(max((image.height * image.width for image in images), default=0) * _BYTES_PER_PIXEL)
 
 
-def _render(image: EncodedImage, passes: Passes, reduction: int) -> Pixels:
-    if image.format == "JPEG":
-        check_whole(image.file)
-    pixels, reduction = _decode(image, reduction)
+@contextmanager
+def _noting_failure(failures: dict[int, BadSampleError], index: int) -> Iterator[None]:
+    try:
+        yield
+    except BadSampleError as error:
+        failures[index] = BadSampleError(error.reason, error.cause)  # The original's traceback holds the picture.
+
+
+class _Step(IntEnum):
+    NOTHING, TRANSPOSE, FLIP, CUT, NEAREST, BILINEAR, BICUBIC = range(7)
+
+
+class _Plan:
+    """One image's data, and the steps that turn it into its output. `size` is the picture's after the steps so far."""
+
+    def __init__(self, data: bytes, reduction: int, size: Sequence[int]) -> None:
+        """`data` is a JPEG that is to be decoded `reduction` times smaller, or RGB pixels if `reduction` is 0."""
+        self.data, self.header, self.size = data, [reduction, *size], list(size)
+        self.steps: list[list[float]] = []
+
+    def add(self, step: _Step, size: Sequence[int], *arguments: float) -> None:
+        if size[0] * size[1] > MAX_PIXELS:
+            raise BadSampleError("too_large", "the steps need a picture of more than 200 megapixels")
+        self.size = list(size)
+        self.steps.append([step, *size, *arguments, *[0] * (_STEP_WIDTH - 3 - len(arguments))])
+
+    def flip(self, vertical: int, horizontal: int) -> None:
+        if vertical or horizontal:
+            self.add(_Step.FLIP, self.size, vertical, horizontal)
+
+    def cut(self, top: int, left: int, height: int, width: int) -> None:
+        if [top, left, height, width] != [0, 0, *self.size]:
+            self.add(_Step.CUT, [height, width], top, left)
+
+    def resample(self, size: list[int], scale: list[float], shift: list[float], interpolation: Interpolation) -> None:
+        if interpolation == "bilinear":
+            self.add(_Step.BILINEAR, size, *scale, *shift)
+        else:  # Pillow resizes across and then down, and cuts off the overshoot in between.
+            self.add(_Step.BICUBIC, [self.size[0], size[1]], 1.0, scale[1], 0.0, shift[1])
+            self.add(_Step.BICUBIC, size, scale[0], 1.0, shift[0], 0.0)
+
+
+def _plan_jpeg(image: EncodedImage, passes: Passes, reduction: int) -> _Plan:
+    upright = [-(-size // reduction) for size in (image.height, image.width)]
+    plan = _Plan(image.file, reduction, upright)
+    if image.orientation >= 5:
+        plan.add(_Step.TRANSPOSE, upright)
+    plan.flip(*MIRRORED_AXES[image.orientation].tolist())
+    return _add_passes(plan, image, passes, reduction)
+
+
+def _plan_pixels(image: EncodedImage, passes: Passes) -> _Plan:
+    return _add_passes(_Plan(pillow_decode.decode(image).tobytes(), 0, [image.height, image.width]), image, passes, 1)
+
+
+def _add_passes(plan: _Plan, image: EncodedImage, passes: Passes, reduction: int) -> _Plan:
     for index, numbers in enumerate(passes.tolist()):
+        window, resized, kept = numbers[WINDOW], numbers[RESIZED], numbers[KEPT]
         interpolation = INTERPOLATIONS[numbers[INTERPOLATION]]
         if interpolation == "nearest":
-            pixels = _by_nearest(pixels, passes[index])
-            continue
-        if index == 0 and reduction > 1:
-            pixels = _resize_reduced(pixels, image, reduction, numbers, interpolation)
+            plan.add(_Step.NEAREST, kept[2:], *kept[:2], *window, *resized)
+        elif index == 0 and reduction > 1:
+            _add_reduced_resize(plan, image, reduction, numbers, interpolation)
+            plan.cut(*kept)
+        elif window[2:] == resized:
+            plan.cut(*window)
+            plan.cut(*kept)
         else:
-            pixels = _resize_and_keep(_cut(pixels, *numbers[WINDOW]), numbers[RESIZED], numbers[KEPT], interpolation)
-        pixels = np.flip(pixels, tuple(axis for axis, flip in enumerate(numbers[FLIP]) if flip))
-    return pixels
+            plan.cut(*window)
+            scale = [resized[0] / window[2], resized[1] / window[3]]
+            plan.resample(kept[2:], scale, [-float(kept[0]), -float(kept[1])], interpolation)
+        plan.flip(*numbers[FLIP])
+    return plan
 
 
-def _decode(image: EncodedImage, reduction: int) -> tuple[Pixels, int]:
-    """The upright picture, and the reduction that it came out with."""
-    if image.plain_jpeg:
-        # TensorFlow stops at 179 megapixels. If the file is at fault, Pillow says so in better words.
-        with suppress(tf.errors.InvalidArgumentError):
-            stored = tf.io.decode_jpeg(image.file, channels=3, ratio=reduction, dct_method="INTEGER_ACCURATE")
-            return set_upright(stored.numpy(), image.orientation), reduction
-    return pillow_decode.decode(image), 1
-
-
-def _check_size(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise BadSampleError("too_large", "the steps need a picture of more than 200 megapixels")
-
-
-def _cut(pixels: Pixels, top: int, left: int, height: int, width: int) -> Pixels:
-    inside = pixels[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
-    if inside.shape[:2] == (height, width):
-        return inside
-    _check_size(height, width)
-    result = np.zeros((height, width, 3), np.uint8)
-    result[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
-    return result
-
-
-def _by_nearest(pixels: Pixels, numbers: Passes) -> Pixels:
-    """A whole pass, exactly as masks have it."""
-    height, width = numbers[KEPT][2:].tolist()
-    _check_size(height, width)
-    render_mask(pixels, numbers[np.newaxis].astype(np.int64), 0, result := np.empty((height, width, 3), np.uint8))
-    return result
-
-
-def _resize_and_keep(window: Pixels, resized: list[int], kept: list[int], interpolation: Interpolation) -> Pixels:
-    if list(window.shape[:2]) == resized:
-        return _cut(window, *kept)
-    scale = [resized[0] / window.shape[0], resized[1] / window.shape[1]]
-    return _resample(window, kept[2:], scale, [-float(kept[0]), -float(kept[1])], interpolation)
-
-
-def _resize_reduced(
-    pixels: Pixels, image: EncodedImage, reduction: int, numbers: list[int], interpolation: Interpolation
-) -> Pixels:
-    """A pass, up to its flip, on a picture that was decoded smaller. The window's edges fall within its pixels."""
+def _add_reduced_resize(
+    plan: _Plan, image: EncodedImage, reduction: int, numbers: list[int], interpolation: Interpolation
+) -> None:
+    """Resizes a window of a picture that was decoded smaller, so that the window's edges fall within its pixels."""
     corner, size = np.reshape(numbers[WINDOW], (2, 2))
-    kept_corner, kept_size = np.reshape(numbers[KEPT], (2, 2))
-    resized = np.array(numbers[RESIZED])
     # The last stored row and column may reach beyond the picture, and turning it upright may make them the first.
     lead = -np.array([image.height, image.width]) % reduction * MIRRORED_AXES[image.orientation]
     first, phase = np.divmod(corner + lead, reduction)
-    touched = _cut(pixels, *first.tolist(), *(-(-(phase + size) // reduction)).tolist())
-    scale = resized / size
-    result = _resample(
-        touched, resized.tolist(), (scale * reduction).tolist(), (-phase * scale).tolist(), interpolation
+    plan.cut(*first.tolist(), *(-(-(phase + size) // reduction)).tolist())
+    scale = np.array(numbers[RESIZED]) / size
+    plan.resample(numbers[RESIZED], (scale * reduction).tolist(), (-phase * scale).tolist(), interpolation)
+
+
+def _try_jpegs(plans: Sequence[_Plan], out: Sequence[Pixels]) -> bool:
+    """Returns False if TensorFlow refuses a file. Pillow then reads it, if it is above TensorFlow's limit of 179
+    megapixels, or says in better words what is wrong with it."""
+    try:
+        if plans:
+            _run(plans, out)
+    except tf.errors.InvalidArgumentError:
+        return False
+    return True
+
+
+def _run(plans: Sequence[_Plan], out: Sequence[Pixels]) -> None:
+    steps = np.zeros((len(plans), max(len(plan.steps) for plan in plans), _STEP_WIDTH))
+    for rows, plan in zip(steps, plans, strict=True):
+        rows[: len(plan.steps)] = np.reshape(plan.steps, (-1, _STEP_WIDTH))
+    with tf.device("/CPU:0"):
+        data, headers = tf.constant([plan.data for plan in plans]), tf.constant([plan.header for plan in plans])
+        joined = np.asarray(memoryview(_pipeline(data, headers, tf.constant(steps))))
+    for target, pixels in zip(out, np.split(joined, np.cumsum([each.size for each in out])[:-1]), strict=True):
+        target[...] = pixels.reshape(target.shape)
+
+
+@tf.function(  # type: ignore[untyped-decorator]
+    input_signature=[
+        tf.TensorSpec([None], tf.string),
+        tf.TensorSpec([None, 3], tf.int32),
+        tf.TensorSpec([None, None, _STEP_WIDTH], tf.float64),
+    ],
+    autograph=False,
+)
+def _pipeline(data: Any, headers: Any, steps: Any) -> Any:
+    (pictures,) = map_rows(_render, [data, headers, steps])
+    return pictures.values
+
+
+def _render(data: Any, header: Any, steps: Any) -> list[Any]:
+    decoders = {0: lambda: tf.reshape(tf.io.decode_raw(data, tf.uint8), [header[1], header[2], 3])}
+    for number, ratio in enumerate((1, 2, 4, 8), 1):
+        decoders[number] = partial(tf.io.decode_jpeg, data, channels=3, ratio=ratio, dct_method="INTEGER_ACCURATE")
+    _, pixels = tf.while_loop(
+        lambda number, _: number < tf.shape(steps)[0],
+        lambda number, pixels: (number + 1, _apply(steps[number], pixels)),
+        (0, tf.switch_case(tf.gather([0, 1, 2, 2, 3, 3, 3, 3, 4], header[0]), decoders)),
+        shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, None, 3])),
     )
-    return _cut(result, *kept_corner.tolist(), *kept_size.tolist())
+    return [tf.reshape(pixels, [-1])]
 
 
-def _resample(
-    pixels: Pixels, size: list[int], scale: list[float], shift: list[float], interpolation: Interpolation
-) -> Pixels:
-    if interpolation == "bilinear":
-        return _scale_and_translate(pixels, size, scale, shift, "triangle")
-    # Across and then down, since Pillow cuts off the overshoot in between.
-    across = _scale_and_translate(pixels, [len(pixels), size[1]], [1.0, scale[1]], [0.0, shift[1]], "keyscubic")
-    return _scale_and_translate(across, size, [scale[0], 1.0], [shift[0], 0.0], "keyscubic")
+def _apply(step: Any, pixels: Any) -> Any:
+    whole = tf.cast(step, tf.int64)
+    size, arguments = whole[1:3], whole[3:]
+    branches = {
+        _Step.NOTHING: lambda: pixels,
+        _Step.TRANSPOSE: lambda: tf.transpose(pixels, [1, 0, 2]),
+        _Step.FLIP: lambda: tf.reverse(pixels, tf.where(arguments[:2] > 0)[:, 0]),
+        _Step.CUT: lambda: _cut(pixels, arguments[:2], size),
+        _Step.NEAREST: lambda: _nearest(pixels, size, *tf.unstack(tf.reshape(arguments, [4, 2]))),
+        _Step.BILINEAR: lambda: _resample(pixels, size, step[3:5], step[5:7], "triangle"),
+        _Step.BICUBIC: lambda: _resample(pixels, size, step[3:5], step[5:7], "keyscubic"),
+    }
+    result = tf.switch_case(tf.cast(whole[0], tf.int32), [branches[kind] for kind in _Step])
+    return tf.ensure_shape(result, [None, None, 3])
 
 
-def _scale_and_translate(
-    pixels: Pixels, size: list[int], scale: list[float], translation: list[float], kernel: str
-) -> Pixels:
-    """The op behind tf.image.resize(antialias=True). Called directly it makes only `size`, black beyond the edge."""
-    _check_size(*size)
+def _cut(pixels: Any, corner: Any, size: Any) -> Any:
+    """Cuts a window, which is black where it reaches beyond the picture."""
+    limit = tf.shape(pixels, tf.int64)[:2]
+    start, end = (tf.minimum(tf.maximum(edge, 0), limit) for edge in (corner, corner + size))
+    before = tf.minimum(tf.maximum(-corner, 0), size)
+    margins = tf.stack([before, size - before - (end - start)], axis=1)
+    return tf.pad(pixels[start[0] : end[0], start[1] : end[1]], tf.pad(margins, [[0, 1], [0, 0]]))
+
+
+def _nearest(pixels: Any, size: Any, kept_corner: Any, corner: Any, window: Any, resized: Any) -> Any:
+    """Gives each kept pixel the value of the pixel under its centre, exactly as `render_mask` does."""
+    for axis in (0, 1):
+        limit, kept = tf.shape(pixels, tf.int64)[axis], kept_corner[axis] + tf.range(size[axis])
+        places = corner[axis] + (2 * kept + 1) * window[axis] // (2 * resized[axis])
+        inside = (kept >= 0) & (kept < resized[axis]) & (places >= 0) & (places < limit)
+        taken = tf.gather(pixels, tf.clip_by_value(places, 0, limit - 1), axis=axis)
+        pixels = taken * tf.reshape(tf.cast(inside, tf.uint8), [1, -1, 1] if axis else [-1, 1, 1])
+    return pixels
+
+
+def _resample(pixels: Any, size: Any, scale: Any, shift: Any, kernel: str) -> Any:
+    """Runs the op behind `tf.image.resize(antialias=True)`, which makes only `size` and is black beyond the edge."""
     result = tf.raw_ops.ScaleAndTranslate(
-        images=pixels[np.newaxis],
-        size=size,
-        scale=scale,
-        translation=translation,
+        images=pixels[tf.newaxis],
+        size=tf.cast(size, tf.int32),
+        scale=tf.cast(scale, tf.float32),
+        translation=tf.cast(shift, tf.float32),
         kernel_type=kernel,
         antialias=True,
     )
-    return np.asarray(result.numpy()[0].clip(0, 255) + 0.5, np.uint8)
+    return tf.cast(tf.clip_by_value(result[0], 0, 255) + 0.5, tf.uint8)

@@ -1,4 +1,4 @@
-"""The painter in NumPy, for installs without the native one. It does the same arithmetic, in whole numbers."""
+"""The painter in NumPy, for installs without the native one. Both do the same arithmetic, in whole numbers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _Levels: TypeAlias = NDArray[Any]  # Height × width × 3, in a type with room f
 
 _FACTOR_BITS = 12
 _BLUR_BITS, _SPARE_BITS = 16, 8
-_NOISE_BITS = 12  # That pick a value from the normal distribution.
+_NOISE_BITS = 12  # So many random bits pick a value from the normal distribution.
 _BYTES_PER_PIXEL = 200
 _MATRIX_BITS = 24
 _PLACE_BITS = _MATRIX_BITS + 1  # Pixels' centres lie at halves.
@@ -126,7 +126,7 @@ def _blur(image: _Levels, sigma: float, across: float, down: float, *_: float) -
 
 
 def _weighed(lines: _Levels, sigma: float, radius: int) -> _Levels:
-    """The Gaussian sums along the first axis."""
+    """Returns the Gaussian sums along the first axis, mirroring the picture at its edges."""
     bell = [math.exp(-0.5 * (distance / sigma) * (distance / sigma)) for distance in range(1, radius + 1)]
     sides = [weight for height in bell if (weight := fixed(height / (1 + 2 * sum(bell)), _BLUR_BITS))]
     weights = [*sides[::-1], (1 << _BLUR_BITS) - 2 * sum(sides), *sides]
@@ -159,7 +159,7 @@ def fixed(number: float, bits: int) -> int:
 
 
 def warp(picture: NDArray[Any], arguments: Sequence[float], fill: Any, taps: int) -> NDArray[Any]:
-    """`arguments` begin with a warp's matrix and size."""
+    """Applies an affine map to an image or a mask. `arguments` begin with the matrix and the size of `Kind.WARP`."""
     down, across = (2 * np.arange(int(size), dtype=np.int64) + 1 for size in arguments[6:8])
     matrix = np.array([fixed(entry, _MATRIX_BITS) for entry in arguments[:6]], np.int64).reshape(2, 3, 1, 1)
     places = matrix[:, 0] * across + matrix[:, 1] * down[:, None] + 2 * matrix[:, 2]
@@ -174,7 +174,7 @@ def warp(picture: NDArray[Any], arguments: Sequence[float], fill: Any, taps: int
 
     if taps == 1:
         return pixels_at(*(places >> _PLACE_BITS))
-    # Back to the first tap, and on by half a step of the weights, which rounds them.
+    # This moves back to the first tap, and adds half a step of the weights to round them.
     places += (1 << (_PLACE_BITS - _WEIGHT_BITS - 1)) - ((taps - 1) << (_PLACE_BITS - 1))
     (left, top), (x_weights, y_weights) = places >> _PLACE_BITS, (_weights(each, taps) for each in places)
     sums = np.full((*left.shape, *channels), _WHOLE * _WHOLE // 2, np.int32)

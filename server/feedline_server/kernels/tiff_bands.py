@@ -1,5 +1,7 @@
-"""TIFFs as scientific programs write them: with bands that lie apart or have no stated colour, or with rare types of
-numbers. Pillow refuses some of these and misreads others, so tifffile reads them."""
+"""Reads the TIFFs of scientific programs with tifffile, since Pillow refuses some of them and misreads others.
+
+Such files have bands that are stored apart or have no stated colour, or they have rare types of numbers.
+"""
 
 import io
 import math
@@ -24,17 +26,17 @@ _MOST_BANDS = 8
 
 
 class Bands(NamedTuple):
-    """The upright values as they are stored."""
+    """A TIFF's values, turned upright and otherwise as they are stored."""
 
     values: NDArray[Any]
-    """Height × width × bands, without the alpha."""
+    """The bands other than the alpha, as height × width × bands."""
     alpha: NDArray[Any] | None
     is_premultiplied: bool
     depth: int
     photometric: int
 
     def picture(self) -> Image.Image:
-        """In 8 bits. Three bands are red, green and blue, and one more, such as infrared, is not shown."""
+        """Converts to 8 bits. Three bands are red, green and blue, and a fourth, such as infrared, is not shown."""
         if self.values.dtype.kind not in "ub" or self.depth > 16:
             raise BadSampleError("unsupported", "signed, 32-bit and floating-point pixels have no agreed white")
         count = self.values.shape[2]
@@ -77,7 +79,7 @@ def _is_ordinary(tags: TiffImagePlugin.ImageFileDirectory_v2) -> bool:
 
 
 def read_size(data: bytes) -> tuple[int, int]:
-    """The upright height and width."""
+    """Returns the upright height and width."""
     with _first_page(data) as page:
         size: tuple[int, int] = page.imagelength, page.imagewidth
         return (size[1], size[0]) if _orientation(page) >= 5 else size

@@ -1,4 +1,4 @@
-"""The samples that users' code has made, as they lie in a cache."""
+"""Reads a source whose samples were computed by a user's code and lie in the cache."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping
@@ -18,19 +18,19 @@ from feedline_server.storage.watch import Watch
 
 
 class SourceWork(CachedWork):
-    """Work that is a source of its own."""
+    """Cached work whose samples make up a source, and so need names."""
 
     @abstractmethod
     def key(self, index: int, row: int) -> str:
-        """Of an input's sample, for people."""
+        """Returns the name that people see for sample number `row` of input number `index`."""
 
     @abstractmethod
     def family(self, index: int, row: int) -> str:
-        """See `Reader.families`."""
+        """Returns the name by which a split assigns a sample, as `Reader.families` describes."""
 
 
 class CachedSourceReader(Reader):
-    """`declared` stands in for what the samples show of a field."""
+    """Reads the samples that are in the cache so far. A field in `declared` replaces the one inferred from them."""
 
     cached = True
 
@@ -50,7 +50,7 @@ class CachedSourceReader(Reader):
         self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)
         self.lineage = digest_of_value(fill.work.recipe)
         self.origin = digest(self.lineage.encode(), fill.work.keys)
-        if not fill.store.is_first_of(fill.work.recipe):  # Its code has read other things than before.
+        if not fill.store.is_first_of(fill.work.recipe):  # The code has read other files or variables than before.
             self.origin = digest_of_value([self.origin, fill.store.folder.name])
         self.fingerprint = {"content": digest(contents.digest().encode(), str(self.nesting).encode())}
         if failed := len(contents.failures):

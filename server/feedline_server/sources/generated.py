@@ -1,4 +1,4 @@
-"""Samples from a Python generator, which runs once for each input, in worker processes."""
+"""The source whose samples come from a Python generator, which runs once for each input, in worker processes."""
 
 import contextlib
 import os
@@ -46,13 +46,15 @@ def _inputs(inputs: object) -> Sequence[Any]:
 
 @definition
 class Generated(Source):
-    """The samples that `function(*input)` yields for each input, served from a cache.
+    """Serves the samples that `function(*input)` yields for each input. Worker processes compute them once, into the
+    cache.
 
-    A sample is a dict of fields, or `(features, labels)` nested in tuples and dicts. A list is an array. An input that
-    is no tuple or list is passed as the one argument.
+    A sample is a dict of fields, or `(features, labels)` nested in tuples and dicts. A list becomes an array.
 
     Attributes:
-        version: Any new value computes the cache anew. For what cannot be watched, such as a database's content.
+        inputs: A list of argument tuples. Any other value is passed as the only argument.
+        function: The generator function.
+        version: Change this to recompute the cache after a change that Feedline cannot see, as in a database.
     """
 
     inputs: Annotated[Iterable[Any], PlainValidator(_inputs)] = field(repr=False)
@@ -61,7 +63,7 @@ class Generated(Source):
     version: str | None = None
 
     def __eq__(self, other: object) -> bool:
-        """By the inputs' identity, since comparing them is slow and fails on arrays."""
+        """Compares the inputs by identity, since comparing their values is slow and fails on arrays."""
         if not isinstance(other, Generated) or self.inputs is not other.inputs:
             return False
         return is_same(self.function, other.function) and vars(self) | {"function": 0} == vars(other) | {"function": 0}
@@ -85,7 +87,13 @@ def open_generated(
     declared: Mapping[str, Field] | None = None,
     key: int | None = None,
 ) -> CachedSourceReader:
-    """`names` are the inputs' paths relative to `root`. `key` stands for the inputs, if they are not plain values."""
+    """Opens the cache of what `function` yields for `inputs`.
+
+    Args:
+        names: The path of each input's file, relative to `root`.
+        declared: Fields whose type and shape are known beforehand.
+        key: Identifies the inputs within this process, if their `repr` does not.
+    """
     recipe = context.functions.recipe(function, version, context.pipeline)
     shelf = context.shelf(
         (digest_of_value(recipe), key or repr(inputs)),
@@ -99,8 +107,11 @@ def open_generated(
 
 
 class GeneratorInputs:
-    """Any text or path among an input's values may name a file, whose size and time then belong to the input. So do
-    those of the files in a folder that only this input names; one that several name is their root, or a class."""
+    """The inputs of a generator, with a name and a cache key for each.
+
+    Any text or path in an input may name a file, whose size and time then become part of the input's key. The files in
+    a folder count too if only one input names it. A folder that several inputs name is their root, or a class.
+    """
 
     def __init__(self, values: Sequence[tuple[object, ...]], names: Sequence[str] | None, folder: Path) -> None:
         self.values = values
@@ -111,6 +122,7 @@ class GeneratorInputs:
         self.sizes = np.zeros(len(values), np.int64)
 
     def stamp(self, advance: Advance) -> None:
+        """Looks at the files of every input, and sets `keys` and `sizes`."""
         self.keys = keys_of(self._stamped(index, advance) for index in range(len(self.values)))
 
     def name(self, index: int) -> str:
@@ -124,8 +136,8 @@ class GeneratorInputs:
         return name if self._uses[file] == 1 else f"{name}#{index}"
 
     def family(self, index: int) -> str:
-        """The shortest end of its path, of two parts or more, that no other has. So a split stays the same wherever
-        the data is mounted."""
+        """Returns the name by which a split assigns an input: the shortest ending of its path, of two parts or more,
+        that no other input has. A split therefore stays the same wherever the data is mounted."""
         if self._names is not None:
             return self._names[index]
         if (file := self._files[index]) is None:
@@ -134,7 +146,7 @@ class GeneratorInputs:
         return as_text(os.fsencode(end))
 
     def covered(self, index: int) -> set[str]:
-        """The absolute paths of the files and folders whose state is part of an input."""
+        """Returns the absolute paths of the files and folders whose state is part of an input's key."""
         found = set()
         for path in _paths(self.values[index]):
             names = [name for name, _, _ in _states(path, self._uses[path] == 1)]
@@ -144,11 +156,11 @@ class GeneratorInputs:
         return found
 
     def names(self, path: str) -> bool:
-        """Whether any input names the file at this absolute path."""
+        """Tells whether any input names the file at this absolute path."""
         return path in self._uses or os.path.relpath(path) in self._uses
 
     def has_changed(self, index: int) -> bool:
-        """Since it was stamped."""
+        """Tells whether an input's files have changed since `stamp` was called."""
         return bool(keys_of([self._identity(index)[0]])[0] != self.keys[index])
 
     @cached_property
@@ -163,13 +175,15 @@ class GeneratorInputs:
         return identity
 
     def _identity(self, index: int) -> tuple[tuple[bytes, bytes], dict[str, int]]:
-        """Its name and stamp, and the size of each file that it names."""
+        """Returns an input's name and stamp, and the size of each file that it names."""
         states = {path: list(_states(path, self._uses[path] == 1)) for path in _paths(self.values[index])}
         sizes = {path: sum(size for _, size, _ in found) for path, found in states.items() if found or "/" in path}
         return (digest_of_input(self.values[index]), repr([*states.values()]).encode()), sizes
 
 
 class _GeneratorWork(SourceWork):
+    """Runs the generator on each input, with one worker process for each lane."""
+
     def __init__(
         self,
         context: Context,
@@ -228,6 +242,7 @@ def _ends(path: str) -> list[str]:
 
 
 def _paths(value: object, depth: int = 0) -> Iterator[str]:
+    """Yields every text or path within a value, since each may name a file."""
     if isinstance(value, str | bytes | os.PathLike):
         if len(os.fspath(value)) < _LONGEST_PATH:
             yield os.fsdecode(value)
@@ -241,7 +256,7 @@ def _items(value: Any) -> Iterable[object]:
         return value
     if isinstance(value, Mapping):
         return value.values()
-    if hasattr(value, "dtype"):  # An array, a record of one, or a row of pandas.
+    if hasattr(value, "dtype"):  # This covers an array, one record of an array, and a row of pandas.
         return [value.tolist()] if getattr(value.dtype, "kind", "") in "OSUV" and hasattr(value, "tolist") else ()
     if is_dataclass(value):
         return [getattr(value, field.name, None) for field in fields(value)]
@@ -249,6 +264,7 @@ def _items(value: Any) -> Iterable[object]:
 
 
 def _states(path: str, with_folders: bool) -> Iterator[tuple[str, int, int]]:
+    """Yields the name, size and time of the file at `path`, or of each file in the folder there."""
     with contextlib.suppress(OSError, ValueError):
         status = os.stat(path)
         if stat.S_ISREG(status.st_mode):

@@ -1,4 +1,4 @@
-"""A user's tf.data dataset, which runs anew for each stream and is served as it is."""
+"""The source that runs a user's tf.data dataset anew for each stream, and serves it as it is."""
 
 import logging
 import threading
@@ -29,11 +29,14 @@ _log = logging.getLogger("feedline")
 
 @definition
 class LiveDataset(Source):
-    """Any `tf.data.Dataset` that `function(rank, world_size)` returns: random, batched or endless. Its streams stay on
-    one server, and are neither reproducible nor resumable. Sharing the data out between the ranks is up to it.
+    """Serves any `tf.data.Dataset` that `function(rank, world_size)` returns, even a random, batched or endless one.
+
+    The function must give each rank its own share of the data. A stream of it stays on one server, and is neither
+    reproducible nor resumable.
 
     Attributes:
-        batched: Whether its elements are batches. By default that is read from its graph.
+        function: Returns the dataset of one rank.
+        batched: Whether the elements are batches. By default this is read from the dataset's graph.
     """
 
     function: Function
@@ -50,14 +53,16 @@ class LiveDataset(Source):
 
 
 class LiveReader(Reader):
+    """Describes a live dataset. Its samples have no ids, so they are read by a `LivePass` and not by `read`."""
+
     live = True
 
     def __init__(self, function: Callable[[int, int], Any], batched: bool | None) -> None:
         self.what = what = f"LiveDataset({name_of(function)})"
-        # Kept, since a seeded shuffle only moves on, and `cache()` only helps, when one dataset is iterated again.
+        # Datasets are kept, since a seeded shuffle and `cache()` only work when one dataset is iterated again.
         self.dataset: Callable[[int, int], Any] = lru_cache(MAX_PASSES)(partial(make_dataset, what, function))
         self.vacancies = threading.BoundedSemaphore(MAX_PASSES)
-        """For passes. Each holds a thread and an iterator."""
+        """Limits the number of open passes, each of which holds a thread and an iterator."""
         dataset = self.dataset(0, 1)
         self.nesting, flat = flattened(what, dataset, partial(padded_rows, allowed=batched is not False), _values)
         shapes = self._shapes(flat)
@@ -90,7 +95,8 @@ class LiveReader(Reader):
         self.schema[labels[0]] = replace(self.schema[labels[0]], classes=tuple(classes))
 
     def _shapes(self, flat: Any) -> dict[str, Shape]:
-        """A rank that is not declared, as after `tf.py_function`, is taken from the first element."""
+        """Returns each field's shape. An undeclared rank, as after `tf.py_function`, is taken from the first
+        element."""
         shapes = {name: static_shape(spec) for name, spec in flat.element_spec.items()}
         first = None
         if None in shapes.values():
@@ -116,7 +122,7 @@ class LiveReader(Reader):
 
 
 def padded_rows(value: Any, allowed: bool = True) -> tuple[Any, Any]:
-    """A plain tensor, and the length of each row if it was a batch of ragged ones."""
+    """Returns a dense tensor, and the length of each row if `value` was a batch of ragged rows."""
     if allowed and isinstance(value, import_tensorflow().RaggedTensor) and value.ragged_rank == 1:
         return dense(value.to_tensor()), value.row_lengths()
     return dense(value), None
@@ -127,15 +133,16 @@ def _values(fields: dict[str, tuple[Any, Any]]) -> dict[str, Any]:
 
 
 class LivePass:
-    """One thread iterates. Ids count the rows from 0."""
+    """One pass over a live dataset, for one rank. A single thread iterates it, and ids count the rows from 0."""
 
     def __init__(self, reader: LiveReader, layout: Layout) -> None:
         self._reader, self._layout = reader, layout
-        self._elements: Any = None  # A variable, since the elements are batched before Python sees them.
+        # A `tf.Variable` counts the elements, since tf.data batches them before Python sees them.
+        self._elements: Any = None
 
     @property
     def work_done(self) -> int:
-        """How many elements the dataset has given. For any thread."""
+        """The number of elements that the dataset has given so far. Any thread may read it."""
         return 0 if self._elements is None else int(self._elements.numpy())
 
     def batches(self) -> Generator[Slice, None, None]:
@@ -175,7 +182,7 @@ class LivePass:
             return batch(layout.batch_size, drop_remainder=layout.remainder == "drop")
 
     def _finish(self, fields: dict[str, tuple[Any, Any]]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """An element's values, and the true shapes of those that are padded."""
+        """Returns an element's values, and the true shapes of the values that will be padded."""
         tf, reader = import_tensorflow(), self._reader
         self._elements.assign_add(1, read_value=False)
         columns, shapes = {}, {}

@@ -1,4 +1,4 @@
-"""Samples from a finite tf.data dataset, which is read once, into the cache."""
+"""The source that reads a finite tf.data dataset once, into the cache."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -29,13 +29,14 @@ from feedline_server.user_code.tf_values import array_of, dense, served_dtype, s
 
 _MOST_ELEMENTS = 2**40
 _REPORTS_PER_SKIP = 4096
-_FIRST_COMPARED = 32  # Pieces, which have one element each that early.
+_FIRST_COMPARED = 32  # This counts pieces, each of which has one element so early on.
 _AS_IT_IS = "or serve the dataset as it is with fs.LiveDataset"
 _log = logging.getLogger("feedline")
 
 
 def _piece_bounds() -> list[int]:
-    """Each piece is a 64th of all before it: a kill loses little, and even a huge dataset has few files."""
+    """Returns where the pieces of a dataset begin. Each piece is a 64th as long as all before it together, so a kill
+    loses little and even a huge dataset needs few files."""
     bounds = [0]
     while bounds[-1] < _MOST_ELEMENTS:
         bounds.append(bounds[-1] + 1 + bounds[-1] // 64)
@@ -47,12 +48,16 @@ _BOUNDS = _piece_bounds()
 
 @definition
 class TFDataset(Source):
-    """The elements of the finite, unbatched, non-random `tf.data.Dataset` that `function()` returns, served from a
-    cache. An element is a dict of fields, or `(features, labels)` nested in tuples and dicts.
+    """Serves the elements of the finite, non-random `tf.data.Dataset` that `function()` returns. They are read once,
+    into the cache.
+
+    An element is a dict of fields, or `(features, labels)` nested in tuples and dicts.
 
     Attributes:
-        version: Any new value computes the cache anew. For what cannot be watched, such as a database's content.
-        batched: Whether its elements are batches, which are then taken apart. Needed only if it ends in `batch()`.
+        function: Returns the dataset.
+        version: Change this to recompute the cache after a change that Feedline cannot see, as in a database.
+        batched: Whether the elements are batches, which are then taken apart. Required if the dataset ends in
+            `batch()`.
     """
 
     function: Function
@@ -73,7 +78,7 @@ class TFDataset(Source):
 
 
 class _DatasetWork(SourceWork):
-    """Its inputs are consecutive pieces of the dataset."""
+    """Caches a dataset. The inputs of this work are consecutive pieces of the dataset."""
 
     unit, open_ended = "samples", True
     claimed_together = len(_BOUNDS) - 1
@@ -104,6 +109,7 @@ class _DatasetWork(SourceWork):
         self.keys = keys_of((b"from %d" % start, stamp) for start in _BOUNDS[:-1])
 
     def stored(self, folder: Path, index: int) -> Pack | None:
+        """Returns the pack of a piece, or None if it is missing or damaged."""
         try:
             pack = load_pack(folder / (self.keys[index].tobytes().hex() + PACK))
         except (FileNotFoundError, DamagedError):
@@ -133,7 +139,8 @@ class _DatasetWork(SourceWork):
 
 
 class _PieceWriter:
-    """Keeps its iterator from piece to piece. It reports at each element, which raises once the work is to stop."""
+    """Writes one piece in each call, and keeps its iterator between calls. It reports after each element, which lets
+    the work be stopped."""
 
     def __init__(self, work: _DatasetWork) -> None:
         self._work, self._names = work, names_in(work.nesting)
@@ -158,7 +165,7 @@ class _PieceWriter:
                 except MisfitError as error:
                     raise PipelineError(f"element {number} of {work.what} cannot be cached: {error}") from None
                 report(writer.samples, writer.size)
-            # A piece that was lost has to go with what comes after it, too.
+            # A piece that is computed again must also fit the cached piece that follows it.
             if (following := stored(index + 1)) is not None:
                 self._compare(index + 1, following, lambda: report(writer.samples, writer.size))
             writer.end_input(work.keys[index].tobytes())
@@ -169,8 +176,10 @@ class _PieceWriter:
         self._elements = self._next = None
 
     def _skip_to(self, index: int, stored: Callable[[int], Pack | None], report: OnSamples) -> None:
-        """The first pieces and the last one on the way are compared with the cache. For those between, `Dataset.skip`
-        would compute what it skips just the same, and give no sign of life for that long."""
+        """Starts a new pass and advances it to a piece, checking the first pieces and the last one against the cache.
+
+        `Dataset.skip` would compute the skipped elements just the same, and report no progress meanwhile.
+        """
         tf, dataset, last = import_tensorflow(), self._work.dataset, max(index - 1, 0)
         first_skipped = min(_FIRST_COMPARED, last)
         start, end = _BOUNDS[first_skipped], _BOUNDS[last]
@@ -189,7 +198,8 @@ class _PieceWriter:
             self._compare(last, stored(last), lambda: report(0, 0))
 
     def _compare(self, index: int, stored: Pack | None, on_element: Callable[[], None]) -> None:
-        """Takes a piece from the iterator. If its pack has vanished, only its length is known."""
+        """Takes a piece from the iterator, and raises if it differs from its pack. Without a pack, only its length is
+        checked."""
         checks = self._checks(index, on_element)
         if stored is None:
             is_same = not self._work.ends_with(index, len(checks))
@@ -203,7 +213,8 @@ class _PieceWriter:
             )
 
     def _first_checks(self, report: OnSamples) -> list[list[tuple[int, ...]]]:
-        """Of the start of a new pass. The graph does not show whether Python code draws."""
+        """Returns the checksums of the first elements of a new pass. A graph does not show whether Python code is
+        random."""
         self._elements, self._next = self._guarded("at its start", lambda: iterate(self._work.dataset)), None
         return [self._checks(piece, lambda: report(0, 0)) for piece in range(_FIRST_COMPARED)]
 
@@ -235,6 +246,7 @@ class _PieceWriter:
 
 
 def _checked_graph(what: str, dataset: Any) -> Graph:
+    """Returns the dataset's graph, and refuses a dataset that is random or endless."""
     if (graph := Graph.of_dataset(dataset)) is None:
         raise PipelineError(
             f"{what} cannot be examined, since TensorFlow cannot write down its graph, as when that holds more than "

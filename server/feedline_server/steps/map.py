@@ -1,3 +1,5 @@
+"""The step that runs a user's TensorFlow function on each record, in a tf.data pipeline."""
+
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,9 +15,9 @@ from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.nesting import STR, Array, MisfitError, ObservedSchema
 from feedline_server.core.samples import Field, Ids, Schema, Slice
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.steps.code import MapStep, tried
-from feedline_server.steps.draft import Draft
-from feedline_server.user_code.tf_function import Loop, TracedFunction, Values
+from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.code import MapStep, try_on_samples
+from feedline_server.user_code.tf_function import RecordPipeline, TracedFunction, Values
 from feedline_server.user_code.tf_graphs import is_random
 from feedline_server.user_code.tf_values import decoded, short_summary, static_shape, tracing_failure
 
@@ -24,13 +26,16 @@ _PROBES = 16
 
 @definition
 class Map(MapStep, name="map"):
-    """Replace each record by `function(record, seed)`, which is traced as TensorFlow code. The record is a dict of
-    tensors, and `seed` is for the stateless random ops: two integers that are keyed by seed, epoch and position."""
+    """Replaces each record by `function(record, seed)`, which is traced as TensorFlow code and runs in tf.data.
 
-    def add_to(self, draft: Draft) -> None:
-        draft.render()
-        traced, inputs = self._trace(draft), list(draft.schema)
-        if (draw := traced.stateful_draw()) is not None and draft.deterministic:
+    The record is a dict of tensors. `seed` is for TensorFlow's stateless random ops, and may be left out. It depends
+    only on the stream's seed, the epoch and the sample's position.
+    """
+
+    def add_to(self, builder: PipelineBuilder) -> None:
+        builder.decode()
+        traced, inputs = self._trace(builder), list(builder.schema)
+        if (draw := traced.stateful_draw()) is not None and builder.deterministic:
             raise draw.refusal(self.what, "second")
         copies = traced.copies
         passed = {name for name, source in copies.items() if name == source and name not in (self.shapes or {})}
@@ -41,54 +46,62 @@ class Map(MapStep, name="map"):
             or (draw and any(is_random(op) or op == "ReadVariableOp" for op in flow.ops))
         }
         if drawn or draw:
-            draft.random_step = draft.random_step or self.what
+            builder.draws.add_step(self.what)
 
-        schema = {name: draft.schema[copies[name]] if name in copies else traced.field(name) for name in traced.results}
+        schema = {
+            name: builder.schema[copies[name]] if name in copies else traced.field(name) for name in traced.results
+        }
         schema = {name: field if name in passed else replace(field, kind="data") for name, field in schema.items()}
         run = _SliceMapper(
-            self, traced, {name: schema[name] for name in schema if name not in passed}, draft.purpose(self.name)
+            self,
+            traced,
+            {name: schema[name] for name in schema if name not in passed},
+            builder.draws.purpose(self.name),
         )
         unsure = [name for name in schema if name not in copies and name not in (self.shapes or {})]
-        schema = self.declared(schema | self._probed(draft, run, traced, unsure))
+        schema = self.declared(schema | self._probed(builder, run, traced, unsure))
         stage = partial(self._apply, run, schema, passed)
-        draft.rewrite(stage, traced.nesting, schema, passed=passed, drawn=drawn, certain=passed)
+        builder.add_code_stage(stage, traced.nesting, schema, passed=passed, drawn=drawn, certain=passed)
 
-    def _trace(self, draft: Draft) -> TracedFunction:
+    def _trace(self, builder: PipelineBuilder) -> TracedFunction:
         try:
-            return TracedFunction(self.function, draft.tree, dict(draft.schema), self.takes_randomness())
+            return TracedFunction(self.function, builder.tree, dict(builder.schema), self.takes_randomness())
         except MisfitError as error:
             raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
         except Exception as error:
             failure = tracing_failure(self.what, error)
             if isinstance(error, KeyError):
-                raise UnknownFieldError(f"{failure}. The record has {', '.join(draft.tree)}") from None
+                raise UnknownFieldError(f"{failure}. The record has {', '.join(builder.tree)}") from None
             raise PipelineError(f"{failure}. It is given symbolic tensors; for other code, use NumpyMap") from None
 
-    def _probed(self, draft: Draft, run: "_SliceMapper", traced: TracedFunction, names: list[str]) -> Schema:
-        """Those of the fields whose shape the graph leaves too open for padding, as a few samples show them."""
+    def _probed(
+        self, builder: PipelineBuilder, run: "_SliceMapper", traced: TracedFunction, names: list[str]
+    ) -> Schema:
+        """Runs a few samples to find the shapes that the graph leaves too open for padding, and returns their
+        fields."""
         shapes = {name: static_shape(traced.results[name]) for name in names}
-        # One request's items say nothing about the sizes in the next.
+        # The items of one `load` request say nothing about the sizes in the next request.
         names = [
-            name for name, shape in shapes.items() if shape is None or (None in shape[1:] and not draft.from_trainer)
+            name for name, shape in shapes.items() if shape is None or (None in shape[1:] and not builder.from_trainer)
         ]
         if not names:
             return {}
-        if not len(draft.reader):
+        if not len(builder.reader):
             raise UnknownFieldError(f'the shape of "{names[0]}" from {self.what} depends on them')
         signature = ObservedSchema()
-        for samples, values in islice(_tried(draft, run), _PROBES):
+        for samples, values in islice(_tried(builder, run), _PROBES):
             try:
                 signature.add({}, {name: values[name][0] for name in names})
             except MisfitError as error:
                 raise PipelineError(f"{self.what} on {samples.locate(samples.ids)[0]!r}: {error}") from None
         if not (found := signature.schema()):
             raise PipelineError(f"{self.what}: none of the samples tried is readable, so what it returns is unknown")
-        probed, inputs = {}, list(draft.schema.values())
+        probed, inputs = {}, list(builder.schema.values())
         for name, field in found.items():
-            # What varied before the step may be alike in a few samples by chance.
+            # A size that varied before the step may be equal in these few samples by chance.
             sources = [inputs[index] for index in traced.flows[name].arguments if index < len(inputs)]
             shape, static = field.shape, shapes[name]
-            if draft.from_trainer:
+            if builder.from_trainer:
                 shape = (None,) * len(shape)
             elif static is not None and any(source.ragged for source in sources):
                 shape = static
@@ -121,19 +134,21 @@ class Map(MapStep, name="map"):
 
 
 class _SliceMapper:
+    """Runs the function on the good rows of a slice, and finds the samples on which it fails."""
+
     def __init__(self, step: Map, traced: TracedFunction, fields: Schema, purpose: str) -> None:
         self.fields = fields
-        self._loop, self._purpose, self._faults = Loop(traced, list(fields)), purpose, step.faults()
+        self._pipeline, self._purpose, self._faults = RecordPipeline(traced, list(fields)), purpose, step.faults()
         self._errors = (import_tensorflow().errors.OpError, UnicodeError)
 
     def __call__(self, samples: Slice) -> tuple[Ids, dict[str, Values]]:
-        """The rows that are good afterwards, and their new values."""
+        """Returns the rows that are still good after the function has run, and their new values."""
         rows, seeds = np.flatnonzero(samples.good()), samples.keys.seeds(self._purpose)
         if len(rows) > 1:
             try:
                 return rows, self._compute(samples, rows, seeds)
             except self._errors:
-                pass  # Only row by row does it show which sample it was.
+                pass  # TensorFlow's error does not say which sample failed, so each is run alone.
         singles = []
         for row in rows.tolist():
             try:
@@ -144,7 +159,7 @@ class _SliceMapper:
         return np.flatnonzero(samples.good()), joined
 
     def _compute(self, samples: Slice, rows: Ids, seeds: Array) -> dict[str, Values]:
-        results = self._loop(samples, rows, seeds)
+        results = self._pipeline(samples, rows, seeds)
         for name, values in results.items():
             if self.fields[name].dtype == STR:
                 decode = partial(decoded, name)
@@ -156,9 +171,9 @@ def _joined(parts: list[Values]) -> Values:
     return [part[0] for part in parts] if isinstance(parts[0], list) else np.concatenate(parts)
 
 
-def _tried(draft: Draft, run: _SliceMapper) -> Iterator[tuple[Slice, dict[str, Values]]]:
+def _tried(builder: PipelineBuilder, run: _SliceMapper) -> Iterator[tuple[Slice, dict[str, Values]]]:
     def attempt(samples: Slice) -> tuple[Slice, dict[str, Values]] | None:
         rows, values = run(samples)
         return (samples, values) if len(rows) else None
 
-    return tried(draft, (_PROBES, 4 * _PROBES), attempt)
+    return try_on_samples(builder, (_PROBES, 4 * _PROBES), attempt)

@@ -1,4 +1,4 @@
-"""What the user's functions, classes and objects refer to, each thing with a name for messages."""
+"""Finds the values that a user's functions, classes and objects refer to, each with a name for messages."""
 
 import ast
 import contextlib
@@ -24,7 +24,7 @@ _HOOKS: dict[type, str] = {ast.Store: "__setattr__", ast.Del: "__delattr__"}
 
 
 def of_function(function: FunctionType) -> Captures:
-    """Its defaults, and the variables that it reads. Of a library's function, only what it was made with."""
+    """Returns a function's defaults and the variables that it reads. A library function's globals are left out."""
     code = function.__code__
     cells = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -39,7 +39,7 @@ def of_function(function: FunctionType) -> Captures:
         scope = cells if name in code.co_freevars else function.__globals__
         if name in scope and name not in _WHEREABOUTS:
             value = scope[name]
-            # Of the user's other modules only what is used counts.
+            # Only the names that the function uses count of another module of the user's.
             for attribute in attributes:
                 if not isinstance(value, ModuleType) or is_library_module(value) or attribute not in vars(value):
                     break
@@ -54,7 +54,7 @@ def of_module(module: ModuleType, name: str) -> Captures:
 
 
 def of_class(cls: type) -> Captures:
-    """Its bases, methods and constants, without what Python adds to it, which varies between versions."""
+    """Returns a class's bases, methods and constants, without the members that each Python version adds."""
     found: Captures = {"__bases__": cls.__bases__, "__class__": type(cls)}
     for name, value in vars(cls).items():
         is_method = isinstance(value, FunctionType | staticmethod | classmethod)
@@ -84,12 +84,13 @@ def of_class(cls: type) -> Captures:
 
 
 def attributes_of(value: Any) -> Captures:
+    """Returns an object's attributes, from its `__dict__` and its slots."""
     cls = type(value)
     found = dict(vars(value)) if cls.__dictoffset__ else {}
     for base in cls.__mro__:
         for name, member in vars(base).items():
             if isinstance(member, functools.cached_property):
-                found.pop(name, None)  # Whether it has been computed yet changes nothing.
+                found.pop(name, None)  # It makes no difference whether a cached property has been computed yet.
             elif isinstance(member, MemberDescriptorType) and "__slots__" in vars(base):
                 with contextlib.suppress(AttributeError):
                     found[name] = member.__get__(value)
@@ -97,7 +98,7 @@ def attributes_of(value: Any) -> Captures:
 
 
 def has_library_state(cls: type) -> bool:
-    """Whether a library's class sets its objects up, as for a thread or a Keras model, in ways unknown here."""
+    """Tells whether a library's code initializes objects of this class, as for a thread or a Keras model."""
     if dataclasses.is_dataclass(cls) or hasattr(cls, "__pydantic_fields__"):
         return False
     return is_library_class(cls) or any(
@@ -125,19 +126,21 @@ def _is_special(name: str) -> bool:
 
 
 class _EscapeError(Exception):
-    """`self` goes where it cannot be followed."""
+    """A method passes `self` on in a way that cannot be followed."""
 
 
 @dataclass(frozen=True)
 class ReachableMembers:
+    """The part of an object that one of its methods can reach through `self`."""
+
     method: FunctionType
     cls: type
     attributes: Captures
     members: Captures
-    """Each class's own definition of a name, overridden or not, since `super()` may get at it."""
+    """Every base class's own definition of each name, even an overridden one, since `super()` may reach it."""
 
     def setters(self, attribute: str) -> list[FunctionType]:
-        """The methods that mention an attribute, of which one has probably made it."""
+        """Returns the methods that mention an attribute, one of which has probably set it."""
         members = (member for base in self.cls.__mro__ if not is_library_class(base) for member in vars(base).values())
         return [
             each for each in members if isinstance(each, FunctionType) and attribute in names_in_code(each.__code__)
@@ -145,7 +148,8 @@ class ReachableMembers:
 
 
 def reach_of(function: object) -> ReachableMembers | None:
-    """Of a bound method or a callable object. None for anything else, and whenever all of the object may matter."""
+    """Returns what a bound method or a callable object can reach. Returns None for other functions, and whenever the
+    whole object may matter."""
     owner = function.__self__ if isinstance(function, MethodType) else function
     cls = type(owner)
     bases = cls.__mro__[:-1]
@@ -165,7 +169,7 @@ def reach_of(function: object) -> ReachableMembers | None:
             names.add(name)
             found = {depth: vars(base)[name] for depth, base in enumerate(bases) if name in vars(base)}
             if not found and name.startswith("__") and name.endswith("__") and name not in _HOOKS.values():
-                raise _EscapeError  # Such as __class__.
+                raise _EscapeError  # The method uses a special attribute, such as `__class__`.
             for depth, member in found.items():
                 waiting += (used for each in _given_self(member) for used in _names_used(each))
                 if not isinstance(member, MemberDescriptorType):
@@ -179,7 +183,7 @@ def reach_of(function: object) -> ReachableMembers | None:
 
 
 def _given_self(member: object) -> list[object]:
-    """The functions that get the object when this member of its class is used."""
+    """Returns the functions that are passed the object when this member of its class is used."""
     if type(member) is property:
         return [each for each in (member.fget, member.fset, member.fdel) if each]
     if type(member) is functools.cached_property:
@@ -190,7 +194,7 @@ def _given_self(member: object) -> list[object]:
 
 
 def _names_used(function: object) -> Iterator[str]:
-    """Each `name` of `self.name` and `super().name`."""
+    """Yields the `name` of each `self.name` and `super().name` in a method."""
     if not isinstance(function, FunctionType) or is_library_function(function):
         raise _EscapeError
     code = function.__code__

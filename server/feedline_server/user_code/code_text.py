@@ -1,4 +1,4 @@
-"""What a piece of code says and which names it reads, whatever its comments, layout and place."""
+"""Reads a function's text and the names that it uses, in a form that ignores its comments, layout and location."""
 
 import ast
 import dis
@@ -21,13 +21,15 @@ _CALL_FLAGS = 0x2AC  # *args, **kwargs, generator, coroutine, asynchronous gener
 
 
 def text_of(function: FunctionType) -> str:
-    """Its syntax tree. Without the source that it was compiled from, its bytecode, which varies between Pythons."""
+    """Returns a function's syntax tree as text. Without its source, it returns the bytecode, which varies between
+    Pythons."""
     node = definition_of(function.__code__)
     return _bytecode(function.__code__) if node is None else _spelled(node)
 
 
 def names_read(code: CodeType) -> set[tuple[str, ...]]:
-    """The variables from outside that it loads, each with the attributes that follow: ("np", "linalg", "norm")."""
+    """Returns the outer variables that code loads, each with the attributes that follow, as ("np", "linalg",
+    "norm")."""
     chains: list[list[str]] = []
     for inner in nested_code(code):
         chain: list[str] = []
@@ -44,17 +46,18 @@ def names_read(code: CodeType) -> set[tuple[str, ...]]:
 
 
 def names_in_code(code: CodeType) -> set[str]:
-    """The attributes that it mentions, among other names."""
+    """Returns the attribute names and global names that code mentions."""
     return {name for inner in nested_code(code) for name in inner.co_names}
 
 
 def imported_texts(function: FunctionType) -> list[str]:
-    """The user's files that it imports as it runs, and theirs in turn. They are read whole, and not run."""
+    """Returns the whole text of each of the user's files that a function imports as it runs, directly or not."""
     return [text for _, text in sorted(_imported(function).items()) if text is not None]
 
 
 def imported_modules(function: FunctionType) -> list[str]:
-    """The top-level modules that it or those files import, and that are not the user's."""
+    """Returns the top-level library modules that a function imports as it runs, directly or through the user's
+    files."""
     return [name for name, text in _imported(function).items() if text is None and "." not in name]
 
 
@@ -94,10 +97,11 @@ def _user_file(module: str) -> str | None:
 
 
 def definition_of(code: CodeType) -> _Definition | None:
+    """Finds the syntax tree that `code` was compiled from, if its source file still has it."""
     linecache.checkcache(code.co_filename)
     compiled = _compiled("".join(linecache.getlines(code.co_filename)))
     if compiled is None or code not in nested_code(compiled[1]):
-        return None  # The file may have been edited since it was run, and then says nothing of this code.
+        return None  # The file may have been edited since it was run.
     nodes = [
         node
         for node in ast.walk(compiled[0])
@@ -107,7 +111,7 @@ def definition_of(code: CodeType) -> _Definition | None:
     ]
     if len(nodes) > 1:
         nodes = [node for node in nodes if isinstance(node, ast.Lambda) and _holds(node.body, code)]
-    return nodes[-1] if nodes else None  # The innermost.
+    return nodes[-1] if nodes else None  # The last of nested lambdas is the innermost.
 
 
 def _holds(body: ast.expr, code: CodeType) -> bool:
@@ -125,7 +129,7 @@ def _holds(body: ast.expr, code: CodeType) -> bool:
 @lru_cache(32)
 def _compiled(source: str) -> tuple[ast.Module, CodeType] | None:
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python gave them when it ran the file.
+        with warnings.catch_warnings(action="ignore"):  # Python gave these warnings when it ran the file.
             return ast.parse(source), compile(source, "", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return None
@@ -139,7 +143,8 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _spelled(node: object) -> str:
-    """Unlike ast.dump, this leaves out empty fields, of which each version of Python adds some."""
+    """Spells out a syntax tree. Unlike `ast.dump`, it leaves out empty fields, of which each Python version adds
+    some."""
     if isinstance(node, list):
         return f"[{','.join(_spelled(item) for item in node if not _does_nothing(item))}]"
     if isinstance(node, ast.Constant):

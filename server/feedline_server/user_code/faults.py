@@ -1,4 +1,4 @@
-"""What the trainer and the server's log are told when users' code raises."""
+"""Decides what the trainer and the server's log are told when a user's code raises an exception."""
 
 import logging
 import threading
@@ -20,8 +20,11 @@ def summary_of(error: BaseException) -> str:
 
 
 class UserErrorHandler:
-    """For one step. Nothing says whether an exception is the sample's fault or a passing one, so by default nothing is
-    served in the sample's place."""
+    """Handles the exceptions of one step.
+
+    An exception does not show whether the sample is at fault or the failure will pass, so by default it fails the
+    stream. With `fill`, it makes the sample a bad one.
+    """
 
     def __init__(self, what: str, fill: bool) -> None:
         self.what = what
@@ -30,7 +33,7 @@ class UserErrorHandler:
         self._lock = threading.Lock()
 
     def meet(self, samples: Slice, row: int, error: BaseException, summary: str | None = None) -> None:
-        """Mark the row as bad, or raise."""
+        """Handles an exception on one sample, by marking its row as bad or by raising."""
         (key,) = samples.locate(samples.ids[[row]])
         cause = f"{self.what} raised {summary or summary_of(error)}"
         with self._lock:
@@ -44,7 +47,7 @@ class UserErrorHandler:
         samples.mark_bad(row, "failed", cause)
 
     def meet_batch(self, batch: Slice, error: BaseException, summary: str | None = None) -> NoReturn:
-        """No row can be blamed, so nothing is served in a batch's place."""
+        """Handles an exception on a whole batch. It always raises, since no single row can be blamed."""
         self.log_batch(batch, error)
         raise BadDataError(f"{_named(batch)} failed: {self.what} raised {summary or summary_of(error)}") from None
 

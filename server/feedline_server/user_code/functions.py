@@ -1,4 +1,4 @@
-"""What one set of pipelines knows of its users' functions."""
+"""Keeps the identity and the dependencies of each user's function in one set of pipelines."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -20,10 +20,10 @@ from feedline_server.user_code.watching import ReadTracker
 
 
 class UserFunctions:
-    """Each is identified once, and before any has run, since running one may change what it captures."""
+    """Identifies each function once, before any of them has run, since running one may change what it captures."""
 
     def __init__(self, uses: Iterable[tuple[Callable[..., Any], str]] = ()) -> None:
-        """Each function comes with the name of a pipeline that uses it."""
+        """`uses` pairs each function with the name of a pipeline that uses it."""
         self._known: list[tuple[Callable[..., Any], CodeIdentity, str]] = []
         self._watches: list[tuple[Callable[..., Any], ReadTracker]] = []
         self._steps: dict[str, list[Dependencies]] = {}
@@ -34,8 +34,11 @@ class UserFunctions:
         return self._entry(function, pipeline)[0]
 
     def recipe(self, function: Callable[..., Any], version: str | None, pipeline: str) -> dict[str, str]:
-        """Two objects of one class may differ only in what cannot be described, such as an open database. Such twins
-        are told apart by the first pipeline that uses each, and by their order within it."""
+        """Returns the digests that key a function's results in the cache.
+
+        Two objects of one class may differ only in an opaque attribute, such as an open database. Such twins are told
+        apart by the first pipeline that uses each, and by their order within that pipeline.
+        """
         identity, first_user = self._entry(function, pipeline)
         twins = [(other, user) for other, theirs, user in self._known if identity.opaque and theirs == identity]
         values = identity.values
@@ -45,12 +48,12 @@ class UserFunctions:
         return {"code": identity.text, "captured values": values, "version": version or ""}
 
     def watch(self, function: Callable[..., Any], version: str | None, *, is_dataset: bool = False) -> Dependencies:
-        """For a function that runs in this process and whose results are cached. Call this before it runs."""
+        """Starts to track what a cached function reads in this process. Call this before the function runs."""
         for other, watch in self._watches:
             if is_same(other, function):
                 return watch.dependencies
         survey = DependencySurvey.of(function)
-        if is_dataset:  # Its graph shows the state of TensorFlow's objects.
+        if is_dataset:  # The dataset's graph already shows the state of TensorFlow's objects.
             survey.objects = [each for each in survey.objects if not _is_tensorflows(each[1])]
         dependencies = dependencies_of(survey, name_of(function), version)
         self._watches.append((function, ReadTracker(survey, dependencies)))
@@ -61,7 +64,7 @@ class UserFunctions:
             self._steps[pipeline].append(dependencies)
 
     def ledger_of_steps(self, pipeline: str) -> DependencyLog:
-        """Of those that have been added so far."""
+        """Returns the dependency log of those of a pipeline's steps that have been watched so far."""
         return DependencyLog(list(self._steps.get(pipeline, ())))
 
     def _entry(self, function: Callable[..., Any], pipeline: str) -> tuple[CodeIdentity, str]:
@@ -75,7 +78,8 @@ class UserFunctions:
 def dependencies_of(
     survey: DependencySurvey, what: str, version: str | None, is_input: Callable[[str], bool] = lambda path: False
 ) -> Dependencies:
-    """Those that are known before the function runs. A file that `is_input` counts for its input alone."""
+    """Returns the dependencies that are known before a function runs. A file that `is_input` counts only for its
+    input."""
     states: dict[str, list[str]] = {}
     for name, value in survey.objects:
         if not has_state(value):
@@ -99,7 +103,7 @@ def _is_tensorflows(value: object) -> bool:
 
 
 def is_same(one: object, other: object) -> bool:
-    """Each look-up of a method makes a new object."""
+    """Tells whether two callables are the same. `is` fails for methods, since each look-up makes a new object."""
     return all(getattr(one, part, one) is getattr(other, part, other) for part in ("__self__", "__func__"))
 
 

@@ -1,4 +1,4 @@
-"""Lets another process find a user's function by running the file that defines its pipeline."""
+"""Lets a worker process find a user's function, by running the file that defines its pipeline."""
 
 import sys
 import types
@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-MODULE_NAME = "__feedline_pipelines__"  # Not __main__, so that a file that can also serve itself does not.
-IN_WORKER = "_FEEDLINE_WORKER"  # Set in the environment of the processes that do this.
+# A file run under this name skips its `__main__` block, which may start a server.
+MODULE_NAME = "__feedline_pipelines__"
+IN_WORKER = "_FEEDLINE_WORKER"  # This variable is set in the environment of worker processes.
 
 
 @dataclass(frozen=True)
 class FunctionLocation:
-    """The function of source number `part` in `variable[pipeline]`. With the file's text as it was at start-up, since
-    a worker may start hours later."""
+    """Locates the function of source number `part` of `variable[pipeline]` in a file.
+
+    It holds the file's text from start-up, since a worker may start hours later.
+    """
 
     file: str
     text: bytes
     variable: str
     is_pipeline_file: bool
-    """If not, it is a program that embeds the server."""
+    """False if the file is a program that embeds the server."""
     pipeline: str = ""
     part: int = 0
 
@@ -31,7 +34,7 @@ class FunctionLocation:
 
 
 def run_file(file: str, text: bytes) -> types.ModuleType:
-    """As in a script, the modules beside it can be imported."""
+    """Runs a file as a module. As with a script, the modules beside it can be imported."""
     module = sys.modules[MODULE_NAME] = types.ModuleType(MODULE_NAME)
     module.__file__ = file
     if (folder := str(Path(file).parent)) not in sys.path:

@@ -1,4 +1,4 @@
-"""Digests of user code and of its inputs, which are equal in every process and differ whenever the result may."""
+"""Digests a user's code and its inputs. A digest is equal in every process, and differs whenever the result may."""
 
 import copy
 import enum
@@ -31,21 +31,24 @@ Named: TypeAlias = list[tuple[str, object]]
 
 @dataclass(frozen=True)
 class CodeIdentity:
+    """The digests that identify a function, together with all that it calls and captures."""
+
     text: str
     """A digest of the source text."""
     values: str
     """A digest of the plain captured values."""
     opaque: tuple[str, ...]
-    """The names of captured things that count by their type alone, such as "self.decoder"."""
+    """The names of the captured objects that count by their type alone, such as "self.decoder"."""
 
 
 def identify(function: Callable[..., object]) -> CodeIdentity:
-    """Call this before the function has run, since it may change what it has captured."""
+    """Digests a function. Call this before the function has run, since it may change what it has captured."""
     walk = IdentityWalk().over_function(function)
     return CodeIdentity(walk.text.hexdigest(), walk.values.hexdigest(), tuple(sorted(walk.opaque)))
 
 
 def name_of(function: Callable[..., object]) -> str:
+    """Returns a function's name for messages."""
     while isinstance(function, functools.partial):
         function = function.func
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
@@ -53,7 +56,7 @@ def name_of(function: Callable[..., object]) -> str:
 
 
 def digest_of_input(value: object) -> bytes:
-    """16 bytes."""
+    """Returns 16 bytes that identify one input of a generator."""
     if _is_flat(value):
         return hashlib.blake2b(ascii(value).encode(), digest_size=16, person=b"flat").digest()
     walk = _InputWalk().over("input", value)
@@ -65,12 +68,13 @@ def _is_flat(value: Any) -> bool:
 
 
 class IdentityWalk:
-    """Visits all that a value refers to, in a fixed order, and digests code and data apart."""
+    """Visits everything that a value refers to, in a fixed order, and keeps one digest for code and one for data."""
 
     def __init__(self) -> None:
         self.text, self.values = hashlib.blake2b(digest_size=16), hashlib.blake2b(digest_size=16)
         self.opaque: set[str] = set()
-        self._seen: dict[int, tuple[int, object]] = {}  # Holds each object, so that its id is not given to another.
+        # This also holds each object, so that its id cannot be given to another.
+        self._seen: dict[int, tuple[int, object]] = {}
 
     def over_function(self, function: Callable[..., object]) -> Self:
         inner, given = function, []
@@ -101,24 +105,25 @@ class IdentityWalk:
         return self
 
     def within(self, reach: ReachableMembers) -> Self:
+        """Visits a method, and only those members and attributes of its object that it can reach."""
         self.over("self", reach.method)
         for name, member in self._sorted(reach.members, "self."):
             self.over(name, member)
         for name, attribute in self._sorted(reach.attributes, "self."):
             known = len(self.opaque)
             self.over(name, attribute)
-            if len(self.opaque) > known:  # The code that has made it is all that tells of it.
+            if len(self.opaque) > known:  # An opaque attribute is described only by the code that sets it.
                 self.over(name, reach.setters(name.removeprefix("self.")))
         return self
 
     def _meet(self, name: str, value: object) -> None:
-        """Subclasses may look at each value here."""
+        """Lets a subclass look at each value that is visited."""
 
     def _note(self, *words: object) -> None:
         self.values.update(ascii(words).encode())
 
     def _open(self, name: str, value: Any) -> Named:
-        """Digest what is the value's own, and give what it refers to."""
+        """Digests what belongs to the value itself, and returns the values that it refers to."""
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, ModuleType):
@@ -170,13 +175,14 @@ class IdentityWalk:
         if not captures.has_library_state(cls):
             return self._sorted(attributes, f"{name}.")
         if cls.__dictoffset__ and "__wrapped__" in vars(value):
-            return [(name, value.__wrapped__)]  # As under lru_cache.
+            return [(name, value.__wrapped__)]  # The object wraps a function, as `lru_cache` does.
         self._unknown(name, value)
         mentioned = captures.names_in_methods(cls)
         return self._sorted({key: each for key, each in attributes.items() if key in mentioned}, f"{name}.")
 
     def _members(self, name: str, members: Iterable[object]) -> list[object]:
-        """A set's order varies between processes, so each member is digested alone."""
+        """Digests each member of a set separately and sorts the digests, since a set's order varies between
+        processes."""
         flat, digests = [], []
         for member in members:
             if _is_flat(member):
@@ -195,11 +201,12 @@ class IdentityWalk:
         return [(prefix + name, found[name]) for name in names]
 
     def _unknown(self, name: str, value: object) -> None:
+        """Handles a library's object that cannot be taken apart."""
         self.opaque.add(name)
 
 
 class _InputWalk(IdentityWalk):
-    """Passes over nothing, since two inputs with one digest would be served the same samples."""
+    """Pickles what it cannot take apart, since two inputs with one digest would be served the same samples."""
 
     def _class(self, cls: type) -> Named:
         self._note(*_class_digests(cls))

@@ -1,4 +1,4 @@
-"""Tells libraries, which are known by their names, from the user's own code, which is known by its text."""
+"""Tells libraries from the user's own code. Digests record a library's code by its name, and the user's by its text."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _FOLDERS = [
     Path(feedline.__file__).resolve().parent,  # Feedline itself may be installed from a checkout.
     Path(__file__).resolve().parents[1],
 ]
-_IMMUTABLE_TYPE = 1 << 8  # A flag that no class written in Python has.
+_IMMUTABLE_TYPE = 1 << 8  # No class that is written in Python has this flag.
 
 # Stored cache keys and stream states hold digests of these module names, so this table never changes. A star stands
 # for the name in snake case. Any other name of Feedline's is recorded under its package alone.
@@ -57,13 +57,13 @@ _ADAPTERS = ("feedline.jax", "feedline.keras", "feedline.tensorflow", "feedline.
 def is_library_file(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith("<frozen")
-    path = Path(os.path.realpath(file))  # `resolve` calls `os.stat`, whose watcher calls this.
+    path = Path(os.path.realpath(file))  # `Path.resolve` calls `os.stat`, whose tracker calls this function.
     installed = not {"site-packages", "dist-packages"}.isdisjoint([*Path(file).parts, *path.parts])
     return installed or path.suffix in (".so", ".pyd") or any(map(path.is_relative_to, _FOLDERS))
 
 
 def is_library_module(module: ModuleType) -> bool:
-    contents = vars(module)  # Not getattr, which makes lazy modules import things.
+    contents = vars(module)  # `getattr` would make lazy modules import things.
     if place := contents.get("__file__") or next(iter(contents.get("__path__") or ()), None):
         return is_library_file(str(place))
     package, dot, _ = module.__name__.partition(".")
@@ -84,7 +84,7 @@ def is_library_function(function: FunctionType) -> bool:
 
 
 def library_name(value: object) -> str | None:
-    """The name that a library offers this very function under, if it does."""
+    """Returns the dotted name under which a library offers this very function, if one does."""
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     if not isinstance(module, str) or not isinstance(name, str) or not _names_a_library(module):
         return None

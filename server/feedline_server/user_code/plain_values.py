@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
-"""Those whose `ascii()` says all about them, their type included."""
+"""The types whose `ascii()` spells out both their value and their type."""
 _SPELLED_OUT = (
     *(range, decimal.Decimal, fractions.Fraction, uuid.UUID, datetime.timedelta, datetime.timezone),
     *(types.EllipsisType, types.NotImplementedType, types.GenericAlias, types.UnionType),
@@ -28,7 +28,7 @@ _BLOCK_ITEMS = 1 << 20
 
 
 def parts_of(value: Any) -> list[object] | None:
-    """What decides a value, apart from its type. None if it is of no type known here."""
+    """Returns the simpler values that, together with its type, decide a value. Returns None for an unknown type."""
     match value:
         case np.ma.MaskedArray():
             return [value.data, np.ma.getmaskarray(value), value.fill_value]
@@ -49,7 +49,7 @@ def parts_of(value: Any) -> list[object] | None:
         case collections.defaultdict():
             return [value.default_factory, dict(value)]
         case dict() | types.MappingProxyType():
-            return [[*value], [*value.values()]]  # In order, which code can see.
+            return [[*value], [*value.values()]]  # The order counts, since code can see it.
         case collections.deque():
             return [value.maxlen, [*value]]
         case list() | tuple():
@@ -81,7 +81,8 @@ def parts_of(value: Any) -> list[object] | None:
 
 def _of_array(values: np.ndarray[Any, Any]) -> list[object]:
     if values.dtype.names:
-        return [values.dtype.names, *(values[name] for name in values.dtype.names)]  # Padding holds any bytes.
+        # The padding between fields is left out, since it holds arbitrary bytes.
+        return [values.dtype.names, *(values[name] for name in values.dtype.names)]
     if values.dtype.hasobject:
         return [values.shape, values.ravel().tolist()]
     hasher = hashlib.blake2b()
@@ -103,7 +104,7 @@ def _of_pandas(value: Any) -> list[object] | None:
     if isinstance(value, pandas.Categorical):
         return [value.categories, value.codes, value.ordered]
     if isinstance(value, pandas.api.extensions.ExtensionArray):
-        # As floats, which is what missing values would make of them, large integers would lose digits.
+        # Missing values would turn the column into floats, in which large integers lose digits.
         return [str(value.dtype), np.asarray(value, object if value.dtype.na_value is pandas.NA else None)]
     return ["NA"] if value is pandas.NA else None
 
@@ -117,7 +118,7 @@ def _of_tensorflow(value: Any) -> list[object] | None:
     if names & {"DType", "TensorShape", "TensorSpec", "RaggedTensorSpec"}:
         return [repr(value)]
     if "TfMethodTarget" in names:
-        return [value.target]  # The `self` of a method under tf.function.
+        return [value.target]  # This is the `self` of a method under `tf.function`.
     if hasattr(type(value), "python_function"):
         function = value.python_function
         wrapped = getattr(function, "__wrapped__", None)

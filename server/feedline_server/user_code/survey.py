@@ -1,4 +1,7 @@
-"""Finds what a user's function stands on that its identity leaves out."""
+"""Finds the dependencies of a user's function that its identity leaves out, before it runs.
+
+These are the libraries that it uses, the state of their objects, and the files that its text names.
+"""
 
 import ast
 import concurrent.futures
@@ -25,14 +28,14 @@ from feedline_server.user_code.code_text import definition_of, imported_modules,
 from feedline_server.user_code.identity import IdentityWalk, Named
 from feedline_server.user_code.libraries import is_library_class, is_library_function, is_library_module, library_name
 
-_MOST_ITEMS = 64  # A longer list of texts is data, and no setting.
+_MOST_ITEMS = 64  # A longer list of texts is taken for data, and not searched for file names.
 _MOST_NAMES, _MOST_FOLDERS, _MOST_ABSENT, _LONGEST_PATH = 1000, 16, 64, 4096
 _FILE_NAME = re.compile(r"\w\.\w{1,12}\Z")
 _LOOK_UPS = frozenset({"exists", "isfile", "is_file"})
 _WRITES = re.compile(r"write_(text|bytes)|save.*|touch|unlink|remove|mkdir|makedirs|FileHandler|imwrite|to_csv")
 _READS = re.compile(r"open|load(?!s$).*|read_.*|imread|from_?(file|pretrained)|genfromtxt|listdir|glob|iterdir")
 _VARIABLES = frozenset({"environ", "environb", "getenv", "expandvars"})
-# Nothing in these decides a sample. What is read from the environment is watched.
+# Objects of these types decide no sample. Reads from the environment are tracked separately.
 _WITHOUT_STATE = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Semaphore, threading.local),
     *(multiprocessing.synchronize.SemLock, concurrent.futures.Executor, contextvars.ContextVar),
@@ -41,16 +44,18 @@ _WITHOUT_STATE = (
 
 
 class DependencySurvey(IdentityWalk):
+    """Walks over a function as its identity does, and collects what may be a dependency."""
+
     def __init__(self) -> None:
         super().__init__()
         self.functions: list[FunctionType] = []
-        """The user's own, and the one that is called even if it is a library's."""
+        """The user's functions, led by the one that is called, even if that is a library's."""
         self.objects: list[tuple[str, object]] = []
-        """Those of libraries, which the identity knows by their type alone."""
+        """The captured objects of libraries, which the identity records by their type alone."""
         self.texts: list[tuple[str, str]] = []
         """The captured strings and paths, with their names."""
         self.memos: list[Any] = []
-        """The user's functions under `functools.cache`."""
+        """The user's functions that are under `functools.cache`."""
         self._modules: set[str] = set()
 
     @classmethod
@@ -65,7 +70,7 @@ class DependencySurvey(IdentityWalk):
 
     @property
     def libraries(self) -> list[str]:
-        """By their top-level packages, without Python's and Feedline's own."""
+        """The top-level packages that the function uses, other than Python's and Feedline's own."""
         packages = {name.partition(".")[0] for name in self._modules}
         return sorted(packages - sys.stdlib_module_names - {"", "feedline", "feedline_server"})
 
@@ -99,8 +104,7 @@ class DependencySurvey(IdentityWalk):
 
 
 def named_files(survey: DependencySurvey) -> set[str]:
-    """The files that it names and does not write. No watch sees native code read one, or Python ask whether one
-    exists."""
+    """Returns the files that a function names and does not write. Tracking would miss one that native code reads."""
     texts, written = list(survey.texts), set[str]()
     for node in _nodes(survey):
         if isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -121,13 +125,13 @@ def named_files(survey: DependencySurvey) -> set[str]:
 
 
 def location_of(survey: DependencySurvey) -> list[str]:
-    """The folders of those functions that may find files by `__file__`."""
+    """Returns the folders of the functions that may find files through `__file__`."""
     users = (function for function in _users(survey) if "__file__" in names_in_code(function.__code__))
     return sorted({os.path.dirname(os.path.abspath(function.__code__.co_filename)) for function in users})
 
 
 def reads_only_inputs(survey: DependencySurvey) -> bool:
-    """Whether it names no variable, and passes nothing but its own arguments to what looks like a reader of files."""
+    """Tells whether a function reads no environment variable, and opens no file but those in its arguments."""
     for function in _users(survey):
         if _VARIABLES & names_in_code(function.__code__) or imported_texts(function):
             return False
@@ -146,6 +150,7 @@ def reads_only_inputs(survey: DependencySurvey) -> bool:
 
 
 def _is_given(node: ast.AST | None, given: set[str]) -> bool:
+    """Tells whether an expression is derived only from the names in `given`."""
     match node:
         case ast.Name(name):
             return name in given
@@ -180,12 +185,16 @@ def _nodes(survey: DependencySurvey) -> Iterator[ast.AST]:
 
 
 def has_state(value: object) -> bool:
+    """Tells whether an object may decide a sample. Locks, loggers and files open for writing do not."""
     is_output = isinstance(value, io.IOBase) and (value.closed or not value.readable())
     return not (is_output or isinstance(value, _WITHOUT_STATE))
 
 
 def digest_of_state(value: object) -> str | None:
-    """None if a part of it cannot be pickled. A pickle itself will not do, since it differs between processes."""
+    """Digests a library's object, such as a tokenizer or a model, by the parts that pickling would save.
+
+    The pickle itself differs between processes. Returns None if some part cannot be pickled.
+    """
     try:
         walk = _StateWalk().over("", value)
     except Exception:
@@ -207,7 +216,7 @@ class _StateWalk(IdentityWalk):
 
 
 def _parts_of(value: Any) -> list[object] | None:
-    """For what pickles with an address or a date in it, or not at all."""
+    """Takes apart the objects whose pickle holds an address or a date, or that cannot be pickled."""
     classes = {(str(cls.__module__).partition(".")[0], cls.__name__) for cls in type(value).__mro__}
     if ("torch", "Tensor") in classes:
         tensor = value.detach().cpu()

@@ -1,4 +1,4 @@
-"""What the graph of a user's dataset says about it: whether it is random, endless or batched."""
+"""Builds and iterates a user's tf.data dataset, and tells from its graph whether it is random, endless or batched."""
 
 import logging
 import re
@@ -20,6 +20,7 @@ _COUNTLESS = 2**62
 
 
 def make_dataset(what: str, function: Callable[..., Any], *arguments: int) -> Any:
+    """Calls the user's function, and checks that it returns a dataset."""
     tf = import_tensorflow()
     try:
         with tf.device("/CPU:0"):
@@ -35,8 +36,10 @@ def make_dataset(what: str, function: Callable[..., Any], *arguments: int) -> An
 def flattened(
     what: str, dataset: Any, convert: Callable[[Any], Any], finish: Callable[[dict[str, Any]], Any] = dict
 ) -> tuple[Nesting, Any]:
-    """How its elements are nested, and the dataset of `finish(fields)`. Keras's `(x, y, sample_weight)` has the labels
-    `(y, sample_weight)`."""
+    """Returns how a dataset's elements are nested, and a dataset of `finish(fields)` for each element's flat fields.
+
+    Keras's `(x, y, sample_weight)` gets the labels `(y, sample_weight)`.
+    """
     tf = import_tensorflow()
     nestings: list[Nesting] = []
 
@@ -49,7 +52,7 @@ def flattened(
 
     try:
         with tf.device("/CPU:0"):
-            # In a tuple of one, since `map` would spread an element that is a tuple over the arguments.
+            # `zip` wraps each element, since `map` would spread a tuple over the arguments.
             dataset = tf.data.Dataset.zip((dataset,)).map(tf.autograph.experimental.do_not_convert(flat))
     except MisfitError as error:
         raise PipelineError(f"the elements of {what} cannot be served: {error}") from None
@@ -57,8 +60,8 @@ def flattened(
 
 
 def iterate(dataset: Any) -> Any:
-    """Left alone, tf.data would add a buffer of its own, let autotuning take half the machine's memory, and block in
-    the pool of threads that all other datasets and every `Map` need."""
+    """Starts an iterator with limits. By default tf.data would add a buffer of its own, let autotuning take half the
+    machine's memory, and block in the thread pool that all other datasets and every `Map` need."""
     tf = import_tensorflow()
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
@@ -69,7 +72,7 @@ def iterate(dataset: Any) -> Any:
 
 
 def randomness(graph: Graph) -> str | None:
-    """What makes its elements or their order differ between passes, for people."""
+    """Names what makes a dataset's elements or their order differ between passes, if anything does."""
     nodes = [(body, node) for body in graph.bodies() for node in body.nodes.values()]
     for body, node in nodes:
         op = f"(the op {node.op})"
@@ -89,7 +92,7 @@ def randomness(graph: Graph) -> str | None:
 
 
 def endlessness(graph: Graph) -> str | None:
-    """What keeps it from ending, for people. Unlike the cardinality, this sees through filters."""
+    """Names what keeps a dataset from ending, if anything does. Unlike the cardinality, this sees through filters."""
     return _endless(graph, graph.main, graph.main.producer(graph.main.results[0]))
 
 
@@ -142,7 +145,7 @@ def _batched(graph: Graph, body: GraphBody, node: Any) -> bool:
 
 
 def _sources(body: GraphBody, node: Any) -> list[Any]:
-    """The nodes of the datasets that it reads. None stands for one that its function was given."""
+    """Returns the nodes of the datasets that a node reads. None stands for an argument of the enclosing function."""
     producers = [body.producer(tensor) for tensor in inputs_of(node)]
     if node.op in ("ZipDataset", "ConcatenateDataset", "DirectedInterleaveDataset"):
         return producers
@@ -150,7 +153,7 @@ def _sources(body: GraphBody, node: Any) -> list[Any]:
 
 
 def _made_inside(graph: Graph, node: Any) -> list[tuple[GraphBody, Any]]:
-    """The datasets that its functions return, if its elements are theirs."""
+    """Returns the datasets that a node's functions return, if the node gives their elements, as `flat_map` does."""
     if node.op not in (*CALLS, "If", "StatelessIf") and not _NESTING.fullmatch(node.op):
         return []
     bodies = (
@@ -160,5 +163,5 @@ def _made_inside(graph: Graph, node: Any) -> list[tuple[GraphBody, Any]]:
 
 
 def _attribute(node: Any, name: str) -> Any:
-    """Looking up one that is absent would add it."""
+    """Returns a node's attribute or an empty value. Indexing would add a missing attribute to the node."""
     return node.attr.get(name) or type(node).AttrEntry().value

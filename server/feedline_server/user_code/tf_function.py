@@ -1,4 +1,4 @@
-"""A user's TensorFlow function, traced once; and one of a record, run over many records in one call."""
+"""Traces a user's TensorFlow function once, and maps it over the records of a slice with tf.data."""
 
 import math
 import re
@@ -10,18 +10,18 @@ import numpy as np
 from feedline_server.core.columns import value_at
 from feedline_server.core.nesting import BYTES, STR, Array, MisfitError, Nesting, flatten, nested
 from feedline_server.core.samples import Field, Ids, Schema, Slice
-from feedline_server.host.tensorflow import import_tensorflow
+from feedline_server.host.tensorflow import import_tensorflow, map_rows
 from feedline_server.user_code.tf_graphs import Graph, RandomOp, draw_of, flows, is_random
 from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape, tensor_dtype
 
 _MAKES_BYTES = re.compile(r"ReadFile|DecodeBase64|DecodeCompressed|Encode(?!Base64).*|Serialize.*")
 
 Values = Array | list[Array]
-"""One field of some rows: a column if its shape is known from the graph, and otherwise an array for each."""
+"""One field of some rows: a column if the graph fixes its shape, and otherwise an array for each row."""
 
 
 class TracedFunction:
-    """Its arguments are the fields of `schema` and then the seed. Raises whatever the function does, or MisfitError."""
+    """A user's function as a graph, whose arguments are the fields of `schema` and then the seed."""
 
     def __init__(
         self,
@@ -33,7 +33,10 @@ class TracedFunction:
         place: str = "/CPU:0",
         as_pair: bool = False,
     ) -> None:
-        """`as_pair`, the function takes features and labels in place of a record, and must return both."""
+        """Traces the function, and raises whatever it raises, or `MisfitError` if its result cannot be served.
+
+        With `as_pair`, the function takes features and labels in place of a record, and must return both.
+        """
         tf = import_tensorflow()
         self.schema = schema
         self.nesting: Nesting = {}
@@ -52,7 +55,7 @@ class TracedFunction:
                 if as_pair and not (isinstance(result, tuple) and len(result) == 2):
                     raise MisfitError("it must be a tuple of two, `features, labels`, with None for no labels")
                 self.nesting, fields = flatten(result, dense)
-            except MisfitError as error:  # AutoGraph would wrap it.
+            except MisfitError as error:  # It is raised after the trace, since AutoGraph would wrap it.
                 misfits.append(error)
                 return []
             names[:] = fields
@@ -67,17 +70,17 @@ class TracedFunction:
         if misfits:
             raise misfits[0]
         self.results = dict(zip(names, self.function.structured_outputs, strict=True))
-        self._graph = Graph.of_function(self.function)
-        self.flows = dict(zip(names, flows(self._graph), strict=False))
+        self.graph = Graph.of_function(self.function)
+        self.flows = dict(zip(names, flows(self.graph), strict=False))
 
     @property
     def copies(self) -> dict[str, str]:
-        """The results that are an argument, unchanged, and which one."""
+        """Maps each result that is an unchanged argument to the name of that argument."""
         inputs = dict(enumerate(self.schema))
         return {name: inputs[flow.copy_of] for name, flow in self.flows.items() if flow.copy_of in inputs}
 
     def field(self, name: str) -> Field:
-        """Of a result. TensorFlow has one type for text and bytes, so it is `str` only if it was before."""
+        """Describes a result. TensorFlow has one type for text and bytes, so a field is `str` only if it was before."""
         result, before = self.results[name], self.schema.get(name, Field(BYTES))
         dtype = served_dtype(result.dtype)
         if dtype == BYTES and before.dtype == STR and not any(map(_MAKES_BYTES.fullmatch, self.flows[name].ops)):
@@ -85,10 +88,11 @@ class TracedFunction:
         return Field(dtype, static_shape(result) or (), longest=before.longest)
 
     def stateful_draw(self) -> RandomOp | None:
-        for body in self._graph.bodies():
+        """Returns the first op that draws random numbers without the seed, if there is one."""
+        for body in self.graph.bodies():
             for node in body.nodes.values():
                 if is_random(node.op):
-                    return draw_of(node, self._callers(node) if body is self._graph.main else ())
+                    return draw_of(node, self._callers(node) if body is self.graph.main else ())
         return None
 
     def _callers(self, node: Any) -> list[str]:
@@ -96,101 +100,92 @@ class TracedFunction:
         return [frame.name for op in made for frame in op.traceback or () if "tensorflow" in frame.filename]
 
 
-class Loop:
-    """Gives the results `names`. Every row goes through the same ops whether it is alone or not, so its bytes do not
-    depend on its neighbours, as they would with vectorized ops."""
+class RecordPipeline:
+    """Runs a traced function on the records of a slice, as one tf.data pipeline, and gives the results in `names`.
+
+    Each record goes through the same ops whether it is alone or not. With vectorized ops, its bytes would depend on
+    its neighbours. Several threads may call one pipeline at once.
+    """
 
     def __init__(self, traced: TracedFunction, names: Sequence[str]) -> None:
         tf = import_tensorflow()
-        self._traced, self._names = traced, names
-        self._fixed = [traced.results[name].shape.is_fully_defined() for name in names]
-        specs = [_column_specs(field) for field in traced.schema.values()]
+        self._traced = traced
+        self._is_fixed = {name: traced.results[name].shape.is_fully_defined() for name in names}
+        columns, joined = {}, {}
+        for name, field in traced.schema.items():
+            if None in field.shape:
+                columns[name] = tf.TensorSpec([None, 2 + len(field.shape)], tf.int64)
+                joined[name] = tf.TensorSpec([None], tensor_dtype(field.dtype))
+            else:
+                columns[name] = tf.TensorSpec([None, *field.shape], tensor_dtype(field.dtype))
+        seeds = tf.TensorSpec([None, 2], tf.int64)
         with tf.device("/CPU:0"):
-            loop = tf.function(self._loop, autograph=False)
-            self._function = loop.get_concrete_function(specs, tf.TensorSpec([None, 2], tf.int64))
+            graph = tf.function(self._graph, autograph=False)
+            self._run = graph.get_concrete_function(seeds, [*columns.values()], [*joined.values()])
 
     def __call__(self, samples: Slice, rows: Ids, seeds: Array) -> dict[str, Values]:
-        """The arrays may be read-only. TensorFlow's single-threaded executor is no way to speed this up: it hangs."""
-        tf = import_tensorflow()
+        """Returns the results for `rows`, in arrays that may be read-only."""
+        tf, columns, joined = import_tensorflow(), [], []
         with tf.device("/CPU:0"):
-            columns = [_column(samples, name, field, rows) for name, field in self._traced.schema.items()]
-            _, results = self._function(columns, tf.constant(seeds[rows].view(np.int64)))
-        arrays = ([array_of(tensor) for tensor in result] for result in results)
+            for name, field in self._traced.schema.items():
+                if None in field.shape:
+                    column, values = _joined_column(samples, name, field, rows)
+                    columns.append(tf.constant(column))
+                    joined.append(tf.constant(values, tensor_dtype(field.dtype)))
+                else:
+                    columns.append(tf.constant(_fixed_column(samples, name, field, rows), tensor_dtype(field.dtype)))
+            _, *results = map(array_of, self._run(tf.constant(seeds[rows].view(np.int64)), columns, joined))
+        arrays = iter(results)
         return {
-            name: parts[0] if fixed else list(_cut(*parts))
-            for name, fixed, parts in zip(self._names, self._fixed, arrays, strict=True)
+            name: next(arrays) if is_fixed else list(_split(next(arrays), next(arrays)))
+            for name, is_fixed in self._is_fixed.items()
         }
 
-    def _loop(self, columns: list[list[Any]], seeds: Any) -> Any:
+    def _graph(self, seeds: Any, columns: list[Any], joined: list[Any]) -> list[Any]:
         tf, traced = import_tensorflow(), self._traced
-        count = tf.shape(seeds)[0]
 
-        def collectors(result: Any, fixed: bool) -> list[Any]:
-            if fixed:
-                return [tf.TensorArray(result.dtype, count, element_shape=static_shape(result))]
-            return [tf.TensorArray(t, count, infer_shape=False, element_shape=[None]) for t in (result.dtype, tf.int32)]
-
-        def body(row: Any, collected: list[list[Any]]) -> tuple[Any, list[list[Any]]]:
-            values = [_value(column, field, row) for column, field in zip(columns, traced.schema.values(), strict=True)]
-            results = dict(zip(traced.results, traced.function(*values, tf.gather(seeds, row)), strict=True))
-            written = []
-            for name, fixed, arrays in zip(self._names, self._fixed, collected, strict=True):
+        def map_record(seed: Any, *row: Any) -> list[Any]:
+            sources, fields = iter(joined), zip(row, traced.schema.values(), strict=True)
+            values = [_take(next(sources), cell, field) if None in field.shape else cell for cell, field in fields]
+            results = dict(zip(traced.results, traced.function(*values, seed), strict=True))
+            outputs = [seed]  # A function that only checks its records has no other.
+            for name, is_fixed in self._is_fixed.items():
                 value = results[name]
-                parts = (
-                    [value] if fixed else [tf.reshape(value, [-1]), tf.concat([[tf.rank(value)], tf.shape(value)], 0)]
-                )
-                written.append([array.write(row, part) for array, part in zip(arrays, parts, strict=True)])
-            return row + 1, written
+                if is_fixed:
+                    outputs.append(value)
+                else:
+                    outputs += [tf.reshape(value, [-1]), tf.concat([[tf.rank(value)], tf.shape(value)], 0)]
+            return outputs
 
-        empty = [collectors(traced.results[name], fixed) for name, fixed in zip(self._names, self._fixed, strict=True)]
-        done, full = tf.while_loop(lambda row, _: row < count, body, (0, empty), parallel_iterations=1)
-        pairs = zip(self._fixed, full, strict=True)
-        return done, [[array.stack() if fixed else array.concat() for array in arrays] for fixed, arrays in pairs]
+        batch = map_rows(map_record, [seeds, *columns], inline=not traced.graph.nests_control_flow())
+        return [each.values if isinstance(each, tf.RaggedTensor) else each for each in batch]
 
 
-def _column_specs(field: Field) -> list[Any]:
-    """Values of differing shapes travel flattened and joined, with their bounds and their shapes."""
-    tf = import_tensorflow()
-    if None not in field.shape:
-        return [tf.TensorSpec([None, *field.shape], tensor_dtype(field.dtype))]
-    shapes = tf.TensorSpec([None, len(field.shape)], tf.int64)
-    return [tf.TensorSpec([None], tensor_dtype(field.dtype)), tf.TensorSpec([None], tf.int64), shapes]
+def _fixed_column(samples: Slice, name: str, field: Field, rows: Ids) -> Array:
+    column = samples.fields[name]
+    column = column if len(rows) == len(column) else column[rows]
+    return np.stack(list(column)) if column.dtype == object and not field.is_text else column
 
 
-def _column(samples: Slice, name: str, field: Field, rows: Ids) -> list[Any]:
-    tf, column = import_tensorflow(), samples.fields[name]
-    if None not in field.shape:
-        column = column if len(rows) == len(column) else column[rows]
-        return [
-            tf.constant(
-                np.stack(list(column)) if column.dtype == object and not field.is_text else column,
-                tensor_dtype(field.dtype),
-            )
-        ]
+def _joined_column(samples: Slice, name: str, field: Field, rows: Ids) -> tuple[Array, Array]:
+    """Flattens and joins values of differing shapes. Returns each one's start, end and shape, and the joined values."""
     values = [value_at(samples, name, row) for row in rows.tolist()]
     empty = [size or 0 for size in field.shape]  # An empty list has one axis, whatever its field has.
     shapes = np.array([value.shape if value.ndim == len(empty) else empty for value in values], np.int64)
-    joined = np.concatenate([value.reshape(-1) for value in values])
-    return [
-        tf.constant(joined, tensor_dtype(field.dtype)),
-        tf.constant(np.append(0, shapes.prod(1).cumsum())),
-        tf.constant(shapes),
-    ]
+    ends = (sizes := shapes.prod(1)).cumsum()
+    return np.column_stack([ends - sizes, ends, shapes]), np.concatenate([value.reshape(-1) for value in values])
 
 
-def _value(column: list[Any], field: Field, row: Any) -> Any:
-    """Always a copy, since some ops round differently on memory that is aligned differently."""
+def _take(joined: Any, place: Any, field: Field) -> Any:
+    """Copies one value out of a joined column. Some ops round differently on memory that is aligned differently."""
     tf = import_tensorflow()
-    if None not in field.shape:
-        return tf.gather(column[0], row)
-    joined, bounds, shapes = column
-    flat = tf.raw_ops.DeepCopy(x=joined[bounds[row] : bounds[row + 1]])
-    return tf.ensure_shape(tf.reshape(flat, shapes[row]), field.shape)
+    flat = tf.raw_ops.DeepCopy(x=joined[place[0] : place[1]])
+    return tf.ensure_shape(tf.reshape(flat, place[2:]), field.shape)
 
 
-def _cut(joined: Array, shapes: Array) -> Iterator[Array]:
-    """`shapes` has each value's rank, and then its sizes."""
-    numbers, start = iter(shapes.tolist()), 0
+def _split(joined: Array, shapes: Array) -> Iterator[Array]:
+    """Cuts joined results apart. For each of them, `shapes` holds its rank and then its sizes."""
+    numbers, start = iter(shapes.reshape(-1).tolist()), 0
     for rank in numbers:
         shape = [next(numbers) for _ in range(rank)]
-        yield joined[start : (start := start + math.prod(shape))].reshape(shape)
+        yield joined.reshape(-1)[start : (start := start + math.prod(shape))].reshape(shape)

@@ -1,8 +1,9 @@
-"""TensorFlow's graphs as plain structures to search, whether of a traced function or of a dataset."""
+"""Searches TensorFlow's graphs, for the inputs that each result depends on and for ops that are random."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from feedline_server.core.errors import PipelineError
@@ -39,7 +40,8 @@ _ANY_STATELESS = "the tf.random.stateless_* and tf.image.stateless_random_* func
 
 @dataclass(frozen=True)
 class GraphBody:
-    """A function, or a graph's top level. Tensors are named `node`, `node:index` or `node:output:index`."""
+    """The nodes of a function, or of a graph's top level. Tensors are named `node`, `node:index` or
+    `node:output:index`."""
 
     nodes: dict[str, Any]
     arguments: Sequence[str]
@@ -52,12 +54,12 @@ class GraphBody:
         return cls(nodes, [argument.name for argument in arguments], [function.ret[result.name] for result in results])
 
     def producer(self, tensor: str) -> Any:
-        """The node that makes it, looking through copies. None for an argument."""
+        """Returns the node that makes a tensor, looking through `Identity` ops. Returns None for an argument."""
         node = self.nodes.get(split(tensor)[0])
         return self.producer(node.input[0]) if node is not None and node.op == "Identity" else node
 
     def number(self, tensor: str) -> int | None:
-        """Its value, if it is a constant."""
+        """Returns a tensor's value if it is a constant."""
         node = self.producer(tensor)
         if node is None or node.op != "Const":
             return None
@@ -66,6 +68,8 @@ class GraphBody:
 
 @dataclass(frozen=True)
 class Graph:
+    """The graph of a traced function or of a dataset, with the functions that it calls."""
+
     main: GraphBody
     functions: dict[str, GraphBody]
 
@@ -75,7 +79,7 @@ class Graph:
 
     @classmethod
     def of_dataset(cls, dataset: Any) -> "Graph | None":
-        """None if TensorFlow cannot write it down, as when it holds more than 2 GiB."""
+        """Returns a dataset's graph, or None if TensorFlow cannot serialize it, as when it holds more than 2 GiB."""
         tf = import_tensorflow()
         try:
             serialized = tf.raw_ops.DatasetToGraphV2(
@@ -96,8 +100,13 @@ class Graph:
         functions = (function for _, value in sorted(node.attr.items()) for function in (value.func, *value.list.func))
         return [self.functions[function.name] for function in functions if function.name in self.functions]
 
+    def nests_control_flow(self) -> bool:
+        """Tells whether a branch, a loop or a dataset holds an op that itself calls a function."""
+        outer = (node for body in self.bodies() for node in body.nodes.values() if node.op not in CALLS)
+        return any(self.called_by(inner) for node in outer for inner in islice(self.within(node), 1, None))
+
     def within(self, node: Any) -> Iterator[Any]:
-        """The node, and all in the functions that it calls."""
+        """Yields a node, and all the nodes of the functions that it calls."""
         yield node
         for body in self.called_by(node):
             for inner in body.nodes.values():
@@ -105,13 +114,13 @@ class Graph:
 
 
 def split(tensor: str) -> tuple[str, int]:
-    """Into the name of its node or argument, and its index there."""
+    """Splits a tensor's name into the name of its node or argument, and its index there."""
     name, *rest = tensor.split(":")
     return name, int(rest[-1]) if rest else 0
 
 
 def inputs_of(node: Any) -> list[str]:
-    """Without those that only order it after other nodes."""
+    """Returns a node's data inputs, without the control inputs that only order it after other nodes."""
     return [tensor for tensor in node.input if not tensor.startswith("^")]
 
 
@@ -121,16 +130,19 @@ def _library(graph: Any) -> dict[str, GraphBody]:
 
 @dataclass(frozen=True)
 class ResultOrigin:
+    """What one result of a traced function is computed from."""
+
     arguments: frozenset[int]
-    """Those that it depends on."""
+    """The numbers of the arguments that the result depends on."""
     ops: frozenset[str]
-    """The kinds of op on the way."""
+    """The kinds of op that compute the result."""
     copy_of: int | None
-    """The argument that it is, unchanged."""
+    """The number of the argument that the result is an unchanged copy of, if any."""
 
 
 def flows(graph: Graph) -> list[ResultOrigin]:
-    """Calls and branches are followed result by result. All results of a loop count as depending on all of it."""
+    """Returns the origin of each result. Calls and branches are followed result by result, while every result of a loop
+    counts as depending on the whole loop."""
     known: dict[tuple[int, int], ResultOrigin] = {}
 
     def flow(body: GraphBody, result: int) -> ResultOrigin:
@@ -178,15 +190,17 @@ def _copy_of(graph: Graph, body: GraphBody, tensor: str, flow: Callable[[GraphBo
 
 
 def _first_argument(node: Any) -> int | None:
-    """Which of its inputs is the first that it hands to a function, if its results are that function's."""
+    """Returns the first input that a call or a branch passes to its function, and None for other nodes."""
     return 0 if node.op in CALLS else 1 if node.op in _BRANCHING else None
 
 
 @dataclass(frozen=True)
 class RandomOp:
+    """An op whose result differs from call to call."""
+
     op: str
     function: str
-    """What the user has called, as far as that can be told."""
+    """The function that the user has called, as far as the graph shows it."""
     stateless: str
 
     def __str__(self) -> str:
@@ -204,7 +218,7 @@ def is_random(op: str) -> bool:
 
 
 def draw_of(node: Any, callers: Iterable[str] = ()) -> RandomOp:
-    """For a random node. `callers` are the names of the functions that were running when it was made."""
+    """Describes a random node. `callers` are the names of the functions that were running when the node was made."""
     if _GENERATOR.fullmatch(node.op):
         return RandomOp(node.op, "a tf.random.Generator", _ANY_STATELESS)
     if _ASSIGNMENT.fullmatch(node.op):

@@ -1,4 +1,4 @@
-"""A digest of a dataset's ops and of the data that it stands on, which is the same in every process."""
+"""Digests a dataset's ops and the files that it reads, in a way that is the same in every process."""
 
 import contextlib
 import glob
@@ -18,19 +18,20 @@ from feedline_server.user_code.tf_graphs import Graph, GraphBody, inputs_of, spl
 from feedline_server.user_code.tf_values import array_of
 
 _LONGEST_PATH = 4096
-_MOST_PATTERNS = 1024  # A constant with more strings than this is data, in which a star is only a star.
-# Numbered by all that the process has traced before, or of no effect on the elements.
+_MOST_PATTERNS = 1024  # A constant with more strings is data, in which a star is not a pattern.
+# These attributes depend on what the process has traced before, or do not affect the elements.
 _INCIDENTAL = frozenset(
     {"token", "shared_name", "container", "debug_name", "metadata", "config", "config_proto", "serialized_options"}
 )
 
 
 def stamp_of(graph: Graph, cache_dir: Path, advance: Advance) -> bytes:
-    """Its ops and constants, and the size and time of each file that those name, match or hold."""
+    """Digests a dataset's ops and constants, and the size and time of each file that a constant names or matches."""
     tf, hasher = import_tensorflow(), hashlib.blake2b(_digest_of_ops(graph).encode())
     for path in sorted(set(_paths(graph, cache_dir))):
         if _is_remote(path):
-            with contextlib.suppress(tf.errors.NotFoundError, tf.errors.InvalidArgumentError):  # No file's name.
+            # The text names no file.
+            with contextlib.suppress(tf.errors.NotFoundError, tf.errors.InvalidArgumentError):
                 found = tf.io.gfile.stat(path)
                 hasher.update(b"%b\0%d %d\0" % (path, found.length, found.mtime_nsec))
                 advance(1)
@@ -43,7 +44,7 @@ def stamp_of(graph: Graph, cache_dir: Path, advance: Advance) -> bytes:
 
 
 def _digest_of_ops(graph: Graph) -> str:
-    """Nodes and functions are known by what they do to which inputs, since their names are generated."""
+    """Digests each node and function by what it does to which inputs, since their names are generated."""
 
     @cache
     def of_function(name: str) -> str:
@@ -63,7 +64,7 @@ def _digest_of_ops(graph: Graph) -> str:
             return [known.get(name, ""), *output]
 
         needs = {
-            name: [split(each)[0] for each in inputs_of(node) if node.op != "NextIteration"]  # That closes a loop.
+            name: [split(each)[0] for each in inputs_of(node) if node.op != "NextIteration"]  # It closes a loop.
             for name, node in body.nodes.items()
         }
         for name in graphlib.TopologicalSorter(needs).static_order():
@@ -77,7 +78,7 @@ def _digest_of_ops(graph: Graph) -> str:
 
 
 def _table_entries(body: GraphBody) -> dict[str, str]:
-    """Digests for the constants of lookup tables, which write down their entries in an order of the moment."""
+    """Digests the constants of lookup tables in sorted order, since a table serializes its entries in any order."""
     tensors, found = _tensors(body), dict[str, str]()
     for node in body.nodes.values():
         if node.op == "LookupTableImportV2" and tensors.keys() >= set(names := node.input[1:3]):
@@ -108,13 +109,14 @@ def _paths(graph: Graph, cache_dir: Path) -> Iterator[bytes]:
 
 
 def _is_remote(path: bytes) -> bool:
-    """Whether it is in one of TensorFlow's other file systems, such as a bucket."""
+    """Tells whether a path is in one of TensorFlow's other file systems, such as a bucket."""
     scheme, colon, _ = path.partition(b"://")
     return bool(colon and scheme) and os.fsdecode(scheme) in import_tensorflow().io.gfile.get_registered_schemes()
 
 
 def _files_under(folder: bytes, cache_dir: Path) -> Iterator[bytes]:
-    """None in the working directory or above it: "/" is a separator, and a project's own files change all the time."""
+    """Yields the files under a folder, unless it is the working directory or above it. The text "/" is mostly a
+    separator, and a project's own files change all the time."""
     if Path.cwd().is_relative_to(_resolved(folder)):
         return
     own = cache_dir.resolve()
@@ -134,6 +136,6 @@ def _tensors(body: GraphBody) -> dict[str, Any]:
 
 
 def _items(tensor: Any) -> list[Any]:
-    """`tf.make_ndarray` cannot read strings as a dataset writes them down."""
+    """Returns a constant's items. `tf.make_ndarray` cannot read strings in the form that a dataset serializes them."""
     tf = import_tensorflow()
     return list(array_of(tf.io.parse_tensor(tensor.SerializeToString(), tensor.dtype)).reshape(-1).tolist())

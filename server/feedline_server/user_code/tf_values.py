@@ -1,4 +1,4 @@
-"""Between TensorFlow's types and those of fields."""
+"""Converts TensorFlow's tensors and types to those of fields, and its errors to what a user can act on."""
 
 import re
 import traceback
@@ -40,12 +40,12 @@ def tensor_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def static_shape(value: Any) -> Shape | None:
-    """Of a tensor or a spec. None if even the rank is unknown."""
+    """Returns the shape of a tensor or a spec, or None if even its rank is unknown."""
     return None if value.shape.rank is None else tuple(value.shape.as_list())
 
 
 def dense(value: Any) -> Any:
-    """As a plain tensor that can be served. The gaps of a sparse one become zeros or empty text."""
+    """Converts a value to a plain tensor that can be served. The gaps of a sparse tensor become zeros or empty text."""
     tf = import_tensorflow()
     if isinstance(value, tf.RaggedTensor):
         raise MisfitError("is a RaggedTensor; pad it with .to_tensor(), or give its values and row lengths as fields")
@@ -60,7 +60,7 @@ def dense(value: Any) -> Any:
 
 
 def array_of(tensor: Any) -> Array:
-    """Numbers are not copied, and so may be read-only."""
+    """Converts a tensor to an array. Numbers are not copied, so the array may be read-only."""
     return np.array(tensor.numpy(), object) if tensor.dtype.name == "string" else np.asarray(memoryview(tensor))
 
 
@@ -72,7 +72,7 @@ def decoded(name: str, values: Array) -> Array:
 
 
 def short_summary(error: BaseException) -> str:
-    """On one line, without node names and stacks."""
+    """Returns an error's message on one line, without node names and stacks."""
     text = str(getattr(error, "message", None) or error)
     wraps_another = _PYTHON_TRACEBACK in text or "in user code:" in text
     text = re.split(rf"{re.escape(_PYTHON_TRACEBACK)}|\(1\) [A-Z_]+:|\d+ successful operations", text)[0]
@@ -86,8 +86,8 @@ def tracing_failure(what: str, error: BaseException) -> str:
 
 
 def users_line(error: BaseException) -> str:
-    """` at file:line` of the innermost frame that is no library's, if there is one. AutoGraph runs a rewritten copy of
-    the code, and gives the true places in the message."""
+    """Returns " at file:line" for the innermost frame of the user's code, or nothing. AutoGraph runs a rewritten copy
+    of the code, so the true places are also looked for in the message."""
     places = [(frame.filename, str(frame.lineno)) for frame in traceback.extract_tb(error.__traceback__)]
     for file, line in reversed([*places, *_FRAME.findall(str(error))]):
         if not is_library_file(file) and "__autograph_generated" not in file:

@@ -1,4 +1,8 @@
-"""Notes the files, folders and environment variables that Python reads while a user's function is on the stack."""
+"""Tracks the files, folders and environment variables that Python reads while a user's function is on the stack.
+
+Audit hooks hold for the whole process and cannot be removed, so the hooks here are installed once, when the first
+tracker is made, and find the live trackers through this module.
+"""
 
 import functools
 import os
@@ -18,11 +22,11 @@ from feedline_server.user_code.survey import DependencySurvey
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "os.rename", "sqlite3.connect"})
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-# What these read on a function's behalf is no part of its result, or is covered in another way.
+# What these packages read for a function is no part of its result, or is covered in another way.
 _MACHINERY = frozenset({"feedline", "feedline_server", "importlib", "zipimport", "linecache", "logging", "tempfile"})
 _PASSING_ON = frozenset({__name__, "os", "collections.abc", "posixpath", "pathlib", "pathlib._local"})
 _NO_DATA = re.compile(r"/(proc|sys|dev(?!/shm/)|(var/)?run/secrets)/|.*/((site|dist)-packages|\.aws|gcloud)/")
-# These say where and as whom a process runs, and differ from start to start. They count if the user's code names one.
+# These variables differ from start to start, so they count only if the user's code names one.
 _INCIDENTAL = re.compile(
     r"_|HOME|HOSTNAME|USER|LOGNAME|(OLD)?PWD|PATH|SHLVL|TERM|COLUMNS|LINES|TMPDIR|(AWS|CUDA|SLURM|SSH|XDG|TF_CPP)_.*"
     r"|(.*_)?(TOKEN|SECRET|KEY|PASSWORD|CREDENTIALS|PROXY)",
@@ -33,29 +37,30 @@ _enumerating: set[tuple[str, str]] = set()  # The functions that have gone throu
 
 
 class ReadTracker:
-    """It lasts as long as it is referred to."""
+    """Notes what one function reads, for as long as something refers to the tracker."""
 
     def __init__(self, survey: DependencySurvey, dependencies: Dependencies, *, all_threads: bool = False) -> None:
-        """`all_threads` is for a process that runs nothing else."""
+        """With `all_threads`, reads on any thread count. That suits a process that runs nothing else."""
         self.dependencies, self.all_threads = dependencies, all_threads
         self.covered: Collection[str] = ()
-        """The absolute paths of the files and folders that count already, as part of the present input."""
+        """The absolute paths that are already part of the present input's key."""
         self._functions, self._folder = survey.functions, os.getcwd()
         self._codes = {id(code) for function in survey.functions for code in nested_code(function.__code__)}
-        for memo in survey.memos:  # Or what they have read before now would not be read again.
+        for memo in survey.memos:  # A memoized function would not read its files again.
             memo.cache_clear()
         _install()
         _watches[:] = [*(each for each in _watches if each() is not None), weakref.ref(self)]
 
     def runs_in(self, frame: FrameType) -> bool:
-        """TensorFlow's AutoGraph runs a rewritten copy of a function, with that function's globals."""
+        """Tells whether a frame is the function's. TensorFlow's AutoGraph runs a rewritten copy with the same
+        globals."""
         return id(code := frame.f_code) in self._codes or (
             "__autograph_generated" in code.co_filename
             and any(function.__globals__ is frame.f_globals for function in self._functions)
         )
 
     def meet(self, kind: str, path: str, *, writes: bool) -> None:
-        """A relative path stays so, since another start may have another working directory."""
+        """Notes an access to a path. A relative path stays relative, since the next start may be in another folder."""
         whole = os.path.abspath(path)
         if _NO_DATA.match(whole) or whole.startswith(os.path.dirname(os.__file__) + "/"):
             return
@@ -68,7 +73,7 @@ class ReadTracker:
 
 @functools.cache
 def _install() -> None:
-    """Python has audit events for files, and none for reading a variable or for asking whether a file exists."""
+    """Installs the hooks. Python has audit events for files, but none for reading a variable or for `os.stat`."""
     sys.addaudithook(_on_event)
     os.environ.__class__ = os.environb.__class__ = _WatchedEnviron
     plain = os.stat
@@ -115,6 +120,7 @@ class _WatchedEnviron(os._Environ):  # type: ignore[type-arg]
 
 
 def _counts(name: str, reader: FrameType | None) -> bool:
+    """Tells whether a read of the variable `name`, by the code in the frame `reader`, is a dependency."""
     if reader is None or name == IN_WORKER or name.endswith("_NUM_THREADS"):  # A server sets these for its workers.
         return False
     takes_all = (reader.f_code.co_filename, reader.f_code.co_qualname) in _enumerating
@@ -124,11 +130,13 @@ def _counts(name: str, reader: FrameType | None) -> bool:
 
 
 def _concerned(innermost: FrameType | None) -> list[ReadTracker]:
+    """Returns the trackers whose function has caused an access, judging by the stack."""
     frames: list[FrameType] = []
     in_users_code = False
     for frame in _outwards(innermost):
         if not in_users_code and _package_of(frame) in _MACHINERY:
-            return _running_in(frames)  # Only a library's function that is itself the user's can be among them.
+            # Only a library function that the user passed directly can be among these frames.
+            return _running_in(frames)
         in_users_code = in_users_code or not is_library_file(frame.f_code.co_filename)
         frames.append(frame)
     return _running_in(frames, lambda watch: watch.all_threads)

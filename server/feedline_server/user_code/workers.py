@@ -1,4 +1,7 @@
-"""The server's side of a process that runs a generator."""
+"""Runs a user's generator in a worker process, which takes one input at a time and writes its samples into a pack.
+
+`GeneratorWorker` is the server's side, and `main` is the worker's.
+"""
 
 import contextlib
 import io
@@ -28,15 +31,18 @@ from feedline_server.user_code.identity import CodeIdentity, identify, name_of
 from feedline_server.user_code.survey import DependencySurvey
 from feedline_server.user_code.watching import ReadTracker
 
-# There is a worker for each core already.
+# There is already a worker for each core, so libraries should start no threads of their own.
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
-_IMPORT_SECONDS = 120.0  # For so long, starting counts as progress.
+_IMPORT_SECONDS = 120.0  # A worker that is starting counts as making progress for this long.
 _REPORT_SECONDS = 0.1
 
 
 def ways_to(function: Callable[..., Any], home: FunctionLocation | None) -> list[FunctionLocation | bytes]:
-    """How a worker can come by a function, in the order to try. A program that embeds the server may have changed
-    things since it was imported, so a copy of them goes before running it again."""
+    """Returns the ways in which a worker can get a function, in the order to try them: a location, or a pickle.
+
+    A program that embeds the server may have changed values since it was imported, so a pickled copy comes before
+    running the program again.
+    """
     if home is not None and home.is_pipeline_file:
         return [home]
     import cloudpickle
@@ -74,7 +80,10 @@ def _pickled(value: object) -> bytes:
 
 
 class GeneratorWorker:
-    """Starts its process when first needed, and again after a crash. For one thread, with which the process dies."""
+    """Starts a worker process when it is first needed, and again after a crash.
+
+    Use it from one thread, since the process dies with the thread that started it.
+    """
 
     def __init__(
         self,
@@ -92,6 +101,7 @@ class GeneratorWorker:
         self._child: ChildProcess | None = None
 
     def run(self, given: Sequence[object], covered: Set[str], key: bytes, pack: Path, report: OnSamples) -> None:
+        """Computes one input into `pack`. If the process dies it tries once more, since memory may have run out."""
         try:
             request = _pickled(given), covered, key, pack
         except (pickle.PicklingError, TypeError) as error:
@@ -165,6 +175,7 @@ def main(connection: Connection) -> None:
 
 
 def _find(ways: Sequence[FunctionLocation | bytes], connection: Connection) -> Callable[..., Any] | None:
+    """Loads the function in the first way that works, and tells the server the outcome."""
     faults = []
     for way in ways:
         try:
@@ -204,7 +215,7 @@ def _answer(
 
 
 def _samples(function: Callable[..., Any], given: bytes) -> Iterator[object]:
-    """Only what the user's code raises is the input's fault. A full disk is not."""
+    """Yields the generator's samples. Only an exception of the user's code becomes an `InputFailedError`."""
     try:
         samples = function(*pickle.loads(given))
         if not isinstance(samples, Iterator | list):

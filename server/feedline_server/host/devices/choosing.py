@@ -1,4 +1,4 @@
-"""From a user's settings to a device, with an error that says what is missing if there is none."""
+"""Chooses the GPUs that a user's settings ask for, or explains what the machine lacks."""
 
 import os
 import sys
@@ -11,12 +11,13 @@ from feedline._protocol.arguments import whole_number
 from feedline_server.core.errors import DeviceError
 from feedline_server.host.devices.device import Device, Gpu
 
-LEAST_MIB = 1024  # For each process. That leaves the decoder room for two streams.
-_CONTEXT_BYTES = 512 << 20  # CUDA's own, and the code of the libraries.
+LEAST_MIB = 1024  # Each process needs this much of a GPU, which leaves its decoder room for two streams.
+_CONTEXT_BYTES = 512 << 20  # Each process spends this much on its CUDA context and on the code of the libraries.
 _DRIVERS_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
 def choose_gpus(numbers: Sequence[int] | Literal["all"] | None, memory_mib: int | None, processes: int) -> Device:
+    """Checks the chosen GPUs, and divides each one's memory between the processes, their decoders and TensorFlow."""
     if sys.platform != "linux":
         raise DeviceError("--device gpu needs Linux")
     try:
@@ -41,12 +42,12 @@ def choose_gpus(numbers: Sequence[int] | Literal["all"] | None, memory_mib: int 
 
 
 def most_processes(memory_mib: int | None) -> int:
-    """By default. Each has a context of its own on every GPU, and those take turns."""
+    """Returns the default limit on processes. Each has its own context on every GPU, and contexts take turns."""
     return 4 if memory_mib is None else min(max(whole_number("gpu_memory", memory_mib, 1) // LEAST_MIB, 1), 4)
 
 
 def has_gpu() -> bool:
-    """A guess that starts no driver and needs no package."""
+    """Guesses whether the machine has a GPU, without starting the driver or importing its bindings."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return not hidden and any(_DRIVERS_GPUS.glob("*"))
 

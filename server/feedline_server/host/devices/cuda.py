@@ -1,4 +1,4 @@
-"""NVIDIA's driver: which GPUs there are, their memory, and how to call it."""
+"""Calls NVIDIA's driver, to find the GPUs and to manage their memory."""
 
 import contextlib
 import uuid
@@ -36,7 +36,8 @@ def find_gpus() -> list[Gpu]:
 
 
 def used_memory(gpu: Gpu) -> int | None:
-    """By all processes. It never waits for the GPU. None where the driver does not tell."""
+    """Returns the bytes that all processes use on a GPU, or None if the driver does not say. It never waits for the
+    GPU."""
     try:
         _start_management()
         return int(nvml.device_get_memory_info_v2(nvml.device_get_handle_by_uuid(gpu.uuid)).used)
@@ -57,6 +58,7 @@ class PinnedBlock:
 
 @contextlib.contextmanager
 def current(gpu: Gpu) -> Iterator[None]:
+    """Makes the GPU's context current on this thread for the duration of the block."""
     call("cuCtxPushCurrent", _primary_context(gpu))
     try:
         yield
@@ -65,7 +67,7 @@ def current(gpu: Gpu) -> Iterator[None]:
 
 
 def call(name: str, *arguments: object) -> Any:
-    """Gives the function's first result, if it has one."""
+    """Calls a function of the driver, raises `DeviceError` if it fails, and returns its first result if it has one."""
     status, *results = getattr(driver, name)(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
         advice = ". The machine or the GPU has run out of memory" * (status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY)
@@ -74,14 +76,14 @@ def call(name: str, *arguments: object) -> Any:
 
 
 def release(gpu: Gpu, name: str, resource: object) -> None:
-    """A GPU that has failed refuses this too, and a finalizer has nobody to tell."""
+    """Frees a resource and ignores errors, since a failed GPU refuses this too and a finalizer has nobody to tell."""
     with contextlib.suppress(DeviceError), current(gpu):
         call(name, resource)
 
 
 @cache
 def _primary_context(gpu: Gpu) -> Any:
-    """The one that TensorFlow and PyTorch use too. It lasts as long as the process."""
+    """Returns the context that TensorFlow and PyTorch also use. It lasts as long as the process."""
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", gpu.number))
 
 

@@ -1,4 +1,4 @@
-"""A choice of device that has been checked against the machine."""
+"""Describes the CPU or the GPUs that a server computes on."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Gpu:
     number: int
-    """CUDA's, which counts only those in CUDA_VISIBLE_DEVICES."""
+    """The number that CUDA gives the GPU, which counts only those in CUDA_VISIBLE_DEVICES."""
     model: str
     uuid: str
     memory: int
     architecture: int
-    """Its compute capability, as in `sm_90`."""
+    """The compute capability, such as 90 for `sm_90`."""
 
     def __str__(self) -> str:
         return f"GPU {self.number} ({self.model})"
@@ -19,12 +19,13 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Device:
+    """A choice of GPUs that has been checked against the machine. A device without GPUs is the CPU."""
+
     gpus: tuple[Gpu, ...] = ()
-    """There are none for the CPU."""
     memory: int = 0
-    """What the whole server may use of each."""
+    """The bytes that the whole server may use on each GPU."""
     decoder_memory: int = 0
-    """Of that, for this process."""
+    """The part of `memory` that this process's decoder may use."""
     tensorflow_memory: int = 0
 
     @property

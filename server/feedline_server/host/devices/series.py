@@ -1,4 +1,4 @@
-"""The device in the metrics. It is the whole server's, so only the first process reports it."""
+"""Reports the device in the metrics. All processes of a server share the device, so only the first one reports it."""
 
 from collections.abc import Collection, Iterator
 

@@ -17,12 +17,13 @@ _SOURCES = Path(_native.__file__).with_name("device")
 class Compiled:
     image: bytes
     report: str
-    """What the assembler says of each entry point's registers and spills."""
+    """The assembler's report of each entry point's registers and spills."""
 
 
 @cache
 def compile_for(architecture: int) -> Compiled:
-    """`architecture` is as in `sm_90`. A GPU that is newer than NVRTC gets PTX, which its driver compiles."""
+    """Compiles for an architecture, such as 90 for `sm_90`. A GPU newer than NVRTC gets PTX, which its driver
+    compiles."""
     try:
         known = _call("nvrtcGetSupportedArchs")
     except RuntimeError as error:

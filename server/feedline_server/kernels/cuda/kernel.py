@@ -1,4 +1,4 @@
-"""The native kernel, with the GPU doing the JPEGs that it can."""
+"""The kernel that decodes JPEGs on the GPU where it can, and leaves the rest to the native kernel."""
 
 import itertools
 import queue
@@ -13,17 +13,17 @@ from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.interface import EncodedImage, Passes, Pixels
 from feedline_server.kernels.native import NativeKernel, jpeg_arguments, walk_memory
 
-# For each stream. That is room for two slices of ImageNet's photos, or for all of one photo of 12 megapixels.
+# Each stream has room for two slices of ImageNet's photos, or for one whole photo of 12 megapixels.
 STAGING_BYTES, DEVICE_BYTES = 16 << 20, 128 << 20
 
 
 class PlanStream(Protocol):
-    """Memory for one plan at a time, and a way to run it."""
+    """Holds the memory for one plan at a time, and runs that plan."""
 
     def plan(self) -> _native.GpuPlan: ...
 
     def run(self, plan: _native.GpuPlan) -> None:
-        """Returns once the pixels are in their outputs."""
+        """Runs a plan, and returns once the pixels are in their outputs."""
         ...
 
 
@@ -41,7 +41,7 @@ class LoopStream:
 
 
 class CudaKernel(NativeKernel):
-    """Either path gives the same bytes, so nothing shows which one an image took. The CPU gives every verdict."""
+    """The GPU and the CPU give the same bytes. Only the CPU declares an image bad: the GPU merely declines it."""
 
     name = "cuda"
 
@@ -63,10 +63,10 @@ class CudaKernel(NativeKernel):
     def render_on_gpu(
         self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
     ) -> list[int]:
-        """For plain JPEGs. Gives the places of those that it leaves to the CPU."""
+        """Renders plain JPEGs, and returns the indices of those that it leaves to the CPU."""
         left, start = set(range(len(images))), 0
         while start < len(images):
-            stream = self._streams.get()  # The one that has been idle longest, so that GPUs take turns.
+            stream = self._streams.get()  # This is the stream that has been idle longest, so GPUs take turns.
             try:
                 plan = stream.plan()
                 with self.budget.claim(max(map(walk_memory, images[start:]))):

@@ -6,11 +6,11 @@ from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.cuda.kernel import DEVICE_BYTES, STAGING_BYTES, CudaKernel, LoopStream
 from feedline_server.kernels.cuda.self_test import demand_equal_bytes
 
-_LEAST_STREAMS, _MOST_STREAMS = 2, 16  # On each GPU.
+_LEAST_STREAMS, _MOST_STREAMS = 2, 16  # These limits hold for each GPU.
 
 
 def open_cuda_kernel(device: Device, threads: int, budget: MemoryBudget | None = None) -> CudaKernel:
-    """Each thread has a stream if there is room, since it holds one while it plans a slice."""
+    """Opens a stream for each thread if memory allows, since a thread holds a stream while it plans a slice."""
     if not device.gpus:
         return CudaKernel([LoopStream() for _ in range(min(threads, _LEAST_STREAMS))], budget=budget)
     from feedline_server.kernels.cuda.pinned import PinnedPool

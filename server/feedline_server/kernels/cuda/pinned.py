@@ -11,7 +11,7 @@ from feedline_server.host.devices.cuda import PinnedBlock
 from feedline_server.host.devices.device import Gpu
 from feedline_server.kernels.interface import Pixels
 
-_LEAST_BYTES = 1 << 20  # Less is quickly copied to ordinary memory.
+_LEAST_BYTES = 1 << 20  # A smaller array is quickly copied to ordinary memory.
 _SPARE_BYTES = 128 << 20
 
 
@@ -23,8 +23,10 @@ class _Loan:
 
 
 class PinnedPool:
-    """Pinning takes longer than decoding, so a block is used again once nothing refers to its array. The pool grows
-    only to the most that has been in use at once, and `_SPARE_BYTES` more."""
+    """Reuses a block of pinned memory once nothing refers to its array, since pinning takes longer than decoding.
+
+    The pool grows only to the most that has been in use at once, and `_SPARE_BYTES` more.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu

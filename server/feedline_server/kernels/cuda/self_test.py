@@ -23,7 +23,7 @@ def demand_equal_bytes(kernel: CudaKernel) -> None:
     expected, found = np.empty(shape, np.uint8), kernel.empty(shape)
     for scaled in (False, True):
         cpu.render(images, passes, list(expected), scaled=scaled)
-        np.invert(expected, out=found)  # So that no byte is right by being left alone.
+        np.invert(expected, out=found)  # Every byte starts out wrong, so none is right by being left alone.
         left = kernel.render_on_gpu(
             images, reductions(passes).tolist() if scaled else [1] * _CASES, passes, list(found)
         )
@@ -36,7 +36,7 @@ def demand_equal_bytes(kernel: CudaKernel) -> None:
 
 
 def _cases(cpu: NativeKernel) -> Iterator[tuple[EncodedImage, Passes]]:
-    """Each subsampling, orientation, filter and scale, with and without restarts and a seek index."""
+    """Yields JPEGs of each subsampling, orientation, filter and scale, with and without restarts and a seek index."""
     random = np.random.default_rng(0)
     for index in range(_CASES):
         height, width = random.integers(150, 400, 2).tolist()

@@ -1,3 +1,10 @@
+"""The batch step that runs a user's TensorFlow function on whole batches.
+
+Each batch is one call of the traced graph. It does not go through tf.data, whose `map` runs only on the CPU.
+TensorFlow's op determinism stays off, since it would slow every tf.data pipeline in the process. Under
+`jit_compile=True`, XLA compiles anew for each shape of batch, and accepts no text.
+"""
+
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +19,7 @@ from feedline_server.core.nesting import STR, MisfitError, Nesting, flatten, nes
 from feedline_server.core.samples import Column, Field, Slice
 from feedline_server.core.shortening import elided
 from feedline_server.host.tensorflow import import_tensorflow, places_on
-from feedline_server.steps.batch.base import BatchStep
-from feedline_server.steps.batch.draft import BatchDraft
-from feedline_server.steps.batch.stages import KEEP_ROWS, BatchStage
+from feedline_server.steps.batch.base import KEEP_ROWS, BatchBuilder, BatchStage, BatchStep
 from feedline_server.steps.code import Code
 from feedline_server.user_code.faults import UserErrorHandler
 from feedline_server.user_code.tf_function import TracedFunction
@@ -30,31 +35,37 @@ from feedline_server.user_code.tf_values import (
 
 @definition
 class BatchMap(Code, BatchStep, name="batch_map"):
-    """Replace each batch by `function(features, labels, seed)`, which is traced as TensorFlow code, runs on the
-    server's device, and returns `(features, labels)`. `seed` is for the stateless random ops: two integers that are
-    keyed by seed, epoch and the batch's first position."""
+    """Replaces each batch by `function(features, labels, seed)`, which is traced as TensorFlow code and runs on the
+    server's device.
+
+    The function returns `(features, labels)` with as many rows as it was given, which may be any number. `seed` is for
+    TensorFlow's stateless random ops, and may be left out. It depends only on the stream's seed, the epoch and the
+    batch's first position.
+    """
 
     runs_on_device: ClassVar[bool] = True
 
-    def add_to(self, draft: BatchDraft) -> None:
-        places = places_on(draft.context.device)
+    def add_to(self, builder: BatchBuilder) -> None:
+        places = places_on(builder.context.device)
         # The function's arguments and results go by their paths, such as `features.tokens`, and fields by their names.
-        tree, specs = flatten((draft.features, draft.labels), lambda spec: spec)
+        tree, specs = flatten((builder.features, builder.labels), lambda spec: spec)
         inputs = {path: spec.name for path, spec in specs.items()}
-        traced = self._trace(draft, tree, specs, places[0])
-        if (draw := traced.stateful_draw()) is not None and draft.deterministic:
+        traced = self._trace(builder, tree, specs, places[0])
+        if (draw := traced.stateful_draw()) is not None and builder.deterministic:
             raise draw.refusal(self.what, "third")
 
         passed = {path: inputs[source] for path, source in traced.copies.items()}
         made = _names((path for path in traced.results if path not in passed), inputs, taken=passed.values())
         fields = {name: self._field(traced, path) for path, name in made.items()}
-        run = _BatchMapper(self.what, traced, list(inputs.values()), made, places, draft.purpose(self.name))
-        names, schema = passed | made, draft.schema | fields
+        run = _BatchMapper(self.what, traced, list(inputs.values()), made, places, builder.purpose(self.name))
+        names, schema = passed | made, builder.schema | fields
         results = nested(traced.nesting, lambda path: schema[names[path]].spec(names[path]))
         stage = BatchStage(self.what, run, fields, frozenset(passed.values()))
-        draft.add(stage, results["features"], results.get("labels"))
+        builder.add(stage, results["features"], results.get("labels"))
 
-    def _trace(self, draft: BatchDraft, tree: Nesting, specs: Mapping[str, FieldSpec], place: str) -> TracedFunction:
+    def _trace(
+        self, builder: BatchBuilder, tree: Nesting, specs: Mapping[str, FieldSpec], place: str
+    ) -> TracedFunction:
         schema = {path: Field(spec.dtype, (None, *spec.shape)) for path, spec in specs.items()}
         try:
             return TracedFunction(
@@ -64,8 +75,10 @@ class BatchMap(Code, BatchStep, name="batch_map"):
             raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
         except Exception as error:
             given = elided([f"{path} {f.spec(path)}" for path, f in schema.items()], 12)
-            given += ", and None for the labels" * (draft.labels is None)
-            raise draft.misfit(f"{tracing_failure(self.what, error)}. It is given symbolic tensors: {given}") from None
+            given += ", and None for the labels" * (builder.labels is None)
+            raise builder.misfit(
+                f"{tracing_failure(self.what, error)}. It is given symbolic tensors: {given}"
+            ) from None
 
     def _field(self, traced: TracedFunction, path: str) -> Field:
         if (shape := static_shape(traced.results[path])) is None:
@@ -76,7 +89,7 @@ class BatchMap(Code, BatchStep, name="batch_map"):
 
 
 def _names(paths: Iterable[str], before: Mapping[str, str], taken: Iterable[str]) -> dict[str, str]:
-    """A result is named as the field that it replaces, or else by its path."""
+    """Names each result after the field that it replaces, or after its own path if it replaces none."""
     names, used = {}, set(taken)
     for path in paths:
         name = before[path] if path in before and before[path] not in used else path
@@ -88,7 +101,7 @@ def _names(paths: Iterable[str], before: Mapping[str, str], taken: Iterable[str]
 
 
 class _BatchMapper:
-    """One graph serves all places, since its ops go where it is called. Several threads may call at once."""
+    """Calls the traced graph on one batch, taking the devices in turn. Several threads may call it at once."""
 
     def __init__(
         self,
@@ -119,7 +132,8 @@ class _BatchMapper:
 
     def _compute(self, batch: Slice, place: str) -> dict[str, Column]:
         tf, traced = import_tensorflow(), self._traced
-        with tf.device("/CPU:0"):  # The call copies them to its device, but for text, which only the CPU can hold.
+        # The call copies its arguments to the device, except text, which only the CPU can hold.
+        with tf.device("/CPU:0"):
             fields = zip(self._inputs, traced.schema.values(), strict=True)
             arguments = [tf.constant(batch.fields[name], tensor_dtype(field.dtype)) for name, field in fields]
             seed = tf.constant(batch.keys[:1].seeds(self._purpose)[0].view(np.int64))
