@@ -11,7 +11,7 @@ from benchmarks.recipe import SIDE, Crops
 from feedline_server import RandomResizedCrop
 from feedline_server.host.machine import usable_cores
 from feedline_server.kernels import WINDOW
-from feedline_server.steps.geometry import Geometry
+from feedline_server.steps.stages.geometry import Geometry
 
 _RATE_LIMIT = 3000  # Images a second for each core, which no peer comes near.
 _UNTIMED_SECONDS = 10

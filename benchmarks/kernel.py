@@ -13,7 +13,7 @@ from benchmarks import photos
 from feedline_server import RandomFlip, RandomResizedCrop
 from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import RAW, EncodedImage, Kernel, Passes, _native, load_kernel
-from feedline_server.steps.geometry import Geometry
+from feedline_server.steps.stages.geometry import Geometry
 
 SIDE = 224
 SLICE = 64

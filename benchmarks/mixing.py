@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline_server.core.keyed import Keys
 from feedline_server.pipelines.sampling.orders import ByWeight, InTurns
-from feedline_server.steps.batch.blends import Blend, Patch, partners_of
+from feedline_server.steps.batch.mixing import Blend, Patch, partners_of
 
 BATCH, SIDE, SAMPLES, CLASSES = 256, 224, 1_281_167, 1000
 

@@ -25,8 +25,8 @@ import feedline
 import feedline_server as fs
 from feedline._cli import main as feedline_command
 from feedline_server.sources import Source
-from feedline_server.steps import Step
-from feedline_server.steps.batch import BatchStep
+from feedline_server.steps.base import Step
+from feedline_server.steps.batch.base import BatchStep
 
 ROOT = Path(__file__).resolve().parent.parent
 MARK = "<!-- scripts/generate-reference.py writes the rest of this page. -->\n"

@@ -311,7 +311,3 @@ def test_code_and_configuration_point_to_pages_that_exist():
     found = subprocess.run(search, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
     pointers = {line: line.partition(":")[2].partition("#") for line in found}
     assert [line for line, (path, _, anchor) in pointers.items() if is_broken(ROOT / path, anchor)] == []
-
-
-def first_block(page, language):  # SHIM
-    return blocks(page, language)[0]

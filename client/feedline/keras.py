@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from feedline._adapters.keras_callbacks import BackupAndRestore, Progress
 from feedline._adapters.keras_dataset import Dataset, for_keras
 from feedline._adapters.passes import Pass
-from feedline._protocol.batch import Batch, flatten, map_nested
+from feedline._protocol.batch import Batch, blank_of, concatenate_padded, flatten, map_nested
 from feedline._protocol.errors import InvalidRequestError
-from feedline._protocol.padding import blank_of, concatenate_padded
 from feedline._protocol.schema import leaves, nest
 from feedline._stream.client import Client
 

@@ -102,10 +102,12 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
             generator=torch.Generator(),
             pin_memory=passes.convert.pins_memory and passes.convert.device.type == "cpu",
         )
-        vars(self).update(batch_size=passes.batch_size, sampler=sampler, drop_last=drop_last, num_workers=_NoWorkers())
+        self.__dict__.update(
+            batch_size=passes.batch_size, sampler=sampler, drop_last=drop_last, num_workers=_NoWorkers()
+        )
         self._passes, self.client = passes, passes.client  # Lightning looks for `client` when it rebuilds a loader.
         # Fabric's wrapper copies a loader's attributes, and none of its methods.
-        vars(self).update({name: getattr(passes, name) for name in ("state_dict", "load_state_dict", "set_epoch")})
+        self.__dict__.update({name: getattr(passes, name) for name in ("state_dict", "load_state_dict", "set_epoch")})
 
     @property
     def info(self) -> feedline.PipelineInfo:

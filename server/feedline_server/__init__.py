@@ -7,8 +7,7 @@ with fs.serve(pipelines) as server:
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.selection import Stack
-from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.pipelines.sampling.options import Sampling
+from feedline_server.pipelines.pipeline import Pipeline, Sampling
 from feedline_server.server.serving import Server, serve
 from feedline_server.sources import (
     AudioFolder,
@@ -62,7 +61,9 @@ from feedline_server.steps import (
     Standardize,
     TrivialAugmentWide,
 )
-from feedline_server.steps.batch import BatchMap, CutMix, MixUp, MixUpOrCutMix, OneHot
+from feedline_server.steps.batch.batch_map import BatchMap
+from feedline_server.steps.batch.mixing import CutMix, MixUp, MixUpOrCutMix
+from feedline_server.steps.batch.one_hot import OneHot
 from feedline_server.steps.views import View, Views
 
 __all__ = [

@@ -35,7 +35,7 @@ def vision_model():
 
 
 class Echo(torch.nn.Module):
-    """Its logits are its inputs, and its loss is their mean, which it takes over all ranks if Trainer counts their labels."""
+    """Its logits are its inputs, and its loss is their mean, over all ranks if Trainer counts their labels."""
 
     def __init__(self):
         super().__init__()

@@ -13,7 +13,7 @@ import pytest
 from google.protobuf import json_format
 
 import feedline_server as fs
-from feedline._protocol.status import ERRORS
+from feedline._protocol.errors import ERRORS
 from feedline._transport.channels import SERVICE
 from feedline.v1 import feedline_pb2 as pb
 from tests.requirements import ROOT, program

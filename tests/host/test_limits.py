@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from feedline._protocol.wire import Decoder
+from feedline._protocol.wire import ChunkDecoder
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.rpc import intake
-from feedline_server.api.rpc.patience import Patience
+from feedline_server.api.rpc import admission
+from feedline_server.api.rpc.delivery import WriteTimeouts
 from feedline_server.engine.gate import FairGate
 from feedline_server.host.limits import Limits, LimitSettings, ProcessPlan
 from feedline_server.host.machine import granted_memory
@@ -76,7 +76,7 @@ def test_a_batch_is_held_to_the_limit_when_only_its_samples_show_its_size(serve,
 
 
 def test_a_trainer_on_a_slow_link_gets_longer_before_it_counts_as_frozen():
-    patience = Patience()
+    patience = WriteTimeouts()
     for trainer, seconds in [("near", 0.01), ("far", 2), ("far", 0.5), ("woken", 600)]:
         patience.note_write(trainer, seconds)
     assert [patience.seconds_for(trainer) for trainer in ("near", "far", "woken", "new")] == [1, 8, 30, 1]
@@ -139,7 +139,7 @@ def test_a_call_for_many_steps_gets_them_in_order(client):
 
 
 def test_uploads_wait_for_memory_and_a_stalled_one_gives_up_its_place(server, channel, monkeypatch):
-    monkeypatch.setattr(intake, "SLOW_UPLOAD_SECONDS", 0.5)
+    monkeypatch.setattr(admission, "SLOW_UPLOAD_SECONDS", 0.5)
     never, own_connection = threading.Event(), [("grpc.use_local_subchannel_pool", 1)]
     others = [grpc.insecure_channel(server.target, own_connection) for _ in range(4)]
     stalled = [each.stream_stream("/feedline.v1.Feedline/LoadBatch")(iter(never.wait, True)) for each in others]
@@ -154,7 +154,7 @@ def test_uploads_wait_for_memory_and_a_stalled_one_gives_up_its_place(server, ch
 
 
 def test_a_call_that_sends_no_request_gives_up_its_place(server, channel, monkeypatch):
-    monkeypatch.setattr(intake, "SLOW_UPLOAD_SECONDS", 0.2)
+    monkeypatch.setattr(admission, "SLOW_UPLOAD_SECONDS", 0.2)
     never = threading.Event()
     call = channel.stream_stream("/feedline.v1.Feedline/ReadBatches")(iter(never.wait, True))
     try:
@@ -233,6 +233,6 @@ def test_a_containers_limit_is_what_is_granted(tmp_path, membership, files):
 )
 def test_the_client_refuses_sizes_that_only_seem_to_add_up(dtype, shape, rest, data):
     header = pb.BatchHeader(rows=1, arrays=[pb.Array(dtype=dtype, shape=shape, byte_size=len(data))], **rest)
-    decoder = Decoder([feedline.FieldSpec("x", np.dtype(dtype), (None,) * (len(shape) - 1))])
+    decoder = ChunkDecoder([feedline.FieldSpec("x", np.dtype(dtype), (None,) * (len(shape) - 1))])
     with pytest.raises(feedline.FeedlineError, match="malformed"):
         decoder.feed(pb.Chunk(headers=[header], data=bytes(9) + data).SerializeToString())

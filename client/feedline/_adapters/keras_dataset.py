@@ -19,10 +19,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._adapters.passes import Pass, Passes, Ranks
-from feedline._protocol.batch import Batch, flatten, map_nested
+from feedline._protocol.batch import Batch, blank_of, flatten, map_nested, padded
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.layout import Cursor
-from feedline._protocol.padding import blank_of, padded
 from feedline._protocol.schema import leaves, nest
 from feedline._stream.client import Client
 

@@ -4,7 +4,7 @@ import copy
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.schema import FieldSpec, PipelineInfo, leaves, nest
 
 PerChannel = float | Sequence[float] | None
-Device = torch.device | str | int
+Device: TypeAlias = torch.device | str | int
 
 
 @dataclass(eq=False, repr=False)

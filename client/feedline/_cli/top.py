@@ -15,8 +15,7 @@ from rich.live import Live
 from feedline._cli.top_screen import screen
 from feedline._display import options
 from feedline._display.verdict import overview_of
-from feedline._protocol.errors import FeedlineError, InvalidRequestError, UnavailableError
-from feedline._protocol.status import final_error
+from feedline._protocol.errors import FeedlineError, InvalidRequestError, UnavailableError, final_error
 from feedline._transport.channels import Channel, Credentials
 from feedline._transport.discovery import Address, is_name, look_up
 from feedline.v1 import feedline_pb2 as pb

@@ -28,9 +28,6 @@ class LogStyle:
     with_times: bool = False  # Only for text, since JSON entries always have a time.
 
 
-Style = LogStyle  # SHIM
-
-
 class _LogHandler(logging.Handler):
     """Drops a warning or an error that keeps coming, such as one for each request, and later says how often it came."""
 

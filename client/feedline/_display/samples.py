@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._display.drawing import Pixels, as_pixels, colour_of, draw_boxes, draw_mask
-from feedline._protocol.box_formats import BoxFormat, to_corners
+from feedline._protocol.schema import BoxFormat, to_corners
 
 _VALUES_SHOWN = 8
 _MOST_PICTURES = 4  # The most views or video frames that are shown of one sample.

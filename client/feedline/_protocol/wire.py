@@ -301,6 +301,3 @@ def _split(chunk: bytes) -> tuple[bytes, memoryview]:
 
 def _malformed(why: str) -> FeedlineError:
     return FeedlineError(f"the server sent a malformed batch: {why}")
-
-
-Decoder = ChunkDecoder  # SHIM

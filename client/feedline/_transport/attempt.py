@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from feedline._protocol.wire import Decoder, Payload
+from feedline._protocol.wire import ChunkDecoder, Payload
 from feedline._transport.channels import Channel
 from feedline._transport.processes import ask_who, process_in
 from feedline._transport.server import Server
@@ -48,7 +48,11 @@ class Attempt:
         return "" if (progress := self.progress) is None else progress.stage
 
     def run(
-        self, method: str, request: Any, decoder: Decoder, on_event: Callable[["Attempt", list[Payload] | None], None]
+        self,
+        method: str,
+        request: Any,
+        decoder: ChunkDecoder,
+        on_event: Callable[["Attempt", list[Payload] | None], None],
     ) -> None:
         """`on_event` gets the batches that each chunk completes, or None for `progress`."""
         asked_at = time.monotonic()

@@ -9,9 +9,14 @@ from typing import Any
 
 import grpc
 
-from feedline._protocol.errors import FeedlineError, InvalidRequestError, StateMismatchError, UnavailableError
+from feedline._protocol.errors import (
+    FeedlineError,
+    InvalidRequestError,
+    StateMismatchError,
+    UnavailableError,
+    final_error,
+)
 from feedline._protocol.rpc import claim_process, is_forked
-from feedline._protocol.status import final_error
 from feedline._transport.balancing import choose
 from feedline._transport.channels import Channel, Credentials
 from feedline._transport.discovery import Address, is_name, look_up

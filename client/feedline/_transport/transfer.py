@@ -9,9 +9,15 @@ from typing import Any
 
 import grpc
 
-from feedline._protocol.errors import BadDataError, FeedlineError, InvalidRequestError, StateMismatchError
-from feedline._protocol.status import final_error, is_outage
-from feedline._protocol.wire import Decoder, Payload
+from feedline._protocol.errors import (
+    BadDataError,
+    FeedlineError,
+    InvalidRequestError,
+    StateMismatchError,
+    final_error,
+    is_outage,
+)
+from feedline._protocol.wire import ChunkDecoder, Payload
 from feedline._transport.attempt import Attempt
 from feedline._transport.route import Route
 from feedline._transport.server import Server
@@ -214,7 +220,7 @@ class Transfer:
             if on_trial and not attempt.finds_server_alive():
                 self._setbacks.note_fault(server, "no answer")
                 return False
-            decoder = Decoder(route.specs, route.recycler, rows, _batch_size_of(request))
+            decoder = ChunkDecoder(route.specs, route.recycler, rows, _batch_size_of(request))
             attempt.run(route.method, request, decoder, self._on_event)
             if attempt.next_row != self._rows and not (in_steps and attempt.first_row < attempt.next_row < self._rows):
                 raise FeedlineError(f"{server.address} sent {attempt.next_row} rows where {self._rows} were asked for")

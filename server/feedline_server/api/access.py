@@ -14,9 +14,7 @@ import grpc
 
 from feedline import InvalidRequestError
 from feedline_server.api.tokens import EVERYTHING as EVERYTHING
-from feedline_server.api.tokens import OutOfScopeError as OutOfScopeError  # SHIM
 from feedline_server.api.tokens import Scope as Scope
-from feedline_server.api.tokens import StrangerError as StrangerError  # SHIM
 from feedline_server.api.tokens import TokenFile, UnauthenticatedError
 
 _GivenPath: TypeAlias = str | os.PathLike[str] | None
@@ -236,7 +234,3 @@ class AccessControl:
     def _log(self, level: int, message: str) -> None:
         if self._logs:
             _log.log(level, "%s", message)
-
-
-Access = AccessFiles  # SHIM
-Guard = AccessControl  # SHIM

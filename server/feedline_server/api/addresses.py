@@ -92,6 +92,3 @@ def _port_lock(port: int) -> Iterator[None]:
                     break
                 time.sleep(0.02)
         yield
-
-
-Address = ListenAddress  # SHIM

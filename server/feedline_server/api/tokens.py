@@ -19,9 +19,6 @@ class UnauthenticatedError(AccessDeniedError):
     """The caller has given no valid token or certificate."""
 
 
-StrangerError = UnauthenticatedError  # SHIM
-
-
 class OutOfScopeError(AccessDeniedError):
     """The caller's token is valid, but does not allow this request."""
 

@@ -189,6 +189,3 @@ def _map(folder: int, name: str) -> memoryview:
 def _matches(data: memoryview, checksums: list[int]) -> bool:
     blocks = random.Random().sample(range(len(checksums)), min(len(checksums), CHECKED_BLOCKS))
     return all(zlib.crc32(data[i * BLOCK_BYTES : (i + 1) * BLOCK_BYTES]) == checksums[i] for i in sorted(blocks))
-
-
-Entry = CacheEntry  # SHIM

@@ -26,9 +26,8 @@ from feedline_server.cache.entries import NOTHING_CACHED
 from feedline_server.cache.packs import DamagedError, Pack, load_pack
 from feedline_server.cache.stores import CLAIM, PackStore
 from feedline_server.cache.work import CachedWork, Compute, InputFailedError, Lane, LaneLostError, Lanes, StoppedError
-from feedline_server.core.errors import BadSampleError, PipelineError, unwritable
+from feedline_server.core.errors import BadSampleError, PipelineError, elided, unwritable
 from feedline_server.core.samples import Ids
-from feedline_server.core.shortening import elided
 from feedline_server.host.locks import claim
 from feedline_server.host.progress import Progress
 
@@ -384,6 +383,3 @@ class FillMeter:
             return float(weights.sum(where=self._contents.pack_of != MISSING) / weights.sum())
         done, total = self._work.progress(self._contents.done, self._contents.samples)
         return min(done / total, 1.0) if total else 0.0
-
-
-Fill = CacheFill  # SHIM

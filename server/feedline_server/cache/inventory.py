@@ -80,6 +80,3 @@ def _size(folder: Path) -> int:
         with contextlib.suppress(FileNotFoundError):
             size += path.stat().st_size
     return size
-
-
-Item = CachedItem  # SHIM

@@ -216,9 +216,3 @@ class OpenCaches:
         self._closed = True
         for shelf in list(self._shelves.values()):
             shelf.fill.close()
-
-
-Shelf = CacheReader  # SHIM
-
-
-Fills = OpenCaches  # SHIM

@@ -159,6 +159,3 @@ class PackStore:
         for path in [*self.folder.glob(f"*{PART}"), *self.folder.glob(f"*{CLAIM}")]:
             with claim(path):
                 pass
-
-
-Store = PackStore  # SHIM

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.cache.dependencies import DependencyLog
-from feedline_server.cache.packs import KEY as KEY  # SHIM: `from feedline_server.cache.packs import KEY`
+from feedline_server.cache.packs import KEY
 from feedline_server.core.errors import Reason
 from feedline_server.core.samples import Ids
 
@@ -106,9 +106,3 @@ class CachedWork(ABC):
     def progress(self, inputs: int, samples: int) -> tuple[int, int | None]:
         """Returns how many of `unit` are done, and their total if it is known."""
         return inputs, len(self.keys)
-
-
-Work = CachedWork  # SHIM
-
-
-Report = OnSamples  # SHIM

@@ -9,7 +9,7 @@ import click
 
 from feedline._display.options import json_flag, option
 from feedline._display.terminal import printable, size_text
-from feedline_server.cache.inventory import Item, items_in, remove_leftovers
+from feedline_server.cache.inventory import CachedItem, items_in, remove_leftovers
 from feedline_server.commands import options
 from feedline_server.core.errors import PipelineError
 from feedline_server.pipelines.opening import CacheSettings
@@ -80,7 +80,7 @@ def prune(
         click.echo("\n".join([*lines, f"{'Would free' if dry_run else 'Freed'} {size_text(freed)}."]))
 
 
-def _find(items: list[Item], start: str) -> Item:
+def _find(items: list[CachedItem], start: str) -> CachedItem:
     if len(found := [item for item in items if item.id.startswith(start) or _short_id(item) == start]) != 1:
         raise PipelineError(
             f"{len(found) or 'no'} entries have an id that starts with {start!r}; see `feedline cache ls`"
@@ -88,18 +88,18 @@ def _find(items: list[Item], start: str) -> Item:
     return found[0]
 
 
-def _short_id(item: Item) -> str:
+def _short_id(item: CachedItem) -> str:
     digest, dash, number = item.id.partition("-")
     return digest[:_ID_SHOWN] + dash + number
 
 
-def _line(item: Item) -> str:
+def _line(item: CachedItem) -> str:
     used = datetime.fromtimestamp(item.last_used)
     return printable(
         f"{_short_id(item):<10}  {item.kind:<8}  {size_text(item.size):>9}  {used:%Y-%m-%d %H:%M}  {item.what}"
     )
 
 
-def _as_json(item: Item) -> dict[str, Any]:
+def _as_json(item: CachedItem) -> dict[str, Any]:
     used = datetime.fromtimestamp(item.last_used).astimezone().isoformat(timespec="seconds")
     return {"id": item.id, "kind": item.kind, "what": item.what, "stored_bytes": item.size, "last_used": used}

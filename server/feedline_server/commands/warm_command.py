@@ -13,7 +13,7 @@ from feedline._display.options import json_flag, option
 from feedline._display.progress import show_progress
 from feedline._display.terminal import counted, printable, size_text
 from feedline._protocol.arguments import pipeline_name
-from feedline_server.cache.fill import Fill
+from feedline_server.cache.fill import CacheFill
 from feedline_server.commands import options
 from feedline_server.engine.warmer import fill_now, run_fill
 from feedline_server.host.tensorflow import hush_tensorflow, keep_off_gpus
@@ -21,7 +21,7 @@ from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.ray.cluster import connect
 from feedline_server.ray.warming import ClusterWarmer
-from feedline_server.steps.seek_indexes import Indexed
+from feedline_server.steps.seek_indexes import SeekIndexedReader
 
 
 @click.command()
@@ -75,14 +75,16 @@ def fill_caches(catalog: Catalog, name: str, on_ray: ClusterWarmer | None = None
     fill_now(catalog, name, partial(_run, name=name, title=name, on_ray=on_ray))
 
 
-def _run(fill: Fill, name: str, title: str, on_ray: ClusterWarmer | None) -> None:
+def _run(fill: CacheFill, name: str, title: str, on_ray: ClusterWarmer | None) -> None:
     lanes = None if on_ray is None else on_ray.lanes_for(name, fill.work)
     run_fill(fill, name, show_progress, title=title, lanes=lanes)
 
 
 def _warm(catalog: Catalog, name: str, on_ray: ClusterWarmer | None, *, verify: bool) -> dict[str, Any]:
     fill_caches(catalog, name, on_ray)
-    if isinstance(reader := catalog.pipelines[name].reader, Indexed) and (index := reader.open(show_progress)):
+    if isinstance(reader := catalog.pipelines[name].reader, SeekIndexedReader) and (
+        index := reader.open(show_progress)
+    ):
         _run(index, name, f"the JPEG index of {name}", on_ray)
     fills = [shelf.fill for shelf in catalog.shelves(name)]
     for shelf in catalog.shelves(name) if verify else ():

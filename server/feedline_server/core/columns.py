@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._protocol.padding import blank_of
+from feedline._protocol.batch import blank_of
 from feedline_server.core.nesting import Array, as_array
 from feedline_server.core.samples import Field, Slice
 

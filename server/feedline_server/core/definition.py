@@ -4,14 +4,12 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
 
 from feedline._protocol.arguments import unknown
-from feedline_server.storage import ObjectPath, Place, place_of
 
 _T = TypeVar("_T")
 _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -19,16 +17,8 @@ _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_
 _POSITIONAL: dict[str, list[str]] = {}
 
 
-def _location(value: object) -> Place:
-    if isinstance(value, ObjectPath):
-        return value
-    if isinstance(value, bool) or not isinstance(value, str | PathLike | int) or value == "" or "\0" in str(value):
-        raise ValueError(f"expected a path, not {value!r}")
-    return place_of(str(value) if isinstance(value, int) else value)  # A folder may be called 2024.
-
-
-def _locations(value: object) -> Place | list[Place]:
-    return [*map(_location, value)] if isinstance(value, list | tuple) else _location(value)
+class RemotePath:
+    """The base class of paths that are not on a local disk. Like a `Path`, such a value is left out of fingerprints."""
 
 
 def _enums_value(value: object) -> object:
@@ -58,9 +48,6 @@ def _function(value: object) -> object:
 
 Function = Annotated[Callable[..., Any], pydantic.PlainValidator(_function)]
 ClassNames = Annotated[Sequence[str], pydantic.AfterValidator(_distinct)]
-_Given = str | PathLike[str] | ObjectPath
-Location = Annotated[_Given, pydantic.PlainValidator(_location)]
-Locations = Annotated[_Given | Sequence[_Given], pydantic.PlainValidator(_locations)]
 Whole = Annotated[int, pydantic.BeforeValidator(_enums_value)]
 Count = Annotated[Whole, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
 Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
@@ -94,7 +81,7 @@ def describe(value: Any) -> Any:
     """
     if isinstance(value, list | tuple):
         return [describe(item) for item in value]
-    if isinstance(value, Path | ObjectPath):
+    if isinstance(value, Path | RemotePath):
         return None  # Where data is mounted is no part of what it is.
     if not dataclasses.is_dataclass(value):
         return value

@@ -7,8 +7,8 @@ from typing import Any, Self, TypeAlias, TypeVar
 import numpy as np
 
 from feedline._protocol.schema import DTYPE_NAMES, DTYPES
+from feedline_server.core.errors import elided
 from feedline_server.core.samples import Field, Schema
-from feedline_server.core.shortening import elided
 
 _T = TypeVar("_T")
 Tree: TypeAlias = "str | dict[str, Tree] | tuple[Tree, ...]"
@@ -179,6 +179,3 @@ class ObservedSchema:
             name: _ObservedField(DTYPES[dtype], (*least,), (*most,)) for name, (dtype, least, most) in plain[1].items()
         }
         return cls(from_json(plain[0]), ranges)
-
-
-Signature = ObservedSchema  # SHIM

@@ -9,9 +9,8 @@ from pydantic import PlainValidator
 
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import build, definition
-from feedline_server.core.errors import UnknownFieldError
+from feedline_server.core.errors import UnknownFieldError, elided
 from feedline_server.core.samples import Schema
-from feedline_server.core.shortening import elided
 
 
 def _names(value: object) -> str | tuple[str, ...]:

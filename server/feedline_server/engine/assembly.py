@@ -3,11 +3,11 @@
 import numpy as np
 
 from feedline import FieldSpec, InvalidRequestError
-from feedline._protocol.padding import blank_of, padded
+from feedline._protocol.batch import blank_of, padded
 from feedline._protocol.wire import MAX_BATCH_BYTES, Payload
 from feedline_server.core.samples import Column, Ids, Slice
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.steps.render import uneven
+from feedline_server.steps.stages.decoding import sizes_differ
 
 
 class Assembly:
@@ -92,7 +92,7 @@ class Assembly:
         if name not in self._columns:
             self._columns[name], self._size_from[name] = np.empty((len(self.ids), *values.shape[1:]), values.dtype), key
         if values.shape[1:] != self._columns[name].shape[1:]:
-            raise uneven(name, self._size_from[name], self._columns[name].shape[1:], key, values.shape[1:])
+            raise sizes_differ(name, self._size_from[name], self._columns[name].shape[1:], key, values.shape[1:])
         return values
 
 
@@ -102,7 +102,7 @@ def _stacked(name: str, samples: Slice) -> Column:
     for row in others:
         if column[row].shape != column[first].shape:
             one, other = samples.locate(samples.ids[[first, row]])
-            raise uneven(name, one, column[first].shape, other, column[row].shape)
+            raise sizes_differ(name, one, column[first].shape, other, column[row].shape)
     return np.stack([column[first if row in samples.bad else row] for row in range(len(samples))])
 
 

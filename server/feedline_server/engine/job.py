@@ -26,7 +26,7 @@ from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
 from feedline_server.engine.shared_rows import BatchMemory, RowRun, SharingKey
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.steps.batch.stages import BatchRoute
+from feedline_server.steps.batch.base import BatchPlan
 
 MAX_FILLER_PROBES = 256
 _BadRows: TypeAlias = dict[int, BadSampleError]
@@ -57,7 +57,7 @@ class StreamSpec:
     def sharing_key(self) -> SharingKey | None:
         """None if the stream's rows cannot be shared with other streams, or are too cheap to be worth it."""
         info, route = self.pipeline.sample_info, self.pipeline.route
-        if self.items or self.reads_along or not info.deterministic or not (route.renders or route.runs_code):
+        if self.items or self.reads_along or not info.deterministic or not (route.decodes or route.runs_code):
             return None
         return SharingKey(info.name, info.output_fingerprint, self.seed, self.shuffle)
 
@@ -279,7 +279,7 @@ class Job:
             if stream.items or stream.reads_along:
                 payload.structure = info.features, info.labels
 
-    async def _run_batch_steps(self, route: BatchRoute, payload: Payload, keys: Keys) -> None:
+    async def _run_batch_steps(self, route: BatchPlan, payload: Payload, keys: Keys) -> None:
         """Each batch waits for its own turn, so that many small ones neither hold a thread nor hide their progress."""
         pipeline, trace = self._pipeline, self._scheduler.trace(self._start)
         fields = {spec.name: array for spec, array in zip(pipeline.outputs, payload.arrays, strict=True)}

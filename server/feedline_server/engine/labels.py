@@ -26,7 +26,7 @@ async def read_labels(
     for name in (spec.name for spec in specs):
         if pipeline.schema[name].is_picture:
             raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
-    if (route := pipeline.label_route) is not None and route.renders and not route.runs_code:
+    if (route := pipeline.label_route) is not None and route.decodes and not route.runs_code:
         raise InvalidRequestError("the labels move with their image, so they only come in batches")
     if pipeline.label_route is None or pipeline.info.live:
         raise InvalidRequestError(_DRAWN)

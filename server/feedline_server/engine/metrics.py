@@ -13,7 +13,7 @@ from feedline._protocol.summaries import MOST_BAD_SAMPLES, Cause
 from feedline._protocol.wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.core.errors import Reason
-from feedline_server.storage.watch import CacheName, Outcome, Tally
+from feedline_server.storage.watch import CacheLookups, CacheName, Outcome
 
 _LATENCY_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _LONGEST_TEXT = 300
@@ -153,7 +153,7 @@ class PipelineMetrics:
         for series, seconds in zip(self._stages, (read, queue, decode), strict=True):
             series.inc(seconds)
 
-    def count_lookups(self, tally: Tally) -> None:
+    def count_lookups(self, tally: CacheLookups) -> None:
         for labels, count in tally.lookups.items():
             self._lookups[labels].inc(count)
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from feedline_server.core.samples import Slice
-from feedline_server.host.threads import Threads
-from feedline_server.storage.watch import Tally, Watch, retrying
+from feedline_server.host.threads import DaemonThreadPool
+from feedline_server.storage.watch import CacheLookups, Watch, retrying
 
 _T = TypeVar("_T")
 
@@ -20,7 +20,7 @@ class _AbandonedError(Exception):
     """Nobody waits for this read any more."""
 
 
-class ReadWatch(Tally):
+class ReadWatch(CacheLookups):
     """Follows the reading of one slice. Other threads look at `key` and `accesses` to see whether it advances."""
 
     def __init__(self, hung: "dict[str, list[ReadWatch]]") -> None:
@@ -53,7 +53,7 @@ class ReadPool:
     """Runs reads, and starts a thread whenever none is idle. The caller limits how many reads it waits for at once."""
 
     def __init__(self) -> None:
-        self._threads = Threads("feedline-read")
+        self._threads = DaemonThreadPool("feedline-read")
         self._hung: dict[str, list[ReadWatch]] = {}  # Abandoned reads that have not returned, by key.
 
     def watch(self) -> ReadWatch:
@@ -105,7 +105,7 @@ class DecodePool:
     """Runs a pipeline's stages on a fixed number of threads. The scheduler decides which slice goes next."""
 
     def __init__(self, threads: int) -> None:
-        self._threads = Threads("feedline-decode", threads)
+        self._threads = DaemonThreadPool("feedline-decode", threads)
 
     async def run(self, process: Callable[[Slice], object], samples: Slice) -> float:
         """Return the seconds that `process` took. A cancelled call still waits for it, since it holds a thread."""

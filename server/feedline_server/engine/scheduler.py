@@ -17,9 +17,8 @@ from feedline_server.core.samples import Slice
 from feedline_server.engine.gate import FairGate
 from feedline_server.engine.pools import DecodePool, ReadPool, ReadWatch
 from feedline_server.engine.shared_rows import SharedRows
-from feedline_server.host.allocator import Trimmer
+from feedline_server.host.allocator import MemoryTrimmer
 from feedline_server.host.limits import Limits
-from feedline_server.kernels.budget import DECODE_BUDGET
 from feedline_server.pipelines.compiled import CompiledPipeline
 
 # Larger budgets would make nothing faster. The limits of a server with little memory lower these.
@@ -50,7 +49,7 @@ class Scheduler:
         batch_memory, read_memory, shared_memory = BATCH_MEMORY, READ_MEMORY, 0
         if limits is not None:
             batch_memory, read_memory = min(batch_memory, limits.batch_memory), min(read_memory, limits.read_memory)
-            shared_memory, DECODE_BUDGET.limit = limits.shared_memory, limits.decode_memory
+            shared_memory = limits.shared_memory
         self.threads, self.limits = threads, limits
         self.batch_memory = FairGate(batch_memory, reserve=batch_memory // 2)
         self.shared_rows = SharedRows(shared_memory)
@@ -58,7 +57,7 @@ class Scheduler:
         self._hung_memory = FairGate(max(read_memory, _LEAST_HUNG_MEMORY))
         self._turns = FairGate(threads + 1)  # The extra turn has a slice ready for the next thread that comes free.
         self._reads = ReadPool()
-        self._trimmer = None if limits is None else Trimmer(limits.memory)
+        self._trimmer = None if limits is None else MemoryTrimmer(limits.memory)
         self._pools: dict[str, DecodePool] = defaultdict(partial(DecodePool, threads))  # By pipeline.
 
     def for_other_pipelines(self) -> "Scheduler":

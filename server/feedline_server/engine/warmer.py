@@ -9,12 +9,12 @@ from functools import partial
 
 from feedline import FeedlineError, PipelineInfo, Warming
 from feedline._display.terminal import counted, describe_warming
-from feedline_server.cache.fill import Fill
+from feedline_server.cache.fill import CacheFill
 from feedline_server.cache.work import Lanes, StoppedError
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.progress import CountedProgress, Progress, silent
 from feedline_server.pipelines.catalog import Catalog
-from feedline_server.steps.seek_indexes import Indexed
+from feedline_server.steps.seek_indexes import SeekIndexedReader
 
 _STOP_SECONDS = 10.0
 _LINGER_SECONDS = 5.0
@@ -23,7 +23,7 @@ _QUIET_SECONDS = 2.0  # Indexing waits so long after the start, when trainers ar
 _log = logging.getLogger("feedline")
 
 
-def fill_now(catalog: Catalog, name: str, run: Callable[[Fill], None]) -> None:
+def fill_now(catalog: Catalog, name: str, run: Callable[[CacheFill], None]) -> None:
     """Open a pipeline completely. `run` must fill each cache that the pipeline waits for on the way."""
     catalog.open(name)
     while (fill := catalog.awaited.get(name)) is not None:
@@ -32,12 +32,12 @@ def fill_now(catalog: Catalog, name: str, run: Callable[[Fill], None]) -> None:
 
 
 def run_fill(
-    fill: Fill,
+    fill: CacheFill,
     name: str,
     progress: Progress,
     *,
     title: str | None = None,
-    on_tick: Callable[[Fill], None] = lambda fill: None,
+    on_tick: Callable[[CacheFill], None] = lambda fill: None,
     lanes: Lanes | None = None,
 ) -> None:
     """Fill one cache of the pipeline `name`, and report how that advances."""
@@ -122,7 +122,7 @@ class Warmer:
             else:
                 _log.info("%s is warm: %s.", name, counted(len(self._catalog.pipelines[name].reader), "sample"))
 
-    def _open_early(self, fill: Fill) -> None:
+    def _open_early(self, fill: CacheFill) -> None:
         """Open the pipelines that wait for `fill` as soon as it has samples, and again when it has more."""
         readable = fill.contents.readable
         for other in [other for other, awaited in self._catalog.awaited.items() if awaited is fill]:
@@ -166,11 +166,11 @@ class JpegIndexer:
                     self._attempt(name, partial(fill.run, partial(self._check, fill), self._may_run))
             self._closed.wait(0.5)
 
-    def _open(self, name: str) -> Fill | None:
+    def _open(self, name: str) -> CacheFill | None:
         reader = self._catalog.pipelines[name].reader
-        return reader.open(silent) if isinstance(reader, Indexed) else None
+        return reader.open(silent) if isinstance(reader, SeekIndexedReader) else None
 
-    def _attempt(self, name: str, task: Callable[[], Fill | None]) -> Fill | None:
+    def _attempt(self, name: str, task: Callable[[], CacheFill | None]) -> CacheFill | None:
         try:
             return task()
         except StoppedError:
@@ -182,6 +182,6 @@ class JpegIndexer:
     def _may_run(self) -> bool:
         return time.monotonic() > self._quiet_until and self._is_idle() and not self._closed.is_set()
 
-    def _check(self, fill: Fill) -> None:
+    def _check(self, fill: CacheFill) -> None:
         if self._closed.is_set() or fill.meter.will_not_fit:
             raise StoppedError

@@ -47,6 +47,3 @@ class MemoryTrimmer:
 def _resident() -> int:
     pages = words_in(Path("/proc/self/statm"))
     return int(pages[1]) * mmap.PAGESIZE if pages else 0
-
-
-Trimmer = MemoryTrimmer  # SHIM

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import NoneType
-from typing import Any, Self, TypeVar, cast, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from feedline._protocol.arguments import unknown, whole_number
 
@@ -23,7 +23,7 @@ class Usage:
 
 def setting(default: _T, help: str, metavar: str | None = None, *, least: int | None = None, bits: int = 31) -> _T:
     """Declare a field of a `SettingGroup`. With `least`, its value is a whole number from there to below 2^`bits`."""
-    return cast(_T, dataclasses.field(default=default, metadata={"usage": Usage(help, metavar, least, bits)}))
+    return dataclasses.field(default=default, metadata={"usage": Usage(help, metavar, least, bits)})
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,3 @@ class DaemonThreadPool:
             del task  # An idle thread must not keep the task's batch alive.
             with self._lock:
                 self._spare += 1
-
-
-Threads = DaemonThreadPool  # SHIM

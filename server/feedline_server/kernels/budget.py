@@ -48,6 +48,3 @@ class MemoryBudget:
             finally:
                 self._waiting.remove(ticket)
                 self._changed.notify_all()
-
-
-DECODE_BUDGET = MemoryBudget()  # SHIM

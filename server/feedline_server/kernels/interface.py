@@ -1,7 +1,7 @@
 """Defines the *kernel*, which is the object that decodes, crops and resizes images.
 
-A kernel draws no random numbers. It is told, for each image, a fixed number of *passes*, and runs them in order on the upright
-RGB picture. One pass does four things, any of which may change nothing:
+A kernel draws no random numbers. It is told, for each image, a fixed number of *passes*, and runs them in order on
+the upright RGB picture. One pass does four things, any of which may change nothing:
 
 1. cut `WINDOW` (top, left, height, width) out of its input;
 2. resize that to `RESIZED` (height, width) by its `INTERPOLATION`, which sees nothing outside the window;

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from feedline import FeedlineError
 from feedline._protocol.arguments import unknown
-from feedline_server.cache.fill import Fill, UnfilledError
-from feedline_server.cache.reading import Shelf
+from feedline_server.cache.fill import CacheFill, UnfilledError
+from feedline_server.cache.reading import CacheReader
 from feedline_server.core.definition import describe
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.fingerprint import digest_of_value
@@ -24,8 +24,8 @@ from feedline_server.sources import Context, LiveDataset, OnRequest, Reader
 from feedline_server.sources.base import open_source
 from feedline_server.steps.batch.base import device_model
 from feedline_server.steps.code import CodeStep
-from feedline_server.steps.draft import Fitted
-from feedline_server.user_code.known import Functions
+from feedline_server.steps.state import Fitted
+from feedline_server.user_code.functions import UserFunctions
 
 
 class _LocatedError(PipelineError):
@@ -43,14 +43,14 @@ class Catalog:
         self.definitions = definitions
         self.pipelines: dict[str, CompiledPipeline] = {}
         """Those that can be served. One that also awaits a cache has only the samples that are there by now."""
-        self.awaited: dict[str, Fill] = {}
+        self.awaited: dict[str, CacheFill] = {}
         self.kernel, self.device = kernel, context.device
         parts = [
             (part, name)
             for name, each in definitions.items()
             for part in (*each.source.parts(), *each.steps, *each.batch_steps)
         ]
-        functions = Functions((part.function, name) for part, name in parts if hasattr(part, "function"))
+        functions = UserFunctions((part.function, name) for part, name in parts if hasattr(part, "function"))
         self._training = training_pipelines(definitions)
         held_out = [(definitions[each.name].source, definitions[name].source) for name, each in self._training.items()]
         self._context = replace(context, classes_of=self._classes_of, functions=functions, held_out=held_out)
@@ -75,7 +75,7 @@ class Catalog:
     def is_whole(self, name: str) -> bool:
         return name in self.pipelines and name not in self.awaited
 
-    def shelves(self, name: str) -> Sequence[Shelf]:
+    def shelves(self, name: str) -> Sequence[CacheReader]:
         """Returns the caches that a pipeline has opened."""
         return self._context.fills.used.get(name, [])
 

@@ -18,7 +18,7 @@ from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import weighted_order
 from feedline_server.sources import Context, Reader
 from feedline_server.sources.block_shuffle import BlockShuffle
-from feedline_server.sources.on_request import Items
+from feedline_server.sources.on_request import RequestReader
 from feedline_server.sources.subsets import Limit
 from feedline_server.steps import Cache, FieldOptions
 from feedline_server.steps.batch.base import BatchBuilder
@@ -105,7 +105,7 @@ def _new_builder(
         raise PipelineError(
             "a LiveDataset is served as it is, with no batch_steps. Use TFDataset, or the dataset's map"
         )
-    reader, from_trainer = whole, isinstance(whole, Items)
+    reader, from_trainer = whole, isinstance(whole, RequestReader)
     for subset in () if from_trainer else (definition.split, definition.limit):
         if subset is not None:
             reader = (Limit(subset) if isinstance(subset, int) else subset).of(reader, context.progress)

@@ -16,7 +16,7 @@ from feedline_server.core.samples import ENCODED_IMAGE, Column, Field, Ids
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.sources import Mix
-from feedline_server.sources.on_request import Items, NamedSamples
+from feedline_server.sources.on_request import NamedFilesReader, RequestReader
 from feedline_server.steps import DecodeImage, FieldOptions
 
 MAX_ITEMS = 1 << 20
@@ -64,8 +64,11 @@ class Composer:
             names = columns[main].tolist()
             found = [reader.find(posixpath.normpath(name)) for name in names]
             ids = np.array([-1 if number is None else number for number in found])
-            return replace(pipeline, reader=NamedSamples(reader, ids, names)), ids
-        items, kind = Items(schema, columns, lengths, request.rows, reader.root), (pipeline.name, *schema.items())
+            return replace(pipeline, reader=NamedFilesReader(reader, ids, names)), ids
+        items, kind = (
+            RequestReader(schema, columns, lengths, request.rows, reader.root),
+            (pipeline.name, *schema.items()),
+        )
         # Not on the event loop, since a user's step may be tried on the items.
         compiled = self._compiled.pop(kind, None) or await asyncio.to_thread(self._compile, pipeline, items)
         self._compiled[kind] = replace(compiled, reader=reader)
@@ -73,7 +76,7 @@ class Composer:
             del self._compiled[next(iter(self._compiled))]
         return replace(compiled, reader=items), request.position + np.arange(request.rows)
 
-    def _compile(self, pipeline: CompiledPipeline, items: Items) -> CompiledPipeline:
+    def _compile(self, pipeline: CompiledPipeline, items: RequestReader) -> CompiledPipeline:
         try:
             return self._catalog.compile(pipeline.name, pipeline.definition, items)
         except PipelineError as error:

@@ -117,6 +117,3 @@ def _have_same_samples(*pair: CompiledPipeline) -> bool:
         for each in (pipeline.definition for pipeline in pair)
     )
     return mine == theirs or pair[0].reader.fingerprint == pair[1].reader.fingerprint
-
-
-Disagreements = ConsistencyCheck  # SHIM

@@ -13,16 +13,17 @@ from platformdirs import user_cache_path
 
 from feedline import InvalidRequestError
 from feedline._protocol.arguments import unknown
-from feedline_server.cache.fills import Fills
+from feedline_server.cache.reading import OpenCaches
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.devices.choosing import choose_gpus
 from feedline_server.host.devices.device import CPU, Device
-from feedline_server.host.devices.tensorflow import confine
 from feedline_server.host.limits import HELD_BYTES, SHARED_CACHE_MIB, Limits
 from feedline_server.host.machine import usable_cores
 from feedline_server.host.progress import Progress, silent
 from feedline_server.host.settings import SettingGroup, setting
+from feedline_server.host.tensorflow import confine
 from feedline_server.kernels import KernelName, load_kernel
+from feedline_server.kernels.budget import DECODE_BYTES
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.loading import Pipelines, load
 from feedline_server.pipelines.pipeline import Pipeline
@@ -30,7 +31,7 @@ from feedline_server.sources import Context
 from feedline_server.steps import Cache, Filter
 from feedline_server.steps.base import Step
 from feedline_server.steps.views import View, Views
-from feedline_server.storage.held import Held
+from feedline_server.storage.reader import PrefetchBuffer
 from feedline_server.user_code.home import IN_WORKER
 
 
@@ -150,10 +151,11 @@ def open_catalog(
         object_cache_bytes=cache.object_cache << 20,
         device=device,
         home_of=loaded.home_of,
-        fills=Fills([part for each in loaded.definitions.values() for part in _cached_parts(each)]),
-        held=Held(HELD_BYTES if limits is None else limits.held_memory),
+        fills=OpenCaches([part for each in loaded.definitions.values() for part in _cached_parts(each)]),
+        held=PrefetchBuffer(HELD_BYTES if limits is None else limits.held_memory),
     )
-    kernel = load_kernel(compute.kernel, device, threads) if beside is None else beside.kernel
+    decode_bytes = DECODE_BYTES if limits is None else limits.decode_memory
+    kernel = load_kernel(compute.kernel, device, threads, decode_bytes) if beside is None else beside.kernel
     del beside  # This frame would otherwise keep the old catalog alive.
     with closing(Catalog(loaded.definitions, context, kernel)) as catalog:
         yield catalog

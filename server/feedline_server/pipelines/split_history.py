@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from feedline._display.terminal import counted
 from feedline_server.cache import entries
-from feedline_server.cache.manifest import MANIFEST, Entry, UnusableError, parse
+from feedline_server.cache.entries import MANIFEST, CacheEntry, UnusableError, parse
 from feedline_server.core.columns import value_at
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
@@ -83,7 +83,7 @@ class SplitHistory:
         with contextlib.suppress(entries.UnwritableError):  # A finished cache may be read-only.
             entries.obtain(own, stamp, write, context.progress, f"the split of {splitting.name}, in {roots[0]}")
 
-    def _near(self, roots: Sequence[str]) -> Iterator[tuple[Path, Entry]]:
+    def _near(self, roots: Sequence[str]) -> Iterator[tuple[Path, CacheEntry]]:
         """Yields the entries of all pipelines that have read these folders, or folders above or below them."""
         for path in sorted(self._folder.glob(f"*/{MANIFEST}")):
             with contextlib.suppress(OSError, UnusableError):
@@ -92,11 +92,11 @@ class SplitHistory:
                     yield path.parent, entries.use(path.parent, manifest["stamp"])
 
 
-def _placed(entry: Entry) -> Column:
+def _placed(entry: CacheEntry) -> Column:
     return np.frombuffer(entry.files[_FILE], _PLACED)
 
 
-def _count_moved(split: Split, earlier: Entry, now: Column) -> int:
+def _count_moved(split: Split, earlier: CacheEntry, now: Column) -> int:
     """Counts the samples that would change their part. It uses today's shares, since whoever changes those expects
     moves."""
     before = _placed(earlier)
@@ -186,6 +186,3 @@ def _mixed(marks: Marks) -> Marks:
     for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93):
         marks = (marks ^ (marks >> np.uint64(32))) * np.uint64(factor)
     return marks ^ (marks >> np.uint64(32))
-
-
-Crossings = SplitHistory  # SHIM

@@ -106,8 +106,3 @@ def refuse_overlap(one: PipelineSplit, other: PipelineSplit) -> None:
         advice = "Give both the same source, or split `by` a field"
     if any(mine.shares_samples(theirs) for mine, theirs in pairs):
         raise PipelineError(f"split: {pair} read the same data, and would share samples, since {cause}. {advice}")
-
-
-Data = SourceData  # SHIM
-
-Splitting = PipelineSplit  # SHIM

@@ -23,10 +23,10 @@ from typing import Literal
 import numpy as np
 
 from feedline import FeedlineError
-from feedline_server.cache.fill import Fill
-from feedline_server.cache.packs import DamagedError, PartFile, load_pack
-from feedline_server.cache.reading import Shelf
-from feedline_server.cache.work import KEY, Compute, StoppedError, Work
+from feedline_server.cache.fill import CacheFill
+from feedline_server.cache.packs import KEY, DamagedError, PartFile, load_pack
+from feedline_server.cache.reading import CacheReader
+from feedline_server.cache.work import CachedWork, Compute, StoppedError
 from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.core.samples import Ids
@@ -35,7 +35,7 @@ from feedline_server.host.progress import silent
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.ray.node import SAME_PATHS, Invocation, NodeProcess
-from feedline_server.steps.seek_indexes import Indexed
+from feedline_server.steps.seek_indexes import SeekIndexedReader
 
 CHUNK_BYTES = 4 << 20
 BORROWED_BYTES = 2 << 30
@@ -73,11 +73,11 @@ class CacheRequest:
     """For a pack, the number of one of its inputs."""
 
 
-def shelves_of(catalog: Catalog) -> list[Shelf]:
+def shelves_of(catalog: Catalog) -> list[CacheReader]:
     return [shelf for name in catalog.definitions for shelf in catalog.shelves(name)]
 
 
-def identity_of(work: Work) -> WorkIdentity:
+def identity_of(work: CachedWork) -> WorkIdentity:
     return WorkIdentity(digest(digest_of_value(work.recipe).encode(), work.keys), work.what, dict(work.recipe))
 
 
@@ -91,7 +91,7 @@ class WarmWorker(NodeProcess):
         self._parts, self._lanes = ExitStack(), ExitStack()
         self._opening, self._stopped = threading.Lock(), threading.Event()
         self._copy: CatalogCopy | None = None
-        self._current: tuple[str, Work] | None = None
+        self._current: tuple[str, CachedWork] | None = None
         self._computes: dict[int, Compute] = {}
         self._progress: dict[int, tuple[int, int, int]] = {}  # For each busy lane: a serial number, samples and bytes.
         self._tickets, self._reports = itertools.count(), itertools.count(1)
@@ -154,7 +154,7 @@ class WarmWorker(NodeProcess):
                 self._computes[lane] = self._lanes.enter_context(self._current[1].lane(self._stopped.is_set))
             return self._computes[lane]
 
-    def _work_of(self, task: FillTask) -> Work:
+    def _work_of(self, task: FillTask) -> CachedWork:
         try:
             if self._copy is None:
                 self._folder = self._parts.enter_context(scratch_folder())
@@ -220,15 +220,15 @@ class CatalogCopy:
         self._borrowed_bytes = 0
         self._lock = threading.Lock()
 
-    def work_of(self, task: FillTask) -> Work:
-        catalog, name, copied = self._catalog, task.pipeline, set[Fill]()
+    def work_of(self, task: FillTask) -> CachedWork:
+        catalog, name, copied = self._catalog, task.pipeline, set[CacheFill]()
         if name not in catalog.definitions:
             raise PipelineError(f"it finds no pipeline {name!r}")
         while True:
             catalog.open(name)
             if (fill := catalog.awaited.get(name)) is None:
                 reader = catalog.pipelines[name].reader
-                fill = reader.open(silent) if isinstance(reader, Indexed) else None
+                fill = reader.open(silent) if isinstance(reader, SeekIndexedReader) else None
             for shelf in shelves_of(catalog):
                 if self._identity_of(shelf.fill.work).digest == task.identity.digest:
                     return shelf.fill.work
@@ -241,13 +241,13 @@ class CatalogCopy:
             shelf = next(shelf for shelf in shelves_of(catalog) if shelf.fill is fill)
             shelf.borrow(functools.partial(self._borrow, fill, digest))
 
-    def _read(self, request: CacheRequest, fill: Fill) -> bytes:
+    def _read(self, request: CacheRequest, fill: CacheFill) -> bytes:
         self._fetch(request, path := fill.store.folder / request.kind)
         data = path.read_bytes()
         path.unlink()
         return data
 
-    def _borrow(self, fill: Fill, digest: str, inputs: Ids) -> None:
+    def _borrow(self, fill: CacheFill, digest: str, inputs: Ids) -> None:
         self._fetch(CacheRequest("pack", digest, int(inputs[0])), path := fill.path_of(inputs[0]))
         try:
             fill.adopt(pack := load_pack(path), inputs)
@@ -261,7 +261,7 @@ class CatalogCopy:
                 oldest.unlink(missing_ok=True)
                 self._borrowed_bytes -= size
 
-    def _difference(self, fill: Fill, task: FillTask) -> str:
+    def _difference(self, fill: CacheFill, task: FillTask) -> str:
         work, identities = fill.work, [task.identity, *task.others]
         if (same := next((identity for identity in identities if identity.recipe == work.recipe), None)) is None:
             if (named := next((identity for identity in identities if identity.what == work.what), None)) is None:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from feedline import FeedlineError
 from feedline_server.cache.packs import PartFile
-from feedline_server.cache.reading import Shelf
-from feedline_server.cache.work import Compute, Lane, LaneLostError, Lanes, Report, StoppedError, Work
+from feedline_server.cache.reading import CacheReader
+from feedline_server.cache.work import CachedWork, Compute, Lane, LaneLostError, Lanes, OnSamples, StoppedError
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Ids
 from feedline_server.pipelines.catalog import Catalog
@@ -45,7 +45,7 @@ class ClusterWarmer:
         self._next_look = 0.0
         self._warn_at: float | None = None
 
-    def lanes_for(self, pipeline: str, work: Work) -> Lanes | None:
+    def lanes_for(self, pipeline: str, work: CachedWork) -> Lanes | None:
         """The lanes for a fill, or None if its inputs can only be computed one after another."""
         if work.open_ended:
             return None
@@ -93,7 +93,7 @@ class ClusterWarmer:
 def _lane(
     worker: "_WorkerLink", number: int, task: FillTask, crashes: "CrashTracker", stopped: Callable[[], bool]
 ) -> AbstractContextManager[Compute]:
-    def compute(inputs: Ids, pack: Path, report: Report) -> None:
+    def compute(inputs: Ids, pack: Path, report: OnSamples) -> None:
         with crashes.counting(worker, inputs):
             worker.compute(task, number, inputs, pack, report, stopped)
 
@@ -123,7 +123,7 @@ class _WorkerLink(NodeLink[WarmWorker]):
         return self._started and not self.stopping.is_set() and not self.actor.has_ended
 
     def compute(
-        self, task: FillTask, lane: int, inputs: Ids, pack: Path, report: Report, stopped: Callable[[], bool]
+        self, task: FillTask, lane: int, inputs: Ids, pack: Path, report: OnSamples, stopped: Callable[[], bool]
     ) -> None:
         seen = self._progress.get(lane)
 
@@ -197,7 +197,7 @@ class CacheSender:
         self._dumps: dict[str, bytes] = {}  # All nodes are sent the same dump of a cache's contents.
         self._lock = threading.Lock()
 
-    def task(self, pipeline: str, work: Work) -> FillTask:
+    def task(self, pipeline: str, work: CachedWork) -> FillTask:
         self._dumps.clear()
         others = [self._identity_of(shelf.fill.work) for shelf in shelves_of(self._catalog)]
         return FillTask(pipeline, self._identity_of(work), others)
@@ -217,7 +217,7 @@ class CacheSender:
             data = shelf.fill.work.keys.tobytes() if request.kind == "keys" else self._dump(request.digest, shelf)
             yield from (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
-    def _dump(self, name: str, shelf: Shelf) -> bytes:
+    def _dump(self, name: str, shelf: CacheReader) -> bytes:
         with self._lock:
             if name not in self._dumps:
                 self._dumps[name] = shelf.fill.contents.dump()
@@ -230,7 +230,7 @@ class CrashTracker:
     A process that ends takes the inputs of all its lanes with it. So each process works on one suspect at a time.
     """
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: CachedWork) -> None:
         self._work = work
         self._counts = Counter[int]()
         self._turns: dict[Hashable, threading.Lock] = {}

@@ -9,7 +9,7 @@ from feedline import FeedlineError, InvalidRequestError
 from feedline._display import logs as _logs
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.access import AccessControl
-from feedline_server.api.rpc.listener import Listener
+from feedline_server.api.rpc.listener import GrpcListener
 from feedline_server.api.rpc.service import Service
 from feedline_server.server.reloading import PipelineReloader
 from feedline_server.server.serving import dedicate_process
@@ -48,7 +48,7 @@ def _start(setup: SecondarySetup, parts: ExitStack) -> tuple[Service, PipelineRe
     reloader.prepare(setup.fingerprints)
     reloader.adopt()
     try:  # The port comes last, since the kernel sends trainers here from then on.
-        listener = Listener(service, str(setup.address), shared=True)
+        listener = GrpcListener(service, str(setup.address), shared=True)
     except RuntimeError:
         raise InvalidRequestError(f"cannot listen on {setup.address}") from None
     parts.callback(listener.close)

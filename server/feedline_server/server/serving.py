@@ -15,7 +15,7 @@ from feedline._display.terminal import describe_pipeline, printable
 from feedline._protocol.rpc import claim_process, is_forked
 from feedline_server.api.access import EVERYTHING, AccessControl, AccessFiles, Scope
 from feedline_server.api.addresses import ListenAddress, resolve
-from feedline_server.api.rpc.listener import Listener
+from feedline_server.api.rpc.listener import GrpcListener
 from feedline_server.api.rpc.service import Service
 from feedline_server.api.status.http import HttpListener, OverviewCache, StatusViews
 from feedline_server.api.status.monitor import StatusMonitor, TrainerWaitCollector
@@ -169,12 +169,12 @@ def _path_of(pipelines: Pipelines) -> Path | str | None:
     return Path(os.path.expanduser(pipelines)).absolute() if isinstance(pipelines, str | os.PathLike) else None
 
 
-def _claim_port(service: Service, address: ListenAddress, *, shared: bool) -> Listener:
+def _claim_port(service: Service, address: ListenAddress, *, shared: bool) -> GrpcListener:
     if shared:
         with address.claiming_shared("--port") as chosen:
-            return Listener(service, str(chosen), shared=True)
+            return GrpcListener(service, str(chosen), shared=True)
     with address.claiming("--port"):
-        return Listener(service, str(address))
+        return GrpcListener(service, str(address))
 
 
 def _describe(
@@ -191,7 +191,7 @@ def _describe(
         notes = pipeline.notes if (pipeline := catalog.pipelines.get(name)) else ()
         lines += [describe_pipeline(current.warmer.info(name)), *(f"  {printable(note)}" for note in notes)]
     threads = f"{plan.threads} in {plan.processes} processes" if plan.processes > 1 else plan.threads
-    if not catalog.device.gpus and any(each.route.renders for each in catalog.pipelines.values()) and has_gpu():
+    if not catalog.device.gpus and any(each.route.decodes for each in catalog.pipelines.values()) and has_gpu():
         lines.append("This machine has an NVIDIA GPU. With --device gpu, JPEGs are decoded and resized there.")
     if access != AccessFiles():
         lines.append(str(access))

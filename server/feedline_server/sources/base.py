@@ -12,22 +12,20 @@ from pydantic import PlainValidator
 
 from feedline._protocol.arguments import unknown
 from feedline_server.cache.entries import UnwritableError, obtain
-from feedline_server.cache.fill import Fill
-from feedline_server.cache.fills import Fills
-from feedline_server.cache.reading import Shelf
-from feedline_server.cache.work import Work
-from feedline_server.core.definition import ClassNames, Location, build, definition
+from feedline_server.cache.fill import CacheFill
+from feedline_server.cache.reading import CacheReader, OpenCaches
+from feedline_server.cache.work import CachedWork
+from feedline_server.core.definition import ClassNames, build, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.host.devices.device import CPU, Device
 from feedline_server.host.progress import Progress
-from feedline_server.sources.reader import Reader as Reader  # SHIM
-from feedline_server.sources.reader import RenamedReader
-from feedline_server.storage import ObjectPath, ObjectReader, Place, place_of, remembering
-from feedline_server.storage.held import Held
+from feedline_server.sources.reader import Reader, RenamedReader
+from feedline_server.storage import Location, ObjectPath, ObjectReader, Place, place_of, remembering
 from feedline_server.storage.object_cache import ObjectCache
-from feedline_server.user_code.home import Home
-from feedline_server.user_code.known import Functions
+from feedline_server.storage.reader import PrefetchBuffer
+from feedline_server.user_code.functions import UserFunctions
+from feedline_server.user_code.home import FunctionLocation
 
 _T = TypeVar("_T")
 
@@ -59,13 +57,13 @@ class Context:
     held_out: Sequence[tuple["Source", "Source"]] = ()
     """The source of each training pipeline, with that of each pipeline that is held out from it."""
     max_bad_fraction: float = 0.05
-    home_of: Callable[[object], Home | None] = lambda function: None
+    home_of: Callable[[object], FunctionLocation | None] = lambda function: None
     """Where another process can find a user's function."""
     opened: list[tuple[object, Reader]] = field(default_factory=list)
     """The sources that are open already, which equal ones share."""
-    functions: Functions = field(default_factory=Functions)
-    fills: Fills = field(default_factory=Fills)
-    held: Held = field(default_factory=Held)
+    functions: UserFunctions = field(default_factory=UserFunctions)
+    fills: OpenCaches = field(default_factory=OpenCaches)
+    held: PrefetchBuffer = field(default_factory=PrefetchBuffer)
     rebuilt: dict[str, list[str]] = field(default_factory=dict)
     """By pipeline, the indexes and listings that had to be made, and why."""
 
@@ -80,9 +78,9 @@ class Context:
         except UnwritableError:
             return compute()
 
-    def shelf(self, key: Hashable, work: Callable[[], Work]) -> Shelf:
+    def shelf(self, key: Hashable, work: Callable[[], CachedWork]) -> CacheReader:
         """The cache of some work. `work` is only called the first time that `key` is met."""
-        return self.fills.open(self.pipeline, key, lambda: Fill(work(), self.cache_dir, self.progress))
+        return self.fills.open(self.pipeline, key, lambda: CacheFill(work(), self.cache_dir, self.progress))
 
     def object_reader(self) -> ObjectReader:
         capacity = self.object_cache_bytes

@@ -13,7 +13,7 @@ from feedline_server.cache.work import CachedWork
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.core.samples import Field, Ids, Slice
-from feedline_server.sources.base import Reader
+from feedline_server.sources.reader import Reader
 from feedline_server.storage.watch import Watch
 
 
@@ -82,6 +82,3 @@ class CachedSourceReader(Reader):
     def _rows(self, ids: Ids) -> "zip[tuple[int, int]]":
         inputs, rows = self._shelf.fill.contents.inputs_of(ids)
         return zip(inputs.tolist(), rows.tolist(), strict=True)
-
-
-MadeReader = CachedSourceReader  # SHIM

@@ -11,7 +11,7 @@ from feedline_server.core.fingerprint import digest
 from feedline_server.host.progress import Progress
 from feedline_server.kernels import looks_like_image
 from feedline_server.sources.listing import BROKEN_LINK
-from feedline_server.storage import ObjectReader, Piece, State, is_url, place_of
+from feedline_server.storage import FileState, ObjectReader, Piece, is_url, place_of
 from feedline_server.storage.paths import is_file
 from feedline_server.storage.tfrecord_frames import crc32c
 from feedline_server.storage.watch import Watch, retrying
@@ -59,7 +59,7 @@ def read_image_files(files: Sequence[ImageFile], objects: ObjectReader, watch: W
             cause = f"the file has {size:,} bytes, and the limit is {MAX_FILE_BYTES >> 30} GiB"
             found[number] = BadSampleError("too_large", cause)
         elif is_url(path):
-            remote[number] = Piece(os.fsdecode(path), State(size, version), 0, size, key)
+            remote[number] = Piece(os.fsdecode(path), FileState(size, version), 0, size, key)
         elif len(data := watch(key, partial(_read, path, size))) == size:
             found[number] = data
         else:

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from feedline_server.core.definition import Location, definition
+from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, OutageError, StorageError
 from feedline_server.core.fingerprint import PICTURES
 from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
@@ -20,7 +20,7 @@ from feedline_server.sources.listing import FolderScan, Listing, as_text
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.saved_listing import SavedListing, SavedListings
 from feedline_server.sources.splits import named_as_splits
-from feedline_server.storage import place_of
+from feedline_server.storage import Location, place_of
 from feedline_server.storage.watch import Watch
 
 

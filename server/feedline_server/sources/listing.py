@@ -244,12 +244,3 @@ def size_and_time(path: bytes) -> tuple[int, int] | None:
         raise PipelineError(f"{as_text(path)}: {error.strerror}") from None
     # A damaged file system can give times that do not fit 64 bits.
     return (status.st_size, status.st_mtime_ns % (1 << 63)) if stat.S_ISREG(status.st_mode) else None
-
-
-Block = ListingBlock  # SHIM
-
-Scan = FolderScan  # SHIM
-
-Ignored = IgnoredFiles  # SHIM
-
-Wanted = FileFilter  # SHIM

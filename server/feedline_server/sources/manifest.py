@@ -12,10 +12,10 @@ from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value
 from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.host.progress import silent
-from feedline_server.sources.base import Context, Reader
+from feedline_server.sources.base import Context
 from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, digest_of_files, read_image_files, sample_of
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.sources.wrappers import Wrapper
 from feedline_server.storage import FileState, ObjectPath, Place, is_url, place_of
 from feedline_server.storage.reader import states
 from feedline_server.storage.watch import Watch, retrying
@@ -25,7 +25,7 @@ _NOTHING = FileState(_ABSENT, 0)
 _ASKED_AT_ONCE = 2048
 
 
-class Manifest(Wrapper):
+class Manifest(ReaderWrapper):
     """Wraps a reader, and replaces the file names in one field by the files' bytes.
 
     The files are looked up once, like those of an image folder. A file that is absent then is a bad sample, and one

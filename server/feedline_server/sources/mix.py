@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 import pydantic
 
-from feedline._protocol.padding import blank_of
+from feedline._protocol.batch import blank_of
 from feedline_server.core.columns import set_column, value_at
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError

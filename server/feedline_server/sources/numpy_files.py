@@ -15,10 +15,10 @@ import numpy as np
 
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import definition
-from feedline_server.core.errors import PipelineError
+from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.samples import Column
-from feedline_server.core.shortening import few
-from feedline_server.sources.base import Context, Reader
+from feedline_server.sources.base import Context
+from feedline_server.sources.reader import Reader
 from feedline_server.sources.splits import named_as_splits, role_of, words_of
 from feedline_server.sources.tabular.chunks import (
     MAX_RECORD_BYTES,

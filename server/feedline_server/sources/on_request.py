@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from feedline import InvalidRequestError
-from feedline_server.core.definition import Location, definition
+from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, read_image_files
 from feedline_server.sources.reader import Reader, SubsetReader
-from feedline_server.storage import ObjectPath, ObjectReader, Place
+from feedline_server.storage import Location, ObjectPath, ObjectReader, Place
 from feedline_server.storage.paths import encoded
 from feedline_server.storage.reader import states
 from feedline_server.storage.watch import Watch
@@ -155,8 +155,3 @@ def _confined(root: Path, name: str) -> tuple[bytes, int]:
     if not stat.S_ISREG(status.st_mode):
         raise BadSampleError("unsupported", "it is not a regular file")
     return os.fsencode(path), status.st_size
-
-
-Items = RequestReader  # SHIM
-
-NamedSamples = NamedFilesReader  # SHIM

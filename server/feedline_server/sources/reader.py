@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 
-from feedline_server.cache.fill import Fill, UnfilledError
+from feedline_server.cache.fill import CacheFill, UnfilledError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.core.keyed import Keys
 from feedline_server.core.nesting import Tree
@@ -45,7 +45,7 @@ class Reader(ABC):
     origin: str = ""
     """A digest of the cache's inputs and code, if the reader serves that whole cache. It is known before the samples
     are."""
-    unfilled: Fill | None = None
+    unfilled: CacheFill | None = None
     """The cache, if it was still being filled when the reader was made. The reader then grows."""
 
     @abstractmethod
@@ -199,10 +199,3 @@ def ids_in(whole: Reader, outer: Reader) -> Ids | None:
             ids = outer.ids if ids is None else outer.ids[ids]
         outer = outer.inner
     return ids
-
-
-Wrapper = ReaderWrapper  # SHIM
-
-Renamed = RenamedReader  # SHIM
-
-Picked = SubsetReader  # SHIM

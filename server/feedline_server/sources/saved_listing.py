@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from feedline_server.cache import entries
-from feedline_server.cache.manifest import Entry, UnusableError
+from feedline_server.cache.entries import CacheEntry, UnusableError
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
 from feedline_server.sources.base import Context
@@ -47,7 +47,7 @@ _log = logging.getLogger("feedline")
 class SavedListing(Listing):
     """A listing that is mapped from the cache."""
 
-    def __init__(self, root: Path, folder: Path, entry: Entry, *, is_new: bool) -> None:
+    def __init__(self, root: Path, folder: Path, entry: CacheEntry, *, is_new: bool) -> None:
         self._folder, self._contents = folder, entry.contents
         super().__init__(root, _outline(entry.contents), (entry.files[name] for name in ListingBlock._fields))
         date = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.contents["began"]))
@@ -164,7 +164,7 @@ class SavedListings:
                 entries.remove(self._folder(number))
 
 
-def _check_folders(root: Path, entry: Entry) -> None:
+def _check_folders(root: Path, entry: CacheEntry) -> None:
     start = os.fsencode(root) + b"/"
     for name, expected in _folder_times(entry):
         try:
@@ -175,7 +175,7 @@ def _check_folders(root: Path, entry: Entry) -> None:
             raise UnusableError(f'its folder "{as_text(name[:-1])}" has changed' if name else "it has changed")
 
 
-def _folder_times(entry: Entry) -> Iterator[tuple[bytes, int]]:
+def _folder_times(entry: CacheEntry) -> Iterator[tuple[bytes, int]]:
     if _FOLDER_NAMES in entry.files:
         names = (found[1] for found in re.finditer(rb"([^\0]*)\0", entry.files[_FOLDER_NAMES]))
         return zip(names, entry.files[_FOLDER_TIMES].cast("q"), strict=True)

@@ -3,7 +3,6 @@
 A step adds itself to a `PipelineBuilder` (builder.py) at start-up. What then runs on the samples is in stages/.
 """
 
-from feedline_server.steps.base import Step as Step  # SHIM
 from feedline_server.steps.batch.batch_map import BatchMap
 from feedline_server.steps.batch.mixing import CutMix, MixUp, MixUpOrCutMix
 from feedline_server.steps.batch.one_hot import OneHot

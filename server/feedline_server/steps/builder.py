@@ -4,25 +4,24 @@ A step is what a user writes, and a stage is the function that does the work of 
 Geometric steps wait until something needs pixels, so that `decode` can fuse them with the decoding.
 """
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from feedline_server.core.definition import Location
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.nesting import Array, Nesting, Tree, is_pair, names_in
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.core.selection import Names, as_list, match
 from feedline_server.kernels import Kernel
-from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.base import Context, Source, open_source
 from feedline_server.sources.manifest import Manifest
 from feedline_server.sources.mix import root_of
-from feedline_server.sources.opening import open_source
+from feedline_server.sources.reader import Reader
 from feedline_server.sources.scanning import probes, scan
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.stages import CodeStage, Stage, StagePlan, plan_stages
@@ -30,6 +29,7 @@ from feedline_server.steps.stages.boxes import BoxField, BoxMover
 from feedline_server.steps.stages.decoding import DecodeStage
 from feedline_server.steps.stages.pictures import decoder_for, is_named_as_mask, look_like_masks
 from feedline_server.steps.state import BoxState, DrawState, Fitted, ImageState, RelatedPipelines, UnmovedFields
+from feedline_server.storage import Location
 
 _T = TypeVar("_T")
 Record: TypeAlias = tuple[Nesting, Mapping[str, Array]]
@@ -339,11 +339,6 @@ class PipelineBuilder:
         self.boxes.narrow_to(self.schema)
         self.unmoved = self.unmoved.after_code(before, box_fields, self.schema, passed)
         self.computed = (self.computed & passed) | (schema.keys() - passed)
-
-    render, rewrite = decode, add_code_stage  # SHIM
-    purpose = property(lambda self: self.draws.purpose)  # SHIM
-    random_step = property(lambda s: s.draws.first_step, lambda s, step: s.draws.add_step(step))  # SHIM
-    training_source = property(None, lambda s, source: setattr(s.others, "training_source", source))  # SHIM
 
 
 def _copy_with_containers(state: _T) -> _T:

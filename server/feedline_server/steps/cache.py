@@ -5,15 +5,14 @@ import numpy as np
 
 from feedline_server.cache.fill import UnfilledError
 from feedline_server.cache.packs import PackWriter
-from feedline_server.cache.reading import Shelf
+from feedline_server.cache.reading import CacheReader
 from feedline_server.core.columns import value_at
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value, without_pictures
 from feedline_server.core.nesting import MisfitError, as_array
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.sources.base import Reader
-from feedline_server.sources.wrappers import Wrapper
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.steps.sample_work import StepWork
@@ -81,10 +80,10 @@ class _CacheWork(StepWork):
                 yield self._tree, {name: as_array(value_at(samples, name, row)) for name in self._names}
 
 
-class _CachedReader(Wrapper):
+class _CachedReader(ReaderWrapper):
     """Reads samples from the cache. They keep their names and ids, so a saved state holds with and without a cache."""
 
-    def __init__(self, inner: Reader, shelf: Shelf) -> None:
+    def __init__(self, inner: Reader, shelf: CacheReader) -> None:
         super().__init__(inner)
         contents = shelf.fill.contents
         self._shelf = shelf

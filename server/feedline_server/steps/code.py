@@ -15,7 +15,7 @@ from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.sources.base import Context
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder, Record
-from feedline_server.user_code.faults import Faults
+from feedline_server.user_code.faults import UserErrorHandler
 from feedline_server.user_code.identity import name_of
 
 _T = TypeVar("_T")
@@ -68,8 +68,8 @@ class CodeStep(Code, Step):
     _: KW_ONLY
     on_error: Literal["fail", "fill"] = "fail"
 
-    def faults(self) -> Faults:
-        return Faults(self.what, self.on_error == "fill")
+    def faults(self) -> UserErrorHandler:
+        return UserErrorHandler(self.what, self.on_error == "fill")
 
 
 @definition
@@ -132,9 +132,6 @@ def try_on_samples(
             return
         if failure is not None:
             raise PipelineError(failure)
-
-
-tried = try_on_samples  # SHIM
 
 
 def _misfit(nesting: Nesting, schema: Schema, given: Nesting, values: Mapping[str, Array]) -> str | None:

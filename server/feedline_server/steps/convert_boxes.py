@@ -2,7 +2,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 
-from feedline._protocol.box_formats import BoxFormat, from_corners
+from feedline._protocol.schema import BoxFormat, from_corners
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Slice

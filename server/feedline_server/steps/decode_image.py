@@ -1,8 +1,9 @@
 from dataclasses import KW_ONLY
 
-from feedline_server.core.definition import Location, definition
+from feedline_server.core.definition import definition
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.storage import Location
 
 
 @definition

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import numpy as np
 import pydantic
 
-from feedline._protocol.box_formats import BoxFormat
-from feedline._protocol.padding import blank_of, padded
+from feedline._protocol.batch import blank_of, padded
+from feedline._protocol.schema import BoxFormat
 from feedline_server.core.columns import lengths_of
 from feedline_server.core.definition import Count, Fraction, Whole, definition
 from feedline_server.core.errors import PipelineError

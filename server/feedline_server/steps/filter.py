@@ -12,7 +12,7 @@ from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import Nesting, nested
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.sources.wrappers import Picked
+from feedline_server.sources.reader import SubsetReader
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.cache import after_random
 from feedline_server.steps.code import CodeStep
@@ -43,7 +43,7 @@ class Filter(CodeStep, name="filter"):
         if not len(ids := np.flatnonzero(fill.contents.counts)):
             raise PipelineError(f"{self.what} keeps none of the {len(builder.reader):,} samples")
         builder.notes.append(f"{self.what} keeps {len(ids):,} of {len(builder.reader):,} samples")
-        builder.reader = Picked(builder.reader, ids)
+        builder.reader = SubsetReader(builder.reader, ids)
 
 
 class _FilterWork(StepWork):

@@ -10,8 +10,8 @@ import numpy as np
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Column, Slice
+from feedline_server.kernels.loading import painter_for
 from feedline_server.kernels.operations import PIXEL_VERSION, Operations
-from feedline_server.kernels.painters import painter_for
 from feedline_server.sources.base import Context
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder

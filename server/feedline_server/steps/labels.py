@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Field, Schema, Slice
-from feedline_server.sources.base import Reader, Source
+from feedline_server.sources.base import Source, open_source
 from feedline_server.sources.classes import MAX_CLASSES, NUMBER, as_in_training, given_classes, sort_classes
-from feedline_server.sources.opening import open_source
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import column_as_text, scan, scan_as_text
-from feedline_server.sources.tabular.casting import NOT_A_TIME
-from feedline_server.sources.wrappers import Wrapper
+from feedline_server.sources.tabular.chunks import NOT_A_TIME
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.categorical import NumberingStage
 
@@ -143,7 +142,7 @@ def mark_empty_labels(builder: PipelineBuilder) -> bool:
     changed = {name: wholes[name] for name in suspects if empty[name] or wholes[name]}
     if not changed:
         return all_empty
-    builder.reader = reader = Wrapper(builder.reader)
+    builder.reader = reader = ReaderWrapper(builder.reader)
     labelling = digest_of_value([reader.fingerprint.get("labels"), empty, sorted(changed)])
     reader.fingerprint = {**reader.fingerprint, "labels": labelling}
     if all_empty:

@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from feedline import BadDataError
-from feedline._protocol.padding import blank_of
+from feedline._protocol.batch import blank_of
 from feedline_server.core.columns import fits, set_column
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, UnknownFieldError

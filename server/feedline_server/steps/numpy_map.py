@@ -11,9 +11,8 @@ from feedline import BadDataError
 from feedline_server.core.columns import copy_at, same
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, UnknownFieldError
-from feedline_server.core.nesting import Array, MisfitError, Nesting, as_array, flatten, nested
+from feedline_server.core.nesting import Array, MisfitError, Nesting, ObservedSchema, as_array, flatten, nested
 from feedline_server.core.samples import Field, Schema, Slice
-from feedline_server.core.signature import Signature
 from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.steps.cache import Cache, after_random
 from feedline_server.steps.code import MapStep, try_on_samples
@@ -46,7 +45,7 @@ class NumpyMap(MapStep, name="numpy_map"):
     def _add_as_probed(self, builder: PipelineBuilder, run: "_NumpyRunner") -> None:
         """Add the stage, with the fields and the draws that the function shows on a few samples."""
         builder.draws.gives_rng |= self.takes_randomness()
-        signature, passed, drawn = Signature(), set(builder.schema), set[str]()
+        signature, passed, drawn = ObservedSchema(), set(builder.schema), set[str]()
         for number, (samples, record, drew) in enumerate(islice(_first_results(builder, run), _PROBES)):
             try:
                 signature.add(*record)

@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 from feedline._protocol.schema import DTYPE_NAMES
 from feedline_server.cache.packs import PACK, DamagedError, PackWriter, PartFile, load_pack
-from feedline_server.cache.reading import Shelf
-from feedline_server.cache.stores import Store
-from feedline_server.cache.work import Compute, Report, Work, keys_of
+from feedline_server.cache.reading import CacheReader
+from feedline_server.cache.stores import PackStore
+from feedline_server.cache.work import CachedWork, Compute, OnSamples, keys_of
 from feedline_server.core.definition import describe
 from feedline_server.core.errors import unwritable
 from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value, without_pictures
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.sources.base import Context, Reader
-from feedline_server.sources.opening import open_source
+from feedline_server.sources.base import Context, open_source
+from feedline_server.sources.reader import Reader
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.stages import StagePlan
 from feedline_server.steps.stages.decoding import DecodeStage
@@ -43,7 +43,7 @@ def source_digest(builder: PipelineBuilder) -> str:
     return digest_of_value([roots, [part.options for part in parts], fields])
 
 
-class SampleWork(Work):
+class SampleWork(CachedWork):
     """Work that reads each sample through a plan of stages, and stores something for it."""
 
     unit = "samples"
@@ -57,7 +57,7 @@ class SampleWork(Work):
         self.claimed_together = self.packed_together = 256 if plan.decodes else 4096
         self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if plan.decodes else 1024), 1)
 
-    def shelf(self, context: Context) -> Shelf:
+    def shelf(self, context: Context) -> CacheReader:
         return context.shelf(
             (digest_of_value([self.recipe, self._reader.fingerprint]),), partial(self._prepare, context)
         )
@@ -85,7 +85,7 @@ class SampleWork(Work):
         _remove_misread(self._reader, self._plan, self.recipe, self.keys, self.what, context)
         return self
 
-    def _compute(self, inputs: Ids, pack: Path, report: Report) -> None:
+    def _compute(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
         with PackWriter(pack) as writer:
             for start in range(0, len(inputs), self._slice_rows):
                 ids = inputs[start : start + self._slice_rows]
@@ -147,7 +147,7 @@ def _remove_misread(
     """
     if not plan.decodes:
         return
-    folder = Store.of(context.cache_dir, recipe).folder
+    folder = PackStore.of(context.cache_dir, recipe).folder
     try:
         names, is_listed = json.loads((folder / _UNCHECKED).read_bytes()), True
     except (OSError, ValueError):

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline_server.cache.fill import Fill
+from feedline_server.cache.fill import CacheFill
 from feedline_server.cache.packs import PackWriter
-from feedline_server.cache.reading import Shelf
+from feedline_server.cache.reading import CacheReader
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.host.progress import Progress
 from feedline_server.kernels import EncodedImage
-from feedline_server.sources.base import Reader
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import probes
-from feedline_server.sources.wrappers import Wrapper
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.sample_work import SampleWork, source_digest
 from feedline_server.steps.stages import CodeStage, StagePlan
@@ -38,7 +37,7 @@ def with_seek_indexes(builder: PipelineBuilder, plan: StagePlan) -> Reader:
     return SeekIndexedReader(builder, names) if names else reader
 
 
-class SeekIndexedReader(Wrapper):
+class SeekIndexedReader(ReaderWrapper):
     """Adds seek indexes to the JPEGs that it reads, once it has been opened.
 
     Indexes change no pixel. Even a wrong one does no harm, since the kernel checks each against its file.
@@ -49,9 +48,9 @@ class SeekIndexedReader(Wrapper):
         self._work = _IndexWork(builder, names)
         self._context = builder.context
         self._names = names
-        self._shelf: Shelf | None = None
+        self._shelf: CacheReader | None = None
 
-    def open(self, progress: Progress) -> Fill | None:
+    def open(self, progress: Progress) -> CacheFill | None:
         """Begin to use the indexes that exist, and give the fill that makes the rest.
 
         Give None if there are no JPEGs.
@@ -93,6 +92,3 @@ class _IndexWork(SampleWork):
         images = {row: image for row, image in headers if isinstance(image, EncodedImage)}
         made = zip(images, self._kernel.index(list(images.values())), strict=True)
         return {row: index for row, index in made if index is not None}
-
-
-Indexed = SeekIndexedReader  # SHIM

@@ -13,7 +13,7 @@ from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.core.selection import Stack, as_list, match
 from feedline_server.sources.listing import natural_order
-from feedline_server.sources.tabular.digits import Digits, changes_whole_numbers
+from feedline_server.sources.tabular.digits import PrecisionCheck, changes_whole_numbers
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.labels import refuse_missing
 
@@ -101,7 +101,7 @@ def _check_values(builder: PipelineBuilder, columns: Sequence[str], dtype: np.dt
     if builder.from_trainer or builder.reader.unfilled is not None or plan.runs_code or plan.decodes:
         builder.stages.append(partial(_mark_rounded, narrowed, dtype, role))
         return
-    digits = {name: Digits(name) for name in narrowed if builder.schema[name].dtype == np.float64 != dtype}
+    digits = {name: PrecisionCheck(name) for name in narrowed if builder.schema[name].dtype == np.float64 != dtype}
     for samples in builder.scan(narrowed, f"Checking the stack of {role}"):
         good = samples.good() if samples.bad else slice(None)
         for name in narrowed:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from feedline_server.core.definition import Location
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Schema
 from feedline_server.sources.base import Source
 from feedline_server.steps.stages.geometry import GeometricTransform
+from feedline_server.storage import Location
 
 Fitted: TypeAlias = dict[str, dict[str, Any]]
 """What steps have learned from the data, by step and then by field."""

@@ -6,10 +6,14 @@ import io
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
+import pydantic
+
+from feedline_server.core.definition import RemotePath
 from feedline_server.core.errors import PipelineError
 from feedline_server.storage.object_file import ObjectFile
 from feedline_server.storage.pieces import FileState
@@ -25,7 +29,7 @@ _ENCODED_STARTS = tuple(start.encode() for start in _STARTS)
 
 
 @dataclass(frozen=True)
-class ObjectPath:
+class ObjectPath(RemotePath):
     """The URL of an object or folder in a bucket, with those methods of `Path` that sources use.
 
     It is no `os.PathLike`, so it cannot be taken for a local path. A fault of the storage raises a StorageError, and
@@ -171,3 +175,21 @@ def _connect(scheme: str, settings: tuple[tuple[str, str], ...]) -> "ObjectFileS
             f"{scheme}:// paths need the package {error.name}. In a checkout of Feedline: pip install '.[storage]'"
         ) from None
     return ObjectFileSystem(scheme, dict(settings))
+
+
+def _location(value: object) -> Place:
+    if isinstance(value, ObjectPath):
+        return value
+    if isinstance(value, bool) or not isinstance(value, str | os.PathLike | int) or value == "" or "\0" in str(value):
+        raise ValueError(f"expected a path, not {value!r}")
+    return place_of(str(value) if isinstance(value, int) else value)  # A folder may be called 2024.
+
+
+def _locations(value: object) -> Place | list[Place]:
+    return [*map(_location, value)] if isinstance(value, list | tuple) else _location(value)
+
+
+# The types of the options of a definition that name one path, or one or several.
+_Given = str | os.PathLike[str] | ObjectPath
+Location = Annotated[_Given, pydantic.PlainValidator(_location)]
+Locations = Annotated[_Given | Sequence[_Given], pydantic.PlainValidator(_locations)]

@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from feedline_server.host.threads import Threads
+from feedline_server.host.threads import DaemonThreadPool
 
 _MOST_REQUESTS = 256  # A process has at most so many in flight. At 50 ms each, that is 5,000 a second.
 _T = TypeVar("_T")
-_threads = Threads("feedline-storage", _MOST_REQUESTS)
+_threads = DaemonThreadPool("feedline-storage", _MOST_REQUESTS)
 _MOST_REMEMBERED_BYTES = 64 << 20
 
 

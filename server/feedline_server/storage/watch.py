@@ -60,6 +60,3 @@ def retrying(key: str, access: Callable[[], _T], fault: type[Exception] = OSErro
         cause = "it has vanished since the server listed it" if vanished else getattr(error, "strerror", None)
         kind = OutageError if may_pass(error) else StorageError
         raise kind(f"cannot read {key!r}, after {len(_RETRY_PAUSES) + 1} attempts: {cause or error}") from None
-
-
-Tally = CacheLookups  # SHIM

@@ -57,6 +57,3 @@ class UserErrorHandler:
 
 def _named(batch: Slice) -> str:
     return f"the batch that begins with {batch.locate(batch.ids[:1])[0]!r}"
-
-
-Faults = UserErrorHandler  # SHIM

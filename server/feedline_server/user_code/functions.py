@@ -105,6 +105,3 @@ def _is_tensorflows(value: object) -> bool:
 def is_same(one: object, other: object) -> bool:
     """Tells whether two callables are the same. `is` fails for methods, since each look-up makes a new object."""
     return all(getattr(one, part, one) is getattr(other, part, other) for part in ("__self__", "__func__"))
-
-
-Functions = UserFunctions  # SHIM

@@ -41,6 +41,3 @@ def run_file(file: str, text: bytes) -> types.ModuleType:
         sys.path.insert(0, folder)
     exec(compile(text, file, "exec", dont_inherit=True), vars(module))
     return module
-
-
-Home = FunctionLocation  # SHIM

@@ -19,11 +19,11 @@ from feedline._protocol.summaries import waits_in
 from feedline._protocol.wire import Payload
 from feedline._stream import stats as _stats
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.metrics import Metrics
 from feedline_server.api.rpc import activity
 from feedline_server.api.status import monitor
 from feedline_server.api.status.http import OverviewCache
 from feedline_server.api.tokens import EVERYTHING, Scope
+from feedline_server.engine.metrics import Metrics
 from feedline_server.sources import image_files
 from tests.api.rpc.calls import ask, pipelines
 from tests.api.status.watching import route, status_once, top, training

@@ -131,6 +131,3 @@ def _copy(pace: pb.Pace) -> pb.Pace:
     """Detach a pace from its request, which it would keep alive, and which may be a large upload."""
     pace.DiscardUnknownFields()
     return pb.Pace.FromString(pace.SerializeToString())
-
-
-Activity = PipelineActivity  # SHIM

@@ -129,6 +129,3 @@ class GrpcListener:
 
         behaviour = with_statuses(reflect, self._service.metrics)
         return {"ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(behaviour)}
-
-
-Listener = GrpcListener  # SHIM

@@ -21,8 +21,7 @@ from feedline_server.core.samples import Slice
 from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.host.limits import Limits
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.sources.live_dataset import LiveReader
-from feedline_server.sources.live_pass import LivePass
+from feedline_server.sources.live_dataset import LivePass, LiveReader
 
 _BATCHES_HELD = 2  # The most batches that are being made or wait to be sent, however much credit there is.
 

@@ -21,7 +21,7 @@ from feedline._protocol.rpc import SERVICE
 from feedline._protocol.schema import info_to_message, leaves
 from feedline._protocol.wire import MAX_KEYS_PER_CALL, encode
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.access import Guard, OutOfScopeError, Scope
+from feedline_server.api.access import AccessControl, Scope
 from feedline_server.api.reports import ProcessReport
 from feedline_server.api.rpc.activity import PipelineActivity
 from feedline_server.api.rpc.admission import Admission, BusyError, GrpcContext, RequestReceiver, further_requests
@@ -29,6 +29,7 @@ from feedline_server.api.rpc.delivery import Delivery, WriteTimeouts
 from feedline_server.api.rpc.live import deliver_live
 from feedline_server.api.rpc.progress import ProgressPacer
 from feedline_server.api.rpc.statuses import with_statuses
+from feedline_server.api.tokens import OutOfScopeError
 from feedline_server.core.errors import StorageError
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Ids
@@ -38,7 +39,7 @@ from feedline_server.engine.metrics import Metrics
 from feedline_server.engine.pipeline_set import PipelineSet
 from feedline_server.host.limits import Limits, ProcessPlan
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.pipelines.content import has_output
+from feedline_server.pipelines.info import has_output
 
 MAX_STEPS = 1024
 _Answer: TypeAlias = Callable[[Any, "Call"], Awaitable[bytes | None]]
@@ -104,7 +105,7 @@ class Call:
 class Service:
     """Answers UNAVAILABLE until it has adopted pipelines, so that the port can be bound before the data is scanned."""
 
-    def __init__(self, plan: ProcessPlan, limits: Limits, guard: Guard) -> None:
+    def __init__(self, plan: ProcessPlan, limits: Limits, guard: AccessControl) -> None:
         self.metrics, self.limits, self.guard = Metrics(), limits, guard
         self.admission = Admission(limits)
         self._plan = plan

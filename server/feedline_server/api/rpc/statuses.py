@@ -8,8 +8,8 @@ import grpc
 
 from feedline import FeedlineError
 from feedline._protocol.errors import ERROR_TRAILER, ERRORS, OUTAGE_TRAILER
-from feedline_server.api.access import OutOfScopeError, StrangerError
 from feedline_server.api.rpc.admission import BusyError, GrpcContext
+from feedline_server.api.tokens import OutOfScopeError, UnauthenticatedError
 from feedline_server.core.errors import OutageError, StorageError
 from feedline_server.engine.metrics import Metrics
 
@@ -50,7 +50,7 @@ def _status_of(error: Exception) -> _Status:
     match error:
         case BusyError():
             return _Status(grpc.StatusCode.UNAVAILABLE, str(error), error.reason)
-        case StrangerError():
+        case UnauthenticatedError():
             return _Status(grpc.StatusCode.UNAUTHENTICATED, str(error), "token")
         case OutOfScopeError():
             return _Status(grpc.StatusCode.PERMISSION_DENIED, str(error), "scope")

@@ -197,6 +197,3 @@ def _outputs(info: PipelineInfo) -> Iterator[pb.PipelineStatus.Output]:
     for is_label, structure in ((False, info.features), (True, info.labels)):
         for spec in leaves(structure)[:_MOST_OUTPUTS]:
             yield pb.PipelineStatus.Output(is_label=is_label, name=spec.name, type=str(spec))
-
-
-Monitor = StatusMonitor  # SHIM

@@ -12,8 +12,8 @@ from feedline_server.pipelines.loading.files import read_python, read_yaml, vali
 from feedline_server.pipelines.loading.inference import infer_pipelines
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.storage import ObjectPath, place_of, remembering
-from feedline_server.user_code.home import Home
-from feedline_server.user_code.known import is_same
+from feedline_server.user_code.functions import is_same
+from feedline_server.user_code.home import FunctionLocation
 
 Pipelines: TypeAlias = Mapping[str, Pipeline] | str | os.PathLike[str]
 _PIPELINE_FILES = (".yaml", ".yml", ".py")
@@ -26,10 +26,10 @@ class Loaded:
     definitions: dict[str, Pipeline]
     folder: Path = field(default_factory=Path)
     """The folder that relative paths start from."""
-    home: Home | None = None
+    home: FunctionLocation | None = None
     """The Python file that defines the pipelines, if there is one."""
 
-    def home_of(self, function: object) -> Home | None:
+    def home_of(self, function: object) -> FunctionLocation | None:
         for name, pipeline in self.definitions.items():
             for number, part in enumerate(pipeline.source.parts()):
                 if self.home is not None and is_same(getattr(part, "function", None), function):
@@ -56,7 +56,7 @@ def load(pipelines: Pipelines, labels: str | None = None) -> Loaded:
     try:
         if path.suffix.lower() != ".py":
             return Loaded(validate(read_yaml(path)), path.parent)
-        home = Home(str(path.absolute()), path.read_bytes(), "pipelines", is_pipeline_file=True)
+        home = FunctionLocation(str(path.absolute()), path.read_bytes(), "pipelines", is_pipeline_file=True)
         return Loaded(validate(read_python(home.file, home.text)), path.parent, home)
     except PipelineError as error:
         raise PipelineError(f"{path}: {error}") from None
@@ -74,10 +74,10 @@ def _infer_in_bucket(path: ObjectPath, labels: str | None) -> dict[str, Pipeline
         raise PipelineError(str(error)) from None
 
 
-def _program_of(pipelines: object) -> Home | None:
+def _program_of(pipelines: object) -> FunctionLocation | None:
     """Returns the running script, if it has these pipelines in a variable."""
     names = vars(sys.modules["__main__"])
     variable, file = next((name for name, value in names.items() if value is pipelines), None), names.get("__file__")
     if variable is None or file is None or not os.path.isfile(file):
         return None
-    return Home(os.path.abspath(file), Path(file).read_bytes(), variable, is_pipeline_file=False)
+    return FunctionLocation(os.path.abspath(file), Path(file).read_bytes(), variable, is_pipeline_file=False)

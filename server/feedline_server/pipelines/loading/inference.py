@@ -22,9 +22,9 @@ from feedline_server.sources.listing import subfolders
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.scanning import probes, scan, scan_as_text
 from feedline_server.sources.splits import role_of, without_split
-from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize, Step
-from feedline_server.steps.draft import Draft
-from feedline_server.steps.step_lists import AnyStep
+from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize
+from feedline_server.steps.base import AnyStep, Step
+from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.storage import Place
 
 PHOTO_SIZE = 224
@@ -70,9 +70,9 @@ class _OneSplit(Step):
     strays: Sequence[AnySource]
     training: AnySource | None
 
-    def add_to(self, draft: Draft) -> None:
+    def add_to(self, draft: PipelineBuilder) -> None:
         draft.history.pop()  # It changes no sample, and so no fingerprint.
-        reader, draft.training_source = draft.reader, self.training
+        reader, draft.others.training_source = draft.reader, self.training
         for stray in self.strays:
             try:
                 other = open_source(stray, draft.context)
@@ -126,7 +126,7 @@ class ForPhotos(Step):
         """Leaves the other splits out of the fingerprint."""
         return {"steps": {"_ForPhotos": {"steps": describe(self.steps)}}}
 
-    def add_to(self, draft: Draft) -> None:
+    def add_to(self, draft: PipelineBuilder) -> None:
         names = [name for name, field in draft.schema.items() if field.kind == "image"]
         if not names or self._are_small_and_alike(draft):
             return
@@ -140,7 +140,7 @@ class ForPhotos(Step):
         for step in self.steps:
             step.add_to(draft)
 
-    def _are_small_and_alike(self, draft: Draft) -> bool:
+    def _are_small_and_alike(self, draft: PipelineBuilder) -> bool:
         # The others' classes are left out, since they may come from the pipeline that is being opened.
         others = (replace(source, classes=[], classes_from=None) for source in self.splits if source != draft.source)
         sizes: set[_Size] = set()

@@ -15,10 +15,9 @@ from feedline_server.core.selection import match
 from feedline_server.host.progress import silent
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.orders import Weights
-from feedline_server.sources.base import Reader
 from feedline_server.sources.classes import MAX_CLASSES, names_by_value
+from feedline_server.sources.reader import Reader, SubsetReader, ids_in
 from feedline_server.sources.scanning import column_as_text, scan
-from feedline_server.sources.wrappers import Picked, ids_in
 from feedline_server.steps import NumpyMap
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.stages import Stage
@@ -103,7 +102,7 @@ class SamplingColumns:
 
     def _narrowed(self, reader: Reader) -> Reader:
         """Restrict a reader to the samples that are served."""
-        return reader if (ids := ids_in(reader, self._builder.reader)) is None else Picked(reader, ids)
+        return reader if (ids := ids_in(reader, self._builder.reader)) is None else SubsetReader(reader, ids)
 
     def _may_be_changed(self, name: str) -> bool:
         builder = self._builder

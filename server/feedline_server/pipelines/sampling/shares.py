@@ -16,9 +16,9 @@ from feedline_server.pipelines.pipeline import Pipeline, Sampling
 from feedline_server.pipelines.sampling.columns import SampleClasses, SamplingColumns
 from feedline_server.pipelines.sampling.orders import ByWeight, InTurns, WeightedOrder, Weights
 from feedline_server.sources import LiveDataset, Mix, OnRequest, Reader
+from feedline_server.sources.base import open_source
 from feedline_server.sources.block_shuffle import BlockShuffle
-from feedline_server.sources.opening import open_source
-from feedline_server.sources.wrappers import ids_in
+from feedline_server.sources.reader import ids_in
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.stages import Stage
 

@@ -12,7 +12,7 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from feedline_server.core.definition import Count, Location, definition
+from feedline_server.core.definition import Count, definition
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import Field
 from feedline_server.sources.base import Context, Source
@@ -22,6 +22,7 @@ from feedline_server.sources.media.decoding import as_bad_sample, frames_in, ope
 from feedline_server.sources.media.folder import MediaFiles, is_sound_file, is_video_file
 from feedline_server.sources.media.mp3 import recordings_in
 from feedline_server.sources.reader import Reader
+from feedline_server.storage import Location
 
 PROBED_FILES = 200
 VERSION = "1"  # Change this whenever the samples of most files change.

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from feedline_server.core.samples import Field, Ids, Slice
 from feedline_server.sources.base import Context, Source
+from feedline_server.sources.cached_source import CachedSourceReader
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
 from feedline_server.sources.generated import open_generated
 from feedline_server.sources.listing import FileFilter, FolderScan, as_text
-from feedline_server.sources.made import MadeReader
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.storage.watch import Watch
 
@@ -69,7 +69,7 @@ def _first_bytes(path: str) -> bytes:
 class _Labelled(ReaderWrapper):
     """Adds the labels to the cached samples. They are not cached, so that a new class costs no decoding."""
 
-    def __init__(self, inner: MadeReader, labels: FolderLabels) -> None:
+    def __init__(self, inner: CachedSourceReader, labels: FolderLabels) -> None:
         super().__init__(inner)
         self._labels, self._files_of = labels, inner.inputs_of
         self.schema = {**inner.schema, "label": labels.field}

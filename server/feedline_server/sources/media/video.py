@@ -14,13 +14,14 @@ import numpy as np
 import pydantic
 from numpy.typing import NDArray
 
-from feedline_server.core.definition import Count, Location, definition
+from feedline_server.core.definition import Count, definition
 from feedline_server.core.errors import BadSampleError
 from feedline_server.core.samples import Field
 from feedline_server.sources.base import Context, Source
 from feedline_server.sources.media.decoding import frames_in, open_stream
 from feedline_server.sources.media.folder import MediaFiles, is_video_file
 from feedline_server.sources.reader import Reader
+from feedline_server.storage import Location
 
 _Positive = Annotated[Count, pydantic.Field(ge=1)]
 VERSION = "1"  # Change this whenever the samples of most files change.

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, Reason
-from feedline_server.sources.listing import Ignored
+from feedline_server.sources.listing import IgnoredFiles
 from feedline_server.sources.records.shards import ShardSource
 from feedline_server.sources.records.tar_samples import (
     BLOCK,
@@ -61,7 +61,7 @@ class WebDataset(ShardSource, name="webdataset"):
 
         # Field names depend on all samples, so every shard is listed first. The lists wait on disk.
         layouts: Counter[frozenset[str]] = Counter()
-        ignored, scattered, filled = Ignored(), False, set[str]()
+        ignored, scattered, filled = IgnoredFiles(), False, set[str]()
         for number, file in enumerate(files):
             shard = _list_shard(file, scan.scratch / f"{number}.tar", ignored, scan.advance)
             layouts.update(frozenset(sample.members) for sample in shard.samples if not sample.damage)
@@ -104,7 +104,7 @@ def _compression(path: Place) -> Compression | None:
     return None if is_header(head) else compression_of(head)
 
 
-def _list_shard(file: DataFile, copy: Path, ignored: Ignored, advance: Callable[[int], None]) -> TarShard:
+def _list_shard(file: DataFile, copy: Path, ignored: IgnoredFiles, advance: Callable[[int], None]) -> TarShard:
     """Lists a shard's samples, and inflates it to `copy` if it is compressed. This is half of the shard's progress."""
     if (compression := _compression(file.path)) is None:
         shard = group_members(file.name, list_members(file.path), ignored.kinds)

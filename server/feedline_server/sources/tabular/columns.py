@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from feedline._protocol.schema import DTYPE_NAMES
-from feedline_server.core.errors import PipelineError
+from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.nesting import BYTES, STR
 from feedline_server.core.samples import Field
-from feedline_server.core.shortening import few
 from feedline_server.sources.tabular.chunks import (
     IMAGE,
     MAX_RECORD_BYTES,

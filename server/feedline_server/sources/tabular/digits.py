@@ -145,6 +145,3 @@ def misfits(numbers: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.bool_]:
                 if floats.dtype.kind == "f" and whole.kind in "iu":
                     wrong |= np.isinf(floats) | (floats.astype(np.float64) >= float(np.iinfo(whole).max + 1))
     return np.asarray(wrong)
-
-
-Digits = PrecisionCheck  # SHIM

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from feedline_server.core.errors import PipelineError
-from feedline_server.core.shortening import few
+from feedline_server.core.errors import PipelineError, few
 from feedline_server.sources.base import Context
-from feedline_server.sources.listing import Ignored, as_text, is_litter, walk
+from feedline_server.sources.listing import IgnoredFiles, as_text, is_litter, walk
 from feedline_server.sources.splits import refuse_merged_splits
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.storage import ObjectPath, Place, is_url, place_of
@@ -41,7 +40,7 @@ def find_files(
     for folder, count in Counter(path.parent for path in paths if isinstance(path, ObjectPath)).items():
         if count >= _WORTH_LISTING:
             folder.is_dir()  # This lists the folder, and the remembered listing answers for all its objects.
-    ignored = Ignored()
+    ignored = IgnoredFiles()
     roots = []
     found: dict[str, Place] = {}
     with context.progress(f"Listing {paths[0]}", "files") as advance:
@@ -64,7 +63,7 @@ def find_files(
 def files_under(
     path: Place,
     recognizes: Callable[[Place], bool],
-    ignored: Ignored,
+    ignored: IgnoredFiles,
     advance: Callable[[int], None] = lambda count: None,
 ) -> tuple[Place, dict[str, Place]]:
     """Returns the folder that names start from, and the files that a file, folder or pattern stands for, by name."""
@@ -81,7 +80,7 @@ def _normal(path: Place) -> str:
     return os.path.abspath(path) if isinstance(path, Path) else path.url
 
 
-def _expand(path: Place, ignored: Ignored) -> tuple[Place, list[Place]]:
+def _expand(path: Place, ignored: IgnoredFiles) -> tuple[Place, list[Place]]:
     """Returns the folder that names start from, and the files and folders that `path` matches."""
     if exists(path):
         return path if is_folder(path) else path.parent, [path]
@@ -102,7 +101,7 @@ def _expand(path: Place, ignored: Ignored) -> tuple[Place, list[Place]]:
     return root, matched
 
 
-def _within(folder: Place, recognizes: Callable[[Place], bool], ignored: Ignored) -> Iterator[Place]:
+def _within(folder: Place, recognizes: Callable[[Place], bool], ignored: IgnoredFiles) -> Iterator[Place]:
     if is_folder(folder / "_delta_log"):
         raise PipelineError(
             f"{folder}: this is a Delta table, whose files also hold rows that were deleted or replaced. Export it as "
@@ -118,7 +117,7 @@ def _within(folder: Place, recognizes: Callable[[Place], bool], ignored: Ignored
         return not special and not _JOB_LITTER.search(parent[start:] + name) and recognizes(path)
 
     # A shard that is too damaged to recognize is still named like the others, and must be reported with them.
-    series = {_DIGITS.sub(b"0", name) for _, name, _ in walk(folder, is_recognized, Ignored())}
+    series = {_DIGITS.sub(b"0", name) for _, name, _ in walk(folder, is_recognized, IgnoredFiles())}
 
     def wanted(parent: bytes, name: bytes) -> bool:
         in_series = _DIGITS.search(name) and _DIGITS.sub(b"0", name) in series

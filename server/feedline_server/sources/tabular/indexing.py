@@ -19,9 +19,8 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from feedline_server.core.errors import PipelineError
+from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.fingerprint import digest
-from feedline_server.core.shortening import few
 from feedline_server.host.progress import Progress
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, Chunks, DataFile, TableChunk, TableScan
 from feedline_server.sources.tabular.columns import ColumnPlan, plan_column, summarize

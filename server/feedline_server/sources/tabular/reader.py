@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from feedline_server.core.errors import BadSampleError, Reason, StorageError
 from feedline_server.core.nesting import STR
 from feedline_server.core.samples import Column, Ids, Slice
-from feedline_server.sources.base import Reader
+from feedline_server.sources.reader import Reader
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.tabular.layout import (
     EXTENT_CELL,

@@ -12,20 +12,19 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from feedline._protocol.schema import DTYPE_NAMES
-from feedline_server.cache.entries import obtain
-from feedline_server.cache.manifest import Entry
-from feedline_server.core.definition import Locations, definition
-from feedline_server.core.errors import PipelineError
+from feedline_server.cache.entries import CacheEntry, obtain
+from feedline_server.core.definition import definition
+from feedline_server.core.errors import PipelineError, elided, few
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.nesting import STR
 from feedline_server.core.samples import Field
-from feedline_server.core.shortening import elided, few
-from feedline_server.sources.base import Context, Reader, Source
+from feedline_server.sources.base import Context, Source
+from feedline_server.sources.reader import Reader
 from feedline_server.sources.tabular.chunks import NANOSECONDS, Chunks, DataFile, TableScan
 from feedline_server.sources.tabular.finding import find_files
 from feedline_server.sources.tabular.layout import LAYOUT_VERSION, IndexLayout
 from feedline_server.sources.tabular.settings import DtypeNames, FieldSettings, digest_of_options
-from feedline_server.storage import ObjectPath, Place, place_of
+from feedline_server.storage import Locations, ObjectPath, Place, place_of
 
 _NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}
 
@@ -45,7 +44,7 @@ class _FieldType:
 
 
 class _OpenIndex(NamedTuple):
-    entry: Entry
+    entry: CacheEntry
     files: Sequence[DataFile]
     notes: Sequence[str]
 
@@ -129,7 +128,7 @@ class FileSource(Source):
         key = [kind, self.parser_version, LAYOUT_VERSION, digest_of_options(self, _NOT_IN_INDEX), places]
         settings = dataclasses.replace(self._settings, units=units or {})
 
-        def entry_for(*more: object) -> Entry:
+        def entry_for(*more: object) -> CacheEntry:
             return obtain(
                 context.cache_dir / "tables" / digest_of_value([*key, *more]),
                 digest_of_value([(file.size, file.modified) for file in files]),

@@ -8,8 +8,7 @@ from itertools import islice, pairwise
 from typing import ClassVar
 
 from feedline_server.core.definition import definition
-from feedline_server.core.errors import BadSampleError, PipelineError
-from feedline_server.core.shortening import few
+from feedline_server.core.errors import BadSampleError, PipelineError, few
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableScan
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.sources.text.files import Encoding, FileNotes, TextFile, open_text, read_bytes, shown, suffix_of

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from feedline_server.core.errors import PipelineError
-from feedline_server.core.shortening import elided
+from feedline_server.core.errors import PipelineError, elided
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.sources.text.dialect import find_quoting, take_sample, usual_width
 from feedline_server.sources.text.files import FileNotes, TextFile, open_text, shown

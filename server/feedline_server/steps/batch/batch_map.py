@@ -14,10 +14,9 @@ import numpy as np
 
 from feedline import FieldSpec, InvalidRequestError
 from feedline_server.core.definition import definition
-from feedline_server.core.errors import PipelineError
+from feedline_server.core.errors import PipelineError, elided
 from feedline_server.core.nesting import STR, MisfitError, Nesting, flatten, nested
 from feedline_server.core.samples import Column, Field, Slice
-from feedline_server.core.shortening import elided
 from feedline_server.host.tensorflow import import_tensorflow, places_on
 from feedline_server.steps.batch.base import KEEP_ROWS, BatchBuilder, BatchStage, BatchStep
 from feedline_server.steps.code import Code

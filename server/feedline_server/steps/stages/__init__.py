@@ -42,8 +42,6 @@ class StagePlan:
     decodes: bool
     """Whether any picture is decoded."""
 
-    renders = property(lambda self: self.decodes)  # SHIM
-
     @property
     def runs_code(self) -> bool:
         return any(isinstance(stage, CodeStage) for stage in self.stages)

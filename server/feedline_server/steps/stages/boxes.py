@@ -11,8 +11,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline._protocol.box_formats import BoxFormat, to_corners
-from feedline._protocol.padding import padded
+from feedline._protocol.batch import padded
+from feedline._protocol.schema import BoxFormat, to_corners
 from feedline_server.core.columns import lengths_of
 from feedline_server.core.samples import Slice
 from feedline_server.kernels import FLIP, KEPT, RESIZED, WINDOW

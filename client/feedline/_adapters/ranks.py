@@ -1,2 +1,0 @@
-# SHIM
-from feedline._adapters.passes import Ranks as Ranks

@@ -1,4 +1,0 @@
-# SHIM
-from feedline._protocol.errors import BAD_SAMPLES_ALWAYS_ALLOWED
-
-ALWAYS_ALLOWED = BAD_SAMPLES_ALWAYS_ALLOWED

@@ -1,4 +1,0 @@
-# SHIM
-from feedline_server.api.rpc.delivery import WriteTimeouts
-
-Patience = WriteTimeouts

@@ -1,2 +1,0 @@
-# SHIM
-from feedline_server.cache.reading import Fills as Fills

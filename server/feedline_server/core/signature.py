@@ -1,2 +1,0 @@
-# SHIM
-from feedline_server.core.nesting import Signature as Signature

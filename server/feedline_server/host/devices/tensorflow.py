@@ -1,2 +1,0 @@
-# SHIM
-from feedline_server.host.tensorflow import confine as confine

@@ -1,2 +1,0 @@
-# SHIM
-from feedline_server.pipelines.pipeline import Sampling as Sampling

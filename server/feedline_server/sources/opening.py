@@ -1,2 +1,0 @@
-# SHIM
-from feedline_server.sources.base import open_source as open_source

@@ -1,4 +1,0 @@
-# SHIM
-from feedline_server.steps.batch.base import BatchBuilder
-
-BatchDraft = BatchBuilder

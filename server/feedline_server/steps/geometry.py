@@ -1,2 +1,0 @@
-# SHIM
-from feedline_server.steps.stages.geometry import Geometry as Geometry

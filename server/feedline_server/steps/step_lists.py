@@ -1,2 +1,0 @@
-# SHIM
-from feedline_server.steps.base import AnyStep as AnyStep

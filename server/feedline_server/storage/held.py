@@ -1,4 +1,0 @@
-# SHIM
-from feedline_server.storage.reader import PrefetchBuffer
-
-Held = PrefetchBuffer
