@@ -4,9 +4,9 @@ A step is what a user writes, and a stage is the function that does the work of 
 Geometric steps wait until something needs pixels, so that `decode` can fuse them with the decoding.
 """
 
-import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Literal, TypeAlias, TypeVar
