@@ -33,7 +33,7 @@ from feedline_server.host.progress import silent
 from feedline_server.kernels import Kernel, Pixels, load_kernel
 from feedline_server.kernels.cuda.kernel import CudaKernel, LoopStream
 from feedline_server.kernels.cuda.opening import open_cuda_kernel
-from feedline_server.sources import Context
+from feedline_server.sources.context import Context, OpeningSettings, SharedState
 from feedline_server.sources.image_files import read_image_files
 from feedline_server.storage.watch import retrying
 
@@ -100,7 +100,7 @@ def _print_cpu_work(kernel: Kernel, crops: Crops, rounds: int) -> None:
     order = [i for i in crops.order[:20_000].tolist() if indexes[i]]
     slices = [order[end - BATCH_SIZE : end] for end in range(BATCH_SIZE, len(order) + 1, BATCH_SIZE)]
     listed = [(path.encode(), path, Path(path).stat().st_size, 0) for path in crops.paths]
-    objects = Context(Path(), Path(), silent).object_reader()
+    objects = Context(OpeningSettings(Path()), SharedState(Path()), silent).object_reader()
     watches, rng = [Stopwatch(time.process_time) for _ in range(rounds)], np.random.default_rng(0)
     for timed, part in itertools.product(watches, slices):
         with timed("In all"):

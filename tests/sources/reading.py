@@ -5,13 +5,13 @@ import numpy as np
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Slice
 from feedline_server.host.progress import silent
-from feedline_server.sources import Context
+from feedline_server.sources.context import Context, OpeningSettings, SharedState
 from feedline_server.storage.watch import retrying
 
 
 def open_source(source, tmp_path, progress=silent):
     # The cache is hidden, so that a source over `tmp_path` itself passes it over.
-    return source.open(Context(tmp_path, tmp_path / ".cache", progress, lambda name: ()))
+    return source.open(Context(OpeningSettings(tmp_path / ".cache"), SharedState(tmp_path), progress))
 
 
 def read(reader, ids, fields=None, watch=retrying):

@@ -11,7 +11,8 @@ import feedline_server as fs
 from feedline_server.cache.inventory import items_in
 from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.host.progress import silent
-from feedline_server.sources import Context, ImageFolder, image_files, listing, saved_listing
+from feedline_server.sources import ImageFolder, image_files, listing, saved_listing
+from feedline_server.sources.context import Context, OpeningSettings, SharedState
 from tests.folders import save
 from tests.sources.reading import read
 
@@ -43,7 +44,9 @@ def make(tmp_path):
 @pytest.fixture
 def start(tmp_path):
     def start(cache="cache", **settings):
-        return ImageFolder("photos").open(Context(tmp_path, tmp_path / cache, silent, lambda name: (), **settings))
+        return ImageFolder("photos").open(
+            Context(OpeningSettings(tmp_path / cache, **settings), SharedState(tmp_path), silent)
+        )
 
     return start
 

@@ -20,8 +20,9 @@ from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import check_sampling
 from feedline_server.pipelines.split_history import SplitHistory
 from feedline_server.pipelines.split_overlap import PipelineSplit, data_of, refuse_overlap
-from feedline_server.sources import Context, LiveDataset, OnRequest, Reader
+from feedline_server.sources import LiveDataset, OnRequest, Reader
 from feedline_server.sources.base import open_source
+from feedline_server.sources.context import Context, CurrentPipeline
 from feedline_server.steps.batch.base import device_model
 from feedline_server.steps.code import CodeStep
 from feedline_server.steps.state import Fitted
@@ -44,7 +45,7 @@ class Catalog:
         self.pipelines: dict[str, CompiledPipeline] = {}
         """Those that can be served. One that also awaits a cache has only the samples that are there by now."""
         self.awaited: dict[str, CacheFill] = {}
-        self.kernel, self.device = kernel, context.device
+        self.kernel, self.device = kernel, context.settings.device
         parts = [
             (part, name)
             for name, each in definitions.items()
@@ -53,11 +54,12 @@ class Catalog:
         functions = UserFunctions((part.function, name) for part, name in parts if hasattr(part, "function"))
         self._training = training_pipelines(definitions)
         held_out = [(definitions[each.name].source, definitions[name].source) for name, each in self._training.items()]
-        self._context = replace(context, classes_of=self._classes_of, functions=functions, held_out=held_out)
+        shared = replace(context.shared, functions=functions, held_out=held_out)
+        self._context = replace(context, shared=shared, classes_of=self._classes_of)
         self._opening: list[str] = []
         self._consistency = ConsistencyCheck(definitions, self._training)
         self._splits: dict[str, PipelineSplit] = {}
-        self._split_history = SplitHistory(context.cache_dir)
+        self._split_history = SplitHistory(context.settings.cache_dir)
 
     def open(self, name: str) -> None:
         """Opens a pipeline as far as its caches allow."""
@@ -77,26 +79,26 @@ class Catalog:
 
     def shelves(self, name: str) -> Sequence[CacheReader]:
         """Returns the caches that a pipeline has opened."""
-        return self._context.fills.used.get(name, [])
+        return self._context.shared.caches.used.get(name, [])
 
     def rebuilt(self, name: str) -> Sequence[str]:
         """Returns the indexes and listings that were made for a pipeline, each with the reason."""
-        return self._context.rebuilt.get(name, [])
+        return self._context.shared.rebuilt.get(name, [])
 
     def work_done(self) -> int:
-        return self._context.fills.work_done()
+        return self._context.shared.caches.work_done()
 
     def compile(self, name: str, definition: Pipeline, reader: Reader) -> CompiledPipeline:
         training = self._training.get(name)
         return compile_pipeline(definition, reader, self._context_of(name), self.kernel, self._fitted_in, training)
 
     def close(self) -> None:
-        self._context.fills.close()
+        self._context.shared.caches.close()
 
     def _context_of(self, name: str) -> Context:
         labels, bad_fraction = self.definitions[name].labels, self.definitions[name].max_bad_fraction
         names = ("label", "labels") if labels is None else tuple(filter(None, [single_name(labels)]))
-        return replace(self._context, pipeline=name, label_names=names, max_bad_fraction=bad_fraction)
+        return replace(self._context, pipeline=CurrentPipeline(name, names, bad_fraction))
 
     def _digest(self, name: str, definition: Pipeline) -> str:
         """Digests all that decides the output of a pipeline whose fields are not known yet."""
@@ -150,7 +152,7 @@ class Catalog:
             and (training := self._training.get(name))
             and self._takes_classes(name, training)
         ):
-            source = with_classes_from(source, training.name, context.label_names, context)
+            source = with_classes_from(source, training.name, context.pipeline.label_names, context)
             self._training[name] = replace(training, gives_classes=source is not definition.source)
         if source is not definition.source:
             definition = replace(definition, source=source)

@@ -16,8 +16,9 @@ from feedline_server.pipelines.info import classes_without_training, info_of_sam
 from feedline_server.pipelines.outputs import Outputs, select_outputs
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import weighted_order
-from feedline_server.sources import Context, Reader
+from feedline_server.sources import Reader
 from feedline_server.sources.block_shuffle import BlockShuffle
+from feedline_server.sources.context import Context
 from feedline_server.sources.on_request import RequestReader
 from feedline_server.sources.subsets import Limit
 from feedline_server.steps import Cache, FieldOptions
@@ -42,7 +43,7 @@ def compile_pipeline(
 ) -> CompiledPipeline:
     """Compile a pipeline. `whole` is its opened source before any split or limit, or the items of a request."""
     others = RelatedPipelines(
-        fitted_in=lambda other: builder.fitted if other == context.pipeline else fitted_in(other),
+        fitted_in=lambda other: builder.fitted if other == context.pipeline.name else fitted_in(other),
         training=training.name if training else None,
         named=[part.classes_from for part in definition.source.parts() if part.classes_from is not None],
     )
@@ -71,7 +72,7 @@ def compile_pipeline(
         batches = _add_batch_steps(builder, definition, outputs, labels_are_optional=optional or empty)
         info, batch_plan = with_batch_steps(info, definition.batch_steps, batches, reader), batches.plan(row_bytes)
     label_plan = builder.plan(labels, shortest=True)
-    stored = (whole.schema[name].classes for name in (*context.label_names, "label") if name in whole.schema)
+    stored = (whole.schema[name].classes for name in (*context.pipeline.label_names, "label") if name in whole.schema)
     return CompiledPipeline(
         definition=definition,
         info=with_content(info, reader),

@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources import Context, OnRequest, Source, Zip
+from feedline_server.sources import OnRequest, Source, Zip
 from feedline_server.sources.base import open_source
 from feedline_server.sources.compound import Compound
+from feedline_server.sources.context import Context
 from feedline_server.sources.splits import role_of, without_split
 
 

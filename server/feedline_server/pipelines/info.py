@@ -54,7 +54,7 @@ def info_of_samples(
     early_output = reader.origin and digest_of_value([early_order, making, [*map(_without_sizes, specs)]])
     output = digest_of_value([order, reader.options, making, [f"{spec.name} {spec}" for spec in specs]])
     return PipelineInfo(
-        name=builder.context.pipeline,
+        name=builder.context.pipeline.name,
         num_samples=len(reader) if is_whole and not builder.from_trainer and not reader.live else None,
         features=outputs.features,
         labels=outputs.labels,
@@ -79,7 +79,7 @@ def with_batch_steps(
     info: PipelineInfo, steps: Sequence[BatchStep], batches: BatchBuilder, reader: Reader
 ) -> PipelineInfo:
     """Describe a pipeline as it is after its batch steps, which have been added to `batches`."""
-    making = [batches.history, device_model(steps, batches.context.device)]
+    making = [batches.history, device_model(steps, batches.context.settings.device)]
     specs, early = leaves(batches.features, batches.labels), info.early_output_fingerprint
     early = early and digest_of_value([early, making, [*map(_without_sizes, specs)]])
     output = digest_of_value([info.output_fingerprint, making, [f"{spec.name} {spec}" for spec in specs]])

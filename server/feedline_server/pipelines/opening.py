@@ -27,7 +27,7 @@ from feedline_server.kernels.budget import DECODE_BYTES
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.loading import Pipelines, load
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources import Context
+from feedline_server.sources.context import Context, OpeningSettings, SharedState
 from feedline_server.steps import Cache, Filter
 from feedline_server.steps.base import Step
 from feedline_server.steps.views import View, Views
@@ -140,24 +140,25 @@ def open_catalog(
     # The device is set up first, since a pipeline file may start TensorFlow.
     device = compute.open_device(processes) if beside is None else beside.device
     loaded = load(pipelines, settings.labels)
-    context = Context(
-        loaded.folder,
+    opening = OpeningSettings(
         cache.folder,
-        progress,
         threads=threads,
         rescan=cache.rescan,
         save_listings=warming,
         jpeg_index=cache.jpeg_index,
         object_cache_bytes=cache.object_cache << 20,
         device=device,
-        home_of=loaded.home_of,
-        fills=OpenCaches([part for each in loaded.definitions.values() for part in _cached_parts(each)]),
-        held=PrefetchBuffer(HELD_BYTES if limits is None else limits.held_memory),
+    )
+    shared = SharedState(
+        loaded.folder,
+        locate_function=loaded.locate_function,
+        caches=OpenCaches([part for each in loaded.definitions.values() for part in _cached_parts(each)]),
+        prefetch=PrefetchBuffer(HELD_BYTES if limits is None else limits.held_memory),
     )
     decode_bytes = DECODE_BYTES if limits is None else limits.decode_memory
     kernel = load_kernel(compute.kernel, device, threads, decode_bytes) if beside is None else beside.kernel
     del beside  # This frame would otherwise keep the old catalog alive.
-    with closing(Catalog(loaded.definitions, context, kernel)) as catalog:
+    with closing(Catalog(loaded.definitions, Context(opening, shared, progress), kernel)) as catalog:
         yield catalog
 
 

@@ -102,7 +102,7 @@ def _labels(definition: Pipeline, builder: PipelineBuilder, are_optional: bool) 
         if any(fnmatchcase(_loosely(field), _loosely(name)) for field in builder.schema for name in names):
             raise
         _log.warning(
-            '%s: its data has no field "%s", so it is served without labels.', builder.context.pipeline, names[0]
+            '%s: its data has no field "%s", so it is served without labels.', builder.context.pipeline.name, names[0]
         )
         return None, []
 

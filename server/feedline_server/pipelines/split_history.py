@@ -23,8 +23,9 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Column, Slice
 from feedline_server.pipelines.split_overlap import PipelineSplit, are_nested
-from feedline_server.sources import Context, Generated, ImageFolder, Mix, Reader, Source
+from feedline_server.sources import Generated, ImageFolder, Mix, Reader, Source
 from feedline_server.sources.base import open_source
+from feedline_server.sources.context import Context
 from feedline_server.sources.image_folder import ImageFolderReader
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.reader import ReaderWrapper
@@ -48,7 +49,7 @@ class SplitHistory:
         split = splitting.definition.split
         if split is None or split.by is not None:
             return
-        roots = sorted({data.root or str(context.folder.resolve()) for data in splitting.data})
+        roots = sorted({data.root or str(context.shared.folder.resolve()) for data in splitting.data})
         own = self._folder / digest_of_value([splitting.name, roots])
         stamp = digest_of_value([whole.fingerprint, whole.options, roots])
         with contextlib.suppress(UnusableError):

@@ -1,6 +1,6 @@
 """Sources give numbered samples. Importing a source here registers it under its `type`."""
 
-from feedline_server.sources.base import AnySource, Context, Source
+from feedline_server.sources.base import AnySource, Source
 from feedline_server.sources.coco import Coco
 from feedline_server.sources.generated import Generated
 from feedline_server.sources.image_folder import ImageFolder
@@ -22,7 +22,6 @@ __all__ = [
     "AnySource",
     "AudioFolder",
     "Coco",
-    "Context",
     "Csv",
     "Feature",
     "Generated",

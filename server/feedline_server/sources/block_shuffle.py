@@ -13,7 +13,8 @@ from feedline._display.terminal import size_text
 from feedline_server.core.definition import Count, build, definition
 from feedline_server.core.keyed import Keys
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.sources import Context, Reader
+from feedline_server.sources import Reader
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import ReaderWrapper
 from feedline_server.storage import ObjectReader, Piece, is_url
 from feedline_server.storage.pieces import runs
@@ -42,8 +43,10 @@ class BlockShuffle:
     def of(self, reader: Reader, context: Context) -> Reader:
         if not reader.has_pieces:
             return reader
-        wrapper, most = ReaderWrapper(reader), size_text(context.held.capacity)
-        if context.held.has_room_for(size := min(self.block * self.window, len(reader)) * reader.sample_bytes):
+        wrapper, most = ReaderWrapper(reader), size_text(context.shared.prefetch.capacity)
+        if context.shared.prefetch.has_room_for(
+            size := min(self.block * self.window, len(reader)) * reader.sample_bytes
+        ):
             wrapper = _InBlocks(reader, self, context.object_reader())
         else:
             wrapper.notes = [

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline_server.core.errors import PipelineError, elided, quoted
 from feedline_server.core.samples import Field
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 
 MAX_CLASSES = 1_000_000
 NUMBER = re.compile(r"-?\d+(\.\d+)?")
@@ -45,7 +45,7 @@ def given_classes(
     if classes is not None and (strangers := sorted(set(found).difference(classes))):
         listed = elided(quoted(strangers))
         owner = "those under `classes:`" if classes_from is None else f'those of the pipeline "{classes_from}"'
-        alone = f". If this pipeline is for another model, set `classes_from: {context.pipeline}`"
+        alone = f". If this pipeline is for another model, set `classes_from: {context.pipeline.name}`"
         raise PipelineError(
             f"{where}: the class {listed} is not among {owner}, so it has no label. "
             "Correct or remove it, or list all classes under `classes:` in every pipeline" + alone * bool(classes_from)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from feedline_server.core.definition import definition
-from feedline_server.sources.base import AnySource, Context, Source, open_source
+from feedline_server.sources.base import AnySource, Source, open_source
+from feedline_server.sources.context import Context
 from feedline_server.sources.live_dataset import LiveDataset
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.reader import Reader

@@ -22,8 +22,9 @@ from feedline_server.core.errors import StorageError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Field, Ids
 from feedline_server.host.progress import Advance
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
 from feedline_server.sources.cached_source import CachedSourceReader, SourceWork
+from feedline_server.sources.context import Context
 from feedline_server.sources.listing import as_text
 from feedline_server.storage.watch import retrying
 from feedline_server.user_code.functions import dependencies_of, is_same
@@ -94,11 +95,11 @@ def open_generated(
         declared: Fields whose type and shape are known beforehand.
         key: Identifies the inputs within this process, if their `repr` does not.
     """
-    recipe = context.functions.recipe(function, version, context.pipeline)
-    shelf = context.shelf(
+    recipe = context.shared.functions.recipe(function, version, context.pipeline.name)
+    shelf = context.open_cache(
         (digest_of_value(recipe), key or repr(inputs)),
         lambda: _GeneratorWork(
-            context, function, recipe, version, GeneratorInputs(inputs, names, context.folder), root
+            context, function, recipe, version, GeneratorInputs(inputs, names, context.shared.folder), root
         ),
     )
     reader = CachedSourceReader(shelf, declared)
@@ -194,10 +195,10 @@ class _GeneratorWork(SourceWork):
         root: Path | None,
     ) -> None:
         self.what, self.recipe = name_of(function) if root is None else f"decoding {root}", recipe
-        self.lanes, self.max_failed_fraction = context.threads, context.max_bad_fraction
+        self.lanes, self.max_failed_fraction = context.settings.threads, context.pipeline.max_bad_fraction
         self._inputs = inputs
-        self._identity = context.functions.identity(function, context.pipeline)
-        self._ways = ways_to(function, context.home_of(function))
+        self._identity = context.shared.functions.identity(function, context.pipeline.name)
+        self._ways = ways_to(function, context.shared.locate_function(function))
         with context.progress(f"Looking at the inputs of {self.what}", "inputs", len(inputs.values)) as advance:
             inputs.stamp(advance)
         self.keys = inputs.keys

@@ -13,8 +13,9 @@ from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, OutageError, StorageError
 from feedline_server.core.fingerprint import PICTURES
 from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
+from feedline_server.sources.context import Context
 from feedline_server.sources.image_files import ImageFile, digest_of_files, is_image_file, read_image_files, sample_of
 from feedline_server.sources.listing import FolderScan, Listing, as_text
 from feedline_server.sources.reader import Reader
@@ -48,7 +49,7 @@ class ImageFolder(Source, name="image_folder"):
         saved = (
             SavedListings(root, str(self.path), is_image_file, "images", context) if isinstance(root, Path) else None
         )
-        listing: Listing | None = saved.current(with_each_file=context.fills.keeps(self)) if saved else None
+        listing: Listing | None = saved.current(with_each_file=context.shared.caches.keeps(self)) if saved else None
         # This check reads the top folder, which may hold all the files, so it is skipped where a saved listing settles
         # it.
         if listing is None or named_as_splits(map(os.fsdecode, listing.top_folders)):

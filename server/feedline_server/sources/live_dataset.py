@@ -16,7 +16,8 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import Array, MisfitError, names_in
 from feedline_server.core.samples import Field, Ids, Slice
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.storage.watch import Watch
 from feedline_server.user_code.identity import name_of

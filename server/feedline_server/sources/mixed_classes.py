@@ -10,10 +10,11 @@ import numpy as np
 from feedline_server.core.errors import PipelineError, elided, quoted
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Field, Slice
-from feedline_server.sources.base import Context, Source, open_source
+from feedline_server.sources.base import Source, open_source
 from feedline_server.sources.classes import MAX_CLASSES, given_classes, mask_of, names_by_value, sort_classes
 from feedline_server.sources.coco.source import BACKGROUND
 from feedline_server.sources.compound import Compound
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.storage.watch import Watch
@@ -33,7 +34,7 @@ def with_common_classes(mix: Compound, readers: Sequence[Reader], context: Conte
     """Returns the readers with their class fields renumbered. All readers must have the same fields."""
     first = readers[0]
     names = [name for name in first.schema if any(reader.schema[name].classes for reader in readers)]
-    asked = (name.removeprefix(mix.prefix) for name in context.label_names)
+    asked = (name.removeprefix(mix.prefix) for name in context.pipeline.label_names)
     found = (name if name in first.schema else first.aliases.get(name, name) for name in asked)
     label = next((name for name in found if name in first.schema), None)
     declared = [_declared(source, label, context) for source in mix.sources]

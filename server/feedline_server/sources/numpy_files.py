@@ -17,7 +17,7 @@ from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.samples import Column
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.splits import named_as_splits, role_of, words_of
 from feedline_server.sources.tabular.chunks import (

@@ -14,7 +14,8 @@ from pydantic import PlainValidator
 from feedline._protocol.schema import DTYPE_NAMES
 from feedline_server.core.definition import definition
 from feedline_server.core.fingerprint import digest, digest_of_value
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableChunk
 from feedline_server.sources.tabular.settings import DtypeNames, FieldSettings, digest_of_options

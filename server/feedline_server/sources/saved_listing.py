@@ -18,7 +18,7 @@ from feedline_server.cache import entries
 from feedline_server.cache.entries import CacheEntry, UnusableError
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.sources.image_files import sample_of
 from feedline_server.sources.listing import (
     BROKEN_LINK,
@@ -92,7 +92,7 @@ class SavedListings:
 
         `with_each_file` checks every file and not just a sample, which is the only way to see that one was rewritten.
         """
-        if not self._numbers or self._context.rescan:
+        if not self._numbers or self._context.settings.rescan:
             return None
         try:
             entry = entries.use(folder := self._folder(self._numbers[-1]), str(VERSION))
@@ -118,7 +118,7 @@ class SavedListings:
     def scan(self) -> Listing:
         """Lists the folder, and saves the listing if that is worthwhile and possible."""
         began, deadline = time.time(), time.monotonic() + SLOW_SECONDS
-        enough = WARMED_FILES if self._context.save_listings else LARGE_FILES
+        enough = WARMED_FILES if self._context.settings.save_listings else LARGE_FILES
         with self._context.progress(self._task, "files") as advance:
             scan, first = FolderScan(self._root, self._wanted, advance), []
             for block in scan.blocks:
@@ -149,7 +149,7 @@ class SavedListings:
 
     def _folder(self, number: int) -> Path:
         """Returns a listing's folder, whose name has 24 hex digits like that of every cache entry."""
-        return self._context.cache_dir / "listings" / f"{number:04x}{self._key}"
+        return self._context.settings.cache_dir / "listings" / f"{number:04x}{self._key}"
 
     def _existing(self) -> list[int]:
         try:

@@ -18,8 +18,9 @@ from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.nesting import Array, MisfitError, names_in
 from feedline_server.core.samples import Field, Ids
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
 from feedline_server.sources.cached_source import CachedSourceReader, SourceWork
+from feedline_server.sources.context import Context
 from feedline_server.storage.tfrecord_frames import crc32c
 from feedline_server.user_code.identity import name_of
 from feedline_server.user_code.tf_datasets import endlessness, flattened, is_batched, iterate, make_dataset, randomness
@@ -66,12 +67,12 @@ class TFDataset(Source):
     batched: bool | None = None
 
     def open(self, context: Context) -> CachedSourceReader:
-        recipe = context.functions.recipe(self.function, self.version, context.pipeline)
+        recipe = context.shared.functions.recipe(self.function, self.version, context.pipeline.name)
         if self.batched:
             recipe |= {"batched": "true"}
         # Functions with one recipe may still hold different datasets.
         key = (digest_of_value(recipe), id(self.function), self.batched)
-        shelf = context.shelf(key, lambda: _DatasetWork(context, self, recipe))
+        shelf = context.open_cache(key, lambda: _DatasetWork(context, self, recipe))
         work = shelf.fill.work
         assert isinstance(work, _DatasetWork)
         return CachedSourceReader(shelf, work.declared)
@@ -85,7 +86,7 @@ class _DatasetWork(SourceWork):
 
     def __init__(self, context: Context, source: TFDataset, recipe: dict[str, str]) -> None:
         self.what, self.recipe = f"TFDataset({name_of(source.function)})", recipe
-        self.ledger = DependencyLog([context.functions.watch(source.function, source.version, is_dataset=True)])
+        self.ledger = DependencyLog([context.shared.functions.watch(source.function, source.version, is_dataset=True)])
         dataset = make_dataset(self.what, (lambda: source.function().unbatch()) if source.batched else source.function)
         graph = _checked_graph(self.what, dataset)
         self.nesting, self.dataset = flattened(self.what, dataset, dense)
@@ -103,7 +104,7 @@ class _DatasetWork(SourceWork):
         self._total = count if (count := int(dataset.cardinality())) >= 0 else None
         with context.progress(f"Looking at the files of {self.what}", "files") as advance:
             try:
-                stamp = stamp_of(graph, context.cache_dir, advance)
+                stamp = stamp_of(graph, context.settings.cache_dir, advance)
             except import_tensorflow().errors.OpError as error:
                 raise PipelineError(f"cannot look at the files of {self.what}: {short_summary(error)}") from None
         self.keys = keys_of((b"from %d" % start, stamp) for start in _BOUNDS[:-1])

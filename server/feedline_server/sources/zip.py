@@ -18,8 +18,9 @@ from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
 from feedline_server.sources.compound import Compound
+from feedline_server.sources.context import Context
 from feedline_server.sources.listing import natural_order
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.reader import Reader, ReaderWrapper, SubsetReader
@@ -144,7 +145,7 @@ class _ZipPart:
         schema, count = self.reader.schema, len(self.reader)
         names = [name for name, field in schema.items() if field.kind == "data" and not field.shape]
         names = [name for name in names if schema[name].dtype.kind in "iuU" and not schema[name].classes]
-        names = [name for name in names if schema[name].is_text or name not in self._context.label_names]
+        names = [name for name in names if schema[name].is_text or name not in self._context.pipeline.label_names]
         samples = self.reader.slice(np.arange(0, count, max(1, count // _ROWS_GLANCED_AT)))
         self.reader.read(samples, names, retrying)
         columns = {name: column_as_text(samples.fields[name][samples.good()]) for name in names}

@@ -9,7 +9,7 @@ from pydantic import PlainValidator
 
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import build, describe
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.steps.builder import PipelineBuilder
 
 

@@ -18,7 +18,8 @@ from feedline_server.core.nesting import Array, Nesting, Tree, is_pair, names_in
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.core.selection import Names, as_list, match
 from feedline_server.kernels import Kernel
-from feedline_server.sources.base import Context, Source, open_source
+from feedline_server.sources.base import Source, open_source
+from feedline_server.sources.context import Context
 from feedline_server.sources.manifest import Manifest
 from feedline_server.sources.mix import root_of
 from feedline_server.sources.reader import Reader
@@ -170,7 +171,9 @@ class PipelineBuilder:
         plan = self.plan(wanted, shortest=True)
         blocks = scan(self.reader, plan.fields, self.context.progress, purpose)
         seeded = (replace(samples, keys=replace(samples.keys, seed=seed)) for samples in blocks)
-        with ThreadPoolExecutor(threads := self.context.threads if plan.decodes else 1, "feedline-scan") as pool:
+        with ThreadPoolExecutor(
+            threads := self.context.settings.threads if plan.decodes else 1, "feedline-scan"
+        ) as pool:
             while some := list(islice(seeded, threads)):
                 yield from pool.map(plan.process, some)
 
@@ -289,7 +292,11 @@ class PipelineBuilder:
         """
         for name, root in self.images.file_roots.items():
             if self.reader.schema[name].kind == "data":
-                folder = self.context.resolve(root) if root else root_of(name, self.owners(name)) or self.context.folder
+                folder = (
+                    self.context.resolve(root)
+                    if root
+                    else root_of(name, self.owners(name)) or self.context.shared.folder
+                )
                 self.reader = Manifest(self.reader, name, folder, self.context)
                 self.schema[name] = replace(self.reader.schema[name], kind=self.schema[name].kind)
         self.images.file_roots.clear()

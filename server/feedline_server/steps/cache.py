@@ -43,7 +43,7 @@ class Cache(Step, name="cache"):
             return
         if builder.records_for_cache is None:
             builder.decode()
-        reader = _CachedReader(builder.reader, _CacheWork(builder).shelf(builder.context))
+        reader = _CachedReader(builder.reader, _CacheWork(builder).open_cache(builder.context))
         if builder.records_for_cache is None:
             for name, field in builder.schema.items():  # Only the size of pictures may have been open.
                 found = reader.schema[name]

@@ -12,7 +12,7 @@ from feedline_server.core.definition import Count, Function, definition, describ
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import Array, Nesting, dtype_of
 from feedline_server.core.samples import Field, Schema, Slice
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.user_code.faults import UserErrorHandler
@@ -36,9 +36,9 @@ class Code:
     version: str | None = None
 
     def recipe(self, context: Context) -> dict[str, Any]:
-        if context.fills.keeps(self):
-            context.functions.watch_step(self.function, self.version, context.pipeline)
-        code = context.functions.recipe(self.function, self.version, context.pipeline)
+        if context.shared.caches.keeps(self):
+            context.shared.functions.watch_step(self.function, self.version, context.pipeline.name)
+        code = context.shared.functions.recipe(self.function, self.version, context.pipeline.name)
         options = {name: describe(value) for name, value in vars(self).items() if name not in ("function", "version")}
         return {"steps": [self.name, options], **code}
 

@@ -37,7 +37,7 @@ class Filter(CodeStep, name="filter"):
         if builder.from_trainer:
             return
         # Only the filter's own copy of the builder decodes here, so the steps around it still fuse.
-        fill = _FilterWork(builder.fork(), self).shelf(builder.context).fill
+        fill = _FilterWork(builder.fork(), self).open_cache(builder.context).fill
         if not fill.contents.whole:
             raise UnfilledError(fill)
         if not len(ids := np.flatnonzero(fill.contents.counts)):

@@ -50,7 +50,7 @@ def fit(
         if absent := [name for name in names if name not in theirs]:
             raise PipelineError(
                 f'{step}: the pipeline "{other}" has no such step for "{absent[0]}". Leave that out of `fields`; or, '
-                f"to fit on this pipeline's own samples, set `fit_from: {builder.context.pipeline}`"
+                f"to fit on this pipeline's own samples, set `fit_from: {builder.context.pipeline.name}`"
             )
         learned: Mapping[str, Any] = {name: theirs[name] for name in names}
         if fit_from is not None:
@@ -74,4 +74,4 @@ def _origin(builder: PipelineBuilder, step: str, fit_from: str | None) -> str | 
             if builder.others.training is not None and step in builder.others.fitted_in(builder.others.training)
             else None
         )
-    return None if fit_from == builder.context.pipeline else fit_from
+    return None if fit_from == builder.context.pipeline.name else fit_from

@@ -12,7 +12,7 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Column, Slice
 from feedline_server.kernels.loading import painter_for
 from feedline_server.kernels.operations import PIXEL_VERSION, Operations
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.stages.boxes import BoxMover

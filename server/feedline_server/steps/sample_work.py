@@ -22,7 +22,8 @@ from feedline_server.core.definition import describe
 from feedline_server.core.errors import unwritable
 from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value, without_pictures
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.sources.base import Context, open_source
+from feedline_server.sources.base import open_source
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.stages import StagePlan
@@ -57,8 +58,8 @@ class SampleWork(CachedWork):
         self.claimed_together = self.packed_together = 256 if plan.decodes else 4096
         self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if plan.decodes else 1024), 1)
 
-    def shelf(self, context: Context) -> CacheReader:
-        return context.shelf(
+    def open_cache(self, context: Context) -> CacheReader:
+        return context.open_cache(
             (digest_of_value([self.recipe, self._reader.fingerprint]),), partial(self._prepare, context)
         )
 
@@ -115,8 +116,10 @@ class StepWork(SampleWork):
             "field options": digest_of_value(describe(sorted(builder.options.items()))),
             "image kernel": "{} {}".format(*builder.kernel.pixel_version) if plan.decodes else "",
         }
-        super().__init__(builder.reader, plan, f"{what} of {builder.context.pipeline}", recipe, builder.context.threads)
-        self.ledger = builder.context.functions.ledger_of_steps(builder.context.pipeline)
+        super().__init__(
+            builder.reader, plan, f"{what} of {builder.context.pipeline.name}", recipe, builder.context.settings.threads
+        )
+        self.ledger = builder.context.shared.functions.ledger_of_steps(builder.context.pipeline.name)
 
     def _prepare(self, context: Context) -> SampleWork:
         super()._prepare(context)
@@ -147,7 +150,7 @@ def _remove_misread(
     """
     if not plan.decodes:
         return
-    folder = PackStore.of(context.cache_dir, recipe).folder
+    folder = PackStore.of(context.settings.cache_dir, recipe).folder
     try:
         names, is_listed = json.loads((folder / _UNCHECKED).read_bytes()), True
     except (OSError, ValueError):

@@ -27,7 +27,7 @@ _RUN_BYTES = 32 << 20
 def with_seek_indexes(builder: PipelineBuilder, plan: StagePlan) -> Reader:
     """Give the builder's reader, wrapped to supply indexes for the images that the plan decodes if those can help."""
     reader, first = builder.reader, next((s for s in plan.stages if isinstance(s, DecodeStage | CodeStage)), None)
-    possible = builder.context.jpeg_index and builder.kernel.index_version and not builder.from_trainer
+    possible = builder.context.settings.jpeg_index and builder.kernel.index_version and not builder.from_trainer
     if not possible or not isinstance(first, DecodeStage) or reader.unfilled or len(reader) > MOST_SAMPLES:
         return reader
     images = [
@@ -57,7 +57,7 @@ class SeekIndexedReader(ReaderWrapper):
         """
         values = (samples.fields[name][0] for samples in probes(self.inner, self._names, 8) for name in self._names)
         if self._shelf is None and any(value and value.startswith(b"\xff\xd8") for value in values):
-            self._shelf = self._work.shelf(replace(self._context, progress=progress))
+            self._shelf = self._work.open_cache(replace(self._context, progress=progress))
         return None if self._shelf is None else self._shelf.fill
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
@@ -74,7 +74,9 @@ class _IndexWork(SampleWork):
         reader, self._kernel, self._names = builder.reader, builder.kernel, names
         recipe = {"source": source_digest(builder), "format": f"{self._kernel.index_version} {sorted(names)}"}
         plan = StagePlan(frozenset(names), [], decodes=True)
-        super().__init__(reader, plan, f"the JPEG index of {builder.context.pipeline}", recipe, builder.context.threads)
+        super().__init__(
+            reader, plan, f"the JPEG index of {builder.context.pipeline.name}", recipe, builder.context.settings.threads
+        )
         self.claimed_together = self.packed_together = min(max(_RUN_BYTES // max(reader.sample_bytes, 1), 8), 256)
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:

@@ -13,7 +13,7 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
 from feedline_server.core.nesting import nested
 from feedline_server.core.samples import Column, Slice
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.steps.base import AnyStep, Step
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.cache import Cache

@@ -29,7 +29,7 @@ class Loaded:
     home: FunctionLocation | None = None
     """The Python file that defines the pipelines, if there is one."""
 
-    def home_of(self, function: object) -> FunctionLocation | None:
+    def locate_function(self, function: object) -> FunctionLocation | None:
         for name, pipeline in self.definitions.items():
             for number, part in enumerate(pipeline.source.parts()):
                 if self.home is not None and is_same(getattr(part, "function", None), function):

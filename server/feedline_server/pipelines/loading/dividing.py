@@ -12,10 +12,11 @@ import numpy as np
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few
 from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format
-from feedline_server.sources import AnySource, Context, Numpy, Reader, Source
+from feedline_server.sources import AnySource, Numpy, Reader, Source
 from feedline_server.sources.base import open_source
 from feedline_server.sources.class_folders import below_class, classes_under, refuse_masks
 from feedline_server.sources.classes import as_in_training
+from feedline_server.sources.context import Context
 from feedline_server.sources.listing import FileFilter, IgnoredFiles, as_text, holds, names_in, subfolders, walk
 from feedline_server.sources.numpy_files import array_names
 from feedline_server.sources.reader import SubsetReader

@@ -14,10 +14,11 @@ from feedline_server.kernels import read_header
 from feedline_server.pipelines.loading.dividing import divide
 from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format, format_of
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources import AnySource, Context, ImageFolder, Reader, Source, WebDataset
+from feedline_server.sources import AnySource, ImageFolder, Reader, Source, WebDataset
 from feedline_server.sources.base import open_source
 from feedline_server.sources.class_folders import merged_splits
 from feedline_server.sources.coco import looks_like_coco
+from feedline_server.sources.context import Context
 from feedline_server.sources.listing import subfolders
 from feedline_server.sources.media import AudioFolder, VideoFolder
 from feedline_server.sources.scanning import probes, scan, scan_as_text

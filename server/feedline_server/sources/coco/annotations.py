@@ -16,9 +16,9 @@ from feedline_server.cache.entries import obtain
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.host.progress import Advance
-from feedline_server.sources.base import Context
 from feedline_server.sources.coco import segments
 from feedline_server.sources.coco.segments import rotate
+from feedline_server.sources.context import Context
 from feedline_server.storage import Place
 from feedline_server.storage.paths import canonical, state_of
 
@@ -73,7 +73,7 @@ def indexed(path: Place, shown: str, parser: "AnnotationParser", context: Contex
 
     what = f"the index of {shown}"
     key = ["coco", PARSER_VERSION, (parser.masks, parser.crowds, parser.skip_empty), canonical(path)]
-    folder, stamp = context.cache_dir / "tables" / digest_of_value(key), digest_of_value(list(state_of(path)))
+    folder, stamp = context.settings.cache_dir / "tables" / digest_of_value(key), digest_of_value(list(state_of(path)))
     entry = obtain(folder, stamp, build, context.progress, what)
     if entry.built_because:
         context.note_built(what, entry.built_because)

@@ -11,8 +11,9 @@ from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Ids
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
 from feedline_server.sources.classes import given_classes
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.storage import Location, Place
 from feedline_server.storage.paths import is_file, is_folder

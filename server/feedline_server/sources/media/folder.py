@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from feedline_server.core.samples import Field, Ids, Slice
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
 from feedline_server.sources.cached_source import CachedSourceReader
 from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
+from feedline_server.sources.context import Context
 from feedline_server.sources.generated import open_generated
 from feedline_server.sources.listing import FileFilter, FolderScan, as_text
 from feedline_server.sources.reader import Reader, ReaderWrapper

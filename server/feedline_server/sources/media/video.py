@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from feedline_server.core.definition import Count, definition
 from feedline_server.core.errors import BadSampleError
 from feedline_server.core.samples import Field
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
+from feedline_server.sources.context import Context
 from feedline_server.sources.media.decoding import frames_in, open_stream
 from feedline_server.sources.media.folder import MediaFiles, is_video_file
 from feedline_server.sources.reader import Reader

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place, place_of

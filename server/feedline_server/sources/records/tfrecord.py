@@ -10,7 +10,7 @@ import pydantic
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.records.features import AnyFeature
 from feedline_server.sources.records.framing import Record, RecordReader, begins_with_header, find_header

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from feedline_server.core.errors import PipelineError, few
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.sources.listing import IgnoredFiles, as_text, is_litter, walk
 from feedline_server.sources.splits import refuse_merged_splits
 from feedline_server.sources.tabular.chunks import DataFile

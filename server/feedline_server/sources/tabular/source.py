@@ -18,7 +18,8 @@ from feedline_server.core.errors import PipelineError, elided, few
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.nesting import STR
 from feedline_server.core.samples import Field
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.tabular.chunks import NANOSECONDS, Chunks, DataFile, TableScan
 from feedline_server.sources.tabular.finding import find_files
@@ -130,7 +131,7 @@ class FileSource(Source):
 
         def entry_for(*more: object) -> CacheEntry:
             return obtain(
-                context.cache_dir / "tables" / digest_of_value([*key, *more]),
+                context.settings.cache_dir / "tables" / digest_of_value([*key, *more]),
                 digest_of_value([(file.size, file.modified) for file in files]),
                 partial(index_files, files, self.parse, settings, where, context.progress),
                 context.progress,
@@ -161,19 +162,21 @@ class FileSource(Source):
 
     def _agreed(self, index: _OpenIndex, context: Context) -> dict[str, _FieldType]:
         """Returns the fields that need another type to agree between training and held-out pipelines."""
-        training = next((pair[0] for pair in context.held_out if any(map(self._is_in, pair))), None)
+        training = next((pair[0] for pair in context.shared.held_out if any(map(self._is_in, pair))), None)
         if training is None:
             return {}
         own, is_training = self._typings(index), self._is_in(training)
         if is_training and not any(t.unit or (t.field.dtype == np.float32 and not t.typed) for t in own.values()):
             return {}
-        held_out = [other for source, other in context.held_out if source == training]
+        held_out = [other for source, other in context.shared.held_out if source == training]
         theirs = self._other_tables([training], context)
         others = [*theirs, *self._other_tables(held_out, context)]
         agreed = _types_to_change(own, [own] if is_training else theirs, others)
         # Labels that are text or whole numbers agree by their classes, for which a number may stand.
         by_class = {name for name, typing in agreed.items() if typing.field.is_text or typing.field.whole}
-        return {name: typing for name, typing in agreed.items() if name not in by_class & {*context.label_names}}
+        return {
+            name: typing for name, typing in agreed.items() if name not in by_class & {*context.pipeline.label_names}
+        }
 
     def _is_in(self, source: Source) -> bool:
         """Returns whether this source is part of `source`.

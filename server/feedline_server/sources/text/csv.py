@@ -5,7 +5,8 @@ from dataclasses import fields
 from typing import ClassVar
 
 from feedline_server.core.definition import definition
-from feedline_server.sources.base import Context, Source
+from feedline_server.sources.base import Source
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableScan
 from feedline_server.sources.tabular.settings import digest_of_options

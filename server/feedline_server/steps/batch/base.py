@@ -13,7 +13,7 @@ from feedline._protocol.schema import Structure, leaves
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.samples import Column, Field, Schema, Slice
 from feedline_server.host.devices.device import CPU, Device
-from feedline_server.sources.base import Context
+from feedline_server.sources.context import Context
 from feedline_server.steps.base import StepDefinition
 
 KEEP_ROWS = "Each result must keep the batch's rows as its first axis, since ids and valid line up with them"

@@ -45,7 +45,7 @@ class BatchMap(Code, BatchStep, name="batch_map"):
     runs_on_device: ClassVar[bool] = True
 
     def add_to(self, builder: BatchBuilder) -> None:
-        places = places_on(builder.context.device)
+        places = places_on(builder.context.settings.device)
         # The function's arguments and results go by their paths, such as `features.tokens`, and fields by their names.
         tree, specs = flatten((builder.features, builder.labels), lambda spec: spec)
         inputs = {path: spec.name for path, spec in specs.items()}
