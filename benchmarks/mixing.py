@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.pipelines.sampling.orders import ByWeight, InTurns
 from feedline_server.steps.batch.mixing import Blend, Patch, partners_of
 
@@ -32,7 +32,7 @@ def main() -> None:
         for name, way in ways.items():
             print(f"{name}, {dtype}: {milliseconds(partial(way.apply, images, partners), 5) / BATCH:.3f} ms an image")
 
-    ids, keys = np.arange(SAMPLES), Keys(0, 50, np.arange(BATCH) + SAMPLES // 2)
+    ids, keys = np.arange(SAMPLES), RandomKeys(0, 50, np.arange(BATCH) + SAMPLES // 2)
     sizes = np.bincount(ids * ids * CLASSES // SAMPLES**2)
     starts = np.cumsum(sizes) - sizes
     orders = {

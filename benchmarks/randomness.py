@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.sources.block_shuffle import BlockShuffle
 
 SAMPLES, CLASSES, BATCH, EPOCHS = 256_000, 200, 256, 3
@@ -14,10 +14,12 @@ _NEAR = 64
 _BLOCKS = ((8, 128), (32, 128), (32, 32), (256, 32), (32, 1))
 
 
-def measures(order: Callable[[Keys], NDArray[np.int64]]) -> tuple[float, float, float]:
+def measures(order: Callable[[RandomKeys], NDArray[np.int64]]) -> tuple[float, float, float]:
     """For data that is sorted by class, which is the worst case: the classes in a batch; the entropy of its labels, in
     bits; and how many of a sample's nearest neighbours in storage are in its batch."""
-    batches = np.concatenate([order(Keys(0, epoch, np.arange(SAMPLES))) for epoch in range(EPOCHS)]).reshape(-1, BATCH)
+    batches = np.concatenate([order(RandomKeys(0, epoch, np.arange(SAMPLES))) for epoch in range(EPOCHS)]).reshape(
+        -1, BATCH
+    )
     counts = np.array([np.bincount(batch * CLASSES // SAMPLES, minlength=CLASSES) for batch in batches])
     shares = counts / BATCH
     entropy = -(shares * np.log2(np.where(counts, shares, 1))).sum(axis=1)
@@ -29,7 +31,7 @@ def measures(order: Callable[[Keys], NDArray[np.int64]]) -> tuple[float, float, 
 
 
 def table() -> Iterator[str]:
-    orders: dict[str, Callable[[Keys], NDArray[np.int64]]] = {"`true`": lambda keys: keys.shuffled(SAMPLES)}
+    orders: dict[str, Callable[[RandomKeys], NDArray[np.int64]]] = {"`true`": lambda keys: keys.shuffled(SAMPLES)}
     for block, window in _BLOCKS:
         orders[f"`{{block: {block}, window: {window}}}`"] = partial(
             BlockShuffle(block, window).order, num_samples=SAMPLES

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Slice
 from feedline_server.host.progress import silent
 from feedline_server.sources.context import Context, OpeningSettings, SharedState
@@ -16,7 +16,7 @@ def open_source(source, tmp_path, progress=silent):
 
 def read(reader, ids, fields=None, watch=retrying):
     ids = np.asarray(ids, np.int64)
-    samples = Slice(ids, Keys(0, 0, ids))
+    samples = Slice(ids, RandomKeys(0, 0, ids))
     reader.read(samples, list(reader.schema) if fields is None else fields, watch)
     return samples
 

@@ -7,16 +7,16 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.pipelines.loading import load
 from tests.sources.records.shards import write_tar
 
 
 def test_the_values_that_saved_states_rely_on_never_change():
-    keys = Keys(7, 3, np.array([0, 1, 2, 9]))
+    keys = RandomKeys(7, 3, np.array([0, 1, 2, 9]))
     assert keys.block_shuffled(10, 3, 2).tolist() == [1, 4, 6, 7]
     assert keys.block_shuffled(1_281_167, 64, 32).tolist() == [187354, 666769, 187298, 1156310]
-    assert Keys(7, 3, np.array([0, 5 * 10**11, 10**12 - 1])).block_shuffled(10**12, 1000, 7).tolist() == [
+    assert RandomKeys(7, 3, np.array([0, 5 * 10**11, 10**12 - 1])).block_shuffled(10**12, 1000, 7).tolist() == [
         304097495571,
         121597651108,
         402466571070,
@@ -25,7 +25,7 @@ def test_the_values_that_saved_states_rely_on_never_change():
 
 @given(st.integers(1, 5000), st.integers(1, 70), st.integers(1, 40), st.integers(0, 2**64 - 1))
 def test_an_order_has_every_sample_once_and_a_window_has_whole_blocks(size, block, window, seed):
-    keys = Keys(seed, 0, np.arange(size))
+    keys = RandomKeys(seed, 0, np.arange(size))
     ids = keys.block_shuffled(size, block, window)
     assert np.array_equal(np.sort(ids), np.arange(size))
     some = np.array([size - 1, size // 2, 0])
@@ -37,7 +37,7 @@ def test_an_order_has_every_sample_once_and_a_window_has_whole_blocks(size, bloc
 
 
 def test_any_sample_is_as_likely_to_come_first_or_last():
-    ends = np.array([Keys(0, epoch, np.array([0, 9])).block_shuffled(10, 3, 1) for epoch in range(3000)])
+    ends = np.array([RandomKeys(0, epoch, np.array([0, 9])).block_shuffled(10, 3, 1) for epoch in range(3000)])
     for ids in ends.T:
         assert np.abs(np.bincount(ids) / 300 - 1).max() < 0.2
 
@@ -47,7 +47,7 @@ def test_a_stream_follows_the_order_and_a_state_from_another_is_refused(serve, f
     ways = {"blocks": {"block": 4, "window": 2}, "wider": {"block": 4, "window": 3}, "full": True}
     client = serve({name: replace(full, shuffle=way) for name, way in ways.items()})
     batch = next(client.stream("blocks", batch_size=20, seed=5))
-    assert batch.ids.tolist() == Keys(5, 0, np.arange(20)).block_shuffled(40, 4, 2).tolist()
+    assert batch.ids.tolist() == RandomKeys(5, 0, np.arange(20)).block_shuffled(40, 4, 2).tolist()
     assert client.peek("blocks").ids.tolist() == list(range(8))
     for name in ("wider", "full"):
         with pytest.raises(feedline.StateMismatchError, match="shuffle blocks have changed"):

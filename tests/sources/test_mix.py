@@ -5,7 +5,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.pipelines.loading import load
 from tests.folders import numbered, numbers_in, save, write_examples
 from tests.sources.reading import open_source, read
@@ -163,7 +163,7 @@ def test_a_mix_without_weights_is_shuffled_in_blocks(serve, tmp_path):
     shard = write_tar(tmp_path / "a.tar", {f"{n:02}.cls": b"%d" % n for n in range(20)})
     mix = fs.Mix([fs.WebDataset(shard), fs.Rows([{"label": n} for n in range(20, 32)])], keep="label")
     (batch,) = serve(fs.Pipeline(mix, features="label", shuffle=fs.BlockShuffle(4, 2))).stream(batch_size=32)
-    assert batch.labels.tolist() == Keys(0, 0, np.arange(32)).block_shuffled(32, 4, 2).tolist()
+    assert batch.labels.tolist() == RandomKeys(0, 0, np.arange(32)).block_shuffled(32, 4, 2).tolist()
 
 
 def test_a_cache_is_not_kept_when_labels_move(serve):

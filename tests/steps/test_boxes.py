@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Slice
 from feedline_server.steps.stages.boxes import BoxField, BoxMover
 from feedline_server.steps.stages.geometry import Geometry
@@ -104,7 +104,7 @@ class OneBox:
 @examples(150)
 @given(st.lists(steps, max_size=5), st.integers(0, 30), st.integers(0, 20))
 def test_folded_steps_move_a_box_as_the_steps_one_by_one(chain, left, top):
-    box, keys = [left, top, left + 14, top + 11], Keys(0, 0, np.array([0]))
+    box, keys = [left, top, left + 14, top + 11], RandomKeys(0, 0, np.array([0]))
     geometry, expected = Geometry(sizes := np.array([[31, 44]])), OneBox((31, 44), box)
     for number, step in enumerate(chain):
         for target in (geometry, expected):
@@ -118,7 +118,7 @@ def test_folded_steps_move_a_box_as_the_steps_one_by_one(chain, left, top):
 
 
 def test_a_turned_box_is_the_one_round_its_corners():
-    keys = Keys(0, 0, np.arange(2))
+    keys = RandomKeys(0, 0, np.arange(2))
     fields = {
         "boxes": np.array([[[0, 0, 2, 2], [4, 0, 8, 4]]] * 2, np.float32),
         "names": np.array([["a", "b"]] * 2, object),

@@ -11,7 +11,7 @@ from PIL import Image
 
 import feedline
 import feedline_server as fs
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import ENCODED_IMAGE, Slice
 from feedline_server.kernels import WINDOW, load_kernel
 from feedline_server.steps.stages import pictures
@@ -59,7 +59,7 @@ class InPillow:
 
 @given(st.lists(steps, max_size=5))
 def test_folded_steps_equal_the_steps_one_by_one(tmp_path, chain):
-    pixels, keys = noise(31, 44), Keys(0, 0, np.array([0]))
+    pixels, keys = noise(31, 44), RandomKeys(0, 0, np.array([0]))
     keyed = [(step, str(number)) for number, step in enumerate(chain)]
     samples = Slice(keys.positions, keys, {"image": np.array([save(tmp_path / "a.png", pixels).read_bytes()], object)})
     DecodeStage([pictures.ImageDecoder("image", ENCODED_IMAGE, load_kernel())], keyed, uniform=True)(samples)
@@ -72,7 +72,7 @@ def test_folded_steps_equal_the_steps_one_by_one(tmp_path, chain):
 
 
 def windows(step, height, width, count=20_000):
-    geometry, keys = Geometry(np.tile([height, width], (count, 1))), Keys(0, 0, np.arange(count))
+    geometry, keys = Geometry(np.tile([height, width], (count, 1))), RandomKeys(0, 0, np.arange(count))
     step.apply(geometry, lambda draws: keys.uniform("test", draws))
     return geometry.passes()[:, 0, WINDOW]
 

@@ -8,7 +8,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.kernels import WINDOW
 from feedline_server.steps.stages.geometry import Geometry
 from tests.kernels.pictures import difference, photo
@@ -67,7 +67,7 @@ with open(sys.argv[1], "wb") as file:
 
 def window_of(step):
     """The one that the first sample of the first epoch gets."""
-    geometry, keys = Geometry(np.array([[HEIGHT, WIDTH]])), Keys(0, 0, np.array([0]))
+    geometry, keys = Geometry(np.array([[HEIGHT, WIDTH]])), RandomKeys(0, 0, np.array([0]))
     step.apply(geometry, lambda count: keys.uniform(f"{step.name} 0", count))
     return dict(zip(("top", "left", "height", "width"), geometry.passes()[0, 0, WINDOW].tolist(), strict=True))
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import feedline_server as fs
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.kernels.operations import MATRIX, Kind
 from feedline_server.steps.stages.pixels import forward_matrices
 from tests.kernels.pictures import photo
@@ -103,7 +103,7 @@ def assert_equal_but_for_ties(step, image, draws, theirs):
 
 
 def drawn(name):
-    keys, sizes = Keys(0, 0, np.arange(DRAWS)), np.tile(IMAGE.shape[:2], (DRAWS, 1))
+    keys, sizes = RandomKeys(0, 0, np.arange(DRAWS)), np.tile(IMAGE.shape[:2], (DRAWS, 1))
     return getattr(fs, name)(**RANDOM.get(name, {})).operations(sizes, partial(keys.uniform, name))
 
 

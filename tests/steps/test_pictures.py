@@ -8,7 +8,7 @@ from PIL import Image
 
 import feedline
 import feedline_server as fs
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.kernels import read_header
 from feedline_server.kernels.masks import decode_mask, render_mask
 from feedline_server.steps.stages.geometry import Geometry
@@ -43,7 +43,7 @@ class InPillowByNearest(InPillow):
 
 @given(st.lists(steps, max_size=5))
 def test_a_mask_moves_as_by_pillows_nearest(chain):
-    mask, keys = noise(31, 44)[..., 0], Keys(0, 0, np.array([0]))
+    mask, keys = noise(31, 44)[..., 0], RandomKeys(0, 0, np.array([0]))
     geometry, expected = Geometry(np.array([mask.shape])), InPillowByNearest(Image.fromarray(mask))
     for number, step in enumerate(chain):
         if not isinstance(step, fs.RandomFlip) or number == len(chain) - 1:  # Ties fall the other way in a mirror.

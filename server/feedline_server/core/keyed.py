@@ -21,15 +21,15 @@ _UNSORTED_ROUNDS = 8  # Where each row has a permutation of its own, small range
 
 
 @dataclass(frozen=True)
-class Keys:
+class RandomKeys:
     """The random keys of some rows: one seed and epoch, and a position for each row."""
 
     seed: int
     epoch: int
     positions: _Positions
 
-    def __getitem__(self, rows: slice | _Positions) -> "Keys":
-        return Keys(self.seed, self.epoch, self.positions[rows])
+    def __getitem__(self, rows: slice | _Positions) -> "RandomKeys":
+        return RandomKeys(self.seed, self.epoch, self.positions[rows])
 
     def uniform(self, purpose: str, count: int) -> NDArray[np.float64]:
         """Returns `count` draws from [0, 1) for each row. Draws for different purposes are independent."""
@@ -73,7 +73,7 @@ class Keys:
         its `sizes` places, in a new order each time, before it repeats one. The turns run on across epochs, which have
         `num_samples` positions each.
         """
-        run = Keys(self.seed, 0, self.positions + self.epoch % (2**62 // num_samples) * num_samples)
+        run = RandomKeys(self.seed, 0, self.positions + self.epoch % (2**62 // num_samples) * num_samples)
         groups, turns = _interleave(run._key("turns"), shares, run.positions)
         passes, places = np.divmod(turns, sizes[groups])
         return groups, _permute_each(_hash(_hash(run._key("passes"), groups), passes), sizes[groups], places)
@@ -85,7 +85,7 @@ class Keys:
         one epoch to the next the points move by the golden ratio, which leaves no short stretch out for long.
         """
         length = int(ends[-1])
-        phase = (int(Keys(self.seed, 0, self.positions)._key("phase")) + self.epoch * int(_GOLDEN)) % 2**64
+        phase = (int(RandomKeys(self.seed, 0, self.positions)._key("phase")) + self.epoch * int(_GOLDEN)) % 2**64
         points, (step, rest) = self.shuffled(num_samples), divmod(length, num_samples)
         # This is (point * length + offset) // num_samples, within 64 bits.
         return ends.searchsorted(points * step + (points * rest + (phase * length >> 64)) // num_samples, "right")

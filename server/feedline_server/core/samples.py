@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from feedline import FieldSpec
 from feedline_server.core.errors import BadSampleError, Reason
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 
 Ids: TypeAlias = NDArray[np.int64]
 Column: TypeAlias = NDArray[Any]  # A column holds one field of several samples. Text is held in object arrays.
@@ -88,7 +88,7 @@ class Slice:
     """A few samples that are read and processed together. Only one thread works on a slice at a time."""
 
     ids: Ids
-    keys: Keys
+    keys: RandomKeys
     fields: dict[str, Column] = field(default_factory=dict)
     lengths: dict[str, NDArray[np.int64]] = field(default_factory=dict)
     """The true lengths of the fields whose length varies. Their columns are padded with zeros or empty text."""

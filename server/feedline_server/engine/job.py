@@ -19,7 +19,7 @@ from feedline._protocol.schema import leaves
 from feedline._protocol.wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.core.errors import BadSampleError
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.engine.assembly import Assembly
 from feedline_server.engine.metrics import PipelineMetrics
@@ -69,7 +69,7 @@ class Job:
     """
 
     _assembly: Assembly | None = None
-    _keys: Keys
+    _keys: RandomKeys
 
     def __init__(
         self, scheduler: Scheduler, stream: StreamSpec, start: Cursor, steps: int, metrics: PipelineMetrics
@@ -143,7 +143,7 @@ class Job:
         positions = np.arange(self._rows) % layout.batch_size + layout.num_samples + layout.rank * layout.batch_size
         positions[: len(dealt)] = dealt
         offset = stream.items.first_position if stream.items else 0
-        self._keys = Keys(stream.seed, self._start.epoch, positions + offset)
+        self._keys = RandomKeys(stream.seed, self._start.epoch, positions + offset)
         return self._pipeline.shuffled(self._keys[: len(dealt)], layout.num_samples) if stream.shuffle else dealt
 
     async def _make_rows(self, assembly: Assembly, rows: Ids, ids: Ids, sharing_key: SharingKey | None) -> _BadRows:
@@ -279,7 +279,7 @@ class Job:
             if stream.items or stream.reads_along:
                 payload.structure = info.features, info.labels
 
-    async def _run_batch_steps(self, route: BatchPlan, payload: Payload, keys: Keys) -> None:
+    async def _run_batch_steps(self, route: BatchPlan, payload: Payload, keys: RandomKeys) -> None:
         """Each batch waits for its own turn, so that many small ones neither hold a thread nor hide their progress."""
         pipeline, trace = self._pipeline, self._scheduler.trace(self._start)
         fields = {spec.name: array for spec, array in zip(pipeline.outputs, payload.arrays, strict=True)}

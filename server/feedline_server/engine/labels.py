@@ -8,7 +8,7 @@ import numpy as np
 from feedline import InvalidRequestError
 from feedline._protocol.schema import leaves
 from feedline._protocol.wire import MAX_BATCH_BYTES, Payload
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.pipelines.compiled import CompiledPipeline
@@ -38,7 +38,7 @@ async def read_labels(
     structure = ((), pipeline.sample_info.labels) if pipeline.batch_route else None
 
     async def block(ids: Ids, seed: int) -> Payload:
-        samples = Slice(ids, Keys(seed, 0, ids), locate=reader.keys)
+        samples = Slice(ids, RandomKeys(seed, 0, ids), locate=reader.keys)
         await scheduler.run(labels_only, samples, trainer, scheduler.trace())
         arrays = [samples.fields[spec.name] for spec in specs]
         if any(array.dtype == object and not spec.is_text for array, spec in zip(arrays, specs, strict=True)):

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from feedline import FieldSpec, PipelineInfo
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Column, Ids, Schema
 from feedline_server.kernels import Kernel
 from feedline_server.pipelines.pipeline import Pipeline
@@ -93,7 +93,7 @@ class CompiledPipeline:
             return self.kernel.empty(shape)
         return np.empty(shape, object if spec.is_text else spec.dtype)
 
-    def shuffled(self, keys: Keys, num_samples: int) -> Ids:
+    def shuffled(self, keys: RandomKeys, num_samples: int) -> Ids:
         """Give the samples at some positions of a shuffled epoch."""
         if self.weighted is not None:
             return self.weighted.ids(keys, num_samples)

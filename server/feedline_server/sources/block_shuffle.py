@@ -11,7 +11,7 @@ import pydantic
 
 from feedline._display.terminal import size_text
 from feedline_server.core.definition import Count, build, definition
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources import Reader
 from feedline_server.sources.context import Context
@@ -37,7 +37,7 @@ class BlockShuffle:
     block: Annotated[Count, pydantic.Field(ge=1, le=1 << 20)]
     window: Annotated[Count, pydantic.Field(ge=1, le=1 << 20)] = 32
 
-    def order(self, keys: Keys, num_samples: int) -> Ids:
+    def order(self, keys: RandomKeys, num_samples: int) -> Ids:
         return keys.block_shuffled(num_samples, self.block, self.window)
 
     def of(self, reader: Reader, context: Context) -> Reader:

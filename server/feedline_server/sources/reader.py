@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from feedline_server.cache.fill import CacheFill, UnfilledError
 from feedline_server.core.fingerprint import digest, digest_of_value
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.nesting import Tree
 from feedline_server.core.samples import Ids, Schema, Slice
 from feedline_server.storage import Piece, Place
@@ -87,7 +87,7 @@ class Reader(ABC):
 
     def slice(self, ids: Ids) -> Slice:
         """Returns an empty slice, for reading outside any epoch."""
-        return Slice(ids, Keys(0, 0, ids), locate=self.keys)
+        return Slice(ids, RandomKeys(0, 0, ids), locate=self.keys)
 
 
 class ReaderWrapper(Reader):

@@ -14,7 +14,7 @@ from feedline._display.terminal import counted
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import Count, build, definition
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Column
 from feedline_server.host.progress import Progress
 from feedline_server.sources.reader import Reader, SubsetReader
@@ -121,7 +121,7 @@ class Limit:
         if self.count >= len(reader):
             return reader
         # No stream has epoch -1. With epoch 0 these would be the first samples of an unlimited run.
-        return SubsetReader(reader, np.sort(Keys(self.seed, -1, np.arange(self.count)).shuffled(len(reader))))
+        return SubsetReader(reader, np.sort(RandomKeys(self.seed, -1, np.arange(self.count)).shuffled(len(reader))))
 
 
 def _limit(value: object) -> Limit:

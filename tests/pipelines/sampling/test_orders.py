@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.pipelines.sampling.orders import ByWeight, InTurns
 
 SEEDS = st.integers(0, 2**64 - 1)
@@ -23,11 +23,11 @@ def by_weight(weights, groups=None):
 
 
 def epochs(order, size, count, seed=0):
-    return np.array([order.ids(Keys(seed, epoch, np.arange(size)), size) for epoch in range(count)])
+    return np.array([order.ids(RandomKeys(seed, epoch, np.arange(size)), size) for epoch in range(count)])
 
 
 def test_the_values_that_saved_states_rely_on_never_change():
-    keys = Keys(7, 3, np.array([0, 1, 2, 9]))
+    keys = RandomKeys(7, 3, np.array([0, 1, 2, 9]))
     assert in_turns([1, 1, 1], [1, 3, 6]).ids(keys, 10).tolist() == [8, 3, 0, 1]
     assert in_turns([7, 2, 1], [10**6, 300, 5]).ids(keys, 1_000_305).tolist() == [979509, 1000105, 639625, 1000141]
     assert in_turns([1, 2], [10**12, 10**9]).ids(keys, 10**12 + 10**9).tolist() == [
@@ -63,17 +63,17 @@ def test_groups_have_their_shares_all_along_and_repeat_no_sample_early(groups, s
 )
 @pytest.mark.parametrize("epoch", [0, 10**9, 2**64 - 1])
 def test_a_position_needs_none_of_those_before_it(order, epoch):
-    keys, some = Keys(1, epoch, np.arange(1000)), np.array([999, 3, 500])
+    keys, some = RandomKeys(1, epoch, np.arange(1000)), np.array([999, 3, 500])
     ids = order.ids(keys, 1000)
     assert np.array_equal(order.ids(keys[some], 1000), ids[some])
     assert not len(order.ids(keys[:0], 1000))
-    for other in (Keys(2, epoch, keys.positions), Keys(1, epoch ^ 1, keys.positions)):
+    for other in (RandomKeys(2, epoch, keys.positions), RandomKeys(1, epoch ^ 1, keys.positions)):
         assert (order.ids(other, 1000) == ids).mean() < 0.05
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_even_a_few_classes_or_samples_come_in_all_orders_alike(size):
-    keys = Keys(0, 0, np.arange(size * 24_000))
+    keys = RandomKeys(0, 0, np.arange(size * 24_000))
     for order in (in_turns([1] * size, [1] * size), in_turns([1], [size])):
         counts = np.array(list(Counter(map(tuple, order.ids(keys, 10**6).reshape(-1, size).tolist())).values()))
         assert len(counts) == np.prod(range(1, size + 1))
@@ -81,7 +81,7 @@ def test_even_a_few_classes_or_samples_come_in_all_orders_alike(size):
 
 
 def test_unequal_shares_follow_no_pattern_that_a_rank_could_fall_into():
-    rare = in_turns([3, 1], [1, 1]).ids(Keys(0, 0, np.arange(16_000)), 16_000).reshape(-1, 8)
+    rare = in_turns([3, 1], [1, 1]).ids(RandomKeys(0, 0, np.arange(16_000)), 16_000).reshape(-1, 8)
     assert rare.mean() == 0.25
     assert np.abs(rare.mean(axis=0) - 0.25).max() < 0.04
 
@@ -105,7 +105,10 @@ def test_light_samples_are_not_left_out_for_long_nor_by_their_place():
 
 @pytest.mark.parametrize("alpha", [0.05, 0.2, 1.0, 8.0])
 def test_beta_draws_have_numpys_distribution(alpha):
-    mine, theirs = Keys(0, 0, np.arange(40_000)).beta("a", alpha), np.random.default_rng(0).beta(alpha, alpha, 40_000)
+    mine, theirs = (
+        RandomKeys(0, 0, np.arange(40_000)).beta("a", alpha),
+        np.random.default_rng(0).beta(alpha, alpha, 40_000),
+    )
     cuts = [1e-6, 0.001, *np.linspace(0.02, 0.98, 25), 0.999]
     assert np.abs(np.sort(mine).searchsorted(cuts) - np.sort(theirs).searchsorted(cuts)).max() < 0.015 * 40_000
     assert 0 <= mine.min() <= mine.max() <= 1

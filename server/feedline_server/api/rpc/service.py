@@ -31,7 +31,7 @@ from feedline_server.api.rpc.progress import ProgressPacer
 from feedline_server.api.rpc.statuses import with_statuses
 from feedline_server.api.tokens import OutOfScopeError
 from feedline_server.core.errors import StorageError
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids
 from feedline_server.engine.job import LoadedItems, StreamSpec
 from feedline_server.engine.labels import read_labels
@@ -299,7 +299,7 @@ def _first_ids(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Id
     positions = np.arange(share.start, share.stop)
     if not _shuffles(request, pipeline) or not share:
         return positions
-    return pipeline.shuffled(Keys(request.seed, request.epoch, positions), layout.num_samples)
+    return pipeline.shuffled(RandomKeys(request.seed, request.epoch, positions), layout.num_samples)
 
 
 def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layout:

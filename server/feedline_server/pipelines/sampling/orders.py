@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline_server.core.fingerprint import digest
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids
 
 Weights: TypeAlias = NDArray[np.float64]
@@ -21,7 +21,7 @@ class WeightedOrder(ABC):
     """How many samples the order ever chooses."""
 
     @abstractmethod
-    def ids(self, keys: Keys, num_samples: int) -> Ids:
+    def ids(self, keys: RandomKeys, num_samples: int) -> Ids:
         """Give the samples at some positions of an epoch."""
 
     @abstractmethod
@@ -39,7 +39,7 @@ class InTurns(WeightedOrder):
         self.candidates = int(self._ends[-1])
         self.fingerprint = digest(self._shares, starts, sizes, b"" if members is None else members)
 
-    def ids(self, keys: Keys, num_samples: int) -> Ids:
+    def ids(self, keys: RandomKeys, num_samples: int) -> Ids:
         return self._member(*keys.in_turns(num_samples, self._shares, self._sizes))
 
     def candidate(self, numbers: Ids) -> Ids:
@@ -58,7 +58,7 @@ class ByWeight(WeightedOrder):
         """`weights` and `groups` have one value for each of the `members`, which are samples' ids."""
         # Neighbours on the line are rounded in opposite directions. Left as they are stored, an epoch could have all
         # the even rows and none of the odd ones.
-        scattered = Keys(0, -1, np.arange(len(members))).shuffled(len(members))
+        scattered = RandomKeys(0, -1, np.arange(len(members))).shuffled(len(members))
         line = scattered[np.argsort(groups[scattered], kind="stable")]
         longest = 2.0 ** (62 - len(members).bit_length())
         lengths = np.rint(weights[line] / weights.max() * longest).astype(np.int64).clip(1)
@@ -66,7 +66,7 @@ class ByWeight(WeightedOrder):
         self.candidates = len(members)
         self.fingerprint = digest(self._members, self._ends)
 
-    def ids(self, keys: Keys, num_samples: int) -> Ids:
+    def ids(self, keys: RandomKeys, num_samples: int) -> Ids:
         return self._members[keys.resampled(num_samples, self._ends)]
 
     def candidate(self, numbers: Ids) -> Ids:

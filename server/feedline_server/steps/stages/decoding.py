@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from feedline import BadDataError
 from feedline_server.core.columns import value_at
 from feedline_server.core.errors import BadSampleError
-from feedline_server.core.keyed import Keys
+from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Column, Slice
 from feedline_server.kernels import FLIP, KEPT, MAX_PIXELS, RESIZED, EncodedImage, reductions
 from feedline_server.steps.stages.boxes import BoxMover
@@ -59,7 +59,7 @@ class DecodeStage:
         self._transforms, self._uniform, self._boxes, self._border = transforms, uniform, boxes or BoxMover(), border
         for picture in pictures:
             if picture.stored_size or any(transform.evens_sizes() for transform, _ in transforms):
-                any_size, any_key = np.array([picture.stored_size or (1, 1)]), Keys(0, 0, np.zeros(1, np.int64))
+                any_size, any_key = np.array([picture.stored_size or (1, 1)]), RandomKeys(0, 0, np.zeros(1, np.int64))
                 picture.size = _final_sizes(self._plan(any_size.clip(1), any_key))[0]
 
     def needs(self, wanted: set[str]) -> set[str]:
@@ -182,7 +182,7 @@ class DecodeStage:
         which = f'"{picture.name}": ' if len(self.pictures) > 1 else ""
         samples.mark_bad(row, error.reason, which + error.cause)
 
-    def _plan(self, sizes: NDArray[np.int64], keys: Keys) -> NDArray[np.int64]:
+    def _plan(self, sizes: NDArray[np.int64], keys: RandomKeys) -> NDArray[np.int64]:
         geometry = Geometry(sizes)
         for transform, purpose in self._transforms:
             transform.apply(geometry, partial(keys.uniform, purpose))
