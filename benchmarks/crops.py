@@ -10,7 +10,7 @@ from benchmarks import photos
 from benchmarks.recipe import SIDE, Crops
 from feedline_server import RandomResizedCrop
 from feedline_server.host.machine import usable_cores
-from feedline_server.kernels import WINDOW
+from feedline_server.kernels.interface import WINDOW
 from feedline_server.steps.stages.geometry import Geometry
 
 _RATE_LIMIT = 3000  # Images a second for each core, which no peer comes near.

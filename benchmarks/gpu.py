@@ -30,9 +30,10 @@ from feedline_server.host.devices.choosing import choose_gpus
 from feedline_server.host.devices.device import CPU
 from feedline_server.host.machine import usable_cores
 from feedline_server.host.progress import silent
-from feedline_server.kernels import Kernel, Pixels, load_kernel
 from feedline_server.kernels.cuda.kernel import CudaKernel, LoopStream
 from feedline_server.kernels.cuda.opening import open_cuda_kernel
+from feedline_server.kernels.interface import Kernel, Pixels
+from feedline_server.kernels.loading import load_kernel
 from feedline_server.sources.context import Context, OpeningSettings, SharedState
 from feedline_server.sources.image_files import read_image_files
 from feedline_server.storage.watch import retrying

@@ -12,7 +12,9 @@ import numpy as np
 from benchmarks import photos
 from feedline_server import RandomFlip, RandomResizedCrop
 from feedline_server.core.errors import BadSampleError
-from feedline_server.kernels import RAW, EncodedImage, Kernel, Passes, _native, load_kernel
+from feedline_server.kernels import _native
+from feedline_server.kernels.interface import RAW, EncodedImage, Kernel, Passes
+from feedline_server.kernels.loading import load_kernel
 from feedline_server.steps.stages.geometry import Geometry
 
 SIDE = 224

@@ -4,7 +4,7 @@ import importlib.util
 import pytest
 
 from feedline_server.host.devices.choosing import choose_gpus
-from feedline_server.kernels import load_kernel
+from feedline_server.kernels.loading import load_kernel
 from tests.requirements import require
 
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.kernels import FLIP, INTERPOLATION, INTERPOLATIONS, KEPT, RESIZED, WINDOW, read_header
+from feedline_server.kernels.header import read_header
+from feedline_server.kernels.interface import FLIP, INTERPOLATION, INTERPOLATIONS, KEPT, RESIZED, WINDOW
 
 END = b"\xff\xd9"
 

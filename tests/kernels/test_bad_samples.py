@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.kernels import looks_like_image, read_header
+from feedline_server.kernels.formats import looks_like_image
+from feedline_server.kernels.header import read_header
 from tests.kernels.pictures import END, encode, jpeg, one_pass, photo, png, refusal, render, with_claimed_size
 
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000"]

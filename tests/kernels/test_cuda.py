@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from feedline_server.core.errors import BadSampleError, DeviceError
-from feedline_server.kernels import INTERPOLATIONS, read_header, reductions
 from feedline_server.kernels.cuda.kernel import CudaKernel, LoopStream
 from feedline_server.kernels.cuda.self_test import demand_equal_bytes
+from feedline_server.kernels.header import read_header
+from feedline_server.kernels.interface import INTERPOLATIONS, reductions
 from tests.kernels.pictures import (
     SAMPLINGS,
     baseline_options,

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import feedline_server as fs
-from feedline_server.kernels import read_header
+from feedline_server.kernels.header import read_header
 from tests.kernels.pictures import refusal, render
 from tests.sources.media.recordings import ffmpeg
 

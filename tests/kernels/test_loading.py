@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.kernels import load_kernel
+from feedline_server.kernels.loading import load_kernel
 from tests.requirements import ROOT, program
 
 
@@ -17,7 +17,7 @@ def python(code, *options, **arguments):
 
 
 def test_the_native_kernel_is_the_default_and_needs_no_tensorflow(extension):
-    code = "import sys, feedline_server.kernels as k; print(k.load_kernel().name, 'tensorflow' in sys.modules)"
+    code = "import sys, feedline_server.kernels.loading as k; print(k.load_kernel().name, 'tensorflow' in sys.modules)"
     assert python(code) == "native False\n"
 
 
@@ -42,7 +42,7 @@ LOAD_FROM_WHEEL = """
 import sys
 sys.path[:0] = {path!r}
 from feedline_server.core.errors import PipelineError
-from feedline_server.kernels import load_kernel
+from feedline_server.kernels.loading import load_kernel
 try:
     print(load_kernel("native").name)
 except PipelineError as error:

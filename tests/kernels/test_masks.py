@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.kernels import read_header
+from feedline_server.kernels.header import read_header
 from feedline_server.kernels.masks import decode_mask
 from tests.kernels.pictures import encode, png, png_chunk
 from tests.kernels.test_pixels import tiff as packed_tiff

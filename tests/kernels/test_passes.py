@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline_server.kernels import read_header
+from feedline_server.kernels.header import read_header
 from tests.kernels.pictures import (
     END,
     canvas,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from feedline_server.kernels import read_header
+from feedline_server.kernels.header import read_header
 from tests.kernels.pictures import (
     difference,
     encode,

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from feedline_server.kernels import read_header, reductions
+from feedline_server.kernels.header import read_header
+from feedline_server.kernels.interface import reductions
 from tests.kernels.pictures import (
     END,
     difference,

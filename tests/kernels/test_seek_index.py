@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.kernels import RAW, EncodedImage, read_header
 from feedline_server.kernels.exif import set_upright
+from feedline_server.kernels.header import read_header
+from feedline_server.kernels.interface import RAW, EncodedImage
 from tests.kernels.pictures import (
     END,
     SAMPLINGS,

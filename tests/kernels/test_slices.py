@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.kernels import RAW, EncodedImage, read_header
+from feedline_server.kernels.header import read_header
+from feedline_server.kernels.interface import RAW, EncodedImage
 from tests.kernels.pictures import canvas, encode, exif, jpeg, one_pass, photo, render, with_claimed_size
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.kernels import read_header
+from feedline_server.kernels.header import read_header
 from tests.kernels.pictures import photo, refusal, render
 
 LAYOUTS = [

@@ -13,7 +13,8 @@ import feedline
 import feedline_server as fs
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import ENCODED_IMAGE, Slice
-from feedline_server.kernels import WINDOW, load_kernel
+from feedline_server.kernels.interface import WINDOW
+from feedline_server.kernels.loading import load_kernel
 from feedline_server.steps.stages import pictures
 from feedline_server.steps.stages.decoding import DecodeStage
 from feedline_server.steps.stages.geometry import Geometry

@@ -9,7 +9,7 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.core.keyed import RandomKeys
-from feedline_server.kernels import WINDOW
+from feedline_server.kernels.interface import WINDOW
 from feedline_server.steps.stages.geometry import Geometry
 from tests.kernels.pictures import difference, photo
 from tests.processes import run_python

@@ -9,7 +9,7 @@ from PIL import Image
 import feedline
 import feedline_server as fs
 from feedline_server.core.keyed import RandomKeys
-from feedline_server.kernels import read_header
+from feedline_server.kernels.header import read_header
 from feedline_server.kernels.masks import decode_mask, render_mask
 from feedline_server.steps.stages.geometry import Geometry
 from tests.folders import noise, numbered, numbers_in, save

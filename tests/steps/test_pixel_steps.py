@@ -8,8 +8,7 @@ import pytest
 from PIL import Image
 
 import feedline_server as fs
-from feedline_server.kernels import load_kernel
-from feedline_server.kernels.loading import painter_for
+from feedline_server.kernels.loading import load_kernel, painter_for
 from feedline_server.steps import image_steps
 from tests.folders import noise, save
 from tests.kernels.pictures import photo

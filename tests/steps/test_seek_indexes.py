@@ -11,7 +11,7 @@ from PIL import Image
 import feedline_server as fs
 from feedline._cli import main
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.kernels import load_kernel
+from feedline_server.kernels.loading import load_kernel
 from tests.folders import noise, save, write_examples
 from tests.processes import eventually, metric
 from tests.requirements import require, shared_data

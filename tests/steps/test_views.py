@@ -7,7 +7,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.kernels import load_kernel
+from feedline_server.kernels.loading import load_kernel
 from tests.folders import file_of, label_of, numbered, numbers_in, save
 from tests.steps.test_boxes import DECLARED, check_against_pixels, scenes
 

@@ -177,14 +177,14 @@ class CacheFill:
             self.reasons = self._explain(int(np.isin(missing, np.concatenate(names)).sum()), len(missing), damaged)
 
     def _check_dependencies(self, pack: Pack) -> None:
-        ledger = self.work.ledger
+        log = self.work.dependencies
         if (record := pack.dependencies) is None:
-            if not ledger.is_complete:
+            if not log.is_complete:
                 raise _OutdatedError("an earlier release made it, which kept no record of what the code reads")
             if self._first_record is None:
-                self._first_record = self.store.first_record(ledger.fixed)
+                self._first_record = self.store.first_record(log.fixed)
             record = self._first_record
-        if changed := ledger.changes(record):
+        if changed := log.changes(record):
             raise _OutdatedError(f"its {elided(changed, 3)} changed")
 
     def _explain(self, changed: int, missing: int, damaged: int) -> list[str]:

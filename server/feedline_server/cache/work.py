@@ -74,7 +74,7 @@ class CachedWork(ABC):
     """Digests of everything but the inputs that decides the samples, each under a name that users understand."""
     keys: NDArray[Any]
     """A `KEY` for each input."""
-    ledger = DependencyLog()
+    dependencies = DependencyLog()
     """Records what else the code depends on, such as side files, in each pack."""
     unit: str = "inputs"
     lanes: int = 1

@@ -11,7 +11,7 @@ from feedline_server.core.definition import describe
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.selection import single_name
-from feedline_server.kernels import Kernel
+from feedline_server.kernels.interface import Kernel
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.compiler import compile_pipeline
 from feedline_server.pipelines.consistency import ConsistencyCheck

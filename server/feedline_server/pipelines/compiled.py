@@ -9,7 +9,7 @@ import numpy as np
 from feedline import FieldSpec, PipelineInfo
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Column, Ids, Schema
-from feedline_server.kernels import Kernel
+from feedline_server.kernels.interface import Kernel
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.orders import WeightedOrder
 from feedline_server.sources import Reader

@@ -9,7 +9,8 @@ from feedline_server.core.definition import build
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field
 from feedline_server.core.selection import names_of
-from feedline_server.kernels import Kernel, looks_like_image
+from feedline_server.kernels.formats import looks_like_image
+from feedline_server.kernels.interface import Kernel
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.held_out import Training
 from feedline_server.pipelines.info import classes_without_training, info_of_samples, with_batch_steps, with_content

@@ -22,8 +22,8 @@ from feedline_server.host.machine import usable_cores
 from feedline_server.host.progress import Progress, silent
 from feedline_server.host.settings import SettingGroup, setting
 from feedline_server.host.tensorflow import confine
-from feedline_server.kernels import KernelName, load_kernel
 from feedline_server.kernels.budget import DECODE_BYTES
+from feedline_server.kernels.loading import KernelName, load_kernel
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.loading import Pipelines, load
 from feedline_server.pipelines.pipeline import Pipeline

@@ -203,7 +203,7 @@ class _GeneratorWork(SourceWork):
             inputs.stamp(advance)
         self.keys = inputs.keys
         self._dependencies = dependencies_of(DependencySurvey.of(function), self.what, version, inputs.names)
-        self.ledger = DependencyLog([self._dependencies])
+        self.dependencies = DependencyLog([self._dependencies])
         if 2 * np.count_nonzero(inputs.sizes) > len(inputs.sizes):
             self.unit, self.weights = "files", inputs.sizes + 1
 

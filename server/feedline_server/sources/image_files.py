@@ -9,7 +9,7 @@ from typing import TypeAlias
 from feedline_server.core.errors import BadSampleError, StorageError
 from feedline_server.core.fingerprint import digest
 from feedline_server.host.progress import Progress
-from feedline_server.kernels import looks_like_image
+from feedline_server.kernels.formats import looks_like_image
 from feedline_server.sources.listing import BROKEN_LINK
 from feedline_server.storage import FileState, ObjectReader, Piece, is_url, place_of
 from feedline_server.storage.paths import is_file

@@ -86,7 +86,9 @@ class _DatasetWork(SourceWork):
 
     def __init__(self, context: Context, source: TFDataset, recipe: dict[str, str]) -> None:
         self.what, self.recipe = f"TFDataset({name_of(source.function)})", recipe
-        self.ledger = DependencyLog([context.shared.functions.watch(source.function, source.version, is_dataset=True)])
+        self.dependencies = DependencyLog(
+            [context.shared.functions.watch(source.function, source.version, is_dataset=True)]
+        )
         dataset = make_dataset(self.what, (lambda: source.function().unbatch()) if source.batched else source.function)
         graph = _checked_graph(self.what, dataset)
         self.nesting, self.dataset = flattened(self.what, dataset, dense)
@@ -170,7 +172,7 @@ class _PieceWriter:
             if (following := stored(index + 1)) is not None:
                 self._compare(index + 1, following, lambda: report(writer.samples, writer.size))
             writer.end_input(work.keys[index].tobytes())
-            work.ledger.commit(writer)
+            work.dependencies.commit(writer)
         self._next = _BOUNDS[index + 1 + (following is not None)]
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.nesting import Array, Nesting, Tree, is_pair, names_in
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.core.selection import Names, as_list, match
-from feedline_server.kernels import Kernel
+from feedline_server.kernels.interface import Kernel
 from feedline_server.sources.base import Source, open_source
 from feedline_server.sources.context import Context
 from feedline_server.sources.manifest import Manifest

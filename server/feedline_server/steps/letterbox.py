@@ -4,7 +4,7 @@ from typing import Literal
 import numpy as np
 
 from feedline_server.core.definition import definition
-from feedline_server.kernels import Interpolation
+from feedline_server.kernels.interface import Interpolation
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.image_steps import GeometricStep
 from feedline_server.steps.options import Colour, Size

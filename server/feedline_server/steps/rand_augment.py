@@ -8,7 +8,7 @@ import pydantic
 from numpy.typing import ArrayLike, NDArray
 
 from feedline_server.core.definition import Count, Fraction, definition
-from feedline_server.kernels import Interpolation
+from feedline_server.kernels.interface import Interpolation
 from feedline_server.kernels.operations import OPERATION_WIDTH, Kind, Operations, only_where, operation
 from feedline_server.steps.image_steps import PixelStep
 from feedline_server.steps.options import Colour

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import PlainValidator
 
 from feedline_server.core.definition import Fraction, definition
-from feedline_server.kernels import Interpolation
+from feedline_server.kernels.interface import Interpolation
 from feedline_server.kernels.operations import Operations, only_where
 from feedline_server.steps.image_steps import PixelStep
 from feedline_server.steps.options import Colour, Degrees, Point, Span, numbers, span, within

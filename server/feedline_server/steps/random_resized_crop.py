@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from feedline_server.core.definition import definition
-from feedline_server.kernels import Interpolation
+from feedline_server.kernels.interface import Interpolation
 from feedline_server.steps.image_steps import GeometricStep
 from feedline_server.steps.options import Size
 from feedline_server.steps.stages.geometry import Draw, Geometry, Pairs, random_corners

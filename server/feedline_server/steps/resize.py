@@ -4,7 +4,7 @@ from typing import Annotated
 from pydantic import PlainValidator
 
 from feedline_server.core.definition import definition
-from feedline_server.kernels import Interpolation
+from feedline_server.kernels.interface import Interpolation
 from feedline_server.steps.image_steps import GeometricStep
 from feedline_server.steps.options import Size, side
 from feedline_server.steps.stages.geometry import Draw, Geometry

@@ -93,7 +93,7 @@ class SampleWork(CachedWork):
                 for key, _ in zip(self.keys[ids], self.write(ids, writer), strict=True):
                     writer.end_input(key.tobytes())
                     report(writer.samples, writer.size)
-            self.ledger.commit(writer)
+            self.dependencies.commit(writer)
 
     def _stamps(self, advance: Callable[[int], None]) -> Iterator[tuple[bytes, bytes]]:
         for start in range(0, len(self._reader), _BLOCK):
@@ -119,14 +119,14 @@ class StepWork(SampleWork):
         super().__init__(
             builder.reader, plan, f"{what} of {builder.context.pipeline.name}", recipe, builder.context.settings.threads
         )
-        self.ledger = builder.context.shared.functions.ledger_of_steps(builder.context.pipeline.name)
+        self.dependencies = builder.context.shared.functions.dependencies_of_steps(builder.context.pipeline.name)
 
     def _prepare(self, context: Context) -> SampleWork:
         super()._prepare(context)
         # Archives and container builds give files fixed times, so other pictures can come with the same keys.
         if content := self._reader.fingerprint.get(PICTURES):
             listed = without_pictures(self._reader.fingerprint)
-            self.ledger.add({f"pictures {digest_of_value([listed, digest(self.keys.tobytes())])}": content})
+            self.dependencies.add({f"pictures {digest_of_value([listed, digest(self.keys.tobytes())])}": content})
         return self
 
 

@@ -10,7 +10,7 @@ from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import CacheReader
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.host.progress import Progress
-from feedline_server.kernels import EncodedImage
+from feedline_server.kernels.interface import EncodedImage
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import probes
 from feedline_server.steps.builder import PipelineBuilder

@@ -63,7 +63,7 @@ class UserFunctions:
         if (dependencies := self.watch(function, version)) not in self._steps.setdefault(pipeline, []):
             self._steps[pipeline].append(dependencies)
 
-    def ledger_of_steps(self, pipeline: str) -> DependencyLog:
+    def dependencies_of_steps(self, pipeline: str) -> DependencyLog:
         """Returns the dependency log of those of a pipeline's steps that have been watched so far."""
         return DependencyLog(list(self._steps.get(pipeline, ())))
 

@@ -190,7 +190,7 @@ def _find(ways: Sequence[FunctionLocation | bytes], connection: Connection) -> C
 
 
 def _answer(
-    function: Callable[..., Any], ledger: DependencyLog, connection: Connection, given: bytes, key: bytes, path: Path
+    function: Callable[..., Any], log: DependencyLog, connection: Connection, given: bytes, key: bytes, path: Path
 ) -> Any:
     try:
         with PackWriter(path) as pack:
@@ -204,7 +204,7 @@ def _answer(
                     reported_at = time.monotonic()
                     connection.send(("advanced", (pack.samples, pack.size)))
             pack.end_input(key)
-            ledger.commit(pack)
+            log.commit(pack)
     except InputFailedError as failure:
         return "failed", (failure.cause, failure.details, failure.reason)
     except StorageError as error:

@@ -10,7 +10,7 @@ from typing import Any
 from feedline_server.core.definition import definition, describe
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import Slice
-from feedline_server.kernels import read_header
+from feedline_server.kernels.header import read_header
 from feedline_server.pipelines.loading.dividing import divide
 from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format, format_of
 from feedline_server.pipelines.pipeline import Pipeline

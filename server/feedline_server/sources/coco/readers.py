@@ -13,9 +13,9 @@ from feedline_server.core.columns import value_at
 from feedline_server.core.errors import BadSampleError
 from feedline_server.core.nesting import STR
 from feedline_server.core.samples import Column, Field, Ids, Slice
-from feedline_server.kernels import EncodedImage
 from feedline_server.kernels.exif import MIRRORED_AXES, set_upright
 from feedline_server.kernels.header import header_or_error
+from feedline_server.kernels.interface import EncodedImage
 from feedline_server.sources.classes import mask_of
 from feedline_server.sources.coco import segments
 from feedline_server.sources.reader import Reader, ReaderWrapper

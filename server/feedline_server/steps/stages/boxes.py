@@ -15,7 +15,7 @@ from feedline._protocol.batch import padded
 from feedline._protocol.schema import BoxFormat, to_corners
 from feedline_server.core.columns import lengths_of
 from feedline_server.core.samples import Slice
-from feedline_server.kernels import FLIP, KEPT, RESIZED, WINDOW
+from feedline_server.kernels.interface import FLIP, KEPT, RESIZED, WINDOW
 
 Matrices: TypeAlias = NDArray[np.float64]
 """An array of (rows, 2, 3). Each matrix takes (x, y, 1) in a row's image to (x, y) in the result."""

@@ -15,7 +15,7 @@ from feedline_server.core.columns import value_at
 from feedline_server.core.errors import BadSampleError
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Column, Slice
-from feedline_server.kernels import FLIP, KEPT, MAX_PIXELS, RESIZED, EncodedImage, reductions
+from feedline_server.kernels.interface import FLIP, KEPT, MAX_PIXELS, RESIZED, EncodedImage, reductions
 from feedline_server.steps.stages.boxes import BoxMover
 from feedline_server.steps.stages.geometry import GeometricTransform, Geometry
 from feedline_server.steps.stages.pictures import ImageDecoder, MaskDecoder, PictureDecoder

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline_server.kernels import (
+from feedline_server.kernels.interface import (
     FLIP,
     INTERPOLATION,
     INTERPOLATIONS,

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import Column, Field
-from feedline_server.kernels import RAW, EncodedImage, Kernel
 from feedline_server.kernels.header import header_or_error, read_header
+from feedline_server.kernels.interface import RAW, EncodedImage, Kernel
 from feedline_server.kernels.masks import decode_mask, render_mask
 from feedline_server.kernels.pillow_guard import opened
 from feedline_server.steps.field_options import FieldOptions

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feedline_server.core.samples import Column, Slice
-from feedline_server.kernels import MAX_PIXELS, Interpolation
+from feedline_server.kernels.interface import MAX_PIXELS, Interpolation
 from feedline_server.kernels.operations import MATRIX, MAX_ENTRY, SIZE, TAPS, Kind, Operations, Painter, operation
 from feedline_server.steps.options import Colour
 from feedline_server.steps.stages.boxes import BoxMover, Matrices
