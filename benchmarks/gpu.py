@@ -35,7 +35,7 @@ from feedline_server.kernels.cuda.opening import open_cuda_kernel
 from feedline_server.kernels.interface import Kernel, Pixels
 from feedline_server.kernels.loading import load_kernel
 from feedline_server.sources.context import Context, OpeningSettings, SharedState
-from feedline_server.sources.image_files import read_image_files
+from feedline_server.sources.folders.image_files import read_image_files
 from feedline_server.storage.watch import retrying
 
 _FILES = 2048

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from feedline_server.sources.image_files import is_image_file
-from feedline_server.sources.splits import find_splits
+from feedline_server.sources.folders.image_files import is_image_file
+from feedline_server.sources.folders.splits import find_splits
 
 _DRAWN = Path("out/benchmark-photos")
 

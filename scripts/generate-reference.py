@@ -24,7 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import feedline
 import feedline_server as fs
 from feedline._cli import main as feedline_command
-from feedline_server.sources import Source
+from feedline_server.sources.base import Source
 from feedline_server.steps.base import Step
 from feedline_server.steps.batch.base import BatchStep
 

@@ -14,7 +14,7 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.engine import scheduler
-from feedline_server.sources import image_files
+from feedline_server.sources.folders import image_files
 from tests.folders import file_of, hanging
 from tests.processes import eventually, free_port, metric, running, server_process
 

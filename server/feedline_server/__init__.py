@@ -9,29 +9,24 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.selection import Stack
 from feedline_server.pipelines.pipeline import Pipeline, Sampling
 from feedline_server.server.serving import Server, serve
-from feedline_server.sources import (
-    AudioFolder,
-    Coco,
-    Csv,
-    Feature,
-    Generated,
-    ImageFolder,
-    Join,
-    Jsonl,
-    LiveDataset,
-    Mix,
-    Numpy,
-    OnRequest,
-    Parquet,
-    Rows,
-    TFDataset,
-    TFRecord,
-    VideoFolder,
-    WebDataset,
-    Zip,
-)
 from feedline_server.sources.block_shuffle import BlockShuffle
+from feedline_server.sources.coco.source import Coco
+from feedline_server.sources.combined.join import Join
+from feedline_server.sources.combined.mix import Mix
+from feedline_server.sources.combined.zip import Zip
+from feedline_server.sources.folders.image_folder import ImageFolder
+from feedline_server.sources.generated import Generated
+from feedline_server.sources.live_dataset import LiveDataset
+from feedline_server.sources.media.audio import AudioFolder
+from feedline_server.sources.media.video import VideoFolder
+from feedline_server.sources.numpy_files import Numpy
+from feedline_server.sources.on_request import OnRequest
+from feedline_server.sources.parquet import Parquet
+from feedline_server.sources.records import Feature, TFRecord, WebDataset
+from feedline_server.sources.rows import Rows
 from feedline_server.sources.subsets import Limit, Split
+from feedline_server.sources.text import Csv, Jsonl
+from feedline_server.sources.tf_dataset import TFDataset
 from feedline_server.steps import (
     Cache,
     Cast,

@@ -9,7 +9,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.sources import image_files
+from feedline_server.sources.folders import image_files
 from tests.folders import save
 
 COUNT = 12

@@ -20,9 +20,11 @@ from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import check_sampling
 from feedline_server.pipelines.split_history import SplitHistory
 from feedline_server.pipelines.split_overlap import PipelineSplit, data_of, refuse_overlap
-from feedline_server.sources import LiveDataset, OnRequest, Reader
 from feedline_server.sources.base import open_source
 from feedline_server.sources.context import Context, CurrentPipeline
+from feedline_server.sources.live_dataset import LiveDataset
+from feedline_server.sources.on_request import OnRequest
+from feedline_server.sources.reader import Reader
 from feedline_server.steps.batch.base import device_model
 from feedline_server.steps.code import CodeStep
 from feedline_server.steps.state import Fitted

@@ -12,8 +12,8 @@ from feedline_server.core.samples import Column, Ids, Schema
 from feedline_server.kernels.interface import Kernel
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.orders import WeightedOrder
-from feedline_server.sources import Reader
 from feedline_server.sources.block_shuffle import BlockShuffle
+from feedline_server.sources.reader import Reader
 from feedline_server.steps.batch.base import BatchPlan
 from feedline_server.steps.stages import Stage, StagePlan
 from feedline_server.steps.state import Fitted

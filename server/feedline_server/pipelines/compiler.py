@@ -17,10 +17,10 @@ from feedline_server.pipelines.info import classes_without_training, info_of_sam
 from feedline_server.pipelines.outputs import Outputs, select_outputs
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import weighted_order
-from feedline_server.sources import Reader
 from feedline_server.sources.block_shuffle import BlockShuffle
 from feedline_server.sources.context import Context
 from feedline_server.sources.on_request import RequestReader
+from feedline_server.sources.reader import Reader
 from feedline_server.sources.subsets import Limit
 from feedline_server.steps import Cache, FieldOptions
 from feedline_server.steps.batch.base import BatchBuilder

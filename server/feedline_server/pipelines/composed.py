@@ -15,7 +15,7 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import ENCODED_IMAGE, Column, Field, Ids
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.sources import Mix
+from feedline_server.sources.combined.mix import Mix
 from feedline_server.sources.on_request import NamedFilesReader, RequestReader
 from feedline_server.steps import DecodeImage, FieldOptions
 

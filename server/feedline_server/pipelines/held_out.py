@@ -5,11 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources import OnRequest, Source, Zip
-from feedline_server.sources.base import open_source
-from feedline_server.sources.compound import Compound
+from feedline_server.sources.base import Source, open_source
+from feedline_server.sources.combined.compound import Compound
+from feedline_server.sources.combined.zip import Zip
 from feedline_server.sources.context import Context
-from feedline_server.sources.splits import role_of, without_split
+from feedline_server.sources.folders.splits import role_of, without_split
+from feedline_server.sources.on_request import OnRequest
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from feedline_server.core.fingerprint import PICTURES, digest_of_value, without_
 from feedline_server.pipelines.outputs import Outputs
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.orders import WeightedOrder
-from feedline_server.sources import Reader
 from feedline_server.sources.base import open_source
 from feedline_server.sources.block_shuffle import BlockShuffle
 from feedline_server.sources.classes import NUMBER, sort_classes
+from feedline_server.sources.reader import Reader
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.steps.batch.base import BatchBuilder, BatchStep, device_model
 from feedline_server.steps.builder import PipelineBuilder

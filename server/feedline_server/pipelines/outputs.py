@@ -22,7 +22,7 @@ from feedline_server.core.selection import (
     single_name,
 )
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources import Reader
+from feedline_server.sources.reader import Reader
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.labels import number_classes
 from feedline_server.steps.stacking import add_stack

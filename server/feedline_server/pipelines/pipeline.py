@@ -10,7 +10,7 @@ from pydantic import PlainValidator
 
 from feedline_server.core.definition import Fraction, build, definition
 from feedline_server.core.selection import Selection
-from feedline_server.sources import AnySource
+from feedline_server.sources.base import AnySource
 from feedline_server.sources.block_shuffle import AnyShuffle
 from feedline_server.sources.subsets import AnyLimit, AnySplit
 from feedline_server.steps import FieldOptions

@@ -23,12 +23,14 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Column, Slice
 from feedline_server.pipelines.split_overlap import PipelineSplit, are_nested
-from feedline_server.sources import Generated, ImageFolder, Mix, Reader, Source
-from feedline_server.sources.base import open_source
+from feedline_server.sources.base import Source, open_source
+from feedline_server.sources.combined.mix import Mix
 from feedline_server.sources.context import Context
-from feedline_server.sources.image_folder import ImageFolderReader
-from feedline_server.sources.media import AudioFolder, VideoFolder
-from feedline_server.sources.reader import ReaderWrapper
+from feedline_server.sources.folders.image_folder import ImageFolder, ImageFolderReader
+from feedline_server.sources.generated import Generated
+from feedline_server.sources.media.audio import AudioFolder
+from feedline_server.sources.media.video import VideoFolder
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import scan
 from feedline_server.sources.subsets import Split
 

@@ -11,11 +11,12 @@ import numpy as np
 from feedline_server.core.errors import PipelineError
 from feedline_server.pipelines.held_out import role
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources import Mix, Reader, Source
-from feedline_server.sources.base import open_source
-from feedline_server.sources.compound import Compound
+from feedline_server.sources.base import Source, open_source
+from feedline_server.sources.combined.compound import Compound
+from feedline_server.sources.combined.mix import Mix
 from feedline_server.sources.context import Context
-from feedline_server.sources.splits import role_of
+from feedline_server.sources.folders.splits import role_of
+from feedline_server.sources.reader import Reader
 from feedline_server.storage.paths import canonical
 
 

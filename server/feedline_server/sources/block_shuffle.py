@@ -13,9 +13,8 @@ from feedline._display.terminal import size_text
 from feedline_server.core.definition import Count, build, definition
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.sources import Reader
 from feedline_server.sources.context import Context
-from feedline_server.sources.reader import ReaderWrapper
+from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.storage import ObjectReader, Piece, is_url
 from feedline_server.storage.pieces import runs
 from feedline_server.storage.watch import Watch

@@ -25,7 +25,7 @@ from feedline_server.host.progress import Advance
 from feedline_server.sources.base import Source
 from feedline_server.sources.cached_source import CachedSourceReader, SourceWork
 from feedline_server.sources.context import Context
-from feedline_server.sources.listing import as_text
+from feedline_server.sources.folders.listing import as_text
 from feedline_server.storage.watch import retrying
 from feedline_server.user_code.functions import dependencies_of, is_same
 from feedline_server.user_code.identity import digest_of_input, name_of

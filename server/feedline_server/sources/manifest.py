@@ -13,7 +13,13 @@ from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value
 from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.host.progress import silent
 from feedline_server.sources.context import Context
-from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, digest_of_files, read_image_files, sample_of
+from feedline_server.sources.folders.image_files import (
+    NO_SUCH_FILE,
+    ImageFile,
+    digest_of_files,
+    read_image_files,
+    sample_of,
+)
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import scan_as_text
 from feedline_server.storage import FileState, ObjectPath, Place, is_url, place_of

@@ -18,8 +18,8 @@ from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.samples import Column
 from feedline_server.sources.context import Context
+from feedline_server.sources.folders.splits import named_as_splits, role_of, words_of
 from feedline_server.sources.reader import Reader
-from feedline_server.sources.splits import named_as_splits, role_of, words_of
 from feedline_server.sources.tabular.chunks import (
     MAX_RECORD_BYTES,
     MAX_RECORD_SIZE,

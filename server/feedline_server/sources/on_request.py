@@ -13,7 +13,7 @@ from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
 from feedline_server.sources.base import Source
 from feedline_server.sources.context import Context
-from feedline_server.sources.image_files import NO_SUCH_FILE, ImageFile, read_image_files
+from feedline_server.sources.folders.image_files import NO_SUCH_FILE, ImageFile, read_image_files
 from feedline_server.sources.reader import Reader, SubsetReader
 from feedline_server.storage import Location, ObjectPath, ObjectReader, Place
 from feedline_server.storage.paths import encoded

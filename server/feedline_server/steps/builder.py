@@ -19,9 +19,9 @@ from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.core.selection import Names, as_list, match
 from feedline_server.kernels.interface import Kernel
 from feedline_server.sources.base import Source, open_source
+from feedline_server.sources.combined.mix import root_of
 from feedline_server.sources.context import Context
 from feedline_server.sources.manifest import Manifest
-from feedline_server.sources.mix import root_of
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.scanning import probes, scan
 from feedline_server.steps.field_options import FieldOptions

@@ -12,7 +12,7 @@ from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.core.selection import Stack, as_list, match
-from feedline_server.sources.listing import natural_order
+from feedline_server.sources.folders.listing import natural_order
 from feedline_server.sources.tabular.digits import PrecisionCheck, changes_whole_numbers
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.labels import refuse_missing

@@ -10,7 +10,7 @@ import feedline
 import feedline_server as fs
 from benchmarks.relay import Relay
 from feedline._display import verdict
-from feedline_server.sources import image_files
+from feedline_server.sources.folders import image_files
 from tests.api.status.watching import has_reported, status_once, top, training
 from tests.folders import file_of, hanging
 

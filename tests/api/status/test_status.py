@@ -24,7 +24,7 @@ from feedline_server.api.status import monitor
 from feedline_server.api.status.http import OverviewCache
 from feedline_server.api.tokens import EVERYTHING, Scope
 from feedline_server.engine.metrics import Metrics
-from feedline_server.sources import image_files
+from feedline_server.sources.folders import image_files
 from tests.api.rpc.calls import ask, pipelines
 from tests.api.status.watching import route, status_once, top, training
 from tests.commands.test_commands import feedline_command

@@ -9,8 +9,9 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.pipelines.loading.formats import format_of
-from feedline_server.sources.media import AudioFolder, VideoFolder, audio
-from feedline_server.sources.media.video import frames_of
+from feedline_server.sources.media import audio
+from feedline_server.sources.media.audio import AudioFolder
+from feedline_server.sources.media.video import VideoFolder, frames_of
 from tests.folders import save
 from tests.requirements import shared_data
 from tests.sources.media.recordings import record, write_wav

@@ -12,15 +12,12 @@ import numpy as np
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few
 from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format
-from feedline_server.sources import AnySource, Numpy, Reader, Source
-from feedline_server.sources.base import open_source
-from feedline_server.sources.class_folders import below_class, classes_under, refuse_masks
+from feedline_server.sources.base import AnySource, Source, open_source
 from feedline_server.sources.classes import as_in_training
 from feedline_server.sources.context import Context
-from feedline_server.sources.listing import FileFilter, IgnoredFiles, as_text, holds, names_in, subfolders, walk
-from feedline_server.sources.numpy_files import array_names
-from feedline_server.sources.reader import SubsetReader
-from feedline_server.sources.splits import (
+from feedline_server.sources.folders.class_folders import below_class, classes_under, refuse_masks
+from feedline_server.sources.folders.listing import FileFilter, IgnoredFiles, as_text, holds, names_in, subfolders, walk
+from feedline_server.sources.folders.splits import (
     FileSplit,
     find_splits,
     in_order,
@@ -32,6 +29,8 @@ from feedline_server.sources.splits import (
     without_split,
     words_of,
 )
+from feedline_server.sources.numpy_files import Numpy, array_names
+from feedline_server.sources.reader import Reader, SubsetReader
 from feedline_server.sources.tabular.finding import files_under
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place, place_of

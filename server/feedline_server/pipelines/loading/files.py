@@ -14,7 +14,7 @@ from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import build, explain
 from feedline_server.core.errors import PipelineError
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources.splits import role_of
+from feedline_server.sources.folders.splits import role_of
 from feedline_server.user_code.home import run_file
 
 VERSION = 1

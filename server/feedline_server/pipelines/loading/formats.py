@@ -6,12 +6,15 @@ from collections.abc import Callable
 from itertools import islice
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources import Csv, ImageFolder, Jsonl, Source
-from feedline_server.sources.image_files import is_image_file
-from feedline_server.sources.listing import FileFilter, IgnoredFiles, walk
-from feedline_server.sources.media import AudioFolder, VideoFolder
+from feedline_server.sources.base import Source
+from feedline_server.sources.folders.image_files import is_image_file
+from feedline_server.sources.folders.image_folder import ImageFolder
+from feedline_server.sources.folders.listing import FileFilter, IgnoredFiles, walk
+from feedline_server.sources.media.audio import AudioFolder
 from feedline_server.sources.media.folder import is_sound_file, is_video_file
+from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.tabular.source import FileSource
+from feedline_server.sources.text import Csv, Jsonl
 from feedline_server.storage import Place, place_of
 from feedline_server.storage.folders import matches, split_pattern
 from feedline_server.storage.paths import encoded

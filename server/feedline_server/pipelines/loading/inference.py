@@ -14,15 +14,18 @@ from feedline_server.kernels.header import read_header
 from feedline_server.pipelines.loading.dividing import divide
 from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format, format_of
 from feedline_server.pipelines.pipeline import Pipeline
-from feedline_server.sources import AnySource, ImageFolder, Reader, Source, WebDataset
-from feedline_server.sources.base import open_source
-from feedline_server.sources.class_folders import merged_splits
-from feedline_server.sources.coco import looks_like_coco
+from feedline_server.sources.base import AnySource, Source, open_source
+from feedline_server.sources.coco.source import looks_like_coco
 from feedline_server.sources.context import Context
-from feedline_server.sources.listing import subfolders
-from feedline_server.sources.media import AudioFolder, VideoFolder
+from feedline_server.sources.folders.class_folders import merged_splits
+from feedline_server.sources.folders.image_folder import ImageFolder
+from feedline_server.sources.folders.listing import subfolders
+from feedline_server.sources.folders.splits import role_of, without_split
+from feedline_server.sources.media.audio import AudioFolder
+from feedline_server.sources.media.video import VideoFolder
+from feedline_server.sources.reader import Reader
+from feedline_server.sources.records import WebDataset
 from feedline_server.sources.scanning import probes, scan, scan_as_text
-from feedline_server.sources.splits import role_of, without_split
 from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize
 from feedline_server.steps.base import AnyStep, Step
 from feedline_server.steps.builder import PipelineBuilder

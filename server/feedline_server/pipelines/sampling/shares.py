@@ -15,10 +15,12 @@ from feedline_server.core.samples import Ids
 from feedline_server.pipelines.pipeline import Pipeline, Sampling
 from feedline_server.pipelines.sampling.columns import SampleClasses, SamplingColumns
 from feedline_server.pipelines.sampling.orders import ByWeight, InTurns, WeightedOrder, Weights
-from feedline_server.sources import LiveDataset, Mix, OnRequest, Reader
 from feedline_server.sources.base import open_source
 from feedline_server.sources.block_shuffle import BlockShuffle
-from feedline_server.sources.reader import ids_in
+from feedline_server.sources.combined.mix import Mix
+from feedline_server.sources.live_dataset import LiveDataset
+from feedline_server.sources.on_request import OnRequest
+from feedline_server.sources.reader import Reader, ids_in
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.stages import Stage
 

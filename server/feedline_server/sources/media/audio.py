@@ -16,9 +16,9 @@ from feedline_server.core.definition import Count, definition
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import Field
 from feedline_server.sources.base import Source
-from feedline_server.sources.class_folders import require_folder
 from feedline_server.sources.context import Context
-from feedline_server.sources.listing import holds
+from feedline_server.sources.folders.class_folders import require_folder
+from feedline_server.sources.folders.listing import holds
 from feedline_server.sources.media.decoding import as_bad_sample, frames_in, open_stream
 from feedline_server.sources.media.folder import MediaFiles, is_sound_file, is_video_file
 from feedline_server.sources.media.mp3 import recordings_in

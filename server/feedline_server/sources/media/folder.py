@@ -8,10 +8,10 @@ from pathlib import Path
 from feedline_server.core.samples import Field, Ids, Slice
 from feedline_server.sources.base import Source
 from feedline_server.sources.cached_source import CachedSourceReader
-from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
 from feedline_server.sources.context import Context
+from feedline_server.sources.folders.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
+from feedline_server.sources.folders.listing import FileFilter, FolderScan, as_text
 from feedline_server.sources.generated import open_generated
-from feedline_server.sources.listing import FileFilter, FolderScan, as_text
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.storage.watch import Watch
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from feedline_server.core.errors import PipelineError, Reason
-from feedline_server.sources.listing import as_text, is_litter
+from feedline_server.sources.folders.listing import as_text, is_litter
 from feedline_server.storage import Place
 from feedline_server.storage.paths import open_raw, state_of
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, Reason
-from feedline_server.sources.listing import IgnoredFiles
+from feedline_server.sources.folders.listing import IgnoredFiles
 from feedline_server.sources.records.shards import ShardSource
 from feedline_server.sources.records.tar_samples import (
     BLOCK,

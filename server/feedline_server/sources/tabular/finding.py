@@ -11,8 +11,8 @@ from pathlib import Path
 
 from feedline_server.core.errors import PipelineError, few
 from feedline_server.sources.context import Context
-from feedline_server.sources.listing import IgnoredFiles, as_text, is_litter, walk
-from feedline_server.sources.splits import refuse_merged_splits
+from feedline_server.sources.folders.listing import IgnoredFiles, as_text, is_litter, walk
+from feedline_server.sources.folders.splits import refuse_merged_splits
 from feedline_server.sources.tabular.chunks import DataFile
 from feedline_server.storage import ObjectPath, Place, is_url, place_of
 from feedline_server.storage.folders import matches, split_pattern

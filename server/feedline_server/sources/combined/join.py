@@ -11,10 +11,10 @@ from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few, quoted
 from feedline_server.sources.base import Source, open_source
+from feedline_server.sources.combined.zip import Zip, ZipReader, as_stem, stems_of
 from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader, RenamedReader, SubsetReader
 from feedline_server.sources.scanning import scan_as_text
-from feedline_server.sources.zip import Zip, ZipReader, as_stem, stems_of
 
 
 @definition

@@ -19,10 +19,11 @@ from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.base import Source
-from feedline_server.sources.compound import Compound
+from feedline_server.sources.combined.compound import Compound
 from feedline_server.sources.context import Context
-from feedline_server.sources.listing import natural_order
-from feedline_server.sources.media import AudioFolder, VideoFolder
+from feedline_server.sources.folders.listing import natural_order
+from feedline_server.sources.media.audio import AudioFolder
+from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.reader import Reader, ReaderWrapper, SubsetReader
 from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.sources.tabular.source import FileSource

@@ -19,8 +19,8 @@ from feedline_server.cache.entries import CacheEntry, UnusableError
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
 from feedline_server.sources.context import Context
-from feedline_server.sources.image_files import sample_of
-from feedline_server.sources.listing import (
+from feedline_server.sources.folders.image_files import sample_of
+from feedline_server.sources.folders.listing import (
     BROKEN_LINK,
     FileFilter,
     FolderOutline,
@@ -32,7 +32,7 @@ from feedline_server.sources.listing import (
     changed_at,
     size_and_time,
 )
-from feedline_server.sources.splits import named_as_splits
+from feedline_server.sources.folders.splits import named_as_splits
 
 VERSION = 1  # This covers the format, and the rules for which files are listed.
 LARGE_FILES = 100_000

@@ -17,9 +17,9 @@ from feedline_server.core.nesting import Array
 from feedline_server.core.samples import ENCODED_IMAGE, Field, Ids, Slice
 from feedline_server.core.selection import Names, match
 from feedline_server.sources.base import Source
-from feedline_server.sources.compound import Compound
+from feedline_server.sources.combined.compound import Compound
+from feedline_server.sources.combined.mixed_classes import with_common_classes
 from feedline_server.sources.context import Context
-from feedline_server.sources.mixed_classes import with_common_classes
 from feedline_server.sources.reader import Reader, RenamedReader
 from feedline_server.storage import Piece, Place
 from feedline_server.storage.paths import canonical

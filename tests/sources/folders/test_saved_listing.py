@@ -11,8 +11,9 @@ import feedline_server as fs
 from feedline_server.cache.inventory import items_in
 from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.host.progress import silent
-from feedline_server.sources import ImageFolder, image_files, listing, saved_listing
 from feedline_server.sources.context import Context, OpeningSettings, SharedState
+from feedline_server.sources.folders import image_files, listing, saved_listing
+from feedline_server.sources.folders.image_folder import ImageFolder
 from tests.folders import save
 from tests.sources.reading import read
 

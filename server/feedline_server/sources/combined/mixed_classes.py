@@ -13,7 +13,7 @@ from feedline_server.core.samples import Field, Slice
 from feedline_server.sources.base import Source, open_source
 from feedline_server.sources.classes import MAX_CLASSES, given_classes, mask_of, names_by_value, sort_classes
 from feedline_server.sources.coco.source import BACKGROUND
-from feedline_server.sources.compound import Compound
+from feedline_server.sources.combined.compound import Compound
 from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import column_as_text, scan_as_text

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from feedline_server.core.errors import PipelineError, StorageError
-from feedline_server.sources.listing import FileFilter, as_text, holds, names_in, subfolders
+from feedline_server.sources.folders.listing import FileFilter, as_text, holds, names_in, subfolders
 from feedline_server.storage import Place
 
 _NAMES = {name: name for name in ("train", "val", "valid", "validation", "eval", "dev", "test", "holdout")}

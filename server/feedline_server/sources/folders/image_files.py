@@ -10,7 +10,7 @@ from feedline_server.core.errors import BadSampleError, StorageError
 from feedline_server.core.fingerprint import digest
 from feedline_server.host.progress import Progress
 from feedline_server.kernels.formats import looks_like_image
-from feedline_server.sources.listing import BROKEN_LINK
+from feedline_server.sources.folders.listing import BROKEN_LINK
 from feedline_server.storage import FileState, ObjectReader, Piece, is_url, place_of
 from feedline_server.storage.paths import is_file
 from feedline_server.storage.tfrecord_frames import crc32c

@@ -2,7 +2,7 @@
 
 import pytest
 
-from feedline_server.sources.splits import role_of
+from feedline_server.sources.folders.splits import role_of
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,14 @@ from feedline_server.core.samples import Field, Ids
 from feedline_server.sources.base import Source
 from feedline_server.sources.classes import given_classes, sort_classes
 from feedline_server.sources.context import Context
-from feedline_server.sources.listing import FileFilter, IgnoredFiles, Listing, as_text, subfolders, walk
-from feedline_server.sources.splits import any_held_out, find_splits, named_as_splits, split_of_place, splits_of_files
+from feedline_server.sources.folders.listing import FileFilter, IgnoredFiles, Listing, as_text, subfolders, walk
+from feedline_server.sources.folders.splits import (
+    any_held_out,
+    find_splits,
+    named_as_splits,
+    split_of_place,
+    splits_of_files,
+)
 from feedline_server.storage import Place
 
 _NO_CLASS = re.compile(r"(jpeg|png)?(image|img|photo|picture|video|clip|audio|sound|wav|file)s?|data", re.IGNORECASE)

@@ -14,13 +14,19 @@ from feedline_server.core.errors import BadSampleError, OutageError, StorageErro
 from feedline_server.core.fingerprint import PICTURES
 from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
 from feedline_server.sources.base import Source
-from feedline_server.sources.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
 from feedline_server.sources.context import Context
-from feedline_server.sources.image_files import ImageFile, digest_of_files, is_image_file, read_image_files, sample_of
-from feedline_server.sources.listing import FolderScan, Listing, as_text
+from feedline_server.sources.folders.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
+from feedline_server.sources.folders.image_files import (
+    ImageFile,
+    digest_of_files,
+    is_image_file,
+    read_image_files,
+    sample_of,
+)
+from feedline_server.sources.folders.listing import FolderScan, Listing, as_text
+from feedline_server.sources.folders.saved_listing import SavedListing, SavedListings
+from feedline_server.sources.folders.splits import named_as_splits
 from feedline_server.sources.reader import Reader
-from feedline_server.sources.saved_listing import SavedListing, SavedListings
-from feedline_server.sources.splits import named_as_splits
 from feedline_server.storage import Location, place_of
 from feedline_server.storage.watch import Watch
 

@@ -1,0 +1,1 @@
+"""The sources that are made of other sources: `mix`, `zip` and `join`."""
