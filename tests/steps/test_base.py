@@ -1,17 +1,22 @@
 """How steps are registered and read."""
 
+import importlib
+import pkgutil
+
 import pytest
 
 import feedline_server as fs
-from feedline_server import steps
 from feedline_server.steps.base import Step
 from feedline_server.steps.batch.base import BatchStep
 
 
 def test_every_named_step_is_public():
+    """Every module is imported first, so that a step whose registration is missing shows."""
+    for module in pkgutil.walk_packages(fs.steps.__path__, "feedline_server.steps."):
+        importlib.import_module(module.name)
     named = {cls.__name__ for cls in (*Step.types.values(), *BatchStep.types.values())}
-    assert named == set(steps.__all__) - {"FieldOptions", "View"}
-    assert named <= set(fs.__all__)
+    public = {name for name in fs.__all__ if getattr(fs, name).__module__.startswith("feedline_server.steps.")}
+    assert named == public - {"FieldOptions", "View"}
     assert Step.types.keys().isdisjoint(BatchStep.types)
 
 

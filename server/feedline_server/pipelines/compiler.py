@@ -22,11 +22,12 @@ from feedline_server.sources.context import Context
 from feedline_server.sources.on_request import RequestReader
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.subsets import Limit
-from feedline_server.steps import Cache, FieldOptions
 from feedline_server.steps.batch.base import BatchBuilder
 from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.cache import Cache
 from feedline_server.steps.code import CodeStep
 from feedline_server.steps.declaring import add_padding, declare_fields
+from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.image_steps import finish_grey
 from feedline_server.steps.labels import mark_empty_labels
 from feedline_server.steps.seek_indexes import with_seek_indexes

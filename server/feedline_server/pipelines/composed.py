@@ -17,7 +17,8 @@ from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.sources.combined.mix import Mix
 from feedline_server.sources.on_request import NamedFilesReader, RequestReader
-from feedline_server.steps import DecodeImage, FieldOptions
+from feedline_server.steps.decode_image import DecodeImage
+from feedline_server.steps.field_options import FieldOptions
 
 MAX_ITEMS = 1 << 20
 MAX_COLUMNS = 1 << 16

@@ -7,7 +7,7 @@ from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.held_out import Training, role
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.coco.source import Coco
-from feedline_server.steps import Filter
+from feedline_server.steps.filter import Filter
 
 
 class ConsistencyCheck:

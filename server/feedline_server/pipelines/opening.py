@@ -28,8 +28,9 @@ from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.loading import Pipelines, load
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.context import Context, OpeningSettings, SharedState
-from feedline_server.steps import Cache, Filter
 from feedline_server.steps.base import Step
+from feedline_server.steps.cache import Cache
+from feedline_server.steps.filter import Filter
 from feedline_server.steps.views import View, Views
 from feedline_server.storage.reader import PrefetchBuffer
 from feedline_server.user_code.home import IN_WORKER

@@ -13,9 +13,9 @@ from feedline_server.core.selection import Selection
 from feedline_server.sources.base import AnySource
 from feedline_server.sources.block_shuffle import AnyShuffle
 from feedline_server.sources.subsets import AnyLimit, AnySplit
-from feedline_server.steps import FieldOptions
 from feedline_server.steps.base import AnyStep
 from feedline_server.steps.batch.base import AnyBatchStep
+from feedline_server.steps.field_options import FieldOptions
 
 # A column of flags has the classes "True" and "False", which YAML does not take for text.
 _ClassName = Annotated[str, pydantic.BeforeValidator(lambda name: str(name) if isinstance(name, bool) else name)]

@@ -26,9 +26,12 @@ from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.records import WebDataset
 from feedline_server.sources.scanning import probes, scan, scan_as_text
-from feedline_server.steps import CenterCrop, RandomFlip, RandomResizedCrop, Resize
 from feedline_server.steps.base import AnyStep, Step
 from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.center_crop import CenterCrop
+from feedline_server.steps.random_flip import RandomFlip
+from feedline_server.steps.random_resized_crop import RandomResizedCrop
+from feedline_server.steps.resize import Resize
 from feedline_server.storage import Place
 
 PHOTO_SIZE = 224

@@ -18,8 +18,8 @@ from feedline_server.pipelines.sampling.orders import Weights
 from feedline_server.sources.classes import MAX_CLASSES, names_by_value
 from feedline_server.sources.reader import Reader, SubsetReader, ids_in
 from feedline_server.sources.scanning import column_as_text, scan
-from feedline_server.steps import NumpyMap
 from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.numpy_map import NumpyMap
 from feedline_server.steps.stages import Stage
 
 
