@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from feedline_server.core.keyed import RandomKeys
-from feedline_server.pipelines.sampling.orders import ByWeight, InTurns
+from feedline_server.pipelines.sampling.orders import GroupTurnsOrder, SampleWeightsOrder
 from feedline_server.steps.batch.mixing import Blend, Patch, partners_of
 
 BATCH, SIDE, SAMPLES, CLASSES = 256, 224, 1_281_167, 1000
@@ -36,9 +36,9 @@ def main() -> None:
     sizes = np.bincount(ids * ids * CLASSES // SAMPLES**2)
     starts = np.cumsum(sizes) - sizes
     orders = {
-        "balanced classes": InTurns(np.full(CLASSES, 1 / CLASSES), starts, sizes, ids),
-        "square-root classes": InTurns(np.sqrt(sizes) / np.sqrt(sizes).sum(), starts, sizes, ids),
-        "a weight for each sample": ByWeight(ids, rng.random(SAMPLES), np.zeros_like(ids)),
+        "balanced classes": GroupTurnsOrder(np.full(CLASSES, 1 / CLASSES), starts, sizes, ids),
+        "square-root classes": GroupTurnsOrder(np.sqrt(sizes) / np.sqrt(sizes).sum(), starts, sizes, ids),
+        "a weight for each sample": SampleWeightsOrder(ids, rng.random(SAMPLES), np.zeros_like(ids)),
     }
     print(f"the plain shuffle: {milliseconds(partial(keys.shuffled, SAMPLES), 101):.2f} ms a batch")
     for name, order in orders.items():

@@ -56,8 +56,8 @@ class StreamSpec:
     @property
     def sharing_key(self) -> SharingKey | None:
         """None if the stream's rows cannot be shared with other streams, or are too cheap to be worth it."""
-        info, route = self.pipeline.sample_info, self.pipeline.route
-        if self.items or self.reads_along or not info.deterministic or not (route.decodes or route.runs_code):
+        info, plan = self.pipeline.sample_info, self.pipeline.plan
+        if self.items or self.reads_along or not info.deterministic or not (plan.decodes or plan.runs_code):
             return None
         return SharingKey(info.name, info.output_fingerprint, self.seed, self.shuffle)
 
@@ -265,10 +265,10 @@ class Job:
             else:
                 payload = assembly.batch(rows)
             self._payloads.append(payload)
-            if (route := self._pipeline.batch_route) is not None:
+            if (plan := self._pipeline.batch_plan) is not None:
                 try:
                     # Batch steps draw by the step's first position, even if that sample has been left out.
-                    await self._run_batch_steps(route, payload, self._keys[rows][: len(payload.ids)])
+                    await self._run_batch_steps(plan, payload, self._keys[rows][: len(payload.ids)])
                 except BadDataError as error:
                     self.fault = f"{info.name}: {error}"
                     self._payloads.pop()
@@ -279,7 +279,7 @@ class Job:
             if stream.items or stream.reads_along:
                 payload.structure = info.features, info.labels
 
-    async def _run_batch_steps(self, route: BatchPlan, payload: Payload, keys: RandomKeys) -> None:
+    async def _run_batch_steps(self, plan: BatchPlan, payload: Payload, keys: RandomKeys) -> None:
         """Each batch waits for its own turn, so that many small ones neither hold a thread nor hide their progress."""
         pipeline, trace = self._pipeline, self._scheduler.trace(self._start)
         fields = {spec.name: array for spec, array in zip(pipeline.outputs, payload.arrays, strict=True)}
@@ -287,7 +287,7 @@ class Job:
         batch.fillers = np.flatnonzero(~payload.valid).tolist()
         self._traces.append(trace)
         try:
-            await self._scheduler.process(pipeline, route.process, batch, self._stream.trainer, trace)
+            await self._scheduler.process(pipeline, plan.process, batch, self._stream.trainer, trace)
             payload.arrays = [batch.fields[spec.name] for spec in leaves(pipeline.info.features, pipeline.info.labels)]
             payload.lengths = batch.lengths
         finally:

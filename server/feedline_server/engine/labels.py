@@ -26,16 +26,16 @@ async def read_labels(
     for name in (spec.name for spec in specs):
         if pipeline.schema[name].is_picture:
             raise InvalidRequestError(f"the label {name!r} is a picture, so it only comes in batches")
-    if (route := pipeline.label_route) is not None and route.decodes and not route.runs_code:
+    if (plan := pipeline.label_plan) is not None and plan.decodes and not plan.runs_code:
         raise InvalidRequestError("the labels move with their image, so they only come in batches")
-    if pipeline.label_route is None or pipeline.info.live:
+    if pipeline.label_plan is None or pipeline.info.live:
         raise InvalidRequestError(_DRAWN)
-    labels_only = replace(pipeline, route=pipeline.label_route)
+    labels_only = replace(pipeline, plan=pipeline.label_plan)
     if any(None in spec.shape for spec in specs) and labels_only.padded_bytes * len(reader) > MAX_BATCH_BYTES:
         raise InvalidRequestError("padded to the longest, the labels are too large for one array; read batches")
 
     # These labels are from before the batch steps, so the pipeline's description may not fit them.
-    structure = ((), pipeline.sample_info.labels) if pipeline.batch_route else None
+    structure = ((), pipeline.sample_info.labels) if pipeline.batch_plan else None
 
     async def block(ids: Ids, seed: int) -> Payload:
         samples = Slice(ids, RandomKeys(seed, 0, ids), locate=reader.keys)
@@ -46,13 +46,13 @@ async def read_labels(
         lengths = {spec.name: samples.lengths[spec.name] for spec in specs if spec.name in samples.lengths}
         return Payload(ids, samples.good(), arrays, lengths, structure=structure)
 
-    row_bytes = max(sum(reader.schema[name].padded_bytes for name in labels_only.route.fields), 1)
-    most = labels_only.slice_rows if labels_only.route.runs_code else _CACHED_ROWS if reader.cached else _BLOCK_ROWS
+    row_bytes = max(sum(reader.schema[name].padded_bytes for name in labels_only.plan.fields), 1)
+    most = labels_only.slice_rows if labels_only.plan.runs_code else _CACHED_ROWS if reader.cached else _BLOCK_ROWS
     rows = min(max(_BLOCK_BYTES // row_bytes, 1), most)
     for start in range(first_id, len(reader), rows):
         payload = await block(ids := np.arange(start, min(start + rows, len(reader))), 0)
         # Code may change a label only now and then, which the few samples tried at start-up do not show.
-        if labels_only.route.runs_code and pipeline.draws and not _same(payload, await block(ids, 1)):
+        if labels_only.plan.runs_code and pipeline.draws and not _same(payload, await block(ids, 1)):
             raise InvalidRequestError(_DRAWN)
         yield payload
 

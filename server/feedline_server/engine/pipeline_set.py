@@ -11,7 +11,7 @@ from feedline_server.engine.scheduler import Scheduler
 from feedline_server.engine.warmer import JpegIndexer, Warmer
 from feedline_server.host.progress import CountedProgress
 from feedline_server.pipelines.catalog import Catalog
-from feedline_server.pipelines.composed import Composer
+from feedline_server.pipelines.composed import LoadRequestCompiler
 
 _COLLECTION_PAUSES = 0.05, 1.0, 10.0  # The last call, or a read that hangs, may hold on to a set for a moment.
 
@@ -25,7 +25,7 @@ class PipelineSet:
         self._calls = 0
         self.is_retired = False
         self.catalog = self._parts.enter_context(opening)
-        self.composer = Composer(self.catalog)
+        self.composer = LoadRequestCompiler(self.catalog)
         self.listed: dict[str, bytes] = {}
         """The serialized descriptions of the pipelines that no longer change."""
 

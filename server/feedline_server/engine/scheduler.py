@@ -97,7 +97,7 @@ class Scheduler:
                 return has_room
 
             await self._read(pipeline, samples, trace, step_aside)
-            await self.process(pipeline, pipeline.route.process, samples, trainer, trace)
+            await self.process(pipeline, pipeline.plan.process, samples, trainer, trace)
 
     async def process(
         self,
@@ -129,7 +129,7 @@ class Scheduler:
         timer = loop.call_later(HUNG_SECONDS, check, 0)
         trace.stage, began = "read", time.perf_counter()
         try:
-            await self._reads.run(trace.read, partial(pipeline.reader.read, samples, pipeline.route.fields))
+            await self._reads.run(trace.read, partial(pipeline.reader.read, samples, pipeline.plan.fields))
         finally:
             timer.cancel()
         trace.read_seconds = time.perf_counter() - began

@@ -15,7 +15,12 @@ from feedline_server.kernels.interface import Kernel
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.compiler import compile_pipeline
 from feedline_server.pipelines.consistency import ConsistencyCheck
-from feedline_server.pipelines.held_out import Training, training_pipelines, with_classes_from, without_classes_from
+from feedline_server.pipelines.held_out import (
+    TrainingPipeline,
+    training_pipelines,
+    with_classes_from,
+    without_classes_from,
+)
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import check_sampling
 from feedline_server.pipelines.split_history import SplitHistory
@@ -183,7 +188,7 @@ class Catalog:
         self._split_history.check(split, reader, context)
         self._splits[name] = split
 
-    def _takes_classes(self, name: str, training: Training) -> bool:
+    def _takes_classes(self, name: str, training: TrainingPipeline) -> bool:
         """Returns whether a held-out source must be given its training pipeline's classes.
 
         Equal sources have the same classes already, unless code makes the label, and so go on sharing their reader.

@@ -35,9 +35,9 @@ class CompiledPipeline:
     weighted: WeightedOrder | None
     """The order of shuffled streams, or None if each sample comes once."""
     kernel: Kernel
-    route: StagePlan
+    plan: StagePlan
     """The fields to read and the stages to run for a batch."""
-    label_route: StagePlan | None
+    label_plan: StagePlan | None
     """The plan for the labels alone, or None if they depend on a draw."""
     draws: bool
     """Whether any step may draw at random."""
@@ -51,7 +51,7 @@ class CompiledPipeline:
     """The fields as they are after the stages, including the served names."""
     outputs: Sequence[FieldSpec]
     """The fields that batches are assembled from."""
-    batch_route: BatchPlan | None
+    batch_plan: BatchPlan | None
     """The stages of the batch steps, which turn `outputs` into the fields that are sent."""
     fitted: Fitted
     notes: Sequence[str]
@@ -67,12 +67,12 @@ class CompiledPipeline:
     @property
     def batch_step_bytes(self) -> int:
         """The estimated size of what the batch steps make of one row."""
-        return self.batch_route.row_bytes if self.batch_route else 0
+        return self.batch_plan.row_bytes if self.batch_plan else 0
 
     @cached_property
     def is_costly(self) -> bool:
         """Whether each sample takes work of its own, unlike the rows of a table."""
-        return self.route.decodes or self.route.runs_code or self.reader.cached
+        return self.plan.decodes or self.plan.runs_code or self.reader.cached
 
     @cached_property
     def slice_rows(self) -> int:
@@ -84,12 +84,12 @@ class CompiledPipeline:
     @cached_property
     def padded_bytes(self) -> int:
         """The size of a row's fields of varying length, in a slice that has the longest values."""
-        fields = (self.reader.schema[name] for name in self.route.fields)
+        fields = (self.reader.schema[name] for name in self.plan.fields)
         return sum(field.padded_bytes for field in fields if field.varies)
 
     def empty(self, spec: FieldSpec, shape: tuple[int, ...]) -> Column:
         """Allocate an unfilled column of a batch. The kernel allocates those of images, to write into them."""
-        if self.route.decodes and self.schema[spec.name].kind == "image" and spec.dtype == np.uint8:
+        if self.plan.decodes and self.schema[spec.name].kind == "image" and spec.dtype == np.uint8:
             return self.kernel.empty(shape)
         return np.empty(shape, object if spec.is_text else spec.dtype)
 

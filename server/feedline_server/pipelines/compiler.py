@@ -12,9 +12,9 @@ from feedline_server.core.selection import names_of
 from feedline_server.kernels.formats import looks_like_image
 from feedline_server.kernels.interface import Kernel
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.pipelines.held_out import Training
+from feedline_server.pipelines.held_out import TrainingPipeline
 from feedline_server.pipelines.info import classes_without_training, info_of_samples, with_batch_steps, with_content
-from feedline_server.pipelines.outputs import Outputs, select_outputs
+from feedline_server.pipelines.outputs import ServedFields, select_outputs
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import weighted_order
 from feedline_server.sources.block_shuffle import BlockShuffle
@@ -41,7 +41,7 @@ def compile_pipeline(
     context: Context,
     kernel: Kernel,
     fitted_in: Callable[[str], Fitted],
-    training: Training | None,
+    training: TrainingPipeline | None,
 ) -> CompiledPipeline:
     """Compile a pipeline. `whole` is its opened source before any split or limit, or the items of a request."""
     others = RelatedPipelines(
@@ -82,8 +82,8 @@ def compile_pipeline(
         reader=with_seek_indexes(builder, plan),
         weighted=weighted,
         kernel=kernel,
-        route=outputs.with_renaming(plan),
-        label_route=outputs.with_renaming(label_plan) if builder.draws.fields.isdisjoint(labels) else None,
+        plan=outputs.with_renaming(plan),
+        label_plan=outputs.with_renaming(label_plan) if builder.draws.fields.isdisjoint(labels) else None,
         draws=builder.draws.possible,
         checks=list(checks.values()),
         label_fields=labels,
@@ -91,7 +91,7 @@ def compile_pipeline(
         source_classes=next(stored, None) or sample_info.classes,
         schema=outputs.schema,
         outputs=leaves(outputs.features, outputs.labels),
-        batch_route=batch_plan,
+        batch_plan=batch_plan,
         fitted=builder.fitted,
         notes=[*reader.notes, *builder.notes, *_notes_on_encoded_images(builder, fields)],
         row_bytes=row_bytes,
@@ -140,7 +140,7 @@ def _add_steps(builder: PipelineBuilder, definition: Pipeline) -> bool:
 
 
 def _add_batch_steps(
-    builder: PipelineBuilder, definition: Pipeline, outputs: Outputs, *, labels_are_optional: bool
+    builder: PipelineBuilder, definition: Pipeline, outputs: ServedFields, *, labels_are_optional: bool
 ) -> BatchBuilder:
     batches = BatchBuilder(
         builder.context,
@@ -158,7 +158,7 @@ def _add_batch_steps(
     return batches
 
 
-def _row_bytes(outputs: Outputs, plan: StagePlan, reader: Reader) -> int:
+def _row_bytes(outputs: ServedFields, plan: StagePlan, reader: Reader) -> int:
     """Estimate the size of a batch's row. For text and varying lengths, the source's average is the better guess."""
     specs = leaves(outputs.features, outputs.labels)
     exact = [spec for spec in specs if not spec.is_text and None not in spec.shape]

@@ -26,7 +26,7 @@ _MAX_DIMENSIONS = 16
 _KINDS_KEPT = 32
 
 
-class Composer:
+class LoadRequestCompiler:
     """Serves `client.load`. It keeps the pipelines that it has compiled for the latest kinds of items."""
 
     def __init__(self, catalog: Catalog) -> None:
@@ -59,7 +59,7 @@ class Composer:
                 lengths[name] = np.array(column.lengths, np.int64)
 
         if len(reader) and list(columns) == [main] and all(isinstance(value, str) for value in columns[main]):
-            if pipeline.batch_route is not None and (mixer := pipeline.batch_route.mixes_rows):
+            if pipeline.batch_plan is not None and (mixer := pipeline.batch_plan.mixes_rows):
                 # Labels that come with a request stay on the trainer, and would no longer fit their images.
                 raise InvalidRequestError(f"{pipeline.name!r} has {mixer}, so each item must be a dict with its label")
             names = columns[main].tolist()

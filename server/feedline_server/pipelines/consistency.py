@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.pipelines.held_out import Training, role
+from feedline_server.pipelines.held_out import TrainingPipeline, role
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.coco.source import Coco
 from feedline_server.steps.filter import Filter
@@ -16,7 +16,7 @@ class ConsistencyCheck:
     A training pipeline and those that are held out from it feed one model. A pipeline in no such group may feed any.
     """
 
-    def __init__(self, definitions: Mapping[str, Pipeline], training: Mapping[str, Training]) -> None:
+    def __init__(self, definitions: Mapping[str, Pipeline], training: Mapping[str, TrainingPipeline]) -> None:
         self._definitions, self._training = definitions, training
         self._grouped = {*training, *(each.name for each in training.values())}
         lists = {part.classes for each in definitions.values() for part in each.source.parts() if part.classes}

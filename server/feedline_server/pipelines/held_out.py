@@ -14,7 +14,7 @@ from feedline_server.sources.on_request import OnRequest
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingPipeline:
     """The pipeline from which a held-out one takes whatever it does not set itself."""
 
     name: str
@@ -33,7 +33,7 @@ def role(name: str, definition: Pipeline) -> str | None:
     return roles.pop() if len(roles) == 1 else None
 
 
-def training_pipelines(definitions: Mapping[str, Pipeline]) -> dict[str, Training]:
+def training_pipelines(definitions: Mapping[str, Pipeline]) -> dict[str, TrainingPipeline]:
     """Finds each pipeline's training pipeline by its `fit_from`, or else by the names, or else by `classes_from`."""
     needs = {name: {*_fits_from(each), *_classes_from(each)} - {name} for name, each in definitions.items()}
     found = {}
@@ -45,7 +45,7 @@ def training_pipelines(definitions: Mapping[str, Pipeline]) -> dict[str, Trainin
             candidates += _classes_from(definition)
         for other in candidates:
             if other in definitions and name not in _reached(other, needs):
-                found[name] = Training(other, definitions[other].labels == definition.labels)
+                found[name] = TrainingPipeline(other, definitions[other].labels == definition.labels)
                 needs[name].add(other)
                 break
     return found

@@ -12,7 +12,7 @@ from feedline import FieldSpec, PipelineInfo
 from feedline._protocol.schema import DTYPE_NAMES, leaves
 from feedline_server.core.definition import describe
 from feedline_server.core.fingerprint import PICTURES, digest_of_value, without_pictures
-from feedline_server.pipelines.outputs import Outputs
+from feedline_server.pipelines.outputs import ServedFields
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.orders import WeightedOrder
 from feedline_server.sources.base import open_source
@@ -27,7 +27,7 @@ from feedline_server.steps.builder import PipelineBuilder
 def info_of_samples(
     definition: Pipeline,
     builder: PipelineBuilder,
-    outputs: Outputs,
+    outputs: ServedFields,
     weighted: WeightedOrder | None,
     own_classes: list[Sequence[str]] | None,
 ) -> PipelineInfo:

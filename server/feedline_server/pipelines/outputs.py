@@ -33,7 +33,7 @@ _log = logging.getLogger("feedline")
 
 
 @dataclass(frozen=True)
-class Outputs:
+class ServedFields:
     """The features and the labels as trainers see them, before any batch steps."""
 
     features: Structure
@@ -70,7 +70,7 @@ class Outputs:
 
 def select_outputs(
     definition: Pipeline, builder: PipelineBuilder, whole: Reader, *, labels_are_optional: bool, labels_are_empty: bool
-) -> Outputs:
+) -> ServedFields:
     """Pick the features and the labels, and add the stages that number classes and make stacks."""
     labels, label_fields = _labels(definition, builder, labels_are_optional)
     features, feature_fields = _features(definition, builder, label_fields)
@@ -83,7 +83,7 @@ def select_outputs(
     _refuse_unmoved_masks(builder, label_fields)
     served_labels = None if labels is None else _served(builder, labels, label_fields, "labels", sources)
     schema = builder.schema | {name: builder.schema[field] for name, field in sources.items()}
-    return Outputs(served_features, served_labels, feature_fields, label_fields, sources, schema)
+    return ServedFields(served_features, served_labels, feature_fields, label_fields, sources, schema)
 
 
 def _labels(definition: Pipeline, builder: PipelineBuilder, are_optional: bool) -> tuple[Selection | None, list[str]]:

@@ -191,7 +191,7 @@ def _describe(
         notes = pipeline.notes if (pipeline := catalog.pipelines.get(name)) else ()
         lines += [describe_pipeline(current.warmer.info(name)), *(f"  {printable(note)}" for note in notes)]
     threads = f"{plan.threads} in {plan.processes} processes" if plan.processes > 1 else plan.threads
-    if not catalog.device.gpus and any(each.route.decodes for each in catalog.pipelines.values()) and has_gpu():
+    if not catalog.device.gpus and any(each.plan.decodes for each in catalog.pipelines.values()) and has_gpu():
         lines.append("This machine has an NVIDIA GPU. With --device gpu, JPEGs are decoded and resized there.")
     if access != AccessFiles():
         lines.append(str(access))

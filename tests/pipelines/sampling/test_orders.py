@@ -8,18 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline_server.core.keyed import RandomKeys
-from feedline_server.pipelines.sampling.orders import ByWeight, InTurns
+from feedline_server.pipelines.sampling.orders import GroupTurnsOrder, SampleWeightsOrder
 
 SEEDS = st.integers(0, 2**64 - 1)
 
 
 def in_turns(shares, sizes):
-    return InTurns(np.divide(shares, sum(shares)), np.cumsum(sizes) - sizes, np.array(sizes))
+    return GroupTurnsOrder(np.divide(shares, sum(shares)), np.cumsum(sizes) - sizes, np.array(sizes))
 
 
 def by_weight(weights, groups=None):
     ids = np.arange(len(weights))
-    return ByWeight(ids, np.array(weights, float), 0 * ids if groups is None else groups)
+    return SampleWeightsOrder(ids, np.array(weights, float), 0 * ids if groups is None else groups)
 
 
 def epochs(order, size, count, seed=0):

@@ -160,7 +160,7 @@ class _LiveDelivery:
             began = time.perf_counter()
             if (samples := next(batches, None)) is None:
                 return
-            payload = self._payload(self._pipeline.route.process(samples))
+            payload = self._payload(self._pipeline.plan.process(samples))
             payload.decode_seconds = time.perf_counter() - began
             self._metrics.count_processed(len(samples), 0, 0, payload.decode_seconds)
             self._hand_over(

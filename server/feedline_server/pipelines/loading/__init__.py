@@ -20,7 +20,7 @@ _PIPELINE_FILES = (".yaml", ".yml", ".py")
 
 
 @dataclass(frozen=True)
-class Loaded:
+class PipelineDefinitions:
     """The definitions of a set of pipelines, and where they came from."""
 
     definitions: dict[str, Pipeline]
@@ -37,27 +37,27 @@ class Loaded:
         return None
 
 
-def load(pipelines: Pipelines, labels: str | None = None) -> Loaded:
+def load(pipelines: Pipelines, labels: str | None = None) -> PipelineDefinitions:
     misplaced = PipelineError("--labels is for data without a pipeline file. Set `labels` in each pipeline instead")
     if not isinstance(pipelines, str | os.PathLike):
         if labels is not None:
             raise misplaced
-        return Loaded(validate(pipelines), home=_program_of(pipelines))
+        return PipelineDefinitions(validate(pipelines), home=_program_of(pipelines))
     try:
         path = place_of(os.path.expanduser(pipelines))
     except ValueError as error:
         raise PipelineError(str(error)) from None
     if isinstance(path, ObjectPath):
-        return Loaded(_infer_in_bucket(path, labels))
+        return PipelineDefinitions(_infer_in_bucket(path, labels))
     if path.suffix.lower() not in _PIPELINE_FILES or path.is_dir():
-        return Loaded(infer_pipelines(path, labels))
+        return PipelineDefinitions(infer_pipelines(path, labels))
     if labels is not None:
         raise misplaced
     try:
         if path.suffix.lower() != ".py":
-            return Loaded(validate(read_yaml(path)), path.parent)
+            return PipelineDefinitions(validate(read_yaml(path)), path.parent)
         home = FunctionLocation(str(path.absolute()), path.read_bytes(), "pipelines", is_pipeline_file=True)
-        return Loaded(validate(read_python(home.file, home.text)), path.parent, home)
+        return PipelineDefinitions(validate(read_python(home.file, home.text)), path.parent, home)
     except PipelineError as error:
         raise PipelineError(f"{path}: {error}") from None
     except OSError as error:

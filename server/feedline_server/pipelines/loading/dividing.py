@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few
-from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format
+from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, DataFormat
 from feedline_server.sources.base import AnySource, Source, open_source
 from feedline_server.sources.classes import as_in_training
 from feedline_server.sources.context import Context
@@ -54,7 +54,7 @@ class FoundSplits:
     """The training split that lies beside a held-out split which is served on its own."""
 
 
-def divide(path: Place, format: Format, labels: str | None) -> FoundSplits:
+def divide(path: Place, format: DataFormat, labels: str | None) -> FoundSplits:
     if issubclass(format, FileSource):
         return _divide_files(path, format, labels)
     return FoundSplits(_divide_folder(path, format) if path.is_dir() else {"train": format(path)})
@@ -135,7 +135,7 @@ def _with_common_fields(sources: dict[str, Source], arrays: Mapping[str, Sequenc
     return {split: replace(source, arrays=fields[split]) for split, source in sources.items()}  # type: ignore[call-arg]
 
 
-def _divide_folder(path: Place, format: Format) -> dict[str, Source]:
+def _divide_folder(path: Place, format: DataFormat) -> dict[str, Source]:
     wanted = CLASS_FOLDERS[format]
     if splits := find_splits(path, wanted):
         _check_beside(path, splits, wanted)
@@ -171,7 +171,7 @@ def _with_data(path: Place, first: Sequence[str], wanted: FileFilter) -> list[st
     return [*islice((name for name in subfolders(path) if holds(path / name, wanted)), 2)]
 
 
-def _by_file_names(path: Place, format: Format, files: Sequence[str]) -> dict[str, Source]:
+def _by_file_names(path: Place, format: DataFormat, files: Sequence[str]) -> dict[str, Source]:
     """Divides a folder whose splits are named inside each class's folder, or in the files' own names."""
     tops = {name.partition("/")[0] if "/" in name else "" for name in files}
     members = splits_of_files({*map(below_class, files)})
@@ -182,11 +182,11 @@ def _by_file_names(path: Place, format: Format, files: Sequence[str]) -> dict[st
         return {}
     refuse_masks(path, sorted(tops))
     whole = format(path, classes=[] if "" in tops else classes_under(path, CLASS_FOLDERS[format]))
-    return {split: NamedAs(whole, split) for split in splits}
+    return {split: SplitByFileName(whole, split) for split in splits}
 
 
 @definition
-class NamedAs(Source):
+class SplitByFileName(Source):
     """Serves those files of a folder of images, videos or sounds whose names give one split."""
 
     source: AnySource

@@ -28,7 +28,7 @@ _SCALARS = {
 }
 
 
-class _Loader(yaml.SafeLoader):
+class _StrictYamlLoader(yaml.SafeLoader):
     """Avoids the surprises of YAML 1.1: `no`, `007` and `2024_01` are text, and a key cannot be given twice."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
@@ -49,7 +49,7 @@ def read_yaml(path: Path) -> object:
     """Returns what a YAML file has under `pipelines`."""
     content = path.read_bytes()
     try:
-        documents = [document for document in yaml.load_all(content, _Loader) if document is not None]
+        documents = [document for document in yaml.load_all(content, _StrictYamlLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; indent with spaces, not tabs" if r"'\t'" in str(error.problem) else ""

@@ -19,8 +19,8 @@ from feedline_server.storage import Place, place_of
 from feedline_server.storage.folders import matches, split_pattern
 from feedline_server.storage.paths import encoded
 
-Format = type[ImageFolder] | type[VideoFolder] | type[AudioFolder] | type[FileSource]
-CLASS_FOLDERS: dict[Format, FileFilter] = {
+DataFormat = type[ImageFolder] | type[VideoFolder] | type[AudioFolder] | type[FileSource]
+CLASS_FOLDERS: dict[DataFormat, FileFilter] = {
     ImageFolder: is_image_file,
     VideoFolder: is_video_file,
     AudioFolder: is_sound_file,
@@ -29,10 +29,10 @@ CLASS_FOLDERS: dict[Format, FileFilter] = {
 _FILES_SAMPLED = 200
 _JSON_GLANCE = 1024
 # These suffixes count only for a file that is named directly, and not for files in a folder.
-_BY_SUFFIX: dict[str, Format] = {".txt": Csv, ".data": Csv, ".dat": Csv, ".json": Jsonl}
+_BY_SUFFIX: dict[str, DataFormat] = {".txt": Csv, ".data": Csv, ".dat": Csv, ".json": Jsonl}
 
 
-def format_of(path: Place) -> Format:
+def format_of(path: Place) -> DataFormat:
     """Returns the format of a file, of a pattern's first match, or of most of the first files in a folder."""
     if not path.exists():
         root, pattern = split_pattern(path)
@@ -52,7 +52,7 @@ def format_of(path: Place) -> Format:
     return found_or_not
 
 
-def _of_folder(folder: Place) -> Format:
+def _of_folder(folder: Place) -> DataFormat:
     """Returns the commonest format in a folder.
 
     Videos and sounds count only where there is nothing else, since they often lie among photos and tables. JSON arrays
@@ -65,9 +65,11 @@ def _of_folder(folder: Place) -> Format:
     raise PipelineError(f"{folder}: there are no images here, and no videos, sounds, tables or records. Found {others}")
 
 
-def _commonest(folder: Place, of_file: Callable[[Place], Format | None], ignored: IgnoredFiles) -> Format | None:
-    counts: Counter[Format] = Counter()
-    sizes: Counter[Format] = Counter()
+def _commonest(
+    folder: Place, of_file: Callable[[Place], DataFormat | None], ignored: IgnoredFiles
+) -> DataFormat | None:
+    counts: Counter[DataFormat] = Counter()
+    sizes: Counter[DataFormat] = Counter()
     files = walk(folder, lambda parent, name: of_file(place_of(parent + name)) is not None, ignored)
     for prefix, name, size in islice(files, _FILES_SAMPLED):
         if format := of_file(folder / os.fsdecode(prefix + name)):
@@ -76,19 +78,19 @@ def _commonest(folder: Place, of_file: Callable[[Place], Format | None], ignored
     return max(counts, key=lambda format: (counts[format], sizes[format]), default=None)
 
 
-def _unless_json_array(path: Place) -> Format | None:
+def _unless_json_array(path: Place) -> DataFormat | None:
     if (format := _of_file(path)) is Jsonl and path.suffix.lower() == ".json":
         with path.open("rb") as file:
             return None if b"[" in file.read(_JSON_GLANCE).partition(b"{")[0] else format
     return format
 
 
-def _of_recording(path: Place) -> Format | None:
+def _of_recording(path: Place) -> DataFormat | None:
     folder, name = encoded(path.parent) + b"/", os.fsencode(path.name)
     return VideoFolder if is_video_file(folder, name) else AudioFolder if is_sound_file(folder, name) else None
 
 
-def _of_file(path: Place) -> Format | None:
+def _of_file(path: Place) -> DataFormat | None:
     if is_image_file(encoded(path.parent) + b"/", os.fsencode(path.name)):
         return ImageFolder
     formats = (cls for cls in Source.types.values() if issubclass(cls, FileSource))

@@ -12,7 +12,7 @@ from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import Slice
 from feedline_server.kernels.header import read_header
 from feedline_server.pipelines.loading.dividing import divide
-from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, Format, format_of
+from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, DataFormat, format_of
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.base import AnySource, Source, open_source
 from feedline_server.sources.coco.source import looks_like_coco
@@ -58,31 +58,31 @@ def infer_pipelines(path: Place, labels: str | None) -> dict[str, Pipeline]:
     for name, source in sources.items():
         steps = _steps_for(format, _TRAIN_STEPS if name == "train" else _VALIDATION_STEPS, [*sources.values()])
         if format not in CLASS_FOLDERS:
-            steps = [_OneSplit(division.strays if name == first else (), division.training), *steps]
+            steps = [_SingleSplitCheck(division.strays if name == first else (), division.training), *steps]
         pipelines[name] = Pipeline(source, steps, labels=labels, shuffle=name == "train")
     return pipelines
 
 
-def _steps_for(format: Format, recipe: Sequence[Step], splits: Sequence[Source]) -> Sequence[Step]:
+def _steps_for(format: DataFormat, recipe: Sequence[Step], splits: Sequence[Source]) -> Sequence[Step]:
     if format is AudioFolder:
         return []
-    return recipe if format is VideoFolder else [ForPhotos(recipe, splits)]
+    return recipe if format is VideoFolder else [DefaultPhotoSteps(recipe, splits)]
 
 
 @definition
-class _OneSplit(Step):
+class _SingleSplitCheck(Step):
     """Refuses a pipeline that has more than one split or only a part of one, which shows only once its files are
     open."""
 
     strays: Sequence[AnySource]
     training: AnySource | None
 
-    def add_to(self, draft: PipelineBuilder) -> None:
-        draft.history.pop()  # It changes no sample, and so no fingerprint.
-        reader, draft.others.training_source = draft.reader, self.training
+    def add_to(self, builder: PipelineBuilder) -> None:
+        builder.history.pop()  # It changes no sample, and so no fingerprint.
+        reader, builder.others.training_source = builder.reader, self.training
         for stray in self.strays:
             try:
-                other = open_source(stray, draft.context)
+                other = open_source(stray, builder.context)
             except PipelineError:
                 continue  # It is no data of this kind.
             if reader.schema.keys() <= other.schema.keys():
@@ -91,14 +91,16 @@ class _OneSplit(Step):
                     "it or move it away; or, in a pipeline file, list the files of each pipeline under its `path`"
                 )
 
-        if not isinstance(draft.source, WebDataset) or all(role_of(name) for name, _ in reader.files):
+        if not isinstance(builder.source, WebDataset) or all(role_of(name) for name, _ in reader.files):
             return
 
         def keys() -> list[str]:
-            return [key for block in scan_as_text(reader, "key", draft.context.progress, "key") for key in block if key]
+            return [
+                key for block in scan_as_text(reader, "key", builder.context.progress, "key") for key in block if key
+            ]
 
         if pair := merged_splits(
-            keys, len(reader), [str(reader.root), reader.files], reader.fingerprint, draft.context
+            keys, len(reader), [str(reader.root), reader.files], reader.fingerprint, builder.context
         ):
             raise PipelineError(
                 'the members "{}" and "{}" look like different splits, and would be merged. Write a tar for each; or, '
@@ -106,7 +108,7 @@ class _OneSplit(Step):
             )
 
 
-def _check_for_coco(path: Path, format: Format, sources: Sequence[Source]) -> None:
+def _check_for_coco(path: Path, format: DataFormat, sources: Sequence[Source]) -> None:
     places = [place for source in sources if isinstance(place := getattr(source, "path", None), Path)]
     folders = dict.fromkeys([path, path / "annotations", *places])
     files = (file for folder in folders for file in islice(folder.glob("*.json"), _JSON_FILES_TRIED))
@@ -122,7 +124,7 @@ def _check_for_coco(path: Path, format: Format, sources: Sequence[Source]) -> No
 
 
 @definition
-class ForPhotos(Step):
+class DefaultPhotoSteps(Step):
     """Applies the usual steps for photos, unless the images of all `splits` are small and of one size, as digits
     are."""
 
@@ -133,26 +135,26 @@ class ForPhotos(Step):
         """Leaves the other splits out of the fingerprint."""
         return {"steps": {"_ForPhotos": {"steps": describe(self.steps)}}}
 
-    def add_to(self, draft: PipelineBuilder) -> None:
-        names = [name for name, field in draft.schema.items() if field.kind == "image"]
-        if not names or self._are_small_and_alike(draft):
+    def add_to(self, builder: PipelineBuilder) -> None:
+        names = [name for name, field in builder.schema.items() if field.kind == "image"]
+        if not names or self._are_small_and_alike(builder):
             return
         if len(names) > 1:
             raise PipelineError(
                 f"each sample has several images ({', '.join(names)}), and a mask must not be resized like a photo. "
                 f"Write a pipeline file, with `fields: {{{names[-1]}: {{kind: mask}}}}` if that is one"
             )
-        if isinstance(draft.source, ImageFolder):  # Its fingerprint is that of a pipeline file with these steps.
-            draft.history[-1:] = [step.recipe(draft.context) for step in self.steps]
+        if isinstance(builder.source, ImageFolder):  # Its fingerprint is that of a pipeline file with these steps.
+            builder.history[-1:] = [step.recipe(builder.context) for step in self.steps]
         for step in self.steps:
-            step.add_to(draft)
+            step.add_to(builder)
 
-    def _are_small_and_alike(self, draft: PipelineBuilder) -> bool:
+    def _are_small_and_alike(self, builder: PipelineBuilder) -> bool:
         # The others' classes are left out, since they may come from the pipeline that is being opened.
-        others = (replace(source, classes=[], classes_from=None) for source in self.splits if source != draft.source)
+        others = (replace(source, classes=[], classes_from=None) for source in self.splits if source != builder.source)
         sizes: set[_Size] = set()
-        for source in (draft.source, *others):
-            sizes.update(_sizes_of_all(open_source(source, draft.context), draft.context))
+        for source in (builder.source, *others):
+            sizes.update(_sizes_of_all(open_source(source, builder.context), builder.context))
             if not _is_one_small(sizes):
                 return False
         return bool(sizes)

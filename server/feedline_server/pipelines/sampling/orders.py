@@ -29,7 +29,7 @@ class WeightedOrder(ABC):
         """Give the ids of samples that the order chooses, by their numbers from 0 to `candidates`."""
 
 
-class InTurns(WeightedOrder):
+class GroupTurnsOrder(WeightedOrder):
     """Groups, such as classes or sources, take turns by their shares. None repeats a sample before all have come."""
 
     def __init__(self, shares: Weights, starts: Ids, sizes: Ids, members: Ids | None = None) -> None:
@@ -51,7 +51,7 @@ class InTurns(WeightedOrder):
         return places if self._members is None else self._members[places]
 
 
-class ByWeight(WeightedOrder):
+class SampleWeightsOrder(WeightedOrder):
     """Each epoch has a sample, and each group of samples, as often as its weight is due, rounded up or down."""
 
     def __init__(self, members: Ids, weights: Weights, groups: Ids) -> None:

@@ -14,7 +14,7 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Ids
 from feedline_server.pipelines.pipeline import Pipeline, Sampling
 from feedline_server.pipelines.sampling.columns import SampleClasses, SamplingColumns
-from feedline_server.pipelines.sampling.orders import ByWeight, InTurns, WeightedOrder, Weights
+from feedline_server.pipelines.sampling.orders import GroupTurnsOrder, SampleWeightsOrder, WeightedOrder, Weights
 from feedline_server.sources.base import open_source
 from feedline_server.sources.block_shuffle import BlockShuffle
 from feedline_server.sources.combined.mix import Mix
@@ -56,7 +56,7 @@ def weighted_order(
         columns = SamplingColumns(definition, whole, builder)
         return _sampled(sampling, columns, shares, bounds, labels, builder.notes), columns.checks
     drawn = np.flatnonzero(shares)
-    return InTurns(shares[drawn], bounds[drawn], np.diff(bounds)[drawn]), {}
+    return GroupTurnsOrder(shares[drawn], bounds[drawn], np.diff(bounds)[drawn]), {}
 
 
 def _sources(definition: Pipeline, whole: Reader, builder: PipelineBuilder) -> tuple[Weights, Ids]:
@@ -108,11 +108,11 @@ def _sampled(
 
     order: WeightedOrder
     if weights is None:
-        order = InTurns(shares, np.cumsum(sizes) - sizes, sizes, members[np.argsort(groups, kind="stable")])
+        order = GroupTurnsOrder(shares, np.cumsum(sizes) - sizes, sizes, members[np.argsort(groups, kind="stable")])
         chances = shares / sizes
     else:
         chances = _divided(shares, groups, weights[members])
-        order = ByWeight(members, chances, groups)
+        order = SampleWeightsOrder(members, chances, groups)
     times = f"{chances.min() * count:.3g} to {chances.max() * count:.3g}"
     notes.append(f"in a shuffled epoch, a sample comes {times} times on average")
     bad = count - int(columns.readable.sum())
