@@ -8,8 +8,6 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline.v1 import feedline_pb2 as pb
-from feedline.v1 import feedline_pb2_grpc as pb_grpc
 from tests.processes import free_port, metric
 from tests.requirements import program
 
@@ -64,19 +62,17 @@ def test_several_servers_share_a_stream_and_one_with_other_output_is_left_out(se
     assert [metric(server, "batches_total") > 0 for server in servers] == [True, True, False]
 
 
-class Gatekeeper(pb_grpc.FeedlineServicer):
-    """Stands for a proxy that asks for a token."""
-
-    def ListPipelines(self, request, context):
-        if dict(context.invocation_metadata()).get("authorization") != "Bearer sesame":
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
-        return pb.ListPipelinesResponse()
+def ask_for_token(request, context):
+    """Stands for a proxy that asks for a token, in front of a server without pipelines."""
+    if dict(context.invocation_metadata()).get("authorization") != "Bearer sesame":
+        context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong token")
+    return b""
 
 
 @contextmanager
 def gatekeeper(cert, key):
-    server = grpc.server(ThreadPoolExecutor(1))
-    pb_grpc.add_FeedlineServicer_to_server(Gatekeeper(), server)
+    methods = {"ListPipelines": grpc.unary_unary_rpc_method_handler(ask_for_token)}
+    server = grpc.server(ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler("feedline.v1.Feedline", methods)])
     tls = grpc.ssl_server_credentials([(key.read_bytes(), cert.read_bytes())], cert.read_bytes(), True)
     port = server.add_secure_port("127.0.0.1:0", tls)
     server.start()

@@ -4,8 +4,6 @@ import unicodedata
 from datetime import timedelta
 from typing import Any
 
-from rich import filesize
-
 from feedline._protocol.schema import DTYPE_NAMES, FieldSpec, PipelineInfo, Structure, Warming, leaves, nest
 
 _FIELDS_SHOWN = 12
@@ -57,6 +55,8 @@ def number_text(number: float) -> str:
 
 
 def size_text(size: float) -> str:
+    from rich import filesize  # A trainer imports this module, and should not have to load rich.
+
     return filesize.decimal(round(size))
 
 

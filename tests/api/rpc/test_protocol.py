@@ -1,4 +1,4 @@
-"""The server as a client in another language sees it: through generated stubs and the .proto file's comments."""
+"""The server as a client in another language sees it: through generated messages and the .proto file's comments."""
 
 import grpc
 import numpy as np
@@ -8,7 +8,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from feedline.v1 import feedline_pb2 as pb
-from feedline.v1.feedline_pb2_grpc import FeedlineStub
+
+
+def read_batches(channel, request):
+    """The call that a generated stub makes, with protobuf's own codec."""
+    codec = pb.ReadBatchesRequest.SerializeToString, pb.Chunk.FromString
+    return channel.unary_stream("/feedline.v1.Feedline/ReadBatches", *codec)(request)
 
 
 @pytest.fixture
@@ -18,7 +23,7 @@ def channel(client):
 
 
 def test_a_batch_size_is_all_that_a_request_needs(client, channel):
-    chunks = [c for c in FeedlineStub(channel).ReadBatches(pb.ReadBatchesRequest(batch_size=5)) if c.data]
+    chunks = [c for c in read_batches(channel, pb.ReadBatchesRequest(batch_size=5)) if c.data]
     expected = next(client.stream(batch_size=5))
     assert [(array.name, array.dtype, array.shape) for array in chunks[0].headers[0].arrays] == [
         ("image", "uint8", [5, 8, 8, 3]),
@@ -44,7 +49,7 @@ def test_a_batch_size_is_all_that_a_request_needs(client, channel):
 )
 def test_a_wrong_request_is_refused_and_the_server_goes_on(client, channel, fault):
     with pytest.raises(grpc.RpcError) as caught:
-        list(FeedlineStub(channel).ReadBatches(pb.ReadBatchesRequest(**{"batch_size": 4} | fault)))
+        list(read_batches(channel, pb.ReadBatchesRequest(**{"batch_size": 4} | fault)))
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert dict(caught.value.trailing_metadata())["feedline-error"] == "invalid-request"
     assert client.peek().valid.all()
