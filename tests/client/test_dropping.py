@@ -2,7 +2,7 @@ import gc
 import threading
 
 from feedline._stream.stream import CloseOnDrop
-from feedline._transport.servers import Servers
+from feedline._transport.pool import ServerPool
 from tests.processes import eventually
 
 
@@ -18,7 +18,7 @@ def test_what_is_dropped_is_closed_at_once_and_only_once():
 def test_collecting_a_stream_needs_no_lock_that_the_collecting_thread_holds(client, monkeypatch):
     """gRPC allocates while it holds the lock for starting a call, and closing a stream starts a call."""
     lock, got_it = threading.Lock(), []
-    monkeypatch.setattr(Servers, "notify", lambda *_: got_it.append(lock.acquire(timeout=20)) or lock.release())
+    monkeypatch.setattr(ServerPool, "notify", lambda *_: got_it.append(lock.acquire(timeout=20)) or lock.release())
     next(stream := client.stream(batch_size=4))
     stream.cycle = stream
     del stream

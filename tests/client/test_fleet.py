@@ -15,8 +15,8 @@ import pytest
 import feedline
 import feedline_server as fs
 from benchmarks.relay import Relay
+from feedline._transport import pool as _pool
 from feedline._transport import route as _route
-from feedline._transport import servers as _servers
 from feedline._transport import transfer as _transfer
 from tests.folders import file_of, hanging, numbered_folder
 from tests.processes import eventually, free_port, metric, server_process
@@ -50,7 +50,7 @@ def name(monkeypatch):
         return [each for ip in (addresses if host == NAME else [host]) for each in real(ip, *arguments, **options)]
 
     monkeypatch.setattr(socket, "getaddrinfo", answer)
-    monkeypatch.setattr(_servers, "LOOK_UP_SECONDS", 0.05)
+    monkeypatch.setattr(_pool, "LOOK_UP_SECONDS", 0.05)
     return addresses
 
 
@@ -99,7 +99,7 @@ def test_a_certificate_is_checked_against_the_name_and_not_the_address(folder, n
 
 
 def test_trainers_that_list_the_servers_differently_still_share_work(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline._transport.balancing._SLACK_SECONDS", 60)
+    monkeypatch.setattr("feedline._transport.pool._SLACK_SECONDS", 60)
     monkeypatch.setattr(_transfer, "LATE_SECONDS", 60)
     monkeypatch.setattr(_transfer, "SILENT_SECONDS", 60)
     servers = [serve(cropped(numbered_folder(tmp_path / name, 40))).server for name in "ab"]

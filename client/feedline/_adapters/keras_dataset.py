@@ -243,13 +243,13 @@ def _find_ranks(distribution: Any) -> Ranks:
     """Under `tf.distribute`, Keras shares a dataset out by itself, so there each worker reads all of it."""
     ranks = Ranks()
     if keras.backend.backend() == "torch":
-        from feedline._adapters import torch_ranks as _torch_ranks
+        from feedline._adapters import torch_ranks
 
-        ranks = _torch_ranks.find_ranks()
+        ranks = torch_ranks.find_ranks()
     elif keras.backend.backend() == "jax":
-        from feedline._adapters import jax_ranks as _jax_ranks
+        from feedline._adapters import jax_ranks
 
-        ranks = _jax_ranks.find_ranks(None)
+        ranks = jax_ranks.find_ranks(None)
     if distribution is None:
         return ranks
     return ranks._replace(rank=distribution.data_shard_id, world_size=distribution.num_data_shards)

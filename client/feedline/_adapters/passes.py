@@ -168,7 +168,7 @@ class Passes:
         """The pipeline, with its `classes` and `num_samples`."""
         self.batch_size: int = self._arguments["batch_size"]
         self.rank, self.world_size = rank, world_size
-        self._ranks, self._ordering, self._layout = ranks, ordering, stream._layout
+        self._ranks, self._ordering, self._layout = ranks, ordering, stream._feed.layout
         self._steps_from, self._meter = stream._feed.steps_from, stream._feed.meter
         self._spare = None
         self._stand_at(start)

@@ -8,7 +8,7 @@ import click
 
 from feedline._cli.pipelines import bench, ls, peek
 from feedline._cli.top import top
-from feedline._display import logs as _logs
+from feedline._display import logs
 from feedline._display.terminal import printable
 from feedline._protocol.errors import FeedlineError
 
@@ -38,13 +38,13 @@ class _CommandGroup(click.Group):
         return None
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _logs.logging_in(_logs.LogStyle()):
+        with logs.logging_in(logs.LogStyle()):
             try:
                 return super().invoke(ctx)
             except (click.exceptions.Exit, click.Abort, BrokenPipeError):
                 raise
             except Exception as error:
-                if _logs.style().format == "json":
+                if logs.style().format == "json":
                     raise _logged(error) from None
                 if isinstance(error, FeedlineError):
                     raise _UserError(printable(str(error), lines=True)) from None

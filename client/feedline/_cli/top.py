@@ -1,4 +1,4 @@
-"""`feedline top`."""
+"""`feedline top`, which asks every server for its status and shows the result."""
 
 import contextlib
 import json
@@ -16,26 +16,23 @@ from feedline._cli.top_screen import screen
 from feedline._display import options
 from feedline._display.verdict import overview_of
 from feedline._protocol.errors import FeedlineError, InvalidRequestError, UnavailableError, final_error
-from feedline._transport.channels import Channel, Credentials
-from feedline._transport.discovery import Address, is_name, look_up
+from feedline._transport.channels import Address, Channel, Credentials, Targets
 from feedline.v1 import feedline_pb2 as pb
 
-_WATCHING_PATIENCE = 3.0
+_WATCHING_TIMEOUT = 3.0
 _RETRY_SECONDS = 0.2
 
 
-class _Fleet:
-    """Asks every address at once. A client asks only until one answers, and passes over those that are down."""
+class _StatusPoller:
+    """Asks all addresses at once, whereas a client asks only until one answers, and avoids those that are down."""
 
     def __init__(self, target: str, name: str | None, credentials: Credentials) -> None:
-        self._addresses = {each: [Address(each)] for each in filter(None, map(str.strip, target.split(",")))}
-        for each in self._addresses or [target]:
-            credentials.check_target(each)
+        self._targets = Targets([*filter(None, map(str.strip, target.split(",")))] or [target], credentials)
         self._request, self._credentials = pb.GetStatusRequest(pipeline=name), credentials
         self._channels: dict[Address, Channel] = {}
 
     def ask(self, seconds: float) -> dict[str, pb.Status | str]:
-        """Raises if no server gives its status and one has refused to."""
+        """Return each server's status, or why it gave none. Raise if none gives it and one has refused to."""
         calls = {channel.address: channel.call("GetStatus", self._request, seconds) for channel in self._connect()}
         answers: dict[str, pb.Status | str] = {}
         refusal: FeedlineError | None = None
@@ -54,9 +51,8 @@ class _Fleet:
             channel.close()
 
     def _connect(self) -> list[Channel]:
-        for name in filter(is_name, self._addresses):
-            self._addresses[name] = look_up(name) or self._addresses[name]
-        before, wanted = self._channels, {address: None for each in self._addresses.values() for address in each}
+        self._targets.look_up()
+        before, wanted = self._channels, self._targets.addresses()
         self._channels = {each: before.get(each) or Channel(each, self._credentials) for each in wanted}
         for gone in before.keys() - wanted:
             before[gone].close()
@@ -66,7 +62,7 @@ class _Fleet:
 @click.command()
 @options.target
 @options.name
-@options.option("--once", is_flag=True, help="Print the status once. So it does where the output is not a terminal.")
+@options.option("--once", is_flag=True, help="Print the status once. That is the default outside a terminal.")
 @options.json_flag
 @options.connection
 @options.logs
@@ -75,25 +71,25 @@ def top(target: str, name: str | None, once: bool, as_json: bool, timeout: float
     if not 0 < timeout <= 1e8:
         raise InvalidRequestError(f"--timeout must be a positive number of seconds, not {timeout:g}")
     console = Console(highlight=False)
-    with contextlib.closing(_Fleet(target, name, Credentials(**given))) as fleet:
+    with contextlib.closing(_StatusPoller(target, name, Credentials(**given))) as fleet:
         if as_json:
             click.echo(json.dumps(asdict(overview_of(_first_answers(fleet, timeout))), indent=2))
         elif once or not console.is_terminal:
             console.width = console.width if console.is_terminal else 120
             console.print(screen(overview_of(_first_answers(fleet, timeout)), console.width))
         else:
-            _watch(fleet, console, min(timeout, _WATCHING_PATIENCE))
+            _watch(fleet, console, min(timeout, _WATCHING_TIMEOUT))
 
 
-def _watch(fleet: _Fleet, console: Console, patience: float) -> None:
+def _watch(fleet: _StatusPoller, console: Console, timeout: float) -> None:
     with contextlib.suppress(KeyboardInterrupt), Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
-            live.update(screen(overview_of(fleet.ask(patience)), console.width, console.height), refresh=True)
+            live.update(screen(overview_of(fleet.ask(timeout)), console.width, console.height), refresh=True)
             time.sleep(1)
 
 
-def _first_answers(fleet: _Fleet, timeout: float) -> dict[str, pb.Status | str]:
-    """Waits for a server that is still starting, as the other commands do."""
+def _first_answers(fleet: _StatusPoller, timeout: float) -> dict[str, pb.Status | str]:
+    """Wait for a server that is still starting, as the other commands do."""
     deadline, answers = time.monotonic() + timeout, fleet.ask(timeout)
     while _all_down(answers):
         if (left := deadline - time.monotonic() - _RETRY_SECONDS) < _RETRY_SECONDS:
@@ -109,7 +105,7 @@ def _all_down(answers: Mapping[str, pb.Status | str]) -> bool:
 
 
 def _fault(error: grpc.RpcError) -> str:
-    """gRPC's account of a failed connection ends with its cause."""
+    """Say briefly why a call failed. gRPC's account of a failed connection ends with its cause."""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer in time"
     details = error.details() or "the call failed"

@@ -1,4 +1,4 @@
-"""An overview, laid out for a terminal."""
+"""Lays an overview of the servers out for a terminal."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
@@ -22,7 +22,7 @@ _COLOURS: dict[Health, str] = {
 }
 _BARS = " ▁▂▃▄▅▆▇█"
 _MOST_BAD = 3
-_LINES_BESIDE_TRAINERS = 9  # For each pipeline.
+_LINES_BESIDE_TRAINERS = 9  # The lines that a pipeline takes without its trainers.
 
 
 def screen(overview: Overview, width: int, height: int | None = None) -> RenderableType:

@@ -9,15 +9,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Column
 
-from feedline._display import logs as _logs
+from feedline._display import logs
 from feedline._display.terminal import printable
 
 _SECONDS_BETWEEN_LINES = 5.0
 _log = logging.getLogger("feedline")
-
-
-def _has_bars(console: Console) -> bool:
-    return console.is_terminal and _logs.style().format == "text" and _log.isEnabledFor(logging.INFO)
 
 
 @contextmanager
@@ -31,7 +27,7 @@ def show_progress(description: str, unit: str, total: int | None = None) -> Iter
         done += amount
         return f"{done:,}{f' of {total:,}' if total else ''} {unit}"
 
-    if _has_bars(console):
+    if console.is_terminal and logs.style().format == "text" and _log.isEnabledFor(logging.INFO):
         text = TextColumn("{task.fields[text]}", markup=False, table_column=Column(overflow="fold"))
         columns = TextColumn("{task.description}", markup=False), BarColumn(20), text
         clock = TimeRemainingColumn() if total else TimeElapsedColumn()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -143,28 +143,18 @@ def info_to_message(info: PipelineInfo) -> pb.Pipeline:
 
 
 def info_from_message(message: pb.Pipeline) -> PipelineInfo:
-    return PipelineInfo(
-        name=message.name,
-        num_samples=message.num_samples if message.HasField("num_samples") else None,
-        features=structure_from_message(message.features),
-        labels=structure_from_message(message.labels),
-        classes=list(message.classes) or None,
-        deterministic=message.deterministic,
-        shuffle=message.shuffle,
-        max_bad_fraction=message.max_bad_fraction,
-        order_fingerprint=dict(sorted(message.order_fingerprint.items())),
-        output_fingerprint=message.output_fingerprint,
-        on_request=message.on_request,
-        vocabularies={name: list(known.values) for name, known in sorted(message.vocabularies.items())},
-        statistics={name: {"mean": list(s.mean), "std": list(s.std)} for name, s in sorted(message.statistics.items())},
-        live=message.live,
-        warming=warming_from_message(message.warming) if message.HasField("warming") else None,
-        early_order_fingerprint=message.early_order_fingerprint,
-        early_output_fingerprint=message.early_output_fingerprint,
-        kernel=message.kernel,
-        box_formats=dict(sorted(message.box_formats.items())),
-        content_fingerprint=message.content_fingerprint,
-    )
+    translated: dict[str, Any] = {
+        "num_samples": message.num_samples if message.HasField("num_samples") else None,
+        "features": structure_from_message(message.features),
+        "labels": structure_from_message(message.labels),
+        "classes": list(message.classes) or None,
+        "order_fingerprint": dict(sorted(message.order_fingerprint.items())),
+        "vocabularies": {name: list(known.values) for name, known in sorted(message.vocabularies.items())},
+        "statistics": {k: {"mean": list(s.mean), "std": list(s.std)} for k, s in sorted(message.statistics.items())},
+        "warming": warming_from_message(message.warming) if message.HasField("warming") else None,
+        "box_formats": dict(sorted(message.box_formats.items())),
+    }
+    return PipelineInfo(**{each.name: getattr(message, each.name) for each in fields(PipelineInfo)} | translated)
 
 
 def warming_from_message(message: pb.Warming) -> Warming:

@@ -1,7 +1,6 @@
 """Defines `connect`, and the client that it returns."""
 
 import os
-import uuid
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from functools import partial
@@ -17,12 +16,12 @@ from feedline._protocol.state import Ordering, is_early, restore
 from feedline._protocol.wire import MAX_KEYS_PER_CALL
 from feedline._stream.finder import PipelineFinder
 from feedline._stream.live import LiveFeed
-from feedline._stream.load import RunningIndex, load_batches
+from feedline._stream.load import ItemLoader
 from feedline._stream.ordered_feed import OrderedFeed
 from feedline._stream.stream import Feed, Stream
 from feedline._transport.channels import Credentials, PemPath
+from feedline._transport.pool import ServerPool
 from feedline._transport.route import Route
-from feedline._transport.servers import Servers
 from feedline._transport.transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
@@ -62,7 +61,7 @@ def connect(
     if not isinstance(timeout, Real) or not timeout > 0:
         raise InvalidRequestError(f"timeout must be a positive number of seconds, not {timeout!r}")
     credentials = Credentials(os.environ.get("FEEDLINE_TOKEN") if token is None else token, ca, cert, key, insecure)
-    client = Client(Servers(addresses, credentials, min(timeout, _LONGEST_TIMEOUT)))
+    client = Client(ServerPool(addresses, credentials, min(timeout, _LONGEST_TIMEOUT)))
     try:
         client.pipelines()
     except BaseException:
@@ -74,14 +73,13 @@ def connect(
 class Client:
     """A connection to Feedline, made by `connect`. Threads may share it."""
 
-    def __init__(self, servers: Servers) -> None:
+    def __init__(self, servers: ServerPool) -> None:
         self._servers = servers
         self._streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self._warned: set[tuple[str, str]] = set()
         self._finder = PipelineFinder(servers)
         self._streamed: dict[str | None, PipelineInfo] = {}  # Each pipeline as its latest stream found it.
-        self._item_index = RunningIndex()
-        self._loader = pb.Trainer(id=uuid.uuid4().hex)
+        self._item_loader = ItemLoader(self._finder)
 
     def pipelines(self) -> dict[str, PipelineInfo]:
         """The pipelines that are served now, by name."""
@@ -218,10 +216,7 @@ class Client:
         info = None if name is None else self._finder.latest.get(name)  # A script may call this for every step.
         if info is None or info.warming is not None:
             info = self._finder.await_samples(name, None)
-        template = pb.LoadBatchRequest(
-            pipeline=info.name, output_fingerprint=info.output_fingerprint, seed=seed, trainer=self._loader
-        )
-        return load_batches(self._finder, info, template, iter(requests), self._item_index, position, prefetch)
+        return self._item_loader.load(info, iter(requests), seed, position, prefetch)
 
     def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
         """Where samples come from: for each id, a path relative to the source's root, or `file:row`.

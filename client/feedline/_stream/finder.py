@@ -9,7 +9,7 @@ from feedline._display.terminal import describe_warming, printable
 from feedline._protocol.arguments import pipeline_name
 from feedline._protocol.errors import FeedlineError, StalledError, UnavailableError
 from feedline._protocol.schema import PipelineInfo, Warming, info_from_message
-from feedline._transport.servers import Servers
+from feedline._transport.pool import ServerPool
 from feedline.v1 import feedline_pb2 as pb
 
 _POLL_SECONDS = 0.1
@@ -21,7 +21,7 @@ _Check: TypeAlias = Callable[[PipelineInfo], object]
 class PipelineFinder:
     """Finds pipelines on a client's servers. `latest` holds the last answer that was used."""
 
-    def __init__(self, servers: Servers) -> None:
+    def __init__(self, servers: ServerPool) -> None:
         self.servers = servers
         self.latest: dict[str, PipelineInfo] = {}
         self._printed_at = -_LINE_SECONDS

@@ -2,25 +2,24 @@
 
 import queue
 import threading
-import time
 import uuid
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import cycle
-from typing import Any
+from itertools import count, cycle
 
 import grpc
 
-from feedline._protocol.errors import FeedlineError, InvalidRequestError, StalledError, UnavailableError, final_error
+from feedline._protocol.errors import FeedlineError, InvalidRequestError, UnavailableError, final_error
 from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.rpc import is_forked
 from feedline._protocol.schema import FieldSpec, PipelineInfo, leaves
 from feedline._protocol.wire import ChunkDecoder, Payload
 from feedline._stream.stats import StatsRecorder
 from feedline._stream.stream import Feed
-from feedline._transport.channels import Channel
-from feedline._transport.servers import Servers, pauses
+from feedline._transport.attempt import Attempt
+from feedline._transport.pool import ServerPool, pauses
+from feedline._transport.server import RemoteServer
 from feedline.v1 import feedline_pb2 as pb
 
 _CREDIT = 4  # The most batches that may be on their way, or have arrived and not been taken.
@@ -29,7 +28,7 @@ _CREDIT = 4  # The most batches that may be on their way, or have arrived and no
 class LiveFeed(Feed):
     """Gives the server credit for one more batch whenever one is taken."""
 
-    def __init__(self, servers: Servers, info: PipelineInfo, layout: Layout, tag: str) -> None:
+    def __init__(self, servers: ServerPool, info: PipelineInfo, layout: Layout, tag: str) -> None:
         self.info = info
         self._servers = servers
         self._opening = pb.ReadLiveRequest(
@@ -46,27 +45,20 @@ class LiveFeed(Feed):
         for server in known:
             server.is_kept = True
         first = layout.rank % len(known)  # This spreads the ranks over the servers.
-        self._channels = [server.channel for server in (*known[first:], *known[:first])]
+        self._candidates = [*known[first:], *known[:first]]
         self._pass: _LiveCall | None = None
         self._epoch: int | None = None
-        self._steps = self._rows = 0
         self.meter = StatsRecorder()
         self._closed = False
         self._lock = threading.RLock()
 
-    def take(self, cursor: Cursor) -> Payload | None:
+    def take(self, cursor: Cursor) -> tuple[Payload, int, Cursor] | None:
         current = self._pass_for(cursor.epoch)
-        if (payload := current.take()) is not None:
-            self._steps, self._rows = self._steps + 1, int(payload.valid.sum())
-            if not current.ended:  # A report to a call that has ended would be lost.
-                current.send(pb.ReadLiveRequest(batches=1, trainer=self.meter.report()))
-        return payload
-
-    def after(self, cursor: Cursor) -> Cursor:
-        return Cursor(cursor.epoch, cursor.position + self._rows)
-
-    def step(self, cursor: Cursor) -> int:
-        return self._steps - 1
+        if (payload := current.take()) is None:
+            return None
+        if not current.ended:  # A report to a call that has ended would be lost.
+            current.send(pb.ReadLiveRequest(batches=1, trainer=self.meter.report()))
+        return payload, next(current.steps), Cursor(cursor.epoch, cursor.position + int(payload.valid.sum()))
 
     def steps_from(self, position: int) -> int:
         raise TypeError(f"{self.info.name!r} is a live dataset, so the number of its batches is not known")
@@ -91,10 +83,10 @@ class LiveFeed(Feed):
             if self._pass is None or epoch != self._epoch:
                 if self._pass is not None:
                     self._pass.close()
-                    self._channels = [self._pass.server] if self._pass.server else self._channels
+                    self._candidates = [self._pass.server] if self._pass.server else self._candidates
                 specs = leaves(self.info.features, self.info.labels)
-                self._pass = _LiveCall(self._servers, self._channels, self._opening, specs)
-                self._epoch, self._steps = epoch, 0
+                self._pass = _LiveCall(self._servers, self._candidates, self._opening, specs)
+                self._epoch = epoch
             return self._pass
 
 
@@ -102,23 +94,24 @@ class _LiveCall:
     """One pass over the dataset, received by a thread of its own. It is retried only until a server has answered."""
 
     def __init__(
-        self, servers: Servers, channels: Sequence[Channel], opening: pb.ReadLiveRequest, specs: Sequence[FieldSpec]
+        self,
+        servers: ServerPool,
+        candidates: Sequence[RemoteServer],
+        opening: pb.ReadLiveRequest,
+        specs: Sequence[FieldSpec],
     ) -> None:
-        self.server: Channel | None = None
-        """The server that has answered."""
+        self.server: RemoteServer | None = None  # The server that has answered.
+        self.steps = count()
         self.ended = False
-        self._servers, self._channels, self._opening, self._specs = servers, channels, opening, specs
+        self._servers, self._candidates, self._opening, self._specs = servers, candidates, opening, specs
         self._requests: queue.SimpleQueue[pb.ReadLiveRequest | None] = queue.SimpleQueue()
         self._changed = threading.Condition()
         self._arrived: deque[Payload] = deque()
         self._error: Exception | None = None
         self._closed = threading.Event()
-        self._call: Any = None
-
-        self._address = channels[0].address
+        self._attempt = Attempt(candidates[0], candidates[0].channel)
         self._faults: dict[str, str] = {}
-        self._progress: pb.Progress | None = None
-        self._heard_at = self._advanced_at = time.monotonic()
+        self._advanced_at = 0.0
         self._thread = threading.Thread(target=self._run, name="feedline-live-pass", daemon=True)
         self._thread.start()
 
@@ -149,16 +142,15 @@ class _LiveCall:
         with self._changed:
             self._arrived.clear()
             self._changed.notify()
-        if (call := self._call) is not None:
-            call.cancel()
+        self._attempt.cancel()
         if self._thread is not threading.current_thread():  # The garbage collector may close a stream from any thread.
             self._thread.join(1)
 
     def _run(self) -> None:
         failure = None
         try:
-            for channel, pause in zip(cycle(self._channels), pauses()):
-                if self._closed.wait(pause) or self._attempt(channel):
+            for server, pause in zip(cycle(self._candidates), pauses()):
+                if self._closed.wait(pause) or self._ask(server):
                     break
         except Exception as error:
             failure = error.with_traceback(None) if isinstance(error, FeedlineError) else error
@@ -166,54 +158,45 @@ class _LiveCall:
             self._error, self.ended = failure, True
             self._changed.notify()
 
-    def _attempt(self, channel: Channel) -> bool:
+    def _ask(self, server: RemoteServer) -> bool:
         """Make the call to one server. Return whether the pass is over, or another attempt is needed."""
-        self._address, self._requests = channel.address, queue.SimpleQueue()
+        self._attempt, self._requests = Attempt(server, server.channel), queue.SimpleQueue()
         self.send(self._opening)
         try:
-            self._call = channel.exchange("ReadLive", iter(self._requests.get, None))
             if not self._closed.is_set():
-                self._receive(channel)
+                self._receive(self._attempt)
         except grpc.RpcError as error:
             error.__traceback__ = None  # The error is the call itself, so its traceback would hold both in a cycle.
-            if final := final_error(error, channel.address):
+            if final := final_error(error, server.address):
                 raise final from None
             if self.server is None:
-                self._faults[channel.address] = error.details() or "the call failed"
+                self._faults[server.address] = error.details() or "the call failed"
                 return False
             raise UnavailableError(
-                f"the connection to {channel.address} was lost ({error.details()}). A pass over a live dataset cannot "
+                f"the connection to {server.address} was lost ({error.details()}). A pass over a live dataset cannot "
                 "be taken up again; open a new stream to start another"
             ) from None
         finally:
-            if (call := self._call) is not None:
-                self._call = None
-                call.cancel()
             self._requests.put(None)
         return True
 
-    def _receive(self, channel: Channel) -> None:
-        decoder, work_done = ChunkDecoder(self._specs), 0
-        for chunk in self._call:
-            self.server, self._heard_at = channel, time.monotonic()
-            if isinstance(event := decoder.feed(chunk), pb.Progress):
-                self._progress = event
-                if event.work_done > work_done:
-                    work_done, self._advanced_at = event.work_done, self._heard_at
-                continue
-            self._progress, self._advanced_at = None, self._heard_at
-            with self._changed:
-                self._arrived.extend(() if self._closed.is_set() else event)
-                self._changed.notify()
+    def _receive(self, attempt: Attempt) -> None:
+        call, work_done = attempt.channel.exchange("ReadLive", iter(self._requests.get, None)), 0
+        for payloads in attempt.receive(call, ChunkDecoder(self._specs)):
+            self.server = attempt.server
+            if attempt.progress is None:
+                self._advanced_at = attempt.heard_at
+                with self._changed:
+                    self._arrived.extend(() if self._closed.is_set() else payloads)
+                    self._changed.notify()
+            elif attempt.progress.work_done > work_done:
+                work_done, self._advanced_at = attempt.progress.work_done, attempt.heard_at
 
     def _timed_out(self) -> FeedlineError:
-        timeout = self._servers.timeout
-        if self.server is None and self._address in self._faults:
+        if self.server is None and self._attempt.server.address in self._faults:
             return self._servers.unavailable(dict(self._faults))
-        stuck = f"{self._address} made no progress for {timeout:g} s"
-        if self._progress is None or time.monotonic() - self._heard_at > max(timeout / 2, 1):
-            return StalledError(f'{stuck} in stage "network": nothing arrives, so it is frozen or cut off')
-        return StalledError(
-            f'{stuck} in stage "{self._progress.stage}": the live dataset gives no element. If it is only slow, as '
-            "while it fills a shuffle buffer, pass a longer timeout to connect()"
+        return self._attempt.stalled(
+            self._servers.timeout,
+            ": the live dataset gives no element. If it is only slow, as while it fills a shuffle buffer, pass a "
+            "longer timeout to connect()",
         )

@@ -3,10 +3,11 @@
 import os
 import threading
 import time
+import uuid
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,89 +27,79 @@ _TEXT = str | os.PathLike  # type: ignore[type-arg]
 _DATA = bytes | bytearray | memoryview
 
 
-class RunningIndex:
-    """Numbers the items that one client loads. The numbers key their draws."""
-
-    def __init__(self) -> None:
-        self._next = 0
-        self._lock = threading.RLock()
-
-    def take(self, count: int, start: int | None) -> range:
-        with self._lock:
-            start = self._next if start is None else start
-            self._next = start + count
-            return range(start, start + count)
-
-    def give_back(self, numbers: range) -> None:
-        """Return the numbers of items that were read ahead and not used, so that `prefetch` changes no later draw."""
-        with self._lock:
-            if self._next == numbers.stop:
-                self._next = numbers.start
-
-
-@dataclass
-class _Pending:
+class _OpenRequest(NamedTuple):
     transfer: Transfer
     numbers: range
     labels: Any
 
 
-def load_batches(
-    finder: PipelineFinder,
-    info: PipelineInfo,
-    template: pb.LoadBatchRequest,
-    requests: Iterator[Any],
-    index: RunningIndex,
-    position: int | None,
-    prefetch: int,
-) -> Generator[Batch, None, None]:
-    servers = finder.servers
-    route = Route(servers, "LoadBatch", (), info)
-    pending: deque[_Pending] = deque()
-    ending: Exception | None = None  # This is raised only after the batches that were requested before it.
-    step, meter = 0, StatsRecorder()
+class ItemLoader:
+    """Loads the items of one client, and numbers them as they come. The numbers key the items' random draws."""
 
-    def ask(request: Any) -> _Pending:
-        nonlocal position
+    def __init__(self, finder: PipelineFinder) -> None:
+        self._finder = finder
+        self._trainer = pb.Trainer(id=uuid.uuid4().hex)
+        self._next_number = 0
+        self._lock = threading.RLock()
+
+    def load(
+        self, info: PipelineInfo, requests: Iterator[Any], seed: int, position: int | None, prefetch: int
+    ) -> Generator[Batch, None, None]:
+        servers, meter = self._finder.servers, StatsRecorder()
+        route = Route(servers, "LoadBatch", (), info)
+        template = pb.LoadBatchRequest(
+            pipeline=info.name, output_fingerprint=info.output_fingerprint, seed=seed, trainer=self._trainer
+        )
+        pending: deque[_OpenRequest] = deque()
+        ending: Exception | None = None  # This is raised only after the batches that were requested before it.
+        try:
+            for step in count():
+                servers.check_usable()
+                while ending is None and len(pending) <= prefetch:
+                    try:
+                        pending.append(self._ask(route, template, next(requests), position, meter))
+                        position = None if position is None else pending[-1].numbers.stop
+                    except Exception as error:
+                        ending = error
+                if not pending:
+                    if isinstance(ending, StopIteration | None):
+                        return
+                    raise ending
+                began = time.monotonic()
+                payload = pending[0].transfer.take()
+                meter.record(payload, time.monotonic() - began, Cursor(0, pending[0].numbers.stop))
+                route.warn(stacklevel=2)
+                given = pending.popleft().labels
+                features, labels = nest(payload.structure, iter(payload.arrays))
+                labels = labels if given is None else given
+                yield Batch(features, labels, payload.ids, payload.valid, 0, step, [], payload.lengths, {})
+        except StateMismatchError:
+            self._finder.latest = {}  # The next call then asks again what is served.
+            raise
+        finally:
+            while pending and not is_forked():
+                self._withdraw(pending.pop())
+
+    def _ask(
+        self, route: Route, template: pb.LoadBatchRequest, request: Any, position: int | None, meter: StatsRecorder
+    ) -> _OpenRequest:
         items, labels = _split_request(request)
         message = pb.LoadBatchRequest(rows=len(items), columns=_as_columns(items))
         message.MergeFrom(template)
         if (size := message.ByteSize()) > MAX_UPLOAD_BYTES:
             raise InvalidRequestError(f"a request takes {size >> 20} MiB, and the limit is {MAX_UPLOAD_BYTES >> 20}")
-        numbers = index.take(len(items), position)
-        position = None if position is None else numbers.stop
-        message.MergeFrom(pb.LoadBatchRequest(position=numbers.start, trainer=meter.report()))
-        return _Pending(Transfer(route, lambda *received: message, len(items)), numbers, labels)
+        with self._lock:
+            start = self._next_number if position is None else position
+            self._next_number = stop = start + len(items)
+        message.MergeFrom(pb.LoadBatchRequest(position=start, trainer=meter.report()))
+        return _OpenRequest(Transfer(route, lambda *received: message, len(items)), range(start, stop), labels)
 
-    try:
-        while True:
-            servers.check_usable()
-            while ending is None and len(pending) <= prefetch:
-                try:
-                    pending.append(ask(next(requests)))
-                except Exception as error:
-                    ending = error
-            if not pending:
-                if isinstance(ending, StopIteration | None):
-                    return
-                raise ending
-            began = time.monotonic()
-            payload = pending[0].transfer.take()
-            meter.record(payload, time.monotonic() - began, Cursor(0, pending[0].numbers.stop))
-            route.warn(stacklevel=2)
-            given = pending.popleft().labels
-            features, labels = nest(payload.structure, iter(payload.arrays))
-            labels = labels if given is None else given
-            yield Batch(features, labels, payload.ids, payload.valid, 0, step, [], payload.lengths, {})
-            step += 1
-    except StateMismatchError:
-        finder.latest = {}  # The next call then asks again what is served.
-        raise
-    finally:
-        while pending and not is_forked():
-            unwanted = pending.pop()
-            unwanted.transfer.close()
-            index.give_back(unwanted.numbers)
+    def _withdraw(self, unwanted: _OpenRequest) -> None:
+        """Cancel a request that was read ahead, and free its numbers, so that `prefetch` changes no later draw."""
+        unwanted.transfer.close()
+        with self._lock:
+            if self._next_number == unwanted.numbers.stop:
+                self._next_number = unwanted.numbers.start
 
 
 def _split_request(request: Any) -> tuple[list[Any], Any]:
@@ -140,13 +131,13 @@ def _is_list(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | _DATA | Mapping)
 
 
-def _labels(labels: Any, count: int) -> Any:
+def _labels(labels: Any, items: int) -> Any:
     try:
         array = np.array(labels)
     except ValueError as error:
         raise InvalidRequestError(f"the labels do not form an array: {error}") from None
-    if array.shape[:1] != (count,):
-        raise InvalidRequestError(f"a request of {count} items came with labels of the shape {array.shape}")
+    if array.shape[:1] != (items,):
+        raise InvalidRequestError(f"a request of {items} items came with labels of the shape {array.shape}")
     return array.astype(object) if array.dtype.kind in "US" else array
 
 

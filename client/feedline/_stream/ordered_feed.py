@@ -12,7 +12,6 @@ from feedline._protocol.errors import (
     BAD_SAMPLES_ALWAYS_ALLOWED,
     BadDataError,
     BadSampleWarning,
-    InvalidRequestError,
     StateMismatchError,
 )
 from feedline._protocol.layout import Cursor, Layout
@@ -56,7 +55,6 @@ class OrderedFeed(Feed):
         self.layout = layout = layout_of(2**62 if info.num_samples is None else info.num_samples)
         self._bad_samples = _BadSampleCount(info, layout.epoch_share(), warned)
         self._route = Route(finder.servers, "ReadBatches", leaves(info.features, info.labels), info)
-        self._closed = False
         template = pb.ReadBatchesRequest(
             pipeline=info.name,
             output_fingerprint=info.output_fingerprint,
@@ -72,7 +70,7 @@ class OrderedFeed(Feed):
         self._read_ahead = ReadAhead(self._route, template, layout, end_epoch, self.meter)
         self._readable = 0
 
-    def take(self, cursor: Cursor) -> Payload | None:
+    def take(self, cursor: Cursor) -> tuple[Payload, int, Cursor] | None:
         needed = cursor.position + self.layout.batch_size
         if self.info.num_samples is None and (self._readable < needed or not cursor.position):
             self._catch_up(cursor.epoch, needed)
@@ -85,13 +83,7 @@ class OrderedFeed(Feed):
             for spec, array in zip(self._route.specs, payload.arrays, strict=True):
                 if array.ndim > 1:
                     payload.lengths.setdefault(spec.name, np.full(len(array), array.shape[1]))
-        return payload
-
-    def after(self, cursor: Cursor) -> Cursor:
-        return self.layout.advance(cursor, 1)
-
-    def step(self, cursor: Cursor) -> int:
-        return self.layout.step_number(cursor.position)
+        return payload, self.layout.step_number(cursor.position), self.layout.advance(cursor, 1)
 
     def steps_from(self, position: int) -> int:
         if self.info.num_samples is None:
@@ -102,12 +94,11 @@ class OrderedFeed(Feed):
         return self._ordering.state_at(self.layout.advance(cursor, 0))
 
     def close(self) -> None:
-        self._closed = True
         self._read_ahead.close()
 
     def _catch_up(self, epoch: int, samples: int | None) -> None:
         """Wait until the cache has `samples` samples or is full, and let the read-ahead go that far."""
-        info = self._finder.await_samples(self.info.name, samples, self._check_unchanged, self._check_open)
+        info = self._finder.await_samples(self.info.name, samples, self._check_unchanged, self._read_ahead.check_open)
         if info.num_samples is None:
             self._readable = info.warming.readable if info.warming else 0
             self._read_ahead.reach(replace(self.layout, num_samples=self._readable, remainder="drop"), epoch + 1)
@@ -124,10 +115,6 @@ class OrderedFeed(Feed):
                 f"the pipeline {info.name!r} has changed while its cache filled, or later samples have other dtypes. "
                 + how_to_go_on(with_state=state_carries_over(self.info, info))
             )
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise InvalidRequestError("the stream is closed")
 
 
 class _BadSampleCount:

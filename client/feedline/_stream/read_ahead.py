@@ -82,6 +82,10 @@ class ReadAhead:
         self._layout, self._end_epoch = layout, end_epoch
         self._template.output_fingerprint = output_fingerprint or self._template.output_fingerprint
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise InvalidRequestError("the stream is closed")
+
     def close(self) -> None:
         if is_forked():
             return
@@ -96,8 +100,7 @@ class ReadAhead:
 
     def _top_up(self) -> Transfer:
         with self._lock:
-            if self._closed:
-                raise InvalidRequestError("the stream is closed")
+            self.check_open()
             self._ask()
             return self._transfers[0]
 

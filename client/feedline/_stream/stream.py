@@ -15,28 +15,22 @@ from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import PipelineInfo, nest
 from feedline._protocol.wire import Payload
 from feedline._stream.stats import StatsRecorder, StreamStats
-from feedline._transport.servers import Servers
+from feedline._transport.pool import ServerPool
 
 
 class Feed(ABC):
     """Fetches the batches of a stream: an `OrderedFeed` for most pipelines, and a `LiveFeed` for a live dataset."""
 
     info: PipelineInfo
-    layout: Layout | None = None
-    meter: StatsRecorder
-    """The stream records its batches here, and the feed reports them to the servers."""
+    layout: Layout | None = None  # A live dataset has none.
+    meter: StatsRecorder  # The stream records its batches here, and the feed reports them to the servers.
 
     @abstractmethod
-    def take(self, cursor: Cursor) -> Payload | None:
-        """The batch at `cursor`, or None if the epoch has no more. The cursor may have jumped to a later epoch."""
+    def take(self, cursor: Cursor) -> tuple[Payload, int, Cursor] | None:
+        """The batch at `cursor`, its step and the cursor after it, or None if the epoch has no more batches.
 
-    @abstractmethod
-    def after(self, cursor: Cursor) -> Cursor:
-        """Where the stream stands after the batch at `cursor`, which has just been taken."""
-
-    @abstractmethod
-    def step(self, cursor: Cursor) -> int:
-        """The number, within its epoch, of the batch at `cursor`, which has just been taken."""
+        The cursor may have jumped to a later epoch since the last call.
+        """
 
     @abstractmethod
     def steps_from(self, position: int) -> int:
@@ -58,7 +52,7 @@ class Stream:
     end, by `close`, or when it is dropped.
     """
 
-    def __init__(self, servers: Servers, feed: Feed, *, first_epoch: int, epochs: int | None, start: Cursor) -> None:
+    def __init__(self, servers: ServerPool, feed: Feed, *, first_epoch: int, epochs: int | None, start: Cursor) -> None:
         self._servers = servers
         self._feed = feed
         self._epochs = epochs
@@ -137,11 +131,6 @@ class Stream:
     def __repr__(self) -> str:
         return f"<Stream of {self._feed.info.name!r} at epoch {self._cursor.epoch}, sample {self._cursor.position}>"
 
-    @property
-    def _layout(self) -> Layout | None:
-        """How the epoch is dealt to steps and ranks, or None for a live dataset."""
-        return self._feed.layout
-
     def _is_at_end(self) -> bool:
         return self._end_epoch is not None and self._cursor.epoch >= self._end_epoch
 
@@ -155,19 +144,20 @@ class Stream:
         if self._closed:
             raise InvalidRequestError("the stream is closed")
         cursor, feed, began = self._cursor, self._feed, time.monotonic()
-        if (payload := feed.take(cursor)) is None:
+        if (taken := feed.take(cursor)) is None:
             self._move_to(Cursor(cursor.epoch + 1, 0))
             return None
-        after, arrays = feed.after(cursor), iter(payload.arrays)
+        payload, step, after = taken
         feed.meter.record(payload, time.monotonic() - began, after)
 
+        arrays = iter(payload.arrays)
         batch = Batch(
             features=nest(feed.info.features, arrays),
             labels=nest(feed.info.labels, arrays),
             ids=payload.ids,
             valid=payload.valid,
             epoch=cursor.epoch,
-            step=feed.step(cursor),
+            step=step,
             errors=payload.errors,
             lengths=payload.lengths,
             state=feed.state_at(after) or {},

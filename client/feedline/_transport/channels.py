@@ -1,16 +1,18 @@
-"""The connection to one server."""
+"""Turns the targets that a user names into addresses, and opens a channel to an address with the user's credentials."""
 
+import contextlib
+import ipaddress
 import os
 import re
-from collections.abc import Iterator
+import socket
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.rpc import SERVICE
-from feedline._transport.discovery import Address, check_target, is_local
 
 PemPath: TypeAlias = str | os.PathLike[str] | None
 
@@ -31,6 +33,14 @@ _OPTIONS = [
 ]
 
 
+class Address(NamedTuple):
+    target: str  # `host:port`, as the user gave it. A certificate has to be for that host.
+    endpoint: str | None = None  # `ip:port`, if the name stands for several servers. Otherwise gRPC looks the name up.
+
+    def __str__(self) -> str:
+        return self.endpoint or self.target
+
+
 class Credentials:
     def __init__(self, token: str | None, ca: PemPath, cert: PemPath, key: PemPath, insecure: bool | None) -> None:
         if (cert is None) != (key is None):
@@ -43,14 +53,36 @@ class Credentials:
         self.must_stay_local = bool(token) and self.tls is None and not _is_insecure(insecure)
 
     def check_target(self, target: str) -> None:
-        """Refuses a target that is malformed, or that these must not be sent to."""
-        check_target(target)
-        if self.must_stay_local and not is_local(target):
+        """Refuse a target that is malformed, or to which the token must not be sent."""
+        if not (match := re.fullmatch(r"[^\s/]+:(\d+)", target)) or not 0 < int(match[1]) < 65536:
+            raise InvalidRequestError(f"a target is host:port, such as localhost:50051, not {target!r}")
+        if self.must_stay_local and not _is_local(target):
             raise InvalidRequestError(
                 f"the token would go to {target} without TLS, so whoever can watch the network could use it. Pass ca= "
                 "(--ca) for a server with TLS. If the network is trusted, pass insecure=True (--insecure) or set "
                 "FEEDLINE_INSECURE=1"
             )
+
+
+class Targets:
+    """The targets that a user has named. Each stands for itself until `look_up` finds that it has several addresses."""
+
+    def __init__(self, targets: Sequence[str], credentials: Credentials) -> None:
+        for target in targets:
+            credentials.check_target(target)
+        self._addresses = {target: [Address(target)] for target in targets}
+        # A proxy looks names up by itself.
+        self.names = [target for target in targets if _ip_of(target) is None and "grpc_proxy" not in os.environ]
+
+    def addresses(self) -> list[Address]:
+        """Each address once, in the user's order."""
+        return list({str(address): address for found in self._addresses.values() for address in found}.values())
+
+    def look_up(self) -> None:
+        """Look the names up again. A name keeps its addresses if that fails."""
+        for name in self.names:
+            with contextlib.suppress(OSError, UnicodeError):
+                self._addresses[name] = _addresses_of(name)
 
 
 class Channel:
@@ -85,6 +117,31 @@ class Channel:
 
     def close(self) -> None:
         self._channel.close()
+
+
+def _ip_of(target: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        ip = ipaddress.ip_address(target.rpartition(":")[0].strip("[]"))
+    except ValueError:
+        return None
+    return getattr(ip, "ipv4_mapped", None) or ip
+
+
+def _is_local(target: str) -> bool:
+    """Whether a connection to the target stays on this machine. Any name but `localhost` may come to mean another."""
+    if (ip := _ip_of(target)) is None:
+        return target.rpartition(":")[0].strip("[]").lower() == "localhost"
+    return ip.is_loopback or ip.is_unspecified
+
+
+def _addresses_of(name: str) -> list[Address]:
+    """One machine may have an address of each family, so only the family with more addresses counts."""
+    host, _, port = name.rpartition(":")
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    ipv4 = {f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET}
+    ipv6 = {f"[{entry[4][0]}]:{port}" for entry in found if entry[0] == socket.AF_INET6}
+    endpoints = sorted(max(ipv4, ipv6, key=len))
+    return [Address(name, endpoint) for endpoint in endpoints] if len(endpoints) > 1 else [Address(name)]
 
 
 def _is_insecure(given: bool | None) -> bool:

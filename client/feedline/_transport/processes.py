@@ -1,7 +1,7 @@
-"""A connection to each process of one server.
+"""Keeps a channel to each process of one server.
 
-They listen on one port, and the kernel deals connections out among them. So the only way to reach a certain process is
-to connect until it answers.
+The processes listen on one port, and the kernel deals connections out among them. So the only way to reach a certain
+process is to connect until that process answers.
 """
 
 import itertools
@@ -11,33 +11,29 @@ from collections.abc import Callable
 
 import grpc
 
+from feedline._protocol.backoff import Backoff
 from feedline._transport.channels import Channel
 from feedline.v1 import feedline_pb2 as pb
 
-_TRIES_PER_PROCESS = 12  # One is then missed about once in 160,000 searches.
+_TRIES_PER_PROCESS = 12  # A process is then missed about once in 160,000 searches.
 _MOST_TRIES = 512
-_ANSWER_SECONDS = 2.0
-_SOON_SECONDS, _CHECK_SECONDS, _LATEST_SECONDS = 1.0, 5.0, 60.0
-_WHO = pb.ListPipelinesRequest(omit_pipelines=True)
+ANSWER_SECONDS = 2.0
+_CHECK_SECONDS = 5.0
 
 
-def ask_who(channel: Channel) -> "grpc.Future[bytes]":
-    return channel.call("ListPipelines", _WHO, _ANSWER_SECONDS)
+def ask_identity(channel: Channel) -> "grpc.Future[bytes]":
+    """Ask for the number of the process at the channel's end, and for the size of its server."""
+    return channel.call("ListPipelines", pb.ListPipelinesRequest(omit_pipelines=True), ANSWER_SECONDS)
 
 
-def process_in(answer: "grpc.Future[bytes]") -> int | None:
-    """Waits for it. None if there is none."""
-    return None if (who := who_in(answer)) is None else who.process
-
-
-def who_in(answer: "grpc.Future[bytes]") -> pb.ListPipelinesResponse | None:
+def identity_in(answer: "grpc.Future[bytes]") -> pb.ListPipelinesResponse | None:
     if answer.cancelled() or answer.exception() is not None:
         return None
     return pb.ListPipelinesResponse.FromString(answer.result())
 
 
-class Processes:
-    """Searches in the background, and only while it is used. Any process can answer any call, so none waits for it."""
+class ProcessChannels:
+    """Searches in the background, and only while it is used. No call waits for that, since any process can answer."""
 
     def __init__(self, first: Channel, connect: Callable[[], Channel]) -> None:
         self._first = first
@@ -46,12 +42,12 @@ class Processes:
         self._found: dict[int, Channel] = {}
         self._opened: list[Channel] = []
         self._turn = itertools.count()
-        self._due_at, self._pause = 0.0, _SOON_SECONDS
+        self._due_at, self._backoff = 0.0, Backoff(1.0, 60.0)
         self._searching = self._closed = False
         self._lock = threading.Lock()
 
-    def connection(self, place: int | None) -> Channel:
-        """To the same process for the same place, in every trainer. With None, to each in turn."""
+    def channel_for(self, place: int | None) -> Channel:
+        """Every trainer gets the same process for the same place. With None, the processes take turns."""
         self.refresh()
         found, place = self._found, next(self._turn) if place is None else place
         turn, process = divmod(place, self._count)
@@ -59,11 +55,11 @@ class Processes:
         return found.get(process) or others[turn % len(others)]
 
     def number_of(self, channel: Channel) -> int:
-        """The process that it led to when they were last asked."""
+        """The process to which the channel led at the last search."""
         return next((process for process, found in self._found.items() if found is channel), 0)
 
     def reaches(self, process: int) -> bool:
-        """Whether that process is alive. One that has died takes seconds to be replaced."""
+        """Whether that process is alive. A process that has died takes seconds to be replaced."""
         for _ in range(min(_TRIES_PER_PROCESS * self._count, _MOST_TRIES)):
             answered = self._ask(channel := self._connect())
             channel.close()
@@ -72,7 +68,7 @@ class Processes:
         return False
 
     def refresh(self) -> None:
-        """A connection whose process has died comes back to any other without a word, so they are asked regularly."""
+        """Search again if that is due, since a channel whose process has died reconnects silently to any other."""
         with self._lock:
             if self._searching or self._closed or time.monotonic() < self._due_at:
                 return
@@ -91,18 +87,19 @@ class Processes:
             complete = self._search()
         except ValueError:  # The client has been closed.
             return
-        self._due_at = time.monotonic() + (_CHECK_SECONDS if complete else self._pause)
-        self._pause = _SOON_SECONDS if complete else min(2 * self._pause, _LATEST_SECONDS)
+        if complete:
+            self._backoff.reset()
+        self._due_at = time.monotonic() + (_CHECK_SECONDS if complete else self._backoff.next_pause())
         self._searching = False
 
     def _search(self) -> bool:
-        # Those that the last search replaced are closed only now, since a call may have been about to start on one.
+        # Channels that the last search replaced are closed only now, since a call may have been about to use one.
         for channel in [channel for channel in self._opened if channel not in self._found.values()]:
             self._discard(channel)
         found: dict[int, Channel] = {}
         for was, channel in (self._found or {0: self._first}).items():
             process = self._ask(channel)
-            found.setdefault(was if process is None else process, channel)  # It may only be busy.
+            found.setdefault(was if process is None else process, channel)  # A silent process may only be busy.
         if process is None and not self._found:
             return False
         self._found = {process: channel for process, channel in found.items() if process < self._count}
@@ -119,7 +116,7 @@ class Processes:
         return len(self._found) >= self._count
 
     def _ask(self, channel: Channel) -> int | None:
-        if (answer := who_in(ask_who(channel))) is None:
+        if (answer := identity_in(ask_identity(channel))) is None:
             return None
         self._count = max(answer.processes, 1)
         return answer.process

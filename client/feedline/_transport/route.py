@@ -1,4 +1,4 @@
-"""What the transfers of one stream have in common, and what they have found out about servers and batches."""
+"""Holds what the transfers of one stream share: their call, and what they have found out about servers and batches."""
 
 import contextlib
 import time
@@ -12,13 +12,13 @@ from feedline._protocol.errors import BadDataError, FeedlineError, StateMismatch
 from feedline._protocol.recycling import Recycler
 from feedline._protocol.schema import FieldSpec, PipelineInfo, info_from_message, leaves
 from feedline._protocol.state import how_to_go_on, pictures_differ, state_carries_over
-from feedline._transport.server import Server
-from feedline._transport.servers import Servers
+from feedline._transport.pool import ServerPool
+from feedline._transport.processes import ANSWER_SECONDS
+from feedline._transport.server import RemoteServer
 from feedline.v1 import feedline_pb2 as pb
 
-LEFT_OUT_SECONDS = 30.0  # Then it is asked again, since it may have been mended.
+LEFT_OUT_SECONDS = 30.0  # A server with other output is then asked again, since it may have been mended.
 PASSED_OVER_SECONDS = 10.0
-_ANSWER_SECONDS = 2.0
 _MOST_NAMED = 256
 
 
@@ -29,14 +29,14 @@ class _LeftOut(NamedTuple):
 
 
 class Route:
-    def __init__(
-        self, servers: Servers, method: str, specs: Sequence[FieldSpec], info: PipelineInfo | None = None
-    ) -> None:
+    """A server is *left out* if its pipeline has other output, and *passed over* if it has lately given no batch."""
+
+    def __init__(self, servers: ServerPool, method: str, specs: Sequence[FieldSpec], info: PipelineInfo) -> None:
         self.servers, self.method, self.specs, self.info = servers, method, specs, info
         self.recycler = Recycler()
-        self._warned: dict[str, bool] = {}  # By each reason for which a server has been left out.
+        self._warned: dict[str, bool] = {}  # For each reason to leave a server out, whether the caller knows it.
         self._left_out: dict[str, _LeftOut] = {}
-        self._passed_over: dict[str, float] = {}  # Until when.
+        self._passed_over_until: dict[str, float] = {}
         self._blamed: dict[tuple[int, int], str] = {}
 
     def left_out(self) -> dict[str, str]:
@@ -44,28 +44,28 @@ class Route:
         now = time.monotonic()
         return {address: left.why for address, left in self._left_out.copy().items() if now < left.until}
 
-    def leave_out(self, server: Server, said: str) -> None:
+    def leave_out(self, server: RemoteServer, said: str) -> None:
         if server.address not in self.left_out():
             ours, theirs = self.info, self._info_at(server)
-            found = " and ".join(differences(ours, theirs)) if ours and theirs else ""
+            found = " and ".join(_differences(ours, theirs)) if theirs else ""
             why = f"{server.address}: its pipeline differs from the stream's in {found}" if found else said
-            fits = not (ours and theirs) or state_carries_over(ours, theirs)
+            fits = theirs is None or state_carries_over(ours, theirs)
             self._left_out[server.address] = _LeftOut(why, time.monotonic() + LEFT_OUT_SECONDS, fits)
             self._warned.setdefault(why, False)
 
     def passed_over(self) -> set[str]:
-        """The servers that have lately had no batch to give. They are asked only if there is no other."""
+        """The servers to ask only when no other is left."""
         now = time.monotonic()
-        return {address for address, until in self._passed_over.copy().items() if now < until}
+        return {address for address, until in self._passed_over_until.copy().items() if now < until}
 
-    def pass_over(self, server: Server) -> None:
-        self._passed_over[server.address] = time.monotonic() + PASSED_OVER_SECONDS
+    def pass_over(self, server: RemoteServer) -> None:
+        self._passed_over_until[server.address] = time.monotonic() + PASSED_OVER_SECONDS
 
-    def note_batch(self, server: Server) -> None:
-        self._passed_over.pop(server.address, None)
+    def note_batch(self, server: RemoteServer) -> None:
+        self._passed_over_until.pop(server.address, None)
 
     def warn(self, stacklevel: int) -> None:
-        """In the caller's own thread."""
+        """Warn once about each server that is left out. Call this from the trainer's thread."""
         for why in [why for why, warned in self._warned.copy().items() if not warned and len(self.servers.all) > 1]:
             self._warned[why] = True
             warnings.warn(f"leaving out the server {why}", RuntimeWarning, stacklevel=stacklevel + 1)
@@ -85,7 +85,7 @@ class Route:
         self._left_out.clear()
 
     def blame(self, request: Any, servers: Sequence[str]) -> BadDataError:
-        """For a batch that was being made each time that these servers died."""
+        """Return the error for a batch that was being made when each of these servers died, and remember it."""
         message = (
             f"{' and then '.join(servers)} died while making one batch, so it is not sent to another server. It has "
             f"{self._samples_of(request)}. The servers' logs may say why, and `feedline check` reads every sample"
@@ -110,17 +110,17 @@ class Route:
             keys = pb.GetKeysResponse.FromString(self.servers.call("GetKeys", question, self.left_out())).keys
         return f"rank {request.rank}'s samples from position {request.position} of epoch {request.epoch}{_listed(keys)}"
 
-    def _info_at(self, server: Server) -> PipelineInfo | None:
+    def _info_at(self, server: RemoteServer) -> PipelineInfo | None:
         try:
-            answer = server.channel.call("ListPipelines", pb.ListPipelinesRequest(), _ANSWER_SECONDS).result()
+            answer = server.channel.call("ListPipelines", pb.ListPipelinesRequest(), ANSWER_SECONDS).result()
         except (grpc.RpcError, ValueError):
             return None
         listed = pb.ListPipelinesResponse.FromString(answer).pipelines
-        return next((info_from_message(each) for each in listed if self.info and each.name == self.info.name), None)
+        return next((info_from_message(each) for each in listed if each.name == self.info.name), None)
 
 
-def differences(ours: PipelineInfo, theirs: PipelineInfo) -> list[str]:
-    """The most telling of them: others follow from these."""
+def _differences(ours: PipelineInfo, theirs: PipelineInfo) -> list[str]:
+    """Name the differences between two pipelines, leaving out those that follow from others."""
     if None in (ours.num_samples, theirs.num_samples):
         return []
     if ours.num_samples != theirs.num_samples:

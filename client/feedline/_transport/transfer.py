@@ -1,4 +1,4 @@
-"""One request for batches, carried through the faults of a fleet by threads of its own."""
+"""Carries one request for batches to a server, and to other servers if that one fails or is late."""
 
 import random
 import threading
@@ -18,25 +18,24 @@ from feedline._protocol.errors import (
     is_outage,
 )
 from feedline._protocol.wire import ChunkDecoder, Payload
-from feedline._transport.attempt import Attempt
+from feedline._transport.attempt import Attempt, RequestFailures
+from feedline._transport.pool import pauses
 from feedline._transport.route import Route
-from feedline._transport.server import Server
-from feedline._transport.servers import pauses
-from feedline._transport.setbacks import Setbacks
+from feedline._transport.server import RemoteServer
 from feedline.v1 import feedline_pb2 as pb
 
-SILENT_SECONDS = 3.0  # Then a server counts as frozen.
+SILENT_SECONDS = 3.0  # A server that is silent for this long counts as frozen.
 LATE_SECONDS, _LATE_BY = 1.0, 3.0  # A batch is late after this, and so many times what a call usually takes.
 _LOOK_SECONDS = 0.25
-_CALM_SECONDS = 0.5, 0.9  # After a death, so that a whole fleet that is killed at once is not blamed on a batch.
+_CALM_SECONDS = 0.5, 0.9  # This pause after a death keeps a batch from being blamed when a whole fleet is killed.
 _MOST_RUNNERS = 2
 
 
 class Transfer:
-    """Receives `rows` rows. `request(batches, rows)` gives the message that asks for the rest after so many.
+    """Receives `rows` rows. `request(batches, rows)` gives the message for the rest, once so many have arrived.
 
-    Transfers of one `place` go to the same process of the same server. A *runner* makes one attempt after another. If
-    the caller waits too long, a second runner asks another server, and whichever is first with a batch gives it.
+    Transfers of one `place` go to the same process of the same server. A *runner* is a thread that makes one attempt
+    after another. If the caller waits too long, a second runner asks another server, and the first batch counts.
 
     When a server dies, any request that it had may be the cause. Each then goes on one batch at a time, and only while
     the caller waits for it, so that a second death points at one batch. A second runner asks for one at a time too,
@@ -54,12 +53,12 @@ class Transfer:
         self._changed = threading.Condition()
         self._arrived: deque[Payload] = deque()
         self._error: Exception | None = None
-        self._ended = threading.Event()  # Nothing more is to be asked for.
+        self._ended = threading.Event()  # Set once nothing more is to be asked for.
         self._cancelled = self._awaited = False
         self._attempts: list[Attempt] = []
         self._runners: list[threading.Thread] = []
 
-        self._setbacks = Setbacks(route)
+        self._failures = RequestFailures(route)
         self._died: list[str] = []
         self._calm_at = 0.0
         self._fatal: Any = None  # The request for a batch that has killed two servers.
@@ -106,12 +105,12 @@ class Transfer:
                 if self._error is not None:
                     raise self._error
                 if idle >= timeout:
-                    raise self._setbacks.timed_out(self._attempts)
+                    raise self._failures.timed_out(self._attempts)
                 if not self._awaited:
                     self._awaited = True
                     self._changed.notify_all()
                 self._ask_another_if_late(waited)
-                # Counted in short waits and not by the clock, so that the time this process is suspended is not.
+                # Short waits are counted, and not the clock, so that a suspension of this process is no timeout.
                 advanced_at, pause = self._advanced_at, min(timeout - idle, timeout / 8, _LOOK_SECONDS) + 1e-3
                 pause *= not self._changed.wait(pause)
                 idle, waited = idle + pause if self._advanced_at == advanced_at else 0.0, waited + pause
@@ -138,7 +137,7 @@ class Transfer:
             if is_frozen:
                 oldest.cancel()
             elif hangs and self._pick_promising():
-                self._setbacks.shun(oldest.server)
+                self._failures.avoid(oldest.server)
                 oldest.cancel()
 
     def _start_runner(self) -> None:
@@ -170,25 +169,25 @@ class Transfer:
                 self._runners.remove(threading.current_thread())
 
     def _await_turn(self) -> bool:
-        if self._died or self._setbacks.in_a_row > 1:  # What keeps failing is not worth reading ahead.
+        if self._died or self._failures.in_a_row > 1:  # A request that keeps failing is not worth reading ahead.
             with self._changed:
                 self._changed.wait_for(lambda: (self._awaited and not self._arrived) or self._ended.is_set())
             self._ended.wait(self._calm_at - time.monotonic())
         return not self._ended.is_set()
 
-    def _pick(self, *, only_up: bool) -> Server | None:
+    def _pick(self, *, only_up: bool) -> RemoteServer | None:
         return self._pick_promising() or self._pick_besides(set(), only_up=only_up)
 
-    def _pick_promising(self) -> Server | None:
-        return self._pick_besides(self._route.passed_over() | self._setbacks.shunned, only_up=True)
+    def _pick_promising(self) -> RemoteServer | None:
+        return self._pick_besides(self._route.passed_over() | self._failures.avoided_servers, only_up=True)
 
-    def _pick_besides(self, addresses: set[str], *, only_up: bool) -> Server | None:
+    def _pick_besides(self, addresses: set[str], *, only_up: bool) -> RemoteServer | None:
         busy = (attempt.server.address for attempt in self._attempts)
-        avoid = {*addresses, *self._route.left_out(), *self._setbacks.refusals, *busy}
+        avoid = {*addresses, *self._route.left_out(), *self._failures.refusals, *busy}
         return self._route.servers.pick(self._place, self._rows - self._rows_received, avoid, only_up=only_up)
 
     def _begin(self) -> Attempt | None:
-        """None if this runner is not needed."""
+        """Choose the server for this runner's next attempt. Return None if the runner is not needed."""
         servers = self._route.servers
         with self._changed:
             others = self._attempts
@@ -200,28 +199,33 @@ class Transfer:
             if self._ended.is_set() or (server is None and others):
                 return None
             if server is None:
-                raise self._setbacks.none_left()
+                raise self._failures.none_left()
             skip = sum(other.server is server for other in others)
-            attempt = Attempt(server, servers.connection(server, self._place, skip), is_second=bool(others))
+            attempt = Attempt(server, servers.channel_for(server, self._place, skip), is_second=bool(others))
             self._attempts = [*others, attempt]
             return attempt
 
     def _make(self, attempt: Attempt) -> bool:
-        """Whether it went well."""
+        """Make the call, and return whether it succeeded."""
         route, server = self._route, attempt.server
         with self._changed:
             attempt.first_row = attempt.next_row = self._rows_received
             request, on_trial = self._request(self._batches_received, self._rows_received), bool(self._died)
         if in_steps := (on_trial or attempt.is_second) and isinstance(request, pb.ReadBatchesRequest):
             request.steps = 1
-        server.begin(rows := self._rows - attempt.first_row)
+        server.begin_call(rows := self._rows - attempt.first_row)
         try:
             route.check_not_blamed(request)
             if on_trial and not attempt.finds_server_alive():
-                self._setbacks.note_fault(server, "no answer")
+                self._failures.note_fault(server, "no answer")
                 return False
             decoder = ChunkDecoder(route.specs, route.recycler, rows, _batch_size_of(request))
-            attempt.run(route.method, request, decoder, self._on_event)
+            asked_at = time.monotonic()
+            for payloads in attempt.receive(attempt.channel.stream(route.method, request), decoder):
+                for payload in payloads:  # Neither end sees the time that a batch spends in the sockets' buffers.
+                    making = payload.storage_seconds + payload.decode_seconds
+                    payload.network_seconds = max(attempt.heard_at - asked_at - making, 0.0)
+                self._on_chunk(attempt, payloads)
             if attempt.next_row != self._rows and not (in_steps and attempt.first_row < attempt.next_row < self._rows):
                 raise FeedlineError(f"{server.address} sent {attempt.next_row} rows where {self._rows} were asked for")
             route.servers.note_call(time.monotonic() - attempt.began_at)
@@ -235,20 +239,20 @@ class Transfer:
                 raise
             return False  # The next attempt finds out whether the whole client is closed.
         finally:
-            # One that another has overtaken is at least as slow as it has been so far.
+            # A server that another has overtaken is at least as slow as it has been so far.
             sent = attempt.next_row - attempt.first_row
             overtaken = attempt.cancelled and not self._cancelled and not attempt.is_second
-            server.end(rows, attempt.began_at, max(sent, 1) if sent == rows or overtaken else None)
+            server.end_call(rows, attempt.began_at, max(sent, 1) if sent == rows or overtaken else None)
             with self._changed:
                 self._attempts = [other for other in self._attempts if other is not attempt]
 
     def _outlived_another(self, attempt: Attempt) -> bool:
-        """Whether it was asking for a late batch while that batch's first server died, and went on for a while."""
+        """Whether the attempt was asking for a late batch when that batch's first server died, and went on after."""
         is_due = attempt.is_second and attempt.first_row == self._rows_received
         return is_due and bool(self._died) and time.monotonic() > self._calm_at
 
-    def _on_event(self, attempt: Attempt, payloads: list[Payload] | None) -> None:
-        self._setbacks.faults.clear()
+    def _on_chunk(self, attempt: Attempt, payloads: list[Payload]) -> None:
+        self._failures.faults.clear()
         attempt.server.note_answer()
         if (progress := attempt.progress) is not None:
             # A repeated request does some work again, which is no progress. A warm counts anew after a restart.
@@ -256,12 +260,12 @@ class Transfer:
             before = self._work_done.get(key, 0)
             if progress.work_done > before or (key and progress.work_done != before):
                 self._work_done[key], self._advanced_at = progress.work_done, attempt.heard_at
-            if progress.stage == "warm":  # That may take hours.
+            if progress.stage == "warm":  # Filling a cache may take hours.
                 self._route.pass_over(attempt.server)
                 if self._pick_promising():
                     attempt.cancel()
             return
-        if not payloads:  # Nor is it progress if a connection breaks at the same part of a batch again and again.
+        if not payloads:  # It is no progress if a connection keeps breaking at the same part of a batch.
             if attempt.chunks > self._most_chunks:
                 self._most_chunks, self._advanced_at = attempt.chunks, attempt.heard_at
             return
@@ -274,7 +278,7 @@ class Transfer:
                     self._batches_received += 1
                     self._rows_received += payload.rows_asked
                     self._work_done.pop("", None)
-                    self._setbacks.note_batch()
+                    self._failures.note_batch()
                 row += payload.rows_asked
             if self._rows_received >= self._rows:
                 self._end(spare=attempt)
@@ -290,15 +294,15 @@ class Transfer:
         elif isinstance(final, BadDataError):  # Servers with one fingerprint have the same samples and steps.
             raise final from None
         elif final is not None:
-            self._setbacks.note_refusal(server, final)
+            self._failures.note_refusal(server, final)
         elif is_outage(error):
-            self._setbacks.note_outage(server, error.details() or "its storage fails")
+            self._failures.note_outage(server, error.details() or "its storage fails")
         else:
-            self._setbacks.note_fault(server, error.details() or "the call failed")
+            self._failures.note_fault(server, error.details() or "the call failed")
             if attempt.stage != "warm" and attempt.saw_server_die(error):
                 self._note_death(server, on_trial if attempt.next_row == attempt.first_row else None)
 
-    def _note_death(self, server: Server, on_trial: Any) -> None:
+    def _note_death(self, server: RemoteServer, on_trial: Any) -> None:
         with self._changed:
             self._died = [*self._died[-1:], server.address]
             self._calm_at = time.monotonic() + random.SystemRandom().uniform(*_CALM_SECONDS)
@@ -308,7 +312,7 @@ class Transfer:
 
 
 def _batch_size_of(request: Any) -> int | None:
-    """None where the server chooses."""
+    """The size of the batches that the request asks for, or None if the server chooses it."""
     if isinstance(request, pb.LoadBatchRequest):
         return request.rows
     return request.batch_size if isinstance(request, pb.ReadBatchesRequest) else None

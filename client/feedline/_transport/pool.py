@@ -1,4 +1,4 @@
-"""The servers behind one client: who they are now, which to ask next, and asking again when one does not answer."""
+"""The servers behind one client: which there are, which one to ask next, and asking again if one does not answer."""
 
 import contextlib
 import itertools
@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from feedline._protocol.backoff import Backoff
 from feedline._protocol.errors import (
     FeedlineError,
     InvalidRequestError,
@@ -17,36 +18,53 @@ from feedline._protocol.errors import (
     final_error,
 )
 from feedline._protocol.rpc import claim_process, is_forked
-from feedline._transport.balancing import choose
-from feedline._transport.channels import Channel, Credentials
-from feedline._transport.discovery import Address, is_name, look_up
-from feedline._transport.server import Server
+from feedline._transport.channels import Address, Channel, Credentials, Targets
+from feedline._transport.server import RemoteServer, ServerLoad
 
 LOOK_UP_SECONDS = 5.0
-_FIRST_DEADLINE = 2.0  # For one of several servers, and for the first look-up.
+_FIRST_DEADLINE = 2.0  # How long to wait at first for one of several servers, or for a look-up.
 _NOTICE_SECONDS = 0.5
+_WORSE_BY, _SLACK_SECONDS = 3.0, 0.05
 
 
 def pauses() -> Iterator[float]:
-    """How long to wait before each further attempt."""
-    return itertools.chain([0.0, 0.02, 0.05, 0.1], itertools.repeat(0.25))
+    """The seconds to wait before each attempt."""
+    return itertools.chain([0.0], iter(Backoff(0.02, 0.25, factor=2.5).next_pause, None))
 
 
-class Servers:
+def choose(servers: Sequence[ServerLoad], place: int, rows: int) -> int | None:
+    """Choose the index of the server for a request.
+
+    All trainers sort the servers alike and deal places round them, so they ask the same server and share its work. A
+    place goes to another server only if its own is not usable, or would finish much later.
+    """
+    usable = [index for index, server in enumerate(servers) if server.usable]
+    if not usable:
+        return None
+    turn, own = divmod(place, len(servers))
+    preferred = own if servers[own].usable else usable[turn % len(usable)]
+    known = [pace for index in usable if (pace := servers[index].seconds_per_row) is not None]
+    if not known:
+        return preferred
+
+    def seconds(index: int) -> float:
+        """A server whose pace is unknown is taken to be quick, so that it gets measured."""
+        return (servers[index].backlog + rows) * (servers[index].seconds_per_row or min(known))
+
+    best = min(usable, key=lambda index: (seconds(index), (index - preferred) % len(servers)))
+    return preferred if seconds(preferred) <= _WORSE_BY * seconds(best) + _SLACK_SECONDS else best
+
+
+class ServerPool:
     def __init__(self, targets: Sequence[str], credentials: Credentials, timeout: float) -> None:
         claim_process()
-        for target in targets:
-            credentials.check_target(target)
+        self._targets = Targets(targets, credentials)
         self.timeout = timeout
-        self.call_seconds: float | None = None
-        """What a call for batches usually takes, waiting in line included."""
-        self.all: list[Server] = []
-        """In the user's order. The list is replaced when it changes."""
-        self._sorted: list[Server] = []
+        self.call_seconds: float | None = None  # The usual duration of a call for batches, queueing included.
+        self.all: list[RemoteServer] = []  # In the user's order. The list is replaced when it changes.
+        self._sorted: list[RemoteServer] = []
         self._credentials = credentials
-        self._addresses = {target: [Address(target)] for target in targets}
-        self._known: dict[Address, Server] = {}  # With those that a name has dropped, until they are idle.
-        self._names = list(filter(is_name, targets))
+        self._known: dict[Address, RemoteServer] = {}  # A server that its name has dropped stays until it is idle.
         self._look_up_at = 0.0
         self._looking: threading.Thread | None = None
         self._turn = itertools.count()
@@ -60,7 +78,6 @@ class Servers:
 
     @property
     def processes(self) -> int:
-        """Of all servers together."""
         return sum(server.process_count for server in self.all)
 
     @property
@@ -72,24 +89,26 @@ class Servers:
         if self._closed.is_set():
             raise InvalidRequestError("the client is closed")
 
-    def pick(self, place: int | None, rows: int, avoid: Container[str], *, only_up: bool = False) -> Server | None:
-        """The same for the same place, or with None each in turn. One that is down, only if there is no other."""
+    def pick(
+        self, place: int | None, rows: int, avoid: Container[str], *, only_up: bool = False
+    ) -> RemoteServer | None:
+        """Pick the server of a place, or with None each in turn. A server that is down is the last resort."""
         self.check_usable()
         self._refresh()
         servers, turn = self._sorted, next(self._turn)
-        standings = [server.standing(server.is_up and server.address not in avoid) for server in servers]
-        if (index := choose(standings, turn if place is None else place, rows)) is not None:
+        loads = [server.load(server.is_up and server.address not in avoid) for server in servers]
+        if (index := choose(loads, turn if place is None else place, rows)) is not None:
             return servers[index]
         down = [server for server in servers if server.address not in avoid and not only_up]
         return down[turn % len(down)] if down else None
 
-    def connection(self, server: Server, place: int | None, skip: int = 0) -> Channel:
-        """To the process of that server which serves `place`, or to one after it; with None, to each in turn."""
+    def channel_for(self, server: RemoteServer, place: int | None, skip: int = 0) -> Channel:
+        """The channel to the server's process for `place`, or to the one that comes `skip` processes after that."""
         if not server.threads:
             server.probe_if_due()
         if server.process_count == 1:
             return server.channel
-        return server.processes.connection(None if place is None else place // len(self.all) + skip)
+        return server.processes.channel_for(None if place is None else place // len(self.all) + skip)
 
     def note_call(self, seconds: float) -> None:
         self.call_seconds = seconds if self.call_seconds is None else 0.9 * self.call_seconds + 0.1 * seconds
@@ -100,10 +119,12 @@ class Servers:
 
     def answers(
         self, method: str, request: Any, avoid: Container[str] = (), *, hurry: bool = False
-    ) -> Iterator[tuple[Server, bytes]]:
-        """Ask one server after another, and start again until any has answered or refused. One with other data than
-        the request is about has done neither. In a `hurry`, those that are down are asked only if no other answers."""
-        deadline, patience = time.monotonic() + self.timeout, _FIRST_DEADLINE
+    ) -> Iterator[tuple[RemoteServer, bytes]]:
+        """Yield each server's answer, and go round again until some server has answered or refused.
+
+        A server with other data has done neither. In a `hurry`, servers that are down are asked only if none answers.
+        """
+        deadline, most_seconds = time.monotonic() + self.timeout, _FIRST_DEADLINE
         faults: dict[str, str] = {}
         mismatches: dict[str, StateMismatchError] = {}
         refusal: FeedlineError | None = None
@@ -117,9 +138,9 @@ class Servers:
                     continue
                 left = max(deadline - time.monotonic(), 0.01)
                 try:
-                    seconds = left if len(servers) == 1 else min(patience, left / 2)
+                    seconds = left if len(servers) == 1 else min(most_seconds, left / 2)
                     response = server.channel.call(method, request, seconds).result()
-                except ValueError:  # Its channel has just been closed.
+                except ValueError:  # The channel has just been closed.
                     continue
                 except grpc.RpcError as error:
                     if isinstance(final := final_error(error, server.address), StateMismatchError):
@@ -130,7 +151,7 @@ class Servers:
                         continue
                     server.note_failure()
                     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                        patience *= 2 ** (1 / len(servers))  # The answer may just be long.
+                        most_seconds *= 2 ** (1 / len(servers))  # The answer may just be long.
                     else:
                         faults[server.address] = error.details() or "the call failed"
                 else:
@@ -172,27 +193,26 @@ class Servers:
             server.close()
 
     def _refresh(self) -> None:
-        """In the background, and only while the client is used."""
+        """Start the probes and the look-up that are due. They run in the background, while the client is used."""
         for server in self.all if len(self.all) > 1 else ():
             server.probe_if_due()
         with self._lock:
-            if self._names and self._looking is None and time.monotonic() >= self._look_up_at:
+            if self._targets.names and self._looking is None and time.monotonic() >= self._look_up_at:
                 self._looking = threading.Thread(target=self._look_up, name="feedline-look-up", daemon=True)
                 self._looking.start()
 
     def _look_up(self) -> None:
-        for name in self._names:
-            self._addresses[name] = look_up(name) or self._addresses[name]
+        self._targets.look_up()
         self._update()
         all_up = all(server.is_up for server in self.all)
         self._look_up_at, self._looking = time.monotonic() + LOOK_UP_SECONDS * (1 if all_up else 0.2), None
 
     def _update(self) -> None:
-        wanted = {str(address): address for addresses in self._addresses.values() for address in addresses}.values()
+        wanted = self._targets.addresses()
         with self._lock:
             if self._closed.is_set():
                 return
-            # Those that the last look-up dropped are closed only now, since a call may have been about to start.
+            # Servers that the last look-up dropped are closed only now, since a call may have been about to start.
             unused = [
                 address
                 for address, server in self._known.items()
@@ -201,7 +221,7 @@ class Servers:
             gone = [self._known.pop(address) for address in unused]
             for address in wanted:
                 if address not in self._known:
-                    self._known[address] = Server(address, self._credentials)
+                    self._known[address] = RemoteServer(address, self._credentials)
             self.all = [self._known[address] for address in wanted]
             self._sorted = sorted(self.all, key=lambda server: server.address)
         for server in gone:
