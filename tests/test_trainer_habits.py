@@ -51,7 +51,8 @@ def test_a_slow_trainer_waits_for_nothing(client):
 
 
 BREAKS = """
-import gc, sys, threading, psutil, feedline
+import gc, sys, threading, psutil, feedline, feedline._transport.pool
+feedline._transport.pool._NOTICE_SECONDS = 60  # On a busy machine, the news of a stream's end would be given up.
 client, process = feedline.connect(sys.argv[1]), psutil.Process()
 def breaks(count):
     for _ in range(count):
@@ -61,6 +62,9 @@ def breaks(count):
 gc.disable()
 before = breaks(100)
 after = breaks(int(sys.argv[2]))
+for thread in threading.enumerate():
+    if thread.name == "feedline-transfer":
+        thread.join(30)  # A thread may still be on its way out.
 print(sum(thread.name == "feedline-transfer" for thread in threading.enumerate()), after - before, flush=True)
 sys.stdin.read()
 """

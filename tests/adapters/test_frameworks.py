@@ -21,7 +21,7 @@ def test_pytorch_and_its_libraries(target):
 
 def test_keras_on_pytorch(target):
     require_packages("torch")
-    run_cases(target, "keras", KERAS_BACKEND="torch")
+    run_cases(target, "keras_ranks", "keras", KERAS_BACKEND="torch")
 
 
 def test_jax_and_keras_on_jax(target):
@@ -33,8 +33,17 @@ def test_tensorflow_and_keras_on_tensorflow(target):
     run_cases(target, "tensorflow", "keras", KERAS_BACKEND="tensorflow")
 
 
-def test_two_processes_of_jax(target):
-    require_packages("jax")
-    command = HERE / "jax_ranks.py", target, f"127.0.0.1:{free_port()}"
+def check_in_two_processes(*command, **environment):
     with ThreadPoolExecutor() as pool:
-        assert all("All checks passed" in output for output in pool.map(lambda rank: python(*command, rank), range(2)))
+        outputs = pool.map(lambda rank: python(*command, rank, **environment), range(2))
+        assert all("All checks passed" in output for output in outputs)
+
+
+def test_two_processes_of_jax_and_of_keras_distribution(target):
+    require_packages("jax")
+    check_in_two_processes(HERE / "jax_ranks.py", target, f"127.0.0.1:{free_port()}")
+
+
+def test_two_workers_of_tf_distribute(target):
+    workers = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    check_in_two_processes(HERE / "tensorflow_ranks.py", target, *workers, KERAS_BACKEND="tensorflow")

@@ -178,4 +178,4 @@ def test_the_manuals_loop_trains_and_resumes(client):
 def test_the_manuals_predictions_are_right_with_bad_files(client, batch_size):
     validation = DataLoader(client, "flawed", batch_size=batch_size)
     names = run_section("Evaluate and predict", GUIDE, client=client, torch=torch, model=perfect, validation=validation)
-    assert (names["accuracy"], names["ids"].tolist()) == (1.0, READABLE)
+    assert (names["accuracy"], sorted(names["predictions"])) == (1.0, READABLE)

@@ -4,7 +4,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from tests.folders import file_of, numbers_in, save
+from tests.folders import file_of, numbered_folder, numbers_in, save
 from tests.processes import metric
 
 quiet = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
@@ -29,6 +29,12 @@ def test_a_bad_sample_is_left_out_or_replaced_and_is_warned_about_once(serve, fo
     (warning,) = [warning for warning in caught if warning.category is feedline.BadSampleWarning]
     assert f"'class0/0002.png': {error.cause}" in str(warning.message)
     assert metric(client.server, "bad_samples_total", reason="empty") == 3
+
+
+@quiet
+def test_four_bad_files_of_a_hundred_leave_96_rows(serve, tmp_path):
+    stream = serve(spoiled(numbered_folder(tmp_path, 100), bad := [5, 34, 35, 99])).stream(batch_size=8)
+    assert [number for images, _ in stream for number in numbers_in(images)] == sorted({*range(100)} - {*bad})
 
 
 def test_on_error_fail_raises_at_the_batch_that_has_the_sample(serve, folder):
