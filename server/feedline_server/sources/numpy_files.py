@@ -28,7 +28,6 @@ from feedline_server.sources.tabular.chunks import (
     TableChunk,
     TableScan,
 )
-from feedline_server.sources.tabular.layout import IndexLayout
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Place
 
@@ -74,9 +73,7 @@ class Numpy(FileSource, name="numpy"):
 
     def _is_outdated(self, contents: Mapping[str, Any]) -> bool:
         """Also rejects an index of release 0.1.0 that has joined folders end to end, since they may be fields."""
-        folders = {
-            _SHARD_NUMBER.sub("", name.rpartition("/")[0]) for name in IndexLayout.from_plain(contents["layout"]).rows
-        }
+        folders = {_SHARD_NUMBER.sub("", name.rpartition("/")[0]) for name in contents["layout"]["rows"]}
         joined = "corrected" not in contents and self.field is None and len(folders) > 1
         return joined or FileSource._is_outdated(self, contents)
 
@@ -124,11 +121,9 @@ class Numpy(FileSource, name="numpy"):
             # x/1.npy goes with y/1.npy, and x/x_1.npy with y/y_1.npy.
             named = any(len({_name_of(file.name) for file in group}) > 1 for group in groups.values())
             places = [[(_numbers(f.name), named and _name_of(f.name)) for f in group] for group in groups.values()]
-            ordered = (sorted(group, key=lambda f: (_numbers(f.name), _name_of(f.name))) for group in groups.values())
-            groups, pair_up = (
-                dict(zip(groups, ordered, strict=True)),
-                all(sorted(p) == sorted(places[0]) for p in places),
-            )
+            pair_up = all(sorted(place) == sorted(places[0]) for place in places)
+            for group in groups.values():
+                group.sort(key=lambda file: (_numbers(file.name), _name_of(file.name)))
         else:
             spots = [[(Path(f.name).parent, _numbers(f.name)) for f in group] for group in groups.values()]
             pair_up = all(len(spot) == 1 for spot in spots) or all(spot == spots[0] for spot in spots)
@@ -168,15 +163,10 @@ class Numpy(FileSource, name="numpy"):
 
 
 def array_names(files: Sequence[Place]) -> list[str]:
-    """Returns the names that `arrays:` may choose from.
-
-    A damaged archive has none, and is reported when it is opened.
-    """
+    """Returns the names that `arrays:` may choose from. A damaged archive has none, and is refused when opened."""
     if files[0].suffix.lower() != ".npz":
-        names, folders = (
-            [*dict.fromkeys(_name_of(each.name) for each in places)]
-            for places in (files, [file.parent for file in files])
-        )
+        names = [*dict.fromkeys(_name_of(file.name) for file in files)]
+        folders = [*dict.fromkeys(_name_of(file.parent.name) for file in files)]
         return folders if len(names) == 1 and len(folders) > 1 and all(map(role_of, folders)) else names
     try:
         with files[0].open("rb") as stream, zipfile.ZipFile(stream) as archive:

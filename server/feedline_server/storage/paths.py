@@ -157,10 +157,7 @@ def is_url(path: str | bytes) -> bool:
 
 
 def file_system(url: str) -> "ObjectFileSystem":
-    """Returns the file system for a URL.
-
-    It is reused, with its connections, until the environment's settings change.
-    """
+    """Returns the file system for a URL. It keeps its connections until the environment's settings change."""
     scheme = url.partition(":")[0]
     settings = sorted((name, os.environ[name]) for name in list(os.environ) if name.startswith(_VARIABLES[scheme]))
     return _connect(scheme, tuple(settings))

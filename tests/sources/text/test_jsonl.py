@@ -70,9 +70,7 @@ def test_values_keep_their_meaning():
     ],
 )
 def test_a_bad_line_keeps_its_place_and_tells_its_number(line, cause):
-    served = serve(
-        Jsonl, lines(1, 2).replace("}", ', "é": null}', 1).encode() + b"\n" + line + b"\n" + lines(3).encode()
-    )
+    served = serve(Jsonl, lines(1, 2).encode() + b"\n" + line + b"\n" + lines(3).encode(), encoding="utf-8")
     assert served.columns["x"] == [1, 2, None, 3]
     assert served.bad[2].startswith("line 4: ")
     assert cause in served.bad[2]

@@ -76,10 +76,7 @@ def _is_large(feature: Feature, values: FeatureValues) -> bool:
 
 
 def _locate(values: FeatureValues, records: Sequence[bytes], offsets: Sequence[int]) -> pa.Array:
-    """Returns the values' extents.
-
-    No parser says where a value lay, but any equal bytes in its record serve as well.
-    """
+    """Returns the values' extents. No parser says where a value lay, but any equal bytes in its record will do."""
     places, last_row, start = [], -1, 0
     for row, value in zip(values.rows().tolist(), values.flat, strict=True):
         at = records[row].index(value, start if row == last_row else 0)

@@ -5,7 +5,7 @@ told the features and fails as a whole. A batch with a new feature or a fault is
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -187,8 +187,10 @@ class FeatureParser:
                     kind = feature.WhichOneof("kind")
                     if kind and kind != self.kinds[key]:
                         self._learn(key, kind, place(row))
-                    gathered.add(getattr(feature, kind).value if kind else ())
-                gathered.end_record(row, len(features), present=key.is_list or kind is not None)
+                    values = getattr(feature, kind).value[:] if kind else []
+                    gathered.flat += values
+                    gathered.counts.append(len(values))
+                gathered.records.append((row, len(features), key.is_list or kind is not None))
             if len(found) > MAX_COLUMNS or len(found) * len(records) > _MAX_CELLS:
                 raise PipelineError(
                     f"{place(row)}: the records so far have {len(self.kinds):,} different features, too many to give "
@@ -205,24 +207,18 @@ class FeatureParser:
         self.kinds[key], self._places[key] = kind, place
 
 
+@dataclass
 class _GatheredFeature:
     """Collects one feature's values, record by record."""
 
-    def __init__(self) -> None:
-        self._flat: list[Any] = []
-        self._counts: list[int] = []
-        self._records: list[tuple[int, int, bool]] = []
-
-    def add(self, values: Sequence[Any]) -> None:
-        self._flat += values[:]
-        self._counts.append(len(values))
-
-    def end_record(self, row: int, steps: int, present: bool) -> None:
-        self._records.append((row, steps, present))
+    flat: list[Any] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    records: list[tuple[int, int, bool]] = field(default_factory=list)
+    """The row and the number of steps of each record that names the feature, and whether it counts as present."""
 
     def finish(self, key: FeatureKey, kind: str | None, size: int) -> FeatureValues:
-        rows, steps, present = np.array(self._records, np.int64).T
-        flat, counts = np.array(self._flat, _DTYPES[kind]), np.array(self._counts, np.int64)
+        rows, steps, present = np.array(self.records, np.int64).T
+        flat, counts = np.array(self.flat, _DTYPES[kind]), np.array(self.counts, np.int64)
         lengths, missing = np.zeros(size, np.int64), np.ones(size, bool)
         lengths[rows], missing[rows] = steps if key.is_list else counts, present == 0
         if key.is_list:

@@ -11,7 +11,7 @@ import io
 import posixpath
 import tarfile
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,10 +57,7 @@ def is_header(block: bytes) -> bool:
 
 
 def list_members(path: Place) -> Iterator[tarfile.TarInfo | TarDamage]:
-    """Yields a tar's members and faults.
-
-    It goes on after damage, and after an end marker, as `cat a.tar b.tar` leaves.
-    """
+    """Yields a tar's members and faults. It goes on after damage, and after the end marker within joined tars."""
     size = state_of(path).size
     with _HeaderReader(open_raw(path)) as file:
         offset = 0
@@ -68,14 +65,14 @@ def list_members(path: Place) -> Iterator[tarfile.TarInfo | TarDamage]:
             stop = yield from _members_from(file, offset, size)
             if stop is None:
                 return
-            offset = _after_zeros(file, stop)
+            offset = _find_block(file, stop, lambda block: block.count(0) < len(block))
             if offset >= size > stop:
                 return
             file.seek(offset)
             whole = is_header(file.read(BLOCK))
             if whole and offset > stop:
                 continue
-            damaged, offset = offset, _next_header(file, offset + BLOCK)
+            damaged, offset = offset, _find_block(file, offset + BLOCK, is_header)
             if offset >= size and (whole or damaged + BLOCK > size):
                 yield TarDamage("truncated", f"offset {stop}: the tar is cut short")
             else:
@@ -102,16 +99,10 @@ def _members_from(
     return offset
 
 
-def _after_zeros(file: _HeaderReader, offset: int) -> int:
+def _find_block(file: _HeaderReader, offset: int, wanted: Callable[[bytes], bool]) -> int:
+    """Returns the offset of the next block that is wanted, or one at or beyond the file's end."""
     file.seek(offset)
-    while (block := file.read(BLOCK)) and block.count(0) == len(block):
-        offset += BLOCK
-    return offset
-
-
-def _next_header(file: _HeaderReader, offset: int) -> int:
-    file.seek(offset)
-    while (block := file.read(BLOCK)) and not is_header(block):
+    while (block := file.read(BLOCK)) and not wanted(block):
         offset += BLOCK
     return offset
 
@@ -244,7 +235,7 @@ class MemberNames:
 
     def __init__(self, layouts: Counter[frozenset[str]]) -> None:
         mains = _main_images(layouts)
-        self._fields = {layout: _name(layout, mains[layout]) for layout in layouts}
+        self._fields = {layout: {suffix: _name(suffix, mains[layout]) for suffix in layout} for layout in layouts}
         # A member such as 7.label must not take a name that stands for something else here.
         renamed = {name for fields in self._fields.values() for suffix, name in fields.items() if name != suffix}
         for fields in self._fields.values():
@@ -259,8 +250,8 @@ class MemberNames:
         return self._fields[frozenset(suffixes)]
 
 
-def _name(layout: frozenset[str], main: str | None) -> dict[str, str]:
-    return {suffix: "image" if suffix == main else "label" if suffix == "cls" else suffix for suffix in layout}
+def _name(suffix: str, main_image: str | None) -> str:
+    return "image" if suffix == main_image else "label" if suffix == "cls" else suffix
 
 
 def _main_images(layouts: Counter[frozenset[str]]) -> dict[frozenset[str], str | None]:

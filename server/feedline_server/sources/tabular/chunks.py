@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ByteSize
 
-from feedline_server.core.errors import BadSampleError
+from feedline_server.core.errors import BadSampleError, few
 from feedline_server.storage import FileState, Place
 
 if TYPE_CHECKING:
@@ -83,6 +83,14 @@ class TableScan:
     corrected: set[str] = field(default_factory=set)
     """A fixed word for each rule that makes the samples differ from what release 0.1.0 gave for the same bytes. The
     words go into the fingerprints, so that a state or cache of those other samples does not fit."""
+    _files_by_note: dict[str, dict[str, None]] = field(default_factory=dict)
+
+    def note(self, text: str, file: DataFile) -> None:
+        """Notes something about one file. The summary says it once, however many files it holds for."""
+        self._files_by_note.setdefault(text, {})[file.name] = None
+
+    def summary(self) -> list[str]:
+        return [f"{few(files, shown=1)}: {text}" for text, files in self._files_by_note.items()] + self.notes
 
 
 Chunks = Iterator[TableChunk]

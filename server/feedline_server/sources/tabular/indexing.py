@@ -1,7 +1,4 @@
-"""Builds an index in two passes.
-
-The first surveys the parsed chunks, and the second writes them in their final types.
-"""
+"""Builds an index in two passes: one surveys the parsed chunks, and one writes them in their final types."""
 
 import errno
 import hashlib
@@ -44,10 +41,7 @@ def index_files(
     progress: Progress,
     folder: Path,
 ) -> dict[str, Any]:
-    """Writes the parts of an index to `folder`.
-
-    Returns its layout and notes, and a digest of the files, as plain data.
-    """
+    """Writes the parts of an index to `folder`, and returns its layout, its notes and a digest of the files."""
     with ExitStack() as stack:
         parts = {name: stack.enter_context((folder / name).open("wb")) for name in PARTS}
         survey = _TableSurvey(settings, stack.enter_context(tempfile.TemporaryFile(dir=folder)), parts)
@@ -80,7 +74,7 @@ def index_files(
             layout = writer.write(survey.runs(), rows, advance)
     return {
         "layout": layout.to_plain(),
-        "notes": [*scan.notes, *summarize(columns)],
+        "notes": [*scan.summary(), *summarize(columns)],
         "digest": content.result(),
         "corrected": sorted(scan.corrected.union(*(column.corrected for column in columns))),
         "wide": [column.name for column in columns if column.wide],
@@ -118,10 +112,7 @@ def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:
 
 
 def _refuse_changed(files: Sequence[DataFile]) -> None:
-    """Raises if a local file has changed during indexing.
-
-    Objects need no check, since each read compares their ETag.
-    """
+    """Raises if a local file has changed during indexing. For objects, each read has compared the ETag."""
     for file in files:
         try:
             state = state_of(file.path)

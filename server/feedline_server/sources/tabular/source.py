@@ -95,9 +95,9 @@ class FileSource(Source):
         from feedline_server.sources.tabular.reader import TableReader
 
         index = own = self._index(context)
-        agreed = {name.removeprefix(self.prefix): typing for name, typing in self._agreed(own, context).items()}
-        units = {name: typing.unit for name, typing in agreed.items() if typing.unit}
-        dtypes = {name: DTYPE_NAMES[typing.field.dtype] for name, typing in agreed.items() if not typing.unit}
+        agreed = {name.removeprefix(self.prefix): kind for name, kind in self._agreed(own, context).items()}
+        units = {name: kind.unit for name, kind in agreed.items() if kind.unit}
+        dtypes = {name: DTYPE_NAMES[kind.field.dtype] for name, kind in agreed.items() if not kind.unit}
         if agreed:
             index = dataclasses.replace(self, dtypes={**dtypes, **(self.dtypes or {})})._index(context, units)
         contents, files = index.entry.contents, index.files
@@ -150,7 +150,7 @@ class FileSource(Source):
         chose = any(note.startswith(("missing values", "times")) for note in contents["notes"])
         return "corrected" not in contents and (chose or not self.typed or bool(self.defaults))
 
-    def _typings(self, index: _OpenIndex) -> dict[str, _FieldType]:
+    def _field_types(self, index: _OpenIndex) -> dict[str, _FieldType]:
         contents = index.entry.contents
         units, wide = contents.get("units", {}), set(contents.get("wide", ()))
         return {
@@ -165,7 +165,7 @@ class FileSource(Source):
         training = next((pair[0] for pair in context.shared.held_out if any(map(self._is_in, pair))), None)
         if training is None:
             return {}
-        own, is_training = self._typings(index), self._is_in(training)
+        own, is_training = self._field_types(index), self._is_in(training)
         if is_training and not any(t.unit or (t.field.dtype == np.float32 and not t.typed) for t in own.values()):
             return {}
         held_out = [other for source, other in context.shared.held_out if source == training]
@@ -173,16 +173,11 @@ class FileSource(Source):
         others = [*theirs, *self._other_tables(held_out, context)]
         agreed = _types_to_change(own, [own] if is_training else theirs, others)
         # Labels that are text or whole numbers agree by their classes, for which a number may stand.
-        by_class = {name for name, typing in agreed.items() if typing.field.is_text or typing.field.whole}
-        return {
-            name: typing for name, typing in agreed.items() if name not in by_class & {*context.pipeline.label_names}
-        }
+        by_class = {name for name, kind in agreed.items() if kind.field.is_text or kind.field.whole}
+        return {name: kind for name, kind in agreed.items() if name not in by_class & {*context.pipeline.label_names}}
 
     def _is_in(self, source: Source) -> bool:
-        """Returns whether this source is part of `source`.
-
-        Classes are ignored, as held-out sources are given theirs.
-        """
+        """Returns whether this source is part of `source`, but for the classes that held-out sources are given."""
         alike = (part for part in source.parts() if type(part) is type(self))
         return any(dataclasses.replace(p, classes=self.classes, classes_from=self.classes_from) == self for p in alike)
 
@@ -191,7 +186,7 @@ class FileSource(Source):
         for part in (part for source in sources for part in source.parts()):
             if isinstance(part, FileSource) and not self._is_in(part):
                 with contextlib.suppress(PipelineError):  # It is reported when its own pipeline is opened.
-                    tables.append(part._typings(part._index(context)))
+                    tables.append(part._field_types(part._index(context)))
         return tables
 
     @cached_property
@@ -230,9 +225,9 @@ def _types_to_change(
 ) -> dict[str, _FieldType]:
     """Returns the fields of `own` that must change, with their new types. `training` has the training tables."""
     changes = {}
-    for name, typing in own.items():
+    for name, kind in own.items():
         if lead := next((table[name] for table in training if name in table), None):
-            agreed = _agreed_type(typing, lead, [table[name] for table in (own, *others) if name in table])
-            if agreed != typing:
+            agreed = _agreed_type(kind, lead, [table[name] for table in (own, *others) if name in table])
+            if agreed != kind:
                 changes[name] = agreed
     return changes

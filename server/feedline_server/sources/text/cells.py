@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.sources.text.files import FileNotes, shown
+from feedline_server.sources.tabular.chunks import TableScan
+from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.layout import CsvLayout
 from feedline_server.sources.text.options import CsvOptions
 from feedline_server.sources.text.tokenizer import Bytes, Positions, read_records
@@ -26,7 +27,7 @@ class CellBlock:
 
 
 def read_cells(
-    layout: CsvLayout, options: CsvOptions, notes: FileNotes, advance: Callable[[int], None]
+    layout: CsvLayout, options: CsvOptions, scan: TableScan, advance: Callable[[int], None]
 ) -> Iterator[CellBlock]:
     file = layout.text.file
     for records in read_records(layout.text, layout.dialect, layout.first_line, advance):
@@ -36,17 +37,17 @@ def read_cells(
         else:
             dropped = records.begin_with(b"# ") & (~fits | (layout.dialect.delimiter == " "))
         if dropped.any():
-            notes.add("comment lines left out", file)
+            scan.note("comment lines left out", file)
         if not options.keep_blank_rows:
             dropped |= records.blank
             if (records.blank & fits).any():
-                notes.add("blank rows left out; set `keep_blank_rows: true` if they are samples", file)
+                scan.note("blank rows left out; set `keep_blank_rows: true` if they are samples", file)
         sound = fits & ~dropped & ~records.blank
         columns = _parse(records.only(sound), layout, options)
         places = np.cumsum(sound) - 1
         if len(repeats := _repeated_headers(columns, layout)):
             dropped[np.flatnonzero(sound)[repeats]] = True
-            notes.add("rows that repeat the header left out", file)
+            scan.note("rows that repeat the header left out", file)
         expected = np.full(len(fits), layout.width)
         if layout.width > len(layout.names):
             overfull = np.flatnonzero(sound)[np.asarray(columns[-1].is_valid())]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
 
 import numpy as np
@@ -97,7 +98,7 @@ class _NumberReading:
         self.long = self.long or block.first(whole & (size >= EXACT_IN_FLOAT))
         if self.long and not self.huge:
             edge = np.flatnonzero(whole & (size >= 2.0**63)).tolist()
-            beyond = (row for row in edge if size[row] > 2.0**63 or not _fits(plain[row]))
+            beyond = (row for row in edge if not -(2**63) <= Decimal(plain[row].as_py()) < 2**63)
             self.huge = next(map(block.at, beyond), None)
 
 
@@ -182,14 +183,6 @@ class ColumnSurvey:
                     self.units[unit] = cell
 
 
-def _fits(whole: pa.Scalar) -> bool:
-    try:
-        whole.cast(pa.int64())
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
 def notations(options: CsvOptions) -> list[Notation]:
     """Returns the notations that the options leave open."""
     return [Notation(sign, options.thousands) for sign in options.decimal or ".," if sign != options.thousands]
@@ -226,7 +219,7 @@ def converter(name: str, survey: ColumnSurvey, decimal: str, options: CsvOptions
     """Returns the function that converts a column's cells, or refuses a column whose type is unclear."""
     wanted, reading = wanted_kind(options.dtype_of(name)), survey.readings[decimal]
     if wanted == "text":
-        return _text
+        return lambda cells: cells
     if not survey.values:
         return lambda cells: pa.nulls(len(cells))
     if survey.truth_values == survey.values:
@@ -234,7 +227,7 @@ def converter(name: str, survey: ColumnSurvey, decimal: str, options: CsvOptions
     if not wanted and (reason := _why_text(name, survey, reading)) is not None:
         if reason:
             notes.append(f"column {shown(name)} is text: {reason}")
-        return _text
+        return lambda cells: cells
     if reading.numbers < survey.values:
         strays = list(reading.strays.values())
         raise PipelineError(
@@ -296,10 +289,6 @@ def _why_text(name: str, survey: ColumnSurvey, reading: _NumberReading) -> str |
     if len(survey.units) > 1:
         return f"its numbers are in different units: {' and '.join(survey.units)}"
     return None
-
-
-def _text(cells: pa.Array) -> pa.Array:
-    return cells
 
 
 def _numbers(cells: pa.Array, notation: Notation | None, arrow_type: pa.DataType, hundredths: bool) -> pa.Array:

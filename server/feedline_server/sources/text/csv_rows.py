@@ -8,7 +8,6 @@ import pyarrow as pa
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableChunk, TableScan
 from feedline_server.sources.text.cells import CellBlock, read_cells
 from feedline_server.sources.text.columns import ColumnSurvey, converter, find_decimal, notations
-from feedline_server.sources.text.files import FileNotes
 from feedline_server.sources.text.layout import CsvLayout, find_layout
 from feedline_server.sources.text.options import CsvOptions
 from feedline_server.sources.text.totals import TotalsFilter
@@ -18,35 +17,35 @@ def parse_csv(files: Sequence[DataFile], options: CsvOptions, scan: TableScan) -
     """Reads the files twice: first to learn what each column holds, and then to convert it.
 
     One late cell can make a column text, and by then numbers made of the earlier cells would have lost their spelling.
+    Each reading counts as half of the progress.
     """
-    notes, advance = FileNotes(), _halved(scan.advance)
     layouts: list[CsvLayout] = []
     for file in files:
-        if layout := find_layout(file, options, layouts[0] if layouts else None, notes):
+        if layout := find_layout(file, options, layouts[0] if layouts else None, scan):
             layouts.append(layout)
         else:
             scan.advance(file.size)
     totals = [
-        TotalsFilter(layout.text, options.totals, partial(read_cells, layout, options, FileNotes(), lambda _: None))
+        TotalsFilter(layout.text, options.totals, partial(read_cells, layout, options, scan, lambda _: None))
         for layout in layouts
     ]
 
-    def read() -> Iterator[tuple[CsvLayout, CellBlock]]:
+    def read(advance: Callable[[int], None]) -> Iterator[tuple[CsvLayout, CellBlock]]:
         for layout, below in zip(layouts, totals, strict=True):
-            for cells in below.left_out(read_cells(layout, options, notes, advance)):
+            for cells in below.left_out(read_cells(layout, options, scan, advance)):
                 yield layout, cells
             if below.top:
-                notes.add("the totals in the first row left out", layout.text.file, corrected="first totals")
+                scan.note("the totals in the first row left out", layout.text.file)
+                scan.corrected.add("first totals")
             if below.line:
-                notes.add("the totals or footnotes below the table left out", layout.text.file, corrected="totals")
+                scan.note("the totals or footnotes below the table left out", layout.text.file)
+                scan.corrected.add("totals")
 
     possible = notations(options)
     surveys = {name: ColumnSurvey(possible) for name in dict.fromkeys(name for one in layouts for name in one.names)}
-    for layout, cells in read():
+    for layout, cells in read(lambda size: scan.advance(size // 2)):
         for name, column in cells.columns.items():
             surveys[name].add(column, layout.text.file.name, cells.lines)
-    scan.corrected |= notes.corrected
-    scan.notes += notes.lines()
     unused = {layout.dangling for layout in layouts if layout.dangling and surveys[layout.dangling].empty}
     if unused:
         scan.notes.append("the delimiter at the end of each line begins no column")
@@ -54,18 +53,6 @@ def parse_csv(files: Sequence[DataFile], options: CsvOptions, scan: TableScan) -
     if decimal == ",":
         scan.notes.append("numbers have a decimal comma")
     convert = {name: converter(name, survey, decimal, options, scan.notes) for name, survey in surveys.items()}
-    for layout, cells in read():
+    for layout, cells in read(lambda size: scan.advance(size - size // 2)):
         table = pa.table({name: convert[name](cells.columns[name]) for name in layout.names if name not in unused})
         yield TableChunk(layout.text.file, len(cells.lines), table, cells.bad)
-
-
-def _halved(advance: Callable[[int], None]) -> Callable[[int], None]:
-    """Returns a progress callback that counts each byte half, since each is read twice."""
-    total = 0
-
-    def half(count: int) -> None:
-        nonlocal total
-        advance((total + count) // 2 - total // 2)
-        total += count
-
-    return half

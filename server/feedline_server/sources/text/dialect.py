@@ -83,8 +83,7 @@ def _find_delimiter(text: TextFile, head: str, line: int, quote: str) -> str:
 
 
 def _is_column_of_decimals(text: TextFile, rows: Sequence[SampledRow]) -> bool:
-    """Returns whether the rows are one name above cells such as 1,5, which a program that writes semicolons leaves
-    bare."""
+    """Returns whether the rows are one name above cells such as 1,5, which a writer of semicolons does not quote."""
     if len(rows) < 2 or len(rows[0].cells) > 1 or rows[0].is_remark or rows[1].line > rows[0].next_line:
         return False
     cells = [",".join(row.cells) for row in rows[1:]]
@@ -207,10 +206,7 @@ class _RowShape:
 
 
 def _evidence(text: TextFile, table: _RowShape, first_line: int) -> Iterator[tuple[int, _Evidence]]:
-    """Yields the line and the evidence of each record with quotes.
-
-    A record that is faulty either way yields nothing.
-    """
+    """Yields the line and the evidence of each record with quotes, unless it is faulty however they are read."""
     dialect, tabs = table.dialect, table.dialect.delimiter == "\t"
     blanks, edges = dialect.blanks.encode(), (dialect.delimiter.encode(), b"\r", b"\n")
     start = lines = rows = 0  # Of a record that spans lines: its first line, its lines, and those that look like rows.

@@ -7,22 +7,28 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, DataFile
+from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, DataFile, TableScan
 from feedline_server.storage import Place
 from feedline_server.storage.compression import compression_of
 
 BLOCK_BYTES = 8 << 20
-_SAMPLE_BYTES = 64 << 10
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# These are never chosen. They are offered to the detector so that their text is not taken for Windows-1252.
-_OTHER_ENCODINGS = ("cp1250", "cp1251", "cp1254", "cp1257", "cp932", "gb18030", "mac-roman")
-_UTF8_LETTER_OR_SIGN = re.compile(rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+# charset-normalizer measures how unlike prose a text is, as "chaos". Its usual limit suits a guess at a code page. But
+# bytes are not valid UTF-8 by chance, and a column of "5 €" is more chaotic than its garbled reading in Windows-1252.
+_USUAL_CHAOS = 0.2
+_UTF8_CHAOS = 3.5  # UTF-16 that is read as UTF-8 has 4.
+_SCAN_BYTES = 64 << 10
+# Matches 64 bytes or a few more, up to a place where a character ends in every one of the encodings.
+_PIECE = re.compile(rb"(?:.{4}){15,}?..[^\xd8-\xdb][\0-\x7f]|.+", re.DOTALL)
+_MOST_PIECES = 16
+_NOT_TEXT = "A workbook must be saved as CSV first, and an archive other than gzip unpacked"
 
 
 def _codec(name: str) -> str:
@@ -137,74 +143,43 @@ def read_bytes(
         advance(max(file.size - done, 0))
 
 
-class FileNotes:
-    """Collects lines for the start-up summary, and says each thing once however many files it holds for."""
-
-    def __init__(self) -> None:
-        self._files: dict[str, dict[str, None]] = {}
-        self.corrected: set[str] = set()
-        """The rules that make the rows differ from those of release 0.1.0, as in `TableScan.corrected`."""
-
-    def add(self, note: str, file: DataFile, corrected: str | None = None) -> None:
-        if corrected:
-            self.corrected.add(corrected)
-        self._files.setdefault(note, {})[file.name] = None
-
-    def lines(self) -> list[str]:
-        return [
-            f"{next(iter(names))}{f' and {len(names) - 1} more' if len(names) > 1 else ''}: {note}"
-            for note, names in self._files.items()
-        ]
+def open_text(file: DataFile, encoding: str | None, scan: TableScan) -> TextFile:
+    if not (encoding := encoding or detect_encoding(read_bytes(file, size=_SCAN_BYTES))):
+        raise PipelineError(
+            f"{file.name}: this is not UTF-8, UTF-16, UTF-32 or Windows-1252 text. Set `encoding:` to the file's own, "
+            f"such as cp1250, cp1251 or shift_jis. {_NOT_TEXT}"
+        )
+    if encoding != "utf-8":
+        scan.note(f"encoding {'Windows-1252' if encoding == 'cp1252' else encoding}", file)
+    return TextFile(file, encoding)
 
 
-def open_text(file: DataFile, encoding: str | None, notes: FileNotes) -> TextFile:
-    text = TextFile(file, encoding or _detect(file))
-    if text.encoding != "utf-8":
-        notes.add(f"encoding {'Windows-1252' if text.encoding == 'cp1252' else text.encoding}", file)
-    return text
+def detect_encoding(parts: Iterator[bytes]) -> str | None:
+    """Returns the encoding that charset-normalizer finds for a file's bytes, or None if none matches."""
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(_excerpt(parts), cp_isolation=_ENCODINGS, threshold=_UTF8_CHAOS, preemptive_behaviour=False)
+    for match in sorted(matches, key=lambda match: match.encoding != "utf_8"):
+        if match.encoding == "utf_8" or match.bom or match.chaos < _USUAL_CHAOS:
+            return _codec(match.encoding)
+    return None
 
 
-def _detect(file: DataFile) -> str:
-    """Returns a form of Unicode or Windows-1252, and refuses a file in any other encoding."""
-    if not (sample := _sample(file)):
-        return "utf-8"
-    import chardet
-
-    found = chardet.detect(
-        sample, include_encodings=(*_UNICODE, "cp1252", *_OTHER_ENCODINGS), no_match_encoding=None, compat_names=False
-    )["encoding"]
-    if found in _UNICODE:
-        return found.removesuffix("-sig")
-    if any(map(_UTF8_LETTER_OR_SIGN.search, read_bytes(file))):
-        return "utf-8"  # The file is UTF-8 with some damaged lines, which its reader will name.
-    # Code pages share letters: "José" has the same bytes in three of them, and the detector may name any.
-    if found and sample.decode(found, "replace") == sample.decode("cp1252", "replace"):
-        return "cp1252"
-    text = TextFile(file, "utf-8")
-    for line, block in text.blocks():
-        check_text(text, line, block)
-    return "utf-8"
-
-
-def _sample(file: DataFile) -> bytes:
-    """Returns the first lines that are not ASCII. The others say nothing about the encoding, and would drown these."""
-    parts = read_bytes(file, size=_SAMPLE_BYTES)
-    for index, part in enumerate(parts):
-        if not index and b"\0" in part:  # UTF-16 and UTF-32 cannot be split into lines as bytes.
-            return part
-        if not part.isascii():
-            return b"".join(line for line in (part + next(parts, b"")).splitlines(keepends=True) if not line.isascii())
-    return b""
+def _excerpt(parts: Iterator[bytes]) -> bytes:
+    """Returns the first pieces that are not plain ASCII. The others say nothing, and would drown these."""
+    head = next(parts, b"")
+    start = head if not head.isascii() or b"\0" in head else next(filterfalse(bytes.isascii, parts), b"")
+    pieces = _PIECE.findall(start + next(parts, b""))
+    if next(parts, None):
+        pieces.pop()  # It may end within a character.
+    return b"".join([piece for piece in pieces if not piece.isascii() or b"\0" in piece][:_MOST_PIECES])
 
 
 def check_text(text: TextFile, line: int, block: bytes) -> None:
     """Refuses a block that has a NUL byte or is not UTF-8. The block begins at `line`."""
     if (at := block.find(b"\0")) >= 0:
-        raise text.error(
-            line + count_lines(block[:at]),
-            "there is a NUL byte, so the file is damaged or is not text. A workbook must be saved as CSV first, and "
-            "an archive other than gzip unpacked",
-        )
+        cause = f"there is a NUL byte, so the file is damaged, is not text, or needs `encoding:`. {_NOT_TEXT}"
+        raise text.error(line + count_lines(block[:at]), cause)
     try:
         if not block.isascii():
             block.decode()

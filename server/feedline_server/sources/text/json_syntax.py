@@ -116,8 +116,7 @@ def item_blocks(text: TextFile, advance: Callable[[int], None]) -> Iterator[tupl
 
 
 def _items(data: str, at: int) -> tuple[list[str], int, tuple[str, bool] | None]:
-    """Returns the whole items and where they end. If the array goes on, adds the fault and whether more data may mend
-    it."""
+    """Returns the whole items, their end and, if the array goes on, the fault and whether more data may mend it."""
     items: list[str] = []
     while True:
         at = _SPACE.match(data, at).end()  # type: ignore[union-attr]

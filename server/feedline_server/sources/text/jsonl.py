@@ -1,6 +1,5 @@
 """The source for JSON Lines files and JSON arrays of objects."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -11,7 +10,15 @@ from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, PipelineError, few
 from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableScan
 from feedline_server.sources.tabular.source import FileSource
-from feedline_server.sources.text.files import Encoding, FileNotes, TextFile, open_text, read_bytes, shown, suffix_of
+from feedline_server.sources.text.files import (
+    Encoding,
+    TextFile,
+    detect_encoding,
+    open_text,
+    read_bytes,
+    shown,
+    suffix_of,
+)
 from feedline_server.sources.text.json_syntax import item_blocks, parse_line
 from feedline_server.sources.text.options import Spellings
 from feedline_server.storage import Place
@@ -46,8 +53,8 @@ class Jsonl(FileSource, name="jsonl"):
             return suffix_of(path) in (".jsonl", ".ndjson")
         file = DataFile(path, path.name, 0)
         try:
-            head = next(read_bytes(file, size=_HEAD_BYTES), b"")
-            text = TextFile(file, json.detect_encoding(head).removesuffix("-sig"))
+            # JSON's own signs are ASCII, so a file that has no match is recognized too, and is refused when it is read.
+            text = TextFile(file, detect_encoding(islice(read_bytes(file, size=_HEAD_BYTES), 3)) or "utf-8")
             if array := _array_at(text):
                 return bool(array[1])
             # A single line is more likely to be a description of the data than the data.
@@ -58,11 +65,11 @@ class Jsonl(FileSource, name="jsonl"):
     def parse(self, files: Sequence[DataFile], scan: TableScan) -> Chunks:
         from feedline_server.sources.text.json_rows import JsonTypes, json_chunks
 
-        types, notes = JsonTypes(self.dtype_of, frozenset(self.missing)), FileNotes()
+        types = JsonTypes(self.dtype_of, frozenset(self.missing))
         keys: dict[DataFile, set[str]] = {}
         arrays = set()
         for file in files:
-            text = open_text(file, self.encoding, notes)
+            text = open_text(file, self.encoding, scan)
             if text.encoding == "cp1252" and not self.encoding:
                 scan.corrected.add("encoding")
             if _array_at(text):
@@ -77,7 +84,6 @@ class Jsonl(FileSource, name="jsonl"):
                     keys.setdefault(file, set()).update(filled)
                 yield chunk
         _refuse_unrelated(keys, arrays)
-        scan.notes += notes.lines()
 
 
 def _first_lines(text: TextFile) -> list[bytes]:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from feedline_server.core.errors import PipelineError, elided
-from feedline_server.sources.tabular.chunks import DataFile
+from feedline_server.sources.tabular.chunks import DataFile, TableScan
 from feedline_server.sources.text.dialect import find_quoting, take_sample, usual_width
-from feedline_server.sources.text.files import FileNotes, TextFile, open_text, shown
+from feedline_server.sources.text.files import TextFile, open_text, shown
 from feedline_server.sources.text.header import (
     HeaderVerdict,
     find_top,
@@ -37,25 +37,23 @@ class CsvLayout:
     """The last column, if it alone has no name. It may be no more than a delimiter at the end of each line."""
 
 
-def find_layout(file: DataFile, options: CsvOptions, first: CsvLayout | None, notes: FileNotes) -> CsvLayout | None:
-    """Returns a file's layout, or None if it is empty.
-
-    `first` is that of the source's first file, which it must match.
-    """
-    text = open_text(file, options.encoding, notes)
+def find_layout(file: DataFile, options: CsvOptions, first: CsvLayout | None, scan: TableScan) -> CsvLayout | None:
+    """Returns a file's layout, or None if it is empty. It must match `first`, the layout of the first file."""
+    text = open_text(file, options.encoding, scan)
     dialect, rows = take_sample(text, options, '"' if options.quote is None else options.quote)
     if not rows:
-        notes.add("empty, and left out", file)
+        scan.note("empty, and left out", file)
         return None
     quoting = find_quoting(text, dialect, rows) if options.quote is None else "usual"
     if quoting == "escaped":
         text = EscapedTextFile(file, text.encoding)
         dialect, rows = take_sample(text, options, '"')
-        notes.add("a backslash escapes quotes", file)
+        scan.note("a backslash escapes quotes", file)
     elif quoting == "none":
         dialect, rows = take_sample(text, replace(options, delimiter=dialect.delimiter), "")
-        notes.add("quotes are ordinary characters", file, corrected="quotes")
-    layout = _lay_out(text, dialect, rows, options, first, notes)
+        scan.note("quotes are ordinary characters", file)
+        scan.corrected.add("quotes")
+    layout = _lay_out(text, dialect, rows, options, first, scan)
     is_column = len(layout.names) == 1 and options.keep_blank_rows is None
     top = max(row.line for row in rows if row.line < layout.first_line + (layout.header is None))
     if is_column and (line := blank_line_within(text, dialect, top)):
@@ -73,16 +71,16 @@ def _lay_out(
     rows: Sequence[SampledRow],
     options: CsvOptions,
     first: CsvLayout | None,
-    notes: FileNotes,
+    scan: TableScan,
 ) -> CsvLayout:
     file = text.file
     width = usual_width(rows)
     if dialect.delimiter != "," and width > 1:
-        notes.add(f"delimiter {shown(dialect.delimiter)}", file)
+        scan.note(f"delimiter {shown(dialect.delimiter)}", file)
     known_header = first.header if first else None
     top = find_top(rows, width, options.missing, known_header) if options.skip_rows is None else 0
     if top:
-        notes.add(f"the {top} line{'s' * (top > 1)} of title or comment above the table left out", file)
+        scan.note(f"the {top} line{'s' * (top > 1)} of title or comment above the table left out", file)
     row, below = rows[top], [row.cells for row in rows[top + 1 :]]
     cells = [row.cells[0].removeprefix("#").lstrip(), *row.cells[1:]] if is_commented_header(row, width) else row.cells
     if dialect.delimiter == " " and row.is_remark:
@@ -117,7 +115,7 @@ def _lay_out(
             "have one. If not, set `header: false` and list the names under `columns:`"
         )
     if verdict.corrected:
-        notes.corrected.add("header")
+        scan.corrected.add("header")
     if not verdict.header:
         lone = [one for one in rows[:top] if not one.is_remark]
         if lone and options.header is None and not verdict.sure and rows[top - 1].next_line == row.line:
@@ -128,7 +126,7 @@ def _lay_out(
             )
         names = list(options.columns or (f"c{index}" for index in range(width)))
         if not options.columns:
-            notes.add(f"no header, so the columns are c0 to c{width - 1}; see `header:` and `columns:`", file)
+            scan.note(f"no header, so the columns are c0 to c{width - 1}; see `header:` and `columns:`", file)
         _check_count(text, row, names, width, [row.cells, *below])
         dangling = names[-1] if not options.columns and width > 1 else None
         return CsvLayout(text, dialect, row.line, names, None, width, dangling)
@@ -142,7 +140,7 @@ def _lay_out(
         return CsvLayout(text, dialect, row.next_line, names, cells, width, None)
     dangling = names[-1] if len(cells) > 1 and cells[-2] and not cells[-1] else None
     if renamed := [name for cell, name in zip(cells, names, strict=True) if name not in (cell.strip(), dangling)]:
-        notes.add(f"empty or repeated names made unique: {elided(renamed, 10)}", file)
+        scan.note(f"empty or repeated names made unique: {elided(renamed, 10)}", file)
     return CsvLayout(text, dialect, row.next_line, names, cells, width, dangling)
 
 

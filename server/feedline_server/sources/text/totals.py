@@ -27,16 +27,15 @@ _TOTAL = re.compile(
 )
 _HINT = re.compile(r"\b(totals?|sum|all|overall)\b", re.IGNORECASE)
 _MEAN = re.compile(r"\W*(average|avg|mean)\W*", re.IGNORECASE)
-_NOTATIONS = Notation(".", None), Notation(",", None)
-_NUMBERS = [(notation, re.compile(notation.pattern, re.ASCII)) for notation in _NOTATIONS]
-
-Read = Callable[[], Iterator[CellBlock]]
+_NUMBERS = [
+    (notation, re.compile(notation.pattern, re.ASCII)) for notation in (Notation(".", None), Notation(",", None))
+]
 
 
 class TotalsFilter:
     """Keeps one file's totals, and the notes below them, out of its rows. It judges them on the first reading."""
 
-    def __init__(self, text: TextFile, setting: bool | None, read_again: Read) -> None:
+    def __init__(self, text: TextFile, setting: bool | None, read_again: Callable[[], Iterator[CellBlock]]) -> None:
         self.line: int | None = None
         """The line at which the totals begin, which is known once the file has been read."""
         self.top = 0
