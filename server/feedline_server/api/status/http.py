@@ -116,6 +116,8 @@ class HttpListener(socketserver.ThreadingTCPServer):
         _log.exception("An HTTP request failed.")
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):  # On Linux this wakes the listening thread, which otherwise polls.
+            self.socket.shutdown(socket.SHUT_RDWR)
         self.shutdown()
         self.server_close()
 
