@@ -1,5 +1,7 @@
 """Decides who may call the gRPC and HTTP ports, from token and certificate files that may change while it runs."""
 
+# ruff: noqa: RUF009 (`setting` makes a field)
+
 import logging
 import os
 import ssl
@@ -8,40 +10,55 @@ import threading
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import grpc
 
 from feedline import InvalidRequestError
-from feedline_server.api.tokens import EVERYTHING as EVERYTHING
-from feedline_server.api.tokens import Scope as Scope
-from feedline_server.api.tokens import TokenFile, UnauthenticatedError
+from feedline_server.api.tokens import EVERYTHING, Scope, TokenFile, UnauthenticatedError
+from feedline_server.host.settings import SettingGroup, setting
 
-_GivenPath: TypeAlias = str | os.PathLike[str] | None
 _POLL_SECONDS = 0.25
 _LARGEST_BYTES = 4 << 20
 _log = logging.getLogger("feedline")
 
 
 @dataclass(frozen=True)
-class AccessFiles:
-    """The paths of the token file and the TLS files. With none of them, anyone who reaches a port may call."""
+class AccessSettings(SettingGroup):
+    """Who may use a server. Without any of the files, anyone who reaches a port may call."""
 
-    token_file: Path | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-    tls_client_ca: Path | None = None
+    token_file: str | os.PathLike[str] | None = setting(
+        None,
+        "Admit only callers that have a token from this file. Each line holds a token, and then the pipelines that "
+        "the token is limited to, if any.",
+        "FILE",
+    )
+    tls_cert: str | os.PathLike[str] | None = setting(
+        None, "Turn TLS on, with the server's certificate and its chain from this file.", "PEM"
+    )
+    tls_key: str | os.PathLike[str] | None = setting(None, "The private key of --tls-cert.", "PEM")
+    tls_client_ca: str | os.PathLike[str] | None = setting(
+        None, "Admit only callers whose certificate an authority in this file has signed.", "PEM"
+    )
+    private_metrics: bool = setting(False, "Ask for a token or a certificate at /metrics too.")
+    insecure: bool = setting(
+        False, "Trust the network of --host: accept tokens without TLS or, without --token-file, serve anyone."
+    )
 
-    @classmethod
-    def of(
-        cls, token_file: _GivenPath, tls_cert: _GivenPath, tls_key: _GivenPath, tls_client_ca: _GivenPath
-    ) -> "AccessFiles":
-        if (tls_cert is None) != (tls_key is None):
+    def __post_init__(self) -> None:
+        if (self.tls_cert is None) != (self.tls_key is None):
             raise InvalidRequestError("give both --tls-cert and --tls-key, or neither")
-        if tls_client_ca is not None and tls_cert is None:
+        if self.tls_client_ca is not None and self.tls_cert is None:
             raise InvalidRequestError("--tls-client-ca needs --tls-cert and --tls-key")
-        given = token_file, tls_cert, tls_key, tls_client_ca
-        return cls(*(None if path is None else Path(os.path.expanduser(path)).absolute() for path in given))
+        if self.private_metrics and not self.keeps_strangers_out:
+            raise InvalidRequestError("--private-metrics needs --token-file or --tls-client-ca")
+        for name in ("token_file", "tls_cert", "tls_key", "tls_client_ca"):
+            if (path := getattr(self, name)) is not None:  # The files are read again later, and by other processes.
+                object.__setattr__(self, name, Path(os.path.expanduser(path)).absolute())
+
+    @property
+    def has_files(self) -> bool:
+        return self.token_file is not None or self.tls_cert is not None
 
     @property
     def keeps_strangers_out(self) -> bool:
@@ -66,8 +83,8 @@ class FileSnapshot:
 class FileWatcher:
     """Notices when the content of some files changes, whether they are rewritten, renamed or linked into place."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.snapshots = self._latest = [_read_again(FileSnapshot(path)) for path in paths]
+    def __init__(self, *paths: str | os.PathLike[str] | None) -> None:
+        self.snapshots = self._latest = [_read_again(FileSnapshot(Path(path))) for path in paths if path]
 
     def poll(self) -> bool:
         """Whether `snapshots` has changed. A change counts once two polls agree, since a file may be half written."""
@@ -136,12 +153,12 @@ class AccessControl:
     A fault in a file can only take access away: whether a token is needed never depends on what the files hold.
     """
 
-    def __init__(self, access: AccessFiles, *, logs: bool = True) -> None:
+    def __init__(self, access: AccessSettings, *, logs: bool = True) -> None:
         """All processes of a server read the same files, so pass `logs=False` in all but one."""
         self.access, self._logs = access, logs
         self._served: Collection[str] = ()
-        self._token_file = FileWatcher([access.token_file] if access.token_file else [])
-        self._pems = FileWatcher([path for path in (access.tls_cert, access.tls_key, access.tls_client_ca) if path])
+        self._token_file = FileWatcher(access.token_file)
+        self._pems = FileWatcher(access.tls_cert, access.tls_key, access.tls_client_ca)
         self._tokens = self._parse_tokens() if access.token_file else None
         if self._tokens is not None and self._tokens.faults:
             raise InvalidRequestError(self._tokens.faults[0])
@@ -152,7 +169,7 @@ class AccessControl:
         self._certificates = _Certificates(self._pems.snapshots) if access.tls_cert else None
         self._pems_are_valid, self._has_stale_authority = True, False
         self._closed = threading.Event()
-        if access != AccessFiles():
+        if access.has_files:
             threading.Thread(target=self._watch, name="feedline-guard", daemon=True).start()
 
     @property
@@ -216,10 +233,8 @@ class AccessControl:
         try:
             self._certificates = _Certificates(files)
         except InvalidRequestError as error:
-            self._pems_are_valid, self._has_stale_authority = (
-                False,
-                self._certificates.has_authority_missing_from(files),
-            )
+            self._pems_are_valid = False
+            self._has_stale_authority = self._certificates.has_authority_missing_from(files)
             effect = "Every call is refused" if self._has_stale_authority else "The old certificate is used"
             self._log(logging.ERROR, f"{error}. {effect} until that is mended.")
         else:

@@ -10,19 +10,19 @@ from dataclasses import dataclass, replace
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from feedline import InvalidRequestError
-from feedline_server.api.access import AccessFiles
+from feedline_server.api.access import AccessSettings
 
 _LOCK_SECONDS = 5.0
 
 
-def resolve(host: str, access: AccessFiles, insecure: bool) -> IPv4Address | IPv6Address:
+def resolve(host: str, access: AccessSettings) -> IPv4Address | IPv6Address:
     """Look the host up. An address beyond loopback is refused unless access to it is guarded or `insecure` is set."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise InvalidRequestError(f"cannot listen on the host {host!r}: {error}") from None
     ip = min((ip_address(entry[4][0]) for entry in found), key=lambda ip: ip.version)
-    if ip.is_loopback or insecure:
+    if ip.is_loopback or access.insecure:
         return ip
     if not access.keeps_strangers_out:
         raise InvalidRequestError(

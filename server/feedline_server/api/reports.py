@@ -1,6 +1,6 @@
 """What each process of a server reports about itself, and how the reports become one set of series and one status."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from prometheus_client import Metric
 
 from feedline._protocol.summaries import distinct_trainers, latest_bad_samples
 from feedline.v1 import feedline_pb2 as pb
+from feedline_server.engine.metrics import gauge
 
 MOST_TRAINERS = 1024
 
@@ -28,13 +29,9 @@ class ProcessReport:
     trainers: Mapping[str, SeenTrainers] = field(default_factory=dict)
     statuses: Mapping[str, pb.PipelineStatus] = field(default_factory=dict)
 
-    def lasting(self) -> "ProcessReport":
-        """The part of the report that still counts after the process has ended: all series but the gauges."""
-        return ProcessReport([family for family in self.families if family.type != "gauge"])
-
 
 def merged(reports: Sequence[ProcessReport]) -> list[Metric]:
-    """The series of the whole server."""
+    """The series of all processes, added up."""
     families: dict[str, Metric] = {}
     places: dict[tuple[str, frozenset[tuple[str, str]]], int] = {}
     for family in (family for report in reports for family in report.families):
@@ -42,18 +39,24 @@ def merged(reports: Sequence[ProcessReport]) -> list[Metric]:
             families[family.name] = copy(family)
             families[family.name].samples = []
         samples = families[family.name].samples
+        combine = min if family.name == "feedline_warm" else sum  # A server is warm once all of its processes are.
         for sample in family.samples:
             place = places.setdefault((sample.name, frozenset(sample.labels.items())), len(samples))
             if place == len(samples):
                 samples.append(sample)
             else:
-                samples[place] = sample._replace(value=_combined(sample.name, samples[place].value, sample.value))
-    if active := families.get("feedline_active_trainers"):
-        active.samples = [
-            sample._replace(value=count_active(report.trainers.get(sample.labels["pipeline"]) for report in reports))
-            for sample in active.samples
-        ]
+                samples[place] = sample._replace(value=combine((samples[place].value, sample.value)))
     return list(families.values())
+
+
+def active_trainers(reports: Sequence[ProcessReport]) -> Metric:
+    """A trainer counts once, however many processes it calls."""
+    counts = {}
+    for name in dict.fromkeys(name for report in reports for name in report.trainers):
+        seen, ended = zip(*(report.trainers[name] for report in reports if name in report.trainers), strict=True)
+        counts[name,] = len(set().union(*seen).difference(*ended))
+    meaning = "Streams that have not ended, and have asked for a batch in the last 30 seconds."
+    return gauge("active_trainers", meaning, counts)
 
 
 def merged_status(reports: Sequence[ProcessReport], name: str) -> pb.PipelineStatus:
@@ -67,20 +70,3 @@ def merged_status(reports: Sequence[ProcessReport], name: str) -> pb.PipelineSta
         bad_samples=latest_bad_samples(part.bad_samples for part in parts),
         stall=max(stalls, key=lambda stall: stall.seconds, default=None),
     )
-
-
-def _combined(name: str, first: float, other: float) -> float:
-    if name == "feedline_warm":
-        return min(first, other)
-    if name.startswith("feedline_warm_"):  # All processes see the same cache.
-        return first
-    return first + other
-
-
-def count_active(views: Iterable[SeenTrainers | None]) -> int:
-    seen: set[str] = set()
-    ended: set[str] = set()
-    for view in filter(None, views):
-        seen |= view.seen
-        ended |= view.ended
-    return len(seen - ended)

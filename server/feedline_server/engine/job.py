@@ -8,7 +8,7 @@ pipeline's batch steps.
 import asyncio
 import time
 from collections.abc import Coroutine, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,7 +24,7 @@ from feedline_server.core.samples import Ids, Slice
 from feedline_server.engine.assembly import Assembly
 from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.engine.scheduler import HUNG_SECONDS, Scheduler, Trace
-from feedline_server.engine.shared_rows import BatchMemory, RowRun, SharingKey
+from feedline_server.engine.shared_rows import BatchMemory, RowRun, SharedRows, SharingKey
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.steps.batch.base import BatchPlan
 
@@ -49,6 +49,7 @@ class StreamSpec:
     seed: int
     shuffle: bool
     trainer: str
+    shared_rows: SharedRows = field(default_factory=lambda: SharedRows(capacity=0))
     items: LoadedItems | None = None
     reads_along: bool = False
     """Whether the stream began while the pipeline's cache was filling, so that its fields were not yet final."""
@@ -57,7 +58,8 @@ class StreamSpec:
     def sharing_key(self) -> SharingKey | None:
         """None if the stream's rows cannot be shared with other streams, or are too cheap to be worth it."""
         info, plan = self.pipeline.sample_info, self.pipeline.plan
-        if self.items or self.reads_along or not info.deterministic or not (plan.decodes or plan.runs_code):
+        is_costly = plan.decodes or plan.runs_code
+        if not self.shared_rows.capacity or self.reads_along or not info.deterministic or not is_costly:
             return None
         return SharingKey(info.name, info.output_fingerprint, self.seed, self.shuffle)
 
@@ -118,8 +120,7 @@ class Job:
         await self._claims[0].granted.wait()
         ids = self._deal()
         assembly = self._assembly = Assembly(self._pipeline, self._rows)
-        sharing_key = self._stream.sharing_key if self._scheduler.shared_rows.capacity else None
-        bad_rows = await self._make_rows(assembly, np.arange(len(ids)), ids, sharing_key)
+        bad_rows = await self._make_rows(assembly, np.arange(len(ids)), ids, self._stream.sharing_key)
         errors = self._errors_by_step(bad_rows, ids)
         if bad_rows and (self._stream.items or self._pipeline.definition.on_error == "fail"):
             step, first = next((step, bad[0]) for step, bad in enumerate(errors) if bad)
@@ -157,7 +158,7 @@ class Job:
     async def _make_slice(self, assembly: Assembly, rows: Ids, ids: Ids, run: RowRun | None = None) -> _BadRows:
         """Read and process some samples. With a `run`, offer the result to other streams."""
         pipeline, trace = self._pipeline, self._scheduler.trace(self._start) if run is None else run.maker
-        assert isinstance(trace, Trace)
+        assert trace is not None
         samples = Slice(ids, self._keys[rows], destination=assembly.destination(rows), locate=pipeline.reader.keys)
         self._traces.append(trace)
         try:
@@ -168,7 +169,7 @@ class Job:
             if run is not None:
                 outputs = samples.part(range(len(rows)), (spec.name for spec in pipeline.outputs))
                 bytes_outside_batch = max(outputs.nbytes - len(rows) * pipeline.row_bytes, 0)
-                self._scheduler.shared_rows.settle(run, outputs, bytes_outside_batch, self._shared_memory)
+                self._stream.shared_rows.settle(run, outputs, bytes_outside_batch, self._shared_memory)
         finally:
             samples.fields, samples.destination, samples.seek_indexes = {}, {}, {}
         self._metrics.count_lookups(trace.read)
@@ -177,7 +178,7 @@ class Job:
 
     async def _share_slice(self, assembly: Assembly, rows: Ids, ids: Ids, sharing_key: SharingKey) -> _BadRows:
         """Copy those of some consecutive rows that other streams have made or begun, and make the rest."""
-        shared = self._scheduler.shared_rows
+        shared = self._stream.shared_rows
         first = self._start.epoch * self._layout.num_samples + int(self._keys.positions[rows[0]])
         tasks, own_runs = [], []
         for places, run in shared.cover(sharing_key, range(first, first + len(rows)), self._stream.trainer):
@@ -197,7 +198,7 @@ class Job:
     async def _copy_shared(self, assembly: Assembly, rows: Ids, ids: Ids, run: RowRun, places: range) -> _BadRows:
         """Wait for rows that another job is making. If that job hangs or ends without them, make them here."""
         trace = run.maker
-        assert isinstance(trace, Trace)
+        assert trace is not None
         self._traces.append(trace)
         while not run.made.done():
             accesses = trace.read.accesses

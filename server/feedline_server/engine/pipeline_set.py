@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from feedline_server.engine.scheduler import Scheduler
+from feedline_server.engine.shared_rows import SharedRows
 from feedline_server.engine.warmer import JpegIndexer, Warmer
 from feedline_server.host.progress import CountedProgress
 from feedline_server.pipelines.catalog import Catalog
@@ -29,9 +30,11 @@ class PipelineSet:
         self.listed: dict[str, bytes] = {}
         """The serialized descriptions of the pipelines that no longer change."""
 
-    def start(self, scheduler: Scheduler, progress: CountedProgress) -> None:
+    def start(self, scheduler: Scheduler, shared_memory: int, progress: CountedProgress) -> None:
         """Begin the work in the background, once the catalog is open."""
         catalog, self.scheduler = self.catalog, scheduler
+        # A pipeline may keep its name and even its fingerprint through a reload, and still have other files.
+        self.shared_rows = SharedRows(shared_memory)
         self.warmer = Warmer(catalog, progress)
         self._parts.callback(self.warmer.close)
         self._parts.callback(JpegIndexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
@@ -55,7 +58,7 @@ class PipelineSet:
     def retire(self) -> None:
         """Close the set after its last call. Call this on the event loop, once no new call can reach the set."""
         self.is_retired = True
-        self.scheduler.stop_sharing()
+        self.shared_rows.close()
         self._close_if_done()
 
     def close(self) -> None:

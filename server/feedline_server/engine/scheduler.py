@@ -8,7 +8,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AsyncExitStack
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -16,7 +15,6 @@ from typing import Literal
 from feedline_server.core.samples import Slice
 from feedline_server.engine.gate import FairGate
 from feedline_server.engine.pools import DecodePool, ReadPool, ReadWatch
-from feedline_server.engine.shared_rows import SharedRows
 from feedline_server.host.allocator import MemoryTrimmer
 from feedline_server.host.limits import Limits
 from feedline_server.pipelines.compiled import CompiledPipeline
@@ -46,32 +44,17 @@ class Scheduler:
     """Schedules slices for reading and decoding. Use it from one event loop."""
 
     def __init__(self, threads: int, limits: Limits | None = None) -> None:
-        batch_memory, read_memory, shared_memory = BATCH_MEMORY, READ_MEMORY, 0
+        batch_memory, read_memory = BATCH_MEMORY, READ_MEMORY
         if limits is not None:
             batch_memory, read_memory = min(batch_memory, limits.batch_memory), min(read_memory, limits.read_memory)
-            shared_memory = limits.shared_memory
         self.threads, self.limits = threads, limits
         self.batch_memory = FairGate(batch_memory, reserve=batch_memory // 2)
-        self.shared_rows = SharedRows(shared_memory)
         self._read_memory = FairGate(read_memory)
         self._hung_memory = FairGate(max(read_memory, _LEAST_HUNG_MEMORY))
         self._turns = FairGate(threads + 1)  # The extra turn has a slice ready for the next thread that comes free.
         self._reads = ReadPool()
         self._trimmer = None if limits is None else MemoryTrimmer(limits.memory)
         self._pools: dict[str, DecodePool] = defaultdict(partial(DecodePool, threads))  # By pipeline.
-
-    def for_other_pipelines(self) -> "Scheduler":
-        """A scheduler that uses this one's memory and threads, and closes with it, but has shared rows of its own.
-
-        A pipeline may keep its name and even its fingerprint through a reload, and still have other files.
-        """
-        other = copy(self)
-        other.shared_rows = SharedRows(self.shared_rows.capacity)
-        return other
-
-    def stop_sharing(self) -> None:
-        self.shared_rows.capacity = 0
-        self.shared_rows.clear()
 
     @property
     def is_idle(self) -> bool:

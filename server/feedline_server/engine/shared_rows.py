@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from feedline_server.core.samples import Slice
+from feedline_server.engine.scheduler import Trace
 
 _MOST_RUNS = 512
 _FORGET_SECONDS = 30.0
@@ -33,7 +34,7 @@ class RowRun:
     places: range
     made: asyncio.Future[Slice | None] = field(default_factory=asyncio.Future)
     """The result is None if the job that was making the rows has failed or has been cancelled."""
-    maker: object = None
+    maker: Trace | None = None
     """The trace of the slice that makes the rows, once a job has taken them on."""
     made_at: float = 0.0
     size: int = 0
@@ -125,6 +126,10 @@ class SharedRows:
     def clear(self) -> None:
         for run in list(self._kept):
             self._drop(run)
+
+    def close(self) -> None:
+        self.capacity = 0
+        self.clear()
 
     def _needed_last(self) -> RowRun:
         """The run to drop next.

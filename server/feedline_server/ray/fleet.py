@@ -28,7 +28,6 @@ from feedline_server.server.serving import Server, dedicate_process, serve
 from feedline_server.server.settings import ServerSettings
 from feedline_server.server.supervisor import RESTART_PAUSES
 
-_FILES = ("cache_dir", "token_file", "tls_cert", "tls_key", "tls_client_ca")
 _TICK_SECONDS = 0.2
 _ROOM_SECONDS = 5.0  # Ray takes a moment to count the CPUs of a process that has ended as free.
 _STOP_SECONDS = 15.0  # How long a replica may take to exit, after its time for draining.
@@ -41,12 +40,12 @@ _log = logging.getLogger("feedline")
 @contextmanager
 def start_fleet(path: str, address: str, replicas: int, settings: ServerSettings) -> Iterator["Fleet"]:
     """Join a cluster, and yield a fleet for the main thread to `tend`. Its replicas are stopped at the end."""
-    given = settings.keywords()  # Paths are made absolute, since a node may lack the current folder.
-    files = {name: os.path.abspath(os.path.expanduser(given[name])) for name in _FILES if given[name] is not None}
+    if settings.pipelines.cache.cache_dir is not None:  # A node may lack the current folder.
+        settings = settings.changed(cache_dir=os.path.abspath(settings.pipelines.cache.folder))
     say = partial(_logs.announce, file=sys.stdout)  # Taken before `connect` redirects standard output.
     with (
         connect(address) as cluster,
-        closing(Fleet(cluster, Invocation.of(path), settings.changed(**files), replicas, say)) as fleet,
+        closing(Fleet(cluster, Invocation.of(path), settings, replicas, say)) as fleet,
     ):
         yield fleet
 

@@ -8,14 +8,10 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
 
 from feedline import FeedlineError, InvalidRequestError
 from feedline_server.api.rpc.listener import run_on_loop
@@ -23,7 +19,6 @@ from feedline_server.api.rpc.service import Service
 from feedline_server.core.errors import PipelineError
 from feedline_server.engine.pipeline_set import PipelineSet
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.host.limits import ProcessPlan
 from feedline_server.host.progress import CountedProgress, Progress, silent
 from feedline_server.pipelines.loading import Pipelines
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
@@ -41,28 +36,20 @@ class PipelineReloader:
     """
 
     def __init__(
-        self,
-        pipelines: Pipelines,
-        settings: PipelineSettings,
-        plan: ProcessPlan,
-        service: Service,
-        progress: Progress = silent,
+        self, pipelines: Pipelines, settings: PipelineSettings, service: Service, progress: Progress = silent
     ) -> None:
-        self._service, self._threads = service, plan.own_threads
+        plan, limits = service.plan, service.limits
+        self._service = service
         self._progress = CountedProgress(progress)
-        own = settings.changed(threads=self._threads)
-        self._read = partial(
-            open_catalog, pipelines, own, self._progress, processes=plan.processes, limits=service.limits
-        )
+        own = settings.changed(threads=plan.own_threads)
+        self._read = partial(open_catalog, pipelines, own, self._progress, processes=plan.processes, limits=limits)
         self._modules = _UserModules(pipelines)
         self._lock = threading.RLock()
-        self._scheduler: Scheduler | None = None
+        self._scheduler = Scheduler(plan.own_threads, limits)
         self._closed = False
         self.current = PipelineSet(self._read())
         self._next: PipelineSet | None = self.current
         self._all_sets = weakref.WeakSet([self.current])
-        self.names = list(self.current.catalog.definitions)
-        """The names of the current pipelines. The list is changed in place."""
 
     def prepare(self, expected: Mapping[str, str] | None = None) -> dict[str, str]:
         """Open the next set, and return its fingerprints. `expected` are those that the first process has found."""
@@ -86,7 +73,6 @@ class PipelineReloader:
         with self._lock:
             if (prepared := self._next) is not None:
                 self.current, self._next = prepared, None
-                self.names[:] = prepared.catalog.definitions
                 self._modules.keep_new()
                 run_on_loop(self._service.adopt(prepared))
 
@@ -105,14 +91,12 @@ class PipelineReloader:
             self._closed, self._next = True, None
             for pipeline_set in list(self._all_sets):
                 pipeline_set.close()
-            if self._scheduler is not None:
-                self._scheduler.close()
+            self._scheduler.close()
 
     def _open(self, new: PipelineSet) -> None:
         for name in new.catalog.definitions:
             new.catalog.open(name)
-        self._scheduler = self._scheduler or Scheduler(self._threads, self._service.limits)
-        new.start(self._scheduler.for_other_pipelines(), self._progress)
+        new.start(self._scheduler, self._service.limits.shared_memory, self._progress)
         for name, error in new.warmer.errors.copy().items():
             # At the start the new set is the current one, so a pipeline that fails leaves the others to be served.
             if name not in self.current.warmer.errors:
@@ -129,23 +113,18 @@ def _check_fingerprints(new: PipelineSet, expected: Mapping[str, str]) -> None:
             )
 
 
-class ServerReloader(Collector):
-    """Reloads a whole server: all of its processes take up the new pipelines, or none does.
+class ServerReloader:
+    """Reloads a whole server: all of its processes take up the new pipelines, or none does."""
 
-    It also collects the series that say how changes to the server's files have gone.
-    """
-
-    def __init__(
-        self, own: PipelineReloader, secondaries: SecondaryProcesses, access_is_current: Callable[[], bool]
-    ) -> None:
-        self._own, self._secondaries, self._access_is_current = own, secondaries, access_is_current
+    def __init__(self, own: PipelineReloader, secondaries: SecondaryProcesses) -> None:
+        self.own, self.secondaries = own, secondaries
+        self.counts = {"succeeded": 0, "failed": 0}
+        self.last_succeeded = True
         self._lock = threading.Lock()
-        self._counts = {"succeeded": 0, "failed": 0}
-        self._last_result = "succeeded"
 
     def reload(self) -> None:
         with self._lock:
-            before = self._own.current.fingerprints()
+            before = self.own.current.fingerprints()
             try:
                 after = self._prepare()
             except Exception as error:
@@ -154,47 +133,27 @@ class ServerReloader(Collector):
                 self._count("failed")
                 _log.error("The reload failed, and the pipelines stay as they were. %s", cause, exc_info=not known)
                 raise PipelineError(cause) from None
-            self._own.adopt()
-            self._secondaries.adopt()
+            self.own.adopt()
+            self.secondaries.adopt()
             self._count("succeeded")
             changed = [name for name, fingerprint in before.items() if after.get(name) != fingerprint]
             _log.info("Reloaded.%s", f" Changed or removed: {', '.join(changed)}." if changed else "")
 
-    def collect(self) -> Iterator[Metric]:
-        same = "It is about the whole server, and the same under each pipeline."
-        reloads = CounterMetricFamily(
-            "feedline_reloads", f"Reloads that have succeeded or failed. {same}", labels=["pipeline", "result"]
-        )
-        last = GaugeMetricFamily(
-            "feedline_last_reload_successful", f"0 from a failed reload until one succeeds. {same}", labels=["pipeline"]
-        )
-        access = GaugeMetricFamily(
-            "feedline_access_files_valid",
-            f"0 while a token or TLS file is missing or invalid. {same}",
-            labels=["pipeline"],
-        )
-        for pipeline in list(self._own.names):
-            for result, count in self._counts.items():
-                reloads.add_metric([pipeline, result], count)
-            last.add_metric([pipeline], self._last_result == "succeeded")
-            access.add_metric([pipeline], self._access_is_current())
-        yield from (reloads, last, access)
-
     def _prepare(self) -> dict[str, str]:
         """This process goes first, so that listings and indexes are made only once."""
         began = time.monotonic()
-        fingerprints = self._own.prepare()
+        fingerprints = self.own.prepare()
         try:
-            self._secondaries.prepare(fingerprints, _LEAST_PREPARE_SECONDS + 3 * (time.monotonic() - began))
+            self.secondaries.prepare(fingerprints, _LEAST_PREPARE_SECONDS + 3 * (time.monotonic() - began))
         except BaseException:
-            self._secondaries.discard()
-            self._own.discard()
+            self.secondaries.discard()
+            self.own.discard()
             raise
         return fingerprints
 
     def _count(self, result: str) -> None:
-        self._counts[result] += 1
-        self._last_result = result
+        self.counts[result] += 1
+        self.last_succeeded = result == "succeeded"
 
 
 class _UserModules:

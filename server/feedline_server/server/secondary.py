@@ -4,16 +4,16 @@ import logging
 import signal
 from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 from feedline import FeedlineError, InvalidRequestError
 from feedline._display import logs as _logs
-from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.access import AccessControl
 from feedline_server.api.rpc.listener import GrpcListener
 from feedline_server.api.rpc.service import Service
 from feedline_server.server.reloading import PipelineReloader
 from feedline_server.server.serving import dedicate_process
-from feedline_server.server.supervisor import Command, Order, Prepare, SecondarySetup
+from feedline_server.server.supervisor import Order, SecondarySetup
 
 _log = logging.getLogger("feedline")
 
@@ -36,7 +36,7 @@ def main(connection: Connection) -> None:
             connection.send(None)
             while True:
                 if connection.poll(0.2):  # A signal that reaches another thread does not end an endless wait.
-                    connection.send(_follow(connection.recv(), service, reloader))
+                    connection.send(_follow(service, reloader, *connection.recv()))
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
@@ -44,7 +44,7 @@ def main(connection: Connection) -> None:
 def _start(setup: SecondarySetup, parts: ExitStack) -> tuple[Service, PipelineReloader]:
     """Start serving, until `parts` is closed."""
     service = Service(setup.plan, setup.limits, parts.enter_context(closing(AccessControl(setup.access, logs=False))))
-    reloader = parts.enter_context(closing(PipelineReloader(setup.path, setup.settings, setup.plan, service)))
+    reloader = parts.enter_context(closing(PipelineReloader(setup.path, setup.settings, service)))
     reloader.prepare(setup.fingerprints)
     reloader.adopt()
     try:  # The port comes last, since the kernel sends trainers here from then on.
@@ -56,20 +56,20 @@ def _start(setup: SecondarySetup, parts: ExitStack) -> tuple[Service, PipelineRe
     return service, reloader
 
 
-def _follow(order: Order, service: Service, reloader: PipelineReloader) -> object:
+def _follow(service: Service, reloader: PipelineReloader, order: Order, argument: Any) -> object:
     match order:
-        case Command.REPORT:
+        case Order.REPORT:
             return service.report()
-        case pb.Status():
-            service.publish(order)
-        case Command.ADOPT:
+        case Order.PUBLISH:
+            service.published = argument
+        case Order.ADOPT:
             reloader.adopt()
-        case Command.DISCARD:
+        case Order.DISCARD:
             reloader.discard()
-        case Prepare(fingerprints):
+        case Order.PREPARE:
             _log.setLevel(logging.ERROR)
             try:
-                reloader.prepare(fingerprints)
+                reloader.prepare(argument)
             except Exception as error:
                 return str(error) if isinstance(error, FeedlineError) else f"internal error, {error!r}"
             finally:

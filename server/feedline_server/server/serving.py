@@ -8,26 +8,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from prometheus_client import CollectorRegistry, disable_created_metrics
+from prometheus_client import disable_created_metrics
 
 from feedline import InvalidRequestError
 from feedline._display.terminal import describe_pipeline, printable
 from feedline._protocol.rpc import claim_process, is_forked
-from feedline_server.api.access import EVERYTHING, AccessControl, AccessFiles, Scope
+from feedline_server.api.access import AccessControl
 from feedline_server.api.addresses import ListenAddress, resolve
 from feedline_server.api.rpc.listener import GrpcListener
 from feedline_server.api.rpc.service import Service
 from feedline_server.api.status.http import HttpListener, OverviewCache, StatusViews
-from feedline_server.api.status.monitor import StatusMonitor, TrainerWaitCollector
 from feedline_server.api.status.previews import Previews
+from feedline_server.api.tokens import EVERYTHING, Scope
 from feedline_server.host.allocator import keep_freed_memory
 from feedline_server.host.devices.choosing import has_gpu
-from feedline_server.host.devices.series import DeviceSeries
-from feedline_server.host.limits import Limits, ProcessPlan
+from feedline_server.host.limits import Limits
 from feedline_server.host.progress import Progress, silent
 from feedline_server.host.tensorflow import hush_tensorflow, keep_off_gpus
 from feedline_server.pipelines.loading import Pipelines
+from feedline_server.server.monitor import StatusMonitor
 from feedline_server.server.reloading import PipelineReloader, ServerReloader
+from feedline_server.server.series import server_series
 from feedline_server.server.settings import ServerSettings
 from feedline_server.server.supervisor import SecondaryProcesses, SecondarySetup
 
@@ -41,7 +42,7 @@ class Server:
     """Where the status page, `/metrics`, `/healthz` and `/readyz` are."""
 
     def __init__(self) -> None:
-        self._views: StatusViews | None = None
+        self._http: HttpListener | None = None
         self._reloader: ServerReloader | None = None
         self._parts = ExitStack()
         self._stopping = threading.Lock()
@@ -50,7 +51,7 @@ class Server:
     @property
     def summary(self) -> str | None:
         """A text for people that says what is served and where. It is None unless the server is ready."""
-        return views.summary(EVERYTHING) if (views := self._views) else None
+        return views.summary(EVERYTHING) if (http := self._http) and (views := http.views) else None
 
     def reload(self) -> None:
         """Open the pipelines anew, and switch to them. Calls in flight end on the pipelines that they began with.
@@ -67,7 +68,7 @@ class Server:
         if is_forked():
             return
         with self._stopping:
-            self._views = self._reloader = None
+            self._http = self._reloader = None
             atexit.unregister(self.stop)
             self._parts.close()
             self._stopped.set()
@@ -99,27 +100,18 @@ def serve(pipelines: Pipelines, *, progress: Progress = silent, **settings: Any)
     given = ServerSettings().changed(**settings)
     claim_process()
     hush_tensorflow()
-    files, insecure, private_metrics = given.access, given.access.insecure, given.access.private_metrics
-    access = AccessFiles.of(files.token_file, files.tls_cert, files.tls_key, files.tls_client_ca)
-    if private_metrics and not access.keeps_strangers_out:
-        raise InvalidRequestError("--private-metrics needs --token-file or --tls-client-ca")
-    ip = resolve(given.listen.host, access, insecure)
+    ip = resolve(given.listen.host, given.access)
     plan, path = given.plan_processes(), _path_of(pipelines)
     if plan.processes > 1 and path is None:
         raise InvalidRequestError("several processes need the path of a pipeline file or of the data, not objects")
     limits = Limits.of(plan, given.limits, given.pipelines.cache.shared_cache)
 
-    server, registry = Server(), CollectorRegistry()
+    server = Server()
     with ExitStack() as parts:
-        guard = parts.enter_context(closing(AccessControl(access)))
-        service = Service(plan, limits, guard)
-        own = PipelineReloader(pipelines, given.pipelines, plan, service, progress)
-        parts.callback(own.close)
+        service = Service(plan, limits, parts.enter_context(closing(AccessControl(given.access))))
+        own = parts.enter_context(closing(PipelineReloader(pipelines, given.pipelines, service, progress)))
         secondaries = SecondaryProcesses(service.report)
-        reloader = ServerReloader(own, secondaries, lambda: guard.is_current)
-        device_series = DeviceSeries(own.current.catalog.device, own.current.catalog.kernel.name, own.names)
-        for series in (secondaries, device_series, reloader, TrainerWaitCollector(service)):
-            registry.register(series)
+        reloader = ServerReloader(own, secondaries)
         probes = parts.enter_context(ExitStack())  # What goes in here is closed only after the calls have ended.
 
         # The ports come before the data: one that is taken shows at once, and probes get an answer during a long scan.
@@ -129,27 +121,23 @@ def serve(pipelines: Pipelines, *, progress: Progress = silent, **settings: Any)
         parts.callback(secondaries.ask_to_stop, limits.drain_seconds)  # So that all processes drain at the same time.
         bound, http_address = ListenAddress(ip, listener.port), ListenAddress(ip, given.listen.http_port)
         with http_address.claiming("--http-port"):
-            http = HttpListener(
-                http_address, registry, lambda: server._views, guard, private_metrics=private_metrics, insecure=insecure
-            )
+            http = HttpListener(http_address, partial(server_series, service, reloader), service.guard)
         probes.callback(http.close)
 
         own.prepare()
         if path is not None:  # The other processes start only now, so that listings and indexes are made once.
-            setup = partial(SecondarySetup, path, given.pipelines.changed(rescan=False), limits, access, bound)
+            setup = partial(SecondarySetup, path, given.pipelines.changed(rescan=False), limits, given.access, bound)
             secondaries.start(plan, lambda theirs: setup(theirs, own.current.fingerprints()))
         own.adopt()
-        probes.callback(StatusMonitor(plan, lambda: own.current, secondaries, service.publish).close)
+        probes.callback(StatusMonitor(service, secondaries).close)
         listener.set_serving()
-        server._parts = parts.pop_all()
-    atexit.register(server.stop)
 
-    server.target, server.http_url = bound.reachable(), f"http://{ListenAddress(ip, http.port).reachable()}"
-    server._reloader = reloader
-    describe = partial(_describe, own, plan, access, bound, server.http_url)
-    server._views = StatusViews(
-        describe, OverviewCache(service, own.names, server.target), Previews(lambda: own.current)
-    )
+        server.target, server.http_url = bound.reachable(), f"http://{ListenAddress(ip, http.port).reachable()}"
+        summary = partial(_summary, service, bound, server.http_url)
+        http.views = StatusViews(summary, OverviewCache(service, server.target), Previews(service.current))
+        parts.callback(setattr, http, "views", None)  # A server that drains is no longer ready.
+        server._http, server._reloader, server._parts = http, reloader, parts.pop_all()
+    atexit.register(server.stop)
     return server
 
 
@@ -177,15 +165,8 @@ def _claim_port(service: Service, address: ListenAddress, *, shared: bool) -> Gr
         return GrpcListener(service, str(address))
 
 
-def _describe(
-    reloader: PipelineReloader,
-    plan: ProcessPlan,
-    access: AccessFiles,
-    bound: ListenAddress,
-    http_url: str,
-    scope: Scope,
-) -> str:
-    current, lines = reloader.current, []
+def _summary(service: Service, bound: ListenAddress, http_url: str, scope: Scope) -> str:
+    current, plan, access, lines = service.current(), service.plan, service.guard.access, []
     catalog = current.catalog
     for name in scope.among(catalog.definitions):
         notes = pipeline.notes if (pipeline := catalog.pipelines.get(name)) else ()
@@ -193,7 +174,7 @@ def _describe(
     threads = f"{plan.threads} in {plan.processes} processes" if plan.processes > 1 else plan.threads
     if not catalog.device.gpus and any(each.plan.decodes for each in catalog.pipelines.values()) and has_gpu():
         lines.append("This machine has an NVIDIA GPU. With --device gpu, JPEGs are decoded and resized there.")
-    if access != AccessFiles():
+    if access.has_files:
         lines.append(str(access))
     lines.append(f"Serving on {bound} (threads: {threads}, image kernel: {catalog.kernel.name})")
     page = http_url.replace("http", "https", 1) if access.tls_cert else http_url

@@ -1,10 +1,8 @@
 """All settings of a server: the keywords of `serve`, and the flags of `feedline serve`."""
 
-# ruff: noqa: RUF009 (`setting` makes a field)
-
-import os
 from dataclasses import dataclass, field, replace
 
+from feedline_server.api.access import AccessSettings
 from feedline_server.host.devices.choosing import most_processes
 from feedline_server.host.limits import LimitSettings, ProcessPlan
 from feedline_server.host.settings import SettingGroup, setting
@@ -23,29 +21,6 @@ class ListenSettings(SettingGroup):
     port: int = setting(0, "The gRPC port, to which trainers connect. 0 picks a free one.", least=0, bits=16)
     http_port: int = setting(
         0, "The port of the status page, /metrics, /healthz and /readyz. 0 picks a free one.", least=0, bits=16
-    )
-
-
-@dataclass(frozen=True)
-class AccessSettings(SettingGroup):
-    """Who may use a server."""
-
-    token_file: str | os.PathLike[str] | None = setting(
-        None,
-        "Admit only callers that have a token from this file. Each line holds a token, and then the pipelines that "
-        "the token is limited to, if any.",
-        "FILE",
-    )
-    tls_cert: str | os.PathLike[str] | None = setting(
-        None, "Turn TLS on, with the server's certificate and its chain from this file.", "PEM"
-    )
-    tls_key: str | os.PathLike[str] | None = setting(None, "The private key of --tls-cert.", "PEM")
-    tls_client_ca: str | os.PathLike[str] | None = setting(
-        None, "Admit only callers whose certificate an authority in this file has signed.", "PEM"
-    )
-    private_metrics: bool = setting(False, "Ask for a token or a certificate at /metrics too.")
-    insecure: bool = setting(
-        False, "Trust the network of --host: accept tokens without TLS or, without --token-file, serve anyone."
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.api.access import AccessFiles, FileWatcher
+from feedline_server.api.access import AccessSettings, FileWatcher
 from feedline_server.api.addresses import resolve
 from feedline_server.api.tokens import TokenFile, UnauthenticatedError
 from tests.processes import run_python
@@ -86,7 +86,7 @@ def test_a_server_does_not_start_without_its_tokens(tmp_path, content, message):
 
 def test_a_half_written_file_is_not_taken_up(tmp_path):
     (path := tmp_path / "tokens").write_text(OTHER)
-    watcher = FileWatcher([path])
+    watcher = FileWatcher(path)
     for written in ("", SECRET, f"{SECRET} train"):
         path.write_text(written)
         assert not watcher.poll()
@@ -97,7 +97,7 @@ def test_a_half_written_file_is_not_taken_up(tmp_path):
 WITHOUT_DESCRIPTORS = """
 import os, pathlib, resource, sys
 from feedline_server.api.access import FileWatcher
-watcher = FileWatcher([path := pathlib.Path(sys.argv[1])])
+watcher = FileWatcher(path := pathlib.Path(sys.argv[1]))
 resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
 print(watcher.poll(), watcher.poll())
 os.truncate(path, 1)
@@ -111,10 +111,10 @@ def test_running_out_of_file_descriptors_neither_revokes_a_token_nor_hides_an_ed
 
 
 def test_beyond_loopback_something_must_keep_strangers_out():
-    for access in (AccessFiles(), AccessFiles(PATH), AccessFiles(tls_cert=PATH, tls_key=PATH)):
+    for access in (AccessSettings(), AccessSettings(PATH), AccessSettings(tls_cert=PATH, tls_key=PATH)):
         with pytest.raises(feedline.InvalidRequestError, match="--insecure"):
-            resolve("0.0.0.0", access, insecure=False)
-        assert resolve("0.0.0.0", access, insecure=True).is_unspecified
-    for access in (AccessFiles(PATH, PATH, PATH), AccessFiles(None, PATH, PATH, PATH)):
-        assert resolve("0.0.0.0", access, insecure=False).is_unspecified
-    assert resolve("127.0.0.1", AccessFiles(PATH), insecure=False).is_loopback
+            resolve("0.0.0.0", access)
+        assert resolve("0.0.0.0", access.changed(insecure=True)).is_unspecified
+    for access in (AccessSettings(PATH, PATH, PATH), AccessSettings(None, PATH, PATH, PATH)):
+        assert resolve("0.0.0.0", access).is_unspecified
+    assert resolve("127.0.0.1", AccessSettings(PATH)).is_loopback

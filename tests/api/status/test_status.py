@@ -20,10 +20,9 @@ from feedline._protocol.wire import Payload
 from feedline._stream import stats as _stats
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.rpc import activity
-from feedline_server.api.status import monitor
 from feedline_server.api.status.http import OverviewCache
 from feedline_server.api.tokens import EVERYTHING, Scope
-from feedline_server.engine.metrics import Metrics
+from feedline_server.server import monitor
 from feedline_server.sources.folders import image_files
 from tests.api.rpc.calls import ask, pipelines
 from tests.api.status.watching import route, status_once, top, training
@@ -66,7 +65,7 @@ def test_reading_that_is_computing_is_not_blamed_on_storage(client, monkeypatch)
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):
-    watched = activity.Activity(Metrics(), "train")
+    watched = activity.PipelineActivity("train")
     monkeypatch.setattr(activity, "ACTIVE_SECONDS", 0)
     for number in range(3000):
         watched.hear(str(number), pb.Trainer(tag="long" * 1000))
@@ -81,7 +80,8 @@ def test_what_is_remembered_is_bounded(monkeypatch):
 def test_an_overview_is_made_once_for_each_status_and_scope():
     service = SimpleNamespace(published=pb.Status(id="first"))
     service.status = lambda scope: pb.Status(pipelines=[pb.PipelineStatus(name=name) for name in scope.names])
-    overviews = OverviewCache(service, ["open", "secret"], "here")
+    service.current = lambda: SimpleNamespace(catalog=SimpleNamespace(definitions=["open", "secret"]))
+    overviews = OverviewCache(service, "here")
     whole, part = overviews.of(EVERYTHING), overviews.of(Scope(frozenset({"open"})))
     assert (b"secret" in whole.json, b"secret" in part.json) == (True, False)
     assert overviews.of(EVERYTHING) is whole

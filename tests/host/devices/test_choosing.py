@@ -95,9 +95,9 @@ def test_a_gpu_that_is_full_stops_the_server_at_its_start(with_gpus, folder):
 @pytest.mark.heavy
 def test_the_memory_is_divided_and_reported(with_gpus):
     code = """
-from feedline_server.host.devices.series import DeviceSeries
+from feedline_server.server.series import device_series
 device = choose_gpus("all", 9216, 2)
-series = [sample[:3] for family in DeviceSeries(device, "cuda", ["train"]).collect() for sample in family.samples]
+series = [sample[:3] for family in device_series(device, "cuda", ["train"]) for sample in family.samples]
 print(json.dumps([device.decoder_memory >> 20, device.tensorflow_memory >> 20, series]))
 """
     decoder, tensorflow, series = json.loads(run_python(PRELUDE + code, env=with_gpus("AA")))

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from prometheus_client import Metric
+
 from feedline._protocol.layout import Layout
 from feedline._protocol.summaries import ACTIVE_SECONDS, waits_in
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.reports import MOST_TRAINERS, SeenTrainers, count_active
+from feedline_server.api.reports import MOST_TRAINERS, SeenTrainers
 from feedline_server.api.rpc.progress import StallDetector
-from feedline_server.engine.metrics import Metrics, PipelineMetrics
+from feedline_server.engine.metrics import PipelineMetrics, gauge
 
 _LISTED_SECONDS = 600.0  # A trainer may pause this long for validation.
 _LONGEST_TAG = 100
@@ -58,15 +60,11 @@ class _Trainer:
 class PipelineActivity:
     """The trainers and open calls of one pipeline. The event loop changes them, and other threads read copies."""
 
-    def __init__(self, metrics: Metrics, name: str) -> None:
-        self.metrics = PipelineMetrics(metrics, name)
+    def __init__(self, name: str) -> None:
+        self.metrics = PipelineMetrics(name)
+        self._name = name
         self._deliveries: dict[Sending, str] = {}
         self._trainers: OrderedDict[str, _Trainer] = OrderedDict()  # The one seen longest ago comes first.
-        self.metrics.read_gauges_from(
-            pending=lambda: sum(delivery.count(made=False) for delivery in self._deliveries.copy()),
-            ready=lambda: sum(delivery.count(made=True) for delivery in self._deliveries.copy()),
-            trainers=lambda: count_active([self.trainers()]),
-        )
 
     @contextmanager
     def delivering(self, trainer: str, delivery: Sending) -> Iterator[None]:
@@ -88,6 +86,15 @@ class PipelineActivity:
 
     def note_end(self, trainer: str) -> None:
         self._see(trainer).ended = True
+
+    def series(self) -> list[Metric]:
+        deliveries = self._deliveries.copy()
+        depths = {
+            (self._name, "pending"): sum(delivery.count(made=False) for delivery in deliveries),
+            (self._name, "ready"): sum(delivery.count(made=True) for delivery in deliveries),
+        }
+        meaning = "Batches that are pending (asked for, not yet made) or ready (made, not yet sent)."
+        return [*self.metrics.registry.collect(), gauge("queue_depth", meaning, depths, "queue")]
 
     def trainers(self) -> SeenTrainers:
         known, now = list(self._trainers.values()), time.monotonic()

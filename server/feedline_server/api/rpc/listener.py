@@ -127,5 +127,5 @@ class GrpcListener:
             async for response in servicer.ServerReflectionInfo(requests, context):
                 await context.write(response.SerializeToString())
 
-        behaviour = with_statuses(reflect, self._service.metrics)
+        behaviour = with_statuses(reflect, self._service.refusals)
         return {"ServerReflectionInfo": grpc.stream_stream_rpc_method_handler(behaviour)}

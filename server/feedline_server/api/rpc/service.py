@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import grpc
 import numpy as np
+from prometheus_client import Counter
 
 from feedline import InvalidRequestError, StateMismatchError
 from feedline._protocol.arguments import pipeline_name
@@ -21,7 +22,7 @@ from feedline._protocol.rpc import SERVICE
 from feedline._protocol.schema import info_to_message, leaves
 from feedline._protocol.wire import MAX_KEYS_PER_CALL, encode
 from feedline.v1 import feedline_pb2 as pb
-from feedline_server.api.access import AccessControl, Scope
+from feedline_server.api.access import AccessControl
 from feedline_server.api.reports import ProcessReport
 from feedline_server.api.rpc.activity import PipelineActivity
 from feedline_server.api.rpc.admission import Admission, BusyError, GrpcContext, RequestReceiver, further_requests
@@ -29,19 +30,20 @@ from feedline_server.api.rpc.delivery import Delivery, WriteTimeouts
 from feedline_server.api.rpc.live import deliver_live
 from feedline_server.api.rpc.progress import ProgressPacer
 from feedline_server.api.rpc.statuses import with_statuses
-from feedline_server.api.tokens import OutOfScopeError
+from feedline_server.api.tokens import OutOfScopeError, Scope
 from feedline_server.core.errors import StorageError
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids
 from feedline_server.engine.job import LoadedItems, StreamSpec
 from feedline_server.engine.labels import read_labels
-from feedline_server.engine.metrics import Metrics
+from feedline_server.engine.metrics import gauge
 from feedline_server.engine.pipeline_set import PipelineSet
 from feedline_server.host.limits import Limits, ProcessPlan
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.info import has_output
 
 MAX_STEPS = 1024
+_STARTING = "the server is still opening its pipelines"
 _Answer: TypeAlias = Callable[[Any, "Call"], Awaitable[bytes | None]]
 
 
@@ -78,19 +80,14 @@ class Call:
             )
         return pipeline
 
-    async def await_pipeline(self, asked: str, fingerprint: str, samples: int | None = None) -> CompiledPipeline:
+    async def await_pipeline(self, asked: str, fingerprint: str, samples: int = 0) -> CompiledPipeline:
         """Report progress until the pipeline's caches are full or, for a stream that reads along, have `samples`."""
         name = self.name(asked, fingerprint)
         while (warming := self.pipeline_set.warmer.warming(name)) is not None:
             if warming.error:
                 raise StorageError(f"the server cannot serve {name!r}: {warming.error}")
             early = self.pipeline_set.catalog.pipelines.get(name)
-            if (
-                early
-                and samples
-                and fingerprint == early.info.early_output_fingerprint
-                and len(early.reader) >= samples
-            ):
+            if early and fingerprint == early.info.early_output_fingerprint and 0 < samples <= len(early.reader):
                 return early
             # A cache may take hours to fill, so this call must not hold up a shutdown or a reload.
             self.admission.check_open()
@@ -106,45 +103,52 @@ class Service:
     """Answers UNAVAILABLE until it has adopted pipelines, so that the port can be bound before the data is scanned."""
 
     def __init__(self, plan: ProcessPlan, limits: Limits, guard: AccessControl) -> None:
-        self.metrics, self.limits, self.guard = Metrics(), limits, guard
+        self.plan, self.limits, self.guard = plan, limits, guard
         self.admission = Admission(limits)
-        self._plan = plan
+        self.refusals = Counter(
+            "feedline_refused_requests_total",
+            "gRPC calls that were turned away, by reason: token, scope, invalid, requests, trainer_requests, slow, "
+            "starting, draining or reloaded. The pipeline label is empty.",
+            ["pipeline", "reason"],
+            registry=None,
+        )
+        self.pipeline_set: PipelineSet | None = None
+        self.published: pb.Status | None = None
+        """The latest status of the whole server. It is replaced, and never changed in place."""
         self._pacer = ProgressPacer()
         self._receiver = RequestReceiver(limits.upload_bytes)
-        self._pipeline_set: PipelineSet | None = None
         self._activity: dict[str, PipelineActivity] = {}  # A pipeline stays here after a reload has removed it.
-        self.published: pb.Status | None = None
         self._write_timeouts = WriteTimeouts()
 
     async def adopt(self, pipeline_set: PipelineSet) -> None:
         """Serve these pipelines to all new calls."""
-        catalog = pipeline_set.catalog
-        new = [name for name in catalog.definitions if name not in self._activity]
-        self._activity = self._activity | {name: PipelineActivity(self.metrics, name) for name in new}
-        for name in catalog.definitions:
-            status, is_warm = partial(pipeline_set.warmer.status, name), partial(catalog.is_whole, name)
-            self._activity[name].metrics.read_warming_from(status, is_warm)
-        before, self._pipeline_set = self._pipeline_set, pipeline_set
+        names = list(pipeline_set.catalog.definitions)
+        self._activity = self._activity | {name: PipelineActivity(name) for name in names if name not in self._activity}
+        before, self.pipeline_set = self.pipeline_set, pipeline_set
         if before is not None:
-            for name in before.catalog.definitions.keys() - catalog.definitions.keys():
-                self._activity[name].metrics.forget_warming()
             before.retire()
-        self.guard.note_served(list(catalog.definitions))
+        self.guard.note_served(names)
+
+    def current(self) -> PipelineSet:
+        if self.pipeline_set is None:
+            raise BusyError("starting", _STARTING)
+        return self.pipeline_set
 
     def report(self) -> ProcessReport:
         """The metrics and trainers of this process. Any thread may ask."""
-        trainers = {name: activity.trainers() for name, activity in self._activity.items()}
-        statuses = {name: activity.status() for name, activity in self._activity.items()}
-        return ProcessReport(list(self.metrics.registry.collect()), trainers, statuses)
-
-    def publish(self, status: pb.Status) -> None:
-        """Set the status of the whole server. The caller must not change it afterwards."""
-        self.published = status
+        activities = self._activity
+        families = [*self.refusals.collect(), *(family for each in activities.values() for family in each.series())]
+        if self.pipeline_set is not None:
+            catalog = self.pipeline_set.catalog
+            is_warm = {(name,): catalog.is_whole(name) for name in catalog.definitions}
+            families.append(gauge("warm", "1 once all of the pipeline's caches are full.", is_warm))
+        trainers = {name: activity.trainers() for name, activity in activities.items()}
+        return ProcessReport(families, trainers, {name: activity.status() for name, activity in activities.items()})
 
     def status(self, scope: Scope) -> pb.Status:
         """The server's status, with only the pipelines in `scope`. Any thread may ask."""
         if self.published is None:
-            raise BusyError("starting", "the server is still opening its pipelines")
+            raise BusyError("starting", _STARTING)
         (status := pb.Status()).CopyFrom(self.published)
         for index in reversed(range(len(status.pipelines))):
             if not scope.allows(status.pipelines[index].name):
@@ -177,24 +181,23 @@ class Service:
             streams = method.server_streaming
             let_in = partial(self._let_in, answers[method.name], getattr(pb, method.input_type.name), streams)
             kind: Any = grpc.stream_stream_rpc_method_handler if streams else grpc.stream_unary_rpc_method_handler
-            handlers[method.name] = kind(with_statuses(let_in, self.metrics))
+            handlers[method.name] = kind(with_statuses(let_in, self.refusals))
         return handlers
 
     async def _let_in(self, answer: _Answer, kind: Any, for_batches: bool, context: GrpcContext) -> bytes | None:
         scope = self.scope_of(context)
         with self.admission.call(for_batches=for_batches):
-            if self._pipeline_set is None:
-                raise BusyError("starting", "the server is still opening its pipelines")
+            self.current()  # A call that comes too early is refused before its request is received.
             async with self._receiver.request(context, kind) as request:
                 trainer = getattr(request, "trainer", pb.Trainer()).id[:64] or context.peer()
                 with (
                     self.admission.trainer(trainer) if for_batches else nullcontext(),
-                    self._pipeline_set.in_use() as used,
+                    self.current().in_use() as used,
                 ):
                     return await answer(request, Call(context, trainer, scope, used, self.admission, self._pacer))
 
     async def _list_pipelines(self, request: pb.ListPipelinesRequest, call: Call) -> bytes:
-        plan, names, listed = self._plan, call.names(), call.pipeline_set.listed
+        plan, names, listed = self.plan, call.names(), call.pipeline_set.listed
         who = pb.ListPipelinesResponse(threads=plan.threads, processes=plan.processes, process=plan.process)
         parts = [who.SerializeToString()]
         for name in () if request.omit_pipelines else names:  # Messages merge when they are joined.
@@ -209,7 +212,7 @@ class Service:
     async def _read_batches(self, request: pb.ReadBatchesRequest, call: Call) -> None:
         steps = request.steps if request.HasField("steps") else 1
         in_order = request.HasField("shuffle") and not request.shuffle and request.world_size <= 1
-        needed = request.position + steps * request.batch_size if in_order else None
+        needed = request.position + steps * request.batch_size if in_order else 0
         pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint, needed)
         layout = _layout(request, pipeline)
         allowed = min(layout.steps_from(request.position), MAX_STEPS)
@@ -217,18 +220,17 @@ class Service:
             raise InvalidRequestError(
                 f"{steps} steps were asked for; from position {request.position} the most is {allowed}"
             )
-        early = (
-            bool(request.output_fingerprint) and request.output_fingerprint == pipeline.info.early_output_fingerprint
-        )
-        shuffle = _shuffles(request, pipeline)
-        stream = StreamSpec(pipeline, layout, request.seed, shuffle, call.trainer, reads_along=early)
+        shuffle, asked = _shuffles(request, pipeline), request.output_fingerprint
+        reads_along = bool(asked) and asked == pipeline.info.early_output_fingerprint
+        shared = call.pipeline_set.shared_rows
+        stream = StreamSpec(pipeline, layout, request.seed, shuffle, call.trainer, shared, reads_along=reads_along)
         await self._deliver(stream, Cursor(request.epoch, request.position), steps, request.trainer, call)
 
     async def _load_batch(self, request: pb.LoadBatchRequest, call: Call) -> None:
         pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint)
         pipeline, ids = await call.pipeline_set.composer.compose(pipeline, request)
         layout, items = Layout(len(ids), len(ids)), LoadedItems(request.position, ids)
-        stream = StreamSpec(pipeline, layout, request.seed, False, call.trainer, items)
+        stream = StreamSpec(pipeline, layout, request.seed, False, call.trainer, items=items)
         await self._deliver(stream, Cursor(0, 0), 1, request.trainer, call)
 
     async def _read_live(self, first: pb.ReadLiveRequest, call: Call) -> None:

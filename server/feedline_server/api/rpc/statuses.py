@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import grpc
+from prometheus_client import Counter
 
 from feedline import FeedlineError
 from feedline._protocol.errors import ERROR_TRAILER, ERRORS, OUTAGE_TRAILER
 from feedline_server.api.rpc.admission import BusyError, GrpcContext
 from feedline_server.api.tokens import OutOfScopeError, UnauthenticatedError
 from feedline_server.core.errors import OutageError, StorageError
-from feedline_server.engine.metrics import Metrics
 
 _MAX_DETAILS = 2000  # A status travels in a header, and gRPC drops those above 8 KB.
 _log = logging.getLogger("feedline")
@@ -26,7 +26,7 @@ class _Status(NamedTuple):
     trailer_key: str = ERROR_TRAILER
 
 
-def with_statuses(answer: Callable[[GrpcContext], Awaitable[bytes | None]], metrics: Metrics) -> Any:
+def with_statuses(answer: Callable[[GrpcContext], Awaitable[bytes | None]], refusals: Counter) -> Any:
     """Wrap `answer` as a gRPC handler that ends its call with the status for any error."""
 
     async def behaviour(requests: object, context: GrpcContext) -> bytes | None:
@@ -37,7 +37,7 @@ def with_statuses(answer: Callable[[GrpcContext], Awaitable[bytes | None]], metr
         except Exception as error:
             status = _status_of(error)
         if status.refusal is not None:
-            metrics.count_refusal(status.refusal)
+            refusals.labels("", status.refusal).inc()  # Most calls are refused before they name a pipeline.
         # gRPC keeps what `abort` raises in a cycle. Inside the `except`, that would keep the request alive too.
         details = status.details.encode(errors="backslashreplace")[:_MAX_DETAILS].decode(errors="ignore")
         trailers = ((status.trailer_key, status.trailer),) if status.trailer else ()

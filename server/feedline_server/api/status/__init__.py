@@ -1,1 +1,1 @@
-"""Tells operators how the server is doing: the status, the previews of samples, and the HTTP port that serves them."""
+"""Tells operators how the server is doing: the status page, its previews of samples, and the HTTP port."""

@@ -15,7 +15,7 @@ import socket
 import socketserver
 import ssl
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -54,14 +54,14 @@ class EncodedOverview(NamedTuple):
 class OverviewCache:
     """Makes the overview of the latest status once for each scope, however many viewers ask for it."""
 
-    def __init__(self, service: Service, pipelines: Collection[str], address: str) -> None:
-        self._service, self._pipelines, self._address = service, pipelines, address
+    def __init__(self, service: Service, address: str) -> None:
+        self._service, self._address = service, address
         self._status: pb.Status | None = None
         self._made: dict[Scope, EncodedOverview] = {}
         self._lock = threading.Lock()
 
     def of(self, scope: Scope) -> EncodedOverview:
-        scope = Scope(frozenset(scope.among(list(self._pipelines))))
+        scope = Scope(frozenset(scope.among(self._service.current().catalog.definitions)))
         with self._lock:
             if (latest := self._service.published) is not self._status:
                 self._status, self._made = latest, {}
@@ -81,25 +81,16 @@ class StatusViews:
 
 
 class HttpListener(socketserver.ThreadingTCPServer):
-    """Listens from the moment that it is made. `views` returns None until the server is ready."""
+    """Listens from the moment that it is made. `views` is None unless the server is ready."""
 
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(
-        self,
-        address: ListenAddress,
-        series: Collector,
-        views: Callable[[], StatusViews | None],
-        guard: AccessControl,
-        *,
-        private_metrics: bool,
-        insecure: bool,
-    ) -> None:
+    def __init__(self, address: ListenAddress, series: Callable[[], Iterable[Metric]], guard: AccessControl) -> None:
         self.address_family = address.family
-        self.series, self.views, self.guard, self.private_metrics = series, views, guard, private_metrics
-        self.is_local_only = not (insecure or guard.access.keeps_strangers_out or guard.access.tls_cert)
+        self.series, self.guard = series, guard
+        self.views: StatusViews | None = None
         super().__init__((str(address.ip), address.port), _RequestHandler)
         self.port: int = self.server_address[1]
         threading.Thread(target=self.serve_forever, args=(0.1,), name="feedline-http", daemon=True).start()
@@ -138,8 +129,9 @@ class _RequestHandler(BaseHTTPRequestHandler):
         pass  # Requests are not logged, since scrapes and probes would drown the log.
 
     def _route(self, path: str, query: dict[str, str]) -> None:
-        is_open = path in ("/healthz", "/readyz") or (path == "/metrics" and not self.server.private_metrics)
-        scope, views = EVERYTHING if is_open else self._scope(), self.server.views()
+        private_metrics = self.server.guard.access.private_metrics
+        is_open = path in ("/healthz", "/readyz") or (path == "/metrics" and not private_metrics)
+        scope, views = EVERYTHING if is_open else self._scope(), self.server.views
         match path:
             case "/metrics":
                 encode, content_type = choose_encoder(self.headers.get("Accept", ""))
@@ -170,7 +162,7 @@ class _RequestHandler(BaseHTTPRequestHandler):
 
     def _scope(self) -> Scope:
         access = self.server.guard.access
-        if self.server.is_local_only and not _is_local(self.headers.get("Host", "localhost")):
+        if not (access.insecure or access.has_files) and not _is_local(self.headers.get("Host", "localhost")):
             raise OutOfScopeError("open this page as localhost or by its address, or use --token-file or --insecure")
         if access.tls_cert is not None and not isinstance(self.connection, ssl.SSLSocket):
             raise OutOfScopeError("this page needs https://, on the same port")
@@ -255,10 +247,10 @@ def _is_local(host: str) -> bool:
 class _ScopedCollector(Collector):
     """Passes on only the series of the pipelines that a scope allows."""
 
-    def __init__(self, series: Collector, scope: Scope) -> None:
+    def __init__(self, series: Callable[[], Iterable[Metric]], scope: Scope) -> None:
         self._series, self._scope = series, scope
 
     def collect(self) -> Iterator[Metric]:
-        for family in map(copy, self._series.collect()):
+        for family in map(copy, self._series()):
             family.samples = [sample for sample in family.samples if self._scope.allows(sample.labels["pipeline"])]
             yield family

@@ -24,7 +24,7 @@ from feedline._protocol.wire import Payload
 from feedline_server.api.rpc.listener import run_on_loop
 from feedline_server.core.errors import StorageError
 from feedline_server.engine.job import Job, StreamSpec
-from feedline_server.engine.metrics import Metrics, PipelineMetrics
+from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.engine.pipeline_set import PipelineSet
 from feedline_server.pipelines.compiled import CompiledPipeline
 
@@ -66,7 +66,7 @@ class Previews:
     def __init__(self, current: Callable[[], PipelineSet]) -> None:
         self._current = current
         self._cached = weakref.WeakKeyDictionary[CompiledPipeline, _CachedPreview]()
-        self._uncounted = PipelineMetrics(Metrics(), "")
+        self._uncounted = PipelineMetrics("")
 
     def of(self, name: str, *, others: bool) -> Preview | None:
         """The pipeline's preview, or None for an unknown name. `others` asks for new samples, if it is time."""
@@ -115,23 +115,18 @@ class Previews:
         pipeline_set = self._current()
         if pipeline_set.catalog.pipelines.get(pipeline.name) is not pipeline:
             raise StorageError("the server has just reloaded its pipelines")
-        with pipeline_set.in_use():
-            payload = await self._job(pipeline_set, pipeline, seed)
-            return payload, pipeline.reader.keys(payload.ids)
-
-    async def _job(self, pipeline_set: PipelineSet, pipeline: CompiledPipeline, seed: int) -> Payload:
-        (scheduler := pipeline_set.scheduler.for_other_pipelines()).stop_sharing()
         rows = min(max(_BYTES // max(pipeline.row_bytes, pipeline.batch_step_bytes, 1), 1), _ROWS)
         stream = StreamSpec(pipeline, Layout(pipeline.info.num_samples or 1, rows), seed, True, "the status page")
-        job = Job(scheduler, stream, Cursor(0, 0), 1, self._uncounted)
-        try:
-            if not (await asyncio.wait([job.made], timeout=_TIMEOUT_SECONDS))[0]:
-                raise StorageError(f'they took over {_TIMEOUT_SECONDS:.0f} s, in stage "{job.progress().stage}"')
-            if not (payloads := job.made.result()):
-                raise StorageError(job.fault)
-            return payloads[0]
-        finally:
-            job.release()
+        with pipeline_set.in_use():
+            job = Job(pipeline_set.scheduler, stream, Cursor(0, 0), 1, self._uncounted)
+            try:
+                if not (await asyncio.wait([job.made], timeout=_TIMEOUT_SECONDS))[0]:
+                    raise StorageError(f'they took over {_TIMEOUT_SECONDS:.0f} s, in stage "{job.progress().stage}"')
+                if not (payloads := job.made.result()):
+                    raise StorageError(job.fault)
+                return payloads[0], pipeline.reader.keys(payloads[0].ids)
+            finally:
+                job.release()
 
 
 def _shortened(value: object) -> str:

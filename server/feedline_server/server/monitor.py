@@ -5,14 +5,10 @@ import threading
 import time
 import uuid
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import dropwhile
 from statistics import fmean
-from typing import NamedTuple, Protocol, TypeAlias
-
-from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
+from typing import NamedTuple, TypeAlias
 
 from feedline._display.terminal import printable, summary_of_pipeline
 from feedline._protocol.schema import PipelineInfo, leaves
@@ -21,7 +17,7 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.reports import ProcessReport, merged, merged_status
 from feedline_server.api.rpc.service import Service
 from feedline_server.engine.pipeline_set import PipelineSet
-from feedline_server.host.limits import ProcessPlan
+from feedline_server.server.supervisor import SecondaryProcesses
 
 TICK_SECONDS = 1.0
 _HISTORY_TICKS = 120
@@ -31,18 +27,6 @@ _PEAK_SEARCH_TICKS = 45  # The peak is sought as far back as an active trainer's
 _MOST_OUTPUTS, _MOST_NOTES = 24, 12
 _Series: TypeAlias = defaultdict[tuple[str, str, str], float]
 _log = logging.getLogger("feedline")
-
-
-class OtherProcesses(Protocol):
-    """What the monitor needs of the server's other processes."""
-
-    @property
-    def serving(self) -> int: ...
-
-    def reports(self, seconds: float, /) -> list[ProcessReport]:
-        """The reports of all processes, this one included. Waits for them for at most `seconds`."""
-
-    def publish(self, status: pb.Status, /) -> None: ...
 
 
 class _Counters(NamedTuple):
@@ -80,16 +64,10 @@ class _RateHistory:
 
 
 class StatusMonitor:
-    """Passes a new status to `publish` and to the other processes at each tick, and a first one when it is made."""
+    """Passes a new status to all processes at each tick, and a first one when it is made."""
 
-    def __init__(
-        self,
-        plan: ProcessPlan,
-        current: Callable[[], PipelineSet],
-        others: OtherProcesses,
-        publish: Callable[[pb.Status], None],
-    ) -> None:
-        self._plan, self._current, self._others, self._publish = plan, current, others, publish
+    def __init__(self, service: Service, secondaries: SecondaryProcesses) -> None:
+        self._service, self._plan, self._secondaries = service, service.plan, secondaries
         self._id, self._began = uuid.uuid4().hex, time.monotonic()
         self._histories: dict[str, _RateHistory] = {}
         self._closed = threading.Event()
@@ -109,8 +87,8 @@ class StatusMonitor:
                 _log.exception("The status could not be brought up to date.")
 
     def _update(self) -> None:
-        reports, now = self._others.reports(TICK_SECONDS / 2), time.monotonic()
-        pipeline_set, series = self._current(), _series(reports)
+        reports, now = self._secondaries.reports(TICK_SECONDS / 2), time.monotonic()
+        pipeline_set, series = self._service.current(), _series(reports)
         names = pipeline_set.catalog.definitions
         self._histories = {name: history for name, history in self._histories.items() if name in names}
         pipelines = [self._pipeline(pipeline_set, name, reports, series, now) for name in names]
@@ -119,13 +97,13 @@ class StatusMonitor:
             uptime_seconds=now - self._began,
             device="gpu" if pipeline_set.catalog.device.gpus else "cpu",
             processes=self._plan.processes,
-            processes_serving=1 + self._others.serving,
+            processes_serving=1 + self._secondaries.serving,
             threads=self._plan.threads,
             busy_threads=min(sum(pipeline.busy_threads for pipeline in pipelines), self._plan.threads),
             pipelines=pipelines,
         )
-        self._publish(status)
-        self._others.publish(status)
+        self._service.published = status
+        self._secondaries.publish(status)
 
     def _pipeline(
         self, pipeline_set: PipelineSet, name: str, reports: Sequence[ProcessReport], series: _Series, now: float
@@ -165,23 +143,6 @@ class StatusMonitor:
         )
         status.MergeFrom(facts)
         return status
-
-
-class TrainerWaitCollector(Collector):
-    """Exports the trainers' waits from the status, where a trainer counts once even if it calls several processes."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    def collect(self) -> Iterator[Metric]:
-        highest = GaugeMetricFamily(
-            "feedline_highest_trainer_wait_ratio",
-            "The share of its time that the active trainer which waits most has lately waited.",
-            labels=["pipeline"],
-        )
-        for pipeline in (self._service.published or pb.Status()).pipelines:
-            highest.add_metric([pipeline.name], max(active_waits(pipeline.trainers), default=0))
-        yield highest
 
 
 def _series(reports: Sequence[ProcessReport]) -> _Series:
