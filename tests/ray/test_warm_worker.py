@@ -31,14 +31,17 @@ def opened(project, tmp_path):
         yield lambda cache: stack.enter_context(open_catalog(project.file, settings(cache_dir=tmp_path / cache)))
 
 
-def copy_of(sender, catalog, **limits):
-    return CatalogCopy(catalog, lambda request, path: path.write_bytes(b"".join(sender.chunks(request))), 1, **limits)
+def copy_of(sender, catalog):
+    return CatalogCopy(catalog, lambda request, path: path.write_bytes(b"".join(sender.chunks(request))), 1)
 
 
-def test_later_fills_borrow_earlier_ones_in_bounded_space_and_have_damage_repaired(project, opened, tmp_path):
+def test_later_fills_borrow_earlier_ones_in_bounded_space_and_have_damage_repaired(
+    project, opened, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("feedline_server.ray.warm_worker.BORROWED_BYTES", 1)
     project.edit("fs.Generated(inputs, frames)", f"fs.Generated(inputs, frames), {STEPS}")
     command, node, titles = opened("cache"), opened("node"), []
-    copy = copy_of(sender := CacheSender(command), node, most_bytes=1)
+    copy = copy_of(sender := CacheSender(command), node)
     command.open("train")
     while fill := command.awaited.get("train"):
         work = copy.work_of(sender.task("train", fill.work))

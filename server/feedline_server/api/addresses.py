@@ -55,27 +55,29 @@ class ListenAddress:
         return f"localhost:{self.port}" if self.ip.is_unspecified else str(self)
 
     @contextmanager
-    def claiming(self, flag: str) -> Iterator[None]:
-        """Bind this address inside the `with` block. A failure becomes an error that gives the reason and `flag`."""
+    def claiming(self, flag: str, *, shared: bool = False) -> Iterator["ListenAddress"]:
+        """Yield the address to bind inside the `with` block. A failure becomes an error with its reason and `flag`.
+
+        A `shared` port is bound with SO_REUSEPORT, which would silently join another server, even for port 0. So a free
+        port is chosen here, and is kept from other servers until it is bound.
+        """
         try:
-            socket.create_server((str(self.ip), self.port), family=self.family).close()  # gRPC gives no reason.
-            yield
+            free = self._probe()
+            if shared:
+                with _port_lock(free.port):
+                    yield free._probe()
+            else:
+                yield self
         except (OSError, RuntimeError) as error:
             reason = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
             raise InvalidRequestError(
                 f"cannot listen on {self}: {reason}. Choose another {flag}, or 0 for any"
             ) from None
 
-    @contextmanager
-    def claiming_shared(self, flag: str) -> Iterator["ListenAddress"]:
-        """Like `claiming`, for the first process to bind with SO_REUSEPORT, which would silently join another server.
-
-        That could happen for port 0 too, so this chooses a free port and yields the address to bind.
-        """
-        with self.claiming(flag), socket.create_server((str(self.ip), self.port), family=self.family) as probe:
-            chosen = replace(self, port=probe.getsockname()[1])
-        with _port_lock(chosen.port), chosen.claiming(flag):
-            yield chosen
+    def _probe(self) -> "ListenAddress":
+        """Bind this address for a moment, since gRPC would give no reason for a failure. Return what was bound."""
+        with socket.create_server((str(self.ip), self.port), family=self.family) as probe:
+            return replace(self, port=probe.getsockname()[1])
 
 
 @contextmanager

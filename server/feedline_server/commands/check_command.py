@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import closing
+from functools import partial
 from typing import Any
 
 import click
@@ -11,10 +11,10 @@ from feedline._display.options import json_flag
 from feedline._display.progress import show_progress
 from feedline._display.terminal import counted, describe_pipeline, pipeline_as_json, printable
 from feedline_server.commands import options
-from feedline_server.commands.warm_command import fill_caches, open_offline
 from feedline_server.engine.checking import CheckReport, check_pipeline
-from feedline_server.engine.scheduler import Scheduler
-from feedline_server.pipelines.opening import PipelineSettings
+from feedline_server.engine.warmer import fill_now, run_fill
+from feedline_server.host.tensorflow import set_up_tensorflow
+from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 
 _CLASSES_SHOWN = 20
 
@@ -29,20 +29,15 @@ def check(path: str, as_json: bool, settings: PipelineSettings) -> None:
     PATH is what `feedline serve` takes. The command fills the caches first, and serves nothing. It reports each
     pipeline's fields, its counts by class and the range of numeric labels. It exits with 1 if a sample is bad.
     """
-
-    async def check_all(scheduler: Scheduler) -> list[CheckReport]:
-        reports = []
+    set_up_tensorflow(settings.compute.device)
+    reports = []
+    with open_catalog(path, settings, show_progress) as catalog:
+        for name in catalog.definitions:
+            fill_now(catalog, name, partial(run_fill, name=name, progress=show_progress))
         for name in catalog.definitions:
             pipeline = catalog.pipelines[name]
             with show_progress(f"Checking {name}", "samples", len(pipeline.reader)) as advance:
-                reports.append(await check_pipeline(scheduler, pipeline, advance))
-        return reports
-
-    with open_offline(path, settings) as catalog:
-        for name in catalog.definitions:
-            fill_caches(catalog, name)
-        with closing(Scheduler(settings.compute.thread_count)) as scheduler:
-            reports = asyncio.run(check_all(scheduler))
+                reports.append(asyncio.run(check_pipeline(pipeline, settings.compute.thread_count, advance)))
     bad = sum(len(report.bad) for report in reports)
     if as_json:
         click.echo(json.dumps({"pipelines": {r.info.name: _as_json(r) for r in reports}, "num_bad": bad}, indent=2))

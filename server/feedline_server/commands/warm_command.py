@@ -3,8 +3,7 @@
 import json
 import logging
 import signal
-from contextlib import AbstractContextManager, ExitStack, closing
-from functools import partial
+from contextlib import ExitStack, closing
 from typing import Any
 
 import click
@@ -15,13 +14,12 @@ from feedline._display.terminal import counted, printable, size_text
 from feedline._protocol.arguments import pipeline_name
 from feedline_server.cache.fill import CacheFill
 from feedline_server.commands import options
-from feedline_server.engine.warmer import fill_now, run_fill
-from feedline_server.host.tensorflow import hush_tensorflow, keep_off_gpus
+from feedline_server.engine.warmer import fill_now, open_jpeg_index, run_fill
+from feedline_server.host.tensorflow import set_up_tensorflow
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.ray.cluster import connect
 from feedline_server.ray.warming import ClusterWarmer
-from feedline_server.steps.seek_indexes import SeekIndexedReader
 
 
 @click.command()
@@ -43,10 +41,11 @@ def warm(
     """
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+    set_up_tensorflow(settings.compute.device)
     try:
         with ExitStack() as parts:
             cluster = None if ray is None else parts.enter_context(connect(ray))
-            catalog = parts.enter_context(open_offline(path, settings, warming=True))
+            catalog = parts.enter_context(open_catalog(path, settings, show_progress, warming=True))
             on_ray = None
             if cluster is not None:
                 on_ray = parts.enter_context(closing(ClusterWarmer(cluster, path, settings, catalog)))
@@ -63,29 +62,13 @@ def warm(
         click.echo("\n".join(printable(line) for name, report in reports.items() for line in _lines(name, report)))
 
 
-def open_offline(path: str, settings: PipelineSettings, *, warming: bool = False) -> AbstractContextManager[Catalog]:
-    """Open a catalog for a command that serves nothing."""
-    hush_tensorflow()
-    if settings.compute.device == "cpu":
-        keep_off_gpus()
-    return open_catalog(path, settings, show_progress, warming=warming)
-
-
-def fill_caches(catalog: Catalog, name: str, on_ray: ClusterWarmer | None = None) -> None:
-    fill_now(catalog, name, partial(_run, name=name, title=name, on_ray=on_ray))
-
-
-def _run(fill: CacheFill, name: str, title: str, on_ray: ClusterWarmer | None) -> None:
-    lanes = None if on_ray is None else on_ray.lanes_for(name, fill.work)
-    run_fill(fill, name, show_progress, title=title, lanes=lanes)
-
-
 def _warm(catalog: Catalog, name: str, on_ray: ClusterWarmer | None, *, verify: bool) -> dict[str, Any]:
-    fill_caches(catalog, name, on_ray)
-    if isinstance(reader := catalog.pipelines[name].reader, SeekIndexedReader) and (
-        index := reader.open(show_progress)
-    ):
-        _run(index, name, f"the JPEG index of {name}", on_ray)
+    def run(fill: CacheFill, title: str = name) -> None:
+        run_fill(fill, name, show_progress, title=title, lanes=on_ray.lanes_for(name, fill.work) if on_ray else None)
+
+    fill_now(catalog, name, run)
+    if index := open_jpeg_index(catalog, name, show_progress):
+        run(index, f"the JPEG index of {name}")
     fills = [shelf.fill for shelf in catalog.shelves(name)]
     for shelf in catalog.shelves(name) if verify else ():
         with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import Counter, deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,59 +37,56 @@ class CheckReport:
             self.label_ranges[name] = min(least, before[0]), max(greatest, before[1])
 
 
-async def check_pipeline(scheduler: Scheduler, pipeline: CompiledPipeline, advance: Advance) -> CheckReport:
-    reader, classes = pipeline.reader, pipeline.sample_info.classes
+async def check_pipeline(pipeline: CompiledPipeline, threads: int, advance: Advance) -> CheckReport:
+    classes = pipeline.sample_info.classes
     report = CheckReport(pipeline.info, list(pipeline.notes))
-    counts: Counter[int] | None = Counter()
+    counts = Counter[int]()
     labels = [spec for spec in leaves(pipeline.sample_info.labels) if not spec.is_text]
     counted = [s.name for s in labels if pipeline.schema[s.name].classes or (s.dtype.kind in "iu" and not s.shape)]
-    running: deque[tuple[Slice, Trace, asyncio.Future[None]]] = deque()
-
-    async def finish_oldest() -> None:
-        nonlocal counts
-        samples, trace, task = running[0]
-        await _unless_hung(task, trace)
-        running.popleft()
-        rows = sorted(samples.bad)
-        for row, key in zip(rows, reader.keys(samples.ids[rows]), strict=True):
-            report.bad.append(
-                BadSample(row, int(samples.ids[row]), key, samples.bad[row].reason, samples.bad[row].cause)
-            )
-        for spec in labels:
-            values = samples.fields[spec.name][samples.present(spec.name)]
-            if not classes:
-                report.widen_range(spec.name, values[np.isfinite(values)])
-            if counted == [spec.name] and counts is not None:
-                counts.update(values.astype(np.int64).ravel().tolist())
-                counts = counts if classes or len(counts) <= _MOST_NUMBERS_COUNTED else None
-        advance(len(samples))
-
-    try:
-        for start in range(0, len(reader), pipeline.slice_rows):
-            samples, trace = (
-                reader.slice(np.arange(start, min(start + pipeline.slice_rows, len(reader)))),
-                scheduler.trace(),
-            )
-            running.append((samples, trace, asyncio.ensure_future(scheduler.run(pipeline, samples, "check", trace))))
-            if len(running) > 3 * scheduler.threads:
-                await finish_oldest()
-        while running:
-            await finish_oldest()
-    finally:
-        for _, _, task in running:
-            task.cancel()
-        await asyncio.gather(*(task for _, _, task in running), return_exceptions=True)
-    if classes and counts is not None:
+    async with aclosing(_processed_slices(pipeline, threads)) as slices:
+        async for samples in slices:
+            rows = sorted(samples.bad)
+            for row, key in zip(rows, pipeline.reader.keys(samples.ids[rows]), strict=True):
+                error = samples.bad[row]
+                report.bad.append(BadSample(row, int(samples.ids[row]), key, error.reason, error.cause))
+            for spec in labels:
+                values = samples.fields[spec.name][samples.present(spec.name)]
+                if not classes:
+                    report.widen_range(spec.name, values[np.isfinite(values)])
+                if counted == [spec.name] and (classes or len(counts) <= _MOST_NUMBERS_COUNTED):
+                    counts.update(values.astype(np.int64).ravel().tolist())
+            advance(len(samples))
+    if classes:
         report.class_counts = {name: counts[number] for number, name in enumerate(classes)}
-    elif counts:
+    elif 0 < len(counts) <= _MOST_NUMBERS_COUNTED:
         report.class_counts = {str(number): counts[number] for number in sorted(counts)}
     return report
 
 
-async def _unless_hung(task: asyncio.Future[None], trace: Trace) -> None:
-    while not task.done():
-        accesses = trace.read.accesses
-        await asyncio.wait([task], timeout=HUNG_SECONDS)
-        if not task.done() and trace.stage == "read" and trace.read.accesses == accesses:
+async def _processed_slices(pipeline: CompiledPipeline, threads: int) -> AsyncGenerator[Slice, None]:
+    """Yield all samples in order, while a few slices for each thread are being made ahead."""
+    reader, scheduler = pipeline.reader, Scheduler(threads)
+    running: deque[tuple[Slice, Trace, asyncio.Task[None]]] = deque()
+
+    async def finish_oldest() -> Slice:
+        samples, trace, task = running[0]
+        if await trace.hangs_before(task, HUNG_SECONDS):
             raise StorageError(f"reading {trace.read.key!r} has hung for {HUNG_SECONDS:g} s")
-    task.result()
+        running.popleft()
+        task.result()
+        return samples
+
+    try:
+        for start in range(0, len(reader), pipeline.slice_rows):
+            samples = reader.slice(np.arange(start, min(start + pipeline.slice_rows, len(reader))))
+            trace = scheduler.trace()
+            running.append((samples, trace, asyncio.create_task(scheduler.run(pipeline, samples, "check", trace))))
+            if len(running) > 3 * threads:
+                yield await finish_oldest()
+        while running:
+            yield await finish_oldest()
+    finally:
+        for _, _, task in running:
+            task.cancel()
+        await asyncio.gather(*(task for _, _, task in running), return_exceptions=True)
+        scheduler.close()

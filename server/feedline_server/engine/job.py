@@ -200,12 +200,9 @@ class Job:
         trace = run.maker
         assert trace is not None
         self._traces.append(trace)
-        while not run.made.done():
-            accesses = trace.read.accesses
-            await asyncio.wait([run.made], timeout=HUNG_SECONDS)
-            if trace.stage == "read" and trace.read.accesses == accesses:  # This job may not need the file that hangs.
-                self._traces.remove(trace)
-                return await self._make_slice(assembly, rows, ids)
+        if await trace.hangs_before(run.made, HUNG_SECONDS):  # This job may not need the file that hangs.
+            self._traces.remove(trace)
+            return await self._make_slice(assembly, rows, ids)
         if (made := run.made.result()) is None:
             self._traces.remove(trace)
             return await self._share_slice(assembly, rows, ids, run.key)

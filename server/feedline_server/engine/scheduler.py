@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from feedline_server.core.samples import Slice
 from feedline_server.engine.gate import FairGate
@@ -39,6 +39,15 @@ class Trace:
     queue_seconds: float = 0.0  # Between the end of reading and the start of decoding.
     decode_seconds: float = 0.0
 
+    async def hangs_before(self, result: asyncio.Future[Any], seconds: float) -> bool:
+        """Wait for the slice's result, or return True once its reading has stood still for `seconds`."""
+        while not result.done():
+            accesses = self.read.accesses
+            await asyncio.wait([result], timeout=seconds)
+            if not result.done() and self.stage == "read" and self.read.accesses == accesses:
+                return True
+        return False
+
 
 class Scheduler:
     """Schedules slices for reading and decoding. Use it from one event loop."""
@@ -47,7 +56,7 @@ class Scheduler:
         batch_memory, read_memory = BATCH_MEMORY, READ_MEMORY
         if limits is not None:
             batch_memory, read_memory = min(batch_memory, limits.batch_memory), min(read_memory, limits.read_memory)
-        self.threads, self.limits = threads, limits
+        self.limits = limits
         self.batch_memory = FairGate(batch_memory, reserve=batch_memory // 2)
         self._read_memory = FairGate(read_memory)
         self._hung_memory = FairGate(max(read_memory, _LEAST_HUNG_MEMORY))

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -55,6 +56,12 @@ def run_fill(
             fill.run(tick, lanes=lanes)
         except FeedlineError as error:
             raise PipelineError(f"{name}: {error}") from None
+
+
+def open_jpeg_index(catalog: Catalog, name: str, progress: Progress = silent) -> CacheFill | None:
+    """Open a pipeline's seek indexes, if it uses any, and return the fill that makes those which are missing."""
+    reader = catalog.pipelines[name].reader
+    return reader.open(progress) if isinstance(reader, SeekIndexedReader) else None
 
 
 class Warmer:
@@ -160,24 +167,19 @@ class JpegIndexer:
             whole = [name for name in waiting if self._catalog.is_whole(name)]
             waiting = [name for name in waiting if name not in whole]
             # All are opened first, so that no pipeline goes without the indexes that it has.
-            fills = {name: self._attempt(name, partial(self._open, name)) for name in whole}
+            fills = {name: self._attempt(name, partial(open_jpeg_index, self._catalog, name)) for name in whole}
             for name, fill in fills.items():
                 if fill is not None:
                     self._attempt(name, partial(fill.run, partial(self._check, fill), self._may_run))
             self._closed.wait(0.5)
 
-    def _open(self, name: str) -> CacheFill | None:
-        reader = self._catalog.pipelines[name].reader
-        return reader.open(silent) if isinstance(reader, SeekIndexedReader) else None
-
     def _attempt(self, name: str, task: Callable[[], CacheFill | None]) -> CacheFill | None:
         try:
-            return task()
-        except StoppedError:
-            return None
+            with suppress(StoppedError):
+                return task()
         except (FeedlineError, OSError) as error:
             _log.info("%s goes on without the rest of its JPEG index: %s", name, error)
-            return None
+        return None
 
     def _may_run(self) -> bool:
         return time.monotonic() > self._quiet_until and self._is_idle() and not self._closed.is_set()

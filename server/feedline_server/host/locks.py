@@ -24,10 +24,8 @@ def try_lock(path: Path, *, shared: bool = False) -> int | None:
     handle = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     with contextlib.ExitStack() as unless_locked, contextlib.suppress(BlockingIOError, FileNotFoundError):
         unless_locked.callback(os.close, handle)
-        if shared:  # filelock's readers lock an SQLite database, which a holder of `flock` would not notice.
-            fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        elif not filelock.lock_descriptor(handle, blocking=False):
-            return None
+        # filelock has no shared lock that a holder of `flock` would notice.
+        fcntl.flock(handle, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         if os.path.samestat(os.fstat(handle), path.stat()):
             unless_locked.pop_all()
             return handle

@@ -81,23 +81,24 @@ def map_rows(function: Callable[..., list[Any]], columns: Sequence[Any], *, inli
 
 
 def on_import(set_up: Callable[[Any], None]) -> None:
-    """Calls `set_up(tensorflow)` once anything in this process has imported it. It replaces a function that still
-    waits."""
+    """Calls `set_up(tensorflow)` once anything in this process has imported it. Only the last function waits."""
     if sys.modules.get("tensorflow"):
         set_up(import_tensorflow())
     else:
         _Import.hook().set_up = set_up
 
 
-def keep_off_gpus() -> None:
-    """Hides all GPUs from TensorFlow, so that a server on the CPU leaves their memory to the trainers."""
+def set_up_tensorflow(device: str) -> None:
+    """Sets up a process of Feedline's own. On the CPU it hides all GPUs, to leave their memory to the trainers."""
 
     def hide_gpus(tf: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The program has already run an op.
             tf.config.set_visible_devices([], "GPU")
 
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    on_import(hide_gpus)
+    hush_tensorflow()
+    if device == "cpu":
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+        on_import(hide_gpus)
 
 
 def hush_tensorflow() -> None:
@@ -140,8 +141,7 @@ class _Import:
 
 @contextlib.contextmanager
 def _sieved() -> Iterator[None]:
-    """Filters standard error through another process, so that the message of a crash appears even if this process
-    dies."""
+    """Filters standard error through another process, so that the last words of a crash still appear."""
     try:
         sieve = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _SIEVE],

@@ -1,7 +1,6 @@
 """The connection to a Ray cluster: its nodes, the room on them, and the actors that Feedline places there."""
 
 import contextlib
-import functools
 import importlib
 import logging
 import math
@@ -15,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, TypeVar, TypeVarTuple
 
 from feedline import InvalidRequestError, UnavailableError
 from feedline_server.core.errors import PipelineError
@@ -23,7 +22,7 @@ from feedline_server.user_code.faults import summary_of
 
 _G = TypeVar("_G")
 _T = TypeVar("_T")
-_P = ParamSpec("_P")
+_Arguments = TypeVarTuple("_Arguments")
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120.0
 _TRANSFER_SECONDS = 120.0
@@ -36,7 +35,6 @@ class ActorLostError(Exception):
     """An actor's process is gone, or has been given up. The message says how."""
 
 
-@functools.cache
 def _actor_class(ray: Any) -> Any:
     # Ray sends a local class by value. This one imports nothing of Feedline, so it can report that a node lacks it.
     class Feedline:
@@ -49,15 +47,14 @@ def _actor_class(ray: Any) -> Any:
             except Exception as error:
                 return None, f"{type(error).__name__}: {error}"
 
-        def hold(self, make: Any) -> tuple[None, None]:
+        def hold(self, make: Any) -> None:
             self.held = make()
-            return None, None
 
-        def call(self, method: Any, *arguments: Any, **named: Any) -> tuple[Any, Exception | None]:
+        def call(self, method: Any, *arguments: Any) -> tuple[Any, Exception | None]:
             import traceback
 
             try:
-                return method(self.held, *arguments, **named), None
+                return method(self.held, *arguments), None
             except Exception as error:
                 error.add_note(traceback.format_exc())
                 return None, error
@@ -71,31 +68,40 @@ class Actor(Generic[_G]):
     Ray never restarts the process, and ends it with the command, even if the command is killed.
     """
 
-    def __init__(self, ray: Any, node: str, where: str, cpus: int, gpus: int) -> None:
+    def __init__(self, ray: Any, actor_class: Any, node: "Node", cpus: int, gpus: int) -> None:
         self._ray = ray
-        self.node, self.where, self.cpus, self.gpus = node, where, cpus, gpus
+        self.node, self.cpus, self.gpus = node, cpus, gpus
         self.is_placed = False
         self._fate: str | None = None
-        there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+        there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, soft=False)
         options = {"num_cpus": cpus, "num_gpus": gpus, "max_concurrency": cpus + _SPARE_THREADS, "max_restarts": 0}
-        self._handle = _actor_class(ray).options(scheduling_strategy=there, **options).remote()
+        self._handle = actor_class.options(scheduling_strategy=there, **options).remote()
 
     @property
     def has_ended(self) -> bool:
         return self._fate is not None
 
-    def start(self, make: Callable[[], _G], waiting: Callable[[], None] = lambda: None) -> None:
-        theirs, fault = self._await(self._send("version"), waiting, _START_SECONDS)
+    def start(self, make: Callable[[], _G], waiting: Callable[[], None]) -> None:
+        theirs, fault = self._request("version", (), _START_SECONDS, waiting)
         self.is_placed = True
         if theirs != (ours := version("feedline")):
             found = f"cannot import Feedline ({fault})" if theirs is None else f"has Feedline {theirs}"
-            raise PipelineError(f"{self.where} {found}. Install Feedline {ours} in the Python that runs Ray there")
-        self._await(self._send("hold", make), waiting, _START_SECONDS)
+            raise PipelineError(f"{self.node} {found}. Install Feedline {ours} in the Python that runs Ray there")
+        self._request("hold", (make,), _START_SECONDS, waiting)
 
-    def ask(
-        self, method: Callable[Concatenate[_G, _P], _T], /, *args: _P.args, **kwargs: _P.kwargs
-    ) -> "PendingResult[_T]":
-        return PendingResult(functools.partial(self._await, self._send("call", method, *args, **kwargs)))
+    def call(
+        self,
+        method: Callable[[_G, *_Arguments], _T],
+        *arguments: *_Arguments,
+        seconds: float = math.inf,
+        waiting: Callable[[], None] = lambda: None,
+    ) -> _T:
+        """Return or raise what the method does. `waiting` is called meanwhile. After `seconds`, give the actor up."""
+        value: _T
+        value, error = self._request("call", (method, *arguments), seconds, waiting)
+        if error is not None:
+            raise error
+        return value
 
     def close(self, fate: str = "was stopped") -> None:
         if self._fate is None:
@@ -103,13 +109,11 @@ class Actor(Generic[_G]):
             with contextlib.suppress(self._ray.exceptions.RayError):
                 self._ray.kill(self._handle)
 
-    def _send(self, name: str, *arguments: object, **named: object) -> Any:
+    def _request(self, name: str, arguments: Sequence[object], seconds: float, waiting: Callable[[], None]) -> Any:
         if self._fate is not None:
             raise ActorLostError(self._fate)
-        return getattr(self._handle, name).remote(*arguments, **named)
-
-    def _await(self, reference: Any, waiting: Callable[[], None], seconds: float) -> Any:
         ray, deadline = self._ray, time.monotonic() + seconds
+        reference = getattr(self._handle, name).remote(*arguments)
         while self._fate is None:
             # A `get` that times out drops what it has fetched, so the short waits fetch nothing.
             if ray.wait([reference], timeout=_POLL_SECONDS, fetch_local=False)[0]:
@@ -125,18 +129,6 @@ class Actor(Generic[_G]):
             else:
                 waiting()
         raise ActorLostError(self._fate)
-
-
-class PendingResult(Generic[_T]):
-    def __init__(self, await_it: Callable[[Callable[[], None], float], tuple[_T, Exception | None]]) -> None:
-        self._await = await_it
-
-    def result(self, seconds: float = math.inf, waiting: Callable[[], None] = lambda: None) -> _T:
-        """Return or raise what the method did. `waiting` is called meanwhile. After `seconds` the actor is given up."""
-        value, error = self._await(waiting, seconds)
-        if error is not None:
-            raise error
-        return value
 
 
 @dataclass(frozen=True)
@@ -160,7 +152,7 @@ class Node:
 
 class Cluster:
     def __init__(self, ray: Any) -> None:
-        self._ray = ray
+        self._ray, self._actor_class = ray, _actor_class(ray)
         self._actors: list[Actor[Any]] = []
         self._lock = threading.Lock()
         self.own_ip: str = ray.util.get_node_ip_address()
@@ -185,7 +177,7 @@ class Cluster:
 
     def place(self, node: Node, cpus: int, gpus: int) -> Actor[Any]:
         with self._lock:
-            self._actors.append(actor := Actor[Any](self._ray, node.id, str(node), cpus, gpus))
+            self._actors.append(actor := Actor[Any](self._ray, self._actor_class, node, cpus, gpus))
         return actor
 
     def close(self) -> None:
@@ -200,7 +192,7 @@ class Cluster:
 
 
 def _held(actors: list[Actor[Any]], node: str, kind: str) -> int:
-    return sum(actor.cpus if kind == "CPU" else actor.gpus for actor in actors if actor.node == node)
+    return sum(actor.cpus if kind == "CPU" else actor.gpus for actor in actors if actor.node.id == node)
 
 
 @contextlib.contextmanager

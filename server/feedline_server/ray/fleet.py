@@ -137,13 +137,8 @@ class Fleet:
         home, last = replica.home, replica.placement
         if home and not overdue and any(node.id == home.node.id and not needs.room_on(node) for node in nodes):
             return
-        others = {
-            placement
-            for other in self._replicas
-            if other is not replica
-            for placement in (other.placement, other.home)
-            if placement
-        }
+        neighbours = [other for other in self._replicas if other is not replica]
+        others = {placement for other in neighbours for placement in (other.placement, other.home) if placement}
         if last is not None and replica.port_refusals >= _TRIES_AT_HOME:
             home, others = None, {*others, last, home or last}
         elif last is not None and replica.losses >= _TRIES_AT_HOME:
@@ -179,8 +174,7 @@ class Fleet:
 
     def _note_end(self, replica: _ReplicaState, link: "_ReplicaLink") -> None:
         """Schedule a restart. But a refusal ends a fleet that has never been whole, since only the user can mend it."""
-        assert replica.placement is not None
-        error, node = link.ended.exception(), replica.placement.node
+        error, node = link.ended.exception(), link.actor.node
         if self._target is None and error is not None and not isinstance(error, ActorLostError):
             raise PipelineError(f"on {node}: {error}") if isinstance(error, FeedlineError) else error
         pause = replica.backoff.next_pause(after_running=time.monotonic() - link.began)
@@ -244,18 +238,18 @@ class _ReplicaLink(NodeLink[Replica]):
 
     def talk(self, make: Callable[[], Replica]) -> None:
         self.actor.start(make, self.check_stopping)
-        self.serving = self.actor.ask(Replica.serve).result(waiting=self._listen)
+        self.serving = self.actor.call(Replica.serve, waiting=self._listen)
         with suppress(StoppedError):
             while True:
                 self._listen(_TICK_SECONDS)
                 if self.outdated.is_set():
                     self.outdated.clear()
-                    self.actor.ask(Replica.reload).result(waiting=self._listen)
-        self._log(self.actor.ask(Replica.stop).result(self._stop_seconds))
+                    self.actor.call(Replica.reload, waiting=self._listen)
+        self._log(self.actor.call(Replica.stop, seconds=self._stop_seconds))
 
     def _listen(self, seconds: float = 0.0) -> None:
         self.check_stopping()
-        self._log(self.actor.ask(Replica.messages, seconds).result(_SILENT_SECONDS))
+        self._log(self.actor.call(Replica.messages, seconds, seconds=_SILENT_SECONDS))
 
     def _log(self, messages: list[object]) -> None:
         for message in messages:

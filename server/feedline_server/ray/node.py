@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Self, TypeVar
 
 from feedline_server.cache.work import StoppedError
-from feedline_server.host.tensorflow import hush_tensorflow, keep_off_gpus
+from feedline_server.host.tensorflow import set_up_tensorflow
 from feedline_server.ray.cluster import Actor
 
 SAME_PATHS = "Every node must see the pipeline file and the data as this command does, and at the same paths"
@@ -59,9 +59,7 @@ class NodeProcess(logging.Handler):
         self.outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         # Ray sets this to the CPUs reserved, but each of them already has a thread or a worker of Feedline's.
         os.environ.pop("OMP_NUM_THREADS", None)
-        hush_tensorflow()
-        if device == "cpu":
-            keep_off_gpus()
+        set_up_tensorflow(device)
         log = logging.getLogger("feedline")
         log.addHandler(self)
         log.setLevel(level)

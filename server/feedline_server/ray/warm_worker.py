@@ -30,12 +30,11 @@ from feedline_server.cache.work import CachedWork, Compute, StoppedError
 from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.core.samples import Ids
+from feedline_server.engine.warmer import open_jpeg_index
 from feedline_server.host.locks import try_lock
-from feedline_server.host.progress import silent
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.ray.node import SAME_PATHS, Invocation, NodeProcess
-from feedline_server.steps.seek_indexes import SeekIndexedReader
 
 CHUNK_BYTES = 4 << 20
 BORROWED_BYTES = 2 << 30
@@ -158,10 +157,9 @@ class WarmWorker(NodeProcess):
         try:
             if self._copy is None:
                 self._folder = self._parts.enter_context(scratch_folder())
-                catalog = open_catalog(self.path, self._settings.changed(cache_dir=self._folder))
-                self._copy = CatalogCopy(
-                    self._parts.enter_context(catalog), self._fetch, self._settings.compute.thread_count
-                )
+                settings = self._settings.changed(cache_dir=self._folder)
+                catalog = self._parts.enter_context(open_catalog(self.path, settings))
+                self._copy = CatalogCopy(catalog, self._fetch, settings.compute.thread_count)
             return self._copy.work_of(task)
         except FeedlineError as error:
             cause = str(error).removeprefix(f"{task.pipeline}: ").rstrip(".")
@@ -204,18 +202,11 @@ class CatalogCopy:
     `fetch` writes the answer to a request to a path. No other process may use the catalog's cache folder.
     """
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        fetch: Callable[[CacheRequest, Path], None],
-        lanes: int,
-        most_bytes: int = BORROWED_BYTES,
-    ) -> None:
+    def __init__(self, catalog: Catalog, fetch: Callable[[CacheRequest, Path], None], lanes: int) -> None:
         self._catalog = catalog
         self._fetch = fetch
         self._identity_of = functools.cache(identity_of)
         self._least_packs = 2 * lanes  # With fewer, lanes would evict each other's packs.
-        self._most_bytes = most_bytes
         self._borrowed: deque[tuple[Path, int]] = deque()
         self._borrowed_bytes = 0
         self._lock = threading.Lock()
@@ -227,8 +218,7 @@ class CatalogCopy:
         while True:
             catalog.open(name)
             if (fill := catalog.awaited.get(name)) is None:
-                reader = catalog.pipelines[name].reader
-                fill = reader.open(silent) if isinstance(reader, SeekIndexedReader) else None
+                fill = open_jpeg_index(catalog, name)
             for shelf in shelves_of(catalog):
                 if self._identity_of(shelf.fill.work).digest == task.identity.digest:
                     return shelf.fill.work
@@ -256,7 +246,7 @@ class CatalogCopy:
         with self._lock:
             self._borrowed.append((path, pack.size))
             self._borrowed_bytes += pack.size
-            while self._borrowed_bytes > self._most_bytes and len(self._borrowed) > self._least_packs:
+            while self._borrowed_bytes > BORROWED_BYTES and len(self._borrowed) > self._least_packs:
                 oldest, size = self._borrowed.popleft()
                 oldest.unlink(missing_ok=True)
                 self._borrowed_bytes -= size
@@ -266,9 +256,7 @@ class CatalogCopy:
         if (same := next((identity for identity in identities if identity.recipe == work.recipe), None)) is None:
             if (named := next((identity for identity in identities if identity.what == work.what), None)) is None:
                 return f"it finds other steps: {work.what} in place of {task.identity.what}"
-            parts = [
-                part for part in {**named.recipe, **work.recipe} if named.recipe.get(part) != work.recipe.get(part)
-            ]
+            parts = [key for key in {**named.recipe, **work.recipe} if named.recipe.get(key) != work.recipe.get(key)]
             return f"{work.what} differs there in its {' and '.join(parts)}"
         theirs = np.frombuffer(self._read(CacheRequest("keys", same.digest), fill), KEY)
         if len(theirs) != len(work.keys):

@@ -77,10 +77,8 @@ class ClusterWarmer:
             cpus, gpus = min(node.cpus, allowed), node.gpus_for(compute.device, compute.gpus)
             if cpus > 0 and gpus <= node.gpus:
                 own = self._settings.changed(threads=cpus, gpus="all" if gpus else None)
-                make = partial(WarmWorker, self._invocation, own)
-                self._workers.append(
-                    _WorkerLink(self._cluster.place(node, cpus, gpus), make, self._sender, self._chunks)
-                )
+                actor, make = self._cluster.place(node, cpus, gpus), partial(WarmWorker, self._invocation, own)
+                self._workers.append(_WorkerLink(actor, make, self._sender, self._chunks))
         if self._workers:
             self._warn_at = None
         elif self._warn_at is None:
@@ -103,7 +101,8 @@ def _lane(
 class _WorkerLink(NodeLink[WarmWorker]):
     """Asks one `WarmWorker` for packs, and sends it the parts of the cache that it requests.
 
-    `chunks` bounds how many chunks are in Ray's object store at once, over all workers.
+    `chunks` bounds how many chunks are in Ray's object store at once, over all workers. Each worker moves one at a
+    time, so one that hangs holds only one place.
     """
 
     def __init__(
@@ -136,25 +135,19 @@ class _WorkerLink(NodeLink[WarmWorker]):
                 report(*latest[1:])
 
         try:
-            size = self.actor.ask(WarmWorker.compute, task, lane, inputs).result(waiting=waiting)
+            size = self.actor.call(WarmWorker.compute, task, lane, inputs, waiting=waiting)
             with PartFile(pack) as file:
                 for offset in range(0, size, CHUNK_BYTES):
-                    with self._turn():
+                    with self._own_chunk, self._all_chunks:
                         waiting()
-                        file.write(self.actor.ask(WarmWorker.take, lane, offset).result(waiting=waiting))
+                        file.write(self.actor.call(WarmWorker.take, lane, offset, waiting=waiting))
                 file.commit()
         except (FeedlineError, StoppedError) as error:
             if self.stopping.is_set():  # `ended` has the cause.
                 raise LaneLostError from None
-            raise (
-                error if isinstance(error, StoppedError) else PipelineError(f"on {self.actor.where}: {error}")
-            ) from None
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Wait for a turn to move a chunk. Each worker takes one at a time, so one that hangs holds only one place."""
-        with self._own_chunk, self._all_chunks:
-            yield
+            if isinstance(error, StoppedError):
+                raise
+            raise PipelineError(f"on {self.actor.node}: {error}") from None
 
     def talk(self, make: Callable[[], WarmWorker]) -> None:
         """An exception from here means that the warm cannot go on."""
@@ -162,30 +155,31 @@ class _WorkerLink(NodeLink[WarmWorker]):
             self.actor.start(make, self.check_stopping)
             self._started = True
             while not self.stopping.is_set():
-                messages, self._progress = self.actor.ask(WarmWorker.news).result(_SILENT_SECONDS)
+                messages, self._progress = self.actor.call(WarmWorker.news, seconds=_SILENT_SECONDS)
                 self._answer(messages)
         except (ActorLostError, StoppedError) as fate:
             if not self.stopping.is_set():
-                _log.warning("The process on %s %s. Its inputs in flight are done again.", self.actor.where, fate)
+                _log.warning("The process on %s %s. Its inputs in flight are done again.", self.actor.node, fate)
         finally:
             self.stopping.set()
             with suppress(Exception):
                 if self._started:
-                    last = self.actor.ask(WarmWorker.stop).result(_WORKER_STOP_SECONDS)
+                    last = self.actor.call(WarmWorker.stop, seconds=_WORKER_STOP_SECONDS)
                     self._answer(message for message in last if isinstance(message, LogMessage))
 
     def _answer(self, messages: Iterable[object]) -> None:
         for message in messages:
             match message:
                 case LogMessage():
-                    message.log(f"On {self.actor.where}")
+                    message.log(f"On {self.actor.node}")
                 case (int(ticket), CacheRequest() as request):
-                    for chunk in chain(self._sender.chunks(request), [b""]):
-                        with self._turn():
-                            self.check_stopping()
-                            self.actor.ask(WarmWorker.deliver, ticket, chunk).result(
-                                _SILENT_SECONDS, self.check_stopping
-                            )
+                    self._deliver(ticket, request)
+
+    def _deliver(self, ticket: int, request: CacheRequest) -> None:
+        for chunk in chain(self._sender.chunks(request), [b""]):
+            with self._own_chunk, self._all_chunks:
+                self.check_stopping()
+                self.actor.call(WarmWorker.deliver, ticket, chunk, seconds=_SILENT_SECONDS, waiting=self.check_stopping)
 
 
 class CacheSender:

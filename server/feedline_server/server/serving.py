@@ -24,7 +24,7 @@ from feedline_server.host.allocator import keep_freed_memory
 from feedline_server.host.devices.choosing import has_gpu
 from feedline_server.host.limits import Limits
 from feedline_server.host.progress import Progress, silent
-from feedline_server.host.tensorflow import hush_tensorflow, keep_off_gpus
+from feedline_server.host.tensorflow import hush_tensorflow, set_up_tensorflow
 from feedline_server.pipelines.loading import Pipelines
 from feedline_server.server.monitor import StatusMonitor
 from feedline_server.server.reloading import PipelineReloader, ServerReloader
@@ -115,13 +115,14 @@ def serve(pipelines: Pipelines, *, progress: Progress = silent, **settings: Any)
         probes = parts.enter_context(ExitStack())  # What goes in here is closed only after the calls have ended.
 
         # The ports come before the data: one that is taken shows at once, and probes get an answer during a long scan.
-        listener = _claim_port(service, ListenAddress(ip, given.listen.port), shared=plan.processes > 1)
+        with ListenAddress(ip, given.listen.port).claiming("--port", shared=plan.processes > 1) as address:
+            listener = GrpcListener(service, str(address), shared=plan.processes > 1)
         parts.callback(secondaries.close)
         parts.callback(listener.close)
         parts.callback(secondaries.ask_to_stop, limits.drain_seconds)  # So that all processes drain at the same time.
-        bound, http_address = ListenAddress(ip, listener.port), ListenAddress(ip, given.listen.http_port)
-        with http_address.claiming("--http-port"):
-            http = HttpListener(http_address, partial(server_series, service, reloader), service.guard)
+        bound = ListenAddress(ip, listener.port)
+        with ListenAddress(ip, given.listen.http_port).claiming("--http-port") as address:
+            http = HttpListener(address, partial(server_series, service, reloader), service.guard)
         probes.callback(http.close)
 
         own.prepare()
@@ -145,9 +146,7 @@ def dedicate_process(device: str) -> None:
     """Set up a process that does nothing but serve. `serve` does not, since it may run in a user's program."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     keep_freed_memory()
-    hush_tensorflow()
-    if device == "cpu":
-        keep_off_gpus()
+    set_up_tensorflow(device)
 
 
 def _path_of(pipelines: Pipelines) -> Path | str | None:
@@ -155,14 +154,6 @@ def _path_of(pipelines: Pipelines) -> Path | str | None:
     if isinstance(pipelines, str) and "://" in pipelines:
         return pipelines
     return Path(os.path.expanduser(pipelines)).absolute() if isinstance(pipelines, str | os.PathLike) else None
-
-
-def _claim_port(service: Service, address: ListenAddress, *, shared: bool) -> GrpcListener:
-    if shared:
-        with address.claiming_shared("--port") as chosen:
-            return GrpcListener(service, str(chosen), shared=True)
-    with address.claiming("--port"):
-        return GrpcListener(service, str(address))
 
 
 def _summary(service: Service, bound: ListenAddress, http_url: str, scope: Scope) -> str:

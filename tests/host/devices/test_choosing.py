@@ -199,8 +199,8 @@ def test_tensorflow_gets_its_share_of_the_chosen_gpus_and_no_other(monkeypatch):
 def test_tensorflow_is_set_up_once_a_pipeline_file_imports_it():
     code = """
 import sys
-from feedline_server.host.tensorflow import keep_off_gpus, on_import
-keep_off_gpus()
+from feedline_server.host.tensorflow import on_import, set_up_tensorflow
+set_up_tensorflow("cpu")
 on_import(lambda tf: print(tf.config.__name__.split(".")[-1]))
 print("tensorflow" in sys.modules)
 import tensorflow

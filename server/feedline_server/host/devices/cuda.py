@@ -36,8 +36,7 @@ def find_gpus() -> list[Gpu]:
 
 
 def used_memory(gpu: Gpu) -> int | None:
-    """Returns the bytes that all processes use on a GPU, or None if the driver does not say. It never waits for the
-    GPU."""
+    """Returns the bytes that all processes use on a GPU, if the driver says. It never waits for the GPU."""
     try:
         _start_management()
         return int(nvml.device_get_memory_info_v2(nvml.device_get_handle_by_uuid(gpu.uuid)).used)
