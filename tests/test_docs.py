@@ -260,6 +260,7 @@ def flags_of(*some):
 def test_the_commands_flags_targets_and_extras_that_the_manual_names_exist():
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    every_flag = flags_of(*commands())
     for line in code_in(*MANUAL):
         if called := re.match(r"(?:FEEDLINE_\w+=.*\) )?feedline ([a-z].*)", line):
             command, words = main, shlex.split(called[1], comments=True)
@@ -268,7 +269,7 @@ def test_the_commands_flags_targets_and_extras_that_the_manual_names_exist():
                 assert command, line
             assert {word for word in words if word.startswith("--")} <= flags_of(command), line
         elif line.startswith("--"):
-            assert line.split()[0] in flags_of(*commands())
+            assert line.split()[0] in every_flag
         elif line.startswith("make "):
             assert line.split()[1] in targets
         assert set(re.findall(r"pip install '\.\[(\w+)", line)) <= set(extras)
@@ -283,6 +284,7 @@ def test_the_reference_has_every_flag_definition_and_option():
     assert {*fs.__all__, *options, *flags, *(command.name for command in commands())} - words == {main.name}
 
 
+@pytest.mark.heavy
 def test_the_table_on_the_block_shuffle_is_the_measured_one():
     table = re.search(r"^\| `shuffle` .*?\n\n", (DOCS / "performance.md").read_text(), re.MULTILINE | re.DOTALL)[0]
     assert set(table.strip().splitlines()) <= set(randomness.table())

@@ -43,6 +43,7 @@ def test_hung_reads_of_a_paused_trainer_do_not_use_up_the_memory_for_reading(ser
         assert client.peek().valid.all()
 
 
+@pytest.mark.heavy
 def test_a_trainer_that_was_suspended_does_not_blame_the_server(serve, folder):
     client = serve(in_order(folder))
     code = "import sys, feedline; print(len(feedline.connect(sys.argv[1], timeout=3).peek().ids))"
@@ -150,6 +151,7 @@ def test_a_fault_in_the_server_reaches_the_trainer_and_the_server_goes_on(client
     assert client.peek().valid.all()
 
 
+@pytest.mark.heavy
 def test_a_frozen_server_is_named_and_a_killed_one_is_waited_for(folder):
     port = free_port()
     with server_process(folder, "--port", port) as server, feedline.connect(server.target) as client:

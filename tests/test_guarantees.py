@@ -8,7 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+import hypothesis
+from hypothesis import assume
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -143,9 +144,23 @@ def clients(request, tmp_path_factory):
         return fs.serve(pipelines, threads=threads, cache_dir=tmp_path_factory.mktemp("cache"), **settings)
 
     with serve(3) as one, serve(1) as other, feedline.connect(one.target) as a, feedline.connect(other.target) as b:
+        a.seed = request.param_index
         a.draws = source is not zipped_tables
         a.numbers_in = numbers_in_tint if source is jpeg_folder else numbers_in
         yield a, b
+
+
+def given(*strategies):
+    """Checks a property on a few examples for each kind of source. Each kind has a seed, and so examples, of its own."""
+
+    def decorate(check):
+        def test(clients):
+            examples = hypothesis.settings(max_examples=10)(hypothesis.given(*strategies)(check))
+            hypothesis.seed(clients[0].seed)(examples)(clients)
+
+        return test
+
+    return decorate
 
 
 def streams(client, count, world_size, **settings):

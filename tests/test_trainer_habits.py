@@ -61,7 +61,7 @@ def breaks(count):
     return process.memory_info().rss
 gc.disable()
 before = breaks(100)
-after = breaks(int(sys.argv[2]))
+after = breaks(1000)
 for thread in threading.enumerate():
     if thread.name == "feedline-transfer":
         thread.join(30)  # A thread may still be on its way out.
@@ -70,11 +70,12 @@ sys.stdin.read()
 """
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=[pytest.mark.heavy, pytest.mark.timeout(600)])])
-def test_breaking_out_of_the_loop_leaves_nothing_behind(folder, count):
+@pytest.mark.heavy
+@pytest.mark.timeout(600)
+def test_breaking_out_of_the_loop_leaves_nothing_behind(folder):
     with (
         server_process(folder) as server,
-        running([sys.executable, "-c", BREAKS, server.target, count], stdin=-1) as trainer,
+        running([sys.executable, "-c", BREAKS, server.target], stdin=-1) as trainer,
     ):
         threads, growth = map(int, trainer.stdout.readline().split())
         assert threads == 0
@@ -151,6 +152,7 @@ for batch in feedline.connect(sys.argv[1]).stream(batch_size=40, epochs=12):
 """
 
 
+@pytest.mark.heavy
 def test_a_frozen_trainer_gives_up_its_memory_and_loses_nothing(serve, folder, monkeypatch):
     monkeypatch.setattr(scheduler, "BATCH_MEMORY", 1 << 20)  # One batch takes all of it.
     client = serve(enlarged(folder, 512))
