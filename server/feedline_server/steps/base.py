@@ -50,9 +50,10 @@ class StepDefinition:
             raise ValueError(unknown(noun, name, cls.types))
         cls._check_place(step := found[0], name)
         if not isinstance(options, Mapping):  # `center_crop: 224` sets the first option.
-            if not (fields := dataclasses.fields(step)) and options is not None:
+            positional = [field.name for field in dataclasses.fields(step) if not field.kw_only]
+            if options is not None and not positional:
                 raise ValueError(f"{name} takes no options")
-            options = {} if options is None else {fields[0].name: options}
+            options = {} if options is None else {positional[0]: options}
         return build(step, options)
 
     @classmethod

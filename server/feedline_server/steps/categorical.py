@@ -1,7 +1,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from functools import partial
 from itertools import repeat
 
 import numpy as np
@@ -9,18 +8,16 @@ import numpy as np
 from feedline_server.core.definition import Count, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Slice
-from feedline_server.core.selection import Names
 from feedline_server.sources.classes import sort_classes
 from feedline_server.sources.scanning import column_as_text
-from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder
-from feedline_server.steps.fitting import default_fields, fit
+from feedline_server.steps.fitting import FittedStep
 
 MAX_VALUES = 1_000_000
 
 
 @definition
-class Categorical(Step, name="categorical"):
+class Categorical(FittedStep, name="categorical"):
     """Replace each value with its place in the field's sorted vocabulary, as `int64`.
 
     An unknown value gets the vocabulary's length. Vocabularies are fitted at start-up, and listed in
@@ -33,25 +30,19 @@ class Categorical(Step, name="categorical"):
         min_count: Values that occur less often are left out of the vocabulary.
     """
 
-    fields: Names | None = None
     _: KW_ONLY
-    fit_from: str | None = None
     min_count: Count = 1
 
     def add_to(self, builder: PipelineBuilder) -> None:
-        if self.fields is None:
-            names = [name for name, field in builder.schema.items() if field.is_text and field.kind == "data"]
-            names = default_fields(builder, self.name, self.fit_from, names)
-        else:
-            names = builder.match(self.fields, self.name)
+        texts = [name for name in builder.fields_of_kind("data") if builder.schema[name].is_text]
+        names = self.choose_fields(builder, texts)
         if pictures := [name for name in names if builder.schema[name].kind != "data"]:
             raise PipelineError(f'{self.name}: "{pictures[0]}" is a picture')
-        vocabularies = fit(builder, self.name, names, self.fit_from, partial(self._collect, names), self._agree)
-        builder.stages.append(NumberingStage(vocabularies))
+        builder.stages.append(NumberingStage(self.fit(builder, names)))
         for name in names:
             builder.schema[name] = Field(np.dtype(np.int64), builder.schema[name].shape)
 
-    def _agree(self, own: Mapping[str, list[str]], taken: Mapping[str, list[str]]) -> bool:
+    def agree(self, own: Mapping[str, list[str]], taken: Mapping[str, list[str]]) -> bool:
         """Whether two sets of vocabularies give these samples the same numbers.
 
         Extra values at the end change only the number for unknown values, which no sample has unless `min_count` leaves
@@ -59,7 +50,7 @@ class Categorical(Step, name="categorical"):
         """
         return all(taken[name][: len(own[name]) if self.min_count <= 1 else None] == own[name] for name in own)
 
-    def _collect(self, names: list[str], blocks: Iterator[Slice]) -> dict[str, list[str]]:
+    def learn(self, names: list[str], blocks: Iterator[Slice]) -> dict[str, list[str]]:
         counts: dict[str, Counter[str]] = {name: Counter() for name in names}
         for samples in blocks:
             for name, count in counts.items():
@@ -84,9 +75,8 @@ class NumberingStage:
         for name in self._numbers.keys() & samples.fields.keys():
             known, column = self._numbers[name], samples.fields[name]
             values = column_as_text(column)
-            numbers = np.fromiter(
-                map(known.get, values, repeat(-1 if self._strict else len(known))), np.int64, len(values)
-            )
+            unlisted = repeat(-1 if self._strict else len(known))
+            numbers = np.fromiter(map(known.get, values, unlisted), np.int64, len(values))
             samples.fields[name] = numbers = numbers.reshape(column.shape)
             if name in samples.lengths:
                 numbers[~samples.present(name)] = 0

@@ -16,6 +16,3 @@ class CenterCrop(GeometricStep, name="center_crop"):
         # An odd pixel falls as in torchvision, so that its models see the crops they were evaluated on.
         margins = (geometry.sizes - np.asarray(self.size)) / 2
         geometry.crop(np.where(margins < 0, np.trunc(margins), np.rint(margins)).astype(np.int64), self.size)
-
-    def evens_sizes(self) -> bool:
-        return True

@@ -26,8 +26,9 @@ Change: TypeAlias = Callable[[Column], Column]
 class GeometricStep(Step):
     """A crop, resize or flip, which is fused with decoding. One draw moves all images, masks and boxes of a sample."""
 
-    needs_rgb: ClassVar[bool] = True
+    needs_rgb = True
     random: ClassVar[bool] = False
+    """Whether the step draws at random."""
 
     def add_to(self, builder: PipelineBuilder) -> None:
         _prepare_to_move(builder, self.name, drawn=self.random)
@@ -39,9 +40,9 @@ class GeometricStep(Step):
     def apply(self, geometry: Geometry, draw: Draw) -> None:
         """Tell `geometry` how to crop, resize or flip each image."""
 
-    @abstractmethod
     def evens_sizes(self) -> bool:
-        """Whether all images have one size after the step, whatever they had before."""
+        """Whether all images have one size after the step. They do if the step has been given the option `size`."""
+        return getattr(self, "size", None) is not None
 
 
 class VersionedStep(Step):
@@ -54,7 +55,7 @@ class VersionedStep(Step):
 class PixelStep(VersionedStep):
     """A change to decoded pixels. One draw changes all images of a sample, and a run of such steps is one stage."""
 
-    needs_rgb: ClassVar[bool] = True
+    needs_rgb = True
     warps: ClassVar[bool] = False
     """Whether the step may move pixels, and so masks and boxes."""
 

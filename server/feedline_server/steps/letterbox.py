@@ -38,6 +38,3 @@ class Letterbox(GeometricStep, name="letterbox"):
         fitted = np.rint(geometry.sizes * (scale if self.enlarge else scale.clip(max=1))).astype(np.int64).clip(1)
         geometry.resize(fitted, self.interpolation)
         geometry.crop(-((size - fitted) // 2) if self.align == "center" else np.zeros_like(fitted), size)
-
-    def evens_sizes(self) -> bool:
-        return True

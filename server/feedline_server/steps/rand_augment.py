@@ -1,21 +1,18 @@
 """RandAugment and TrivialAugment, which pick among the same fourteen operations at strengths of their own."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, ClassVar
+from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 import pydantic
 from numpy.typing import ArrayLike, NDArray
 
-from feedline_server.core.definition import Count, Fraction, definition
-from feedline_server.kernels.interface import Interpolation
+from feedline_server.core.definition import Count, definition
 from feedline_server.kernels.operations import OPERATION_WIDTH, Kind, Operations, only_where, operation
-from feedline_server.steps.image_steps import PixelStep
-from feedline_server.steps.options import Colour
 from feedline_server.steps.stages.geometry import Draw, Pairs
-from feedline_server.steps.stages.pixels import centres_of, warp
+from feedline_server.steps.warping import WarpStep, centres_of
 
-# A draw picks a place in this, so the order never changes.
+# A draw picks a place in this list, so its order must never change.
 _CHOICES = np.array(
     [
         Kind.NOTHING,
@@ -32,7 +29,7 @@ _Bins = Annotated[Count, pydantic.Field(ge=2, le=1_000_000)]
 
 @dataclass(frozen=True)
 class _Policy:
-    """The limits that the operations reach at full strength, and how warps interpolate and fill."""
+    """The limits that the operations reach at full strength."""
 
     slant: float
     pixels: NDArray[np.floating] | float
@@ -41,10 +38,8 @@ class _Policy:
     factor: float
     """How far brightness, saturation, contrast and sharpness go to either side of 1."""
     lost_bits: int
-    interpolation: Interpolation
-    fill: Colour
 
-    def pick(self, sizes: Pairs, strengths: ArrayLike, draws: NDArray[np.float64]) -> Operations:
+    def pick(self, step: WarpStep, sizes: Pairs, strengths: ArrayLike, draws: NDArray[np.float64]) -> Operations:
         """Pick one operation for each image, from a strength between 0 and 1 and from two draws."""
         choices, strength = (draws[:, 0] * len(_CHOICES)).astype(np.int64), np.asarray(strengths)
         kinds, signed = _CHOICES[choices], np.where(draws[:, 1] < 0.5, -strength, strength)
@@ -53,27 +48,20 @@ class _Policy:
             [np.rint(8 - self.lost_bits * strength), np.ceil(255 * (1 - strength) - _HAIR)],
             1 + self.factor * signed,
         )
-        warps = self._warps(sizes, signed[:, None] * (choices[:, None] == _WARPS))
+        warps = self._warps(step, sizes, signed[:, None] * (choices[:, None] == _WARPS))
         return np.where((kinds == Kind.WARP)[:, None, None], warps, operation(len(sizes), kinds, amounts))
 
-    def _warps(self, sizes: Pairs, strengths: NDArray[np.float64]) -> Operations:
+    def _warps(self, step: WarpStep, sizes: Pairs, strengths: NDArray[np.float64]) -> Operations:
         """Make each image's warp from five strengths, of which at most one is not 0. Shears fix the top left corner."""
         slants, shifts, turns = strengths[:, :2] * self.slant, strengths[:, 2:4] * self.pixels, strengths[:, 4]
         centre = centres_of(sizes) * (turns != 0)[:, None]
-        return warp(
-            sizes,
-            self.interpolation,
-            self.fill,
-            centre=centre,
-            target=centre + np.trunc(shifts + np.sign(shifts) * _HAIR),
-            clockwise=-self.degrees * turns,
-            slant_x=slants[:, 0],
-            slant_y=slants[:, 1],
-        )
+        target = centre + np.trunc(shifts + np.sign(shifts) * _HAIR)
+        clockwise = -self.degrees * turns
+        return step.warp(sizes, centre, target, clockwise=clockwise, slant_x=slants[:, 0], slant_y=slants[:, 1])
 
 
 @definition
-class RandAugment(PixelStep, name="rand_augment"):
+class RandAugment(WarpStep, name="rand_augment"):
     """Apply several random operations of one strength, as torchvision's `RandAugment` does.
 
     Masks and boxes follow the shears, shifts and rotations.
@@ -84,15 +72,9 @@ class RandAugment(PixelStep, name="rand_augment"):
         num_magnitude_bins: How many strengths there are.
     """
 
-    warps: ClassVar[bool] = True
-
     num_ops: Annotated[Count, pydantic.Field(le=100)] = 2
     magnitude: Count = 9
     num_magnitude_bins: _Bins = 31
-    _: KW_ONLY
-    interpolation: Interpolation = "nearest"
-    fill: Colour = 0
-    p: Fraction = 1.0
 
     def __post_init__(self) -> None:
         if self.magnitude >= self.num_magnitude_bins:
@@ -100,13 +82,13 @@ class RandAugment(PixelStep, name="rand_augment"):
 
     def operations(self, sizes: Pairs, draw: Draw) -> Operations:
         draws, each = draw(1 + 2 * self.num_ops), sizes.repeat(self.num_ops, axis=0)
-        policy = _Policy(0.3, each[:, ::-1] * (150 / 331), 30, 0.9, 4, self.interpolation, self.fill)
-        picked = policy.pick(each, self.magnitude / (self.num_magnitude_bins - 1), draws[:, 1:].reshape(-1, 2))
+        policy = _Policy(slant=0.3, pixels=each[:, ::-1] * (150 / 331), degrees=30, factor=0.9, lost_bits=4)
+        picked = policy.pick(self, each, self.magnitude / (self.num_magnitude_bins - 1), draws[:, 1:].reshape(-1, 2))
         return only_where(draws[:, 0] < self.p, picked.reshape(len(sizes), self.num_ops, OPERATION_WIDTH))
 
 
 @definition
-class TrivialAugmentWide(PixelStep, name="trivial_augment_wide", aliases=["trivial_augment"]):
+class TrivialAugmentWide(WarpStep, name="trivial_augment_wide", aliases=["trivial_augment"]):
     """Apply one random operation at a random strength, as torchvision's `TrivialAugmentWide` does.
 
     Masks and boxes follow the shears, shifts and rotations.
@@ -115,15 +97,10 @@ class TrivialAugmentWide(PixelStep, name="trivial_augment_wide", aliases=["trivi
         num_magnitude_bins: How many strengths there are.
     """
 
-    warps: ClassVar[bool] = True
-
     num_magnitude_bins: _Bins = 31
-    _: KW_ONLY
-    interpolation: Interpolation = "nearest"
-    fill: Colour = 0
-    p: Fraction = 1.0
 
     def operations(self, sizes: Pairs, draw: Draw) -> Operations:
-        draws, policy = draw(4), _Policy(0.99, 32, 135, 0.99, 6, self.interpolation, self.fill)
+        draws = draw(4)
+        policy = _Policy(slant=0.99, pixels=32, degrees=135, factor=0.99, lost_bits=6)
         strengths = np.floor(draws[:, 3] * self.num_magnitude_bins) / (self.num_magnitude_bins - 1)
-        return only_where(draws[:, 0] < self.p, policy.pick(sizes, strengths, draws[:, 1:3]))
+        return only_where(draws[:, 0] < self.p, policy.pick(self, sizes, strengths, draws[:, 1:3]))

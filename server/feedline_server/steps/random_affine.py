@@ -1,18 +1,16 @@
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from functools import partial
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 from pydantic import PlainValidator
 
-from feedline_server.core.definition import Fraction, definition
-from feedline_server.kernels.interface import Interpolation
+from feedline_server.core.definition import definition
 from feedline_server.kernels.operations import Operations, only_where
-from feedline_server.steps.image_steps import PixelStep
-from feedline_server.steps.options import Colour, Degrees, Point, Span, numbers, span, within
+from feedline_server.steps.options import Degrees, Point, Span, numbers, span, within
 from feedline_server.steps.stages.geometry import Draw, Pairs
-from feedline_server.steps.stages.pixels import centres_of, warp
+from feedline_server.steps.warping import WarpStep, centres_of
 
 _MOST_SHEAR = 89
 
@@ -28,7 +26,7 @@ _Shares = Annotated[
 
 
 @definition
-class RandomAffine(PixelStep, name="random_affine"):
+class RandomAffine(WarpStep, name="random_affine"):
     """Shear, turn, scale and shift the image at random within its frame, together with its masks and boxes.
 
     Attributes:
@@ -41,28 +39,21 @@ class RandomAffine(PixelStep, name="random_affine"):
         center: The point `[x, y]` to turn about, from the top left corner. By default it is the middle.
     """
 
-    warps: ClassVar[bool] = True
-
     degrees: Degrees
     translate: _Shares | None = None
     scale: Annotated[Span, PlainValidator(partial(span, least=0.001, greatest=1000))] | None = None
     shear: Annotated[Span, PlainValidator(_shear)] | None = None
     _: KW_ONLY
-    interpolation: Interpolation = "nearest"
-    fill: Colour = 0
     center: Point | None = None
-    p: Fraction = 1.0
 
     def operations(self, sizes: Pairs, draw: Draw) -> Operations:
         draws, centre = draw(7), self.center or centres_of(sizes)
         shifts = np.rint(within((-1, 1), draws[:, 1:3]) * (self.translate or (0, 0)) * sizes[:, ::-1])
         shear_x, shear_y = np.radians(self.shear or (0, 0, 0, 0)).reshape(2, 2)
-        warped = warp(
+        warped = self.warp(
             sizes,
-            self.interpolation,
-            self.fill,
-            centre=centre,
-            target=shifts + centre,
+            centre,
+            shifts + centre,
             clockwise=within(self.degrees, draws[:, 0]),
             scale=within(self.scale or (1, 1), draws[:, 3]),
             slant_x=np.tan(within(shear_x, draws[:, 4])),

@@ -1,5 +1,4 @@
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import numpy as np
 
@@ -18,7 +17,7 @@ class RandomCrop(GeometricStep, name="random_crop"):
         padding: How many pixels the window may reach beyond each edge.
     """
 
-    random: ClassVar[bool] = True
+    random = True
 
     size: Size | None = None
     _: KW_ONLY
@@ -38,6 +37,3 @@ class RandomCrop(GeometricStep, name="random_crop"):
             sizes = np.maximum((geometry.sizes * self.fraction + 1e-7).astype(np.int64), 1)
         room = geometry.sizes + 2 * self.padding - sizes
         geometry.crop(random_corners(room, draw(2)) - self.padding, sizes)
-
-    def evens_sizes(self) -> bool:
-        return self.size is not None

@@ -1,5 +1,5 @@
 from dataclasses import KW_ONLY
-from typing import ClassVar, Literal
+from typing import Literal
 
 from feedline_server.core.definition import Fraction, definition
 from feedline_server.steps.image_steps import GeometricStep
@@ -10,7 +10,7 @@ from feedline_server.steps.stages.geometry import Draw, Geometry
 class RandomFlip(GeometricStep, name="random_flip"):
     """Mirror the image with probability `p`."""
 
-    random: ClassVar[bool] = True
+    random = True
 
     p: Fraction = 0.5
     _: KW_ONLY
@@ -18,6 +18,3 @@ class RandomFlip(GeometricStep, name="random_flip"):
 
     def apply(self, geometry: Geometry, draw: Draw) -> None:
         geometry.flip(1 if self.direction == "horizontal" else 0, draw(1)[:, 0] < self.p)
-
-    def evens_sizes(self) -> bool:
-        return False

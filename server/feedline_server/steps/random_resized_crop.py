@@ -1,6 +1,5 @@
 import math
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import numpy as np
 
@@ -22,7 +21,7 @@ class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
         ratio: The least and the greatest width over height.
     """
 
-    random: ClassVar[bool] = True
+    random = True
 
     size: Size
     _: KW_ONLY
@@ -51,9 +50,6 @@ class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
             corners[none_fits] = (whole - sizes)[none_fits] // 2
         geometry.crop(corners, sizes)
         geometry.resize(self.size, self.interpolation)
-
-    def evens_sizes(self) -> bool:
-        return True
 
     def _largest_window(self, whole: Pairs) -> Pairs:
         """Find the size of the largest window whose aspect ratio is allowed, for images that no attempt has fitted."""

@@ -1,20 +1,17 @@
 from dataclasses import KW_ONLY
-from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.core.definition import Fraction, definition
-from feedline_server.kernels.interface import Interpolation
+from feedline_server.core.definition import definition
 from feedline_server.kernels.operations import Operations, only_where
-from feedline_server.steps.image_steps import PixelStep
-from feedline_server.steps.options import Colour, Degrees, Point, within
+from feedline_server.steps.options import Degrees, Point, within
 from feedline_server.steps.stages.geometry import Draw, Pairs
-from feedline_server.steps.stages.pixels import centres_of, warp
+from feedline_server.steps.warping import WarpStep, centres_of
 
 
 @definition
-class RandomRotation(PixelStep, name="random_rotation"):
+class RandomRotation(WarpStep, name="random_rotation"):
     """Turn the image by a random angle, together with its masks and boxes.
 
     Attributes:
@@ -23,15 +20,10 @@ class RandomRotation(PixelStep, name="random_rotation"):
         center: The point `[x, y]` to turn about, from the top left corner. By default it is the middle.
     """
 
-    warps: ClassVar[bool] = True
-
     degrees: Degrees
     _: KW_ONLY
-    interpolation: Interpolation = "nearest"
     expand: bool = False
     center: Point | None = None
-    fill: Colour = 0
-    p: Fraction = 1.0
 
     def __post_init__(self) -> None:
         if self.expand and self.center is not None:
@@ -48,8 +40,7 @@ class RandomRotation(PixelStep, name="random_rotation"):
         degrees, centre = within(self.degrees, turns), self.center or centres_of(sizes)
         after = _expanded(sizes, degrees) if self.expand else sizes
         target = self.center or centres_of(after)
-        turned = warp(after, self.interpolation, self.fill, centre=centre, target=target, clockwise=-degrees)
-        return only_where(chances < self.p, turned)
+        return only_where(chances < self.p, self.warp(after, centre, target, clockwise=-degrees))
 
 
 def _expanded(sizes: Pairs, degrees: NDArray[np.float64]) -> Pairs:

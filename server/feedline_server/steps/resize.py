@@ -34,6 +34,3 @@ class Resize(GeometricStep, name="resize"):
             )
         elif self.size is not None:
             geometry.resize(self.size, self.interpolation)
-
-    def evens_sizes(self) -> bool:
-        return self.size is not None

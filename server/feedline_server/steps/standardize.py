@@ -9,17 +9,15 @@ from numpy.typing import NDArray
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Slice
-from feedline_server.core.selection import Names
-from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder
-from feedline_server.steps.fitting import default_fields, fit
+from feedline_server.steps.fitting import FittedStep
 from feedline_server.steps.labels import refuse_missing
 
 _Numbers = NDArray[np.float64]
 
 
 @definition
-class Standardize(Step, name="standardize"):
+class Standardize(FittedStep, name="standardize"):
     """Shift and scale each element of a field to mean 0 and standard deviation 1, as `float32`.
 
     A constant becomes 0. The statistics are fitted at start-up, and listed in `PipelineInfo.statistics`.
@@ -32,18 +30,13 @@ class Standardize(Step, name="standardize"):
         fill_missing: Give missing values the mean, which is 0. Otherwise the source needs `defaults` for them.
     """
 
-    fields: Names | None = None
     _: KW_ONLY
-    fit_from: str | None = None
     fill_missing: bool = False
 
     def add_to(self, builder: PipelineBuilder) -> None:
         numbers = [name for name, field in builder.schema.items() if field.kind == "data" and not field.is_text]
-        if self.fields is None:
-            names = [name for name in numbers if name not in builder.fitted.get("categorical", ())]
-            names = default_fields(builder, self.name, self.fit_from, names)
-        else:
-            names = builder.match(self.fields, self.name)
+        categorical = builder.fitted.get("categorical", ())
+        names = self.choose_fields(builder, [name for name in numbers if name not in categorical])
         if others := set(names).difference(numbers):
             raise PipelineError(f'{self.name}: "{min(others)}" is not a field of numbers')
         if not self.fill_missing:
@@ -52,7 +45,7 @@ class Standardize(Step, name="standardize"):
             refuse_missing(builder, [name for name in names if builder.schema[name].dtype.kind != "f"], self.name)
         builder.before_standardize |= dict.fromkeys(names, builder.fork())
         moments = {}
-        for name, fitted in fit(builder, self.name, names, self.fit_from, partial(_measure, names)).items():
+        for name, fitted in self.fit(builder, names).items():
             shape = builder.schema[name].shape
             element_shape = [size for size in shape if size is not None]
             if len(fitted["mean"]) != np.prod(element_shape):
@@ -72,13 +65,12 @@ class Standardize(Step, name="standardize"):
                 values[~samples.present(name)] = 0
             samples.fields[name] = values
 
-
-def _measure(names: list[str], blocks: Iterator[Slice]) -> dict[str, dict[str, list[float]]]:
-    moments = {name: _Moments() for name in names}
-    for samples in blocks:
-        for name in names:
-            moments[name].add(samples.fields[name][samples.present(name)].astype(np.float64))
-    return {name: moments[name].result() for name in names}
+    def learn(self, names: list[str], blocks: Iterator[Slice]) -> dict[str, dict[str, list[float]]]:
+        moments = {name: _Moments() for name in names}
+        for samples in blocks:
+            for name in names:
+                moments[name].add(samples.fields[name][samples.present(name)].astype(np.float64))
+        return {name: moments[name].result() for name in names}
 
 
 class _Moments:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import pydantic
 
@@ -17,13 +17,12 @@ from feedline_server.sources.context import Context
 from feedline_server.steps.base import AnyStep, Step
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.cache import Cache
-from feedline_server.steps.categorical import Categorical
 from feedline_server.steps.declaring import declare_fields
 from feedline_server.steps.decode_image import DecodeImage
 from feedline_server.steps.filter import Filter
+from feedline_server.steps.fitting import FittedStep
 from feedline_server.steps.image_steps import finish_grey, no_image
 from feedline_server.steps.stages import CodeStage, Stage, plan_stages
-from feedline_server.steps.standardize import Standardize
 
 MOST_VIEWS = 256
 
@@ -44,7 +43,7 @@ class View:
 
     def __post_init__(self) -> None:
         for step in self.steps:
-            if isinstance(step, Cache | Categorical | DecodeImage | Filter | Standardize | Views):
+            if isinstance(step, Cache | DecodeImage | Filter | FittedStep | Views):
                 raise ValueError(f"{step.name} cannot be a step of one view. Put it before `views`")
 
 
@@ -63,7 +62,7 @@ class Views(Step, name="views"):
         views: For each kind of view, a `View` or just a list of steps. There can be up to 256 views.
     """
 
-    needs_rgb: ClassVar[bool] = True
+    needs_rgb = True
 
     views: Sequence[Annotated[View | Sequence[Step], pydantic.PlainValidator(_view)]]
 

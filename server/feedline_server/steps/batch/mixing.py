@@ -18,10 +18,34 @@ from feedline_server.steps.batch.base import BatchBuilder, BatchStage, BatchStep
 from feedline_server.steps.batch.one_hot import ClassVectors, NumClasses
 
 _Alpha = Annotated[float, pydantic.Field(gt=0, le=1e6)]
+_CHUNK = 1 << 18  # So many elements are blended at a time, so that they stay in the processor's cache.
+_USUAL_CHANNELS = 4
 
 
 @definition
-class MixUp(BatchStep, name="mixup"):
+class _MixingStep(BatchStep):
+    """A step that mixes each row of a batch with another.
+
+    Attributes:
+        num_classes: The number of classes. It is needed if the labels have no class names.
+        p: The chance that a batch is mixed. Labels become a `float32` for each class in every batch.
+    """
+
+    _: KW_ONLY
+    num_classes: NumClasses | None = None
+    p: Fraction = 1.0
+
+    def _add_mixer(self, builder: BatchBuilder, cutmix_p: float, mixup_alpha: float, cutmix_alpha: float) -> None:
+        labels = ClassVectors(self.name, builder, self.num_classes)
+        images = _images(self.name, builder, cuts=cutmix_p > 0)
+        mixer = _Mixer(self, list(images), labels, builder.purpose(self.name), cutmix_p, mixup_alpha, cutmix_alpha)
+        passed = frozenset(spec.name for spec in leaves(builder.features) if spec.name not in images)
+        stage = BatchStage(self.name, mixer, images | {labels.name: labels.field}, passed, mixes_rows=True)
+        builder.add(stage, builder.features, labels.structure)
+
+
+@definition
+class MixUp(_MixingStep, name="mixup"):
     """Blend each image, and its label, with the one before it in the batch.
 
     The features must be `uint8` or floats, without masks or boxes. A single array, such as a stack, is mixed whatever
@@ -29,76 +53,45 @@ class MixUp(BatchStep, name="mixup"):
 
     Attributes:
         alpha: The share that an image keeps is drawn from Beta(alpha, alpha), once for each batch.
-        num_classes: The number of classes. It is needed if the labels have no class names.
-        p: The chance that a batch is mixed. Labels become a `float32` for each class in every batch.
     """
 
     alpha: _Alpha = 1.0
-    _: KW_ONLY
-    num_classes: NumClasses | None = None
-    p: Fraction = 1.0
 
     def add_to(self, builder: BatchBuilder) -> None:
-        _add(self.name, builder, self.num_classes, _Odds(self.p, 0.0, self.alpha, self.alpha))
+        self._add_mixer(builder, cutmix_p=0, mixup_alpha=self.alpha, cutmix_alpha=self.alpha)
 
 
 @definition
-class CutMix(BatchStep, name="cutmix"):
+class CutMix(_MixingStep, name="cutmix"):
     """Give each image a rectangle of the one before it in the batch, and mix their labels by area.
 
     Attributes:
         alpha: The share that an image keeps is drawn from Beta(alpha, alpha), once for each batch. The rectangle is
             then clipped to the image.
-        num_classes: The number of classes. It is needed if the labels have no class names.
-        p: The chance that a batch is mixed. Labels become a `float32` for each class in every batch.
     """
 
     alpha: _Alpha = 1.0
-    _: KW_ONLY
-    num_classes: NumClasses | None = None
-    p: Fraction = 1.0
 
     def add_to(self, builder: BatchBuilder) -> None:
-        _add(self.name, builder, self.num_classes, _Odds(self.p, 1.0, self.alpha, self.alpha))
+        self._add_mixer(builder, cutmix_p=1, mixup_alpha=self.alpha, cutmix_alpha=self.alpha)
 
 
 @definition
-class MixUpOrCutMix(BatchStep, name="mixup_or_cutmix"):
+class MixUpOrCutMix(_MixingStep, name="mixup_or_cutmix"):
     """Apply either `mixup` or `cutmix`, chosen at random for each batch.
 
     Attributes:
         mixup_alpha, cutmix_alpha: The `alpha` of each step.
-        num_classes: The number of classes. It is needed if the labels have no class names.
-        p: The chance that a batch is mixed. Labels become a `float32` for each class in every batch.
         cutmix_p: The chance that a mixed batch gets `cutmix`.
     """
 
     mixup_alpha: _Alpha = 1.0
     cutmix_alpha: _Alpha = 1.0
     _: KW_ONLY
-    num_classes: NumClasses | None = None
-    p: Fraction = 1.0
     cutmix_p: Fraction = 0.5
 
     def add_to(self, builder: BatchBuilder) -> None:
-        _add(self.name, builder, self.num_classes, _Odds(self.p, self.cutmix_p, self.mixup_alpha, self.cutmix_alpha))
-
-
-@dataclass(frozen=True)
-class _Odds:
-    mixed: float
-    cut: float
-    mixup_alpha: float
-    cutmix_alpha: float
-
-
-def _add(step: str, builder: BatchBuilder, num_classes: int | None, odds: _Odds) -> None:
-    labels = ClassVectors(step, builder, num_classes)
-    images = _images(step, builder, cuts=odds.cut > 0)
-    mixer = _Mixer(step, list(images), labels, odds, builder.purpose(step))
-    passed = frozenset(spec.name for spec in leaves(builder.features) if spec.name not in images)
-    stage = BatchStage(step, mixer, images | {labels.name: labels.field}, passed, mixes_rows=True)
-    builder.add(stage, builder.features, labels.structure)
+        self._add_mixer(builder, self.cutmix_p, self.mixup_alpha, self.cutmix_alpha)
 
 
 def _images(step: str, builder: BatchBuilder, *, cuts: bool) -> dict[str, Field]:
@@ -147,10 +140,6 @@ def _obstacle(step: str, shapes: dict[str, tuple[int, ...]]) -> str | None:
         return None
     listed = ", ".join(f'"{name}" is {height} × {width}' for name, (height, width) in sizes.items())
     return f"{step}: one rectangle cannot fit images of different sizes: {listed}"
-
-
-_CHUNK = 1 << 18  # Elements at a time, so that what is worked on stays in the processor's cache.
-_USUAL_CHANNELS = 4
 
 
 def partners_of(rows: int, fillers: Sequence[int]) -> Ids:
@@ -217,10 +206,7 @@ class Patch:
 
 
 def height_axis(shape: Sequence[int]) -> int:
-    """Find the height's axis, from the end.
-
-    Channels come last if that axis is short, or shorter than the third last.
-    """
+    """Find the height's axis. Channels come last if the last axis is short, or shorter than the third last."""
     return -3 if len(shape) > 2 and (shape[-1] <= _USUAL_CHANNELS or shape[-1] < shape[-3]) else -2
 
 
@@ -232,11 +218,13 @@ def hides_channels(shape: Sequence[int]) -> bool:
 
 @dataclass(frozen=True)
 class _Mixer:
-    step: str
+    step: _MixingStep
     images: list[str]
     labels: ClassVectors
-    odds: _Odds
     purpose: str
+    cutmix_p: float
+    mixup_alpha: float
+    cutmix_alpha: float
 
     def __call__(self, batch: Slice) -> dict[str, Column]:
         images, labels = {name: batch.fields[name] for name in self.images}, self.labels.of(batch)
@@ -247,15 +235,16 @@ class _Mixer:
         return images | {self.labels.name: labels}
 
     def _draw(self, batch: Slice) -> Blend | Patch | None:
-        keys, odds = batch.keys[:1], self.odds
+        keys = batch.keys[:1]
         mixed, cut, y, x = keys.uniform(self.purpose, 4)[0].tolist()
-        if mixed >= odds.mixed:
+        if mixed >= self.step.p:
             return None
-        kept = float(keys.beta(f"{self.purpose} share", odds.cutmix_alpha if cut < odds.cut else odds.mixup_alpha)[0])
-        if cut >= odds.cut:
+        is_cut = cut < self.cutmix_p
+        kept = float(keys.beta(f"{self.purpose} share", self.cutmix_alpha if is_cut else self.mixup_alpha)[0])
+        if not is_cut:
             return Blend(kept)
         shapes = {name: batch.fields[name].shape[1:] for name in self.images}
-        if obstacle := _obstacle(self.step, shapes):
+        if obstacle := _obstacle(self.step.name, shapes):
             raise BadDataError(obstacle)
         height, width = _size(shapes[self.images[0]])
         return Patch.around(int(y * height), int(x * width), kept, height, width)

@@ -18,10 +18,7 @@ NumClasses = Annotated[Count, pydantic.Field(ge=1, le=MAX_CLASSES)]
 
 
 class ClassVectors:
-    """Gives a batch's labels as one value for each class.
-
-    Class numbers become one-hot, and vectors stay as they are.
-    """
+    """Gives a batch's labels as one value for each class. Class numbers become one-hot, and vectors stay the same."""
 
     def __init__(self, step: str, builder: BatchBuilder, num_classes: int | None) -> None:
         if len(specs := leaves(builder.labels)) != 1:

@@ -1,17 +1,16 @@
-"""The stages that recolour, warp and convert decoded pixels, and the matrices of the warps."""
+"""The stages that recolour, warp and convert decoded pixels."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from feedline_server.core.samples import Column, Slice
-from feedline_server.kernels.interface import MAX_PIXELS, Interpolation
-from feedline_server.kernels.operations import MATRIX, MAX_ENTRY, SIZE, TAPS, Kind, Operations, Painter, operation
-from feedline_server.steps.options import Colour
+from feedline_server.kernels.interface import MAX_PIXELS
+from feedline_server.kernels.operations import MATRIX, SIZE, Kind, Operations, Painter
 from feedline_server.steps.stages.boxes import BoxMover, Matrices
 from feedline_server.steps.stages.geometry import Draw, Pairs
 
@@ -132,41 +131,6 @@ class LevelTableStage:
             else:
                 out = samples.allocate(name, (*images.shape[1:-1], table.shape[1]), table.dtype)
             self.painter.look_up(frames_of(images[row] for row in rows), table, frames_of(out[row] for row in rows))
-
-
-_Numbers: TypeAlias = NDArray[np.float64] | float  # One for each image, or one for all.
-
-
-def warp(
-    sizes: Pairs,
-    interpolation: Interpolation,
-    fill: Colour,
-    *,
-    centre: ArrayLike,
-    target: ArrayLike,
-    clockwise: _Numbers = 0.0,
-    scale: _Numbers = 1.0,
-    slant_x: _Numbers = 0.0,
-    slant_y: _Numbers = 0.0,
-) -> Operations:
-    """Make the operations that shear along x and then y, turn and scale about `centre`, and move that to `target`.
-
-    `sizes` are those of the results. Points are (x, y), turns are in degrees, and a slant is the tangent of a
-    shear's angle. Products are spelt out, since a matrix product may round a row differently depending on the other
-    rows.
-    """
-    cos, sin = np.cos(np.radians(clockwise)) / scale, np.sin(np.radians(clockwise)) / scale
-    # The way back, from the result to the image.
-    yx, yy = slant_y * cos - sin, slant_y * sin + cos
-    xx, xy = cos + slant_x * yx, sin + slant_x * yy
-    (from_x, from_y), (to_x, to_y) = (np.broadcast_to(place, sizes.shape).T for place in (centre, target))
-    matrix = xx, xy, from_x - xx * to_x - xy * to_y, yx, yy, from_y - yx * to_x - yy * to_y
-    style = *np.broadcast_to(fill or 0, 3), TAPS[interpolation]
-    return operation(len(sizes), Kind.WARP, *matrix, *sizes.T, *style).clip(-MAX_ENTRY, MAX_ENTRY)
-
-
-def centres_of(sizes: Pairs) -> NDArray[np.float64]:
-    return sizes[:, ::-1] / 2
 
 
 def forward_matrices(operations: NDArray[np.float64]) -> Matrices:
