@@ -110,7 +110,7 @@ def test_folded_steps_move_a_box_as_the_steps_one_by_one(chain, left, top):
         for target in (geometry, expected):
             step.apply(target, lambda count, number=number: keys.uniform(str(number), count))
     samples = Slice(keys.positions, keys, {"boxes": np.array([[box]], np.float32)})
-    BoxMover([BoxField("boxes")]).follow(samples, sizes, geometry.passes())
+    BoxMover([BoxField("boxes")]).follow(samples, [0], sizes, geometry.passes())
     stays = (expected.box[1] - expected.box[0]).min() > 0.999
     np.testing.assert_allclose(
         samples.fields["boxes"].ravel(), expected.box[:, ::-1].ravel() if stays else [], atol=1e-4

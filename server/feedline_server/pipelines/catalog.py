@@ -15,12 +15,7 @@ from feedline_server.kernels.interface import Kernel
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.compiler import compile_pipeline
 from feedline_server.pipelines.consistency import ConsistencyCheck
-from feedline_server.pipelines.held_out import (
-    TrainingPipeline,
-    training_pipelines,
-    with_classes_from,
-    without_classes_from,
-)
+from feedline_server.pipelines.held_out import training_pipelines, with_classes_from, without_classes_from
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import check_sampling
 from feedline_server.pipelines.split_history import SplitHistory
@@ -50,15 +45,15 @@ class Catalog:
     def __init__(self, definitions: Mapping[str, Pipeline], context: Context, kernel: Kernel) -> None:
         self.definitions = definitions
         self.pipelines: dict[str, CompiledPipeline] = {}
-        """Those that can be served. One that also awaits a cache has only the samples that are there by now."""
+        """The pipelines that can be served. One that awaits a cache has only the samples that are cached so far."""
         self.awaited: dict[str, CacheFill] = {}
         self.kernel, self.device = kernel, context.settings.device
-        parts = [
-            (part, name)
+        functions = UserFunctions(
+            (part.function, name)
             for name, each in definitions.items()
             for part in (*each.source.parts(), *each.steps, *each.batch_steps)
-        ]
-        functions = UserFunctions((part.function, name) for part, name in parts if hasattr(part, "function"))
+            if hasattr(part, "function")
+        )
         self._training = training_pipelines(definitions)
         held_out = [(definitions[each.name].source, definitions[name].source) for name, each in self._training.items()]
         shared = replace(context.shared, functions=functions, held_out=held_out)
@@ -154,11 +149,8 @@ class Catalog:
         check_sampling(definition)
         context = replace(self._context_of(name), classes_of=self._source_classes_of)
         source = without_classes_from(definition.source, name)
-        if (
-            source is definition.source
-            and (training := self._training.get(name))
-            and self._takes_classes(name, training)
-        ):
+        if source is definition.source and self._takes_classes(name):
+            training = self._training[name]
             source = with_classes_from(source, training.name, context.pipeline.label_names, context)
             self._training[name] = replace(training, gives_classes=source is not definition.source)
         if source is not definition.source:
@@ -173,9 +165,8 @@ class Catalog:
             # Its fields are whatever trainers send, so it can only be checked against each request.
             bare = self.compile(name, Pipeline(definition.source), reader)
             info = replace(bare.info, features=None, output_fingerprint=self._digest(name, definition))
-            return replace(
-                bare, definition=definition, info=info, notes=[f"its fields come from the items, since {error}"]
-            )
+            notes = [f"its fields come from the items, since {error}"]
+            return replace(bare, definition=definition, info=info, notes=notes)
 
     def _check_split(self, name: str, definition: Pipeline, reader: Reader, context: Context) -> None:
         is_split = any(each.split for each in self.definitions.values())
@@ -188,11 +179,13 @@ class Catalog:
         self._split_history.check(split, reader, context)
         self._splits[name] = split
 
-    def _takes_classes(self, name: str, training: TrainingPipeline) -> bool:
+    def _takes_classes(self, name: str) -> bool:
         """Returns whether a held-out source must be given its training pipeline's classes.
 
         Equal sources have the same classes already, unless code makes the label, and so go on sharing their reader.
         """
+        if (training := self._training.get(name)) is None:
+            return False
         definition, theirs = self.definitions[name], self.definitions[training.name]
         source, is_equal = definition.source, definition.source == theirs.source
         is_set = (source.classes, source.classes_from) != (None, None)

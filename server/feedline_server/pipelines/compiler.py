@@ -12,7 +12,7 @@ from feedline_server.core.selection import names_of
 from feedline_server.kernels.formats import looks_like_image
 from feedline_server.kernels.interface import Kernel
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.pipelines.held_out import TrainingPipeline
+from feedline_server.pipelines.held_out import TrainingPipeline, classes_from
 from feedline_server.pipelines.info import classes_without_training, info_of_samples, with_batch_steps, with_content
 from feedline_server.pipelines.outputs import ServedFields, select_outputs
 from feedline_server.pipelines.pipeline import Pipeline
@@ -29,7 +29,7 @@ from feedline_server.steps.code import CodeStep
 from feedline_server.steps.declaring import add_padding, declare_fields
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.image_steps import finish_grey
-from feedline_server.steps.labels import mark_empty_labels
+from feedline_server.steps.missing_values import mark_empty_labels
 from feedline_server.steps.seek_indexes import with_seek_indexes
 from feedline_server.steps.stages import StagePlan
 from feedline_server.steps.state import Fitted, RelatedPipelines
@@ -47,7 +47,7 @@ def compile_pipeline(
     others = RelatedPipelines(
         fitted_in=lambda other: builder.fitted if other == context.pipeline.name else fitted_in(other),
         training=training.name if training else None,
-        named=[part.classes_from for part in definition.source.parts() if part.classes_from is not None],
+        named=classes_from(definition),
     )
     if training and training.gives_classes:
         others.named.remove(training.name)

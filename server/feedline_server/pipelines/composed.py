@@ -66,11 +66,9 @@ class LoadRequestCompiler:
             found = [reader.find(posixpath.normpath(name)) for name in names]
             ids = np.array([-1 if number is None else number for number in found])
             return replace(pipeline, reader=NamedFilesReader(reader, ids, names)), ids
-        items, kind = (
-            RequestReader(schema, columns, lengths, request.rows, reader.root),
-            (pipeline.name, *schema.items()),
-        )
-        # Not on the event loop, since a user's step may be tried on the items.
+        items = RequestReader(schema, columns, lengths, request.rows, reader.root)
+        kind = (pipeline.name, *schema.items())
+        # Compiling would block the event loop, since a user's step may be tried on the items.
         compiled = self._compiled.pop(kind, None) or await asyncio.to_thread(self._compile, pipeline, items)
         self._compiled[kind] = replace(compiled, reader=reader)
         if len(self._compiled) > _KINDS_KEPT:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.pipelines.compiled import CompiledPipeline
-from feedline_server.pipelines.held_out import TrainingPipeline, role
+from feedline_server.pipelines.held_out import TrainingPipeline, classes_from, role
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.coco.source import Coco
 from feedline_server.steps.filter import Filter
@@ -44,7 +44,7 @@ class ConsistencyCheck:
 
     def _refuse_classes(self, one: CompiledPipeline, other: CompiledPipeline, pair: str, loose: Sequence[str]) -> None:
         names = one.name, other.name
-        if any(map(self._keeps_classes, loose or names)):
+        if any(name in classes_from(self._definitions[name]) for name in loose or names):
             return
         if loose and (all(map(self._lists_classes, loose)) or _have_same_samples(one, other)):
             return
@@ -89,9 +89,6 @@ class ConsistencyCheck:
 
     def _root(self, name: str) -> str:
         return self._root(self._training[name].name) if name in self._training else name
-
-    def _keeps_classes(self, name: str) -> bool:
-        return any(part.classes_from == name for part in self._definitions[name].source.parts())
 
     def _lists_classes(self, name: str) -> bool:
         return any(part.classes or isinstance(part, Coco) for part in self._definitions[name].source.parts())

@@ -11,6 +11,7 @@ from feedline_server.sources.combined.zip import Zip
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.splits import role_of, without_split
 from feedline_server.sources.on_request import OnRequest
+from feedline_server.steps.fitting import FittedStep
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,14 @@ def role(name: str, definition: Pipeline) -> str | None:
 
 def training_pipelines(definitions: Mapping[str, Pipeline]) -> dict[str, TrainingPipeline]:
     """Finds each pipeline's training pipeline by its `fit_from`, or else by the names, or else by `classes_from`."""
-    needs = {name: {*_fits_from(each), *_classes_from(each)} - {name} for name, each in definitions.items()}
+    needs = {name: {*_fits_from(each), *classes_from(each)} - {name} for name, each in definitions.items()}
     found = {}
     for name, definition in definitions.items():
         candidates = _fits_from(definition)
         if (own_role := role(name, definition)) == "held out":
             candidates += _nearest(name, definitions)
         if own_role != "training":
-            candidates += _classes_from(definition)
+            candidates += classes_from(definition)
         for other in candidates:
             if other in definitions and name not in _reached(other, needs):
                 found[name] = TrainingPipeline(other, definitions[other].labels == definition.labels)
@@ -75,10 +76,11 @@ def without_classes_from(source: Source, name: str) -> Source:
 
 
 def _fits_from(definition: Pipeline) -> list[str]:
-    return [other for step in definition.steps if (other := getattr(step, "fit_from", None))]
+    return [step.fit_from for step in definition.steps if isinstance(step, FittedStep) and step.fit_from]
 
 
-def _classes_from(definition: Pipeline) -> list[str]:
+def classes_from(definition: Pipeline) -> list[str]:
+    """Returns the pipelines that a pipeline's sources name under `classes_from`."""
     return [part.classes_from for part in definition.source.parts() if part.classes_from is not None]
 
 

@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009 (`setting` makes a field)
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,10 +28,9 @@ from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.loading import Pipelines, load
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.context import Context, OpeningSettings, SharedState
-from feedline_server.steps.base import Step
 from feedline_server.steps.cache import Cache
 from feedline_server.steps.filter import Filter
-from feedline_server.steps.views import View, Views
+from feedline_server.steps.views import Views
 from feedline_server.storage.reader import PrefetchBuffer
 from feedline_server.user_code.home import IN_WORKER
 
@@ -93,7 +92,7 @@ class ComputeSettings(SettingGroup):
         return self.threads or usable_cores()
 
     def open_device(self, processes: int) -> Device:
-        """`processes` is how many share the GPUs."""
+        """Set up the device. `processes` is the number of processes that share the GPUs."""
         if self.device not in ("cpu", "gpu"):
             raise InvalidRequestError(unknown("device", self.device, ("cpu", "gpu")))
         if self.device == "cpu":
@@ -164,14 +163,9 @@ def open_catalog(
 
 
 def _cached_parts(pipeline: Pipeline) -> list[object]:
-    """A pipeline's sources and steps, up to the last step that caches what they give."""
-    ends = [number + 1 for number, step in enumerate(pipeline.steps) if isinstance(step, Cache | Filter)]
-    return [*pipeline.source.parts(), *_unfolded(pipeline.steps[: ends[-1]])] if ends else []
-
-
-def _unfolded(steps: Iterable[Step]) -> Iterator[Step]:
-    for step in steps:
-        yield step
-        if isinstance(step, Views):
-            for view in step.views:
-                yield from view.steps if isinstance(view, View) else view
+    """List a pipeline's sources and steps, up to the last step that caches what they give."""
+    if not (ends := [number + 1 for number, step in enumerate(pipeline.steps) if isinstance(step, Cache | Filter)]):
+        return []
+    steps = pipeline.steps[: ends[-1]]
+    views = [view for step in steps if isinstance(step, Views) for view in step.entries]
+    return [*pipeline.source.parts(), *steps, *(step for view in views for step in view.steps)]

@@ -56,9 +56,7 @@ def _sampling(value: object) -> Sampling:
     return Sampling(balance=True)
 
 
-AnySampling = Annotated[Sampling | Literal["balanced"] | Mapping[str, Any], pydantic.PlainValidator(_sampling)]
-
-
+AnySampling = Annotated[Sampling | Literal["balanced"] | Mapping[str, Any], PlainValidator(_sampling)]
 _AnyFieldOptions = Annotated[FieldOptions | Mapping[str, Any], PlainValidator(partial(build, FieldOptions))]
 
 

@@ -59,9 +59,8 @@ class SplitHistory:
             return
         if self._latest is None or self._latest[0] != stamp:
             placed = np.empty(len(whole), _PLACED)
-            placed["mark"], placed["uncounted"] = np.concatenate(
-                [*_marks(splitting.definition.source, context)], axis=1
-            )
+            marks = [*_marks(splitting.definition.source, context)]
+            placed["mark"], placed["uncounted"] = np.concatenate(marks, axis=1)
             placed["place"] = split.places(whole, context.progress)
             self._latest = stamp, placed[placed["mark"] != _BAD]
         now, earlier = self._latest[1], dict(self._near(roots))
@@ -100,8 +99,7 @@ def _placed(entry: CacheEntry) -> Column:
 
 
 def _count_moved(split: Split, earlier: CacheEntry, now: Column) -> int:
-    """Counts the samples that would change their part. It uses today's shares, since whoever changes those expects
-    moves."""
+    """Counts the samples that would change their part, by today's shares: whoever changes those expects moves."""
     before = _placed(earlier)
     return max(
         _moved_by_mark(split, before, now, "mark"),

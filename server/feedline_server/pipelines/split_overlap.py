@@ -1,6 +1,5 @@
 """Refuses pipelines that split the same samples in different ways, so that their parts would overlap."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,13 +62,12 @@ def data_of(source: Source, context: Context) -> Iterator[SourceData]:
         return
     first, *others = (data for part in source.sources for data in data_of(part, context))
     yield first
-    yield from (
-        others if isinstance(source, Mix) else (SourceData(data.reader, first.named_by or first) for data in others)
-    )
+    for data in others:
+        yield data if isinstance(source, Mix) else SourceData(data.reader, first.named_by or first)
 
 
 def are_nested(folder: str, other: str) -> bool:
-    return os.path.commonprefix([folder + "/", other + "/"]) in (folder + "/", other + "/")  # noqa: RUF071
+    return f"{folder}/".startswith(f"{other}/") or f"{other}/".startswith(f"{folder}/")
 
 
 @dataclass(frozen=True)

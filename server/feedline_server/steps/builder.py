@@ -351,7 +351,7 @@ class PipelineBuilder:
 def _copy_with_containers(state: _T) -> _T:
     """Copy an object and its own lists, dicts and sets, but not what those hold."""
     twin = copy(state)
-    vars(twin).update(
-        {name: copy(value) for name, value in vars(state).items() if isinstance(value, list | dict | set)}
-    )
+    for name, value in vars(state).items():
+        if isinstance(value, list | dict | set):
+            setattr(twin, name, copy(value))
     return twin

@@ -10,7 +10,7 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.selection import Names
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.image_steps import VersionedStep, convert, finish_images
-from feedline_server.steps.labels import refuse_missing
+from feedline_server.steps.missing_values import refuse_missing
 
 
 @definition

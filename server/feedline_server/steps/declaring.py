@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
 
+from feedline._protocol.batch import blank_of, padded
+from feedline_server.core.columns import lengths_of
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.nesting import names_in
-from feedline_server.core.samples import Field
+from feedline_server.core.samples import Field, Slice
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.stages.boxes import ReadBoxesStage
@@ -45,12 +48,25 @@ def _declare(builder: PipelineBuilder, pattern: str, options: FieldOptions) -> N
 
 def add_padding(builder: PipelineBuilder) -> None:
     """Add the stages for `pad_to`. The `pad_to` of boxes also holds for the fields that go with them."""
-    given = {name: options for name, options in builder.options.items() if options.pad_to is not None}
-    shared = {other: options for name, options in given.items() for other in builder.boxes.per_box.get(name, ())}
-    for name, options in (shared | given).items():
-        if name in builder.schema:
-            stage, builder.schema[name] = options.padding(name, builder.schema[name])
-            builder.stages.append(stage)
+    given = {name: options.pad_to for name, options in builder.options.items() if options.pad_to is not None}
+    shared = {other: length for name, length in given.items() for other in builder.boxes.per_box.get(name, ())}
+    for name, length in (shared | given).items():
+        if (field := builder.schema.get(name)) is None:
+            continue
+        if field.is_picture or not field.shape or field.ragged:
+            raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
+        builder.stages.append(partial(_pad, name, length, blank_of(field.dtype)))
+        builder.schema[name] = replace(field, shape=(length, *field.shape[1:]))
+
+
+def _pad(name: str, length: int, blank: object, samples: Slice) -> None:
+    if name in samples.fields:
+        lengths = lengths_of(samples, name)
+        for row in np.flatnonzero(lengths > length).tolist():
+            cause = f'"{name}" has the length {lengths[row]}, more than its pad_to of {length}'
+            samples.mark_bad(row, "too_large", cause)
+        samples.fields[name] = padded(samples.fields[name][:, :length], length, blank)
+        samples.lengths[name] = lengths.clip(max=length)
 
 
 def _declare_boxes(builder: PipelineBuilder, name: str, columns: Sequence[str], options: FieldOptions) -> None:
@@ -74,11 +90,9 @@ def _declare_boxes(builder: PipelineBuilder, name: str, columns: Sequence[str], 
     builder.stages.append(ReadBoxesStage(name, columns, options.format, options.normalized, scalars))
     builder.schema |= {other: replace(builder.schema[other], shape=(None,), longest=1) for other in scalars}
     builder.schema[name] = Field(np.dtype(np.float32), (None, 4), "boxes", longest=count or longest)
-    builder.options[name], builder.boxes.per_box[name], builder.boxes.awaiting_image[name] = (
-        options,
-        per_box,
-        options.normalized,
-    )
+    builder.options[name] = options
+    builder.boxes.per_box[name] = per_box
+    builder.boxes.awaiting_image[name] = options.normalized
     builder.unmoved = builder.unmoved.after_declaring(name, builder.schema)
     if not options.normalized and not builder.from_trainer:
         _refuse_fractions(builder, name)
@@ -97,7 +111,7 @@ def _count(builder: PipelineBuilder, name: str, columns: Sequence[str]) -> int |
             raise PipelineError(f'fields: "{column}" is {field.spec(column)}, and should hold {form}')
     if others and (len(columns) != 4 or (name in builder.schema and name not in columns)):
         raise PipelineError(f'fields: the columns of "{name}" must be four fields, and no other may have its name')
-    if not others and f"{name}_lengths" in builder.schema:  # As a table calls what it has padded.
+    if not others and f"{name}_lengths" in builder.schema:  # A table has had to pad them.
         raise PipelineError(f'fields: some of the boxes under "{name}" have fewer than four numbers')
     count = first.shape[0] if first.shape else 1
     return count and (count if others or len(first.shape) == 2 else count // 4)

@@ -1,19 +1,12 @@
 """What a pipeline says about single fields, under `fields:`."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, replace
-from functools import partial
+from dataclasses import KW_ONLY
 from typing import Annotated, Literal
 
-import numpy as np
 import pydantic
 
-from feedline._protocol.batch import blank_of, padded
 from feedline._protocol.schema import BoxFormat
-from feedline_server.core.columns import lengths_of
 from feedline_server.core.definition import Count, Fraction, Whole, definition
-from feedline_server.core.errors import PipelineError
-from feedline_server.core.samples import Field, Slice
 from feedline_server.core.selection import Names
 
 _FOR_BOXES = ("format", "normalized", "columns", "per_box", "min_size", "min_visible")
@@ -60,22 +53,3 @@ class FieldOptions:
                 raise ValueError(f"{name} is for a field with `kind: boxes`")
         if self.columns is not None and (isinstance(self.columns, str) or len(set(self.columns)) != 4):
             raise ValueError(f"columns must name four fields, in the order of {self.format}")
-
-    def padding(self, name: str, field: Field) -> tuple[Callable[[Slice], None], Field]:
-        """Make the stage for `pad_to`, and the field as it is after that stage."""
-        if field.is_picture or not field.shape or field.ragged or self.pad_to is None:
-            raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
-        stage = partial(_pad, name, self.pad_to, blank_of(field.dtype))
-        return stage, replace(field, shape=(self.pad_to, *field.shape[1:]))
-
-
-def _pad(name: str, length: int, blank: object, samples: Slice) -> None:
-    if (column := samples.fields.get(name)) is not None:
-        lengths = lengths_of(samples, name)
-        for row in np.flatnonzero(lengths > length).tolist():
-            cause = f'"{name}" has the length {lengths[row]}, more than its pad_to of {length}'
-            samples.mark_bad(row, "too_large", cause)
-        samples.fields[name], samples.lengths[name] = (
-            padded(column[:, :length], length, blank),
-            lengths.clip(max=length),
-        )

@@ -63,7 +63,7 @@ class PixelStep(VersionedStep):
         if self.warps:
             _prepare_to_move(builder, self.name, drawn=self.draws())
         elif not builder.fields_of_kind("image"):
-            _require_pixels(builder, self.name)
+            require_pixels(builder, self.name)
         images, masks = builder.fields_of_kind("image"), builder.fields_of_kind("mask")
         if not images:
             raise no_image(self.name)
@@ -103,16 +103,15 @@ class PixelStep(VersionedStep):
 
 
 def _prepare_to_move(builder: PipelineBuilder, step: str, *, drawn: bool) -> None:
-    _require_pixels(builder, step)
+    require_pixels(builder, step)
     builder.unmoved = builder.unmoved.after_move(step, builder.schema, builder.box_fields, drawn=drawn)
 
 
-def _require_pixels(builder: PipelineBuilder, step: str) -> None:
+def require_pixels(
+    builder: PipelineBuilder, step: str, advice: str = "Put the steps that crop, resize, flip or recolour first"
+) -> None:
     if (name := builder.images.no_longer_pixels) is not None:
-        raise PipelineError(
-            f'{step}: a step before it has made "{name}" something other than uint8 pixels. '
-            "Put the steps that crop, resize, flip or recolour first"
-        )
+        raise PipelineError(f'{step}: a step before it has made "{name}" something other than uint8 pixels. {advice}')
     builder.find_image()
 
 
@@ -123,7 +122,7 @@ def no_image(step: str) -> PipelineError:
 def finish_images(builder: PipelineBuilder, step: str) -> list[str]:
     """Decode the images for the last time, before a step converts them. List them, with those converted already."""
     if not (converted := builder.converted_images()) and not builder.fields_of_kind("image"):
-        _require_pixels(builder, step)
+        require_pixels(builder, step)
     builder.decode(final=not any(isinstance(later, Step) and later.reshapes for later in builder.following))
     if not (names := [*converted, *builder.fields_of_kind("image")]):
         raise no_image(step)
@@ -148,9 +147,8 @@ def convert(builder: PipelineBuilder, names: Collection[str], change: Change) ->
             tables[name] = np.arange(256, dtype=np.uint8)[:, None].repeat(1 if builder.images.grey else 3, axis=1)
         if name in tables:
             tables[name] = table = change(tables[name])
-            builder.replace_picture(
-                name, replace(field, dtype=table.dtype, shape=(*field.shape[:-1], table.shape[1]), kind="data")
-            )
+            shape = (*field.shape[:-1], table.shape[1])
+            builder.replace_picture(name, replace(field, dtype=table.dtype, shape=shape, kind="data"))
         else:
             dtype = change(np.zeros((0, *(size or 1 for size in field.shape)), field.dtype)).dtype
             builder.schema[name] = replace(field, dtype=dtype, classes=field.classes if dtype.kind in "iu" else None)

@@ -1,21 +1,16 @@
-"""Gives a pipeline's label its classes, and keeps missing values from reaching trainers as labels or numbers."""
+"""Gives a pipeline's label its classes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.fingerprint import digest_of_value
-from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.samples import Field
 from feedline_server.sources.base import Source, open_source
 from feedline_server.sources.classes import MAX_CLASSES, NUMBER, as_in_training, given_classes, sort_classes
-from feedline_server.sources.reader import Reader, ReaderWrapper
-from feedline_server.sources.scanning import column_as_text, scan, scan_as_text
-from feedline_server.sources.tabular.chunks import NOT_A_TIME
+from feedline_server.sources.reader import Reader
+from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.categorical import NumberingStage
 
@@ -30,7 +25,7 @@ def number_classes(name: str, whole: Reader, builder: PipelineBuilder) -> None:
         builder.schema[name] = replace(field, classes=tuple(builder.fitted["categorical"][name]))
         return
     owners = builder.owners(name)
-    options = _source_of_classes(name, builder)
+    options = source_of_classes(name, builder)
     classes, classes_from = (options.classes, options.classes_from) if options else (None, None)
     if builder.from_trainer and field.is_text and (own := owners[-1][1].schema.get(name)) and own.classes:
         classes, classes_from = own.classes, None
@@ -59,17 +54,15 @@ def number_classes(name: str, whole: Reader, builder: PipelineBuilder) -> None:
     builder.schema[name] = Field(np.dtype(np.int64), classes=tuple(names))
 
 
-def _source_of_classes(name: str, builder: PipelineBuilder) -> Source | None:
+def source_of_classes(name: str, builder: PipelineBuilder) -> Source | None:
     """Find the source whose `classes` or `classes_from` applies to a field, if there is one."""
     sources = (source for source, _ in builder.owners(name))
     return next((source for source in sources if (source.classes, source.classes_from) != (None, None)), None)
 
 
 def _training_classes(name: str, builder: PipelineBuilder) -> list[str]:
-    reader = (
-        None if builder.others.training_source is None else open_source(builder.others.training_source, builder.context)
-    )
-    if reader is None or name not in reader.schema:
+    source = builder.others.training_source
+    if source is None or name not in (reader := open_source(source, builder.context)).schema:
         return []
     return sort_classes({value for value in _distinct(name, reader, builder) if value.strip()})
 
@@ -101,102 +94,3 @@ def _refuse_quantities(name: str, classes: Sequence[str]) -> None:
             f'set `dtypes: {{"{name}": float32}}` on the source, and remove what is no number or list it under '
             f'`missing:`. If these are classes, set `dtypes: {{"{name}": str}}`, or list them under `classes:`'
         )
-
-
-def refuse_missing(
-    builder: PipelineBuilder, names: Collection[str], role: str, advice: str = "", keeps_nan: bool = True
-) -> None:
-    """Refuse fields of numbers that still have missing values after any split, filter or code so far."""
-    stored = {name: field for name, field in _stored(builder).items() if field.missing and field.kind == "data"}
-    if not (suspects := [name for name in names if name in stored and not stored[name].is_text]):
-        return
-    # An empty label makes its row bad, and then the row's other gaps do not matter.
-    labels = [name for name in builder.labels if name in stored and builder.schema[name].kind == "data"]
-    for samples in builder.scan({*suspects, *labels}, "Looking for missing values"):
-        for name in suspects:
-            if (rows := _rows_missing(samples, name)).any():
-                (key,) = builder.reader.keys(samples.ids[rows][:1])
-                nan = f', or ask for NaN with `defaults: {{"{name}": .nan}}`' if keeps_nan else ""
-                raise PipelineError(
-                    f'{role}: "{name}" has missing values, the first in {key}. Say on the source what stands for them, '
-                    f'as with `defaults: {{"{name}": 0}}`{nan}{advice and ". "}{advice}'
-                )
-
-
-def mark_empty_labels(builder: PipelineBuilder) -> bool:
-    """Add a stage that makes a sample bad if its label is empty. If all are empty, add none and return True."""
-    stored, labels = _stored(builder), builder.labels
-    suspects = [name for name in labels if name in stored and _may_be_empty(name, stored[name], builder)]
-    if not suspects:
-        return False
-    # Users' code is slow, so it is only run here where it decides whether there are labels at all.
-    purpose = "Looking for empty labels"
-    before_code = builder.plan(suspects, shortest=True).runs_code and builder.reader.schema.keys() >= set(suspects)
-    if before_code:
-        empty, good = _count_empty(scan(builder.reader, suspects, builder.context.progress, purpose), suspects)
-    if not before_code or min(empty.values()) == good:
-        empty, good = _count_empty(builder.scan(suspects, purpose), suspects)
-    all_empty = good > 0 and all(empty.get(name) == good for name in labels)
-    # A table has made floats of whole numbers, to have NaN for the missing ones.
-    wholes = {name: stored[name].whole if name not in builder.computed else None for name in suspects}
-    changed = {name: wholes[name] for name in suspects if empty[name] or wholes[name]}
-    if not changed:
-        return all_empty
-    builder.reader = reader = ReaderWrapper(builder.reader)
-    labelling = digest_of_value([reader.fingerprint.get("labels"), empty, sorted(changed)])
-    reader.fingerprint = {**reader.fingerprint, "labels": labelling}
-    if all_empty:
-        builder.notes.append(f'served without labels, since "{labels[0]}" is empty in every sample')
-        return True
-    builder.notes += [f'the label "{name}" is empty in {n:,} of the samples' for name, n in empty.items() if n]
-    builder.stages.append(partial(_mark_empty, changed))
-    for name, dtype in changed.items():
-        builder.schema[name] = replace(builder.schema[name], dtype=dtype or builder.schema[name].dtype)
-    return False
-
-
-def _count_empty(blocks: Iterable[Slice], names: Collection[str]) -> tuple[dict[str, int], int]:
-    """Count the good samples in which each field is missing, and all good samples."""
-    empty, good = dict.fromkeys(names, 0), 0
-    for samples in blocks:
-        good += int(samples.good().sum())
-        for name in names:
-            empty[name] += int(_rows_missing(samples, name).sum())
-    return empty, good
-
-
-def _stored(builder: PipelineBuilder) -> Schema:
-    """Give the source's own fields, or none for a trainer's items, which are not checked for missing values."""
-    return {} if builder.from_trainer else open_source(builder.source, builder.context).schema
-
-
-def _may_be_empty(name: str, stored: Field, builder: PipelineBuilder) -> bool:
-    """Whether a label could be empty, so that a pass over the samples is needed."""
-    field = builder.schema[name]
-    if {field.kind, stored.kind} != {"data"} or field.ragged or builder.reader.live or (field.is_text and field.shape):
-        return False
-    if not field.is_text:
-        return bool(stored.missing or stored.whole)
-    classes = options.classes if (options := _source_of_classes(name, builder)) else None
-    if stored.missing is None:  # Outside tables, only classes are worth a pass over the samples.
-        return builder.labels == [name] and name not in builder.computed and classes != () and "" not in (classes or ())
-    return stored.missing and "" not in (classes or ())
-
-
-def _rows_missing(samples: Slice, name: str) -> NDArray[np.bool_]:
-    column = samples.fields[name]
-    if column.dtype == object:
-        missing = np.fromiter((isinstance(v, str | bytes) and not v.strip() for v in column.flat), bool, column.size)
-    elif column.dtype == np.int64:
-        missing = column == NOT_A_TIME
-    else:
-        missing = np.isnan(column)
-    return np.asarray(missing.reshape(len(samples), column.size // len(samples)).any(axis=1) & samples.good())
-
-
-def _mark_empty(dtypes: Mapping[str, np.dtype[Any] | None], samples: Slice) -> None:
-    for name in (name for name in dtypes if name in samples.fields and len(samples)):
-        for row in np.flatnonzero(_rows_missing(samples, name)).tolist():
-            samples.mark_bad(row, "missing", f'its label "{name}" is empty')
-        if (dtype := dtypes[name]) is not None:
-            samples.fields[name] = np.nan_to_num(samples.fields[name]).astype(dtype)

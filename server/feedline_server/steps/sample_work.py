@@ -28,7 +28,6 @@ from feedline_server.sources.reader import Reader
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.stages import StagePlan
 from feedline_server.steps.stages.decoding import DecodeStage
-from feedline_server.steps.stages.pictures import MaskDecoder
 from feedline_server.storage.paths import canonical
 from feedline_server.storage.watch import retrying
 
@@ -51,17 +50,17 @@ class SampleWork(CachedWork):
     step: str | None = None
     """The step that stores the results. No stage before it may draw."""
 
-    def __init__(self, reader: Reader, plan: StagePlan, what: str, recipe: Mapping[str, str], lanes: int) -> None:
+    def __init__(self, builder: PipelineBuilder, plan: StagePlan, what: str, recipe: Mapping[str, str]) -> None:
+        reader, context = builder.reader, builder.context
         reader.require_whole()
         self._reader, self._plan = reader, plan
-        self.what, self.recipe, self.lanes = what, recipe, lanes
+        self.what, self.recipe, self.lanes = f"{what} of {context.pipeline.name}", recipe, context.settings.threads
         self.claimed_together = self.packed_together = 256 if plan.decodes else 4096
         self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if plan.decodes else 1024), 1)
 
     def open_cache(self, context: Context) -> CacheReader:
-        return context.open_cache(
-            (digest_of_value([self.recipe, self._reader.fingerprint]),), partial(self._prepare, context)
-        )
+        key = digest_of_value([self.recipe, self._reader.fingerprint])
+        return context.open_cache((key,), partial(self._prepare, context))
 
     @abstractmethod
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
@@ -98,9 +97,8 @@ class SampleWork(CachedWork):
     def _stamps(self, advance: Callable[[int], None]) -> Iterator[tuple[bytes, bytes]]:
         for start in range(0, len(self._reader), _BLOCK):
             ids = np.arange(start, min(start + _BLOCK, len(self._reader)))
-            yield from zip(
-                map(str.encode, self._reader.keys(ids)), map(str.encode, self._reader.stamps(ids)), strict=True
-            )
+            keys, stamps = self._reader.keys(ids), self._reader.stamps(ids)
+            yield from zip(map(str.encode, keys), map(str.encode, stamps), strict=True)
             advance(len(ids))
 
 
@@ -116,9 +114,7 @@ class StepWork(SampleWork):
             "field options": digest_of_value(describe(sorted(builder.options.items()))),
             "image kernel": "{} {}".format(*builder.kernel.pixel_version) if plan.decodes else "",
         }
-        super().__init__(
-            builder.reader, plan, f"{what} of {builder.context.pipeline.name}", recipe, builder.context.settings.threads
-        )
+        super().__init__(builder, plan, what, recipe)
         self.dependencies = builder.context.shared.functions.dependencies_of_steps(builder.context.pipeline.name)
 
     def _prepare(self, context: Context) -> SampleWork:
@@ -132,9 +128,9 @@ class StepWork(SampleWork):
 
 _UNCHECKED = "unchecked.json"
 _READ_TOGETHER = 16
-# TIFF, HEIC and BMP with a palette.
+# These files are TIFF, HEIC, and BMP with a palette.
 _MISREAD_IMAGES = re.compile(rb"II[*+]\0|MM\0[*+]|....ftyp(?!avi)|BM.{12}(?:\x0c|.{14}[\1\4\x08])", re.S)
-# All but JPEG, and PNG in grey, with a palette or in 8-bit colour.
+# These are all files but JPEG, and PNG in grey, with a palette or in 8-bit colour.
 _MISREAD_MASKS = re.compile(rb"(?!\xff\xd8|\x89PNG.{20}(?:.[\0\3]|\x08\x02))", re.S)
 _ORDINARY_NAMES = (".jpg", ".jpeg", ".png", ".webp")
 
@@ -186,7 +182,7 @@ def _remove_misread(
 
 def _may_be_misread(reader: Reader, plan: StagePlan, ids: Ids, were_bad: NDArray[np.bool_]) -> bool:
     pictures = [picture for stage in plan.stages if isinstance(stage, DecodeStage) for picture in stage.pictures]
-    masks = {picture.name for picture in pictures if isinstance(picture, MaskDecoder)}
+    masks = {picture.name for picture in pictures if picture.kind == "mask"}
     files = {name for name in plan.fields if reader.schema[name].dtype.kind == "S" and not reader.schema[name].shape}
     if masks - plan.fields:  # Users' code has renamed them, so any file may be one.
         masks = files

@@ -30,9 +30,7 @@ def with_seek_indexes(builder: PipelineBuilder, plan: StagePlan) -> Reader:
     possible = builder.context.settings.jpeg_index and builder.kernel.index_version and not builder.from_trainer
     if not possible or not isinstance(first, DecodeStage) or reader.unfilled or len(reader) > MOST_SAMPLES:
         return reader
-    images = [
-        picture.name for picture in first.pictures if isinstance(picture, ImageDecoder) and picture.name in plan.fields
-    ]
+    images = [each.name for each in first.pictures if isinstance(each, ImageDecoder) and each.name in plan.fields]
     names = [name for name in images if reader.schema[name].dtype == np.dtype(bytes)]
     return SeekIndexedReader(builder, names) if names else reader
 
@@ -48,22 +46,19 @@ class SeekIndexedReader(ReaderWrapper):
         self._work = _IndexWork(builder, names)
         self._context = builder.context
         self._names = names
-        self._shelf: CacheReader | None = None
+        self._cache: CacheReader | None = None
 
     def open(self, progress: Progress) -> CacheFill | None:
-        """Begin to use the indexes that exist, and give the fill that makes the rest.
-
-        Give None if there are no JPEGs.
-        """
+        """Begin to use the indexes that exist, and give the fill that makes the rest, or None without JPEGs."""
         values = (samples.fields[name][0] for samples in probes(self.inner, self._names, 8) for name in self._names)
-        if self._shelf is None and any(value and value.startswith(b"\xff\xd8") for value in values):
-            self._shelf = self._work.open_cache(replace(self._context, progress=progress))
-        return None if self._shelf is None else self._shelf.fill
+        if self._cache is None and any(value and value.startswith(b"\xff\xd8") for value in values):
+            self._cache = self._work.open_cache(replace(self._context, progress=progress))
+        return None if self._cache is None else self._cache.fill
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(samples, fields, watch)
-        if self._shelf is not None and (names := [name for name in self._names if name in fields]):
-            found = self._shelf.look_up(samples.ids, names, watch)
+        if self._cache is not None and (names := [name for name in self._names if name in fields]):
+            found = self._cache.look_up(samples.ids, names, watch)
             note_lookups(watch, "jpeg_index", hits=sum(map(bool, found)), among=len(found))
             for name in names:
                 samples.seek_indexes[name] = [(sample and sample[name].tobytes()) or None for sample in found]
@@ -73,10 +68,7 @@ class _IndexWork(SampleWork):
     def __init__(self, builder: PipelineBuilder, names: Sequence[str]) -> None:
         reader, self._kernel, self._names = builder.reader, builder.kernel, names
         recipe = {"source": source_digest(builder), "format": f"{self._kernel.index_version} {sorted(names)}"}
-        plan = StagePlan(frozenset(names), [], decodes=True)
-        super().__init__(
-            reader, plan, f"the JPEG index of {builder.context.pipeline.name}", recipe, builder.context.settings.threads
-        )
+        super().__init__(builder, StagePlan(frozenset(names), [], decodes=True), "the JPEG index", recipe)
         self.claimed_together = self.packed_together = min(max(_RUN_BYTES // max(reader.sample_bytes, 1), 8), 256)
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Makes the matrix of a `Stack`, in an order that related pipelines share and without losing values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,12 @@ import numpy as np
 from feedline import FieldSpec
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.fingerprint import digest_of_value
-from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.samples import Field, Slice
 from feedline_server.core.selection import Stack, as_list, match
 from feedline_server.sources.folders.listing import natural_order
 from feedline_server.sources.tabular.digits import PrecisionCheck, changes_whole_numbers
 from feedline_server.steps.builder import PipelineBuilder
-from feedline_server.steps.labels import refuse_missing
+from feedline_server.steps.missing_values import refuse_missing
 
 
 def add_stack(builder: PipelineBuilder, stack: Stack, columns: list[str], role: str) -> FieldSpec:
@@ -35,11 +35,15 @@ def add_stack(builder: PipelineBuilder, stack: Stack, columns: list[str], role: 
     name = f"stacked {role}"
     while name in builder.schema:
         name += "'"
-    stacking = StackStage(name, builder.schema, columns, stack.dtype, role)
-    _check_values(builder, columns, stacking.field.dtype, role)
-    builder.stages.append(stacking)
-    builder.schema[name] = stacking.field
-    return stacking.field.spec(name)
+    places, width = {}, 0
+    for column in columns:
+        places[column] = slice(width, width + _width(column, builder.schema[column], role))
+        width = places[column].stop
+    field = Field(np.dtype(stack.dtype), (width,))
+    _check_values(builder, columns, field.dtype, role)
+    builder.stages.append(partial(_stack, name, places, width, field.dtype))
+    builder.schema[name] = field
+    return field.spec(name)
 
 
 def _in_shared_order(builder: PipelineBuilder, stack: Stack, columns: list[str], role: str) -> list[str]:
@@ -63,32 +67,24 @@ def _in_shared_order(builder: PipelineBuilder, stack: Stack, columns: list[str],
     return columns
 
 
-class StackStage:
-    """Adds a stack's matrix to each slice, as the field `name`."""
+def _width(name: str, field: Field, role: str) -> int:
+    """Count the matrix's columns that a field takes."""
+    if field.is_text:
+        raise PipelineError(
+            f'{role}: "{name}" is text, so it cannot be stacked. Leave it out; or add the step `categorical` '
+            "if it names categories, or else a `NumpyMap` that makes numbers of it, as for dates"
+        )
+    if None in field.shape:
+        raise PipelineError(f'{role}: "{name}" varies in length, so it cannot be stacked. Give it a `pad_to`')
+    return math.prod(size or 0 for size in field.shape)
 
-    def __init__(self, name: str, schema: Schema, columns: Sequence[str], dtype: str, role: str) -> None:
-        for column in columns:
-            if schema[column].is_text:
-                raise PipelineError(
-                    f'{role}: "{column}" is text, so it cannot be stacked. Leave it out; or add the step `categorical` '
-                    "if it names categories, or else a `NumpyMap` that makes numbers of it, as for dates"
-                )
-            if None in schema[column].shape:
-                raise PipelineError(f'{role}: "{column}" varies in length, so it cannot be stacked. Give it a `pad_to`')
-        widths = [math.prod(size or 0 for size in schema[column].shape) for column in columns]
-        ends = np.cumsum(widths).tolist()
-        self.field = Field(np.dtype(dtype), (ends[-1],))
-        self._name, self._width = name, ends[-1]
-        self._places = [
-            (column, slice(end - width, end)) for column, width, end in zip(columns, widths, ends, strict=True)
-        ]
 
-    def __call__(self, samples: Slice) -> None:
-        if all(column in samples.fields for column, _ in self._places):
-            matrix, fields = samples.allocate(self._name, (self._width,), self.field.dtype), samples.fields
-            with np.errstate(over="ignore", invalid="ignore"):  # Bad rows hold anything.
-                for column, place in self._places:
-                    matrix[:, place] = fields[column].reshape(len(matrix), -1)
+def _stack(name: str, places: Mapping[str, slice], width: int, dtype: np.dtype[Any], samples: Slice) -> None:
+    if samples.fields.keys() >= places.keys():
+        matrix = samples.allocate(name, (width,), dtype)
+        with np.errstate(over="ignore", invalid="ignore"):  # Bad rows hold anything.
+            for column, place in places.items():
+                matrix[:, place] = samples.fields[column].reshape(len(matrix), -1)
 
 
 def _check_values(builder: PipelineBuilder, columns: Sequence[str], dtype: np.dtype[Any], role: str) -> None:

@@ -11,7 +11,7 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Slice
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.fitting import FittedStep
-from feedline_server.steps.labels import refuse_missing
+from feedline_server.steps.missing_values import refuse_missing
 
 _Numbers = NDArray[np.float64]
 

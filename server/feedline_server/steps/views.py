@@ -21,7 +21,7 @@ from feedline_server.steps.declaring import declare_fields
 from feedline_server.steps.decode_image import DecodeImage
 from feedline_server.steps.filter import Filter
 from feedline_server.steps.fitting import FittedStep
-from feedline_server.steps.image_steps import finish_grey, no_image
+from feedline_server.steps.image_steps import finish_grey, no_image, require_pixels
 from feedline_server.steps.stages import CodeStage, Stage, plan_stages
 
 MOST_VIEWS = 256
@@ -67,31 +67,26 @@ class Views(Step, name="views"):
     views: Sequence[Annotated[View | Sequence[Step], pydantic.PlainValidator(_view)]]
 
     def __post_init__(self) -> None:
-        if not 1 <= sum(view.count for view in self._views) <= MOST_VIEWS:
+        if not 1 <= sum(view.count for view in self.entries) <= MOST_VIEWS:
             raise ValueError(f"there must be from 1 to {MOST_VIEWS} views")
 
     @property
-    def _views(self) -> list[View]:
+    def entries(self) -> list[View]:
         return [*map(_view, self.views)]
 
     def recipe(self, context: Context) -> dict[str, Any]:
-        views = [[view.count, [step.recipe(context) for step in view.steps]] for view in self._views]
+        views = [[view.count, [step.recipe(context) for step in view.steps]] for view in self.entries]
         return {"steps": [self.name, views]}
 
     def add_to(self, builder: PipelineBuilder) -> None:
         if builder.images.has_views:
             raise PipelineError("views: a pipeline can have this step only once")
-        if (name := builder.images.no_longer_pixels) is not None:
-            raise PipelineError(
-                f'views: a step before it has made "{name}" something other than uint8 pixels. '
-                "Put that step after `views`, or within each view"
-            )
-        builder.find_image()
+        require_pixels(builder, self.name, "Put that step after `views`, or within each view")
         builder.decode()
         if not builder.fields_of_kind("image", "mask"):
             raise no_image(self.name)
 
-        forks = [_build_view(builder, view) for view in self._views]
+        forks = [_build_view(builder, view) for view in self.entries]
         changed = builder.moving_fields.union(*(fork.computed | fork.moving_fields for fork in forks))
         for number, fork in enumerate(forks):
             if absent := changed - fork.schema.keys():
@@ -100,19 +95,16 @@ class Views(Step, name="views"):
 
         per_view: list[_OneView] = []
         views: list[PipelineBuilder] = []
-        for number, (view, fork) in enumerate(zip(self._views, forks, strict=True)):
+        for number, (view, fork) in enumerate(zip(self.entries, forks, strict=True)):
             # Keyed by their entry and their place in it, so that a greater count moves no view that was there.
             per_view += (_OneView(f"view {number} {n}", fork.stages[len(builder.stages) :]) for n in range(view.count))
             views += [fork] * view.count
         inputs = frozenset().union(*(plan_stages(one_view.stages, own, shortest=False).fields for one_view in per_view))
-        stage = _ViewsStage(per_view, own, inputs & builder.schema.keys())
+        stage: Stage = _ViewsStage(per_view, own, inputs & builder.schema.keys())
         if any(isinstance(each, CodeStage) for one_view in per_view for each in one_view.stages):
-            # Users' code gets every field.
-            builder.stages.append(
-                CodeStage(stage, frozenset(builder.schema), frozenset(builder.schema.keys() - changed))
-            )
-        else:
-            builder.stages.append(stage)
+            fields = frozenset(builder.schema)  # Users' code gets every field.
+            stage = CodeStage(stage, fields, passed=fields - changed)
+        builder.stages.append(stage)
         _join_views(builder, views, own)
 
 
@@ -208,14 +200,12 @@ def _join_views(builder: PipelineBuilder, views: Sequence[PipelineBuilder], name
         new = {name: members[name][number] for name in names}
         builder.schema |= {new[name]: view.schema[name] for name in names}
         builder.options |= {new[name]: view.options[name] for name in names if name in view.options}
-        builder.boxes.per_box |= {
-            new[name]: tuple(map(new.__getitem__, view.boxes.per_box[name])) for name in view.boxes.per_box
-        }
+        for name, others in view.boxes.per_box.items():
+            builder.boxes.per_box[new[name]] = tuple(new[other] for other in others)
         builder.images.decoded |= {new[name] for name in view.images.decoded}
         builder.images.converted |= {new[name] for name in names if name in view.images.converted}
-        builder.pending_options = {
-            pattern: options for pattern, options in builder.pending_options.items() if pattern in view.pending_options
-        }
+        for pattern in builder.pending_options.keys() - view.pending_options.keys():
+            del builder.pending_options[pattern]
         builder.unmoved = builder.unmoved.with_view(view.unmoved, new)
         builder.computed |= set(new.values())
         builder.draws.fields |= set(new.values()) if view.draws.first_step else set()

@@ -90,9 +90,8 @@ def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> 
         if labels is not None or None in folders.values():
             sources = _with_common_fields(sources, arrays)
     _warn_left_out(path, strays)
-    return FoundSplits(
-        sources, [format(files[name]) for name in series.values() if _NOT_TRAINING.isdisjoint(words_of(name))]
-    )
+    suspects = [format(files[name]) for name in series.values() if _NOT_TRAINING.isdisjoint(words_of(name))]
+    return FoundSplits(sources, suspects)
 
 
 def _source_among(places: Sequence[Place], format: type[FileSource]) -> Source | None:
@@ -146,10 +145,8 @@ def _divide_folder(path: Place, format: DataFormat) -> dict[str, Source]:
         }
     files = (as_text(prefix + name) for prefix, name, _ in walk(path, wanted, IgnoredFiles()))
     first = [*islice(files, _FILES_GLANCED_AT)]
-    if (
-        len(folders := _with_data(path, first, wanted)) == 1
-        and len(inner := _divide_folder(path / folders[0], format)) > 1
-    ):
+    folders = _with_data(path, first, wanted)
+    if len(folders) == 1 and len(inner := _divide_folder(path / folders[0], format)) > 1:
         return inner  # The folder that an archive unpacks into is not a class.
     name, beside = split_of_place(path.absolute()) or ("", [])
     may_be_named = not name and all(role_of(below_class(file)) for file in first)

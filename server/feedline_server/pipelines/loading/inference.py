@@ -1,7 +1,8 @@
 """Infers the pipelines for data that comes without a pipeline file."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -71,8 +72,7 @@ def _steps_for(format: DataFormat, recipe: Sequence[Step], splits: Sequence[Sour
 
 @definition
 class _SingleSplitCheck(Step):
-    """Refuses a pipeline that has more than one split or only a part of one, which shows only once its files are
-    open."""
+    """Refuses a pipeline that has several splits or only a part of one. That shows only once its files are open."""
 
     strays: Sequence[AnySource]
     training: AnySource | None
@@ -94,14 +94,12 @@ class _SingleSplitCheck(Step):
         if not isinstance(builder.source, WebDataset) or all(role_of(name) for name, _ in reader.files):
             return
 
-        def keys() -> list[str]:
-            return [
-                key for block in scan_as_text(reader, "key", builder.context.progress, "key") for key in block if key
-            ]
+        context = builder.context
 
-        if pair := merged_splits(
-            keys, len(reader), [str(reader.root), reader.files], reader.fingerprint, builder.context
-        ):
+        def keys() -> list[str]:
+            return [key for block in scan_as_text(reader, "key", context.progress, "key") for key in block if key]
+
+        if pair := merged_splits(keys, len(reader), [str(reader.root), reader.files], reader.fingerprint, context):
             raise PipelineError(
                 'the members "{}" and "{}" look like different splits, and would be merged. Write a tar for each; or, '
                 "in a pipeline file, give each pipeline a `filter` on the field `key`".format(*pair)
@@ -125,14 +123,13 @@ def _check_for_coco(path: Path, format: DataFormat, sources: Sequence[Source]) -
 
 @definition
 class DefaultPhotoSteps(Step):
-    """Applies the usual steps for photos, unless the images of all `splits` are small and of one size, as digits
-    are."""
+    """Applies the usual steps for photos, unless all images of the `splits` are small and alike, as digits are."""
 
     steps: Sequence[AnyStep]
     splits: Sequence[AnySource]
 
     def recipe(self, context: Context) -> dict[str, Any]:
-        """Leaves the other splits out of the fingerprint."""
+        """Leaves the other splits out of the fingerprint. Saved states hold the name that is given here."""
         return {"steps": {"_ForPhotos": {"steps": describe(self.steps)}}}
 
     def add_to(self, builder: PipelineBuilder) -> None:
@@ -161,11 +158,11 @@ class DefaultPhotoSteps(Step):
 
 
 def _sizes_of_all(reader: Reader, context: Context) -> list[_Size]:
-    """Returns image sizes. A few samples can show that the images are photos, but only a scan can show that they are
-    not."""
-    names = [name for name, field in reader.schema.items() if field.kind == "image"]
-    if not names or not _is_one_small(sizes := _first_sizes(probes(reader, names), names)):
-        return sizes if names else []
+    """Returns image sizes. A few samples can show that images are photos, but only a scan that they are not."""
+    if not (names := [name for name, field in reader.schema.items() if field.kind == "image"]):
+        return []
+    if not _is_one_small(sizes := _first_sizes(probes(reader, names), names)):
+        return sizes
 
     def measure() -> list[_Size]:
         return _first_sizes(scan(reader, names, context.progress, "Measuring the images"), names)
@@ -177,21 +174,13 @@ def _sizes_of_all(reader: Reader, context: Context) -> list[_Size]:
 def _first_sizes(slices: Iterable[Slice], names: Sequence[str]) -> list[_Size]:
     """Returns the sizes up to the first that is large, or unlike the others."""
     sizes: set[_Size] = set()
-    for size in _sizes(slices, names):
-        sizes.add(size)
+    for file in (file for samples in slices for name in names for file in samples.fields[name][samples.good()]):
+        with suppress(BadSampleError):
+            image = read_header(file)
+            sizes.add((image.height, image.width))
         if not _is_one_small(sizes):
             break
     return sorted(sizes)
-
-
-def _sizes(slices: Iterable[Slice], names: Sequence[str]) -> Iterator[_Size]:
-    for samples in slices:
-        for file in (file for name in names for file in samples.fields[name][samples.good()]):
-            try:
-                image = read_header(file)
-            except BadSampleError:
-                continue
-            yield image.height, image.width
 
 
 def _is_one_small(sizes: Iterable[_Size]) -> bool:

@@ -72,12 +72,12 @@ class SamplingColumns:
         for samples, good in blocks:
             weights[samples.ids[good]] = samples.fields[name][good].ravel()
         if (wrong := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
-            value = weights[wrong[0]]
+            value, advice = f"{weights[wrong[0]]:g}", ""
+            if np.isnan(weights[wrong[0]]):
+                value, advice = "missing or NaN", ". The source's `defaults:` can stand in for missing ones"
             raise PipelineError(
-                f'sampling.weights: "{name}" is {"missing or NaN" if np.isnan(value) else f"{value:g}"} in '
-                f"{self._key(wrong[0])!r}, and a weight is a finite number of at least 0"
-                + ". The source's `defaults:` can stand in for missing ones"
-                * bool(np.isnan(value))
+                f'sampling.weights: "{name}" is {value} in {self._key(wrong[0])!r}, and a weight is a finite number '
+                f"of at least 0{advice}"
             )
         return weights
 
@@ -116,8 +116,7 @@ class SamplingColumns:
     def _after_steps(self, builder: PipelineBuilder, name: str, option: str) -> Iterator[Slice]:
         """Read a field through the stages, and refuse it if it depends on a draw.
 
-        Reading with two seeds shows that at start-up unless it is very rare. Streams fail if they meet it all the
-        same.
+        Reading with two seeds shows that at start-up unless it is very rare. Streams fail if they still meet it.
         """
         plan, blocks = builder.plan([name], shortest=True), builder.scan([name], f"Reading {name}")
         if plan.decodes and plan.runs_code:
@@ -137,9 +136,8 @@ class SamplingColumns:
             values.append(samples.fields[name].copy())
             good.append(samples.good())
             yield samples
-        self.checks.setdefault(
-            name, partial(_check_unchanged, option, name, np.concatenate(values), np.concatenate(good))
-        )
+        check = partial(_check_unchanged, option, name, np.concatenate(values), np.concatenate(good))
+        self.checks.setdefault(name, check)
 
     def _checked(self, blocks: Iterator[Slice], option: str) -> Iterator[tuple[Slice, NDArray[np.bool_]]]:
         for samples in blocks:

@@ -24,6 +24,7 @@ Frame: TypeAlias = tuple[Matrices, ArrayLike]
 
 _CORNERS = [[0, 1], [2, 1], [0, 3], [2, 3]]
 _ROUNDING = 1e-3  # In float32, a box of one pixel may measure a little less.
+_MOST_NORMALIZED = 2  # A box may reach somewhat beyond its image.
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,14 @@ class BoxMover:
             if field.name in samples.fields:
                 field.move(samples, [(matrices, sizes)])
 
-    def follow(self, samples: Slice, sizes: NDArray[np.int64], passes: NDArray[np.int64]) -> None:
-        """Move the boxes as the kernel's passes move images of these sizes."""
+    def follow(self, samples: Slice, rows: list[int], sizes: NDArray[np.int64], passes: NDArray[np.int64]) -> None:
+        """Move the boxes as the kernel's passes move the images of the good `rows`, which have these sizes."""
+        all_sizes = np.ones((len(samples), 2), np.int64)
+        all_passes = np.zeros((len(samples), *passes.shape[1:]), np.int64)
+        all_sizes[rows], all_passes[rows] = sizes, passes
         for field in self.fields:
             if field.name in samples.fields:
-                field.move(samples, _frames(sizes, passes, field.normalized))
+                field.move(samples, _frames(all_sizes, all_passes, field.normalized))
 
 
 def _frames(sizes: NDArray[np.int64], passes: NDArray[np.int64], normalized: bool) -> list[Frame]:
@@ -143,10 +147,6 @@ def _gather(samples: Slice, name: str, rows: NDArray[np.intp], values: NDArray[n
     column[np.arange(column.shape[1]) < lengths[:, None]] = values
 
 
-_Numbers: TypeAlias = NDArray[np.float64]
-_MOST_NORMALIZED = 2  # A box may reach somewhat beyond its image.
-
-
 @dataclass(frozen=True)
 class ReadBoxesStage:
     """Makes the field `name` float32 corners of (n, 4), from whichever format the boxes are stored in.
@@ -170,7 +170,7 @@ class ReadBoxesStage:
             samples.fields[name], samples.lengths[name] = samples.fields[name][:, None], np.ones(len(samples), np.int64)
         if not samples.fields.keys() >= set(self.columns):
             return
-        stored, counts = self._gather(samples) if len(self.columns) > 1 else self._reshape(samples)
+        stored, counts = self._join(samples) if len(self.columns) > 1 else self._reshape(samples)
         for name in self.columns:
             del samples.fields[name]
             samples.lengths.pop(name, None)
@@ -189,7 +189,7 @@ class ReadBoxesStage:
                 numbers = ", ".join(f"{number:g}" for number in stored[row, place])
                 samples.mark_bad(row, "corrupt", f'"{self.name}": the box [{numbers}] {fault}')
 
-    def _reshape(self, samples: Slice) -> tuple[_Numbers, NDArray[np.int64]]:
+    def _reshape(self, samples: Slice) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         column, lengths = samples.fields[self.columns[0]].astype(np.float64), lengths_of(samples, self.columns[0])
         if column.ndim == 3:
             return column, lengths
@@ -198,18 +198,14 @@ class ReadBoxesStage:
         most = column.shape[1] // 4
         return column[:, : 4 * most].reshape(len(column), most, 4), lengths // 4
 
-    def _gather(self, samples: Slice) -> tuple[_Numbers, NDArray[np.int64]]:
+    def _join(self, samples: Slice) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        for name in self.columns:
+            if samples.fields[name].ndim == 1:  # Each sample has one box.
+                samples.fields[name] = samples.fields[name][:, None]
         columns = [samples.fields[name] for name in self.columns]
-        columns = [column[:, None] if column.ndim == 1 else column for column in columns]
-        lengths = np.array(
-            [
-                samples.lengths.get(name, np.full(len(column), column.shape[1]))
-                for name, column in zip(self.columns, columns, strict=True)
-            ]
-        )
+        lengths = np.array([lengths_of(samples, name) for name in self.columns])
         for row in np.flatnonzero((lengths != lengths[0]).any(axis=0)).tolist():
-            samples.mark_bad(
-                row, "corrupt", f'the columns of "{self.name}" have the lengths {lengths[:, row].tolist()}'
-            )
+            cause = f'the columns of "{self.name}" have the lengths {lengths[:, row].tolist()}'
+            samples.mark_bad(row, "corrupt", cause)
         most = max(column.shape[1] for column in columns)
         return np.stack([padded(column, most, 0) for column in columns], axis=2, dtype=np.float64), lengths[0]

@@ -20,6 +20,7 @@ from feedline_server.steps.stages.boxes import BoxMover
 from feedline_server.steps.stages.geometry import GeometricTransform, Geometry
 from feedline_server.steps.stages.pictures import ImageDecoder, MaskDecoder, PictureDecoder
 
+_Passes = NDArray[np.int64]
 _MAX_RESIZED_SIDE = 1 << 24
 _MASKS_PROBED = 8
 
@@ -54,7 +55,7 @@ class DecodeStage:
         boxes: BoxMover | None = None,
         border: int | Sequence[int] | None = None,
     ) -> None:
-        self.pictures = sorted(pictures, key=lambda picture: isinstance(picture, MaskDecoder))
+        self.pictures = sorted(pictures, key=lambda picture: picture.kind == "mask")
         self.names = [picture.name for picture in self.pictures]
         self._transforms, self._uniform, self._boxes, self._border = transforms, uniform, boxes or BoxMover(), border
         for picture in pictures:
@@ -70,7 +71,7 @@ class DecodeStage:
         """Take the sizes and dtypes that the steps leave open from some samples, so that misfits show at start-up."""
         open_sizes = self._uniform and any(picture.size is None for picture in self.pictures)
         if not open_sizes:
-            probes = islice(probes, _MASKS_PROBED if isinstance(self.pictures[-1], MaskDecoder) else 0)
+            probes = islice(probes, _MASKS_PROBED if self.pictures[-1].kind == "mask" else 0)
         for samples in probes:
             for picture, (rows, inputs, passes) in self._prepare(samples).items():
                 if rows and picture.size is None and self._uniform:
@@ -110,23 +111,13 @@ class DecodeStage:
             out = self._allocate(picture, samples, rows, passes)
             for index, error in (picture.render(inputs, passes, [out[row] for row in rows]) if rows else {}).items():
                 self._mark(samples, rows[index], picture, error)
-            if self._border is not None and not isinstance(picture, MaskDecoder):
+            if self._border is not None and picture.kind == "image":
                 for row, numbers in zip(rows, passes[:, -1], strict=True):
                     _colour_border(out[row], numbers, self._border)
             if self._boxes and picture is self.pictures[0]:
-                self._move_boxes(samples, rows, inputs, passes)
+                self._boxes.follow(samples, rows, _sizes(inputs), passes)
 
-    def _move_boxes(
-        self, samples: Slice, rows: list[int], inputs: list[EncodedImage], passes: NDArray[np.int64]
-    ) -> None:
-        all_sizes, all_passes = (
-            np.ones((len(samples), 2), np.int64),
-            np.zeros((len(samples), *passes.shape[1:]), np.int64),
-        )
-        all_sizes[rows], all_passes[rows] = _sizes(inputs), passes
-        self._boxes.follow(samples, all_sizes, all_passes)
-
-    def _allocate(self, picture: PictureDecoder, samples: Slice, rows: list[int], passes: NDArray[np.int64]) -> Column:
+    def _allocate(self, picture: PictureDecoder, samples: Slice, rows: list[int], passes: _Passes) -> Column:
         samples.lengths.pop(picture.name, None)
         if self._uniform or picture.size:
             size = _common_size(picture, samples, rows, passes)
@@ -136,7 +127,7 @@ class DecodeStage:
             column[row] = np.empty(picture.shape(size), picture.dtype)
         return column
 
-    def _prepare(self, samples: Slice) -> dict[PictureDecoder, tuple[list[int], list[EncodedImage], NDArray[np.int64]]]:
+    def _prepare(self, samples: Slice) -> dict[PictureDecoder, tuple[list[int], list[EncodedImage], _Passes]]:
         """Give the good rows, their opened inputs and their passes, for each picture that the slice has."""
         prepared = {}
         photos: dict[int, EncodedImage] = {}
@@ -154,7 +145,7 @@ class DecodeStage:
                 cause = f"the steps would enlarge its {image.height} × {image.width} pixels beyond the limit"
                 self._mark(samples, row, picture, BadSampleError("too_large", cause))
             prepared[picture] = list(inputs), list(inputs.values()), passes[~too_large]
-            if picture is self.pictures[0] and not isinstance(picture, MaskDecoder):
+            if picture is self.pictures[0] and picture.kind == "image":
                 photos = inputs
         return prepared
 
@@ -164,11 +155,10 @@ class DecodeStage:
         name, inputs = picture.name, {}
         rows = [row for row in range(len(samples)) if row not in samples.bad]
         indexes = samples.seek_indexes.pop(name, None)
-        opened = picture.open(
-            [value_at(samples, name, row) for row in rows], indexes and [indexes[row] for row in rows]
-        )
+        values = [value_at(samples, name, row) for row in rows]
+        opened = picture.open(values, indexes and [indexes[row] for row in rows])
         for row, image in zip(rows, opened, strict=True):
-            photo = photos.get(row) if isinstance(picture, MaskDecoder) else None
+            photo = photos.get(row) if picture.kind == "mask" else None
             if isinstance(image, BadSampleError):
                 self._mark(samples, row, picture, image)
             elif photo is not None and (image.height, image.width) != (photo.height, photo.width):
@@ -182,16 +172,14 @@ class DecodeStage:
         which = f'"{picture.name}": ' if len(self.pictures) > 1 else ""
         samples.mark_bad(row, error.reason, which + error.cause)
 
-    def _plan(self, sizes: NDArray[np.int64], keys: RandomKeys) -> NDArray[np.int64]:
+    def _plan(self, sizes: NDArray[np.int64], keys: RandomKeys) -> _Passes:
         geometry = Geometry(sizes)
         for transform, purpose in self._transforms:
             transform.apply(geometry, partial(keys.uniform, purpose))
         return geometry.passes()
 
 
-def _common_size(
-    picture: PictureDecoder, samples: Slice, rows: list[int], passes: NDArray[np.int64]
-) -> tuple[int, int]:
+def _common_size(picture: PictureDecoder, samples: Slice, rows: list[int], passes: _Passes) -> tuple[int, int]:
     sizes = _final_sizes(passes)
     size = picture.size or (sizes[0] if sizes else (0, 0))
     for row, other in zip(rows, sizes, strict=True):
@@ -215,5 +203,5 @@ def _sizes(images: Iterable[EncodedImage]) -> NDArray[np.int64]:
     return np.array([(image.height, image.width) for image in images], np.int64).reshape(-1, 2)
 
 
-def _final_sizes(passes: NDArray[np.int64]) -> list[tuple[int, int]]:
+def _final_sizes(passes: _Passes) -> list[tuple[int, int]]:
     return [(height, width) for _, _, height, width in passes[:, -1, KEPT].tolist()]

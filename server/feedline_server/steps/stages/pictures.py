@@ -4,7 +4,7 @@ import contextlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from feedline_server.kernels.pillow_guard import opened
 from feedline_server.steps.field_options import FieldOptions
 
 Opened: TypeAlias = EncodedImage | BadSampleError
+_Failures: TypeAlias = dict[int, BadSampleError]
 
 _MASK_WORD = re.compile(r"masks?$|^seg(s|m|maps?|mentations?)?$|^trimaps?$")
 _MOST_COLOURS = 32
@@ -45,7 +46,8 @@ def look_like_masks(files: Iterable[object]) -> bool:
 class PictureDecoder(ABC):
     """Decodes, crops and resizes the values of one field for a `DecodeStage`."""
 
-    dtype: np.dtype[Any]
+    kind: Literal["image", "mask"] = "image"
+    dtype: np.dtype[Any] = np.dtype(np.uint8)
 
     def __init__(self, name: str, stored_size: Sequence[int | None]) -> None:
         self.name = name
@@ -61,22 +63,18 @@ class PictureDecoder(ABC):
         """Read the size of each value, without decoding it."""
 
     @abstractmethod
-    def render(
-        self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
-    ) -> dict[int, BadSampleError]:
+    def render(self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]) -> _Failures:
         """Put each input through its passes into its array of `out`, and give the failures by index."""
 
-    @abstractmethod
     def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
         """Give the shape of a result of this height and width."""
+        return (*size, 3) if self.kind == "image" else size
 
     def empty(self, shape: tuple[int, ...]) -> Column:
         return np.empty(shape, self.dtype)
 
     def field(self) -> Field:
-        return Field(
-            self.dtype, self.shape(self.size or (None, None)), "mask" if isinstance(self, MaskDecoder) else "image"
-        )
+        return Field(self.dtype, self.shape(self.size or (None, None)), self.kind)
 
 
 def decoder_for(name: str, field: Field, options: FieldOptions, kernel: Kernel, scaled: bool) -> PictureDecoder:
@@ -86,8 +84,6 @@ def decoder_for(name: str, field: Field, options: FieldOptions, kernel: Kernel, 
 
 
 class ImageDecoder(PictureDecoder):
-    dtype = np.dtype(np.uint8)
-
     def __init__(self, name: str, source: Field, kernel: Kernel, scaled: bool = False) -> None:
         super().__init__(name, source.shape[:2])
         self._kernel, self._encoded, self.scaled = kernel, source.is_text, scaled
@@ -103,13 +99,8 @@ class ImageDecoder(PictureDecoder):
             return self._kernel.read_headers(values, seek_indexes)
         return [_raw(v if v.shape[2:] == (3,) else np.atleast_3d(v).repeat(3, axis=2), v.shape) for v in values]
 
-    def render(
-        self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
-    ) -> dict[int, BadSampleError]:
+    def render(self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]) -> _Failures:
         return self._kernel.render(inputs, passes.astype(np.int32), out, scaled=self.scaled)
-
-    def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
-        return (*size, 3)
 
     def empty(self, shape: tuple[int, ...]) -> Column:
         return self._kernel.empty(shape)
@@ -117,8 +108,6 @@ class ImageDecoder(PictureDecoder):
 
 class ClipDecoder(PictureDecoder):
     """Gives all frames of a clip the same passes."""
-
-    dtype = np.dtype(np.uint8)
 
     def __init__(self, name: str, source: Field, kernel: Kernel) -> None:
         super().__init__(name, source.shape[1:3])
@@ -129,9 +118,7 @@ class ClipDecoder(PictureDecoder):
     def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
         return [_raw(value, value.shape[1:]) for value in values]
 
-    def render(
-        self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
-    ) -> dict[int, BadSampleError]:
+    def render(self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]) -> _Failures:
         failures = {}
         for index, clip in enumerate(inputs):
             frames = [frame for frame in self._frame.open(list(clip.data), None) if isinstance(frame, EncodedImage)]
@@ -144,6 +131,8 @@ class ClipDecoder(PictureDecoder):
 
 
 class MaskDecoder(PictureDecoder):
+    kind = "mask"
+
     def __init__(self, name: str, source: Field, fill: int, dtype: str | None) -> None:
         super().__init__(name, source.shape)
         if not source.is_text and not source.is_mask:
@@ -151,24 +140,22 @@ class MaskDecoder(PictureDecoder):
                 f'"{name}" is {source.spec(name)}. A mask is encoded bytes, a file name, or whole numbers of '
                 "height × width"
             )
-        self._fill, self._given = fill, dtype is not None
+        self._fill, self._is_dtype_given = fill, dtype is not None
         self.dtype = np.dtype(dtype or ("uint8" if source.is_text or source.dtype.kind == "b" else source.dtype))
         if not self._holds(fill, fill):
-            if self._given:
+            if self._is_dtype_given:
                 raise PipelineError(f'fields: the fill {fill} of "{name}" does not fit its dtype {self.dtype}')
             self.dtype = np.promote_types(self.dtype, np.int32)
 
     def learn_dtype(self, image: EncodedImage) -> None:
         """Widen the dtype if this mask needs it, unless the pipeline has set one."""
-        if not self._given and self._values(image).dtype.itemsize > self.dtype.itemsize:
+        if not self._is_dtype_given and self._values(image).dtype.itemsize > self.dtype.itemsize:
             self.dtype = np.dtype(np.int32)
 
     def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
         return [header_or_error(v, None) if isinstance(v, bytes) else _raw(v, v.shape) for v in values]
 
-    def render(
-        self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]
-    ) -> dict[int, BadSampleError]:
+    def render(self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]) -> _Failures:
         failures = {}
         for index, image in enumerate(inputs):
             try:
@@ -180,13 +167,8 @@ class MaskDecoder(PictureDecoder):
                 failures[index] = BadSampleError(error.reason, error.cause)  # Its traceback holds the pixels.
         return failures
 
-    def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
-        return size
-
     def _values(self, image: EncodedImage) -> NDArray[Any]:
-        if image.format == RAW:
-            return np.asarray(image.data)
-        return decode_mask(image)
+        return np.asarray(image.data) if image.format == RAW else decode_mask(image)
 
     def _holds(self, least: int, greatest: int) -> bool:
         return np.iinfo(self.dtype).min <= least and greatest <= np.iinfo(self.dtype).max
