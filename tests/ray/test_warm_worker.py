@@ -55,7 +55,7 @@ def test_later_fills_borrow_earlier_ones_in_bounded_space_and_have_damage_repair
 
     assert len(titles) == 3
     assert project.calls() == ["005.txt"]
-    assert len(list(node.shelves("train")[0].fill.store.folder.glob("*.pack"))) == 2
+    assert len(list(node.caches_of("train")[0].fill.store.folder.glob("*.pack"))) == 2
     shutil.move(project.cache, tmp_path / "mirrored")
     project.warm()
     (alone := opened("cache")).open("train")

@@ -69,8 +69,8 @@ def _warm(catalog: Catalog, name: str, on_ray: ClusterWarmer | None, *, verify: 
     fill_now(catalog, name, run)
     if index := open_jpeg_index(catalog, name, show_progress):
         run(index, f"the JPEG index of {name}")
-    fills = [shelf.fill for shelf in catalog.shelves(name)]
-    for shelf in catalog.shelves(name) if verify else ():
+    fills = [shelf.fill for shelf in catalog.caches_of(name)]
+    for shelf in catalog.caches_of(name) if verify else ():
         with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:
             shelf.verify(advance)
     pipeline = catalog.pipelines[name]

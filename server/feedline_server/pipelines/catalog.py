@@ -79,7 +79,7 @@ class Catalog:
     def is_whole(self, name: str) -> bool:
         return name in self.pipelines and name not in self.awaited
 
-    def shelves(self, name: str) -> Sequence[CacheReader]:
+    def caches_of(self, name: str) -> Sequence[CacheReader]:
         """Returns the caches that a pipeline has opened."""
         return self._context.shared.caches.used.get(name, [])
 

@@ -31,7 +31,8 @@ class LoadRequestCompiler:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._compiled: dict[Hashable, CompiledPipeline] = {}  # By pipeline and the items' fields, oldest first.
+        self._compiled: dict[Hashable, CompiledPipeline] = {}
+        """The keys are a pipeline's name and the items' fields, and the least recently used entry comes first."""
 
     async def compose(self, pipeline: CompiledPipeline, request: pb.LoadBatchRequest) -> tuple[CompiledPipeline, Ids]:
         """Give the pipeline that serves a request's items, and the id of each row in it."""

@@ -122,7 +122,7 @@ def classes_without_training(
         own, taken = (reader.schema[builder.source.prefix + field].classes or () for reader in (alone, whole))
         if taken[: len(own)] != own:
             return None
-        builder.others.taken["labels"] = alone.fingerprint["labels"]  # That of `whole` has the training classes.
+        builder.others.taken["labels"] = alone.fingerprint["labels"]  # In `whole`, it has the training classes.
         return [own for name in labels if builder.schema[name].classes]
     if len(labels) != 1 or not (classes := builder.schema[name := labels[0]].classes):
         return None

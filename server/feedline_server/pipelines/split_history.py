@@ -37,7 +37,7 @@ from feedline_server.sources.subsets import Split
 Marks: TypeAlias = NDArray[np.uint64]
 _PLACED = np.dtype([("mark", "<u8"), ("uncounted", "<u8"), ("place", "<f8")])
 _FILE = "placed"
-_BAD = 0  # The mark of a row that has no values.
+_BAD = 0  # This marks a row that has no values.
 
 
 class SplitHistory:

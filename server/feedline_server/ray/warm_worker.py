@@ -73,7 +73,7 @@ class CacheRequest:
 
 
 def shelves_of(catalog: Catalog) -> list[CacheReader]:
-    return [shelf for name in catalog.definitions for shelf in catalog.shelves(name)]
+    return [shelf for name in catalog.definitions for shelf in catalog.caches_of(name)]
 
 
 def identity_of(work: CachedWork) -> WorkIdentity:

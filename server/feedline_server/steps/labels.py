@@ -38,8 +38,8 @@ def number_classes(name: str, whole: Reader, builder: PipelineBuilder) -> None:
     found = set() if builder.from_trainer else _distinct(name, whole, builder)
     if not (field.is_text and owners[0][1].schema.get(name, field).missing is False):
         found = {value for value in found if value.strip() or value in (known or ())}  # The others are bad samples.
-    # Numbers are the classes' places, unless classes are named by numbers. Never judged by the values that this data
-    # happens to have, or a label could mean one thing in one split and another in the next.
+    # Numbers are the classes' places, unless classes are named by numbers. The values that this data happens to have
+    # do not decide that, or a label could mean one thing in one split and another in the next.
     if known is not None and not field.is_text and not any(map(NUMBER.fullmatch, known)):
         if strangers := found - {str(number) for number in range(len(known))}:
             raise PipelineError(f'labels: "{name}" has the value {min(strangers)}, not one from 0 to {len(known) - 1}')

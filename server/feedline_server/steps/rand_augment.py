@@ -21,8 +21,8 @@ _CHOICES = np.array(
         *(Kind.POSTERIZE, Kind.SOLARIZE, Kind.AUTOCONTRAST, Kind.EQUALIZE),
     ]
 )
-_WARPS = np.arange(1, 6)  # Shears along x and y, shifts along x and y, and the rotation.
-_HAIR = 1e-6  # Keeps a product that is a whole number from being rounded to the next.
+_WARPS = np.arange(1, 6)  # These choices shear along x and y, shift along x and y, and rotate.
+_HAIR = 1e-6  # This keeps a product that is a whole number from being rounded to the next.
 
 _Bins = Annotated[Count, pydantic.Field(ge=2, le=1_000_000)]
 

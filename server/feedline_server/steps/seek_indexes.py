@@ -20,7 +20,7 @@ from feedline_server.steps.stages.decoding import DecodeStage
 from feedline_server.steps.stages.pictures import ImageDecoder
 from feedline_server.storage.watch import Watch, note_lookups
 
-MOST_SAMPLES = 20_000_000  # Each costs about 70 bytes of memory, and a few microseconds at every start.
+MOST_SAMPLES = 20_000_000  # A sample costs about 70 bytes of memory, and a few microseconds at every start.
 _RUN_BYTES = 32 << 20
 
 

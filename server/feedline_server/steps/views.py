@@ -96,7 +96,7 @@ class Views(Step, name="views"):
         per_view: list[_OneView] = []
         views: list[PipelineBuilder] = []
         for number, (view, fork) in enumerate(zip(self.entries, forks, strict=True)):
-            # Keyed by their entry and their place in it, so that a greater count moves no view that was there.
+            # Draws are keyed by the entry and the place in it, so that a greater count changes no existing view.
             per_view += (_OneView(f"view {number} {n}", fork.stages[len(builder.stages) :]) for n in range(view.count))
             views += [fork] * view.count
         inputs = frozenset().union(*(plan_stages(one_view.stages, own, shortest=False).fields for one_view in per_view))

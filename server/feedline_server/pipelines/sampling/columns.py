@@ -141,7 +141,7 @@ class SamplingColumns:
 
     def _checked(self, blocks: Iterator[Slice], option: str) -> Iterator[tuple[Slice, NDArray[np.bool_]]]:
         for samples in blocks:
-            if samples.bad and self._fail:  # No stream would ever come to it, and so none would fail.
+            if samples.bad and self._fail:  # A bad sample is never drawn, so no stream would fail on it.
                 row = min(samples.bad)
                 cause = samples.bad[row].cause
                 raise PipelineError(f"{option}: the sample {self._key(samples.ids[row])!r} is bad: {cause}")

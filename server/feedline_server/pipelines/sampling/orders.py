@@ -12,7 +12,8 @@ from feedline_server.core.samples import Ids
 
 Weights: TypeAlias = NDArray[np.float64]
 
-_WHOLE = 1_441_440_000  # Under 2^31. All numbers up to 16 divide it, and so does 10,000, so usual shares are exact.
+# Shares add up to this number, which is under 2^31. It keeps usual shares exact, since 1 to 16 and 10,000 divide it.
+_WHOLE = 1_441_440_000
 
 
 class WeightedOrder(ABC):

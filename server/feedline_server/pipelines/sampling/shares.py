@@ -152,6 +152,6 @@ def _divided(shares: Weights, owners: Ids, weights: Weights) -> Weights:
     """Divide each owner's share among its parts by their weights. Sums are taken in one order on any machine."""
     largest = np.zeros(len(shares))
     np.maximum.at(largest, owners, weights)
-    scaled = weights / largest[owners]  # So that no sum overflows.
+    scaled = weights / largest[owners]  # This keeps the sums from overflowing.
     parts: Weights = shares[owners] * scaled / np.bincount(owners, scaled)[owners]
     return parts

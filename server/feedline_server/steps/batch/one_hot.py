@@ -52,9 +52,9 @@ class ClassVectors:
         """Give the batch's vectors in a new array, which the caller may change."""
         labels = batch.fields[self._source]
         if not self._are_numbers:
-            if labels.dtype.kind in "iu":  # Or a list of class numbers would pass for one value for each class.
+            if labels.dtype.kind in "iu":  # A list of class numbers must not pass for a value for each class.
                 self._refuse(batch, (labels < 0) | (labels > 1), "a 0 or a 1 for each class")
-            elif self.count == 1:  # Or a column of class numbers would be blended as if it held shares.
+            elif self.count == 1:  # A column of class numbers must not be blended as if it held shares.
                 self._refuse(batch, (labels < 0) | (labels > 1), "from 0 to 1. For class numbers, give `num_classes`")
             return labels.astype(np.float32)
         numbers = labels.astype(np.float64).ravel()

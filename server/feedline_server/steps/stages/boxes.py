@@ -130,7 +130,7 @@ def _along_axes(scale: NDArray[np.number], shift: NDArray[np.number]) -> Matrice
 
 
 def _envelopes(boxes: NDArray[np.float64], matrices: Matrices) -> NDArray[np.float64]:
-    # Spelt out, since a matrix product may round a box differently among more or fewer others.
+    # The products are spelt out, since a matrix product may round a box differently among more or fewer others.
     x, y = np.moveaxis(boxes[:, _CORNERS, None], 2, 0)
     corners = x * matrices[:, None, :, 0] + y * matrices[:, None, :, 1] + matrices[:, None, :, 2]
     return np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)

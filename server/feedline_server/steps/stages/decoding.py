@@ -65,7 +65,7 @@ class DecodeStage:
 
     def needs(self, wanted: set[str]) -> set[str]:
         wanted = self._boxes.needs(wanted, self.names[0])
-        return wanted if wanted.isdisjoint(self.names) else wanted | {self.names[0]}  # Masks are checked against it.
+        return wanted if wanted.isdisjoint(self.names) else wanted | {self.names[0]}  # Masks need the photo's size.
 
     def learn_from(self, probes: Iterable[Slice]) -> None:
         """Take the sizes and dtypes that the steps leave open from some samples, so that misfits show at start-up."""

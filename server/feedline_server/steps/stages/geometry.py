@@ -17,7 +17,7 @@ from feedline_server.kernels.interface import (
     Interpolation,
 )
 
-Pairs: TypeAlias = NDArray[np.int64]  # For each image (height, width) or (top, left).
+Pairs: TypeAlias = NDArray[np.int64]  # Each image has a (height, width) or a (top, left).
 Draw: TypeAlias = Callable[[int], NDArray[np.float64]]
 """Gives a step as many keyed draws from [0, 1) for each image as it asks for."""
 

@@ -164,7 +164,7 @@ class MaskDecoder(PictureDecoder):
                     raise BadSampleError("unsupported", f"its values do not fit {self.dtype}; set the field's `dtype`")
                 render_mask(values, passes[index], self._fill, out[index])
             except BadSampleError as error:
-                failures[index] = BadSampleError(error.reason, error.cause)  # Its traceback holds the pixels.
+                failures[index] = BadSampleError(error.reason, error.cause)  # A traceback would keep the pixels.
         return failures
 
     def _values(self, image: EncodedImage) -> NDArray[Any]:
