@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from feedline._adapters.passes import Pass, Passes, Ranks
+from feedline._adapters.passes import Pass, Passes
+from feedline._adapters.ranks import ranks_in_tensorflow
 from feedline._protocol.arguments import whole_number
 from feedline._protocol.batch import Batch, map_nested
 from feedline._protocol.errors import InvalidRequestError
@@ -52,19 +53,11 @@ def dataset(
     return result
 
 
-def _find_ranks() -> Ranks:
-    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-    cluster = resolver.cluster_spec().as_dict()
-    trainers = [(kind, number) for kind in ("chief", "worker") for number in range(len(cluster.get(kind, ())))]
-    task = resolver.task_type, resolver.task_id
-    return Ranks(trainers.index(task), len(trainers)) if task in trainers and "ps" not in cluster else Ranks()
-
-
 class _ElementGenerator(Passes):
     """Generates the dataset's elements, and remembers enough of the latest pass to give the state at any step."""
 
     def __init__(self, client: Client, name: str | None, details: bool, arguments: dict[str, Any]) -> None:
-        ranks = _find_ranks()
+        ranks = ranks_in_tensorflow()
         super().__init__(client, name, arguments, lambda: ranks, runs_on=True, is_read_ahead=True)
         self._details = details
         self._has_one_shape = arguments.get("remainder", "keep") != "keep"

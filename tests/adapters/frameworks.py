@@ -20,6 +20,7 @@ ON_LOOPBACK_AND_CPU = {
     "JAX_PLATFORMS": "cpu",
     "OMP_NUM_THREADS": "1",
 }
+WITHOUT_TENSORFLOW = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, HERE / "without_tensorflow")))}
 
 
 def require_packages(*names):

@@ -39,10 +39,11 @@ with feedline.connect(target) as client:
     assert global_batches(by_worker) + global_batches(by_worker) == batch_ids(client, batch_size=8, epochs=2)
     # The last step would have one sample for two workers, so the last two steps share theirs out.
     uneven = feedline.tensorflow.dataset(client, "rows", batch_size=11)
-    assert list(map(len, global_batches(strategy.distribute_datasets_from_function(lambda context: uneven)))) == [
-        12,
-        11,
-    ]
+    by_worker = strategy.distribute_datasets_from_function(lambda context: uneven)
+    assert list(map(len, global_batches(by_worker))) == [12, 11]
     # This method cuts each worker's batches in two, so an epoch takes twice the steps.
     assert sorted(joined(global_batches(strategy.experimental_distribute_dataset(rows)))) == list(range(23))
+    with pytest.raises(feedline.InvalidRequestError, match="loop of your own"):
+        feedline.keras.dataset(client, "rows", batch_size=4)
+    assert len(feedline.keras.dataset(client, "rows", batch_size=4, rank=0, world_size=1)) == 6
     print("All checks passed")

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.adapters.frameworks import HERE, python, require_packages, run_cases
+from tests.adapters.frameworks import HERE, WITHOUT_TENSORFLOW, python, require_packages, run_cases
 from tests.processes import free_port
 
 pytestmark = pytest.mark.heavy
@@ -21,12 +21,12 @@ def test_pytorch_and_its_libraries(target):
 
 def test_keras_on_pytorch(target):
     require_packages("torch")
-    run_cases(target, "keras_ranks", "keras", KERAS_BACKEND="torch")
+    run_cases(target, "keras_ranks", "keras", KERAS_BACKEND="torch", **WITHOUT_TENSORFLOW)
 
 
 def test_jax_and_keras_on_jax(target):
     require_packages("jax")
-    run_cases(target, "jax", "keras", KERAS_BACKEND="jax")
+    run_cases(target, "jax", "keras", KERAS_BACKEND="jax", **WITHOUT_TENSORFLOW)
 
 
 def test_tensorflow_and_keras_on_tensorflow(target):
@@ -41,7 +41,7 @@ def check_in_two_processes(*command, **environment):
 
 def test_two_processes_of_jax_and_of_keras_distribution(target):
     require_packages("jax")
-    check_in_two_processes(HERE / "jax_ranks.py", target, f"127.0.0.1:{free_port()}")
+    check_in_two_processes(HERE / "jax_ranks.py", target, f"127.0.0.1:{free_port()}", **WITHOUT_TENSORFLOW)
 
 
 def test_two_workers_of_tf_distribute(target):

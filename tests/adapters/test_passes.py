@@ -7,7 +7,8 @@ from itertools import islice
 import pytest
 
 import feedline
-from feedline._adapters.passes import Pass, Passes, Ranks
+from feedline._adapters.passes import Pass, Passes
+from feedline._adapters.ranks import Ranks
 from feedline._protocol.layout import Cursor
 from tests.adapters.expected import batch_ids, ids_of, joined, order
 from tests.processes import run_python

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from tests.adapters.frameworks import HERE, python, require_packages, torchrun
+from tests.adapters.frameworks import HERE, WITHOUT_TENSORFLOW, python, require_packages, torchrun
 from tests.requirements import ROOT
 
 pytestmark = pytest.mark.heavy
@@ -57,7 +57,7 @@ def test_pytorch_ends_with_the_same_bits_and_with_two_processes_almost(target, t
 @pytest.mark.parametrize(("framework", "file"), [("jax", "checkpoint.npz"), ("keras", "backup.npz")])
 def test_jax_and_keras_end_with_the_same_bits(target, tmp_path, framework, file):
     require_packages("jax", "torch")
-    run = Run(target, tmp_path, framework, KERAS_BACKEND="torch", JAX_NUM_CPU_DEVICES="2")
+    run = Run(target, tmp_path, framework, KERAS_BACKEND="torch", JAX_NUM_CPU_DEVICES="2", **WITHOUT_TENSORFLOW)
     assert any(
         b'"epoch": 1, "position": 8' in data.replace(b"\0", b"") for data in contents(run.killed / file).values()
     )

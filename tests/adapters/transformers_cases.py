@@ -74,9 +74,11 @@ def test_evaluate_and_predict_see_each_readable_sample_once(target, tmp_path, wo
         metrics = Trainer(Echo(), arguments(tmp_path), eval_dataset=sets, compute_metrics=count).evaluate()
         assert (metrics["eval_uneven_rows"], metrics["eval_uneven_distinct"]) == (341, 341)
         assert (metrics["eval_uneven_loss"], metrics["eval_shuffled_loss"]) == pytest.approx((170, 11))
-        for options in ({"per_device_eval_batch_size": 1}, {"eval_use_gather_object": True}):
-            trainer = Trainer(Echo(), arguments(tmp_path, **options))
-            assert list(trainer.predict(sets["shuffled"]).predictions) == list(range(23))
+        trainer = Trainer(Echo(), arguments(tmp_path, per_device_eval_batch_size=1))
+        assert trainer.predict(sets["shuffled"]).predictions.tolist() == list(range(23))
+        # Gathered objects are lists of rows, which Trainer cannot concatenate with any loader.
+        trainer = Trainer(Echo(), arguments(tmp_path, eval_use_gather_object=True, eval_do_concat_batches=False))
+        assert joined(trainer.predict(sets["shuffled"]).predictions) == list(range(23))
 
         model, flawed = vision_model().eval(), DataLoader(client, "flawed")
         [(images, labels)] = DataLoader(client, "flawed", batch_size=100, rank=0, world_size=1)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from feedline._adapters.passes import Ranks
+from feedline._adapters.ranks import Ranks
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.schema import PipelineInfo, leaves
 

@@ -18,7 +18,8 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._adapters.passes import Pass, Passes, Ranks
+from feedline._adapters.passes import Pass, Passes
+from feedline._adapters.ranks import Ranks, ranks_in_tensorflow, ranks_in_torch
 from feedline._protocol.batch import Batch, blank_of, flatten, map_nested, padded
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.layout import Cursor
@@ -50,7 +51,7 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
                 'shorter. Pass remainder="pad" and compile with `weighted_metrics`, since Keras counts fillers in its '
                 '`metrics`; or, for training, pass remainder="drop" to leave out the last short batch'
             )
-        ranks = _find_ranks(distribution)
+        ranks = _find_ranks(distribution, are_given=arguments.get("world_size") is not None)
         self._passes = Passes(client, name, arguments, lambda: ranks, is_read_ahead=True)
         self.info = self._passes.info
         """The pipeline, with its `classes` and `num_samples`."""
@@ -239,17 +240,20 @@ def _needs_one_shape(distribution: Any) -> bool:
     return distribution is not None and not is_ddp
 
 
-def _find_ranks(distribution: Any) -> Ranks:
-    """Under `tf.distribute`, Keras shares a dataset out by itself, so there each worker reads all of it."""
-    ranks = Ranks()
-    if keras.backend.backend() == "torch":
-        from feedline._adapters import torch_ranks
+def _find_ranks(distribution: Any, *, are_given: bool) -> Ranks:
+    ranks, backend = Ranks(), keras.backend.backend()
+    if backend == "torch":
+        ranks = ranks_in_torch()
+    elif backend == "jax":
+        from feedline._adapters.jax_ranks import find_ranks
 
-        ranks = torch_ranks.find_ranks()
-    elif keras.backend.backend() == "jax":
-        from feedline._adapters import jax_ranks
-
-        ranks = jax_ranks.find_ranks(None)
+        ranks = find_ranks(None)
+    elif backend == "tensorflow" and not are_given and (ranks_in_tensorflow().world_size or 1) > 1:
+        raise InvalidRequestError(
+            "TF_CONFIG names several workers, and Keras's own loops do not run on those. Use "
+            "feedline.tensorflow.dataset in a loop of your own. To read all samples in this process, pass rank=0, "
+            "world_size=1"
+        )
     if distribution is None:
         return ranks
     return ranks._replace(rank=distribution.data_shard_id, world_size=distribution.num_data_shards)

@@ -13,8 +13,9 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
+from feedline._adapters.ranks import Ranks
 from feedline._protocol.arguments import rank_and_world_size, whole_number
 from feedline._protocol.batch import Batch
 from feedline._protocol.errors import InvalidRequestError, StateMismatchError
@@ -34,16 +35,6 @@ _MOST_PEEKS = 3  # A loop that peeks more often in a row is training on first ba
 _PEEK_WITH_READ_AHEAD = 8  # A framework that reads ahead may take this many batches for one peek.
 
 _loader_numbers = itertools.count()
-
-
-class Ranks(NamedTuple):
-    """A process's place among those that share an epoch. None leaves rank and world size to `Client.stream`."""
-
-    rank: int | None = None
-    world_size: int | None = None
-    exchange: Callable[[str, str], list[str]] | None = None
-    """Sends this rank's text, under a name that all ranks use for the occasion, and returns texts of other ranks. If
-    any rank's text differs, at least one of those returned does."""
 
 
 class Passes:

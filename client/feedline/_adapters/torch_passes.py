@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from feedline._adapters.passes import Pass, Passes
+from feedline._adapters.ranks import ranks_in_torch
 from feedline._adapters.torch_accelerate import ActivePass, has_accelerator, join_accelerator
 from feedline._adapters.torch_batches import TensorBatch, TensorConverter, TensorOptions
-from feedline._adapters.torch_ranks import find_ranks
 from feedline._protocol.batch import Batch
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.layout import Cursor
@@ -39,7 +39,7 @@ class TensorPasses(Passes):
                 f"each of a DataLoader's {worker.num_workers} workers would read the same samples. The server does "
                 "their work, so read the Feedline loader directly, or set num_workers=0"
             )
-        super().__init__(client, name, {"batch_size": 1, **given, "_masked": True}, find_ranks)
+        super().__init__(client, name, {"batch_size": 1, **given, "_masked": True}, ranks_in_torch)
         self.client, self.given, self.transform, self._options = client, given, transform, options
         self.convert = TensorConverter(self.info, options)
         self._accelerator: Any = None
