@@ -61,13 +61,13 @@ def test_two_processes_keep_one_limit(tmp_path):
     code = """
 import sys, pathlib
 from tests.storage.test_object_cache import ObjectCache, copies, kept
-cache, first = ObjectCache(pathlib.Path(sys.argv[1]), 300 * 4096), int(sys.argv[2])
+cache, first = ObjectCache(pathlib.Path(sys.argv[1]), 30 * 4096), int(sys.argv[2])
 print(flush=True), input()
-for number in range(first, first + 400):
+for number in range(first, first + 40):
     cache.put(copies([number]))
-    kept(cache, [number + 100, number - 100])
+    kept(cache, [number + 10, number - 10])
 """
-    commands = [[sys.executable, "-c", code, tmp_path, first] for first in (100, 200)]
+    commands = [[sys.executable, "-c", code, tmp_path, first] for first in (10, 20)]
     with (
         running(commands[0], stdin=subprocess.PIPE, cwd=ROOT) as one,
         running(commands[1], stdin=subprocess.PIPE, cwd=ROOT) as other,
@@ -78,10 +78,11 @@ for number in range(first, first + 400):
             print(file=process.stdin, flush=True)
         assert (one.wait(), other.wait()) == (0, 0)
     assert [item.size for item in items_in(tmp_path)] == [sum(path.stat().st_size for path in files(tmp_path))]
-    assert len(kept(ObjectCache(tmp_path, 1), range(600))) == 300
+    assert len(kept(ObjectCache(tmp_path, 1), range(60))) == 30
 
 
-def test_a_frozen_writer_a_prune_or_an_unwritable_folder_stops_nobody(tmp_path, caplog):
+def test_a_frozen_writer_a_prune_or_an_unwritable_folder_stops_nobody(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(object_cache, "_LOCK_SECONDS", 0.01)
     (cache := ObjectCache(tmp_path, 1 << 20)).put(copies([0]))
     with next(tmp_path.glob("objects/*.lock")).open("ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

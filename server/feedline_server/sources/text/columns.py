@@ -30,7 +30,8 @@ from feedline_server.sources.text.values import (
 _MAX_STRAYS = 12
 """How many spellings of things other than numbers are kept, to be judged and shown."""
 _ONLY_WITH_POINT = re.compile(r"-?(0\.\d+|\d+\.(\d{1,2}|\d{4,}))(e.*)?")
-_CODE_AMONG_NUMBERS = r"^([A-Z]([A-Z\d\W][^,]{0,15})?\d{3}|\d+ \pL{3,}ed)$"
+_LETTERED_CODE = r"^[A-Z]([A-Z\d\W][^,]{0,15})?\d{3}$"
+_QUALIFIED_NUMBER = r"^\d+ \pL{3,}ed$"  # This takes over a millisecond to compile, which Arrow does at each call.
 _TRUTH_VALUES = ["true", "True", "TRUE", "false", "False", "FALSE"]
 Convert = Callable[[pa.Array], pa.Array]
 _FEW = 5
@@ -84,7 +85,9 @@ class _NumberReading:
     def add(self, block: _ColumnBlock, numbers: NDArray[np.bool_], valid: NDArray[np.bool_]) -> None:
         self.numbers += int(numbers.sum())
         others = block.cells.filter(valid & ~numbers)
-        self.codes += int(matches(others.filter(pc.less(pc.binary_length(others), 24)), _CODE_AMONG_NUMBERS).sum())
+        short = others.filter(pc.less(pc.binary_length(others), 24))
+        self.codes += int(matches(short, _LETTERED_CODE).sum())
+        self.codes += int(matches(short.filter(pc.ends_with(short, "ed")), _QUALIFIED_NUMBER).sum())
         if len(self.strays) < _MAX_STRAYS:
             for stray in pc.unique(others)[:_MAX_STRAYS].to_pylist():
                 if stray not in self.strays and len(self.strays) < _MAX_STRAYS:
