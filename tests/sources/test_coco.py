@@ -254,7 +254,8 @@ def test_the_habits_of_other_tools(serve, tmp_path):
     batch = client.peek()
     assert (objects_in(batch), objects_in(batch, "labels")) == ([[[1.5, 2, 4.5, 6]], [[2, 2, 9, 8]]], [[0], [0]])
     assert (batch.labels["image_id"].tolist(), batch.labels["size"].tolist()) == (["first", "7"], [[20, 30]] * 2)
-    assert annotations.AnnotationParser("", False, True, False).parse(path.read_bytes(), lambda count: None).notes == [
+    _, facts = annotations.AnnotationParser("", False, True, False).parse(path.read_bytes(), lambda count: None)
+    assert facts["notes"] == [
         "categories that are merged with another of the same name: 1",
         "annotations of images that are not listed: 1",
     ]
@@ -271,7 +272,7 @@ def test_the_file_is_parsed_once_until_it_changes(serve, tmp_path, monkeypatch):
     assert client.peek().lengths["boxes"].tolist() == [1, 0, 2]
     before = client.pipelines()["train"]
     with monkeypatch.context() as patch:
-        patch.delattr(annotations.Parser, "parse")
+        patch.delattr(annotations.AnnotationParser, "parse")
         assert serve(pipeline).pipelines()["train"] == before
     path.write_text(json.dumps(json.loads(path.read_text()) | {"annotations": OBJECTS[:1]}))
     client = serve(pipeline)

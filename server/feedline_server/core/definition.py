@@ -1,6 +1,7 @@
 """Definitions are what users write, in YAML and in Python alike: small frozen classes that validate themselves."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
@@ -13,8 +14,6 @@ from feedline._protocol.arguments import unknown
 
 _T = TypeVar("_T")
 _CONFIG = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
-# Pydantic's errors give positional arguments only a number, so their names are kept here, by class.
-_POSITIONAL: dict[str, list[str]] = {}
 
 
 class RemotePath:
@@ -56,8 +55,19 @@ Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def definition(cls: type[_T]) -> type[_T]:
     """Makes a class a frozen dataclass that pydantic validates."""
-    made = pydantic.dataclasses.dataclass(cls, frozen=True, config=_CONFIG)
-    _POSITIONAL[cls.__name__] = [field.name for field in dataclasses.fields(made) if not field.kw_only]
+    made: Any = pydantic.dataclasses.dataclass(cls, frozen=True, config=_CONFIG)
+    validate = made.__init__
+    positional = [field.name for field in dataclasses.fields(made) if not field.kw_only]
+
+    @functools.wraps(validate)
+    def init(self: Any, /, *arguments: object, **options: object) -> None:
+        # Arguments are passed on by name, since pydantic's errors give a positional one only its number.
+        named = dict(zip(positional, arguments, strict=False))
+        if len(named) == len(arguments) and named.keys().isdisjoint(options):
+            arguments, options = (), named | options
+        validate(self, *arguments, **options)
+
+    made.__init__ = init
     return cast(type[_T], made)
 
 
@@ -93,10 +103,7 @@ def describe(value: Any) -> Any:
 def explain(error: pydantic.ValidationError, root: str) -> str:
     """Describes the first fault in a definition, as `train.steps[0].size: what is wrong`."""
     first = error.errors()[0]
-    parts = list(first["loc"])
-    if parts and isinstance(parts[0], int) and parts[0] < len(names := _POSITIONAL.get(error.title, [])):
-        parts[0] = names[parts[0]]
-    where = root + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
+    where = root + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])
     if first["type"] == "value_error":
         return f"{where}: {first['ctx']['error']}"
     if first["type"] in ("missing", "missing_argument"):

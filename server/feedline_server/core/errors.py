@@ -8,17 +8,6 @@ from typing import Literal
 
 from feedline import FeedlineError
 
-__all__ = [
-    "BadSampleError",
-    "DeviceError",
-    "OutageError",
-    "PipelineError",
-    "Reason",
-    "StorageError",
-    "UnknownFieldError",
-    "unwritable",
-]
-
 # These are the values of the `reason` label in the metrics, so the set must stay small.
 Reason = Literal["empty", "truncated", "corrupt", "unsupported", "too_large", "missing", "failed"]
 

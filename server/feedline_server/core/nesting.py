@@ -76,22 +76,23 @@ def is_pair(nesting: Nesting) -> bool:
     return "features" in nesting and nesting.keys() <= {"features", "labels"}
 
 
-def from_json(tree: Any) -> Any:
+def _from_json(tree: Any) -> Any:
     """Restores the tuples of a tree, which JSON has turned into lists."""
     if isinstance(tree, list):
-        return tuple(map(from_json, tree))
-    return tree if isinstance(tree, str) else {key: from_json(item) for key, item in tree.items()}
+        return tuple(map(_from_json, tree))
+    return tree if isinstance(tree, str) else {key: _from_json(item) for key, item in tree.items()}
 
 
 def as_array(value: object) -> Array:
-    """Converts a value to an array that can be served. Text goes into an object array, which keeps trailing zero
-    bytes."""
+    """Returns a value as an array that can be served. Text goes into an object array, which keeps trailing zeros."""
+    if isinstance(value, bytearray):
+        value = bytes(value)
     try:
-        array = np.asarray(bytes(value) if isinstance(value, bytearray) else value)
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise MisfitError(f"cannot be made an array: {error}") from None
     if array.dtype.kind in "OUS":
-        array = np.array(bytes(value) if isinstance(value, bytearray) else value, object)
+        array = np.array(value, object)
         if not any(all(isinstance(item, kind) for item in array.flat) for kind in (str, bytes)):
             kinds = " and ".join(sorted({type(item).__name__ for item in array.flat}))
             raise MisfitError(f"holds {kinds}, and a field holds either numbers, str or bytes")
@@ -150,9 +151,8 @@ class ObservedSchema:
     _ranges: dict[str, _ObservedField] = field(default_factory=dict)
 
     def add(self, nesting: Nesting, values: Mapping[str, Array]) -> None:
-        self.merge(
-            ObservedSchema(nesting, {name: _ObservedField(dtype_of(v), v.shape, v.shape) for name, v in values.items()})
-        )
+        ranges = {name: _ObservedField(dtype_of(value), value.shape, value.shape) for name, value in values.items()}
+        self.merge(ObservedSchema(nesting, ranges))
 
     def merge(self, other: "ObservedSchema") -> None:
         if not self._ranges:
@@ -178,4 +178,4 @@ class ObservedSchema:
         ranges = {
             name: _ObservedField(DTYPES[dtype], (*least,), (*most,)) for name, (dtype, least, most) in plain[1].items()
         }
-        return cls(from_json(plain[0]), ranges)
+        return cls(_from_json(plain[0]), ranges)

@@ -40,13 +40,17 @@ class Field:
     @property
     def padded_bytes(self) -> int:
         """Roughly the most memory that one sample's value takes in a slice."""
-        return FieldSpec(
-            "", self.dtype, tuple(self.longest if size is None else size for size in self.shape)
-        ).typical_bytes
+        shape = tuple(self.longest if size is None else size for size in self.shape)
+        return FieldSpec("", self.dtype, shape).typical_bytes
 
     @property
     def is_text(self) -> bool:
         return self.dtype.kind in "US"
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether each sample has one number or one text."""
+        return self.kind == "data" and not self.shape
 
     @property
     def is_picture(self) -> bool:
@@ -125,9 +129,8 @@ class Slice:
     def part(self, rows: range, names: Iterable[str]) -> "Slice":
         """Returns some rows of some fields, without a copy."""
         cut = slice(rows.start, rows.stop)
-        part = Slice(
-            self.ids[cut], self.keys[cut], {name: self.fields[name][cut] for name in names}, locate=self.locate
-        )
+        fields = {name: self.fields[name][cut] for name in names}
+        part = Slice(self.ids[cut], self.keys[cut], fields, locate=self.locate)
         part.lengths = {name: lengths[cut] for name, lengths in self.lengths.items() if name in part.fields}
         part.bad = {row - rows.start: error for row, error in self.bad.items() if row in rows}
         return part

@@ -27,7 +27,7 @@ Names = Annotated[str | Sequence[str], PlainValidator(_names)]
 def match(
     names: Names, schema: Schema, aliases: Mapping[str, str], role: str, labels: Collection[str] = ()
 ) -> list[str]:
-    """Find the fields that some names or patterns stand for. A pattern gives the source's order, and skips `labels`."""
+    """Returns the fields that names or patterns stand for. A pattern keeps the source's order, and skips `labels`."""
     found: dict[str, None] = {}
     for name in as_list(names):
         if name in schema or aliases.get(name) in schema:
@@ -44,7 +44,7 @@ def match(
 
 @definition
 class Stack:
-    """Serve fields of numbers as the columns of one matrix, under `features` or `labels`.
+    """Serves fields of numbers as the columns of one matrix, under `features` or `labels`.
 
     Attributes:
         stack: The names or patterns of the fields, in order. A field with a shape is flattened into several columns.
@@ -69,7 +69,7 @@ class RenamedFields:
 
 
 def names_of(selection: "Selection") -> Names:
-    """List the names and patterns that a selection asks for."""
+    """Returns the names and patterns that a selection asks for."""
     if not isinstance(selection, RenamedFields):
         return selection.stack if isinstance(selection, Stack) else selection  # type: ignore[return-value]
     return [name for _, value in selection.entries for name in as_list(names_of(value))]
@@ -80,7 +80,7 @@ def as_list(names: Names) -> list[str]:
 
 
 def single_name(selection: "Selection | None") -> str | None:
-    """Give the name that a selection asks for, if it asks for exactly one and not in a list or a stack."""
+    """Returns the name that a selection asks for, if it asks for exactly one and not in a list or a stack."""
     if isinstance(selection, RenamedFields) and len(selection.entries) == 1:
         ((_, selection),) = selection.entries
     return selection if isinstance(selection, str) else None
@@ -109,7 +109,7 @@ def _entry(name: object, selected: object) -> tuple[str, str | Stack]:
 
 
 def not_one_field(name: str, selected: object) -> str:
-    """Word the refusal of a list or a pattern under a new name. It keeps a misspelled `stack` from passing for one."""
+    """Returns the refusal of a list or a pattern under a new name, which may be a misspelled `stack`."""
     return (
         f'"{name}" is a name to serve one field under, so it cannot stand for {selected!r}. '
         "For a matrix of several fields, write `stack: [a, b]`"

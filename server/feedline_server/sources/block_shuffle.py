@@ -42,17 +42,15 @@ class BlockShuffle:
     def of(self, reader: Reader, context: Context) -> Reader:
         if not reader.has_pieces:
             return reader
-        wrapper, most = ReaderWrapper(reader), size_text(context.shared.prefetch.capacity)
-        if context.shared.prefetch.has_room_for(
-            size := min(self.block * self.window, len(reader)) * reader.sample_bytes
-        ):
-            wrapper = _InBlocks(reader, self, context.object_reader())
-        else:
-            wrapper.notes = [
-                *reader.notes,
-                f"a window of the shuffle takes {size_text(size)}, and at most {most} are read ahead, "
-                "so its blocks are not read whole. Lower `block` or `window`",
-            ]
+        prefetch, size = context.shared.prefetch, min(self.block * self.window, len(reader)) * reader.sample_bytes
+        if prefetch.has_room_for(size):
+            return _InBlocks(reader, self, context.object_reader())
+        wrapper = ReaderWrapper(reader)
+        wrapper.notes = [
+            *reader.notes,
+            f"a window of the shuffle takes {size_text(size)}, and at most {size_text(prefetch.capacity)} are read "
+            "ahead, so its blocks are not read whole. Lower `block` or `window`",
+        ]
         return wrapper
 
 

@@ -1,6 +1,7 @@
 """Gives class names their numbers."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -12,6 +13,11 @@ from feedline_server.sources.context import Context
 MAX_CLASSES = 1_000_000
 NUMBER = re.compile(r"-?\d+(\.\d+)?")
 """A label that is a number is its class's index, unless some class has a number as its name."""
+
+
+def normalized(name: str) -> str:
+    """Returns the one spelling of a class's name, since macOS writes é as two code points and other systems as one."""
+    return unicodedata.normalize("NFC", name)
 
 
 def sort_classes(names: Collection[str]) -> list[str]:

@@ -9,7 +9,7 @@ from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.nesting import Tree
 from feedline_server.core.samples import Ids, Schema, Slice
 from feedline_server.storage import Piece, Place
-from feedline_server.storage.watch import Watch
+from feedline_server.storage.watch import Watch, retrying
 
 
 class Reader(ABC):
@@ -43,8 +43,7 @@ class Reader(ABC):
     cached: bool = False
     """Whether the samples come from a cache."""
     origin: str = ""
-    """A digest of the cache's inputs and code, if the reader serves that whole cache. It is known before the samples
-    are."""
+    """A digest of the inputs and code of the cache that the reader serves whole. It is known before the samples are."""
     unfilled: CacheFill | None = None
     """The cache, if it was still being filled when the reader was made. The reader then grows."""
 
@@ -89,6 +88,11 @@ class Reader(ABC):
         """Returns an empty slice, for reading outside any epoch."""
         return Slice(ids, RandomKeys(0, 0, ids), locate=self.keys)
 
+    def fetch(self, ids: Ids, fields: Collection[str]) -> Slice:
+        """Reads some samples outside any epoch, as checks at start-up do."""
+        self.read(samples := self.slice(ids), fields, retrying)
+        return samples
+
 
 class ReaderWrapper(Reader):
     """Passes every call on to an inner reader. Subclasses override what they change."""
@@ -105,20 +109,24 @@ class ReaderWrapper(Reader):
     def __len__(self) -> int:
         return len(self.inner)
 
+    def inner_ids(self, ids: Ids) -> Ids:
+        """Returns the ids that some samples have in the inner reader."""
+        return ids
+
     def keys(self, ids: Ids) -> list[str]:
-        return self.inner.keys(ids)
+        return self.inner.keys(self.inner_ids(ids))
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(samples, fields, watch)
 
     def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
-        return self.inner.pieces(ids, fields)
+        return self.inner.pieces(self.inner_ids(ids), fields)
 
     def stamps(self, ids: Ids) -> list[str]:
-        return self.inner.stamps(ids)
+        return self.inner.stamps(self.inner_ids(ids))
 
     def families(self, ids: Ids) -> list[str]:
-        return self.inner.families(ids)
+        return self.inner.families(self.inner_ids(ids))
 
     def stems(self) -> list[str] | None:
         return self.inner.stems()
@@ -154,29 +162,18 @@ class SubsetReader(ReaderWrapper):
         super().__init__(inner)
         self.ids = ids
         self.files, self.origin = (), ""
-        self.fingerprint = {
-            **inner.fingerprint,
-            "selection": digest(ids, inner.fingerprint.get("selection", "").encode()),
-        }
+        selection = digest(ids, inner.fingerprint.get("selection", "").encode())
+        self.fingerprint = {**inner.fingerprint, "selection": selection}
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def keys(self, ids: Ids) -> list[str]:
-        return self.inner.keys(self.ids[ids])
-
-    def stamps(self, ids: Ids) -> list[str]:
-        return self.inner.stamps(self.ids[ids])
-
-    def families(self, ids: Ids) -> list[str]:
-        return self.inner.families(self.ids[ids])
+    def inner_ids(self, ids: Ids) -> Ids:
+        return self.ids[ids]
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(part := Slice(self.ids[samples.ids], samples.keys), fields, watch)
         samples.absorb(part, {name: name for name in fields})
-
-    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
-        return self.inner.pieces(self.ids[ids], fields)
 
     def stems(self) -> list[str] | None:
         stems = self.inner.stems()

@@ -6,10 +6,9 @@ import numpy as np
 
 from feedline._protocol.arguments import unknown
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.samples import Column, Slice
+from feedline_server.core.samples import Column, Ids, Slice
 from feedline_server.host.progress import Progress
 from feedline_server.sources.reader import Reader
-from feedline_server.storage.watch import retrying
 
 _BLOCK_BYTES = 32 << 20
 _BLOCK_ROWS = 1 << 16
@@ -23,19 +22,23 @@ def scan(reader: Reader, fields: Collection[str], progress: Progress, purpose: s
     if any(reader.schema[name].kind != "data" for name in fields):
         row_bytes = max(row_bytes, _PICTURE_BYTES)
     rows = min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), _BLOCK_ROWS)
-    with progress(purpose, "samples", len(reader)) as advance:
-        for start in range(0, len(reader), rows):
-            samples = reader.slice(np.arange(start, min(start + rows, len(reader))))
-            reader.read(samples, fields, retrying)
-            yield samples
-            advance(len(samples))
+    for ids in id_blocks(len(reader), rows, progress, purpose):
+        yield reader.fetch(ids, fields)
+
+
+def id_blocks(count: int, size: int, progress: Progress, purpose: str) -> Iterator[Ids]:
+    """Yields the ids below `count` in blocks of `size`, and reports the progress after each."""
+    with progress(purpose, "samples", count) as advance:
+        for start in range(0, count, size):
+            yield (ids := np.arange(start, min(start + size, count)))
+            advance(len(ids))
 
 
 def scan_as_text(reader: Reader, name: str, progress: Progress, option: str) -> Iterator[list[str | None]]:
     """Yields a field's values as text, block by block, with None for bad samples. Errors name `option`."""
     if name not in reader.schema:
         raise PipelineError(f"{option}: {unknown('field', name, reader.schema)}")
-    if reader.schema[name].shape or reader.schema[name].kind != "data":
+    if not reader.schema[name].is_scalar:
         raise PipelineError(f'{option}: the field "{name}" must hold one number or text for each sample')
     for samples in scan(reader, [name], progress, f"Reading {name}"):
         values: list[str | None] = [*column_as_text(samples.fields[name])]
@@ -60,6 +63,9 @@ def column_as_text(column: Column) -> list[str]:
 
 def probes(reader: Reader, fields: Collection[str], count: int = 64) -> Iterator[Slice]:
     """Yields a few samples from all over the source, one at a time."""
-    for ids in np.unique(np.linspace(0, len(reader) - 1, count).astype(np.int64))[:, None]:
-        reader.read(samples := reader.slice(ids), fields, retrying)
-        yield samples
+    return (reader.fetch(ids, fields) for ids in spread(len(reader), count)[:, None])
+
+
+def spread(total: int, count: int) -> Ids:
+    """Returns at most `count` indexes below `total`, evenly spaced from the first to the last."""
+    return np.unique(np.linspace(0, total - 1, count).astype(np.int64))

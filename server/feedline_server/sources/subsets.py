@@ -18,7 +18,7 @@ from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Column
 from feedline_server.host.progress import Progress
 from feedline_server.sources.reader import Reader, SubsetReader
-from feedline_server.sources.scanning import scan_as_text
+from feedline_server.sources.scanning import id_blocks, scan_as_text
 
 _BLOCK = 1 << 16
 # A part is far from its share if it is off by _FAR of all samples, or by both _NEAR of them and a factor.
@@ -52,6 +52,10 @@ class Split:
             if name not in self.parts:
                 raise ValueError(f"take: {unknown('part', name, self.parts)}")
 
+    @property
+    def taken(self) -> Sequence[str]:
+        return [self.take] if isinstance(self.take, str) else self.take
+
     def of(self, reader: Reader, progress: Progress) -> Reader:
         parts = self.parts_at(places := self.places(reader, progress))
         if self.by is None:
@@ -65,8 +69,10 @@ class Split:
     def places(self, reader: Reader, progress: Progress) -> Column:
         """Returns a number from [0, 1) for each sample, which decides its part."""
         reader.require_whole()
-        blocks = _keys(reader, progress) if self.by is None else _values(reader, self.by, progress)
-        return np.concatenate([*map(_hashed, blocks)])
+        if self.by is not None:
+            return np.concatenate([_hashed(values) for values in _values(reader, self.by, progress)])
+        blocks = id_blocks(len(reader), _BLOCK, progress, "Splitting")
+        return np.concatenate([_hashed(reader.families(ids)) for ids in blocks])
 
     def parts_at(self, places: Column) -> Column:
         """Returns the part of each place. Parts are numbered by name, so their order in a pipeline cannot matter."""
@@ -96,10 +102,6 @@ class Split:
                 f"stay together, and they come from only {counted(len(sizes), 'input')}. Split `by` a field, such as "
                 "a sample's id; or give the source more inputs, or each pipeline its own"
             )
-
-    @property
-    def taken(self) -> Sequence[str]:
-        return [self.take] if isinstance(self.take, str) else self.take
 
 
 @definition
@@ -132,20 +134,12 @@ AnySplit = Annotated[Split, pydantic.PlainValidator(partial(build, Split))]
 AnyLimit = Annotated[Limit | int, pydantic.PlainValidator(_limit)]
 
 
-def _keys(reader: Reader, progress: Progress) -> Iterator[list[str]]:
-    with progress("Splitting", "samples", len(reader)) as advance:
-        for start in range(0, len(reader), _BLOCK):
-            yield (keys := reader.families(np.arange(start, min(start + _BLOCK, len(reader)))))
-            advance(len(keys))
-
-
 def _values(reader: Reader, name: str, progress: Progress) -> Iterator[list[str]]:
     """Yields a field's values as text. Bad samples go by their keys, or else they would all land in one part."""
     start = 0
     for block in scan_as_text(reader, name, progress, "split.by"):
-        keys = iter(
-            reader.families(np.array([start + row for row, value in enumerate(block) if value is None], np.int64))
-        )
+        bad_ids = start + np.flatnonzero([value is None for value in block])
+        keys = iter(reader.families(bad_ids))
         yield [next(keys) if value is None else value for value in block]
         start += len(block)
 

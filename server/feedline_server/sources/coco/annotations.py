@@ -17,14 +17,12 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.host.progress import Advance
 from feedline_server.sources.coco import segments
-from feedline_server.sources.coco.segments import rotate
 from feedline_server.sources.context import Context
 from feedline_server.storage import Place
 from feedline_server.storage.paths import canonical, state_of
 
 PARSER_VERSION = 2
 """Indexes are rebuilt when this changes."""
-PER_BOX = {"category": pa.int32(), "area": pa.float32(), "iscrowd": pa.uint8(), "segment": pa.large_binary()}
 _LARGEST = 1e30
 _TABLE = "images.arrow"
 _NUMERAL = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
@@ -43,20 +41,8 @@ class _Object(NamedTuple):
     rotated: bool = False
 
 
-@dataclass
-class Annotations:
-    """A parsed annotation file. In the table, `category` indexes `categories`, and `segment` is packed by `pack`."""
-
-    table: pa.Table
-    categories: list[str]
-    """The categories' names, in the order of their ids."""
-    used: list[str]
-    notes: list[str]
-    has_rotated_boxes: bool
-
-
 def indexed(path: Place, shown: str, parser: "AnnotationParser", context: Context) -> tuple[pa.Table, dict[str, Any]]:
-    """Returns a file's table from the cache, and the other attributes of its `Annotations` with two digests."""
+    """Returns from the cache what `AnnotationParser.parse` gives for a file, with two digests among the facts."""
 
     def build(folder: Path) -> dict[str, Any]:
         try:
@@ -65,11 +51,10 @@ def indexed(path: Place, shown: str, parser: "AnnotationParser", context: Contex
         except OSError as error:
             raise PipelineError(f"{path}: cannot read the file: {error.strerror}") from None
         with context.progress(f"Reading {shown}", "annotations") as advance:
-            found = parser.parse(data, advance)
-        with (folder / _TABLE).open("wb") as stream, pa.ipc.new_file(stream, found.table.schema) as writer:
-            writer.write_table(found.table)
-        digests = {"names": digest_of_value(found.table["file"].to_pylist()), "content": digest(data)}
-        return {name: value for name, value in vars(found).items() if name != "table"} | digests
+            table, facts = parser.parse(data, advance)
+        with (folder / _TABLE).open("wb") as stream, pa.ipc.new_file(stream, table.schema) as writer:
+            writer.write_table(table)
+        return facts | {"names": digest_of_value(table["file"].to_pylist()), "content": digest(data)}
 
     what = f"the index of {shown}"
     key = ["coco", PARSER_VERSION, (parser.masks, parser.crowds, parser.skip_empty), canonical(path)]
@@ -89,8 +74,11 @@ class AnnotationParser:
     skip_empty: bool
     _counts: Counter[str] = field(default_factory=Counter)
 
-    def parse(self, data: bytes, advance: Advance) -> Annotations:
-        """Parses a whole file. An image with a faulty annotation keeps its row, with a `fault`."""
+    def parse(self, data: bytes, advance: Advance) -> tuple[pa.Table, dict[str, Any]]:
+        """Returns a file's table, and some facts about the file. An image with a faulty annotation has a `fault`.
+
+        In the table, `category` indexes the facts' `categories`, and `segment` is packed by `segments.pack`.
+        """
         document = self._load(data, advance)
         names, places = self._categories(document.get("categories"))
         images = self._images(document["images"])
@@ -118,7 +106,7 @@ class AnnotationParser:
         rotated = sum(each.rotated for row in rows for each in row)
         self._counts["rotated boxes, which are served as the upright box round them"] = rotated
         notes = [f"{what}: {n:,}" for what, n in self._counts.items() if n]
-        return Annotations(table, names, sorted(used), notes, rotated > 0)
+        return table, {"categories": names, "used": sorted(used), "notes": notes, "has_rotated_boxes": rotated > 0}
 
     def _load(self, data: bytes, advance: Advance) -> dict[str, Any]:
         def compact(entry: dict[str, Any]) -> object:
@@ -160,12 +148,11 @@ class AnnotationParser:
         if not names:
             raise self._error('it has no "categories"')
         by_value = all(map(_NUMERAL.fullmatch, names))
-        places = {
-            names[key]: None for key in sorted(names, key=lambda key: (Decimal(key) if by_value else len(key), key))
-        }
-        self._counts["categories that are merged with another of the same name"] = len(names) - len(places)
-        numbers = {name: number for number, name in enumerate(places)}
-        return list(places), {key: numbers[name] for key, name in names.items()}
+        in_order = sorted(names, key=lambda key: (Decimal(key) if by_value else len(key), key))
+        distinct = list(dict.fromkeys(names[key] for key in in_order))
+        self._counts["categories that are merged with another of the same name"] = len(names) - len(distinct)
+        numbers = {name: number for number, name in enumerate(distinct)}
+        return distinct, {key: numbers[name] for key, name in names.items()}
 
     def _images(self, entries: list[Any]) -> dict[str, dict[str, Any]]:
         images: dict[str, dict[str, Any]] = {}
@@ -197,7 +184,7 @@ def _object(entry: dict[str, Any], masks: bool) -> _Object:
         crowd = bool(_number(entry.get("iscrowd") or 0, "iscrowd"))
         box = unrotated = (left, top, left + width, top + height)
         if degrees := _rotation(entry.get("attributes")):
-            box, segmentation = rotate(box, segmentation, degrees)
+            box, segmentation = segments.rotate(box, segmentation, degrees)
         segment = segments.pack(segmentation) if masks else b""
     except ValueError as error:
         return _Object(image, category, _text(f"the annotation {entry.get('id', 'without an id')}: {error}"))
@@ -248,14 +235,13 @@ def _table(
     images: list[dict[str, Any]], rows: list[list[_Object]], faults: list[str | None], places: dict[str, int]
 ) -> pa.Table:
     objects, ends = [each for row in rows for each in row], np.cumsum([0, *map(len, rows)])
-    values = {
-        "category": [places[each.category] for each in objects],
-        "area": [each.area for each in objects],
-        "iscrowd": [int(each.iscrowd) for each in objects],
-        "segment": [each.segment for each in objects],
+    lists = {
+        "category": pa.array([places[each.category] for each in objects], pa.int32()),
+        "area": pa.array([each.area for each in objects], pa.float32()),
+        "iscrowd": pa.array([int(each.iscrowd) for each in objects], pa.uint8()),
+        "segment": pa.array([each.segment for each in objects], pa.large_binary()),
+        "box": pa.FixedSizeListArray.from_arrays(np.array([each.box for each in objects], np.float32).ravel(), 4),
     }
-    lists = {name: pa.array(values[name], type) for name, type in PER_BOX.items()}
-    lists["box"] = pa.FixedSizeListArray.from_arrays(np.array([each.box for each in objects], np.float32).ravel(), 4)
     ids = [image["id"] for image in images]
     numbered = all(key.isascii() and key.isdigit() and len(key) < 19 and key == str(int(key)) for key in ids)
     return pa.table(

@@ -20,7 +20,7 @@ from feedline_server.storage.paths import is_file, is_folder
 
 BACKGROUND = "background"
 _BACKGROUNDS = re.compile(r"[\W_]*(?i:background)[\W_]*|BG|_+(?i:bg)_+")  # As labelling tools spell it.
-_GLANCE = 1 << 20
+_END_BYTES = 1 << 20
 
 
 @definition
@@ -60,24 +60,22 @@ class Coco(Source, name="coco"):
             advice = "this is a folder. Name the annotation file, and the images' folder under `root`"
             raise PipelineError(f"{path}: {advice if is_folder(path) else 'no such file'}")
         parsing = self.masks, self.crowds, self.skip_empty
-        table, about = indexed(path, str(self.path), AnnotationParser(str(path), *parsing), context)
+        table, facts = indexed(path, str(self.path), AnnotationParser(str(path), *parsing), context)
 
-        classes, labels = self._classes(about["categories"], about["used"], context, path)
+        classes, labels = self._classes(facts["categories"], facts["used"], context, path)
         listed = AnnotationReader(table, classes, labels, self.prefix + "boxes")
         listed.root = path.parent if self.root is None else context.resolve(self.root)
         # A state or cache that was made with a file's rotations ignored has other boxes, so it must not match.
-        rotated = {"rotated boxes": "turned"} if about["has_rotated_boxes"] else {}
-        listed.notes = about["notes"]
+        rotated = {"rotated boxes": "turned"} if facts["has_rotated_boxes"] else {}
+        listed.notes = facts["notes"]
         listed.options = digest_of_value([parsing, self.drawn_on, classes, *rotated])
-        listed.fingerprint = {"names": about["names"], "content": about["content"], "labels": digest_of_value(classes)}
+        listed.fingerprint = {"names": facts["names"], "content": facts["content"], "labels": digest_of_value(classes)}
         listed.fingerprint |= rotated
-        return CocoReader(
-            Manifest(listed, "image", listed.root, context), listed, self.masks, self.drawn_on == "stored"
-        )
+        with_files = Manifest(listed, "image", listed.root, context)
+        return CocoReader(with_files, listed, self.masks, self.drawn_on == "stored")
 
     def _classes(self, categories: list[str], used: list[str], context: Context, path: Place) -> tuple[list[str], Ids]:
-        """Returns the class names, and each category's label. The label is -1 for an unused category without a
-        class."""
+        """Returns the class names, and each category's label, which is -1 for an unused category without a class."""
         followed = None if self.classes_from is None else given_classes((), None, self.classes_from, context, path)
         follows_background = bool(followed and _BACKGROUNDS.fullmatch(followed[0]))
         has_background = self.background or self.masks or follows_background
@@ -100,8 +98,8 @@ def looks_like_coco(path: Path) -> bool:
     """Looks only at the keys near the file's two ends, since the file may be one line of a gigabyte."""
     try:
         with path.open("rb") as file:
-            ends = file.read(_GLANCE)
-            file.seek(max(path.stat().st_size - _GLANCE, 0))
+            ends = file.read(_END_BYTES)
+            file.seek(max(path.stat().st_size - _END_BYTES, 0))
             ends += file.read()
     except OSError:
         return False

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from feedline_server.core.definition import definition
+from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.sources.base import AnySource, Source, open_source
 from feedline_server.sources.context import Context
 from feedline_server.sources.live_dataset import LiveDataset
@@ -34,3 +35,13 @@ class Compound(Source):
         for reader in readers:
             reader.require_whole()
         return readers
+
+
+def describe_parts(whole: Reader, readers: Sequence[Reader]) -> None:
+    """Gives a reader the fingerprint, the notes and the aliases of all the readers that it is made of."""
+    aspects = sorted({aspect for reader in readers for aspect in reader.fingerprint})
+    whole.fingerprint = {aspect: digest_of_value([r.fingerprint.get(aspect) for r in readers]) for aspect in aspects}
+    whole.options = digest_of_value([reader.options for reader in readers])
+    whole.notes = [f"sources[{number}]: {note}" for number, reader in enumerate(readers) for note in reader.notes]
+    whole.aliases = {alias: name for reader in readers for alias, name in reader.aliases.items()}
+    whole.has_pieces = any(reader.has_pieces for reader in readers)

@@ -57,9 +57,8 @@ class Join(Zip, name="join"):
         for number, field in enumerate(fields):
             others = [other for other, reader in enumerate(matched) if other != number and field in reader.schema]
             if any(other < number or fields[other] != field for other in others):
-                matched[number] = RenamedReader(
-                    matched[number], {name: name for name in matched[number].schema if name != field}
-                )
+                kept = {name: name for name in matched[number].schema if name != field}
+                matched[number] = RenamedReader(matched[number], kept)
         return ZipReader(matched)
 
     def _key_field(self, source: Source, reader: Reader) -> str | None:

@@ -12,12 +12,11 @@ from feedline._protocol.batch import blank_of
 from feedline_server.core.columns import set_column, value_at
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.nesting import Array
 from feedline_server.core.samples import ENCODED_IMAGE, Field, Ids, Slice
 from feedline_server.core.selection import Names, match
 from feedline_server.sources.base import Source
-from feedline_server.sources.combined.compound import Compound
+from feedline_server.sources.combined.compound import Compound, describe_parts
 from feedline_server.sources.combined.mixed_classes import with_common_classes
 from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader, RenamedReader
@@ -89,19 +88,14 @@ class MixReader(Reader):
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers, first = readers, readers[0]
+        describe_parts(self, readers)
         self._starts = np.cumsum([0, *map(len, readers)])
         self.schema = {name: _common_field(name, [reader.schema[name] for reader in readers]) for name in first.schema}
         self.main_field = next((reader.main_field for reader in readers if reader.main_field), None)
         self.nesting = first.nesting if all(reader.nesting == first.nesting for reader in readers) else {}
-        self.aliases = {alias: name for reader in readers for alias, name in reader.aliases.items()}
         self.root = first.root if all(reader.root == first.root for reader in readers) else None
-        aspects = sorted({aspect for reader in readers for aspect in reader.fingerprint})
-        self.fingerprint = {aspect: digest_of_value([r.fingerprint.get(aspect) for r in readers]) for aspect in aspects}
-        self.options = digest_of_value([reader.options for reader in readers])
-        self.notes = [f"sources[{number}]: {note}" for number, reader in enumerate(readers) for note in reader.notes]
         self.sample_bytes = max(reader.sample_bytes for reader in readers)  # Weights may favour the largest.
         self.files = [file for reader in readers for file in reader.files] if all(r.files for r in readers) else ()
-        self.has_pieces = any(reader.has_pieces for reader in readers)
         self.cached = all(reader.cached for reader in readers)
 
     def __len__(self) -> int:

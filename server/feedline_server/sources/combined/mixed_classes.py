@@ -1,6 +1,5 @@
 """Gives the sources of a mix one numbering of their classes, by matching the class names."""
 
-import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
@@ -11,7 +10,14 @@ from feedline_server.core.errors import PipelineError, elided, quoted
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Field, Slice
 from feedline_server.sources.base import Source, open_source
-from feedline_server.sources.classes import MAX_CLASSES, given_classes, mask_of, names_by_value, sort_classes
+from feedline_server.sources.classes import (
+    MAX_CLASSES,
+    given_classes,
+    mask_of,
+    names_by_value,
+    normalized,
+    sort_classes,
+)
 from feedline_server.sources.coco.source import BACKGROUND
 from feedline_server.sources.combined.compound import Compound
 from feedline_server.sources.context import Context
@@ -38,7 +44,7 @@ def with_common_classes(mix: Compound, readers: Sequence[Reader], context: Conte
     found = (name if name in first.schema else first.aliases.get(name, name) for name in asked)
     label = next((name for name in found if name in first.schema), None)
     declared = [_declared(source, label, context) for source in mix.sources]
-    if any(declared) and label is not None and label not in names and _are_single(label, readers):
+    if any(declared) and label is not None and label not in names and all(r.schema[label].is_scalar for r in readers):
         names.append(label)
     if not names and any(classes != declared[0] for classes in declared):
         raise PipelineError(
@@ -46,18 +52,14 @@ def with_common_classes(mix: Compound, readers: Sequence[Reader], context: Conte
             "fields, with one value for each sample. Give the `classes` to the mix instead"
         )
     for name in names:
-        namings = [
+        own_classes = [
             _classes_of(f"mix: sources[{number}]", readers[number], name, _declared(source, name, context), context)
             for number, source in enumerate(mix.sources)
         ]
         reserved = [BACKGROUND] if any(_has_background(reader.schema[name]) for reader in readers) else []
-        classes = _common_order(mix, name, namings, reserved, context)
-        readers = [_Renumbered(reader, name, each, classes) for reader, each in zip(readers, namings, strict=True)]
+        classes = _common_order(mix, name, own_classes, reserved, context)
+        readers = [_Renumbered(reader, name, each, classes) for reader, each in zip(readers, own_classes, strict=True)]
     return readers
-
-
-def _are_single(name: str, readers: Sequence[Reader]) -> bool:
-    return all(not reader.schema[name].shape and reader.schema[name].kind == "data" for reader in readers)
 
 
 def _has_background(field: Field) -> bool:
@@ -79,7 +81,7 @@ def _classes_of(where: str, reader: Reader, name: str, declared: Sequence[str], 
     field = reader.schema[name]
     if field.classes:
         return _SourceClasses(names_by_value(field, field.classes), is_given=True)
-    if not _are_single(name, [reader]):
+    if not field.is_scalar:
         raise PipelineError(
             f'{where}: its "{name}" is a list or a mask without names, so it cannot be matched with the classes of the '
             "other sources"
@@ -103,30 +105,25 @@ def _classes_of(where: str, reader: Reader, name: str, declared: Sequence[str], 
 
 
 def _common_order(
-    mix: Source, name: str, namings: Sequence[_SourceClasses], reserved: Sequence[str], context: Context
+    mix: Source, name: str, own_classes: Sequence[_SourceClasses], reserved: Sequence[str], context: Context
 ) -> Sequence[str]:
     """Returns all classes, with the `reserved` ones first.
 
     A source that has all the classes keeps its labels, so that they still fit its validation set.
     """
-    every = {_normalized(text) for naming in namings for text in naming.names.values()}.difference(reserved)
+    every = {normalized(text) for own in own_classes for text in own.names.values()}.difference(reserved)
     order = given_classes(every, mix.classes, mix.classes_from, context, f'mix: "{name}"')
     if order is None:
-        orders = ([*map(_normalized, naming.names.values())] for naming in namings if naming.is_given)
+        orders = ([*map(normalized, own.names.values())] for own in own_classes if own.is_given)
         order = next(filter(every.issubset, orders), None) or sort_classes(every)
     return list(dict.fromkeys([*reserved, *order]))
 
 
-def _normalized(text: str) -> str:
-    """Normalizes a name in the way that the names of class folders are normalized."""
-    return unicodedata.normalize("NFC", text)
-
-
 class _Renumbered(ReaderWrapper):
-    def __init__(self, inner: Reader, name: str, naming: _SourceClasses, classes: Sequence[str]) -> None:
+    def __init__(self, inner: Reader, name: str, own: _SourceClasses, classes: Sequence[str]) -> None:
         super().__init__(inner)
         places = {text: number for number, text in enumerate(classes)}
-        self._name, self._numbers = name, {value: places[_normalized(text)] for value, text in naming.names.items()}
+        self._name, self._numbers = name, {value: places[normalized(text)] for value, text in own.names.items()}
         field = replace(inner.schema[name], dtype=np.dtype(np.int64), classes=tuple(classes))
         self.schema = inner.schema | {name: mask_of(classes) if field.kind == "mask" else field}
         self.options = digest_of_value([inner.options, name, self._numbers])

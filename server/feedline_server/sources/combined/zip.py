@@ -16,10 +16,9 @@ import numpy as np
 
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, PipelineError
-from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.base import Source
-from feedline_server.sources.combined.compound import Compound
+from feedline_server.sources.combined.compound import Compound, describe_parts
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.listing import natural_order
 from feedline_server.sources.media.audio import AudioFolder
@@ -28,7 +27,7 @@ from feedline_server.sources.reader import Reader, ReaderWrapper, SubsetReader
 from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Piece
-from feedline_server.storage.watch import Watch, retrying
+from feedline_server.storage.watch import Watch
 
 _EXTENSION = re.compile(
     r"\.(jpe?g|jpe|jfif|mpo|a?png|webp|bmp|gif|tiff?|avif|p[pgbn]m|hei[cf]|jxl|npy|wav|mp[34]|flac|ogg|opus|m4[av]|aac"
@@ -36,7 +35,7 @@ _EXTENSION = re.compile(
     re.IGNORECASE,
 )
 _KEY_NAME = re.compile(r"(.*[\W_]|.*[a-z](?=[A-Z]))?(?i:id|uid|uuid|key|index|idx|file|filename|name|path)")
-_ROWS_GLANCED_AT = 64
+_ROWS_SAMPLED = 64
 
 
 @definition
@@ -62,6 +61,7 @@ class ZipReader(ReaderWrapper):
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         super().__init__(readers[0])
+        describe_parts(self, readers)
         self._readers = readers
         self.schema, self.main_field, self.cached, self.origin = {}, None, False, ""
         self.nesting = {name: tree for reader in readers for name, tree in reader.nesting.items()}
@@ -73,13 +73,7 @@ class ZipReader(ReaderWrapper):
                     + folders * (reader.schema[shared[0]].classes is not None)
                 )
             self.schema |= reader.schema
-        self.aliases = {alias: name for reader in readers for alias, name in reader.aliases.items()}
-        aspects = sorted({aspect for reader in readers for aspect in reader.fingerprint})
-        self.fingerprint = {aspect: digest_of_value([r.fingerprint.get(aspect) for r in readers]) for aspect in aspects}
-        self.options = digest_of_value([reader.options for reader in readers])
-        self.notes = [f"sources[{number}]: {note}" for number, reader in enumerate(readers) for note in reader.notes]
         self.sample_bytes = sum(reader.sample_bytes for reader in readers)
-        self.has_pieces = any(reader.has_pieces for reader in readers)
 
     def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
         parts = (reader for reader in self._readers if reader.has_pieces)
@@ -121,7 +115,7 @@ class _ZipPart:
         self.title, self.source, self.reader, self._context = title, source, reader, context
         self.stems = stems_of(source, reader)
         self.files = [*reader.files] or [(stem, 1) for stem in self.stems or ()]
-        """With their numbers of samples."""
+        """Each file's name and its number of samples."""
         self.names = self.stems or [posixpath.splitext(name)[0] for name, _ in self.files]
 
     @cached_property
@@ -140,22 +134,26 @@ class _ZipPart:
         return listed if len(listed) == len(places) else None
 
     @cached_property
-    def glance(self) -> dict[str, list[str]]:
-        """A few values of each column that could identify the samples. They decide only which columns are read
-        whole."""
-        schema, count = self.reader.schema, len(self.reader)
-        names = [name for name, field in schema.items() if field.kind == "data" and not field.shape]
-        names = [name for name in names if schema[name].dtype.kind in "iuU" and not schema[name].classes]
-        names = [name for name in names if schema[name].is_text or name not in self._context.pipeline.label_names]
-        samples = self.reader.slice(np.arange(0, count, max(1, count // _ROWS_GLANCED_AT)))
-        self.reader.read(samples, names, retrying)
+    def key_columns(self) -> dict[str, list[str]]:
+        """A few values of each column that could identify the samples, to choose the columns that are read whole."""
+        schema, count, labels = self.reader.schema, len(self.reader), self._context.pipeline.label_names
+        names = [name for name, field in schema.items() if field.is_scalar and field.dtype.kind in "iuU"]
+        names = [name for name in names if not schema[name].classes and (schema[name].is_text or name not in labels)]
+        samples = self.reader.fetch(np.arange(0, count, max(1, count // _ROWS_SAMPLED)), names)
         columns = {name: column_as_text(samples.fields[name][samples.good()]) for name in names}
         return {name: values for name, values in columns.items() if 2 * len(set(values)) > len(values)}
+
+    def in_order(self, order: str | None) -> list[int]:
+        """Returns the files' indexes in one of the orders that `Zip.order` names."""
+        if order == "listed" and self.listed is not None:
+            return self.listed
+        return self.numeric if order == "numeric" else [*range(len(self.files))]
 
     def column(self, name: str) -> list[str | None]:
         return [value for block in scan_as_text(self.reader, name, self._context.progress, "zip") for value in block]
 
     def ids_in(self, places: Sequence[int]) -> Ids:
+        """Returns the samples' ids when the files come in the order of these indexes."""
         counts = np.array([count for _, count in self.files], np.int64)
         starts, counts = (np.cumsum(counts) - counts)[places], counts[places]
         shifts: Ids = np.repeat(starts - (np.cumsum(counts) - counts), counts)
@@ -169,15 +167,14 @@ def _line_up(sides: Sequence[_ZipPart], order: str | None) -> list[Reader]:
     several = [side for side in sides if len(side.files) > 1]
     if order is None and several and all(side.listed == side.numeric for side in several):
         order = "numeric"
-    places = [_places(side, order) for side in sides]
+    places = [side.in_order(order) for side in sides]
     if all(each == places[0] for each in places):
         places = [sorted(each) for each in places]  # The pairs are the same.
     for other, theirs in zip(others, places[1:], strict=True):
         # Equal totals could hide two files that are off in opposite directions.
         if len(first.reader.files) == len(other.reader.files) > 0:
-            for (name, count), (other_name, other_count) in (
-                (first.files[one], other.files[two]) for one, two in zip(places[0], theirs, strict=True)
-            ):
+            for place, other_place in zip(places[0], theirs, strict=True):
+                (name, count), (other_name, other_count) = first.files[place], other.files[other_place]
                 if count != other_count:
                     raise _unequal(f'"{name}"', count, f'"{other_name}"', other_count)
         if len(first.reader) != len(other.reader):
@@ -194,12 +191,6 @@ def _line_up(sides: Sequence[_ZipPart], order: str | None) -> list[Reader]:
     return [
         side.reader if each is None else SubsetReader(side.reader, each) for side, each in zip(sides, ids, strict=True)
     ]
-
-
-def _places(side: _ZipPart, order: str | None) -> list[int]:
-    if order == "listed" and side.listed is not None:
-        return side.listed
-    return side.numeric if order == "numeric" else [*range(len(side.files))]
 
 
 def _picked(names: Sequence[str | None], ids: Ids | None) -> Sequence[str | None]:
@@ -242,7 +233,7 @@ def _names_of_samples(
     for files, table in ((one, other), (other, one)):
         if len(files.stems or ()) < 2 or (table.stems and not table.reader.files):
             continue
-        for column, values in table.glance.items():
+        for column, values in table.key_columns.items():
             # Numbers such as ages may happen to be the names of files too.
             is_key = table.reader.schema[column].is_text or _KEY_NAME.fullmatch(column)
             for own in (files.names, _without_affixes(files.names)) if _KEY_NAME.fullmatch(column) else [files.names]:
@@ -255,7 +246,7 @@ def _names_of_samples(
                     break
     for column in one.reader.schema:
         name = column.removeprefix(one.source.prefix)
-        if _KEY_NAME.fullmatch(name) and column in one.glance and other.source.prefix + name in other.glance:
+        if _KEY_NAME.fullmatch(name) and column in one.key_columns and other.source.prefix + name in other.key_columns:
             names, others = one.column(column), other.column(other.source.prefix + name)
             if 2 * len(set(names).intersection(others)) > len(names):
                 yield name, names, others

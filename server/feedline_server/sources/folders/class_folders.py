@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -14,7 +13,7 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
 from feedline_server.core.samples import Field, Ids
 from feedline_server.sources.base import Source
-from feedline_server.sources.classes import given_classes, sort_classes
+from feedline_server.sources.classes import given_classes, normalized, sort_classes
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.listing import FileFilter, IgnoredFiles, Listing, as_text, subfolders, walk
 from feedline_server.sources.folders.splits import (
@@ -77,11 +76,11 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
     loose = first_files.pop(b"", None)
     found = [_class_name(folder) for folder in first_files]
     if source.classes is not None and not source.classes:
-        refuse_named_splits(root, listing, context, has_classes=False)
+        _refuse_named_splits(root, listing, context, has_classes=False)
         return None
     if source.classes is None:
-        refuse_inner_splits(root, listing)
-        refuse_named_splits(root, listing, context, has_classes=True)
+        _refuse_inner_splits(root, listing)
+        _refuse_named_splits(root, listing, context, has_classes=True)
     # A single folder with a name such as `images` is no class.
     is_wrapped = len(found) == 1 and not listing.inner_folders and loose is None and _NO_CLASS.fullmatch(found[0])
     if not found or (is_wrapped and found[0] not in (source.classes or ())):
@@ -101,7 +100,13 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
         return given
     if noun == "image":
         refuse_masks(root, found)
-    _check_single_class(root, found, listing, noun)
+    if len(found) == 1 and listing.inner_folders:
+        raise PipelineError(
+            f'{root}: all {noun}s lie under "{found[0]}", so they would all have one label. '
+            f"Serve {root / found[0]} itself; or, if there is just that class, list it under `classes:`"
+        )
+    if len(found) == 1:
+        _log.warning('%s: all %ss lie in "%s", so they all have one label.', root, noun, found[0])
     # An empty folder stays a class, so that losing a class's files cannot shift the labels of the others.
     taken = {*first_files, *listing.ignored.folders_with_other_files}
     empty = [_class_name(name) for name in listing.top_folders if name not in taken]
@@ -114,24 +119,13 @@ def classes_under(root: Place, wanted: FileFilter) -> list[str]:
     """Returns the classes that `classes_in` would find, without listing all files."""
     classes = []
     for name in subfolders(root):
-        if next(walk(root / name, wanted, ignored := IgnoredFiles()), None) or not ignored.folders_with_other_files:
+        if any(walk(root / name, wanted, ignored := IgnoredFiles())) or not ignored.folders_with_other_files:
             classes.append(_class_name(os.fsencode(name)))
     return sort_classes(classes)
 
 
-def _check_single_class(root: Place, classes: list[str], listing: Listing, noun: str) -> None:
-    if len(classes) == 1 and listing.inner_folders:
-        raise PipelineError(
-            f'{root}: all {noun}s lie under "{classes[0]}", so they would all have one label. '
-            f"Serve {root / classes[0]} itself; or, if there is just that class, list it under `classes:`"
-        )
-    if len(classes) == 1:
-        _log.warning('%s: all %ss lie in "%s", so they all have one label.', root, noun, classes[0])
-
-
 def _class_name(folder: bytes) -> str:
-    """Normalizes a folder's name, since macOS spells é as two code points and other systems as one."""
-    return unicodedata.normalize("NFC", as_text(folder))
+    return normalized(as_text(folder))
 
 
 def refuse_masks(root: Place, folders: list[str]) -> None:
@@ -158,7 +152,7 @@ def refuse_masks(root: Place, folders: list[str]) -> None:
         )
 
 
-def refuse_inner_splits(root: Place, listing: Listing) -> None:
+def _refuse_inner_splits(root: Place, listing: Listing) -> None:
     """Refuses a class folder that is divided into splits."""
     for top, inner in listing.inner_folders.items():
         splits = named_as_splits(sorted(map(as_text, inner)))
@@ -169,7 +163,7 @@ def refuse_inner_splits(root: Place, listing: Listing) -> None:
             )
 
 
-def refuse_named_splits(root: Place, listing: Listing, context: Context, *, has_classes: bool) -> None:
+def _refuse_named_splits(root: Place, listing: Listing, context: Context, *, has_classes: bool) -> None:
     """Refuses files whose paths name different splits, unless the folder is itself a split."""
     if has_classes and split_of_place(root.absolute()):
         return

@@ -10,7 +10,7 @@ from feedline_server.core.errors import BadSampleError, StorageError
 from feedline_server.core.fingerprint import digest
 from feedline_server.host.progress import Progress
 from feedline_server.kernels.formats import looks_like_image
-from feedline_server.sources.folders.listing import BROKEN_LINK
+from feedline_server.sources.folders.listing import BROKEN_LINK, extension_of
 from feedline_server.storage import FileState, ObjectReader, Piece, is_url, place_of
 from feedline_server.storage.paths import is_file
 from feedline_server.storage.tfrecord_frames import crc32c
@@ -36,10 +36,9 @@ _NOT_IMAGES = frozenset((b"txt csv tsv json jsonl xml yaml yml md html py npy np
 
 def is_image_file(folder: bytes, name: bytes) -> bool:
     """Decides by the file's extension if that is a known one, and otherwise by its content."""
-    _, dot, extension = name.lower().rpartition(b".")
-    if dot and extension in _IMAGES:
+    if (extension := extension_of(name)) in _IMAGES:
         return True
-    if (dot and extension in _NOT_IMAGES) or not is_file(path := place_of(folder + name)):
+    if extension in _NOT_IMAGES or not is_file(path := place_of(folder + name)):
         return False
     try:
         with path.open("rb") as file:

@@ -23,11 +23,11 @@ from feedline_server.sources.folders.image_files import (
     read_image_files,
     sample_of,
 )
-from feedline_server.sources.folders.listing import FolderScan, Listing, as_text
+from feedline_server.sources.folders.listing import Listing, as_text, list_folder
 from feedline_server.sources.folders.saved_listing import SavedListing, SavedListings
 from feedline_server.sources.folders.splits import named_as_splits
 from feedline_server.sources.reader import Reader
-from feedline_server.storage import Location, place_of
+from feedline_server.storage import Location, Place, place_of
 from feedline_server.storage.watch import Watch
 
 
@@ -51,22 +51,20 @@ class ImageFolder(Source, name="image_folder"):
 
     def open(self, context: Context) -> Reader:
         require_folder(root := context.resolve(self.path))
-        # A bucket's folders have no times that would show a saved listing to be stale.
-        saved = (
-            SavedListings(root, str(self.path), is_image_file, "images", context) if isinstance(root, Path) else None
-        )
-        listing: Listing | None = saved.current(with_each_file=context.shared.caches.keeps(self)) if saved else None
-        # This check reads the top folder, which may hold all the files, so it is skipped where a saved listing settles
-        # it.
-        if listing is None or named_as_splits(map(os.fsdecode, listing.top_folders)):
-            refuse_splits(self, root, is_image_file)
-        if listing is None and saved is not None:
-            listing = saved.scan()
-        elif listing is None:
-            with context.progress(f"Listing {root}", "files") as advance:
-                listing = FolderScan(root, is_image_file, advance).listing()
+        listing = self._listing(root, context)
         classes = classes_in(listing, self, root, "image", context)
         return ImageFolderReader(listing, classes, self.field, self.strip_suffix, context)
+
+    def _listing(self, root: Place, context: Context) -> Listing:
+        if not isinstance(root, Path):  # A bucket's folders have no times that would show a saved listing to be stale.
+            refuse_splits(self, root, is_image_file)
+            return list_folder(root, is_image_file, context.progress, f"Listing {root}")
+        saved = SavedListings(root, str(self.path), context)
+        listing = saved.current(with_each_file=context.shared.caches.keeps(self))
+        # This check reads the top folder, which may hold all the files, so a saved listing settles it where it can.
+        if listing is None or named_as_splits(map(os.fsdecode, listing.top_folders)):
+            refuse_splits(self, root, is_image_file)
+        return saved.scan() if listing is None else listing
 
 
 class ImageFolderReader(Reader):
@@ -83,7 +81,7 @@ class ImageFolderReader(Reader):
         self.sample_bytes = listing.mean_size()
         sampled = self._files(sample_of(len(listing), self.sample_bytes))
         fingerprint = listing.fingerprint() | {PICTURES: digest_of_files(sampled, self._objects, context.progress)}
-        notes = [f"ignored: {listing.ignored}"] if listing.ignored.kinds else []
+        notes = [*listing.notes]
         self._labels = None if classes is None or field == "label" else FolderLabels(listing, classes)
         if self._labels is not None:
             self.schema["label"] = self._labels.field

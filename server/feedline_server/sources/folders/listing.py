@@ -16,7 +16,7 @@ import numpy as np
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
-from feedline_server.host.progress import Advance
+from feedline_server.host.progress import Advance, Progress
 from feedline_server.storage import Place, is_url
 from feedline_server.storage.folders import Entries, entries, entries_of_each
 from feedline_server.storage.paths import encoded
@@ -24,6 +24,7 @@ from feedline_server.storage.paths import encoded
 BROKEN_LINK = -1  # This stands in place of a size.
 FileFilter: TypeAlias = Callable[[bytes, bytes], bool]
 """Says whether a file holds data, given its folder's path and its name."""
+_File: TypeAlias = tuple[bytes, bytes, int, int]
 
 # Editors, notebooks, archivers, downloads and operating systems leave these files behind.
 _LITTER_NAMES = (
@@ -42,6 +43,11 @@ def is_litter(name: bytes) -> bool:
 def as_text(name: bytes) -> str:
     """Returns a file name as text that can be sent and shown, even if it is not UTF-8."""
     return name.decode(errors="backslashreplace")
+
+
+def extension_of(name: bytes) -> bytes:
+    _, dot, extension = name.lower().rpartition(b".")
+    return extension if dot else b""
 
 
 def natural_order(name: str) -> list[str | int]:
@@ -98,6 +104,7 @@ class Listing:
         self.root = encoded(root.absolute()) + b"/"
         self.ignored, self.runs = outline.ignored, outline.runs
         self.top_folders, self.inner_folders = outline.top_folders, outline.inner_folders
+        self.notes = [f"ignored: {self.ignored}"] if self.ignored.kinds else []
         self._names, *numbers = (memoryview(column) for column in columns)  # Each name ends with a zero byte.
         self._ends, self.sizes, self.times = (column.cast("q") for column in numbers)
 
@@ -124,7 +131,7 @@ class FolderScan:
         self.finished = False
         self.blocks = self._blocks(wanted, advance)
         self.folder_names, self.folder_times = bytearray(), array("q")
-        """Of each local folder: its path, which ends with a zero byte, and `changed_at` just before it was read."""
+        """Each local folder's path, which ends with a zero byte, and its `changed_at` just before it was read."""
 
     def listing(self, earlier: Iterable[ListingBlock] = ()) -> Listing:
         """Returns a listing in memory, of the blocks that were taken `earlier` and the rest."""
@@ -135,8 +142,7 @@ class FolderScan:
         return Listing(self.root, self.outline, columns)
 
     def _blocks(self, wanted: FileFilter, advance: Advance) -> Iterator[ListingBlock]:
-        root = encoded(self.root) + b"/"
-        files = _walk(root, partial(entries, root), b"", wanted, self.outline.ignored, (), self._enter)
+        files = _walk(self.root, wanted, self.outline.ignored, self._enter)
         last_prefix, end = None, 0
         while not self.finished:
             names, ends, sizes, times = bytearray(), array("q"), array("q"), array("q")
@@ -184,43 +190,47 @@ def subfolders(folder: Place) -> list[str]:
 
 
 def holds(folder: Place, wanted: FileFilter) -> bool:
-    return next(walk(folder, wanted, IgnoredFiles()), None) is not None
+    return any(walk(folder, wanted, IgnoredFiles()))
+
+
+def list_folder(root: Place, wanted: FileFilter, progress: Progress, task: str) -> Listing:
+    with progress(task, "files") as advance:
+        return FolderScan(root, wanted, advance).listing()
 
 
 def walk(root: Place, wanted: FileFilter, ignored: IgnoredFiles) -> Iterator[tuple[bytes, bytes, int]]:
     """Yields the relative folder (empty, or ending in a slash), name and size of each wanted file. It follows links."""
-    folder = encoded(root) + b"/"
-    return (file[:3] for file in _walk(folder, partial(entries, folder), b"", wanted, ignored, (), lambda *_: None))
+    return (file[:3] for file in _walk(root, wanted, ignored, lambda folder, prefix: None))
 
 
 def _walk(
-    folder: bytes,
-    lister: Callable[[], Entries],
-    prefix: bytes,
-    wanted: FileFilter,
-    ignored: IgnoredFiles,
-    above: tuple[bytes, ...],
-    enter: Callable[[bytes, bytes], None],
-) -> Iterator[tuple[bytes, bytes, int, int]]:
-    enter(folder, prefix)
-    real = folder if is_url(folder) else os.path.realpath(folder)
-    if real in above:
-        ignored.kinds["links to a folder above"] += 1
-        return
-    names, states = _listed(folder, lister)
-    below = entries_of_each(folder, filter(_is_subfolder, names))
-    for name in names:
-        if is_litter(name.removesuffix(b"/")):
-            ignored.kinds["hidden or system"] += 1
-        elif name.endswith(b"/"):
-            yield from _walk(folder + name, next(below), prefix + name, wanted, ignored, (*above, real), enter)
-        elif wanted(folder, name) and (status := states.get(name) or size_and_time(folder + name)):
-            yield prefix, name, *status
-        elif b"." not in name and name not in states and not os.path.exists(folder + name):
-            # Passing over a folder on an absent mount would lose its samples and shift the later classes' labels.
-            raise PipelineError(f"{as_text(folder + name)}: this link leads nowhere; mend or remove it")
-        else:
-            ignored.add(prefix, name)
+    root: Place, wanted: FileFilter, ignored: IgnoredFiles, enter: Callable[[bytes, bytes], None]
+) -> Iterator[_File]:
+    """Does the work of `walk`, adds each file's time, and calls `enter` before it reads a folder."""
+    top = encoded(root) + b"/"
+
+    def visit(prefix: bytes, lister: Callable[[], Entries], above: tuple[bytes, ...]) -> Iterator[_File]:
+        enter(folder := top + prefix, prefix)
+        real = folder if is_url(folder) else os.path.realpath(folder)
+        if real in above:
+            ignored.kinds["links to a folder above"] += 1
+            return
+        names, states = _listed(folder, lister)
+        below = entries_of_each(folder, filter(_is_subfolder, names))
+        for name in names:
+            if is_litter(name.removesuffix(b"/")):
+                ignored.kinds["hidden or system"] += 1
+            elif name.endswith(b"/"):
+                yield from visit(prefix + name, next(below), (*above, real))
+            elif wanted(folder, name) and (status := states.get(name) or size_and_time(folder + name)):
+                yield prefix, name, *status
+            elif b"." not in name and name not in states and not os.path.exists(folder + name):
+                # Passing over a folder on an absent mount would lose its samples and shift the later classes' labels.
+                raise PipelineError(f"{as_text(folder + name)}: this link leads nowhere; mend or remove it")
+            else:
+                ignored.add(prefix, name)
+
+    return visit(b"", partial(entries, top), ())
 
 
 def _listed(folder: bytes, lister: Callable[[], Entries]) -> Entries:

@@ -19,10 +19,9 @@ from feedline_server.cache.entries import CacheEntry, UnusableError
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
 from feedline_server.sources.context import Context
-from feedline_server.sources.folders.image_files import sample_of
+from feedline_server.sources.folders.image_files import is_image_file, sample_of
 from feedline_server.sources.folders.listing import (
     BROKEN_LINK,
-    FileFilter,
     FolderOutline,
     FolderScan,
     IgnoredFiles,
@@ -30,6 +29,7 @@ from feedline_server.sources.folders.listing import (
     ListingBlock,
     as_text,
     changed_at,
+    list_folder,
     size_and_time,
 )
 from feedline_server.sources.folders.splits import named_as_splits
@@ -73,17 +73,17 @@ class SavedListing(Listing):
 
 
 class SavedListings:
-    """The saved listings of one folder.
+    """The saved listings of one folder of images.
 
     A renewed listing gets the next number, and the one before it stays. On a network file system, removing that one
     would take it from the servers on other machines that still have it mapped.
     """
 
-    def __init__(self, root: Path, shown: str, wanted: FileFilter, kind: str, context: Context) -> None:
-        self._root, self._wanted, self._context = root, wanted, context
+    def __init__(self, root: Path, shown: str, context: Context) -> None:
+        self._root, self._context = root, context
         self._task = f"Listing {shown}"
         self._what = f"the listing of {as_text(os.fsencode(root.absolute()))}"
-        self._key = digest(os.fsencode(root.resolve()), kind.encode())[:20]
+        self._key = digest(os.fsencode(root.resolve()), b"images")[:20]
         self._numbers = self._existing()
         self._why = "--rescan was given" if self._numbers else entries.NOTHING_CACHED
 
@@ -120,7 +120,7 @@ class SavedListings:
         began, deadline = time.time(), time.monotonic() + SLOW_SECONDS
         enough = WARMED_FILES if self._context.settings.save_listings else LARGE_FILES
         with self._context.progress(self._task, "files") as advance:
-            scan, first = FolderScan(self._root, self._wanted, advance), []
+            scan, first = FolderScan(self._root, is_image_file, advance), []
             for block in scan.blocks:
                 first.append(block)
                 # An earlier listing is always replaced, or the next start would go back to it.
@@ -136,8 +136,8 @@ class SavedListings:
                 _log.warning("The folder will be scanned again at the next start: %s.", error)
             if scan.count == held:
                 return scan.listing(first)
-        with self._context.progress(self._task, "files") as advance:  # The blocks that were written are lost.
-            return FolderScan(self._root, self._wanted, advance).listing()
+        # The blocks that were written are lost.
+        return list_folder(self._root, is_image_file, self._context.progress, self._task)
 
     def _save(self, scan: FolderScan, first: list[ListingBlock], began: float) -> SavedListing:
         folder = self._folder(max(self._numbers, default=0) + 1)

@@ -23,6 +23,7 @@ from feedline_server.sources.media.decoding import as_bad_sample, frames_in, ope
 from feedline_server.sources.media.folder import MediaFiles, is_sound_file, is_video_file
 from feedline_server.sources.media.mp3 import recordings_in
 from feedline_server.sources.reader import Reader
+from feedline_server.sources.scanning import spread
 from feedline_server.storage import Location
 
 PROBED_FILES = 200
@@ -73,7 +74,7 @@ def _common_rate(root: Path, files: MediaFiles) -> int:
     """Returns the rate of some files from all over the folder. Any other file that differs becomes a bad sample."""
     examples: dict[int, str] = {}
     fault = ""
-    for index in np.unique(np.linspace(0, len(files.paths) - 1, PROBED_FILES).astype(np.int64)).tolist():
+    for index in spread(len(files.paths), PROBED_FILES).tolist():
         try:
             examples.setdefault(rate_of(files.paths[index]), files.names[index])
         except (BadSampleError, OSError) as error:
@@ -141,7 +142,7 @@ def _blocks(path: str, rate: int, resample: bool, channels: int | None) -> Itera
 def _frames(path: str) -> Iterator[Any]:
     with open_stream(path, "audio") as stream:
         if stream.container.format.name != "mp3":
-            yield from declared_frames(stream)
+            yield from _declared_frames(stream)
             return
     for recording in recordings_in(Path(path).read_bytes()):
         with open_stream(path, "audio", recording) as stream:
@@ -166,9 +167,8 @@ def _with_channels(block: NDArray[Any], channels: int | None) -> _Waveform:
     return mono if channels is None else mono[:, None].repeat(channels, axis=1)
 
 
-def declared_frames(stream: Any) -> Iterator[Any]:
-    """Yields a sound's frames without the padding with which a lossy codec fills the last. Raises if some are
-    missing."""
+def _declared_frames(stream: Any) -> Iterator[Any]:
+    """Yields a sound's frames, without the padding that a lossy codec adds. Raises if some are missing."""
     last: deque[Any] = deque()
     count = 0
     for frame in frames_in(stream):

@@ -66,17 +66,15 @@ def as_bad_sample(path: str) -> Iterator[None]:
 def frames_in(stream: Any) -> Iterator[Any]:
     import av
 
-    decoder = stream.codec_context
+    container, decoder = stream.container, stream.codec_context
     decoder.thread_count = 1  # Files are decoded side by side, and threads would lose some reports of damage.
     decoder.options = {"err_detect": _CHECKS.get(decoder.name, "explode+crccheck")}
     count, first_key, is_video = 0, None, stream.type == "video"
     # The last packet of raw sound is flagged whenever the header gives no length.
     flags_are_harmless = decoder.name.startswith("pcm_")
-    for packet in stream.container.demux(stream):
+    for packet in container.demux(stream):
         if packet.is_corrupt and not flags_are_harmless:
-            flags_are_harmless = stream.container.format.name == "mpegts" and is_joined(
-                stream.container.name, stream.id
-            )
+            flags_are_harmless = container.format.name == "mpegts" and is_joined(container.name, stream.id)
             if not flags_are_harmless:
                 raise BadSampleError("corrupt", f"it is damaged or cut short after {count:,} frames")
         if not packet.size and packet.dts is not None:

@@ -10,7 +10,7 @@ from feedline_server.sources.base import Source
 from feedline_server.sources.cached_source import CachedSourceReader
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
-from feedline_server.sources.folders.listing import FileFilter, FolderScan, as_text
+from feedline_server.sources.folders.listing import FileFilter, as_text, extension_of, list_folder
 from feedline_server.sources.generated import open_generated
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.storage.watch import Watch
@@ -27,12 +27,11 @@ class MediaFiles:
     def __init__(self, source: Source, root: Path, wanted: FileFilter, noun: str, context: Context) -> None:
         require_folder(root)
         refuse_splits(source, root, wanted)
-        with context.progress(f"Listing {root}", "files") as advance:
-            listing = FolderScan(root, wanted, advance).listing()
+        listing = list_folder(root, wanted, context.progress, f"Listing {root}")
         classes = classes_in(listing, source, root, noun, context)
         self._context, self._root = context, root.absolute()
         self._labels = None if classes is None else FolderLabels(listing, classes)
-        self._notes = [f"ignored: {listing.ignored}"] if listing.ignored.kinds else []
+        self._notes = listing.notes
         names = [*map(listing.name, range(len(listing)))]
         self.names = [*map(as_text, names)]
         self.paths = [os.fsdecode(listing.root + name) for name in names]
@@ -59,14 +58,6 @@ class MediaFiles:
         return wrapper
 
 
-def _first_bytes(path: str) -> bytes:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(32)
-    except OSError:
-        return b""  # Decoding it reports the fault.
-
-
 class _Labelled(ReaderWrapper):
     """Adds the labels to the cached samples. They are not cached, so that a new class costs no decoding."""
 
@@ -91,25 +82,23 @@ class _Labelled(ReaderWrapper):
 
 
 def is_video_file(folder: bytes, name: bytes) -> bool:
-    extension = _extension(name)
+    extension = extension_of(name)
     return extension in _VIDEOS or (extension == b"ts" and _is_transport_stream(folder + name))
 
 
 def is_sound_file(folder: bytes, name: bytes) -> bool:
-    return _extension(name) in _SOUNDS
-
-
-def _extension(name: bytes) -> bytes:
-    _, dot, extension = name.lower().rpartition(b".")
-    return extension if dot else b""
+    return extension_of(name) in _SOUNDS
 
 
 def _is_transport_stream(path: bytes) -> bool:
     """Checks the content of a `.ts` file, since TypeScript and time series have the same extension."""
+    return os.path.isfile(path) and _first_bytes(path, 3 * _TRANSPORT_PACKET)[::_TRANSPORT_PACKET] == b"GGG"
+
+
+def _first_bytes(path: str | bytes, count: int = 32) -> bytes:
+    """Returns no bytes for a file that cannot be read, and leaves it to the decoder to report the fault."""
     try:
-        if not os.path.isfile(path):
-            return False
-        with open(path, "rb") as file:
-            return file.read(3 * _TRANSPORT_PACKET)[::_TRANSPORT_PACKET] == b"GGG"
+        with open(path, "rb", buffering=0) as file:
+            return file.read(count)
     except OSError:
-        return False
+        return b""

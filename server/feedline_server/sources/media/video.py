@@ -59,13 +59,12 @@ class VideoFolder(Source, name="video_folder"):
 
     def open(self, context: Context) -> Reader:
         files = MediaFiles(self, context.resolve_local(self.path, "video_folder"), is_video_file, "video", context)
-        options = (self.short_side, self.frame_step)
+        options: tuple[object, ...] = (self.short_side, self.frame_step)
         if self.clip_length is None:
             return files.open(frames_of, options, VERSION, REVISED, {"image": _pixels()})
         stride = self.clip_stride or self.clip_length * self.frame_step
-        return files.open(
-            clips_of, (*options, self.clip_length, stride), VERSION, REVISED, {"clip": _pixels(self.clip_length)}
-        )
+        options = (*options, self.clip_length, stride)
+        return files.open(clips_of, options, VERSION, REVISED, {"clip": _pixels(self.clip_length)})
 
 
 def _pixels(*frames: int) -> Field:
