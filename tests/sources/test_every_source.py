@@ -3,18 +3,21 @@ of Python and the libraries."""
 
 import io
 import json
-import subprocess
 import tarfile
+from contextlib import ExitStack
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
 import feedline
+import feedline_server as fs
+from feedline._cli import main
 from tests.folders import save, write_examples
-from tests.processes import FEEDLINE, metric, server_process
+from tests.processes import metric, server_process
 from tests.sources.media.recordings import ffmpeg, write_wav
 
 COUNT = 6
@@ -44,16 +47,19 @@ pipelines:
   audio: {source: {type: audio_folder, path: sounds}}
 """
 PYTHON = f"""
-import tensorflow as tf
-
 import feedline_server as fs
 
 def rows(level, label):
     yield level, label
 
+def dataset():
+    import tensorflow as tf  # The generator's worker runs this file too, and need not wait for TensorFlow.
+
+    return tf.data.Dataset.from_tensor_slices(({LEVELS}, {LABELS}))
+
 pipelines = {{
     "generator": fs.Pipeline(fs.Generated(list(zip({LEVELS}, {LABELS})), rows)),
-    "tf_data": fs.Pipeline(fs.TFDataset(lambda: tf.data.Dataset.from_tensor_slices(({LEVELS}, {LABELS})))),
+    "tf_data": fs.Pipeline(fs.TFDataset(dataset)),
 }}
 """
 KINDS = {
@@ -116,10 +122,10 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(root):
     """By the kind of source that each serves."""
-    with server_process(root / "pipelines.yaml") as first, server_process(root / "pipelines.py") as second:
-        yield {
-            kind: each for each, kinds in zip((first, second), KINDS.values(), strict=True) for kind in kinds.split()
-        }
+    with ExitStack() as stack:
+        settings = {"http_port": 0, "threads": 1, "cache_dir": root / "cache"}
+        started = {file: stack.enter_context(fs.serve(root / file, **settings)) for file in KINDS}
+        yield {kind: started[file] for file, kinds in KINDS.items() for kind in kinds.split()}
 
 
 @pytest.mark.parametrize("kind", " ".join(KINDS.values()).split())
@@ -140,6 +146,13 @@ def test_a_shuffled_epoch_is_resumed_and_has_each_sample_once_with_its_label(ser
 
 def test_the_commands_run(root, servers):
     target = servers["images"].target
-    for command in (["ls", target], ["peek", target, "images"], ["top", target], ["check", root / "pipelines.yaml"]):
-        result = subprocess.run([*FEEDLINE, *command], capture_output=True, text=True)
-        assert (result.returncode, "images" in result.stdout) == (0, True), result.stderr
+    check = ["check", root / "pipelines.yaml", "--cache-dir", root / "cache"]
+    for command in (["ls", target], ["peek", target, "images"], ["top", target], check):
+        result = CliRunner().invoke(main, [*map(str, command)], catch_exceptions=False)
+        assert (result.exit_code, "images" in result.stdout) == (0, True), result.stderr
+
+
+def test_a_server_runs_as_a_command(root):
+    with server_process(root / "images") as server, feedline.connect(server.target) as client:
+        assert client.peek().labels.tolist() == LABELS
+        assert metric(server, "samples_total", pipeline="train") >= COUNT

@@ -149,7 +149,7 @@ def test_sounds_are_checked_against_a_table_and_join_it(serve, csv, tmp_path):
             file.writeframes(bytes(2 * length))
     sides = [fs.AudioFolder(tmp_path / "sounds"), csv("t.csv", "file,label", ["c.wav,300", "a.wav,100", "b.wav,200"])]
     with pytest.raises(feedline.FeedlineError, match='it would pair "a" with "c"'):
-        serve(fs.Pipeline(fs.Zip(sides))).labels()
+        serve(fs.Pipeline(fs.Zip(sides)), threads=1).labels()
     assert serve(fs.Pipeline(fs.Join(sides, key="file"))).labels().tolist() == [100, 200, 300]
 
 

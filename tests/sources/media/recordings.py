@@ -8,6 +8,7 @@ import numpy as np
 from tests.requirements import program
 
 PATTERN = "testsrc2=size=96x64:rate=10:duration="
+_RECORDED = {}
 
 
 def ffmpeg(*arguments):
@@ -16,9 +17,21 @@ def ffmpeg(*arguments):
 
 
 def record(path, options="", source=PATTERN + "1"):
+    """A recording that has been made before is copied, since starting ffmpeg takes longer than most tests."""
+    if (key := (path.suffix, options, source)) not in _RECORDED:
+        record_together(path.parent, {path.name: options}, source)
     path.parent.mkdir(parents=True, exist_ok=True)
-    ffmpeg("-f", "lavfi", "-i", source, *options.split(), path)
+    path.write_bytes(_RECORDED[key])
     return str(path)
+
+
+def record_together(folder, files, source=PATTERN + "1"):
+    """Makes files, given by name with their options, in one run of ffmpeg, and remembers them for `record`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    outputs = [word for name, options in files.items() for word in (*options.split(), folder / name)]
+    ffmpeg("-f", "lavfi", "-i", source, *outputs)
+    for name, options in files.items():
+        _RECORDED[(folder / name).suffix, options, source] = (folder / name).read_bytes()
 
 
 def probe(path, entries, *options):

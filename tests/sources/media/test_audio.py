@@ -7,7 +7,7 @@ from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.media import audio
 from feedline_server.sources.media.audio import rate_of, waveforms_of
 from tests.folders import save
-from tests.sources.media.recordings import ffmpeg, record, write_wav
+from tests.sources.media.recordings import ffmpeg, record, record_together, write_wav
 
 TONE = "sine=frequency=440:sample_rate=48000:duration=2"
 FORMATS = {
@@ -22,6 +22,13 @@ FORMATS = {
     "a.opus": "",
     "a.m4a": "-movflags faststart",
 }
+MP3_OPTIONS = ["", "-write_xing 0", "-id3v2_version 0 -ac 2 -q:a 4", "-ar 8000", "-ar 22050"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _tones(tmp_path_factory):
+    mp3s = {f"{number}.mp3": options for number, options in enumerate(MP3_OPTIONS) if options}
+    record_together(tmp_path_factory.mktemp("tones"), FORMATS | mp3s, TONE)
 
 
 def waveform(path, rate=8000, channels=None):
@@ -155,7 +162,7 @@ TAILS = {
 }
 
 
-@pytest.mark.parametrize("options", ["", "-write_xing 0", "-id3v2_version 0 -ac 2 -q:a 4", "-ar 8000", "-ar 22050"])
+@pytest.mark.parametrize("options", MP3_OPTIONS)
 def test_what_follows_an_mp3_is_passed_over_and_joined_ones_are_each_whole(tmp_path, options):
     data = Path(path := record(tmp_path / "a.mp3", options, TONE)).read_bytes()
     expected = np.frombuffer(ffmpeg("-i", path, "-af", "pan=mono|c0=c0", "-f", "f32le", "-"), np.float32)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.processes import FEEDLINE
 from tests.requirements import ROOT, shared_data
@@ -13,6 +14,7 @@ from tests.sources.media.recordings import count_frames, record
 EXAMPLE = ROOT / "examples/video_generator.py"
 
 
+@pytest.mark.heavy
 def test_warm_counts_the_frames_that_ffprobe_counts(tmp_path):
     videos = shared_data("video")
     command = [*FEEDLINE, "warm", EXAMPLE, "--json", "--cache-dir", tmp_path]

@@ -2,6 +2,7 @@
 
 import shutil
 import wave
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,10 +18,16 @@ from tests.requirements import shared_data
 from tests.sources.media.recordings import record, write_wav
 
 
+@pytest.fixture
+def serve(serve):
+    """Each thread would start a worker process, which takes far longer than decoding these files."""
+    return partial(serve, threads=1)
+
+
 def epoch(client, name="train"):
-    """In order and as one batch, once the cache is full."""
-    count = sum(len(batch.ids) for batch in client.stream(name, batch_size=64, shuffle=True))
-    (batch,) = client.stream(name, batch_size=count, shuffle=False)
+    """In order and as one batch, once the cache is full, which a shuffled stream waits for."""
+    list(client.stream(name, batch_size=64, shuffle=True))
+    (batch,) = client.stream(name, batch_size=client.pipelines()[name].num_samples, shuffle=False)
     return batch
 
 
@@ -65,14 +72,15 @@ def test_a_split_keeps_a_videos_frames_together(serve, tmp_path):
     first = record(tmp_path / "a/0.mp4")
     for number in range(1, 8):
         shutil.copy(first, tmp_path / f"a/{number}.mp4")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
     split = fs.Split({"train": 0.5, "test": 0.5}, "train")
     pipeline = fs.Pipeline(VideoFolder(tmp_path), split=split, features="frame")
-    with pytest.raises(feedline.FeedlineError, match=r"far from their shares \(test 12%, train 88%\).* only 8 inputs"):
-        epoch(serve(pipeline))
-    shutil.copytree(tmp_path / "a", tmp_path / "b")
     frames = epoch(serve(pipeline)).features.tolist()
     assert frames == [*range(10)] * (len(frames) // 10)
     assert len(frames) < 160
+    shutil.rmtree(tmp_path / "b")
+    with pytest.raises(feedline.FeedlineError, match=r"far from their shares \(test 12%, train 88%\).* only 8 inputs"):
+        epoch(serve(pipeline))
 
 
 def test_real_sounds_arrive_as_the_wave_module_reads_them(serve):
@@ -97,11 +105,8 @@ def test_sample_rates_are_never_mixed(serve, tmp_path, monkeypatch):
 
 def test_the_sound_of_videos_is_served_in_pieces(serve, tmp_path):
     record(tmp_path / "a.mkv", "-f lavfi -i sine=duration=1:sample_rate=8000 -c:a flac")
-    assert epoch(serve(fs.Pipeline(AudioFolder(tmp_path, duration=0.4)))).lengths["audio"].tolist() == [
-        3200,
-        3200,
-        1600,
-    ]
+    batch = epoch(serve(fs.Pipeline(AudioFolder(tmp_path, duration=0.4))))
+    assert batch.lengths["audio"].tolist() == [3200, 3200, 1600]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.media.video import clips_of, frames_of
 from tests.folders import save
-from tests.sources.media.recordings import PATTERN, count_frames, ffmpeg, probe, record
+from tests.sources.media.recordings import PATTERN, count_frames, ffmpeg, probe, record, record_together
 
 FORMATS = {
     "a.mp4": "",
@@ -23,6 +23,11 @@ FORMATS = {
     "a.mpg": "-r 25",
     "a.flv": "",
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _patterns(tmp_path_factory):
+    record_together(tmp_path_factory.mktemp("patterns"), FORMATS)
 
 
 def images(path, short_side=None):
