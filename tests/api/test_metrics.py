@@ -40,6 +40,7 @@ def test_a_wait_is_divided_as_the_trainers_pace_is(client):
     assert metric(client.server, "trainer_wait_seconds_total") == 3
 
 
+@pytest.mark.usefixtures("quick_clocks")
 def test_the_highest_wait_is_that_of_one_trainer_and_no_mean(client):
     with grpc.insecure_channel(client.server.target) as channel:
         for name, seconds in {"a": 0, "b": 5, "c": 1}.items():

@@ -3,7 +3,15 @@ import pty
 import re
 import subprocess
 
+import pytest
+
+from tests.commands.test_commands import feedline_command
 from tests.warming import Project
+
+
+@pytest.fixture(autouse=True)
+def _one_worker(monkeypatch):
+    monkeypatch.setenv("FEEDLINE_THREADS", "1")
 
 
 def test_ls_and_prune_manage_the_space(tmp_path, serve):
@@ -32,15 +40,15 @@ def test_ls_and_prune_manage_the_space(tmp_path, serve):
     assert [item["id"] for item in report["in_use"]] == [samples["id"]]
 
     client.server.stop()
-    assert project.run("cache", "prune", "nonsense").returncode == 2
-    assert "frames" in project.run("cache", "prune", samples["id"][:8]).stdout
+    feedline_command("cache", "prune", "nonsense", "--cache-dir", project.cache, status=2)
+    assert "frames" in feedline_command("cache", "prune", samples["id"][:8], "--cache-dir", project.cache).stdout
     assert project.json("cache", "ls")["entries"] == []
     assert stranger.exists()
 
 
 def test_warm_draws_a_bar_in_a_terminal_and_ends_with_the_count(tmp_path):
     project, (ours, theirs) = Project(tmp_path, 8), pty.openpty()
-    environment = os.environ | {"PAUSE": "0.05", "TERM": "xterm", "COLUMNS": "160"}
+    environment = os.environ | {"PAUSE": "0.03", "TERM": "xterm", "COLUMNS": "160"}
     with subprocess.Popen(project.command("warm", project.file), stdout=theirs, stderr=theirs, env=environment):
         os.close(theirs)
         shown = b""
@@ -54,6 +62,6 @@ def test_warm_draws_a_bar_in_a_terminal_and_ends_with_the_count(tmp_path):
 
 def test_warm_refuses_a_name_that_is_no_pipeline(tmp_path):
     project = Project(tmp_path, 1)
-    result = project.run("warm", project.file, "trian")
-    assert (result.returncode, project.calls()) == (2, [])
+    result = feedline_command("warm", project.file, "trian", "--cache-dir", project.cache, status=2)
+    assert project.calls() == []
     assert 'did you mean "train"' in result.stderr

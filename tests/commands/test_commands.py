@@ -1,9 +1,11 @@
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from PIL import Image
 import feedline
 from feedline._cli import main
 from feedline_server.engine import checking
-from tests.folders import file_of, hanging, save
+from tests.folders import file_of, hanging, noise, save
 from tests.processes import FEEDLINE, free_port, server_process
 from tests.requirements import ROOT
 
@@ -24,34 +26,50 @@ def feedline_command(*arguments, status=0, **options):
     return result
 
 
+def refusal_of_serve(*arguments):
+    """What `feedline serve` says when it does not start. It runs in this process, which it must leave as it is."""
+    with mock.patch("signal.signal"), mock.patch("feedline_server.server.serving.dedicate_process"):
+        return feedline_command("serve", "--port", 0, "--http-port", 0, *arguments, status=2).stderr
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_serve_prints_what_it_serves_and_stops_cleanly_in_mid_stream(folder, number):
-    environment = os.environ | {"FEEDLINE_THREADS": "3"}
-    with server_process(folder, stderr=subprocess.PIPE, env=environment) as server:
+def test_serve_prints_what_it_serves_imports_no_large_library_and_stops_cleanly_in_mid_stream(folder, tmp_path, number):
+    (replaced := file_of(folder, 0)).unlink()
+    save(replaced.with_suffix(".jpg"), noise(48, 64))
+    environment = os.environ | {"FEEDLINE_THREADS": "3", "PYTHONPROFILEIMPORTTIME": "1"}
+    with (tmp_path / "errors").open("w") as file, server_process(folder, stderr=file, env=environment) as server:
         assert "train: 40 samples, 3 classes, shuffled\n  features: uint8[224, 224, 3]" in server.summary
         assert "threads: 3" in server.summary
         with feedline.connect(server.target) as client:
             stream = client.stream(batch_size=40, epochs=None)
             next(stream)
             server.send_signal(number)
-            _, errors = server.communicate(timeout=60)
+            server.communicate(timeout=60)
+    errors = (tmp_path / "errors").read_text()
     assert (server.returncode, "Traceback" in errors) == (0, False)
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", errors, re.MULTILINE))
+    assert "numpy" in imported
+    assert not imported & {"tensorflow", "pyarrow", "av", "imagecodecs", "tifffile", "ray"}
 
 
 def test_a_mistake_gives_a_short_message_and_status_2(folder, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        mistakes = {
-            ("serve", tmp_path / "nowhere"): "nowhere: no such file or folder",
-            ("serve", folder, "--port", port): f"127.0.0.1:{port}: Address already in use. Choose another --port",
-            ("serve", folder, "--port", 0, "--http-port", port): "Choose another --http-port",
-            ("serve", folder, "--host", "0.0.0.0"): "add --insecure",
-            ("ls", f"127.0.0.1:{free_port()}", "--timeout", 0.2): "no server was ready",
+        # In a process of its own, since gRPC would write its complaints past Python.
+        command = [*FEEDLINE, "serve", folder, "--port", str(port), "--http-port", "0"]
+        ended = subprocess.run(command, capture_output=True, text=True)
+        assert ended.returncode == 2
+        unanswered = feedline_command("ls", f"127.0.0.1:{free_port()}", "--timeout", 0.1, status=2)
+        said = {
+            f"127.0.0.1:{port}: Address already in use. Choose another --port": ended.stderr,
+            "nowhere: no such file or folder": refusal_of_serve(tmp_path / "nowhere"),
+            "Choose another --http-port": refusal_of_serve(folder, "--http-port", port),
+            "add --insecure": refusal_of_serve(folder, "--host", "0.0.0.0"),
+            "--replicas needs --ray": refusal_of_serve(folder, "--replicas", 1),
+            "no server was ready": unanswered.stderr,
         }
-        for arguments, message in mistakes.items():
-            result = subprocess.run([*FEEDLINE, *map(str, arguments)], capture_output=True, text=True)
-            assert (result.returncode, result.stderr.count("\n")) == (2, 1), result.stderr
-            assert message in result.stderr
+    for message, errors in said.items():
+        assert (message in errors, errors.count("\n")) == (True, 1), errors
 
 
 def test_check_reports_classes_and_each_bad_sample(folder):
@@ -73,7 +91,7 @@ def test_check_names_a_file_that_hangs(folder, monkeypatch):
         with hanging(file_of(folder, 7)):
             return await original(*arguments)
 
-    monkeypatch.setattr(checking, "HUNG_SECONDS", 1)
+    monkeypatch.setattr(checking, "HUNG_SECONDS", 0.5)
     monkeypatch.setattr("feedline_server.commands.check_command.check_pipeline", with_a_hung_file)
     assert "'class0/0007.png' has hung" in feedline_command("check", folder, status=2).stderr
 
@@ -94,7 +112,7 @@ def test_peek_prints_and_draws_the_first_batch(client, tmp_path):
 
 
 def test_bench_measures_the_rate(client):
-    result = json.loads(feedline_command("bench", client.server.target, "--seconds", 0.3, "--json").stdout)
+    result = json.loads(feedline_command("bench", client.server.target, "--seconds", 0.2, "--json").stdout)
     assert result["samples"] == 40 * result["batches"] > 0
     assert "samples/s" in feedline_command("bench", client.server.target, "--seconds", 0.1).stdout
 
@@ -112,6 +130,7 @@ def test_names_cannot_steer_the_terminal(serve, tmp_path):
         assert "\x1b" not in output
 
 
+@pytest.mark.heavy
 def test_the_demo_runs(tmp_path):
     result = subprocess.run([sys.executable, ROOT / "examples/demo.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

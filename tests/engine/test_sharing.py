@@ -62,7 +62,8 @@ def test_every_stream_is_told_of_a_shared_bad_sample(serve, folder):
     assert errors == [[(5, 5)], [(5, 1)]]
 
 
-def test_a_stream_does_not_hang_on_a_file_that_only_another_needs(serve, tmp_path):
+def test_a_stream_does_not_hang_on_a_file_that_only_another_needs(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline_server.engine.job.HUNG_SECONDS", 0.1)
     folder = numbered_folder(tmp_path / "photos", 8)
     client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.CenterCrop(8)]), timeout=10)
     with hanging(file_of(folder, 7)), feedline.connect(client.server.target, timeout=0.5) as impatient:

@@ -1,21 +1,20 @@
 import platform
-import subprocess
-import sys
 
 import pytest
 
 from feedline_server.host import allocator
+from tests.processes import run_python
 
 FREE_AND_LOOK = """
-import sys
 from feedline_server.host.allocator import MemoryTrimmer, _resident, keep_freed_memory
 
 keep_freed_memory()
 blocks = [b"x" * (1 << 20) for _ in range(200)]
 del blocks[::2]
-before = _resident()
-MemoryTrimmer(int(before * float(sys.argv[1]))).look()
-print((before - _resident()) >> 20)
+for room in (2, 1.05):
+    before = _resident()
+    MemoryTrimmer(int(before * room)).look()
+    print((before - _resident()) >> 20)
 """
 
 
@@ -30,7 +29,5 @@ def test_one_peak_does_not_end_the_trimming(monkeypatch):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-@pytest.mark.parametrize(("room", "given_back"), [(1.05, True), (2, False)])
-def test_freed_memory_is_given_back_only_near_the_limit(room, given_back):
-    mib = int(subprocess.run([sys.executable, "-c", FREE_AND_LOOK, str(room)], capture_output=True, check=True).stdout)
-    assert (mib > 90) == given_back
+def test_freed_memory_is_given_back_only_near_the_limit():
+    assert [int(mib) > 90 for mib in run_python(FREE_AND_LOOK).split()] == [False, True]

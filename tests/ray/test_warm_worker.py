@@ -20,14 +20,15 @@ STEPS = "[fs.Filter(lambda record: record['labels'][0] != 1), fs.NumpyMap(lambda
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_THREADS", "1")
     return Project(tmp_path, 9)
 
 
 @pytest.fixture
 def opened(project, tmp_path):
     with ExitStack() as stack:
-        settings = PipelineSettings().changed
+        settings = PipelineSettings().changed(threads=1).changed
         yield lambda cache: stack.enter_context(open_catalog(project.file, settings(cache_dir=tmp_path / cache)))
 
 

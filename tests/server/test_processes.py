@@ -18,7 +18,8 @@ from feedline._transport import processes as _processes
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.host.limits import ProcessPlan
 from tests.api.rpc.calls import ask
-from tests.processes import FEEDLINE, eventually, get, metric, server_process
+from tests.commands.test_commands import refusal_of_serve
+from tests.processes import eventually, get, metric, server_process
 from tests.requirements import program
 
 PIPELINES = """
@@ -37,16 +38,28 @@ ROWS = 4096
 TWO = ("--processes", 2, "--threads", 3)
 
 
-def pipeline_file(folder):
-    (folder / "count").write_text(str(ROWS))
+def pipeline_file(folder, rows=ROWS):
+    (folder / "count").write_text(str(rows))
     (path := folder / "pipelines.py").write_text(PIPELINES)
     return path
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with server_process(pipeline_file(tmp_path_factory.mktemp("data")), *TWO) as process:
+    """After its tests, it has to end cleanly on SIGTERM."""
+    with server_process(pipeline_file(tmp_path_factory.mktemp("data")), *TWO, stderr=subprocess.PIPE) as process:
         yield process
+        assert_all_end(process, signal.SIGTERM)
+
+
+def assert_all_end(server, number):
+    (secondary,) = secondaries(server)
+    began = time.monotonic()
+    os.kill(server.pid, number)
+    assert server.wait(30) == (-number if number == signal.SIGKILL else 0)
+    eventually(lambda: is_gone(secondary), 5)
+    assert time.monotonic() - began < 14
+    assert "Traceback" not in server.stderr.read()
 
 
 def secondaries(server):
@@ -60,16 +73,21 @@ def is_gone(process):
         return True
 
 
-def makers(client, batch_size=16, **options):
+def makers(client, batch_size=16, rows=ROWS, **options):
     """Which process made each position of an epoch."""
     batches = list(client.stream(batch_size=batch_size, **options))
-    assert sorted(np.concatenate([batch.features["x"] for batch in batches])) == list(range(ROWS))
+    assert sorted(np.concatenate([batch.features["x"] for batch in batches])) == list(range(rows))
     return np.concatenate([batch.features["pid"] for batch in batches])
 
 
 def await_both(client):
-    seeds = iter(range(1000, 10**6))
-    eventually(lambda: len(set(makers(client, seed=next(seeds)))) == 2, 60)
+    """All attempts ask for the same rows, which each process then makes only once."""
+
+    def both_answer():
+        time.sleep(0.05)  # A process may be starting, and needs the CPU.
+        return len(set(makers(client, batch_size=64, seed=1000))) == 2
+
+    eventually(both_answer, 60)
 
 
 @pytest.mark.parametrize(("threads", "shares"), [(1, [1]), (4, [4]), (5, [3, 2]), (18, [4, 4, 4, 3, 3])])
@@ -150,19 +168,8 @@ def test_a_client_that_finds_only_one_process_gets_everything(server, monkeypatc
 
 @pytest.mark.parametrize("processes", [1, 2])
 def test_another_server_cannot_join_the_port(server, folder, processes):
-    flags = ["--port", server.target.rpartition(":")[2], "--http-port", "0", "--threads", "2"]
-    command = [*FEEDLINE, "serve", folder, *flags, "--processes", str(processes)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (result.returncode, "Address already in use" in result.stderr) == (2, True)
-
-
-def test_a_frozen_secondary_does_not_hold_up_the_metrics(server):
-    before, (secondary,) = metric(server, "samples_total"), secondaries(server)
-    secondary.suspend()
-    try:
-        assert metric(server, "samples_total") >= before
-    finally:
-        secondary.resume()
+    flags = "--port", server.target.rpartition(":")[2], "--threads", 2, "--processes", processes
+    assert "Address already in use" in refusal_of_serve(folder, *flags)
 
 
 def test_a_secondary_that_dies_is_replaced_while_the_stream_goes_on(server):
@@ -179,22 +186,24 @@ def test_a_secondary_that_dies_is_replaced_while_the_stream_goes_on(server):
         assert metric(server, "samples_total") >= before + ROWS
 
 
-def test_a_secondary_that_finds_other_data_does_not_serve_it(tmp_path):
-    with server_process(pipeline_file(tmp_path), *TWO, stderr=subprocess.PIPE) as server:
+def test_a_frozen_secondary_does_not_hold_up_the_metrics_and_one_that_finds_other_data_does_not_serve_it(
+    tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr("feedline_server.server.series._SCRAPE_SECONDS", 0.1)
+    earlier = set(psutil.Process().children())
+    with fs.serve(pipeline_file(tmp_path, 64), processes=2, threads=2) as server:
+        before, (secondary,) = metric(server, "samples_total"), set(psutil.Process().children()) - earlier
+        secondary.suspend()
+        assert metric(server, "samples_total") >= before
+
         (tmp_path / "count").write_text("7")
-        secondaries(server)[0].kill()
-        assert any("other samples or steps in 'train'" in line for line in server.stderr)
+        secondary.kill()
+        eventually(lambda: "other samples or steps in 'train'" in caplog.text, 60)
         with feedline.connect(server.target) as client:
-            assert set(makers(client)) == {server.pid}
+            assert set(makers(client, rows=64)) == {os.getpid()}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_secondaries_end_with_the_first_process(folder, number):
     with server_process(folder, *TWO, stderr=subprocess.PIPE) as server:
-        (secondary,) = secondaries(server)
-        began = time.monotonic()
-        os.kill(server.pid, number)
-        assert server.wait(30) == (-number if number == signal.SIGKILL else 0)
-        eventually(lambda: is_gone(secondary), 5)
-        assert time.monotonic() - began < 14
-        assert "Traceback" not in server.stderr.read()
+        assert_all_end(server, number)

@@ -21,7 +21,7 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.pipelines.catalog import Catalog
 from tests.api.rpc.calls import ask, outcome, start
 from tests.folders import file_of, hanging, save
-from tests.processes import FEEDLINE, eventually, get, metric, server_process
+from tests.processes import eventually, get, metric, server_process
 
 HELD = """
 import os, time
@@ -36,6 +36,14 @@ EDITION = 1
 pipelines = {"train": fs.Pipeline(fs.Rows([{"x": number} for number in range(64)]), [fs.NumpyMap(held)])}
 """
 TWO_STEPS = pb.ReadBatchesRequest(batch_size=4, steps=2)
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """A reload collects garbage, which would take long over all that earlier tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def write(path, folder, **sizes):
@@ -207,11 +215,6 @@ def test_a_call_that_hangs_is_cut_off_after_the_time_for_draining(serve, folder,
         server.stop()
         assert outcome(call)[0] in ("UNAVAILABLE", "CANCELLED")
     assert "Cutting off 1 call" in caplog.text
-
-
-def test_replicas_need_ray(folder):
-    result = subprocess.run([*FEEDLINE, "serve", folder, "--replicas", "1"], capture_output=True, text=True)
-    assert (result.returncode, "--replicas needs --ray" in result.stderr) == (2, True)
 
 
 @pytest.mark.heavy

@@ -3,24 +3,22 @@
 import base64
 import json
 import logging
-import subprocess
 import threading
 from contextlib import closing
 from http.client import HTTPConnection
 
 import grpc
 import pytest
-from click.testing import CliRunner
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
 import feedline
 import feedline_server as fs
-from feedline._cli import main
 from feedline.v1 import feedline_pb2 as pb
 from tests.api.rpc.calls import METHODS, REFLECTION, ask, good_request, pipelines
+from tests.commands.test_commands import feedline_command
 from tests.folders import numbered_folder
-from tests.processes import FEEDLINE, eventually, metric
+from tests.processes import eventually, metric
 
 ALL, SOME, NONE, WRONG = (f"{word}-0123456789abcdef" for word in ("all", "some", "none", "wrong"))
 TOKENS = f"{ALL}\n{SOME} train live\n{NONE} elsewhere\n"
@@ -99,15 +97,13 @@ def test_the_client_sees_only_its_pipelines(server):
 
 
 def test_the_commands_take_a_token(server):
-    listed = subprocess.run([*FEEDLINE, "ls", server.target, "--json", "--token", SOME], capture_output=True, text=True)
+    listed = feedline_command("ls", server.target, "--json", "--token", SOME)
     assert list(json.loads(listed.stdout)["pipelines"]) == ["train", "live"]
-    refused = subprocess.run([*FEEDLINE, "peek", server.target, "--token", WRONG], capture_output=True, text=True)
-    assert (refused.returncode, refused.stderr.count("\n"), WRONG in refused.stderr) == (2, 1, False)
-    results = [CliRunner().invoke(main, ["top", server.target, "--token", token]) for token in (SOME, WRONG)]
-    assert [(each.exit_code, "live" in each.output, "hidden" in each.output) for each in results] == [
-        (0, 1, 0),
-        (2, 0, 0),
-    ]
+    refused = feedline_command("peek", server.target, "--token", WRONG, status=2)
+    assert (refused.stderr.count("\n"), WRONG in refused.stderr) == (1, False)
+    for token, status in {SOME: 0, WRONG: 2}.items():
+        shown = feedline_command("top", server.target, "--token", token, status=status).output
+        assert ("live" in shown, "hidden" in shown) == (token == SOME, False)
 
 
 def test_the_status_page_needs_a_token_and_shows_its_pipelines(server):
@@ -152,6 +148,7 @@ def test_private_metrics_need_a_token_and_show_its_pipelines(folder, tmp_path):
         assert page(server, "/readyz")[0] == 200
 
 
+@pytest.mark.usefixtures("quick_clocks")
 def test_tokens_rotate_and_no_damage_to_the_file_keeps_a_removed_one(folder, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     (file := tmp_path / "tokens").write_text(ALL)

@@ -15,7 +15,7 @@ from tests.api.rpc.calls import ask, good_request
 from tests.processes import FEEDLINE, eventually, get
 from tests.requirements import program
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("quick_clocks")]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,7 @@
+import errno
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -7,7 +10,6 @@ import feedline_server as fs
 from feedline_server.api.access import AccessSettings, FileWatcher
 from feedline_server.api.addresses import resolve
 from feedline_server.api.tokens import TokenFile, UnauthenticatedError
-from tests.processes import run_python
 
 SECRET, OTHER = "c2VjcmV0/c2VjcmV0+c2VjcmV0==", "0123456789abcdef0123"
 PATH = Path("tokens")
@@ -94,20 +96,13 @@ def test_a_half_written_file_is_not_taken_up(tmp_path):
     assert TokenFile(path, watcher.snapshots[0].content).scope_of(SECRET).names == {"train"}
 
 
-WITHOUT_DESCRIPTORS = """
-import os, pathlib, resource, sys
-from feedline_server.api.access import FileWatcher
-watcher = FileWatcher(path := pathlib.Path(sys.argv[1]))
-resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
-print(watcher.poll(), watcher.poll())
-os.truncate(path, 1)
-print(watcher.poll(), watcher.poll(), watcher.snapshots[0].content)
-"""
-
-
 def test_running_out_of_file_descriptors_neither_revokes_a_token_nor_hides_an_edit(tmp_path):
     (path := tmp_path / "tokens").write_text(OTHER)
-    assert run_python(WITHOUT_DESCRIPTORS, path) == "False False\nFalse True b''\n"
+    watcher = FileWatcher(path)
+    with mock.patch.object(Path, "read_bytes", side_effect=OSError(errno.EMFILE, os.strerror(errno.EMFILE))):
+        assert [watcher.poll(), watcher.poll()] == [False, False]
+        os.truncate(path, 1)
+        assert [watcher.poll(), watcher.poll(), watcher.snapshots[0].content] == [False, True, b""]
 
 
 def test_beyond_loopback_something_must_keep_strangers_out():

@@ -7,6 +7,8 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+import feedline
+import feedline_server as fs
 from feedline.v1 import feedline_pb2 as pb
 
 
@@ -14,6 +16,17 @@ def read_batches(channel, request):
     """The call that a generated stub makes, with protobuf's own codec."""
     codec = pb.ReadBatchesRequest.SerializeToString, pb.Chunk.FromString
     return channel.unary_stream("/feedline.v1.Feedline/ReadBatches", *codec)(request)
+
+
+from tests.folders import numbered_folder
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    pipeline = fs.Pipeline(fs.ImageFolder(numbered_folder(tmp_path_factory.mktemp("photos"), 40)), [fs.RandomCrop(8)])
+    with fs.serve({"train": pipeline}) as server, feedline.connect(server.target) as client:
+        client.server = server
+        yield client
 
 
 @pytest.fixture

@@ -30,11 +30,11 @@ from tests.commands.test_commands import feedline_command
 from tests.folders import save
 from tests.processes import FEEDLINE, eventually, free_port, get
 
-pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning"), pytest.mark.usefixtures("quick_clocks")]
 
 
 def test_a_trainer_reports_its_recent_past_and_each_wait_once(monkeypatch):
-    clock, meter, reported = SimpleNamespace(monotonic=lambda: second), _stats.Meter(), 0.0
+    clock, meter, reported = SimpleNamespace(monotonic=lambda: second), _stats.StatsRecorder(), 0.0
     monkeypatch.setattr(_stats, "time", clock)
     for second in range(100):
         slow = {"storage_seconds" if second < 70 else "decode_seconds": 1.0}
@@ -102,8 +102,9 @@ def test_a_trainer_cannot_spoil_the_status(client):
 
 def test_top_covers_a_fleet_with_a_server_down_and_shows_names_as_text(serve, tmp_path):
     name, tag, down = "[red]", "[red]\x1b[2J", f"127.0.0.1:{free_port()}"
-    for number in range(600):
-        save(tmp_path / f"{number}.png")
+    picture = save(tmp_path / "0.png").read_bytes()
+    for number in range(1, 600):
+        (tmp_path / f"{number}.png").write_bytes(picture)
     (tmp_path / f"{tag}.png").write_bytes(b"")
     served = {name: fs.Pipeline(fs.ImageFolder(tmp_path)), "other": fs.Pipeline(fs.Rows([{"x": 1}]))}
     addresses = [serve(served).server.target, down, serve(served).server.target]
@@ -125,7 +126,7 @@ def test_top_covers_a_fleet_with_a_server_down_and_shows_names_as_text(serve, tm
     assert (trainer["tag"], trainer["batch_size"], trainer["position"] % 4) == (tag, 4, 0)
     assert all(words in text for words in ("1 of 3 servers is down", "down: connection refused", "other"))
     assert (text.count(r"[red]\x1b[2J"), "[red]  601 samples" in text, "\x1b" in text) == (2, True, False)
-    assert "no server was ready" in feedline_command("top", down, "--timeout", 0.5, status=2).stderr
+    assert "no server was ready" in feedline_command("top", down, "--timeout", 0.1, status=2).stderr
     assert 'did you mean "other"' in feedline_command("top", target, "otter", status=2).stderr
 
 

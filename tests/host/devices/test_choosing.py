@@ -196,16 +196,17 @@ def test_tensorflow_gets_its_share_of_the_chosen_gpus_and_no_other(monkeypatch):
         tensorflow.places_on(Device((Gpu(0, "A", "", 0, 90), Gpu(1, "B", "", 0, 90))))
 
 
-def test_tensorflow_is_set_up_once_a_pipeline_file_imports_it():
+def test_tensorflow_is_set_up_once_a_pipeline_file_imports_it(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("import configparser as config")
     code = """
 import sys
 from feedline_server.host.tensorflow import on_import, set_up_tensorflow
 set_up_tensorflow("cpu")
-on_import(lambda tf: print(tf.config.__name__.split(".")[-1]))
+on_import(lambda tf: print(tf.config.__name__))
 print("tensorflow" in sys.modules)
 import tensorflow
 """
-    assert run_python(code) == "False\nconfig\n"
+    assert run_python(code, cwd=tmp_path) == "False\nconfigparser\n"
 
 
 def test_the_device_counts_in_the_fingerprint_only_for_a_batch_map():

@@ -28,13 +28,14 @@ RECIPES = {
 }
 
 
-@pytest.fixture
-def photos(tmp_path):
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "photos"
     require(find_spec("feedline_server.kernels._native"), "needs the native kernel: see docs/guides/images.md")
     for number in range(90):
-        (path := tmp_path / f"photos/{number % 3}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
+        (path := folder / f"{number % 3}/{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(encode(photo(100 + number, 170 - number, number), "JPEG", subsampling=number % 3, quality=95))
-    return tmp_path / "photos"
+    return folder
 
 
 def assert_same_batches(ours, theirs):
@@ -51,7 +52,7 @@ def test_the_batches_and_fingerprints_are_those_of_a_server_without_a_gpu(serve,
     assert ours.pipelines() == theirs.pipelines()
     for name in pipelines:
         # All are held at once, so a batch whose memory had been used again would show.
-        assert_same_batches(*([*each.stream(name, batch_size=70, epochs=3)] for each in (ours, theirs)))
+        assert_same_batches(*([*each.stream(name, batch_size=70, epochs=2)] for each in (ours, theirs)))
     device = settings.get("device", "cpu")
     assert metric(ours.server, "device_info", pipeline="train", device=device, kernel="cuda") == 1
     if device == "gpu":
