@@ -69,10 +69,10 @@ def _warm(catalog: Catalog, name: str, on_ray: ClusterWarmer | None, *, verify: 
     fill_now(catalog, name, run)
     if index := open_jpeg_index(catalog, name, show_progress):
         run(index, f"the JPEG index of {name}")
-    fills = [shelf.fill for shelf in catalog.caches_of(name)]
-    for shelf in catalog.caches_of(name) if verify else ():
-        with show_progress(f"Verifying the cache of {name}", "bytes", shelf.unverified_bytes()) as advance:
-            shelf.verify(advance)
+    fills = [cache.fill for cache in catalog.caches_of(name)]
+    for cache in catalog.caches_of(name) if verify else ():
+        with show_progress(f"Verifying the cache of {name}", "bytes", cache.unverified_bytes()) as advance:
+            cache.verify(advance)
     pipeline = catalog.pipelines[name]
     return {
         "num_samples": pipeline.info.num_samples,

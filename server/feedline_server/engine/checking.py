@@ -79,8 +79,8 @@ async def _processed_slices(pipeline: CompiledPipeline, threads: int) -> AsyncGe
     try:
         for start in range(0, len(reader), pipeline.slice_rows):
             samples = reader.slice(np.arange(start, min(start + pipeline.slice_rows, len(reader))))
-            trace = scheduler.trace()
-            running.append((samples, trace, asyncio.create_task(scheduler.run(pipeline, samples, "check", trace))))
+            trace = scheduler.trace("check")
+            running.append((samples, trace, asyncio.create_task(scheduler.run(pipeline, samples, trace))))
             if len(running) > 3 * threads:
                 yield await finish_oldest()
         while running:

@@ -157,12 +157,12 @@ class Job:
 
     async def _make_slice(self, assembly: Assembly, rows: Ids, ids: Ids, run: RowRun | None = None) -> _BadRows:
         """Read and process some samples. With a `run`, offer the result to other streams."""
-        pipeline, trace = self._pipeline, self._scheduler.trace(self._start) if run is None else run.maker
+        pipeline, trace = self._pipeline, self._new_trace() if run is None else run.maker
         assert trace is not None
         samples = Slice(ids, self._keys[rows], destination=assembly.destination(rows), locate=pipeline.reader.keys)
         self._traces.append(trace)
         try:
-            await self._scheduler.run(pipeline, samples, self._stream.trainer, trace)
+            await self._scheduler.run(pipeline, samples, trace)
             for check in () if self._stream.items else pipeline.checks:
                 check(samples)
             bad_rows = self._store(assembly, rows, samples)
@@ -184,7 +184,7 @@ class Job:
         for places, run in shared.cover(sharing_key, range(first, first + len(rows)), self._stream.trainer):
             part = slice(places.start - first, places.stop - first)
             if run.maker is None:
-                run.maker = self._scheduler.trace(self._start)
+                run.maker = self._new_trace()
                 own_runs.append(run)
                 tasks.append(self._make_slice(assembly, rows[part], ids[part], run))
             else:
@@ -218,6 +218,9 @@ class Job:
             self._count_memory(size - self._counted_bytes)
             self._counted_bytes = size
         return {int(rows[row]): error for row, error in samples.bad.items()}
+
+    def _new_trace(self) -> Trace:
+        return self._scheduler.trace(self._stream.trainer, due=self._start)
 
     def _count_memory(self, size: int) -> None:
         self._claims.append(self._scheduler.batch_memory.seize(self._stream.trainer, size))
@@ -279,13 +282,13 @@ class Job:
 
     async def _run_batch_steps(self, plan: BatchPlan, payload: Payload, keys: RandomKeys) -> None:
         """Each batch waits for its own turn, so that many small ones neither hold a thread nor hide their progress."""
-        pipeline, trace = self._pipeline, self._scheduler.trace(self._start)
+        pipeline, trace = self._pipeline, self._new_trace()
         fields = {spec.name: array for spec, array in zip(pipeline.outputs, payload.arrays, strict=True)}
         batch = Slice(payload.ids, keys, fields, payload.lengths, locate=pipeline.reader.keys)
         batch.fillers = np.flatnonzero(~payload.valid).tolist()
         self._traces.append(trace)
         try:
-            await self._scheduler.process(pipeline, plan.process, batch, self._stream.trainer, trace)
+            await self._scheduler.process(pipeline.name, plan.process, batch, trace)
             payload.arrays = [batch.fields[spec.name] for spec in leaves(pipeline.info.features, pipeline.info.labels)]
             payload.lengths = batch.lengths
         finally:

@@ -39,7 +39,7 @@ async def read_labels(
 
     async def block(ids: Ids, seed: int) -> Payload:
         samples = Slice(ids, RandomKeys(seed, 0, ids), locate=reader.keys)
-        await scheduler.run(labels_only, samples, trainer, scheduler.trace())
+        await scheduler.run(labels_only, samples, scheduler.trace(trainer))
         arrays = [samples.fields[spec.name] for spec in specs]
         if any(array.dtype == object and not spec.is_text for array, spec in zip(arrays, specs, strict=True)):
             raise InvalidRequestError("the labels differ in shape, so they only come in batches")

@@ -26,7 +26,7 @@ class PipelineSet:
         self._calls = 0
         self.is_retired = False
         self.catalog = self._parts.enter_context(opening)
-        self.composer = LoadRequestCompiler(self.catalog)
+        self.load_compiler = LoadRequestCompiler(self.catalog)
         self.listed: dict[str, bytes] = {}
         """The serialized descriptions of the pipelines that no longer change."""
 

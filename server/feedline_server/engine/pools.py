@@ -60,21 +60,13 @@ class ReadPool:
         return ReadWatch(self._hung)
 
     async def run(self, read: ReadWatch, task: Callable[[Watch], None]) -> None:
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[Exception | None] = loop.create_future()
+        done: asyncio.Future[Exception | None] = asyncio.Future()
         hung_on = None
 
         def work() -> None:
-            error, began, computed = None, time.perf_counter(), time.thread_time()
-            try:
-                task(read)
-            except _AbandonedError:
-                pass
-            except Exception as caught:
-                error = caught
+            began, computed = time.perf_counter(), time.thread_time()
+            task(read)
             read.blocked_seconds = max(time.perf_counter() - began - (time.thread_time() - computed), 0.0)
-            with contextlib.suppress(RuntimeError):  # The loop has been closed meanwhile.
-                loop.call_soon_threadsafe(finish, error)
 
         def finish(error: Exception | None) -> None:
             if hung_on is not None:
@@ -85,7 +77,7 @@ class ReadPool:
                 done.set_result(error)
             read.finished = True
 
-        self._threads.start(work)
+        _start(self._threads, work, finish)
         try:
             error = await done
         except asyncio.CancelledError:
@@ -101,39 +93,41 @@ class ReadPool:
         self._threads.close()
 
 
-class DecodePool:
-    """Runs a pipeline's stages on a fixed number of threads. The scheduler decides which slice goes next."""
+async def run_stages(threads: DaemonThreadPool, stages: Callable[[Slice], object], samples: Slice) -> float:
+    """Return the seconds that the stages took. A cancelled call still waits for them, since they hold a thread."""
+    done: asyncio.Future[Exception | None] = asyncio.Future()
+    seconds = 0.0
 
-    def __init__(self, threads: int) -> None:
-        self._threads = DaemonThreadPool("feedline-decode", threads)
+    def work() -> None:
+        nonlocal seconds
+        began = time.perf_counter()
+        stages(samples)
+        seconds = time.perf_counter() - began
 
-    async def run(self, process: Callable[[Slice], object], samples: Slice) -> float:
-        """Return the seconds that `process` took. A cancelled call still waits for it, since it holds a thread."""
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[float | Exception] = loop.create_future()
+    _start(threads, work, done.set_result)
+    try:
+        error = await asyncio.shield(done)
+    except asyncio.CancelledError:
+        await asyncio.shield(done)
+        raise
+    if error is not None:
+        raise error
+    return seconds
 
-        def work() -> None:
-            began = time.perf_counter()
-            outcome: float | Exception
-            try:
-                process(samples)
-                outcome = time.perf_counter() - began
-            except Exception as error:
-                outcome = error
-            except BaseException as error:  # SystemExit, for one, would stop the event loop.
-                outcome = RuntimeError(f"a step raised {error!r}")
-            with contextlib.suppress(RuntimeError):  # The loop has been closed meanwhile.
-                loop.call_soon_threadsafe(done.set_result, outcome)
 
-        self._threads.start(work)
+def _start(threads: DaemonThreadPool, work: Callable[[], None], finish: Callable[[Exception | None], None]) -> None:
+    """Run `work` on a thread, and then call `finish` on the event loop, with its error if it has raised one."""
+    loop = asyncio.get_running_loop()
+
+    def run() -> None:
+        error = None
         try:
-            outcome = await asyncio.shield(done)
-        except asyncio.CancelledError:
-            await asyncio.shield(done)
-            raise
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+            work()
+        except Exception as caught:
+            error = caught
+        except BaseException as caught:  # SystemExit, for one, would stop the event loop.
+            error = RuntimeError(f"a step raised {caught!r}")
+        with contextlib.suppress(RuntimeError):  # The loop has been closed meanwhile.
+            loop.call_soon_threadsafe(finish, error)
 
-    def close(self) -> None:
-        self._threads.close()
+    threads.start(run)

@@ -6,7 +6,7 @@ Memory and threads are handed out by fair gates, so that a fast or greedy traine
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +14,10 @@ from typing import Any, Literal
 
 from feedline_server.core.samples import Slice
 from feedline_server.engine.gate import FairGate
-from feedline_server.engine.pools import DecodePool, ReadPool, ReadWatch
+from feedline_server.engine.pools import ReadPool, ReadWatch, run_stages
 from feedline_server.host.allocator import MemoryTrimmer
 from feedline_server.host.limits import Limits
+from feedline_server.host.threads import DaemonThreadPool
 from feedline_server.pipelines.compiled import CompiledPipeline
 
 # Larger budgets would make nothing faster. The limits of a server with little memory lower these.
@@ -29,9 +30,10 @@ HUNG_SECONDS = 1.0
 
 @dataclass
 class Trace:
-    """The stage that a slice has reached, and the time that it has spent in each."""
+    """Whose slice this is, the stage that it has reached, and the time that it has spent in each."""
 
     read: ReadWatch
+    trainer: str
     due: tuple[int, ...] = ()
     """Orders the slices of one trainer: the lowest goes first."""
     stage: Literal["queue", "read", "decode", "done"] = "queue"
@@ -63,47 +65,41 @@ class Scheduler:
         self._turns = FairGate(threads + 1)  # The extra turn has a slice ready for the next thread that comes free.
         self._reads = ReadPool()
         self._trimmer = None if limits is None else MemoryTrimmer(limits.memory)
-        self._pools: dict[str, DecodePool] = defaultdict(partial(DecodePool, threads))  # By pipeline.
+        # Each pipeline has threads of its own, so the extra turn is left to the others if its stages block them all.
+        self._pools: dict[str, DaemonThreadPool] = defaultdict(partial(DaemonThreadPool, "feedline-decode", threads))
 
     @property
     def is_idle(self) -> bool:
         """Whether no slice is being read or processed. Any thread may ask."""
         return not self._read_memory.used and not self._turns.used
 
-    def trace(self, due: tuple[int, ...] = ()) -> Trace:
-        return Trace(self._reads.watch(), due)
+    def trace(self, trainer: str, due: tuple[int, ...] = ()) -> Trace:
+        return Trace(self._reads.watch(), trainer, due)
 
-    async def run(self, pipeline: CompiledPipeline, samples: Slice, trainer: Hashable, trace: Trace) -> None:
+    async def run(self, pipeline: CompiledPipeline, samples: Slice, trace: Trace) -> None:
         """Read a slice whole, and only then process it, so that slow storage never occupies a thread that decodes."""
         if self._trimmer is not None:
             self._trimmer.look()
         size = max(len(samples) * pipeline.reader.sample_bytes, self._read_memory.capacity // MAX_READS)
         async with AsyncExitStack() as held:
-            await held.enter_async_context(memory := self._read_memory.claim(trainer, size, trace.due))
+            await held.enter_async_context(memory := self._read_memory.claim(trace.trainer, size, trace.due))
 
             def step_aside() -> bool:
                 """Move a read that hangs to a budget of its own, if that has room, so that other reads can go on."""
                 if has_room := self._hung_memory.used + memory.amount <= self._hung_memory.capacity:
-                    held.callback(self._hung_memory.seize(trainer, memory.amount).release)
+                    held.callback(self._hung_memory.seize(trace.trainer, memory.amount).release)
                     memory.release()
                 return has_room
 
             await self._read(pipeline, samples, trace, step_aside)
-            await self.process(pipeline, pipeline.plan.process, samples, trainer, trace)
+            await self.process(pipeline.name, pipeline.plan.process, samples, trace)
 
-    async def process(
-        self,
-        pipeline: CompiledPipeline,
-        stages: Callable[[Slice], object],
-        samples: Slice,
-        trainer: Hashable,
-        trace: Trace,
-    ) -> None:
+    async def process(self, pipeline: str, stages: Callable[[Slice], object], samples: Slice, trace: Trace) -> None:
         """Wait for a turn, and put a slice or a whole batch through `stages`."""
         trace.stage, began = "queue", time.perf_counter()
-        async with self._turns.claim(trainer, 1, trace.due):
+        async with self._turns.claim(trace.trainer, 1, trace.due):
             trace.stage, trace.queue_seconds = "decode", time.perf_counter() - began
-            trace.decode_seconds = await self._pools[pipeline.name].run(stages, samples)
+            trace.decode_seconds = await run_stages(self._pools[pipeline], stages, samples)
         trace.stage = "done"
 
     async def _read(

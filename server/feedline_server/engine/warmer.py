@@ -89,7 +89,7 @@ class Warmer:
 
     def status(self, name: str) -> Warming | None:
         """The status of the cache that a pipeline waits for, or else of the last cache that it opened."""
-        last = [shelf.fill.meter.status() for shelf in self._catalog.caches_of(name)[-1:]]
+        last = [cache.fill.meter.status() for cache in self._catalog.caches_of(name)[-1:]]
         return self.warming(name) or next((replace(status, seconds_left=0) for status in last), None)
 
     def info(self, name: str) -> PipelineInfo:

@@ -72,8 +72,8 @@ class CacheRequest:
     """For a pack, the number of one of its inputs."""
 
 
-def shelves_of(catalog: Catalog) -> list[CacheReader]:
-    return [shelf for name in catalog.definitions for shelf in catalog.caches_of(name)]
+def all_caches(catalog: Catalog) -> list[CacheReader]:
+    return [cache for name in catalog.definitions for cache in catalog.caches_of(name)]
 
 
 def identity_of(work: CachedWork) -> WorkIdentity:
@@ -219,17 +219,17 @@ class CatalogCopy:
             catalog.open(name)
             if (fill := catalog.awaited.get(name)) is None:
                 fill = open_jpeg_index(catalog, name)
-            for shelf in shelves_of(catalog):
-                if self._identity_of(shelf.fill.work).digest == task.identity.digest:
-                    return shelf.fill.work
+            for cache in all_caches(catalog):
+                if self._identity_of(cache.fill.work).digest == task.identity.digest:
+                    return cache.fill.work
             if fill is None or fill in copied:
                 raise PipelineError(f"it finds other steps, without {task.identity.what}")
             if (digest := self._identity_of(fill.work).digest) not in [identity.digest for identity in task.others]:
                 raise PipelineError(self._difference(fill, task))
             copied.add(fill)
             fill.contents.load(self._read(CacheRequest("contents", digest), fill), fill.store.folder)
-            shelf = next(shelf for shelf in shelves_of(catalog) if shelf.fill is fill)
-            shelf.borrow(functools.partial(self._borrow, fill, digest))
+            cache = next(cache for cache in all_caches(catalog) if cache.fill is fill)
+            cache.borrow(functools.partial(self._borrow, fill, digest))
 
     def _read(self, request: CacheRequest, fill: CacheFill) -> bytes:
         self._fetch(request, path := fill.store.folder / request.kind)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.opening import PipelineSettings
 from feedline_server.ray.cluster import Actor, ActorLostError, Cluster
 from feedline_server.ray.node import Invocation, LogMessage, NodeLink
-from feedline_server.ray.warm_worker import CHUNK_BYTES, CacheRequest, FillTask, WarmWorker, identity_of, shelves_of
+from feedline_server.ray.warm_worker import CHUNK_BYTES, CacheRequest, FillTask, WarmWorker, all_caches, identity_of
 
 _LOOK_SECONDS = 0.5
 _ALONE_SECONDS = 5.0
@@ -187,34 +187,32 @@ class CacheSender:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._identity_of = cache(identity_of)  # It hashes the keys, of which there may be millions.
+        self._identity_of = lru_cache(maxsize=None)(identity_of)  # It hashes the keys, of which there may be millions.
         self._dumps: dict[str, bytes] = {}  # All nodes are sent the same dump of a cache's contents.
         self._lock = threading.Lock()
 
     def task(self, pipeline: str, work: CachedWork) -> FillTask:
         self._dumps.clear()
-        others = [self._identity_of(shelf.fill.work) for shelf in shelves_of(self._catalog)]
+        others = [self._identity_of(cache.fill.work) for cache in all_caches(self._catalog)]
         return FillTask(pipeline, self._identity_of(work), others)
 
     def chunks(self, request: CacheRequest) -> Iterator[bytes]:
-        shelves = [
-            shelf for shelf in shelves_of(self._catalog) if self._identity_of(shelf.fill.work).digest == request.digest
-        ]
-        shelf = max(shelves, key=lambda shelf: shelf.fill.contents.done)
+        same = (one for one in all_caches(self._catalog) if self._identity_of(one.fill.work).digest == request.digest)
+        cache = max(same, key=lambda one: one.fill.contents.done)
         if request.kind == "pack":
             try:
-                with shelf.sound_pack(request.index).open("rb") as pack:
+                with cache.sound_pack(request.index).open("rb") as pack:
                     yield from iter(partial(pack.read, CHUNK_BYTES), b"")
             except OSError as error:
-                raise PipelineError(f"cannot read the cache at {shelf.fill.store.folder}: {error.strerror}") from None
+                raise PipelineError(f"cannot read the cache at {cache.fill.store.folder}: {error.strerror}") from None
         else:
-            data = shelf.fill.work.keys.tobytes() if request.kind == "keys" else self._dump(request.digest, shelf)
+            data = cache.fill.work.keys.tobytes() if request.kind == "keys" else self._dump(request.digest, cache)
             yield from (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
-    def _dump(self, name: str, shelf: CacheReader) -> bytes:
+    def _dump(self, name: str, cache: CacheReader) -> bytes:
         with self._lock:
             if name not in self._dumps:
-                self._dumps[name] = shelf.fill.contents.dump()
+                self._dumps[name] = cache.fill.contents.dump()
             return self._dumps[name]
 
 

@@ -95,7 +95,7 @@ class StatusMonitor:
         status = pb.Status(
             id=self._id,
             uptime_seconds=now - self._began,
-            device="gpu" if pipeline_set.catalog.device.gpus else "cpu",
+            device=pipeline_set.catalog.device.kind,
             processes=self._plan.processes,
             processes_serving=1 + self._secondaries.serving,
             threads=self._plan.threads,

@@ -10,15 +10,13 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 import feedline
 import feedline_server as fs
 from feedline.v1 import feedline_pb2 as pb
+from tests.folders import numbered_folder
 
 
 def read_batches(channel, request):
     """The call that a generated stub makes, with protobuf's own codec."""
     codec = pb.ReadBatchesRequest.SerializeToString, pb.Chunk.FromString
     return channel.unary_stream("/feedline.v1.Feedline/ReadBatches", *codec)(request)
-
-
-from tests.folders import numbered_folder
 
 
 @pytest.fixture(scope="module")

@@ -18,56 +18,12 @@ from feedline_server.api.rpc.activity import PipelineActivity
 from feedline_server.api.rpc.progress import PROGRESS_SECONDS, StallDetector
 from feedline_server.core.errors import StorageError
 from feedline_server.core.samples import Slice
-from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.host.limits import Limits
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.sources.live_dataset import LivePass, LiveReader
 
+_Write = Callable[[bytes], Awaitable[None]]
 _BATCHES_HELD = 2  # The most batches that are being made or wait to be sent, however much credit there is.
-
-
-async def deliver_live(
-    pipeline: CompiledPipeline,
-    first: pb.ReadLiveRequest,
-    requests: AsyncIterator[pb.ReadLiveRequest],
-    trainer: str,
-    activity: PipelineActivity,
-    limits: Limits,
-    write: Callable[[bytes], Awaitable[None]],
-) -> None:
-    if not isinstance(reader := pipeline.reader, LiveReader):
-        raise InvalidRequestError(f"the pipeline {pipeline.name!r} is not a live dataset; use ReadBatches")
-    layout = _layout(first, reader, limits)
-    delivery = _LiveDelivery(pipeline, reader, layout, activity.metrics)
-
-    def hear(request: pb.ReadLiveRequest) -> None:
-        activity.hear(trainer, request.trainer, layout)
-        delivery.grant(request.batches)
-
-    async def listen() -> None:
-        try:
-            async for request in requests:
-                hear(request)
-        finally:
-            delivery.end_credit()
-
-    hear(first)
-    listening = asyncio.ensure_future(listen())
-    try:
-        with activity.delivering(trainer, delivery):
-            await delivery.send(write)
-        if listening.done():
-            listening.result()  # A malformed request must not look like the end of the dataset.
-    finally:
-        delivery.close()
-        listening.cancel()
-        await asyncio.gather(listening, return_exceptions=True)
-
-
-def _layout(request: pb.ReadLiveRequest, reader: LiveReader, limits: Limits) -> Layout:
-    rows, world_size = 1 if reader.batched else request.batch_size, request.world_size or 1
-    limits.check_batch(rows, sum(field.padded_bytes for field in reader.schema.values() if not field.is_text))
-    return Layout.from_wire(2**63, rows, request.rank, world_size, request.remainder)
 
 
 @dataclass(frozen=True)
@@ -77,33 +33,64 @@ class _EncodedBatch:
     began: float
 
 
-class _LiveDelivery:
+class LiveDelivery:
     """Runs the dataset in a thread of its own, since it may block for any time, and sends from the event loop."""
 
     def __init__(
-        self, pipeline: CompiledPipeline, reader: LiveReader, layout: Layout, metrics: PipelineMetrics
+        self,
+        pipeline: CompiledPipeline,
+        first: pb.ReadLiveRequest,
+        trainer: str,
+        activity: PipelineActivity,
+        limits: Limits,
     ) -> None:
-        self._pipeline, self._reader, self._layout, self._metrics = pipeline, reader, layout, metrics
-        self._pass = LivePass(reader, layout)
+        if not isinstance(reader := pipeline.reader, LiveReader):
+            raise InvalidRequestError(f"the pipeline {pipeline.name!r} is not a live dataset; use ReadBatches")
+        rows = 1 if reader.batched else first.batch_size
+        limits.check_batch(rows, sum(field.padded_bytes for field in reader.schema.values() if not field.is_text))
+        self._layout = Layout.from_wire(2**63, rows, first.rank, first.world_size or 1, first.remainder)
+        self._pipeline, self._reader, self._pass = pipeline, reader, LivePass(reader, self._layout)
+        self._trainer, self._activity, self._metrics = trainer, activity, activity.metrics
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self._made: deque[_EncodedBatch | BaseException | None] = deque()  # None marks the end.
         self._room = threading.Semaphore(_BATCHES_HELD)
         self._credit, self._more_credit, self._closed = 0, True, False
         self.stall_detector = StallDetector()
+        self._hear(first)
 
     def count(self, *, made: bool) -> int:
         ready = sum(isinstance(item, _EncodedBatch) for item in self._made.copy())
         return ready if made else max(self._credit - ready, 0)
 
-    def grant(self, batches: int) -> None:
-        self._credit += batches
+    async def send(self, requests: AsyncIterator[pb.ReadLiveRequest], write: _Write) -> None:
+        """Send the pass, while the call's further `requests` give more credit."""
+        listening = asyncio.ensure_future(self._listen(requests))
+        try:
+            with self._activity.delivering(self._trainer, self):
+                await self._send_all(write)
+            if listening.done():
+                listening.result()  # A malformed request must not look like the end of the dataset.
+        finally:
+            self._closed = True  # The thread ends as soon as the dataset returns.
+            self._made.clear()
+            self._room.release()
+            listening.cancel()
+            await asyncio.gather(listening, return_exceptions=True)
+
+    async def _listen(self, requests: AsyncIterator[pb.ReadLiveRequest]) -> None:
+        try:
+            async for request in requests:
+                self._hear(request)
+        finally:
+            self._more_credit = False
+            self._changed.set()
+
+    def _hear(self, request: pb.ReadLiveRequest) -> None:
+        self._activity.hear(self._trainer, request.trainer, self._layout)
+        self._credit += request.batches
         self._changed.set()
 
-    def end_credit(self) -> None:
-        self._more_credit = False
-        self._changed.set()
-
-    async def send(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def _send_all(self, write: _Write) -> None:
         if not self._reader.vacancies.acquire(blocking=False):
             raise StorageError(
                 f"{self._reader.what} has as many passes open as it may. Close a stream, or add a server"
@@ -125,13 +112,7 @@ class _LiveDelivery:
                 self.stall_detector.note(progress := pb.Progress(work_done=self._pass.work_done, stage="dataset"))
                 await write(pb.Chunk(progress=progress).SerializeToString())
 
-    def close(self) -> None:
-        """Stop the pass. Its thread ends as soon as the dataset returns."""
-        self._closed = True
-        self._made.clear()
-        self._room.release()
-
-    async def _send_batch(self, made: _EncodedBatch, write: Callable[[bytes], Awaitable[None]]) -> None:
+    async def _send_batch(self, made: _EncodedBatch, write: _Write) -> None:
         self._credit -= 1
         self.stall_detector.note(None)
         began = time.perf_counter()
@@ -163,9 +144,8 @@ class _LiveDelivery:
             payload = self._payload(self._pipeline.plan.process(samples))
             payload.decode_seconds = time.perf_counter() - began
             self._metrics.count_processed(len(samples), 0, 0, payload.decode_seconds)
-            self._hand_over(
-                _EncodedBatch(payload, [chunk for chunk, _ in encode([payload], self._pipeline.outputs)], began)
-            )
+            chunks = [chunk for chunk, _ in encode([payload], self._pipeline.outputs)]
+            self._hand_over(_EncodedBatch(payload, chunks, began))
 
     def _payload(self, samples: Slice) -> Payload:
         """Make a batch of the samples. With remainder="pad", its own rows are repeated as fillers."""

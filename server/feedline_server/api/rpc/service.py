@@ -27,7 +27,7 @@ from feedline_server.api.reports import ProcessReport
 from feedline_server.api.rpc.activity import PipelineActivity
 from feedline_server.api.rpc.admission import Admission, BusyError, GrpcContext, RequestReceiver, further_requests
 from feedline_server.api.rpc.delivery import Delivery, WriteTimeouts
-from feedline_server.api.rpc.live import deliver_live
+from feedline_server.api.rpc.live import LiveDelivery
 from feedline_server.api.rpc.progress import ProgressPacer
 from feedline_server.api.rpc.statuses import with_statuses
 from feedline_server.api.tokens import OutOfScopeError, Scope
@@ -228,7 +228,7 @@ class Service:
 
     async def _load_batch(self, request: pb.LoadBatchRequest, call: Call) -> None:
         pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint)
-        pipeline, ids = await call.pipeline_set.composer.compose(pipeline, request)
+        pipeline, ids = await call.pipeline_set.load_compiler.compose(pipeline, request)
         layout, items = Layout(len(ids), len(ids)), LoadedItems(request.position, ids)
         stream = StreamSpec(pipeline, layout, request.seed, False, call.trainer, items=items)
         await self._deliver(stream, Cursor(0, 0), 1, request.trainer, call)
@@ -240,8 +240,8 @@ class Service:
             self.scope_of(call.context).among([pipeline.name])  # A pass may outlast its token.
             await call.context.write(chunk)
 
-        requests, activity = further_requests(call.context, pb.ReadLiveRequest), self._activity[pipeline.name]
-        await deliver_live(pipeline, first, requests, call.trainer, activity, self.limits, write)
+        delivery = LiveDelivery(pipeline, first, call.trainer, self._activity[pipeline.name], self.limits)
+        await delivery.send(further_requests(call.context, pb.ReadLiveRequest), write)
 
     async def _deliver(self, stream: StreamSpec, start: Cursor, steps: int, report: pb.Trainer, call: Call) -> None:
         pipeline = stream.pipeline
