@@ -28,8 +28,9 @@ def in_order(url):
 
 
 @pytest.fixture
-def start(wire, serve):
+def start(wire, serve, monkeypatch):
     """With nothing that would spare or add a request, unless it is asked for."""
+    monkeypatch.setattr("feedline_server.storage.watch._RETRY_PAUSES", (0.01,) * 3)
 
     def start(pipeline, **settings):
         wire.reads.clear()

@@ -9,11 +9,12 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from feedline._protocol.arguments import unknown
+from feedline_server.cache.entries import CacheEntry
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.samples import Column
@@ -71,11 +72,10 @@ class Numpy(FileSource, name="numpy"):
             )
         return reader
 
-    def _is_outdated(self, contents: Mapping[str, Any]) -> bool:
-        """Also rejects an index of release 0.1.0 that has joined folders end to end, since they may be fields."""
-        folders = {_SHARD_NUMBER.sub("", name.rpartition("/")[0]) for name in contents["layout"]["rows"]}
-        joined = "corrected" not in contents and self.field is None and len(folders) > 1
-        return joined or FileSource._is_outdated(self, contents)
+    def _is_outdated(self, released: CacheEntry) -> bool:
+        """Also rejects an index that has joined folders end to end, since they may be fields."""
+        folders = {_SHARD_NUMBER.sub("", name.rpartition("/")[0]) for name in released.contents["layout"]["rows"]}
+        return (self.field is None and len(folders) > 1) or FileSource._is_outdated(self, released)
 
     def parse(self, files: Sequence[DataFile], scan: TableScan) -> Chunks:
         archives = [file for file in files if _is_archive(file)]

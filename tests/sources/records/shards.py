@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.tabular.chunks import DataFile, TableScan
 
-tf = import_tensorflow()
-
 
 def feature(values):
     """None gives a feature of no kind, and a type an empty list of that kind."""
+    tf = import_tensorflow()
     if values is None:
         return tf.train.Feature()
     kind, values = (values, []) if isinstance(values, type) else (type(values[0]), values)
@@ -25,18 +24,22 @@ def feature(values):
 
 def example(**features):
     features = {name: feature(values) for name, values in features.items()}
-    return tf.train.Example(features={"feature": features}).SerializeToString(deterministic=True)
+    return import_tensorflow().train.Example(features={"feature": features}).SerializeToString(deterministic=True)
 
 
 def sequence_example(context, **lists):
-    return tf.train.SequenceExample(
-        context={"feature": {name: feature(values) for name, values in context.items()}},
-        feature_lists={"feature_list": {name: {"feature": map(feature, steps)} for name, steps in lists.items()}},
-    ).SerializeToString(deterministic=True)
+    return (
+        import_tensorflow()
+        .train.SequenceExample(
+            context={"feature": {name: feature(values) for name, values in context.items()}},
+            feature_lists={"feature_list": {name: {"feature": map(feature, steps)} for name, steps in lists.items()}},
+        )
+        .SerializeToString(deterministic=True)
+    )
 
 
 def write_records(path, records, compression=""):
-    with tf.io.TFRecordWriter(str(path), compression) as writer:
+    with import_tensorflow().io.TFRecordWriter(str(path), compression) as writer:
         for record in records:
             writer.write(record)
     return path

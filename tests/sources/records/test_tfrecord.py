@@ -5,13 +5,14 @@ import pytest
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.records import TFRecord, tfrecord
 from tests.requirements import shared_data
 from tests.sources.reading import read_all
-from tests.sources.records.shards import example, flip, sequence_example, tf, write_records
+from tests.sources.records.shards import example, flip, sequence_example, write_records
 
 INT64, FLOAT32, BYTES = np.dtype(np.int64), np.dtype(np.float32), np.dtype(bytes)
-KINDS = {"int64_list": tf.int64, "float_list": tf.float32, "bytes_list": tf.string}
+KINDS = {"int64_list": "int64", "float_list": "float32", "bytes_list": "string"}
 
 
 @pytest.fixture
@@ -26,6 +27,7 @@ def serve(tmp_path, monkeypatch):
     "name", ["chicago-taxi", "fake-imagenet", "mnist", "penguin/Split-train", "penguin/Split-eval", "sequence-example"]
 )
 def test_real_files_equal_what_tensorflow_reads(tmp_path, name):
+    tf = import_tensorflow()
     folder = shared_data(f"tfrecord/{name}")
     reader, samples = read_all(TFRecord(folder), tmp_path)
     paths = sorted(str(path) for path in folder.rglob("*") if path.is_file())

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import ClassVar
 
+from feedline_server.cache.entries import CacheEntry
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, Reason
 from feedline_server.sources.folders.listing import IgnoredFiles
@@ -90,6 +91,10 @@ class WebDataset(ShardSource, name="webdataset"):
             scan.advance(file.size - file.size // 2)
         if rows.unseen_json_fields:
             raise PipelineError(f'json_fields: no sample has "{min(rows.unseen_json_fields)}" in a .json member')
+
+    def _is_outdated(self, released: CacheEntry) -> bool:
+        """Also rejects an index with bad samples, which may be bad only for a number that is empty in all of them."""
+        return len(released.files["bad_ids"]) > 0 or ShardSource._is_outdated(self, released)
 
     def _required(self, names: MemberNames) -> list[str]:
         """Returns the fields without which a sample is bad."""

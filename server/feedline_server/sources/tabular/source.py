@@ -139,16 +139,16 @@ class FileSource(Source):
             )
 
         entry = entry_for(units) if units else entry_for()
-        if self._is_outdated(entry.contents):
+        if "corrected" not in entry.contents and self._is_outdated(entry):
             entry = entry_for("typed anew")
         if entry.built_because:
             context.note_built(f"the index of {where}", entry.built_because)
         return _OpenIndex(entry, files, notes)
 
-    def _is_outdated(self, contents: Mapping[str, Any]) -> bool:
-        """Returns whether an index of release 0.1.0, which lacks "corrected", may have typed a value otherwise."""
-        chose = any(note.startswith(("missing values", "times")) for note in contents["notes"])
-        return "corrected" not in contents and (chose or not self.typed or bool(self.defaults))
+    def _is_outdated(self, released: CacheEntry) -> bool:
+        """Returns whether an index of release 0.1.0, which lacks "corrected", may hold other samples than a new one."""
+        chose = any(note.startswith(("missing values", "times")) for note in released.contents["notes"])
+        return chose or not self.typed or bool(self.defaults)
 
     def _field_types(self, index: _OpenIndex) -> dict[str, _FieldType]:
         contents = index.entry.contents
