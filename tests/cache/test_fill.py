@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import feedline
-from feedline_server.cache.packs import DamagedError, load_pack, verify
+from feedline_server.cache.packs import sound_pack
 from feedline_server.host.tensorflow import import_tensorflow
 from tests.processes import eventually, running
 from tests.warming import Project, contents, flip
@@ -82,9 +82,9 @@ def test_no_flipped_byte_of_a_pack_goes_unnoticed(project):
     size = pack.stat().st_size
     for offset in [*range(150), *range(150, size, 97), *range(size - 700, size)]:
         flip(pack, offset)
-        with pytest.raises(DamagedError):
-            verify(load_pack(pack), lambda size: None)
+        assert sound_pack(pack) is None
         flip(pack, offset)
+    assert sound_pack(pack) is not None
 
 
 @pytest.mark.parametrize("offset", [1000, -30], ids=["in a sample", "in the table"])

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.cache.encoding import Form, SampleDecoder
+from feedline_server.cache.encoding import SampleDecoder
 from feedline_server.cache.packs import PLACE, DamagedError, Pack, checked, span_of
 from feedline_server.cache.work import CachedWork
 from feedline_server.core.errors import BadSampleError, PipelineError
@@ -31,6 +31,7 @@ from feedline_server.core.samples import Ids
 MISSING, FAILED = -1, -2  # These stand in for the number of an input's pack.
 _MOST_MAPS = 16_384  # Linux allows a process about 65,000.
 _MADV_POPULATE_READ = 22  # Since Linux 5.14.
+_decoder_of = lru_cache(1024)(SampleDecoder)  # Most packs have the same forms.
 _madvise = ctypes.CDLL(None, use_errno=True).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -57,11 +58,10 @@ class CacheContents:
         self._firsts = np.zeros(self.inputs, np.int64)  # Where each input's samples begin in `_places`.
         self._starts = np.zeros(self.inputs + 1, np.int64)  # The id of each ready input's first sample.
         self._places, self._placed = np.empty(0, PLACE), 0
-        self._decoders: dict[tuple[Form, ...], SampleDecoder] = {}  # Most packs have the same forms.
         self._ready = 0
         self.packs: list[PackFile] = []
         self.failures: dict[int, BadSampleError] = {}
-        self.signature = ObservedSchema()
+        self.observed = ObservedSchema()
         self.in_bodies: frozenset[str] = frozenset()
         self.done = self.samples = self.bad_samples = self.stored_bytes = 0
 
@@ -73,9 +73,9 @@ class CacheContents:
     def readable(self) -> int:
         return int(self._starts[self._ready])
 
-    def missing(self, inputs: Ids) -> Ids:
-        """Returns those of `inputs` that are neither cached nor failed."""
-        inputs = inputs[inputs < self.inputs]
+    def missing(self, inputs: Ids | None = None) -> Ids:
+        """Returns those of `inputs`, or of all inputs, that are neither cached nor failed."""
+        inputs = np.arange(self.inputs) if inputs is None else inputs[inputs < self.inputs]
         return inputs.compress(self.pack_of[inputs] == MISSING)
 
     def adopt(self, pack: Pack, inputs: Ids, within: Ids) -> None:
@@ -84,7 +84,7 @@ class CacheContents:
         places = pack.places[_ranges((pack.counts.cumsum() - pack.counts)[within], counts)]
         with self._lock:
             try:
-                self.signature.merge(pack.signature)
+                self.observed.merge(pack.observed)
             except MisfitError as error:
                 name = self._work.name(int(inputs[0]))
                 raise PipelineError(f"the samples of {name!r} do not go with the others: {error}") from None
@@ -95,7 +95,7 @@ class CacheContents:
                     "deterministic, and restart the server"
                 )
             self._firsts[inputs] = self._append(places) + counts.cumsum() - counts
-            self.packs.append(PackFile(str(pack.path), self._decoder_of(tuple(pack.forms))))
+            self.packs.append(PackFile(str(pack.path), _decoder_of(tuple(pack.forms))))
             self.in_bodies |= {name for form in pack.forms for name, _, _, large in form if large}
             self.bad_samples += int(pack.bad[within[new]].sum())
             self.stored_bytes += pack.size * int(new.sum()) // len(pack.counts)
@@ -134,10 +134,9 @@ class CacheContents:
     def dump(self) -> bytes:
         """Serializes the index for another process of the same version. The result is never stored."""
         with self._lock:
-            forms = {id(decoder): forms for forms, decoder in self._decoders.items()}
-            packs = [(os.path.basename(pack.path), forms[id(pack.decoder)]) for pack in self.packs]
+            packs = [(os.path.basename(pack.path), pack.decoder.forms) for pack in self.packs]
             failures = {index: (error.reason, error.cause) for index, error in self.failures.items()}
-            apart = ("_work", "_lock", "_decoders", "packs", "failures")
+            apart = ("_work", "_lock", "packs", "failures")
             return pickle.dumps((packs, failures, {name: v for name, v in vars(self).items() if name not in apart}))
 
     def load(self, dumped: bytes, folder: Path) -> None:
@@ -145,13 +144,8 @@ class CacheContents:
         packs, failures, rest = pickle.loads(dumped)
         with self._lock:
             vars(self).update(rest)
-            self.packs = [PackFile(str(folder / name), self._decoder_of(forms)) for name, forms in packs]
+            self.packs = [PackFile(str(folder / name), _decoder_of(forms)) for name, forms in packs]
             self.failures = {index: BadSampleError(*failure) for index, failure in failures.items()}
-
-    def _decoder_of(self, forms: tuple[Form, ...]) -> SampleDecoder:
-        if forms not in self._decoders:
-            self._decoders[forms] = SampleDecoder(forms)
-        return self._decoders[forms]
 
     def _digest(self, inputs: Ids) -> str:
         return _digest(self.counts[inputs], self._places[_ranges(self._firsts[inputs], self.counts[inputs])])

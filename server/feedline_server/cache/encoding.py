@@ -28,11 +28,7 @@ _BAD = b"\xff" * 4
 
 class SampleEncoder:
     def __init__(self) -> None:
-        self._numbers: dict[Form, int] = {}
-
-    @property
-    def forms(self) -> list[Form]:
-        return list(self._numbers)
+        self.forms: dict[Form, int] = {}  # The number of each form that has been met.
 
     def encode(self, values: Mapping[str, Array]) -> tuple[list[bytes], list[bytes]]:
         """Returns the pieces of the sample's head and of its body."""
@@ -47,7 +43,7 @@ class SampleEncoder:
             total += len(data)
         if total > MAX_SAMPLE_BYTES:
             raise MisfitError(f"it has {total:,} bytes, and the limit is {MAX_SAMPLE_BYTES >> 30} GiB")
-        number = self._numbers.setdefault(tuple(form), len(self._numbers))
+        number = self.forms.setdefault(tuple(form), len(self.forms))
         return [struct.pack(f"<{1 + len(sizes)}I", number, *sizes), *head], body
 
 
@@ -56,8 +52,9 @@ def bad_head(error: BadSampleError) -> bytes:
 
 
 class SampleDecoder:
-    def __init__(self, forms: Sequence[Form]) -> None:
-        self._forms = [
+    def __init__(self, forms: tuple[Form, ...]) -> None:
+        self.forms = forms
+        self._layouts = [
             (
                 struct.Struct(f"<4x{sum(1 + axes for _, _, axes, _ in form)}I"),
                 [(name, DTYPES[dtype], axes, large) for name, dtype, axes, large in form],
@@ -70,7 +67,7 @@ class SampleDecoder:
         if head.startswith(_BAD):
             reason, _, cause = head[4:].decode().partition(" ")
             return BadSampleError(cast(Reason, reason), cause)
-        sizes, fields = self._forms[int.from_bytes(head[:4], "little")]
+        sizes, fields = self._layouts[int.from_bytes(head[:4], "little")]
         numbers, values = sizes.unpack_from(head), {}
         at, offsets = 0, [sizes.size, 0]
         for name, dtype, axes, large in fields:

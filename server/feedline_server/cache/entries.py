@@ -13,11 +13,10 @@ import random
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from feedline_server.core.errors import PipelineError, unwritable
 from feedline_server.core.fingerprint import digest
@@ -71,26 +70,39 @@ def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: 
                     shutil.rmtree(folder)
             _sweep(folder.parent)
             _build(folder, stamp, build, what)
-            return replace(load(folder, stamp), built_because=why)
+            return replace(use(folder, stamp), built_because=why)
     except (OSError, UnusableError) as error:
         raise UnwritableError(str(unwritable(what, folder.parent, error))) from None
 
 
 def use(folder: Path, stamp: str) -> CacheEntry:
     """Returns an existing entry, or raises `UnusableError`. It touches the folder, to record when it was last used."""
-    entry = load(folder, stamp)
+    try:
+        with contextlib.ExitStack() as stack:
+            # All files come from one folder, even if another process puts a new one in its place meanwhile.
+            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, handle)
+            manifest = parse(bytes(_map(handle, MANIFEST)))
+            if manifest["version"] != VERSION:
+                raise UnusableError("another version of Feedline wrote it")
+            if manifest["stamp"] != stamp:
+                raise UnusableError("the data has changed")
+            files = {name: _map(handle, name) for name in manifest["files"]}
+    except OSError as error:
+        raise UnusableError(f"it cannot be read: {error.strerror}") from None
+    for name, expected in manifest["files"].items():
+        if len(files[name]) != expected["size"] or not _matches(files[name], expected["checksums"]):
+            raise UnusableError(f'its file "{name}" is damaged')
     with contextlib.suppress(OSError):
         os.utime(folder)
-    return entry
+    return CacheEntry(manifest["contents"], files)
 
 
 def describe(folder: Path) -> str | None:
     """Returns the entry's description from its manifest, if there is one."""
-    try:
-        what: str | None = parse((folder / MANIFEST).read_bytes()).get("what")
-    except (OSError, UnusableError):
-        return None
-    return what
+    with contextlib.suppress(OSError, UnusableError):
+        return cast(str | None, parse((folder / MANIFEST).read_bytes()).get("what"))
+    return None
 
 
 def remove(folder: Path) -> bool:
@@ -110,7 +122,7 @@ def _build(folder: Path, stamp: str, build: Callable[[Path], object], what: str)
     shutil.rmtree(unfinished, ignore_errors=True)
     unfinished.mkdir()
     try:
-        seal(unfinished, stamp, build(unfinished), what)
+        _seal(unfinished, stamp, build(unfinished), what)
         unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
@@ -136,7 +148,7 @@ def _sweep(parent: Path) -> None:
             shutil.rmtree(unfinished)
 
 
-def seal(folder: Path, stamp: str, contents: object, what: str) -> None:
+def _seal(folder: Path, stamp: str, contents: object, what: str) -> None:
     """Writes the manifest of the files in `folder`, and flushes everything to the disk."""
     files = {}
     for path in sorted(folder.iterdir()):
@@ -149,26 +161,6 @@ def seal(folder: Path, stamp: str, contents: object, what: str) -> None:
         manifest.write(digest(body).encode() + b"\n" + body)
         manifest.flush()
         os.fsync(manifest.fileno())
-
-
-def load(folder: Path, stamp: str) -> CacheEntry:
-    try:
-        with ExitStack() as stack:
-            # All files come from one folder, even if another process puts a new one in its place meanwhile.
-            handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, handle)
-            manifest = parse(bytes(_map(handle, MANIFEST)))
-            if manifest["version"] != VERSION:
-                raise UnusableError("another version of Feedline wrote it")
-            if manifest["stamp"] != stamp:
-                raise UnusableError("the data has changed")
-            files = {name: _map(handle, name) for name in manifest["files"]}
-    except OSError as error:
-        raise UnusableError(f"it cannot be read: {error.strerror}") from None
-    for name, expected in manifest["files"].items():
-        if len(files[name]) != expected["size"] or not _matches(files[name], expected["checksums"]):
-            raise UnusableError(f'its file "{name}" is damaged')
-    return CacheEntry(manifest["contents"], files)
 
 
 def parse(manifest: bytes) -> Any:

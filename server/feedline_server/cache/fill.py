@@ -12,7 +12,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +34,6 @@ _TICK_SECONDS = 0.1
 _PACK_SECONDS = 0.25  # A lane aims to commit a pack this often, so a kill loses about this much work.
 _STOP_SECONDS = 5.0
 _TRACEBACKS_LOGGED = 10
-_log = logging.getLogger("feedline")
 _log = logging.getLogger("feedline")
 
 
@@ -87,7 +85,7 @@ class CacheFill:
             may_run: No run of inputs is begun while this returns False.
             lanes: Replaces the work's own lanes by ones that may come and go.
         """
-        missing, size = self.contents.missing(np.arange(self.contents.inputs)), self.work.claimed_together
+        missing, size = self.contents.missing(), self.work.claimed_together
         runs = deque(np.unique(missing // size * size).tolist())
         # The threads are not joined, since Ctrl-C during a join makes a thread look finished.
         busy: dict[Hashable, Future[None]] = {}
@@ -168,11 +166,11 @@ class CacheFill:
                 inputs = order[wanted.searchsorted(keys, sorter=order).clip(max=len(order) - 1)]
                 if len(inputs := self.contents.missing(np.unique(inputs[wanted[inputs] == keys]))):
                     self.adopt(pack, inputs)
-        for index in self.contents.missing(np.arange(self.contents.inputs)) if self.store.is_read_only else ():
+        for index in self.contents.missing() if self.store.is_read_only else ():
             if (failure := self.store.noted_failure(self.work.keys[index].tobytes())) is None:
                 break
             self.contents.fail(int(index), failure)
-        missing = self.work.keys["name"][self.contents.missing(np.arange(self.contents.inputs))]
+        missing = self.work.keys["name"][self.contents.missing()]
         if len(missing):
             self.reasons = self._explain(int(np.isin(missing, np.concatenate(names)).sum()), len(missing), damaged)
 
@@ -234,7 +232,7 @@ class CacheFill:
 
     def _pass_finished(self, runs: deque[int]) -> None:
         """Drops the runs that other processes have completed. This is cheap enough to do while computing is paused."""
-        while not self.stopped.is_set() and (starts := list(_next(runs))):
+        while not self.stopped.is_set() and (starts := _next(runs)):
             if len(self._still_missing(self._inputs_from(starts[0]))):
                 runs.appendleft(starts[0])
                 return
@@ -254,7 +252,9 @@ class CacheFill:
         with claim(held := self._claim_of(start)) as mine:
             while mine and len(missing := self._still_missing(inputs)):
                 try:
-                    pace.run(partial(self.compute, missing[: pace.size], compute, held))
+                    began = time.monotonic()
+                    self.compute(missing[: pace.size], compute, held)
+                    pace.adapt(time.monotonic() - began)
                 except InputFailedError as failure:
                     self._note_failure(int(missing[0]), failure)
         return mine
@@ -274,9 +274,8 @@ class CacheFill:
         work, failed = self.work, len(self.contents.failures)
         details = f"\n{failure.details}" if failure.details and failed <= _TRACEBACKS_LOGGED else ""
         _log.warning("%s failed on %r: %s%s", work.what, work.name(index), failure.cause, details)
-        if failed == len(work.keys) or failed > max(
-            BAD_SAMPLES_ALWAYS_ALLOWED, work.max_failed_fraction * len(work.keys)
-        ):
+        allowed = max(BAD_SAMPLES_ALWAYS_ALLOWED, work.max_failed_fraction * len(work.keys))
+        if failed == len(work.keys) or failed > allowed:
             raise PipelineError(
                 f"{work.what} failed on {failed:,} of its {len(work.keys):,} {work.unit}, more than max_bad_fraction "
                 f"allows. The last is {work.name(index)!r}: {failure.cause}"
@@ -294,11 +293,8 @@ class _Pace:
         self._most = most
         self.size = 1
 
-    def run(self, compute: Callable[[], None]) -> None:
-        began = time.monotonic()
-        compute()
-        quick = time.monotonic() - began < _PACK_SECONDS
-        self.size = min(self.size * 2, self._most) if quick else max(self.size // 2, 1)
+    def adapt(self, seconds: float) -> None:
+        self.size = min(self.size * 2, self._most) if seconds < _PACK_SECONDS else max(self.size // 2, 1)
 
 
 def _next(runs: deque[int]) -> list[int]:

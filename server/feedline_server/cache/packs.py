@@ -55,7 +55,7 @@ class Pack:
     """How many of each input's samples are bad."""
     places: NDArray[Any]
     forms: Sequence[Form]
-    signature: ObservedSchema
+    observed: ObservedSchema
     size: int
     dependencies: Mapping[str, str] | None
     """What the code depended on. It is None in packs of the first release, which kept no such record."""
@@ -93,14 +93,14 @@ class PartFile:
 class PackWriter(PartFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._encoder, self._signature = SampleEncoder(), ObservedSchema()
+        self._encoder, self._observed = SampleEncoder(), ObservedSchema()
         self._places, self._inputs = bytearray(), bytearray()
         self._before_input = self._bad = 0
         self.samples = self.size = 0
 
     def add(self, nesting: Nesting, values: Mapping[str, Array]) -> None:
         """Appends a sample, or raises `MisfitError` if its fields do not match those of the earlier samples."""
-        self._signature.add(nesting, values)
+        self._observed.add(nesting, values)
         self._add(*self._encoder.encode(values))
 
     def add_bad(self, error: BadSampleError) -> None:
@@ -114,7 +114,7 @@ class PackWriter(PartFile):
 
     def commit(self, dependencies: Mapping[str, str] | None = None) -> None:
         start = self.size
-        about = {"version": VERSION, "forms": self._encoder.forms, "signature": self._signature.to_plain()}
+        about = {"version": VERSION, "forms": [*self._encoder.forms], "signature": self._observed.to_plain()}
         about["dependencies"] = dependencies
         for data in (self._inputs, self._places, json.dumps(about).encode(), struct.pack("<q", start)):
             self._record([bytes(data)])
@@ -148,9 +148,9 @@ def load_pack(path: Path) -> Pack:
     if plain["version"] != VERSION:
         raise DamagedError
     forms = [tuple(map(tuple, form)) for form in plain["forms"]]
-    signature = ObservedSchema.from_plain(plain["signature"])
+    observed = ObservedSchema.from_plain(plain["signature"])
     inputs_and_places = table["key"].copy(), table["samples"], table["bad"], np.frombuffer(places, PLACE)
-    return Pack(path, *inputs_and_places, forms, signature, size, plain.get("dependencies"))
+    return Pack(path, *inputs_and_places, forms, observed, size, plain.get("dependencies"))
 
 
 def span_of(place: Sequence[int], with_body: bool) -> tuple[int, int]:
@@ -162,21 +162,21 @@ def checked(data: Array, place: Sequence[int], with_body: bool) -> tuple[bytes, 
     """Splits the bytes of `span_of` into the head and the body, and verifies their checksums."""
     _, head_size, _, head_crc, body_crc = place
     head, body = data[:head_size].tobytes(), data[head_size + _FRAME_BYTES :]
-    if (
-        len(data) != span_of(place, with_body)[0]
-        or crc32c(head) != head_crc
-        or (with_body and crc32c(body) != body_crc)
-    ):
+    is_whole = len(data) == span_of(place, with_body)[0]
+    if not is_whole or crc32c(head) != head_crc or (with_body and crc32c(body) != body_crc):
         raise DamagedError
     return head, body
 
 
-def verify(pack: Pack, advance: Callable[[int], None]) -> None:
-    """Reads every byte of a pack's samples, their frames included, and raises `DamagedError` if one is wrong."""
-    with pack.path.open("rb", buffering=1 << 20) as file:
+def sound_pack(path: Path, advance: Callable[[int], None] = lambda size: None) -> Pack | None:
+    """Checks every byte of a pack, its frames included. Returns None if the pack is missing or damaged."""
+    with contextlib.suppress(DamagedError, FileNotFoundError), path.open("rb", buffering=1 << 20) as file:
+        pack = load_pack(path)
         for _, head_size, body_size, _, _ in pack.places.tolist():
             _records(data := file.read(head_size + body_size + 2 * _FRAME_BYTES), 2)
             advance(len(data))
+        return pack
+    return None
 
 
 def _records(data: bytes, count: int) -> list[bytes]:
@@ -184,11 +184,11 @@ def _records(data: bytes, count: int) -> list[bytes]:
     records, at = [], 0
     for _ in range(count):
         size, start = int.from_bytes(data[at : at + 8], "little"), at + HEADER_BYTES
-        records.append(record := data[start : start + size])
-        if data[at:start] != header_of(size) or data[start + size : (at := start + size + TRAILER_BYTES)] != trailer_of(
-            crc32c(record)
-        ):
+        header, record = data[at:start], data[start : start + size]
+        at = start + size + TRAILER_BYTES
+        if header != header_of(size) or data[start + size : at] != trailer_of(crc32c(record)):
             raise DamagedError
+        records.append(record)
     if at != len(data):
         raise DamagedError
     return records

@@ -13,9 +13,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from feedline_server.cache.contents import FAILED, CacheContents, MappedPacks, SampleReader
-from feedline_server.cache.fill import CacheFill
-from feedline_server.cache.packs import DamagedError, load_pack, verify
+from feedline_server.cache.contents import FAILED, MappedPacks, SampleReader
+from feedline_server.cache.fill import CacheFill, UnfilledError
+from feedline_server.cache.packs import sound_pack
 from feedline_server.cache.work import InputFailedError, StoppedError
 from feedline_server.core.columns import set_column
 from feedline_server.core.errors import BadSampleError, PipelineError, StorageError
@@ -30,15 +30,20 @@ _log = logging.getLogger("feedline")
 class ReadableSamples:
     """The fields that a cache's samples have so far. Its length is the number of samples known to fit those fields."""
 
-    def __init__(self, contents: CacheContents) -> None:
-        self._contents = contents
+    def __init__(self, fill: CacheFill, if_empty: str) -> None:
+        """Raises `UnfilledError` if there is no sample yet, and the error `if_empty` if there will never be one."""
+        self._contents = contents = fill.contents
         # The order matters, since a pack's fields are recorded before its samples become readable.
-        self.whole, self._samples = contents.whole, contents.readable
-        self.schema = contents.signature.schema()
+        self.unfilled = None if contents.whole else fill
+        self._samples = contents.readable
+        self.schema, self.nesting = contents.observed.schema(), contents.observed.nesting
+        if not self.schema or not len(self):
+            raise UnfilledError(fill) if self.unfilled else PipelineError(if_empty)
+        self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)
 
     def __len__(self) -> int:
-        if not self.whole and (readable := self._contents.readable) > self._samples:
-            self._samples = readable if self._contents.signature.schema() == self.schema else self._samples
+        if self.unfilled and (readable := self._contents.readable) > self._samples:
+            self._samples = readable if self._contents.observed.schema() == self.schema else self._samples
         return self._samples
 
 
@@ -52,9 +57,6 @@ class CacheReader:
         self._restore: Callable[[int, Ids], None] = self._compute_again
         self._repairs: dict[int, Future[None]] = {}  # The repairs under way, by the number of their pack.
         self._lock = threading.Lock()
-
-    def extent(self) -> ReadableSamples:
-        return ReadableSamples(self.fill.contents)
 
     def read(self, samples: Slice, schema: Schema, watch: Watch) -> None:
         """Reads the fields of `schema` into `samples`, after repairing any pack that turns out to be damaged."""
@@ -89,18 +91,14 @@ class CacheReader:
         """Checks every byte of the packs that were there at the start, and repairs the damaged ones."""
         unverified, self._unverified = self._unverified, range(0)
         for number in unverified:
-            try:
-                verify(load_pack(Path(self.fill.contents.packs[number].path)), advance)
-            except (DamagedError, FileNotFoundError):
+            if sound_pack(Path(self.fill.contents.packs[number].path), advance) is None:
                 self._repair(number)
 
     def sound_pack(self, index: int) -> Path:
         """Returns the path of the pack that holds an input, after checking it and repairing it if need be."""
         contents = self.fill.contents
         number = int(contents.pack_of[index])
-        try:
-            verify(load_pack(Path(contents.packs[number].path)), lambda size: None)
-        except (DamagedError, FileNotFoundError):
+        if sound_pack(Path(contents.packs[number].path)) is None:
             self._await_repair(number, self.fill.work.name(index), retrying)
         return Path(contents.packs[contents.pack_of[index]].path)
 
@@ -159,11 +157,9 @@ class CacheReader:
         fill = self.fill
         if not len(inputs := np.flatnonzero(fill.contents.pack_of == number)):
             return
-        with contextlib.suppress(DamagedError, FileNotFoundError):  # Another process may have repaired it already.
-            verify(pack := load_pack(fill.path_of(inputs[0])), lambda size: None)
-            if fill.adopt(pack, inputs) == len(inputs):
-                return
-        self._restore(number, inputs)
+        pack = sound_pack(fill.path_of(inputs[0]))  # Another process may have repaired it already.
+        if pack is None or fill.adopt(pack, inputs) < len(inputs):
+            self._restore(number, inputs)
 
     def _compute_again(self, number: int, inputs: Ids) -> None:
         fill, damaged = self.fill, self.fill.contents.packs[number].path
@@ -189,7 +185,7 @@ class OpenCaches:
     def __init__(self, kept: Sequence[object] = ()) -> None:
         """`kept` are the sources and steps whose results a cache step or a filter stores."""
         self._kept = kept
-        self._shelves: dict[Hashable, CacheReader] = {}
+        self._caches: dict[Hashable, CacheReader] = {}
         self._closed = False
         self.used: dict[str, list[CacheReader]] = {}
         """The caches that each pipeline uses, by the pipeline's name."""
@@ -202,17 +198,17 @@ class OpenCaches:
     def open(self, pipeline: str, key: Hashable, fill: Callable[[], CacheFill]) -> CacheReader:
         if self._closed:
             raise StoppedError
-        if key not in self._shelves:
-            self._shelves[key] = CacheReader(fill())
-        if (shelf := self._shelves[key]) not in self.used.setdefault(pipeline, []):
-            self.used[pipeline].append(shelf)
-        return shelf
+        if key not in self._caches:
+            self._caches[key] = CacheReader(fill())
+        if (cache := self._caches[key]) not in self.used.setdefault(pipeline, []):
+            self.used[pipeline].append(cache)
+        return cache
 
     def work_done(self) -> int:
         """Returns a number that grows whenever any of the caches advances."""
-        return sum(shelf.fill.meter.work_done + shelf.fill.contents.done for shelf in list(self._shelves.values()))
+        return sum(cache.fill.meter.work_done + cache.fill.contents.done for cache in list(self._caches.values()))
 
     def close(self) -> None:
         self._closed = True
-        for shelf in list(self._shelves.values()):
-            shelf.fill.close()
+        for cache in list(self._caches.values()):
+            cache.fill.close()

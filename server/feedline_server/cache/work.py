@@ -7,8 +7,9 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +22,9 @@ from feedline_server.core.samples import Ids
 
 def keys_of(inputs: Iterable[tuple[bytes, bytes]]) -> NDArray[Any]:
     """Returns a `KEY` for each pair of an input's name and stamp."""
-    parts = (hashlib.blake2b(part, digest_size=8).digest() for pair in inputs for part in pair)
     keys = bytearray()
-    for part in parts:
-        keys += part
+    for part in chain.from_iterable(inputs):
+        keys += hashlib.blake2b(part, digest_size=8).digest()
     return np.frombuffer(keys, KEY)
 
 
@@ -49,16 +49,10 @@ class LaneLostError(Exception):
     """A lane's machine or process is gone. No input is at fault, so another lane takes over its inputs."""
 
 
-class OnSamples(Protocol):
-    def __call__(self, samples: int, stored_bytes: int) -> None:
-        """Reports the samples and bytes of the pack being written. Raises `StoppedError` if the work is to stop."""
-
-
-class Compute(Protocol):
-    def __call__(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
-        """Computes `inputs`, which are in ascending order, and commits them with a `PackWriter` at `pack`."""
-
-
+OnSamples: TypeAlias = Callable[[int, int], None]
+"""Reports the samples and the bytes of the pack being written, and raises `StoppedError` if the work is to stop."""
+Compute: TypeAlias = Callable[[Ids, Path, OnSamples], None]
+"""Computes some inputs, which are in ascending order, and commits them with a `PackWriter` at the path."""
 Lane: TypeAlias = Callable[[Callable[[], bool]], AbstractContextManager[Compute]]
 """Opens a lane, as `CachedWork.lane` does."""
 Lanes: TypeAlias = Callable[[], Mapping[Hashable, Lane]]

@@ -15,53 +15,42 @@ _PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 # For each pass of an interlaced PNG: top, left, and the steps down and across.
 _ADAM7 = ((0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2), (1, 0, 2, 1))
 
-
-def _signatures(patterns: dict[str, bytes]) -> dict[str, re.Pattern[bytes]]:
-    return {name: re.compile(pattern, re.DOTALL) for name, pattern in patterns.items()}
-
-
 # The keys are Pillow's names. Pillow may open no other format, since some plugins run outside programs.
-_SUPPORTED = _signatures(
-    {
-        "JPEG": rb"\xff\xd8\xff",
-        "PNG": rb"\x89PNG\r\n\x1a\n",
-        "WEBP": rb"RIFF....WEBP",
-        "GIF": rb"GIF8[79]a",
-        "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
-        "TIFF": rb"II[*+]\0|MM\0[*+]",
-        "AVIF": rb"....ftyp(?:avi[fs]|m[is]f1....(?:....){0,3}avi[fs])",
-        "HEIC": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
-        "JPEG2000": rb"\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51",
-        "PPM": rb"P[1-6]\s+(?:#|\d+\s+\d)",
-    }
-)
-_UNSUPPORTED = _signatures(
-    {
-        "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
-        "Photoshop": rb"8BPS\0",
-        "OpenEXR": rb"v/1\x01",
-    }
-)
-_MISTAKEN_FOR_IMAGES = _signatures(
-    {
-        "a Git LFS pointer; fetch the image with `git lfs pull`": rb"version https://git-lfs",
-        "an SVG drawing": rb"(?i)(?:\xef\xbb\xbf)?\s*(?:<[?!].*)?<svg",
-        "HTML, as a failed download leaves": rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head|body)",
-        "XML": rb"\s*<\?xml",
-        "JSON": rb'\s*\{\s*"',
-        "a PDF document": rb"%PDF",
-        "PostScript": rb"%!PS|\xc5\xd0\xd3\xc6",
-        "a video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
-        "a ZIP archive": rb"PK\x03\x04",
-        "gzip data": rb"\x1f\x8b",
-        "a macOS resource fork": rb"\0\x05\x16\x07",
-        "zeros, as an interrupted copy leaves": rb"\0{32}",
-    }
-)
+_SUPPORTED = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WEBP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "AVIF": rb"....ftyp(?:avi[fs]|m[is]f1....(?:....){0,3}avi[fs])",
+    "HEIC": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
+    "JPEG2000": rb"\0\0\0\x0cjP  \r\n\x87\n|\xff\x4f\xff\x51",
+    "PPM": rb"P[1-6]\s+(?:#|\d+\s+\d)",
+}
+_UNSUPPORTED = {
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "Photoshop": rb"8BPS\0",
+    "OpenEXR": rb"v/1\x01",
+}
+_MISTAKEN_FOR_IMAGES = {
+    "a Git LFS pointer; fetch the image with `git lfs pull`": rb"version https://git-lfs",
+    "an SVG drawing": rb"(?i)(?:\xef\xbb\xbf)?\s*(?:<[?!].*)?<svg",
+    "HTML, as a failed download leaves": rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head|body)",
+    "XML": rb"\s*<\?xml",
+    "JSON": rb'\s*\{\s*"',
+    "a PDF document": rb"%PDF",
+    "PostScript": rb"%!PS|\xc5\xd0\xd3\xc6",
+    "a video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
+    "a ZIP archive": rb"PK\x03\x04",
+    "gzip data": rb"\x1f\x8b",
+    "a macOS resource fork": rb"\0\x05\x16\x07",
+    "zeros, as an interrupted copy leaves": rb"\0{32}",
+}
 
 
-def _match(signatures: dict[str, re.Pattern[bytes]], start: bytes) -> str | None:
-    return next((name for name, signature in signatures.items() if signature.match(start)), None)
+def _match(signatures: dict[str, bytes], start: bytes) -> str | None:
+    return next((name for name, signature in signatures.items() if re.match(signature, start, re.DOTALL)), None)
 
 
 def looks_like_image(first_bytes: bytes) -> bool:
@@ -84,7 +73,7 @@ def identify(data: bytes) -> str:
 
 
 def check_complete(data: bytes, format: str) -> None:
-    """Raise `BadSampleError` if the file ends before its own framing says that it does."""
+    """Raises `BadSampleError` if the file ends before its own framing says that it does."""
     if format == "PNG":
         for _ in _png_chunks(data):
             pass

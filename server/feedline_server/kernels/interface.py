@@ -12,9 +12,10 @@ Either cut may reach beyond what it is cut from, and is black there. The interpo
 bicubic are antialiased.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,39 +70,38 @@ class EncodedImage:
         return np.ascontiguousarray(array).reshape(self.height, self.width, 3)
 
 
-class Kernel(Protocol):
+class Kernel(ABC):
     """Decodes images and applies their passes. One kernel serves many threads at once."""
 
     name: str
-    budget: MemoryBudget
-    # This is part of the output fingerprint. Kernels that give the same bytes share it.
-    pixel_version: tuple[str, int]
-    index_version: int  # The version of the kernel's seek indexes, or 0 if it has none.
+    pixel_version: tuple[str, int]  # This is part of the output fingerprint. Kernels that give the same bytes share it.
+    index_version = 0  # The version of the kernel's seek indexes, or 0 if it has none.
+
+    def __init__(self, budget: MemoryBudget | None = None) -> None:
+        self.budget = budget or MemoryBudget()
 
     def empty(self, shape: tuple[int, ...]) -> Pixels:
-        """Allocates outputs in the kind of memory that `render` writes to fastest. `render` accepts any other array
-        too."""
-        ...
+        """Allocates outputs in the memory that `render` writes to fastest. `render` accepts any other array too."""
+        return np.empty(shape, np.uint8)
 
+    @abstractmethod
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
     ) -> list[EncodedImage | BadSampleError]:
         """Returns each file's header with its seek index attached, or the error that `read_header` raises for it."""
-        ...
 
     def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
-        """Returns a seek index for each image that can have one. An index makes `render` quicker, and changes no
-        pixel."""
-        ...
+        """Returns a seek index for each image that can have one. It makes `render` quicker, and changes no pixel."""
+        return [None] * len(images)
 
+    @abstractmethod
     def render(
         self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
     ) -> dict[int, BadSampleError]:
-        """Write image `i` into `out[i]`, which has the size of its last `KEPT`. Return the failures by index.
+        """Writes image `i` into `out[i]`, which has the size of its last `KEPT`. Returns the failures by index.
 
         With `scaled`, plain JPEGs are decoded as much smaller as `reductions` gives, which changes their pixels.
         """
-        ...
 
 
 def reductions(passes: NDArray[np.integer]) -> NDArray[np.int64]:

@@ -78,8 +78,6 @@ def painter_for(kernel: Kernel) -> Painter:
     """Returns the painter that goes with a kernel. Every painter works on the CPU, whichever kernel has decoded."""
     if kernel.name == "reference":
         return ReferencePainter(kernel.budget)
-    try:
-        from feedline_server.kernels.native import NativePainter
-    except ImportError:
-        return ReferencePainter(kernel.budget)
+    from feedline_server.kernels.native import NativePainter
+
     return NativePainter(kernel.budget)

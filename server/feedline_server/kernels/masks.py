@@ -57,9 +57,8 @@ def _stored(image: EncodedImage) -> _Stored:
             values = np.asarray(file)
             if file.mode in ("1", "L"):  # Pillow has scaled these values for display.
                 values = np.asarray(file.convert("L"))
-                values = (~values if white_is_zero else values) // (
-                    255 // (2 ** (1 if file.mode == "1" else depth) - 1)
-                )
+                largest = 1 if file.mode == "1" else 2**depth - 1
+                values = (~values if white_is_zero else values) // (255 // largest)
     values = np.atleast_3d(values)
     return (values[..., :-1], values[..., -1]) if values.shape[2] in (2, 4) else (values, None)
 

@@ -8,23 +8,16 @@ from numpy.typing import NDArray
 
 from feedline_server.core.errors import BadSampleError, Reason
 from feedline_server.kernels import _native, pillow_decode
-from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.header import header_or_error
-from feedline_server.kernels.interface import RAW, EncodedImage, Passes, Pixels, reductions
+from feedline_server.kernels.interface import RAW, EncodedImage, Kernel, Passes, Pixels, reductions
 from feedline_server.kernels.jpeg import check_whole
-from feedline_server.kernels.operations import Operations
+from feedline_server.kernels.operations import Operations, Painter
 
 
-class NativeKernel:
+class NativeKernel(Kernel):
     name = "native"
     pixel_version = ("native", 1)
     index_version = _native.SEEK_INDEX_VERSION
-
-    def __init__(self, budget: MemoryBudget | None = None) -> None:
-        self.budget = budget or MemoryBudget()
-
-    def empty(self, shape: tuple[int, ...]) -> Pixels:
-        return np.empty(shape, np.uint8)
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
@@ -112,10 +105,7 @@ def _render_with_pillow(image: EncodedImage, passes: Passes, out: Pixels) -> Non
         raise BadSampleError(*fault)
 
 
-class NativePainter:
-    def __init__(self, budget: MemoryBudget | None = None) -> None:
-        self.budget = budget or MemoryBudget()
-
+class NativePainter(Painter):
     def paint(self, images: Sequence[Pixels], operations: Operations, out: Sequence[Pixels]) -> None:
         with self.budget.claim(_largest(out)):
             _native.paint(images, np.ascontiguousarray(operations), out)

@@ -4,13 +4,15 @@ A painter draws no random numbers. It is given a fixed number of operations for 
 An operation is a row of numbers: its `Kind`, that kind's arguments, and zeros. All painters give the same bytes.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.interface import Interpolation, Pixels
 
 PIXEL_VERSION = 1
@@ -60,22 +62,25 @@ class Kind(IntEnum):
     """Top, left, height and width; and a seed of 32 bits."""
 
 
-class Painter(Protocol):
+class Painter(ABC):
     """Applies operations to pixels. One painter serves many threads at once, and all arrays are C-contiguous."""
 
+    def __init__(self, budget: MemoryBudget | None = None) -> None:
+        self.budget = budget or MemoryBudget()
+
+    @abstractmethod
     def paint(self, images: Sequence[Pixels], operations: Operations, out: Sequence[Pixels]) -> None:
         """Writes each changed image to `out[i]`, which may be `images[i]`. Only a first warp may change the size."""
-        ...
 
+    @abstractmethod
     def move(
         self, masks: Sequence[NDArray[Any]], operations: Operations, out: Sequence[NDArray[Any]], fill: np.generic
     ) -> None:
         """Applies only the warps to masks, by nearest. `fill` has the masks' type, and fills what lies outside them."""
-        ...
 
+    @abstractmethod
     def look_up(self, images: Sequence[Pixels], table: NDArray[Any], out: Sequence[NDArray[Any]]) -> None:
-        """Replace levels by `table[level, channel]`. A table of one channel drops the other two."""
-        ...
+        """Replaces levels by `table[level, channel]`. A table of one channel drops the other two."""
 
 
 def operation(count: int, kind: ArrayLike, *arguments: ArrayLike) -> Operations:

@@ -20,7 +20,6 @@ import tensorflow as tf
 from feedline_server.core.errors import BadSampleError
 from feedline_server.host.tensorflow import map_rows
 from feedline_server.kernels import pillow_decode
-from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.exif import MIRRORED_AXES
 from feedline_server.kernels.header import header_or_error
 from feedline_server.kernels.interface import (
@@ -33,6 +32,7 @@ from feedline_server.kernels.interface import (
     WINDOW,
     EncodedImage,
     Interpolation,
+    Kernel,
     Passes,
     Pixels,
     reductions,
@@ -44,25 +44,15 @@ _BYTES_PER_PIXEL = max(24, pillow_decode.BYTES_PER_PIXEL)
 _STEP_WIDTH = 11  # A step is its kind, the size of its result, and its arguments.
 
 
-class ReferenceKernel:
+class ReferenceKernel(Kernel):
     name = "reference"
     pixel_version = ("reference", 1)
-    index_version = 0
-
-    def __init__(self, budget: MemoryBudget | None = None) -> None:
-        self.budget = budget or MemoryBudget()
-
-    def empty(self, shape: tuple[int, ...]) -> Pixels:
-        return np.empty(shape, np.uint8)
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
     ) -> list[EncodedImage | BadSampleError]:
         indexes = [None] * len(files) if seek_indexes is None else seek_indexes
         return [header_or_error(file, index) for file, index in zip(files, indexes, strict=True)]
-
-    def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
-        return [None] * len(images)
 
     def render(
         self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False

@@ -9,9 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.interface import Pixels
-from feedline_server.kernels.operations import Kind, Operations
+from feedline_server.kernels.operations import Kind, Operations, Painter
 
 _Levels: TypeAlias = NDArray[Any]  # Height × width × 3, in a type with room for the arithmetic.
 
@@ -25,10 +24,7 @@ _WEIGHT_BITS = 10
 _WHOLE = 1 << _WEIGHT_BITS
 
 
-class ReferencePainter:
-    def __init__(self, budget: MemoryBudget | None = None) -> None:
-        self.budget = budget or MemoryBudget()
-
+class ReferencePainter(Painter):
     def paint(self, images: Sequence[Pixels], operations: Operations, out: Sequence[Pixels]) -> None:
         for image, own, target in zip(images, operations.tolist(), out, strict=True):
             with self.budget.claim(max(image.size, target.size) // 3 * _BYTES_PER_PIXEL):
@@ -58,7 +54,7 @@ class ReferencePainter:
 
 
 def erase(image: NDArray[Any], kind: float, *arguments: float) -> None:
-    """Apply `ERASE` or `NOISE` in place, to an image or a clip of any type. The noise of floats is standard normal."""
+    """Applies `ERASE` or `NOISE` in place, to an image or a clip of any type. Noise in floats is standard normal."""
     top, left, height, width = map(int, arguments[:4])
     window = image[..., top : top + height, left : left + width, :]
     if kind == Kind.ERASE:

@@ -91,9 +91,8 @@ def read_bands(data: bytes) -> Bands:
         values = np.moveaxis(stored[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
         values, photometric = set_upright(values, _orientation(page)), int(page.photometric)
         # The tag describes the last bands, and they are alpha only if it says so.
-        kinds = dict(
-            zip(range(values.shape[2] - 1, _COLOURS[photometric] - 1, -1), page.extrasamples[::-1], strict=False)
-        )
+        backwards = range(values.shape[2] - 1, _COLOURS[photometric] - 1, -1)
+        kinds = dict(zip(backwards, page.extrasamples[::-1], strict=False))
         place = min((place for place, kind in kinds.items() if kind in _ALPHAS), default=None)
         if place is None:
             return Bands(values, None, False, page.bitspersample, photometric)
@@ -113,12 +112,8 @@ def _first_page(data: bytes) -> Iterator[Any]:
         if bands > _MOST_BANDS:
             raise BadSampleError("unsupported", f"the TIFF has {bands} bands, which is too many for a picture")
         sizes = (page.imagelength, page.imagewidth, page.bitspersample)
-        if (
-            bands < colours
-            or page.imagedepth != 1
-            or page.dtype is None
-            or not all(type(n) is int and n for n in sizes)
-        ):
+        has_sizes = all(type(size) is int and size for size in sizes)
+        if bands < colours or page.imagedepth != 1 or page.dtype is None or not has_sizes:
             raise BadSampleError("corrupt", "the TIFF's header is damaged or of a rare kind")
         if page.tilelength * page.tilewidth > MAX_PIXELS:
             raise BadSampleError("too_large", "the TIFF's tiles have more than 200 megapixels")

@@ -7,10 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from feedline._display.terminal import counted
-from feedline_server.cache.fill import UnfilledError
-from feedline_server.cache.reading import CacheReader
+from feedline_server.cache.reading import CacheReader, ReadableSamples
 from feedline_server.cache.work import CachedWork
-from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.core.samples import Field, Ids, Slice
 from feedline_server.sources.reader import Reader
@@ -34,20 +32,16 @@ class CachedSourceReader(Reader):
 
     cached = True
 
-    def __init__(self, shelf: CacheReader, declared: Mapping[str, Field] | None = None) -> None:
-        fill, contents = shelf.fill, shelf.fill.contents
+    def __init__(self, cache: CacheReader, declared: Mapping[str, Field] | None = None) -> None:
+        fill, contents = cache.fill, cache.fill.contents
         assert isinstance(fill.work, SourceWork)
-        self._shelf, self._work = shelf, fill.work
-        self._extent = extent = shelf.extent()
-        self.unfilled = None if extent.whole else fill
-        if not extent.schema or not len(extent):
-            raise PipelineError(f"{fill.work.what} gave no samples") if extent.whole else UnfilledError(fill)
-        self.nesting = contents.signature.nesting
+        self._cache, self._work = cache, fill.work
+        self._readable = readable = ReadableSamples(fill, f"{fill.work.what} gave no samples")
+        self.unfilled, self.nesting, self.sample_bytes = readable.unfilled, readable.nesting, readable.sample_bytes
         self.schema = {
             name: replace((declared or {}).get(name, field), longest=field.longest)
-            for name, field in extent.schema.items()
+            for name, field in readable.schema.items()
         }
-        self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)
         self.lineage = digest_of_value(fill.work.recipe)
         self.origin = digest(self.lineage.encode(), fill.work.keys)
         if not fill.store.is_first_of(fill.work.recipe):  # The code has read other files or variables than before.
@@ -57,10 +51,10 @@ class CachedSourceReader(Reader):
             self.notes = [f"{counted(failed, 'input')} failed, and each is one bad sample. A restart tries them again"]
 
     def __len__(self) -> int:
-        return len(self._extent)
+        return len(self._readable)
 
     def inputs_of(self, ids: Ids) -> Ids:
-        return self._shelf.fill.contents.inputs_of(ids)[0]
+        return self._cache.fill.contents.inputs_of(ids)[0]
 
     def keys(self, ids: Ids) -> list[str]:
         return [self._work.key(index, row) for index, row in self._rows(ids)]
@@ -69,7 +63,7 @@ class CachedSourceReader(Reader):
         return [self._work.family(index, row) for index, row in self._rows(ids)]
 
     def stamps(self, ids: Ids) -> list[str]:
-        inputs, _, places = self._shelf.fill.contents.locate(ids)
+        inputs, _, places = self._cache.fill.contents.locate(ids)
         checks = np.stack([places["head_crc"], places["body_crc"]], axis=1)
         return [
             key.tobytes().hex() + check.tobytes().hex()
@@ -77,8 +71,8 @@ class CachedSourceReader(Reader):
         ]
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        self._shelf.read(samples, {name: self.schema[name] for name in fields}, watch)
+        self._cache.read(samples, {name: self.schema[name] for name in fields}, watch)
 
     def _rows(self, ids: Ids) -> "zip[tuple[int, int]]":
-        inputs, rows = self._shelf.fill.contents.inputs_of(ids)
+        inputs, rows = self._cache.fill.contents.inputs_of(ids)
         return zip(inputs.tolist(), rows.tolist(), strict=True)

@@ -96,49 +96,62 @@ def open_generated(
         key: Identifies the inputs within this process, if their `repr` does not.
     """
     recipe = context.shared.functions.recipe(function, version, context.pipeline.name)
-    shelf = context.open_cache(
-        (digest_of_value(recipe), key or repr(inputs)),
-        lambda: _GeneratorWork(
-            context, function, recipe, version, GeneratorInputs(inputs, names, context.shared.folder), root
-        ),
-    )
-    reader = CachedSourceReader(shelf, declared)
+    work = partial(_GeneratorWork, context, function, version, inputs, names, root)
+    cache = context.open_cache((digest_of_value(recipe), key or repr(inputs)), work)
+    reader = CachedSourceReader(cache, declared)
     reader.root = root
     return reader
 
 
-class GeneratorInputs:
-    """The inputs of a generator, with a name and a cache key for each.
+class _GeneratorWork(SourceWork):
+    """Runs the generator on each input, with one worker process for each lane.
 
     Any text or path in an input may name a file, whose size and time then become part of the input's key. The files in
     a folder count too if only one input names it. A folder that several inputs name is their root, or a class.
     """
 
-    def __init__(self, values: Sequence[tuple[object, ...]], names: Sequence[str] | None, folder: Path) -> None:
-        self.values = values
-        self._names = names
-        self._folder = os.fspath(folder.absolute()) + "/"
-        self._uses = Counter(path for given in values for path in set(_paths(given)))
-        self._files: list[str | None] = []
-        self.sizes = np.zeros(len(values), np.int64)
-
-    def stamp(self, advance: Advance) -> None:
-        """Looks at the files of every input, and sets `keys` and `sizes`."""
-        self.keys = keys_of(self._stamped(index, advance) for index in range(len(self.values)))
+    def __init__(
+        self,
+        context: Context,
+        function: Callable[..., Any],
+        version: str | None,
+        inputs: Sequence[tuple[object, ...]],
+        names: Sequence[str] | None,
+        root: Path | None,
+    ) -> None:
+        self.what = name_of(function) if root is None else f"decoding {root}"
+        self.recipe = context.shared.functions.recipe(function, version, context.pipeline.name)
+        self.lanes, self.max_failed_fraction = context.settings.threads, context.pipeline.max_bad_fraction
+        self._inputs, self._names = inputs, names
+        self._folder = os.fspath(context.shared.folder.absolute()) + "/"
+        self._uses = Counter(path for given in inputs for path in set(_paths(given)))
+        self._files: list[str | None] = []  # The file by which each input is known.
+        self._sizes = np.zeros(len(inputs), np.int64)
+        identity = context.shared.functions.identity(function, context.pipeline.name)
+        ways = ways_to(function, context.shared.locate_function(function))
+        with context.progress(f"Looking at the inputs of {self.what}", "inputs", len(inputs)) as advance:
+            self.keys = keys_of(self._stamps(advance))
+        if 2 * np.count_nonzero(self._sizes) > len(inputs):
+            self.unit, self.weights = "files", self._sizes + 1
+        dependencies = dependencies_of(DependencySurvey.of(function), self.what, version, self._is_input)
+        self.dependencies = DependencyLog([dependencies])
+        self._new_worker = partial(GeneratorWorker, self.what, ways, identity, dependencies)
 
     def name(self, index: int) -> str:
         if self._names is not None:
             return self._names[index]
         if (file := self._files[index]) is None:
-            return ", ".join(value if isinstance(value, str) else reprlib.repr(value) for value in self.values[index])[
-                :200
-            ]
+            words = (each if isinstance(each, str) else reprlib.repr(each) for each in self._inputs[index])
+            return ", ".join(words)[:200]
         name = as_text(os.fsencode(file.removeprefix(self._folder)))
         return name if self._uses[file] == 1 else f"{name}#{index}"
 
-    def family(self, index: int) -> str:
-        """Returns the name by which a split assigns an input: the shortest ending of its path, of two parts or more,
-        that no other input has. A split therefore stays the same wherever the data is mounted."""
+    def key(self, index: int, row: int) -> str:
+        return f"{self.name(index)}:{row}"
+
+    def family(self, index: int, row: int) -> str:
+        """Returns the shortest ending of an input's path, of two parts or more, that no other input has. A split
+        therefore stays the same wherever the data is mounted."""
         if self._names is not None:
             return self._names[index]
         if (file := self._files[index]) is None:
@@ -146,95 +159,53 @@ class GeneratorInputs:
         end = next((end for end in _ends(file) if self._end_counts[end] == 1), file)
         return as_text(os.fsencode(end))
 
-    def covered(self, index: int) -> set[str]:
+    @contextmanager
+    def lane(self, stopped: Callable[[], bool]) -> Iterator[Compute]:
+        def compute(inputs: Ids, pack: Path, report: OnSamples) -> None:
+            (index,) = inputs.tolist()
+            given, key = self._inputs[index], self.keys[index].tobytes()
+            run = partial(worker.run, given, self._covered(given), key, pack, report)
+            try:
+                retrying(self.name(index), run, StorageError)
+            except InputFailedError:
+                if keys_of([self._identity(given)[0]]).tobytes() != key:
+                    raise StorageError(f"{self.name(index)!r} has vanished or changed since the start") from None
+                raise
+
+        with closing(self._new_worker(stopped)) as worker:
+            yield compute
+
+    def _covered(self, given: object) -> set[str]:
         """Returns the absolute paths of the files and folders whose state is part of an input's key."""
         found = set()
-        for path in _paths(self.values[index]):
+        for path in _paths(given):
             names = [name for name, _, _ in _states(path, self._uses[path] == 1)]
             found |= {os.path.abspath(os.path.join(path, name)) for name in names}
-            if names and not any(entry.is_dir() for entry in _entries(path)):
+            if names and not (os.path.isdir(path) and any(map(Path.is_dir, Path(path).iterdir()))):
                 found.add(os.path.abspath(path))
         return found
 
-    def names(self, path: str) -> bool:
-        """Tells whether any input names the file at this absolute path."""
+    def _is_input(self, path: str) -> bool:
         return path in self._uses or os.path.relpath(path) in self._uses
-
-    def has_changed(self, index: int) -> bool:
-        """Tells whether an input's files have changed since `stamp` was called."""
-        return bool(keys_of([self._identity(index)[0]])[0] != self.keys[index])
 
     @cached_property
     def _end_counts(self) -> Counter[str]:
         return Counter(end for file in set(self._files) if file is not None for end in _ends(file))
 
-    def _stamped(self, index: int, advance: Advance) -> tuple[bytes, bytes]:
-        identity, sizes = self._identity(index)
-        self.sizes[index] = sum(size // self._uses[path] for path, size in sizes.items())
-        self._files.append(min(sizes, key=self._uses.__getitem__, default=None))
-        advance(1)
-        return identity
+    def _stamps(self, advance: Advance) -> Iterator[tuple[bytes, bytes]]:
+        """Yields each input's name and stamp, and notes its size and its file."""
+        for index, given in enumerate(self._inputs):
+            identity, sizes = self._identity(given)
+            self._sizes[index] = sum(size // self._uses[path] for path, size in sizes.items())
+            self._files.append(min(sizes, key=self._uses.__getitem__, default=None))
+            advance(1)
+            yield identity
 
-    def _identity(self, index: int) -> tuple[tuple[bytes, bytes], dict[str, int]]:
+    def _identity(self, given: object) -> tuple[tuple[bytes, bytes], dict[str, int]]:
         """Returns an input's name and stamp, and the size of each file that it names."""
-        states = {path: list(_states(path, self._uses[path] == 1)) for path in _paths(self.values[index])}
+        states = {path: list(_states(path, self._uses[path] == 1)) for path in _paths(given)}
         sizes = {path: sum(size for _, size, _ in found) for path, found in states.items() if found or "/" in path}
-        return (digest_of_input(self.values[index]), repr([*states.values()]).encode()), sizes
-
-
-class _GeneratorWork(SourceWork):
-    """Runs the generator on each input, with one worker process for each lane."""
-
-    def __init__(
-        self,
-        context: Context,
-        function: Callable[..., Any],
-        recipe: dict[str, str],
-        version: str | None,
-        inputs: GeneratorInputs,
-        root: Path | None,
-    ) -> None:
-        self.what, self.recipe = name_of(function) if root is None else f"decoding {root}", recipe
-        self.lanes, self.max_failed_fraction = context.settings.threads, context.pipeline.max_bad_fraction
-        self._inputs = inputs
-        self._identity = context.shared.functions.identity(function, context.pipeline.name)
-        self._ways = ways_to(function, context.shared.locate_function(function))
-        with context.progress(f"Looking at the inputs of {self.what}", "inputs", len(inputs.values)) as advance:
-            inputs.stamp(advance)
-        self.keys = inputs.keys
-        self._dependencies = dependencies_of(DependencySurvey.of(function), self.what, version, inputs.names)
-        self.dependencies = DependencyLog([self._dependencies])
-        if 2 * np.count_nonzero(inputs.sizes) > len(inputs.sizes):
-            self.unit, self.weights = "files", inputs.sizes + 1
-
-    def name(self, index: int) -> str:
-        return self._inputs.name(index)
-
-    def key(self, index: int, row: int) -> str:
-        return f"{self.name(index)}:{row}"
-
-    def family(self, index: int, row: int) -> str:
-        return self._inputs.family(index)
-
-    @contextmanager
-    def lane(self, stopped: Callable[[], bool]) -> Iterator[Compute]:
-        def compute(inputs: Ids, pack: Path, report: OnSamples) -> None:
-            (index,) = inputs.tolist()
-            given = self._inputs.values[index]
-            run = partial(worker.run, given, self._inputs.covered(index), self.keys[index].tobytes(), pack, report)
-            try:
-                retrying(self.name(index), run, StorageError)
-            except InputFailedError:
-                if self._inputs.has_changed(index):
-                    raise StorageError(f"{self.name(index)!r} has vanished or changed since the start") from None
-                raise
-
-        with closing(GeneratorWorker(self.what, self._ways, self._identity, self._dependencies, stopped)) as worker:
-            yield compute
-
-
-def _entries(path: str) -> list[Path]:
-    return list(Path(path).iterdir()) if os.path.isdir(path) else []
+        return (digest_of_input(given), repr([*states.values()]).encode()), sizes
 
 
 def _ends(path: str) -> list[str]:

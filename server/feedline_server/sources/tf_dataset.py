@@ -72,10 +72,10 @@ class TFDataset(Source):
             recipe |= {"batched": "true"}
         # Functions with one recipe may still hold different datasets.
         key = (digest_of_value(recipe), id(self.function), self.batched)
-        shelf = context.open_cache(key, lambda: _DatasetWork(context, self, recipe))
-        work = shelf.fill.work
+        cache = context.open_cache(key, lambda: _DatasetWork(context, self, recipe))
+        work = cache.fill.work
         assert isinstance(work, _DatasetWork)
-        return CachedSourceReader(shelf, work.declared)
+        return CachedSourceReader(cache, work.declared)
 
 
 class _DatasetWork(SourceWork):
@@ -86,9 +86,8 @@ class _DatasetWork(SourceWork):
 
     def __init__(self, context: Context, source: TFDataset, recipe: dict[str, str]) -> None:
         self.what, self.recipe = f"TFDataset({name_of(source.function)})", recipe
-        self.dependencies = DependencyLog(
-            [context.shared.functions.watch(source.function, source.version, is_dataset=True)]
-        )
+        watched = context.shared.functions.watch(source.function, source.version, is_dataset=True)
+        self.dependencies = DependencyLog([watched])
         dataset = make_dataset(self.what, (lambda: source.function().unbatch()) if source.batched else source.function)
         graph = _checked_graph(self.what, dataset)
         self.nesting, self.dataset = flattened(self.what, dataset, dense)
@@ -102,7 +101,7 @@ class _DatasetWork(SourceWork):
                 f"{self.what} ends in batch(), and trainers choose their own batch_size. Take that out or set "
                 f"batched=True; set batched=False if each batch is meant as one sample; {_AS_IT_IS}"
             )
-        self.runs_python = any("PyFunc" in node.op for body in graph.bodies() for node in body.nodes.values())
+        self.runs_python = any("PyFunc" in op for op in graph.ops())
         self._total = count if (count := int(dataset.cardinality())) >= 0 else None
         with context.progress(f"Looking at the files of {self.what}", "files") as advance:
             try:

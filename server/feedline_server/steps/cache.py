@@ -1,11 +1,12 @@
+"""The step that stores samples on disk."""
+
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from feedline_server.cache.fill import UnfilledError
 from feedline_server.cache.packs import PackWriter
-from feedline_server.cache.reading import CacheReader
+from feedline_server.cache.reading import CacheReader, ReadableSamples
 from feedline_server.core.columns import value_at
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
@@ -20,7 +21,7 @@ from feedline_server.storage.watch import Watch, retrying
 
 
 def after_random(step: str, random_step: str) -> PipelineError:
-    """Make the error for a step that stores its results and follows a random step."""
+    """Makes the error for a step that stores its results and follows a random step."""
     return PipelineError(
         f"{step} cannot come after {random_step}, which draws at random: every epoch would get the same draws. "
         f"Put {step} before it"
@@ -29,7 +30,7 @@ def after_random(step: str, random_step: str) -> PipelineError:
 
 @definition
 class Cache(Step, name="cache"):
-    """Store the samples on disk, uncompressed, as they are after the steps before this one, and serve them from there.
+    """Stores the samples on disk, uncompressed, as they are after the earlier steps, and serves them from there.
 
     It changes no batch and no saved state, and cannot follow a random step.
     """
@@ -57,11 +58,8 @@ class Cache(Step, name="cache"):
 class _CacheWork(StepWork):
     def __init__(self, builder: PipelineBuilder) -> None:
         super().__init__(builder, "the cache step")
-        self._tree, self._names, self._records = (
-            builder.tree,
-            list(builder.schema),
-            builder.records_for_cache or self._as_they_are,
-        )
+        self._tree, self._names = builder.tree, list(builder.schema)
+        self._records = builder.records_for_cache or self._as_they_are
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
         samples = self.read(ids)
@@ -83,29 +81,24 @@ class _CacheWork(StepWork):
 class _CachedReader(ReaderWrapper):
     """Reads samples from the cache. They keep their names and ids, so a saved state holds with and without a cache."""
 
-    def __init__(self, inner: Reader, shelf: CacheReader) -> None:
+    def __init__(self, inner: Reader, cache: CacheReader) -> None:
         super().__init__(inner)
-        contents = shelf.fill.contents
-        self._shelf = shelf
-        self._extent = extent = shelf.extent()
-        if not extent.schema or not len(extent):
-            raise PipelineError("cache: no sample is readable") if extent.whole else UnfilledError(shelf.fill)
-        self.schema, self.nesting = dict(extent.schema), contents.signature.nesting
-        self.cached, self.unfilled = True, None if extent.whole else shelf.fill
-        order = without_pictures(inner.fingerprint)
-        self.origin, self.has_pieces = digest_of_value(order), False
-        self.options = digest_of_value([inner.options, contents.digest()])
-        self.sample_bytes = max(contents.stored_bytes // contents.samples, 1)
+        self._cache = cache
+        self._readable = readable = ReadableSamples(cache.fill, "cache: no sample is readable")
+        self.schema, self.nesting, self.sample_bytes = dict(readable.schema), readable.nesting, readable.sample_bytes
+        self.cached, self.unfilled, self.has_pieces = True, readable.unfilled, False
+        self.origin = digest_of_value(without_pictures(inner.fingerprint))
+        self.options = digest_of_value([inner.options, cache.fill.contents.digest()])
 
     def __len__(self) -> int:
-        return len(self._extent)
+        return len(self._readable)
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        self._shelf.read(samples, {name: self.schema[name] for name in fields}, watch)
+        self._cache.read(samples, {name: self.schema[name] for name in fields}, watch)
 
 
 def _kept_classes(builder: PipelineBuilder, cached: Reader) -> set[str]:
-    """Find the fields of class numbers that the `NumpyMap` before the cache has left alone, going by some samples."""
+    """Finds the fields of class numbers that the `NumpyMap` before the cache has left alone, going by some samples."""
     names = {
         n
         for n, field in builder.schema.items()

@@ -1,24 +1,22 @@
-"""What the steps that call a user's function have in common."""
+"""Defines the base classes of the steps that call a user's function."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, replace
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal
 
 from feedline import BadDataError
 from feedline._protocol.arguments import unknown
 from feedline_server.core.columns import fits, set_column
 from feedline_server.core.definition import Count, Function, definition, describe
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.nesting import Array, Nesting, dtype_of
+from feedline_server.core.nesting import Array, MisfitError, ObservedSchema, dtype_of
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.sources.context import Context
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder, Record
-from feedline_server.user_code.faults import UserErrorHandler
+from feedline_server.user_code.faults import UserErrorHandler, key_at
 from feedline_server.user_code.identity import name_of
-
-_T = TypeVar("_T")
 
 
 @definition
@@ -47,7 +45,7 @@ class Code:
         return f"{type(self).__name__}({name_of(self.function)})"
 
     def takes_randomness(self, after: int = 1) -> bool:
-        """Whether the function has the optional parameter for a seed or a generator, which comes `after` so many."""
+        """Tells whether the function takes a seed or a generator, as the parameter that follows `after` others."""
         try:
             inspect.signature(self.function).bind(*["data"] * after, "randomness")
         except (TypeError, ValueError):
@@ -87,61 +85,57 @@ class MapStep(CodeStep):
     shapes: Mapping[str, Sequence[Count | None]] | None = None
 
     def declared(self, schema: Schema) -> Schema:
-        """Apply `shapes` to the fields that were inferred."""
+        """Applies `shapes` to the fields that were inferred."""
         for name, shape in (self.shapes or {}).items():
             if name not in schema:
                 raise PipelineError(f"{self.what}: shapes: {unknown('field', name, schema)}")
             schema = schema | {name: replace(schema[name], shape=tuple(shape))}
         return schema
 
-    def store(
+    def try_on_samples(
         self,
-        samples: Slice,
-        nesting: Nesting,
-        schema: Schema,
-        rows: Sequence[Record | None],
-    ) -> None:
-        """Replace the slice's fields by what the function gave for each row that is not bad."""
-        for row, record in enumerate(rows):
-            if record is not None and (misfit := _misfit(nesting, schema, *record)):
-                raise BadDataError(f"{self.what} gave the sample {samples.locate(samples.ids[[row]])[0]!r} {misfit}")
-        samples.fields, samples.lengths = {}, {}
-        for name, field in schema.items():
-            set_column(samples, name, field, [record and record[1][name] for record in rows])
+        builder: PipelineBuilder,
+        counts: tuple[int, int],
+        attempt: Callable[[Slice], Record | None],
+        observed: ObservedSchema,
+    ) -> Iterator[tuple[Slice, Record]]:
+        """Yields a few samples with the record that `attempt` makes of each, and shows the records to `observed`.
 
+        `counts` are the number of samples wanted, and the number to try if all of those are bad. A sample that fails
+        here is left for a stream to meet, unless all of them fail.
+        """
+        failure, found = None, 0
+        for count in counts:
+            for samples in builder.probes(builder.schema, count):
+                try:
+                    if (record := attempt(samples)) is None:
+                        continue
+                    observed.add(*record)
+                except BadDataError as error:
+                    failure = failure or str(error)
+                    continue
+                except MisfitError as error:
+                    raise PipelineError(f"{self.what} on {key_at(samples, 0)!r}: {error}") from None
+                yield samples, record
+                if (found := found + 1) == counts[0]:
+                    return
+            if found:
+                return
+            if failure is not None:
+                raise PipelineError(failure)
+        raise PipelineError(f"{self.what}: none of the samples tried is readable, so what it returns is unknown")
 
-def try_on_samples(
-    builder: PipelineBuilder, counts: Sequence[int], attempt: Callable[[Slice], _T | None]
-) -> Iterator[_T]:
-    """Yield what `attempt` makes of a few samples. If it gives None for them all, go on to the next of `counts`.
-
-    A sample that fails here is left for a stream to meet, unless all of them fail.
-    """
-    failure, any_good = None, False
-    for count in counts:
-        for samples in builder.probes(builder.schema, count):
-            try:
-                result = attempt(samples)
-            except BadDataError as error:
-                failure = failure or str(error)
+    def store(self, samples: Slice, name: str, field: Field, values: Sequence[Array | None]) -> None:
+        """Sets a column to the function's value for each row, or None for a bad one. The values must fit `field`."""
+        for row, value in enumerate(values):
+            if value is None:
                 continue
-            if result is not None:
-                any_good = True
-                yield result
-        if any_good:
-            return
-        if failure is not None:
-            raise PipelineError(failure)
-
-
-def _misfit(nesting: Nesting, schema: Schema, given: Nesting, values: Mapping[str, Array]) -> str | None:
-    """Describe how a record differs from the declared fields, if it does."""
-    if given != nesting:
-        return f"the fields {', '.join(values)}, and the first samples {', '.join(schema)}"
-    for name, value in values.items():
-        field, dtype = schema[name], dtype_of(value)
-        typed = dtype == field.dtype or not value.size or (dtype.kind in "biu" and field.dtype.kind == "f")
-        if not typed or not fits(value, field):
-            advice = f'If it varies, say so: shapes={{"{name}": {[None] * value.ndim}}}' if typed else "Cast it"
-            return f'the field "{name}" as {Field(dtype, value.shape).spec(name)}, not as {field.spec(name)}. {advice}'
-    return None
+            dtype = dtype_of(value)
+            typed = dtype == field.dtype or not value.size or (dtype.kind in "biu" and field.dtype.kind == "f")
+            if not typed or not fits(value, field):
+                advice = f'If it varies, say so: shapes={{"{name}": {[None] * value.ndim}}}' if typed else "Cast it"
+                raise BadDataError(
+                    f'{self.what} gave the sample {key_at(samples, row)!r} the field "{name}" as '
+                    f"{Field(dtype, value.shape).spec(name)}, not as {field.spec(name)}. {advice}"
+                )
+        set_column(samples, name, field, values)

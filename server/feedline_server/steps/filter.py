@@ -1,3 +1,5 @@
+"""The step that leaves samples out."""
+
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -21,7 +23,7 @@ from feedline_server.steps.sample_work import StepWork
 
 @definition
 class Filter(CodeStep, name="filter"):
-    """Keep only the samples for which a Python function is true.
+    """Keeps only the samples for which a Python function is true.
 
     That is decided once and cached, so the step cannot follow a random one. A sample that cannot be read is kept, as a
     bad one.
@@ -47,10 +49,7 @@ class Filter(CodeStep, name="filter"):
 
 
 class _FilterWork(StepWork):
-    """Caches the verdicts: a kept sample becomes one without fields.
-
-    Bad samples are kept, so that they stay visible.
-    """
+    """Caches the verdicts: a kept sample becomes one without fields. Bad samples are kept, so that they show."""
 
     often_quick = True
 
@@ -59,8 +58,7 @@ class _FilterWork(StepWork):
         super().__init__(builder, step.what)
         self._function, self._takes_rng, self._faults = step.function, step.takes_randomness(), step.faults()
         self._tree = builder.tree
-        self._pictures = builder.moving_fields
-        self._without_pictures = builder.plan(builder.schema.keys() - self._pictures)
+        self._without_pictures = builder.plan(builder.schema.keys() - builder.moving_fields)
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
         plain, decoded = self.read(ids, self._without_pictures), cache(partial(self.read, ids))

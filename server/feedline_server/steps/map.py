@@ -1,27 +1,23 @@
 """The step that runs a user's TensorFlow function on each record, in a tf.data pipeline."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
 import numpy as np
 
-from feedline import BadDataError
 from feedline._protocol.batch import blank_of
-from feedline_server.core.columns import fits, set_column
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, UnknownFieldError
-from feedline_server.core.nesting import STR, Array, MisfitError, ObservedSchema
+from feedline_server.core.nesting import Array, MisfitError, ObservedSchema
 from feedline_server.core.samples import Field, Ids, Schema, Slice
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.steps.builder import PipelineBuilder
-from feedline_server.steps.code import MapStep, try_on_samples
+from feedline_server.steps.builder import PipelineBuilder, Record
+from feedline_server.steps.code import MapStep
 from feedline_server.user_code.tf_function import RecordPipeline, TracedFunction, Values
 from feedline_server.user_code.tf_graphs import is_random
-from feedline_server.user_code.tf_values import decoded, short_summary, static_shape, tracing_failure
+from feedline_server.user_code.tf_values import decoded, short_summary, tracing_failure
 
-_PROBES = 16
+_PROBES = 16, 64
 
 
 @definition
@@ -41,9 +37,9 @@ class Map(MapStep, name="map"):
         passed = {name for name, source in copies.items() if name == source and name not in (self.shapes or {})}
         drawn = {
             name
-            for name, flow in traced.flows.items()
-            if len(inputs) in flow.arguments
-            or (draw and any(is_random(op) or op == "ReadVariableOp" for op in flow.ops))
+            for name, origin in traced.origins.items()
+            if len(inputs) in origin.arguments
+            or (draw and any(is_random(op) or op == "ReadVariableOp" for op in origin.ops))
         }
         if drawn or draw:
             builder.draws.add_step(self.what)
@@ -52,12 +48,8 @@ class Map(MapStep, name="map"):
             name: builder.schema[copies[name]] if name in copies else traced.field(name) for name in traced.results
         }
         schema = {name: field if name in passed else replace(field, kind="data") for name, field in schema.items()}
-        run = _SliceMapper(
-            self,
-            traced,
-            {name: schema[name] for name in schema if name not in passed},
-            builder.draws.purpose(self.name),
-        )
+        made = {name: field for name, field in schema.items() if name not in passed}
+        run = _SliceMapper(self, traced, made, builder.draws.purpose(self.name))
         unsure = [name for name in schema if name not in copies and name not in (self.shapes or {})]
         schema = self.declared(schema | self._probed(builder, run, traced, unsure))
         stage = partial(self._apply, run, schema, passed)
@@ -79,7 +71,7 @@ class Map(MapStep, name="map"):
     ) -> Schema:
         """Runs a few samples to find the shapes that the graph leaves too open for padding, and returns their
         fields."""
-        shapes = {name: static_shape(traced.results[name]) for name in names}
+        shapes = {name: traced.shapes[name] for name in names}
         # The items of one `load` request say nothing about the sizes in the next request.
         names = [
             name for name, shape in shapes.items() if shape is None or (None in shape[1:] and not builder.from_trainer)
@@ -88,18 +80,16 @@ class Map(MapStep, name="map"):
             return {}
         if not len(builder.reader):
             raise UnknownFieldError(f'the shape of "{names[0]}" from {self.what} depends on them')
-        signature = ObservedSchema()
-        for samples, values in islice(_tried(builder, run), _PROBES):
-            try:
-                signature.add({}, {name: values[name][0] for name in names})
-            except MisfitError as error:
-                raise PipelineError(f"{self.what} on {samples.locate(samples.ids)[0]!r}: {error}") from None
-        if not (found := signature.schema()):
-            raise PipelineError(f"{self.what}: none of the samples tried is readable, so what it returns is unknown")
+
+        def attempt(samples: Slice) -> Record | None:
+            rows, values = run(samples)
+            return ({}, {name: values[name][0] for name in names}) if len(rows) else None
+
+        list(self.try_on_samples(builder, _PROBES, attempt, observed := ObservedSchema()))
         probed, inputs = {}, list(builder.schema.values())
-        for name, field in found.items():
+        for name, field in observed.schema().items():
             # A size that varied before the step may be equal in these few samples by chance.
-            sources = [inputs[index] for index in traced.flows[name].arguments if index < len(inputs)]
+            sources = [inputs[index] for index in traced.origins[name].arguments if index < len(inputs)]
             shape, static = field.shape, shapes[name]
             if builder.from_trainer:
                 shape = (None,) * len(shape)
@@ -122,15 +112,8 @@ class Map(MapStep, name="map"):
                 continue
             by_row: list[Array | None] = [None] * len(samples)
             for index, row in enumerate(rows.tolist()):
-                value = values[index, ...] if isinstance(values, np.ndarray) else values[index]
-                if not fits(value, field):
-                    raise BadDataError(
-                        f'{self.what} gave the sample {samples.locate(samples.ids[[row]])[0]!r} the field "{name}" as '
-                        f"{replace(field, shape=value.shape).spec(name)}, not as {field.spec(name)}. If it varies, "
-                        f'say so: shapes={{"{name}": {[None] * value.ndim}}}'
-                    )
-                by_row[row] = value
-            set_column(samples, name, field, by_row)
+                by_row[row] = values[index, ...] if isinstance(values, np.ndarray) else values[index]
+            self.store(samples, name, field, by_row)
 
 
 class _SliceMapper:
@@ -161,19 +144,10 @@ class _SliceMapper:
     def _compute(self, samples: Slice, rows: Ids, seeds: Array) -> dict[str, Values]:
         results = self._pipeline(samples, rows, seeds)
         for name, values in results.items():
-            if self.fields[name].dtype == STR:
-                decode = partial(decoded, name)
-                results[name] = list(map(decode, values)) if isinstance(values, list) else decode(values)
+            decode = partial(decoded, name, self.fields[name])
+            results[name] = list(map(decode, values)) if isinstance(values, list) else decode(values)
         return results
 
 
 def _joined(parts: list[Values]) -> Values:
     return [part[0] for part in parts] if isinstance(parts[0], list) else np.concatenate(parts)
-
-
-def _tried(builder: PipelineBuilder, run: _SliceMapper) -> Iterator[tuple[Slice, dict[str, Values]]]:
-    def attempt(samples: Slice) -> tuple[Slice, dict[str, Values]] | None:
-        rows, values = run(samples)
-        return (samples, values) if len(rows) else None
-
-    return try_on_samples(builder, (_PROBES, 4 * _PROBES), attempt)

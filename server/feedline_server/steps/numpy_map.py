@@ -1,8 +1,9 @@
+"""The step that runs a user's Python function on each record."""
+
 import ast
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from types import FunctionType
 
 import numpy as np
@@ -15,15 +16,16 @@ from feedline_server.core.nesting import Array, MisfitError, Nesting, ObservedSc
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.steps.cache import Cache, after_random
-from feedline_server.steps.code import MapStep, try_on_samples
+from feedline_server.steps.code import MapStep
 from feedline_server.user_code.code_text import definition_of
+from feedline_server.user_code.faults import key_at
 
-_PROBES = 8
+_PROBES = 8, 64
 
 
 @definition
 class NumpyMap(MapStep, name="numpy_map"):
-    """Replace each sample with what a Python function returns.
+    """Replaces each sample with what a Python function returns.
 
     The function holds the GIL, so put a slow one before the `cache` step.
 
@@ -43,92 +45,86 @@ class NumpyMap(MapStep, name="numpy_map"):
             self._add_as_probed(builder, run)
 
     def _add_as_probed(self, builder: PipelineBuilder, run: "_NumpyRunner") -> None:
-        """Add the stage, with the fields and the draws that the function shows on a few samples."""
+        """Adds the stage, with the fields and the draws that the function shows on a few samples."""
         builder.draws.gives_rng |= self.takes_randomness()
-        signature, passed, drawn = ObservedSchema(), set(builder.schema), set[str]()
-        for number, (samples, record, drew) in enumerate(islice(_first_results(builder, run), _PROBES)):
-            try:
-                signature.add(*record)
-            except MisfitError as error:
-                raise PipelineError(f"{self.what} on {samples.locate(samples.ids)[0]!r}: {error}") from None
+        observed, passed, drawn = ObservedSchema(), set(builder.schema), set[str]()
+        for number, (samples, record) in enumerate(self.try_on_samples(builder, _PROBES, run.first_record, observed)):
             passed -= _differing({name: as_array(copy_at(samples, name, 0)) for name in passed}, record)
-            if number == 0 and builder.deterministic and run.varies(samples, record):
+            if number == 0 and builder.deterministic and _differing(record[1], run.first_record(samples)):
                 raise PipelineError(
                     f"{self.what} gave one sample two different results. Draw only from its second argument, `rng`; "
                     "or give the pipeline deterministic=False"
                 )
-            if drew or not builder.deterministic:
+            if run.has_drawn or not builder.deterministic:
                 builder.draws.add_step(self.what)
-                drawn |= _differing(
-                    record[1], next(run.records(replace(samples, keys=replace(samples.keys, seed=1))))[0]
-                )
-        if not (inferred := signature.schema()):
-            raise PipelineError(f"{self.what}: none of the samples tried is readable, so what it returns is unknown")
+                drawn |= _differing(record[1], run.first_record(replace(samples, keys=replace(samples.keys, seed=1))))
 
         schema = {
-            n: _kept_open(f, builder.schema.get(n), n in passed, n in builder.box_fields) for n, f in inferred.items()
+            name: _kept_open(field, builder.schema.get(name), name in passed, name in builder.box_fields)
+            for name, field in observed.schema().items()
         }
         schema = self.declared(schema)
         drawn |= schema.keys() & set_by_chance(self.function) if self.takes_randomness() else set()
-        stage = partial(self._apply, run, signature.nesting, schema)
+        stage = partial(self._apply, run, observed.nesting, schema)
         decodes = any(field.is_picture for field in builder.schema.values())  # Only then is going round it worthwhile.
         certain = passed_through(self.function, passed & builder.tree.keys()) if decodes else set()
-        builder.add_code_stage(stage, signature.nesting, schema, passed=passed, drawn=drawn, certain=certain)
+        builder.add_code_stage(stage, observed.nesting, schema, passed=passed, drawn=drawn, certain=certain)
 
     def _apply(self, run: "_NumpyRunner", nesting: Nesting, schema: Schema, samples: Slice) -> None:
-        self.store(samples, nesting, schema, [record for record, _ in run.records(samples)])
+        records = list(run.records(samples))
+        for row, record in enumerate(records):
+            if record is not None and record[0] != nesting:
+                raise BadDataError(
+                    f"{self.what} gave the sample {key_at(samples, row)!r} the fields {', '.join(record[1])}, and the "
+                    f"first samples {', '.join(schema)}"
+                )
+        samples.fields, samples.lengths = {}, {}
+        for name, field in schema.items():
+            self.store(samples, name, field, [record and record[1][name] for record in records])
 
 
 class _NumpyRunner:
+    """Calls a step's function on the rows of slices, and notes whether it has ever drawn from its `rng`."""
+
     def __init__(self, step: NumpyMap, tree: Nesting, purpose: str) -> None:
         self._step, self._tree, self._purpose = step, tree, purpose
-        self._takes_rng, self.faults = step.takes_randomness(), step.faults()
+        self._takes_rng, self._faults = step.takes_randomness(), step.faults()
+        self.has_drawn = False
 
-    def records(self, samples: Slice) -> Iterator[tuple[Record | None, bool]]:
-        """Call the function for each row.
-
-        Yield the new record, or None for a bad row, and whether the function drew.
-        """
+    def records(self, samples: Slice) -> Iterator[Record | None]:
+        """Yields the new record of each row, or None for a bad row."""
         for row, seed in enumerate(samples.keys.seeds(self._purpose).tolist()):
             if row in samples.bad:
-                yield None, False
+                yield None
                 continue
             rng = np.random.Generator(np.random.PCG64(seed)) if self._takes_rng else None
             record, before = nested(self._tree, partial(copy_at, samples, row=row)), rng and rng.bit_generator.state
             try:
                 result = self._step.function(record, rng) if rng else self._step.function(record)
             except (Exception, SystemExit) as error:
-                self.faults.meet(samples, row, error)
-                yield None, False
+                self._faults.meet(samples, row, error)
+                yield None
                 continue
             try:
                 # Copied, since a function may hand out one buffer again and again.
                 flat = flatten(result, lambda value: as_array(value).copy())
             except MisfitError as error:
-                key = samples.locate(samples.ids[[row]])[0]
+                key = key_at(samples, row)
                 raise BadDataError(f"what {self._step.what} returned for {key!r} cannot be served: {error}") from None
-            drew = before != (rng and rng.bit_generator.state)
-            if drew and samples.kept_by is not None:
-                raise after_random(samples.kept_by, self._step.what)
-            yield flat, drew
+            if rng and rng.bit_generator.state != before:
+                self.has_drawn = True
+                if samples.kept_by is not None:
+                    raise after_random(samples.kept_by, self._step.what)
+            yield flat
+
+    def first_record(self, samples: Slice) -> Record | None:
+        return next(self.records(samples))
 
     def for_cache(self, samples: Slice) -> Iterator[Record | None]:
-        for row, (record, _) in enumerate(self.records(samples)):
-            if record is not None and samples.ids[row] == 0 and self.varies(samples, record):
+        for row, record in enumerate(self.records(samples)):
+            if record is not None and samples.ids[row] == 0 and _differing(record[1], self.first_record(samples)):
                 raise after_random("the cache step", self._step.what)
             yield record
-
-    def varies(self, samples: Slice, record: Record) -> bool:
-        """Whether a second call gives the slice's first row another record."""
-        return bool(_differing(record[1], next(self.records(samples))[0]))
-
-
-def _first_results(builder: PipelineBuilder, run: _NumpyRunner) -> Iterator[tuple[Slice, Record, bool]]:
-    def attempt(samples: Slice) -> tuple[Slice, Record, bool] | None:
-        record, drew = next(run.records(samples))
-        return None if record is None else (samples, record, drew)
-
-    return try_on_samples(builder, (_PROBES, 8 * _PROBES), attempt)
 
 
 def _differing(values: Mapping[str, Array], record: Record | None) -> set[str]:
@@ -136,7 +132,7 @@ def _differing(values: Mapping[str, Array], record: Record | None) -> set[str]:
 
 
 def _kept_open(new: Field, old: Field | None, passed: bool, per_box: bool) -> Field:
-    """Keep the sizes open that varied before the step, since a few samples may be alike by chance."""
+    """Keeps the sizes open that varied before the step, since a few samples may be alike by chance."""
     if old is not None and passed:
         return Field(old.dtype, old.shape, longest=old.longest)
     if old is not None and per_box and new.shape:
@@ -147,7 +143,7 @@ def _kept_open(new: Field, old: Field | None, passed: bool, per_box: bool) -> Fi
 
 
 def passed_through(function: object, names: Collection[str]) -> set[str]:
-    """Find, from a function's source, the names that it certainly leaves alone. Trying samples cannot show that.
+    """Finds, from a function's source, the names that it certainly leaves alone. Trying samples cannot show that.
 
     A field qualifies if every result carries it over, and the record is otherwise used only to get or set other
     fields by their literal names.
@@ -170,7 +166,7 @@ def passed_through(function: object, names: Collection[str]) -> set[str]:
 
 
 def _carrier(result: ast.expr | None, name: str) -> ast.Name | None:
-    """Find the variable from which a result plainly takes its field `name`."""
+    """Finds the variable from which a result plainly takes its field `name`."""
     match result:
         case ast.Name():
             return result
@@ -186,7 +182,7 @@ def _carrier(result: ast.expr | None, name: str) -> ast.Name | None:
 
 
 def set_by_chance(function: object) -> set[str]:
-    """Find, from a function's source, the fields that it sets to a draw from `rng`, or only if a draw says so."""
+    """Finds, from a function's source, the fields that it sets to a draw from `rng`, or only if a draw says so."""
     node = definition_of(function.__code__) if isinstance(function, FunctionType) else None
     if node is None or len(parameters := [*node.args.posonlyargs, *node.args.args]) < 2:
         return set()
@@ -205,7 +201,7 @@ def set_by_chance(function: object) -> set[str]:
 
 
 def _assigned_fields(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
-    """Yield the fields that some code replaces by their literal names, each with its new value."""
+    """Yields the fields that some code replaces by their literal names, each with its new value."""
     for each in ast.walk(node):
         match each:
             case ast.Assign([ast.Subscript(_, key)], value) | ast.AugAssign(ast.Subscript(_, key), _, value):

@@ -7,7 +7,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
@@ -70,10 +70,7 @@ def of_class(cls: type) -> Captures:
         found["__members__"] = {name: member.value for name, member in cls.__members__.items()}
     if dataclasses.is_dataclass(cls):
         found["__fields__"] = [
-            (
-                field.name,
-                *(given for given in (field.default, field.default_factory) if given is not dataclasses.MISSING),
-            )
+            (field.name, *(given for given in (field.default, field.default_factory) if given is not MISSING))
             for field in dataclasses.fields(cls)
         ]
     if fields := vars(cls).get("__pydantic_fields__"):
@@ -107,14 +104,14 @@ def has_library_state(cls: type) -> bool:
 
 
 def names_in_methods(cls: type) -> set[str]:
-    """The attributes that the user's own methods mention, among other names."""
+    """Returns the attributes that the user's own methods mention, among other names."""
     members = [member for base in cls.__mro__ if not is_library_class(base) for member in vars(base).values()]
     functions = [inspect.unwrap(member) for member in members if isinstance(member, FunctionType)]
     return {name for each in functions if isinstance(each, FunctionType) for name in each.__code__.co_names}
 
 
 def _is_generated(function: FunctionType) -> bool:
-    """By dataclass, namedtuple, Enum or Protocol."""
+    """Tells whether `dataclass`, `namedtuple`, `Enum` or `Protocol` has written a method."""
     if function.__code__.co_qualname.startswith("__create_fn__"):
         return True
     module = str(function.__globals__.get("__name__"))

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from typing import NoReturn
 
 from feedline import BadDataError
 from feedline_server.core.errors import StorageError
@@ -34,7 +33,7 @@ class UserErrorHandler:
 
     def meet(self, samples: Slice, row: int, error: BaseException, summary: str | None = None) -> None:
         """Handles an exception on one sample, by marking its row as bad or by raising."""
-        (key,) = samples.locate(samples.ids[[row]])
+        key = key_at(samples, row)
         cause = f"{self.what} raised {summary or summary_of(error)}"
         with self._lock:
             self._logged += 1
@@ -46,14 +45,6 @@ class UserErrorHandler:
             raise BadDataError(f"the sample {key!r} failed: {cause}") from None
         samples.mark_bad(row, "failed", cause)
 
-    def meet_batch(self, batch: Slice, error: BaseException, summary: str | None = None) -> NoReturn:
-        """Handles an exception on a whole batch. It always raises, since no single row can be blamed."""
-        self.log_batch(batch, error)
-        raise BadDataError(f"{_named(batch)} failed: {self.what} raised {summary or summary_of(error)}") from None
 
-    def log_batch(self, batch: Slice, error: BaseException) -> None:
-        _log.error("%s failed on %s.", self.what, _named(batch), exc_info=error)
-
-
-def _named(batch: Slice) -> str:
-    return f"the batch that begins with {batch.locate(batch.ids[:1])[0]!r}"
+def key_at(samples: Slice, row: int) -> str:
+    return samples.locate(samples.ids[[row]])[0]

@@ -84,7 +84,7 @@ def randomness(graph: Graph) -> str | None:
             listed = (source := body.producer(node.input[0])) is not None and _attribute(source, "is_files").b
             return f"the shuffle that list_files does unless shuffle=False {op}" if listed else f"shuffle {op}"
         elif is_random(node.op):
-            mixes = any(other.op == "DirectedInterleaveDataset" for _, other in nodes)
+            mixes = "DirectedInterleaveDataset" in graph.ops()
             return f"{'sample_from_datasets' if mixes else 'random'} {op}"
         elif _attribute(node, "deterministic").s == b"false" or _attribute(node, "sloppy").b:
             return f"deterministic=False {op}"
@@ -125,10 +125,8 @@ def _endless(graph: Graph, body: GraphBody, node: Any) -> str | None:
 
 
 def _repeats_one_element(body: GraphBody, node: Any) -> bool:
-    return (
-        getattr(node, "op", "") == "RepeatDataset"
-        and getattr(body.producer(node.input[0]), "op", "") == "TensorDataset"
-    )
+    repeated = body.producer(node.input[0]) if node is not None and node.op == "RepeatDataset" else None
+    return repeated is not None and repeated.op == "TensorDataset"
 
 
 def _batched(graph: Graph, body: GraphBody, node: Any) -> bool:

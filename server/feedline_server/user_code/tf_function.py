@@ -11,7 +11,7 @@ from feedline_server.core.columns import value_at
 from feedline_server.core.nesting import BYTES, STR, Array, MisfitError, Nesting, flatten, nested
 from feedline_server.core.samples import Field, Ids, Schema, Slice
 from feedline_server.host.tensorflow import import_tensorflow, map_rows
-from feedline_server.user_code.tf_graphs import Graph, RandomOp, draw_of, flows, is_random
+from feedline_server.user_code.tf_graphs import Graph, OriginFinder, RandomOp, draw_of, is_random
 from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape, tensor_dtype
 
 _MAKES_BYTES = re.compile(r"ReadFile|DecodeBase64|DecodeCompressed|Encode(?!Base64).*|Serialize.*")
@@ -70,22 +70,24 @@ class TracedFunction:
         if misfits:
             raise misfits[0]
         self.results = dict(zip(names, self.function.structured_outputs, strict=True))
+        self.shapes = {name: static_shape(result) for name, result in self.results.items()}
         self.graph = Graph.of_function(self.function)
-        self.flows = dict(zip(names, flows(self.graph), strict=False))
+        finder = OriginFinder(self.graph)
+        self.origins = {name: finder.of_result(self.graph.main, index) for index, name in enumerate(names)}
 
     @property
     def copies(self) -> dict[str, str]:
         """Maps each result that is an unchanged argument to the name of that argument."""
         inputs = dict(enumerate(self.schema))
-        return {name: inputs[flow.copy_of] for name, flow in self.flows.items() if flow.copy_of in inputs}
+        return {name: inputs[origin.copy_of] for name, origin in self.origins.items() if origin.copy_of in inputs}
 
     def field(self, name: str) -> Field:
         """Describes a result. TensorFlow has one type for text and bytes, so a field is `str` only if it was before."""
         result, before = self.results[name], self.schema.get(name, Field(BYTES))
         dtype = served_dtype(result.dtype)
-        if dtype == BYTES and before.dtype == STR and not any(map(_MAKES_BYTES.fullmatch, self.flows[name].ops)):
+        if dtype == BYTES and before.dtype == STR and not any(map(_MAKES_BYTES.fullmatch, self.origins[name].ops)):
             dtype = STR
-        return Field(dtype, static_shape(result) or (), longest=before.longest)
+        return Field(dtype, self.shapes[name] or (), longest=before.longest)
 
     def stateful_draw(self) -> RandomOp | None:
         """Returns the first op that draws random numbers without the seed, if there is one."""

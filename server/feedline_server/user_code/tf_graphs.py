@@ -1,8 +1,9 @@
 """Searches TensorFlow's graphs, for the inputs that each result depends on and for ops that are random."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -38,7 +39,7 @@ _ASSIGNMENT = re.compile(r"Assign(Add|Sub)?VariableOp|ResourceScatter.*")
 _ANY_STATELESS = "the tf.random.stateless_* and tf.image.stateless_random_* functions"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GraphBody:
     """The nodes of a function, or of a graph's top level. Tensors are named `node`, `node:index` or
     `node:output:index`."""
@@ -89,12 +90,14 @@ class Graph:
             return None
         graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
         results = [node.input[0] for node in graph.node if node.op == "_Retval"]
-        return (
-            cls(GraphBody({node.name: node for node in graph.node}, (), results), _library(graph)) if results else None
-        )
+        main = GraphBody({node.name: node for node in graph.node}, (), results)
+        return cls(main, _library(graph)) if results else None
 
     def bodies(self) -> list[GraphBody]:
         return [self.main, *self.functions.values()]
+
+    def ops(self) -> set[str]:
+        return {node.op for body in self.bodies() for node in body.nodes.values()}
 
     def called_by(self, node: Any) -> list[GraphBody]:
         functions = (function for _, value in sorted(node.attr.items()) for function in (value.func, *value.list.func))
@@ -132,61 +135,52 @@ def _library(graph: Any) -> dict[str, GraphBody]:
 class ResultOrigin:
     """What one result of a traced function is computed from."""
 
-    arguments: frozenset[int]
+    arguments: set[int]
     """The numbers of the arguments that the result depends on."""
-    ops: frozenset[str]
+    ops: set[str]
     """The kinds of op that compute the result."""
     copy_of: int | None
     """The number of the argument that the result is an unchanged copy of, if any."""
 
 
-def flows(graph: Graph) -> list[ResultOrigin]:
-    """Returns the origin of each result. Calls and branches are followed result by result, while every result of a loop
-    counts as depending on the whole loop."""
-    known: dict[tuple[int, int], ResultOrigin] = {}
+class OriginFinder:
+    """Finds what results are computed from. Calls and branches are followed result by result, while every result of a
+    loop counts as depending on the whole loop."""
 
-    def flow(body: GraphBody, result: int) -> ResultOrigin:
-        if (key := (id(body), result)) not in known:
-            copy_of = _copy_of(graph, body, body.results[result], flow)
-            known[key] = ResultOrigin(*_ancestry(graph, body, body.results[result], flow), copy_of)
-        return known[key]
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.of_result = cache(self._of_result)
 
-    return [flow(graph.main, result) for result in range(len(graph.main.results))]
+    def _of_result(self, body: GraphBody, result: int) -> ResultOrigin:
+        arguments, ops, seen, waiting = set(), set[str](), set(), [body.results[result]]
+        while waiting:
+            if (place := split(waiting.pop())) in seen:
+                continue
+            seen.add(place)
+            name, index = place
+            if (node := body.nodes.get(name)) is None:
+                arguments.add(body.arguments.index(name))
+            elif (first := _first_argument(node)) is None:
+                ops.update(inner.op for inner in self._graph.within(node))
+                waiting += inputs_of(node)
+            else:
+                waiting += node.input[:first]
+                for inner in (self.of_result(called, index) for called in self._graph.called_by(node)):
+                    ops |= inner.ops
+                    waiting += [node.input[first + argument] for argument in inner.arguments]
+        return ResultOrigin(arguments, ops, self._copy_of(body, body.results[result]))
 
-
-def _ancestry(
-    graph: Graph, body: GraphBody, tensor: str, flow: Callable[[GraphBody, int], ResultOrigin]
-) -> tuple[frozenset[int], frozenset[str]]:
-    arguments, ops, seen, waiting = set(), set[str](), set(), [tensor]
-    while waiting:
-        if (place := split(waiting.pop())) in seen:
-            continue
-        seen.add(place)
-        name, index = place
+    def _copy_of(self, body: GraphBody, tensor: str) -> int | None:
+        name, index = split(tensor)
         if (node := body.nodes.get(name)) is None:
-            arguments.add(body.arguments.index(name))
-        elif (first := _first_argument(node)) is None:
-            ops.update(inner.op for inner in graph.within(node))
-            waiting += inputs_of(node)
-        else:
-            waiting += node.input[:first]
-            for inner in (flow(called, index) for called in graph.called_by(node)):
-                ops |= inner.ops
-                waiting += [node.input[first + argument] for argument in inner.arguments]
-    return frozenset(arguments), frozenset(ops)
-
-
-def _copy_of(graph: Graph, body: GraphBody, tensor: str, flow: Callable[[GraphBody, int], ResultOrigin]) -> int | None:
-    name, index = split(tensor)
-    if (node := body.nodes.get(name)) is None:
-        return body.arguments.index(name)
-    if node.op in ("Identity", "IdentityN"):
-        return _copy_of(graph, body, node.input[index], flow)
-    if (first := _first_argument(node)) is None:
-        return None
-    copied = {flow(called, index).copy_of for called in graph.called_by(node)}
-    argument = copied.pop() if len(copied) == 1 else None
-    return None if argument is None else _copy_of(graph, body, node.input[first + argument], flow)
+            return body.arguments.index(name)
+        if node.op in ("Identity", "IdentityN"):
+            return self._copy_of(body, node.input[index])
+        if (first := _first_argument(node)) is None:
+            return None
+        copied = {self.of_result(called, index).copy_of for called in self._graph.called_by(node)}
+        argument = copied.pop() if len(copied) == 1 else None
+        return None if argument is None else self._copy_of(body, node.input[first + argument])
 
 
 def _first_argument(node: Any) -> int | None:
@@ -231,6 +225,5 @@ def draw_of(node: Any, callers: Iterable[str] = ()) -> RandomOp:
         if name == "dropout" or hasattr(import_tensorflow().image, f"stateless_{name}"):
             function = f"nn.{name}" if name == "dropout" else f"image.{name}"
             break
-    return RandomOp(
-        node.op, f"tf.{function}", _EXPERIMENTAL.get(function, f"tf.{function.replace('.', '.stateless_')}")
-    )
+    stateless = _EXPERIMENTAL.get(function, f"tf.{function.replace('.', '.stateless_')}")
+    return RandomOp(node.op, f"tf.{function}", stateless)

@@ -88,7 +88,7 @@ def _table_entries(body: GraphBody) -> dict[str, str]:
 
 
 def _paths(graph: Graph, cache_dir: Path) -> Iterator[bytes]:
-    ops = {node.op for body in graph.bodies() for node in body.nodes.values()}
+    ops = graph.ops()
     matches = any(op.startswith("MatchingFiles") for op in ops)
     for body in graph.bodies():
         snapshots = [node for node in body.nodes.values() if node.op.startswith("SnapshotDataset")]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from feedline._protocol.schema import DTYPES
-from feedline_server.core.nesting import BYTES, Array, MisfitError
+from feedline_server.core.nesting import BYTES, STR, Array, MisfitError
+from feedline_server.core.samples import Field
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.user_code.faults import summary_of
 from feedline_server.user_code.libraries import is_library_file
@@ -64,7 +65,10 @@ def array_of(tensor: Any) -> Array:
     return np.array(tensor.numpy(), object) if tensor.dtype.name == "string" else np.asarray(memoryview(tensor))
 
 
-def decoded(name: str, values: Array) -> Array:
+def decoded(name: str, field: Field, values: Array) -> Array:
+    """Turns TensorFlow's bytes into `str`, if the field holds that."""
+    if field.dtype != STR:
+        return values
     try:
         return np.array([item.decode() for item in values.flat], object).reshape(values.shape)
     except UnicodeDecodeError:

@@ -1,6 +1,7 @@
 """Runs a user's generator in a worker process, which takes one input at a time and writes its samples into a pack.
 
-`GeneratorWorker` is the server's side, and `main` is the worker's.
+`GeneratorWorker` is the server's side, and `main` is the worker's. To each input, the worker replies with any number
+of counts of samples and bytes, and then with None or an exception.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import CodeType
@@ -79,26 +81,19 @@ def _pickled(value: object) -> bytes:
     return file.getvalue()
 
 
+@dataclass
 class GeneratorWorker:
     """Starts a worker process when it is first needed, and again after a crash.
 
     Use it from one thread, since the process dies with the thread that started it.
     """
 
-    def __init__(
-        self,
-        what: str,
-        ways: Sequence[FunctionLocation | bytes],
-        expected: CodeIdentity,
-        dependencies: Dependencies,
-        stopped: Callable[[], bool],
-    ) -> None:
-        self._what = what
-        self._ways = ways
-        self._expected = expected
-        self._dependencies = dependencies
-        self._stopped = stopped
-        self._child: ChildProcess | None = None
+    what: str
+    ways: Sequence[FunctionLocation | bytes]
+    expected: CodeIdentity
+    dependencies: Dependencies
+    stopped: Callable[[], bool]
+    _child: ChildProcess | None = None
 
     def run(self, given: Sequence[object], covered: Set[str], key: bytes, pack: Path, report: OnSamples) -> None:
         """Computes one input into `pack`. If the process dies it tries once more, since memory may have run out."""
@@ -122,43 +117,37 @@ class GeneratorWorker:
         child = self._child or self._start(report)
         child.send(request)
         try:
-            while (reply := child.receive(self._check_stopped))[0] == "advanced":
-                report(*reply[1])
+            while isinstance(reply := child.receive(self._check_stopped), tuple):
+                report(*reply)
         except ChildEndedError:
             self.close()
             raise
-        if reply[0] == "failed":
-            raise InputFailedError(*reply[1])
-        if reply[0] == "unreadable":
-            raise StorageError(reply[1])
-        if reply[0] == "unwritable":
-            raise OSError(*reply[1])
+        if reply is not None:
+            raise reply
 
     def _start(self, report: OnSamples) -> ChildProcess:
         # What the generator prints goes to standard error, where it cannot mix with a command's JSON.
         child = self._child = ChildProcess(__name__, env={**_ONE_THREAD, **os.environ, IN_WORKER: "1"}, stdout=2)
         patient_until = time.monotonic() + _IMPORT_SECONDS
-        child.send((self._ways, self._dependencies))
+        child.send((self.ways, self.dependencies))
         try:
-            kind, found = child.receive(
-                lambda: report(0, 0) if time.monotonic() < patient_until else self._check_stopped()
-            )
+            found = child.receive(lambda: report(0, 0) if time.monotonic() < patient_until else self._check_stopped())
         except ChildEndedError as death:
-            kind, found = "broken", f"it {death}"
-        if kind == "broken":
-            raise PipelineError(f"a worker process could not load {self._what}: {found}")
-        if found is not None and found.text != self._expected.text:
-            raise PipelineError(f"the code of {self._what} has changed since it was loaded; start again")
-        if found is not None and found.values != self._expected.values:
+            found = f"it {death}"
+        if isinstance(found, str):
+            raise PipelineError(f"a worker process could not load {self.what}: {found}")
+        if found is not None and found.text != self.expected.text:
+            raise PipelineError(f"the code of {self.what} has changed since it was loaded; start again")
+        if found is not None and found.values != self.expected.values:
             raise PipelineError(
-                f"{self._what} captures other values in a worker than in the server. Workers run its file anew, "
+                f"{self.what} captures other values in a worker than in the server. Workers run its file anew, "
                 'but not what is under `if __name__ == "__main__":`, so set those values at the top level, '
                 "the same each time"
             )
         return child
 
     def _check_stopped(self) -> None:
-        if self._stopped():
+        if self.stopped():
             raise StoppedError
 
 
@@ -171,11 +160,19 @@ def main(connection: Connection) -> None:
         log = DependencyLog([dependencies])
         while True:
             given, tracker.covered, key, path = connection.recv()
-            connection.send(_answer(function, log, connection, given, key, path))
+            try:
+                with PackWriter(path) as pack:
+                    _write(_samples(function, given), pack, connection)
+                    pack.end_input(key)
+                    log.commit(pack)
+            except (InputFailedError, StorageError, OSError) as error:
+                connection.send(error)
+            else:
+                connection.send(None)
 
 
 def _find(ways: Sequence[FunctionLocation | bytes], connection: Connection) -> Callable[..., Any] | None:
-    """Loads the function in the first way that works, and tells the server the outcome."""
+    """Loads the function in the first way that works, and sends the server its identity or a fault."""
     faults = []
     for way in ways:
         try:
@@ -183,35 +180,22 @@ def _find(ways: Sequence[FunctionLocation | bytes], connection: Connection) -> C
         except (Exception, SystemExit) as error:
             faults.append(summary_of(error))
         else:
-            connection.send(("ready", identify(function) if isinstance(way, FunctionLocation) else None))
+            connection.send(identify(function) if isinstance(way, FunctionLocation) else None)
             return function
-    connection.send(("broken", faults[0]))
+    connection.send(faults[0])
     return None
 
 
-def _answer(
-    function: Callable[..., Any], log: DependencyLog, connection: Connection, given: bytes, key: bytes, path: Path
-) -> Any:
-    try:
-        with PackWriter(path) as pack:
+def _write(samples: Iterator[object], pack: PackWriter, connection: Connection) -> None:
+    reported_at = time.monotonic()
+    for sample in samples:
+        try:
+            pack.add(*flatten(sample, as_array))
+        except MisfitError as error:
+            raise InputFailedError(f"its sample {pack.samples} cannot be served: {error}") from None
+        if time.monotonic() - reported_at > _REPORT_SECONDS:
             reported_at = time.monotonic()
-            for sample in _samples(function, given):
-                try:
-                    pack.add(*flatten(sample, as_array))
-                except MisfitError as error:
-                    raise InputFailedError(f"its sample {pack.samples} cannot be served: {error}") from None
-                if time.monotonic() - reported_at > _REPORT_SECONDS:
-                    reported_at = time.monotonic()
-                    connection.send(("advanced", (pack.samples, pack.size)))
-            pack.end_input(key)
-            log.commit(pack)
-    except InputFailedError as failure:
-        return "failed", (failure.cause, failure.details, failure.reason)
-    except StorageError as error:
-        return "unreadable", str(error)
-    except OSError as error:
-        return "unwritable", (error.errno, error.strerror)
-    return "done", None
+            connection.send((pack.samples, pack.size))
 
 
 def _samples(function: Callable[..., Any], given: bytes) -> Iterator[object]:

@@ -6,30 +6,26 @@ TensorFlow's op determinism stays off, since it would slow every tf.data pipelin
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
-from feedline import FieldSpec, InvalidRequestError
+from feedline import BadDataError, FieldSpec, InvalidRequestError
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, elided
-from feedline_server.core.nesting import STR, MisfitError, Nesting, flatten, nested
+from feedline_server.core.nesting import MisfitError, Nesting, flatten, nested
 from feedline_server.core.samples import Column, Field, Slice
 from feedline_server.host.tensorflow import import_tensorflow, places_on
 from feedline_server.steps.batch.base import KEEP_ROWS, BatchBuilder, BatchStage, BatchStep
 from feedline_server.steps.code import Code
-from feedline_server.user_code.faults import UserErrorHandler
+from feedline_server.user_code.faults import key_at
 from feedline_server.user_code.tf_function import TracedFunction
-from feedline_server.user_code.tf_values import (
-    array_of,
-    decoded,
-    short_summary,
-    static_shape,
-    tensor_dtype,
-    tracing_failure,
-)
+from feedline_server.user_code.tf_values import array_of, decoded, short_summary, tensor_dtype, tracing_failure
+
+_log = logging.getLogger("feedline")
 
 
 @definition
@@ -56,7 +52,8 @@ class BatchMap(Code, BatchStep, name="batch_map"):
         passed = {path: inputs[source] for path, source in traced.copies.items()}
         made = _names((path for path in traced.results if path not in passed), inputs, taken=passed.values())
         fields = {name: self._field(traced, path) for path, name in made.items()}
-        run = _BatchMapper(self.what, traced, list(inputs.values()), made, places, builder.purpose(self.name))
+        purpose = builder.purpose(self.name)
+        run = _BatchMapper(self.what, traced, list(inputs.values()), made, fields, itertools.cycle(places), purpose)
         names, schema = passed | made, builder.schema | fields
         results = nested(traced.nesting, lambda path: schema[names[path]].spec(names[path]))
         stage = BatchStage(self.what, run, fields, frozenset(passed.values()))
@@ -80,7 +77,7 @@ class BatchMap(Code, BatchStep, name="batch_map"):
             ) from None
 
     def _field(self, traced: TracedFunction, path: str) -> Field:
-        if (shape := static_shape(traced.results[path])) is None:
+        if (shape := traced.shapes[path]) is None:
             raise PipelineError(f'{self.what} gives "{path}" an unknown rank; declare its shape with tf.ensure_shape')
         if not shape or shape[0] is not None:
             raise PipelineError(f'{self.what} gives "{path}" the shape {list(shape)} for any batch. {KEEP_ROWS}')
@@ -99,46 +96,39 @@ def _names(paths: Iterable[str], before: Mapping[str, str], taken: Iterable[str]
     return names
 
 
+@dataclass(frozen=True)
 class _BatchMapper:
     """Calls the traced graph on one batch, taking the devices in turn. Several threads may call it at once."""
 
-    def __init__(
-        self,
-        what: str,
-        traced: TracedFunction,
-        inputs: list[str],
-        made: Mapping[str, str],
-        places: Sequence[str],
-        purpose: str,
-    ) -> None:
-        self._traced, self._inputs, self._made, self._purpose = traced, inputs, made, purpose
-        self._text = {path for path in made if traced.field(path).dtype == STR}
-        self._places = itertools.cycle(places)
-        self._faults = UserErrorHandler(what, fill=False)
+    what: str
+    traced: TracedFunction
+    inputs: list[str]
+    made: Mapping[str, str]
+    fields: Mapping[str, Field]
+    places: Iterator[str]
+    purpose: str
 
     def __call__(self, batch: Slice) -> dict[str, Column]:
-        place = next(self._places)
+        place = next(self.places)
         try:
             return self._compute(batch, place)
-        except import_tensorflow().errors.ResourceExhaustedError as error:
-            self._faults.log_batch(batch, error)
-            raise InvalidRequestError(
-                f"{self._faults.what} ran out of memory on {place} with a batch of {len(batch):,} rows. Lower "
-                "batch_size or, on a GPU, start the server with a larger --gpu-memory"
-            ) from None
         except Exception as error:
-            self._faults.meet_batch(batch, error, short_summary(error))
+            named = f"the batch that begins with {key_at(batch, 0)!r}"
+            _log.error("%s failed on %s.", self.what, named, exc_info=error)
+            if isinstance(error, import_tensorflow().errors.ResourceExhaustedError):
+                raise InvalidRequestError(
+                    f"{self.what} ran out of memory on {place} with a batch of {len(batch):,} rows. Lower "
+                    "batch_size or, on a GPU, start the server with a larger --gpu-memory"
+                ) from None
+            raise BadDataError(f"{named} failed: {self.what} raised {short_summary(error)}") from None
 
     def _compute(self, batch: Slice, place: str) -> dict[str, Column]:
-        tf, traced = import_tensorflow(), self._traced
+        tf, traced = import_tensorflow(), self.traced
         # The call copies its arguments to the device, except text, which only the CPU can hold.
         with tf.device("/CPU:0"):
-            fields = zip(self._inputs, traced.schema.values(), strict=True)
+            fields = zip(self.inputs, traced.schema.values(), strict=True)
             arguments = [tf.constant(batch.fields[name], tensor_dtype(field.dtype)) for name, field in fields]
-            seed = tf.constant(batch.keys[:1].seeds(self._purpose)[0].view(np.int64))
+            seed = tf.constant(batch.keys[:1].seeds(self.purpose)[0].view(np.int64))
         with tf.device(place):
             results = dict(zip(traced.results, traced.function(*arguments, seed), strict=True))
-        return {
-            name: decoded(name, array_of(results[path])) if path in self._text else array_of(results[path])
-            for path, name in self._made.items()
-        }
+        return {name: decoded(name, self.fields[name], array_of(results[path])) for path, name in self.made.items()}
