@@ -2,10 +2,14 @@ import threading
 import time
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 
+import feedline_server as fs
 from feedline_server.kernels.budget import MemoryBudget
+from feedline_server.kernels.header import read_header
 from feedline_server.kernels.loading import load_kernel, painter_for
+from feedline_server.kernels.masks import mask_memory
 from tests.kernels.pictures import encode, jpeg, photo, render
 
 
@@ -71,3 +75,11 @@ def test_each_kernel_has_a_budget_of_its_own_which_its_painter_shares():
     small, large = load_kernel(decode_bytes=100), load_kernel(decode_bytes=200)
     assert (small.budget.limit, large.budget.limit) == (100, 200)
     assert painter_for(small).budget is small.budget
+
+
+def test_a_server_claims_the_memory_of_a_mask(serve, monkeypatch):
+    claim, claims = MemoryBudget.claim, []
+    monkeypatch.setattr(MemoryBudget, "claim", lambda budget, size: claims.append(size) or claim(budget, size))
+    file = encode(np.eye(50, dtype=np.uint8), "PNG")
+    serve(fs.Pipeline(fs.Rows([{"mask": file}]), [fs.Resize(8)], fields={"mask": {"kind": "mask"}})).peek()
+    assert mask_memory(read_header(file)) in claims

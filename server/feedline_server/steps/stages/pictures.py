@@ -13,7 +13,7 @@ from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import Column, Field
 from feedline_server.kernels.header import header_or_error, read_header
 from feedline_server.kernels.interface import RAW, EncodedImage, Kernel
-from feedline_server.kernels.masks import decode_mask, render_mask
+from feedline_server.kernels.masks import decode_mask, mask_memory, render_mask
 from feedline_server.kernels.pillow_guard import opened
 from feedline_server.steps.field_options import FieldOptions
 
@@ -79,7 +79,7 @@ class PictureDecoder(ABC):
 
 def decoder_for(name: str, field: Field, options: FieldOptions, kernel: Kernel, scaled: bool) -> PictureDecoder:
     if field.kind == "mask":
-        return MaskDecoder(name, field, options.fill, options.dtype)
+        return MaskDecoder(name, field, kernel, options.fill, options.dtype)
     return ClipDecoder(name, field, kernel) if len(field.shape) == 4 else ImageDecoder(name, field, kernel, scaled)
 
 
@@ -133,14 +133,14 @@ class ClipDecoder(PictureDecoder):
 class MaskDecoder(PictureDecoder):
     kind = "mask"
 
-    def __init__(self, name: str, source: Field, fill: int, dtype: str | None) -> None:
+    def __init__(self, name: str, source: Field, kernel: Kernel, fill: int, dtype: str | None) -> None:
         super().__init__(name, source.shape)
         if not source.is_text and not source.is_mask:
             raise PipelineError(
                 f'"{name}" is {source.spec(name)}. A mask is encoded bytes, a file name, or whole numbers of '
                 "height × width"
             )
-        self._fill, self._is_dtype_given = fill, dtype is not None
+        self._budget, self._fill, self._is_dtype_given = kernel.budget, fill, dtype is not None
         self.dtype = np.dtype(dtype or ("uint8" if source.is_text or source.dtype.kind == "b" else source.dtype))
         if not self._holds(fill, fill):
             if self._is_dtype_given:
@@ -168,7 +168,10 @@ class MaskDecoder(PictureDecoder):
         return failures
 
     def _values(self, image: EncodedImage) -> NDArray[Any]:
-        return np.asarray(image.data) if image.format == RAW else decode_mask(image)
+        if image.format == RAW:
+            return np.asarray(image.data)
+        with self._budget.claim(mask_memory(image)):
+            return decode_mask(image)
 
     def _holds(self, least: int, greatest: int) -> bool:
         return np.iinfo(self.dtype).min <= least and greatest <= np.iinfo(self.dtype).max
