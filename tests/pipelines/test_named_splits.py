@@ -1,6 +1,7 @@
 """Splits that are named in files, folders and pipelines are kept apart, and are served as what they are."""
 
 import io
+import itertools
 import json
 import tarfile
 
@@ -263,7 +264,10 @@ def test_small_images_of_one_size_are_served_as_stored(serve, tmp_path):
 @pytest.mark.parametrize("where", ["train", "test", "tar"])
 def test_one_image_of_another_size_is_found_wherever_it_lies(serve, tmp_path, where):
     root = tmp_path / "digits"
-    digits(root / "train", 200), digits(root / "test", 200)
+    digit = save(tmp_path / ".digit.png", noise(28, 28)[..., 0]).read_bytes()
+    for split, number in itertools.product(("train", "test"), range(200)):
+        (root / f"{split}/{number % 2}").mkdir(parents=True, exist_ok=True)
+        (root / f"{split}/{number % 2}/{number:03}.png").write_bytes(digit)
     save(root / where.replace("tar", "train") / "0/002.png", noise(300, 40))
     if where == "tar":
         with tarfile.open(tmp_path / "digits.tar", "w") as tar:

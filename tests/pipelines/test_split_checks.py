@@ -3,15 +3,14 @@
 import hashlib
 import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import feedline_server as fs
+from feedline._cli import main
 from tests.folders import numbered_folder
 
 PARTS = {"train": 0.8, "test": 0.2}
@@ -89,7 +88,7 @@ def test_a_deleted_row_is_refused_until_the_new_parts_are_accepted(serve, tmp_pa
             serve(pipelines)
     serve(both(pipelines["train"].source, by="id"))
     command = re.search("`feedline (.*)`", str(refusal.value))[1].split()
-    subprocess.run([Path(sys.executable).with_name("feedline"), *command], check=True, capture_output=True)
+    assert CliRunner().invoke(main, command).exit_code == 0
     serve(pipelines)
 
 
@@ -147,7 +146,7 @@ def test_pictures_in_a_renamed_folder_are_refused(serve, tmp_path):
 def test_a_generator_with_too_few_inputs_is_split_only_by_a_field(serve):
     source = fs.Generated(range(2), lambda shard: ({"id": shard * 500 + n} for n in range(500)))
     parts = {"train": 0.95, "test": 0.05}
-    client = serve(both(source, parts, by="id"))
+    client = serve(both(source, parts, by="id"), threads=1)
     assert len(client.peek("train", 1000).ids) == pytest.approx(950, abs=25)
     with pytest.raises(fs.PipelineError, match=r"far from their shares.* only 2 inputs\. Split `by` a field"):
         serve({"train": both(source, parts)["train"]})

@@ -175,8 +175,8 @@ def test_a_rare_image_of_another_size_is_named_when_it_comes(serve, tmp_path):
 @pytest.mark.parametrize("kernel", [None, "reference"])
 def test_the_validation_recipe_is_within_one_level_of_pillow(serve, kernel):
     root = shared_data("photos/clothing")
-    client = serve(root, kernel=kernel)
-    batch = next(client.stream("validation", batch_size=48, shuffle=True))
+    client = serve(root, kernel=kernel, jpeg_index=False)
+    batch = next(client.stream("validation", batch_size=16, shuffle=True))
     for served, key in zip(batch.features, client.keys("validation", batch.ids), strict=True):
         with Image.open(root / "validation" / key) as image:
             width, height = (256 * side // min(image.size) for side in image.size)

@@ -1,4 +1,4 @@
-"""The steps on pixels beside torchvision v2. The tolerances are those of docs/performance.md."""
+"""The steps on pixels, MixUp and CutMix beside torchvision v2. The tolerances are those of docs/performance.md."""
 
 import itertools
 import pickle
@@ -14,10 +14,13 @@ import pytest
 import feedline_server as fs
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.kernels.operations import MATRIX, Kind
+from feedline_server.steps.batch.mixing import Blend, Patch, partners_of
 from feedline_server.steps.stages.pixels import forward_matrices
+from tests.folders import noise
 from tests.kernels.pictures import photo
 from tests.requirements import require
 from tests.steps.painting import painted, planned
+from tests.steps.test_mixing import flat
 
 pytestmark = pytest.mark.heavy
 
@@ -67,6 +70,9 @@ RANDOM = {
     "ColorJitter": {"brightness": 1.5, "contrast": 0.4, "saturation": [0.5, 0.7], "hue": 0.1},
     "RandomAffine": {"degrees": 30, "translate": [0.1, 0.3], "scale": [0.5, 1.5]},
 }
+BATCH, LABELS = np.stack([noise(181, 224, seed) for seed in range(5)]), np.array([0, 3, 3, 1, 2])
+# Each has the share that is kept, and the centre of the rectangle.
+MIXES = [(0.3, 90, 100), (0.62, 0, 223), (0.001, 170, 5), (1.0, 9, 9), (0.0, 90, 112)]
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +91,8 @@ def theirs(tmp_path_factory):
     calls |= {(*case, way): ("policy", IMAGE, *case, way) for case in POLICIES for way in ("nearest", "bilinear")}
     calls |= {name: ("parameters", IMAGE, name, options, DRAWS) for name, options in RANDOM.items()}
     calls |= {name: ("choices", name, DRAWS) for name in ("RandAugment", "TrivialAugmentWide")}
+    calls |= {(name, mix): ("mixed", name, BATCH, LABELS, *mix) for name in ("MixUp", "CutMix") for mix in MIXES}
+    calls["kept"] = "kept_by_cutmix", DRAWS
     (path := tmp_path_factory.mktemp("torchvision") / "calls").write_bytes(pickle.dumps(calls))
     subprocess.run([sys.executable, "-P", Path(__file__).with_name("torchvision_twins.py"), path], check=True)
     return pickle.loads(path.read_bytes())
@@ -207,3 +215,21 @@ def test_affine_maps_have_torchvisions_distribution(theirs):
     shifts = np.rint(forward_matrices(ours) @ [65, 48.5, 1] - [65, 48.5])
     for axis in (0, 1):
         assert_one_distribution(shifts[:, axis], affine["translate"][:, axis])
+
+
+@pytest.mark.parametrize("mix", MIXES, ids=str)
+def test_mixup_and_cutmix(theirs, mix):
+    kept, y, x = mix
+    partners, floats, hot = partners_of(5, ()), BATCH / np.float32(255), np.eye(4, dtype=np.float32)[LABELS]
+    for name, way, exact in (("MixUp", Blend(kept), 0), ("CutMix", Patch.around(y, x, kept, 181, 224), 1)):
+        expected, labels = theirs[name, mix]
+        assert np.abs(way.apply(floats, partners) - expected).max() <= (0 if exact else 1e-6)
+        assert np.abs(way.apply(floats.astype(np.float16), partners) - expected).max() < 1e-3
+        assert np.abs(way.apply(BATCH, partners) - expected * 255).max() <= (1e-4 if exact else 1)
+        assert Blend(way.kept).apply(hot, partners) == pytest.approx(labels, abs=1e-6)
+
+
+def test_cutmix_has_torchvisions_distribution(theirs, serve):
+    stream = serve(flat(200, fs.CutMix(num_classes=200))).stream(batch_size=2, epochs=15)
+    mine, cuts = np.sort([batch.labels[0, batch.ids[0]] for batch in stream]), np.linspace(0.0501, 0.9901, 20)
+    assert np.abs(mine.searchsorted(cuts) / 1500 - np.sort(theirs["kept"]).searchsorted(cuts) / DRAWS).max() < 0.05

@@ -1,17 +1,14 @@
 """`one_hot`, MixUp and CutMix."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
 
 import feedline
 import feedline_server as fs
-from feedline_server.steps.batch.mixing import Blend, Patch, partners_of
+from feedline_server.steps.batch.mixing import Patch, partners_of
 from tests.folders import file_of, noise
-from tests.processes import run_python
-from tests.requirements import require
 from tests.steps.test_boxes import DECLARED, scene
 
 
@@ -195,49 +192,3 @@ REFUSED = {
 def test_what_cannot_be_mixed_is_refused(serve, message):
     with pytest.raises(fs.PipelineError, match=message):
         serve(REFUSED[message])
-
-
-TORCHVISION = """
-import sys
-from unittest import mock
-import numpy as np, torch
-from torchvision.transforms import v2
-
-given = np.load(sys.argv[1])
-images, labels = torch.from_numpy(given["pixels"]).permute(0, 3, 1, 2), torch.from_numpy(given["labels"])
-results = {}
-for number, (kept, y, x) in enumerate(given["draws"].tolist()):
-    for step in v2.MixUp(num_classes=4), v2.CutMix(num_classes=4):
-        step._dist = mock.Mock(sample=lambda shape: kept)
-        with mock.patch("torch.randint", side_effect=[torch.tensor([int(x)]), torch.tensor([int(y)])]):
-            mixed, soft = step(images / 255, labels)
-        results[f"{type(step).__name__} {number}"] = mixed.permute(0, 2, 3, 1).numpy()
-        results[f"{type(step).__name__} {number} labels"] = soft.numpy()
-torch.manual_seed(0)
-cut = v2.CutMix(alpha=1.0, num_classes=4)
-results["kept"] = np.array([cut.make_params([torch.zeros(2, 3, 20, 30)])["lam_adjusted"] for _ in range(4000)])
-np.savez(sys.argv[2], **results)
-"""
-
-
-@pytest.mark.heavy
-def test_the_results_are_torchvisions(serve, tmp_path):
-    require(find_spec("torchvision"), "needs torchvision")
-    pixels, labels = np.stack([noise(181, 224, seed) for seed in range(5)]), np.array([0, 3, 3, 1, 2])
-    draws = [(0.3, 90, 100), (0.62, 0, 223), (0.001, 170, 5), (1.0, 9, 9), (0.0, 90, 112)]
-    np.savez(tmp_path / "given.npz", pixels=pixels, labels=labels, draws=draws)
-    run_python(TORCHVISION, tmp_path / "given.npz", tmp_path / "theirs.npz")
-    with np.load(tmp_path / "theirs.npz") as file:
-        theirs = dict(file)
-    partners, floats, hot = partners_of(5, ()), pixels / np.float32(255), np.eye(4, dtype=np.float32)[labels]
-    for number, (kept, y, x) in enumerate(draws):
-        for name, way, exact in (("MixUp", Blend(kept), 0), ("CutMix", Patch.around(y, x, kept, 181, 224), 1)):
-            expected = theirs[f"{name} {number}"]
-            assert np.abs(way.apply(floats, partners) - expected).max() <= (0 if exact else 1e-6)
-            assert np.abs(way.apply(floats.astype(np.float16), partners) - expected).max() < 1e-3
-            assert np.abs(way.apply(pixels, partners) - expected * 255).max() <= (1e-4 if exact else 1)
-            assert Blend(way.kept).apply(hot, partners) == pytest.approx(theirs[f"{name} {number} labels"], abs=1e-6)
-
-    stream = serve(flat(200, fs.CutMix(num_classes=200))).stream(batch_size=2, epochs=15)
-    mine, cuts = np.sort([batch.labels[0, batch.ids[0]] for batch in stream]), np.linspace(0.0501, 0.9901, 20)
-    assert np.abs(mine.searchsorted(cuts) / 1500 - np.sort(theirs["kept"]).searchsorted(cuts) / 4000).max() < 0.05

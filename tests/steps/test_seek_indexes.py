@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -39,11 +40,17 @@ def photo(height, width, seed):
     return np.asarray(Image.fromarray(noise(height // 4, width // 4, seed)).resize((width, height)))
 
 
-@pytest.fixture
-def photos(tmp_path):
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    root = tmp_path_factory.mktemp("originals")
     for number in range(12):
-        save(tmp_path / f"photos/{number:02}.jpg", photo(300, 400, number), quality=95, progressive=number == 3)
-    return tmp_path / "photos"
+        save(root / f"{number:02}.jpg", photo(300, 400, number), quality=95, progressive=number == 3)
+    return root
+
+
+@pytest.fixture
+def photos(originals, tmp_path):
+    return shutil.copytree(originals, tmp_path / "photos")
 
 
 def warm(path, cache, *flags):

@@ -53,8 +53,9 @@ def test_a_file_is_decoded_once_for_all_views(serve, folder, monkeypatch):
 
 
 def test_large_photos_are_held_whole_only_a_few_at_a_time(serve, tmp_path, monkeypatch):
-    for number in range(20):
-        save(tmp_path / f"{number}.jpg", np.zeros((1500, 2000, 3), np.uint8))
+    first = save(tmp_path / "0.jpg", np.zeros((1500, 2000, 3), np.uint8))
+    for number in range(1, 20):
+        (tmp_path / f"{number}.jpg").hardlink_to(first)
     chains = {"views": [fs.Views(CROPS)], "crop": [fs.RandomCrop(8)]}
     client = serve({name: fs.Pipeline(fs.ImageFolder(tmp_path), chain) for name, chain in chains.items()}, threads=1)
     kernel, counts = type(load_kernel()), []

@@ -3,6 +3,7 @@
 import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -58,6 +59,20 @@ def parameters(image, name, options, count):
     step, inputs = getattr(v2, name)(**options), [tensor(image)]
     drawn = [step.make_params(inputs) for _ in range(count)]
     return {key: np.array([each[key] for each in drawn], float) for key in drawn[0] if key != "v"}
+
+
+def mixed(name, images, labels, kept, y, x):
+    """A batch's images and labels after MixUp or CutMix, with these draws."""
+    step = getattr(v2, name)(num_classes=4)
+    step._dist = mock.Mock(sample=lambda shape: kept)
+    with mock.patch("torch.randint", side_effect=[torch.tensor([x]), torch.tensor([y])]):
+        images, soft = step(torch.from_numpy(images).permute(0, 3, 1, 2) / 255, torch.from_numpy(labels))
+    return images.permute(0, 2, 3, 1).numpy(), soft.numpy()
+
+
+def kept_by_cutmix(count):
+    step = v2.CutMix(alpha=1.0, num_classes=4)
+    return np.array([step.make_params([torch.zeros(2, 3, 20, 30)])["lam_adjusted"] for _ in range(count)])
 
 
 if __name__ == "__main__":
