@@ -89,7 +89,8 @@ def _key(start: int, index: int) -> str:
 def _digest(reader: Reader) -> str:
     """Digests the values as they are served, so that the result depends on neither Arrow nor the index's layout."""
     hashers = {name: (hashlib.sha256(), hashlib.sha256()) for name in sorted(reader.schema)}
-    step = max(1, min(_DIGEST_ROWS, 4 * _CHUNK_BYTES // reader.sample_bytes))
+    row_bytes = max(reader.sample_bytes, sum(field.padded_bytes for field in reader.schema.values()))
+    step = max(1, min(_DIGEST_ROWS, 4 * _CHUNK_BYTES // row_bytes))
     for start in range(0, len(reader), step):
         samples = reader.slice(np.arange(start, min(len(reader), start + step)))
         reader.read(samples, hashers, lambda key, access: access())

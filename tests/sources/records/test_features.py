@@ -4,7 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.records import Feature, TFRecord, features, tfrecord
+from feedline_server.sources.records import features, tfrecord
+from feedline_server.sources.records.features import Feature
+from feedline_server.sources.records.tfrecord import TFRecord
 from tests.sources.records.shards import example, mutate, mutations, parse, sequence_example, write_records
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=50)

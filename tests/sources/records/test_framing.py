@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.records import TFRecord, framing
+from feedline_server.sources.records import framing
+from feedline_server.sources.records.tfrecord import TFRecord
 from feedline_server.storage import compression
 from tests.sources.records.shards import cut, example, flip, mutate, mutations, parse, write_records
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.records import WebDataset
+from feedline_server.sources.records.webdataset import WebDataset
 from tests.sources.records.shards import mutate, mutations, npy, parse, write_tar
 
 

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources.records import WebDataset, tar_rows
+from feedline_server.sources.records import tar_rows
+from feedline_server.sources.records.webdataset import WebDataset
 from tests.sources.records.shards import cut, flip, link, mutate, mutations, parse, write_tar
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=100)

@@ -6,7 +6,8 @@ import pytest
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.sources.records import TFRecord, tfrecord
+from feedline_server.sources.records import tfrecord
+from feedline_server.sources.records.tfrecord import TFRecord
 from tests.requirements import shared_data
 from tests.sources.reading import read_all
 from tests.sources.records.shards import example, flip, sequence_example, write_records

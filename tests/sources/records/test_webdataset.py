@@ -8,8 +8,8 @@ import pytest
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import ENCODED_IMAGE, Field
-from feedline_server.sources.records import WebDataset
 from feedline_server.sources.records.shards import expand_braces
+from feedline_server.sources.records.webdataset import WebDataset
 from tests.requirements import shared_data
 from tests.sources.reading import read_all
 from tests.sources.records.shards import npy, write_tar

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from feedline_server.sources.text import Csv, dialect, files, tokenizer
+from feedline_server.sources.text import dialect, files, tokenizer
+from feedline_server.sources.text.csv import Csv
 from tests.sources.text.serving import blocks_of, refusal, serve
 
 CLEAN = "name,size,count\nZoë,1.5,1\nBob,2.25,2\nCy,-3,30\n"

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from feedline_server.sources.text import Csv
+from feedline_server.sources.text.csv import Csv
 from tests.requirements import shared_data
 from tests.sources.reading import read_all
 

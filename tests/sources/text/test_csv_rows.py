@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feedline_server.sources.text import Csv
+from feedline_server.sources.text.csv import Csv
 from tests.sources.reading import read_all
 from tests.sources.text.serving import SEEDED, blocks_of, refusal, serve
 

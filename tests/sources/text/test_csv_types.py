@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from feedline_server.sources.text import Csv
+from feedline_server.sources.text.csv import Csv
 from tests.sources.text.serving import blocks_of, refusal, serve
 
 

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from feedline_server.sources.text import Csv, Jsonl
+from feedline_server.sources.text.csv import Csv
+from feedline_server.sources.text.jsonl import Jsonl
 from tests.sources.text.serving import blocks_of, serve
 
 RANDOM = np.random.default_rng(0)

@@ -1,6 +1,8 @@
 import pytest
 
-from feedline_server.sources.text import Csv, Jsonl, files
+from feedline_server.sources.text import files
+from feedline_server.sources.text.csv import Csv
+from feedline_server.sources.text.jsonl import Jsonl
 from tests.sources.text.serving import refusal, serve
 
 WESTERN = ["for £5", "niño", "“hi” \u2013 it\u2019s", "Søren Kærgård", "20 °C", "€", "São Paulo", "Er sagte „groß“"]

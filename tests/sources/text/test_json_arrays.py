@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline_server.sources.tabular.chunks import DataFile, TableScan
-from feedline_server.sources.text import Jsonl
+from feedline_server.sources.text.jsonl import Jsonl
 from tests.sources.text.serving import SEEDED, blocks_of, refusal, serve
 
 RECORDS = [{"instruction": 'Say "},{" ]\n', "n": 1, "o": {"p": "é"}}, {"n": 2.5, "instruction": "\\", "o": None}]

@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 
-from feedline_server.sources.text import Jsonl, json_rows
+from feedline_server.sources.text import json_rows
+from feedline_server.sources.text.jsonl import Jsonl
 from tests.sources.text.serving import blocks_of, refusal, serve
 
 CLEAN = '{"n": 1, "t": "José"}\n{"t": "2020-01-01", "n": 2}\n{"n": 0.5, "t": "}{\\""}\n'

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.chunks import DataFile, TableScan
-from feedline_server.sources.text import Csv, Jsonl, json_rows
+from feedline_server.sources.text import json_rows
+from feedline_server.sources.text.csv import Csv
+from feedline_server.sources.text.jsonl import Jsonl
 from tests.sources.text.serving import SEEDED, blocks_of, serve
 
 BLOCKS = st.integers(1, 200)

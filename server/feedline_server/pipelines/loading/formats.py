@@ -14,7 +14,8 @@ from feedline_server.sources.media.audio import AudioFolder
 from feedline_server.sources.media.folder import is_sound_file, is_video_file
 from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.tabular.source import FileSource
-from feedline_server.sources.text import Csv, Jsonl
+from feedline_server.sources.text.csv import Csv
+from feedline_server.sources.text.jsonl import Jsonl
 from feedline_server.storage import Place, place_of
 from feedline_server.storage.folders import matches, split_pattern
 from feedline_server.storage.paths import encoded

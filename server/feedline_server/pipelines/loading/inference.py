@@ -25,7 +25,7 @@ from feedline_server.sources.folders.splits import role_of, without_split
 from feedline_server.sources.media.audio import AudioFolder
 from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.reader import Reader
-from feedline_server.sources.records import WebDataset
+from feedline_server.sources.records.webdataset import WebDataset
 from feedline_server.sources.scanning import probes, scan, scan_as_text
 from feedline_server.steps.base import AnyStep, Step
 from feedline_server.steps.builder import PipelineBuilder

@@ -3,8 +3,3 @@
 `files` decodes a file of either format. For CSV, `layout` finds the delimiter (`dialect`) and the names (`header`),
 `tokenizer` and `cells` split the rows, `columns` types them, and `csv_rows` runs those steps in order.
 """
-
-from feedline_server.sources.text.csv import Csv
-from feedline_server.sources.text.jsonl import Jsonl
-
-__all__ = ["Csv", "Jsonl"]

@@ -192,12 +192,9 @@ class _RowShape:
         numeric = [index for index, cells in columns if 2 * sum(map(is_value, cells)) >= len(cells)]
         return cls(dialect, width, numeric, [index for index, cells in columns[:1] if all(cells)])
 
-    def split(self, line: str) -> list[str]:
-        return [cell.strip(self.dialect.blanks) for cell in line.split(self.dialect.delimiter)]
-
     def has_row(self, line: str) -> bool:
         """Returns whether a line is like the table's rows when its quotes are taken for ordinary characters."""
-        cells = self.split(line)
+        cells = self.dialect.split_ignoring_quotes(line)
         return (
             len(cells) == self.width
             and all(cells[index] for index in self.filled)
@@ -225,7 +222,7 @@ def _evidence(text: TextFile, table: _RowShape, first_line: int) -> Iterator[tup
             if not start and faulty is not None and dialect.is_escaped_row(line):
                 yield number, _Evidence.ESCAPED
             if not start and is_closed:
-                cells = table.split(line)
+                cells = dialect.split_ignoring_quotes(line)
                 quoted = [cell for cell in cells if cell.startswith('"')]
                 if not all(map(dialect.encloses, quoted)):
                     yield number, _Evidence.STRAY if tabs and table.has_row(line) else _Evidence.NEEDED

@@ -61,6 +61,9 @@ class Dialect:
                 yield SampledRow(line, next_line, cells)
                 line, start, cells = next_line, match.end(), []
 
+    def split_ignoring_quotes(self, line: str) -> list[str]:
+        return [cell.strip(self.blanks) for cell in line.split(self.delimiter)]
+
     def find_quotes(self, data: bytes) -> tuple[list[int], int | None]:
         """Returns the positions of the quotes that open and close cells, which are odd in number if the last is open.
 
