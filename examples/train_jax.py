@@ -61,8 +61,9 @@ def main(target: str, folder: Path, epochs: int, batch_size: int, save_every: in
     sharding = NamedSharding(Mesh(jax.devices(), "data"), PartitionSpec("data"))
     with feedline.connect(target) as client:
         held_out = next((name for name in client.pipelines() if name != "train"), "train")
-        train = feedline.jax.batches(client, "train", batch_size=batch_size, sharding=sharding)
-        validation = feedline.jax.batches(client, held_out, batch_size=batch_size, sharding=sharding)
+        # Sharded batches need one shape, so short ones are padded with rows where `batch.valid` is false.
+        train = feedline.jax.batches(client, "train", batch_size=batch_size, sharding=sharding, remainder="pad")
+        validation = feedline.jax.batches(client, held_out, batch_size=batch_size, sharding=sharding, remainder="pad")
 
         kernels = network(len(train.info.classes or ()))
         if (checkpoint := folder / "checkpoint.npz").exists():
