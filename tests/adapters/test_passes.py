@@ -14,7 +14,7 @@ from tests.adapters.expected import batch_ids, ids_of, joined, order
 from tests.processes import run_python
 
 STAND_INS = """
-import importlib.machinery, sys, unittest.mock
+import importlib.machinery, os, sys, unittest.mock
 
 class StandIns:
     asked = set()
@@ -32,8 +32,14 @@ class StandIns:
         pass
 
 sys.meta_path.insert(0, StandIns())
-importlib.import_module("feedline." + sys.argv[1])
-print(*StandIns.asked)
+import feedline
+print(hasattr(feedline, "caffe"), *StandIns.asked, flush=True)
+for framework in sys.argv[1:]:
+    if not os.fork():
+        importlib.import_module("feedline." + framework)
+        print(*StandIns.asked, flush=True)
+        os._exit(0)
+    os.wait()
 """
 
 
@@ -214,12 +220,7 @@ def test_a_loader_is_not_copied(client):
         copy.deepcopy(Loader(client))
 
 
-@pytest.mark.parametrize("framework", ["torch", "keras", "tensorflow", "jax"])
-def test_an_adapter_imports_only_its_own_framework(framework):
+def test_feedline_imports_no_framework_and_an_adapter_imports_only_its_own():
     """With stand-ins for all four, since the real ones import each other."""
-    assert run_python(STAND_INS, framework) == f"{framework}\n"
-
-
-def test_importing_feedline_imports_no_framework():
-    code = "import feedline, sys; print(hasattr(feedline, 'caffe'), {'jax', 'keras', 'torch'} & set(sys.modules))"
-    assert run_python(code) == "False set()\n"
+    frameworks = ["torch", "keras", "tensorflow", "jax"]
+    assert run_python(STAND_INS, *frameworks).splitlines() == ["False", *frameworks]

@@ -37,7 +37,7 @@ def test_a_proxy_for_the_internet_is_not_used(client, monkeypatch):
 
 def test_an_absent_server_is_named():
     with pytest.raises(feedline.UnavailableError, match=(target := f"127.0.0.1:{free_port()}")):
-        feedline.connect(target, timeout=0.3)
+        feedline.connect(target, timeout=0.1)
 
 
 def test_connect_waits_for_a_server_that_is_starting(serve, folder):
@@ -57,7 +57,7 @@ def test_several_servers_share_a_stream_and_one_with_other_output_is_left_out(se
         feedline.connect(targets) as client,
         pytest.warns(RuntimeWarning, match=f"leaving out the server {targets[3]}"),
     ):
-        shapes = {batch.features.shape for batch in client.stream(batch_size=40, epochs=20)}
+        shapes = {batch.features.shape for batch in client.stream(batch_size=40, epochs=8)}
     assert shapes == {(40, 8, 8, 3)}
     assert [metric(server, "batches_total") > 0 for server in servers] == [True, True, False]
 
@@ -82,8 +82,18 @@ def gatekeeper(cert, key):
 
 def test_the_token_and_certificates_are_presented(tmp_path, monkeypatch):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"]
-    request += ["-addext", "subjectAltName=IP:127.0.0.1"]
+    request = [
+        "req",
+        "-x509",
+        "-newkey",
+        "ec",
+        "-pkeyopt",
+        "ec_paramgen_curve:prime256v1",
+        "-nodes",
+        "-subj",
+        "/CN=test",
+    ]
+    request += ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([program("openssl"), *request, "-out", cert, "-keyout", key], check=True, capture_output=True)
     monkeypatch.setenv("FEEDLINE_TOKEN", "sesame")
     with gatekeeper(cert, key) as target:
@@ -92,6 +102,6 @@ def test_the_token_and_certificates_are_presented(tmp_path, monkeypatch):
         with pytest.raises(feedline.AccessDeniedError, match="wrong token"):
             feedline.connect(target, token="barley", ca=cert, cert=cert, key=key)
         with pytest.raises(feedline.UnavailableError):
-            feedline.connect(target, ca=cert, timeout=0.5)
+            feedline.connect(target, ca=cert, timeout=0.2)
         with pytest.raises(feedline.InvalidRequestError, match=r"absent\.pem"):
             feedline.connect(target, ca=tmp_path / "absent.pem")

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import warnings
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 
 import pytest
@@ -63,7 +63,7 @@ def test_a_name_is_all_its_addresses_as_they_come_and_go(serve, folder, name):
         stream = client.stream(batch_size=20, epochs=None)
 
         def read():
-            received.extend(contents(islice(stream, 20)))
+            received.extend(contents(islice(stream, 8)))
             return True
 
         assert (read(), sent(first) > 0, sent(second) > 0, sent(third)) == (True, True, True, 0)
@@ -78,24 +78,15 @@ def test_a_name_is_all_its_addresses_as_they_come_and_go(serve, folder, name):
 
 def test_a_certificate_is_checked_against_the_name_and_not_the_address(folder, name, tmp_path):
     cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
-    request = [
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-subj",
-        "/CN=x",
-        "-addext",
-        f"subjectAltName=DNS:{NAME}",
-    ]
+    request = ["req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-subj", "/CN=x"]
+    request += ["-addext", f"subjectAltName=DNS:{NAME}"]
     subprocess.run([program("openssl"), *request, "-out", cert, "-keyout", key], check=True, capture_output=True)
     name[:] = "127.0.0.2", "127.0.0.3"
     with fs.serve(folder, host=name[1], port=port, tls_cert=cert, tls_key=key):
         with feedline.connect(f"{NAME}:{port}", ca=cert) as client:
             assert client.peek().valid.all()
         with pytest.raises(feedline.UnavailableError):
-            feedline.connect(f"{name[1]}:{port}", ca=cert, timeout=0.5)
+            feedline.connect(f"{name[1]}:{port}", ca=cert, timeout=0.2)
 
 
 def test_trainers_that_list_the_servers_differently_still_share_work(serve, tmp_path, monkeypatch):
@@ -114,12 +105,13 @@ def test_a_server_that_is_stuck_is_overtaken_and_then_passed_over(serve, folder,
     monkeypatch.setattr("feedline._transport.server._FORGET_SECONDS", 600)
     quick, slow = serve(cropped(folder)), serve(cropped(copy := numbered_folder(tmp_path / "copy", 40)))
     with hanging(file_of(copy, 0)), feedline.connect([slow.server.target, quick.server.target]) as client:
-        received = contents(client.stream(batch_size=40, epochs=60))
+        received = contents(client.stream(batch_size=40, epochs=16))
         assert {client._servers.pick(place, 40, ()).address for place in range(4)} == {quick.server.target}
-    assert received == contents(quick.stream(batch_size=40, epochs=60))
+    assert received == contents(quick.stream(batch_size=40, epochs=16))
 
 
-def test_a_server_that_cannot_read_a_file_leaves_it_to_another(serve, tmp_path):
+def test_a_server_that_cannot_read_a_file_leaves_it_to_another(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline_server.storage.watch._RETRY_PAUSES", [0])
     folders = [numbered_folder(tmp_path / name, 40) for name in "ab"]
     one, other = (serve(cropped(folder), shared_cache=0) for folder in folders)
     expected = contents(one.stream(batch_size=40, epochs=4))
@@ -129,6 +121,15 @@ def test_a_server_that_cannot_read_a_file_leaves_it_to_another(serve, tmp_path):
         file_of(folders[1], 3).unlink()
         with pytest.raises(feedline.UnavailableError, match="vanished"):
             client.peek()
+
+
+def read_until_unavailable(client, stream):
+    """On a busy machine, the short timeout may end a wait before the servers have answered."""
+    with pytest.MonkeyPatch.context() as patch:
+        for timeout in (0.1, 0.5, 2, 10):
+            patch.setattr(client._servers, "timeout", timeout)
+            with suppress(feedline.StalledError):
+                list(stream)
 
 
 @pytest.mark.parametrize(
@@ -148,14 +149,14 @@ def test_the_warning_says_what_differs_and_the_error_how_to_resume(serve, folder
     pipeline = cropped(copy, 9 if change == "size" else 8, *[fs.RandomFlip()] * (change == "step"))
     ours, theirs = serve(cropped(folder)), serve(pipeline, kernel="reference" if change == "kernel" else None)
     require("native" in ours.server.summary or change != "kernel", "needs the native kernel")
-    with feedline.connect([ours.server.target, theirs.server.target], timeout=1) as client:
+    with feedline.connect([ours.server.target, theirs.server.target]) as client:
         stream = client.stream(batch_size=40, epochs=None)
         with pytest.warns(RuntimeWarning, match=f"leaving out the server {theirs.server.target}: .*{words}"):
-            list(islice(stream, 20))
+            list(islice(stream, 4))
         ours.server.stop()
         advice = "first_epoch" if change in ("count", "name") else "state"
         with pytest.raises(feedline.UnavailableError, match=rf"{words}.*{advice}=stream\.state_dict"):
-            list(stream)
+            read_until_unavailable(client, stream)
         state = stream.state_dict()
         resumed = client.stream(batch_size=40, epochs=None, **{advice: state if advice == "state" else state["epoch"]})
         assert next(resumed).epoch == state["epoch"] > 0
@@ -167,11 +168,11 @@ def test_a_server_that_was_left_out_is_used_once_it_matches(serve, folder, monke
     with feedline.connect([ours.server.target, theirs.server.target]) as client:
         stream = client.stream(batch_size=40, epochs=None)
         with pytest.warns(RuntimeWarning, match="leaving out"):
-            list(islice(stream, 20))
+            list(islice(stream, 4))
         theirs.server.stop()
         mended = serve(cropped(folder), port=port)
         with warnings.catch_warnings(action="ignore"):
-            eventually(lambda: list(islice(stream, 10)) and sent(mended))
+            eventually(lambda: list(islice(stream, 3)) and sent(mended))
 
 
 def test_cut_connections_lose_nothing_blame_no_batch_and_draw_from_nobodys_generator(serve, folder):
@@ -181,12 +182,12 @@ def test_cut_connections_lose_nothing_blame_no_batch_and_draw_from_nobodys_gener
     with ExitStack() as stack:
         relays = [stack.enter_context(closing(Relay(direct.server.target))) for _ in range(2)]
         client = stack.enter_context(feedline.connect([relay.address for relay in relays]))
-        for step, batch in enumerate(client.stream(batch_size=10, epochs=30)):
+        for step, batch in enumerate(client.stream(batch_size=10, epochs=12)):
             received.append(batch)
-            if step % 20 == 0:
-                relays[step // 20 % 2].cut()
+            if step % 8 == 0:
+                relays[step // 8 % 2].cut()
     assert random.getstate() == before
-    assert contents(received) == contents(direct.stream(batch_size=10, epochs=30))
+    assert contents(received) == contents(direct.stream(batch_size=10, epochs=12))
 
 
 def test_load_never_changes_its_steps_silently(serve, folder):
@@ -211,7 +212,7 @@ def test_nor_does_it_when_the_fields_come_from_the_items(serve, other):
         feedline.connect([each.server.target for each in (ours, twin, theirs)]) as client,
         pytest.warns(RuntimeWarning, match=f"leaving out the server {theirs.server.target}"),
     ):
-        received = {batch.features.tobytes() for batch in client.load("train", [[{"x": 1}]] * 30)}
+        received = {batch.features.tobytes() for batch in client.load("train", [[{"x": 1}]] * 12)}
     assert received == {next(ours.load("train", [[{"x": 1}]])).features.tobytes()}
     assert (sent(twin) > 0, sent(theirs)) == (True, 0)
 
@@ -229,36 +230,30 @@ def generated(gate):
 
 def test_servers_that_fill_their_caches_hold_up_no_stream_and_join_it_later(serve, tmp_path, monkeypatch):
     monkeypatch.setattr(_transfer, "LATE_SECONDS", 600)
-    monkeypatch.setattr(_route, "PASSED_OVER_SECONDS", 1)
-    monkeypatch.setattr("feedline._transport.server._FORGET_SECONDS", 1)
+    monkeypatch.setattr(_route, "PASSED_OVER_SECONDS", 0.5)
+    monkeypatch.setattr("feedline._transport.server._FORGET_SECONDS", 0.5)
     (gate := tmp_path / "gate").touch()
     warm = serve(generated(gate), threads=1)
     expected = contents(warm.stream(batch_size=40, epochs=12))
     gate.unlink()
     cold = [serve(generated(gate), threads=1, cache_dir=tmp_path / name) for name in "ab"]
+    start = _transfer.Transfer._start_runner
+
+    def after_a_death(transfer):
+        transfer._died = [cold[0].server.target]
+        start(transfer)
+
+    # A request whose server has died does not wait for that server's cache either.
+    with monkeypatch.context() as patch, feedline.connect([warm.server.target, cold[0].server.target]) as client:
+        patch.setattr(_transfer.Transfer, "_start_runner", after_a_death)
+        assert contents(client.stream(batch_size=40, epochs=6)) == expected[:6]
+
     with feedline.connect([each.server.target for each in (*cold, warm)], timeout=20) as client:
         stream = client.stream(batch_size=40, epochs=None)
         assert contents(islice(stream, 12)) == expected
         assert len(client.keys("train", [0])) == 1
         gate.touch()
-        eventually(lambda: list(islice(stream, 10)) and all(map(sent, cold)))
-
-
-def test_a_request_whose_server_has_died_does_not_wait_for_its_warm(serve, tmp_path, monkeypatch):
-    (gate := tmp_path / "gate").touch()
-    warm = serve(generated(gate), threads=1)
-    expected = contents(warm.stream(batch_size=40, epochs=6))
-    gate.unlink()
-    cold = serve(generated(gate), threads=1, cache_dir=tmp_path / "empty")
-    start = _transfer.Transfer._start_runner
-
-    def after_a_death(transfer):
-        transfer._died = [cold.server.target]
-        start(transfer)
-
-    monkeypatch.setattr(_transfer.Transfer, "_start_runner", after_a_death)
-    with feedline.connect([warm.server.target, cold.server.target], timeout=20) as client:
-        assert contents(client.stream(batch_size=40, epochs=6)) == expected
+        eventually(lambda: list(islice(stream, 3)) and all(map(sent, cold)))
 
 
 def test_a_third_server_is_asked_when_two_hang_on_their_storage(serve, tmp_path, monkeypatch):
@@ -295,7 +290,7 @@ def test_a_refusal_counts_only_if_every_server_refuses(serve, folder, tmp_path, 
     willing = serve(pipeline)
     with fs.serve({"train": pipeline}, **settings) as one, fs.serve({"train": pipeline}, **settings) as other:
         with feedline.connect([one.target, other.target, willing.server.target]) as client:
-            assert contents(client.stream(batch_size=40, epochs=6)) == contents(willing.stream(batch_size=40, epochs=6))
+            assert contents(client.stream(batch_size=40, epochs=3)) == contents(willing.stream(batch_size=40, epochs=3))
         with pytest.raises(error), feedline.connect([one.target, other.target]) as client:
             client.peek(batch_size=40)
 

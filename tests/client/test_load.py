@@ -8,17 +8,25 @@ import pytest
 
 import feedline
 import feedline_server as fs
-from tests.folders import file_of, noise, numbered, numbers_in, save
+from tests.folders import file_of, noise, numbered, numbered_folder, numbers_in, save
 from tests.processes import eventually, metric
 
 A, B = "class0/0003.png", "class2/0039.png"
 
 
-@pytest.fixture
-def loader(serve, folder):
-    steps = [fs.RandomCrop(8), fs.RandomFlip()]
-    sources = {"listed": fs.ImageFolder(folder), "any": fs.OnRequest(folder)}
-    return serve({name: fs.Pipeline(source, steps) for name, source in sources.items()})
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return numbered_folder(tmp_path_factory.mktemp("load") / "photos", 40)
+
+
+@pytest.fixture(scope="module")
+def loader(root):
+    sources = {"listed": fs.ImageFolder(root), "any": fs.OnRequest(root)}
+    pipelines = {name: fs.Pipeline(source, [fs.RandomCrop(8), fs.RandomFlip()]) for name, source in sources.items()}
+    with fs.serve(pipelines, cache_dir=root.parent / "cache") as server, feedline.connect(server.target) as client:
+        os.mkfifo(root / "pipe.png")
+        client.server = server
+        yield client
 
 
 def pixels(batches):
@@ -26,8 +34,8 @@ def pixels(batches):
 
 
 @pytest.mark.parametrize("name", ["listed", "any"])
-def test_names_bytes_and_dicts_give_the_same_batches_in_order(loader, folder, name):
-    content = (folder / B).read_bytes()
+def test_names_bytes_and_dicts_give_the_same_batches_in_order(loader, root, name):
+    content = (root / B).read_bytes()
     by_name = pixels(loader.load(name, [[A, B], [B]], position=0))
     assert numbers_in(by_name).tolist() == [3, 39, 39]
     assert np.array_equal(pixels(loader.load(name, [[A, content], [content]], position=0)), by_name)
@@ -73,8 +81,8 @@ def test_an_error_in_the_requests_comes_after_the_batches_before_it(loader):
         next(batches)
 
 
-def test_on_request_reads_files_that_appear_later(loader, folder):
-    save(folder / "new.png", numbered(77))
+def test_on_request_reads_files_that_appear_later(loader, root):
+    save(root / "new.png", numbered(77))
     assert numbers_in(pixels(loader.load("any", [["new.png"]]))).tolist() == [77]
     with pytest.raises(feedline.BadDataError, match=r"new\.png.*not a sample of this pipeline"):
         next(loader.load("listed", [["new.png"]]))
@@ -111,8 +119,7 @@ def test_a_name_that_leaves_the_root_is_refused(serve, folder, tmp_path, name):
         ({"other": 1}, "item 1 and item 0 have different fields"),
     ],
 )
-def test_a_bad_item_is_named(loader, folder, item, message):
-    os.mkfifo(folder / "pipe.png")
+def test_a_bad_item_is_named(loader, item, message):
     with pytest.raises(feedline.BadDataError, match=message):
         next(loader.load("any", [[A, item]]))
 

@@ -42,8 +42,8 @@ def test_by_epoch_skips_the_rest_of_an_epoch_that_was_left_early(client):
     assert stream.state_dict()["epoch"] == 3
 
 
-def test_an_endless_stream_has_no_length(client):
-    stream = client.stream(batch_size=40, epochs=None)
+def test_an_endless_stream_has_no_length(serve):
+    stream = serve(fs.Pipeline(fs.Rows([{"x": 1}] * 40))).stream(batch_size=40, epochs=None)
     assert [batch.epoch for batch in islice(stream, 30)] == list(range(30))
     assert stream
     with pytest.raises(TypeError, match="steps_per_epoch"):
@@ -71,7 +71,8 @@ def test_peek_labels_and_keys_line_up_with_batches(client):
         client.keys("train", [40])
 
 
-def test_labels_touch_no_image(client, folder):
+def test_labels_touch_no_image(serve, folder):
+    client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.RandomCrop(8), fs.RandomFlip()]))
     for path in folder.glob("*/*"):
         path.unlink()
     assert len(client.labels()) == 40

@@ -28,23 +28,25 @@ def firsts(batches):
     return [int(value) for batch in batches for value in batch.features[:, 0]]
 
 
-@pytest.mark.parametrize(("remainder", "count"), [("keep", 20), ("drop", 18)])
-def test_an_unshuffled_stream_reads_along_and_its_state_outlasts_the_warm(serve, tmp_path, remainder, count):
-    client = serve(gated(gate := tmp_path / "gate"))
-    settings = {"batch_size": 3, "epochs": 2, "remainder": remainder}
-    stream = client.stream(shuffle=False, **settings)
-    early = [next(stream) for _ in range(3)]
-    assert client.pipelines()["train"].num_samples is None
-    assert early[0].lengths["features"].tolist() == [1, 1, 1]
-    assert firsts([next(client.stream(state=early[0].state, **settings))]) == [3, 4, 5]
+def test_an_unshuffled_stream_reads_along_and_its_state_outlasts_the_warm(serve, tmp_path):
+    """Both remainders share one warm, since each warm starts a process."""
+    client, begun = serve(gated(gate := tmp_path / "gate"), threads=1), []
+    for remainder, count in [("keep", 20), ("drop", 18)]:
+        settings = {"batch_size": 3, "epochs": 2, "remainder": remainder}
+        stream = client.stream(shuffle=False, **settings)
+        early = [next(stream) for _ in range(3)]
+        assert client.pipelines()["train"].num_samples is None
+        assert early[0].lengths["features"].tolist() == [1, 1, 1]
+        assert firsts([next(client.stream(state=early[0].state, **settings))]) == [3, 4, 5]
+        begun.append((settings, count, stream, early))
 
     gate.touch()
-    assert firsts(early) + firsts(stream) == [*range(count)] * 2
-    assert firsts(client.stream(state=early[-1].state, **settings)) == [*range(9, count), *range(count)]
-
-    other = serve(gated(gate, 0.001))
-    with pytest.raises(feedline.StateMismatchError, match="inputs or code have changed"):
-        other.stream(state=early[-1].state, **settings)
+    other = serve(gated(gate, 0.001), threads=1)
+    for settings, count, stream, early in begun:
+        assert firsts(early) + firsts(stream) == [*range(count)] * 2
+        assert firsts(client.stream(state=early[-1].state, **settings)) == [*range(9, count), *range(count)]
+        with pytest.raises(feedline.StateMismatchError, match="inputs or code have changed"):
+            other.stream(state=early[-1].state, **settings)
 
 
 def test_a_stream_that_has_read_along_to_the_very_end_ends(serve, tmp_path):
@@ -53,22 +55,24 @@ def test_a_stream_that_has_read_along_to_the_very_end_ends(serve, tmp_path):
             time.sleep(0.02)
         yield from ({"x": row} for row in range(4 * (number == 0)))
 
-    stream = serve(fs.Pipeline(fs.Generated(range(2), samples))).stream(batch_size=4, shuffle=False)
+    stream = serve(fs.Pipeline(fs.Generated(range(2), samples)), threads=1).stream(batch_size=4, shuffle=False)
     assert next(stream).ids.tolist() == [0, 1, 2, 3]
     (tmp_path / "gate").touch()
     assert next(stream, None) is None
     assert (stream.state_dict()["epoch"], stream.state_dict()["num_samples"]) == (1, 4)
 
 
-def test_ls_and_the_metrics_show_the_warm_and_a_stuck_one_is_named(serve, tmp_path):
-    client = serve(gated(gate := tmp_path / "gate"), timeout=1, threads=2)
+def test_ls_and_the_metrics_show_the_warm_and_a_stuck_one_is_named(serve, tmp_path, monkeypatch):
+    client = serve(gated(gate := tmp_path / "gate"), threads=2)
     eventually(lambda: client.pipelines()["train"].warming.done == 3)
     assert "warming: 3 of 4 inputs, 15 samples" in describe_pipeline(client.pipelines()["train"])
     names = "warm", "warm_inputs_done", "warm_inputs", "warm_samples"
     assert [metric(client.server, name) for name in names] == [0, 3, 4, 15]
     assert math.isfinite(metric(client.server, "warm_projected_bytes"))
-    with pytest.raises(feedline.StalledError, match="stage \"warm\" on '2'"):
-        client.stream(batch_size=2)
+    with monkeypatch.context() as patch:
+        patch.setattr(client._servers, "timeout", 1)
+        with pytest.raises(feedline.StalledError, match="stage \"warm\" on '2'"):
+            client.stream(batch_size=2)
 
     gate.touch()
     eventually(lambda: client.pipelines()["train"].num_samples == 20)
@@ -76,22 +80,32 @@ def test_ls_and_the_metrics_show_the_warm_and_a_stuck_one_is_named(serve, tmp_pa
     assert [metric(client.server, name) for name in names] == [1, 4, 4, 20]
 
 
-def test_the_timeout_does_not_fire_while_one_long_input_advances(serve, capsys):
+def test_the_timeout_does_not_fire_while_one_long_input_advances(serve, tmp_path, monkeypatch, capsys):
     def slow(number):
-        for row in range(50):
-            time.sleep(0.1)
+        (tmp_path / "started").touch()
+        while not gate.exists():
+            time.sleep(0.02)
+        for row in range(32):
+            time.sleep(0.05)
             yield {"x": row}
 
-    client = serve(fs.Pipeline(fs.Generated([0], slow)), timeout=3)
-    assert sorted(next(client.stream(batch_size=50)).features["x"]) == [*range(50)]
+    monkeypatch.setattr("feedline._stream.finder._FIRST_LINE_SECONDS", 0)
+    gate = tmp_path / "gate"
+    client = serve(fs.Pipeline(fs.Generated([0], slow)))
+    eventually((tmp_path / "started").exists)  # Starting the worker process may take longer than the timeout.
+    with monkeypatch.context() as patch:
+        patch.setattr(client._servers, "timeout", 1)
+        gate.touch()
+        stream = client.stream(batch_size=50)
+    assert sorted(next(stream).features["x"]) == [*range(32)]
     assert "Waiting for the cache of train: 0 of 1 inputs" in capsys.readouterr().err
 
 
 def test_a_stream_waits_for_a_server_that_has_come_back_with_an_empty_cache(serve, tmp_path):
     (gate := tmp_path / "gate").touch()
-    first = serve(gated(gate, 0.05), timeout=30)
+    first = serve(gated(gate), timeout=30, threads=1)
     stream = first.stream(batch_size=5, epochs=30, shuffle=False)
     assert len(stream) == 120
     first.server.stop()
-    serve(gated(gate, 0.05), port=int(first.server.target.rpartition(":")[2]), cache_dir=tmp_path / "empty")
+    serve(gated(gate), port=int(first.server.target.rpartition(":")[2]), threads=1, cache_dir=tmp_path / "empty")
     assert firsts(stream) == [*range(20)] * 30
