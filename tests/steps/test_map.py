@@ -4,6 +4,7 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.host.tensorflow import import_tensorflow
+from feedline_server.user_code import tf_function
 from tests.folders import file_of, numbered
 
 tf = import_tensorflow()
@@ -66,7 +67,7 @@ def test_the_sample_that_raised_is_found(serve):
     with pytest.warns(feedline.BadSampleWarning):
         batch = serve(mapped(picky, on_error="fill")).peek()
     assert [error.id for error in batch.errors] == [5]
-    assert batch.features["x"][6] == 1
+    assert batch.features["x"][batch.ids == 6] == 1
 
 
 @pytest.mark.parametrize(
@@ -96,3 +97,51 @@ def test_mistakes_show_at_start_up(serve):
         serve(mapped(wrong))
     with pytest.raises(fs.PipelineError, match="draws at random"):
         serve(mapped(lambda record, seed: tf.random.stateless_normal([], seed), fs.Cache()))
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_map_runs_in_tf_data_and_rounds_as_a_tf_function_does(serve, monkeypatch, branches):
+    """A `tf.function` multiplies by the reciprocal, as the first release did. Left alone, tf.data would divide."""
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["é1"], [7]), 0)
+    offset, graphs, map_rows = tf.Variable(0.0), [], tf_function.map_rows
+    monkeypatch.setattr(
+        tf_function, "map_rows", lambda *given: graphs.append(tf.compat.v1.get_default_graph()) or map_rows(*given)
+    )
+
+    def scale(record):
+        x = tf.cast(record["x"], tf.float32) + tf.range(256.0) + offset
+        x = tf.cond(record["label"] < 0, lambda: -x, lambda: x) if branches else x
+        return {"x": x / 255, "word": table.lookup(record["name"]), "tokens": -record["tokens"]}
+
+    batch = serve(mapped(scale)).peek()
+    numbers = np.add.outer(np.arange(8), np.arange(256)).astype(np.float32)
+    assert batch.features["x"].tobytes() == (numbers * np.float32(1 / 255)).tobytes() != (numbers / 255).tobytes()
+    assert batch.features["word"][:3].tolist() == [0, 7, 0]
+    assert batch.features["tokens"][1:3].tolist() == [[-1, -1, 0], [-2, -2, -2]]
+    assert {"MapDataset", "DatasetToSingleElement"} <= {op.type for op in graphs[0].get_operations()}
+
+
+def test_a_check_whose_result_is_not_used_still_runs(serve):
+    def checked(record):
+        tf.debugging.check_numerics(1 / (record["x"] - 5), "no five")
+        return record
+
+    with pytest.raises(feedline.BadDataError, match=r"'rows:5'.*no five"):
+        serve(mapped(checked)).peek()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, layer=tf.keras.layers.Dense(1, kernel_initializer="ones"): layer(x[None, None])[0, 0],  # noqa: B008
+        lambda x: tf.py_function(lambda value: value, [x], tf.float64),
+        lambda x: tf.function(lambda value: value + 0, jit_compile=True)(x),
+        lambda x: tf.data.Dataset.range(3).reduce(x, lambda total, _: total),
+        lambda x: tf.map_fn(lambda each: tf.cond(each > 0, lambda: each, lambda: -each), x[None])[0],
+        lambda x: tf.sparse.from_dense(x[None]),
+    ],
+    ids=["a Keras layer", "Python", "XLA", "a dataset", "a branch in a loop", "a sparse tensor"],
+)
+def test_every_kind_of_graph_runs_for_many_threads_at_once(serve, function):
+    client = serve(mapped(lambda record: {"y": function(record["x"])}), threads=8)
+    assert [batch.features["y"].item() for batch in client.stream(batch_size=1)] == list(range(12))

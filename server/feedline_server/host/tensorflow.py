@@ -1,4 +1,4 @@
-"""Imports TensorFlow late and quietly, limits its use of GPUs, and builds the tf.data pipeline that maps rows.
+"""Imports TensorFlow late and quietly, and limits its use of GPUs.
 
 The import takes seconds, so only pipelines that have TensorFlow code pay for it.
 """
@@ -41,43 +41,6 @@ def import_tensorflow() -> Any:
     import tensorflow
 
     return tensorflow
-
-
-def map_rows(function: Callable[..., list[Any]], columns: Sequence[Any], *, inline: bool = False) -> list[Any]:
-    """Adds a tf.data pipeline to the graph being traced, which slices `columns`, maps `function` and batches the rows.
-
-    A result of a fixed shape comes back stacked. Any other must have one axis, and comes back as a ragged tensor.
-    `inline` runs a row's ops one after another on the pipeline's thread, which costs a fraction of handing each row to
-    TensorFlow's thread pool. Nested control flow would then block that pool, and hang.
-    """
-    tf, specs = import_tensorflow(), []
-
-    def encoded(*row: Any) -> list[Any]:
-        results = []
-        for result in function(*row):
-            if result.shape.is_fully_defined():
-                specs.append(tf.TensorSpec(result.shape, result.dtype))
-            else:
-                specs.append(tf.RaggedTensorSpec([None], result.dtype, ragged_rank=0))
-                result = tf.raw_ops.RaggedTensorToVariant(
-                    rt_nested_splits=[], rt_dense_values=result, batched_input=False
-                )
-            results.append(result)
-        return results
-
-    rows = tf.data.Dataset.from_tensor_slices(tuple(columns))
-    traced = tf.function(encoded, autograph=False).get_concrete_function(*rows.element_spec)
-    mapped = tf.raw_ops.MapDataset(  # This is the op of `Dataset.map`, which has no argument for `inline`.
-        input_dataset=tf.data.experimental.to_variant(rows),
-        other_arguments=traced.captured_inputs,
-        f=traced,
-        output_types=[result.dtype for result in traced.structured_outputs],
-        output_shapes=[result.shape for result in traced.structured_outputs],
-        use_inter_op_parallelism=not inline,
-        preserve_cardinality=True,
-    )
-    batches = tf.data.experimental.from_variant(mapped, tuple(specs)).batch(tf.shape(columns[0], tf.int64)[0])
-    return list(batches.get_single_element())
 
 
 def on_import(set_up: Callable[[Any], None]) -> None:

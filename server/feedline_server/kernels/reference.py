@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.host.tensorflow import map_rows
+from feedline_server.host.tf_data import map_rows
 from feedline_server.kernels import pillow_decode
 from feedline_server.kernels.exif import MIRRORED_AXES
 from feedline_server.kernels.header import header_or_error
@@ -203,8 +203,7 @@ def _run(plans: Sequence[_Plan], out: Sequence[Pixels]) -> None:
     autograph=False,
 )
 def _pipeline(data: Any, headers: Any, steps: Any) -> Any:
-    (pictures,) = map_rows(_render, [data, headers, steps])
-    return pictures.values
+    return map_rows(_render, [data, headers, steps], "apart")[0]
 
 
 def _render(data: Any, header: Any, steps: Any) -> list[Any]:

@@ -10,7 +10,8 @@ import numpy as np
 from feedline_server.core.columns import value_at
 from feedline_server.core.nesting import BYTES, STR, Array, MisfitError, Nesting, flatten, nested
 from feedline_server.core.samples import Field, Ids, Schema, Slice
-from feedline_server.host.tensorflow import import_tensorflow, map_rows
+from feedline_server.host.tensorflow import import_tensorflow
+from feedline_server.host.tf_data import map_rows
 from feedline_server.user_code.tf_graphs import Graph, OriginFinder, RandomOp, draw_of, is_random
 from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape, tensor_dtype
 
@@ -145,11 +146,13 @@ class RecordPipeline:
 
     def _graph(self, seeds: Any, columns: list[Any], joined: list[Any]) -> list[Any]:
         tf, traced = import_tensorflow(), self._traced
+        inline = traced.graph.is_straight()
+        function = _optimized(traced.function) if inline else traced.function
 
         def map_record(seed: Any, *row: Any) -> list[Any]:
             sources, fields = iter(joined), zip(row, traced.schema.values(), strict=True)
             values = [_take(next(sources), cell, field) if None in field.shape else cell for cell, field in fields]
-            results = dict(zip(traced.results, traced.function(*values, seed), strict=True))
+            results = dict(zip(traced.results, function(*values, seed), strict=True))
             outputs = [seed]  # A function that only checks its records has no other.
             for name, is_fixed in self._is_fixed.items():
                 value = results[name]
@@ -159,8 +162,31 @@ class RecordPipeline:
                     outputs += [tf.reshape(value, [-1]), tf.concat([[tf.rank(value)], tf.shape(value)], 0)]
             return outputs
 
-        batch = map_rows(map_record, [seeds, *columns], inline=not traced.graph.nests_control_flow())
-        return [each.values if isinstance(each, tf.RaggedTensor) else each for each in batch]
+        return map_rows(map_record, [seeds, *columns], "inline" if inline else "batched")
+
+
+def _optimized(function: Any) -> Callable[..., list[Any]]:
+    """Runs TensorFlow's graph optimizer on a function. The result adds the optimized ops to the graph being traced.
+
+    tf.data folds no constants, so without this `x / 255` would round otherwise than in the samples already cached.
+    """
+    from tensorflow.python.grappler.tf_optimizer import OptimizeGraph
+
+    tf, effects = import_tensorflow(), [op.name for op in function.graph.control_outputs]
+    inputs, outputs = [each.name for each in function.inputs], [each.name for each in function.outputs]
+    whole = tf.compat.v1.train.export_meta_graph(graph=function.graph, collection_list=[])
+    whole.collection_def["train_op"].node_list.value.extend([*inputs, *outputs, *effects])  # These nodes are kept.
+    graph = OptimizeGraph(tf.compat.v1.ConfigProto(), whole)
+    graph.ClearField("library")  # All calls have been inlined.
+
+    def call(*arguments: Any) -> list[Any]:
+        given = map(tf.identity, [*arguments, *function.captured_inputs])
+        results = tf.graph_util.import_graph_def(graph, dict(zip(inputs, given, strict=True)), outputs)
+        for result, original in zip(results, function.outputs, strict=True):
+            result.set_shape(original.shape)  # A shape that Python code has declared is not among the ops.
+        return list(results)
+
+    return call
 
 
 def _fixed_column(samples: Slice, name: str, field: Field, rows: Ids) -> Array:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice
 from typing import Any
 
 from feedline_server.core.errors import PipelineError
@@ -103,10 +102,10 @@ class Graph:
         functions = (function for _, value in sorted(node.attr.items()) for function in (value.func, *value.list.func))
         return [self.functions[function.name] for function in functions if function.name in self.functions]
 
-    def nests_control_flow(self) -> bool:
-        """Tells whether a branch, a loop or a dataset holds an op that itself calls a function."""
-        outer = (node for body in self.bodies() for node in body.nodes.values() if node.op not in CALLS)
-        return any(self.called_by(inner) for node in outer for inner in islice(self.within(node), 1, None))
+    def is_straight(self) -> bool:
+        """Tells whether the graph is one list of ops once its calls are inlined: no branch, loop, dataset or XLA."""
+        calls = (node for body in self.bodies() for node in body.nodes.values() if self.called_by(node))
+        return all(node.op in CALLS and not {"_XlaMustCompile", "_noinline"} & {*node.attr} for node in calls)
 
     def within(self, node: Any) -> Iterator[Any]:
         """Yields a node, and all the nodes of the functions that it calls."""

@@ -1,0 +1,63 @@
+"""Builds the tf.data pipelines that map a TensorFlow function over the rows of a slice."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from feedline_server.host.tensorflow import import_tensorflow
+
+
+def map_rows(
+    function: Callable[..., list[Any]], columns: Sequence[Any], how: Literal["apart", "inline", "batched"]
+) -> list[Any]:
+    """Adds a tf.data pipeline to the graph being traced, which maps `function` over the rows of `columns`.
+
+    A result of a fixed shape comes back stacked. Any other must have one axis, and its rows come back joined.
+
+    Args:
+        how: "apart" hands each row to TensorFlow's thread pool, which costs several times as much as a small row's
+            work. "inline" runs each row on the pipeline's thread, where a branch, a loop or a call fails or hangs.
+            "batched" hands the pool all rows as one element, and is the only way in which constants are folded.
+    """
+    tf, given = import_tensorflow(), list[Any]()
+
+    def batchable(*row: Any) -> list[Any]:
+        given[:] = function(*row)
+        wrap = tf.raw_ops.OptionalFromValue
+        return [each if each.shape.is_fully_defined() else wrap(components=[each]) for each in given]
+
+    rows = tf.data.Dataset.from_tensor_slices(tuple(columns))
+    traced = tf.function(batchable, autograph=False).get_concrete_function(*rows.element_spec)
+    specs = [tf.TensorSpec(result.shape, result.dtype) for result in traced.structured_outputs]
+    if how == "batched":
+
+        def each_row(batch: Sequence[Any]) -> Any:
+            return tf.map_fn(lambda row: traced(*row), batch, fn_output_signature=specs, parallel_iterations=1)
+
+        own_call = tf.function(each_row, autograph=False, experimental_attributes={"_noinline": True})
+        spread = tf.autograph.experimental.do_not_convert(lambda *batch: tuple(own_call(batch)))
+        batches = tf.data.Dataset.from_tensors(tuple(columns)).map(spread)
+    else:
+        mapped = tf.raw_ops.MapDataset(  # This is the op of `Dataset.map`, which has no argument for "inline".
+            input_dataset=tf.data.experimental.to_variant(rows),
+            other_arguments=traced.captured_inputs,
+            f=traced,
+            output_types=[spec.dtype for spec in specs],
+            output_shapes=[spec.shape for spec in specs],
+            use_inter_op_parallelism=how == "apart",
+            preserve_cardinality=True,
+        )
+        batches = tf.data.experimental.from_variant(mapped, tuple(specs)).batch(tf.shape(columns[0], tf.int64)[0])
+    results = zip(batches.get_single_element(), given, strict=True)
+    return [_joined(column, each.dtype) if column.dtype == tf.variant else column for column, each in results]
+
+
+def _joined(optionals: Any, dtype: Any) -> Any:
+    """Joins the tensors in a batch of optionals. `ragged_batch` takes many times as long, as it copies item by item."""
+    tf = import_tensorflow()
+
+    def add(row: Any, parts: Any) -> tuple[Any, Any]:
+        (part,) = tf.raw_ops.OptionalGetValue(optional=optionals[row], output_types=[dtype], output_shapes=[[None]])
+        return row + 1, parts.write(row, part)
+
+    empty = tf.TensorArray(dtype, count := tf.size(optionals), infer_shape=False, element_shape=[None])
+    return tf.while_loop(lambda row, _: row < count, add, (0, empty), parallel_iterations=1)[1].concat()
