@@ -30,6 +30,7 @@ def _clean_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("FEEDLINE_CACHE_DIR", str(cache := tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_CACHE_HOME", str(cache))
+        patch.setattr(os, "fsync", lambda descriptor: None)  # Only a loss of power could show the difference.
         yield
 
 

@@ -6,9 +6,9 @@ import tarfile
 from dataclasses import replace
 from itertools import pairwise
 
+import hypothesis
 import numpy as np
 import pytest
-import hypothesis
 from hypothesis import assume
 from hypothesis import strategies as st
 from PIL import Image
@@ -151,7 +151,7 @@ def clients(request, tmp_path_factory):
 
 
 def given(*strategies):
-    """Checks a property on a few examples for each kind of source. Each kind has a seed, and so examples, of its own."""
+    """Checks a property on a few examples for each kind of source. Each kind has a seed of its own."""
 
     def decorate(check):
         def test(clients):
