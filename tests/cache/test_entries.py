@@ -1,9 +1,7 @@
 import errno
 import os
 import shutil
-import subprocess
-import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -11,19 +9,18 @@ from feedline_server.cache import entries
 from feedline_server.cache.entries import describe, obtain, remove
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.progress import silent
+from tests.forking import ForkedChild
 
-BUILDER = """
-import pathlib, sys
-from feedline_server.cache.entries import obtain
-from feedline_server.host.progress import silent
 
-def build(folder):
-    (folder / "data").write_bytes(b"theirs")
-    print(flush=True)
-    sys.stdin.read()
+def main(connection):
+    """Runs in another process, and waits in the middle of a build."""
 
-obtain(pathlib.Path(sys.argv[1]), "stamp", build, silent, "it")
-"""
+    def build(folder):
+        (folder / "data").write_bytes(b"theirs")
+        connection.send("halfway")
+        connection.recv()
+
+    obtain(connection.recv(), "stamp", build, silent, "it")
 
 
 def get(folder, data, stamp="stamp", progress=silent):
@@ -32,10 +29,9 @@ def get(folder, data, stamp="stamp", progress=silent):
 
 @contextmanager
 def halfway_through_building(folder):
-    with subprocess.Popen(
-        [sys.executable, "-c", BUILDER, folder], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as other:
-        assert other.stdout.readline()
+    with closing(ForkedChild(__name__)) as other:
+        other.send(folder)
+        assert other.receive() == "halfway"
         yield other
 
 
@@ -80,7 +76,7 @@ def test_a_second_process_waits_for_the_first(tmp_path, killed, expected):
     with halfway_through_building(tmp_path / "e") as other:
 
         def waiting(*task):
-            (other.kill if killed else other.stdin.close)()
+            other.kill() if killed else other.send("go on")
             return silent(*task)
 
         assert get(tmp_path / "e", b"mine", progress=waiting) == expected

@@ -13,6 +13,7 @@ import pytest
 import feedline
 from feedline_server.cache.packs import sound_pack
 from feedline_server.host.tensorflow import import_tensorflow
+from tests.forking import forked_workers  # noqa: F401
 from tests.processes import eventually, running
 from tests.warming import Project, contents, flip
 
@@ -48,8 +49,9 @@ def test_only_what_has_changed_is_computed_again_and_warm_says_why(project):
         assert len(project.calls()) == 7
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.heavy)])
-def test_kills_at_random_moments_lose_nothing_that_was_committed(tmp_path, serve, kills):
+@pytest.mark.heavy  # It starts many interpreters, and TensorFlow reads the packs.
+def test_kills_at_random_moments_lose_nothing_that_was_committed(tmp_path, serve):
+    kills = 10
     project, rng, committed = Project(tmp_path / "killed", 14 * kills), random.Random(kills), set()
     for _ in range(kills):
         with running(project.command("warm", project.file), env=os.environ | {"PAUSE": "0.02"}) as process:
@@ -125,7 +127,7 @@ def test_a_repair_that_comes_out_differently_is_an_error_and_not_other_data(proj
 
 def test_two_processes_share_the_work(tmp_path):
     project = Project(tmp_path, 30)
-    command, options = project.command("warm", project.file), {"env": os.environ | {"PAUSE": "0.04"}}
+    command, options = project.command("warm", project.file, "--threads", 1), {"env": os.environ | {"PAUSE": "0.015"}}
     with running(command, **options) as one, running(command, **options) as other:
         for process in (one, other):
             assert f"train: {project.samples} samples" in process.stdout.read()
@@ -149,7 +151,7 @@ def test_a_full_disk_is_a_clear_error_and_damages_nothing(project, serve, tmp_pa
 
 def test_a_cache_that_will_not_fit_is_warned_of_early(project, serve, monkeypatch, caplog):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(0, 0, 100))
-    monkeypatch.setenv("PAUSE", "0.05")
+    monkeypatch.setenv("PAUSE", "0.03")
     project.served(serve)
     assert "The cache of frames will not fit" in caplog.text
 

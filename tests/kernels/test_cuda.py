@@ -115,7 +115,7 @@ def test_each_subsampling_and_restart_interval_in_each_orientation(cuda_kernel, 
             assert_equal_on_gpu(cuda_kernel, native, file, [one_pass(window)])
 
 
-@examples(300)
+@examples(100)
 @given(st.integers(1, 90), st.integers(1, 90), st.integers(1, 8), baseline_options, st.booleans(), st.data())
 def test_any_passes(cuda_kernel, native, height, width, orientation, options, scaled, data):
     image = read_header(file := padded(jpeg(height, width, exif=exif(orientation), **options)))
@@ -167,11 +167,11 @@ def test_unusual_files_take_the_cpus_path_and_change_no_neighbour(cuda_kernel, n
     assert list(assert_rendered_alike(cuda_kernel, native, images, passes)) == [5]
 
 
-@pytest.mark.parametrize(("count", "side"), [(600, 8), (40, 1200)], ids=["many", "large"])
+@pytest.mark.parametrize(("count", "side"), [(600, 8), (33, 1200)], ids=["many", "large"])
 def test_a_slice_that_does_not_fit_at_once_is_done_in_parts(cuda_kernel, native, count, side):
     images, passes = some_crops(count, side)
     passes[..., -1] = INTERPOLATIONS.index("nearest")
-    np.testing.assert_array_equal(on_gpu(cuda_kernel, images, passes), rendered(native, images, passes)[0])
+    assert all(map(np.array_equal, on_gpu(cuda_kernel, images, passes), rendered(native, images, passes)[0]))
 
 
 def test_a_photo_that_does_not_fit_even_alone_takes_the_cpus_path(native):

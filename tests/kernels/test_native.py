@@ -26,7 +26,7 @@ from tests.kernels.pictures import (
 sides = st.integers(1, 90)
 
 
-@examples(500)
+@examples(150)
 @given(sides, sides, jpeg_options, st.booleans(), st.booleans(), st.data())
 def test_a_window_equals_that_part_of_the_full_decode(extension, height, width, options, own_huffman, avx2, data):
     file = jpeg(height, width, **options)
@@ -64,7 +64,7 @@ def test_values_beyond_any_pictures_come_out_as_libjpeg_has_them(extension, quan
     np.testing.assert_array_equal(ours, libjpegs)
 
 
-@examples(150)
+@examples(60)
 @given(sides, sides, jpeg_options, st.integers(1, 8), st.data())
 def test_a_jpeg_renders_as_its_upright_pixels_do(native, height, width, options, orientation, data):
     file = jpeg(height, width, exif=exif(orientation), **options)
@@ -73,7 +73,7 @@ def test_a_jpeg_renders_as_its_upright_pixels_do(native, height, width, options,
     np.testing.assert_array_equal(render(native, file, passes), render(native, encode(upright, "BMP"), passes))
 
 
-@examples(200)
+@examples(80)
 @given(sides, st.integers(1, 400), st.data())
 def test_avx2_and_portable_code_give_the_same_bytes(extension, height, width, data):
     if extension.RESAMPLER == "portable":

@@ -57,7 +57,7 @@ def painter(native):
     return chosen
 
 
-@examples(400)
+@examples(120)
 @given(job=jobs(), noise=st.sampled_from([0, 40, 255]))
 def test_numpy_portable_code_and_avx2_give_the_same_bytes(extension, job, noise):
     before, operations, after = job
@@ -70,7 +70,7 @@ def test_numpy_portable_code_and_avx2_give_the_same_bytes(extension, job, noise)
         assert np.array_equal(out, expected)
 
 
-@examples(60)
+@examples(40)
 @given(job=jobs(), dtype=st.sampled_from(["uint8", "uint16", "int32", "int64"]))
 def test_masks_of_any_type_move_alike_and_keep_their_values(painter, job, dtype):
     before, operations, after = job

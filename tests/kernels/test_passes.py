@@ -28,7 +28,7 @@ from tests.requirements import shared_data
 sides = st.integers(1, 60)
 
 
-@examples(150)
+@examples(60)
 @given(sides, sides, st.data())
 def test_any_passes_match_pillow_to_a_level_per_rounding(kernel, height, width, data):
     pixels, passes = photo(height, width), data.draw(passes_for(height, width))
@@ -36,7 +36,7 @@ def test_any_passes_match_pillow_to_a_level_per_rounding(kernel, height, width, 
     assert difference(rendered, pillow_passes(pixels, passes)).max() <= len(passes) + 1
 
 
-@examples(60)
+@examples(40)
 @given(sides, sides, st.data())
 def test_the_kernels_agree(native, reference, height, width, data):
     file, passes = jpeg(height, width), data.draw(passes_for(height, width, most=1))

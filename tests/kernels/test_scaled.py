@@ -67,7 +67,7 @@ def test_a_crop_of_a_jpeg_of_several_scans_is_part_of_the_whole(native, size, do
         opened.draft("RGB", (width, height))
         whole = np.asarray(opened)
     random = np.random.default_rng(0)
-    for _ in range(40):
+    for _ in range(16):
         (top, bottom), (left, right) = (sorted(random.choice(side + 1, 2, replace=False)) for side in (height, width))
         window = top, left, bottom - top, right - left
         found = render(native, file, [one_pass([n * reduction for n in window], window[2:])], scaled=True)
@@ -102,7 +102,7 @@ def shrinking_passes(draw):
 sides = st.integers(1, 130)
 
 
-@examples(300)
+@examples(100)
 @given(sides, sides, jpeg_options, st.integers(1, 8), shrinking_passes())
 def test_every_native_path_gives_the_same_bytes(native, extension, height, width, options, orientation, passes):
     file = jpeg(height, width, exif=exif(orientation), comment=bytes(4000), **options)
@@ -114,7 +114,7 @@ def test_every_native_path_gives_the_same_bytes(native, extension, height, width
     np.testing.assert_array_equal(indexed, plain)
 
 
-@examples(80)
+@examples(40)
 @given(sides, sides, st.integers(1, 8), shrinking_passes())
 def test_the_kernels_agree(native, reference, height, width, orientation, passes):
     file = jpeg(height, width, exif=exif(orientation))

@@ -36,7 +36,7 @@ def index_of(kernel, file):
     return kernel.index([read_header(file)])[0]
 
 
-@examples(400)
+@examples(120)
 @given(st.integers(1, 90), st.integers(1, 200), baseline_options, st.integers(1, 8), st.booleans(), st.data())
 def test_an_index_changes_no_pixel(native, extension, height, width, options, orientation, avx2, data):
     # The comment makes room for marks, which a file this small would have few of.

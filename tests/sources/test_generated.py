@@ -14,6 +14,7 @@ import pytest
 import feedline
 import feedline_server as fs
 from tests.folders import noise
+from tests.forking import forked_workers  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 
@@ -32,7 +33,7 @@ def test_nested_samples_arrive_in_their_shape_and_ids_follow_the_inputs(serve):
             yield features, [number]
 
     client = serve(
-        fs.Pipeline(fs.Generated([(2, Path("a/b"), 1.5), (0, Path("a/c"), 0.0), (3, Path("a/d"), 0.0)], samples)),
+        fs.Pipeline(fs.Generated([(2, Path("a/b"), 0.3), (0, Path("a/c"), 0.0), (3, Path("a/d"), 0.0)], samples)),
         threads=2,
     )
     (matrix, meta), labels = everything(client)

@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 
@@ -140,12 +141,11 @@ def test_a_dataset_that_was_saved_again_is_read_again(serve, tmp_path):
         assert packs in (None, len(list(tmp_path.rglob("*.pack"))))
 
 
-def test_processes_agree_on_a_stamp_whatever_they_have_traced(tmp_path):
-    (tmp_path / "script.py").write_text("""
-import pathlib, sys, tensorflow as tf
+STAMPING = """
+import pathlib, tensorflow as tf
 from feedline_server.user_code.tf_graphs import Graph
 from feedline_server.user_code.tf_stamp import stamp_of
-for _ in range(int(sys.argv[1])):
+def stamp():
     table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([*"abcdef"], [*range(6)]), -1)
     scale = tf.Variable(2)
     def parse(text):
@@ -154,8 +154,14 @@ for _ in range(int(sys.argv[1])):
         return tf.cond(n > 1, lambda: tf.py_function(abs, [n], tf.int32), lambda: tf.numpy_function(abs, [n], tf.int32))
     words = tf.data.Dataset.from_generator(lambda: "a", output_signature=tf.TensorSpec((), tf.string))
     dataset = words.interleave(lambda word: tf.data.Dataset.from_tensors(word).map(parse)).cache().prefetch(1)
-print(stamp_of(Graph.of_dataset(dataset), pathlib.Path("cache"), lambda count: None))
-""")
-    runs = [subprocess.Popen([sys.executable, tmp_path / "script.py", n], stdout=subprocess.PIPE) for n in "13"]
-    first, second = (run.communicate()[0] for run in runs)
-    assert first == second != b""
+    return stamp_of(Graph.of_dataset(dataset), pathlib.Path("cache"), lambda count: None).hex()
+if __name__ == "__main__":
+    print(stamp())
+"""
+
+
+@pytest.mark.heavy  # It imports TensorFlow in a new process.
+def test_processes_agree_on_a_stamp_whatever_they_have_traced(tmp_path):
+    (script := tmp_path / "script.py").write_text(STAMPING)
+    stamp = runpy.run_path(str(script))["stamp"]
+    assert stamp() == stamp() == subprocess.check_output([sys.executable, script], text=True).strip() != ""
