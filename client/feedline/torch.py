@@ -94,7 +94,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         # No part refers back to the loader, so dropping the loader ends its reading ahead at once.
         sampler, drop_last = _Sampler(passes), passes.given.get("remainder") == "drop"
         super().__init__(
-            _Dataset(passes),
+            _DatasetView(passes),
             batch_sampler=_StepSampler(sampler, passes.batch_size, drop_last),
             # Accelerate's `skip_first_batches` builds a plain DataLoader from these attributes. That one must leave the
             # batches as they are, and must not draw from the global generator, or a resumed run would differ.
@@ -200,7 +200,7 @@ def _rebuilt_by_lightning(batch_sampler: Any) -> TensorPasses | None:
         return passes.copy(
             passes.transform, **({"remainder": "keep"} if passes.given.get("remainder") == "drop" else {})
         )
-    if isinstance(sampler, data.SequentialSampler) and isinstance(sampler.data_source, _Dataset):
+    if isinstance(sampler, data.SequentialSampler) and isinstance(sampler.data_source, _DatasetView):
         passes = sampler.data_source.passes
         return passes.copy(passes.transform, shuffle=False)
     return None
@@ -249,7 +249,7 @@ class _Sampler(data.DistributedSampler):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """The most samples that a rank gets in an epoch."""
-        return -(-len(_Dataset(self.passes)) // self.passes.world_size)
+        return -(-len(_DatasetView(self.passes)) // self.passes.world_size)
 
     def __iter__(self) -> NoReturn:
         _refuse_indexing()
@@ -258,8 +258,8 @@ class _Sampler(data.DistributedSampler):  # type: ignore[misc]
 class _StepSampler:
     """The batch sampler, through which Accelerate's `skip_first_batches` becomes a seek.
 
-    It yields a `_Step` in place of each batch's indices. Accelerate drops the first few, and PyTorch hands the others
-    to `_Dataset.__getitems__`. The number of the first step that is read therefore says how many were skipped.
+    It yields a `_StepMarker` in place of each batch's indices. Accelerate drops the first few, and PyTorch hands the
+    others to `_DatasetView.__getitems__`. The number of the first step that is read thus says how many were skipped.
     """
 
     def __init__(self, sampler: _Sampler, batch_size: int, drop_last: bool) -> None:
@@ -271,22 +271,22 @@ class _StepSampler:
     def __len__(self) -> int:
         return len(self.sampler.passes)
 
-    def __iter__(self) -> Iterator["_Step"]:
-        step, steps = _Step(), self.sampler.passes.steps_per_epoch
+    def __iter__(self) -> Iterator["_StepMarker"]:
+        step, steps = _StepMarker(), self.sampler.passes.steps_per_epoch
         for step.number in count():
             if step.number > steps and step.batches is None:  # Otherwise the end of the batches stops the reader.
                 return
             yield step
 
 
-class _Step:
+class _StepMarker:
     """How far a `_StepSampler` has come, and the pass that serves it once a step has been read."""
 
     number = 0
     batches: Iterator[Any] | None = None
 
 
-class _Dataset:
+class _DatasetView:
     """Serves loops that use `len(loader.dataset)` or `loader.dataset.classes`."""
 
     def __init__(self, passes: TensorPasses) -> None:
@@ -301,7 +301,7 @@ class _Dataset:
         _refuse_indexing()
 
     def __getitems__(self, step: Any) -> Any:
-        if not isinstance(step, _Step):
+        if not isinstance(step, _StepMarker):
             _refuse_indexing()
         if step.batches is None:
             self.passes._skip(step.number)

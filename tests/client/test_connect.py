@@ -82,17 +82,7 @@ def gatekeeper(cert, key):
 
 def test_the_token_and_certificates_are_presented(tmp_path, monkeypatch):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = [
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:prime256v1",
-        "-nodes",
-        "-subj",
-        "/CN=test",
-    ]
+    request = ["req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes"]
     request += ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([program("openssl"), *request, "-out", cert, "-keyout", key], check=True, capture_output=True)
     monkeypatch.setenv("FEEDLINE_TOKEN", "sesame")

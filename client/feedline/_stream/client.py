@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from numbers import Real
 from typing import Any, Self
@@ -175,15 +176,12 @@ class Client:
         def rest(batches: int, rows: int) -> pb.ReadLabelsRequest:
             return pb.ReadLabelsRequest(pipeline=info.name, output_fingerprint=info.output_fingerprint, first_id=rows)
 
-        transfer = Transfer(Route(self._servers, "ReadLabels", leaves(info.labels), info), rest, num_samples)
-        try:
-            blocks = []
-            labels: Structure = info.labels
+        blocks = []
+        labels: Structure = info.labels
+        with closing(Transfer(Route(self._servers, "ReadLabels", leaves(labels), info), rest, num_samples)) as transfer:
             while not transfer.exhausted:
                 blocks.append((payload := transfer.take()).arrays)
                 labels = labels if payload.structure is None else payload.structure[1]
-        finally:
-            transfer.close()
         blanks = [blank_of(spec.dtype) for spec in leaves(labels)]
         return nest(labels, map(concatenate_padded, zip(*blocks, strict=True), blanks))
 

@@ -16,7 +16,6 @@ from feedline._protocol.rpc import is_forked
 from feedline._protocol.schema import FieldSpec, PipelineInfo, leaves
 from feedline._protocol.wire import ChunkDecoder, Payload
 from feedline._stream.stats import StatsRecorder
-from feedline._stream.stream import Feed
 from feedline._transport.attempt import Attempt
 from feedline._transport.pool import ServerPool, pauses
 from feedline._transport.server import RemoteServer
@@ -25,8 +24,10 @@ from feedline.v1 import feedline_pb2 as pb
 _CREDIT = 4  # The most batches that may be on their way, or have arrived and not been taken.
 
 
-class LiveFeed(Feed):
-    """Gives the server credit for one more batch whenever one is taken."""
+class LiveFeed:
+    """The counterpart of `OrderedFeed`. It gives the server credit for one more batch whenever one is taken."""
+
+    layout = None
 
     def __init__(self, servers: ServerPool, info: PipelineInfo, layout: Layout, tag: str) -> None:
         self.info = info

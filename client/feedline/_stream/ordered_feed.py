@@ -21,21 +21,18 @@ from feedline._protocol.wire import Payload
 from feedline._stream.finder import PipelineFinder
 from feedline._stream.read_ahead import ReadAhead
 from feedline._stream.stats import StatsRecorder
-from feedline._stream.stream import Feed
 from feedline._transport.route import Route
 from feedline.v1 import feedline_pb2 as pb
 
 _MOST_BAD_IN_A_ROW = 1000
 
 
-class OrderedFeed(Feed):
+class OrderedFeed:
     """Follows a pipeline's order.
 
     While the pipeline's cache fills, the feed reads along: it asks only for full batches of the samples so far, which
     are the same as they will be once the number of samples is known.
     """
-
-    layout: Layout
 
     def __init__(
         self,
@@ -71,6 +68,7 @@ class OrderedFeed(Feed):
         self._readable = 0
 
     def take(self, cursor: Cursor) -> tuple[Payload, int, Cursor] | None:
+        """The batch at `cursor`, its step and the next cursor, or None at the epoch's end. Epochs may be skipped."""
         needed = cursor.position + self.layout.batch_size
         if self.info.num_samples is None and (self._readable < needed or not cursor.position):
             self._catch_up(cursor.epoch, needed)
@@ -86,6 +84,7 @@ class OrderedFeed(Feed):
         return payload, self.layout.step_number(cursor.position), self.layout.advance(cursor, 1)
 
     def steps_from(self, position: int) -> int:
+        """The number of batches that an epoch has left."""
         if self.info.num_samples is None:
             self._catch_up(0, None)
         return self.layout.steps_from(position)
@@ -94,6 +93,7 @@ class OrderedFeed(Feed):
         return self._ordering.state_at(self.layout.advance(cursor, 0))
 
     def close(self) -> None:
+        """Stop fetching. Any thread may call this, and more than once."""
         self._read_ahead.close()
 
     def _catch_up(self, epoch: int, samples: int | None) -> None:

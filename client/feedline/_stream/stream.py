@@ -4,45 +4,21 @@ import _thread
 import gc
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from feedline._protocol.batch import Batch
 from feedline._protocol.errors import InvalidRequestError
-from feedline._protocol.layout import Cursor, Layout
+from feedline._protocol.layout import Cursor
 from feedline._protocol.schema import PipelineInfo, nest
-from feedline._protocol.wire import Payload
-from feedline._stream.stats import StatsRecorder, StreamStats
+from feedline._stream.live import LiveFeed
+from feedline._stream.ordered_feed import OrderedFeed
+from feedline._stream.stats import StreamStats
 from feedline._transport.pool import ServerPool
 
-
-class Feed(ABC):
-    """Fetches the batches of a stream: an `OrderedFeed` for most pipelines, and a `LiveFeed` for a live dataset."""
-
-    info: PipelineInfo
-    layout: Layout | None = None  # A live dataset has none.
-    meter: StatsRecorder  # The stream records its batches here, and the feed reports them to the servers.
-
-    @abstractmethod
-    def take(self, cursor: Cursor) -> tuple[Payload, int, Cursor] | None:
-        """The batch at `cursor`, its step and the cursor after it, or None if the epoch has no more batches.
-
-        The cursor may have jumped to a later epoch since the last call.
-        """
-
-    @abstractmethod
-    def steps_from(self, position: int) -> int:
-        """The number of batches that an epoch has left. Raises TypeError if that cannot be known, as `len` does."""
-
-    @abstractmethod
-    def state_at(self, cursor: Cursor) -> dict[str, Any] | None:
-        """The state that resumes at `cursor`, or None if the stream cannot be resumed."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """Stop fetching. Any thread may call this, and more than once."""
+Feed: TypeAlias = OrderedFeed | LiveFeed
+"""Fetches a stream's batches. The stream records them in the feed's `meter`, and the feed reports to the servers."""
 
 
 class Stream:

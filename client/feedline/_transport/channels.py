@@ -140,7 +140,7 @@ def _addresses_of(name: str) -> list[Address]:
     found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     ipv4 = {f"{entry[4][0]}:{port}" for entry in found if entry[0] == socket.AF_INET}
     ipv6 = {f"[{entry[4][0]}]:{port}" for entry in found if entry[0] == socket.AF_INET6}
-    endpoints = sorted(max(ipv4, ipv6, key=len))
+    endpoints = sorted(ipv6 if len(ipv6) > len(ipv4) else ipv4)
     return [Address(name, endpoint) for endpoint in endpoints] if len(endpoints) > 1 else [Address(name)]
 
 
