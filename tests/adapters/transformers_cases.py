@@ -92,6 +92,20 @@ def test_evaluate_and_predict_see_each_readable_sample_once(target, tmp_path, wo
             assert output.metrics["test_loss"] == pytest.approx(expected.loss.item(), abs=1e-6)
 
 
+def test_evaluating_within_an_epoch_is_exact_and_does_not_disturb_the_training(target, tmp_path):
+    @on_ranks(target)
+    def _(client):
+        options = {"eval_strategy": "steps", "eval_steps": 2, "gradient_accumulation_steps": 2, "max_steps": 5}
+        train, validation = DataLoader(client, "rows"), DataLoader(client, "9_rows")
+        args = arguments(tmp_path, per_device_train_batch_size=2, **options)
+        trainer = Trainer(model := Echo(), args, train_dataset=train, eval_dataset=validation)
+        trainer.train()
+        ranks = {"rank": dist.get_rank(), "world_size": 2}
+        assert model.trained == batch_ids(client, batch_size=2, seed=42, epochs=2, **ranks)[:10]
+        losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        assert (len(losses) >= 2, losses) == (True, pytest.approx([4] * len(losses)))
+
+
 def test_padded_tokens_get_an_attention_mask_and_ignored_labels(target, tmp_path):
     @on_ranks(target)
     def _(client):
