@@ -41,6 +41,7 @@ from feedline_server.kernels.jpeg import check_whole
 
 # TensorFlow resizes in float32, beside the decoded picture and its window.
 _BYTES_PER_PIXEL = max(24, pillow_decode.BYTES_PER_PIXEL)
+_PIXELS_HELD = 2 << 20  # The pictures that Pillow has decoded wait for their pipeline only if a slice has so few.
 _STEP_WIDTH = 11  # A step is its kind, the size of its result, and its arguments.
 
 
@@ -60,7 +61,7 @@ class ReferenceKernel(Kernel):
         if not len(images) == len(passes) == len(out):
             raise ValueError("images, passes and outputs must be equally many")
         failures: dict[int, BadSampleError] = {}
-        jpegs: dict[int, _Plan] = {}
+        plans: dict[int, _Plan] = {}
         for i, image in enumerate(images):
             if out[i].shape != (*passes[i, -1, KEPT][2:], 3):
                 raise ValueError("an output must have the size that its last pass keeps")
@@ -68,14 +69,16 @@ class ReferenceKernel(Kernel):
                 if image.format == "JPEG":
                     check_whole(image.file)
                 if image.plain_jpeg:
-                    jpegs[i] = _plan_jpeg(image, passes[i], int(reductions(passes[i : i + 1])[0]) if scaled else 1)
+                    plans[i] = _plan_jpeg(image, passes[i], int(reductions(passes[i : i + 1])[0]) if scaled else 1)
+                elif image.height * image.width * len(images) <= _PIXELS_HELD:
+                    plans[i] = _plan_pixels(image, passes[i])
                 else:
                     _run([_plan_pixels(image, passes[i])], [out[i]])
-        with self._claim([images[i] for i in jpegs]):
-            if not _try_jpegs([*jpegs.values()], [out[i] for i in jpegs]):
-                for i, plan in jpegs.items():
+        with self._claim([images[i] for i in plans]):
+            if plans and not _try_to_run([*plans.values()], [out[i] for i in plans]):
+                for i, plan in plans.items():
                     with _noting_failure(failures, i):
-                        if not _try_jpegs([plan], [out[i]]):
+                        if not _try_to_run([plan], [out[i]]):
                             _run([_plan_pixels(images[i], passes[i])], [out[i]])
         return dict(sorted(failures.items()))
 
@@ -93,7 +96,7 @@ def _noting_failure(failures: dict[int, BadSampleError], index: int) -> Iterator
 
 
 class _Step(IntEnum):
-    NOTHING, TRANSPOSE, FLIP, CUT, NEAREST, BILINEAR, BICUBIC = range(7)
+    NOTHING, TRANSPOSE, FLIP, CROP, PAD, NEAREST, BILINEAR, BICUBIC = range(8)
 
 
 class _Plan:
@@ -115,8 +118,30 @@ class _Plan:
             self.add(_Step.FLIP, self.size, vertical, horizontal)
 
     def cut(self, top: int, left: int, height: int, width: int) -> None:
-        if [top, left, height, width] != [0, 0, *self.size]:
-            self.add(_Step.CUT, [height, width], top, left)
+        """Cuts a window, which is black where it reaches beyond the picture."""
+        rows, columns = (
+            range(size)[max(start, 0) : max(start + length, 0)]
+            for start, length, size in zip((top, left), (height, width), self.size, strict=True)
+        )
+        if (inside := [len(rows), len(columns)]) != self.size:
+            self.add(_Step.CROP, inside, rows.start, columns.start)
+        if inside != [height, width]:
+            above, before = min(max(-top, 0), height), min(max(-left, 0), width)
+            self.add(
+                _Step.PAD, [height, width], above, height - above - len(rows), before, width - before - len(columns)
+            )
+
+    def take_nearest(self, window: list[int], resized: list[int], kept: list[int]) -> None:
+        """Takes the part of `kept` that shows the picture, and then pads it."""
+        firsts, counts = [], []
+        for axis in (0, 1):
+            # These are the first resized pixels whose centres lie beyond the picture's start, and beyond its end.
+            edges = (edge - window[axis] for edge in (0, self.size[axis]))
+            start, end = (-((window[2 + axis] - 2 * resized[axis] * edge) // (2 * window[2 + axis])) for edge in edges)
+            firsts.append(first := max(start, 0, kept[axis]))
+            counts.append(max(min(end, resized[axis], kept[axis] + kept[2 + axis]) - first, 0))
+        self.add(_Step.NEAREST, counts, *firsts, *window, *resized)
+        self.cut(kept[0] - firsts[0], kept[1] - firsts[1], *kept[2:])
 
     def resample(self, size: list[int], scale: list[float], shift: list[float], interpolation: Interpolation) -> None:
         if interpolation == "bilinear":
@@ -144,7 +169,7 @@ def _add_passes(plan: _Plan, image: EncodedImage, passes: Passes, reduction: int
         window, resized, kept = numbers[WINDOW], numbers[RESIZED], numbers[KEPT]
         interpolation = INTERPOLATIONS[numbers[INTERPOLATION]]
         if interpolation == "nearest":
-            plan.add(_Step.NEAREST, kept[2:], *kept[:2], *window, *resized)
+            plan.take_nearest(window, resized, kept)
         elif index == 0 and reduction > 1:
             _add_reduced_resize(plan, image, reduction, numbers, interpolation)
             plan.cut(*kept)
@@ -172,12 +197,11 @@ def _add_reduced_resize(
     plan.resample(numbers[RESIZED], (scale * reduction).tolist(), (-phase * scale).tolist(), interpolation)
 
 
-def _try_jpegs(plans: Sequence[_Plan], out: Sequence[Pixels]) -> bool:
+def _try_to_run(plans: Sequence[_Plan], out: Sequence[Pixels]) -> bool:
     """Returns False if TensorFlow refuses a file. Pillow then reads it, if it is above TensorFlow's limit of 179
     megapixels, or says in better words what is wrong with it."""
     try:
-        if plans:
-            _run(plans, out)
+        _run(plans, out)
     except tf.errors.InvalidArgumentError:
         return False
     return True
@@ -226,7 +250,8 @@ def _apply(step: Any, pixels: Any) -> Any:
         _Step.NOTHING: lambda: pixels,
         _Step.TRANSPOSE: lambda: tf.transpose(pixels, [1, 0, 2]),
         _Step.FLIP: lambda: tf.reverse(pixels, tf.where(arguments[:2] > 0)[:, 0]),
-        _Step.CUT: lambda: _cut(pixels, arguments[:2], size),
+        _Step.CROP: lambda: _crop(pixels, size, arguments[0], arguments[1]),
+        _Step.PAD: lambda: tf.pad(pixels, tf.reshape(arguments[:6], [3, 2])),
         _Step.NEAREST: lambda: _nearest(pixels, size, *tf.unstack(tf.reshape(arguments, [4, 2]))),
         _Step.BILINEAR: lambda: _resample(pixels, size, step[3:5], step[5:7], "triangle"),
         _Step.BICUBIC: lambda: _resample(pixels, size, step[3:5], step[5:7], "keyscubic"),
@@ -235,23 +260,17 @@ def _apply(step: Any, pixels: Any) -> Any:
     return tf.ensure_shape(result, [None, None, 3])
 
 
-def _cut(pixels: Any, corner: Any, size: Any) -> Any:
-    """Cuts a window, which is black where it reaches beyond the picture."""
-    limit = tf.shape(pixels, tf.int64)[:2]
-    start, end = (tf.minimum(tf.maximum(edge, 0), limit) for edge in (corner, corner + size))
-    before = tf.minimum(tf.maximum(-corner, 0), size)
-    margins = tf.stack([before, size - before - (end - start)], axis=1)
-    return tf.pad(pixels[start[0] : end[0], start[1] : end[1]], tf.pad(margins, [[0, 1], [0, 0]]))
+def _crop(pixels: Any, size: Any, top: Any, left: Any) -> Any:
+    """Slices whole lines of bytes, which TensorFlow copies much faster than pixels."""
+    lines = tf.reshape(pixels, [tf.shape(pixels)[0], 3 * tf.shape(pixels)[1]])
+    return tf.reshape(tf.slice(lines, [top, 3 * left], size * [1, 3]), [size[0], size[1], 3])
 
 
-def _nearest(pixels: Any, size: Any, kept_corner: Any, corner: Any, window: Any, resized: Any) -> Any:
-    """Gives each kept pixel the value of the pixel under its centre, exactly as `render_mask` does."""
+def _nearest(pixels: Any, size: Any, first: Any, corner: Any, window: Any, resized: Any) -> Any:
+    """Gives each resized pixel the value of the pixel under its centre, exactly as `render_mask` does."""
     for axis in (0, 1):
-        limit, kept = tf.shape(pixels, tf.int64)[axis], kept_corner[axis] + tf.range(size[axis])
-        places = corner[axis] + (2 * kept + 1) * window[axis] // (2 * resized[axis])
-        inside = (kept >= 0) & (kept < resized[axis]) & (places >= 0) & (places < limit)
-        taken = tf.gather(pixels, tf.clip_by_value(places, 0, limit - 1), axis=axis)
-        pixels = taken * tf.reshape(tf.cast(inside, tf.uint8), [1, -1, 1] if axis else [-1, 1, 1])
+        centres = 2 * (first[axis] + tf.range(size[axis])) + 1
+        pixels = tf.gather(pixels, corner[axis] + centres * window[axis] // (2 * resized[axis]), axis=axis)
     return pixels
 
 
