@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -50,6 +51,17 @@ except PipelineError as error:
 """
 
 
+@pytest.fixture(scope="module")
+def build_tools(tmp_path_factory):
+    """The environment of a build, whose tools are installed once and not for each wheel."""
+    tools = tomllib.loads((ROOT / "pyproject.toml").read_text())["build-system"]["requires"]
+    folder = tmp_path_factory.mktemp("tools")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--target", folder, *tools, "cmake", "ninja"], check=True
+    )
+    return os.environ | {"PYTHONPATH": str(folder), "PATH": f"{folder / 'bin'}:{os.environ['PATH']}"}
+
+
 @pytest.mark.heavy
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
@@ -63,15 +75,15 @@ except PipelineError as error:
     ],
     ids=["no compiler", "no Python headers", "no libjpeg", "plain libjpeg", "compile error"],
 )
-def test_a_wheel_builds_whatever_is_missing_and_knows_what_it_was(environment, outcome, tmp_path):
+def test_a_wheel_builds_whatever_is_missing_and_knows_what_it_was(build_tools, environment, outcome, tmp_path):
     program("c++")
     (tmp_path / "no_jpeg.cmake").write_text("set(CMAKE_DISABLE_FIND_PACKAGE_JPEG ON)\n")
     (tmp_path / "plain").mkdir()
     (tmp_path / "plain/jpeglib.h").write_text("#define JPEG_LIB_VERSION 90\n")
     environment = {name: value.format(folder=tmp_path) for name, value in environment.items()}
 
-    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT]
-    build = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, ROOT]
+    build = subprocess.run(command, env=build_tools | environment, capture_output=True, text=True)
     assert build.returncode == 0, build.stderr
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")

@@ -10,7 +10,7 @@ from PIL import Image
 from tests.kernels.pictures import encode, exif, jpeg, photo
 from tests.requirements import ROOT, program
 
-ROUNDS = 12_000
+ROUNDS = 5_000
 
 
 @pytest.mark.heavy

@@ -22,9 +22,9 @@ class SourceWork(CachedWork):
     def key(self, index: int, row: int) -> str:
         """Returns the name that people see for sample number `row` of input number `index`."""
 
-    @abstractmethod
     def family(self, index: int, row: int) -> str:
         """Returns the name by which a split assigns a sample, as `Reader.families` describes."""
+        return self.key(index, row)
 
 
 class CachedSourceReader(Reader):

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
@@ -125,19 +125,14 @@ class _DatasetWork(SourceWork):
     def key(self, index: int, row: int) -> str:
         return f"element {_BOUNDS[index] + row}"
 
-    def family(self, index: int, row: int) -> str:
-        return self.key(index, row)
-
     def ends_with(self, index: int, samples: int) -> bool:
         return samples < _BOUNDS[index + 1] - _BOUNDS[index]
 
     def progress(self, inputs: int, samples: int) -> tuple[int, int | None]:
         return samples, self._total
 
-    @contextmanager
-    def lane(self, stopped: Callable[[], bool]) -> Iterator[Compute]:
-        with closing(_PieceWriter(self)) as lane:
-            yield lane
+    def lane(self, stopped: Callable[[], bool]) -> AbstractContextManager[Compute]:
+        return closing(_PieceWriter(self))
 
 
 class _PieceWriter:

@@ -14,10 +14,11 @@ from feedline_server.core.fingerprint import digest_of_value, without_pictures
 from feedline_server.core.nesting import MisfitError, as_array
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.reader import Reader, ReaderWrapper
+from feedline_server.sources.scanning import spread
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.steps.sample_work import StepWork
-from feedline_server.storage.watch import Watch, retrying
+from feedline_server.storage.watch import Watch
 
 
 def after_random(step: str, random_step: str) -> PipelineError:
@@ -99,13 +100,9 @@ class _CachedReader(ReaderWrapper):
 
 def _kept_classes(builder: PipelineBuilder, cached: Reader) -> set[str]:
     """Finds the fields of class numbers that the `NumpyMap` before the cache has left alone, going by some samples."""
-    names = {
-        n
-        for n, field in builder.schema.items()
-        if field.classes and cached.schema.get(n) == replace(field, classes=None)
-    }
-    ids, plan = np.unique(np.linspace(0, len(cached) - 1, 1024).astype(np.int64)), builder.plan(names, shortest=True)
-    builder.reader.read(before := builder.reader.slice(ids), plan.fields, retrying)
-    cached.read(after := cached.slice(ids), names, retrying)
+    labels = {name: replace(field, classes=None) for name, field in builder.schema.items() if field.classes}
+    names = {name for name, field in labels.items() if cached.schema.get(name) == field}
+    ids, plan = spread(len(cached), 1024), builder.plan(names, shortest=True)
+    before, after = builder.reader.fetch(ids, plan.fields), cached.fetch(ids, names)
     good = plan.process(before).good() & after.good()
     return {name for name in names if np.array_equal(before.fields[name][good], after.fields[name][good])}

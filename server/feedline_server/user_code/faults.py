@@ -1,7 +1,7 @@
 """Decides what the trainer and the server's log are told when a user's code raises an exception."""
 
+import itertools
 import logging
-import threading
 
 from feedline import BadDataError
 from feedline_server.core.errors import StorageError
@@ -26,19 +26,16 @@ class UserErrorHandler:
     """
 
     def __init__(self, what: str, fill: bool) -> None:
-        self.what = what
+        self._what = what
         self._fill = fill
-        self._logged = 0
-        self._lock = threading.Lock()
+        self._failures = itertools.count()
 
     def meet(self, samples: Slice, row: int, error: BaseException, summary: str | None = None) -> None:
         """Handles an exception on one sample, by marking its row as bad or by raising."""
         key = key_at(samples, row)
-        cause = f"{self.what} raised {summary or summary_of(error)}"
-        with self._lock:
-            self._logged += 1
-            if not self._fill or self._logged <= _TRACEBACKS_LOGGED:
-                _log.error("%s failed on the sample %r.", self.what, key, exc_info=error)
+        cause = f"{self._what} raised {summary or summary_of(error)}"
+        if not self._fill or next(self._failures) < _TRACEBACKS_LOGGED:
+            _log.error("%s failed on the sample %r.", self._what, key, exc_info=error)
         if may_pass(error):
             raise StorageError(f"the sample {key!r} failed: {cause}") from None
         if not self._fill:

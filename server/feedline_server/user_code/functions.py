@@ -54,7 +54,7 @@ class UserFunctions:
                 return watch.dependencies
         survey = DependencySurvey.of(function)
         if is_dataset:  # The dataset's graph already shows the state of TensorFlow's objects.
-            survey.objects = [each for each in survey.objects if not _is_tensorflows(each[1])]
+            survey.objects = [each for each in survey.objects if not type(each[1]).__module__.startswith("tensorflow.")]
         dependencies = dependencies_of(survey, name_of(function), version)
         self._watches.append((function, ReadTracker(survey, dependencies)))
         return dependencies
@@ -96,10 +96,6 @@ def dependencies_of(
     fixed |= {key: state_of(key) for key in [*files, *(f"library {name}" for name in survey.libraries)]}
     is_complete = not files and (not states or version is not None) and reads_only_inputs(survey)
     return Dependencies(fixed, is_complete=is_complete, location=" ".join(location_of(survey)))
-
-
-def _is_tensorflows(value: object) -> bool:
-    return type(value).__module__.startswith("tensorflow.")
 
 
 def is_same(one: object, other: object) -> bool:

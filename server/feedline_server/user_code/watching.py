@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from types import FrameType
 from typing import Any
@@ -139,14 +139,12 @@ def _concerned(innermost: FrameType | None) -> list[ReadTracker]:
             return _running_in(frames)
         in_users_code = in_users_code or not is_library_file(frame.f_code.co_filename)
         frames.append(frame)
-    return _running_in(frames, lambda watch: watch.all_threads)
+    return _running_in(frames, or_all_threads=True)
 
 
-def _running_in(
-    frames: list[FrameType], always: Callable[[ReadTracker], bool] = lambda watch: False
-) -> list[ReadTracker]:
+def _running_in(frames: list[FrameType], or_all_threads: bool = False) -> list[ReadTracker]:
     watches = filter(None, (each() for each in _watches)) if frames else ()
-    return [watch for watch in watches if always(watch) or any(map(watch.runs_in, frames))]
+    return [watch for watch in watches if (or_all_threads and watch.all_threads) or any(map(watch.runs_in, frames))]
 
 
 def _reader(innermost: FrameType | None) -> FrameType | None:
