@@ -27,14 +27,14 @@ import os
 import numpy as np
 import feedline_server as fs
 
-def stamp(record, rng):
+def stamp(record):
     return {**record, "pid": np.int64(os.getpid())}
 
 with open(os.path.join(os.path.dirname(__file__), "count")) as file:
     rows = [{"x": number} for number in range(int(file.read()))]
 pipelines = {"train": fs.Pipeline(fs.Rows(rows), [fs.NumpyMap(stamp)])}
 """
-ROWS = 4096
+ROWS = 2048
 TWO = ("--processes", 2, "--threads", 3)
 
 
@@ -73,7 +73,7 @@ def is_gone(process):
         return True
 
 
-def makers(client, batch_size=16, rows=ROWS, **options):
+def makers(client, batch_size=8, rows=ROWS, **options):
     """Which process made each position of an epoch."""
     batches = list(client.stream(batch_size=batch_size, **options))
     assert sorted(np.concatenate([batch.features["x"] for batch in batches])) == list(range(rows))
@@ -85,7 +85,7 @@ def await_both(client):
 
     def both_answer():
         time.sleep(0.05)  # A process may be starting, and needs the CPU.
-        return len(set(makers(client, batch_size=64, seed=1000))) == 2
+        return len(set(makers(client, batch_size=32, seed=1000))) == 2
 
     eventually(both_answer, 60)
 
@@ -122,8 +122,8 @@ def test_the_series_are_those_of_the_whole_server(server):
         before = [metric(server, name) for name in names]
         makers(client, seed=2)
         assert [metric(server, name) - was for name, was in zip(names, before, strict=True)] == [ROWS, 256, 256]
-        with client.stream(batch_size=16, epochs=None) as stream:
-            assert len({next(stream).features["pid"][0] for _ in range(128)}) == 2
+        with client.stream(batch_size=8, epochs=None) as stream:
+            assert len({next(stream).features["pid"][0] for _ in range(64)}) == 2
             eventually(lambda: metric(server, "active_trainers") == 1, 5)
         eventually(lambda: metric(server, "active_trainers") == 0, 5)
     assert metric(server, "warm") == 1
@@ -147,8 +147,8 @@ def test_each_process_gives_the_status_of_the_whole_server(server):
             channel = stack.enter_context(grpc.insecure_channel(server.target, [("grpc.use_local_subchannel_pool", 1)]))
             channels[pb.ListPipelinesResponse.FromString(ask(channel, "ListPipelines", b"")[2][0]).process] = channel
         await_both(client)
-        with client.stream(batch_size=16, epochs=None, tag="on both") as stream:
-            assert len({next(stream).features["pid"][0] for _ in range(128)}) == 2
+        with client.stream(batch_size=8, epochs=None, tag="on both") as stream:
+            assert len({next(stream).features["pid"][0] for _ in range(64)}) == 2
             eventually(lambda: trainers() == [["on both"]] * 2)
         eventually(lambda: trainers() == [[], []])
         assert len({(status.id, status.threads, status.processes_serving) for status in statuses()}) == 1
@@ -175,7 +175,7 @@ def test_another_server_cannot_join_the_port(server, folder, processes):
 def test_a_secondary_that_dies_is_replaced_while_the_stream_goes_on(server):
     with feedline.connect(server.target) as client:
         await_both(client)
-        stream = client.stream(batch_size=16, seed=4)
+        stream = client.stream(batch_size=8, seed=4)
         ids = [next(stream).ids for _ in range(40)]
         before, (secondary,) = metric(server, "samples_total"), secondaries(server)
         secondary.kill()

@@ -16,6 +16,7 @@ from feedline_server.host.devices import choosing
 from feedline_server.host.devices.device import CPU, Device, Gpu
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.steps.batch.base import device_model
+from tests.commands.test_commands import refusal_of_serve
 from tests.folders import noise, save
 from tests.processes import FEEDLINE, metric, run_python
 from tests.requirements import ROOT, program, require
@@ -60,6 +61,7 @@ def test_the_default_is_the_cpu_with_a_hint_where_there_is_a_gpu(serve, folder, 
 
 
 def test_mistaken_settings_are_named(folder, monkeypatch):
+    assert "expected numbers such as 0,1" in refusal_of_serve(folder, "--device", "gpu", "--gpus", "first")
     with pytest.raises(feedline.InvalidRequestError, match="need --device gpu"):
         fs.serve(folder, gpu_memory=4096)
     with pytest.raises(feedline.InvalidRequestError, match="unknown device"):
@@ -76,7 +78,6 @@ def test_mistaken_settings_are_named(folder, monkeypatch):
     [
         ("", [], "CUDA_ERROR_NO_DEVICE"),
         ("A", ["--gpus", "0,1"], "no GPU 1, only GPU 0 (Model A)"),
-        ("A", ["--gpus", "first"], "expected numbers such as 0,1"),
         ("A", ["--gpu-memory", "1500", "--threads", "2", "--processes", "2"], "1,500 MiB for 2"),
         ("A", ["--kernel", "native"], "runs only on the CPU"),
         ("O", [], "architecture is sm_30"),
