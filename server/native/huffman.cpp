@@ -32,7 +32,7 @@ void Code::assign(CodeSpec spec, Kind kind) {
   }
   const auto invalid = [] { return BadSample("corrupt", "the JPEG has an invalid Huffman table"); };
   valid_ = false;
-  ++edition_;
+  ++version_;
   count_ = 0;
   for (int length = 1, code = 0; length <= 16; ++length, code <<= 1) {
     const int codes = counts_[length - 1] = spec.counts[length - 1];
@@ -50,7 +50,7 @@ void Code::assign(CodeSpec spec, Kind kind) {
 }
 
 void SymbolTable::update(const Code& code) {
-  if (std::exchange(edition_, code.edition()) == code.edition()) return;
+  if (std::exchange(version_, code.version()) == code.version()) return;
   auto next = entries_.begin();
   for (const Code::Word& word : code) {
     if (word.code_bits > kBits) break;
@@ -67,7 +67,7 @@ void SymbolTable::update(const Code& code) {
 }
 
 void StepTable::update(const Code& code) {
-  if (std::exchange(edition_, code.edition()) == code.edition()) return;
+  if (std::exchange(version_, code.version()) == code.version()) return;
   auto next = entries_.begin();
   for (const Code::Word& word : code) {
     if (word.code_bits > kBits) break;
@@ -79,7 +79,7 @@ void StepTable::update(const Code& code) {
 // A leap within `width` bits is one symbol and then the leap within the bits that it leaves. So the table grows from
 // those of smaller widths by whole runs, which is quick enough to do anew for every file.
 void LeapTable::update(const Code& code) {
-  if (std::exchange(edition_, code.edition()) == code.edition()) return;
+  if (std::exchange(version_, code.version()) == code.version()) return;
   std::array<Leap, 1 << kBits> narrower;  // The table of width w starts at index 1 << w.
   for (int width = 1; width <= kBits; ++width) {
     Leap* entry = width == kBits ? entries_.data() : narrower.data() + (1 << width);

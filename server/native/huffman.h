@@ -23,7 +23,7 @@ class Code {
   void assign(CodeSpec spec, Kind kind);
 
   // Changes whenever the code does. Files of one camera or program share their codes, and so the tables.
-  uint64_t edition() const { return edition_; }
+  uint64_t version() const { return version_; }
   const Codebook& book() const { return book_; }
   const Word* begin() const { return book_.words; }
   const Word* end() const { return book_.words + count_; }
@@ -34,7 +34,7 @@ class Code {
   std::array<uint8_t, 16> counts_;
   std::array<uint8_t, 256> symbols_;
   bool valid_ = false;
-  uint64_t edition_ = 0;
+  uint64_t version_ = 0;
 
   Codebook book_;
   int count_ = 0;
@@ -51,7 +51,7 @@ class SymbolTable {
 
  private:
   std::array<Symbol, 1 << kBits> entries_;
-  uint64_t edition_ = 0;
+  uint64_t version_ = 0;
 };
 
 // Symbols without their values, for blocks that only have to be got past. Zero where not even one code fits.
@@ -68,7 +68,7 @@ class StepTable {
 
  private:
   std::array<Leap, 1 << kBits> entries_;
-  uint64_t edition_ = 0;
+  uint64_t version_ = 0;
 };
 
 // As many AC symbols per leap as have their codes within kBits, and together cover at most kReach coefficients.
@@ -83,7 +83,7 @@ class LeapTable {
 
  private:
   std::array<Leap, 1 << kBits> entries_;
-  uint64_t edition_ = 0;
+  uint64_t version_ = 0;
 };
 
 }  // namespace feedline

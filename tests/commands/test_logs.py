@@ -96,7 +96,7 @@ pipelines = {"train": fs.Pipeline(fs.Generated([(3,)], numbers))}
 
 
 @pytest.mark.heavy
-def test_a_server_with_siblings_and_workers_writes_only_its_own_json(tmp_path):
+def test_a_server_with_secondaries_and_workers_writes_only_its_own_json(tmp_path):
     (file := tmp_path / "pipelines.py").write_text(EVERYWHERE)
     flags = ["--port", 0, "--http-port", 0, "--threads", 2, "--processes", 2, "--cache-dir", tmp_path / "cache"]
     command = [*FEEDLINE, "serve", file, *flags, "--log-format", "json"]

@@ -30,9 +30,9 @@ import feedline_server as fs
 def held(record, rng):
     while os.path.exists(os.path.join(os.path.dirname(__file__), "hold")):
         time.sleep(0.01)
-    return {**record, "pid": os.getpid(), "edition": EDITION}
+    return {**record, "pid": os.getpid(), "version": VERSION}
 
-EDITION = 1
+VERSION = 1
 pipelines = {"train": fs.Pipeline(fs.Rows([{"x": number} for number in range(64)]), [fs.NumpyMap(held)])}
 """
 TWO_STEPS = pb.ReadBatchesRequest(batch_size=4, steps=2)
@@ -106,18 +106,18 @@ def test_shared_rows_do_not_outlive_their_files(serve, tmp_path):
 
 def test_a_python_file_reloads_with_the_modules_beside_it(serve, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path[:])
-    text = HELD.replace("EDITION = 1", "from reloaded_settings import EDITION")
+    text = HELD.replace("VERSION = 1", "from reloaded_settings import VERSION")
     (file := tmp_path / "pipelines.py").write_text(text)
-    (settings := tmp_path / "reloaded_settings.py").write_text("EDITION = 1")
+    (settings := tmp_path / "reloaded_settings.py").write_text("VERSION = 1")
     client = serve(file)
-    settings.write_text("EDITION = 22")
+    settings.write_text("VERSION = 22")
     file.write_text(text + "1 / 0")
     with pytest.raises(fs.PipelineError, match="ZeroDivisionError"):
         client.server.reload()
-    assert sys.modules["reloaded_settings"].EDITION == client.peek().features["edition"][0] == 1
+    assert sys.modules["reloaded_settings"].VERSION == client.peek().features["version"][0] == 1
     file.write_text(text)
     client.server.reload()
-    assert client.peek().features["edition"][0] == 22
+    assert client.peek().features["version"][0] == 22
     del sys.modules["reloaded_settings"]
 
 
@@ -179,7 +179,7 @@ def test_a_call_in_flight_ends_on_its_own_pipelines(serve, tmp_path):
         (tmp_path / "hold").touch()
         call = start(channel, "ReadBatches", request)
         eventually(lambda: metric(client.server, "queue_depth", queue="pending") == 40)
-        file.write_text(HELD.replace("EDITION = 1", "EDITION = 22").replace('"hold"', '"other"'))
+        file.write_text(HELD.replace("VERSION = 1", "VERSION = 22").replace('"hold"', '"other"'))
         client.server.reload()
         (tmp_path / "hold").unlink()
         assert data(call) == expected != data(start(channel, "ReadBatches", request))
@@ -226,11 +226,11 @@ def test_signals_and_new_tokens_reach_all_processes(tmp_path):
         channels = {}
 
         def made(channel, token=old):
-            """The process and the edition, which are a batch's last two fields."""
+            """The process and the version, which are a batch's last two fields."""
             chunks = ask(channel, "ReadBatches", pb.ReadBatchesRequest(batch_size=1), token=token)[2]
             return chunks and np.frombuffer(pb.Chunk.FromString(chunks[-1]).data[-16:], np.int64).tolist()
 
-        def editions():
+        def versions():
             return {min(made(channel)) for channel in channels.values()}
 
         def reloaded(text, result):
@@ -245,11 +245,11 @@ def test_signals_and_new_tokens_reach_all_processes(tmp_path):
                 channel.close()
         assert set(channels) == {server.pid, psutil.Process(server.pid).children()[0].pid}
 
-        second = HELD.replace("EDITION = 1", "EDITION = 2")
+        second = HELD.replace("VERSION = 1", "VERSION = 2")
         reloaded(f"{second}\nassert os.getpid() == {server.pid}", "failed")
-        assert editions() == {1}
+        assert versions() == {1}
         reloaded(second, "succeeded")
-        assert editions() == {2}
+        assert versions() == {2}
 
         tokens.write_text(new := "new-0123456789abcdef")
         eventually(lambda: all(made(channel, new) and not made(channel) for channel in channels.values()))

@@ -44,7 +44,7 @@ class PipelineMetrics:
         meaning = "Samples that could not be read, decoded or parsed, counted each time, by reason."
         bad_samples = counter("bad_samples", meaning, "reason")
         self._bad = {reason: bad_samples.labels(pipeline, reason) for reason in get_args(Reason)}
-        self._latest_bad: dict[str, BadSample] = {}  # By key, the latest last.
+        self._latest_bad: dict[str, BadSample] = {}  # The samples are held by key, with the latest last.
 
         meaning = "Time spent in read, queue (for a thread), decode (all steps) and send, summed over parallel work."
         stages = counter("stage_seconds", meaning, "stage")

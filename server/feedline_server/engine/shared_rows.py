@@ -58,7 +58,7 @@ class _StreamPace:
     asked_at: int = 0
     rows: int = 0
     reached: int = 0
-    seen: float = 0.0  # By `time.monotonic`.
+    seen: float = 0.0  # This is a reading of `time.monotonic`.
 
     def time_until(self, place: int, now: int) -> float:
         """When the stream will reach a place at its pace so far. A pause is expected to last as long again."""

@@ -35,7 +35,7 @@ class _Answers:
     """Remembered answers, of which the oldest are dropped when they grow too large."""
 
     def __init__(self) -> None:
-        self.answers: dict[Hashable, tuple[Any, int]] = {}  # With their sizes, oldest first.
+        self.answers: dict[Hashable, tuple[Any, int]] = {}  # Each has its size. The oldest is first.
         self._size = 0
         self._lock = threading.Lock()
 

@@ -40,7 +40,7 @@ class PreviewSample:
     id: int
     key: str
     label: str
-    pictures: list[str]  # As `data:` URLs.
+    pictures: list[str]  # Each is a `data:` URL.
     legend: list[tuple[str, str]]
     values: list[tuple[str, str]]
 

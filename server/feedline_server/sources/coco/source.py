@@ -19,7 +19,7 @@ from feedline_server.storage import Location, Place
 from feedline_server.storage.paths import is_file, is_folder
 
 BACKGROUND = "background"
-_BACKGROUNDS = re.compile(r"[\W_]*(?i:background)[\W_]*|BG|_+(?i:bg)_+")  # As labelling tools spell it.
+_BACKGROUNDS = re.compile(r"[\W_]*(?i:background)[\W_]*|BG|_+(?i:bg)_+")  # Labelling tools spell it so.
 _END_BYTES = 1 << 20
 
 

@@ -37,7 +37,7 @@ empty list is a missing value."""
 VARYING = b"feedline.varying"
 """Marks the outermost lists as varying in length, even if they all have the same length in this data."""
 NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "D": 86_400 * 10**9}
-NOT_A_TIME = -(2**63)  # As in NumPy.
+NOT_A_TIME = -(2**63)  # NumPy uses the same number.
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from feedline_server.sources.tabular.leaves import flatten
 from feedline_server.sources.tabular.profile import FieldProfile
 from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.sources.tabular.settings import FieldSettings
-from feedline_server.sources.tabular.writer import IndexWriter, RowRun
+from feedline_server.sources.tabular.writer import IndexWriter, TableRun
 from feedline_server.storage.paths import open_raw, state_of
 
 _BLOCK_BYTES = 4 << 20
@@ -176,11 +176,11 @@ class _TableSurvey:
         self._settings.check_names(profiles)
         return [plan_column(profile, self.total - self._bad, self._settings) for profile in profiles.values()]
 
-    def runs(self) -> Iterator[RowRun]:
+    def runs(self) -> Iterator[TableRun]:
         self._spool.seek(0)
         for file, first_row, rows, size in self._spooled:
             good = np.unpackbits(np.frombuffer(self._spool.read((rows + 7) // 8), np.uint8), count=rows).view(bool)
-            yield RowRun(file, first_row, good, pa.ipc.open_stream(self._spool.read(size)).read_all())
+            yield TableRun(file, first_row, good, pa.ipc.open_stream(self._spool.read(size)).read_all())
 
     def _list_bad(self, chunk: TableChunk) -> None:
         rows = sorted(chunk.bad)

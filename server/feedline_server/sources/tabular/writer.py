@@ -40,7 +40,7 @@ _PADDING, _MISSING = -2, -1
 
 
 @dataclass(frozen=True)
-class RowRun:
+class TableRun:
     """Consecutive rows of one file, of which `good` marks those that are not bad samples."""
 
     file: str
@@ -52,12 +52,12 @@ class RowRun:
     def key(self, good_row: int) -> str:
         return f"{self.file}:{self.first_row + np.flatnonzero(self.good)[good_row]}"
 
-    def split(self, rows: int) -> Iterator["RowRun"]:
+    def split(self, rows: int) -> Iterator["TableRun"]:
         taken = 0
         for start in range(0, len(self.good), rows):
             good = self.good[start : start + rows]
             count = int(good.sum())
-            yield RowRun(self.file, self.first_row + start, good, self.table.slice(taken, count))
+            yield TableRun(self.file, self.first_row + start, good, self.table.slice(taken, count))
             taken += count
 
 
@@ -84,7 +84,7 @@ class IndexWriter:
         parts["cell_ends"].write(bytes(8))
 
     def write(
-        self, runs: Iterable[RowRun], rows_by_file: Mapping[str, int], advance: Callable[[int], None]
+        self, runs: Iterable[TableRun], rows_by_file: Mapping[str, int], advance: Callable[[int], None]
     ) -> IndexLayout:
         # Filling and padding can make rows far larger than they were in their chunk.
         growing = [
@@ -101,7 +101,7 @@ class IndexWriter:
         with_extents = [column.name for column in self._columns if column.extents]
         return IndexLayout(self._schema, with_extents, self._extent_bytes, rows_by_file)
 
-    def _write_run(self, run: RowRun) -> None:
+    def _write_run(self, run: TableRun) -> None:
         rows = int(run.good.sum())
         sizes = np.full(rows, self.row_bytes, np.int64)
         self._check_sizes(run, sizes)
@@ -150,7 +150,7 @@ class IndexWriter:
         self._cells += len(cells)
         return sum_runs(sizes, by_field.sum(axis=0))
 
-    def _check_sizes(self, run: RowRun, sizes: NDArray[np.int64]) -> None:
+    def _check_sizes(self, run: TableRun, sizes: NDArray[np.int64]) -> None:
         if sizes.max(initial=0) > MAX_RECORD_BYTES:
             raise PipelineError(
                 f"{run.key(int(sizes.argmax()))}: the row takes {sizes.max():,} bytes, and the limit is "
@@ -172,7 +172,7 @@ def _schema(columns: Sequence[ColumnPlan]) -> Schema:
     return schema
 
 
-def _shape_or_refuse(column: ColumnPlan, leaves: Leaves, run: RowRun) -> dict[str, _ShapedField]:
+def _shape_or_refuse(column: ColumnPlan, leaves: Leaves, run: TableRun) -> dict[str, _ShapedField]:
     try:
         return _shape(column, leaves)
     except CastError as error:
