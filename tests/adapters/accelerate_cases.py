@@ -94,6 +94,12 @@ def test_gather_for_metrics_gives_each_readable_sample_once(target, world_size):
             assert (list(map(int, texts)), len(losses)) == (rows, len(rows))
             assert not options or sum(losses) == pytest.approx(sum(rows))
 
+        tokens, means = [], []
+        for batch in accelerator.prepare(DataLoader(client, "rows", batch_size=5)):
+            tokens += accelerator.gather_for_metrics(batch.ids.repeat(2)).tolist()
+            means.append(accelerator.gather_for_metrics(batch.features.mean()))
+        assert (sorted(tokens), len({mean.shape for mean in means})) == (sorted([*range(23)] * 2), 1)
+
 
 def test_evaluation_batches_have_one_size_and_their_fillers_come_last(target):
     @on_ranks(target, 3)

@@ -84,12 +84,15 @@ class ActivePass:
         if is_sample.all():
             return gather(tensor)
         if tensor.ndim == 0:  # A rank's mean or sum counts if it comes from any sample.
-            return gather(tensor).reshape(-1)[is_sample.any(1)]
+            return gather(tensor) if is_sample.any(1).all() else gather(tensor).reshape(-1)[is_sample.any(1)]
         # All ranks must take the same branch. `loss.repeat(batch_size)` has a full batch's length on each of them.
         lengths = gather(torch.tensor([len(tensor)], device=self._accelerator.device)).cpu()
         if not ((lengths == (self._row_kinds != _NO_ROW).sum(1)).all() or (lengths == size).all()):
-            return gather(tensor)
-        return gather(torch.cat([tensor, tensor.new_zeros(size - len(tensor), *tensor.shape[1:])]))[is_sample.flatten()]
+            size = int(lengths.max())  # The entries are not rows, but may be tokens, of which a short batch has fewer.
+            is_kept = torch.arange(size) < lengths[:, None]
+        else:
+            is_kept = is_sample
+        return gather(torch.cat([tensor, tensor.new_zeros(size - len(tensor), *tensor.shape[1:])]))[is_kept.flatten()]
 
 
 def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
