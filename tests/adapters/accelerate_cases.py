@@ -130,6 +130,24 @@ def test_skip_first_batches_is_a_seek(target):
         assert ids_of(loader) == expected[6:]
 
 
+@pytest.mark.parametrize(
+    ("resume", "steps"),
+    [
+        (lambda accelerator, loader: loader, 4),  # The loop takes step 4 for the start of epoch 1.
+        (lambda accelerator, loader: loader.epoch or loader, 0),
+        (lambda accelerator, loader: loader.set_epoch(0) or loader, 0),
+        (lambda accelerator, loader: accelerator.skip_first_batches(loader, 4), 0),
+    ],
+)
+def test_a_state_from_the_last_batch_gives_an_empty_pass_only_to_a_loop_that_expects_it(target, resume, steps):
+    @on_ranks(target, 1)
+    def _(client):
+        accelerator = Accelerator(cpu=True)
+        first, resumed = accelerator.prepare(*(DataLoader(client, "rows", batch_size=6) for _ in range(2)))
+        resumed.load_state_dict([first.state_dict() for _ in first][-1])
+        assert ids_of(resume(accelerator, resumed)) == batch_ids(client, batch_size=6, epoch=1)[:steps]
+
+
 def test_what_cannot_be_served_rightly_is_refused(target):
     @on_ranks(target)
     def _(client):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline._adapters.passes import Pass, Passes
+from feedline._adapters.passes import _AFTER_LAST, Pass, Passes
 from feedline._adapters.ranks import ranks_in_torch
 from feedline._adapters.torch_accelerate import ActivePass, has_accelerator, join_accelerator
 from feedline._adapters.torch_batches import TensorBatch, TensorConverter, TensorOptions
@@ -24,6 +24,8 @@ Transform = Callable[[TensorBatch], Any]
 
 class TensorPasses(Passes):
     """Does the reading for a `feedline.torch.DataLoader`. `given` holds the stream arguments as the user gave them."""
+
+    _caller_knows_epoch = False  # Whether the caller has read or set the loader's place since a state was loaded.
 
     def __init__(
         self,
@@ -61,6 +63,23 @@ class TensorPasses(Passes):
         self._follow_ranks()
         if self._is_evaluation and self.world_size > 1 and accelerator.even_batches and "remainder" not in self.given:
             self._reopen(remainder="pad")  # `accelerator.gather` needs one shape on all ranks.
+
+    @property
+    def epoch(self) -> int:
+        self._caller_knows_epoch = True
+        return super().epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self._caller_knows_epoch = True
+        super().set_epoch(epoch)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._caller_knows_epoch = False
+        super().load_state_dict(state_dict)
+
+    def _skip(self, steps: int) -> None:
+        self._caller_knows_epoch = True
+        super()._skip(steps)
 
     def __len__(self) -> int:
         steps = super().__len__()
@@ -113,6 +132,10 @@ class TensorPasses(Passes):
                 "len(loader) was taken before the Accelerator was made, when it counted one process's batches, so a "
                 "schedule of that length would end early. Make the Accelerator first"
             )
+        if not self._caller_knows_epoch and self._start.position == _AFTER_LAST:
+            # A state from an epoch's last batch leads into the next epoch, as with Accelerate's own loaders. A loop
+            # that works out its epoch from its steps would otherwise lose a whole epoch to an empty pass.
+            self._stand_at(Cursor(self._start.epoch + 1, 0))
         batches = Pass(self, lambda served: served, ahead=int(self.info.live))
         active = ActivePass(self._accelerator, self.batch_size)
         with active.registered():
