@@ -148,6 +148,18 @@ def test_a_state_from_the_last_batch_gives_an_empty_pass_only_to_a_loop_that_exp
         assert ids_of(resume(accelerator, resumed)) == batch_ids(client, batch_size=6, epoch=1)[:steps]
 
 
+@pytest.mark.parametrize(("other", "first_id"), [("rows", 0), ("3_rows", 20)])
+def test_an_unshuffled_pass_that_was_cut_short_is_resumed_only_if_it_may_be_training(target, tmp_path, other, first_id):
+    @on_ranks(target, 1)
+    def _(client):
+        accelerator = Accelerator(cpu=True)
+        _, loader = accelerator.prepare(DataLoader(client, other), DataLoader(client, "341_rows", batch_size=10))
+        list(islice(loader, 2))
+        accelerator.save_state(tmp_path)
+        accelerator.load_state(tmp_path)
+        assert joined(ids_of(loader)) == list(range(first_id, 341))
+
+
 def test_what_cannot_be_served_rightly_is_refused(target):
     @on_ranks(target)
     def _(client):

@@ -104,6 +104,14 @@ class TensorPasses(Passes):
     def _is_evaluation(self) -> bool:
         return self._ordering.get("shuffle") is False
 
+    def _standing(self) -> Cursor:
+        """Accelerate saves every loader's state. An evaluation that was cut short must not be resumed half way."""
+        if self._is_evaluation and self._accelerator is not None and self._latest() is None:
+            prepared = [loader._passes for loader in self._accelerator._dataloaders if hasattr(loader, "_passes")]
+            if not all(passes._is_evaluation for passes in prepared):  # Otherwise this may be the training loader.
+                return self._start
+        return super()._standing()
+
     def _begin(self) -> tuple[Cursor, int | None, Stream | None]:
         self._follow_ranks()
         if not has_accelerator():
