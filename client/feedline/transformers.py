@@ -177,7 +177,14 @@ class FeedlinePosition(transformers.TrainerCallback, ExportableState):  # type: 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, train_dataloader: Any, **_: Any) -> None:
         self._loader = loader = train_dataloader if isinstance(train_dataloader, DataLoader) else None
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {}).get("data")
-        if loader is None or not saved or not state.global_step or args.ignore_data_skip:
+        if loader is None or not state.global_step or args.ignore_data_skip:
+            return
+        if loader.info.live:
+            raise InvalidRequestError(
+                f"{loader.info.name!r} is a live dataset, so it has no position to resume at. Set "
+                "ignore_data_skip=True to go on from its start"
+            )
+        if not saved:
             return
         loader.load_state_dict(saved)
         # Trainer works out the epoch, and the batches that are left of it, from the number of its steps.

@@ -210,6 +210,20 @@ def test_a_run_killed_within_an_epoch_ends_with_the_same_bits(target, tmp_path):
             train(client, "killed", 5, per_device_train_batch_size=16, seed=1)
 
 
+def test_a_live_dataset_is_resumed_from_its_start_if_that_is_asked_for(target, tmp_path):
+    @on_ranks(target, 1)
+    def _(client):
+        def train(resumes, **options):
+            args = arguments(tmp_path, per_device_train_batch_size=4, save_strategy="steps", **options)
+            Trainer(model := Echo(), args, train_dataset=DataLoader(client, "live")).train(resumes)
+            return joined(model.trained)
+
+        assert train(False, max_steps=4) == [*range(10), *range(4)]
+        with pytest.raises(feedline.InvalidRequestError, match="ignore_data_skip=True"):
+            train(True, max_steps=5)
+        assert train(True, max_steps=5, ignore_data_skip=True) == [0, 1, 2, 3]
+
+
 def test_the_example_and_the_manuals_lines_run(target, tmp_path, capfd):
     main = runpy.run_path(ROOT / "examples/train_transformers.py")["main"]
     for epochs, world_size in [(1, 2), (2, 1)]:  # The second run goes on from the first.
