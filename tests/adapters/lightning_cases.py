@@ -1,6 +1,7 @@
 """`feedline.torch` under Lightning and Fabric, in one process. Run by test_frameworks.py."""
 
 import os
+from dataclasses import replace
 from itertools import islice
 
 import lightning
@@ -52,6 +53,11 @@ def test_fit_trains_on_each_epoch_and_validates_on_every_sample(client):
     model = fit(client)
     assert model.trained == batch_ids(client, batch_size=6, seed=4, epochs=3)
     assert model.validated == [*range(16), *list(range(23)) * 3]  # It begins with a check of two batches.
+
+
+def test_a_batch_that_a_transform_has_made_anew_keeps_its_weight(client):
+    loader = DataLoader(client, "rows", batch_size=6, transform=lambda old: replace(old, features=2 * old.features))
+    assert lightning.Trainer(**QUIET).validate(Model(), loader, verbose=False) == [{"mean": pytest.approx(22)}]
 
 
 def test_epochs_that_are_cut_short_get_new_orders(client):

@@ -33,7 +33,8 @@ class TensorBatch:
     # Lightning rebuilds every field that `__init__` takes, and refuses the frozen `BadSample`.
     errors: list[BadSample] = field(init=False, default_factory=list)
     state: dict[str, Any] = field(init=False, default_factory=dict)
-    _samples: int = field(init=False, default=0)  # The sum of `valid`, which can be read without waiting for a GPU.
+    # The sum of `valid`, which can be read without waiting for a GPU. A batch that a transform has made lacks it.
+    _samples: int | None = field(init=False, default=None)
 
     def to(self, device: Device, non_blocking: bool = False) -> Self:
         """Return the batch with its tensors on a device."""
@@ -48,7 +49,8 @@ class TensorBatch:
 
     def __iter__(self) -> Iterator[Any]:
         if sys._getframe(1).f_code.co_name == "_extract_batch_size":
-            return iter([torch.tensor([self._samples]).as_subclass(_LightningWeight)])
+            samples = int(self.valid.sum()) if self._samples is None else self._samples
+            return iter([torch.tensor([samples]).as_subclass(_LightningWeight)])
         return iter((self.features, self.labels))
 
     def __getitem__(self, index: int) -> Any:
