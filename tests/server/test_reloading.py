@@ -157,6 +157,19 @@ def test_what_a_reload_replaces_is_let_go(serve, tmp_path, arrays):
     eventually(lambda: catalogs() <= before)
 
 
+def test_a_maps_large_array_stays_out_of_the_function_that_tf_data_never_frees(serve):
+    import tensorflow as tf
+    from tensorflow.python.eager.context import context
+
+    table, words = np.random.default_rng(0).random((100, 1000)), [b"%d" % number for number in range(20_000)]
+    step = fs.Map(lambda record: {"row": tf.gather(table, record["x"]), "word": tf.gather(words, record["x"])})
+    before = context().list_function_names()
+    features = serve(fs.Pipeline(fs.Rows([{"x": 7}]), [step])).peek().features
+    assert (features["row"].tolist(), features["word"].tolist()) == ([table[7].tolist()], [b"7"])
+    (mapped,) = (name for name in context().list_function_names() - before if "batchable" in name)
+    assert context().get_function_def(mapped).ByteSize() < 20_000
+
+
 def test_failed_reloads_do_not_pile_up(serve, tmp_path, arrays):
     (file := tmp_path / "pipelines.py").write_text(WITH_ARRAY)
     server = serve(file).server

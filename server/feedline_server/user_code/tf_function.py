@@ -15,6 +15,7 @@ from feedline_server.host.tf_data import map_rows
 from feedline_server.user_code.tf_graphs import Graph, OriginFinder, RandomOp, draw_of, is_random
 from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape, tensor_dtype
 
+_LARGEST_CONSTANT_BYTES = 64 << 10
 _MAKES_BYTES = re.compile(r"ReadFile|DecodeBase64|DecodeCompressed|Encode(?!Base64).*|Serialize.*")
 
 Values = Array | list[Array]
@@ -178,9 +179,19 @@ def _optimized(function: Any) -> Callable[..., list[Any]]:
     whole.collection_def["train_op"].node_list.value.extend([*inputs, *outputs, *effects])  # These nodes are kept.
     graph = OptimizeGraph(tf.compat.v1.ConfigProto(), whole)
     graph.ClearField("library")  # All calls have been inlined.
+    # TensorFlow never frees a function that tf.data has run, so large constants become arguments, which a reload frees.
+    tables = []
+    for node in graph.node:
+        array = tf.make_ndarray(node.attr["value"].tensor) if node.op == "Const" else None
+        if array is not None and array.nbytes > _LARGEST_CONSTANT_BYTES:
+            with tf.init_scope():
+                tables.append(tf.constant(array, node.attr["dtype"].type))
+            inputs.append(f"{node.name}:0")
+            node.op = "Placeholder"
+            del node.attr["value"]
 
     def call(*arguments: Any) -> list[Any]:
-        given = map(tf.identity, [*arguments, *function.captured_inputs])
+        given = map(tf.identity, [*arguments, *function.captured_inputs, *tables])
         results = tf.graph_util.import_graph_def(graph, dict(zip(inputs, given, strict=True)), outputs)
         for result, original in zip(results, function.outputs, strict=True):
             result.set_shape(original.shape)  # A shape that Python code has declared is not among the ops.
