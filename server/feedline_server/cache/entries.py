@@ -21,7 +21,7 @@ from typing import Any, cast
 from feedline_server.core.errors import PipelineError, unwritable
 from feedline_server.core.fingerprint import digest
 from feedline_server.host.locks import file_lock
-from feedline_server.host.progress import Progress
+from feedline_server.host.progress import ProgressView
 
 _log = logging.getLogger("feedline")
 NOTHING_CACHED = "nothing was cached yet"
@@ -51,7 +51,7 @@ class UnwritableError(PipelineError):
     """The cache is full or read-only."""
 
 
-def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: Progress, what: str) -> CacheEntry:
+def obtain(folder: Path, stamp: str, build: Callable[[Path], object], progress: ProgressView, what: str) -> CacheEntry:
     """Returns the entry at `folder`, after building it unless it is whole and has this `stamp`.
 
     `build` fills an empty folder with files, and returns the entry's contents. `what` names the entry in messages.
@@ -129,7 +129,7 @@ def _build(folder: Path, stamp: str, build: Callable[[Path], object], what: str)
 
 
 @contextlib.contextmanager
-def _locked(folder: Path, progress: Progress, what: str) -> Iterator[None]:
+def _locked(folder: Path, progress: ProgressView, what: str) -> Iterator[None]:
     lock = file_lock(folder.with_suffix(_LOCK))
     try:
         held = lock.acquire(blocking=False)

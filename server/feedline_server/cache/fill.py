@@ -28,7 +28,7 @@ from feedline_server.cache.work import CachedWork, Compute, InputFailedError, La
 from feedline_server.core.errors import BadSampleError, PipelineError, elided, unwritable
 from feedline_server.core.samples import Ids
 from feedline_server.host.locks import claim
-from feedline_server.host.progress import Progress
+from feedline_server.host.progress import ProgressView
 
 _TICK_SECONDS = 0.1
 _PACK_SECONDS = 0.25  # A lane aims to commit a pack this often, so a kill loses about this much work.
@@ -47,7 +47,7 @@ class UnfilledError(Exception):
 class CacheFill:
     """Opens the store of some work and takes in its packs. `run` then computes the missing inputs."""
 
-    def __init__(self, work: CachedWork, cache_dir: Path, progress: Progress) -> None:
+    def __init__(self, work: CachedWork, cache_dir: Path, progress: ProgressView) -> None:
         self.work = work
         self.stopped = threading.Event()
         self.computed = 0
@@ -150,7 +150,7 @@ class CacheFill:
         self.stopped.set()
         self.store.close()
 
-    def _take_stock(self, progress: Progress) -> None:
+    def _take_stock(self, progress: ProgressView) -> None:
         """Adds the store's packs to the contents, and works out why any inputs are missing."""
         wanted = self.work.keys.view("S16")
         order, names, damaged = wanted.argsort(kind="stable"), [np.empty(0, "S8")], 0

@@ -13,7 +13,7 @@ from feedline._display.terminal import counted, describe_warming
 from feedline_server.cache.fill import CacheFill
 from feedline_server.cache.work import Lanes, StoppedError
 from feedline_server.core.errors import PipelineError
-from feedline_server.host.progress import CountedProgress, Progress, silent
+from feedline_server.host.progress import CountedProgress, ProgressView, silent
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.steps.seek_indexes import SeekIndexedReader
 
@@ -35,7 +35,7 @@ def fill_now(catalog: Catalog, name: str, run: Callable[[CacheFill], None]) -> N
 def run_fill(
     fill: CacheFill,
     name: str,
-    progress: Progress,
+    progress: ProgressView,
     *,
     title: str | None = None,
     on_tick: Callable[[CacheFill], None] = lambda fill: None,
@@ -58,7 +58,7 @@ def run_fill(
             raise PipelineError(f"{name}: {error}") from None
 
 
-def open_jpeg_index(catalog: Catalog, name: str, progress: Progress = silent) -> CacheFill | None:
+def open_jpeg_index(catalog: Catalog, name: str, progress: ProgressView = silent) -> CacheFill | None:
     """Open a pipeline's seek indexes, if it uses any, and return the fill that makes those which are missing."""
     reader = catalog.pipelines[name].reader
     return reader.open(progress) if isinstance(reader, SeekIndexedReader) else None

@@ -10,7 +10,7 @@ class Advance(Protocol):
         """Report that `count` more units are done. Any `facts` are a text to show in place of the plain count."""
 
 
-class Progress(Protocol):
+class ProgressView(Protocol):
     def __call__(self, description: str, unit: str, total: int | None = None) -> AbstractContextManager[Advance]:
         """Begin a task, which lasts as long as the context."""
 
@@ -23,7 +23,7 @@ def silent(description: str, unit: str, total: int | None = None) -> Iterator[Ad
 class CountedProgress:
     """Passes progress on to `shown` and counts the reports, so that a waiting trainer can tell that work advances."""
 
-    def __init__(self, shown: Progress) -> None:
+    def __init__(self, shown: ProgressView) -> None:
         self.shown = shown
         self.reports = 0
 

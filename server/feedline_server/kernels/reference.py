@@ -95,7 +95,7 @@ def _noting_failure(failures: dict[int, BadSampleError], index: int) -> Iterator
         failures[index] = BadSampleError(error.reason, error.cause)  # The original's traceback holds the picture.
 
 
-class _Step(IntEnum):
+class _Action(IntEnum):
     NOTHING, TRANSPOSE, FLIP, CROP, PAD, NEAREST, BILINEAR, BICUBIC = range(8)
 
 
@@ -107,7 +107,7 @@ class _Plan:
         self.data, self.header, self.size = data, [reduction, *size], list(size)
         self.steps: list[list[float]] = []
 
-    def add(self, step: _Step, size: Sequence[int], *arguments: float) -> None:
+    def add(self, step: _Action, size: Sequence[int], *arguments: float) -> None:
         if size[0] * size[1] > MAX_PIXELS:
             raise BadSampleError("too_large", "the steps need a picture of more than 200 megapixels")
         self.size = list(size)
@@ -115,7 +115,7 @@ class _Plan:
 
     def flip(self, vertical: int, horizontal: int) -> None:
         if vertical or horizontal:
-            self.add(_Step.FLIP, self.size, vertical, horizontal)
+            self.add(_Action.FLIP, self.size, vertical, horizontal)
 
     def cut(self, top: int, left: int, height: int, width: int) -> None:
         """Cuts a window, which is black where it reaches beyond the picture."""
@@ -124,11 +124,11 @@ class _Plan:
             for start, length, size in zip((top, left), (height, width), self.size, strict=True)
         )
         if (inside := [len(rows), len(columns)]) != self.size:
-            self.add(_Step.CROP, inside, rows.start, columns.start)
+            self.add(_Action.CROP, inside, rows.start, columns.start)
         if inside != [height, width]:
             above, before = min(max(-top, 0), height), min(max(-left, 0), width)
             self.add(
-                _Step.PAD, [height, width], above, height - above - len(rows), before, width - before - len(columns)
+                _Action.PAD, [height, width], above, height - above - len(rows), before, width - before - len(columns)
             )
 
     def take_nearest(self, window: list[int], resized: list[int], kept: list[int]) -> None:
@@ -140,22 +140,22 @@ class _Plan:
             start, end = (-((window[2 + axis] - 2 * resized[axis] * edge) // (2 * window[2 + axis])) for edge in edges)
             firsts.append(first := max(start, 0, kept[axis]))
             counts.append(max(min(end, resized[axis], kept[axis] + kept[2 + axis]) - first, 0))
-        self.add(_Step.NEAREST, counts, *firsts, *window, *resized)
+        self.add(_Action.NEAREST, counts, *firsts, *window, *resized)
         self.cut(kept[0] - firsts[0], kept[1] - firsts[1], *kept[2:])
 
     def resample(self, size: list[int], scale: list[float], shift: list[float], interpolation: Interpolation) -> None:
         if interpolation == "bilinear":
-            self.add(_Step.BILINEAR, size, *scale, *shift)
+            self.add(_Action.BILINEAR, size, *scale, *shift)
         else:  # Pillow resizes across and then down, and cuts off the overshoot in between.
-            self.add(_Step.BICUBIC, [self.size[0], size[1]], 1.0, scale[1], 0.0, shift[1])
-            self.add(_Step.BICUBIC, size, scale[0], 1.0, shift[0], 0.0)
+            self.add(_Action.BICUBIC, [self.size[0], size[1]], 1.0, scale[1], 0.0, shift[1])
+            self.add(_Action.BICUBIC, size, scale[0], 1.0, shift[0], 0.0)
 
 
 def _plan_jpeg(image: EncodedImage, passes: Passes, reduction: int) -> _Plan:
     upright = [-(-size // reduction) for size in (image.height, image.width)]
     plan = _Plan(image.file, reduction, upright)
     if image.orientation >= 5:
-        plan.add(_Step.TRANSPOSE, upright)
+        plan.add(_Action.TRANSPOSE, upright)
     plan.flip(*MIRRORED_AXES[image.orientation].tolist())
     return _add_passes(plan, image, passes, reduction)
 
@@ -247,16 +247,16 @@ def _apply(step: Any, pixels: Any) -> Any:
     whole = tf.cast(step, tf.int64)
     size, arguments = whole[1:3], whole[3:]
     branches = {
-        _Step.NOTHING: lambda: pixels,
-        _Step.TRANSPOSE: lambda: tf.transpose(pixels, [1, 0, 2]),
-        _Step.FLIP: lambda: tf.reverse(pixels, tf.where(arguments[:2] > 0)[:, 0]),
-        _Step.CROP: lambda: _crop(pixels, size, arguments[0], arguments[1]),
-        _Step.PAD: lambda: tf.pad(pixels, tf.reshape(arguments[:6], [3, 2])),
-        _Step.NEAREST: lambda: _nearest(pixels, size, *tf.unstack(tf.reshape(arguments, [4, 2]))),
-        _Step.BILINEAR: lambda: _resample(pixels, size, step[3:5], step[5:7], "triangle"),
-        _Step.BICUBIC: lambda: _resample(pixels, size, step[3:5], step[5:7], "keyscubic"),
+        _Action.NOTHING: lambda: pixels,
+        _Action.TRANSPOSE: lambda: tf.transpose(pixels, [1, 0, 2]),
+        _Action.FLIP: lambda: tf.reverse(pixels, tf.where(arguments[:2] > 0)[:, 0]),
+        _Action.CROP: lambda: _crop(pixels, size, arguments[0], arguments[1]),
+        _Action.PAD: lambda: tf.pad(pixels, tf.reshape(arguments[:6], [3, 2])),
+        _Action.NEAREST: lambda: _nearest(pixels, size, *tf.unstack(tf.reshape(arguments, [4, 2]))),
+        _Action.BILINEAR: lambda: _resample(pixels, size, step[3:5], step[5:7], "triangle"),
+        _Action.BICUBIC: lambda: _resample(pixels, size, step[3:5], step[5:7], "keyscubic"),
     }
-    result = tf.switch_case(tf.cast(whole[0], tf.int32), [branches[kind] for kind in _Step])
+    result = tf.switch_case(tf.cast(whole[0], tf.int32), [branches[kind] for kind in _Action])
     return tf.ensure_shape(result, [None, None, 3])
 
 

@@ -19,7 +19,7 @@ from feedline_server.host.devices.choosing import choose_gpus
 from feedline_server.host.devices.device import CPU, Device
 from feedline_server.host.limits import HELD_BYTES, SHARED_CACHE_MIB, Limits
 from feedline_server.host.machine import usable_cores
-from feedline_server.host.progress import Progress, silent
+from feedline_server.host.progress import ProgressView, silent
 from feedline_server.host.settings import SettingGroup, setting
 from feedline_server.host.tensorflow import confine
 from feedline_server.kernels.budget import DECODE_BYTES
@@ -120,7 +120,7 @@ class PipelineSettings(SettingGroup):
 def open_catalog(
     pipelines: Pipelines,
     settings: PipelineSettings,
-    progress: Progress = silent,
+    progress: ProgressView = silent,
     *,
     warming: bool = False,
     processes: int = 1,

@@ -19,7 +19,7 @@ from feedline_server.api.rpc.service import Service
 from feedline_server.core.errors import PipelineError
 from feedline_server.engine.pipeline_set import PipelineSet
 from feedline_server.engine.scheduler import Scheduler
-from feedline_server.host.progress import CountedProgress, Progress, silent
+from feedline_server.host.progress import CountedProgress, ProgressView, silent
 from feedline_server.pipelines.loading import Pipelines
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.server.supervisor import SecondaryProcesses
@@ -36,7 +36,7 @@ class PipelineReloader:
     """
 
     def __init__(
-        self, pipelines: Pipelines, settings: PipelineSettings, service: Service, progress: Progress = silent
+        self, pipelines: Pipelines, settings: PipelineSettings, service: Service, progress: ProgressView = silent
     ) -> None:
         plan, limits = service.plan, service.limits
         self._service = service

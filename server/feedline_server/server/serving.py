@@ -23,7 +23,7 @@ from feedline_server.api.tokens import EVERYTHING, Scope
 from feedline_server.host.allocator import keep_freed_memory
 from feedline_server.host.devices.choosing import has_gpu
 from feedline_server.host.limits import Limits
-from feedline_server.host.progress import Progress, silent
+from feedline_server.host.progress import ProgressView, silent
 from feedline_server.host.tensorflow import hush_tensorflow, set_up_tensorflow
 from feedline_server.pipelines.loading import Pipelines
 from feedline_server.server.monitor import StatusMonitor
@@ -85,7 +85,7 @@ class Server:
         self.stop()
 
 
-def serve(pipelines: Pipelines, *, progress: Progress = silent, **settings: Any) -> Server:
+def serve(pipelines: Pipelines, *, progress: ProgressView = silent, **settings: Any) -> Server:
     """Start a server, and return it once it is ready. Caches go on filling in the background.
 
     Args:

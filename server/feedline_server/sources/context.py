@@ -13,7 +13,7 @@ from feedline_server.cache.work import CachedWork
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.host.devices.device import CPU, Device
-from feedline_server.host.progress import Progress
+from feedline_server.host.progress import ProgressView
 from feedline_server.sources.reader import Reader
 from feedline_server.storage import Location, ObjectPath, ObjectReader, Place, place_of
 from feedline_server.storage.object_cache import ObjectCache
@@ -76,7 +76,7 @@ class Context:
 
     settings: OpeningSettings
     shared: SharedState
-    progress: Progress
+    progress: ProgressView
     pipeline: CurrentPipeline = CurrentPipeline()
     classes_of: Callable[[str], Sequence[str] | None] = lambda name: None
     """Returns the classes of another pipeline, by its name."""

@@ -7,7 +7,7 @@ import numpy as np
 from feedline._protocol.arguments import unknown
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Column, Ids, Slice
-from feedline_server.host.progress import Progress
+from feedline_server.host.progress import ProgressView
 from feedline_server.sources.reader import Reader
 
 _BLOCK_BYTES = 32 << 20
@@ -15,7 +15,7 @@ _BLOCK_ROWS = 1 << 16
 _PICTURE_BYTES = 2 << 20  # This is an estimate of a decoded picture's size.
 
 
-def scan(reader: Reader, fields: Collection[str], progress: Progress, purpose: str) -> Iterator[Slice]:
+def scan(reader: Reader, fields: Collection[str], progress: ProgressView, purpose: str) -> Iterator[Slice]:
     """Yields all samples in order. The blocks depend only on the data, so sums over them always round alike."""
     reader.require_whole()
     row_bytes = sum(reader.schema[name].padded_bytes for name in fields)
@@ -26,7 +26,7 @@ def scan(reader: Reader, fields: Collection[str], progress: Progress, purpose: s
         yield reader.fetch(ids, fields)
 
 
-def id_blocks(count: int, size: int, progress: Progress, purpose: str) -> Iterator[Ids]:
+def id_blocks(count: int, size: int, progress: ProgressView, purpose: str) -> Iterator[Ids]:
     """Yields the ids below `count` in blocks of `size`, and reports the progress after each."""
     with progress(purpose, "samples", count) as advance:
         for start in range(0, count, size):
@@ -34,7 +34,7 @@ def id_blocks(count: int, size: int, progress: Progress, purpose: str) -> Iterat
             advance(len(ids))
 
 
-def scan_as_text(reader: Reader, name: str, progress: Progress, option: str) -> Iterator[list[str | None]]:
+def scan_as_text(reader: Reader, name: str, progress: ProgressView, option: str) -> Iterator[list[str | None]]:
     """Yields a field's values as text, block by block, with None for bad samples. Errors name `option`."""
     if name not in reader.schema:
         raise PipelineError(f"{option}: {unknown('field', name, reader.schema)}")

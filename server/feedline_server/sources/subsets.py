@@ -16,7 +16,7 @@ from feedline_server.core.definition import Count, build, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Column
-from feedline_server.host.progress import Progress
+from feedline_server.host.progress import ProgressView
 from feedline_server.sources.reader import Reader, SubsetReader
 from feedline_server.sources.scanning import id_blocks, scan_as_text
 
@@ -56,7 +56,7 @@ class Split:
     def taken(self) -> Sequence[str]:
         return [self.take] if isinstance(self.take, str) else self.take
 
-    def of(self, reader: Reader, progress: Progress) -> Reader:
+    def of(self, reader: Reader, progress: ProgressView) -> Reader:
         parts = self.parts_at(places := self.places(reader, progress))
         if self.by is None:
             self._refuse_few_inputs(places, parts)
@@ -66,7 +66,7 @@ class Split:
             raise PipelineError(f"split: no sample falls into {' or '.join(self.taken)}; there are too few {few}")
         return SubsetReader(reader, ids)
 
-    def places(self, reader: Reader, progress: Progress) -> Column:
+    def places(self, reader: Reader, progress: ProgressView) -> Column:
         """Returns a number from [0, 1) for each sample, which decides its part."""
         reader.require_whole()
         if self.by is not None:
@@ -118,7 +118,7 @@ class Limit:
     _: KW_ONLY
     seed: Count = 0
 
-    def of(self, reader: Reader, progress: Progress) -> Reader:
+    def of(self, reader: Reader, progress: ProgressView) -> Reader:
         reader.require_whole()
         if self.count >= len(reader):
             return reader
@@ -134,7 +134,7 @@ AnySplit = Annotated[Split, pydantic.PlainValidator(partial(build, Split))]
 AnyLimit = Annotated[Limit | int, pydantic.PlainValidator(_limit)]
 
 
-def _values(reader: Reader, name: str, progress: Progress) -> Iterator[list[str]]:
+def _values(reader: Reader, name: str, progress: ProgressView) -> Iterator[list[str]]:
     """Yields a field's values as text. Bad samples go by their keys, or else they would all land in one part."""
     start = 0
     for block in scan_as_text(reader, name, progress, "split.by"):

@@ -9,7 +9,7 @@ from feedline_server.cache.fill import CacheFill
 from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import CacheReader
 from feedline_server.core.samples import Ids, Slice
-from feedline_server.host.progress import Progress
+from feedline_server.host.progress import ProgressView
 from feedline_server.kernels.interface import EncodedImage
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import probes
@@ -48,7 +48,7 @@ class SeekIndexedReader(ReaderWrapper):
         self._names = names
         self._cache: CacheReader | None = None
 
-    def open(self, progress: Progress) -> CacheFill | None:
+    def open(self, progress: ProgressView) -> CacheFill | None:
         """Begin to use the indexes that exist, and give the fill that makes the rest, or None without JPEGs."""
         values = (samples.fields[name][0] for samples in probes(self.inner, self._names, 8) for name in self._names)
         if self._cache is None and any(value and value.startswith(b"\xff\xd8") for value in values):

@@ -33,7 +33,7 @@ class Sending(Protocol):
 
 
 @dataclass
-class _Trainer:
+class _TrainerState:
     id: str
     tag: str = ""
     layout: Layout | None = None
@@ -64,7 +64,7 @@ class PipelineActivity:
         self.metrics = PipelineMetrics(name)
         self._name = name
         self._deliveries: dict[Sending, str] = {}
-        self._trainers: OrderedDict[str, _Trainer] = OrderedDict()  # The one seen longest ago comes first.
+        self._trainers: OrderedDict[str, _TrainerState] = OrderedDict()  # The one seen longest ago comes first.
 
     @contextmanager
     def delivering(self, trainer: str, delivery: Sending) -> Iterator[None]:
@@ -117,10 +117,10 @@ class PipelineActivity:
             stall=max(stalls, key=lambda stall: stall.seconds, default=None),
         )
 
-    def _see(self, trainer: str) -> _Trainer:
+    def _see(self, trainer: str) -> _TrainerState:
         trainers = self._trainers
         if (known := trainers.get(trainer)) is None:
-            known = trainers[trainer] = _Trainer(hashlib.blake2s(trainer.encode(), digest_size=8).hexdigest())
+            known = trainers[trainer] = _TrainerState(hashlib.blake2s(trainer.encode(), digest_size=8).hexdigest())
         known.seen_at = now = time.monotonic()
         trainers.move_to_end(trainer)
         while now - next(iter(trainers.values())).seen_at > (

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from feedline_server.core.errors import BadSampleError, StorageError
 from feedline_server.core.fingerprint import digest
-from feedline_server.host.progress import Progress
+from feedline_server.host.progress import ProgressView
 from feedline_server.kernels.formats import looks_like_image
 from feedline_server.sources.folders.listing import BROKEN_LINK, extension_of
 from feedline_server.storage import FileState, ObjectReader, Piece, is_url, place_of
@@ -77,7 +77,7 @@ def sample_of(count: int, mean_size: int) -> list[int]:
     return sorted({number * (count - 1) // (taken - 1) for number in range(taken)})
 
 
-def digest_of_files(files: Sequence[ImageFile], objects: ObjectReader, progress: Progress) -> str:
+def digest_of_files(files: Sequence[ImageFile], objects: ObjectReader, progress: ProgressView) -> str:
     """Digests only the files' bytes, so that copies agree wherever they lie."""
     checksums, largest = bytearray(), max((size for _, _, size, _ in files), default=0)
     together = min(max(_SAMPLED_BYTES // max(largest, 1), 1), _MOST_SAMPLED)

@@ -16,7 +16,7 @@ import numpy as np
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
-from feedline_server.host.progress import Advance, Progress
+from feedline_server.host.progress import Advance, ProgressView
 from feedline_server.storage import Place, is_url
 from feedline_server.storage.folders import Entries, entries, entries_of_each
 from feedline_server.storage.paths import encoded
@@ -193,7 +193,7 @@ def holds(folder: Place, wanted: FileFilter) -> bool:
     return any(walk(folder, wanted, IgnoredFiles()))
 
 
-def list_folder(root: Place, wanted: FileFilter, progress: Progress, task: str) -> Listing:
+def list_folder(root: Place, wanted: FileFilter, progress: ProgressView, task: str) -> Listing:
     with progress(task, "files") as advance:
         return FolderScan(root, wanted, advance).listing()
 

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.fingerprint import digest
-from feedline_server.host.progress import Progress
+from feedline_server.host.progress import ProgressView
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, Chunks, DataFile, TableChunk, TableScan
 from feedline_server.sources.tabular.columns import ColumnPlan, plan_column, summarize
 from feedline_server.sources.tabular.layout import PARTS
@@ -38,7 +38,7 @@ def index_files(
     parse: Callable[[Sequence[DataFile], TableScan], Chunks],
     settings: FieldSettings,
     where: str,
-    progress: Progress,
+    progress: ProgressView,
     folder: Path,
 ) -> dict[str, Any]:
     """Writes the parts of an index to `folder`, and returns its layout, its notes and a digest of the files."""
