@@ -20,12 +20,10 @@ from feedline_server.storage.compression import compression_of
 
 BLOCK_BYTES = 8 << 20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
-# charset-normalizer measures how unlike prose a text is, as "chaos". Its usual limit would refuse a column of "5 €",
-# so it holds only for UTF-16 and UTF-32 without a byte-order mark, which many bytes are by chance.
+# charset-normalizer measures how unlike prose a text is, as "chaos". Bytes are not valid UTF-8 by chance, so its limit
+# only rules out UTF-16, which has 4 when read as UTF-8. In Windows-1252, a column of "5 €" has 0.6, and Greek has more.
+_MOST_CHAOS = {"utf_8": 3.5, "cp1252": 0.65}
 _USUAL_CHAOS = 0.2
-_MOST_CHAOS = 3.5  # UTF-16 that is read as UTF-8 has 4.
-# Windows-1252 would garble these bytes: the accents and punctuation of UTF-8, or a word in another script.
-_GARBLED = re.compile(rb"[\x80-\xff](?:(?<=[\xc2-\xc5])[\x80-\xbf]|(?<=\xe2)[\x80-\xbf]{2}|[\x80-\xff]{3})")
 _SCAN_BYTES = 64 << 10
 # Matches 64 bytes or a few more, up to a place where a character ends in every one of the encodings.
 _PIECE = re.compile(rb"(?:.{4}){15,}?..[^\xd8-\xdb][\0-\x7f]|.+", re.DOTALL)
@@ -145,12 +143,11 @@ def read_bytes(
         advance(max(file.size - done, 0))
 
 
-def open_text(file: DataFile, given: str | None, scan: TableScan) -> TextFile:
-    encoding = given or detect_encoding(read_bytes(file, size=_SCAN_BYTES))
-    if not encoding or (not given and encoding == "cp1252" and any(map(_GARBLED.search, read_bytes(file)))):
+def open_text(file: DataFile, encoding: str | None, scan: TableScan) -> TextFile:
+    if not (encoding := encoding or detect_encoding(read_bytes(file, size=_SCAN_BYTES))):
         raise PipelineError(
             f"{file.name}: this is not UTF-8, UTF-16, UTF-32 or Windows-1252 text. Set `encoding:` to the file's own, "
-            f"such as cp1250, cp1251 or shift_jis; or repair the file, if it is meant to be UTF-8. {_NOT_TEXT}"
+            f"such as cp1250, cp1251 or shift_jis. {_NOT_TEXT}"
         )
     if encoding != "utf-8":
         scan.note(f"encoding {'Windows-1252' if encoding == 'cp1252' else encoding}", file)
@@ -161,9 +158,11 @@ def detect_encoding(parts: Iterator[bytes]) -> str | None:
     """Returns the encoding that charset-normalizer finds for a file's bytes, or None if none matches."""
     from charset_normalizer import from_bytes
 
-    matches = from_bytes(_excerpt(parts), cp_isolation=_ENCODINGS, threshold=_MOST_CHAOS, preemptive_behaviour=False)
+    matches = from_bytes(
+        _excerpt(parts), cp_isolation=_ENCODINGS, threshold=_MOST_CHAOS["utf_8"], preemptive_behaviour=False
+    )
     for match in sorted(matches, key=lambda match: match.encoding != "utf_8"):
-        if match.encoding in ("utf_8", "cp1252") or match.bom or match.chaos < _USUAL_CHAOS:
+        if match.bom or match.chaos < _MOST_CHAOS.get(match.encoding, _USUAL_CHAOS):
             return _codec(match.encoding)
     return None
 
