@@ -145,10 +145,8 @@ def steps_page() -> str:
 
 
 def pipeline_page() -> str:
-    parameters = inspect.signature(fs.serve).parameters
-    keywords = [f"{name}={default_text(each.default)}" for name, each in parameters.items() if name not in INTERNAL]
     text, options = parse(fs.serve.__doc__)
-    call = f"fs.serve(pipelines, *, {', '.join(keywords[1:])})"
+    call = "fs.serve(pipelines, **settings)"
     serve = Entry("`fs.serve`", call, text, {"`pipelines`": options["`pipelines`"]})  # The flags explain the rest.
 
     server = load("server", "feedline_server")
@@ -171,7 +169,7 @@ def signature(function: Any, name: str) -> str:
             arguments.append("*")
         if stars := {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(parameter.kind):
             arguments.append(stars + parameter.name)
-        elif parameter.name != "self":
+        elif parameter.name != "self" and not parameter.name.startswith("_"):
             arguments.append(parameter.name + ("" if parameter.default is None else f"={parameter.default}"))
     return f"{name}({', '.join(arguments)})".replace("'", '"')
 
@@ -202,7 +200,7 @@ def python_entry(member: Any, name: str, *, is_constructed: bool = False) -> Ent
         elif part.is_attribute and "repr=False" not in str(part.value) and code([key]) not in " ".join(options):
             plain_fields.append(key)
     if "dataclass" in member.labels and plain_fields:
-        text += f" Its {'other ' if options else ''}fields are {code(plain_fields)}."
+        text += f" It {'also ' if options else ''}has {code(plain_fields)}."
     return Entry(code([name]), constructor, text, options)
 
 

@@ -100,7 +100,7 @@ def test_mistakes_show_at_start_up(serve):
 
 
 @pytest.mark.parametrize("branches", [False, True])
-def test_a_map_runs_in_tf_data_and_rounds_as_a_tf_function_does(serve, monkeypatch, branches):
+def test_a_map_runs_within_one_graph_and_rounds_as_a_tf_function_does(serve, monkeypatch, branches):
     """A `tf.function` multiplies by the reciprocal, as the first release did. Left alone, tf.data would divide."""
     table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["é1"], [7]), 0)
     offset, graphs, map_rows = tf.Variable(0.0), [], tf_function.map_rows
@@ -118,7 +118,7 @@ def test_a_map_runs_in_tf_data_and_rounds_as_a_tf_function_does(serve, monkeypat
     assert batch.features["x"].tobytes() == (numbers * np.float32(1 / 255)).tobytes() != (numbers / 255).tobytes()
     assert batch.features["word"][:3].tolist() == [0, 7, 0]
     assert batch.features["tokens"][1:3].tolist() == [[-1, -1, 0], [-2, -2, -2]]
-    assert {"MapDataset", "DatasetToSingleElement"} <= {op.type for op in graphs[0].get_operations()}
+    assert ("While" if branches else "MapDataset") in {op.type for op in graphs[0].get_operations()}
 
 
 def test_a_check_whose_result_is_not_used_still_runs(serve):

@@ -1,4 +1,4 @@
-"""Builds the tf.data pipelines that map a TensorFlow function over the rows of a slice."""
+"""Builds the graphs that map a TensorFlow function over the rows of a slice."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -7,16 +7,16 @@ from feedline_server.host.tensorflow import import_tensorflow
 
 
 def map_rows(
-    function: Callable[..., list[Any]], columns: Sequence[Any], how: Literal["apart", "inline", "batched"]
+    function: Callable[..., list[Any]], columns: Sequence[Any], how: Literal["apart", "inline", "loop"]
 ) -> list[Any]:
-    """Adds a tf.data pipeline to the graph being traced, which maps `function` over the rows of `columns`.
+    """Adds ops to the graph being traced that map `function` over the rows of `columns`.
 
     A result of a fixed shape comes back stacked. Any other must have one axis, and its rows come back joined.
 
     Args:
-        how: "apart" hands each row to TensorFlow's thread pool, which costs several times as much as a small row's
-            work. "inline" runs each row on the pipeline's thread, where a branch, a loop or a call fails or hangs.
-            "batched" hands the pool all rows as one element, and is the only way in which constants are folded.
+        how: With "apart", tf.data hands each row to TensorFlow's thread pool, which costs several times as much as a
+            small row's work. With "inline", it runs each row on its own thread, where a branch, a loop or a call fails
+            or hangs. "loop" is a loop in the graph, for small rows and functions that cannot run inline.
     """
     tf, given = import_tensorflow(), list[Any]()
 
@@ -28,16 +28,10 @@ def map_rows(
     rows = tf.data.Dataset.from_tensor_slices(tuple(columns))
     traced = tf.function(batchable, autograph=False).get_concrete_function(*rows.element_spec)
     specs = [tf.TensorSpec(result.shape, result.dtype) for result in traced.structured_outputs]
-    if how == "batched":
-
-        def each_row(batch: Sequence[Any]) -> Any:
-            return tf.map_fn(lambda row: traced(*row), batch, fn_output_signature=specs, parallel_iterations=1)
-
-        own_call = tf.function(each_row, autograph=False, experimental_attributes={"_noinline": True})
-        spread = tf.autograph.experimental.do_not_convert(lambda *batch: tuple(own_call(batch)))
-        batches = tf.data.Dataset.from_tensors(tuple(columns)).map(spread)
+    if how == "loop":
+        mapped = tf.map_fn(lambda row: traced(*row), list(columns), fn_output_signature=specs, parallel_iterations=1)
     else:
-        mapped = tf.raw_ops.MapDataset(  # This is the op of `Dataset.map`, which has no argument for "inline".
+        dataset = tf.raw_ops.MapDataset(  # This is the op of `Dataset.map`, which has no argument for "inline".
             input_dataset=tf.data.experimental.to_variant(rows),
             other_arguments=traced.captured_inputs,
             f=traced,
@@ -46,8 +40,9 @@ def map_rows(
             use_inter_op_parallelism=how == "apart",
             preserve_cardinality=True,
         )
-        batches = tf.data.experimental.from_variant(mapped, tuple(specs)).batch(tf.shape(columns[0], tf.int64)[0])
-    results = zip(batches.get_single_element(), given, strict=True)
+        batches = tf.data.experimental.from_variant(dataset, tuple(specs)).batch(tf.shape(columns[0], tf.int64)[0])
+        mapped = batches.get_single_element()
+    results = zip(mapped, given, strict=True)
     return [_joined(column, each.dtype) if column.dtype == tf.variant else column for column, each in results]
 
 

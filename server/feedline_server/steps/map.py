@@ -1,4 +1,4 @@
-"""The step that runs a user's TensorFlow function on each record, in a tf.data pipeline."""
+"""The step that runs a user's TensorFlow function on each record."""
 
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ _PROBES = 16, 64
 
 @definition
 class Map(MapStep, name="map"):
-    """Replaces each record by `function(record, seed)`, which is traced as TensorFlow code and runs in tf.data.
+    """Replaces each record by `function(record, seed)`, which is traced as TensorFlow code.
 
     The record is a dict of tensors. `seed` is for TensorFlow's stateless random ops, and may be left out. It depends
     only on the stream's seed, the epoch and the sample's position.

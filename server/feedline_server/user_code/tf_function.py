@@ -1,4 +1,4 @@
-"""Traces a user's TensorFlow function once, and maps it over the records of a slice with tf.data."""
+"""Traces a user's TensorFlow function once, and maps it over the records of a slice."""
 
 import math
 import re
@@ -105,7 +105,7 @@ class TracedFunction:
 
 
 class RecordPipeline:
-    """Runs a traced function on the records of a slice, as one tf.data pipeline, and gives the results in `names`.
+    """Runs a traced function on the records of a slice, in one call of a graph, and gives the results in `names`.
 
     Each record goes through the same ops whether it is alone or not. With vectorized ops, its bytes would depend on
     its neighbours. Several threads may call one pipeline at once.
@@ -163,7 +163,7 @@ class RecordPipeline:
                     outputs += [tf.reshape(value, [-1]), tf.concat([[tf.rank(value)], tf.shape(value)], 0)]
             return outputs
 
-        return map_rows(map_record, [seeds, *columns], "inline" if inline else "batched")
+        return map_rows(map_record, [seeds, *columns], "inline" if inline else "loop")
 
 
 def _optimized(function: Any) -> Callable[..., list[Any]]:
