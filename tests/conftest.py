@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 import feedline
 import feedline_server as fs
 from tests.folders import numbered_folder
+from tests.forking import forked_workers  # noqa: F401
 
 _NUMBERS = itertools.count()
 
@@ -20,6 +22,11 @@ settings.load_profile("seeded")
 def pytest_make_parametrize_id(val, argname):
     """Each of the processes must find the same names, and the bytes of a gzip file hold the time."""
     return argname if isinstance(val, bytes) else None
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the millions of objects that the imported libraries and the tests consist of."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

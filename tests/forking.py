@@ -52,5 +52,4 @@ def _run(module, connection, environment):
 
 @pytest.fixture(autouse=True)
 def forked_workers(monkeypatch):
-    """A test module that imports this fixture has its generators' workers forked."""
     monkeypatch.setattr(workers, "ChildProcess", ForkedChild)

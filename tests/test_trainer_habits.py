@@ -124,6 +124,7 @@ def test_a_fork_after_connecting_is_refused_in_the_child_and_harmless_to_the_par
     assert run_python(FORKS, client.server.target, timeout=100).split() == ["8", *["refused"] * 3, "True"]
 
 
+@pytest.mark.heavy
 def test_more_trainers_than_threads_all_progress_and_health_answers(serve, folder):
     client, stop = serve(enlarged(folder, 8), threads=1), threading.Event()
     received = [0] * 48

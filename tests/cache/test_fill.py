@@ -13,7 +13,6 @@ import pytest
 import feedline
 from feedline_server.cache.packs import sound_pack
 from feedline_server.host.tensorflow import import_tensorflow
-from tests.forking import forked_workers  # noqa: F401
 from tests.processes import eventually, running
 from tests.warming import Project, contents, flip
 
@@ -125,6 +124,7 @@ def test_a_repair_that_comes_out_differently_is_an_error_and_not_other_data(proj
         contents(client)
 
 
+@pytest.mark.heavy
 def test_two_processes_share_the_work(tmp_path):
     project = Project(tmp_path, 30)
     command, options = project.command("warm", project.file, "--threads", 1), {"env": os.environ | {"PAUSE": "0.015"}}

@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from tests.commands.test_commands import feedline_command
-from tests.forking import forked_workers  # noqa: F401
 from tests.warming import Project
 
 

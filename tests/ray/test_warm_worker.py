@@ -13,7 +13,6 @@ from feedline_server.cache.work import LaneLostError
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.ray.warm_worker import CatalogCopy, scratch_folder
 from feedline_server.ray.warming import CacheSender
-from tests.forking import forked_workers  # noqa: F401
 from tests.processes import run_python
 from tests.warming import Project, flip
 

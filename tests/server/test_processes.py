@@ -172,6 +172,7 @@ def test_another_server_cannot_join_the_port(server, folder, processes):
     assert "Address already in use" in refusal_of_serve(folder, *flags)
 
 
+@pytest.mark.heavy
 def test_a_secondary_that_dies_is_replaced_while_the_stream_goes_on(server):
     with feedline.connect(server.target) as client:
         await_both(client)
@@ -186,6 +187,7 @@ def test_a_secondary_that_dies_is_replaced_while_the_stream_goes_on(server):
         assert metric(server, "samples_total") >= before + ROWS
 
 
+@pytest.mark.heavy
 def test_a_frozen_secondary_does_not_hold_up_the_metrics_and_one_that_finds_other_data_does_not_serve_it(
     tmp_path, caplog, monkeypatch
 ):

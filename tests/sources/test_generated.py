@@ -14,7 +14,6 @@ import pytest
 import feedline
 import feedline_server as fs
 from tests.folders import noise
-from tests.forking import forked_workers  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
 

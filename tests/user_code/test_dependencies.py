@@ -15,7 +15,6 @@ from feedline_server.cache.packs import load_pack
 from feedline_server.storage.tfrecord_frames import crc32c, header_of, trailer_of
 from feedline_server.user_code.survey import digest_of_state
 from tests.adapters.frameworks import require_packages
-from tests.forking import forked_workers  # noqa: F401
 from tests.processes import run_python
 
 FILE = """

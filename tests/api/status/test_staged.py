@@ -66,6 +66,7 @@ def judged(staged, bottleneck):
     return on_page
 
 
+@pytest.mark.heavy
 def test_slow_storage(staged):
     assert judged(staged, "storage")["advice"].startswith("Storage is the limit")
 
