@@ -3,7 +3,7 @@
 PYTHON ?= python3
 PEERS ?= .venv-peers
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --dist loadfile
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*.* server/native/device/*)
 # Most modules of TensorFlow and PyTorch are never imported, so each is compiled when it first is, and then kept.
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
@@ -17,11 +17,11 @@ demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses 
 stack: .venv/installed  ## A server, a trainer and Prometheus, without Docker. DATA=folder uses your own; ARGS=--help.
 	$(BIN)/python docker/stack.py $(if $(DATA),"$(DATA)") $(ARGS)
 
-test: .venv/installed  ## The quick tests.
-	$(PYTEST) -m "not heavy and not gpu"
+test: .venv/installed  ## The quick tests. Many wait for a time-out, so three processes keep two cores busy.
+	$(PYTEST) --numprocesses 3 -m "not heavy and not gpu"
 
 test-all: .venv/with-test-all  ## The rest: installs, frameworks, a browser, sanitizers, Ray, S3 and other slow tests.
-	$(PYTEST) -m "heavy and not gpu"
+	$(PYTEST) --numprocesses 2 -m "heavy and not gpu"
 
 test-gpu: .venv/with-gpu  ## On a machine with an NVIDIA GPU.
 	$(BIN)/pytest -m gpu

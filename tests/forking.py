@@ -3,7 +3,7 @@
 The tests that run a command or a script still start their workers as the product does.
 """
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
@@ -50,6 +50,9 @@ def _run(module, connection, environment):
     children._run_child(module, os.dup(connection.fileno()), os.getppid())
 
 
-@pytest.fixture(autouse=True)
-def forked_workers(monkeypatch):
-    monkeypatch.setattr(workers, "ChildProcess", ForkedChild)
+@pytest.fixture(scope="session", autouse=True)
+def forked_workers():
+    multiprocessing.forkserver.ensure_running()  # It would not find this module once a test has changed the folder.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers, "ChildProcess", ForkedChild)
+        yield
