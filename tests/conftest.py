@@ -12,6 +12,7 @@ from tests.folders import numbered_folder
 from tests.forking import forked_workers  # noqa: F401
 
 _NUMBERS = itertools.count()
+gc.set_threshold(20_000)  # At the default of 700, the collector slows the imports of the tests and their libraries.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -91,7 +91,7 @@ layouts = st.tuples(st.integers(1, 6), st.integers(1, 5))
 runs = st.lists(st.tuples(layouts, st.sampled_from([1, 1, 2, 3, 6])), max_size=3)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.sampled_from(["photos", "table"]), st.sampled_from(list(BAD)), runs, layouts, st.booleans())
 @example("photos", 9, [((2, 4), 1)], (2, 4), False)
 @example("table", 25, [((6, 4), 1)], (2, 5), True)

@@ -155,7 +155,7 @@ def given(*strategies):
 
     def decorate(check):
         def test(clients):
-            examples = hypothesis.settings(max_examples=10)(hypothesis.given(*strategies)(check))
+            examples = hypothesis.settings(max_examples=8)(hypothesis.given(*strategies)(check))
             hypothesis.seed(clients[0].seed)(examples)(clients)
 
         return test

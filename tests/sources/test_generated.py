@@ -107,7 +107,7 @@ def test_a_fault_of_the_storage_is_tried_again_and_is_never_a_bad_sample(serve, 
     def samples(faults):
         (tries := tmp_path / f"tries-{faults}").mkdir(exist_ok=True)
         (tries / str(count := len(os.listdir(tries)))).touch()
-        yield {"x": count}
+        yield {"x": min(count, faults)}  # Both pipelines may compute the input 0, which must not differ.
         if count < faults:
             raise OSError(errno.EIO, "Input/output error")
 

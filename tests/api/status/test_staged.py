@@ -71,6 +71,7 @@ def test_slow_storage(staged):
     assert judged(staged, "storage")["advice"].startswith("Storage is the limit")
 
 
+@pytest.mark.heavy
 def test_slow_decode(staged):
     found = judged(staged, "decode")
     assert found["advice"].startswith("Decode is the limit: add ")

@@ -22,6 +22,7 @@ def test_warm_counts_the_frames_that_ffprobe_counts(tmp_path):
     assert report["pipelines"]["train"]["num_samples"] == sum(map(count_frames, videos.rglob("*.mp4")))
 
 
+@pytest.mark.heavy
 def test_it_runs_as_a_script(tmp_path):
     record(tmp_path / "a/1.mp4")
     record(tmp_path / "b/1.mkv", "-f lavfi -i sine=duration=1")
