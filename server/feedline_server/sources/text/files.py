@@ -19,7 +19,8 @@ from feedline_server.storage import Place
 from feedline_server.storage.compression import compression_of
 
 BLOCK_BYTES = 8 << 20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
+# These are in order of preference, since a short file is often valid UTF-16 by chance.
+_ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_32_le", "utf_32_be", "utf_16", "utf_16_le", "utf_16_be"]
 # charset-normalizer measures how unlike prose a text is, as "chaos". Bytes are not valid UTF-8 by chance, so its limit
 # only rules out UTF-16, which has 4 when read as UTF-8. In Windows-1252, a column of "5 €" has 0.6, and Greek has more.
 _MOST_CHAOS = {"utf_8": 3.5, "cp1252": 0.65}
@@ -161,7 +162,7 @@ def detect_encoding(parts: Iterator[bytes]) -> str | None:
     matches = from_bytes(
         _excerpt(parts), cp_isolation=_ENCODINGS, threshold=_MOST_CHAOS["utf_8"], preemptive_behaviour=False
     )
-    for match in sorted(matches, key=lambda match: match.encoding != "utf_8"):
+    for match in sorted(matches, key=lambda match: (not match.bom, _ENCODINGS.index(match.encoding))):
         if match.bom or match.chaos < _MOST_CHAOS.get(match.encoding, _USUAL_CHAOS):
             return _codec(match.encoding)
     return None
