@@ -46,6 +46,7 @@ def test_ls_and_prune_manage_the_space(tmp_path, serve):
     assert stranger.exists()
 
 
+@pytest.mark.heavy
 def test_warm_draws_a_bar_in_a_terminal_and_ends_with_the_count(tmp_path):
     project, (ours, theirs) = Project(tmp_path, 8), pty.openpty()
     environment = os.environ | {"PAUSE": "0.03", "TERM": "xterm", "COLUMNS": "160"}

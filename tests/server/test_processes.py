@@ -103,6 +103,7 @@ def test_what_cannot_be_divided_is_refused(folder):
         fs.serve({"train": fs.Pipeline(fs.ImageFolder(folder))}, threads=2, processes=2)
 
 
+@pytest.mark.heavy
 def test_one_trainer_uses_all_processes_and_another_asks_the_same_ones(server):
     assert "threads: 3 in 2 processes" in server.summary
     with feedline.connect(server.target) as one, feedline.connect(server.target) as other:
@@ -115,6 +116,7 @@ def test_one_trainer_uses_all_processes_and_another_asks_the_same_ones(server):
         assert metric(server, "processed_samples_total") - before == ROWS
 
 
+@pytest.mark.heavy
 def test_the_series_are_those_of_the_whole_server(server):
     with feedline.connect(server.target) as client:
         await_both(client)
@@ -133,6 +135,7 @@ def test_the_series_are_those_of_the_whole_server(server):
     assert "_created" not in text
 
 
+@pytest.mark.heavy
 def test_each_process_gives_the_status_of_the_whole_server(server):
     channels = {}
 
@@ -155,11 +158,13 @@ def test_each_process_gives_the_status_of_the_whole_server(server):
         assert [(status.threads, status.processes_serving) for status in statuses()] == [(3, 2)] * 2
 
 
+@pytest.mark.heavy
 def test_promtool_accepts_the_merged_series(server):
     text = get(f"{server.http_url}/metrics")[1]
     subprocess.run([program("promtool"), "check", "metrics"], input=text, text=True, check=True)
 
 
+@pytest.mark.heavy
 def test_a_client_that_finds_only_one_process_gets_everything(server, monkeypatch):
     monkeypatch.setattr(_processes, "_MOST_TRIES", 0)
     with feedline.connect(server.target) as client:
@@ -167,6 +172,7 @@ def test_a_client_that_finds_only_one_process_gets_everything(server, monkeypatc
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.heavy
 def test_another_server_cannot_join_the_port(server, folder, processes):
     flags = "--port", server.target.rpartition(":")[2], "--threads", 2, "--processes", processes
     assert "Address already in use" in refusal_of_serve(folder, *flags)
@@ -206,6 +212,7 @@ def test_a_frozen_secondary_does_not_hold_up_the_metrics_and_one_that_finds_othe
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.heavy
 def test_secondaries_end_with_the_first_process(folder, number):
     with server_process(folder, *TWO, stderr=subprocess.PIPE) as server:
         assert_all_end(server, number)

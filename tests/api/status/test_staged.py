@@ -78,6 +78,7 @@ def test_slow_decode(staged):
     assert 2 <= found["cores_to_add"] <= 5  # A step takes a quarter of a batch's time on the one thread, so 3.
 
 
+@pytest.mark.heavy
 def test_a_slow_network(staged):
     """The batches are so small that all of them fit into the sockets' buffers, where the server cannot see them."""
     found = judged(staged, "network")

@@ -103,6 +103,7 @@ def test_a_folder_of_every_kind_of_file_is_served_as_by_the_cpu(serve, tmp_path,
 @pytest.mark.parametrize(
     "flags", [["--kernel", "cuda"], pytest.param(["--device", "gpu"], marks=pytest.mark.gpu)], ids=["cuda", "gpu"]
 )
+@pytest.mark.heavy
 def test_the_command_serves_photos_in_several_processes_without_tensorflow(serve, photos, tmp_path, monkeypatch, flags):
     expected = list(serve(photos).stream(batch_size=32))
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
