@@ -17,8 +17,8 @@ demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses 
 stack: .venv/installed  ## A server, a trainer and Prometheus, without Docker. DATA=folder uses your own; ARGS=--help.
 	$(BIN)/python docker/stack.py $(if $(DATA),"$(DATA)") $(ARGS)
 
-test: .venv/installed  ## The quick tests. Many wait for a time-out, so three processes keep two cores busy.
-	$(PYTEST) --numprocesses 3 -m "not heavy and not gpu"
+test: .venv/installed  ## The quick tests. Many wait for a time-out, so three processes and the files' own order keep two cores busy.
+	$(PYTEST) --numprocesses 3 --no-loadscope-reorder -m "not heavy and not gpu"
 
 test-all: .venv/with-test-all  ## The rest: installs, frameworks, a browser, sanitizers, Ray, S3 and other slow tests.
 	$(PYTEST) --numprocesses 2 -m "heavy and not gpu"
