@@ -1,7 +1,6 @@
 """A format whose parser gives the chunks that a test has prepared."""
 
 import itertools
-from unittest import mock
 
 import pyarrow as pa
 
@@ -31,8 +30,7 @@ def serve(tmp_path, *tables, typed=True, sparse=False, bad=None, content=b"", **
                 yield TableChunk(file, table.num_rows, table, (bad or {}).get(file.name, {}))
 
     Scripted.typed, Scripted.sparse = typed, sparse
-    with mock.patch("os.fsync"):
-        return read_all(Scripted(folder, **options), tmp_path)
+    return read_all(Scripted(folder, **options), tmp_path)
 
 
 def flagged(flag, **columns):

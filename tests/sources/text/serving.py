@@ -29,7 +29,7 @@ class Served:
 def serve(source_type, content, **options):
     """`content` is one file's text or bytes, or a dict of them by name."""
     contents = content if isinstance(content, dict) else {f"data.{source_type.__name__.lower()}": content}
-    with tempfile.TemporaryDirectory() as name, mock.patch("os.fsync"):
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for file, data in contents.items():
             (folder / file).write_bytes(data.encode() if isinstance(data, str) else data)
