@@ -1,5 +1,5 @@
-# An install must succeed where the native image kernel cannot be built, and CMake cannot survive a failed compile. So
-# the kernel is a build of its own, run from here, and the wheel gets either the module or the reason why it has none.
+# An install must succeed where the native modules cannot be built, and CMake cannot survive a failed compile. So they
+# are a build of their own, run from here, and the wheel gets either the kernel or the reason why it has none.
 cmake_minimum_required(VERSION 3.19)
 project(feedline LANGUAGES NONE)
 
@@ -17,15 +17,29 @@ foreach(name
   endif()
 endforeach()
 
-execute_process(
-  COMMAND "${CMAKE_COMMAND}" -S "${CMAKE_SOURCE_DIR}/server/native" -B "${build}" ${settings}
-  RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
-if(NOT failed)
+# Sets `failed` and `log`.
+function(build_target target with_kernel)
   execute_process(
-    COMMAND "${CMAKE_COMMAND}" --build "${build}" --config Release
+    COMMAND "${CMAKE_COMMAND}" -S "${CMAKE_SOURCE_DIR}/server/native" -B "${build}" ${settings}
+            -DWITH_KERNEL=${with_kernel}
     RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  if(NOT failed)
+    execute_process(
+      COMMAND "${CMAKE_COMMAND}" --build "${build}" --config Release --target ${target}
+      RESULT_VARIABLE failed OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  endif()
+  message(STATUS "${log}")
+  set(failed "${failed}" PARENT_SCOPE)
+  set(log "${log}" PARENT_SCOPE)
+endfunction()
+
+# The data path needs no libjpeg, so it is installed even where the kernel is not.
+build_target(_data OFF)
+if(NOT failed)
+  file(GLOB module "${build}/_data*.so")
+  install(PROGRAMS ${module} DESTINATION feedline_server/storage)
+  build_target(_native ON)
 endif()
-message(STATUS "${log}")
 
 if(NOT failed)
   file(GLOB module "${build}/_native*.so")

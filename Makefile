@@ -4,12 +4,12 @@ PYTHON ?= python3
 PEERS ?= .venv-peers
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --dist loadfile
-BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*.* server/native/device/*)
+BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*.* server/native/data/* server/native/device/*)
 # Most modules of TensorFlow and PyTorch are never imported, so each is compiled when it first is, and then kept.
 INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack test test-all test-gpu gpu-pack gpu-check cuda-report chaos bench bench-agreement bench-augment bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-tables bench-load bench-warm bench-startup bench-wire bench-kernel lint format reference proto clean
+.PHONY: demo stack test test-all test-gpu gpu-pack gpu-check cuda-report chaos bench bench-agreement bench-augment bench-video bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-groups bench-tables bench-text bench-hub bench-load bench-warm bench-cached bench-code bench-tf-data bench-startup bench-wire bench-kernel lint format reference proto clean
 
 demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses your own.
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -47,6 +47,9 @@ bench-agreement: .venv/with-agreement  ## A pretrained ResNet on Feedline's batc
 bench-augment: .venv/installed $(PEERS)/installed  ## Crop, flip, RandAugment and erasing, beside a DataLoader.
 	$(BIN)/python -m benchmarks.augment --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
 
+bench-video: .venv/installed $(PEERS)/installed  ## Random clips of H.264, beside torchcodec and decord. DATA=folder uses your videos.
+	$(BIN)/python -m benchmarks.video --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
+
 bench-gpu: .venv/with-cuda13 $(PEERS)/installed  ## The CUDA kernel beside nvJPEG and the CPU kernel, and then serving.
 	$(BIN)/python -m benchmarks.gpu --peers "$(PEERS)/bin/python" $(if $(DATA),"$(DATA)") $(ARGS)
 
@@ -62,14 +65,32 @@ bench-storage: .venv/installed  ## S3 with added latency, beside local files. Ne
 bench-scale: .venv/installed  ## Resuming, a million files, and memory over many epochs.
 	$(BIN)/python -m benchmarks.scale $(if $(DATA),"$(DATA)") $(ARGS)
 
+bench-groups: .venv/installed  ## Batches of like lengths from ten million samples, and buckets of aspect ratio.
+	$(BIN)/python -m benchmarks.groups $(if $(DATA),"$(DATA)") $(ARGS)
+
 bench-tables: .venv/installed  ## CSV and TFRecord files beside tf.data, and the time to index.
 	$(BIN)/python -m benchmarks.tables $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-hub: .venv/installed $(PEERS)/installed  ## Photos in Parquet, beside a folder and `datasets`. Needs 5 GB of disk.
+	$(BIN)/python -m benchmarks.hub --peers "$(PEERS)" $(if $(DATA),"$(DATA)") $(ARGS)
+
+bench-text: .venv/installed $(PEERS)/installed  ## Tokenizing and packed rows, beside datasets, Grain, LitData and Zephon.
+	$(BIN)/python -m benchmarks.text --peers "$(PEERS)" $(ARGS)
 
 bench-load: .venv/installed  ## client.load beside a Pillow loop and tf.data.
 	$(BIN)/python -m benchmarks.load $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-warm: .venv/installed  ## A slow Python generator, beside tf.data's interleave and file cache.
 	$(BIN)/python -m benchmarks.warm $(ARGS)
+
+bench-cached: .venv/installed  ## Rows of tokens from a Generated's cache, beside Parquet.
+	$(BIN)/python -m benchmarks.cached $(ARGS)
+
+bench-code: .venv/installed  ## A NumpyMap on one core and on two.
+	$(BIN)/python -m benchmarks.user_code $(ARGS)
+
+bench-tf-data: .venv/installed  ## An unchanged tf.data program, beside itself in the trainer and tf.data service.
+	$(BIN)/python -m benchmarks.tf_data $(if $(DATA),"$(DATA)") $(ARGS)
 
 bench-startup: .venv/installed  ## The first batch beside `import tensorflow`, idle memory, and twenty reloads.
 	$(BIN)/python -m benchmarks.startup $(if $(DATA),"$(DATA)") $(ARGS)

@@ -9,18 +9,19 @@ from typing import Any
 
 import click
 
-from benchmarks import chart, cores, images, large, photos, pixels, sharing
+from benchmarks import chart, cores, images, large, photos, pixels, resized, sharing
 from benchmarks.processes import cap_memory
 from benchmarks.race import race_options
 from benchmarks.served import WAYS
 from benchmarks.setting import Setting
+from benchmarks.trainer import TRANSPORTS
 
-_PARTS = {"images": images, "large": large, "sharing": sharing, "cores": cores, "pixels": pixels}
+_PARTS = {"images": images, "resized": resized, "large": large, "sharing": sharing, "cores": cores, "pixels": pixels}
 _CHARTS = {
     "images": "Images a second: random resized crop to 224 and flip",
     "large": "Images a second: 12-megapixel mosaics, with scaled decoding",
 }
-_LOADERS = (*WAYS, *images.PEERS)
+_LOADERS = (*WAYS, "resized", *images.PEERS)
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
@@ -32,6 +33,7 @@ def _loader_names(context: click.Context, option: click.Parameter, text: str | N
 @click.argument("data", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--only", type=click.Choice(list(_PARTS)), multiple=True, help="Run this part. May be repeated.")
 @click.option("--loaders", callback=_loader_names, metavar="A,B", help=f"Only these, of: {', '.join(_LOADERS)}.")
+@click.option("--transport", "transports", type=click.Choice(list(TRANSPORTS)), multiple=True, default=list(TRANSPORTS))
 @partial(race_options, rounds=3, seconds=5)
 @click.option("--limit", type=click.IntRange(1), default=5000, help="The most photos to use. All are cached decoded.")
 @click.option("--shared-cache", type=click.IntRange(1), default=256, help="In MiB, for the part sharing.")

@@ -30,8 +30,9 @@ def main(data: Path | None, interpolation: str, limit: int, **choices: Any) -> N
     cap_memory()
     if not (paths := photos.pick(photos.photo_folder(data), limit)):
         raise click.UsageError(f"{data} holds no JPEGs")
+    fixed: dict[str, Any] = {"shared_cache": 0, "transports": ("shared_memory",)}
     with tempfile.TemporaryDirectory() as scratch:
-        setting = Setting(photos.linked(paths, Path(scratch, "photos")), Path(scratch), shared_cache=0, **choices)
+        setting = Setting(photos.linked(paths, Path(scratch, "photos")), Path(scratch), **fixed, **choices)
         arguments = draw_crops(setting.photos, setting.seconds), usable_cores(), interpolation
         peer = partial(Loader, "benchmarks.peers.data_loader", "augmented_batches", python=str(setting.peers_python))
         peers = {

@@ -28,7 +28,7 @@ def draw(title: str, report: dict[str, Any]) -> str:
         shapes.append(f'<rect x="{_LEFT}" y="{top}" width="{length}" height="18" rx="2" {paint}/>')
         shapes.append(_text(_LEFT + length + 8, top + 14, f"{rates[name]:,.0f}{lead}", style))
     bottom = _TOP + len(names) * _ROW + 16
-    note = "Feedline is antialiased, and includes gRPC and the client. In brackets: its lead over the fastest peer."
+    note = "Feedline is antialiased, and includes its client. In brackets: its lead over the fastest peer."
     shapes.append(_text(0, bottom, note, 'font-size="12"'))
     size = f'width="{_WIDTH}" height="{bottom + 8}" viewBox="0 0 {_WIDTH} {bottom + 8}"'
     font = f'font-family="Helvetica, Arial, sans-serif" font-size="14" fill="{_GREY}"'

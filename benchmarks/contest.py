@@ -9,6 +9,7 @@ from benchmarks import photos
 from benchmarks.race import Loader, spread, take_turns
 from benchmarks.served import prepare
 from benchmarks.setting import Setting
+from benchmarks.trainer import TRANSPORTS
 
 
 def contest(
@@ -21,17 +22,21 @@ def contest(
     more_steps: Sequence[Any] = (),
 ) -> dict[str, Any]:
     """`peers` has the title and the loader for each name that `--loaders` takes."""
-    ours = {
+    served = {
         f"Feedline, {way}": prepare(way, folder, setting.scratch, scaled=scaled, more_steps=more_steps)
         for way in setting.chosen(ways)
     }
+    ours = {
+        f"{title}, {TRANSPORTS[transport]}": each.loader(transport)
+        for title, each in served.items()
+        for transport in setting.transports
+    }
     theirs = dict(peers[name] for name in setting.chosen(peers))
     installed = {title: loader for title, loader in theirs.items() if Path(loader.python).exists()}
-    loaders = {title: served.loader for title, served in ours.items()} | installed
-    standings = take_turns(loaders, setting.rounds, setting.seconds, may_fail=installed)
+    standings = take_turns(ours | installed, setting.rounds, setting.seconds, may_fail=installed)
     standings.absent.update({title: "the peers are not installed" for title in theirs if title not in installed})
     leads = {title: standings.leads(title, standings.runs.keys() - ours.keys()) for title in ours}
-    warmings = {title: served.warming for title, served in ours.items() if served.warming}
+    warmings = {title: each.warming for title, each in served.items() if each.warming}
 
     print(f"{photos.describe(folder)}. Medians of {setting.rounds} runs of {setting.seconds:g} s, with the range.\n")
     heading = "Lead over the fastest peer" + " that ran" * bool(standings.absent)

@@ -13,6 +13,7 @@ import feedline
 from benchmarks.processes import cpu_seconds, family, feedline_server
 from benchmarks.recipe import BATCH_SIZE
 from benchmarks.served import Served
+from benchmarks.trainer import ask_for
 
 _LOOKS_A_SECOND = 500
 
@@ -27,10 +28,11 @@ class GilShare:
         return f"the GIL is held {self.of_time:.1%} of the time, which is {self.of_cpu:.1%} of the server's CPU time"
 
 
-def gil_share(served: Served, py_spy: Path, seconds: float) -> GilShare | str:
+def gil_share(served: Served, transport: str, py_spy: Path, seconds: float) -> GilShare | str:
     """Or why it is absent."""
     if not py_spy.exists():
         return "absent: py-spy is not installed"
+    ask_for(transport)
     with (
         feedline_server(served.file, *served.flags) as (target, server),
         feedline.connect(target) as client,

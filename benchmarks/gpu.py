@@ -24,6 +24,7 @@ from benchmarks.processes import SERVING, awaited, cap_memory, cpu_seconds, fami
 from benchmarks.race import Batches, Loader, race_options, spread, take_turns
 from benchmarks.recipe import BATCH_SIZE, SIDE, Crops
 from benchmarks.served import Served, prepare
+from benchmarks.trainer import ask_for
 from feedline_server.core.errors import DeviceError
 from feedline_server.host.allocator import keep_freed_memory
 from feedline_server.host.devices.choosing import choose_gpus
@@ -183,6 +184,7 @@ def main(data: Path | None, peers: str, trainers: int, rounds: int, seconds: flo
         _race(crops, peers, rounds, seconds)
 
         print(f"\nServed to {trainers} trainers over gRPC, indexed.\n")
+        ask_for("grpc")
         served = prepare("indexed", folder, Path(scratch))
         for name, flags in ("GPU", ["--device", "gpu", "--kernel", "cuda"]), ("CPU", []):
             rates, cpu = zip(*(_serve(served, flags, trainers, seconds) for _ in range(rounds)), strict=True)

@@ -1,7 +1,8 @@
-"""The train recipe on photos: Feedline over gRPC, cold, indexed and decoded, beside the other loaders."""
+"""The train recipe on photos: Feedline in each of its ways, beside the other loaders from JPEGs."""
 
 from typing import Any
 
+from benchmarks import photos
 from benchmarks.contest import contest
 from benchmarks.crops import draw_crops
 from benchmarks.race import Loader
@@ -9,7 +10,7 @@ from benchmarks.served import WAYS
 from benchmarks.setting import Setting
 from feedline_server.host.machine import usable_cores
 
-PEERS = ("tf", "tf-antialiased", "tf-service", "torch", "dali", "grain")
+PEERS = ("tf", "tf-antialiased", "tf-service", "torch", "dali", "grain", "turbo")
 
 
 def run(setting: Setting) -> dict[str, Any]:
@@ -25,5 +26,11 @@ def run(setting: Setting) -> dict[str, Any]:
         ("PyTorch DataLoader, antialiased", apart("data_loader", "torchvision_batches")),
         ("DALI on the CPU, not antialiased", apart("dali", "batches")),
         ("Grain with OpenCV, not antialiased", apart("grain_opencv", "batches")),
+        ("TurboLoader, not antialiased", turbo_loader(setting, "batches")),
     ]
     return contest(setting, setting.photos, WAYS, dict(zip(PEERS, peers, strict=True)))
+
+
+def turbo_loader(setting: Setting, function: str) -> Loader:
+    arguments = [*map(str, photos.jpegs(setting.photos))], setting.scratch, usable_cores()
+    return Loader("benchmarks.peers.turbo_loader", function, arguments, str(setting.peers_python))

@@ -27,7 +27,7 @@ def run(setting: Setting) -> dict[str, Any]:
     different = sum(len(set(crop)) > 1 for crop in zip(cold, *others, strict=True))
     print(
         f"{len(given):,} photos, and {len(kinds)} JPEGs made in each chroma subsampling, with odd sizes and restart "
-        f"intervals: {different:,} of {len(cold):,} crops differ between cold, indexed and decoded."
+        f"intervals: {different:,} of {len(cold):,} crops differ between {', '.join(WAYS)}."
     )
     return {"photos": len(given), "generated": len(kinds), "crops": len(cold), "different": different}
 
@@ -46,6 +46,7 @@ def _write_kinds(folder: Path) -> list[Path]:
 
 
 def _digests(served: Served) -> list[bytes]:
-    with feedline_server(served.file, *served.flags) as (target, _), feedline.connect(target) as client:
+    flags = served.flags or ("--cache-dir", str(served.file.with_name("cache")))
+    with feedline_server(served.file, *flags) as (target, _), feedline.connect(target) as client:
         stream = client.stream("train", batch_size=BATCH_SIZE, epochs=_EPOCHS)
         return [hashlib.sha256(image).digest() for images, _ in stream for image in images]

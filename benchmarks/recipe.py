@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 SIDE = 224
+STORED_SIDE = 256  # Of the squares that loaders store when they decode once and crop later.
 BATCH_SIZE = 64
+CLIP_LENGTH, FRAME_STEP, CLIP_BATCH_SIZE = 16, 4, 8
 REDUCTIONS = (1, 2, 4, 8)
 
 

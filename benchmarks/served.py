@@ -1,4 +1,9 @@
-"""The ways in which Feedline serves the train recipe: cold, indexed and decoded."""
+"""The ways in which Feedline serves the train recipe.
+
+`cold` has the seek index off. `unwarmed` has the default settings and an empty cache, and counts from its second
+epoch. `indexed` follows `feedline warm`. `decoded` caches pixels at their full size, and `resized` caches them
+as small squares.
+"""
 
 import json
 import subprocess
@@ -17,10 +22,10 @@ import yaml
 from benchmarks import photos
 from benchmarks.processes import cpu_of_ended_children
 from benchmarks.race import Loader
-from benchmarks.recipe import BATCH_SIZE, SIDE
-from benchmarks.trainer import feedline_batches
+from benchmarks.recipe import SIDE, STORED_SIDE
+from benchmarks.trainer import batches_of_unwarmed, batches_over
 
-WAYS = ("cold", "indexed", "decoded")
+WAYS = ("cold", "unwarmed", "indexed", "decoded")
 
 
 @dataclass(frozen=True)
@@ -48,24 +53,29 @@ class Warming:
 class Served:
     file: Path
     flags: tuple[str, ...]
+    """There are none if each run is to have a new cache."""
     warming: Warming | None
 
-    @property
-    def loader(self) -> Loader:
-        return Loader.of(partial(feedline_batches, self.file, BATCH_SIZE, *self.flags))
+    def loader(self, transport: str) -> Loader:
+        if not self.flags:
+            return Loader.of(partial(batches_of_unwarmed, transport, self.file))
+        return Loader.of(partial(batches_over, transport, self.file, *self.flags))
 
 
 def prepare(
     way: str, folder: Path, scratch: Path, *, scaled: bool = False, more_steps: Sequence[Any] = (), **options: Any
 ) -> Served:
-    """Write a pipeline file with a cache directory of its own, and warm that unless the way is cold."""
+    """Write a pipeline file with a cache directory of its own, and warm that if the way calls for it."""
     steps: list[Any] = [{"decode_image": {"scaled": True}}] if scaled else []
-    steps += ["cache"] if way == "decoded" else []
+    steps += [{"resize": {"size": [STORED_SIDE, STORED_SIDE]}}] if way == "resized" else []
+    steps += ["cache"] if way in ("decoded", "resized") else []
     steps += [{"random_resized_crop": {"size": SIDE}}, "random_flip", *more_steps]
     pipeline = {"source": {"type": "image_folder", "path": str(folder)}, "steps": steps, **options}
     file = Path(tempfile.mkdtemp(dir=scratch)) / "pipelines.yaml"
     file.write_text(yaml.dump({"pipelines": {"train": pipeline}}))
     flags = "--cache-dir", str(file.with_name("cache"))
+    if way == "unwarmed":
+        return Served(file, (), None)
     if way == "cold":
         return Served(file, (*flags, "--no-jpeg-index"), None)
 

@@ -14,7 +14,7 @@ import psutil
 
 from feedline_server.host.machine import usable_cores
 
-_PACKAGES = r"feedline|grpcio|numpy|pillow|tensorflow|torch|torchvision|nvidia-dali.*|grain|opencv.*|py-spy"
+_PACKAGES = r"feedline|grpcio|numpy|pillow|tensorflow|torch|torchvision|nvidia-dali.*|grain|opencv.*|py-spy|turboloader"
 _LIST = (
     "import importlib.metadata as m, json; print(json.dumps({d.name.lower(): d.version for d in m.distributions()}))"
 )
@@ -30,6 +30,7 @@ class Setting:
     seconds: float
     loaders: tuple[str, ...]
     """All, if empty."""
+    transports: tuple[str, ...]
     shared_cache: int
     """In MiB."""
 

@@ -16,10 +16,10 @@ from benchmarks.race import spread
 from benchmarks.recipe import SIDE
 from benchmarks.served import Served, prepare
 from benchmarks.setting import Setting
+from benchmarks.trainer import TRANSPORTS
 
 _TRAINERS = 4
 _TIMES_THE_CACHE = 10
-_ALONE = "One trainer, cold"
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,30 @@ def run(setting: Setting) -> dict[str, Any]:
     folder = photos.linked(paths * copies, setting.scratch / "copies")
     data = f"{photos.describe(folder)} ({copies} links to each photo), a shared cache of {setting.shared_cache} MiB"
 
-    cases = {_ALONE: (prepare("cold", folder, setting.scratch), 1)}
-    for way in setting.chosen(("cold", "indexed")):
-        cases[f"Four trainers, {way}"] = prepare(way, folder, setting.scratch), _TRAINERS
+    ways = {way: prepare(way, folder, setting.scratch) for way in {"cold", *setting.chosen(["indexed"])}}
+    cases: dict[str, tuple[Served, int, str]] = {}
+    baselines: dict[str, str] = {}
+    for transport in setting.transports:
+        cases[alone := f"One trainer, cold, {TRANSPORTS[transport]}"] = ways["cold"], 1, transport
+        for way in setting.chosen(("cold", "indexed")):
+            cases[f"Four trainers, {way}, {TRANSPORTS[transport]}"] = ways[way], _TRAINERS, transport
+        baselines |= {name: alone for name in cases if name not in baselines}
     runs: dict[str, list[Epoch]] = {name: [] for name in cases}
     for number in range(setting.rounds):
-        for name, (served, trainers) in cases.items():
-            runs[name].append(_epoch(served, trainers, len(paths) * copies, setting.shared_cache))
+        for name, case in cases.items():
+            runs[name].append(_epoch(*case, len(paths) * copies, setting.shared_cache))
             print(f"round {number + 1}: {name}: {runs[name][-1].rate:,.0f}/s", file=sys.stderr)
 
-    ratios = {name: [run.rate / one.rate for run, one in zip(runs[name], runs[_ALONE], strict=True)] for name in runs}
+    ratios = {
+        name: [run.rate / one.rate for run, one in zip(runs[name], runs[alone], strict=True)]
+        for name, alone in baselines.items()
+    }
     print(f"{data}. Medians of {setting.rounds} runs, with the range.\n")
     print("| Case | Samples/s in total | Decodes a sample | Against one trainer, cold |\n|---|---|---|---|")
     for name, epochs in runs.items():
         rates, decodes = [epoch.rate for epoch in epochs], [epoch.decodes_per_sample for epoch in epochs]
         print(f"| {name} | {spread(rates, ',.0f')} | {spread(decodes)} | {spread(ratios[name], unit='×')} |")
-    warmings = {name: served.warming for name, (served, _) in cases.items() if served.warming}
+    warmings = {way: served.warming for way, served in ways.items() if served.warming}
     for name, warming in warmings.items():
         print(f"\n{name}: {warming}")
     return {
@@ -64,12 +72,12 @@ def run(setting: Setting) -> dict[str, Any]:
     }
 
 
-def _epoch(served: Served, count: int, samples: int, shared_cache: int) -> Epoch:
+def _epoch(served: Served, count: int, transport: str, samples: int, shared_cache: int) -> Epoch:
     with ExitStack() as stack:
         command = serve_command(served.file, *served.flags, "--shared-cache", str(shared_cache))
         server = stack.enter_context(running(command))
         target, metrics = awaited(server, SERVING), awaited(server, r"Metrics at (\S+)")
-        command = [sys.executable, "-m", "benchmarks.trainer", target]
+        command = [sys.executable, "-m", "benchmarks.trainer", target, transport]
         trainers = [stack.enter_context(running(command)) for _ in range(count)]
         for trainer in trainers:
             awaited(trainer, "(ready)")

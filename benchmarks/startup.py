@@ -56,7 +56,7 @@ def _start(folder: Path) -> tuple[float, float, float]:
 
 
 def _reload(step: str) -> list[float]:
-    """The server's MB after each reload of a file whose `step` uses an array of 100 MB."""
+    """The MB of the server and its workers after each reload of a file whose `step` uses an array of 100 MB."""
     with tempfile.TemporaryDirectory() as scratch:
         text = _WITH_ARRAY.format(step=step, row=_LOOKUPS[step], imports="import tensorflow as tf" * (step == "Map"))
         (file := Path(scratch, "pipelines.py")).write_text(text)
@@ -68,7 +68,7 @@ def _reload(step: str) -> list[float]:
                 awaited(server, r".*(Reloaded)")
                 client.peek()
                 time.sleep(0.5)  # The old pipelines are closed in the background.
-                sizes.append(psutil.Process(server.pid).memory_info().rss / 1e6)
+                sizes.append(sum(each.memory_info().rss for each in family(psutil.Process(server.pid))) / 1e6)
             return sizes
 
 

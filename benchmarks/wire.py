@@ -1,10 +1,13 @@
 """What the transport costs: CPU time an image in the trainer's process and in the server's, over loopback.
 
-Feedline serves ready-made pixels from a .npy file. The ceiling is one bare gRPC stream of raw 1 MiB messages, which are
-made once and thrown away on arrival.
+Feedline serves ready-made pixels from a .npy file, over gRPC and in shared memory. The ceiling for gRPC is one bare
+stream of raw 1 MiB messages, which are made once and thrown away on arrival. Shared memory is mapped page by page when
+the trainer first reads it, so one case reads a byte of every page.
 """
 
+import mmap
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -12,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -23,6 +27,7 @@ import psutil
 
 import feedline
 from benchmarks.processes import cpu_seconds, feedline_server, started
+from feedline._protocol.batch import flatten
 
 BATCH_SIZE = 64
 _SHAPE = (224, 224, 3)
@@ -47,9 +52,14 @@ def bare_images(target: str) -> Iterator[float]:
             yield len(message) / _IMAGE_BYTES
 
 
-def feedline_images(target: str) -> Iterator[float]:
+def feedline_images(transport: str, target: str, *, reads: bool = False) -> Iterator[float]:
+    os.environ["FEEDLINE_TRANSPORT"] = "grpc" if transport == "grpc" else "auto"
     with feedline.connect(target) as client:
-        for batch in client.stream(batch_size=BATCH_SIZE, epochs=None):
+        for number, batch in enumerate(stream := client.stream(batch_size=BATCH_SIZE, epochs=None)):
+            if number == _WARM_UP // BATCH_SIZE and (used := stream.stats().transport) != transport:
+                raise click.ClickException(f"the batches came by {used}, and not by {transport}")
+            for array in flatten(batch.features) if reads else ():
+                array.reshape(-1)[:: mmap.PAGESIZE].sum()
             yield len(batch.ids)
 
 
@@ -82,16 +92,22 @@ def main(images: int, rounds: int, rate: float) -> None:
             # A fresh trainer each time, since what an allocator does depends on what it has seen.
             ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as trainers,
         ):
-            cases = {"Bare gRPC": (bare_images, *bare), "Feedline": (feedline_images, *served)}
+            cases: dict[str, tuple[Callable[[str], Iterator[float]], str, Any]] = {
+                "Bare gRPC": (bare_images, *bare),
+                "Feedline, gRPC": (partial(feedline_images, "grpc"), *served),
+            }
+            if sys.platform == "linux":
+                cases["Feedline, shared memory"] = (partial(feedline_images, "shared_memory"), *served)
+                cases["The same, all pages read"] = (partial(feedline_images, "shared_memory", reads=True), *served)
             results: dict[str, list[list[float]]] = {name: [] for name in cases}
             for _ in range(rounds):
                 for name, (read, target, server) in cases.items():
                     results[name].append(trainers.submit(measure, read, target, server.pid, images, rate).result())
     click.echo(f"For each image of 224 x 224 x 3 bytes, in batches of {BATCH_SIZE}; the median of {rounds} rounds")
-    click.echo(f"{'':12}{'trainer, ms':>14}{'server, ms':>14}{'trainer page faults':>22}")
+    click.echo(f"{'':26}{'trainer, ms':>14}{'server, ms':>14}{'trainer page faults':>22}")
     for name, runs in results.items():
         trainer, server_ms, faults = map(statistics.median, zip(*runs, strict=True))
-        click.echo(f"{name:12}{trainer:14.3f}{server_ms:14.3f}{faults:22.1f}")
+        click.echo(f"{name:26}{trainer:14.3f}{server_ms:14.3f}{faults:22.1f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# Build the server's image from the repository's root:
+# Build the server's image from the repository's root, with BuildKit, which is the default since Docker 23:
 #
 #   docker build -f docker/Dockerfile -t feedline .
 #   docker build -f docker/Dockerfile -t feedline:gpu --build-arg DEVICE=gpu .
@@ -34,6 +34,14 @@ ENTRYPOINT ["tini", "--"]
 CMD ["python", "trainer.py"]
 
 
+# The Compose stack's settings are copied and not mounted, since these images' users cannot read a private clone.
+FROM docker.io/prom/prometheus:v3.5.0 AS prometheus
+COPY --chmod=755 docker/prometheus /etc/prometheus/
+
+FROM docker.io/grafana/grafana:12.2.0 AS grafana
+COPY --chmod=755 docker/grafana /etc/grafana/
+
+
 FROM base AS wheel
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ libjpeg62-turbo-dev python3-dev \
@@ -52,10 +60,10 @@ COPY --chmod=644 pyproject.toml docker/image/requirements.py /opt/feedline/
 RUN python /opt/feedline/requirements.py /opt/feedline/pyproject.toml $EXTRAS ${DEVICE#cpu} >/tmp/requirements.txt \
     && pip install --requirement /tmp/requirements.txt \
     && rm /tmp/requirements.txt
-# pip succeeds even if the native kernel did not compile, so the import below makes the build fail in that case.
+# pip succeeds even if the native modules did not compile, so the import below makes the build fail in that case.
 RUN --mount=type=bind,from=wheel,source=/wheel,target=/wheel \
     pip install --no-index /wheel/*.whl \
-    && python -c "import feedline_server.kernels._native" \
+    && python -c "import feedline_server.kernels._native, feedline_server.storage._data" \
     && install -d -o feedline -g feedline /cache /data /secrets/feedline
 COPY --chmod=644 docker/image/healthcheck.py /opt/feedline/
 

@@ -70,31 +70,30 @@ services:
     command: [python, trainer.py, "feedline:50051", --forever, --token-file, /secrets/feedline/token, --step-seconds,
               "${STEP_SECONDS:-0.1}"]
     environment: {FEEDLINE_INSECURE: "1"}
+    # In the first server's network namespace, large batches come in shared memory. Those of replicas come by gRPC.
+    # The trainer loses its network when that container stops, so leave this line out to try a failover from it.
+    network_mode: service:feedline
     volumes: ["token:/secrets/feedline:ro"]
     restart: on-failure
     depends_on:
-      feedline: {condition: service_healthy}
+      feedline: {condition: service_healthy, restart: true}
 
   prometheus:
     <<: *confined
-    image: docker.io/prom/prometheus:v3.5.0
+    build: {context: .., dockerfile: docker/Dockerfile, target: prometheus}
+    pull_policy: build  # Each `up` then takes in changes to the rules.
     ports: ["127.0.0.1:9090:9090"]
-    volumes:
-      - ./prometheus:/etc/prometheus:ro
-      - prometheus:/prometheus
+    volumes: ["prometheus:/prometheus"]
     restart: on-failure
 
   grafana:
     <<: *confined
-    image: docker.io/grafana/grafana:12.2.0
+    build: {context: .., dockerfile: docker/Dockerfile, target: grafana}
+    pull_policy: build
     read_only: false
     group_add: ["10001"]  # This group may read Grafana's password file.
     ports: ["127.0.0.1:3000:3000"]
     volumes:
-      - ./grafana/grafana.ini:/etc/grafana/grafana.ini:ro
-      - ./grafana/dashboards:/etc/grafana/dashboards:ro
-      - ./grafana/provisioning/dashboards:/etc/grafana/provisioning/dashboards:ro
-      - ./grafana/provisioning/datasources:/etc/grafana/provisioning/datasources:ro
       - grafana-password:/secrets/grafana:ro
       - grafana:/var/lib/grafana
     restart: on-failure

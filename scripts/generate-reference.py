@@ -32,7 +32,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MARK = "<!-- scripts/generate-reference.py writes the rest of this page. -->\n"
 LOADERS = ("torch", "transformers", "keras", "tensorflow", "jax")
 # A release promises whatever its manual shows, so the reference leaves out these members, which are not for users.
-INTERNAL = {"is_text", "num_batches", "progress", "readable", "typical_bytes", "work_done"}
+INTERNAL = {"blank", "is_text", "num_batches", "progress", "readable", "typical_bytes", "work_done"}
 
 
 @dataclasses.dataclass
@@ -267,11 +267,11 @@ def commands_page() -> str:
 def metrics_page() -> str:
     with (
         tempfile.TemporaryDirectory() as cache,
-        fs.serve({"train": fs.Pipeline(fs.Rows([{"x": 1}]))}, cache_dir=cache) as server,
+        fs.serve({"train": fs.Pipeline(fs.Mix([fs.Rows([{"x": 1}])] * 2))}, cache_dir=cache) as server,
         closing(HTTPConnection(server.http_url.removeprefix("http://"))) as connection,
     ):
         with feedline.connect(server.target) as client, suppress(feedline.InvalidRequestError):
-            client.keys("train", [1])  # The series of refusals has no labels until a call has been refused.
+            client.keys("train", [2])  # The series of refusals has no labels until a call has been refused.
         connection.request("GET", "/metrics")
         scraped = connection.getresponse().read().decode()
 

@@ -10,6 +10,7 @@ import feedline
 import feedline_server as fs
 from tests.folders import numbered_folder
 from tests.forking import forked_workers  # noqa: F401
+from tests.transports import both_transports  # noqa: F401
 
 _NUMBERS = itertools.count()
 gc.set_threshold(20_000)  # At the default of 700, the collector slows the imports of the tests and their libraries.

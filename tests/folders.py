@@ -2,11 +2,13 @@
 
 import os
 from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
 
 from feedline_server.host.tensorflow import import_tensorflow
+from feedline_server.sources.folders import image_files
 
 
 def save(path, pixels=None, **options):
@@ -72,3 +74,9 @@ def hanging(path):
         with suppress(OSError):  # Wakes the readers, if there are any.
             os.close(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK))
         pipe.unlink()
+
+
+def intercept_reads(monkeypatch, read):
+    """Has every local image file read by `read(path, size)`, so that a test can make it slow or fail."""
+    monkeypatch.setattr(image_files, "native", SimpleNamespace(built=False))
+    monkeypatch.setattr(image_files, "_read", read)

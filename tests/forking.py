@@ -12,7 +12,7 @@ import threading
 import pytest
 
 from feedline_server.host import children
-from feedline_server.user_code import workers
+from feedline_server.user_code import worker_main, workers  # noqa: F401 (the fork server imports it for all workers)
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__])

@@ -7,8 +7,9 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 FEEDLINE = [sys.executable, "-m", "feedline"]
@@ -24,9 +25,10 @@ def running(command, **options):
 
 
 @contextmanager
-def server_process(path, *flags, command=FEEDLINE, **options):
+def server_process(path, *flags, command=FEEDLINE, watch=nullcontext, **options):
     """The process, with its `summary`, `target` and `http_url`."""
-    with running([*command, "serve", path, "--port", 0, "--http-port", 0, *flags], **options) as process:
+    words = ["serve", path, "--port", 0, "--http-port", 0, *flags]
+    with running([*command, *words], **options) as process, watch(process):
         process.summary = ""
         while "Metrics at" not in process.summary:
             line = process.stdout.readline()
@@ -35,6 +37,15 @@ def server_process(path, *flags, command=FEEDLINE, **options):
         process.target = re.search(r"^Serving on (\S+)", process.summary, re.MULTILINE)[1]
         process.http_url = re.search(r"^Metrics at (\S+)/metrics", process.summary, re.MULTILINE)[1]
         yield process
+
+
+def children_running(module, parent=None):
+    """The live child processes that Feedline has started to run a module."""
+    found = []
+    for child in psutil.Process(parent).children():
+        with suppress(psutil.Error):
+            found += [child] * (module in child.cmdline())
+    return found
 
 
 def run_python(code, *arguments, python=sys.executable, **options):

@@ -23,11 +23,14 @@ import feedline_server as fs
 from benchmarks import randomness
 from feedline._cli import main
 from feedline_server.pipelines.loading import load
+from feedline_server.storage.compression import zstd
 from tests.folders import numbered_folder, save, write_examples
 from tests.processes import running, server_process
 from tests.requirements import ROOT
+from tests.sources.hub.writing import IMAGE, picture, write_shard
 from tests.sources.media.recordings import record, write_wav
 from tests.sources.records.shards import write_tar
+from tests.tokenizing import tokenizer_file, write_jsonl
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "docker/README.md", *sorted(DOCS.rglob("*.md"))]
@@ -37,12 +40,26 @@ MANUAL = [page for page in PAGES if page.name != "CHANGELOG.md"]
 PHOTO = (224, 224, 3)
 SHAPES = {
     "cache": {"train": PHOTO},
+    "datasets": {"train": (32, 32, 3), "pairs": {"image": PHOTO, "text": ()}},
     "detection": {"objects": (640, 640, 3), "segments": (256, 256, 3)},
-    "images": {"classify": (176, 176, 3), "contrast": [PHOTO, PHOTO]},
-    "media": {"frames": PHOTO, "clips": (4, 112, 112, 3), "sounds": (16000,)},
+    "images": {"classify": (176, 176, 3), "contrast": [PHOTO, PHOTO], "diffusion": (448, 576, 3)},
+    "media": {
+        "frames": PHOTO,
+        "train": (16, *PHOTO),
+        "val": (16, *PHOTO),
+        "sounds": (32000,),
+        "pieces": (16000,),
+        "speech": {"audio": (24000,), "sentence": ()},
+        "shards": (8000,),
+    },
     "pipelines": {"train": PHOTO, "validation": PHOTO},
     "sampling": {"train": PHOTO},
     "storage": {"train": PHOTO},
+    "text": {
+        name: {"input_ids": (length,), "attention_mask": (length,)}
+        for name, length in [("books", 3), ("answers", 5), ("chats", 17)]
+    }
+    | {name: {"input_ids": (n,), "position_ids": (n,)} for name, n in [("pretrain", 2048), ("finetune", 1024)]},
     "tables": {"train": (2,), "test": (2,), "records": {"depth": (2, 2), "image/encoded": PHOTO}, "tars": PHOTO},
 }
 
@@ -73,6 +90,8 @@ def data(tmp_path_factory):
         numbered_folder(root / folder, 6)
     jpeg = save(root / "scenes/images/1.jpg").read_bytes()
     save(root / "scenes/masks/1_mask.png")
+    save(root / "captioned/1.jpg").with_suffix(".txt").write_text("grey")
+    write_shard(root / "cifar10/train.parquet", {"img": [picture(1, 32)]}, {"img": IMAGE})
 
     save(root / "coco/images/1.png", np.zeros((20, 30, 3), np.uint8))
     coco = {
@@ -89,6 +108,18 @@ def data(tmp_path_factory):
     for shard in ("000", "001"):
         write_tar(root / f"shards/{shard}.tar", {f"{shard}.jpg": jpeg, f"{shard}.cls": b"1"})
     return root
+
+
+def write_texts(root):
+    tokenizer_file(root)
+    (root / "books").mkdir()
+    (root / "books/a.txt").write_text("The dog\n\nThe fox\n")
+    write_jsonl(root / "gsm8k.jsonl", [{"question": "The dog", "answer": "The fox"}])
+    chat = {"messages": [{"role": "user", "content": "The dog"}, {"role": "assistant", "content": "The fox"}]}
+    (root / "web").mkdir()
+    (root / "web/a.jsonl.zst").write_bytes(zstd.compress(b'{"text": "The dog"}'))
+    (root / "chats").mkdir()
+    (root / "chats/a.jsonl.zst").write_bytes(zstd.compress(json.dumps(chat).encode()))
 
 
 @pytest.fixture
@@ -112,8 +143,13 @@ def run(code, target, **names):
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_guides_pipelines_are_served(name, serve_text, data):
     if name == "media":
-        record(data / "videos/a.mp4", "-s 320x240")
-        write_wav(data / "sounds/a.wav", [0] * 12000)
+        record(data / "videos/train/a.mp4", "-s 320x240")
+        record(data / "videos/val/b.mp4", "-s 320x240")
+        sound = Path(write_wav(data / "sounds/a.wav", [0] * 12000)).read_bytes()
+        (data / "transcripts.csv").write_text("path,sentence\na.wav,Nothing at all\n")
+        write_tar(data / "speech-0.tar", {"a.wav": sound, "a.txt": b"Nothing at all"})
+    if name == "text":
+        write_texts(data)
     clients = [serve_text(text) for text in pipeline_files(guide(name))]
     served = {each: shapes(client.peek(each).features) for client in clients for each in client.pipelines()}
     assert served == SHAPES[name]
@@ -131,7 +167,7 @@ def test_every_pipeline_in_yaml_is_valid(page, tmp_path):
 
 def test_the_plain_loops_run(serve_text):
     target = serve_text(*pipeline_files(guide("pipelines"))).server.target
-    assert run(*blocks("README.md", "python"), target)["images"].shape == (6, *PHOTO)
+    assert run(blocks("README.md", "python")[0], target)["images"].shape == (6, *PHOTO)
 
     streaming, loading = blocks(guide("pipelines"), "python")
     names = run(streaming, target)
@@ -154,7 +190,7 @@ def test_the_balanced_mix_has_its_classes_equally_often(serve_text):
 
 
 def test_the_other_spellings_of_the_image_steps_give_the_same_pixels(serve_text):
-    (text,) = pipeline_files(guide("images"))
+    text, _ = pipeline_files(guide("images"))
     one = serve_text(text)
     other = serve_text(text.replace("color", "colour").replace("gray", "grey").replace("_wide", ""))
     for name in one.pipelines():
@@ -171,6 +207,18 @@ def test_the_tensorflow_code_is_served(serve_text):
     client = serve_text(blocks(guide("code"), "python")[1], "pipelines.py")
     assert [array.shape for array in next(client.stream("live", batch_size=32))] == [(32, 2), (32,)]
     assert [array.shape for array in next(client.stream("train", batch_size=32))] == [(32, 2), (32, 10)]
+
+
+@pytest.mark.heavy
+def test_the_datasets_are_served(serve_text):
+    (text,) = blocks(guide("tf-data"), "python")
+    assert [array.shape for array in next(serve_text(text, "pipelines.py").stream())] == [(6, *PHOTO), (6,)]
+    given = """
+files = tf.io.gfile.glob("photos/train/*/*")
+labels, decode_and_random_crop = range(len(files)), lambda path, label: (load(path)[0], label)
+"""
+    client = serve_text(text + given + blocks("README.md", "python")[1], "pipelines.py")
+    assert sorted(next(client.stream()).labels) == [*range(6)]
 
 
 def test_the_list_of_dicts_is_served(serve):

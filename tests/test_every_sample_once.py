@@ -240,8 +240,8 @@ def test_one_call_for_a_whole_epoch_gets_what_the_protocol_describes(client, nam
 
 def test_a_server_of_the_first_release_refuses_with_advice_and_still_pads(client, monkeypatch):
     def first_release(*arguments, from_wire=Layout.from_wire):
-        if arguments[-1] > pb.ReadBatchesRequest.REMAINDER_DROP:
-            raise feedline.InvalidRequestError(f"unknown remainder {arguments[-1]}")
+        if arguments[4] > pb.ReadBatchesRequest.REMAINDER_DROP:
+            raise feedline.InvalidRequestError(f"unknown remainder {arguments[4]}")
         return from_wire(*arguments)
 
     monkeypatch.setattr(Layout, "from_wire", first_release)

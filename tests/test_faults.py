@@ -15,8 +15,10 @@ import feedline
 import feedline_server as fs
 from feedline_server.engine import scheduler
 from feedline_server.sources.folders import image_files
-from tests.folders import file_of, hanging
+from tests.folders import file_of, hanging, intercept_reads
 from tests.processes import eventually, free_port, metric, running, server_process
+
+pytestmark = pytest.mark.usefixtures("both_transports")
 
 
 def in_order(folder):
@@ -61,7 +63,7 @@ def test_a_trainer_that_was_suspended_does_not_blame_the_server(serve, folder):
 
 def test_asking_again_and_again_for_a_hung_file_costs_few_threads(serve, folder, monkeypatch):
     client, attempts, release = serve(in_order(folder)), [], threading.Event()
-    monkeypatch.setattr(image_files, "_read", lambda *_: attempts.append(1) or (release.wait() and b""))
+    intercept_reads(monkeypatch, lambda *_: attempts.append(1) or (release.wait() and b""))
     with feedline.connect(client.server.target) as impatient:
         impatient._servers.timeout = 0.03
         for _ in range(60):
@@ -73,7 +75,7 @@ def test_asking_again_and_again_for_a_hung_file_costs_few_threads(serve, folder,
 
 def test_slow_storage_is_progress_and_is_named_as_the_cause(serve, folder, monkeypatch):
     client, read = serve(in_order(folder), timeout=2), image_files._read
-    monkeypatch.setattr(image_files, "_read", lambda *arguments: time.sleep(0.2) or read(*arguments))
+    intercept_reads(monkeypatch, lambda *arguments: time.sleep(0.2) or read(*arguments))
     stream = client.stream(batch_size=16, world_size=2, rank=0)
     assert [len(batch.ids) for batch in stream] == [16, 4]
     waits = stream.stats().wait_by_cause
@@ -88,7 +90,7 @@ def test_a_passing_fault_is_retried(serve, folder, monkeypatch):
             raise faults.pop()
         return read(*arguments)
 
-    monkeypatch.setattr(image_files, "_read", flaky)
+    intercept_reads(monkeypatch, flaky)
     assert client.peek().valid.all()
     assert not faults
 
@@ -103,7 +105,7 @@ def faults(monkeypatch):
             raise OSError(numbers.pop(), "as planned")
         return read(*arguments)
 
-    monkeypatch.setattr(image_files, "_read", flaky)
+    intercept_reads(monkeypatch, flaky)
     monkeypatch.setattr("feedline_server.storage.watch._RETRY_PAUSES", ())
     return numbers
 

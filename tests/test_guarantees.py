@@ -6,19 +6,28 @@ import tarfile
 from dataclasses import replace
 from itertools import pairwise
 
+import av
 import hypothesis
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import assume
 from hypothesis import strategies as st
 from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import feedline
 import feedline_server as fs
 from tests.folders import file_of, label_of, numbered, numbered_folder, numbers_in, save, write_examples
+from tests.sources.hub.writing import IMAGE, class_label, write_shard
+from tests.sources.media.recordings import write_wav
 from tests.storage.buckets import upload
 
-pytestmark = pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning"),
+    pytest.mark.usefixtures("both_transports"),
+]
 
 BAD = {1: set(), 2: {0}, 3: set(), 7: set(), 16: {3, 4, 15}, 45: {20}}  # By the number of samples.
 counts = st.sampled_from(list(BAD))
@@ -67,6 +76,17 @@ def in_blocks_in_a_bucket(root, count):
     return replace(in_blocks(root, count), source=fs.WebDataset(upload(root)))
 
 
+def large_cells(root, count):
+    """Images that stay in a Parquet file's compressed pages, with labels from an Arrow stream."""
+    table = pa.table({"png": [as_png(root, n, count) + bytes(9000) for n in range(count)]})
+    pq.write_table(table, root / "images.parquet", row_group_size=5)
+    labels = pa.table({"y": [label_of(n, count) for n in range(count)]})
+    with pa.ipc.new_stream(root / "labels.arrow", labels.schema) as stream:
+        stream.write_table(labels, max_chunksize=4)
+    steps = [fs.DecodeImage("png"), fs.RandomResizedCrop(6), fs.RandomFlip()]
+    return fs.Pipeline(fs.Zip([fs.Parquet(root), fs.Arrow(root)]), steps, features="png", labels="y")
+
+
 def zipped_tables(root, count):
     """Without images, so that several steps are made at once. The bad samples are rows of the label file."""
     np.save(root / "pixels.npy", np.stack([numbered(number)[:6, :6] for number in range(count)]))
@@ -76,6 +96,41 @@ def zipped_tables(root, count):
         root / "labels.csv", header=True, delimiter=",", skip_rows=0, classes=["class0", "class1", "class2"]
     )
     return fs.Pipeline(fs.Zip([fs.Numpy(root / "pixels.npy", field="pixels"), labels]), features="pixels")
+
+
+def hub_dataset(root, count):
+    columns = {
+        "image": [{"bytes": as_png(root, number, count), "path": None} for number in range(count)],
+        "kind": [label_of(number, count) for number in range(count)],
+    }
+    write_shard(root / "data/train-00000-of-00001.parquet", columns, {"image": IMAGE, "kind": class_label(*"abc")})
+    return fs.Pipeline(fs.HuggingFace(root), [fs.RandomResizedCrop(6), fs.RandomFlip()])
+
+
+def described_folder(root, count):
+    """The bad samples are the files that have no row."""
+    for number in range(count):
+        save(root / f"{number:04}.png", numbered(number))
+    rows = [f"{n:04}.png,{label_of(n, count)}" for n in reversed(range(count)) if n not in BAD[count]]
+    (root / "metadata.csv").write_text("\n".join(["file_name,label", *rows]))
+    return fs.Pipeline(fs.ImageFolder(root), [fs.RandomResizedCrop(6), fs.RandomFlip()])
+
+
+def truncated_tables(root, count):
+    plain = zipped_tables(root, count)
+    np.save(root / "pixels.npy", np.stack([numbered(number)[:9, :6] for number in range(count)]))
+    return replace(plain, steps=[fs.Truncate(6, fields="pixels", side="left")])
+
+
+def tokenized_lines(root, count):
+    """A line repeats its sample's number, which is a token. The bad samples are rows of the label file."""
+    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(count)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(root / "tokenizer.json"))
+    (root / "lines.txt").write_text("\n".join(f"{number} " * (1 + number % 9) for number in range(count)))
+    source = fs.Zip([fs.Text(root / "lines.txt"), zipped_tables(root, count).source.sources[1]])
+    steps = [fs.Tokenize(root / "tokenizer.json"), fs.Truncate(6)]
+    return fs.Pipeline(source, steps, features="input_ids", fields={"input_ids": {"pad_to": 6}})
 
 
 def cached_folder(root, count):
@@ -123,7 +178,55 @@ def numbers_in_tint(images):
     return ((images[..., 0].astype(int) - images[..., 2]).mean(axis=(1, 2)) / 2.804 + 22).round().astype(int)
 
 
+def random_clips(root, count):
+    """A lossless video for each sample, whose frames differ in their noise."""
+    for number in range(count):
+        (path := root / f"class{label_of(number, count)}" / f"{number:04}.mkv").parent.mkdir(exist_ok=True)
+        with av.open(path, "w") as video:
+            stream = video.add_stream("libx264rgb", 10, {"qp": "0", "g": "3", "preset": "ultrafast", "threads": "1"})
+            stream.height, stream.width, stream.pix_fmt = 20, 24, "rgb24"
+            for shift in range(6):
+                video.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(numbered(number)[:20], shift, axis=1))))
+            video.mux(stream.encode())
+        if number in BAD[count]:
+            path.write_bytes(b"not a video")
+    return fs.Pipeline(fs.VideoFolder(root, clip_length=2, clips="random"), [fs.RandomResizedCrop(6), fs.RandomFlip()])
+
+
+def as_wav(path, numbers, count):
+    """A tenth of a second for each sample, with its number in the first channel and noise in the others."""
+    values = np.random.default_rng(numbers[0]).integers(-9999, 9999, (800 * len(numbers), 3))
+    values[:, 0] = np.repeat(numbers, 800)
+    write_wav(path, values)
+    if numbers[0] in BAD[count]:
+        path.write_bytes(path.read_bytes()[:-60])
+    return path.read_bytes()
+
+
+def sound_pieces(root, count):
+    """Files of up to three samples. A bad file is one sample."""
+    changes = [n for n in range(count) if n % 3 == 0 or label_of(n, count) != label_of(n - 1, count)]
+    for start, end in pairwise(sorted({*changes, *BAD[count], *(number + 1 for number in BAD[count]), count})):
+        as_wav(root / f"class{label_of(start, count)}" / f"{start:04}.wav", range(start, end), count)
+    return fs.Pipeline(fs.AudioFolder(root, channels=3, duration=0.1), [fs.RandomAudioCrop(36)])
+
+
+def sounds_in_a_bucket(root, count):
+    for number in range(count):
+        as_wav(root / f"class{label_of(number, count)}" / f"{number:04}.wav", [number], count)
+    return fs.Pipeline(fs.AudioFolder(upload(root), channels=3), [fs.RandomAudioCrop(36)])
+
+
+def sounds_in_a_table(root, count):
+    files = [as_wav(root / "a.wav", [number], count) for number in range(count)]
+    pq.write_table(pa.table({"audio": files, "y": [label_of(n, count) for n in range(count)]}), root / "a.parquet")
+    steps = [fs.DecodeAudio(channels=3), fs.RandomAudioCrop(36)]
+    return fs.Pipeline(fs.Parquet(root / "a.parquet"), steps, features="audio", labels="y")
+
+
+SOUNDS = [sound_pieces, sounds_in_a_bucket, sounds_in_a_table]
 SOURCES = [image_folder, records, shards, in_blocks, zipped_tables, cached_folder, generated, filtered_and_mapped]
+SOURCES += [hub_dataset, described_folder]
 
 
 @pytest.fixture(
@@ -131,8 +234,13 @@ SOURCES = [image_folder, records, shards, in_blocks, zipped_tables, cached_folde
     params=[
         *(pytest.param((source, {}), id=source.__name__) for source in SOURCES),
         pytest.param((in_blocks_in_a_bucket, {}), id="bucket", marks=pytest.mark.heavy),
+        pytest.param((truncated_tables, {}), id="truncated", marks=pytest.mark.heavy),
+        pytest.param((tokenized_lines, {}), id="tokens", marks=pytest.mark.heavy),
+        pytest.param((large_cells, {}), id="large_cells", marks=pytest.mark.heavy),
+        pytest.param((random_clips, {}), id="clips", marks=pytest.mark.heavy),
         pytest.param((jpeg_folder, {"kernel": "cuda"}), id="cuda"),
         pytest.param((jpeg_folder, {"device": "gpu"}), id="gpu", marks=pytest.mark.gpu),
+        *(pytest.param((source, {}), id=source.__name__, marks=pytest.mark.heavy) for source in SOUNDS),
     ],
 )
 def clients(request, tmp_path_factory):
@@ -145,8 +253,15 @@ def clients(request, tmp_path_factory):
 
     with serve(3) as one, serve(1) as other, feedline.connect(one.target) as a, feedline.connect(other.target) as b:
         a.seed = request.param_index
-        a.draws = source is not zipped_tables
+        a.draws = source not in (zipped_tables, truncated_tables, tokenized_lines)
         a.numbers_in = numbers_in_tint if source is jpeg_folder else numbers_in
+        a.shape = (6, 6, 3)
+        if source is random_clips:
+            a.shape, a.numbers_in = (2, 6, 6, 3), lambda clips: numbers_in(clips[:, 0])
+        if source is tokenized_lines:
+            a.shape, a.numbers_in = (6,), lambda tokens: tokens[:, 0]
+        if source in SOUNDS:
+            a.shape, a.numbers_in = (36, 3), lambda sounds: (sounds[:, 0, 0] * 32768).astype(int)
         yield a, b
 
 
@@ -206,7 +321,7 @@ def test_an_epoch_is_synchronized_in_lockstep_and_has_each_sample_once(
     assert len(steps) == whole_steps + (rest > 0 and remainder != "drop")
     assert [batch.step for batch in batches] == np.repeat(range(len(steps)), world_size).tolist()
     for batch in batches:
-        assert batch.features.shape == (len(batch.ids), 6, 6, 3)
+        assert batch.features.shape == (len(batch.ids), *clients[0].shape)
         assert clients[0].numbers_in(batch.features).tolist() == batch.ids.tolist()
         assert batch.labels.tolist() == [label_of(number, count) for number in batch.ids]
         assert not BAD[count].intersection(batch.ids)
@@ -268,4 +383,4 @@ def test_another_seed_or_epoch_gives_another_order_and_other_draws(clients, othe
     assert (epoch().ids != epoch(**other).ids).mean() > 0.8
     first, second = epoch(shuffle=False), epoch(shuffle=False, **other)
     assert first.ids.tolist() == second.ids.tolist() == sorted(set(range(45)) - BAD[45])
-    assert ((first.features != second.features).any(axis=(1, 2, 3)).mean() > 0.8) == clients[0].draws
+    assert ((first.features != second.features).reshape(44, -1).any(axis=1).mean() > 0.8) == clients[0].draws

@@ -156,6 +156,7 @@ for batch in feedline.connect(sys.argv[1]).stream(batch_size=40, epochs=12):
 @pytest.mark.heavy
 def test_a_frozen_trainer_gives_up_its_memory_and_loses_nothing(serve, folder, monkeypatch):
     monkeypatch.setattr(scheduler, "BATCH_MEMORY", 1 << 20)  # One batch takes all of it.
+    monkeypatch.setenv("FEEDLINE_TRANSPORT", "grpc")  # A batch in shared memory never waits to be sent.
     client = serve(enlarged(folder, 512))
     with running([sys.executable, "-c", FREEZES, client.server.target]) as trainer:
         first = trainer.stdout.readline()

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from feedline._adapters.keras_callbacks import BackupAndRestore, Progress
 from feedline._adapters.keras_dataset import Dataset, for_keras
 from feedline._adapters.passes import Pass
-from feedline._protocol.batch import Batch, blank_of, concatenate_padded, flatten, map_nested
+from feedline._protocol.batch import Batch, concatenate_padded, flatten, map_nested
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.schema import leaves, nest
 from feedline._stream.client import Client
@@ -68,7 +68,7 @@ def predict(model: "keras.Model", dataset: Dataset) -> Predictions:
         return keras.tree.map_structure(lambda array: array[valid], outputs), labels, batch.ids[valid]
 
     outputs, labels, ids = zip(*Pass(dataset._passes, predict_on), strict=True)
-    blanks = [blank_of(spec.dtype) for spec in leaves(dataset.info.labels)]
+    blanks = [spec.blank for spec in leaves(dataset.info.labels)]
     return Predictions(
         keras.tree.map_structure(lambda *arrays: concatenate_padded(arrays, 0), *outputs),
         nest(dataset.info.labels, map(concatenate_padded, zip(*labels, strict=True), blanks)),

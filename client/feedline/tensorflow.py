@@ -60,7 +60,7 @@ class _ElementGenerator(Passes):
         ranks = ranks_in_tensorflow()
         super().__init__(client, name, arguments, lambda: ranks, runs_on=True, is_read_ahead=True)
         self._details = details
-        self._has_one_shape = arguments.get("remainder", "keep") != "keep"
+        self._has_one_shape = self.remainder != "keep"
         self._began_at, self._generated = self._start, 0
         self._skipped: list[int] = []  # For each batch that was left out, the number of elements before it.
 

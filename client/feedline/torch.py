@@ -53,8 +53,8 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
         pin_memory: Whether tensors are copied to pinned memory. By default they are, on their way to a CUDA device.
         drop_last: The same as `remainder="drop"`.
         transform: A function that gets each `TensorBatch`. The loader yields what it returns.
-        **stream_arguments: As for `Client.stream`. `batch_size` defaults to `Trainer`'s, or 1. PyTorch's arguments
-            about workers are ignored.
+        **stream_arguments: As for `Client.stream`. `batch_size` defaults to `Trainer`'s, the dataset's or 1.
+            PyTorch's arguments about workers are ignored.
     """
 
     use_stateful_dataloader = True  # Accelerate's `save_state` then saves this loader's state.
@@ -92,7 +92,7 @@ class DataLoader(data.DataLoader):  # type: ignore[misc]
 
     def _read_from(self, passes: TensorPasses) -> None:
         # No part refers back to the loader, so dropping the loader ends its reading ahead at once.
-        sampler, drop_last = _Sampler(passes), passes.given.get("remainder") == "drop"
+        sampler, drop_last = _Sampler(passes), passes.remainder == "drop"
         super().__init__(
             _DatasetView(passes),
             batch_sampler=_StepSampler(sampler, passes.batch_size, drop_last),
@@ -197,9 +197,7 @@ def _rebuilt_by_lightning(batch_sampler: Any) -> TensorPasses | None:
     sampler = getattr(batch_sampler, "sampler", None)
     if isinstance(sampler, _Sampler):  # Predictions are wanted for every sample.
         passes = sampler.passes
-        return passes.copy(
-            passes.transform, **({"remainder": "keep"} if passes.given.get("remainder") == "drop" else {})
-        )
+        return passes.copy(passes.transform, **({"remainder": "keep"} if passes.remainder == "drop" else {}))
     if isinstance(sampler, data.SequentialSampler) and isinstance(sampler.data_source, _DatasetView):
         passes = sampler.data_source.passes
         return passes.copy(passes.transform, shuffle=False)

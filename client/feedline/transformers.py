@@ -12,13 +12,16 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from transformers import DataCollatorWithPadding
+from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
 from transformers.trainer_callback import ExportableState
+from transformers.utils.generic import is_flash_attention_requested
 
 from feedline._adapters.torch_accelerate import ActivePass, model_is_split
 from feedline._adapters.torch_passes import TensorPasses
 from feedline._protocol.batch import flatten
 from feedline._protocol.errors import InvalidRequestError, StateMismatchError
-from feedline._protocol.schema import FieldSpec, Structure, leaves
+from feedline._protocol.schema import PACKED_ROWS, FieldSpec, Structure, leaves
 from feedline.torch import DataLoader, TensorBatch
 
 __all__ = ["Trainer"]
@@ -135,13 +138,44 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         for name in {label, *self.label_names} & set(inputs):
             if isinstance(inputs[name], torch.Tensor) and inputs[name].dtype in (torch.int32, torch.int16, torch.uint8):
                 inputs[name] = inputs[name].long()  # PyTorch's losses take no other integers for classes.
-        if self.data_collator is not transformers.default_data_collator:
+        if PACKED_ROWS in original.info.order_fingerprint and "position_ids" in served:
+            return inputs | self._keeping_documents_apart(inputs, accepted)
+        # Trainer makes a padding collator if it is given a tokenizer, and that one fails on labels of varying length.
+        cannot_pad = type(self.data_collator) is DataCollatorWithPadding and label in lengths
+        if self.data_collator is not transformers.default_data_collator and not cannot_pad:
             return self.data_collator(_as_samples(inputs, lengths, len(batch.ids)))  # type: ignore[no-any-return]
         if main_input in lengths and "attention_mask" in accepted and "attention_mask" not in inputs:
             inputs["attention_mask"] = _is_within(inputs[main_input], lengths[main_input]).long()
         if label in lengths and inputs[label].dtype == torch.int64 and inputs[label].ndim == 2:
             inputs[label] = inputs[label].where(_is_within(inputs[label], lengths[label]), _IGNORED_LABEL)
         return inputs
+
+    def _keeping_documents_apart(self, inputs: Mapping[str, Any], accepted: list[str]) -> dict[str, Any]:
+        """The further arguments that a model needs so that no document of a packed row attends to another.
+
+        Models find the documents by `position_ids`, but only if they get neither a cache nor an `attention_mask`.
+        """
+        if "position_ids" not in accepted:
+            raise InvalidRequestError(
+                "the model takes no position_ids, so the documents of a packed row would attend to each other. Leave "
+                "`pack` out, or allow that with `features: input_ids` in the pipeline"
+            )
+        # Trainer makes a padding collator if it is given a tokenizer. Packed rows need none.
+        collator = self.data_collator
+        if collator is not transformers.default_data_collator and type(collator) is not DataCollatorWithPadding:
+            raise InvalidRequestError(
+                "packed rows come with their padding and labels, and a collator's attention_mask would let their "
+                "documents attend to each other. Leave data_collator out, or give the loader a transform"
+            )
+        more: dict[str, Any] = {"use_cache": False} if "use_cache" in accepted else {}
+        if isinstance(config := getattr(self.model, "config", None), transformers.PreTrainedConfig) and (
+            is_flash_attention_requested(config)
+        ):
+            # FlashAttention looks at `position_ids` only in a batch of one row.
+            (bounds, _), (longest, _) = prepare_fa_kwargs_from_position_ids(inputs["position_ids"])
+            more |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+            more |= dict.fromkeys(("max_length_q", "max_length_k"), int(longest))
+        return more
 
 
 def _by_name(structure: Structure, values: Any, lone_name: str, accepted: list[str]) -> dict[str, tuple[Any, str]]:

@@ -44,6 +44,8 @@ groups:
       #  2. If they wait for something else, or a little, or only a few wait, or work queues for the threads, it asks
       #     for no change.
       #  3. Otherwise it asks for 15% fewer servers.
+      # Kubernetes ignores a change within 10%, so a fleet of ten or more grows only once trainers wait about 10% of
+      # their time, and not at 5%, unless the autoscaler has a lower `tolerance`.
       # `up` has to count the servers that are starting, so a rollout must add no pods: see the autoscaling component.
       - record: namespace:feedline_servers:wanted
         expr: |

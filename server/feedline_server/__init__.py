@@ -9,10 +9,12 @@ import typing
 
 from feedline_server.core.errors import PipelineError as PipelineError
 from feedline_server.core.selection import Stack as Stack
+from feedline_server.pipelines.pipeline import GroupedShuffle as GroupedShuffle
 from feedline_server.pipelines.pipeline import Pipeline as Pipeline
 from feedline_server.pipelines.pipeline import Sampling as Sampling
 from feedline_server.server.serving import Server as Server
 from feedline_server.server.serving import serve as serve
+from feedline_server.sources.arrow import Arrow as Arrow
 from feedline_server.sources.block_shuffle import BlockShuffle as BlockShuffle
 from feedline_server.sources.coco.source import Coco as Coco
 from feedline_server.sources.combined.join import Join as Join
@@ -20,6 +22,7 @@ from feedline_server.sources.combined.mix import Mix as Mix
 from feedline_server.sources.combined.zip import Zip as Zip
 from feedline_server.sources.folders.image_folder import ImageFolder as ImageFolder
 from feedline_server.sources.generated import Generated as Generated
+from feedline_server.sources.hub.source import HuggingFace as HuggingFace
 from feedline_server.sources.live_dataset import LiveDataset as LiveDataset
 
 # One line here registers a source or a step. The import enters its name for YAML, and `as` makes the class public.
@@ -36,7 +39,9 @@ from feedline_server.sources.subsets import Limit as Limit
 from feedline_server.sources.subsets import Split as Split
 from feedline_server.sources.text.csv import Csv as Csv
 from feedline_server.sources.text.jsonl import Jsonl as Jsonl
+from feedline_server.sources.text.plain import Text as Text
 from feedline_server.sources.tf_dataset import TFDataset as TFDataset
+from feedline_server.steps.aspect_buckets import AspectBuckets as AspectBuckets
 from feedline_server.steps.batch.batch_map import BatchMap as BatchMap
 from feedline_server.steps.batch.mixing import CutMix as CutMix
 from feedline_server.steps.batch.mixing import MixUp as MixUp
@@ -48,6 +53,7 @@ from feedline_server.steps.categorical import Categorical as Categorical
 from feedline_server.steps.center_crop import CenterCrop as CenterCrop
 from feedline_server.steps.color_jitter import ColorJitter as ColorJitter
 from feedline_server.steps.convert_boxes import ConvertBoxes as ConvertBoxes
+from feedline_server.steps.decode_audio import DecodeAudio as DecodeAudio
 from feedline_server.steps.decode_image import DecodeImage as DecodeImage
 from feedline_server.steps.field_options import FieldOptions as FieldOptions
 from feedline_server.steps.filter import Filter as Filter
@@ -58,9 +64,11 @@ from feedline_server.steps.letterbox import Letterbox as Letterbox
 from feedline_server.steps.map import Map as Map
 from feedline_server.steps.normalize import Normalize as Normalize
 from feedline_server.steps.numpy_map import NumpyMap as NumpyMap
+from feedline_server.steps.pack import Pack as Pack
 from feedline_server.steps.rand_augment import RandAugment as RandAugment
 from feedline_server.steps.rand_augment import TrivialAugmentWide as TrivialAugmentWide
 from feedline_server.steps.random_affine import RandomAffine as RandomAffine
+from feedline_server.steps.random_audio_crop import RandomAudioCrop as RandomAudioCrop
 from feedline_server.steps.random_crop import RandomCrop as RandomCrop
 from feedline_server.steps.random_erasing import RandomErasing as RandomErasing
 from feedline_server.steps.random_flip import RandomFlip as RandomFlip
@@ -69,6 +77,8 @@ from feedline_server.steps.random_rotation import RandomRotation as RandomRotati
 from feedline_server.steps.random_solarize import RandomSolarize as RandomSolarize
 from feedline_server.steps.resize import Resize as Resize
 from feedline_server.steps.standardize import Standardize as Standardize
+from feedline_server.steps.tokenize import Tokenize as Tokenize
+from feedline_server.steps.truncate import Truncate as Truncate
 from feedline_server.steps.views import View as View
 from feedline_server.steps.views import Views as Views
 

@@ -1,4 +1,5 @@
-# The native image kernel. The CMakeLists.txt at the root runs this as a build of its own, and shows users its errors.
+# The data path, `_data`, and the native image kernel, `_native`. The CMakeLists.txt at the root runs this as a build of
+# its own, and shows users its errors.
 cmake_minimum_required(VERSION 3.19)
 project(feedline_native LANGUAGES NONE)
 
@@ -14,6 +15,27 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python COMPONENTS Interpreter Development.Module)
 if(NOT Python_Development.Module_FOUND)
   message(FATAL_ERROR "Python's headers were not found")
+endif()
+
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+function(add_module name folder)
+  file(GLOB sources CONFIGURE_DEPENDS "${folder}/*.cpp")
+  # Left to itself, nanobind would compile the loops for size and strip the names that a profiler shows.
+  nanobind_add_module(${name} NOMINSIZE NOSTRIP ${sources})
+  target_compile_options(${name} PRIVATE -Wall -Wextra)
+endfunction()
+
+find_package(Threads REQUIRED)
+add_module(_data "${PROJECT_SOURCE_DIR}/data")
+target_link_libraries(_data PRIVATE Threads::Threads)
+
+option(WITH_KERNEL "Build the image kernel, which needs libjpeg-turbo" ON)
+if(NOT WITH_KERNEL)
+  return()
 endif()
 
 # Homebrew keeps jpeg-turbo under opt/, and conda under the active environment.
@@ -35,15 +57,5 @@ if(NOT JPEG_IS_TURBO)
   message(FATAL_ERROR "${JPEG_LIBRARY} is not libjpeg-turbo 2.1 or later")
 endif()
 
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
-  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
-find_package(nanobind CONFIG REQUIRED)
-
-# Left to itself, nanobind would compile the pixel loops for size and strip the names that a profiler shows.
-nanobind_add_module(_native NOMINSIZE NOSTRIP
-  checksum.cpp colour.cpp convolve.cpp decoder.cpp entropy.cpp footprint.cpp gpu_module.cpp gpu_plan.cpp header.cpp
-  huffman.cpp idct_avx2.cpp jpeg.cpp module.cpp orientation.cpp painter.cpp painter_module.cpp planes.cpp recipe.cpp
-  render.cpp resample.cpp resample_avx2.cpp seek_index.cpp stream.cpp taps.cpp upsample.cpp walker.cpp warp.cpp)
-target_compile_options(_native PRIVATE -Wall -Wextra)
+add_module(_native "${PROJECT_SOURCE_DIR}")
 target_link_libraries(_native PRIVATE JPEG::JPEG)

@@ -6,11 +6,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <climits>
 
 #include "recipe.h"
+#include "without_gil.h"
 
 namespace nb = nanobind;
 
@@ -22,11 +24,31 @@ template <class Byte>
 using Pixels = Array<Byte, -1, -1, kChannels>;
 using Passes = Array<const int32_t, -1, -1, kPassWidth>;
 
+// The rows of a batch, or else an array for each picture.
+using Outputs = std::variant<Array<uint8_t, -1, -1, -1, kChannels>, std::vector<Pixels<uint8_t>>>;
+
+template <class Byte>
+View<Byte> view_at(Byte* data, size_t height, size_t width) {
+  if (height > INT_MAX || width > INT_MAX) throw std::invalid_argument("a picture is too large");
+  return {data, static_cast<int>(height), static_cast<int>(width), static_cast<ptrdiff_t>(width) * kChannels};
+}
+
 template <class Byte>
 View<Byte> view_of(const Pixels<Byte>& array) {
-  if (array.shape(0) > INT_MAX || array.shape(1) > INT_MAX) throw std::invalid_argument("a picture is too large");
-  const int height = static_cast<int>(array.shape(0)), width = static_cast<int>(array.shape(1));
-  return {array.data(), height, width, ptrdiff_t{width} * kChannels};
+  return view_at(array.data(), array.shape(0), array.shape(1));
+}
+
+inline std::vector<Canvas> canvases_of(const Outputs& out) {
+  std::vector<Canvas> canvases;
+  if (const auto* rows = std::get_if<0>(&out)) {
+    const size_t height = rows->shape(1), width = rows->shape(2);
+    for (size_t i = 0; i < rows->shape(0); ++i) {
+      canvases.push_back(view_at(rows->data() + i * height * width * kChannels, height, width));
+    }
+  } else {
+    for (const auto& array : std::get<1>(out)) canvases.push_back(view_of(array));
+  }
+  return canvases;
 }
 
 inline Bytes bytes_of(const nb::bytes& file) { return {reinterpret_cast<const uint8_t*>(file.c_str()), file.size()}; }
@@ -42,12 +64,13 @@ void check_equally_many(size_t count, Sizes... others) {
   if (((others != count) || ...)) throw std::invalid_argument("the arguments must each have one entry for every image");
 }
 
-inline std::vector<Recipe> recipes_of(const Passes& passes, const std::vector<Pixels<uint8_t>>& out) {
+inline std::vector<Recipe> recipes_of(const Passes& passes, const Outputs& outputs) {
+  const std::vector<Canvas> out = canvases_of(outputs);
   check_equally_many(passes.shape(0), out.size());
   std::vector<Recipe> recipes;
   const size_t count = passes.shape(1);
   for (size_t i = 0; i < out.size(); ++i) {
-    recipes.emplace_back(passes.data() + i * count * kPassWidth, count, view_of(out[i]));
+    recipes.emplace_back(passes.data() + i * count * kPassWidth, count, out[i]);
   }
   return recipes;
 }

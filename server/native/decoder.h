@@ -30,10 +30,20 @@ class Decoder {
 
   static constexpr int kLanes = 3;
 
+  // The bits of one refill nearly always last for a turn. A lane may go on for a turn beyond its stop, and a block
+  // takes two symbols at least.
+  static constexpr int kSymbolsInTurn = 6;
+  static constexpr int kSpareBlocks = (kSymbolsInTurn + 1) / 2;
+
+  struct Cursor {
+    const uint8_t* byte;  // Where the lane was last refilled.
+    char* stop;           // The end of the blocks that its batch is to hold.
+  };
+
   // Few enough to stay in the fastest cache until the sink has had them.
   static constexpr int kBatchBlocks = 30;
   struct Batch {
-    alignas(64) Block blocks[kBatchBlocks + 1];
+    alignas(64) Block blocks[kBatchBlocks + kSpareBlocks];
     Run rest;  // Starts with the first of the blocks.
   };
 
@@ -48,10 +58,11 @@ class Decoder {
   BlockLayout layout_;
   const SymbolTable* table_[kStates];  // For the next symbol.
   const Code* code_[kStates];          // For when the table has no answer.
-  uint16_t base_[kStates];             // Plus that symbol's advance, the next state.
+  uint32_t base_[kStates];             // Plus that symbol's advance, the next state.
   uint8_t place_[kStates];             // In the block, of the value that led here. Zeros go where there is a zero.
   size_t stride_[kStates];             // In bytes, to the block of the next symbol.
 
+  Cursor cursors_[kLanes];
   Batch batches_[kLanes];
 };
 

@@ -48,6 +48,7 @@ void Entropy::walk_to(const Scan& scan, Region window, Runs length) {
 }
 
 void Entropy::trim() {
+  progressive.trim();
   stream_.trim();
   walker_.trim();
   trim_vector(runs_);

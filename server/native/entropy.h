@@ -5,6 +5,7 @@
 #pragma once
 
 #include "decoder.h"
+#include "progressive.h"
 #include "scan.h"
 #include "stream.h"
 #include "walker.h"
@@ -15,6 +16,7 @@ namespace feedline {
 class Entropy {
  public:
   Codes codes;  // For the scans that are given to it.
+  ProgressiveDecoder progressive;
   Instructions instructions = best_instructions();
 
   void verify(const Scan& scan);

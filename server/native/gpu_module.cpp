@@ -19,11 +19,11 @@ Entropy& this_threads_entropy() {
 std::vector<bool> add_jpegs(Plan& plan, const std::vector<nb::bytes>& files, const std::vector<int>& orientations,
                             const std::vector<int>& reductions,
                             const std::vector<std::optional<nb::bytes>>& seek_indexes, const Passes& passes,
-                            const std::vector<Pixels<uint8_t>>& out) {
+                            const Outputs& out) {
   const std::vector<Recipe> recipes = recipes_of(passes, out);
   const std::vector<JpegSource> sources = sources_of(files, orientations, reductions, seek_indexes, recipes);
 
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   std::vector<bool> taken;
   for (size_t i = 0; i < sources.size(); ++i) {
     const Plan::Outcome outcome = plan.add(sources[i], recipes[i], this_threads_entropy());
@@ -72,7 +72,7 @@ void add_gpu(nb::module_ module) {
       .def_prop_ro("launches", launches)
       .def_prop_ro("downloads", downloads)
       .def_prop_ro("declined", declined)
-      .def("run_as_loops", &Plan::run_as_loops, nb::call_guard<nb::gil_scoped_release>());
+      .def("run_as_loops", &Plan::run_as_loops, nb::call_guard<WithoutGil>());
 }
 
 }  // namespace feedline

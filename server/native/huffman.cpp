@@ -10,7 +10,8 @@ namespace {
 
 int advance_of(uint8_t symbol, Code::Kind kind) {
   if (kind == Code::Kind::kDc || symbol & 15) return (symbol >> 4) + 1;
-  return symbol == 0xF0 ? kSixteenZeros : kEndOfBlock;
+  if (symbol == 0xF0) return kSixteenZeros;
+  return kEndOfBlock + (kind == Code::Kind::kProgressiveAc ? symbol >> 4 : 0);
 }
 
 Leap leap_over(const Code::Word& word) {
@@ -41,8 +42,10 @@ void Code::assign(CodeSpec spec, Kind kind) {
     for (int i = 0; i < codes; ++i, ++count_, ++code) {
       const uint8_t symbol = symbols_[count_] = spec.symbols[count_];
       if (kind == Kind::kDc && symbol > 15) throw invalid();
+      const int advance = advance_of(symbol, kind);
+      const int value_bits = advance > kEndOfBlock && advance != kSixteenZeros ? advance - kEndOfBlock : symbol & 15;
       book_.words[count_] = {static_cast<uint16_t>(code), static_cast<uint8_t>(length),
-                             static_cast<uint8_t>(symbol & 15), static_cast<uint8_t>(advance_of(symbol, kind))};
+                             static_cast<uint8_t>(value_bits), static_cast<uint8_t>(advance)};
     }
     book_.limits[length - 1] = static_cast<uint32_t>(code) << (16 - length);
   }
@@ -55,15 +58,14 @@ void SymbolTable::update(const Code& code) {
   for (const Code::Word& word : code) {
     if (word.code_bits > kBits) break;
     if (word.code_bits == kBits) {
-      *next++ = word.value_bits ? Symbol{} : word.symbol(true);
+      *next++ = word.value_bits ? PackedSymbol() : word.symbol(true);
       continue;
     }
     for (const bool positive : {false, true}) {
-      const Symbol symbol = word.bits() > kLongest ? Symbol{} : word.symbol(positive);
-      next = std::fill_n(next, 1 << (kBits - word.code_bits - 1), symbol);
+      next = std::fill_n(next, 1 << (kBits - word.code_bits - 1), PackedSymbol(word.symbol(positive)));
     }
   }
-  std::fill(next, entries_.end(), Symbol{});
+  std::fill(next, entries_.end(), PackedSymbol());
 }
 
 void StepTable::update(const Code& code) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 
 #include "device/codebook.h"
 
@@ -16,7 +17,8 @@ struct CodeSpec {
 // The tables below leave only long codes to this.
 class Code {
  public:
-  enum class Kind { kDc, kAc };
+  // A progressive scan ends runs of blocks: 2^n and more of them have the advance kEndOfBlock + n, and n bits of value.
+  enum class Kind { kDc, kAc, kProgressiveAc };
   using Word = Codebook::Word;
 
   // Throws BadSample if `spec` is not a prefix code, or has a symbol that its kind cannot have.
@@ -28,7 +30,15 @@ class Code {
   const Word* begin() const { return book_.words; }
   const Word* end() const { return book_.words + count_; }
 
-  Symbol find(uint64_t ahead) const { return book_.find(ahead); }
+  // As Codebook::find, in a loop that takes few registers from the lanes that it is inlined among.
+  Symbol find(uint64_t ahead) const {
+    const uint32_t front = static_cast<uint32_t>(ahead >> 48);
+    size_t shorter = 0;
+    while (shorter < 16 && front >= book_.limits[shorter]) ++shorter;
+    if (shorter == 16) return {};
+    const Word& word = book_.words[book_.offsets[shorter] + static_cast<int>(front >> (15 - shorter))];
+    return word.symbol(ahead << shorter >> 62 & 1);
+  }
 
  private:
   std::array<uint8_t, 16> counts_;
@@ -40,17 +50,34 @@ class Code {
   int count_ = 0;
 };
 
+// A Symbol in one number, so that a table gives it in one load.
+class PackedSymbol {
+ public:
+  static constexpr uint32_t kNoAnswer = 63;  // In place of its bits.
+
+  PackedSymbol() : word_(kNoAnswer) {}
+  PackedSymbol(Symbol symbol) : word_(symbol.bits | symbol.advance << 8 | uint32_t{symbol.bias} << 16) {}
+
+  bool is_answer() const { return static_cast<uint8_t>(word_) != kNoAnswer; }
+  int bits() const { return word_ & 63; }
+  uint32_t advance() const { return word_ >> 8 & 255; }
+  uint64_t skip(uint64_t ahead) const { return ahead << (word_ & 63); }
+  int16_t value(uint64_t ahead) const { return static_cast<int16_t>((ahead >> (-word_ & 63)) + (word_ >> 16)); }
+
+ private:
+  uint32_t word_;
+};
+
 // One symbol per look-up, wherever its code and the sign of its value lie within kBits.
 class SymbolTable {
  public:
-  static constexpr int kBits = 10;
-  static constexpr int kLongest = 18;  // Symbols of more bits are left out.
+  static constexpr int kBits = 11;
 
   void update(const Code& code);
-  const Symbol& find(uint64_t ahead) const { return entries_[ahead >> (64 - kBits)]; }
+  PackedSymbol find(uint64_t ahead) const { return entries_[ahead >> (64 - kBits)]; }
 
  private:
-  std::array<Symbol, 1 << kBits> entries_;
+  std::array<PackedSymbol, 1 << kBits> entries_;
   uint64_t version_ = 0;
 };
 

@@ -8,9 +8,6 @@
 namespace feedline {
 namespace {
 
-// Encoders write about ten. Each costs a pass over the whole picture, however few bytes it has.
-constexpr int kMaxScans = 256;
-
 template <class Info>
 Jpeg& owner(Info info) {
   return *static_cast<Jpeg*>(info->client_data);
@@ -72,15 +69,19 @@ void Jpeg::on_progress(j_common_ptr info) {
   if (self.info_.input_scan_number > kMaxScans) self.fail("corrupt", "the JPEG has more than 256 scans");
 }
 
-Jpeg::Jpeg(Bytes file, int reduction, Entropy* entropy) : file_(file), entropy_(entropy) {
+Jpeg::Jpeg(Bytes file, int reduction, Entropy* entropy) : file_(file), reduction_(reduction), entropy_(entropy) {
   info_.err = jpeg_std_error(&errors_);
   errors_.error_exit = on_error;
   errors_.emit_message = on_message;
   progress_.progress_monitor = on_progress;
   info_.client_data = this;
+  read_header();
+}
+
+void Jpeg::read_header() {
   guarded([&] {
     jpeg_create_decompress(&info_);
-    jpeg_mem_src(&info_, file.data, static_cast<unsigned long>(file.size));
+    jpeg_mem_src(&info_, file_.data, static_cast<unsigned long>(file_.size));
     jpeg_read_header(&info_, TRUE);
   });
   if (int64_t{height()} * width() > kMaxPixels) throw BadSample("too_large", "the JPEG has more than 200 megapixels");
@@ -88,18 +89,38 @@ Jpeg::Jpeg(Bytes file, int reduction, Entropy* entropy) : file_(file), entropy_(
   info_.dct_method = JDCT_ISLOW;
   info_.do_fancy_upsampling = TRUE;
   info_.scale_num = 1;
-  info_.scale_denom = static_cast<unsigned>(reduction);
+  info_.scale_denom = static_cast<unsigned>(reduction_);
 }
 
 bool Jpeg::decode(Region region, Bytes seek_index, Scratch& scratch) {
   const std::optional<Scan> scan = own_scan();
   if (!scan) {
-    decoded_ = read(region, scratch);
+    if (!decode_progressive(region, scratch)) decoded_ = read(region, scratch);
     return false;
   }
   const Footprint footprint(info_, region);
   Planes& planes = planes_.emplace(info_, footprint, scratch, entropy_->instructions);
   return entropy_->decode(file_, seek_index, *scan, footprint.window, planes);
+}
+
+// False if the file is left to libjpeg, which is then where it was.
+bool Jpeg::decode_progressive(Region region, Scratch& scratch) {
+  if (!kKnownLibjpeg || !entropy_ || !info_.progressive_mode || info_.arith_code || info_.data_precision != 8 ||
+      info_.restart_interval != 0 || info_.comps_in_scan != info_.num_components || file_.size > kMaxScanBytes) {
+    return false;
+  }
+  info_.buffered_image = TRUE;  // So that libjpeg gets ready for the pixels without reading any scan.
+  start();
+  guarded([&] { jpeg_start_output(&info_, 1); });
+  const Footprint footprint(info_, region);
+  Planes& planes = planes_.emplace(info_, footprint, scratch, entropy_->instructions);
+  if (entropy_->progressive.decode(info_, footprint.window, planes, entropy_->instructions)) return true;
+
+  planes_.reset();
+  jpeg_destroy_decompress(&info_);
+  read_header();
+  info_.out_color_space = JCS_EXT_RGB;
+  return false;
 }
 
 std::optional<Scan> Jpeg::own_scan() {

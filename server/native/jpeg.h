@@ -27,6 +27,9 @@ class Jpeg {
   // The file must be grey, YCbCr or RGB, and the region within the reduced picture. True if `seek_index` served.
   bool decode(Region region, Bytes seek_index, Scratch& scratch);
 
+  // After `decode`: whether the entropy decoding was ours, and not libjpeg's.
+  bool decoded_by_us() const { return planes_.has_value(); }
+
   // Some rows of the decoded region. They last until the next call, and need another scratch than `decode` had.
   Picture pixels(Span rows, Scratch& scratch);
 
@@ -47,7 +50,9 @@ class Jpeg {
     ~Decompressor() { jpeg_destroy_decompress(this); }
   };
 
+  void read_header();
   bool is_ours();
+  bool decode_progressive(Region region, Scratch& scratch);
   void start();
   Scan start_scan();
   Picture read(Region region, Scratch& scratch);
@@ -70,6 +75,7 @@ class Jpeg {
   char cause_[JMSG_LENGTH_MAX + 32];
 
   Bytes file_;
+  int reduction_;
   Entropy* entropy_;
   std::optional<Planes> planes_;  // What `decode` made: these, or else the pixels.
   Picture decoded_{};

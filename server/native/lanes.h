@@ -39,7 +39,7 @@ void advance_lanes(Turn turn, Lane* lanes, int count, Instructions instructions)
   if constexpr (kMost > 1) {
     if (count < kMost) return advance_lanes<kMost - 1>(turn, lanes, count, instructions);
   }
-  if (instructions == Instructions::kAvx2) return lanes_detail::extended<kMost>(turn, lanes);
+  if (includes_avx2(instructions)) return lanes_detail::extended<kMost>(turn, lanes);
   lanes_detail::portable<kMost>(turn, lanes);
 }
 

@@ -4,6 +4,7 @@
 #include "arguments.h"
 #include "colour.h"
 #include "painter.h"
+#include "without_gil.h"
 
 using namespace nb::literals;
 
@@ -37,7 +38,7 @@ void for_each_picture(const Rasters<const uint8_t>& pictures, const AllOperation
   const auto canvases = views_of(out, operations.shape(0), pixel_bytes);
   const size_t count = operations.shape(1);
 
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   thread_local Painter painter;
   for (size_t i = 0; i < sources.size(); ++i) {
     work(painter, sources[i], Operations{operations.data() + i * count * kOperationWidth, count}, canvases[i]);
@@ -45,8 +46,8 @@ void for_each_picture(const Rasters<const uint8_t>& pictures, const AllOperation
 }
 
 void paint(const Rasters<const uint8_t>& images, const AllOperations& operations, const Rasters<uint8_t>& out,
-           bool avx2) {
-  const Instructions instructions = avx2 ? best_instructions() : Instructions::kPortable;
+           bool simd) {
+  const Instructions instructions = instructions_with(simd);
   for_each_picture(images, operations, out, kChannels, [=](Painter& painter, Picture image, Operations own, Canvas to) {
     painter.paint(image, own, to, instructions);
   });
@@ -67,7 +68,7 @@ void look_up_images(const Rasters<const uint8_t>& images, const Array<const uint
   const auto sources = views_of(images, out.size(), kChannels);
   const auto canvases = views_of(out, out.size(), table.shape(1) * table.shape(2));
 
-  const nb::gil_scoped_release unlocked;
+  const WithoutGil unlocked;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (sources[i].height != canvases[i].height || sources[i].width != canvases[i].width) {
       throw std::invalid_argument("an output must have the size of its picture");
@@ -80,7 +81,7 @@ void look_up_images(const Rasters<const uint8_t>& images, const Array<const uint
 
 void add_painter(nb::module_ module) {
   module.def("paint", paint, "images"_a.noconvert(), "operations"_a.noconvert(), "out"_a.noconvert(), nb::kw_only(),
-             "avx2"_a = true);
+             "simd"_a = true);
   module.def("move_masks", move_masks, "masks"_a.noconvert(), "operations"_a.noconvert(), "out"_a.noconvert(),
              "fill"_a);
   module.def("look_up", look_up_images, "images"_a.noconvert(), "table"_a.noconvert(), "out"_a.noconvert());

@@ -1,13 +1,10 @@
 #include "planes.h"
 
-#include "idct_avx2.h"
-
 namespace feedline {
 namespace {
 
 // libjpeg-turbo's vector code reads whole vectors, from aligned rows.
 constexpr int kAlignment = 32;
-static_assert(kAlignment % kSampleGroup == 0);
 
 size_t aligned(int size) { return static_cast<size_t>(divide_up(size, kAlignment)) * kAlignment; }
 
@@ -15,16 +12,15 @@ size_t aligned(int size) { return static_cast<size_t>(divide_up(size, kAlignment
 
 Planes::Planes(jpeg_decompress_struct& info, const Footprint& footprint, Scratch& scratch, Instructions instructions)
     : info_(info),
-      instructions_(instructions),
-      paired_(instructions == Instructions::kAvx2 && info.scale_denom == 1),
+      loops_(loops_for(instructions)),
+      paired_(loops_.inverse_dct && info.scale_denom == 1),
       window_(footprint.window),
       region_(footprint.region),
       planes_(info.comps_in_scan) {
   const int width = footprint.planes[0].columns * footprint.planes[0].stretch.across;
-  sums_.resize(aligned(width) + 2);
-  const size_t stretched_size = aligned(width) + kSampleGroup;
+  const size_t stretched_size = aligned(width) + 2 * kSpareSamples;
 
-  size_t size = kAlignment;
+  size_t size = kAlignment + kSpareSamples;
   for (size_t i = 0; i < planes_.size(); ++i) {
     Plane& plane = planes_[i];
     const jpeg_component_info& component = *(plane.component = info.cur_comp_info[i]);
@@ -58,7 +54,7 @@ void Planes::take(int row, Span columns, Block* blocks) {
         const int column = (first * width + x) * side;
         if (paired_) {
           const BlockRun run{blocks, count, step, rows[0] + column, width * side, rows[1] - rows[0]};
-          if (inverse_dct_avx2(run, plane.quantizers)) continue;
+          if (loops_.inverse_dct(run, plane.quantizers)) continue;
         }
         for (int i = 0; i < count; ++i) {
           transform_with_libjpeg(plane, blocks[i * step], rows, column + i * width * side);
@@ -79,14 +75,15 @@ JSAMPROW Planes::row_of(const Plane& plane, int y) {
   const Stretch stretch = plane.shape.stretch;
   if (stretch.across == 1 && !stretch.smooth) return plane.rows[stretch.down == 1 ? y : y / stretch.down];
   const int near = y / stretch.down, far = stretch.smooth ? plane.shape.far_row(y) : near;
-  upsample_row(stretch, plane.rows[near], plane.rows[far], y % 2, plane.shape.width, sums_.data(), plane.stretched,
-               instructions_);
+  loops_.upsample(stretch, {plane.rows[near], plane.rows[far], y % 2 == 1, plane.shape.width}, plane.stretched);
   return plane.stretched;
 }
 
 Picture Planes::pixels(Span rows, Scratch& scratch) {
-  const Canvas out = unaligned_rows(scratch, rows.size, region_.columns.end(), kChannels);
-  info_.output_width = static_cast<JDIMENSION>(out.width);  // How much the conversion takes of a row.
+  const Canvas out = unaligned_rows(scratch, rows.size, region_.columns.end() + kSpareSamples, kChannels);
+  info_.output_width = static_cast<JDIMENSION>(region_.columns.end());  // How much libjpeg converts of a row.
+  const bool ours = loops_.to_rgb && info_.jpeg_color_space == JCS_YCbCr;
+  const auto [left, width] = region_.columns;
   JSAMPROW samples[kChannels];
   JSAMPARRAY components[] = {&samples[0], &samples[1], &samples[2]};
   for (int y = 0; y < rows.size; ++y) {
@@ -94,7 +91,11 @@ Picture Planes::pixels(Span rows, Scratch& scratch) {
       samples[plane.component->component_index] = row_of(plane, region_.rows.start + rows.start + y);
     }
     JSAMPROW target = out.row(y);
-    info_.cconvert->color_convert(&info_, components, 0, &target, 1);
+    if (ours) {
+      loops_.to_rgb(samples[0] + left, samples[1] + left, samples[2] + left, width, target + left * kChannels);
+    } else {
+      info_.cconvert->color_convert(&info_, components, 0, &target, 1);
+    }
   }
   return finished(out).cut({{0, rows.size}, region_.columns});
 }

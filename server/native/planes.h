@@ -1,12 +1,12 @@
-// From blocks of coefficients to RGB, for one region of a JPEG. The colour conversion is libjpeg-turbo's, and so
-// is the IDCT wherever ours does not apply.
+// From blocks of coefficients to RGB, for one region of a JPEG. The IDCT and the colour conversion are
+// libjpeg-turbo's wherever ours do not apply.
 #pragma once
 
 #include <vector>
 
 #include "decoder.h"
 #include "footprint.h"
-#include "upsample.h"
+#include "pixel_loops.h"
 
 namespace feedline {
 
@@ -35,12 +35,11 @@ class Planes final : public BlockSink {
   JSAMPROW row_of(const Plane& plane, int y);
 
   jpeg_decompress_struct& info_;
-  Instructions instructions_;
+  const PixelLoops& loops_;
   bool paired_;  // Whether blocks come in the layout for our own IDCT.
   Region window_;
   Region region_;  // From the window's corner.
   std::vector<Plane> planes_;  // In the order of the scan.
-  std::vector<uint16_t> sums_;
 };
 
 }  // namespace feedline

@@ -33,7 +33,7 @@ struct TableCycle {
     int dc, ac;
     bool operator==(const Tables& other) const { return dc == other.dc && ac == other.ac; }
   };
-  std::array<Tables, kMaxBlocks> blocks{};
+  std::array<Tables, kMaxBlocks> blocks{};  // Of a whole MCU.
   int size = 0;  // That of an MCU, or 1 if all its blocks have the same tables.
 
   bool operator==(const TableCycle& other) const { return size == other.size && blocks == other.blocks; }

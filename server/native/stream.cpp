@@ -64,6 +64,7 @@ bool Stream::append(const Scan& scan, size_t begin, size_t end, int interval, st
       ended = !scan.has_restarts || *mark != kFirstRestart + interval++ % 8;
     }
     next = mark + 1;
+    end_in_data_ = next - data;
   }
   return ended;
 }

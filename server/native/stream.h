@@ -20,7 +20,7 @@ inline uint64_t bits_at(const uint8_t* stream, size_t position) {
 
 class Stream {
  public:
-  static constexpr size_t kPadding = 8192;
+  static constexpr size_t kPadding = 8704;
 
   // From here on, the stream's bytes and those of the scan's data go in step again.
   struct Origin {
@@ -46,12 +46,15 @@ class Stream {
   // Where each restart marker was, and the marker that ends the scan, in bits.
   const std::vector<uint32_t>& markers() const { return markers_; }
 
+  // Just beyond the marker, after an `append` that met the scan's end.
+  size_t end_in_data() const { return end_in_data_; }
+
   void trim();
 
  private:
   Scratch scratch_;
   uint8_t* data_ = nullptr;
-  size_t size_ = 0;
+  size_t size_ = 0, end_in_data_ = 0;
   std::vector<uint32_t> markers_;
 };
 

@@ -13,7 +13,7 @@ FEEDLINE_AVX2 __attribute__((flatten)) void with_avx2(Work work) {
 // All that `work` calls must be defined in the same file, or it is compiled for the baseline alone.
 template <class Work>
 void vectorized(Instructions instructions, Work work) {
-  instructions == Instructions::kAvx2 ? with_avx2(work) : work();
+  includes_avx2(instructions) ? with_avx2(work) : work();
 }
 
 }  // namespace feedline

@@ -230,27 +230,27 @@ void Walker::check(int intervals) const {
 // another.
 Mark Walker::mark(int mcu) {
   const Scan& scan = *scan_;
-  const int interval = mcu / scan.restart_interval, first = interval * scan.restart_interval;
+  const int interval = scan.interval_of(mcu), first = interval * scan.restart_interval;
   if (marked_ <= first) {
     marked_ = first;
     mark_ = {};
   }
-  const uint32_t* const ends = ends_ + size_t{1} * marked_ * scan.block_count;
-  const uint32_t start = marked_ == first ? start_of_interval(interval) : ends[-1];
-  const ptrdiff_t blocks = ptrdiff_t{mcu - marked_} * scan.block_count;
+  const uint32_t* ends = ends_ + size_t{1} * marked_ * scan.block_count;
+  uint32_t position = marked_ == first ? start_of_interval(interval) : ends[-1];
   const uint8_t* const stream = stream_->data();
-  for (int block = 0; block < scan.block_count; ++block) {
-    const int table = scan.cycle.blocks[block % scan.cycle.size].dc;
-    unsigned sum = 0;
-    for (ptrdiff_t i = block; i < blocks; i += scan.block_count) {
-      const uint64_t ahead = bits_at(stream, i ? ends[i - 1] : start);
-      const Symbol symbol = dc_symbols_[table].find(ahead);
-      sum += (__builtin_expect(symbol.bits != 0, 1) ? symbol : scan.codes->dc[table].find(ahead)).value(ahead);
+  const int blocks = scan.block_count;
+  uint64_t sums[kMaxComponents] = {};
+  for (; marked_ < mcu; ++marked_, ends += blocks) {
+    for (int block = 0; block < blocks; position = ends[block++]) {
+      const int table = scan.cycle.blocks[block].dc;
+      const uint64_t ahead = bits_at(stream, position);
+      PackedSymbol symbol = dc_symbols_[table].find(ahead);
+      if (__builtin_expect(!symbol.is_answer(), 0)) symbol = scan.codes->dc[table].find(ahead);
+      sums[scan.component[block]] += symbol.value(ahead);
     }
-    mark_.dc[scan.component[block]] += static_cast<uint16_t>(sum);
   }
-  marked_ = mcu;
-  mark_.position = blocks ? ends[blocks - 1] : start;
+  for (int i = 0; i < kMaxComponents; ++i) mark_.dc[i] = static_cast<uint16_t>(mark_.dc[i] + sums[i]);
+  mark_.position = position;
   return mark_;
 }
 

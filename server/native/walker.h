@@ -25,7 +25,7 @@ class Walker {
   template <int kLeaps>
   struct Turn;
 
-  static constexpr int kLanes = 3;
+  static constexpr int kLanes = 4;
 
   void prepare();
   void walk_intervals(int count);

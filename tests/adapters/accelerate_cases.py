@@ -118,6 +118,19 @@ def test_evaluation_batches_have_one_size_and_their_fillers_come_last(target):
         assert len(accelerator.gather_for_metrics(torch.zeros(2))) == 6
 
 
+def test_groups_that_end_in_short_steps_give_each_sample_once_and_the_whole_schedule(target):
+    @on_ranks(target, joins_group=False)
+    def _(client):
+        accelerator = Accelerator(cpu=True)
+        for shuffle, batch_size in ((True, 3), (False, 3), (False, 4)):  # A group has 8 samples.
+            loader = DataLoader(client, "buckets", batch_size=batch_size, shuffle=shuffle)
+            length, loader, ids = len(loader), accelerator.prepare(loader), []
+            for batch in loader:
+                ids += accelerator.gather_for_metrics(batch.ids).tolist()
+                assert len(set(from_all(batch.features.shape[1:]))) == 1
+            assert (sorted(ids), length) == ([*range(32)], 2 * len(loader))
+
+
 def test_skip_first_batches_is_a_seek(target):
     @on_ranks(target)
     def _(client):

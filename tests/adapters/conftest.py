@@ -9,6 +9,7 @@ import feedline
 import feedline_server as fs
 from tests.adapters.expected import BAD_OF_100
 from tests.folders import file_of, noise, numbered_folder, save
+from tests.tokenizing import EOS, PROSE, tokenizer_file
 
 SAMPLES = 23
 
@@ -37,7 +38,15 @@ def _pipelines(root):
 
     flawed = fs.ImageFolder(root / "flawed")
     sentences = fs.Rows([{"tokens": [n + 1] * (n % 4 + 1), "tags": [n % 3] * (n % 4 + 1)} for n in range(SAMPLES)])
+    words = PROSE[0].split()
+    pairs = fs.Rows(
+        [{"question": " ".join(words[: n % 5]), "text": " ".join(words[n % 7 : 9])} for n in range(SAMPLES)]
+    )
+    tokenize = fs.Tokenize(tokenizer_file(root / "tokenizer"), prompt="question", eos=EOS)
     crop = fs.CenterCrop(8)
+    for number in range(32):
+        save(root / f"shapes/class{number % 3}/{number}.png", noise(*((12, 24), (24, 12))[number % 2], number))
+    buckets = fs.AspectBuckets(sizes=[(4, 8), (8, 4)])
     return {
         "train": fs.Pipeline(photos, [fs.RandomCrop(8), fs.RandomFlip()]),
         "validation": fs.Pipeline(photos, [crop], shuffle=False),
@@ -45,6 +54,7 @@ def _pipelines(root):
         "large": fs.Pipeline(photos, [fs.Resize(size=(512, 512))]),
         "normalized": fs.Pipeline(photos, [crop, fs.Normalize(mean=0.5, std=0.25)], shuffle=False),
         "views": fs.Pipeline(photos, [fs.Views([[fs.RandomCrop(8)], [fs.RandomCrop(6)]])]),
+        "buckets": fs.Pipeline(fs.ImageFolder(root / "shapes"), [buckets]),
         "mixed": fs.Pipeline(photos, [crop], batch_steps=[fs.MixUp()]),
         "masks": fs.Pipeline(scenes, [crop], fields={"mask": {"kind": "mask"}}, features="image", labels="mask"),
         "boxes": fs.Pipeline(
@@ -60,6 +70,8 @@ def _pipelines(root):
         "flawed": fs.Pipeline(flawed, [crop], shuffle=False),
         "flawed_train": fs.Pipeline(flawed, [fs.RandomCrop(8), fs.RandomFlip()], features={"pixel_values": "image"}),
         "tokens": fs.Pipeline(sentences, features={"input_ids": "tokens"}, labels="tags", shuffle=False),
+        "documents": fs.Pipeline(pairs, [tokenize]),
+        "packed": fs.Pipeline(pairs, [tokenize, fs.Pack(64, split=False)]),
         "text": fs.Pipeline(fs.Rows([{"word": word, "big": 2**40} for word in ("a", "bé", "c")]), shuffle=False),
         "live": fs.Pipeline(fs.LiveDataset(counted)),
     }

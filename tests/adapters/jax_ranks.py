@@ -63,6 +63,10 @@ with feedline.connect(target) as client:
         feedline.jax.batches(client, "rows", batch_size=4, sharding=by_process)
     with pytest.raises(feedline.InvalidRequestError, match="pad_to"):
         feedline.jax.batches(client, "boxes", batch_size=4, sharding=by_process, remainder="pad")
+    buckets = feedline.jax.batches(client, "buckets", batch_size=3, sharding=by_process, remainder="pad")
+    steps = [process_allgather((batch.features, batch.ids, batch.valid), tiled=True) for batch in buckets]
+    assert {features.shape for features, _, _ in steps} == {(6, 4, 8, 3), (6, 8, 4, 3)}
+    assert sorted(np.concatenate([ids[valid] for _, ids, valid in steps])) == [*range(32)]
     assert not {"keras", "tensorflow", "torch"} & set(sys.modules)
     check_keras_distribution(client)
     print("All checks passed")

@@ -178,6 +178,7 @@ def test_predictions_line_up_with_labels_and_ids_around_a_bad_sample(client):
         pytest.param("mixed", "weigh", marks=on_one_backend),
         ("masks", "weigh"),
         ("boxes", "drop"),
+        ("buckets", "drop"),
     ],
 )
 def test_every_kind_of_output_can_be_trained_on(client, name, fillers):
@@ -190,7 +191,7 @@ def test_every_kind_of_output_can_be_trained_on(client, name, fillers):
         loss = "categorical_crossentropy"
     elif name == "masks":
         scores, loss = pixels[..., :1], "mse"
-    else:
+    elif name == "boxes":
         scores = {"boxes": scores[:, None, :1], "kinds": scores[:, :1]}
         loss = dict.fromkeys(scores, lambda true, guess: keras.ops.mean(true) * keras.ops.mean(guess))
     model = keras.Model(inputs if name == "views" else inputs[0], scores)

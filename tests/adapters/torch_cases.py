@@ -96,6 +96,18 @@ def test_every_kind_of_output_arrives_in_its_form(client):
     assert (batch.features["word"], batch.features["big"].device.type, batch.labels) == (["a", "bé", "c"], "meta", None)
 
 
+def test_buckets_arrive_as_images_and_a_loader_resumes_within_a_group(client):
+    loader = DataLoader(client, "buckets", batch_size=3)
+    batches = iter(loader)
+    before = [next(batches), next(batches)]
+    resumed = DataLoader(client, "buckets", batch_size=4)
+    resumed.load_state_dict(loader.state_dict())
+    after = list(resumed)
+    assert [len(batch.ids) for batch in after] == [2, 4, 4, 4, 4, 4, 4]
+    assert sorted(torch.cat([batch.ids for batch in before + after]).tolist()) == [*range(32)]
+    assert {batch.features.shape[1:] for batch in after} == {(3, 4, 8), (3, 8, 4)}
+
+
 def test_a_bad_sample_is_listed_and_left_out(target):
     with feedline.connect(target) as fresh, pytest.warns(feedline.BadSampleWarning):
         batches = list(DataLoader(fresh, "flawed", batch_size=8))

@@ -3,12 +3,14 @@
 import json
 import re
 import runpy
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from click.testing import CliRunner
 from transformers import BertConfig, BertForTokenClassification, ConvNextConfig, ConvNextForImageClassification
 
 import feedline
@@ -18,6 +20,7 @@ from tests.adapters.expected import READABLE, batch_ids, joined
 from tests.adapters.manual import run_section
 from tests.adapters.torch_ranks import GUIDE, die, from_all, on_ranks, weights
 from tests.requirements import ROOT
+from tests.tokenizing import tokenizer_file, write_jsonl
 
 TINY = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8, "num_labels": 3}
 
@@ -238,3 +241,97 @@ def test_the_example_and_the_manuals_lines_run(target, tmp_path, capfd):
             "Hugging Face's Trainer", GUIDE, client=client, model=vision_model(), args=arguments(tmp_path)
         )
         assert (names["trainer"].state.global_step, names["output"].predictions.shape) == (9, (23, 3))
+
+
+def causal_model(kind="llama"):
+    """Its weights are large, so that any attention to another document changes the loss."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=1000, initializer_range=0.5, **shape, **dropout)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def summed_loss(logits, labels):
+    logits, labels = torch.as_tensor(logits)[:, :-1], torch.as_tensor(labels)[:, 1:]
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum").item()
+
+
+def loss_one_by_one(client, model):
+    """The summed loss on the documents of the pipeline "packed", and the number of its targets."""
+    total = targets = 0
+    for features, labels in client.stream("documents", batch_size=1):
+        total += summed_loss(model(torch.tensor(features["input_ids"])).logits, labels)
+        targets += int((labels[:, 1:] != -100).sum())
+    return total, targets
+
+
+@pytest.mark.parametrize(("kind", "use_cache"), [("llama", False), ("llama", True), ("gpt2", False)])
+def test_the_loss_on_packed_rows_is_that_on_their_documents_one_by_one(target, tmp_path, kind, use_cache):
+    @on_ranks(target, 1)
+    def _(client):
+        model, rows = causal_model(kind), DataLoader(client, "packed")
+        expected, targets = loss_one_by_one(client, model)
+        # A tokenizer makes Trainer add a collator, whose attention_mask would join the documents, as a cache would.
+        tokenizer = transformers.GPT2Tokenizer(pad_token="<|endoftext|>")
+        args = arguments(tmp_path, use_cache=use_cache, per_device_train_batch_size=100, max_steps=1)
+        trainer = Trainer(model, args, train_dataset=rows, processing_class=tokenizer)
+        assert summed_loss(*trainer.predict(rows)[:2]) == pytest.approx(expected, rel=1e-5)
+        assert trainer.train().training_loss * targets == pytest.approx(expected, rel=1e-5)
+
+        features, labels = next(client.stream("packed", batch_size=100))
+        joined = causal_model(kind)(**{name: torch.tensor(value) for name, value in features.items()}).logits
+        assert summed_loss(joined, labels) != pytest.approx(expected, rel=1e-4)
+
+
+def test_the_loss_on_a_padded_batch_is_that_on_its_documents_one_by_one(target, tmp_path):
+    @on_ranks(target, 1)
+    def _(client):
+        expected, targets = loss_one_by_one(client, model := causal_model())
+        args = arguments(tmp_path, per_device_train_batch_size=1000, max_steps=1)
+        rows, tokenizer = DataLoader(client, "documents"), transformers.GPT2Tokenizer()
+        features, labels = next(client.stream("documents", batch_size=1000))
+        assert not features["attention_mask"].all()
+        loss = model(**{name: torch.tensor(value) for name, value in (features | {"labels": labels}).items()}).loss
+        assert loss.item() * targets == pytest.approx(expected, rel=1e-5)
+        trainer = Trainer(model, args, train_dataset=rows, processing_class=tokenizer)
+        assert trainer.train().training_loss * targets == pytest.approx(expected, rel=1e-5)
+
+
+def test_flash_attention_is_told_where_the_documents_of_packed_rows_begin(target, tmp_path):
+    def by_sequence(q, k, v, cu_seqlens_q, cu_seqlens_k):
+        """Does what FlashAttention's kernel for sequences of varying length does, which needs a GPU."""
+        parts = ([each[start:stop].transpose(0, 1) for each in (q, k, v)] for start, stop in pairwise(cu_seqlens_q))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*part, is_causal=True).transpose(0, 1) for part in parts])
+
+    @on_ranks(target, 1)
+    def _(client):
+        expected, _ = loss_one_by_one(client, model := causal_model())
+        kernels = (None, by_sequence, None, None, None), (lambda **_: {}, None)
+        transformers.modeling_flash_attention_utils.lazy_import_flash_attention = lambda *_: kernels
+        model.config._attn_implementation = "flash_attention_2"
+        prediction = Trainer(model, arguments(tmp_path)).predict(DataLoader(client, "packed"))
+        assert summed_loss(*prediction[:2]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_packed_rows_are_refused_where_their_documents_would_attend_to_each_other(target, tmp_path):
+    @on_ranks(target, 1)
+    def _(client):
+        for model, collator, message in ((causal_model("bloom"), None, "no position_ids"), (None, list, "collator")):
+            trainer = Trainer(model or causal_model(), arguments(tmp_path), collator)
+            with pytest.raises(feedline.InvalidRequestError, match=message):
+                trainer.predict(DataLoader(client, "packed"))
+
+
+def test_the_language_model_example_learns(target, tmp_path):
+    data = write_jsonl(tmp_path / "sums.jsonl", [{"question": f"{n} + 1?", "answer": "The fox"} for n in range(100)])
+    options = "--tokenizer", tokenizer_file(tmp_path / "tokenizer").parent, "--length", 32, "--steps", 10
+
+    @on_ranks(target, 1)
+    def output(client):
+        main = runpy.run_path(str(ROOT / "examples/train_language_model.py"))["main"]
+        return CliRunner().invoke(main, [*map(str, (data, tmp_path / "out", *options))], catch_exceptions=False).stdout
+
+    before, after = map(float, re.search(r"went from (\S+) to (\S+)", output[0]).groups())
+    assert after < before - 1

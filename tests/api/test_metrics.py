@@ -67,10 +67,11 @@ def test_trainers_are_active_until_their_streams_end(client):
     eventually(lambda: metric(client.server, "active_trainers") == 1)
 
 
-def test_queue_depth_shows_the_batches_behind_a_stuck_one(client, folder):
+def test_queue_depth_shows_the_batches_behind_a_stuck_one(client, folder, monkeypatch):
     def depths():
         return [metric(client.server, "queue_depth", queue=queue) for queue in ("pending", "ready")]
 
+    monkeypatch.setattr("feedline_server.engine.portions._JOB_SECONDS", 0)  # Each batch has a job of its own.
     stream = client.stream(batch_size=5, shuffle=False)
     with hanging(file_of(folder, 16)):  # In the first of the four batches that the third request asks for.
         next(stream)

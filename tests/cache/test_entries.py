@@ -1,11 +1,14 @@
 import errno
 import os
 import shutil
-from contextlib import closing, contextmanager
+import signal
+import threading
+from contextlib import closing, contextmanager, nullcontext
+from unittest import mock
 
 import pytest
 
-from feedline_server.cache import entries
+from feedline_server.cache import entries, turns
 from feedline_server.cache.entries import describe, obtain, remove
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.progress import silent
@@ -17,30 +20,35 @@ def main(connection):
 
     def build(folder):
         (folder / "data").write_bytes(b"theirs")
-        connection.send("halfway")
+        connection.send(os.getpid())
         connection.recv()
 
     obtain(connection.recv(), "stamp", build, silent, "it")
+    connection.send("done")
 
 
-def get(folder, data, stamp="stamp", progress=silent):
+def opened(folder, data, stamp="stamp", progress=silent):
     return obtain(folder, stamp, lambda new: (new / "data").write_bytes(data), progress, "the index").files["data"]
+
+
+def get(*arguments, **options):
+    return opened(*arguments, **options).read().tobytes()
 
 
 @contextmanager
 def halfway_through_building(folder):
     with closing(ForkedChild(__name__)) as other:
         other.send(folder)
-        assert other.receive() == "halfway"
+        other.builder = other.receive()
         yield other
 
 
 def test_an_entry_is_kept_until_its_stamp_changes_and_outlives_its_removal(tmp_path):
-    first = get(tmp_path / "e", b"first")
+    first = opened(tmp_path / "e", b"first")
     assert get(tmp_path / "e", b"second") == b"first"
     assert get(tmp_path / "e", b"third", stamp="new") == b"third"
     shutil.rmtree(tmp_path / "e")
-    assert first == b"first"
+    assert first.read().tobytes() == b"first"
 
 
 @pytest.mark.parametrize("name", ["data", "manifest"])
@@ -80,6 +88,66 @@ def test_a_second_process_waits_for_the_first(tmp_path, killed, expected):
             return silent(*task)
 
         assert get(tmp_path / "e", b"mine", progress=waiting) == expected
+
+
+@pytest.fixture
+def _quick_heartbeat(monkeypatch):
+    monkeypatch.setattr(turns, "BEAT_SECONDS", 0.01)
+
+
+@pytest.mark.usefixtures("_quick_heartbeat")
+def test_a_frozen_builder_holds_up_nobody_and_may_thaw(tmp_path, monkeypatch):
+    monkeypatch.setattr(turns, "FROZEN_SECONDS", 0.05)
+    with halfway_through_building(tmp_path / "e") as other:
+        os.kill(other.builder, signal.SIGSTOP)
+        try:
+            assert get(tmp_path / "e", b"mine") == b"mine"
+        finally:
+            os.kill(other.builder, signal.SIGCONT)
+        other.send("go on")
+        assert other.receive() == "done"
+    assert get(tmp_path / "e", b"") == b"mine"
+    assert not list(tmp_path.glob("*.unfinished"))
+
+
+@pytest.mark.usefixtures("_quick_heartbeat")
+def test_one_that_waits_sees_the_builders_heartbeat(tmp_path):
+    beats, building = threading.Semaphore(0), threading.Event()
+
+    def build(folder):
+        building.set()
+        (folder / "data").write_bytes(b"theirs" * all(beats.acquire(timeout=30) for _ in range(3)))
+
+    (builder := threading.Thread(target=obtain, args=[tmp_path / "e", "stamp", build, silent, "it"])).start()
+    building.wait()
+    assert get(tmp_path / "e", b"mine", progress=lambda *task: nullcontext(lambda _: beats.release())) == b"theirs"
+    builder.join()
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_an_entry_without_checksums_of_chunks_gets_them_once_its_blocks_are_checked(tmp_path, monkeypatch, read_only):
+    data = os.urandom(100_000)
+    get(tmp_path / "e", data)
+    expected = (checksums := tmp_path / "e" / entries.CHECKSUMS).read_bytes()
+    checksums.unlink()
+    with monkeypatch.context() as patch:
+        if read_only:
+            patch.setattr(os, "replace", mock.Mock(side_effect=OSError(errno.EROFS, "Read-only file system")))
+        assert get(tmp_path / "e", b"built again") == data
+    assert len([*(tmp_path / "e").iterdir()]) == 3 - read_only
+    assert read_only or checksums.read_bytes() == expected
+
+    checksums.unlink(missing_ok=True)
+    (tmp_path / "e/data").write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    assert get(tmp_path / "e", b"built again") == b"built again"
+
+
+def test_a_pipe_in_place_of_a_file_is_damage(tmp_path):
+    for name in ("manifest", "data"):
+        get(tmp_path / name, b"first")
+        (tmp_path / name / name).unlink()
+        os.mkfifo(tmp_path / name / name)
+        assert get(tmp_path / name, b"second") == b"second"
 
 
 def test_a_full_or_unwritable_cache_is_explained(tmp_path):

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import feedline
+import feedline_server as fs
 from feedline_server.cache.packs import sound_pack
 from feedline_server.host.tensorflow import import_tensorflow
 from tests.processes import eventually, running
@@ -117,7 +118,7 @@ def test_a_repair_that_comes_out_differently_is_an_error_and_not_other_data(proj
     contents(client)
     project.write(0, 4)  # As many samples, with other values.
     for pack in project.packs():
-        pack.unlink()
+        os.truncate(pack, 0)
     with pytest.raises(
         feedline.UnavailableError, match=r"'data/000\.txt' was computed again, and came out differently"
     ):
@@ -166,3 +167,20 @@ def test_ctrl_c_stops_a_warm_with_its_workers(project):
         assert "Warming train: 0 of 6 files" in process.stderr.read()
     assert workers
     assert not any(worker.is_running() for worker in workers)
+
+
+def test_a_cache_steps_fingerprint_does_not_depend_on_how_quickly_it_was_filled(serve, tmp_path, monkeypatch):
+    # Each mix of long and short texts has a form of its own, which each pack numbers for itself.
+    rows = fs.Rows(
+        [
+            {name: "x" * (1000 if row & bit else 1) for name, bit in zip("abc", (1, 2, 4), strict=True)}
+            for row in range(6)
+        ]
+    )
+    found = set()
+    for seconds in (0, 1000):
+        monkeypatch.setattr("feedline_server.cache.fill._PACK_SECONDS", seconds)
+        client = serve(fs.Pipeline(rows, [fs.Cache()]), cache_dir=tmp_path / str(seconds))
+        assert len(client.stream(batch_size=1)) == 6
+        found.add(client.pipelines()["train"].output_fingerprint)
+    assert len(found) == 1

@@ -6,8 +6,6 @@ import zlib
 
 import feedline
 import feedline_server as fs
-from feedline_server.sources.media.audio import waveforms_of
-from feedline_server.sources.media.video import clips_of, frames_of
 from feedline_server.user_code.identity import identify
 
 PIPELINES = """
@@ -114,5 +112,5 @@ def test_functions_that_mention_feedlines_names_keep_their_released_digests():
         return lambda: x
 
     things = [getattr(feedline if name in feedline.__all__ else fs, name) for name in NAMES.split()]
-    digests = [identify(mentioning(thing)).values for thing in [*things, waveforms_of, clips_of, frames_of]]
-    assert hashlib.sha256("".join(digests).encode()).hexdigest()[:16] == "2701516e915c211c"
+    digests = [identify(mentioning(thing)).values for thing in things]
+    assert hashlib.sha256("".join(digests).encode()).hexdigest()[:16] == "acc092465f660b18"

@@ -22,6 +22,8 @@ from tests.folders import file_of, hanging, numbered_folder
 from tests.processes import eventually, free_port, metric, server_process
 from tests.requirements import ROOT, program, require
 
+pytestmark = pytest.mark.usefixtures("both_transports")
+
 NAME = "fleet.invalid"
 
 
@@ -328,7 +330,8 @@ import os, time, feedline_server as fs
 def check(record):
     if record["n"] == 13 and os.path.exists(os.path.join(os.path.dirname(__file__), "armed")):
         time.sleep(SECONDS)
-        os._exit(1)
+        os.kill(os.getppid(), 9)
+        time.sleep(60)
     return record
 
 pipelines = {"train": fs.Pipeline(fs.Rows([{"n": n} for n in range(40)]), [fs.NumpyMap(check)], features="n")}
@@ -374,7 +377,7 @@ def test_a_frozen_process_of_one_server_is_gone_round(folder):
 @pytest.mark.heavy
 @pytest.mark.timeout(400)
 def test_a_short_run_of_chaos():
-    command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "4", "--servers", "2", "--slack", "5"]
+    command = [sys.executable, "-m", "benchmarks.chaos", "--faults", "9", "--servers", "2", "--slack", "5"]
     ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr[-3000:]
     assert "equal those of an undisturbed run" in ended.stdout

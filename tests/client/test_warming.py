@@ -1,12 +1,17 @@
 """What trainers see of a server whose cache is being filled."""
 
+import json
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+from click.testing import CliRunner
 
 import feedline
 import feedline_server as fs
+from feedline._cli import main
 from feedline._display.terminal import describe_pipeline
 from tests.processes import eventually, metric
 
@@ -109,3 +114,27 @@ def test_a_stream_waits_for_a_server_that_has_come_back_with_an_empty_cache(serv
     first.server.stop()
     serve(gated(gate), port=int(first.server.target.rpartition(":")[2]), threads=1, cache_dir=tmp_path / "empty")
     assert firsts(stream) == [*range(20)] * 30
+
+
+def test_peek_and_keys_wait_for_the_samples_that_they_need(serve, tmp_path):
+    def samples(number):
+        while not (tmp_path / str(number)).exists():
+            time.sleep(0.02)
+        yield from ({"x": number * 4 + row} for row in range(4))
+
+    client = serve(fs.Pipeline(fs.Generated(range(2), samples)), threads=1)
+    peek = partial(CliRunner().invoke, main, catch_exceptions=False)
+    with ThreadPoolExecutor() as pool:
+        try:
+            peeked = pool.submit(peek, ["peek", client.server.target, "--batch-size", "2", "--json"])
+            first, last, beyond = (pool.submit(client.keys, "train", [number]) for number in (0, 7, 8))
+            time.sleep(0.2)  # Lets the calls begin while there is no sample. They must succeed either way.
+            (tmp_path / "0").touch()
+            assert [row["fields"] for row in json.loads(peeked.result().stdout)["rows"]] == [{"x": 0}, {"x": 1}]
+            assert (first.result(), last.done()) == (["0:0"], False)
+        finally:
+            (tmp_path / "0").touch()
+            (tmp_path / "1").touch()
+        assert last.result() == ["1:3"]
+        with pytest.raises(feedline.InvalidRequestError, match="there is no sample 8: ids run from 0 to 7"):
+            beyond.result()

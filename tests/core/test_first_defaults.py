@@ -15,7 +15,7 @@ FIRST_DEFAULTS = {
     "DecodeImage": {"field": "image", "root": None, "scaled": False},
     "FieldOptions": {
         "kind": None,
-        "fill": 0,
+        "fill": None,  # It was 0, which is left out of keys too wherever it is the field's own fill.
         "dtype": None,
         "pad_to": None,
         "format": "xyxy",

@@ -38,9 +38,16 @@ def test_ports_are_on_loopback_and_containers_are_confined(stack):
     assert [name for name, service in stack.items() if not service.get("read_only")] == ["grafana"]
 
 
-def test_what_is_mounted_or_built_exists(stack):
+def test_no_service_depends_on_the_permissions_of_the_clone(stack):
+    """Under umask 077, the containers' users could read none of its files."""
+    assert {each["type"] for service in stack.values() for each in mounts(service).values()} == {"volume"}
+    for stage in (ROOT / "docker/Dockerfile").read_text().split("\nFROM ")[1:]:
+        copies = [line for line in stage.splitlines() if line.startswith("COPY")]
+        assert stage.startswith("base AS wheel") or all("--chmod=" in line for line in copies)
+
+
+def test_what_is_built_exists(stack):
     for service in stack.values():
-        assert all(os.path.exists(each["source"]) for each in mounts(service).values() if each["type"] == "bind")
         if build := service.get("build"):
             assert build["context"] == str(ROOT)
             assert f" AS {build['target']}\n" in (ROOT / build["dockerfile"]).read_text()
@@ -75,6 +82,10 @@ def test_replicas_are_like_the_first_server_with_free_ports_and_the_name_that_is
 
 def test_the_token_may_cross_the_stacks_own_network_without_tls(stack):
     assert [stack[name]["environment"]["FEEDLINE_INSECURE"] for name in ("trainer", *SERVERS)] == ["1"] * 3
+
+
+def test_the_trainer_is_where_the_first_server_can_lend_it_memory(stack):
+    assert stack["trainer"]["network_mode"] == f"service:{SERVERS[0]}"
 
 
 def test_a_server_has_time_to_drain(stack):

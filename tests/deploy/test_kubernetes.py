@@ -73,6 +73,14 @@ def test_an_overlay_is_accepted_and_its_parts_fit_together(accepted, overlay):
         assert matches == [True] + [False] * len(jobs), kind
 
 
+def test_the_job_with_a_server_beside_its_trainer_is_accepted(kubectl):
+    pod = pod_of(json.loads(kubectl(*DRY_RUN, "-f", KUBERNETES / "beside-trainer.yaml").stdout))
+    (sidecar,), (trainer,) = pod["initContainers"], pod["containers"]
+    server, client = ({entry["name"]: entry.get("value") for entry in each["env"]} for each in (sidecar, trainer))
+    assert (sidecar["restartPolicy"], unknown_flags(server)) == ("Always", [])
+    assert client["FEEDLINE_TARGET"] == f"{server['FEEDLINE_HOST']}:{PORTS[0]}"
+
+
 def test_the_minimal_overlay_needs_no_storage_for_its_cache(accepted):
     objects = accepted("minimal")
     assert not {"PersistentVolumeClaim", "Job"} & {kind for kind, _ in objects}

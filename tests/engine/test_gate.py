@@ -2,6 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feedline_server.engine.gate import FairGate
+from feedline_server.host.ceiling import MemoryCeiling
 
 
 def granted(claims):
@@ -86,3 +87,34 @@ def test_a_claim_that_shrinks_lets_the_next_in():
     assert (second.granted.is_set(), gate.used) == (True, 10)
     first.release()
     assert gate.used == 8
+
+
+def test_a_claim_grows_into_the_headroom_and_then_holds_up_the_line():
+    gate = FairGate(10, headroom=4)
+    first, second = gate.claim("a", 5), gate.claim("b", 5)
+    assert [first.grow(8), second.grow(7), second.grow(6)] == [True, False, True]
+    waiting = gate.claim("c", 3)
+    second.release()
+    assert (waiting.granted.is_set(), second.grow(7), gate.used) == (False, False, 8)
+
+
+def test_only_a_claim_that_goes_alone_may_grow_without_limit():
+    gate = FairGate(10, headroom=4)
+    alone = gate.claim("a", 10)
+    assert alone.grow(99)
+    alone.release()
+    grown = gate.claim("a", 1)
+    assert [grown.grow(12), grown.grow(99)] == [True, False]
+
+
+def test_gates_grant_half_or_one_claim_while_their_common_memory_is_short():
+    unit, ceiling = 1 << 40, MemoryCeiling(32 << 40, lambda: 10 << 40)  # This process's own memory is next to nothing.
+    one, other = FairGate(8 * unit, ceiling=ceiling), FairGate(8 * unit, ceiling=ceiling)
+    whole = one.claim("a", 20 * unit)
+    first, second, third = (other.claim("b", 2 * unit) for _ in range(3))
+    assert [claim.granted.is_set() for claim in (whole, first, second, third)] == [True, True, True, False]
+    assert not second.grow(3 * unit)
+    whole.release()
+    first.release()
+    assert second.grow(6 * unit)
+    assert third.granted.is_set()

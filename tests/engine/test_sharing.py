@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import feedline
 import feedline_server as fs
-from feedline_server.engine.shared_rows import BatchMemory, SharedRows, SharingKey
+from feedline_server.core.samples import Slice
+from feedline_server.engine.shared_rows import BatchMemory, SharedRows, SharingKey, copy_into
 from tests.folders import file_of, hanging, numbered_folder, save
 from tests.processes import metric
 
@@ -63,7 +64,7 @@ def test_every_stream_is_told_of_a_shared_bad_sample(serve, folder):
 
 
 def test_a_stream_does_not_hang_on_a_file_that_only_another_needs(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline_server.engine.job.HUNG_SECONDS", 0.1)
+    monkeypatch.setattr("feedline_server.engine.rows.HUNG_SECONDS", 0.1)
     folder = numbered_folder(tmp_path / "photos", 8)
     client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.CenterCrop(8)]), timeout=10)
     with hanging(file_of(folder, 7)), feedline.connect(client.server.target, timeout=0.5) as impatient:
@@ -105,3 +106,14 @@ def test_a_stream_that_starts_too_far_behind_catches_up_and_a_paused_one_hinders
         assert np.ptp([reached["first"], reached["late"]]) < 20
 
     asyncio.run(on_a_loop())
+
+
+@given(st.integers(0, 70), st.integers(0, 70), st.integers(0, 300), st.sampled_from(["u1", "f4", "?", "O"]))
+def test_shared_rows_are_copied_exactly_wherever_they_lie(start, offset, size, dtype):
+    shared = (np.arange(400) % 7 + 1).astype(dtype)[start : start + size]
+    batch, expected = np.zeros(400, dtype), np.zeros(400, dtype)
+    expected[offset : offset + size] = shared
+    samples = Slice(np.arange(size), None, {"x": shared})
+    copy_into({"x": batch[offset : offset + size]}, samples)
+    np.testing.assert_array_equal(batch, expected)
+    assert samples.fields["x"].base is batch

@@ -15,7 +15,7 @@ def test_the_budgets_fit_into_the_memory(processes, memory, shared_cache):
     limits = Limits.of(ProcessPlan(4 * processes, processes), LimitSettings(memory=memory), shared_cache)
     batches = max(limits.batch_bytes, 2 * limits.batch_memory)
     work = batches + 7 * limits.upload_bytes + limits.read_memory + limits.decode_memory + limits.shared_memory
-    assert processes * (work + limits.held_memory + (768 << 20)) < memory << 20
+    assert processes * (work + limits.held_memory + limits.worker_memory + (512 << 20)) < memory << 20
 
 
 @pytest.mark.parametrize(

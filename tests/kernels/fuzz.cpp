@@ -20,6 +20,7 @@
 #include "painter.h"
 #include "render.h"
 #include "seek_index.h"
+#include "yuv.h"
 
 using namespace feedline;
 
@@ -29,9 +30,18 @@ using Buffer = std::vector<uint8_t>;
 using Passes = std::vector<int32_t>;
 
 std::mt19937 generator;
-int round_number, decoded_by_device_code;
+int round_number, decoded_by_device_code, progressive_by_us;
 
 int between(int low, int high) { return low + static_cast<int>(generator() % static_cast<unsigned>(high - low + 1)); }
+
+constexpr FastPaths kPlain{Instructions::kPortable, false};
+
+// Of those that this processor has.
+Instructions any_instructions() {
+  const Instructions best = best_instructions();
+  if (between(0, 3) == 0) return Instructions::kPortable;
+  return includes_avx2(best) && between(0, 1) ? Instructions::kAvx2 : best;
+}
 
 void expect(bool holds, const char* what) {
   if (holds) return;
@@ -147,7 +157,45 @@ void fuzz_pixels() {
       renderer.render_pixels({pixels.data(), height, width, width * kChannels}, recipe, fast);
     });
   };
-  expect(render({}).pixels == render({false, false}).pixels, "the resamplers differ");
+  expect(render({any_instructions()}).pixels == render(kPlain).pixels, "the resamplers differ");
+
+  Buffer strip;
+  const auto rows_of = [&](Span rows) {
+    const auto top = pixels.begin() + rows.start * width * kChannels;
+    strip = Buffer(top, top + rows.size * width * kChannels);
+    return Picture{strip.data(), rows.size, width, width * kChannels};
+  };
+  const Outcome fetched = attempt(passes, [&](Renderer& renderer, const Recipe& recipe) {
+    renderer.render_rows(height, width, rows_of, recipe, {any_instructions()});
+  });
+  expect(fetched == render(kPlain), "fetching the rows changed the outcome");
+}
+
+void fuzz_frame() {
+  const int height = between(1, 40), width = between(1, between(0, 1) ? 6 : 200);
+  const int depth = between(0, 1) ? 8 : between(9, YuvFrame::kMaxDepth), bytes = depth > 8 ? 2 : 1;
+  const auto any_grid = [] { return ChromaGrid{between(0, 2) > 0, between(0, 2)}; };
+  YuvFrame frame{{}, {}, height, width, depth, any_grid(), any_grid(), 0.2627, 0.0593, between(0, 1) == 1};
+  std::array<Buffer, 3> planes;
+  for (int i = 0; i < 3; ++i) {
+    frame.strides[i] = (i ? frame.across.samples(width) : width) * bytes;
+    planes[i] = Buffer(frame.strides[i] * (i ? frame.down.samples(height) : height));
+    for (size_t at = 0; at < planes[i].size(); ++at) {
+      planes[i][at] = between(0, at % bytes ? (1 << (depth - 8)) - 1 : 255);
+    }
+    frame.planes[i] = planes[i].data();
+  }
+  const Orientation orientation(between(1, 8));
+  const Passes passes = random_passes(height, width);
+  const Outcome cropped = attempt(passes, [&](Renderer& renderer, const Recipe& recipe) {
+    renderer.render_yuv(frame, orientation, recipe, {any_instructions()});
+  });
+  const Outcome from_whole = attempt(passes, [&](Renderer& renderer, const Recipe& recipe) {
+    Scratch converted, turned;
+    const Picture whole = frame.pixels({{0, height}, {0, width}}, converted, Instructions::kPortable);
+    renderer.render_pixels(orientation.is_upright() ? whole : orientation.set_upright(whole, turned), recipe, kPlain);
+  });
+  expect(cropped == from_whole, "converting only a region of a frame changed the outcome");
 }
 
 // Most of them make sense. The others must be refused or do no harm.
@@ -208,6 +256,15 @@ Buffer index_of(const Buffer& file) {
   }
 }
 
+bool is_progressive_and_ours(Bytes file) {
+  static Entropy entropy;
+  Scratch scratch;
+  Jpeg jpeg(file, 1, &entropy);
+  if (!jpeg.info().progressive_mode) return false;
+  jpeg.decode({{0, 1}, {0, 1}}, {}, scratch);
+  return jpeg.decoded_by_us();
+}
+
 // Whether the file was accepted. `foreign` is the index of the file before it was damaged, or of another.
 bool fuzz_jpeg(const Buffer& file, const Buffer& foreign) {
   const Bytes bytes = bytes_of(file);
@@ -233,7 +290,7 @@ bool fuzz_jpeg(const Buffer& file, const Buffer& foreign) {
     });
   };
   const Passes passes = random_passes(height, width, reduction);
-  const Outcome cropped = render(passes, {});
+  const Outcome cropped = render(passes, {any_instructions()});
   if (cropped.fault == "too_large") return false;
   const int side = std::max({height, width, 72});
   const Passes whole{0, 0, side, side, 9, 9, 0, 0, 9, 9, 0, 0, 0};
@@ -263,7 +320,7 @@ bool fuzz_jpeg(const Buffer& file, const Buffer& foreign) {
     forge(foreign);
   }
   if (!index.empty()) {
-    expect(cropped == render(passes, {between(0, 1) == 1}, index) && served, "the index changed the outcome");
+    expect(cropped == render(passes, {any_instructions()}, index) && served, "the index changed the outcome");
     expect(cropped == render(passes, {}, damaged(overwritten(index))), "a damaged index changed the outcome");
     forge(overwritten(index));
   }
@@ -271,7 +328,8 @@ bool fuzz_jpeg(const Buffer& file, const Buffer& foreign) {
   const Outcome verified = attempt(passes, [&](Renderer& renderer, const Recipe&) { renderer.verify_jpeg(bytes); });
   if (!cropped.fault.empty()) return false;
   expect(verified.fault.empty(), "a file that renders does not verify");
-  expect(cropped.pixels == render(passes, {false, false}).pixels, "the fast paths changed the pixels");
+  expect(cropped.pixels == render(passes, kPlain).pixels, "the fast paths changed the pixels");
+  progressive_by_us += is_progressive_and_ours(bytes);
   return true;
 }
 
@@ -289,9 +347,10 @@ int main(int count, char** arguments) {
   int accepted = 0;
   for (round_number = 0; round_number < rounds; ++round_number) {
     if (round_number % 4 == 0) fuzz_pixels();
+    if (round_number % 4 == 1) fuzz_frame();
     if (round_number % 2 == 0) fuzz_painter();
     const size_t which = round_number % files.size();
     accepted += fuzz_jpeg(damaged(files[which]), indexes[between(0, 3) ? which : generator() % files.size()]);
   }
-  std::cout << accepted << " " << decoded_by_device_code << "\n";
+  std::cout << accepted << " " << decoded_by_device_code << " " << progressive_by_us << "\n";
 }

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from feedline_server.core.errors import BadSampleError, DeviceError
+from feedline_server.core.errors import DeviceError
 from feedline_server.kernels.cuda.kernel import CudaKernel, LoopStream
 from feedline_server.kernels.cuda.opening import demand_equal_bytes
 from feedline_server.kernels.header import read_header
@@ -147,8 +147,8 @@ def test_damaged_files_get_the_native_verdict_or_the_native_bytes(cuda_kernel, n
         sound = jpeg(50, 70, SAMPLINGS[number % 7], restart_marker_blocks=number % 3 * 2, quality=(30, 95)[number % 2])
         file, at = bytearray(sound), rng.randrange(20, len(sound) - 2)
         file[at : at + rng.choice([1, 1, 1, 40])] = rng.randbytes(rng.choice([0, 1, 1, 1]))
-        (image,) = native.read_headers([padded(bytes(file))])
-        if not isinstance(image, BadSampleError) and image.height * image.width < 1 << 20:
+        image = next(iter(native.read_headers([padded(bytes(file))])[0]), None)
+        if image is not None and image.height * image.width < 1 << 20:
             stale, own = native.index([read_header(padded(sound)), image])
             images.append(replace(image, seek_index=rng.choice([None, stale, own])))
     passes = np.array([[one_pass((8, 8, 16, 16))]] * len(images), np.int32)  # Most of the damage lies outside it.

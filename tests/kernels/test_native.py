@@ -28,11 +28,11 @@ sides = st.integers(1, 90)
 
 @examples(150)
 @given(sides, sides, jpeg_options, st.booleans(), st.booleans(), st.data())
-def test_a_window_equals_that_part_of_the_full_decode(extension, height, width, options, own_huffman, avx2, data):
+def test_a_window_equals_that_part_of_the_full_decode(extension, height, width, options, own_huffman, simd, data):
     file = jpeg(height, width, **options)
     top, left = data.draw(st.integers(0, height - 1)), data.draw(st.integers(0, width - 1))
     rows, columns = data.draw(st.integers(1, height - top)), data.draw(st.integers(1, width - left))
-    out, _ = render_jpeg(extension, file, [one_pass((top, left, rows, columns))], own_huffman=own_huffman, avx2=avx2)
+    out, _ = render_jpeg(extension, file, [one_pass((top, left, rows, columns))], own_huffman=own_huffman, simd=simd)
     np.testing.assert_array_equal(out, pillow_pixels(file)[top : top + rows, left : left + columns])
 
 
@@ -51,6 +51,22 @@ def test_the_filler_after_a_restart_interval_disturbs_no_block(native, interval)
     faint = np.random.RandomState(interval).randint(126, 131, (160, 16 * interval, 3)).astype(np.uint8)
     file = encode(faint, "JPEG", quality=90, subsampling=0, optimize=True, restart_marker_blocks=interval)
     np.testing.assert_array_equal(render(native, file), pillow_pixels(file))
+
+
+@pytest.mark.parametrize("sampling", [None, (1, 1), (2, 2)])
+@pytest.mark.parametrize("quality", [5, 100])
+def test_a_progressive_window_equals_the_full_decode_with_long_runs_and_with_full_blocks(native, sampling, quality):
+    file = jpeg(110, 165, sampling, quality=quality, progressive=True)
+    window = render(native, file, [one_pass((40, 70, 60, 90))])
+    np.testing.assert_array_equal(window, pillow_pixels(file)[40:100, 70:160])
+
+
+def test_a_progressive_file_that_is_declined_after_some_scans_still_decodes(extension):
+    file = jpeg(40, 60, (2, 2), progressive=True)
+    last_scan = file.rindex(b"\xff\xda")
+    with_comment = file[:last_scan] + b"\xff\xfe\x00\x04hi" + file[last_scan:]
+    out, _ = render_jpeg(extension, with_comment, [one_pass((9, 20, 25, 30))])
+    np.testing.assert_array_equal(out, pillow_pixels(file)[9:34, 20:50])
 
 
 @pytest.mark.parametrize("quantizer", [3, 12, 40, 255])
@@ -75,13 +91,13 @@ def test_a_jpeg_renders_as_its_upright_pixels_do(native, height, width, options,
 
 @examples(80)
 @given(sides, st.integers(1, 400), st.data())
-def test_avx2_and_portable_code_give_the_same_bytes(extension, height, width, data):
-    if extension.RESAMPLER == "portable":
-        pytest.skip("this processor has no AVX2")
+def test_vector_and_portable_code_give_the_same_bytes(extension, height, width, data):
+    if extension.INSTRUCTIONS == "portable":
+        pytest.skip("this processor has neither AVX2 nor NEON")
     pixels, passes = photo(height, width, noise=255), np.array(data.draw(passes_for(height, width)), np.int32)
     vector, portable = canvas(passes), canvas(passes)
     assert extension.render_pixels([pixels], passes[np.newaxis], [vector]) == [None]
-    assert extension.render_pixels([pixels], passes[np.newaxis], [portable], avx2=False) == [None]
+    assert extension.render_pixels([pixels], passes[np.newaxis], [portable], simd=False) == [None]
     np.testing.assert_array_equal(vector, portable)
 
 

@@ -59,14 +59,14 @@ def painter(native):
 
 @examples(120)
 @given(job=jobs(), noise=st.sampled_from([0, 40, 255]))
-def test_numpy_portable_code_and_avx2_give_the_same_bytes(extension, job, noise):
+def test_numpy_portable_code_and_vector_code_give_the_same_bytes(extension, job, noise):
     before, operations, after = job
     image = photo(*before, noise=noise)
     ReferencePainter().paint([image], operations, [expected := np.empty((*after, 3), np.uint8)])
-    for avx2 in (True, False):
+    for simd in (True, False):
         source = image.copy()
-        out = source if before == after and avx2 else np.empty_like(expected)
-        extension.paint([source], operations, [out], avx2=avx2)
+        out = source if before == after and simd else np.empty_like(expected)
+        extension.paint([source], operations, [out], simd=simd)
         assert np.array_equal(out, expected)
 
 

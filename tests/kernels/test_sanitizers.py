@@ -35,6 +35,7 @@ def test_damaged_jpegs_damaged_indexes_and_wild_passes_under_sanitizers(extensio
         {"restart_marker_blocks": 2},
         {"restart_marker_blocks": 10, "optimize": True},
         {"progressive": True},
+        {"progressive": True, "quality": 98},
     ]
     files = [jpeg(33, 90, sampling, **kind) for sampling, kind in itertools.product(samplings, kinds)]
     files += [jpeg(1, 1), jpeg(30, 50, exif=exif(6)), encode(Image.fromarray(photo(20, 20)).convert("CMYK"), "JPEG")]
@@ -45,6 +46,7 @@ def test_damaged_jpegs_damaged_indexes_and_wild_passes_under_sanitizers(extensio
     environment = os.environ | {"ASAN_OPTIONS": "hard_rss_limit_mb=2048"}
     result = subprocess.run([fuzzer, "1", str(ROUNDS), *paths], env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    accepted, by_device_code = map(int, result.stdout.split())
+    accepted, by_device_code, progressive = map(int, result.stdout.split())
     assert 0.2 < accepted / ROUNDS < 0.8  # Both verdicts were put to the test.
     assert by_device_code > accepted / 2
+    assert progressive > accepted / 10  # Not all of them were left to libjpeg.

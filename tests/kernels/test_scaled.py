@@ -110,7 +110,7 @@ def test_every_native_path_gives_the_same_bytes(native, extension, height, width
     indexed, served = render_jpeg(extension, file, passes, index, reduction)
     assert served == (not read_header(file).multi_scan)
     np.testing.assert_array_equal(indexed, render(native, file, passes, scaled=True))
-    plain, _ = render_jpeg(extension, file, passes, None, reduction, avx2=False, own_huffman=False)
+    plain, _ = render_jpeg(extension, file, passes, None, reduction, simd=False, own_huffman=False)
     np.testing.assert_array_equal(indexed, plain)
 
 

@@ -38,12 +38,12 @@ def index_of(kernel, file):
 
 @examples(120)
 @given(st.integers(1, 90), st.integers(1, 200), baseline_options, st.integers(1, 8), st.booleans(), st.data())
-def test_an_index_changes_no_pixel(native, extension, height, width, options, orientation, avx2, data):
+def test_an_index_changes_no_pixel(native, extension, height, width, options, orientation, simd, data):
     # The comment makes room for marks, which a file this small would have few of.
     file = jpeg(height, width, exif=exif(orientation), comment=bytes(data.draw(st.integers(2000, 9000))), **options)
     image = read_header(file)
     passes = data.draw(passes_for(image.height, image.width))
-    pixels, served = render_jpeg(extension, file, passes, index_of(native, file), avx2=avx2)
+    pixels, served = render_jpeg(extension, file, passes, index_of(native, file), simd=simd)
     assert served
     np.testing.assert_array_equal(pixels, render(native, file, passes))
 

@@ -25,6 +25,12 @@ def one_by_one(file):
         return comparable(error)
 
 
+def all_at_once(kernel, files):
+    images, failures = kernel.read_headers(files)
+    good = iter(images)
+    return [comparable(failures[index]) if index in failures else next(good) for index in range(len(files))]
+
+
 def little_endian_exif(kind, value):
     return b"Exif\0\0II*\0" + struct.pack("<IHHHIIHHII", 8, 2, 0x0100, 3, 1, 7, 0x0112, kind, 1, value)
 
@@ -36,7 +42,7 @@ def test_headers_are_those_of_read_header(kernel):
     files += [jpeg(9, 20, None), jpeg(9, 20, progressive=True), jpeg(9, 20) + b"more", jpeg(9, 20)[:-2], b"", b"<html>"]
     files += [with_claimed_size(jpeg(8, 8), *size) for size in [(0, 8), (60_000, 60_000)]]
     files += [encode(photo(9, 20), "PNG"), encode(Image.fromarray(photo(9, 20)).convert("CMYK"), "JPEG")]
-    assert list(map(comparable, kernel.read_headers(files))) == list(map(one_by_one, files))
+    assert all_at_once(kernel, files) == list(map(one_by_one, files))
 
 
 def test_damaged_headers_are_read_as_read_header_does(native, extension):
@@ -45,12 +51,13 @@ def test_damaged_headers_are_read_as_read_header_does(native, extension):
     for at in range(file.index(b"\xff\xda") + 14):
         values = [0, 1, 0xFF, 0xC0, 0xC3, 0xD9, 0xDA, *rng.integers(0, 256, 8)]
         files += [file[:at] + bytes([value]) + file[at + 1 :] for value in values]
-    assert list(map(comparable, native.read_headers(files))) == list(map(one_by_one, files))
-    assert extension.read_jpeg_headers([file]) == [(20, 9, 6, False)]
+    assert all_at_once(native, files) == list(map(one_by_one, files))
+    assert extension.read_jpeg_headers([file, b"other"], headers := np.zeros((2, 5), np.int32)) == [1]
+    assert headers[0].tolist() == [20, 9, 6, True, False]
 
 
 def test_headers_take_their_seek_indexes_along(kernel):
-    images = kernel.read_headers([jpeg(8, 8), jpeg(8, 8), encode(photo(8, 8), "PNG")], [b"one", None, b"three"])
+    images, _ = kernel.read_headers([jpeg(8, 8), jpeg(8, 8), encode(photo(8, 8), "PNG")], [b"one", None, b"three"])
     assert [image.seek_index for image in images] == [b"one", None, b"three"]
 
 

@@ -52,7 +52,7 @@ def test_a_state_fits_a_copy_and_no_other_content(serve, tmp_path, kind):
     )
     state = next(first.stream(batch_size=2, seed=1)).state
     assert next(copy.stream(batch_size=2, state=state)).state["position"] == 4
-    with pytest.raises(feedline.StateMismatchError, match="content"):
+    with pytest.raises(feedline.StateMismatchError, match="recordings" if kind == "sounds" else "content"):
         other.stream(batch_size=2, state=state)
 
 

@@ -103,6 +103,9 @@ def test_class_names_stay_as_typed(tmp_path):
         ("shuffle: no", "classes: [a]", 'validation: "classes" is an option of the source'),
         ("[{resize: {short_side: 12}}, {center_crop: 8}]", "random_flip", "validation.steps: expected a list"),
         ("shuffle: no", "shuffle: !!bool maybe", "not valid YAML"),
+        ("version: 1", "x-a: &a [1, *a]", "line 1: the alias *a lies within its own anchor"),
+        ("version: 1", "x-a: &a {<<: *a}", "line 1: the alias *a lies within its own anchor"),
+        ("version: 1", f"x-a: [&a {'[' * 60}{']' * 60}, {'[' * 60}*a{']' * 60}]", "line 1: values are nested more"),
         ("version: 1", "version: 2", "the file has format version 2"),
         (FORMAT_1, "", "expected a line `pipelines:`"),
         ("version: 1", "version: !!python/name:os.getcwd ''", "line 1: could not determine a constructor"),
@@ -145,7 +148,7 @@ def test_a_mistake_in_python_is_located(tmp_path, text, message):
 def test_an_enum_is_a_whole_number_only_if_its_value_is(define):
     choice = enum.Enum("Choice", {"THREE": 3, "BILINEAR": "bilinear"})
     assert define(choice.THREE) == define(3)
-    with pytest.raises(ValueError, match=r"valid integer.*bilinear"):
+    with pytest.raises(ValueError, match=r"valid (integer|number).*bilinear"):
         define(choice.BILINEAR)
 
 

@@ -171,3 +171,13 @@ def test_one_very_long_row_does_not_pad_all_the_others(serve):
         assert tracemalloc.get_traced_memory()[1] < 200e6  # Padded to the longest, they would take 3,200 MB.
     finally:
         tracemalloc.stop()
+
+
+def test_neighbouring_and_other_columns_are_stacked_in_the_order_given(serve, tmp_path):
+    values = {name: np.arange(700, dtype=np.float32) * 10 + number for number, name in enumerate("abcdef")}
+    values |= {"whole": np.arange(700, dtype=np.int16), "pair": np.arange(1400, dtype=np.float32).reshape(-1, 2)}
+    np.savez(tmp_path / "a.npz", **values)
+    names = ["b", "c", "d", "a", "pair", "f", "e", "whole"]
+    client = serve(fs.Pipeline(fs.Numpy(tmp_path / "a.npz"), features=fs.Stack(names)))
+    batch = next(client.stream(batch_size=700))
+    assert np.array_equal(batch.features, np.column_stack([values[name] for name in names])[batch.ids])

@@ -11,9 +11,18 @@ from click.testing import CliRunner
 
 import feedline_server as fs
 from feedline._cli import main
+from feedline_server.pipelines import split_history, split_records
 from tests.folders import numbered_folder
 
 PARTS = {"train": 0.8, "test": 0.2}
+
+
+@pytest.fixture(autouse=True)
+def _several_blocks_and_groups(monkeypatch):
+    monkeypatch.setattr(split_history, "BLOCK_SAMPLES", 70)
+    monkeypatch.setattr(split_records, "BLOCK_SAMPLES", 70)
+    monkeypatch.setattr(split_records, "_GROUP_SAMPLES", 40)
+    monkeypatch.setattr(split_records, "_HELD_BYTES", 1000)
 
 
 def write(path, numbers, odd=""):
@@ -117,6 +126,15 @@ def test_changes_that_move_no_sample_and_new_shares_are_served(serve, tmp_path):
         serve(both(source))
     write(tmp_path / "0.csv", range(40))
     serve(both(source, {"train": 0.5, "test": 0.5}))
+
+
+def test_a_damaged_record_of_a_split_is_reported(serve, tmp_path, caplog):
+    source = fs.Csv(write(tmp_path / "data/a.csv", range(100)))
+    serve(both(source), cache_dir=tmp_path / "cache")
+    for path in tmp_path.glob("cache/splits/*/placed"):
+        path.write_bytes(bytes(path.stat().st_size))
+    serve(both(source), cache_dir=tmp_path / "cache")
+    assert 'cannot be compared with this one, because its file "placed" is damaged' in caplog.text
 
 
 def test_arrays_and_lists_are_recognized_by_their_values(serve, tmp_path):

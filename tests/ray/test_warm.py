@@ -154,7 +154,7 @@ def test_a_sample_that_ends_each_process_is_named_in_the_end(cluster, tmp_path):
     project = Project(tmp_path, 0)
     project.file.write_text(
         "import os, feedline_server as fs\n"
-        "pipelines = {'train': fs.Pipeline(fs.Rows([{'x': 1}]), [fs.Filter(lambda record: os._exit(1))])}"
+        "pipelines = {'train': fs.Pipeline(fs.Rows([{'x': 1}]), [fs.Filter(lambda record: os.kill(os.getppid(), 9))])}"
     )
     result = cluster.run(*warm(project))
     assert result.returncode == 2

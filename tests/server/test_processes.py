@@ -16,10 +16,11 @@ import feedline
 import feedline_server as fs
 from feedline._transport import processes as _processes
 from feedline.v1 import feedline_pb2 as pb
+from feedline_server.host.children import ChildProcess
 from feedline_server.host.limits import ProcessPlan
 from tests.api.rpc.calls import ask
 from tests.commands.test_commands import refusal_of_serve
-from tests.processes import eventually, get, metric, server_process
+from tests.processes import children_running, eventually, get, metric, server_process
 from tests.requirements import program
 
 PIPELINES = """
@@ -28,7 +29,7 @@ import numpy as np
 import feedline_server as fs
 
 def stamp(record):
-    return {**record, "pid": np.int64(os.getpid())}
+    return {**record, "pid": np.int64(os.getppid())}
 
 with open(os.path.join(os.path.dirname(__file__), "count")) as file:
     rows = [{"x": number} for number in range(int(file.read()))]
@@ -63,7 +64,7 @@ def assert_all_end(server, number):
 
 
 def secondaries(server):
-    return [child for child in psutil.Process(server.pid).children() if child.status() != psutil.STATUS_ZOMBIE]
+    return children_running("feedline_server.server.secondary", server.pid)
 
 
 def is_gone(process):
@@ -198,9 +199,11 @@ def test_a_frozen_secondary_does_not_hold_up_the_metrics_and_one_that_finds_othe
     tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr("feedline_server.server.series._SCRAPE_SECONDS", 0.1)
-    earlier = set(psutil.Process().children())
+    monkeypatch.setattr("feedline_server.user_code.workers.ChildProcess", ChildProcess)  # Its parent is the server.
+    earlier = set(children_running("feedline_server.server.secondary"))
     with fs.serve(pipeline_file(tmp_path, 64), processes=2, threads=2) as server:
-        before, (secondary,) = metric(server, "samples_total"), set(psutil.Process().children()) - earlier
+        before = metric(server, "samples_total")
+        (secondary,) = set(children_running("feedline_server.server.secondary")) - earlier
         secondary.suspend()
         assert metric(server, "samples_total") >= before
 

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -21,7 +20,7 @@ from feedline.v1 import feedline_pb2 as pb
 from feedline_server.pipelines.catalog import Catalog
 from tests.api.rpc.calls import ask, outcome, start
 from tests.folders import file_of, hanging, save
-from tests.processes import eventually, get, metric, server_process
+from tests.processes import children_running, eventually, get, metric, server_process
 
 HELD = """
 import os, time
@@ -30,7 +29,7 @@ import feedline_server as fs
 def held(record, rng):
     while os.path.exists(os.path.join(os.path.dirname(__file__), "hold")):
         time.sleep(0.01)
-    return {**record, "pid": os.getpid(), "version": VERSION}
+    return {**record, "pid": os.getppid(), "version": VERSION}
 
 VERSION = 1
 pipelines = {"train": fs.Pipeline(fs.Rows([{"x": number} for number in range(64)]), [fs.NumpyMap(held)])}
@@ -256,7 +255,7 @@ def test_signals_and_new_tokens_reach_all_processes(tmp_path):
             channel = grpc.insecure_channel(server.target, [("grpc.use_local_subchannel_pool", 1)])
             if channels.setdefault(max(made(channel)), channel) is not channel:
                 channel.close()
-        assert set(channels) == {server.pid, psutil.Process(server.pid).children()[0].pid}
+        assert set(channels) == {server.pid, children_running("feedline_server.server.secondary", server.pid)[0].pid}
 
         second = HELD.replace("VERSION = 1", "VERSION = 2")
         reloaded(f"{second}\nassert os.getpid() == {server.pid}", "failed")

@@ -60,7 +60,7 @@ def test_a_stream_follows_the_order_and_a_state_from_another_is_refused(serve, f
         ({"window": 4}, r"train\.shuffle\.block is required"),
         ({"block": 0}, r"train\.shuffle\.block: .*greater than or equal to 1"),
         ({"blok": 4}, 'did you mean "block"'),
-        ("blocks", "expected true, false, or blocks"),
+        ("blocks", "expected true, false, .* or blocks"),
     ],
 )
 def test_a_wrong_option_is_explained(shuffle, message):

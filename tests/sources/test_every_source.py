@@ -12,12 +12,16 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+from pyarrow import feather
+from tokenizers import Tokenizer, models
 
 import feedline
 import feedline_server as fs
 from feedline._cli import main
+from feedline_server.storage.compression import zstd
 from tests.folders import save, write_examples
 from tests.processes import metric, server_process
+from tests.sources.hub.writing import IMAGE, class_label, picture, write_shard
 from tests.sources.media.recordings import ffmpeg, write_wav
 
 COUNT = 6
@@ -35,6 +39,8 @@ pipelines:
   csv: {source: {type: csv, path: rows.csv}, features: level, labels: label}
   jsonl: {source: {type: jsonl, path: rows.jsonl}, features: level, labels: label}
   parquet: {source: {type: parquet, path: rows.parquet}, features: level, labels: label}
+  arrow: {source: {type: arrow, path: rows.feather}, features: level, labels: label}
+  huggingface: {source: {type: huggingface, path: hub}}
   numpy: {source: {type: numpy, path: rows.npz}, features: level, labels: label}
   tfrecord: {source: {type: tfrecord, path: rows.tfrecord}, features: level, labels: label}
   webdataset:
@@ -43,8 +49,14 @@ pipelines:
     features: png
     labels: cls
   coco: {source: {type: coco, path: coco.json, root: images}, steps: [{resize: {size: [8, 8]}}], labels: labels}
+  text:
+    source: {type: zip, sources: [{type: text, path: lines.txt.zst}, {type: csv, path: rows.csv}]}
+    steps: [{tokenize: numbers.json}]
+    features: input_ids
   video: {source: {type: video_folder, path: videos}}
+  clips: {source: {type: video_folder, path: videos, clip_length: 1, clips_per_video: 3}}
   audio: {source: {type: audio_folder, path: sounds}}
+  audio_list: {source: {type: csv, path: sounds.csv}, steps: [{decode_audio: file}], features: file, labels: label}
 """
 PYTHON = f"""
 import feedline_server as fs
@@ -63,7 +75,9 @@ pipelines = {{
 }}
 """
 KINDS = {
-    "pipelines.yaml": "images csv jsonl parquet numpy tfrecord webdataset coco video audio",
+    "pipelines.yaml": (
+        "images csv jsonl parquet arrow huggingface numpy tfrecord webdataset coco text video clips audio audio_list"
+    ),
     "pipelines.py": "generator tf_data",
 }
 
@@ -86,8 +100,8 @@ def write_pictures(root):
     (root / "coco.json").write_text(json.dumps(coco))
     with tarfile.open(root / "shard.tar", "w") as shard:
         for number in NUMBERS:
-            Image.fromarray(grey(LEVELS[number])).save(picture := io.BytesIO(), "png")
-            for suffix, content in (("png", picture.getvalue()), ("cls", b"%d" % LABELS[number])):
+            Image.fromarray(grey(LEVELS[number])).save(file := io.BytesIO(), "png")
+            for suffix, content in (("png", file.getvalue()), ("cls", b"%d" % LABELS[number])):
                 (member := tarfile.TarInfo(f"{number}.{suffix}")).size = len(content)
                 shard.addfile(member, io.BytesIO(content))
 
@@ -96,8 +110,14 @@ def write_tables(root):
     (root / "rows.csv").write_text("level,label\n" + "".join("{level},{label}\n".format(**row) for row in ROWS))
     (root / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     pq.write_table(pa.Table.from_pylist(ROWS), root / "rows.parquet")
+    feather.write_feather(pa.Table.from_pylist(ROWS), root / "rows.feather")
+    columns = {"image": [*map(picture, LEVELS)], "label": LABELS}
+    write_shard(root / "hub/train.parquet", columns, {"image": IMAGE, "label": class_label("dark", "light")})
     np.savez(root / "rows.npz", level=LEVELS, label=LABELS)
     write_examples(root / "rows.tfrecord", ROWS)
+    (root / "lines.txt.zst").write_bytes(zstd.compress("\n".join(map(str, LEVELS)).encode()))
+    vocabulary = {str(number): number for number in range(256)}
+    Tokenizer(models.WordLevel(vocabulary, "0")).save(str(root / "numbers.json"))
 
 
 def write_recordings(root):
@@ -107,6 +127,8 @@ def write_recordings(root):
         ffmpeg("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", "16x16", "-i", frames, "-pix_fmt", "yuv420p", video)
     for number in NUMBERS:
         write_wav(root / f"sounds/class{LABELS[number]}/{number}.wav", [128 * LEVELS[number]] * 800)
+    rows = [f"sounds/class{LABELS[number]}/{number}.wav,{LABELS[number]}\n" for number in NUMBERS]
+    (root / "sounds.csv").write_text("file,label\n" + "".join(rows))
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +157,7 @@ def test_a_shuffled_epoch_is_resumed_and_has_each_sample_once_with_its_label(ser
             batches, state = [next(stream)], json.dumps(stream.state_dict())
         batches += client.stream(kind, batch_size=3, state=json.loads(state))
     samples = sorted(
-        (float(np.mean(features)) * (256 if kind == "audio" else 1), int(np.sum(label)))
+        (float(np.mean(features)) * (256 if kind.startswith("audio") else 1), int(np.sum(label)))
         for batch in batches
         for features, label in zip(*batch, strict=True)
     )

@@ -185,17 +185,19 @@ def test_a_method_of_an_unpicklable_object_works_in_a_pipeline_file_and_in_a_scr
     assert subprocess.check_output([sys.executable, file], text=True) == "[7, 14]\n"
 
 
-def test_values_that_a_worker_would_not_see_are_an_error(tmp_path):
+@pytest.mark.heavy
+def test_values_that_a_worker_would_not_see_keep_the_generator_in_the_server(tmp_path):
     changed = SCRIPT.replace(
         "    with fs.serve", "    pipelines['train'].source.function.__self__.factor = 9\n    with fs.serve"
     )
     (file := tmp_path / "script.py").write_text(changed)
     result = subprocess.run([sys.executable, file], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert "captures other values in a worker" in result.stderr
+    assert result.stdout.endswith("[9, 18]\n")
+    assert "captures other values when its file runs again" in result.stderr
 
 
-def test_a_function_that_no_worker_can_get_is_refused_at_once(serve):
+def test_a_generator_that_no_worker_can_get_runs_in_threads(serve):
     lock = threading.Lock()
-    with pytest.raises(fs.PipelineError, match=r"cannot be sent to a worker process.*top level of a file"):
-        serve(fs.Pipeline(fs.Generated([1], lambda number: iter([{"x": lock.locked()}]))))
+    client = serve(fs.Pipeline(fs.Generated([1, 2], lambda number: iter([{"x": number + lock.locked()}]))))
+    assert everything(client).features["x"].tolist() == [1, 2]
+    assert "<lambda> runs in the server's threads" in client.server.summary

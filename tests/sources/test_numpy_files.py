@@ -1,9 +1,12 @@
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources import numpy_files
+from feedline_server.sources.array_files import ArrayFile
 from feedline_server.sources.numpy_files import Numpy
 from tests.sources.reading import read_all
 
@@ -118,3 +121,14 @@ def test_folders_that_may_be_fields_or_further_samples_need_a_setting(tmp_path):
         in_folders(tmp_path, ["a/0", "b/0"])
     assert in_folders(tmp_path, [], arrays=["a", "b"]) == {"a": ["a/0"], "b": ["b/0"]}
     assert in_folders(tmp_path, [], field="all") == {"all": ["a/0", "b/0"]}
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_rows_are_read_in_either_order_and_a_file_that_is_cut_meanwhile_is_refused(tmp_path, order):
+    array = np.arange(24_000, dtype=">i4").reshape(4000, 2, 3)
+    np.save(path := tmp_path / "a.npy", np.asarray(array, order=order))
+    file = ArrayFile(path, "a.npy")
+    assert np.array_equal(file.rows(5, 3000), array[5:3000])
+    os.truncate(path, 200)
+    with pytest.raises(PipelineError, match="cut short"):
+        file.rows(3000, 4000)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.sources import parquet
+from feedline_server.sources.columnar import row_groups
 from feedline_server.sources.parquet import Parquet
 from tests.sources.reading import read_all
 
@@ -21,7 +21,7 @@ def served(tmp_path, *tables, **options):
 
 
 def test_a_frame_comes_back_with_its_types_and_without_its_index(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_CHUNK_ROWS", 70)
+    monkeypatch.setattr(row_groups, "CHUNK_ROWS", 70)
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({kind: rng.uniform(0, 99, 500).astype(kind) for kind in ("?", "u1", "i4", "f2", "f4", "f8")})
     frame["kind"] = pd.Categorical(rng.choice(["cat", "dog"], 500))
@@ -143,3 +143,12 @@ def test_defaults_stand_for_a_stored_nan_too(tmp_path):
     table = {"v": [1.5, float("nan"), None], "half": np.float16([np.nan, 1, 2]), "kept": [float("nan"), 1, 2]}
     fields = served(tmp_path, table, defaults={"v": -1, "half": 0})
     np.testing.assert_array_equal([fields[name] for name in table], [[1.5, -1, -1], [0, 1, 2], [np.nan, 1, 2]])
+
+
+def test_a_footer_at_which_arrow_would_abort_the_process_is_named(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"needle": [b"x", None]}), path, row_group_size=1)
+    optional, required = b"\x25\x02\x18\x06needle", b"\x25\x00\x18\x06needle"
+    path.write_bytes(path.read_bytes().replace(optional, required))
+    with pytest.raises(PipelineError, match=r"a\.parquet: cannot be read as Parquet"):
+        read_all(Parquet(path), tmp_path)

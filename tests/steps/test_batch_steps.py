@@ -147,7 +147,6 @@ def test_a_stream_that_reads_along_gets_them(serve, tmp_path):
         (lambda x, y: (tf.numpy_function(abs, [x], x.dtype), y), "tf.ensure_shape"),
         (lambda x, y: (tf.cast(x, tf.bfloat16), y), "bfloat16, which cannot be served"),
         (lambda x, y: (x.numpy(), y), r"test_batch_steps.py:\d+ while it was traced.*labels int64\[\?\]"),
-        (lambda x, y: (tf.random.uniform(tf.shape(x)), y), "stateless_uniform with the function's third argument"),
     ],
 )
 def test_what_cannot_be_served_is_refused_at_start_up(serve, function, message):
@@ -155,7 +154,9 @@ def test_what_cannot_be_served_is_refused_at_start_up(serve, function, message):
         serve(table(function))
 
 
-def test_stateful_draws_are_allowed_if_the_pipeline_says_so(serve):
+def test_stateful_draws_are_keyed_unless_the_pipeline_is_not_deterministic(serve):
+    client = serve(table(lambda x, y: (tf.random.uniform(tf.shape(x)), y)))
+    assert np.array_equal(client.peek().features, client.peek().features)
     client = serve(table(lambda x, y: (tf.random.uniform(tf.shape(x)), y), deterministic=False))
     assert not np.array_equal(client.peek().features, client.peek().features)
 

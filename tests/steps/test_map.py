@@ -71,22 +71,29 @@ def test_the_sample_that_raised_is_found(serve):
 
 
 @pytest.mark.parametrize(
-    ("draw", "advice"),
+    "draw",
     [
-        (lambda x: tf.cond(x > 0, lambda: tf.random.normal([]), lambda: 0.0), "tf.random.stateless_normal"),
-        (lambda x: tf.image.random_brightness(tf.ones([2, 2, 3]), 0.1), "tf.image.stateless_random_brightness"),
-        (lambda x: tf.nn.dropout(tf.ones([4]), 0.5), "stateless_dropout"),
-        (lambda x, g=tf.random.Generator.from_seed(1): g.normal([]), "tf.random.Generator"),  # noqa: B008
-        (lambda x, layer=tf.keras.layers.Dropout(0.5): layer(tf.ones([4]), training=True), "Keras"),  # noqa: B008
+        lambda x: tf.cond(x >= 0, lambda: tf.random.normal([]), lambda: 0.0),
+        lambda x, g=tf.random.Generator.from_seed(1): g.normal([]),  # noqa: B008
+        lambda x, layer=tf.keras.layers.Dropout(0.5): layer(tf.ones([64]), training=True),  # noqa: B008
     ],
 )
-def test_stateful_draws_need_a_pipeline_that_is_not_deterministic(serve, draw, advice):
+def test_stateful_draws_are_keyed_unless_the_pipeline_is_not_deterministic(serve, draw):
     def function(record):
         return draw(record["x"]), record["label"]
 
-    with pytest.raises(fs.PipelineError, match=advice):
-        serve(mapped(function))
-    assert len(serve(mapped(function, deterministic=False)).peek().ids) == 8
+    client = serve({"keyed": mapped(function), "free": mapped(function, deterministic=False)})
+    drawn = client.peek("keyed").features
+    assert np.array_equal(drawn[:3], client.peek("keyed", 3).features)
+    assert len(np.unique(drawn, axis=0)) == 8
+    assert not np.array_equal(drawn, next(client.stream("keyed", batch_size=8, seed=1)).features)
+    assert not np.array_equal(client.peek("free").features, client.peek("free").features)
+
+
+def test_a_variable_that_changes_needs_a_pipeline_that_is_not_deterministic(serve):
+    count = tf.Variable(0)
+    with pytest.raises(fs.PipelineError, match=r"a variable that changes.*deterministic=False"):
+        serve(mapped(lambda record: count.assign_add(1)))
 
 
 def test_mistakes_show_at_start_up(serve):

@@ -50,11 +50,11 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def test_without_credentials_no_client_is_made_where_the_metadata_service_is_ruled_out(monkeypatch):
     require_storage()
-    from feedline_server.storage import file_system
+    from feedline_server.storage import clients
 
-    monkeypatch.setattr(file_system, "S3Store", lambda *_, **__: pytest.fail("a client was made"))
+    monkeypatch.setattr(clients, "S3Store", lambda *_, **__: pytest.fail("a client was made"))
     with pytest.raises(StorageError, match="no usable credentials"):
-        file_system.open_store("s3", "data", {"AWS_EC2_METADATA_DISABLED": "true"})
+        clients.Client("s3", "data", {"AWS_EC2_METADATA_DISABLED": "true"})
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 200), st.integers(1, 100))))

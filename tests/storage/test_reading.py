@@ -119,8 +119,10 @@ def test_passing_faults_are_retried(start, wire, folder, fault):
         (answer(500), "HTTP 500"),
         (answer(404), "vanished"),
         (answer(403, b"<Error><Code>InvalidAccessKeyId</Code><AWSAccessKeyId>dummy-key-id"), "access is denied"),
+        (answer(400), "refuses the request"),
+        (answer(416), "has changed"),
     ],
-    ids=["500", "404", "403"],
+    ids=["500", "404", "403", "400", "416"],
 )
 def test_a_lasting_fault_is_an_error_and_no_bad_sample(start, wire, folder, caplog, monkeypatch, fault, cause):
     stream = start(in_order(upload(folder))).stream(batch_size=40)
@@ -142,7 +144,7 @@ def test_a_fault_in_a_listing_never_shortens_it(start, wire, folder, tmp_path):
     photos, rows = upload(folder), upload(tmp_path / "rows")
     wire.fault = lambda path: answer(400) if "/class1/" in path or "/rows/b/" in path else None
     for source in fs.ImageFolder(photos), fs.Csv(f"{rows}/*/*.csv"):
-        with pytest.raises(fs.PipelineError, match=r"(class1|rows/b)', after 4 attempts: .*HTTP 400"):
+        with pytest.raises(fs.PipelineError, match=r"(class1|rows/b): the storage refuses .*HTTP 400"):
             start(fs.Pipeline(source))
 
 

@@ -169,8 +169,7 @@ def test_a_local_table_may_name_objects(serve, folder, tmp_path):
         (fs.Csv("s3://data/few/b.csv"), "no such file or folder. s3://data/few holds a.csv"),
         (fs.Csv("s3://data/few/*.tsv"), "no file matches this pattern"),
         (fs.Csv(["s3://data/few/a.csv", "a.csv"]), "must all be local, or all lie in one bucket"),
-        (fs.VideoFolder("s3://data/few"), "video_folder reads only local files"),
-        (fs.AudioFolder("s3://data/few"), "audio_folder reads only local files"),
+        (fs.AudioFolder("s3://data/few"), "no sound files here"),
     ],
 )
 def test_a_wrong_url_is_explained(serve, source, message):

@@ -33,7 +33,8 @@ def local_parts(rows: jax.sharding.Sharding) -> int:
 def check_fixed_lengths(info: PipelineInfo) -> None:
     """Refuse a field whose length varies, since each process must give its part of a global array in one shape."""
     for spec in leaves(info.features, info.labels):
-        if None in spec.shape and not spec.is_text:
+        has_bucket = info.always_grouped and None in spec.shape[1:]  # All ranks have one bucket in a step.
+        if None in spec.shape and not spec.is_text and not has_bucket:
             raise InvalidRequestError(
                 f'the length of "{spec.name}" would differ between the processes; give it a pad_to in the pipeline'
             )

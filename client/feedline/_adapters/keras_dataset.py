@@ -20,10 +20,10 @@ from numpy.typing import NDArray
 
 from feedline._adapters.passes import Pass, Passes
 from feedline._adapters.ranks import Ranks, ranks_in_tensorflow, ranks_in_torch
-from feedline._protocol.batch import Batch, blank_of, flatten, map_nested, padded
+from feedline._protocol.batch import Batch, flatten, map_nested, padded
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.layout import Cursor
-from feedline._protocol.schema import leaves, nest
+from feedline._protocol.schema import FieldSpec, leaves, nest
 from feedline._stream.client import Client
 
 
@@ -171,15 +171,13 @@ class Dataset(keras.utils.PyDataset):  # type: ignore[misc]
         return self._element(batch)
 
     def _longer_than_first(self, second: Batch) -> Batch:
-        """Pad the second batch, since Keras on TensorFlow fixes any length that the first two batches share."""
+        """Pad the second batch, since Keras on TensorFlow fixes any size that the first two batches share."""
         specs = leaves(fields := (self.info.features, self.info.labels))
         if not any(None in spec.shape for spec in specs):
             return second
         first = self._passes._look_at(0)
         arrays = (
-            padded(ours, ours.shape[1] + 1, blank_of(spec.dtype))
-            if spec.shape[:1] == (None,) and ours.shape[1] == theirs.shape[1]
-            else ours
+            _unlike(ours, theirs.shape, spec)
             for spec, ours, theirs in zip(specs, flatten(tuple(second)), flatten(tuple(first)), strict=True)
         )
         features, labels = nest(fields, arrays)
@@ -232,6 +230,14 @@ def for_keras(array: NDArray[Any]) -> Any:
 def _classes_of(labels: NDArray[Any]) -> NDArray[Any]:
     is_one_hot = labels.ndim > 1 and labels.shape[1] > 1
     return labels.argmax(1) if is_one_hot else labels.reshape(-1).round().astype(np.int64)
+
+
+def _unlike(array: NDArray[Any], shape: tuple[int, ...], spec: FieldSpec) -> NDArray[Any]:
+    """Pad each axis whose size may vary, if the array has the same size there as `shape`."""
+    for axis, size in enumerate(spec.shape, 1):
+        if size is None and array.shape[axis] == shape[axis]:
+            array = padded(array.swapaxes(1, axis), shape[axis] + 1, spec.blank).swapaxes(1, axis)
+    return array
 
 
 def _needs_one_shape(distribution: Any) -> bool:

@@ -157,7 +157,8 @@ class Passes:
 
         self.info = stream.info
         """The pipeline, with its `classes` and `num_samples`."""
-        self.batch_size: int = self._arguments["batch_size"]
+        self.batch_size: int = stream._batch_size
+        self.remainder = stream._remainder
         self.rank, self.world_size = rank, world_size
         self._ranks, self._ordering, self._layout = ranks, ordering, stream._feed.layout
         self._steps_from, self._meter = stream._feed.steps_from, stream._feed.meter
@@ -189,8 +190,8 @@ class Passes:
             "the pipeline": info.name,
             "the seed": ordering.get("seed"),
             "shuffle": ordering.get("shuffle"),
-            "batch_size": int(self._arguments["batch_size"]),
-            "remainder": self._arguments.get("remainder", "keep"),
+            "batch_size": stream._batch_size,
+            "remainder": stream._remainder,
             "the number of samples": info.num_samples,
             "the data": f"the order fingerprint {samples[:12]}",
             "the steps": f"the output fingerprint {info.output_fingerprint[:12]}",
@@ -332,6 +333,8 @@ class Pass(Generic[T]):
 
     def _read(self, stream: Stream) -> None:
         if (batch := stream._next_in_epoch()) is not None:
+            if batch.state:  # The stream may have taken up an edited schedule.
+                self._passes._ordering["order"] = batch.state["order"]
             is_last = not self._passes._runs_on and stream._cursor.epoch > batch.epoch
             after = Cursor(batch.epoch, _AFTER_LAST) if is_last else stream._cursor
             self._ready.append((self._prepare(batch), batch.epoch, after))

@@ -41,7 +41,7 @@ class TensorPasses(Passes):
                 f"each of a DataLoader's {worker.num_workers} workers would read the same samples. The server does "
                 "their work, so read the Feedline loader directly, or set num_workers=0"
             )
-        super().__init__(client, name, {"batch_size": 1, **given, "_masked": True}, ranks_in_torch)
+        super().__init__(client, name, {**given, "_usual_batch_size": 1, "_masked": True}, ranks_in_torch)
         self.client, self.given, self.transform, self._options = client, given, transform, options
         self.convert = TensorConverter(self.info, options)
         self._accelerator: Any = None
@@ -88,6 +88,8 @@ class TensorPasses(Passes):
         # Accelerate steps a schedule once for each process, since a loader's length before `prepare` is that of the
         # whole epoch in one process.
         if has_accelerator():
+            if self._layout.group_size % self._layout.step_size:  # Each group then ends in a short step.
+                return steps * self.world_size
             return replace(self._layout, rank=0, world_size=1).steps_from(0)
         self._has_told_own_length = True
         return steps
@@ -150,7 +152,8 @@ class TensorPasses(Passes):
             for served in batches:
                 layout = self._layout
                 if batches.has_given_last and self._is_evaluation and layout and layout.remainder == "pad":
-                    active.remainder = (layout.num_samples - batches.start.position) % layout.step_size
+                    left = layout.num_samples - max(batches.start.position, layout.last_group)
+                    active.remainder = left % layout.step_size
                     served = self._with_fillers_last(served, layout.num_samples, active.remainder)
                 active.advance_to(self.convert(served), batches.has_given_last)
                 yield active.batch

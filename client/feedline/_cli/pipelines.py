@@ -14,12 +14,12 @@ from rich.text import Text
 from feedline._display import options
 from feedline._display.drawing import contact_sheet, png
 from feedline._display.progress import show_progress
-from feedline._display.samples import DisplayedSample, brief_value, display_samples
+from feedline._display.samples import DisplayedSample, brief_field, display_samples
 from feedline._display.terminal import describe_pipeline, pipeline_as_json, printable
 from feedline._protocol.arguments import pipeline_name
 from feedline._protocol.batch import flatten
 from feedline._protocol.errors import InvalidRequestError
-from feedline._protocol.schema import Structure, leaves
+from feedline._protocol.schema import Structure, group_size_in, leaves
 from feedline._stream.client import connect
 
 _COLUMNS_SHOWN = 8
@@ -100,15 +100,17 @@ def peek(
         raise InvalidRequestError(f"{image}: the picture is a PNG, so its name must end in .png")
     with connect(target, **connection) as client:
         pipelines = client.pipelines()
-        info = pipelines[pipeline_name(name or next(iter(pipelines)), pipelines)]
-        batch = next(client.stream(info.name, batch_size=batch_size, shuffle=shuffle, rank=0, world_size=1))
+        name = pipeline_name(name or next(iter(pipelines)), pipelines)
+        batch_size = min(batch_size, group_size_in(pipelines[name], shuffle=shuffle) or batch_size)
+        stream = client.stream(name, batch_size=batch_size, shuffle=shuffle, rank=0, world_size=1)
+        batch, info = next(stream), stream.info  # A pipeline has no fields until its cache has samples.
         keys = client.keys(info.name, batch.ids)
 
     features, labels = _by_name(info.features, batch.features), _by_name(info.labels, batch.labels)
     shown = display_samples(features, labels, batch.lengths, info.classes, info.box_formats)
     rows = [
         {"id": int(batch.ids[row]), "key": key, "valid": bool(batch.valid[row])}
-        | {"fields": {field: brief_value(array[row]) for field, array in (labels | features).items()}}
+        | {"fields": {field: brief_field(field, array[row]) for field, array in (labels | features).items()}}
         for row, key in enumerate(keys)
     ]
     if any(sample.label for sample in shown):

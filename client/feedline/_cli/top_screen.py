@@ -31,6 +31,7 @@ def screen(overview: Overview, width: int, height: int | None = None) -> Rendera
     most = None
     if height is not None:
         room = height - len(overview.servers) - 4 - _LINES_BESIDE_TRAINERS * len(pipelines)
+        room -= sum(bool(pipeline.sources) + (pipeline.tokens_per_second is not None) for pipeline in pipelines)
         most = max(room // max(sum(bool(pipeline.trainers) for pipeline in pipelines), 1), 2)
     heads = "server", "", "up for", "busy threads", "samples/s", "sent/s"
     parts: list[RenderableType] = [_verdict(overview.verdict), "", _table(heads, map(_server, overview.servers), 2)]
@@ -84,8 +85,12 @@ def _pipeline(
             "pending": (f"{history.pending[-1]:,}", history.pending, "yellow"),
             "ready": (f"{history.ready[-1]:,}", history.ready, "green"),
         }
+        if pipeline.tokens_per_second is not None:
+            lines = {"tokens/s": (number_text(pipeline.tokens_per_second), history.tokens_per_second, "blue")} | lines
         for name, (now, values, colour) in lines.items():
             yield Text.assemble((f"{name:<10}", "dim"), f"{now:>10}  ", (_sparkline(values, width - 22), colour))
+    if shares := [f"{source.name} {source.share:.1%}" for source in pipeline.sources if source.share is not None]:
+        yield Text.assemble((f"{'shares':<10}", "dim"), _text(", ".join(shares)))
     if trainers:
         heads = "trainer", "rank", "epoch", "position", "samples/s", "waits", "for"
         yield _table(heads, (_trainer(trainer, pipeline.num_samples) for trainer in trainers[:most]), 1)

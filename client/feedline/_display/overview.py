@@ -66,9 +66,20 @@ class PipelineHistory:
 
     samples_per_second: list[float]
     bytes_per_second: list[float]
+    tokens_per_second: list[float]
     pending: list[int]
     ready: list[int]
     wait_fraction: list[float | None]
+
+
+@dataclass(frozen=True)
+class SourceOverview:
+    """One source of a mix, over the last ten seconds."""
+
+    name: str
+    samples_per_second: float
+    tokens_per_second: float
+    share: float | None  # Of the tokens, or else of the samples. It is None while nothing is sent.
 
 
 @dataclass(frozen=True)
@@ -83,6 +94,8 @@ class PipelineOverview:
     warming: Warming | None
     samples_per_second: float
     bytes_per_second: float
+    tokens_per_second: float | None  # None if the pipeline serves no tokens.
+    sources: list[SourceOverview]
     busy_threads: float
     peak_busy_threads: float
     history: PipelineHistory
@@ -140,6 +153,7 @@ def pipeline_overview(by_address: Mapping[str, pb.PipelineStatus]) -> PipelineOv
         for address, part in by_address.items()
         if part.HasField("stall")
     ]
+    has_tokens = first.HasField("tokens_per_second")
     return PipelineOverview(
         name=first.name,
         summary=first.summary,
@@ -151,6 +165,8 @@ def pipeline_overview(by_address: Mapping[str, pb.PipelineStatus]) -> PipelineOv
         warming=warming_from_message(first.warming) if first.HasField("warming") else None,
         samples_per_second=sum(part.samples_per_second for part in parts),
         bytes_per_second=sum(part.bytes_per_second for part in parts),
+        tokens_per_second=sum(part.tokens_per_second for part in parts) if has_tokens else None,
+        sources=_combined_sources(first, parts),
         busy_threads=sum(part.busy_threads for part in parts),
         peak_busy_threads=sum(max(part.peak_busy_threads, part.busy_threads) for part in parts),
         history=_combined_history(parts),
@@ -159,6 +175,17 @@ def pipeline_overview(by_address: Mapping[str, pb.PipelineStatus]) -> PipelineOv
         bad_samples=[{"id": bad.id, "key": bad.key, "reason": bad.reason, "cause": bad.cause} for bad in bad_samples],
         stall=max(stalls, key=lambda stall: stall.seconds, default=None),
     )
+
+
+def _combined_sources(first: pb.PipelineStatus, parts: Iterable[pb.PipelineStatus]) -> list[SourceOverview]:
+    columns = list(zip(*(part.sources for part in parts if len(part.sources) == len(first.sources)), strict=True))
+    samples = [sum(each.samples_per_second for each in column) for column in columns]
+    tokens = [sum(each.tokens_per_second for each in column) for column in columns]
+    total = sum(amounts := tokens if any(tokens) else samples)
+    return [
+        SourceOverview(source.name, samples[number], tokens[number], amounts[number] / total if total else None)
+        for number, source in enumerate(first.sources)
+    ]
 
 
 def _trainer_overview(seen: pb.TrainerStatus) -> TrainerOverview:
@@ -190,6 +217,7 @@ def _combined_history(parts: Iterable[pb.PipelineStatus]) -> PipelineHistory:
     return PipelineHistory(
         samples_per_second=[round(sum(each.samples_per_second for each in second), 2) for second in seconds],
         bytes_per_second=[round(sum(each.bytes_per_second for each in second)) for second in seconds],
+        tokens_per_second=[round(sum(each.tokens_per_second for each in second)) for second in seconds],
         pending=[sum(each.pending for each in second) for second in seconds],
         ready=[sum(each.ready for each in second) for second in seconds],
         wait_fraction=[

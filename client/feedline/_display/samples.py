@@ -16,6 +16,7 @@ from feedline._display.drawing import Pixels, as_pixels, colour_of, draw_boxes, 
 from feedline._protocol.schema import BoxFormat, to_corners
 
 _VALUES_SHOWN = 8
+_NO_LOSS, _RUNS_SHOWN = -100, 4
 _MOST_PICTURES = 4  # The most views or video frames that are shown of one sample.
 _MOST_IN_LEGEND = 6
 _MOST_SOFT_LABELS = 3
@@ -68,12 +69,26 @@ def display_samples(
             found.update(numbers if given else ())
         legend = {_class_name(n, drawn_classes): "#{:02x}{:02x}{:02x}".format(*colour_of(n)) for n in sorted(found)}
         label = _label(value(label_name, row), classes) if label_name else ""
-        values = {name: brief_value(value(name, row)) for name in fields if name not in drawn}
+        values = {name: brief_field(name, value(name, row)) for name in fields if name not in drawn}
         if label and label_name:
             del values[label_name]
         return DisplayedSample(canvases, label, dict(list(legend.items())[:_MOST_IN_LEGEND]), values)
 
     return [one(row) for row in range(len(next(iter(fields.values()))))]
+
+
+def brief_field(name: str, value: Any) -> Any:
+    """Like `brief_value`, but a row of tokens shows its beginning, and its labels where they have loss."""
+    is_long_row = isinstance(value, np.ndarray) and value.ndim == 1 and value.size > _VALUES_SHOWN
+    if not is_long_row or value.dtype.kind != "i":
+        return brief_value(value)
+    if name == "input_ids":
+        return f"{value.dtype}[{value.size}]: {' '.join(map(str, value[:_VALUES_SHOWN]))} ..."
+    if name != "labels" or (has_loss := value != _NO_LOSS).all():
+        return brief_value(value)
+    edges = np.flatnonzero(np.diff(has_loss, prepend=False, append=False)).reshape(-1, 2)
+    runs = "".join(f" [{start}:{stop}]" for start, stop in edges[:_RUNS_SHOWN]) + " ..." * (len(edges) > _RUNS_SHOWN)
+    return f"{value.dtype}[{value.size}], {has_loss.sum()} with loss{runs}"
 
 
 def brief_value(value: Any) -> Any:

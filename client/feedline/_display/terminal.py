@@ -69,7 +69,8 @@ def describe_warming(warming: Warming) -> str:
     if warming.seconds_left is not None:
         facts.append(f"{timedelta(seconds=round(warming.seconds_left))} left")
     whole = "" if warming.projected_bytes is None else f" of about {size_text(warming.projected_bytes)}"
-    return ", ".join([*facts, f"{size_text(warming.stored_bytes)}{whole} on disk"])
+    waiting = f"; waiting: {warming.obstacle}" if warming.obstacle else ""
+    return ", ".join([*facts, f"{size_text(warming.stored_bytes)}{whole} on disk"]) + waiting
 
 
 def _describe(structure: Structure) -> str:

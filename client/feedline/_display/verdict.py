@@ -54,6 +54,9 @@ def _judge_pipeline(pipeline: PipelineOverview, servers: Sequence[ServerOverview
     """The verdict on one pipeline, given the servers that serve it."""
     if (warming := pipeline.warming) is not None and warming.error:
         return Verdict("failed", "The pipeline cannot be served.", f"{warming.error.rstrip('.')}. Mend it, and reload.")
+    if warming is not None and warming.obstacle:
+        advice = f"{warming.obstacle.rstrip('.')}. The server goes on trying."
+        return Verdict("stalled", "The filling of the cache stands still.", advice)
     if pipeline.stall is not None and pipeline.stall.seconds >= STALLED_SECONDS:
         return _stalled(pipeline.stall, len(servers))
     if warming is not None:

@@ -86,7 +86,7 @@ def padded(array: NDArray[Any], length: int, blank: object) -> NDArray[Any]:
 
 
 def blank_of(dtype: np.dtype[Any]) -> object:
-    """The value that a field of this declared dtype is padded with: zero, or empty text."""
+    """The value that a field of this declared dtype is padded with by default: zero, or empty text."""
     return dtype.type().item()
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline._protocol.batch import blank_of
 from feedline._protocol.errors import FeedlineError
 from feedline.v1 import feedline_pb2 as pb
 
@@ -15,6 +16,8 @@ _NUMBERS = ["bool", "float16", "float32", "float64", *(f"{u}int{bits}" for u in 
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in [*_NUMBERS, "str", "bytes"]}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 BoxFormat: TypeAlias = Literal["xyxy", "yxyx", "xywh", "cxcywh"]
+PACKED_ROWS = "packed rows"
+"""The part that the order fingerprint has if a pipeline's samples are rows of several documents."""
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,20 @@ class FieldSpec:
     """The type of one field, and its shape in one sample. `None` stands for a size that varies.
 
     Text has the dtype `np.dtype(str)` or `np.dtype(bytes)`, and arrives in object arrays.
+
+    Attributes:
+        fill: What a field of numbers is padded with.
     """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...]
+    fill: float = field(default=0, repr=False)
+
+    @property
+    def blank(self) -> object:
+        """The value that pads the field, in its own type."""
+        return blank_of(self.dtype) if self.is_text else self.dtype.type(self.fill)
 
     @property
     def is_text(self) -> bool:
@@ -55,6 +67,7 @@ class Warming:
         key: The oldest input that is being worked on.
         readable: How many samples an unshuffled stream can read already.
         error: Why the work has stopped for good, if it has.
+        obstacle: Why the work stands still for the moment, if it does. The server goes on trying.
     """
 
     what: str
@@ -70,6 +83,7 @@ class Warming:
     key: str = ""
     readable: int = 0
     error: str = ""
+    obstacle: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,6 +101,10 @@ class PipelineInfo:
         warming: Set until the pipeline's caches are full. Until then, the fields describe the samples so far.
         kernel: The image kernel's name and pixel version, if it has a part in the output.
         box_formats: By field, the format that `convert_boxes` has given it, such as "cxcywh normalized".
+        batch_size, drop_remainder: The defaults of streams, if the pipeline is a tf.data dataset that ends in batches.
+        batched: Whether a live dataset makes its own batches, so that streams need no `batch_size`.
+        group_size: If like samples come in groups, how many are in one. No step reaches beyond its group.
+        always_grouped: Whether unshuffled streams have the groups too, as they do with `aspect_buckets`.
     """
 
     name: str
@@ -109,6 +127,17 @@ class PipelineInfo:
     kernel: str = field(default="", repr=False)
     box_formats: Mapping[str, str] = field(default_factory=dict, repr=False)
     content_fingerprint: str = field(default="", repr=False)
+    batch_size: int | None = None
+    drop_remainder: bool = field(default=False, repr=False)
+    batched: bool = field(default=False, repr=False)
+    unscheduled_output_fingerprint: str = field(default="", repr=False)
+    group_size: int = field(default=0, repr=False)
+    always_grouped: bool = field(default=False, repr=False)
+
+
+def group_size_in(info: PipelineInfo, *, shuffle: bool) -> int:
+    """The size of the groups that a stream of this pipeline has, or 0 if it has none."""
+    return info.group_size if shuffle or info.always_grouped else 0
 
 
 def leaves(*structures: Structure) -> list[FieldSpec]:
@@ -145,6 +174,7 @@ def info_to_message(info: PipelineInfo) -> pb.Pipeline:
 def info_from_message(message: pb.Pipeline) -> PipelineInfo:
     translated: dict[str, Any] = {
         "num_samples": message.num_samples if message.HasField("num_samples") else None,
+        "batch_size": message.batch_size if message.HasField("batch_size") else None,
         "features": structure_from_message(message.features),
         "labels": structure_from_message(message.labels),
         "classes": list(message.classes) or None,
@@ -164,7 +194,8 @@ def warming_from_message(message: pb.Warming) -> Warming:
 def structure_to_message(structure: Structure) -> pb.Structure | None:
     if isinstance(structure, FieldSpec):
         shape = [pb.Field.Dimension(size=size) for size in structure.shape]
-        return pb.Structure(field=pb.Field(name=structure.name, dtype=DTYPE_NAMES[structure.dtype], shape=shape))
+        dtype = DTYPE_NAMES[structure.dtype]
+        return pb.Structure(field=pb.Field(name=structure.name, dtype=dtype, shape=shape, fill=structure.fill))
     if isinstance(structure, dict):
         entries = [pb.Structure.Entry(key=key, value=structure_to_message(item)) for key, item in structure.items()]
         return pb.Structure(dict=pb.Structure.Dict(entries=entries))
@@ -181,7 +212,7 @@ def structure_from_message(message: pb.Structure) -> Structure:
             if dtype not in DTYPES:
                 raise FeedlineError(f"the field {name!r} has the dtype {dtype!r}, which needs a newer client")
             shape = tuple(size.size if size.HasField("size") else None for size in message.field.shape)
-            return FieldSpec(name, DTYPES[dtype], shape)
+            return FieldSpec(name, DTYPES[dtype], shape, message.field.fill)
         case "dict":
             return {entry.key: structure_from_message(entry.value) for entry in message.dict.entries}
         case "tuple":

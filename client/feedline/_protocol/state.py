@@ -1,6 +1,6 @@
 """Writes and reads a stream's saved state, and checks that a state still fits the data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from feedline._protocol.schema import PipelineInfo
 
 # The version also stands for the shuffle and the keyed draws, which give a cursor its meaning.
 VERSION = 1
+SCHEDULE = "schedule"
+"""The aspect of the order fingerprint that lists the changes of a mix's weights. "weights" covers the first ones."""
 _NUMBERS = ("seed", "epoch", "position")
 _CORRECTED = {
     "labels": "how labels are read and classes are numbered",
@@ -44,18 +46,52 @@ def _order(info: PipelineInfo, early: bool) -> dict[str, str]:
     return {"inputs or code": info.early_order_fingerprint} if early else dict(info.order_fingerprint)
 
 
+def schedule_text(changes: Iterable[tuple[int, str]]) -> str:
+    """Write each change of the weights: the first position of the run that it affects, and a digest of it."""
+    return " ".join(f"{start}:{digest[:12]}" for start, digest in changes)
+
+
+def _changes(order: Mapping[str, str]) -> set[tuple[int, str]]:
+    pairs = (change.split(":") for change in str(order.get(SCHEDULE, "")).split())
+    return {(int(start), digest) for start, digest in pairs}
+
+
+def without_schedule(order: Mapping[str, str]) -> dict[str, str]:
+    """The aspects of an order fingerprint that no edit to the later entries of a schedule changes."""
+    return {aspect: value for aspect, value in order.items() if aspect != SCHEDULE}
+
+
+def differs_only_in_schedule(ours: PipelineInfo, theirs: PipelineInfo) -> bool:
+    """Whether two pipelines have weights, and give the same bytes until the first of their schedules' changes."""
+    one, other = (info.unscheduled_output_fingerprint or info.output_fingerprint for info in (ours, theirs))
+    is_nested_alike = (ours.features, ours.labels) == (theirs.features, theirs.labels)
+    return one == other and is_nested_alike and "weights" in ours.order_fingerprint
+
+
+def _migrated(saved: dict[str, str], current: Mapping[str, str]) -> dict[str, str]:
+    """The order of a state from a release that knew videos and sounds by a digest of all their decoded samples.
+
+    Those are no longer all decoded, so such a state is held to its other aspects and to its number of samples.
+    """
+    if "recordings" in saved or "recordings" not in current or "content" not in saved:
+        return saved
+    kept = {aspect: value for aspect, value in saved.items() if aspect != "content"}
+    return kept | {aspect: current[aspect] for aspect in ("content", "recordings") if aspect in current}
+
+
 def pictures_differ(content_fingerprint: object, info: PipelineInfo) -> bool:
     """Whether the image files have other content. States and servers without this fingerprint never differ."""
     return bool(content_fingerprint) and info.content_fingerprint not in ("", content_fingerprint)
 
 
 def state_carries_over(ours: PipelineInfo, theirs: PipelineInfo) -> bool:
-    """Whether a state saved on one pipeline fits the other, as far as can be told while a cache fills."""
+    """Whether a state saved on one pipeline fits the other, as far as can be told without its position."""
     if pictures_differ(ours.content_fingerprint, theirs):
         return False
     if None in (ours.num_samples, theirs.num_samples):
         return theirs.early_order_fingerprint in ("", ours.early_order_fingerprint)
-    return (ours.num_samples, ours.order_fingerprint) == (theirs.num_samples, theirs.order_fingerprint)
+    one, other = ((info.num_samples, without_schedule(info.order_fingerprint)) for info in (ours, theirs))
+    return one == other
 
 
 def how_to_go_on(*, with_state: bool) -> str:
@@ -84,7 +120,8 @@ def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool |
     try:
         saved_seed, epoch, position = (int(str(state[name])) for name in _NUMBERS)
         num_samples = 2**63 if (early := is_early(state)) else int(str(state["num_samples"]))
-        order, saved_shuffle = dict(state["order"]), state["shuffle"]
+        order, saved_shuffle = without_schedule(dict(state["order"])), state["shuffle"]
+        saved_changes = _changes(dict(state["order"]))
         in_range = 0 <= position < num_samples and 0 <= epoch < 2**63 and 0 <= saved_seed < 2**64
         if not in_range or saved_shuffle not in (True, False):
             raise ValueError("a value is out of range")
@@ -92,7 +129,10 @@ def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool |
         what = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InvalidRequestError(f"the state is damaged: {what}") from None
 
-    current = _order(info, early)
+    current = without_schedule(_order(info, early))
+    order = _migrated(order, current)
+    if "labels" not in order:  # Samples that had no labels, and now have some, are in the same places.
+        current.pop("labels", None)
     changed = sorted(aspect for aspect in {*order, *current} if order.get(aspect) != current.get(aspect))
     cause = None
     if not early and num_samples != info.num_samples:
@@ -106,6 +146,13 @@ def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool |
             f"Serve the data as it was, or {_start_again(epoch)}" if "content" in state else _upgrade(changed, epoch)
         )
         raise StateMismatchError(f"the state does not fit the pipeline {info.name!r}: {cause}. {advice}")
+    edited = min((start for start, _ in saved_changes ^ _changes(info.order_fingerprint)), default=None)
+    if saved_shuffle and edited is not None and edited < (served := epoch * num_samples + position):
+        raise StateMismatchError(
+            f"the state does not fit the pipeline {info.name!r}: the schedule of its mix has been changed from sample "
+            f"{edited:,} on, and the run has had {served:,} samples. Keep the entries that have begun as they were, "
+            "and let new ones begin later, or go on from an earlier state"
+        )
     for name, asked, saved in (("seed", seed, saved_seed), ("shuffle", shuffle, saved_shuffle)):
         if asked is not None and asked != saved:
             raise StateMismatchError(f"the state was saved with {name}={saved}, not {asked}; leave {name} out")

@@ -4,13 +4,14 @@ Chunks are taken and given as serialized bytes. Going through protobuf would cop
 `data` field is framed here.
 """
 
+import io
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -34,11 +35,14 @@ CHUNK_BYTES = 2 << 20  # Smaller messages cost more in Python and in waking thre
 MAX_BATCH_BYTES = 2 << 30
 MAX_UPLOAD_BYTES = 256 << 20  # The size of a LoadBatchRequest.
 MAX_KEYS_PER_CALL = 10_000
+_UNLOCKED_BYTES = 256 << 10  # A shorter copy takes less time than getting the GIL back may.
 _MAX_HEADERS = 1 << 16  # The most batches that may start in one chunk.
 _MAX_DIMENSIONS = 32  # The limit of NumPy 1.
 _HEADER_TAG = pb.Chunk.HEADERS_FIELD_NUMBER << 3 | 2
 _DATA_TAG = pb.Chunk.DATA_FIELD_NUMBER << 3 | 2
 _INT64 = np.dtype("<i8")
+Borrow: TypeAlias = Callable[[pb.Loan, int], NDArray[np.uint8]]
+"""Gives so many bytes of a loan of shared memory."""
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Payload:
     network_seconds: float = 0.0
     nbytes: int = 0  # The size of `arrays` on the wire. Encoding and decoding both set it.
     rows_left_out: int = 0  # By how many rows bad samples have shortened the batch.
+    loans: dict[int, pb.Loan] = field(default_factory=dict)  # By their index, the arrays that go in shared memory.
 
     @property
     def rows_asked(self) -> int:
@@ -74,7 +79,7 @@ def encode(payloads: Sequence[Payload], specs: Sequence[FieldSpec]) -> Iterator[
     for pieces, size in _cut(parts):
         left -= size
         # Protobuf messages merge when they are joined, so the headers can share the first chunk.
-        yield b"".join([opening, _data_prefix(size), *pieces]), left == 0
+        yield _joined([memoryview(opening + _data_prefix(size)), *pieces]), left == 0
         opening = b""
 
 
@@ -93,14 +98,19 @@ def _flatten(payload: Payload, specs: Sequence[FieldSpec]) -> tuple[pb.BatchHead
         features, labels = map(structure_to_message, payload.structure)
         header.MergeFrom(pb.BatchHeader(features=features, labels=labels))
     parts = [_bytes_of(payload.ids), _bytes_of(payload.valid)]
-    for spec, array in zip(specs, payload.arrays, strict=True):
-        parts.append(_pack_text(array, spec) if spec.is_text else _bytes_of(array))
-        header.arrays.add(name=spec.name, dtype=DTYPE_NAMES[spec.dtype], shape=array.shape, byte_size=len(parts[-1]))
-    payload.nbytes = sum(len(part) for part in parts[2:])
+    payload.nbytes = lent_bytes = 0
+    for index, (spec, array) in enumerate(zip(specs, payload.arrays, strict=True)):
+        if (loan := payload.loans.get(index)) is None:
+            parts.append(_pack_text(array, spec) if spec.is_text else _bytes_of(array))
+            size = len(parts[-1])
+        else:
+            lent_bytes += (size := array.nbytes)
+        header.arrays.add(name=spec.name, dtype=DTYPE_NAMES[spec.dtype], shape=array.shape, byte_size=size, loan=loan)
+        payload.nbytes += size
     for name, lengths in payload.lengths.items():
         parts.append(_bytes_of(lengths))
         header.lengths.add(name=name, dtype="int64", shape=lengths.shape, byte_size=lengths.nbytes)
-    if sum(map(len, parts)) > MAX_BATCH_BYTES:
+    if sum(map(len, parts)) + lent_bytes > MAX_BATCH_BYTES:
         raise InvalidRequestError(f"a batch came to more than {MAX_BATCH_BYTES >> 30} GiB, the limit; lower batch_size")
     return header, parts
 
@@ -117,9 +127,10 @@ class ChunkDecoder:
         recycler: Recycler | None = None,
         rows: float = math.inf,
         batch_size: int | None = None,
+        borrow: Borrow | None = None,
     ) -> None:
         self._specs = specs
-        self._recycler = recycler
+        self._recycler, self._borrow = recycler, borrow
         self._rows_left, self._batch_size = rows, batch_size
         self._begun: list[tuple[Payload, pb.BatchHeader, Sequence[FieldSpec]]] = []
         self._unfilled: deque[memoryview] = deque()
@@ -163,7 +174,8 @@ class ChunkDecoder:
         self._started = time.monotonic()
         for header in headers:
             self._begun.append((payload := self._empty(header), header, self._specs))
-            arrays = [payload.ids, payload.valid, *payload.arrays, *payload.lengths.values()]
+            sent = (array for index, array in enumerate(payload.arrays) if index not in payload.loans)
+            arrays = [payload.ids, payload.valid, *sent, *payload.lengths.values()]
             self._unfilled.extend(_bytes_of(array) for array in arrays if array.size)
 
     def _empty(self, header: pb.BatchHeader) -> Payload:
@@ -182,7 +194,7 @@ class ChunkDecoder:
             ids=np.empty(rows, np.int64),
             valid=np.empty(rows, np.bool_),
             arrays=[
-                _allocate(array, spec, rows, self._recycler)
+                _allocate(array, spec, rows, self._recycler, self._borrow)
                 for array, spec in zip(header.arrays, self._specs, strict=True)
             ],
             lengths={array.name: _allocate(array, FieldSpec(array.name, _INT64, ()), rows) for array in header.lengths},
@@ -193,6 +205,7 @@ class ChunkDecoder:
             decode_seconds=header.timing.decode_seconds,
             network_seconds=header.timing.network_seconds,
             nbytes=sum(array.byte_size for array in header.arrays),
+            loans={index: array.loan for index, array in enumerate(header.arrays) if array.HasField("loan")},
         )
 
     def _fill(self, data: memoryview) -> None:
@@ -200,9 +213,7 @@ class ChunkDecoder:
             if not self._unfilled:
                 raise _malformed("it has more data than its header says")
             target = self._unfilled.popleft()
-            size = min(len(target), len(data))
-            target[:size] = data[:size]
-            data = data[size:]
+            data = data[(size := _copy(data, target)) :]
             if size < len(target):
                 self._unfilled.appendleft(target[size:])
 
@@ -214,7 +225,9 @@ class ChunkDecoder:
         return payload
 
 
-def _allocate(array: pb.Array, spec: FieldSpec, rows: int, recycler: Recycler | None = None) -> NDArray[Any]:
+def _allocate(
+    array: pb.Array, spec: FieldSpec, rows: int, recycler: Recycler | None = None, borrow: Borrow | None = None
+) -> NDArray[Any]:
     shape, declared = tuple(array.shape), (rows, *spec.shape)
     fits = len(shape) == len(declared) and all(want in (None, size) for size, want in zip(shape, declared, strict=True))
     if not fits or DTYPES.get(array.dtype) != spec.dtype:
@@ -223,9 +236,13 @@ def _allocate(array: pb.Array, spec: FieldSpec, rows: int, recycler: Recycler | 
     # An array with a side of 0 takes no bytes, whatever its other sides claim.
     if len(shape) > _MAX_DIMENSIONS or (not count and math.prod(filter(None, shape)) > MAX_BATCH_BYTES):
         raise _malformed(f"{spec.name!r} has the shape {list(shape)}")
+    if (is_lent := array.HasField("loan")) and (borrow is None or spec.is_text or not count):
+        raise _malformed(f"{spec.name!r} came in shared memory, which was not asked for")
     if spec.is_text and array.byte_size >= count * _INT64.itemsize:
         return np.empty(array.byte_size, np.uint8)
     if not spec.is_text and array.byte_size == count * spec.dtype.itemsize:
+        if is_lent and borrow is not None:
+            return borrow(array.loan, array.byte_size).view(spec.dtype).reshape(shape)
         return np.empty(shape, spec.dtype) if recycler is None else recycler.empty(shape, spec.dtype)
     raise _malformed(f"{spec.name!r} has {array.byte_size} bytes for the shape {list(shape)}")
 
@@ -271,6 +288,36 @@ def _cut(parts: list[memoryview]) -> Iterator[tuple[list[memoryview], int]]:
                 pieces, size = [], 0
     if pieces:
         yield pieces, size
+
+
+def _copy(source: memoryview, target: memoryview) -> int:
+    """Copy as many bytes as fit, and return their number. NumPy makes the large copies, since it releases the GIL."""
+    if (size := min(len(source), len(target))) < _UNLOCKED_BYTES:
+        target[:size] = source[:size]
+    else:
+        np.copyto(np.frombuffer(target, np.uint8, size), np.frombuffer(source, np.uint8, size))
+    return size
+
+
+def _joined(pieces: list[memoryview]) -> bytes:
+    """Like `bytes.join`, which would hold the GIL. gRPC takes only `bytes`, and a reader can fill those in place."""
+    if max(map(len, pieces)) < _UNLOCKED_BYTES:
+        return b"".join(pieces)
+    return io.BufferedReader(_PieceReader(pieces), buffer_size=1).read(sum(map(len, pieces)))
+
+
+class _PieceReader(io.RawIOBase):
+    def __init__(self, pieces: list[memoryview]) -> None:
+        self._pieces = deque(pieces)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        piece = self._pieces.popleft()
+        if (size := _copy(piece, target)) < len(piece):
+            self._pieces.appendleft(piece[size:])
+        return size
 
 
 def _data_prefix(size: int) -> bytes:

@@ -9,10 +9,10 @@ from numbers import Real
 from typing import Any, Self
 
 from feedline._protocol.arguments import rank_and_world_size, whole_number
-from feedline._protocol.batch import Batch, blank_of, concatenate_padded
+from feedline._protocol.batch import Batch, concatenate_padded
 from feedline._protocol.errors import InvalidRequestError, StateMismatchError
 from feedline._protocol.layout import Cursor, Layout, Remainder
-from feedline._protocol.schema import PipelineInfo, Structure, leaves, nest
+from feedline._protocol.schema import PACKED_ROWS, PipelineInfo, Structure, group_size_in, leaves, nest
 from feedline._protocol.state import Ordering, is_early, restore
 from feedline._protocol.wire import MAX_KEYS_PER_CALL
 from feedline._stream.finder import PipelineFinder
@@ -27,6 +27,7 @@ from feedline._transport.transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
 _LONGEST_TIMEOUT = 1e8  # gRPC's deadlines overflow on infinity.
+_PACKED_KEYS_PER_CALL = 64  # One packed row may have thousands of documents.
 
 
 def connect(
@@ -90,23 +91,24 @@ class Client:
         self,
         name: str | None = None,
         *,
-        batch_size: int,
+        batch_size: int | None = None,
         seed: int | None = None,
         epochs: int | None = 1,
         first_epoch: int = 0,
         shuffle: bool | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        remainder: Remainder = "keep",
+        remainder: Remainder | None = None,
         state: Mapping[str, Any] | None = None,
         tag: str | None = None,
         _masked: bool = False,  # Set by loaders that keep a filler out of their caller's metrics.
+        _usual_batch_size: int | None = None,  # Set by loaders whose framework has a default.
     ) -> Stream:
         """Open an iterator of batches. This waits for a pipeline's cache to fill, unless one rank reads unshuffled.
 
         Args:
             name: The pipeline. It may be left out if there is only one.
-            batch_size: The most rows in one rank's batch.
+            batch_size: The most rows in one rank's batch. It defaults to that of a tf.data dataset's `batch`.
             seed: Decides the order and every random draw. Defaults to the state's, or 0.
             epochs: The stream ends before epoch `first_epoch + epochs`, whatever the state. With None it never ends.
             first_epoch: The epoch to start at, unless there is a state.
@@ -114,19 +116,21 @@ class Client:
             rank: This trainer's number, from 0.
             world_size: How many trainers share each epoch. Give it and `rank` if `WORLD_SIZE` is above 1.
             remainder: With "keep", batches hold only real samples and may be short. "pad" fills up an epoch's last step
-                and "drop" leaves it out; both keep one shape, and put a filler in place of a bad sample.
+                and "drop" leaves it out; both keep one shape, and put a filler in place of a bad sample. The
+                default is "keep", or "drop" for a tf.data dataset with `drop_remainder=True`.
             state: A saved `Stream.state_dict()` to go on from, under any batch size and world size.
             tag: A name for this run, which the server's status shows.
         """
-        batch_size = whole_number("batch_size", batch_size, 1)
+        batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         seed = None if seed is None else whole_number("seed", seed, 0, bits=64)
         epochs = None if epochs is None else whole_number("epochs", epochs, 0, bits=62)
         first_epoch = whole_number("first_epoch", first_epoch, 0, bits=62)
         if shuffle not in (None, True, False):
             raise InvalidRequestError(f"shuffle must be True or False, not {shuffle!r}")
         rank, world_size = rank_and_world_size(rank, world_size)
-        layout_of = partial(Layout, batch_size=batch_size, rank=rank, world_size=world_size, remainder=remainder)
-        endless, tag = layout_of(2**62), "" if tag is None else str(tag)
+        tag = "" if tag is None else str(tag)
+        # Wrong arguments are refused before any wait for a server.
+        Layout(2**62, batch_size or 1, rank, world_size, "keep" if remainder is None else remainder)
 
         def check(info: PipelineInfo) -> None:
             _check_has_samples(info)
@@ -139,6 +143,11 @@ class Client:
         if info.warming is not None:
             in_order = is_early(state) or (state is None and not (info.shuffle if shuffle is None else shuffle))
             info = self._finder.await_samples(info.name, 1 if in_order and world_size == 1 else None, check)
+        if (batch_size := batch_size or info.batch_size or (1 if info.batched else _usual_batch_size)) is None:
+            raise InvalidRequestError(f"give a batch_size, since the pipeline {info.name!r} has none of its own")
+        remainder = remainder or ("drop" if info.drop_remainder else "keep")
+        layout_of = partial(Layout, batch_size=batch_size, rank=rank, world_size=world_size, remainder=remainder)
+        endless = layout_of(2**62)
         feed: Feed
         if info.live:
             feed = LiveFeed(self._servers, info, endless, tag)
@@ -150,19 +159,23 @@ class Client:
                     raise StateMismatchError(
                         f"the state stands in epoch {start.epoch}, before first_epoch={first_epoch}"
                     )
+            layout_of = partial(layout_of, group_size=group_size_in(info, shuffle=ordering.shuffle))
+            if state is not None:
                 start = layout_of(info.num_samples or endless.num_samples).advance(start, 0)
             end_epoch = None if epochs is None else first_epoch + epochs
             if not (ordering.shuffle or _masked) and info.num_samples is not None:
                 _refuse_fillers(layout_of(info.num_samples), start, end_epoch)
             feed = OrderedFeed(self._finder, ordering, layout_of, end_epoch=end_epoch, tag=tag, warned=self._warned)
-        stream = Stream(self._servers, feed, first_epoch=first_epoch, epochs=epochs, start=start)
+        stream = Stream(self._servers, feed, endless, first_epoch=first_epoch, epochs=epochs, start=start)
         self._streams.add(stream)
         self._streamed[name] = self._streamed[info.name] = info
         return stream
 
     def peek(self, name: str | None = None, batch_size: int = 8) -> Batch:
-        """The first batch in the source's order."""
-        with self.stream(name, batch_size=batch_size, shuffle=False, rank=0, world_size=1) as stream:
+        """The first batch of an unshuffled stream. It is no larger than a group of `aspect_buckets`."""
+        if group_size := group_size_in(self._finder.find(name), shuffle=False):
+            batch_size = min(whole_number("batch_size", batch_size, 1), group_size)
+        with self.stream(name, batch_size=batch_size, shuffle=False, rank=0, world_size=1, remainder="keep") as stream:
             return next(stream)
 
     def labels(self, name: str | None = None) -> Any:
@@ -182,7 +195,7 @@ class Client:
             while not transfer.exhausted:
                 blocks.append((payload := transfer.take()).arrays)
                 labels = labels if payload.structure is None else payload.structure[1]
-        blanks = [blank_of(spec.dtype) for spec in leaves(labels)]
+        blanks = [spec.blank for spec in leaves(labels)]
         return nest(labels, map(concatenate_padded, zip(*blocks, strict=True), blanks))
 
     def load(
@@ -219,17 +232,21 @@ class Client:
     def keys(self, name: str | None, ids: Iterable[int]) -> list[str]:
         """Where samples come from: for each id, a path relative to the source's root, or `file:row`.
 
-        The ids mean what they meant in this client's latest stream of the pipeline.
+        A packed row's key names its documents, with ` + ` between them.
+
+        The ids mean what they meant in this client's latest stream of the pipeline. While its cache is being
+        filled, this waits until the samples are there.
         """
         if not isinstance(ids, Iterable):
             raise InvalidRequestError(f"ids must be a list of sample ids, not {ids!r}")
         numbers = [whole_number("a sample id", number, 0, bits=63) for number in ids]
         keys: list[str] = []
         order = info.order_fingerprint if (info := self._streamed.get(name)) and info.warming is None else None
-        for start in range(0, len(numbers), MAX_KEYS_PER_CALL):
-            request = pb.GetKeysRequest(
-                pipeline=name, ids=numbers[start : start + MAX_KEYS_PER_CALL], order_fingerprint=order
-            )
+        if order is None and numbers:
+            info = self._finder.await_samples(name, max(numbers) + 1)
+        is_packed = info is not None and PACKED_ROWS in info.order_fingerprint
+        for start in range(0, len(numbers), step := _PACKED_KEYS_PER_CALL if is_packed else MAX_KEYS_PER_CALL):
+            request = pb.GetKeysRequest(pipeline=name, ids=numbers[start : start + step], order_fingerprint=order)
             keys += pb.GetKeysResponse.FromString(self._servers.call("GetKeys", request)).keys
         return keys
 

@@ -97,4 +97,5 @@ class PipelineFinder:
     def _stalled(self, warming: Warming) -> StalledError:
         server = ", ".join(server.address for server in self.servers.all)
         where = f" on {warming.key!r}" if warming.key else ""
-        return StalledError(f'{server} made no progress for {self.servers.timeout:g} s in stage "warm"{where}')
+        why = f": {warming.obstacle}" if warming.obstacle else ""
+        return StalledError(f'{server} made no progress for {self.servers.timeout:g} s in stage "warm"{where}{why}')

@@ -86,8 +86,7 @@ class ItemLoader:
         items, labels = _split_request(request)
         message = pb.LoadBatchRequest(rows=len(items), columns=_as_columns(items))
         message.MergeFrom(template)
-        if (size := message.ByteSize()) > MAX_UPLOAD_BYTES:
-            raise InvalidRequestError(f"a request takes {size >> 20} MiB, and the limit is {MAX_UPLOAD_BYTES >> 20}")
+        _check_size(message.ByteSize())
         with self._lock:
             start = self._next_number if position is None else position
             self._next_number = stop = start + len(items)
@@ -100,6 +99,11 @@ class ItemLoader:
         with self._lock:
             if self._next_number == unwanted.numbers.stop:
                 self._next_number = unwanted.numbers.start
+
+
+def _check_size(size: int, how: str = "") -> None:
+    if size > MAX_UPLOAD_BYTES:
+        raise InvalidRequestError(f"a request{how} takes {size >> 20} MiB, and the limit is {MAX_UPLOAD_BYTES >> 20}")
 
 
 def _split_request(request: Any) -> tuple[list[Any], Any]:
@@ -151,8 +155,11 @@ def _column(name: str, values: list[Any]) -> pb.Column:
         try:
             lengths = [len(value) for value in values]
             filled = [np.asarray(value)[None] for value in values if len(value)]
+            _check_size(len(values) * max((row.nbytes for row in filled), default=0), f", with {name!r} padded,")
             nothing = filled[0][:, :0]  # An empty list alone would count as float64.
             numbers = concatenate_padded([np.asarray(v)[None] if len(v) else nothing for v in values], 0)
+        except InvalidRequestError:
+            raise
         except (TypeError, ValueError):
             raise BadDataError(f"the items' values of {name!r} differ in shape, and not only in length") from None
     native = numbers.dtype.newbyteorder("=")

@@ -1,5 +1,6 @@
 """Fetches the batches of any pipeline but a live dataset, and keeps count of their bad samples."""
 
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._protocol.backoff import Backoff
 from feedline._protocol.batch import BadSample
 from feedline._protocol.errors import (
     BAD_SAMPLES_ALWAYS_ALLOWED,
@@ -16,12 +18,12 @@ from feedline._protocol.errors import (
 )
 from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import PipelineInfo, leaves
-from feedline._protocol.state import Ordering, how_to_go_on, state_carries_over
+from feedline._protocol.state import Ordering, how_to_go_on, restore, state_carries_over
 from feedline._protocol.wire import Payload
 from feedline._stream.finder import PipelineFinder
 from feedline._stream.read_ahead import ReadAhead
 from feedline._stream.stats import StatsRecorder
-from feedline._transport.route import Route
+from feedline._transport.route import Route, ScheduleEditedError
 from feedline.v1 import feedline_pb2 as pb
 
 _MOST_BAD_IN_A_ROW = 1000
@@ -61,6 +63,7 @@ class OrderedFeed:
             rank=layout.rank,
             world_size=layout.world_size,
             remainder=layout.wire_remainder,
+            group_size=layout.group_size,
             trainer=pb.Trainer(tag=tag),
         )
         self.meter = StatsRecorder()
@@ -74,7 +77,7 @@ class OrderedFeed:
             self._catch_up(cursor.epoch, needed)
         if not self.layout.steps_from(cursor.position):
             return None
-        payload = self._read_ahead.take(cursor)
+        payload = self._take_following_schedule(cursor)
         self._route.warn(stacklevel=4)
         self._bad_samples.admit(cursor.epoch, len(self.layout.share(cursor.position)), payload)
         if self.info.num_samples is None:  # Any field may yet turn out to vary in length.
@@ -96,6 +99,30 @@ class OrderedFeed:
         """Stop fetching. Any thread may call this, and more than once."""
         self._read_ahead.close()
 
+    def _take_following_schedule(self, cursor: Cursor) -> Payload:
+        """Take a batch, and go on under an edited schedule just as a state that was saved at `cursor` would."""
+        backoff: Backoff | None = None
+        paused = 0.0
+        while True:
+            try:
+                return self._read_ahead.take(cursor)
+            except ScheduleEditedError as error:
+                if paused >= self._finder.servers.timeout:
+                    raise StateMismatchError(str(error)) from None
+                info = error.info
+            restore(self._ordering.state_at(cursor), info, None, None)
+            self._follow(info)
+            if backoff is None:
+                backoff = Backoff(0.01, 1.0)
+            else:  # The processes of a server do not all take up a reload at the same moment.
+                time.sleep(pause := backoff.next_pause())
+                paused += pause
+
+    def _follow(self, info: PipelineInfo) -> None:
+        self._read_ahead.reach(self.layout, self._end_epoch, info.output_fingerprint)
+        self.info, self._ordering = info, replace(self._ordering, info=info)
+        self._route.follow(info)
+
     def _catch_up(self, epoch: int, samples: int | None) -> None:
         """Wait until the cache has `samples` samples or is full, and let the read-ahead go that far."""
         info = self._finder.await_samples(self.info.name, samples, self._check_unchanged, self._read_ahead.check_open)
@@ -104,9 +131,7 @@ class OrderedFeed:
             self._read_ahead.reach(replace(self.layout, num_samples=self._readable, remainder="drop"), epoch + 1)
             return
         self.layout = self._layout_of(info.num_samples)
-        self._read_ahead.reach(self.layout, self._end_epoch, info.output_fingerprint)
-        self.info, self._ordering = info, replace(self._ordering, info=info)
-        self._route.specs, self._route.info = leaves(info.features, info.labels), info
+        self._follow(info)
         self._bad_samples.epoch_share = self.layout.epoch_share()
 
     def _check_unchanged(self, info: PipelineInfo) -> None:

@@ -18,6 +18,8 @@ from feedline._transport.transfer import Transfer
 from feedline.v1 import feedline_pb2 as pb
 
 _REQUEST_BYTES = 20 << 20  # A call costs each side about a millisecond, so several batches share one.
+_LENT_REQUEST_BYTES = 40 << 20  # In shared memory, the call is most of what a batch costs.
+_FAST_REQUEST_BYTES, _FAST_BYTES_PER_SECOND = 80 << 20, 1e9  # Only a fast stream repays setting up so much memory.
 _REQUEST_STEPS = 32
 _FEWEST_REQUESTS, _MOST_REQUESTS = 4, 128
 _WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 256 << 20, 1 << 30  # The first is for each server process.
@@ -43,10 +45,9 @@ class ReadAhead:
         self._layout = layout
         self._end_epoch = end_epoch
 
-        batch_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
-        self._steps = min(max(_REQUEST_BYTES // batch_bytes, 1), _REQUEST_STEPS)
+        self._batch_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
+        self._steps = self._steps_in(_REQUEST_BYTES)
         self._place_rows = max(_PLACE_ROWS, self._steps * layout.batch_size)
-        self._request_bytes = self._steps * batch_bytes
 
         self._transfers: deque[Transfer] = deque()
         self._next: Cursor | None = None  # The cursor of the batch that the first transfer gives next.
@@ -59,12 +60,15 @@ class ReadAhead:
     def take(self, cursor: Cursor) -> Payload:
         """The batch at `cursor`. After an error, the next call starts afresh."""
         try:
+            if (edited := self._route.edited) is not None:  # The batches that have arrived may lie beyond the edit.
+                raise edited
             if cursor != self._next:
                 self._drop()
                 self._asked_to = cursor
             transfer = self._top_up()
             payload = transfer.take()
             if transfer.exhausted:
+                self._steps = self._steps_in(self._request_bytes_after(payload))
                 with self._lock:
                     if not self._closed:
                         self._transfers.popleft()
@@ -98,6 +102,15 @@ class ReadAhead:
             self._route.servers.notify("EndStream", end)
             self._known_to_servers = False
 
+    def _request_bytes_after(self, payload: Payload) -> int:
+        if all(loan.short_term for loan in payload.loans.values()):
+            return _REQUEST_BYTES
+        is_fast = self._route.servers.processes == 1 and self._meter.bytes_per_second > _FAST_BYTES_PER_SECOND
+        return _FAST_REQUEST_BYTES if is_fast else _LENT_REQUEST_BYTES
+
+    def _steps_in(self, request_bytes: int) -> int:
+        return min(max(request_bytes // self._batch_bytes, 1), _REQUEST_STEPS)
+
     def _top_up(self) -> Transfer:
         with self._lock:
             self.check_open()
@@ -113,7 +126,9 @@ class ReadAhead:
         busy_rows = max(_ROWS_PER_THREAD * servers.threads, self._place_rows * processes * (processes > 1))
         # A request is replaced only when it is used up, so the window needs more than would keep the threads busy.
         wanted = max(-(-busy_rows // request_rows) + min(processes, 2), _FEWEST_REQUESTS)
-        allowed = min(_WINDOW_BYTES * processes, _LARGEST_WINDOW_BYTES) // self._request_bytes
+        if self._steps > self._steps_in(_REQUEST_BYTES):  # One thread may make all the batches of a long request.
+            wanted = max(wanted, servers.threads + 2)
+        allowed = min(_WINDOW_BYTES * processes, _LARGEST_WINDOW_BYTES) // (self._steps * self._batch_bytes)
         return max(min(wanted, allowed, _MOST_REQUESTS), 2)
 
     def _ask(self) -> None:

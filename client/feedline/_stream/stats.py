@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from feedline._protocol.layout import Cursor
 from feedline._protocol.summaries import Bottleneck, Cause, bottleneck_of, waits_in
@@ -22,6 +22,7 @@ class StreamStats:
         wait_seconds, wait_fraction: The time that the caller has spent waiting for batches.
         wait_by_cause: That time in seconds, divided between "storage", "decode" and "network".
         bottleneck: The main cause of the waiting, or "nothing" if the caller waits less than 5% of the time.
+        transport: How most of the bytes have come: by "shared_memory" from a server on this machine, or by "grpc".
     """
 
     batches: int
@@ -33,6 +34,7 @@ class StreamStats:
     wait_fraction: float
     wait_by_cause: dict[Cause, float]
     bottleneck: Bottleneck
+    transport: Literal["shared_memory", "grpc"] = "grpc"
 
 
 class _Totals(NamedTuple):
@@ -56,12 +58,14 @@ class StatsRecorder:
     def __init__(self) -> None:
         self._started = self._reported_wait = 0.0
         self._cursor = Cursor(0, 0)
+        self._lent_bytes = 0
         # Every stream waits for its first batch, so that wait says nothing about a bottleneck.
         self._totals = self._after_first = _Totals()
         self._marks: deque[_Totals] = deque()  # Totals from about every second. The pace counts from the oldest.
 
     def record(self, payload: Payload, waited: float, after: Cursor) -> None:
         was = self._totals
+        self._lent_bytes += sum(payload.arrays[index].nbytes for index in payload.loans)
         if not was.batches:
             self._started = time.monotonic() - waited
         # With reading ahead, batches queue up before the slowest stage, so that is where they spend their time.
@@ -83,6 +87,14 @@ class StatsRecorder:
             marks.append(now)
         while len(marks) > 1 and now.seconds - marks[1].seconds >= _PACE_SECONDS:
             marks.popleft()
+
+    @property
+    def bytes_per_second(self) -> float:
+        """The recent rate, or 0 during the first second, when a burst would distort it."""
+        if len(self._marks) < 2:
+            return 0.0
+        mark, now = self._marks[0], self._totals
+        return (now.bytes - mark.bytes) / (now.seconds - mark.seconds)
 
     def report(self) -> pb.Trainer:
         """The report for a server that goes with the next request. Each wait is in `waited_seconds` of one report."""
@@ -107,4 +119,5 @@ class StatsRecorder:
             wait_fraction=min(waited / seconds, 1.0) if seconds else 0.0,
             wait_by_cause=waits_in(whole),
             bottleneck=bottleneck_of(waits_in(settled), settled.seconds),
+            transport="shared_memory" if 2 * self._lent_bytes > whole.bytes else "grpc",
         )

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 
 from feedline._protocol.batch import Batch
 from feedline._protocol.errors import InvalidRequestError
-from feedline._protocol.layout import Cursor
+from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.schema import PipelineInfo, nest
 from feedline._stream.live import LiveFeed
 from feedline._stream.ordered_feed import OrderedFeed
@@ -28,9 +28,12 @@ class Stream:
     end, by `close`, or when it is dropped.
     """
 
-    def __init__(self, servers: ServerPool, feed: Feed, *, first_epoch: int, epochs: int | None, start: Cursor) -> None:
+    def __init__(
+        self, servers: ServerPool, feed: Feed, asked: Layout, *, first_epoch: int, epochs: int | None, start: Cursor
+    ) -> None:
         self._servers = servers
         self._feed = feed
+        self._batch_size, self._remainder = asked.batch_size, asked.remainder
         self._epochs = epochs
         self._end_epoch = None if epochs is None else first_epoch + epochs
         self._cursor = start

@@ -105,10 +105,10 @@ class Channel:
         response: grpc.Future[bytes] = start.future(request.SerializeToString(), timeout, self._metadata)
         return response
 
-    def stream(self, method: str, request: Any) -> Any:
+    def stream(self, method: str, request: Any, metadata: tuple[tuple[str, bytes], ...] = ()) -> Any:
         """Start a call that can be cancelled, and iterated for its serialized chunks."""
         start: Any = self._channel.unary_stream(f"/{SERVICE.full_name}/{method}")
-        return start(request.SerializeToString(), metadata=self._metadata)
+        return start(request.SerializeToString(), metadata=(*self._metadata, *metadata))
 
     def exchange(self, method: str, requests: Iterator[Any]) -> Any:
         """Like `stream`, with requests that a thread of gRPC's takes from the iterator until that ends."""

@@ -4,11 +4,13 @@ import contextlib
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import grpc
 
+from feedline._protocol import shared_memory
 from feedline._protocol.backoff import Backoff
 from feedline._protocol.errors import (
     FeedlineError,
@@ -19,6 +21,7 @@ from feedline._protocol.errors import (
 )
 from feedline._protocol.rpc import claim_process, is_forked
 from feedline._transport.channels import Address, Channel, Credentials, Targets
+from feedline._transport.mailbox import Mailbox
 from feedline._transport.server import RemoteServer, ServerLoad
 
 LOOK_UP_SECONDS = 5.0
@@ -56,6 +59,8 @@ def choose(servers: Sequence[ServerLoad], place: int, rows: int) -> int | None:
 
 
 class ServerPool:
+    _mailbox: Mailbox | None
+
     def __init__(self, targets: Sequence[str], credentials: Credentials, timeout: float) -> None:
         claim_process()
         self._targets = Targets(targets, credentials)
@@ -69,6 +74,7 @@ class ServerPool:
         self._looking: threading.Thread | None = None
         self._turn = itertools.count()
         self._notices: set[grpc.Future[bytes]] = set()
+        self._wants_mailbox, self._mailbox = shared_memory.is_wanted(), None
         self._closed = threading.Event()
         self._lock = threading.Lock()
         self._update()
@@ -109,6 +115,16 @@ class ServerPool:
         if server.process_count == 1:
             return server.channel
         return server.processes.channel_for(None if place is None else place // len(self.all) + skip)
+
+    def mailbox(self) -> Mailbox | None:
+        """The client's mailbox for shared memory, which is opened on first use, or None if it can have none."""
+        with self._lock:
+            if self._wants_mailbox and not self._closed.is_set():
+                self._wants_mailbox = False
+                with contextlib.suppress(OSError):
+                    self._mailbox = Mailbox()
+                    weakref.finalize(self, self._mailbox.stop).atexit = False
+            return self._mailbox
 
     def note_call(self, seconds: float) -> None:
         self.call_seconds = seconds if self.call_seconds is None else 0.9 * self.call_seconds + 0.1 * seconds
@@ -191,6 +207,8 @@ class ServerPool:
             notice.exception()
         for server in self._known.values():
             server.close()
+        if self._mailbox is not None:
+            self._mailbox.close()
 
     def _refresh(self) -> None:
         """Start the probes and the look-up that are due. They run in the background, while the client is used."""

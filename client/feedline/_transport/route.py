@@ -11,7 +11,8 @@ import grpc
 from feedline._protocol.errors import BadDataError, FeedlineError, StateMismatchError, UnavailableError
 from feedline._protocol.recycling import Recycler
 from feedline._protocol.schema import FieldSpec, PipelineInfo, info_from_message, leaves
-from feedline._protocol.state import how_to_go_on, pictures_differ, state_carries_over
+from feedline._protocol.state import differs_only_in_schedule, how_to_go_on, pictures_differ, state_carries_over
+from feedline._transport.mailbox import Borrower
 from feedline._transport.pool import ServerPool
 from feedline._transport.processes import ANSWER_SECONDS
 from feedline._transport.server import RemoteServer
@@ -25,7 +26,13 @@ _MOST_NAMED = 256
 class _LeftOut(NamedTuple):
     why: str
     until: float
-    fits_state: bool
+    info: PipelineInfo | None
+
+
+class ScheduleEditedError(StateMismatchError):
+    """All servers serve the stream's pipeline with another schedule, which the stream may be able to follow."""
+
+    info: PipelineInfo
 
 
 class Route:
@@ -34,10 +41,18 @@ class Route:
     def __init__(self, servers: ServerPool, method: str, specs: Sequence[FieldSpec], info: PipelineInfo) -> None:
         self.servers, self.method, self.specs, self.info = servers, method, specs, info
         self.recycler = Recycler()
+        self.uses_shared_memory = method != "ReadLabels"
         self._warned: dict[str, bool] = {}  # For each reason to leave a server out, whether the caller knows it.
         self._left_out: dict[str, _LeftOut] = {}
         self._passed_over_until: dict[str, float] = {}
         self._blamed: dict[tuple[int, int], str] = {}
+        self.edited: ScheduleEditedError | None = None
+        """Set once any transfer has met an edited schedule, which may be long before that transfer's turn."""
+
+    def borrower(self) -> contextlib.AbstractContextManager[Borrower]:
+        """Let one call get its arrays in shared memory, if it can."""
+        mailbox = self.servers.mailbox() if self.uses_shared_memory else None
+        return contextlib.nullcontext(Borrower()) if mailbox is None else mailbox.call(self.recycler)
 
     def left_out(self) -> dict[str, str]:
         """The servers with other output, and what differs."""
@@ -49,8 +64,7 @@ class Route:
             ours, theirs = self.info, self._info_at(server)
             found = " and ".join(_differences(ours, theirs)) if theirs else ""
             why = f"{server.address}: its pipeline differs from the stream's in {found}" if found else said
-            fits = theirs is None or state_carries_over(ours, theirs)
-            self._left_out[server.address] = _LeftOut(why, time.monotonic() + LEFT_OUT_SECONDS, fits)
+            self._left_out[server.address] = _LeftOut(why, time.monotonic() + LEFT_OUT_SECONDS, theirs)
             self._warned.setdefault(why, False)
 
     def passed_over(self) -> set[str]:
@@ -75,7 +89,17 @@ class Route:
         reasons = "; ".join(left.why for left in left_out)
         if self.method != "ReadBatches":
             return StateMismatchError(f"{reasons}. To go on with what is served now, call again")
-        return StateMismatchError(f"{reasons}. {how_to_go_on(with_state=any(left.fits_state for left in left_out))}")
+        fits_state = any(left.info is None or state_carries_over(self.info, left.info) for left in left_out)
+        message = f"{reasons}. {how_to_go_on(with_state=fits_state)}"
+        # If the servers had different schedules, the ranks of one run might follow different ones.
+        known = {server.address for server in self.servers.all}
+        served = [left.info for address, left in self._left_out.copy().items() if address in known]
+        agree = len({info and info.output_fingerprint for info in served}) == 1
+        if agree and (info := served[0]) is not None and differs_only_in_schedule(self.info, info):
+            (edited := ScheduleEditedError(message)).info = info
+            self.edited = edited
+            return edited
+        return StateMismatchError(message)
 
     def unavailable(self, faults: dict[str, str]) -> UnavailableError:
         error = self.servers.unavailable(faults | dict.fromkeys(self.left_out(), "left out"))
@@ -83,6 +107,11 @@ class Route:
 
     def start_afresh(self) -> None:
         self._left_out.clear()
+        self.edited = None
+
+    def follow(self, info: PipelineInfo) -> None:
+        """Take up the pipeline as it is now served, so that the reasons to leave servers out hold no longer."""
+        self.specs, self.info, self._warned = leaves(info.features, info.labels), info, {}
 
     def blame(self, request: Any, servers: Sequence[str]) -> BadDataError:
         """Return the error for a batch that was being made when each of these servers died, and remember it."""
@@ -136,7 +165,7 @@ def _differences(ours: PipelineInfo, theirs: PipelineInfo) -> list[str]:
     one, other = (", ".join(map(str, leaves(info.features, info.labels))) for info in (theirs, ours))
     if one != other:
         found.append(f"the output ({one}, not {other})")
-    return found or ["its steps, their code or the source's options"]
+    return found or ["its steps, their code, the source's options or how its processor rounds sounds"]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -19,6 +19,7 @@ from feedline._protocol.errors import (
 )
 from feedline._protocol.wire import ChunkDecoder, Payload
 from feedline._transport.attempt import Attempt, RequestFailures
+from feedline._transport.mailbox import LostLoanError
 from feedline._transport.pool import pauses
 from feedline._transport.route import Route
 from feedline._transport.server import RemoteServer
@@ -219,13 +220,7 @@ class Transfer:
             if on_trial and not attempt.finds_server_alive():
                 self._failures.note_fault(server, "no answer")
                 return False
-            decoder = ChunkDecoder(route.specs, route.recycler, rows, _batch_size_of(request))
-            asked_at = time.monotonic()
-            for payloads in attempt.receive(attempt.channel.stream(route.method, request), decoder):
-                for payload in payloads:  # Neither end sees the time that a batch spends in the sockets' buffers.
-                    making = payload.storage_seconds + payload.decode_seconds
-                    payload.network_seconds = max(attempt.heard_at - asked_at - making, 0.0)
-                self._on_chunk(attempt, payloads)
+            self._receive(attempt, request, rows)
             if attempt.next_row != self._rows and not (in_steps and attempt.first_row < attempt.next_row < self._rows):
                 raise FeedlineError(f"{server.address} sent {attempt.next_row} rows where {self._rows} were asked for")
             route.servers.note_call(time.monotonic() - attempt.began_at)
@@ -233,6 +228,9 @@ class Transfer:
         except grpc.RpcError as error:
             error.__traceback__ = None  # The error is the call itself, so its traceback would hold both in a cycle.
             self._on_failure(attempt, error, request if on_trial or self._outlived_another(attempt) else None)
+            return False
+        except LostLoanError:
+            route.uses_shared_memory = False
             return False
         except ValueError as error:
             if isinstance(error, FeedlineError) or "closed channel" not in str(error).lower():
@@ -245,6 +243,16 @@ class Transfer:
             server.end_call(rows, attempt.began_at, max(sent, 1) if sent == rows or overtaken else None)
             with self._changed:
                 self._attempts = [other for other in self._attempts if other is not attempt]
+
+    def _receive(self, attempt: Attempt, request: Any, rows: int) -> None:
+        route, asked_at = self._route, time.monotonic()
+        with route.borrower() as (metadata, borrow):
+            decoder = ChunkDecoder(route.specs, route.recycler, rows, _batch_size_of(request), borrow)
+            for payloads in attempt.receive(attempt.channel.stream(route.method, request, metadata), decoder):
+                for payload in payloads:  # Neither end sees the time that a batch spends in the sockets' buffers.
+                    making = payload.storage_seconds + payload.decode_seconds
+                    payload.network_seconds = max(attempt.heard_at - asked_at - making, 0.0)
+                self._on_chunk(attempt, payloads)
 
     def _outlived_another(self, attempt: Attempt) -> bool:
         """Whether the attempt was asking for a late batch when that batch's first server died, and went on after."""

@@ -25,7 +25,7 @@ class ListPipelinesResponse(_message.Message):
     def __init__(self, pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., threads: _Optional[int] = ..., processes: _Optional[int] = ..., process: _Optional[int] = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics", "live", "warming", "early_order_fingerprint", "early_output_fingerprint", "kernel", "box_formats", "content_fingerprint")
+    __slots__ = ("name", "num_samples", "features", "labels", "classes", "deterministic", "shuffle", "max_bad_fraction", "order_fingerprint", "output_fingerprint", "on_request", "vocabularies", "statistics", "live", "warming", "early_order_fingerprint", "early_output_fingerprint", "kernel", "box_formats", "content_fingerprint", "batch_size", "drop_remainder", "batched", "unscheduled_output_fingerprint", "group_size", "always_grouped")
     class OrderFingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +74,12 @@ class Pipeline(_message.Message):
     KERNEL_FIELD_NUMBER: _ClassVar[int]
     BOX_FORMATS_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DROP_REMAINDER_FIELD_NUMBER: _ClassVar[int]
+    BATCHED_FIELD_NUMBER: _ClassVar[int]
+    UNSCHEDULED_OUTPUT_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ALWAYS_GROUPED_FIELD_NUMBER: _ClassVar[int]
     name: str
     num_samples: int
     features: Structure
@@ -94,10 +100,16 @@ class Pipeline(_message.Message):
     kernel: str
     box_formats: _containers.ScalarMap[str, str]
     content_fingerprint: str
-    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., early_order_fingerprint: _Optional[str] = ..., early_output_fingerprint: _Optional[str] = ..., kernel: _Optional[str] = ..., box_formats: _Optional[_Mapping[str, str]] = ..., content_fingerprint: _Optional[str] = ...) -> None: ...
+    batch_size: int
+    drop_remainder: bool
+    batched: bool
+    unscheduled_output_fingerprint: str
+    group_size: int
+    always_grouped: bool
+    def __init__(self, name: _Optional[str] = ..., num_samples: _Optional[int] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., classes: _Optional[_Iterable[str]] = ..., deterministic: bool = ..., shuffle: bool = ..., max_bad_fraction: _Optional[float] = ..., order_fingerprint: _Optional[_Mapping[str, str]] = ..., output_fingerprint: _Optional[str] = ..., on_request: bool = ..., vocabularies: _Optional[_Mapping[str, Vocabulary]] = ..., statistics: _Optional[_Mapping[str, Statistics]] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., early_order_fingerprint: _Optional[str] = ..., early_output_fingerprint: _Optional[str] = ..., kernel: _Optional[str] = ..., box_formats: _Optional[_Mapping[str, str]] = ..., content_fingerprint: _Optional[str] = ..., batch_size: _Optional[int] = ..., drop_remainder: bool = ..., batched: bool = ..., unscheduled_output_fingerprint: _Optional[str] = ..., group_size: _Optional[int] = ..., always_grouped: bool = ...) -> None: ...
 
 class Warming(_message.Message):
-    __slots__ = ("what", "done", "total", "unit", "samples", "stored_bytes", "samples_per_second", "seconds_left", "projected_bytes", "work_done", "key", "readable", "error")
+    __slots__ = ("what", "done", "total", "unit", "samples", "stored_bytes", "samples_per_second", "seconds_left", "projected_bytes", "work_done", "key", "readable", "error", "obstacle")
     WHAT_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     TOTAL_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +123,7 @@ class Warming(_message.Message):
     KEY_FIELD_NUMBER: _ClassVar[int]
     READABLE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
     what: str
     done: int
     total: int
@@ -124,7 +137,8 @@ class Warming(_message.Message):
     key: str
     readable: int
     error: str
-    def __init__(self, what: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., unit: _Optional[str] = ..., samples: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., seconds_left: _Optional[float] = ..., projected_bytes: _Optional[int] = ..., work_done: _Optional[int] = ..., key: _Optional[str] = ..., readable: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    obstacle: str
+    def __init__(self, what: _Optional[str] = ..., done: _Optional[int] = ..., total: _Optional[int] = ..., unit: _Optional[str] = ..., samples: _Optional[int] = ..., stored_bytes: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., seconds_left: _Optional[float] = ..., projected_bytes: _Optional[int] = ..., work_done: _Optional[int] = ..., key: _Optional[str] = ..., readable: _Optional[int] = ..., error: _Optional[str] = ..., obstacle: _Optional[str] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("values",)
@@ -168,7 +182,7 @@ class Structure(_message.Message):
     def __init__(self, field: _Optional[_Union[Field, _Mapping]] = ..., dict: _Optional[_Union[Structure.Dict, _Mapping]] = ..., tuple: _Optional[_Union[Structure.Tuple, _Mapping]] = ...) -> None: ...
 
 class Field(_message.Message):
-    __slots__ = ("name", "dtype", "shape")
+    __slots__ = ("name", "dtype", "shape", "fill")
     class Dimension(_message.Message):
         __slots__ = ("size",)
         SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -177,13 +191,15 @@ class Field(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedCompositeFieldContainer[Field.Dimension]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[_Union[Field.Dimension, _Mapping]]] = ...) -> None: ...
+    fill: float
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[_Union[Field.Dimension, _Mapping]]] = ..., fill: _Optional[float] = ...) -> None: ...
 
 class ReadBatchesRequest(_message.Message):
-    __slots__ = ("pipeline", "output_fingerprint", "seed", "shuffle", "batch_size", "rank", "world_size", "remainder", "epoch", "position", "steps", "trainer")
+    __slots__ = ("pipeline", "output_fingerprint", "seed", "shuffle", "batch_size", "rank", "world_size", "remainder", "epoch", "position", "steps", "trainer", "group_size")
     class Remainder(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         REMAINDER_KEEP: _ClassVar[ReadBatchesRequest.Remainder]
@@ -206,6 +222,7 @@ class ReadBatchesRequest(_message.Message):
     POSITION_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TRAINER_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     pipeline: str
     output_fingerprint: str
     seed: int
@@ -218,7 +235,8 @@ class ReadBatchesRequest(_message.Message):
     position: int
     steps: int
     trainer: Trainer
-    def __init__(self, pipeline: _Optional[str] = ..., output_fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., remainder: _Optional[_Union[ReadBatchesRequest.Remainder, str]] = ..., epoch: _Optional[int] = ..., position: _Optional[int] = ..., steps: _Optional[int] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ...) -> None: ...
+    group_size: int
+    def __init__(self, pipeline: _Optional[str] = ..., output_fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., shuffle: bool = ..., batch_size: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., remainder: _Optional[_Union[ReadBatchesRequest.Remainder, str]] = ..., epoch: _Optional[int] = ..., position: _Optional[int] = ..., steps: _Optional[int] = ..., trainer: _Optional[_Union[Trainer, _Mapping]] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class ReadLiveRequest(_message.Message):
     __slots__ = ("pipeline", "batch_size", "rank", "world_size", "remainder", "trainer", "batches")
@@ -299,16 +317,42 @@ class BatchHeader(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., arrays: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., lengths: _Optional[_Iterable[_Union[Array, _Mapping]]] = ..., errors: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., features: _Optional[_Union[Structure, _Mapping]] = ..., labels: _Optional[_Union[Structure, _Mapping]] = ..., rows_left_out: _Optional[int] = ...) -> None: ...
 
 class Array(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "byte_size")
+    __slots__ = ("name", "dtype", "shape", "byte_size", "loan")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     BYTE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LOAN_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     byte_size: int
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., byte_size: _Optional[int] = ...) -> None: ...
+    loan: Loan
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., byte_size: _Optional[int] = ..., loan: _Optional[_Union[Loan, _Mapping]] = ...) -> None: ...
+
+class Mailbox(_message.Message):
+    __slots__ = ("secret", "boot_id", "cookie", "call", "least_bytes")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    BOOT_ID_FIELD_NUMBER: _ClassVar[int]
+    COOKIE_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    LEAST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    secret: bytes
+    boot_id: bytes
+    cookie: bytes
+    call: int
+    least_bytes: int
+    def __init__(self, secret: _Optional[bytes] = ..., boot_id: _Optional[bytes] = ..., cookie: _Optional[bytes] = ..., call: _Optional[int] = ..., least_bytes: _Optional[int] = ...) -> None: ...
+
+class Loan(_message.Message):
+    __slots__ = ("id", "offset", "short_term")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SHORT_TERM_FIELD_NUMBER: _ClassVar[int]
+    id: bytes
+    offset: int
+    short_term: bool
+    def __init__(self, id: _Optional[bytes] = ..., offset: _Optional[int] = ..., short_term: bool = ...) -> None: ...
 
 class BadSample(_message.Message):
     __slots__ = ("row", "id", "key", "reason", "cause")
@@ -457,7 +501,7 @@ class Status(_message.Message):
     def __init__(self, id: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., device: _Optional[str] = ..., processes: _Optional[int] = ..., processes_serving: _Optional[int] = ..., threads: _Optional[int] = ..., busy_threads: _Optional[float] = ..., pipelines: _Optional[_Iterable[_Union[PipelineStatus, _Mapping]]] = ...) -> None: ...
 
 class PipelineStatus(_message.Message):
-    __slots__ = ("name", "summary", "notes", "num_samples", "live", "warming", "outputs", "more_outputs", "samples_per_second", "bytes_per_second", "busy_threads", "peak_busy_threads", "history", "trainers", "bad_samples_met", "bad_samples", "stall")
+    __slots__ = ("name", "summary", "notes", "num_samples", "live", "warming", "outputs", "more_outputs", "samples_per_second", "bytes_per_second", "busy_threads", "tokens_per_second", "sources", "peak_busy_threads", "history", "trainers", "bad_samples_met", "bad_samples", "stall")
     class Output(_message.Message):
         __slots__ = ("is_label", "name", "type")
         IS_LABEL_FIELD_NUMBER: _ClassVar[int]
@@ -468,18 +512,29 @@ class PipelineStatus(_message.Message):
         type: str
         def __init__(self, is_label: bool = ..., name: _Optional[str] = ..., type: _Optional[str] = ...) -> None: ...
     class Moment(_message.Message):
-        __slots__ = ("samples_per_second", "bytes_per_second", "pending", "ready", "wait_fraction")
+        __slots__ = ("samples_per_second", "bytes_per_second", "pending", "ready", "wait_fraction", "tokens_per_second")
         SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
         BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
         PENDING_FIELD_NUMBER: _ClassVar[int]
         READY_FIELD_NUMBER: _ClassVar[int]
         WAIT_FRACTION_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
         samples_per_second: float
         bytes_per_second: float
         pending: int
         ready: int
         wait_fraction: float
-        def __init__(self, samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., pending: _Optional[int] = ..., ready: _Optional[int] = ..., wait_fraction: _Optional[float] = ...) -> None: ...
+        tokens_per_second: float
+        def __init__(self, samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., pending: _Optional[int] = ..., ready: _Optional[int] = ..., wait_fraction: _Optional[float] = ..., tokens_per_second: _Optional[float] = ...) -> None: ...
+    class Source(_message.Message):
+        __slots__ = ("name", "samples_per_second", "tokens_per_second")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+        TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        samples_per_second: float
+        tokens_per_second: float
+        def __init__(self, name: _Optional[str] = ..., samples_per_second: _Optional[float] = ..., tokens_per_second: _Optional[float] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
@@ -491,6 +546,8 @@ class PipelineStatus(_message.Message):
     SAMPLES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
     BUSY_THREADS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
     PEAK_BUSY_THREADS_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     TRAINERS_FIELD_NUMBER: _ClassVar[int]
@@ -508,13 +565,15 @@ class PipelineStatus(_message.Message):
     samples_per_second: float
     bytes_per_second: float
     busy_threads: float
+    tokens_per_second: float
+    sources: _containers.RepeatedCompositeFieldContainer[PipelineStatus.Source]
     peak_busy_threads: float
     history: _containers.RepeatedCompositeFieldContainer[PipelineStatus.Moment]
     trainers: _containers.RepeatedCompositeFieldContainer[TrainerStatus]
     bad_samples_met: int
     bad_samples: _containers.RepeatedCompositeFieldContainer[BadSample]
     stall: Stall
-    def __init__(self, name: _Optional[str] = ..., summary: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., num_samples: _Optional[int] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[PipelineStatus.Output, _Mapping]]] = ..., more_outputs: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., busy_threads: _Optional[float] = ..., peak_busy_threads: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PipelineStatus.Moment, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., bad_samples_met: _Optional[int] = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., summary: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ..., num_samples: _Optional[int] = ..., live: bool = ..., warming: _Optional[_Union[Warming, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[PipelineStatus.Output, _Mapping]]] = ..., more_outputs: _Optional[int] = ..., samples_per_second: _Optional[float] = ..., bytes_per_second: _Optional[float] = ..., busy_threads: _Optional[float] = ..., tokens_per_second: _Optional[float] = ..., sources: _Optional[_Iterable[_Union[PipelineStatus.Source, _Mapping]]] = ..., peak_busy_threads: _Optional[float] = ..., history: _Optional[_Iterable[_Union[PipelineStatus.Moment, _Mapping]]] = ..., trainers: _Optional[_Iterable[_Union[TrainerStatus, _Mapping]]] = ..., bad_samples_met: _Optional[int] = ..., bad_samples: _Optional[_Iterable[_Union[BadSample, _Mapping]]] = ..., stall: _Optional[_Union[Stall, _Mapping]] = ...) -> None: ...
 
 class TrainerStatus(_message.Message):
     __slots__ = ("id", "tag", "rank", "world_size", "batch_size", "pace", "pace_age_seconds", "silent_seconds")

@@ -38,9 +38,10 @@ class Dependencies:
         """What the code has itself written or set, such as a log or a temporary file. These are not dependencies."""
         self.states: dict[str, str] = {}
 
-    def note(self, key: str) -> None:
+    def note(self, key: str, state: str | None = None) -> None:
+        """`state` is what another process has found."""
         if key not in self.states and key not in self.own:
-            self.states[key] = state = state_of(key)
+            self.states[key] = state = state_of(key) if state is None else state
             self.noted.append((key, state))
 
 

@@ -1,4 +1,4 @@
-"""Encodes one sample's values as the two records of a pack, its head and its body, and decodes them.
+"""Encodes one sample's values as the two records of a pack, its head and its body.
 
 A head begins with the number of the sample's `Form` and then, for each field, its byte count and its sizes, all as
 uint32. The small values follow, and the large ones make up the body. Numbers are little-endian and in row-major order.
@@ -8,22 +8,22 @@ its cause.
 
 import math
 import struct
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
 import numpy as np
 
-from feedline._protocol.schema import DTYPE_NAMES, DTYPES
-from feedline_server.core.errors import BadSampleError, Reason
+from feedline._protocol.schema import DTYPE_NAMES
+from feedline_server.core.errors import BadSampleError
 from feedline_server.core.nesting import Array, MisfitError, dtype_of
 
 Form: TypeAlias = Sequence[tuple[str, str, int, bool]]
 """The layout of a sample: each field's name, dtype and number of axes, and whether its value lies in the body."""
 
 MAX_SAMPLE_BYTES = 1 << 30
+BAD = 2**32 - 1
 _SMALL_BYTES = 512
-_BAD = b"\xff" * 4
 
 
 class SampleEncoder:
@@ -48,38 +48,7 @@ class SampleEncoder:
 
 
 def bad_head(error: BadSampleError) -> bytes:
-    return _BAD + f"{error.reason} {error.cause}".encode(errors="backslashreplace")
-
-
-class SampleDecoder:
-    def __init__(self, forms: tuple[Form, ...]) -> None:
-        self.forms = forms
-        self._layouts = [
-            (
-                struct.Struct(f"<4x{sum(1 + axes for _, _, axes, _ in form)}I"),
-                [(name, DTYPES[dtype], axes, large) for name, dtype, axes, large in form],
-            )
-            for form in forms
-        ]
-
-    def decode(self, head: bytes, body: Array, names: Container[str]) -> dict[str, Array] | BadSampleError:
-        """Returns the values of the fields in `names`. Numbers come as read-only views."""
-        if head.startswith(_BAD):
-            reason, _, cause = head[4:].decode().partition(" ")
-            return BadSampleError(cast(Reason, reason), cause)
-        sizes, fields = self._layouts[int.from_bytes(head[:4], "little")]
-        numbers, values = sizes.unpack_from(head), {}
-        at, offsets = 0, [sizes.size, 0]
-        for name, dtype, axes, large in fields:
-            if name in names:
-                shape, data, offset = numbers[at + 1 : at + 1 + axes], body if large else head, offsets[large]
-                if dtype.itemsize:
-                    values[name] = np.ndarray(shape, dtype, data, offset)
-                else:
-                    values[name] = _text(bytes(data[offset : offset + numbers[at]]), shape, dtype.kind == "U")
-            offsets[large] += numbers[at]
-            at += 1 + axes
-        return values
+    return struct.pack("<I", BAD) + f"{error.reason} {error.cause}".encode(errors="backslashreplace")
 
 
 def _text_bytes(name: str, value: Array) -> bytes:
@@ -90,7 +59,7 @@ def _text_bytes(name: str, value: Array) -> bytes:
     return b"".join([struct.pack(f"<{len(items)}I", *map(len, items)), *items])
 
 
-def _text(data: bytes, shape: tuple[int, ...], is_str: bool) -> Array:
+def decode_text(data: bytes, shape: Sequence[int], is_str: bool) -> Array:
     count = math.prod(shape)
     bounds = accumulate(struct.unpack_from(f"<{count}I", data), initial=4 * count)
     items = [data[start:end] for start, end in pairwise(bounds)]

@@ -5,29 +5,29 @@ Inputs are divided into runs. A lane claims a run by locking a file, and writes 
 
 import contextlib
 import logging
-import os
-import shutil
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from feedline import Warming
-from feedline._display.terminal import counted, size_text
+from feedline._display.terminal import counted
 from feedline._protocol.errors import BAD_SAMPLES_ALWAYS_ALLOWED
-from feedline_server.cache.contents import MISSING, CacheContents
+from feedline_server.cache.claims import Claims
+from feedline_server.cache.contents import CacheContents
 from feedline_server.cache.dependencies import Record
 from feedline_server.cache.entries import NOTHING_CACHED
+from feedline_server.cache.meter import FillMeter
 from feedline_server.cache.packs import DamagedError, Pack, load_pack
 from feedline_server.cache.stores import CLAIM, PackStore
 from feedline_server.cache.work import CachedWork, Compute, InputFailedError, Lane, LaneLostError, Lanes, StoppedError
 from feedline_server.core.errors import BadSampleError, PipelineError, elided, unwritable
 from feedline_server.core.samples import Ids
-from feedline_server.host.locks import claim
 from feedline_server.host.progress import ProgressView
 
 _TICK_SECONDS = 0.1
@@ -54,7 +54,7 @@ class CacheFill:
         """The number of inputs that this process has computed."""
         self.reasons: list[str] = []
         """Why inputs had to be computed, in words for the user."""
-        self._error: BaseException | None = None
+        self._claims = Claims()
         self._counting = threading.Lock()
         self._first_record: Record | None
         outdated: list[str] = []
@@ -75,59 +75,57 @@ class CacheFill:
             self.reasons = outdated[:1]
             _log.info("The cache of %s is computed again, because %s.", work.what, outdated[0])
 
-    def run(
-        self, on_tick: Callable[[], None], may_run: Callable[[], bool] = lambda: True, lanes: Lanes | None = None
-    ) -> None:
-        """Computes the missing inputs, and returns once all are cached.
+    def run(self, on_tick: Callable[[], None], lanes: Lanes | None = None) -> None:
+        """Computes the missing inputs, and returns once all are cached. After an error, it may be called again.
 
         Args:
             on_tick: Is called several times a second.
-            may_run: No run of inputs is begun while this returns False.
             lanes: Replaces the work's own lanes by ones that may come and go.
         """
+        self._refuse_many_failures()
         missing, size = self.contents.missing(), self.work.claimed_together
-        runs = deque(np.unique(missing // size * size).tolist())
+        attempt = _Attempt(deque(np.unique(missing // size * size).tolist()), self.stopped)
+        if self.store.is_read_only:  # The disk may only have been full.
+            self.store.open(self.work.what, self.work.recipe)
         # The threads are not joined, since Ctrl-C during a join makes a thread look finished.
         busy: dict[Hashable, Future[None]] = {}
         self.meter.start()
         try:
-            while (busy or runs) and not self.stopped.is_set():
+            while (busy or attempt.runs) and not attempt.is_over():
                 free = [(name, lane) for name, lane in (lanes or self._own_lanes)().items() if name not in busy]
-                for name, lane in free[: len(runs)]:
+                for name, lane in free[: len(attempt.runs)]:
                     ended = busy[name] = Future[None]()
                     threading.Thread(
-                        target=self._lane, args=(lane, runs, may_run, ended), name="feedline-fill", daemon=True
+                        target=self._lane, args=(lane, attempt, ended), name="feedline-fill", daemon=True
                     ).start()
                 on_tick()
+                self._claims.show_life()
                 self.meter.warn_if_too_large()
                 wait(busy.values(), _TICK_SECONDS) if busy else self.stopped.wait(_TICK_SECONDS)
                 busy = {name: ended for name, ended in busy.items() if not ended.done()}
-        except BaseException:
-            self.stopped.set()
+        except BaseException as error:
+            attempt.errors.append(error)
             raise
         finally:
             wait(busy.values(), _STOP_SECONDS)  # The wait is limited, since a user's code cannot be interrupted.
-        if self.stopped.is_set():
-            raise self._error or StoppedError
+        if attempt.is_over():
+            raise attempt.errors[0] if attempt.errors else StoppedError
 
-    def compute(self, inputs: Ids, compute: Compute, heartbeat: Path | None = None) -> None:
-        """Computes one pack and adds it to the contents. Touching `heartbeat` shows other processes that work goes
-        on."""
-        path, beaten_at = self.path_of(inputs[0]), time.monotonic()
+    def compute(self, inputs: Ids, compute: Compute, on_advance: Callable[[], None] = lambda: None) -> None:
+        """Computes one pack and adds it to the contents. `on_advance` may raise `StoppedError`."""
+        path = self.path_of(inputs[0])
 
         def report(samples: int, stored_bytes: int) -> None:
-            nonlocal beaten_at
             if self.stopped.is_set():
                 raise StoppedError
+            on_advance()
             self.meter.advance(int(inputs[0]), samples, stored_bytes)
-            if heartbeat and time.monotonic() - beaten_at > _TICK_SECONDS:
-                beaten_at = time.monotonic()
-                os.utime(heartbeat)
 
         try:
             report(0, 0)
             compute(inputs, path, report)
-            self.contents.adopt(load_pack(path), inputs, np.arange(len(inputs)))
+            inputs = inputs[: len((pack := load_pack(path)).counts)]
+            self.contents.adopt(pack, inputs, np.arange(len(inputs)))
         except (OSError, DamagedError) as error:
             raise unwritable(self.work.what, self.store.folder, error) from None
         finally:
@@ -202,61 +200,52 @@ class CacheFill:
     def _own_lanes(self) -> dict[Hashable, Lane]:
         return dict.fromkeys(range(self.work.lanes), self.work.lane)
 
-    def _lane(self, lane: Lane, runs: deque[int], may_run: Callable[[], bool], ended: Future[None]) -> None:
-        """Works through `runs` on this thread, until all are complete or the fill stops."""
-        elsewhere: dict[int, int] = {}  # The runs that other processes held, and when each last advanced.
-        in_hand: list[int] = []
+    def _lane(self, lane: Lane, attempt: "_Attempt", ended: Future[None]) -> None:
+        """Works through the attempt's runs on this thread, until all are complete or the attempt is over."""
+        runs = attempt.runs
+        pending: list[int] = []  # The runs that this lane has taken, most of which other processes hold.
         try:
-            with lane(self.stopped.is_set) as compute:
+            with lane(attempt.is_over) as compute:
                 pace = _Pace(self.work.packed_together)
-                while not self.stopped.is_set() and (runs or elsewhere):
-                    if not runs or not may_run():
+                while not attempt.is_over() and (runs or pending):
+                    if not runs:
                         self.stopped.wait(_TICK_SECONDS / 4)
-                        self._pass_finished(runs)
-                    # Other processes' runs are checked after each own run, so that their samples become readable soon.
-                    in_hand = [*elsewhere, *_next(runs)] if may_run() else []
-                    for start in in_hand:
-                        if self._finish(start, compute, pace):
-                            elsewhere.pop(start, None)
-                        elif elsewhere.get(start) != (beat := _changed_at(self._claim_of(start))):
-                            elsewhere[start] = beat
-                            self.meter.advance_elsewhere(start)
+                    # Others' runs are checked before each own run, so that their samples become readable soon.
+                    pending += _next(runs)
+                    pending = [start for start in pending if not self._finish(start, compute, pace, attempt)]
         except LaneLostError:
-            runs.extendleft(in_hand)
+            runs.extendleft(pending)
+        except OSError as error:
+            attempt.errors.append(unwritable(self.work.what, self.store.folder, error))
         except BaseException as error:
-            failure = unwritable(self.work.what, self.store.folder, error) if isinstance(error, OSError) else error
-            self._error = self._error or failure
-            self.stopped.set()
+            attempt.errors.append(error)
         finally:
             ended.set_result(None)
-
-    def _pass_finished(self, runs: deque[int]) -> None:
-        """Drops the runs that other processes have completed. This is cheap enough to do while computing is paused."""
-        while not self.stopped.is_set() and (starts := _next(runs)):
-            if len(self._still_missing(self._inputs_from(starts[0]))):
-                runs.appendleft(starts[0])
-                return
 
     def _inputs_from(self, start: int) -> Ids:
         return np.arange(start, min(start + self.work.claimed_together, self.contents.inputs))
 
-    def _claim_of(self, start: int) -> Path:
-        return self.path_of(start).with_suffix(CLAIM)
-
-    def _finish(self, start: int, compute: Compute, pace: "_Pace") -> bool:
-        """Completes one run of inputs, or returns False if another process has claimed it."""
-        inputs = self._inputs_from(start)
+    def _finish(self, start: int, compute: Compute, pace: "_Pace", attempt: "_Attempt") -> bool:
+        """Completes one run of inputs, or returns False if another process is busy with it."""
+        inputs, claim = self._inputs_from(start), self.path_of(start).with_suffix(CLAIM)
         if not len(self._still_missing(inputs)):
             return True
+
+        def on_advance() -> None:
+            if attempt.is_over():
+                raise StoppedError
+            self._claims.advance(claim)
+
         self.store.folder.mkdir(parents=True, exist_ok=True)
-        with claim(held := self._claim_of(start)) as mine:
+        with self._claims.hold(claim, partial(self.meter.advance_elsewhere, start)) as mine:
             while mine and len(missing := self._still_missing(inputs)):
                 try:
                     began = time.monotonic()
-                    self.compute(missing[: pace.size], compute, held)
+                    self.compute(missing[: pace.size], compute, on_advance)
                     pace.adapt(time.monotonic() - began)
                 except InputFailedError as failure:
                     self._note_failure(int(missing[0]), failure)
+                self._refuse_many_failures()
         return mine
 
     def _still_missing(self, inputs: Ids) -> Ids:
@@ -274,16 +263,32 @@ class CacheFill:
         work, failed = self.work, len(self.contents.failures)
         details = f"\n{failure.details}" if failure.details and failed <= _TRACEBACKS_LOGGED else ""
         _log.warning("%s failed on %r: %s%s", work.what, work.name(index), failure.cause, details)
+
+    def _refuse_many_failures(self) -> None:
+        work, failures = self.work, self.contents.failures
         allowed = max(BAD_SAMPLES_ALWAYS_ALLOWED, work.max_failed_fraction * len(work.keys))
-        if failed == len(work.keys) or failed > allowed:
+        if failures and (len(failures) == len(work.keys) or len(failures) > allowed):
+            index, last = [*failures.items()][-1]
             raise PipelineError(
-                f"{work.what} failed on {failed:,} of its {len(work.keys):,} {work.unit}, more than max_bad_fraction "
-                f"allows. The last is {work.name(index)!r}: {failure.cause}"
+                f"{work.what} failed on {len(failures):,} of its {len(work.keys):,} {work.unit}, more than "
+                f"max_bad_fraction allows. The last is {work.name(index)!r}: {last.cause}"
             )
 
 
 class _OutdatedError(Exception):
     """A pack was made with files, variables, libraries or objects that have changed since."""
+
+
+@dataclass
+class _Attempt:
+    """What the lanes of one call of `CacheFill.run` share. Its first error ends them all."""
+
+    runs: deque[int]
+    stopped: threading.Event
+    errors: list[BaseException] = field(default_factory=list)
+
+    def is_over(self) -> bool:
+        return bool(self.errors) or self.stopped.is_set()
 
 
 class _Pace:
@@ -302,80 +307,3 @@ def _next(runs: deque[int]) -> list[int]:
         return [runs.popleft()]
     except IndexError:  # Another lane was quicker.
         return []
-
-
-def _changed_at(path: Path) -> int:
-    try:
-        return path.stat().st_mtime_ns
-    except OSError:
-        return 0
-
-
-class FillMeter:
-    """Measures how far a fill has come, its rate, and its final size. Lanes update it, and any thread may read it."""
-
-    def __init__(self, work: CachedWork, contents: CacheContents, folder: Path) -> None:
-        self._work = work
-        self._contents = contents
-        self._folder = folder
-        self._in_hand: dict[int, tuple[int, int]] = {}  # Samples and bytes so far, by input.
-        self._elsewhere: int | None = None
-        self.will_not_fit = False
-        self.work_done = 0
-        self.start()
-
-    def start(self) -> None:
-        """Starts the clock. Samples that were cached earlier count as done, but not towards the rate."""
-        self._began, self._samples_before, self._share_before = time.monotonic(), self._contents.samples, self._share()
-
-    def advance(self, index: int, samples: int, stored_bytes: int) -> None:
-        self._in_hand[index] = samples, stored_bytes
-        self.work_done += 1
-
-    def advance_elsewhere(self, index: int) -> None:
-        self._elsewhere = index
-        self.work_done += 1
-
-    def forget(self, index: int) -> None:
-        self._in_hand.pop(index, None)
-
-    def status(self) -> Warming:
-        work, contents, in_hand = self._work, self._contents, self._in_hand.copy()
-        samples = contents.samples + sum(samples for samples, _ in in_hand.values())
-        done, total = work.progress(contents.done, samples)
-        elapsed, share = time.monotonic() - self._began, self._share()
-        gained = share - self._share_before
-        oldest = min(in_hand, default=self._elsewhere)
-        stored = contents.stored_bytes + sum(size for _, size in in_hand.values())
-        return Warming(
-            what=work.what,
-            done=done,
-            total=total,
-            unit=work.unit,
-            samples=samples,
-            stored_bytes=stored,
-            samples_per_second=(samples - self._samples_before) / max(elapsed, 1e-3),
-            seconds_left=elapsed * (1 - share) / gained if gained > 0 else None,
-            projected_bytes=max(round(contents.stored_bytes / share), stored) if share else None,
-            key="" if oldest is None else work.name(oldest),
-        )
-
-    def warn_if_too_large(self) -> None:
-        if self.will_not_fit or not (status := self.status()).projected_bytes:
-            return
-        with contextlib.suppress(OSError):
-            free = shutil.disk_usage(self._folder).free
-            if (needed := status.projected_bytes - status.stored_bytes) > free:
-                self.will_not_fit = True
-                _log.warning(
-                    "The cache of %s will not fit: going by the %s so far it needs %s more, and %s are free at %s. "
-                    "Free some with `feedline cache prune`, or choose another --cache-dir.",
-                    *(status.what, status.unit, size_text(needed), size_text(free), self._folder.parent.parent),
-                )
-
-    def _share(self) -> float:
-        """Returns the fraction that is done, weighing inputs by their files' sizes if known. It is 0 while unknown."""
-        if (weights := self._work.weights) is not None:
-            return float(weights.sum(where=self._contents.pack_of != MISSING) / weights.sum())
-        done, total = self._work.progress(self._contents.done, self._contents.samples)
-        return min(done / total, 1.0) if total else 0.0

@@ -1,8 +1,11 @@
 """Writes and reads packs. A pack holds the samples of one or more inputs, appears whole, and never changes.
 
 A pack is a TFRecord file. Each sample is two records, a head with its small values and a body with the others, so that
-labels can be read without pixels. Four records follow: the inputs, the samples' places, a description in JSON, and the
-offset of the first of these four.
+labels can be read without pixels. A sample with a large image may have a third record, its *checkpoints*: the checksum
+of the body up to the end of every 4,096 bytes and of the last, as uint32. They let the rows of a crop be checked alone.
+
+Four records follow the samples: the inputs, the samples' places, a description in JSON, and the offset of the first of
+these four.
 """
 
 import contextlib
@@ -12,6 +15,8 @@ import struct
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,8 +38,9 @@ KEY = np.dtype([("name", "S8"), ("stamp", "S8")])
 """Identifies an input by two digests: of what it is, and of its state, such as its file's size and time."""
 _INPUT = np.dtype([("key", KEY), ("samples", "<i8"), ("bad", "<i8")])
 _PLACE = struct.Struct("<qIIII")
-_FRAME_BYTES = HEADER_BYTES + TRAILER_BYTES
-_LAST_BYTES = _FRAME_BYTES + 8
+FRAME_BYTES = HEADER_BYTES + TRAILER_BYTES
+_LAST_BYTES = FRAME_BYTES + 8
+_CHECKPOINT_BYTES = 4096
 
 
 class DamagedError(Exception):
@@ -57,6 +63,7 @@ class Pack:
     forms: Sequence[Form]
     observed: ObservedSchema
     size: int
+    samples_end: int
     dependencies: Mapping[str, str] | None
     """What the code depended on. It is None in packs of the first release, which kept no such record."""
 
@@ -101,7 +108,8 @@ class PackWriter(PartFile):
     def add(self, nesting: Nesting, values: Mapping[str, Array]) -> None:
         """Appends a sample, or raises `MisfitError` if its fields do not match those of the earlier samples."""
         self._observed.add(nesting, values)
-        self._add(*self._encoder.encode(values))
+        head, body = self._encoder.encode(values)
+        self._add(head, body, with_checkpoints=any(map(_is_large_image, values.values())))
 
     def add_bad(self, error: BadSampleError) -> None:
         self._add([bad_head(error)], [])
@@ -120,18 +128,29 @@ class PackWriter(PartFile):
             self._record([bytes(data)])
         super().commit()
 
-    def _add(self, head: Sequence[bytes], body: Sequence[bytes]) -> None:
-        offset, (head_size, head_crc), (body_size, body_crc) = self.size, self._record(head), self._record(body)
+    def _add(self, head: Sequence[bytes], body: Sequence[bytes], *, with_checkpoints: bool = False) -> None:
+        offset, (head_size, head_crc) = self.size, self._record(head)
+        checkpoints = _checkpoints(b"".join(body)) if with_checkpoints else []
+        body_size, body_crc = self._record(body, checkpoints[-1] if checkpoints else None)
+        if checkpoints:
+            self._record([struct.pack(f"<{len(checkpoints)}I", *checkpoints)])
         self._places += _PLACE.pack(offset, head_size, body_size, head_crc, body_crc)
         self.samples += 1
 
-    def _record(self, parts: Sequence[bytes]) -> tuple[int, int]:
-        size, crc = sum(map(len, parts)), 0
-        for part in parts:
-            crc = google_crc32c.extend(crc, part)
+    def _record(self, parts: Sequence[bytes], crc: int | None = None) -> tuple[int, int]:
+        size, crc = sum(map(len, parts)), reduce(google_crc32c.extend, parts, 0) if crc is None else crc
         self.write(header_of(size), *parts, trailer_of(crc))
-        self.size += size + _FRAME_BYTES
+        self.size += size + FRAME_BYTES
         return size, crc
+
+
+def _is_large_image(value: Array) -> bool:
+    return value.dtype == np.uint8 and value.shape[2:] == (3,) and value.nbytes > 4 * _CHECKPOINT_BYTES
+
+
+def _checkpoints(body: bytes) -> list[int]:
+    blocks = (body[at : at + _CHECKPOINT_BYTES] for at in range(0, len(body), _CHECKPOINT_BYTES))
+    return list(accumulate(blocks, google_crc32c.extend, initial=0))[1:]
 
 
 def load_pack(path: Path) -> Pack:
@@ -150,31 +169,33 @@ def load_pack(path: Path) -> Pack:
     forms = [tuple(map(tuple, form)) for form in plain["forms"]]
     observed = ObservedSchema.from_plain(plain["signature"])
     inputs_and_places = table["key"].copy(), table["samples"], table["bad"], np.frombuffer(places, PLACE)
-    return Pack(path, *inputs_and_places, forms, observed, size, plain.get("dependencies"))
+    return Pack(path, *inputs_and_places, forms, observed, size, start, plain.get("dependencies"))
 
 
-def span_of(place: Sequence[int], with_body: bool) -> tuple[int, int]:
-    """Returns the size and offset of the bytes to read for the sample at a `PLACE`."""
-    return place[1] + (_FRAME_BYTES + place[2]) * with_body, place[0] + HEADER_BYTES
+def spans_of(places: NDArray[Any], with_body: bool) -> NDArray[np.int64]:
+    """Returns how many bytes to read for the sample at each `PLACE`, from the start of its head's data."""
+    heads = places["head"].astype(np.int64)
+    return heads + FRAME_BYTES + places["body"] if with_body else heads
 
 
-def checked(data: Array, place: Sequence[int], with_body: bool) -> tuple[bytes, Array]:
-    """Splits the bytes of `span_of` into the head and the body, and verifies their checksums."""
-    _, head_size, _, head_crc, body_crc = place
-    head, body = data[:head_size].tobytes(), data[head_size + _FRAME_BYTES :]
-    is_whole = len(data) == span_of(place, with_body)[0]
-    if not is_whole or crc32c(head) != head_crc or (with_body and crc32c(body) != body_crc):
-        raise DamagedError
-    return head, body
+def read_sample(path: str, place: Sequence[int], with_body: bool, into: NDArray[np.uint8]) -> bool:
+    """Reads the bytes of `spans_of`. Returns False if they fail their checksums, or if the pack is missing."""
+    offset, head_size, _, head_crc, body_crc = place
+    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        size = os.preadv(file.fileno(), [into.data], offset + HEADER_BYTES)
+        head, body = into[:head_size], into[head_size + FRAME_BYTES :]
+        return size == len(into) and crc32c(head) == head_crc and (not with_body or crc32c(body) == body_crc)
+    return False
 
 
 def sound_pack(path: Path, advance: Callable[[int], None] = lambda size: None) -> Pack | None:
     """Checks every byte of a pack, its frames included. Returns None if the pack is missing or damaged."""
     with contextlib.suppress(DamagedError, FileNotFoundError), path.open("rb", buffering=1 << 20) as file:
         pack = load_pack(path)
-        for _, head_size, body_size, _, _ in pack.places.tolist():
-            _records(data := file.read(head_size + body_size + 2 * _FRAME_BYTES), 2)
-            advance(len(data))
+        bounds = pairwise([*pack.places["offset"].tolist(), pack.samples_end])
+        for (start, end), size in zip(bounds, spans_of(pack.places, with_body=True).tolist(), strict=True):
+            _records(file.read(end - start), 3 if end - start > size + FRAME_BYTES else 2)
+            advance(end - start)
         return pack
     return None
 

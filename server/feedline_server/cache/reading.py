@@ -2,28 +2,25 @@
 
 import contextlib
 import logging
-import os
 import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing
-from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
-from feedline_server.cache.contents import FAILED, MappedPacks, SampleReader
+from feedline_server.cache.contents import EMPTY, FAILED, MISSING
 from feedline_server.cache.fill import CacheFill, UnfilledError
-from feedline_server.cache.packs import sound_pack
+from feedline_server.cache.pack_reader import PackReader, copied
+from feedline_server.cache.packs import DamagedError, sound_pack
+from feedline_server.cache.stored_samples import StoredSamples, StoredValues
 from feedline_server.cache.work import InputFailedError, StoppedError
-from feedline_server.core.columns import set_column
-from feedline_server.core.errors import BadSampleError, PipelineError, StorageError
+from feedline_server.core.deferred import DeferredPixels
+from feedline_server.core.errors import OutageError, PipelineError, StorageError, causes_of, is_full
 from feedline_server.core.nesting import Array
-from feedline_server.core.samples import Ids, Schema, Slice
-from feedline_server.storage.watch import Watch, note_lookups, retrying
+from feedline_server.core.samples import Field, Ids, Schema, Slice
+from feedline_server.storage.watch import Watch, may_pass, note_lookups, retrying
 
-_Sample: TypeAlias = dict[str, Array] | BadSampleError
 _log = logging.getLogger("feedline")
 
 
@@ -53,35 +50,50 @@ class CacheReader:
     def __init__(self, fill: CacheFill) -> None:
         self.fill = fill
         self._unverified, self._bytes_before = range(len(fill.contents.packs)), fill.contents.stored_bytes
-        self._mappings: MappedPacks | None = MappedPacks()
+        self._packs = PackReader(fill.contents)
         self._restore: Callable[[int, Ids], None] = self._compute_again
         self._repairs: dict[int, Future[None]] = {}  # The repairs under way, by the number of their pack.
         self._lock = threading.Lock()
 
     def read(self, samples: Slice, schema: Schema, watch: Watch) -> None:
         """Reads the fields of `schema` into `samples`, after repairing any pack that turns out to be damaged."""
-        # The kernel reads pixels where they lie. Anything else is copied into its column, so a mapping gains nothing.
-        mapped = any(field.kind != "data" and not field.is_text for field in schema.values())
-        rows = self._fetch(samples.ids, schema.keys(), mapped, watch)
-        for row, sample in enumerate(rows):
-            if isinstance(sample, BadSampleError):
-                samples.mark_bad(row, sample.reason, sample.cause)
-        for name, field in schema.items():
-            values = [sample[name] if isinstance(sample, dict) else None for sample in rows]
-            set_column(samples, name, field, values, as_views=not field.is_text)
+        contents = self.fill.contents
+        inputs, packs, places = located = contents.locate(samples.ids)
+        for row in np.flatnonzero(packs == FAILED).tolist() if contents.failures else ():
+            samples.bad.setdefault(row, contents.failures[int(inputs[row])])
+        if self._read_deferring(samples, schema, packs, places, watch):
+            note_lookups(watch, "samples", hits=len(samples), among=len(samples))
+        else:
+            stored = self._read_repairing(samples.ids, located, contents.forms.needs_bodies(schema), watch)
+            _store(samples, schema, stored, {name: stored.values(name) for name in schema})
 
-    def look_up(self, inputs: Ids, names: Collection[str], watch: Watch) -> list[dict[str, Array] | None]:
-        """Returns the single sample of each input, or None where it is missing or unreadable. It repairs nothing."""
-        packs, places = self.fill.contents.first_samples(inputs)
-        found: list[dict[str, Array] | None] = [None] * len(inputs)
-        rows, numbers = np.flatnonzero(packs >= 0).tolist(), packs[packs >= 0].tolist()
+    def read_stored(self, ids: Ids, watch: Watch) -> StoredSamples:
+        """Returns whole samples as they are stored, after repairing any pack that turns out to be damaged."""
+        return self._read_repairing(ids, self.fill.contents.locate(ids), True, watch)
 
-        def read_all() -> None:
-            with contextlib.suppress(OSError), closing(SampleReader(self.fill.contents, names)) as reader:
-                for row, number, place in zip(rows, numbers, places.tolist(), strict=True):
-                    found[row] = sample if isinstance(sample := reader.read(number, place), dict) else None
+    def look_up(self, inputs: Ids, names: Collection[str], watch: Watch) -> dict[str, list[bytes | None]]:
+        """Returns the bytes of the single sample of each input, which are empty if the input has no sample.
 
-        watch(os.fspath(self.fill.store.folder), read_all)
+        It gives None for an input that is missing or unreadable, and makes the inputs of a damaged pack missing.
+        """
+        contents = self.fill.contents
+        packs, places = contents.first_samples(inputs)
+
+        def discard(row: int, pack: int) -> int:
+            if contents.pack_of[inputs[row]] == pack:
+                watch(contents.packs[pack], lambda: _remove_if_damaged(Path(contents.packs[pack])))
+                contents.forget(pack)
+                _log.warning("%s: a file of its cache was damaged or deleted, and is made again.", self.fill.work.what)
+            return MISSING
+
+        try:  # The inputs are read too, and push even a small cache out of memory, so mapping it would not pay.
+            stored = self._packs.read(packs, places, contents.forms.needs_bodies(names), watch, discard, may_map=False)
+        except StorageError:
+            return {name: [None] * len(inputs) for name in names}
+        found: dict[str, list[bytes | None]] = {name: [*stored.values(name).raw()] for name in names}
+        for row in (row for row in stored.lacking if packs[row] != EMPTY):
+            for values in found.values():
+                values[row] = None
         return found
 
     def unverified_bytes(self) -> int:
@@ -91,40 +103,59 @@ class CacheReader:
         """Checks every byte of the packs that were there at the start, and repairs the damaged ones."""
         unverified, self._unverified = self._unverified, range(0)
         for number in unverified:
-            if sound_pack(Path(self.fill.contents.packs[number].path), advance) is None:
+            if sound_pack(Path(self.fill.contents.packs[number]), advance) is None:
                 self._repair(number)
 
     def sound_pack(self, index: int) -> Path:
         """Returns the path of the pack that holds an input, after checking it and repairing it if need be."""
         contents = self.fill.contents
         number = int(contents.pack_of[index])
-        if sound_pack(Path(contents.packs[number].path)) is None:
+        if sound_pack(Path(contents.packs[number])) is None:
             self._await_repair(number, self.fill.work.name(index), retrying)
-        return Path(contents.packs[contents.pack_of[index]].path)
+        return Path(contents.packs[contents.pack_of[index]])
 
     def borrow(self, fetch: Callable[[Ids], None]) -> None:
         """Gets missing packs through `fetch(inputs)` from now on, which must bring the pack and have the fill adopt
         it."""
         self._restore = lambda number, inputs: fetch(inputs)
-        self._mappings = None  # Mappings would hold on to the disk space of packs that have been given back.
+        # Mappings would hold on to the disk space of packs that have been given back.
+        self._packs = PackReader(self.fill.contents, may_map=False)
 
-    def _fetch(self, ids: Ids, names: Collection[str], mapped: bool, watch: Watch) -> list[_Sample]:
-        contents = self.fill.contents
-        inputs, packs, places = (array.tolist() for array in contents.locate(ids))
-        samples: list[_Sample] = []
-        missed = 0
-        with closing(SampleReader(contents, names, self._mappings if mapped else None)) as reader:
-            for row, (index, number, place) in enumerate(zip(inputs, packs, places, strict=True)):
-                if number == FAILED:
-                    samples.append(contents.failures[index])
-                elif (sample := watch(contents.packs[number].path, partial(reader.read, number, place))) is not None:
-                    samples.append(sample)
-                else:
-                    missed += 1
-                    self._await_repair(number, self.fill.work.name(index), watch)
-                    samples += self._fetch(ids[[row]], names, mapped, watch)
-        note_lookups(watch, "samples", hits=len(ids) - missed, among=len(ids))
-        return samples
+    def _read_repairing(
+        self, ids: Ids, located: tuple[Ids, Ids, Array], with_body: bool, watch: Watch
+    ) -> StoredSamples:
+        (inputs, packs, places), repaired = located, set()
+
+        def repair(row: int, pack: int) -> int:
+            repaired.add(row)
+            self._await_repair(pack, self.fill.work.name(int(inputs[row])), watch)
+            _, (new_pack,), (places[row],) = self.fill.contents.locate(ids[[row]])
+            return int(new_pack)
+
+        stored = self._packs.read(packs, places, with_body, watch, repair)
+        note_lookups(watch, "samples", hits=len(ids) - len(repaired), among=len(ids))
+        return stored
+
+    def _read_deferring(self, samples: Slice, schema: Schema, packs: Ids, places: Array, watch: Watch) -> bool:
+        """Reads the samples but for the pixels that may be deferred. Returns False if it has read nothing."""
+        images = {name for name, field in schema.items() if name in samples.deferrable and _is_image(field)}
+        if not images or (found := self._packs.map(packs, places, watch)) is None:
+            return False
+        stored, mapped = found
+        deferred, others, whole = {}, {}, len(samples) - len(stored.lacking)
+        for name, field in schema.items():
+            values = stored.values(name)
+            if name in images and values.all_are(field.dtype) and 0 < np.count_nonzero(values.sizes) == whole:
+                where = np.column_stack([np.arange(len(samples)), values.offsets, values.shapes[:, :2]])
+                deferred[name] = DeferredPixels(where, mapped.checked_bytes)
+            elif (copy := copied(values, mapped) if self.fill.contents.forms.needs_bodies([name]) else values) is None:
+                return False
+            else:
+                others[name] = copy
+        _store(samples, schema, stored, others)
+        samples.deferred |= deferred
+        samples.fields |= {name: np.empty(len(samples), object) for name in deferred}
+        return True
 
     def _await_repair(self, number: int, key: str, watch: Watch) -> None:
         """Waits for a pack's repair. That runs on its own thread, so readers share it and it outlasts one that gives
@@ -148,7 +179,7 @@ class CacheReader:
             self._repair(number)
             repair.set_result(None)
         except Exception as error:
-            repair.set_exception(StorageError(str(error)) if isinstance(error, PipelineError | StoppedError) else error)
+            repair.set_exception(_for_readers(error))
         finally:
             with self._lock:
                 del self._repairs[number]
@@ -160,9 +191,10 @@ class CacheReader:
         pack = sound_pack(fill.path_of(inputs[0]))  # Another process may have repaired it already.
         if pack is None or fill.adopt(pack, inputs) < len(inputs):
             self._restore(number, inputs)
+        self._packs.unmap(number)
 
     def _compute_again(self, number: int, inputs: Ids) -> None:
-        fill, damaged = self.fill, self.fill.contents.packs[number].path
+        fill, damaged = self.fill, self.fill.contents.packs[number]
         reason = f"the cached samples of {fill.work.name(int(inputs[0]))!r} were damaged"
         _log.warning("%s: %s, and are computed again.", fill.work.what, reason)
         fill.reasons.append(reason)
@@ -174,6 +206,32 @@ class CacheReader:
                 fill.compute(np.flatnonzero(fill.contents.pack_of == number), compute)
         except InputFailedError as failure:
             raise PipelineError(f"{reason}, and computing them again failed: {failure.cause}") from None
+
+
+def _for_readers(error: Exception) -> Exception:
+    """Returns what readers are told of a failed repair. Trainers ask again if it may succeed the next time."""
+    if not isinstance(error, PipelineError | StoppedError | OSError):
+        return error
+    for cause in causes_of(error):  # The new pack may itself have been damaged or deleted at once.
+        if is_full(cause) or may_pass(cause) or isinstance(cause, DamagedError | FileNotFoundError):
+            return OutageError(str(error))
+    return StorageError(str(error))
+
+
+def _is_image(field: Field) -> bool:
+    return field.is_rgb and len(field.shape) == 3
+
+
+def _store(samples: Slice, schema: Schema, stored: StoredSamples, fields: Mapping[str, StoredValues]) -> None:
+    samples.bad = stored.errors | samples.bad
+    for name, values in fields.items():
+        values.store(samples, name, schema[name])
+
+
+def _remove_if_damaged(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        if sound_pack(path) is None:  # Another process may have put a sound pack in its place.
+            path.unlink()
 
 
 class OpenCaches:

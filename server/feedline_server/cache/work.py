@@ -52,7 +52,8 @@ class LaneLostError(Exception):
 OnSamples: TypeAlias = Callable[[int, int], None]
 """Reports the samples and the bytes of the pack being written, and raises `StoppedError` if the work is to stop."""
 Compute: TypeAlias = Callable[[Ids, Path, OnSamples], None]
-"""Computes some inputs, which are in ascending order, and commits them with a `PackWriter` at the path."""
+"""Computes some inputs, which are in ascending order, and commits them with a `PackWriter` at the path. Only the first
+input may fail, so the pack may end before a later one that does."""
 Lane: TypeAlias = Callable[[Callable[[], bool]], AbstractContextManager[Compute]]
 """Opens a lane, as `CachedWork.lane` does."""
 Lanes: TypeAlias = Callable[[], Mapping[Hashable, Lane]]
@@ -96,6 +97,10 @@ class CachedWork(ABC):
     def ends_with(self, index: int, samples: int) -> bool:
         """Tells whether open-ended work ends with this input, given how many samples it has produced."""
         return False
+
+    def samples_in(self, inputs: int, stored: int) -> int:
+        """Returns about how many of the user's samples are done, given the numbers of inputs and of stored samples."""
+        return stored
 
     def progress(self, inputs: int, samples: int) -> tuple[int, int | None]:
         """Returns how many of `unit` are done, and their total if it is known."""

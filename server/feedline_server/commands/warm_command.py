@@ -14,7 +14,8 @@ from feedline._display.terminal import counted, printable, size_text
 from feedline._protocol.arguments import pipeline_name
 from feedline_server.cache.fill import CacheFill
 from feedline_server.commands import options
-from feedline_server.engine.warmer import fill_now, open_jpeg_index, run_fill
+from feedline_server.engine.jpeg_indexer import open_jpeg_index
+from feedline_server.engine.warmer import fill_now, run_fill
 from feedline_server.host.tensorflow import set_up_tensorflow
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog

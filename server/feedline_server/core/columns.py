@@ -1,5 +1,6 @@
 """Converts between a slice's columns and single samples, which is the form that users' code and caches work with."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._protocol.batch import blank_of
+from feedline_server.core.allowance import reserve
 from feedline_server.core.nesting import Array, as_array
 from feedline_server.core.samples import Field, Slice
 
@@ -20,6 +22,11 @@ def value_at(samples: Slice, name: str, row: int) -> Any:
 def lengths_of(samples: Slice, name: str) -> NDArray[np.int64]:
     """Returns each row's length along a field's first axis, even if that length does not vary."""
     return samples.lengths.get(name, np.full(len(samples), samples.fields[name].shape[1]))
+
+
+def spread_runs(starts: NDArray[np.int64] | int, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Lists the numbers in some runs of consecutive numbers."""
+    return np.asarray(np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum()))
 
 
 def copy_at(samples: Slice, name: str, row: int) -> Any:
@@ -59,12 +66,13 @@ def set_column(
     if field.ragged or (field.is_picture and as_views):
         column = samples.fields[name] = np.empty(len(values), object)
         for row, value in enumerate(values):
-            column[row] = None if value is None else value.astype(field.dtype, copy=False)
+            column[row] = value if value is None or value.dtype == field.dtype else value.astype(field.dtype)
         return
     shape = tuple(size for size in field.shape if size is not None)
     dtype, blank = object if field.is_text else field.dtype, blank_of(field.dtype)
     if field.varies:
         lengths = samples.lengths[name] = np.array([0 if value is None else len(value) for value in values], np.int64)
+        reserve(len(values) * int(lengths.max()) * math.prod(shape) * np.dtype(dtype).itemsize)
         column = samples.fields[name] = np.full((len(values), lengths.max(), *shape), blank, dtype)
         for row in np.flatnonzero(lengths).tolist():
             column[row, : lengths[row]] = values[row]

@@ -38,6 +38,10 @@ def _distinct(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _function(value: object) -> object:
+    if hasattr(value, "element_spec"):
+        raise ValueError(
+            'expected a function that makes the dataset. A dataset itself is a pipeline: pipelines = {"train": dataset}'
+        )
     if not callable(value):
         raise ValueError(
             f"expected a function, which only a pipeline file in Python can give, not a {type(value).__name__}"
@@ -48,7 +52,12 @@ def _function(value: object) -> object:
 Function = Annotated[Callable[..., Any], pydantic.PlainValidator(_function)]
 ClassNames = Annotated[Sequence[str], pydantic.AfterValidator(_distinct)]
 Whole = Annotated[int, pydantic.BeforeValidator(_enums_value)]
+Number = Annotated[
+    float, pydantic.BeforeValidator(_enums_value), pydantic.AfterValidator(lambda n: int(n) if n.is_integer() else n)
+]
+"""A number that is an `int` if it is whole, so that 1 and 1.0 have one fingerprint."""
 Count = Annotated[Whole, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0)]
+GroupSize = Annotated[Count, pydantic.Field(ge=1, le=1 << 14)]
 Fraction = Annotated[float, pydantic.BeforeValidator(_not_bool), pydantic.Field(ge=0, le=1)]
 
 
@@ -80,7 +89,10 @@ def build(cls: type[_T], options: object) -> _T:
         raise ValueError(f"expected options such as {{{names[0]}: ...}}, not {options!r}")
     for name in options:
         if name not in names:
-            raise ValueError(unknown("option", name, names))
+            meant = getattr(cls, "foreign_names", {}).get(name)  # Other libraries call the option so.
+            raise ValueError(
+                f'unknown option "{name}"; did you mean "{meant}"?' if meant else unknown("option", name, names)
+            )
     return cls(**options)
 
 

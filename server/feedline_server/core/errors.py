@@ -1,7 +1,7 @@
 """The server's errors, and the functions that shorten lists in their messages."""
 
 import errno
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Literal
@@ -43,12 +43,25 @@ class BadSampleError(Exception):
 
 def unwritable(what: str, folder: Path, error: Exception) -> PipelineError:
     """Returns the error for a failed write to the cache folder."""
-    full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return PipelineError(
+    failure = PipelineError(
         f"cannot write {what} to the cache at {folder}: {getattr(error, 'strerror', None) or error}. "
-        + ("Free some space there, as with `feedline cache prune`" if full else "Make that folder writable")
+        + ("Free some space there, as with `feedline cache prune`" if is_full(error) else "Make that folder writable")
         + ", or choose another with --cache-dir"
     )
+    failure.__context__ = error
+    return failure
+
+
+def is_full(error: BaseException) -> bool:
+    """Returns whether an error says that a disk or a quota has no room left."""
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def causes_of(error: BaseException) -> Iterator[BaseException]:
+    """Yields an error and those that led to it, including any that `from None` keeps out of tracebacks."""
+    yield error
+    if (cause := error.__cause__ or error.__context__) is not None:
+        yield from causes_of(cause)
 
 
 def few(items: Collection[str], shown: int = 5) -> str:

@@ -7,6 +7,7 @@ are pinned by tests and use no library's generator.
 import hashlib
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,12 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
 _SORTED_UP_TO = 1024  # A Feistel network mixes small ranges poorly, and sorting them is cheap.
 _UNSORTED_ROUNDS = 8  # Where each row has a permutation of its own, small ranges get more rounds instead.
+_STRETCH = 1024  # So many ids of an order cost little more than one batch's, as NumPy's time is mostly for each call.
+
+# NumPy takes arrays without axes quicker than it takes scalars.
+_ONE, _STEP, _FIRST_FACTOR, _SECOND_FACTOR, _BY_11, _BY_27, _BY_30, _BY_31 = (
+    np.array(number, np.uint64) for number in (1, _GOLDEN, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 11, 27, 30, 31)
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class RandomKeys:
     def uniform(self, purpose: str, count: int) -> NDArray[np.float64]:
         """Returns `count` draws from [0, 1) for each row. Draws for different purposes are independent."""
         per_row = _hash(self._key(purpose), self.positions)
-        return (_hash(per_row[:, None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
+        return (_hash(per_row[:, None], np.arange(count)) >> _BY_11) * 2.0**-53
 
     def seeds(self, purpose: str) -> _Words:
         """Returns two words for each row, which seed the draws of users' own code."""
@@ -42,7 +49,17 @@ class RandomKeys:
 
     def shuffled(self, num_samples: int) -> _Positions:
         """Returns the id of the sample at each row's position in the epoch's order."""
-        return _permute(self._key("order"), num_samples, self.positions)
+        key, positions = self._key("order"), self.positions
+        if 1 < len(positions) < _STRETCH:
+            first = int(positions[0]) // _STRETCH * _STRETCH
+            if (places := positions - first).view(np.uint64).max() < _STRETCH:
+                return _stretch_of_order(key, num_samples, first)[places]
+        return _permute(key, num_samples, positions)
+
+    def shuffled_in_passes(self, num_samples: int) -> _Positions:
+        """Returns ids for an epoch of any length. It goes through all samples, in a new order each time."""
+        passes, places = np.divmod(self.positions, num_samples)
+        return _permute_each(_hash(self._key("passes of an epoch"), passes), np.full(len(passes), num_samples), places)
 
     def block_shuffled(self, num_samples: int, block: int, window: int) -> _Positions:
         """Returns ids like `shuffled`, in an order where neighbours come at about the same time.
@@ -66,17 +83,28 @@ class RandomKeys:
         """Returns the id at which this epoch's first block begins. It moves, so that blocks differ between epochs."""
         return int(self._key("first cut")) % num_samples
 
-    def in_turns(self, num_samples: int, shares: _Positions, sizes: _Positions) -> tuple[_Positions, _Positions]:
-        """Returns each row's group, and its place in that group.
+    def in_run(self, num_samples: int) -> "RandomKeys":
+        """Returns keys whose positions count on across epochs, which have `num_samples` positions each."""
+        return RandomKeys(self.seed, 0, self.positions + self.epoch % (2**62 // num_samples) * num_samples)
 
-        Groups take turns by their `shares`, which are positive and add up to less than 2^31. A group goes through all
-        its `sizes` places, in a new order each time, before it repeats one. The turns run on across epochs, which have
-        `num_samples` positions each.
+    def turns(self, shares: _Positions, start: int = 0) -> tuple[_Positions, _Positions]:
+        """Returns the group whose turn it is in each row, and how many turns it has had since the position `start`.
+
+        Groups take turns by their `shares`, which are positive and add up to less than 2^31.
         """
-        run = RandomKeys(self.seed, 0, self.positions + self.epoch % (2**62 // num_samples) * num_samples)
-        groups, turns = _interleave(run._key("turns"), shares, run.positions)
-        passes, places = np.divmod(turns, sizes[groups])
-        return groups, _permute_each(_hash(_hash(run._key("passes"), groups), passes), sizes[groups], places)
+        return _interleave(self._key_of_turns(start), shares, self.positions - start)
+
+    def turns_taken(self, shares: _Positions, start: int, stop: int) -> _Positions:
+        """Returns how many of the `turns` from `start` to `stop` each group gets, without going through them."""
+        return _count_turns(self._key_of_turns(start), shares, stop - start)
+
+    def places(self, groups: _Positions, turns: _Positions, sizes: _Positions) -> _Positions:
+        """Returns the place in its group that each turn takes, given the size of that group.
+
+        A group goes through all its places, in a new order each time, before it repeats one.
+        """
+        passes, places = np.divmod(turns, sizes)
+        return _permute_each(_hash(_hash(self._key("passes"), groups), passes), sizes, places)
 
     def resampled(self, num_samples: int, ends: _Positions) -> _Positions:
         """Returns the stretch that each row falls into, on a line whose stretches have these `ends`, up to 2^62.
@@ -107,19 +135,31 @@ class RandomKeys:
         start = _hash(self._key("filler start"), self.positions) % np.uint64(num_samples)
         return _permute(self._key("filler"), num_samples, (start.astype(np.int64) + probe) % num_samples)
 
+    def _key_of_turns(self, start: int) -> np.uint64:
+        return self._key(f"turns from {start}" if start else "turns")
+
     def _key(self, purpose: str) -> np.uint64:
-        digest = hashlib.blake2b(f"{self.seed} {self.epoch} {purpose}".encode(), digest_size=8).digest()
-        return np.uint64(int.from_bytes(digest, "little"))
+        return _key_of(f"{self.seed} {self.epoch} {purpose}")
+
+
+@lru_cache(1024)
+def _key_of(text: str) -> np.uint64:
+    return np.uint64(int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little"))
+
+
+@lru_cache(64)
+def _stretch_of_order(key: np.uint64, size: int, first: int) -> _Positions:
+    return _permute(key, size, np.arange(first, min(first + _STRETCH, size)))
 
 
 def _hash(key: np.uint64 | _Words, counters: _Positions | _Words) -> _Words:
     """Returns element `counter` of the SplitMix64 sequence that starts at `key`."""
-    x = key + (counters.view(np.uint64) + np.uint64(1)) * _GOLDEN
-    x ^= x >> np.uint64(30)
-    x *= np.uint64(0xBF58476D1CE4E5B9)
-    x ^= x >> np.uint64(27)
-    x *= np.uint64(0x94D049BB133111EB)
-    x ^= x >> np.uint64(31)
+    x = key + (counters.view(np.uint64) + _ONE) * _STEP
+    x ^= x >> _BY_30
+    x *= _FIRST_FACTOR
+    x ^= x >> _BY_27
+    x *= _SECOND_FACTOR
+    x ^= x >> _BY_31
     return x
 
 
@@ -153,24 +193,52 @@ def _interleave(key: np.uint64, shares: _Positions, moments: _Positions) -> tupl
     if (shares == shares[0]).all():  # Each round has every group once.
         rounds, places = np.divmod(moments, count)
         return _permute_each(_hash(key, rounds), np.full(len(moments), count), places), rounds
-    # The groups from `low` to `high` are halved until one is left. Their turns are cut into stretches, and the half
-    # with the smaller share gets one turn in each, at random.
+    # The groups from `low` to `high` are halved until one is left.
     bounds = np.concatenate([[0], np.cumsum(shares)])
     lows, highs, turns = np.zeros_like(moments), np.full_like(moments, count), moments.copy()
     while len(rows := np.flatnonzero(highs - lows > 1)):
         low, high, turn = lows[rows], highs[rows], turns[rows]
         middle = (low + high) // 2
-        total, lower = bounds[high] - bounds[low], bounds[middle] - bounds[low]
-        smaller = np.minimum(lower, total - lower)
-        laps, place = np.divmod(turn, total)  # So that the products stay within 64 bits.
-        stretch = place * smaller // total
-        start, stop = -(-stretch * total // smaller), -(-(stretch + 1) * total // smaller)
-        stretch += laps * smaller
-        chosen = start + (_hash(_hash(key, middle), stretch) >> np.uint64(1)).view(np.int64) % (stop - start)
-        turns[rows] = np.where(place == chosen, stretch, turn - stretch - (place > chosen))
-        goes_lower = (place == chosen) == (lower == smaller)
+        goes_lower, lower_turns = _halve(_hash(key, middle), bounds[low], bounds[middle], bounds[high], turn)
+        turns[rows] = np.where(goes_lower, lower_turns, turn - lower_turns)
         lows[rows], highs[rows] = np.where(goes_lower, low, middle), np.where(goes_lower, middle, high)
     return lows, turns
+
+
+def _count_turns(key: np.uint64, shares: _Positions, moments: int) -> _Positions:
+    """Returns how many turns `_interleave` gives each group in so many first moments."""
+    count = len(shares)
+    if (shares == shares[0]).all():
+        last_round, _ = _interleave(key, shares, np.arange(moments - moments % count, moments))
+        return np.bincount(last_round, minlength=count) + moments // count
+    bounds, turns = np.concatenate([[0], np.cumsum(shares)]), np.zeros(count, np.int64)
+    # The turns of the groups from `low` to `high` are kept at `low`, until they are divided between the halves.
+    low, high, turns[0] = np.array([0]), np.array([count]), moments
+    while len(low):
+        middle = (low + high) // 2
+        _, lower_turns = _halve(_hash(key, middle), bounds[low], bounds[middle], bounds[high], turns[low])
+        turns[middle], turns[low] = turns[low] - lower_turns, lower_turns
+        low, high = np.concatenate([low, middle]), np.concatenate([middle, high])
+        low, high = low[high - low > 1], high[high - low > 1]
+    return turns
+
+
+def _halve(
+    keys: _Words, low: _Positions, middle: _Positions, high: _Positions, turns: _Positions
+) -> tuple[NDArray[np.bool_], _Positions]:
+    """Returns whether each turn goes to the share from `low` to `middle`, and how many have gone to it before.
+
+    The turns are cut into stretches, and the smaller of the two shares gets one turn in each, at random.
+    """
+    total, lower = high - low, middle - low
+    smaller = np.minimum(lower, total - lower)
+    laps, place = np.divmod(turns, total)  # So that the products stay within 64 bits.
+    stretch = place * smaller // total
+    start, stop = -(-stretch * total // smaller), -(-(stretch + 1) * total // smaller)
+    stretch += laps * smaller
+    chosen = start + (_hash(keys, stretch) >> np.uint64(1)).view(np.int64) % (stop - start)
+    stretch += place > chosen
+    return (place == chosen) == (lower == smaller), np.where(lower == smaller, stretch, turns - stretch)
 
 
 def _feistel(round_keys: _Words, side: np.uint64 | _Words, values: _Words) -> _Words:

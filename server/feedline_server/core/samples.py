@@ -1,13 +1,16 @@
 """Schemas say which fields samples have, and slices carry the samples' values through a pipeline."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from feedline import FieldSpec
+from feedline_server.core.allowance import reserve
+from feedline_server.core.deferred import DeferredPixels
 from feedline_server.core.errors import BadSampleError, Reason
 from feedline_server.core.keyed import RandomKeys
 
@@ -22,8 +25,9 @@ class Field:
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] = ()
     """The shape in one sample. None stands for a size that varies."""
-    kind: Literal["data", "image", "mask", "boxes"] = "data"
-    """Geometric steps act on every kind but "data". An image or mask of dtype `bytes` is yet to be decoded."""
+    kind: Literal["data", "image", "mask", "boxes", "sound"] = "data"
+    """Geometric steps act on images, masks and boxes. An image or mask of dtype `bytes` is yet to be decoded. Only a
+    reader has a "sound", whose column holds what is to be decoded. The waveform is plain data."""
     classes: tuple[str, ...] | None = None
     """The class names, if the values are class numbers."""
     longest: int = field(default=0, compare=False)
@@ -36,6 +40,10 @@ class Field:
     """Whether a table's column may have missing values that `defaults:` does not fill. It is None outside tables."""
     whole: np.dtype[Any] | None = field(default=None, compare=False, repr=False)
     """The integer or boolean dtype of a column that is a float only because it has missing values."""
+    fill: float = field(default=0, compare=False, repr=False)
+    """What the field is padded with when it is served. Until the last stage, slices may be padded with zeros."""
+    sample_rate: int | None = field(default=None, compare=False, repr=False)
+    """The rate in Hz that a source states for a field of encoded sounds."""
 
     @property
     def padded_bytes(self) -> int:
@@ -80,11 +88,20 @@ class Field:
         return self.dtype.kind in "iuf" and self.shape[1:] == (4,)
 
     def spec(self, name: str) -> FieldSpec:
-        return FieldSpec(name, self.dtype, self.shape)
+        return FieldSpec(name, self.dtype, self.shape, self.fill)
 
 
 Schema: TypeAlias = dict[str, Field]
 ENCODED_IMAGE = Field(np.dtype(bytes), kind="image")
+
+
+class SeekIndexes(NamedTuple):
+    """The seek indexes of one field of a slice."""
+
+    found: list[bytes | None]
+    """Each row's index. It is empty if the file can have none, and None if that is not known yet."""
+    keep: Callable[[list[bytes | None]], None] | None = None
+    """If this is set, decoding makes the indexes that are not known, and calls it with those of all rows."""
 
 
 @dataclass
@@ -102,12 +119,18 @@ class Slice:
     """The batch's own rows for some fields, so that a result can be written where it is going."""
     kept_by: str | None = None
     """The step that will cache the result, if there is one. No step before it may draw random numbers."""
-    seek_indexes: dict[str, list[bytes | None]] = field(default_factory=dict)
+    seek_indexes: dict[str, SeekIndexes] = field(default_factory=dict)
     """The seek indexes of some fields of JPEGs, which let the kernel decode only a part of each image."""
     locate: Callable[[Ids], list[str]] = lambda ids: [f"sample {number}" for number in ids]
     """Returns the keys of some samples, for messages."""
     fillers: list[int] = field(default_factory=list)
     """The rows that are fillers. It is set only where a whole batch goes through the batch steps."""
+    deferrable: frozenset[str] = frozenset()
+    """The images whose pixels a reader may leave in `deferred`, since nothing but the kernel will read them."""
+    deferred: dict[str, DeferredPixels] = field(default_factory=dict)
+    """The pixels of some images. Their columns only hold their place."""
+    bucket: tuple[int, int] | None = None
+    """The height and width that `aspect_buckets` gives the rows. It is set only where they are of one group."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -116,7 +139,7 @@ class Slice:
     def nbytes(self) -> int:
         """The size of the columns, and of the text and the arrays that they refer to."""
         held = (value for column in self.fields.values() if column.dtype == object for value in column.flat)
-        sizes = (value.nbytes if isinstance(value, np.ndarray) else len(value or "") for value in held)
+        sizes = (value.nbytes if hasattr(value, "nbytes") else len(value or "") for value in held)
         return sum(column.nbytes for column in self.fields.values()) + sum(sizes)
 
     def absorb(self, other: "Slice", names: Mapping[str, str]) -> None:
@@ -124,6 +147,7 @@ class Slice:
         self.fields.update((names[name], column) for name, column in other.fields.items())
         self.lengths.update((names[name], lengths) for name, lengths in other.lengths.items())
         self.seek_indexes.update((names[name], indexes) for name, indexes in other.seek_indexes.items())
+        self.deferred.update((names[name], pixels) for name, pixels in other.deferred.items())
         self.bad = other.bad | self.bad
 
     def part(self, rows: range, names: Iterable[str]) -> "Slice":
@@ -163,6 +187,7 @@ class Slice:
         if column is not None and column.shape[1:] == shape and column.dtype == dtype:
             del self.destination[name]
         else:
+            reserve(len(self) * math.prod(shape) * np.dtype(dtype).itemsize)
             column = empty((len(self), *shape)) if empty else np.empty((len(self), *shape), dtype)
         self.fields[name] = column
         return column

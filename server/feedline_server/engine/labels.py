@@ -8,6 +8,7 @@ import numpy as np
 from feedline import InvalidRequestError
 from feedline._protocol.schema import leaves
 from feedline._protocol.wire import MAX_BATCH_BYTES, Payload
+from feedline_server.core.allowance import NoRoomError
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.engine.scheduler import Scheduler
@@ -21,6 +22,8 @@ async def read_labels(
     scheduler: Scheduler, pipeline: CompiledPipeline, first_id: int, trainer: str
 ) -> AsyncIterator[Payload]:
     specs, reader = leaves(pipeline.sample_info.labels), pipeline.reader
+    if pipeline.is_limited:
+        raise InvalidRequestError("the dataset's take limits each epoch, so the labels only come in batches")
     if pipeline.info.labels is not None and not specs:
         raise InvalidRequestError("the labels are made by batch steps, so they only come in batches")
     for name in (spec.name for spec in specs):
@@ -38,8 +41,8 @@ async def read_labels(
     structure = ((), pipeline.sample_info.labels) if pipeline.batch_plan else None
 
     async def block(ids: Ids, seed: int) -> Payload:
-        samples = Slice(ids, RandomKeys(seed, 0, ids), locate=reader.keys)
-        await scheduler.run(labels_only, samples, scheduler.trace(trainer))
+        blank = Slice(ids, RandomKeys(seed, 0, ids), locate=reader.keys)
+        samples = await scheduler.run(labels_only, blank, scheduler.trace(trainer))
         arrays = [samples.fields[spec.name] for spec in specs]
         if any(array.dtype == object and not spec.is_text for array, spec in zip(arrays, specs, strict=True)):
             raise InvalidRequestError("the labels differ in shape, so they only come in batches")
@@ -48,13 +51,20 @@ async def read_labels(
 
     row_bytes = max(sum(reader.schema[name].padded_bytes for name in labels_only.plan.fields), 1)
     most = labels_only.slice_rows if labels_only.plan.runs_code else _CACHED_ROWS if reader.cached else _BLOCK_ROWS
-    rows = min(max(_BLOCK_BYTES // row_bytes, 1), most)
-    for start in range(first_id, len(reader), rows):
-        payload = await block(ids := np.arange(start, min(start + rows, len(reader))), 0)
-        # Code may change a label only now and then, which the few samples tried at start-up do not show.
-        if labels_only.plan.runs_code and pipeline.draws and not _same(payload, await block(ids, 1)):
-            raise InvalidRequestError(_DRAWN)
+    rows = most = min(max(_BLOCK_BYTES // row_bytes, 1), most)
+    start = first_id
+    while start < len(reader):
+        ids = np.arange(start, min(start + rows, len(reader)))
+        try:
+            payload = await block(ids, 0)
+            # Code may change a label only now and then, which the few samples tried at start-up do not show.
+            if labels_only.plan.runs_code and pipeline.draws and not _same(payload, await block(ids, 1)):
+                raise InvalidRequestError(_DRAWN)
+        except NoRoomError:
+            rows = min(scheduler.portions.rows_that_fit(pipeline), len(ids) // 2)
+            continue
         yield payload
+        start, rows = start + len(ids), min(2 * rows, most)
 
 
 def _same(one: Payload, other: Payload) -> bool:

@@ -1,6 +1,6 @@
 """The Prometheus series that one process records for each pipeline."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from typing import TypeVar, get_args
 
@@ -12,6 +12,7 @@ from feedline._protocol.summaries import MOST_BAD_SAMPLES, Cause
 from feedline._protocol.wire import Payload
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.core.errors import Reason
+from feedline_server.pipelines.tally import Tally
 from feedline_server.storage.watch import CacheLookups, CacheName, Outcome
 
 _Labels = TypeVar("_Labels", bound=tuple[str, ...])
@@ -31,7 +32,7 @@ class PipelineMetrics:
     """One pipeline's counters. They all exist from the start, so that `rate()` sees their first increase."""
 
     def __init__(self, pipeline: str) -> None:
-        self.registry = CollectorRegistry()
+        self.registry, self._pipeline = CollectorRegistry(), pipeline
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"feedline_{name}_total", meaning, ["pipeline", *labels], registry=self.registry)
@@ -40,6 +41,14 @@ class PipelineMetrics:
         self._batches = counter("batches", "Batches sent.").labels(pipeline)
         self._sent_bytes = counter("sent_bytes", "Bytes of features and labels sent.").labels(pipeline)
         self._processed = counter("processed_samples", "Samples read and put through the steps.").labels(pipeline)
+        self._tokens = counter("tokens", "Tokens sent, without padding and fillers.").labels(pipeline)
+
+        of_source = "sent of each source of a mix, by its number from 0, without"
+        self._by_source = (
+            counter("source_samples", f"Rows {of_source} fillers.", "source"),
+            counter("source_tokens", f"Tokens {of_source} padding and fillers.", "source"),
+        )
+        self._sources: list[list[Counter]] = []
 
         meaning = "Samples that could not be read, decoded or parsed, counted each time, by reason."
         bad_samples = counter("bad_samples", meaning, "reason")
@@ -68,6 +77,16 @@ class PipelineMetrics:
             "feedline_batch_latency_seconds", meaning, ["pipeline"], buckets=_LATENCY_BUCKETS, registry=self.registry
         ).labels(pipeline)
 
+    def note_sources(self, count: int) -> None:
+        """Begin the series of a mix's sources, which a reload may change."""
+        self._sources = [[each.labels(self._pipeline, number) for each in self._by_source] for number in range(count)]
+
+    def count_tally(self, tally: Tally) -> None:
+        self._tokens.inc(sum(tally.tokens))
+        for (of_samples, of_tokens), samples, tokens in zip(self._sources, *tally, strict=False):
+            of_samples.inc(samples)
+            of_tokens.inc(tokens)
+
     def count_processed(self, samples: int, read: float, queue: float, decode: float) -> None:
         self._processed.inc(samples)
         for series, seconds in zip(self._stages, (read, queue, decode), strict=True):
@@ -84,12 +103,13 @@ class PipelineMetrics:
             for cause, part in lately.items():
                 self._wait_causes[cause].inc(seconds * (part / total))
 
-    def count_sent(self, payload: Payload, latency: float) -> None:
-        self._samples.inc(len(payload.ids))
-        self._batches.inc()
-        self._sent_bytes.inc(payload.nbytes)
-        self._latency.observe(latency)
-        self.count_bad(payload.errors)
+    def count_sent(self, payloads: Sequence[Payload], latency: float) -> None:
+        self._samples.inc(sum(len(payload.ids) for payload in payloads))
+        self._batches.inc(len(payloads))
+        self._sent_bytes.inc(sum(payload.nbytes for payload in payloads))
+        for payload in payloads:
+            self._latency.observe(latency)
+            self.count_bad(payload.errors)
 
     def count_bad(self, errors: Iterable[BadSample]) -> None:
         for error in errors:

@@ -7,9 +7,10 @@ import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from feedline_server.engine.jpeg_indexer import JpegIndexer
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.engine.shared_rows import SharedRows
-from feedline_server.engine.warmer import JpegIndexer, Warmer
+from feedline_server.engine.warmer import Warmer
 from feedline_server.host.progress import CountedProgress
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.composed import LoadRequestCompiler
@@ -37,7 +38,7 @@ class PipelineSet:
         self.shared_rows = SharedRows(shared_memory)
         self.warmer = Warmer(catalog, progress)
         self._parts.callback(self.warmer.close)
-        self._parts.callback(JpegIndexer(catalog, lambda: scheduler.is_idle and not catalog.awaited).close)
+        self._parts.callback(JpegIndexer(catalog).close)
         self.warmer.linger()
 
     def fingerprints(self) -> dict[str, str]:

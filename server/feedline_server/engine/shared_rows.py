@@ -9,8 +9,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from feedline_server.core.samples import Slice
-from feedline_server.engine.scheduler import Trace
+import numpy as np
+
+from feedline_server.core.samples import Column, Slice
+from feedline_server.engine.slice_task import Trace
+from feedline_server.storage import native
 
 _MOST_RUNS = 512
 _FORGET_SECONDS = 30.0
@@ -155,3 +158,16 @@ class SharedRows:
         self._runs[run.key].remove(run)
         if not self._runs[run.key]:
             del self._runs[run.key]
+
+
+def copy_into(destination: dict[str, Column], samples: Slice) -> None:
+    """Move shared columns into a batch's own rows, where they fit. Numbers are copied without the GIL."""
+    for name, column in destination.items():
+        shared = samples.fields[name]
+        if shared.dtype != column.dtype or shared.shape != column.shape:
+            continue
+        if native.built and not column.dtype.hasobject and shared.flags.c_contiguous and column.flags.c_contiguous:
+            native.data.copy(column.reshape(-1).view(np.uint8), shared.reshape(-1).view(np.uint8))
+        else:
+            column[...] = shared
+        samples.fields[name] = column

@@ -2,8 +2,9 @@
 
 import logging
 import math
+import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 
 from feedline import InvalidRequestError
@@ -19,6 +20,7 @@ UPLOADS_AT_ONCE = 3  # So many uploads of the largest size fit into their budget
 # Each upload is held as a message and as arrays, and one also as bytes while it is parsed.
 _UPLOAD_COPIES = 2 * UPLOADS_AT_ONCE + 1
 _PROCESS_MIB = 768  # What a process takes before any work, if its pipelines load TensorFlow.
+_WORKERS_MIB = 256  # The part of that which is left to worker processes.
 _THREAD_MIB = 16  # A thread may decode an image of this size without a claim on the budget.
 _LEAST_SPARE_MIB = 128
 _MOST_DECODE_MIB = 1024
@@ -110,6 +112,8 @@ class Limits:
 
     memory: int
     batch_bytes: int
+    sample_bytes: int
+    """The most memory that one sample may take on its way, and one batch with the copies that sending it makes."""
     upload_bytes: int
     requests: int
     trainer_requests: int
@@ -118,39 +122,63 @@ class Limits:
     decode_memory: int
     held_memory: int
     shared_memory: int
+    lent_memory: int
+    """For the blocks of shared memory in which batches go to trainers on this machine."""
+    worker_memory: int
+    """For the processes that run users' code."""
     drain_seconds: float
+    first_process: int = field(default_factory=os.getpid)
+    """The process that has divided the memory. The server's other processes are its children."""
 
     @classmethod
     def of(cls, plan: ProcessPlan, settings: LimitSettings, shared_cache: int = SHARED_CACHE_MIB) -> "Limits":
         """Divide a process's memory into tenths: four for batches, two for uploads, two for decoding, one for reading,
-        and one for calls and for what the allocator has not given back."""
+        and one for workers, which also get what uploads and decoding have no use for."""
         spare = _spare_mib(plan, settings)
         shared = _shared_mib(shared_cache, spare)
         tenth = (spare - shared) // 10
         held = min(tenth << 20, HELD_BYTES)  # Out of decoding's share, where less only means that large images wait.
         upload_room = 2 * tenth // _UPLOAD_COPIES
+        upload = _largest_bytes("--max-upload", settings.max_upload, upload_room, MAX_UPLOAD_BYTES >> 20)
+        decode = min((2 * tenth << 20) - held, _MOST_DECODE_MIB << 20)
+        unused = max((4 * tenth << 20) - _UPLOAD_COPIES * upload - decode - held, 0)
         return cls(
             memory=(settings.total_mib << 20) // plan.processes,
             batch_bytes=_largest_bytes("--max-batch", settings.max_batch, 4 * tenth, MAX_BATCH_BYTES >> 20),
-            upload_bytes=_largest_bytes("--max-upload", settings.max_upload, upload_room, MAX_UPLOAD_BYTES >> 20),
+            sample_bytes=4 * tenth << 20,
+            upload_bytes=upload,
             requests=settings.max_requests,
             trainer_requests=settings.max_trainer_requests,
             batch_memory=2 * tenth << 20,  # Half of the batches' share, since a small batch is copied whole to be sent.
             read_memory=tenth << 20,
-            decode_memory=min((2 * tenth << 20) - held, _MOST_DECODE_MIB << 20),
+            decode_memory=decode,
             held_memory=held,
             shared_memory=shared << 20,
+            lent_memory=2 * tenth << 20,  # The other half, since a batch that is lent is not copied.
+            worker_memory=((_WORKERS_MIB + tenth) << 20) + unused,
             drain_seconds=float(settings.drain_seconds),
         )
 
-    def check_batch(self, rows: int, row_bytes: int) -> None:
+    def check_batch(self, rows: int, row_bytes: int, held: int = 0) -> None:
+        """Refuse a batch that is too large. `held` is its size with the copies that making and sending it takes."""
         size = rows * (row_bytes + 9)  # Each row also has an id of 8 bytes and a `valid` flag.
         if rows > MAX_BATCH_ROWS or size > self.batch_bytes:
             raise InvalidRequestError(
                 f"a batch of {rows:,} rows would take {size / 2**20:,.1f} MiB, and the limits are "
-                f"{self.batch_bytes >> 20:,} MiB (the server's --max-batch) and {MAX_BATCH_ROWS:,} rows; "
-                "lower batch_size"
+                f"{self.batch_bytes >> 20:,} MiB (the server's --max-batch, or its --memory) and "
+                f"{MAX_BATCH_ROWS:,} rows; lower batch_size"
             )
+        if held > self.sample_bytes:
+            raise InvalidRequestError(
+                f"a batch of {rows:,} rows would take {held / 2**20:,.0f} MiB or more to send, and the server's "
+                f"--memory has room for {self.sample_bytes >> 20:,} MiB; lower batch_size"
+            )
+
+    def sample_too_large(self, key: str, size: int) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"the sample {key!r} would take {size / 2**20:,.0f} MiB or more, and the server has room for "
+            f"{self.sample_bytes >> 20:,} MiB; raise its --memory"
+        )
 
 
 def _spare_mib(plan: ProcessPlan, settings: LimitSettings) -> int:

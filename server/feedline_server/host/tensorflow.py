@@ -43,6 +43,13 @@ def import_tensorflow() -> Any:
     return tensorflow
 
 
+def is_dataset(value: object) -> bool:
+    """Tells whether a value is a `tf.data.Dataset`, without importing TensorFlow."""
+    return any(
+        kind.__name__ == "DatasetV2" and kind.__module__.startswith("tensorflow") for kind in type(value).__mro__
+    )
+
+
 def on_import(set_up: Callable[[Any], None]) -> None:
     """Calls `set_up(tensorflow)` once anything in this process has imported it. Only the last function waits."""
     if sys.modules.get("tensorflow"):

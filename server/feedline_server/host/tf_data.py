@@ -1,13 +1,16 @@
 """Builds the graphs that map a TensorFlow function over the rows of a slice."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from feedline_server.host.tensorflow import import_tensorflow
 
+_ROWS_AHEAD = 3
+
 
 def map_rows(
-    function: Callable[..., list[Any]], columns: Sequence[Any], how: Literal["apart", "inline", "loop"]
+    function: Callable[..., list[Any]], columns: Sequence[Any], how: Literal["ahead", "apart", "inline", "loop"]
 ) -> list[Any]:
     """Adds ops to the graph being traced that map `function` over the rows of `columns`.
 
@@ -17,6 +20,7 @@ def map_rows(
         how: With "apart", tf.data hands each row to TensorFlow's thread pool, which costs several times as much as a
             small row's work. With "inline", it runs each row on its own thread, where a branch, a loop or a call fails
             or hangs. "loop" is a loop in the graph, for small rows and functions that cannot run inline.
+            "ahead" is like "apart", but the pool has the next row before it has finished one, and so does not spin.
     """
     tf, given = import_tensorflow(), list[Any]()
 
@@ -31,15 +35,24 @@ def map_rows(
     if how == "loop":
         mapped = tf.map_fn(lambda row: traced(*row), list(columns), fn_output_signature=specs, parallel_iterations=1)
     else:
-        dataset = tf.raw_ops.MapDataset(  # This is the op of `Dataset.map`, which has no argument for "inline".
+        ahead = partial(tf.raw_ops.ParallelMapDatasetV2, num_parallel_calls=_ROWS_AHEAD, deterministic="true")
+        # These are the ops of `Dataset.map`, which has no argument for "inline".
+        dataset = (ahead if how == "ahead" else tf.raw_ops.MapDataset)(
             input_dataset=tf.data.experimental.to_variant(rows),
             other_arguments=traced.captured_inputs,
             f=traced,
             output_types=[spec.dtype for spec in specs],
             output_shapes=[spec.shape for spec in specs],
-            use_inter_op_parallelism=how == "apart",
+            use_inter_op_parallelism=how != "inline",
             preserve_cardinality=True,
         )
+        if how == "ahead":  # Rows keep all cores busy, so dividing one op among threads only costs.
+            dataset = tf.raw_ops.MaxIntraOpParallelismDataset(
+                input_dataset=dataset,
+                max_intra_op_parallelism=1,
+                output_types=[spec.dtype for spec in specs],
+                output_shapes=[spec.shape for spec in specs],
+            )
         batches = tf.data.experimental.from_variant(dataset, tuple(specs)).batch(tf.shape(columns[0], tf.int64)[0])
         mapped = batches.get_single_element()
     results = zip(mapped, given, strict=True)

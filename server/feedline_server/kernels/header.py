@@ -1,12 +1,14 @@
 """Reads an image's upright size without decoding it. The steps need that size to draw their crops."""
 
+from collections.abc import Sequence
+
 from PIL import Image
 
 from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels import tiff_bands
 from feedline_server.kernels.exif import read_orientation
 from feedline_server.kernels.formats import check_complete, identify, png_chunk
-from feedline_server.kernels.interface import MAX_PIXELS, EncodedImage
+from feedline_server.kernels.interface import MAX_PIXELS, EncodedImage, EncodedImages, Failures
 from feedline_server.kernels.jpeg import read_frame
 from feedline_server.kernels.pillow_guard import opened
 
@@ -42,6 +44,15 @@ def header_or_error(data: bytes, seek_index: bytes | None) -> EncodedImage | Bad
     except BadSampleError as error:
         # The error is copied, since its traceback would keep the file alive.
         return BadSampleError(error.reason, error.cause)
+
+
+def read_headers(
+    files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
+) -> tuple[EncodedImages, Failures]:
+    """Does the work of `Kernel.read_headers`, one file at a time."""
+    found = [*map(header_or_error, files, seek_indexes or [None] * len(files))]
+    failures = {index: error for index, error in enumerate(found) if isinstance(error, BadSampleError)}
+    return EncodedImages.of([image for image in found if isinstance(image, EncodedImage)]), failures
 
 
 def _orientation(data: bytes, file: Image.Image) -> int:

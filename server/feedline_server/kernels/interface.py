@@ -13,13 +13,15 @@ bicubic are antialiased.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from itertools import repeat
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_server.core.deferred import DeferredPixels
 from feedline_server.core.errors import BadSampleError
 from feedline_server.kernels.budget import MemoryBudget
 
@@ -35,11 +37,14 @@ INTERPOLATIONS: tuple[Interpolation, ...] = ("bilinear", "nearest", "bicubic")
 
 MAX_PIXELS = 200_000_000
 RAW = "RAW"  # The format of an `EncodedImage` whose data is its RGB pixels.
+DEFERRED = "DEFERRED"  # Its data is the slice's `DeferredPixels` and its row. All of a slice's images have it, or none.
 
 _REDUCTIONS = np.array([1, 1, 2, 2, 4, 4, 4, 4, 8], np.int64)
 
 Passes = NDArray[np.int32]  # (images, passes, PASS_WIDTH)
 Pixels = NDArray[np.uint8]  # (height, width, 3), C-contiguous
+Outputs: TypeAlias = Sequence[Pixels] | NDArray[Any]  # An array is a column: of pixels of one size, or of arrays.
+Failures: TypeAlias = dict[int, BadSampleError]
 
 
 @dataclass(slots=True)  # A frozen class would take four times as long to make.
@@ -70,12 +75,99 @@ class EncodedImage:
         return np.ascontiguousarray(array).reshape(self.height, self.width, 3)
 
 
+@dataclass(slots=True)
+class EncodedImages:
+    """The `EncodedImage`s of a slice as columns, so that ordinary photos take no Python each."""
+
+    data: list[Any]
+    formats: list[str]
+    headers: NDArray[np.int32]  # Each row has a height, a width, an orientation, `plain_jpeg` and `multi_scan`.
+    seek_indexes: list[bytes | None]
+
+    @classmethod
+    def of(cls, images: "Self | Sequence[EncodedImage]") -> Self:
+        if not isinstance(images, Sequence):
+            return images
+        headers = np.array([_header_of(image) for image in images], np.int32).reshape(-1, 5)
+        data, formats = [image.data for image in images], [image.format for image in images]
+        return cls(data, formats, headers, [image.seek_index for image in images])
+
+    @classmethod
+    def of_pixels(cls, arrays: list[Any], sizes: NDArray[np.integer]) -> Self:
+        headers = np.zeros((len(arrays), 5), np.int32)
+        headers[:, :2], headers[:, 2] = sizes, 1
+        return cls(arrays, [RAW] * len(arrays), headers, [None] * len(arrays))
+
+    @classmethod
+    def of_deferred(cls, pixels: DeferredPixels, rows: Sequence[int]) -> Self:
+        images = cls.of_pixels([*zip(repeat(pixels), rows)], pixels.places[rows, 2:])
+        images.formats = [DEFERRED] * len(rows)
+        return images
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return self.headers[:, :2].astype(np.int64)
+
+    @property
+    def orientations(self) -> NDArray[np.int32]:
+        return self.headers[:, 2]
+
+    @property
+    def plain_jpeg(self) -> NDArray[np.bool_]:
+        return self.headers[:, 3].astype(np.bool_)
+
+    @property
+    def multi_scan(self) -> NDArray[np.bool_]:
+        return self.headers[:, 4].astype(np.bool_)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __iter__(self) -> Iterator[EncodedImage]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, i: int) -> EncodedImage:
+        height, width, orientation, plain, multi_scan = self.headers[i].tolist()
+        kind = self.formats[i], orientation, bool(plain), bool(multi_scan)
+        return EncodedImage(self.data[i], height, width, *kind, self.seek_indexes[i])
+
+    def __setitem__(self, i: int, image: EncodedImage) -> None:
+        self.data[i], self.formats[i], self.headers[i] = image.data, image.format, _header_of(image)
+        self.seek_indexes[i] = image.seek_index
+
+    def take(self, rows: Sequence[int]) -> Self:
+        """Returns the images of some ascending rows."""
+        if len(rows) == len(self):
+            return self
+        data, formats, indexes = take(self.data, rows), take(self.formats, rows), take(self.seek_indexes, rows)
+        return type(self)(data, formats, self.headers[list(rows)], indexes)
+
+    def without(self, rows: Iterable[int]) -> Self:
+        return self.take(sorted(set(range(len(self))) - left_out)) if (left_out := set(rows)) else self
+
+
+Images: TypeAlias = EncodedImages | Sequence[EncodedImage]
+
+
+def _header_of(image: EncodedImage) -> tuple[int, ...]:
+    return image.height, image.width, image.orientation, image.plain_jpeg, image.multi_scan
+
+
+def take(column: Any, rows: Sequence[int]) -> Any:
+    """Returns a list or an array itself if the ascending `rows` are all of it, and else a list of those rows' items.
+
+    The items of an array are views, so what is written to them reaches the array.
+    """
+    return column if len(rows) == len(column) else [*map(column.__getitem__, rows)]
+
+
 class Kernel(ABC):
     """Decodes images and applies their passes. One kernel serves many threads at once."""
 
     name: str
     pixel_version: tuple[str, int]  # This is part of the output fingerprint. Kernels that give the same bytes share it.
     index_version = 0  # The version of the kernel's seek indexes, or 0 if it has none.
+    reads_deferred = False  # Whether `render` takes `DEFERRED` images. It raises `RereadError` if they are damaged.
 
     def __init__(self, budget: MemoryBudget | None = None) -> None:
         self.budget = budget or MemoryBudget()
@@ -87,17 +179,18 @@ class Kernel(ABC):
     @abstractmethod
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
-    ) -> list[EncodedImage | BadSampleError]:
-        """Returns each file's header with its seek index attached, or the error that `read_header` raises for it."""
+    ) -> tuple[EncodedImages, Failures]:
+        """Returns the files that `read_header` accepts with their seek indexes, and the others' errors by index."""
 
-    def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
-        """Returns a seek index for each image that can have one. It makes `render` quicker, and changes no pixel."""
+    def index(self, images: Images) -> list[bytes | None]:
+        """Returns a seek index for each image that can have one. It makes `render` quicker, and changes no pixel.
+
+        Making an index and rendering by it costs little more than rendering without one, since both walk the file once.
+        """
         return [None] * len(images)
 
     @abstractmethod
-    def render(
-        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
-    ) -> dict[int, BadSampleError]:
+    def render(self, images: Images, passes: Passes, out: Outputs, *, scaled: bool = False) -> Failures:
         """Writes image `i` into `out[i]`, which has the size of its last `KEPT`. Returns the failures by index.
 
         With `scaled`, plain JPEGs are decoded as much smaller as `reductions` gives, which changes their pixels.

@@ -6,10 +6,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_server.core.deferred import RereadError
 from feedline_server.core.errors import BadSampleError, Reason
 from feedline_server.kernels import _native, pillow_decode
 from feedline_server.kernels.header import header_or_error
-from feedline_server.kernels.interface import RAW, EncodedImage, Kernel, Passes, Pixels, reductions
+from feedline_server.kernels.interface import (
+    DEFERRED,
+    RAW,
+    EncodedImage,
+    EncodedImages,
+    Failures,
+    Images,
+    Kernel,
+    Outputs,
+    Passes,
+    Pixels,
+    reductions,
+    take,
+)
 from feedline_server.kernels.jpeg import check_whole
 from feedline_server.kernels.operations import Operations, Painter
 
@@ -18,45 +32,47 @@ class NativeKernel(Kernel):
     name = "native"
     pixel_version = ("native", 1)
     index_version = _native.SEEK_INDEX_VERSION
+    reads_deferred = True
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
-    ) -> list[EncodedImage | BadSampleError]:
-        indexes = [None] * len(files) if seek_indexes is None else seek_indexes
-        return [
-            EncodedImage(file, header[0], header[1], "JPEG", header[2], True, header[3], index)
-            if header
-            else header_or_error(file, index)
-            for file, header, index in zip(files, _native.read_jpeg_headers(files), indexes, strict=True)
-        ]
+    ) -> tuple[EncodedImages, Failures]:
+        headers = np.empty((len(files), 5), np.int32)
+        unusual = _native.read_jpeg_headers(files, headers)
+        images = EncodedImages([*files], ["JPEG"] * len(files), headers, [*(seek_indexes or [None] * len(files))])
+        failures = {}
+        for i in unusual:
+            if isinstance(found := header_or_error(files[i], images.seek_indexes[i]), BadSampleError):
+                failures[i] = found
+            else:
+                images[i] = found
+        return images.without(failures), failures
 
-    def index(self, images: Sequence[EncodedImage]) -> list[bytes | None]:
-        jpegs = {i: image for i, image in enumerate(images) if image.plain_jpeg and not image.multi_scan}
-        with self.budget.claim(max(map(walk_memory, jpegs.values()), default=0)):
-            made = dict(zip(jpegs, _native.index_jpegs([image.file for image in jpegs.values()]), strict=True))
-        return [made.get(i) for i in range(len(images))]
+    def index(self, images: Images) -> list[bytes | None]:
+        images = EncodedImages.of(images)
+        rows = np.flatnonzero(images.plain_jpeg & ~images.multi_scan).tolist()
+        with self.budget.claim(int(walk_memory(jpegs := images.take(rows)).max(initial=0))):
+            made = dict(zip(rows, _native.index_jpegs(jpegs.data), strict=True))
+        return [*map(made.get, range(len(images)))]
 
-    def render(
-        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
-    ) -> dict[int, BadSampleError]:
+    def render(self, images: Images, passes: Passes, out: Outputs, *, scaled: bool = False) -> Failures:
         if not len(images) == len(passes) == len(out):
             raise ValueError("images, passes and outputs must be equally many")
-        passes = np.ascontiguousarray(passes)
-        jpegs: list[int] = []
-        raws: list[int] = []
-        others: list[int] = []
-        for i, image in enumerate(images):
-            (jpegs if image.plain_jpeg else raws if image.format == RAW else others).append(i)
-
-        failures: dict[int, BadSampleError] = {}
-        if jpegs:
+        images, passes = EncodedImages.of(images), np.ascontiguousarray(passes)
+        if images.formats[:1] == [DEFERRED]:
+            return _render_deferred(images, passes, out)
+        is_jpeg, failures = images.plain_jpeg, {}
+        if jpegs := np.flatnonzero(is_jpeg).tolist():
             smaller = reductions(passes[jpegs]).tolist() if scaled else [1] * len(jpegs)
-            found = self._render_jpegs([images[i] for i in jpegs], smaller, passes[jpegs], [out[i] for i in jpegs])
-            failures |= {jpegs[index]: BadSampleError(*fault) for index, fault in found.items()}
-        if raws:
-            faults = _native.render_pixels([images[i].pixels for i in raws], passes[raws], [out[i] for i in raws])
-            failures |= {i: BadSampleError(*fault) for i, fault in zip(raws, faults, strict=True) if fault}
-        for i in others:
+            found = self._render_jpegs(images.take(jpegs), smaller, passes[jpegs], take(out, jpegs))
+            failures = {jpegs[index]: error for index, error in found.items()}
+        if len(jpegs) == len(images):
+            return failures
+        is_raw = np.array(images.formats, object) == RAW
+        if raws := np.flatnonzero(is_raw).tolist():
+            faults = _native.render_pixels(_pixels_of(images.take(raws)), passes[raws], take(out, raws))
+            failures |= {raws[index]: error for index, error in _failures(faults).items()}
+        for i in np.flatnonzero(~is_jpeg & ~is_raw).tolist():
             try:
                 with self.budget.claim(images[i].height * images[i].width * pillow_decode.BYTES_PER_PIXEL):
                     _render_with_pillow(images[i], passes[i : i + 1], out[i])
@@ -65,34 +81,50 @@ class NativeKernel(Kernel):
                 failures[i] = BadSampleError(error.reason, error.cause)
         return failures
 
-    def _render_jpegs(
-        self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
-    ) -> dict[int, tuple[Reason, str]]:
+    def _render_jpegs(self, images: EncodedImages, reductions: list[int], passes: Passes, out: Outputs) -> Failures:
         # The images are decoded one after another, so the largest sets the claim.
-        with self.budget.claim(max(map(_jpeg_memory, images, reductions))):
+        with self.budget.claim(int(_jpeg_memory(images, reductions).max())):
             faults, _ = _native.render_jpegs(*jpeg_arguments(images, reductions), passes, out)
-        return {index: fault for index, fault in enumerate(faults) if fault}
+        return _failures(faults)
 
 
 def jpeg_arguments(
-    images: list[EncodedImage], reductions: list[int]
+    images: EncodedImages, reductions: list[int]
 ) -> tuple[list[bytes], list[int], list[int], list[bytes | None]]:
     """Returns the first four arguments of `_native.render_jpegs`."""
-    files, orientations = [image.file for image in images], [image.orientation for image in images]
-    return files, orientations, reductions, [image.seek_index for image in images]
+    return images.data, images.orientations.tolist(), reductions, images.seek_indexes
 
 
-def _jpeg_memory(image: EncodedImage, reduction: int) -> int:
-    """Returns an upper bound on the bytes of a decode: the samples, their RGB and its upright copy, and either all the
-    coefficients or the memory of a walk."""
-    pixels = image.height * image.width
-    decoded = pixels * (6 if image.orientation == 1 else 9) // (reduction * reduction)
-    return decoded + (pixels * 6 if image.multi_scan else walk_memory(image))
+def _failures(faults: Sequence[tuple[Reason, str] | None]) -> Failures:
+    return {index: BadSampleError(*fault) for index, fault in enumerate(faults) if fault} if any(faults) else {}
 
 
-def walk_memory(image: EncodedImage) -> int:
-    """Returns an upper bound on the bytes for walking through a scan: a copy of it, and the ends of its blocks."""
-    return len(image.data) + image.height * image.width // 2
+def _render_deferred(images: EncodedImages, passes: Passes, out: Outputs) -> Failures:
+    pixels, rows = images.data[0][0], [row for _, row in images.data]
+    if (faults := _native.render_deferred(pixels.checked_bytes(), pixels.places[rows], passes, out)) is None:
+        raise RereadError
+    return _failures(faults)
+
+
+def _pixels_of(images: EncodedImages) -> list[Pixels]:
+    """Returns the C-contiguous pixels of `RAW` images."""
+    if [*map(np.shape, images.data)] == [(height, width, 3) for height, width in images.sizes.tolist()]:
+        return [*map(np.ascontiguousarray, images.data)]
+    return [image.pixels for image in images]
+
+
+def _jpeg_memory(images: EncodedImages, reductions: list[int]) -> NDArray[np.int64]:
+    """Returns an upper bound on the bytes of each decode: the samples, their RGB and its upright copy, and either all
+    the coefficients or the memory of a walk."""
+    pixels = images.sizes.prod(axis=1)
+    decoded: NDArray[np.int64] = pixels * np.where(images.orientations == 1, 6, 9) // np.square(reductions)
+    return decoded + np.where(images.multi_scan, pixels * 6, walk_memory(images))
+
+
+def walk_memory(images: EncodedImages) -> NDArray[np.int64]:
+    """Returns an upper bound on the bytes for walking through each scan: a copy of it, and the ends of its blocks."""
+    pixels: NDArray[np.int64] = images.sizes.prod(axis=1)
+    return np.fromiter(map(len, images.data), np.int64, len(images)) + pixels // 2
 
 
 def _render_with_pillow(image: EncodedImage, passes: Passes, out: Pixels) -> None:

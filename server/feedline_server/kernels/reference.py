@@ -21,7 +21,7 @@ from feedline_server.core.errors import BadSampleError
 from feedline_server.host.tf_data import map_rows
 from feedline_server.kernels import pillow_decode
 from feedline_server.kernels.exif import MIRRORED_AXES
-from feedline_server.kernels.header import header_or_error
+from feedline_server.kernels.header import read_headers
 from feedline_server.kernels.interface import (
     FLIP,
     INTERPOLATION,
@@ -31,8 +31,12 @@ from feedline_server.kernels.interface import (
     RESIZED,
     WINDOW,
     EncodedImage,
+    EncodedImages,
+    Failures,
+    Images,
     Interpolation,
     Kernel,
+    Outputs,
     Passes,
     Pixels,
     reductions,
@@ -51,13 +55,10 @@ class ReferenceKernel(Kernel):
 
     def read_headers(
         self, files: Sequence[bytes], seek_indexes: Sequence[bytes | None] | None = None
-    ) -> list[EncodedImage | BadSampleError]:
-        indexes = [None] * len(files) if seek_indexes is None else seek_indexes
-        return [header_or_error(file, index) for file, index in zip(files, indexes, strict=True)]
+    ) -> tuple[EncodedImages, Failures]:
+        return read_headers(files, seek_indexes)
 
-    def render(
-        self, images: Sequence[EncodedImage], passes: Passes, out: Sequence[Pixels], *, scaled: bool = False
-    ) -> dict[int, BadSampleError]:
+    def render(self, images: Images, passes: Passes, out: Outputs, *, scaled: bool = False) -> Failures:
         if not len(images) == len(passes) == len(out):
             raise ValueError("images, passes and outputs must be equally many")
         failures: dict[int, BadSampleError] = {}

@@ -18,6 +18,7 @@ from feedline_server.pipelines.consistency import ConsistencyCheck
 from feedline_server.pipelines.held_out import training_pipelines, with_classes_from, without_classes_from
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.pipelines.sampling.shares import check_sampling
+from feedline_server.pipelines.side_fields import has_numbers_beside, offer, with_asked_fields
 from feedline_server.pipelines.split_history import SplitHistory
 from feedline_server.pipelines.split_overlap import PipelineSplit, data_of, refuse_overlap
 from feedline_server.sources.base import open_source
@@ -25,6 +26,7 @@ from feedline_server.sources.context import Context, CurrentPipeline
 from feedline_server.sources.live_dataset import LiveDataset
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.reader import Reader
+from feedline_server.sources.side_fields.asking import refuse_other_numbers
 from feedline_server.steps.batch.base import device_model
 from feedline_server.steps.code import CodeStep
 from feedline_server.steps.state import Fitted
@@ -96,11 +98,13 @@ class Catalog:
 
     def close(self) -> None:
         self._context.shared.caches.close()
+        self._context.shared.isolation.pool.close()
 
     def _context_of(self, name: str) -> Context:
-        labels, bad_fraction = self.definitions[name].labels, self.definitions[name].max_bad_fraction
-        names = ("label", "labels") if labels is None else tuple(filter(None, [single_name(labels)]))
-        return replace(self._context, pipeline=CurrentPipeline(name, names, bad_fraction))
+        own = self.definitions[name]
+        names = ("label", "labels") if own.labels is None else tuple(filter(None, [single_name(own.labels)]))
+        current = CurrentPipeline(name, names, own.max_bad_fraction, own.on_error == "fail", bool(own.shuffle))
+        return replace(self._context, pipeline=current)
 
     def _digest(self, name: str, definition: Pipeline) -> str:
         """Digests all that decides the output of a pipeline whose fields are not known yet."""
@@ -155,13 +159,16 @@ class Catalog:
             self._training[name] = replace(training, gives_classes=source is not definition.source)
         if source is not definition.source:
             definition = replace(definition, source=source)
-        reader = open_source(source, context)
+        definition, reader = with_asked_fields(definition, opened := open_source(source, context), context)
+        if source.classes_from is not None and has_numbers_beside(opened, reader):
+            theirs = self._other(source.classes_from, "classes_from").definition.source
+            refuse_other_numbers(open_source(theirs, context), context)
         self._check_split(name, definition, reader, context)
         try:
             return self.compile(name, definition, reader)
         except UnknownFieldError as error:
             if not isinstance(definition.source, OnRequest):
-                raise
+                raise UnknownFieldError(f"{error}{offer(reader, context)}") from None
             # Its fields are whatever trainers send, so it can only be checked against each request.
             bare = self.compile(name, Pipeline(definition.source), reader)
             info = replace(bare.info, features=None, output_fingerprint=self._digest(name, definition))

@@ -13,6 +13,7 @@ from feedline._protocol.schema import DTYPES
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import ENCODED_IMAGE, Column, Field, Ids
+from feedline_server.host.deadlines import as_for_trainer
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.sources.combined.mix import Mix
@@ -70,7 +71,8 @@ class LoadRequestCompiler:
         items = RequestReader(schema, columns, lengths, request.rows, reader.root)
         kind = (pipeline.name, *schema.items())
         # Compiling would block the event loop, since a user's step may be tried on the items.
-        compiled = self._compiled.pop(kind, None) or await asyncio.to_thread(self._compile, pipeline, items)
+        with as_for_trainer():
+            compiled = self._compiled.pop(kind, None) or await asyncio.to_thread(self._compile, pipeline, items)
         self._compiled[kind] = replace(compiled, reader=reader)
         if len(self._compiled) > _KINDS_KEPT:
             del self._compiled[next(iter(self._compiled))]

@@ -10,18 +10,22 @@ from dataclasses import replace
 
 from feedline import FieldSpec, PipelineInfo
 from feedline._protocol.schema import DTYPE_NAMES, leaves
+from feedline._protocol.state import SCHEDULE, schedule_text
 from feedline_server.core.definition import describe
+from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import PICTURES, digest_of_value, without_pictures
 from feedline_server.pipelines.outputs import ServedFields
-from feedline_server.pipelines.pipeline import Pipeline
+from feedline_server.pipelines.pipeline import DatasetPipeline, Pipeline
+from feedline_server.pipelines.sampling.groups import GroupedOrder
 from feedline_server.pipelines.sampling.orders import WeightedOrder
+from feedline_server.pipelines.sampling.schedule import ScheduledOrder
 from feedline_server.sources.base import open_source
 from feedline_server.sources.block_shuffle import BlockShuffle
 from feedline_server.sources.classes import NUMBER, sort_classes
 from feedline_server.sources.reader import Reader
-from feedline_server.sources.scanning import scan_as_text
 from feedline_server.steps.batch.base import BatchBuilder, BatchStep, device_model
 from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.labels import stored_labels
 
 
 def info_of_samples(
@@ -44,12 +48,13 @@ def info_of_samples(
     if weighted is not None:
         order["weights"] = weighted.fingerprint
     kernel = builder.kernel.pixel_version if builder.images.uses_kernel else None
-    making = {
+    making: dict[str, object] = {
         "steps": [builder.history, describe(sorted(builder.options.items()))],
         "fitted": builder.fitted,
         "fields": [outputs.feature_fields, labels, classes],
         "kernel": kernel,
-    } | ({"renamed": outputs.renamed} if outputs.renamed else {})
+    }
+    making |= {name: value for name, value in (("renamed", outputs.renamed), ("rounding", builder.rounding)) if value}
     early_order = reader.origin and digest_of_value([reader.origin, sorted(labels), *sorted(taken.items())])
     early_output = reader.origin and digest_of_value([early_order, making, [*map(_without_sizes, specs)]])
     output = digest_of_value([order, reader.options, making, [f"{spec.name} {spec}" for spec in specs]])
@@ -75,6 +80,21 @@ def info_of_samples(
     )
 
 
+def with_groups(info: PipelineInfo, groups: GroupedOrder | None) -> PipelineInfo:
+    """Add the groups of like samples. They need all samples, so no stream reads along while a cache fills."""
+    if groups is None:
+        return info
+    return replace(
+        info,
+        group_size=groups.group_size,
+        always_grouped=bool(groups.buckets),
+        order_fingerprint={**info.order_fingerprint, "groups": groups.fingerprint},
+        output_fingerprint=digest_of_value([info.output_fingerprint, groups.fingerprint]),
+        early_order_fingerprint="",
+        early_output_fingerprint="",
+    )
+
+
 def with_batch_steps(
     info: PipelineInfo, steps: Sequence[BatchStep], batches: BatchBuilder, reader: Reader
 ) -> PipelineInfo:
@@ -93,12 +113,52 @@ def with_batch_steps(
     )
 
 
+def with_stream_settings(info: PipelineInfo, definition: Pipeline, reader: Reader) -> PipelineInfo:
+    """Add what a user's own dataset says about its batches and its epochs."""
+    if not isinstance(definition, DatasetPipeline):
+        return replace(info, batched=reader.batched)
+    info = replace(info, batch_size=definition.batch_size, drop_remainder=definition.drop_remainder)
+    if definition.take is None:
+        return info
+    reader.require_whole()
+    count, passes = definition.take
+    if (count := count if passes is None else min(count, passes * len(reader))) == len(reader):
+        return info
+    if not count:
+        raise PipelineError("the dataset has no elements")
+    order = {**info.order_fingerprint, "epoch": f"{count} of {len(reader)}"}
+    output = digest_of_value([info.output_fingerprint, count])
+    info = replace(info, early_order_fingerprint="", early_output_fingerprint="")
+    return replace(info, num_samples=count, order_fingerprint=order, output_fingerprint=output)
+
+
 def with_content(info: PipelineInfo, reader: Reader) -> PipelineInfo:
     """Append the digest of the image files to the output fingerprints, so that those tell sets of pictures apart."""
     if not (content := reader.fingerprint.get(PICTURES)):
         return info
     output, early = (each and f"{each}-{content}" for each in (info.output_fingerprint, info.early_output_fingerprint))
     return replace(info, content_fingerprint=content, output_fingerprint=output, early_output_fingerprint=early)
+
+
+def with_schedule(info: PipelineInfo, weighted: WeightedOrder | None, groups: GroupedOrder | None) -> PipelineInfo:
+    """Add the later phases of a schedule, apart from all else, so that a trainer can tell what an edit has changed."""
+    if not isinstance(weighted, ScheduledOrder):
+        return info
+
+    def first_affected(start: int) -> int:
+        """Groups rearrange whole windows, so a change reaches back to the beginning of its window."""
+        if groups is None:
+            return start
+        position = start % len(groups.sizes)
+        return start - position + groups.window_start(position)
+
+    text = schedule_text((first_affected(start), digest_of_value([start, order])) for start, order in weighted.changes)
+    return replace(
+        info,
+        order_fingerprint={**info.order_fingerprint, SCHEDULE: text},
+        output_fingerprint=digest_of_value([info.output_fingerprint, text]),
+        unscheduled_output_fingerprint=info.output_fingerprint,
+    )
 
 
 def has_output(info: PipelineInfo, fingerprint: str) -> bool:
@@ -131,8 +191,7 @@ def classes_without_training(
     if not whole.schema[name].is_text:
         are_places = not any(map(NUMBER.fullmatch, classes)) or classes == tuple(map(str, range(len(classes))))
         return [] if are_places else None
-    blocks = scan_as_text(whole, name, builder.context.progress, "labels")
-    own = tuple(sort_classes({value for block in blocks for value in block if value}))
+    own = tuple(sort_classes(stored_labels(name, builder.source, whole, builder.context) - {""}))
     return [own] if classes[: len(own)] == own else None
 
 

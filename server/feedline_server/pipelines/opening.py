@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +18,7 @@ from feedline_server.cache.reading import OpenCaches
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.devices.choosing import choose_gpus
 from feedline_server.host.devices.device import CPU, Device
-from feedline_server.host.limits import HELD_BYTES, SHARED_CACHE_MIB, Limits
+from feedline_server.host.limits import HELD_BYTES, SHARED_CACHE_MIB, Limits, LimitSettings
 from feedline_server.host.machine import usable_cores
 from feedline_server.host.progress import ProgressView, silent
 from feedline_server.host.settings import SettingGroup, setting
@@ -30,9 +31,13 @@ from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.context import Context, OpeningSettings, SharedState
 from feedline_server.steps.cache import Cache
 from feedline_server.steps.filter import Filter
+from feedline_server.steps.tokenize import Tokenize
 from feedline_server.steps.views import Views
 from feedline_server.storage.reader import PrefetchBuffer
 from feedline_server.user_code.home import IN_WORKER
+from feedline_server.user_code.in_threads import within_deadline
+from feedline_server.user_code.isolation import Isolation
+from feedline_server.user_code.workers import WorkerLimits
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,17 @@ class ComputeSettings(SettingGroup):
 
     threads: int | None = setting(
         None,
-        "How many threads decode, and how many worker processes fill a cache.  "
+        "How many threads decode, and how many worker processes run a function of yours at once.  "
         "[default: the cores that CPU affinity and the container's quota allow]",
         least=1,
         bits=12,
+    )
+    code_timeout: int | None = setting(
+        None,
+        "How long your own code may work on one sample before it counts as hung. Waiting for a CPU does not count.  "
+        "[default: 50 for a trainer; otherwise 300, or 3600 while it computes; more for code that has been slow]",
+        "SECONDS",
+        least=1,
     )
     kernel: KernelName | None = setting(
         None, "The code that decodes and resizes images.  [default: native if it was built; cuda with --device gpu]"
@@ -139,7 +151,14 @@ def open_catalog(
     compute, cache, threads = settings.compute, settings.cache, settings.compute.thread_count
     # The device is set up first, since a pipeline file may start TensorFlow.
     device = compute.open_device(processes) if beside is None else beside.device
-    loaded = load(pipelines, settings.labels)
+    read, timeout = partial(load, pipelines, settings.labels), compute.code_timeout
+    is_code = isinstance(pipelines, str | os.PathLike) and Path(pipelines).suffix.lower() == ".py"
+    loaded = within_deadline(f"{pipelines}: the file", read, timeout) if is_code else read()
+    total = LimitSettings().total_mib << 20 if limits is None else limits.memory * processes
+    if limits is None:
+        for_workers = WorkerLimits(threads, budget=total // 2, ceiling=total)
+    else:
+        for_workers = WorkerLimits(threads, limits.worker_memory, total, limits.first_process if is_code else None)
     opening = OpeningSettings(
         cache.folder,
         threads=threads,
@@ -148,10 +167,11 @@ def open_catalog(
         jpeg_index=cache.jpeg_index,
         object_cache_bytes=cache.object_cache << 20,
         device=device,
+        memory=total,
     )
     shared = SharedState(
         loaded.folder,
-        locate_function=loaded.locate_function,
+        isolation=Isolation(for_workers, timeout, loaded.home, loaded.definitions),
         caches=OpenCaches([part for each in loaded.definitions.values() for part in _cached_parts(each)]),
         prefetch=PrefetchBuffer(HELD_BYTES if limits is None else limits.held_memory),
     )
@@ -164,7 +184,8 @@ def open_catalog(
 
 def _cached_parts(pipeline: Pipeline) -> list[object]:
     """List a pipeline's sources and steps, up to the last step that caches what they give."""
-    if not (ends := [number + 1 for number, step in enumerate(pipeline.steps) if isinstance(step, Cache | Filter)]):
+    ends = [number + 1 for number, step in enumerate(pipeline.steps) if isinstance(step, Cache | Filter | Tokenize)]
+    if not ends:
         return []
     steps = pipeline.steps[: ends[-1]]
     views = [view for step in steps if isinstance(step, Views) for view in step.entries]

@@ -114,8 +114,9 @@ def _loosely(name: str) -> str:
 def _features(definition: Pipeline, builder: PipelineBuilder, label_fields: list[str]) -> tuple[Selection, list[str]]:
     features, main = definition.features, "features" if builder.is_pair else builder.reader.main_field
     if features is None:
-        others = [name for name, tree in builder.tree.items() if set(names_in(tree)).difference(label_fields)]
-        features = main if main is not None and main in builder.tree else others
+        left_out = {*label_fields, *builder.unasked}
+        others = [name for name, tree in builder.tree.items() if set(names_in(tree)) - left_out]
+        features = main if main is not None and main in builder.tree and not builder.unasked else others
     if not features:
         raise PipelineError("features: no field is left for them")
     fields = builder.match(names_of(features), "features")

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import PlainValidator
 
-from feedline_server.core.definition import Fraction, build, definition
+from feedline_server.core.definition import Fraction, GroupSize, build, definition
 from feedline_server.core.selection import Selection
 from feedline_server.sources.base import AnySource
-from feedline_server.sources.block_shuffle import AnyShuffle
+from feedline_server.sources.block_shuffle import BlockShuffle
 from feedline_server.sources.subsets import AnyLimit, AnySplit
 from feedline_server.steps.base import AnyStep
 from feedline_server.steps.batch.base import AnyBatchStep
@@ -56,6 +56,40 @@ def _sampling(value: object) -> Sampling:
     return Sampling(balance=True)
 
 
+@definition
+class GroupedShuffle:
+    """Shuffles so that samples of like length come together, which spares their batches most of the padding.
+
+    Attributes:
+        group_by: `length`.
+        field: The field whose length counts. By default it is the longest of the features whose length varies.
+        group_size: How many consecutive samples have like lengths. No step is larger, and steps are full if their
+            size divides it.
+    """
+
+    group_by: Literal["length"]
+    _: KW_ONLY
+    field: str | None = None
+    group_size: GroupSize = 256
+
+
+def _shuffle(value: object) -> bool | BlockShuffle | GroupedShuffle:
+    if isinstance(value, BlockShuffle | GroupedShuffle):
+        return value
+    if isinstance(value, Mapping):
+        if str(value.get("group_by")).startswith(("aspect", "shape", "size")):
+            raise ValueError("images are grouped by a step, such as `aspect_buckets: 512`, and not by `group_by`")
+        is_grouped = any(str(name).startswith(("group", "field")) for name in value)
+        return build(GroupedShuffle, value) if is_grouped else build(BlockShuffle, value)
+    try:
+        return pydantic.TypeAdapter(bool).validate_python(value)
+    except pydantic.ValidationError:
+        raise ValueError(
+            f"expected true, false, {{group_by: length}}, or blocks such as {{block: 64, window: 32}}, not {value!r}"
+        ) from None
+
+
+AnyShuffle = Annotated[bool | BlockShuffle | GroupedShuffle | Mapping[str, Any], PlainValidator(_shuffle)]
 AnySampling = Annotated[Sampling | Literal["balanced"] | Mapping[str, Any], PlainValidator(_sampling)]
 _AnyFieldOptions = Annotated[FieldOptions | Mapping[str, Any], PlainValidator(partial(build, FieldOptions))]
 
@@ -75,8 +109,9 @@ class Pipeline:
         fields: `FieldOptions` by a field's name or pattern, to declare images, masks, boxes and padding.
         split: The part of the source to serve.
         limit: How many samples to serve, after any split.
-        shuffle: Whether streams are shuffled unless they say otherwise, or the options of a `BlockShuffle`. By
-            default they are, unless the pipeline is named as a held-out split, such as `validation`.
+        shuffle: Whether streams are shuffled unless they say otherwise, or the options of a `BlockShuffle` or a
+            `GroupedShuffle`. By default they are, unless the pipeline is named as a held-out split, such as
+            `validation`.
         sampling: How often samples come in shuffled streams, by class or by weight.
         on_error: With `fill`, a bad sample is reported and left out of its batch, or replaced with a filler where
             the stream asks for one shape. With `fail`, it fails the stream.
@@ -98,3 +133,23 @@ class Pipeline:
     on_error: Literal["fill", "fail"] = "fill"
     max_bad_fraction: Fraction = 0.05
     deterministic: bool = True
+
+
+@definition
+class FolderPipeline(Pipeline):
+    """The pipeline of a folder that is served without a pipeline file. Its side fields are features too."""
+
+
+@definition
+class DatasetPipeline(Pipeline):
+    """The pipeline that a `tf.data.Dataset` has been taken apart into.
+
+    Attributes:
+        batch_size, drop_remainder: What streams have unless they say otherwise.
+        take: The most samples in an epoch, and the most passes over the samples, if there is a limit to those.
+    """
+
+    _: KW_ONLY
+    batch_size: int | None = None
+    drop_remainder: bool = False
+    take: tuple[int, int | None] | None = None

@@ -6,9 +6,11 @@ which may be a counter that was renumbered.
 """
 
 import contextlib
-import hashlib
+import functools
+import logging
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,12 +19,14 @@ from numpy.typing import NDArray
 
 from feedline._display.terminal import counted
 from feedline_server.cache import entries
-from feedline_server.cache.entries import MANIFEST, CacheEntry, UnusableError, parse
+from feedline_server.cache.checked_files import UnusableError
+from feedline_server.cache.entries import MANIFEST, CacheEntry
 from feedline_server.core.columns import value_at
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.fingerprint import digest_of_value
-from feedline_server.core.samples import Column, Slice
+from feedline_server.core.fingerprint import digest_of_value, short_hashes
+from feedline_server.core.samples import Column, Ids, Slice
 from feedline_server.pipelines.split_overlap import PipelineSplit, are_nested
+from feedline_server.pipelines.split_records import BLOCK_SAMPLES, PLACED, PlacedSamples, count_moved, gone
 from feedline_server.sources.base import Source, open_source
 from feedline_server.sources.combined.mix import Mix
 from feedline_server.sources.context import Context
@@ -31,11 +35,12 @@ from feedline_server.sources.generated import Generated
 from feedline_server.sources.media.audio import AudioFolder
 from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.reader import Reader, ReaderWrapper
-from feedline_server.sources.scanning import scan
+from feedline_server.sources.scanning import id_blocks, scan
 from feedline_server.sources.subsets import Split
 
 Marks: TypeAlias = NDArray[np.uint64]
-_PLACED = np.dtype([("mark", "<u8"), ("uncounted", "<u8"), ("place", "<f8")])
+_log = logging.getLogger("feedline")
+_PURPOSE = "Noting the samples' parts"
 _FILE = "placed"
 _BAD = 0  # This marks a row that has no values.
 
@@ -45,29 +50,68 @@ class SplitHistory:
 
     def __init__(self, cache_dir: Path) -> None:
         self._folder = cache_dir / "splits"
-        self._latest: tuple[str, Column] | None = None  # The parts of one source are opened one after another.
 
     def check(self, splitting: PipelineSplit, whole: Reader, context: Context) -> None:
         split = splitting.definition.split
         if split is None or split.by is not None:
             return
         roots = sorted({data.root or str(context.shared.folder.resolve()) for data in splitting.data})
-        own = self._folder / digest_of_value([splitting.name, roots])
         stamp = digest_of_value([whole.fingerprint, whole.options, roots])
         with contextlib.suppress(UnusableError):
-            entries.use(own, stamp)
+            entries.use(self._entry(splitting, roots), stamp, context.progress)
             return
-        if self._latest is None or self._latest[0] != stamp:
-            placed = np.empty(len(whole), _PLACED)
-            marks = [*_marks(splitting.definition.source, context)]
-            placed["mark"], placed["uncounted"] = np.concatenate(marks, axis=1)
-            placed["place"] = split.places(whole, context.progress)
-            self._latest = stamp, placed[placed["mark"] != _BAD]
-        now, earlier = self._latest[1], dict(self._near(roots))
+        note = functools.partial(self._note, splitting, split, whole, context, roots, stamp)
+        try:
+            note(self._folder.parent)
+        except OSError:  # The disk has no room for what is set aside.
+            note(None)
 
-        mine = [folder for folder, entry in earlier.items() if entry.contents["pipeline"] == splitting.name]
-        if count := max((_count_moved(split, earlier[folder], now) for folder in mine), default=0):
-            ids = " ".join(folder.name for folder, entry in earlier.items() if _count_moved(split, entry, now))
+    def _note(
+        self,
+        splitting: PipelineSplit,
+        split: Split,
+        whole: Reader,
+        context: Context,
+        roots: Sequence[str],
+        stamp: str,
+        scratch: Path | None,
+    ) -> None:
+        """Compares the samples' places with the earlier ones, and stores them."""
+        own, earlier = self._entry(splitting, roots), dict(self._near(roots, context))
+        blocks = _placed(split, splitting.definition.source, whole, context)
+        # The parts of one source are opened one after another, so another pipeline may have noted these samples.
+        same = [entry for entry in earlier.values() if entry.contents.get("stamp") == stamp]
+        try:
+            now = PlacedSamples(_Noted(same[0], same[0].contents["count"]) if same else blocks, scratch)
+        except UnusableError:
+            now = PlacedSamples(blocks, scratch)
+
+        def write(folder: Path) -> dict[str, Any]:
+            with (folder / _FILE).open("wb") as file:
+                file.writelines(map(np.ndarray.tobytes, now))
+                with contextlib.suppress(UnusableError):  # Samples that are gone stay known, since they may come back.
+                    file.writelines(map(np.ndarray.tobytes, gone(_Noted(earlier[own]), now) if own in earlier else ()))
+            return {"pipeline": splitting.name, "roots": roots, "stamp": stamp, "count": now.count}
+
+        with contextlib.closing(now):
+            self._refuse_moves(splitting.name, split, roots, earlier, now)
+            with contextlib.suppress(entries.UnwritableError):  # A finished cache may be read-only.
+                entries.obtain(own, stamp, write, context.progress, f"the split of {splitting.name}, in {roots[0]}")
+
+    def _refuse_moves(
+        self, name: str, split: Split, roots: Sequence[str], earlier: Mapping[Path, CacheEntry], now: PlacedSamples
+    ) -> None:
+        @functools.cache
+        def moved(folder: Path) -> int:
+            try:
+                return count_moved(split, _Noted(earlier[folder]), now)
+            except UnusableError as error:
+                _warn_of_damage(folder, error)
+                return 0
+
+        mine = [folder for folder, entry in earlier.items() if entry.contents["pipeline"] == name]
+        if count := max(map(moved, mine), default=0):
+            ids = " ".join(folder.name for folder in earlier if moved(folder))
             raise PipelineError(
                 f"split: {counted(count, 'sample')} of {', '.join(roots)} would be in another part than at an earlier "
                 "start, so a model could be tested on what it was trained on. Samples are placed by their file's path "
@@ -76,53 +120,47 @@ class SplitHistory:
                 f"`feedline cache prune {ids} --cache-dir {self._folder.parent}`"
             )
 
-        def write(folder: Path) -> dict[str, Any]:
-            before = _placed(earlier[own]) if own in earlier else now[:0]
-            # Samples that are gone stay known, since they may come back.
-            np.concatenate([now, before[~np.isin(before["mark"], now["mark"])]]).tofile(folder / _FILE)
-            return {"pipeline": splitting.name, "roots": roots}
+    def _entry(self, splitting: PipelineSplit, roots: Sequence[str]) -> Path:
+        return self._folder / digest_of_value([splitting.name, roots])
 
-        with contextlib.suppress(entries.UnwritableError):  # A finished cache may be read-only.
-            entries.obtain(own, stamp, write, context.progress, f"the split of {splitting.name}, in {roots[0]}")
-
-    def _near(self, roots: Sequence[str]) -> Iterator[tuple[Path, CacheEntry]]:
+    def _near(self, roots: Sequence[str], context: Context) -> Iterator[tuple[Path, CacheEntry]]:
         """Yields the entries of all pipelines that have read these folders, or folders above or below them."""
         for path in sorted(self._folder.glob(f"*/{MANIFEST}")):
-            with contextlib.suppress(OSError, UnusableError):
-                manifest = parse(path.read_bytes())
+            try:
+                manifest = entries.manifest_of(path.parent)
                 if any(are_nested(root, other) for root in roots for other in manifest["contents"]["roots"]):
-                    yield path.parent, entries.use(path.parent, manifest["stamp"])
+                    yield path.parent, entries.use(path.parent, manifest["stamp"], context.progress)
+            except UnusableError as error:
+                if path.exists():
+                    _warn_of_damage(path.parent, error)
 
 
-def _placed(entry: CacheEntry) -> Column:
-    return np.frombuffer(entry.files[_FILE], _PLACED)
+@dataclass(frozen=True)
+class _Noted:
+    """The samples in an entry, or its first `count`, in blocks."""
+
+    entry: CacheEntry
+    count: int | None = None
+
+    def __iter__(self) -> Iterator[Column]:
+        file, step = self.entry.files[_FILE], BLOCK_SAMPLES * PLACED.itemsize
+        end = len(file) if self.count is None else self.count * PLACED.itemsize
+        return (file.read(start, min(start + step, end)).view(PLACED) for start in range(0, end, step))
 
 
-def _count_moved(split: Split, earlier: CacheEntry, now: Column) -> int:
-    """Counts the samples that would change their part, by today's shares: whoever changes those expects moves."""
-    before = _placed(earlier)
-    return max(
-        _moved_by_mark(split, before, now, "mark"),
-        _moved_by_mark(split, _with_unique_marks(before), _with_unique_marks(now), "uncounted"),
-    )
+def _warn_of_damage(folder: Path, error: UnusableError) -> None:
+    _log.warning("The earlier split in %s cannot be compared with this one, because %s.", folder, error)
 
 
-def _with_unique_marks(placed: Column) -> Column:
-    """Returns the samples whose second mark is unique."""
-    _, firsts, counts = np.unique(placed["uncounted"], return_index=True, return_counts=True)
-    return np.asarray(placed[firsts[counts == 1]])
-
-
-def _moved_by_mark(split: Split, before: Column, now: Column, mark: str) -> int:
-    """Counts the samples that are in another part than before. Samples with equal marks are interchangeable."""
-    both = np.concatenate([before, now])
-    marks, numbers = np.unique(both[mark], return_inverse=True)
-    parts, change = split.parts_at(both["place"]), np.where(np.arange(len(both)) < len(before), -1, 1)
-    lost, gained = np.zeros(len(marks)), np.zeros(len(marks))
-    for part in range(len(split.parts)):
-        net = np.bincount(numbers, change * (parts == part), len(marks))
-        lost, gained = lost - net.clip(max=0), gained + net.clip(min=0)
-    return int(np.minimum(lost, gained).sum())
+def _placed(split: Split, source: Source, whole: Reader, context: Context) -> Iterator[Column]:
+    """Yields the marks and the place of each sample that has values, block by block."""
+    places, start = split.places(source, whole, context), 0
+    for marks in _marks(source, context):
+        block = np.empty(marks.shape[1], PLACED)
+        block["mark"], block["uncounted"] = marks
+        block["place"] = places[start : start + len(block)]
+        start += len(block)
+        yield block[block["mark"] != _BAD]
 
 
 def _marks(source: Source, context: Context) -> Iterator[Marks]:
@@ -132,36 +170,40 @@ def _marks(source: Source, context: Context) -> Iterator[Marks]:
             yield from _marks(part, context)
         return
     reader = open_source(source, context)
-    fields = [name for name, field in reader.schema.items() if not field.is_picture and not field.classes]
-    if (names := _names(source, reader, context, has_values=bool(fields))) is not None:
-        yield np.tile(_hashed(names), (2, 1))
+    fields = [name for name, field in reader.schema.items() if field.kind in ("data", "boxes") and not field.classes]
+    first = next(part for part in source.parts() if len(part.parts()) == 1)
+    if not fields or isinstance(first, Generated | ImageFolder | AudioFolder | VideoFolder):
+        for ids in id_blocks(len(reader), BLOCK_SAMPLES, context.progress, _PURPOSE):
+            yield np.tile(_hashed(_names(first, reader, ids)), (2, 1))
         return
     counter = next((n for n in fields if reader.schema[n].dtype.kind in "iu" and not reader.schema[n].shape), None)
-    for samples in scan(reader, fields, context.progress, "Noting the samples' parts"):
+    for samples in scan(reader, fields, context.progress, _PURPOSE):
         marks = np.zeros((2, len(samples)), np.uint64)
         for name in fields:
-            marks[: 1 if name == counter else 2] += _mixed(_of_field(samples, name) ^ _hashed([name]))
+            own = _of_field(samples, name, is_text=reader.schema[name].is_text)
+            marks[: 1 if name == counter else 2] += _mixed(own ^ _hashed([name]))
         marks[:, ~samples.good()] = _BAD
         yield marks
 
 
-def _names(source: Source, reader: Reader, context: Context, *, has_values: bool) -> Iterable[str] | None:
-    """Returns names to use as marks where each sample has a file or an input that is costly to read, or else None."""
-    first, ids = next(part for part in source.parts() if len(part.parts()) == 1), np.arange(len(reader))
+def _names(first: Source, reader: Reader, ids: Ids) -> Iterable[str]:
+    """Returns names to use as marks, where each sample has a file or an input that is costly to read."""
     if isinstance(first, Generated):  # Only an input that names a file is placed by anything but its own values.
         return (key if name in key else name for key, name in zip(reader.keys(ids), reader.families(ids), strict=True))
-    if has_values and not isinstance(first, ImageFolder | AudioFolder | VideoFolder):
-        return None
     names, folder = map(posixpath.basename, reader.keys(ids)), reader
     while isinstance(folder, ReaderWrapper):
         folder = folder.inner
     if isinstance(folder, ImageFolderReader):
-        return map("{} {}".format, names, folder.file_sizes.tolist())
+        return map("{} {}".format, names, folder.file_sizes(ids).tolist())
     return names
 
 
-def _of_field(samples: Slice, name: str) -> Marks:
+def _of_field(samples: Slice, name: str, *, is_text: bool) -> Marks:
     column = samples.fields[name]
+    if column.ndim == 1 and is_text:  # Text often has few different values.
+        texts = column.tolist()
+        numbers = {value: number for number, value in enumerate(dict.fromkeys(texts))}
+        return _hashed(numbers)[np.fromiter(map(numbers.__getitem__, texts), np.intp, len(texts))]
     if column.ndim > 1 or column.dtype.kind not in "biuf":
         values = (b"" if row in samples.bad else value_at(samples, name, row) for row in range(len(samples)))
         return _hashed(column.tolist() if column.ndim == 1 else values)
@@ -172,8 +214,7 @@ def _of_field(samples: Slice, name: str) -> Marks:
 
 
 def _hashed(values: Iterable[object]) -> Marks:
-    digests = b"".join(hashlib.blake2b(_as_bytes(value), digest_size=8).digest() for value in values)
-    return np.frombuffer(digests, np.uint64)
+    return short_hashes(map(_as_bytes, values))
 
 
 def _as_bytes(value: object) -> bytes:

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import RECORDINGS
 from feedline_server.pipelines.held_out import role
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.base import Source, open_source
@@ -41,7 +42,8 @@ class SourceData:
         return {name if "/" in name else f"{reader.lineage} {name}" for name in names}
 
     def shares_samples(self, other: "SourceData") -> bool:
-        if (content := self.reader.fingerprint.get("content")) and content == other.reader.fingerprint.get("content"):
+        mine, theirs = self.reader.fingerprint, other.reader.fingerprint
+        if any(aspect in mine and mine[aspect] == theirs.get(aspect) for aspect in ("content", RECORDINGS)):
             return True
         near = are_nested(self.root, other.root) if self.root and other.root else self.root == other.root
         return near and not self.inputs.isdisjoint(other.inputs)

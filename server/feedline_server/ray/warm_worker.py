@@ -30,7 +30,7 @@ from feedline_server.cache.work import CachedWork, Compute, StoppedError
 from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.core.samples import Ids
-from feedline_server.engine.warmer import open_jpeg_index
+from feedline_server.engine.jpeg_indexer import open_jpeg_index
 from feedline_server.host.locks import try_lock
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog

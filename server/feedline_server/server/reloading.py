@@ -19,13 +19,16 @@ from feedline_server.api.rpc.service import Service
 from feedline_server.core.errors import PipelineError
 from feedline_server.engine.pipeline_set import PipelineSet
 from feedline_server.engine.scheduler import Scheduler
+from feedline_server.host.deadlines import BACKGROUND_SECONDS, HungError
 from feedline_server.host.progress import CountedProgress, ProgressView, silent
 from feedline_server.pipelines.loading import Pipelines
 from feedline_server.pipelines.opening import PipelineSettings, open_catalog
 from feedline_server.server.supervisor import SecondaryProcesses
+from feedline_server.user_code.in_threads import while_it_advances
 from feedline_server.user_code.libraries import is_library_module
 
 _LEAST_PREPARE_SECONDS = 60.0
+_STILL_SECONDS = 2 * BACKGROUND_SECONDS  # Users' code meets its own deadline first, whose message names it.
 _log = logging.getLogger("feedline")
 
 
@@ -46,10 +49,14 @@ class PipelineReloader:
         self._modules = _UserModules(pipelines)
         self._lock = threading.RLock()
         self._scheduler = Scheduler(plan.own_threads, limits)
+        self._patience = max(_STILL_SECONDS, 2 * (settings.compute.code_timeout or 0))
         self._closed = False
         self.current = PipelineSet(self._read())
         self._next: PipelineSet | None = self.current
         self._all_sets = weakref.WeakSet([self.current])
+
+    def stuck_seconds(self) -> float:
+        return self._scheduler.stuck_seconds
 
     def prepare(self, expected: Mapping[str, str] | None = None) -> dict[str, str]:
         """Open the next set, and return its fingerprints. `expected` are those that the first process has found."""
@@ -95,7 +102,13 @@ class PipelineReloader:
 
     def _open(self, new: PipelineSet) -> None:
         for name in new.catalog.definitions:
-            new.catalog.open(name)
+            if new is self.current:
+                new.catalog.open(name)
+                continue
+            try:  # A reload that hung would hold up all later ones.
+                while_it_advances(partial(new.catalog.open, name), lambda: self._progress.reports, self._patience)
+            except HungError as hang:
+                raise PipelineError(f"{name}: opening it stands still, as on storage that hangs: it {hang}") from None
         new.start(self._scheduler, self._service.limits.shared_memory, self._progress)
         for name, error in new.warmer.errors.copy().items():
             # At the start the new set is the current one, so a pipeline that fails leaves the others to be served.

@@ -1,6 +1,7 @@
 """A secondary process. It serves the same pipelines as the first process on the same port, and follows its orders."""
 
 import logging
+import os
 import signal
 from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Connection
@@ -11,6 +12,7 @@ from feedline._display import logs as _logs
 from feedline_server.api.access import AccessControl
 from feedline_server.api.rpc.listener import GrpcListener
 from feedline_server.api.rpc.service import Service
+from feedline_server.server.health import Watchdog
 from feedline_server.server.reloading import PipelineReloader
 from feedline_server.server.serving import dedicate_process
 from feedline_server.server.supervisor import Order, SecondarySetup
@@ -53,6 +55,8 @@ def _start(setup: SecondarySetup, parts: ExitStack) -> tuple[Service, PipelineRe
         raise InvalidRequestError(f"cannot listen on {setup.address}") from None
     parts.callback(listener.close)
     listener.set_serving()
+    # A process that is stuck ends, since the first process then starts another.
+    parts.enter_context(closing(Watchdog(reloader.stuck_seconds, lambda is_healthy: os._exit(1))))
     return service, reloader
 
 

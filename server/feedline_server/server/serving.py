@@ -26,6 +26,7 @@ from feedline_server.host.limits import Limits
 from feedline_server.host.progress import ProgressView, silent
 from feedline_server.host.tensorflow import hush_tensorflow, set_up_tensorflow
 from feedline_server.pipelines.loading import Pipelines
+from feedline_server.server.health import Watchdog
 from feedline_server.server.monitor import StatusMonitor
 from feedline_server.server.reloading import PipelineReloader, ServerReloader
 from feedline_server.server.series import server_series
@@ -89,7 +90,8 @@ def serve(pipelines: Pipelines, *, progress: ProgressView = silent, **settings: 
     """Start a server, and return it once it is ready. Caches go on filling in the background.
 
     Args:
-        pipelines: Pipelines by name; or the path of a YAML file, a Python file, or the data itself, which may be a URL.
+        pipelines: A `Pipeline` or a `tf.data.Dataset` for each name; or the path of a YAML file, a Python file, or the
+            data itself, which may be a URL.
         progress: Shows scans and the filling of caches. `progress(description, unit, total)` must return a context
             manager that gives a function `advance(count, facts="")`.
         settings: The flags of `feedline serve` as keywords, such as `cache_dir="cache"`, `gpus=[0, 1]` or
@@ -132,6 +134,8 @@ def serve(pipelines: Pipelines, *, progress: ProgressView = silent, **settings: 
         own.adopt()
         probes.callback(StatusMonitor(service, secondaries).close)
         listener.set_serving()
+        watchdog = parts.enter_context(closing(Watchdog(own.stuck_seconds, listener.set_healthy)))
+        http.fault = lambda: watchdog.fault
 
         server.target, server.http_url = bound.reachable(), f"http://{ListenAddress(ip, http.port).reachable()}"
         summary = partial(_summary, service, bound, server.http_url)

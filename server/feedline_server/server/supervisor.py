@@ -24,8 +24,10 @@ from feedline_server.api.addresses import ListenAddress
 from feedline_server.api.reports import ProcessReport, merged
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.children import ChildEndedError, ChildProcess
+from feedline_server.host.deadlines import Deadline, HungError, Patience
 from feedline_server.host.limits import Limits, ProcessPlan
 from feedline_server.pipelines.opening import PipelineSettings
+from feedline_server.server import health
 
 RESTART_PAUSES = 0.5, 60.0
 _ADOPT_SECONDS = 10.0
@@ -208,7 +210,8 @@ class _Supervisor:
             self._process = process = ChildProcess("feedline_server.server.secondary")
         refusal = None
         with suppress(ChildEndedError):
-            if (refusal := _exchange(process, (_logs.style(), self._setup()))) is None:
+            process.send((_logs.style(), self._setup()))
+            if (refusal := process.receive()) is None:
                 self._pass_on_orders(process)
         fate = process.close(grace=None)
         return fate if refusal is None else f"could not start: {refusal}"
@@ -224,13 +227,23 @@ class _Supervisor:
                 argument, answer = self._unsent.pop(order := next(iter(self._unsent)))
             result = None
             try:
-                result = _exchange(process, (order, argument))
+                result = self._exchange(process, order, argument)
                 if order is Order.REPORT:
                     self.reports = self.reports[0], result
             finally:
                 answer.set_result(result)
 
+    def _exchange(self, process: ChildProcess, order: Order, argument: object) -> Any:
+        """Give an order, and kill a process that is frozen. A reload may take as long as it is waited for."""
+        deadline = Deadline(Patience(health.STUCK_SECONDS), process.pid)
 
-def _exchange(process: ChildProcess, message: object) -> Any:
-    process.send(message)
-    return process.receive()
+        def check() -> None:
+            try:
+                if order is not Order.PREPARE or Order.DISCARD in self._unsent:
+                    deadline.check()
+            except HungError:
+                _log.error("%s has not answered for %.0f s.", self.name, deadline.seconds)
+                process.kill()
+
+        process.send((order, argument))
+        return process.receive(check)

@@ -11,7 +11,7 @@ from pydantic import PlainValidator
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import ClassNames, build, definition
 from feedline_server.sources.context import Context
-from feedline_server.sources.reader import Reader, RenamedReader
+from feedline_server.sources.reader import PrefixedReader, Reader
 from feedline_server.storage import remembering
 
 
@@ -59,6 +59,11 @@ class Source(ABC):
         """Whether the source sets how often its samples come."""
         return False
 
+    @property
+    def drawn_fields(self) -> Sequence[str]:
+        """The fields that the source draws at random, without its prefix."""
+        return ()
+
 
 def _parse(value: object) -> Source:
     if isinstance(value, Source):
@@ -84,7 +89,7 @@ def open_source(source: Source, context: Context) -> Reader:
     with remembering():
         reader = source.open(context)
     if source.prefix:
-        reader = RenamedReader(reader, {name: source.prefix + name for name in reader.schema})
+        reader = PrefixedReader(reader, source.prefix)
     if reader.unfilled is None:
         context.shared.readers.append((key, reader))
     return reader

@@ -2,15 +2,15 @@
 
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pydantic
 
 from feedline._display.terminal import size_text
-from feedline_server.core.definition import Count, build, definition
+from feedline_server.core.definition import Count, definition
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids, Slice
 from feedline_server.sources.context import Context
@@ -102,15 +102,3 @@ def _announce(run: list[Piece]) -> None:
             os.posix_fadvise(file, run[0].offset, run[-1].end - run[0].offset, os.POSIX_FADV_WILLNEED)
         finally:
             os.close(file)
-
-
-def _parse(value: object) -> bool | BlockShuffle:
-    if isinstance(value, Mapping | BlockShuffle):
-        return build(BlockShuffle, value)
-    try:
-        return pydantic.TypeAdapter(bool).validate_python(value)
-    except pydantic.ValidationError:
-        raise ValueError(f"expected true, false, or blocks such as {{block: 64, window: 32}}, not {value!r}") from None
-
-
-AnyShuffle = Annotated[bool | BlockShuffle | Mapping[str, Any], pydantic.PlainValidator(_parse)]

@@ -10,7 +10,6 @@ from feedline_server.cache.entries import UnwritableError, obtain
 from feedline_server.cache.fill import CacheFill
 from feedline_server.cache.reading import CacheReader, OpenCaches
 from feedline_server.cache.work import CachedWork
-from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.host.devices.device import CPU, Device
 from feedline_server.host.progress import ProgressView
@@ -19,7 +18,7 @@ from feedline_server.storage import Location, ObjectPath, ObjectReader, Place, p
 from feedline_server.storage.object_cache import ObjectCache
 from feedline_server.storage.reader import PrefetchBuffer
 from feedline_server.user_code.functions import UserFunctions
-from feedline_server.user_code.home import FunctionLocation
+from feedline_server.user_code.isolation import Isolation
 
 _T = TypeVar("_T")
 
@@ -39,6 +38,8 @@ class OpeningSettings:
     object_cache_bytes: int = 0
     """How much of the cache folder may hold copies of what is read from object storage."""
     device: Device = CPU
+    memory: int | None = None
+    """The bytes of --memory, for files that have to be parsed whole."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,15 @@ class SharedState:
     """The folder that relative paths start from."""
     held_out: Sequence[tuple[Any, Any]] = ()
     """The source of each training pipeline, with that of each pipeline that is held out from it."""
-    locate_function: Callable[[object], FunctionLocation | None] = lambda function: None
-    """Tells where another process can find a user's function."""
+    isolation: Isolation = field(default_factory=Isolation)
+    """Runs users' functions in worker processes."""
     functions: UserFunctions = field(default_factory=UserFunctions)
     readers: list[tuple[object, Reader]] = field(default_factory=list)
     """The sources that are open already, each with the reader that equal sources share."""
     caches: OpenCaches = field(default_factory=OpenCaches)
     prefetch: PrefetchBuffer = field(default_factory=PrefetchBuffer)
+    loaded: dict[Hashable, Any] = field(default_factory=dict)
+    """What steps have loaded from files, such as tokenizers, by the step. A pipeline is opened more than once."""
     rebuilt: dict[str, list[str]] = field(default_factory=dict)
     """The indexes and listings that had to be made, and why, by the pipeline's name."""
 
@@ -68,6 +71,9 @@ class CurrentPipeline:
     label_names: tuple[str, ...] = ()
     """The first of these fields that the source has is the label."""
     max_bad_fraction: float = 0.05
+    fails_on_bad: bool = False
+    shuffle: bool = True
+    """Whether its streams are shuffled unless they say otherwise."""
 
 
 @dataclass(frozen=True)
@@ -104,10 +110,3 @@ class Context:
     def resolve(self, path: Location) -> Place:
         place = place_of(path)
         return place if isinstance(place, ObjectPath) else self.shared.folder / os.path.expanduser(place)
-
-    def resolve_local(self, path: Location, source: str) -> Path:
-        if isinstance(place := self.resolve(path), ObjectPath):
-            raise PipelineError(
-                f"{place}: {source} reads only local files. Copy them here, or mount the bucket as a folder"
-            )
-        return place

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import pickle
 import reprlib
 import stat
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, field, fields, is_dataclass
 from functools import cached_property, partial
 from pathlib import Path, PurePath
@@ -15,6 +16,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainValidator
 
+from feedline._display.terminal import counted
 from feedline_server.cache.dependencies import DependencyLog
 from feedline_server.cache.work import Compute, InputFailedError, OnSamples, keys_of
 from feedline_server.core.definition import Function, definition
@@ -27,10 +29,14 @@ from feedline_server.sources.cached_source import CachedSourceReader, SourceWork
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.listing import as_text
 from feedline_server.storage.watch import retrying
+from feedline_server.user_code.calls import Supervision
+from feedline_server.user_code.faults import CallFailedError, HungSampleError
 from feedline_server.user_code.functions import dependencies_of, is_same
+from feedline_server.user_code.generating import GenerateInput
 from feedline_server.user_code.identity import digest_of_input, name_of
+from feedline_server.user_code.isolation import IsolatedFunction
+from feedline_server.user_code.sending import pickled
 from feedline_server.user_code.survey import DependencySurvey
-from feedline_server.user_code.workers import GeneratorWorker, ways_to
 
 _LONGEST_PATH = 4096
 _DEEPEST = 5
@@ -99,7 +105,8 @@ def open_generated(
     work = partial(_GeneratorWork, context, function, version, inputs, names, root)
     cache = context.open_cache((digest_of_value(recipe), key or repr(inputs)), work)
     reader = CachedSourceReader(cache, declared)
-    reader.root = root
+    assert isinstance(cache.fill.work, _GeneratorWork)
+    reader.root, reader.notes = root, [*reader.notes, *cache.fill.work.function.notes]
     return reader
 
 
@@ -128,14 +135,15 @@ class _GeneratorWork(SourceWork):
         self._files: list[str | None] = []  # The file by which each input is known.
         self._sizes = np.zeros(len(inputs), np.int64)
         identity = context.shared.functions.identity(function, context.pipeline.name)
-        ways = ways_to(function, context.shared.locate_function(function))
         with context.progress(f"Looking at the inputs of {self.what}", "inputs", len(inputs)) as advance:
             self.keys = keys_of(self._stamps(advance))
         if 2 * np.count_nonzero(self._sizes) > len(inputs):
             self.unit, self.weights = "files", self._sizes + 1
         dependencies = dependencies_of(DependencySurvey.of(function), self.what, version, self._is_input)
         self.dependencies = DependencyLog([dependencies])
-        self._new_worker = partial(GeneratorWorker, self.what, ways, identity, dependencies)
+        self.function = IsolatedFunction(
+            context.shared.isolation, self.what, function, identity, dependencies, "generator"
+        )
 
     def name(self, index: int) -> str:
         if self._names is not None:
@@ -164,7 +172,11 @@ class _GeneratorWork(SourceWork):
         def compute(inputs: Ids, pack: Path, report: OnSamples) -> None:
             (index,) = inputs.tolist()
             given, key = self._inputs[index], self.keys[index].tobytes()
-            run = partial(worker.run, given, self._covered(given), key, pack, report)
+            try:
+                task = GenerateInput(pickled(given), self._covered(given), key, pack)
+            except (pickle.PicklingError, TypeError) as error:
+                raise InputFailedError(f"it cannot be sent to a worker process: {error}") from None
+            run = partial(self._run, task, index, Supervision(lambda done: self.name(index), report, stopped))
             try:
                 retrying(self.name(index), run, StorageError)
             except InputFailedError:
@@ -172,8 +184,17 @@ class _GeneratorWork(SourceWork):
                     raise StorageError(f"{self.name(index)!r} has vanished or changed since the start") from None
                 raise
 
-        with closing(self._new_worker(stopped)) as worker:
+        with self.function.session():
             yield compute
+
+    def _run(self, task: GenerateInput, index: int, supervision: Supervision) -> None:
+        try:
+            with self.function.call(task, supervision, task.key):
+                pass
+        except CallFailedError as error:
+            if error.fault == "kill":  # The input may be sound, and other servers would have its samples.
+                raise HungSampleError(f"on {self.name(index)!r}, {self.what} {error}") from None
+            raise InputFailedError(f"after {counted(error.done, 'sample')}, the generator {error}") from None
 
     def _covered(self, given: object) -> set[str]:
         """Returns the absolute paths of the files and folders whose state is part of an input's key."""

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import pydantic
 
 from feedline import BadDataError, InvalidRequestError
 from feedline._protocol.layout import Layout
@@ -15,12 +16,14 @@ from feedline_server.core.definition import Function, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import Array, MisfitError, names_in
 from feedline_server.core.samples import Field, Ids, Slice
-from feedline_server.host.tensorflow import import_tensorflow
+from feedline_server.host.deadlines import Patience
+from feedline_server.host.tensorflow import import_tensorflow, is_dataset
 from feedline_server.sources.base import Source
 from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
 from feedline_server.storage.watch import Watch
 from feedline_server.user_code.identity import name_of
+from feedline_server.user_code.in_threads import within_deadline
 from feedline_server.user_code.tf_datasets import flattened, is_batched, iterate, make_dataset
 from feedline_server.user_code.tf_graphs import Graph
 from feedline_server.user_code.tf_values import Shape, array_of, dense, served_dtype, short_summary, static_shape
@@ -45,10 +48,21 @@ class LiveDataset(Source):
     _: KW_ONLY
     batched: bool | None = None
 
+    @pydantic.field_validator("function", mode="before")
+    @classmethod
+    def _refuse_dataset(cls, function: object) -> object:
+        if is_dataset(function):
+            raise PipelineError(
+                "LiveDataset takes a function, so that each rank gets its own share: `lambda rank, world_size: "
+                'dataset.shard(world_size, rank)`. For every guarantee, serve the dataset itself: {"train": dataset}'
+            )
+        return function
+
     def open(self, context: Context) -> "LiveReader":
         if self.prefix:
             raise PipelineError("a LiveDataset is served as it is, so it takes no prefix")
-        reader = LiveReader(self.function, self.batched)
+        timeout, what = context.shared.isolation.timeout, f"LiveDataset({name_of(self.function)})"
+        reader = within_deadline(what, partial(LiveReader, what, self.function, self.batched, timeout), timeout)
         if classes := self.classes if self.classes_from is None else context.classes_of(self.classes_from):
             reader.name_classes(classes)
         return reader
@@ -59,8 +73,10 @@ class LiveReader(Reader):
 
     live = True
 
-    def __init__(self, function: Callable[[int, int], Any], batched: bool | None) -> None:
-        self.what = what = f"LiveDataset({name_of(function)})"
+    def __init__(
+        self, what: str, function: Callable[[int, int], Any], batched: bool | None, timeout: float | None
+    ) -> None:
+        self.what, self.patience = what, Patience(timeout)
         # Datasets are kept, since a seeded shuffle and `cache()` only work when one dataset is iterated again.
         self.dataset: Callable[[int, int], Any] = lru_cache(MAX_PASSES)(partial(make_dataset, what, function))
         self.vacancies = threading.BoundedSemaphore(MAX_PASSES)

@@ -1,4 +1,4 @@
-"""Reads a table's column of file names as the images that it names."""
+"""Reads a table's column of file names as the images or sounds that it names."""
 
 import os
 import stat
@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value
-from feedline_server.core.samples import ENCODED_IMAGE, Ids, Slice
+from feedline_server.core.samples import ENCODED_IMAGE, Field, Ids, Slice
 from feedline_server.host.progress import silent
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.image_files import (
@@ -38,26 +38,35 @@ class Manifest(ReaderWrapper):
     that vanishes or changes later is a fault of the storage.
     """
 
-    def __init__(self, inner: Reader, name: str, root: Place, context: Context) -> None:
+    def __init__(
+        self,
+        inner: Reader,
+        name: str,
+        root: Place,
+        context: Context,
+        step: str = "decode_image",
+        field: Field = ENCODED_IMAGE,
+    ) -> None:
+        """`step` is named in messages, and `field` is the type of the files' bytes."""
         super().__init__(inner)
         self._name = name
         self._root = root.absolute()
         self._objects, progress = context.object_reader(), context.progress
         numbers = array("q")
         with progress(f"Looking up the files under {name}", "files", len(inner)) as advance:
-            for block in scan_as_text(inner, name, silent, "decode_image"):
+            for block in scan_as_text(inner, name, silent, step):
                 for start in range(0, len(block), _ASKED_AT_ONCE):
                     numbers.extend(chain.from_iterable(self._states(files := block[start : start + _ASKED_AT_ONCE])))
                     advance(len(files))
         self._sizes, self._versions = np.frombuffer(numbers, np.int64).reshape(-1, 2).T
         found = self._sizes[self._sizes != _ABSENT]
         if not len(found):
-            example = next(filter(None, next(scan_as_text(inner, name, progress, "decode_image"))), "")
+            example = next(filter(None, next(scan_as_text(inner, name, progress, step))), "")
             raise PipelineError(
-                f'decode_image: none of the files under "{name}" exists, such as {self._root / example}. '
+                f'{step}: none of the files under "{name}" exists, such as {self._root / example}. '
                 "Set `root:` to the folder that their names start from"
             )
-        self.cached, self.schema = False, inner.schema | {name: ENCODED_IMAGE}
+        self.cached, self.schema = False, inner.schema | {name: field}
         self.sample_bytes += int(found.mean())
         sizes = digest_of_value([inner.fingerprint.get("sizes"), digest(self._sizes)])
         sampled = self._sampled(int(found.mean()))

@@ -3,7 +3,6 @@
 import re
 import shutil
 import tempfile
-import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from feedline._protocol.arguments import unknown
 from feedline_server.cache.entries import CacheEntry
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few
-from feedline_server.core.samples import Column
+from feedline_server.sources.array_files import ArrayFile
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.splits import named_as_splits, role_of, words_of
 from feedline_server.sources.reader import Reader
@@ -95,7 +94,7 @@ class Numpy(FileSource, name="numpy"):
                 yield from _chunks(file, arrays, file.size, scan)
         for shard in () if archives else self._shards(files, scan):
             with tempfile.TemporaryDirectory(dir=scan.scratch) as folder:
-                arrays = {name: _map(_local(file, folder), file.name) for name, file in shard.items()}
+                arrays = {name: ArrayFile(_local(file, folder), file.name) for name, file in shard.items()}
                 by_file = {file.name: arrays[name] for name, file in shard.items()}
                 _refuse_unequal(by_file, "the files", "Narrow `path`; or, if they are parts of one array, set `field:`")
                 first, *others = shard.values()
@@ -146,15 +145,15 @@ class Numpy(FileSource, name="numpy"):
                 raise PipelineError(f"{where}: {unknown('array', name, arrays)}")
         return {field: arrays[name] for field, name in fields.items()}
 
-    def _unpack(self, file: DataFile, folder: Path) -> dict[str, Column]:
-        """Extracts an archive's arrays to `folder` and maps them, so that they may be larger than memory."""
+    def _unpack(self, file: DataFile, folder: Path) -> dict[str, ArrayFile]:
+        """Extracts an archive's arrays to `folder`, so that they may be larger than memory."""
         arrays = {}
         try:
             with file.path.open("rb") as stream, zipfile.ZipFile(stream) as archive:
                 for number, (field, name) in enumerate(self._chosen(_members(archive), file.name).items()):
                     with archive.open(name) as member, (folder / str(number)).open("wb") as copy:
                         shutil.copyfileobj(member, copy)
-                    arrays[field] = _map(folder / str(number), f'{file.name}: "{name.removesuffix(".npy")}"')
+                    arrays[field] = ArrayFile(folder / str(number), f'{file.name}: "{name.removesuffix(".npy")}"')
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise PipelineError(f"{file.name}: cannot be read as an .npz file: {error}. Replace the file") from None
         if not arrays:
@@ -211,8 +210,8 @@ def _are_fields(folders: Mapping[str, Sequence[DataFile]], names: int, scan: Tab
     if names > 1 or {Path(file.name).name for file in firsts}.isdisjoint(Path(file.name).name for file in seconds):
         return False
     with tempfile.TemporaryDirectory(dir=scan.scratch) as scratch:
-        arrays = [_map(_local(group[0], scratch), group[0].name) for group in folders.values()]
-    if len({(array.dtype.kind, array.ndim) for array in arrays}) > 1:
+        arrays = [ArrayFile(_local(group[0], scratch), group[0].name) for group in folders.values()]
+    if len({(array.dtype.kind, len(array.shape)) for array in arrays}) > 1:
         return True
     raise PipelineError(
         f'cannot tell whether the folders "{one}" and "{other}" hold fields of the same samples, or different samples. '
@@ -231,7 +230,7 @@ def _is_archive(file: DataFile) -> bool:
 
 
 def _local(file: DataFile, folder: str) -> Path:
-    """Returns a path that can be mapped. An object in a bucket is copied to `folder` for that."""
+    """Returns a local path. An object in a bucket is copied to `folder` for that."""
     if isinstance(file.path, Path):
         return file.path
     with file.path.open("rb") as stream, tempfile.NamedTemporaryFile(dir=folder, delete=False) as copy:
@@ -239,41 +238,26 @@ def _local(file: DataFile, folder: str) -> Path:
     return Path(copy.name)
 
 
-def _map(path: Path, what: str) -> Column:
-    try:
-        array: Column = np.lib.format.open_memmap(path, "r")
-    except (ValueError, OSError, OverflowError, SyntaxError, TypeError, tokenize.TokenError) as error:
-        if "Python objects" in str(error):
-            raise PipelineError(
-                f"{what} holds pickled Python objects, which are never loaded. Save it with a dtype of numbers or text"
-            ) from None
-        cause = "it is cut short" if "mmap length" in str(error) else error
-        raise PipelineError(f"{what} cannot be read as a NumPy array: {cause}. Replace the file") from None
-    if not array.ndim:
-        raise PipelineError(f"{what} is a single value, with no axis of samples. Leave it out of `path` or `arrays:`")
-    return array
-
-
-def _refuse_unequal(arrays: Mapping[str, Column], subject: str, advice: str) -> None:
+def _refuse_unequal(arrays: Mapping[str, ArrayFile], subject: str, advice: str) -> None:
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = few([f"{name} has {len(array):,}" for name, array in arrays.items()], shown=10)
         raise PipelineError(f"{subject} would be fields of the same samples, but differ in rows: {lengths}. {advice}")
 
 
-def _chunks(file: DataFile, arrays: Mapping[str, Column], size: int, scan: TableScan) -> Iterator[TableChunk]:
+def _chunks(file: DataFile, arrays: Mapping[str, ArrayFile], size: int, scan: TableScan) -> Iterator[TableChunk]:
     import pyarrow as pa
 
     from feedline_server.sources.tabular.conversion import from_numpy
 
     rows = len(next(iter(arrays.values())))
-    row_bytes = sum(array[:1].nbytes for array in arrays.values())
+    row_bytes = sum(array.row_bytes for array in arrays.values()) if rows else 0
     if row_bytes > MAX_RECORD_BYTES:
         raise PipelineError(f"{file.name}: a row takes {row_bytes:,} bytes; the limit is {MAX_RECORD_SIZE}")
     # Narrow rows cost more in bookkeeping than in data.
     step = max(1, _CHUNK_BYTES // max(row_bytes, 64))
     for start in range(0, rows, step):
         stop = min(rows, start + step)
-        columns = {name: from_numpy(array[start:stop], f'{file.name}: "{name}"') for name, array in arrays.items()}
+        columns = {n: from_numpy(array.rows(start, stop), f'{file.name}: "{n}"') for n, array in arrays.items()}
         yield TableChunk(file, stop - start, pa.table(columns))
         scan.advance(size * stop // rows - size * start // rows)
     if not rows:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from feedline import InvalidRequestError
+from feedline_server.core.allowance import reserve
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import ENCODED_IMAGE, Column, Ids, Schema, Slice
@@ -64,6 +65,7 @@ class RequestReader(Reader):
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         for name in fields:
+            reserve(len(samples) * self._columns[name][:1].nbytes)
             column = samples.fields[name] = self._columns[name][samples.ids]
             if name in self._lengths:
                 samples.lengths[name] = self._lengths[name][samples.ids]

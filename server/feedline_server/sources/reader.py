@@ -1,15 +1,20 @@
 """A reader is an opened source. A wrapper shows another reader differently, as a split or a prefix does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TypeAlias
 
 from feedline_server.cache.fill import CacheFill, UnfilledError
+from feedline_server.cache.token_pages import Tokens
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.nesting import Tree
 from feedline_server.core.samples import Ids, Schema, Slice
 from feedline_server.storage import Piece, Place
 from feedline_server.storage.watch import Watch, retrying
+
+SideOpener: TypeAlias = Callable[["Reader", str], "Reader | None"]
+"""Takes the reader of one folder and the prefix of its fields, and opens the side fields that are wanted of it."""
 
 
 class Reader(ABC):
@@ -34,18 +39,26 @@ class Reader(ABC):
     """Digests of the samples and their numbering, by aspect. They hold no time and no absolute path."""
     sample_bytes: int
     """The mean size of a sample in memory, as it is read."""
+    frame_bytes: int = 0
+    """The mean size of a sample's pixels, if the samples are the frames of videos, which are quick only in order."""
+    rounding: str = ""
+    """A digest of how this machine rounds, if the last bits of the reader's own sounds depend on that."""
     files: Sequence[tuple[str, int]] = ()
     """The relative name and the number of samples of each file, if files hold many samples each."""
     has_pieces: bool = False
     """Whether values are read by their offset in larger files, where neighbouring samples lie side by side."""
     live: bool = False
     """Whether the source is a dataset that runs anew for each stream. It then has fields, but no samples to read."""
+    batched: bool = False
+    """Whether a live dataset makes its own batches."""
     cached: bool = False
     """Whether the samples come from a cache."""
     origin: str = ""
     """A digest of the inputs and code of the cache that the reader serves whole. It is known before the samples are."""
     unfilled: CacheFill | None = None
     """The cache, if it was still being filled when the reader was made. The reader then grows."""
+    tokens: Tokens | None = None
+    """The tokens of each sample, once the `tokenize` step has made them."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,16 +69,30 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        """Fills in the named fields, and marks the rows that are bad."""
+        """Fills in the named fields, and marks the rows that are bad.
+
+        Unless all samples have the size `sample_bytes`, it calls `reserve` with their true size before it allocates.
+        """
 
     def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
         """Returns the byte ranges that reading these fields would fetch, if the reader `has_pieces`."""
         return []
 
+    def lengths(self, ids: Ids, field: str) -> Ids | None:
+        """Returns the lengths that `read` would give a field whose length varies, if they are known without reading it.
+
+        A sample that is known to be bad has the length 0.
+        """
+        return None
+
     def stamps(self, ids: Ids) -> list[str]:
         """Returns a cache key for each sample. It changes whenever the values may have, and if possible only then."""
         whole = digest_of_value([self.fingerprint, self.options])
         return [f"{whole} {number}" for number in ids.tolist()]
+
+    def stamp_of(self, ids: Ids) -> str:
+        """Returns one cache key for several samples, whose ids ascend. Tables have a quicker way than this."""
+        return digest_of_value([self.keys(ids), self.stamps(ids)])
 
     def families(self, ids: Ids) -> list[str]:
         """Returns the text that `split` hashes for each sample. Samples with equal text stay in one part."""
@@ -78,6 +105,10 @@ class Reader(ABC):
 
     def stems(self) -> list[str] | None:
         """Returns each sample's relative path without its extension, for `join`, or None if samples are not files."""
+        return None
+
+    def side_reader(self, open_side: SideOpener, prefix: str = "") -> "Reader | None":
+        """Returns a reader of the same samples with the side fields of this one's folders, if there are any."""
         return None
 
     def find(self, name: str) -> int | None:
@@ -103,8 +134,9 @@ class ReaderWrapper(Reader):
         self.fingerprint, self.options, self.notes = inner.fingerprint, inner.options, inner.notes
         self.lineage, self.has_pieces = inner.lineage, inner.has_pieces
         self.root, self.files, self.sample_bytes = inner.root, inner.files, inner.sample_bytes
-        self.nesting, self.cached = inner.nesting, inner.cached
-        self.origin, self.unfilled = inner.origin, inner.unfilled
+        self.origin, self.unfilled, self.tokens = inner.origin, inner.unfilled, inner.tokens
+        self.nesting, self.cached, self.frame_bytes = inner.nesting, inner.cached, inner.frame_bytes
+        self.rounding = inner.rounding
 
     def __len__(self) -> int:
         return len(self.inner)
@@ -122,6 +154,9 @@ class ReaderWrapper(Reader):
     def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
         return self.inner.pieces(self.inner_ids(ids), fields)
 
+    def lengths(self, ids: Ids, field: str) -> Ids | None:
+        return self.inner.lengths(self.inner_ids(ids), field) if field in self.inner.schema else None
+
     def stamps(self, ids: Ids) -> list[str]:
         return self.inner.stamps(self.inner_ids(ids))
 
@@ -130,6 +165,9 @@ class ReaderWrapper(Reader):
 
     def stems(self) -> list[str] | None:
         return self.inner.stems()
+
+    def side_reader(self, open_side: SideOpener, prefix: str = "") -> Reader | None:
+        return self.inner.side_reader(open_side, prefix)
 
     def find(self, name: str) -> int | None:
         return self.inner.find(name)
@@ -153,6 +191,57 @@ class RenamedReader(ReaderWrapper):
     def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
         return self.inner.pieces(ids, {self._old_names[name] for name in fields})
 
+    def stamp_of(self, ids: Ids) -> str:
+        return self.inner.stamp_of(ids)
+
+    def lengths(self, ids: Ids, field: str) -> Ids | None:
+        return self.inner.lengths(ids, self._old_names[field])
+
+
+class PrefixedReader(RenamedReader):
+    def __init__(self, inner: Reader, prefix: str) -> None:
+        super().__init__(inner, {name: prefix + name for name in inner.schema})
+        self._prefix = prefix
+
+    def side_reader(self, open_side: SideOpener, prefix: str = "") -> Reader | None:
+        return self.inner.side_reader(open_side, prefix + self._prefix)
+
+
+class ExtendedReader(ReaderWrapper):
+    """Adds the fields of a reader of the same samples, which come before the inner reader's of the same name.
+
+    They change the samples' values but not their order, so they are in the fingerprint only `with_fingerprint`.
+    """
+
+    def __init__(self, inner: Reader, side: Reader, *, with_fingerprint: bool = False) -> None:
+        super().__init__(inner)
+        self._side = side
+        self.schema, self.notes = inner.schema | side.schema, [*inner.notes, *side.notes]
+        self.options = digest_of_value([inner.options, side.fingerprint, side.options])
+        self.sample_bytes += side.sample_bytes
+        self.cached, self.origin = False, ""
+        if with_fingerprint:
+            self.fingerprint = {"content": digest_of_value([inner.fingerprint, side.fingerprint])}
+
+    def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        if own := self._own(fields):
+            self.inner.read(samples, own, watch)
+        if names := {name: name for name in fields if name in self._side.schema}:
+            self._side.read(part := Slice(samples.ids, samples.keys), names, watch)
+            samples.absorb(part, names)
+
+    def pieces(self, ids: Ids, fields: Collection[str]) -> list[Piece]:
+        return self.inner.pieces(ids, self._own(fields))
+
+    def lengths(self, ids: Ids, field: str) -> Ids | None:
+        return (self._side if field in self._side.schema else self.inner).lengths(ids, field)
+
+    def stamps(self, ids: Ids) -> list[str]:
+        return [*map("{} {}".format, self.inner.stamps(ids), self._side.stamps(ids))]
+
+    def _own(self, fields: Collection[str]) -> list[str]:
+        return [name for name in fields if name not in self._side.schema]
+
 
 class SubsetReader(ReaderWrapper):
     """Sample `i` is the inner reader's sample `ids[i]`."""
@@ -162,6 +251,7 @@ class SubsetReader(ReaderWrapper):
         super().__init__(inner)
         self.ids = ids
         self.files, self.origin = (), ""
+        self.tokens = inner.tokens and inner.tokens.select(ids)
         selection = digest(ids, inner.fingerprint.get("selection", "").encode())
         self.fingerprint = {**inner.fingerprint, "selection": selection}
 
@@ -172,12 +262,20 @@ class SubsetReader(ReaderWrapper):
         return self.ids[ids]
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
-        self.inner.read(part := Slice(self.ids[samples.ids], samples.keys), fields, watch)
+        part = Slice(self.ids[samples.ids], samples.keys, deferrable=samples.deferrable)
+        self.inner.read(part, fields, watch)
         samples.absorb(part, {name: name for name in fields})
+
+    def stamp_of(self, ids: Ids) -> str:
+        return self.inner.stamp_of(self.ids[ids])
 
     def stems(self) -> list[str] | None:
         stems = self.inner.stems()
         return stems and [stems[index] for index in self.ids.tolist()]
+
+    def side_reader(self, open_side: SideOpener, prefix: str = "") -> Reader | None:
+        side = self.inner.side_reader(open_side, prefix)
+        return None if side is None else SubsetReader(side, self.ids)
 
     def find(self, name: str) -> int | None:
         """Finds a sample by bisection, so the ids must ascend, as those of a split or a limit do."""

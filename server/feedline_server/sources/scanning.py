@@ -1,10 +1,12 @@
 """Reads whole columns at start-up, for the steps and checks that depend on all the data."""
 
 from collections.abc import Collection, Iterator
+from functools import partial
 
 import numpy as np
 
 from feedline._protocol.arguments import unknown
+from feedline_server.core.allowance import in_parts
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Column, Ids, Slice
 from feedline_server.host.progress import ProgressView
@@ -22,8 +24,10 @@ def scan(reader: Reader, fields: Collection[str], progress: ProgressView, purpos
     if any(reader.schema[name].kind != "data" for name in fields):
         row_bytes = max(row_bytes, _PICTURE_BYTES)
     rows = min(max(_BLOCK_BYTES // max(row_bytes, 1), 1), _BLOCK_ROWS)
+    is_text = all(reader.schema[name].is_text for name in fields)  # The schema does not say how long texts are.
+    fetch = partial(reader.fetch, fields=fields)
     for ids in id_blocks(len(reader), rows, progress, purpose):
-        yield reader.fetch(ids, fields)
+        yield from in_parts(ids, fetch) if is_text else [fetch(ids)]
 
 
 def id_blocks(count: int, size: int, progress: ProgressView, purpose: str) -> Iterator[Ids]:

@@ -1,6 +1,5 @@
 """`split` and `limit` serve only some of a source's samples."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
@@ -14,10 +13,14 @@ from feedline._display.terminal import counted
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import Count, build, definition
 from feedline_server.core.errors import PipelineError
+from feedline_server.core.fingerprint import short_hashes
 from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Column
 from feedline_server.host.progress import ProgressView
+from feedline_server.sources.base import Source
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader, SubsetReader
+from feedline_server.sources.remembered import Findings, Remembered
 from feedline_server.sources.scanning import id_blocks, scan_as_text
 
 _BLOCK = 1 << 16
@@ -56,23 +59,42 @@ class Split:
     def taken(self) -> Sequence[str]:
         return [self.take] if isinstance(self.take, str) else self.take
 
-    def of(self, reader: Reader, progress: ProgressView) -> Reader:
-        parts = self.parts_at(places := self.places(reader, progress))
+    def of(self, source: Source, reader: Reader, context: Context) -> Reader:
+        """Returns the taken parts of a source's reader."""
+        places = self.places(source, reader, context)
+        is_taken, counts = np.isin(sorted(self.parts), self.taken), np.zeros(len(self.parts), np.int64)
+        taken = np.empty(len(places), np.bool_)
+        for start in range(0, len(places), _BLOCK):
+            parts = self.parts_at(places[start : start + _BLOCK])
+            taken[start : start + _BLOCK] = is_taken[parts]
+            counts += np.bincount(parts, minlength=len(counts))
         if self.by is None:
-            self._refuse_few_inputs(places, parts)
-        ids = np.flatnonzero(np.isin(sorted(self.parts), self.taken)[parts])
+            self._refuse_few_inputs(places, counts)
+        del places
+        ids = np.flatnonzero(taken)
         if not len(ids):
             few = "samples" if self.by is None else f'different values of "{self.by}"'
             raise PipelineError(f"split: no sample falls into {' or '.join(self.taken)}; there are too few {few}")
         return SubsetReader(reader, ids)
 
-    def places(self, reader: Reader, progress: ProgressView) -> Column:
+    def places(self, source: Source, reader: Reader, context: Context) -> Column:
         """Returns a number from [0, 1) for each sample, which decides its part."""
         reader.require_whole()
-        if self.by is not None:
-            return np.concatenate([_hashed(values) for values in _values(reader, self.by, progress)])
-        blocks = id_blocks(len(reader), _BLOCK, progress, "Splitting")
-        return np.concatenate([_hashed(reader.families(ids)) for ids in blocks])
+
+        def find() -> Findings:
+            blocks: Iterable[list[str]]
+            if self.by is None:
+                blocks = map(reader.families, id_blocks(len(reader), _BLOCK, context.progress, "Splitting"))
+            else:
+                blocks = _values(reader, self.by, context.progress)
+            places, start = np.empty(len(reader)), 0
+            for block in blocks:
+                places[start : start + len(block)] = _hashed(block)
+                start += len(block)
+            return None, {"places": places}
+
+        _, arrays = Remembered(source, reader, context).findings("the samples' places in a split", self.by, find)
+        return arrays["places"]
 
     def parts_at(self, places: Column) -> Column:
         """Returns the part of each place. Parts are numbered by name, so their order in a pipeline cannot matter."""
@@ -86,9 +108,9 @@ class Split:
         shares = np.array([self.parts[name] for name in sorted(self.parts)])
         return np.asarray(shares / shares.sum())
 
-    def _refuse_few_inputs(self, places: Column, parts: Column) -> None:
+    def _refuse_few_inputs(self, places: Column, counts: Column) -> None:
         """Refuses parts that are far from their shares because a few large inputs each stay together."""
-        asked, got = self._shares, np.bincount(parts, minlength=len(self.parts)) / len(parts)
+        asked, got = self._shares, counts / len(places)
         off = abs(got - asked)
         many_times = np.maximum(got, asked) > _FAR_FACTOR * np.minimum(got, asked)
         if not ((off > _FAR) | (many_times & (off > _NEAR))).any():
@@ -118,7 +140,7 @@ class Limit:
     _: KW_ONLY
     seed: Count = 0
 
-    def of(self, reader: Reader, progress: ProgressView) -> Reader:
+    def of(self, reader: Reader) -> Reader:
         reader.require_whole()
         if self.count >= len(reader):
             return reader
@@ -146,5 +168,4 @@ def _values(reader: Reader, name: str, progress: ProgressView) -> Iterator[list[
 
 def _hashed(keys: Iterable[str]) -> Column:
     """Returns a number from [0, 1) for each key. Users' test sets depend on these numbers, so they never change."""
-    digests = b"".join(hashlib.blake2b(key.encode(), digest_size=8).digest() for key in keys)
-    return np.asarray((np.frombuffer(digests, "<u8") >> np.uint64(11)) * 2.0**-53)
+    return np.asarray((short_hashes(map(str.encode, keys)) >> np.uint64(11)) * 2.0**-53)

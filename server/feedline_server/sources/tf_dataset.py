@@ -1,14 +1,15 @@
 """The source that reads a finite tf.data dataset once, into the cache."""
 
+import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feedline_server.cache.dependencies import DependencyLog
+from feedline_server.cache.dependencies import Dependencies, DependencyLog
 from feedline_server.cache.encoding import SampleEncoder
 from feedline_server.cache.packs import PACK, DamagedError, Pack, PackWriter, load_pack
 from feedline_server.cache.work import Compute, OnSamples, keys_of
@@ -17,13 +18,25 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.nesting import Array, MisfitError, names_in
 from feedline_server.core.samples import Field, Ids
+from feedline_server.host.deadlines import Patience
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.base import Source
 from feedline_server.sources.cached_source import CachedSourceReader, SourceWork
 from feedline_server.sources.context import Context
 from feedline_server.storage.tfrecord_frames import crc32c
+from feedline_server.user_code.calls import Call, Supervision
+from feedline_server.user_code.faults import CallFailedError
 from feedline_server.user_code.identity import name_of
-from feedline_server.user_code.tf_datasets import endlessness, flattened, is_batched, iterate, make_dataset, randomness
+from feedline_server.user_code.in_threads import ThreadedCode, within_deadline
+from feedline_server.user_code.tf_datasets import (
+    Components,
+    endlessness,
+    flattened,
+    is_batched,
+    iterate,
+    make_dataset,
+    randomness,
+)
 from feedline_server.user_code.tf_graphs import Graph
 from feedline_server.user_code.tf_stamp import stamp_of
 from feedline_server.user_code.tf_values import array_of, dense, served_dtype, short_summary, static_shape
@@ -70,12 +83,41 @@ class TFDataset(Source):
         recipe = context.shared.functions.recipe(self.function, self.version, context.pipeline.name)
         if self.batched:
             recipe |= {"batched": "true"}
+
+        def work() -> _DatasetWork:
+            what = f"TFDataset({name_of(self.function)})"
+            watched = context.shared.functions.watch(self.function, self.version, is_dataset=True)
+            function = (lambda: self.function().unbatch()) if self.batched else self.function
+            dataset = within_deadline(what, partial(make_dataset, what, function), context.shared.isolation.timeout)
+            return _DatasetWork(context, what, dataset, recipe, [watched], may_be_batched=self.batched is not None)
+
         # Functions with one recipe may still hold different datasets.
-        key = (digest_of_value(recipe), id(self.function), self.batched)
-        cache = context.open_cache(key, lambda: _DatasetWork(context, self, recipe))
-        work = cache.fill.work
-        assert isinstance(work, _DatasetWork)
-        return CachedSourceReader(cache, work.declared)
+        return _open(context, (digest_of_value(recipe), id(self.function), self.batched), work)
+
+
+def cached_dataset(
+    context: Context, what: str, dataset: Any, components: Components, python: Sequence[Callable[..., Any]]
+) -> CachedSourceReader:
+    """Opens the cache of a dataset of flat tuples. `python` has the functions that its graph calls."""
+    functions, tf = context.shared.functions, import_tensorflow()
+    code = [functions.recipe(function, None, context.pipeline.name) for function in python]
+    recipe = {part: digest_of_value([each[part] for each in code]) for part in ("code", "captured values")}
+    recipe |= {"fields": digest_of_value(components.names), "pipeline": context.pipeline.name}
+
+    def work() -> _DatasetWork:
+        watched = [functions.watch(function, None, is_dataset=True) for function in python]
+        with tf.device("/CPU:0"):
+            named = dataset.map(tf.autograph.experimental.do_not_convert(lambda *each: components.pack(each)))
+        return _DatasetWork(context, what, named, recipe, watched, may_be_batched=True)
+
+    return _open(context, (digest_of_value(recipe), id(dataset)), work)
+
+
+def _open(context: Context, key: Hashable, make_work: Callable[[], "_DatasetWork"]) -> CachedSourceReader:
+    cache = context.open_cache(key, make_work)
+    work = cache.fill.work
+    assert isinstance(work, _DatasetWork)
+    return CachedSourceReader(cache, work.declared)
 
 
 class _DatasetWork(SourceWork):
@@ -84,11 +126,18 @@ class _DatasetWork(SourceWork):
     unit, open_ended = "samples", True
     claimed_together = len(_BOUNDS) - 1
 
-    def __init__(self, context: Context, source: TFDataset, recipe: dict[str, str]) -> None:
-        self.what, self.recipe = f"TFDataset({name_of(source.function)})", recipe
-        watched = context.shared.functions.watch(source.function, source.version, is_dataset=True)
-        self.dependencies = DependencyLog([watched])
-        dataset = make_dataset(self.what, (lambda: source.function().unbatch()) if source.batched else source.function)
+    def __init__(
+        self,
+        context: Context,
+        what: str,
+        dataset: Any,
+        recipe: dict[str, str],
+        watched: list[Dependencies],
+        *,
+        may_be_batched: bool,
+    ) -> None:
+        self.what, self.recipe, self.dependencies = what, recipe, DependencyLog(watched)
+        self.threads = ThreadedCode(self.what, Patience(context.shared.isolation.timeout))
         graph = _checked_graph(self.what, dataset)
         self.nesting, self.dataset = flattened(self.what, dataset, dense)
         self.declared = {
@@ -96,7 +145,7 @@ class _DatasetWork(SourceWork):
             for name, spec in self.dataset.element_spec.items()
             if (shape := static_shape(spec)) is not None
         }
-        if source.batched is None and is_batched(graph) and all(field.shape for field in self.declared.values()):
+        if not may_be_batched and is_batched(graph) and all(field.shape for field in self.declared.values()):
             raise PipelineError(
                 f"{self.what} ends in batch(), and trainers choose their own batch_size. Take that out or set "
                 f"batched=True; set batched=False if each batch is meant as one sample; {_AS_IT_IS}"
@@ -132,19 +181,32 @@ class _DatasetWork(SourceWork):
         return samples, self._total
 
     def lane(self, stopped: Callable[[], bool]) -> AbstractContextManager[Compute]:
-        return closing(_PieceWriter(self))
+        return closing(_PieceWriter(self, stopped))
 
 
 class _PieceWriter:
     """Writes one piece in each call, and keeps its iterator between calls. It reports after each element, which lets
     the work be stopped."""
 
-    def __init__(self, work: _DatasetWork) -> None:
-        self._work, self._names = work, names_in(work.nesting)
+    def __init__(self, work: _DatasetWork, stopped: Callable[[], bool]) -> None:
+        self._work, self._names, self._stopped = work, names_in(work.nesting), stopped
         self._elements: Any = None
         self._next: int | None = None
 
     def __call__(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
+        call, work, reports = Call(self._write, [0, 0, 0]), self._work, itertools.count(1)
+
+        def advance(samples: int, stored_bytes: int) -> None:
+            call.advance(next(reports))
+            report(samples, stored_bytes)
+
+        try:
+            supervision = Supervision(lambda done: work.name(int(inputs[0])), stopped=self._stopped)
+            work.threads.run(lambda call: self._write(inputs, pack, advance), call, supervision)
+        except CallFailedError as error:
+            raise PipelineError(f"at {work.name(int(inputs[0]))}, {work.what} {error}") from None
+
+    def _write(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
         (index,), work = inputs.tolist(), self._work
         stored = partial(work.stored, pack.parent)
         if index == 0 and work.runs_python and self._first_checks(report) != self._first_checks(report):

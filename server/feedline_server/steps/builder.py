@@ -15,21 +15,33 @@ import numpy as np
 
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.nesting import Array, Nesting, Tree, is_pair, names_in
-from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.core.samples import Field, Ids, Schema, Slice
 from feedline_server.core.selection import Names, as_list, match
 from feedline_server.kernels.interface import Kernel
 from feedline_server.sources.base import Source, open_source
-from feedline_server.sources.combined.mix import root_of
+from feedline_server.sources.combined.mix import Mix, root_of
 from feedline_server.sources.context import Context
 from feedline_server.sources.manifest import Manifest
-from feedline_server.sources.reader import Reader
+from feedline_server.sources.media.waveforms import Form
+from feedline_server.sources.media.workers import Decoders
+from feedline_server.sources.packed import PackedReader
+from feedline_server.sources.reader import Reader, ids_in
 from feedline_server.sources.scanning import probes, scan
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.stages import CodeStage, Stage, StagePlan, plan_stages
 from feedline_server.steps.stages.boxes import BoxField, BoxMover
 from feedline_server.steps.stages.decoding import DecodeStage
 from feedline_server.steps.stages.pictures import decoder_for, is_named_as_mask, look_like_masks
-from feedline_server.steps.state import BoxState, DrawState, Fitted, ImageState, RelatedPipelines, UnmovedFields
+from feedline_server.steps.stages.sounds import DecodeSoundStage
+from feedline_server.steps.state import (
+    RANDOM_SOURCE,
+    BoxState,
+    DrawState,
+    Fitted,
+    ImageState,
+    RelatedPipelines,
+    UnmovedFields,
+)
 from feedline_server.storage import Location
 
 _T = TypeVar("_T")
@@ -59,13 +71,28 @@ class PipelineBuilder:
     """The options under `fields` that no field has matched yet, by pattern."""
 
     schema: Schema = field(init=False)
+    source_schema: Schema = field(init=False)
+    """The fields before any step, with the side fields that the pipeline asks for."""
     nesting: Nesting = field(init=False)
     options: dict[str, FieldOptions] = field(default_factory=dict)
     computed: set[str] = field(default_factory=set)
     """The fields that users' code, `views` or `cast` has made or changed, so that the source does not have them."""
+    unasked: set[str] = field(default_factory=set)
+    """The fields that are among the features only if the pipeline names them."""
+    default_label: str = "label"
+    packed: PackedReader | None = None
+    """The rows that `pack` has made, which `reader` is or wraps."""
+    token_fields: Sequence[str] = ()
+    """The fields that `tokenize` has made, which have one value for each token."""
+    special_tokens: tuple[int, int] = (0, 0)
+    """How many tokens the tokenizer itself puts before and after each text."""
 
     boxes: BoxState = field(init=False)
     images: ImageState = field(default_factory=ImageState)
+    sounds: set[str] = field(default_factory=set)
+    """The fields that have been decoded as sounds."""
+    rounding: str = ""
+    """A digest of how this machine rounds, if the stages decode sounds whose last bits depend on that."""
     draws: DrawState = field(default_factory=DrawState)
     unmoved: UnmovedFields = field(default_factory=UnmovedFields)
 
@@ -86,7 +113,13 @@ class PipelineBuilder:
 
     def __post_init__(self) -> None:
         self.schema, self.nesting = dict(self.reader.schema), self.reader.nesting
-        self.boxes = BoxState.of(self.schema)
+        self.source_schema, self.boxes = self.reader.schema, BoxState.of(self.schema)
+        if self.source.drawn_fields and not self.from_trainer:
+            self.draws.add_step(RANDOM_SOURCE)
+            self.draws.fields |= self.schema.keys() & {self.source.prefix + name for name in self.source.drawn_fields}
+        for name in self.fields_of_kind("sound"):
+            self.decode_sound(name, self.schema[name])
+            self.rounding = max(open_source(part, self.context).rounding for part in self.source.parts())
 
     def fork(self) -> "PipelineBuilder":
         """Make a copy to which steps can be added without changing this builder."""
@@ -120,11 +153,11 @@ class PipelineBuilder:
 
     @property
     def default_labels(self) -> str | list[str] | None:
-        name = "labels" if self.is_pair else "label"
+        name = "labels" if self.is_pair else self.default_label
         if not self.is_pair and (targets := self.box_fields):
             targets |= {*self.fields_of_kind("mask"), name}
             return [name for name, tree in self.tree.items() if not targets.isdisjoint(names_in(tree))]
-        return name if name in self.tree else None
+        return name if name in self.tree or self.reader.aliases.get(name) in self.tree else None
 
     @property
     def labels(self) -> list[str]:
@@ -151,6 +184,17 @@ class PipelineBuilder:
         (whole, *parts) = [(part, open_source(part, self.context)) for part in self.source.parts()]
         return [whole, *((part, reader) for part, reader in parts if name in reader.schema)]
 
+    def source_bounds(self) -> Ids:
+        """Give the ids at which the sources of a mix begin and end. Any other source is one."""
+        if not isinstance(self.source, Mix):
+            return np.array([0, len(self.reader)])
+        if self.packed is None:
+            bounds = np.cumsum([0, *(len(open_source(source, self.context)) for source in self.source.sources)])
+            ids = ids_in(open_source(self.source, self.context), self.reader)
+        else:
+            bounds, ids = self.packed.source_bounds, ids_in(self.packed, self.reader)
+        return bounds if ids is None else ids.searchsorted(bounds)
+
     # Running the stages so far
 
     @property
@@ -172,7 +216,7 @@ class PipelineBuilder:
         blocks = scan(self.reader, plan.fields, self.context.progress, purpose)
         seeded = (replace(samples, keys=replace(samples.keys, seed=seed)) for samples in blocks)
         with ThreadPoolExecutor(
-            threads := self.context.settings.threads if plan.decodes else 1, "feedline-scan"
+            threads := self.context.settings.threads if plan.decodes_any else 1, "feedline-scan"
         ) as pool:
             while some := list(islice(seeded, threads)):
                 yield from pool.map(plan.process, some)
@@ -274,7 +318,7 @@ class PipelineBuilder:
         mover = self.box_mover(drawn=self.draws.first_step is not None) if moves_all else None
         # The pictures of different views need not be of one size.
         for together in [[decoder] for decoder in decoders] if images.has_views else [decoders]:
-            stage = DecodeStage(together, images.pending, final, mover, border)
+            stage = DecodeStage(together, images.pending, final, mover, border, bucketed=images.bucketed)
             if not self.from_trainer:
                 stage.learn_from(self.probes(stage.names))
                 if self.reader.sample_bytes > _LARGE_PHOTO_BYTES and not self.stages:
@@ -282,7 +326,8 @@ class PipelineBuilder:
                     self.notes += map(advice.format, stage.worth_scaling(self.probes(stage.names, _FEW_PROBES)))
             self.stages.append(stage)
         self.schema |= {decoder.name: decoder.field() for decoder in decoders}
-        images.decoded |= {decoder.name for decoder in decoders if not self.schema[decoder.name].ragged}
+        is_even = final and images.bucketed
+        images.decoded |= {decoder.name for decoder in decoders if is_even or not self.schema[decoder.name].ragged}
         images.pending, images.uses_kernel, self.boxes.awaiting_image = [], True, {}
 
     def _open_named_files(self) -> None:
@@ -300,6 +345,14 @@ class PipelineBuilder:
                 self.reader = Manifest(self.reader, name, folder, self.context)
                 self.schema[name] = replace(self.reader.schema[name], kind=self.schema[name].kind)
         self.images.file_roots.clear()
+
+    # Sounds
+
+    def decode_sound(self, name: str, field: Field, form: Form | None = None) -> None:
+        """Add the stage that gives a field its waveforms. Plain bytes need a `form`, which a folder's sounds have."""
+        self.schema[name] = replace(field, kind="data")
+        self.stages.append(DecodeSoundStage(name, self.schema[name], form, Decoders(self.context)))
+        self.sounds.add(name)
 
     # Steps that replace all fields
 
@@ -323,7 +376,7 @@ class PipelineBuilder:
         """Replace the stages so far with a reader of their results, in which the fields `passed` are unchanged."""
         self._replace_fields(reader.nesting, reader.schema, passed)
         self.reader, self.stages, self.records_for_cache = reader, [], None
-        self.images.decoded, self.draws.gives_rng = set(), False
+        self.images.decoded, self.draws.gives_rng, self.rounding = set(), False, ""
         reader.schema = dict(self.schema)
 
     def _replace_fields(self, nesting: Nesting, schema: Schema, passed: set[str]) -> None:
@@ -335,7 +388,8 @@ class PipelineBuilder:
             kept = {"image": new.is_rgb, "mask": new.is_mask, "boxes": new.is_boxes}.get(old.kind)
             kind = old.kind if kept else "data"
             known = old if name in passed else Field(new.dtype)
-            self.schema[name] = replace(new, kind=kind, classes=known.classes, box_format=known.box_format)
+            fill = old.fill if old.shape and new.shape and new.dtype.kind in "if" else 0
+            self.schema[name] = replace(new, kind=kind, classes=known.classes, box_format=known.box_format, fill=fill)
             if kind != old.kind == "boxes":
                 self.boxes.frozen_because = (
                     f'A step before has made "{name}" something other than four numbers for each box'
@@ -344,8 +398,14 @@ class PipelineBuilder:
                 self.images.no_longer_pixels = name
                 self.images.converted |= {name} if old.kind == "image" else set()
         self.boxes.narrow_to(self.schema)
+        self.sounds = {name for name in self.sounds & schema.keys() if _is_like(schema[name], before[name])}
         self.unmoved = self.unmoved.after_code(before, box_fields, self.schema, passed)
         self.computed = (self.computed & passed) | (schema.keys() - passed)
+
+
+def _is_like(new: Field, waveform: Field) -> bool:
+    """Whether users' code may have left a waveform in a field, and not something such as its spectrogram."""
+    return bool(new.shape) and not new.is_text and new.shape[1:] == waveform.shape[1:]
 
 
 def _copy_with_containers(state: _T) -> _T:

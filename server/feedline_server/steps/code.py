@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from feedline import BadDataError
 from feedline._protocol.arguments import unknown
@@ -12,11 +12,18 @@ from feedline_server.core.definition import Count, Function, definition, describ
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.nesting import Array, MisfitError, ObservedSchema, dtype_of
 from feedline_server.core.samples import Field, Schema, Slice
+from feedline_server.host.deadlines import Patience, as_for_trainer
 from feedline_server.sources.context import Context
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder, Record
-from feedline_server.user_code.faults import UserErrorHandler, key_at
+from feedline_server.user_code.faults import HungSampleError, UserErrorHandler, key_at
 from feedline_server.user_code.identity import name_of
+from feedline_server.user_code.in_threads import ThreadedCode, within_deadline
+from feedline_server.user_code.isolation import IsolatedFunction
+from feedline_server.user_code.worker_main import Role
+
+_T = TypeVar("_T")
+_MOST_HANGS = 2  # Each costs the start a whole deadline.
 
 
 @definition
@@ -44,6 +51,13 @@ class Code:
     def what(self) -> str:
         return f"{type(self).__name__}({name_of(self.function)})"
 
+    def threaded(self, context: Context) -> ThreadedCode:
+        """Gives a deadline to the calls of a function that has to stay in this process."""
+        return ThreadedCode(self.what, Patience(context.shared.isolation.timeout))
+
+    def in_time(self, trace: Callable[[], _T], context: Context) -> _T:
+        return within_deadline(f"tracing {self.what}", trace, context.shared.isolation.timeout)
+
     def takes_randomness(self, after: int = 1) -> bool:
         """Tells whether the function takes a seed or a generator, as the parameter that follows `after` others."""
         try:
@@ -59,8 +73,8 @@ class CodeStep(Code, Step):
     """A step that calls a user's function for each sample.
 
     Attributes:
-        on_error: With `fail`, an exception in the function fails the stream. With `fill`, it makes a bad sample, or
-            a `Filter` leaves the sample out.
+        on_error: With `fail`, an exception or a crash in the function fails the stream. With `fill`, it makes a bad
+            sample, or a `Filter` leaves the sample out. A function that hangs always fails the stream.
     """
 
     _: KW_ONLY
@@ -68,6 +82,12 @@ class CodeStep(Code, Step):
 
     def faults(self) -> UserErrorHandler:
         return UserErrorHandler(self.what, self.on_error == "fill")
+
+    def isolated(self, builder: PipelineBuilder) -> IsolatedFunction:
+        shared = builder.context.shared
+        identity = shared.functions.identity(self.function, builder.context.pipeline.name)
+        role: Role = "step" if builder.deterministic else "random step"
+        return shared.isolation.step(self.what, self.function, identity, shared.functions.watched(self.function), role)
 
 
 @definition
@@ -104,15 +124,18 @@ class MapStep(CodeStep):
         `counts` are the number of samples wanted, and the number to try if all of those are bad. A sample that fails
         here is left for a stream to meet, unless all of them fail.
         """
-        failure, found = None, 0
+        failure, found, hangs = None, 0, 0
         for count in counts:
             for samples in builder.probes(builder.schema, count):
                 try:
-                    if (record := attempt(samples)) is None:
-                        continue
+                    with as_for_trainer():
+                        if (record := attempt(samples)) is None:
+                            continue
                     observed.add(*record)
                 except BadDataError as error:
                     failure = failure or str(error)
+                    if (hangs := hangs + isinstance(error, HungSampleError)) == _MOST_HANGS and not found:
+                        raise PipelineError(str(error)) from None
                     continue
                 except MisfitError as error:
                     raise PipelineError(f"{self.what} on {key_at(samples, 0)!r}: {error}") from None

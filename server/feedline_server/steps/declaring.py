@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 
 import numpy as np
 
-from feedline._protocol.batch import blank_of, padded
-from feedline_server.core.columns import lengths_of
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.nesting import names_in
-from feedline_server.core.samples import Field, Slice
+from feedline_server.core.samples import Field
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.field_options import FieldOptions
 from feedline_server.steps.stages.boxes import ReadBoxesStage
@@ -38,35 +35,16 @@ def _declare(builder: PipelineBuilder, pattern: str, options: FieldOptions) -> N
         _declare_boxes(builder, pattern, columns, options)
         return
     for name in builder.match(pattern, "fields", with_labels=True):
-        if options.kind == "boxes":
-            _declare_boxes(builder, name, [name], options)
+        # A fill that changes nothing is left out, so that it changes no cache's key either.
+        own = replace(options, fill=None) if options.fill == builder.schema[name].fill else options
+        if own.fill is not None and own.kind is None:
+            builder.schema[name] = replace(builder.schema[name], fill=own.fill)
+        if own.kind == "boxes":
+            _declare_boxes(builder, name, [name], own)
             continue
-        builder.options[name] = options
-        if options.kind is not None:
-            builder.mark_picture(name, options.kind)
-
-
-def add_padding(builder: PipelineBuilder) -> None:
-    """Add the stages for `pad_to`. The `pad_to` of boxes also holds for the fields that go with them."""
-    given = {name: options.pad_to for name, options in builder.options.items() if options.pad_to is not None}
-    shared = {other: length for name, length in given.items() for other in builder.boxes.per_box.get(name, ())}
-    for name, length in (shared | given).items():
-        if (field := builder.schema.get(name)) is None:
-            continue
-        if field.is_picture or not field.shape or field.ragged:
-            raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
-        builder.stages.append(partial(_pad, name, length, blank_of(field.dtype)))
-        builder.schema[name] = replace(field, shape=(length, *field.shape[1:]))
-
-
-def _pad(name: str, length: int, blank: object, samples: Slice) -> None:
-    if name in samples.fields:
-        lengths = lengths_of(samples, name)
-        for row in np.flatnonzero(lengths > length).tolist():
-            cause = f'"{name}" has the length {lengths[row]}, more than its pad_to of {length}'
-            samples.mark_bad(row, "too_large", cause)
-        samples.fields[name] = padded(samples.fields[name][:, :length], length, blank)
-        samples.lengths[name] = lengths.clip(max=length)
+        builder.options[name] = own
+        if own.kind is not None:
+            builder.mark_picture(name, own.kind)
 
 
 def _declare_boxes(builder: PipelineBuilder, name: str, columns: Sequence[str], options: FieldOptions) -> None:

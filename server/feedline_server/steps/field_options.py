@@ -6,10 +6,11 @@ from typing import Annotated, Literal
 import pydantic
 
 from feedline._protocol.schema import BoxFormat
-from feedline_server.core.definition import Count, Fraction, Whole, definition
+from feedline_server.core.definition import Count, Fraction, Number, definition
 from feedline_server.core.selection import Names
 
 _FOR_BOXES = ("format", "normalized", "columns", "per_box", "min_size", "min_visible")
+_Fill = Annotated[Number, pydantic.Field(ge=-(2**31), lt=2**31)]
 
 
 @definition
@@ -19,7 +20,8 @@ class FieldOptions:
     Attributes:
         kind: An `image` is decoded as by `decode_image`. A `mask` keeps its raw values, and is resized by nearest.
             `boxes` follow the sample's first image, and are clipped to it.
-        fill: A mask's value where a step reaches beyond it.
+        fill: The number that the field is padded with, or a mask's value where a step reaches beyond it. By default
+            it is 0, but for tokens the tokenizer's padding token, and for their labels -100.
         dtype: A mask's type. By default it is `uint8`, or `int32` if `fill` or the first masks need more.
         pad_to: Pad the field to this length, and not to the longest in its batch. A longer value makes a bad sample.
             For boxes, it also pads the `per_box` fields.
@@ -35,7 +37,7 @@ class FieldOptions:
 
     kind: Literal["image", "mask", "boxes"] | None = None
     _: KW_ONLY
-    fill: Annotated[Whole, pydantic.Field(ge=-(2**31), lt=2**31)] = 0
+    fill: _Fill | None = None
     dtype: Literal["uint8", "uint16", "int32", "int64"] | None = None
     pad_to: Annotated[Count, pydantic.Field(ge=1)] | None = None
     format: BoxFormat = "xyxy"
@@ -46,8 +48,12 @@ class FieldOptions:
     min_visible: Fraction = 0
 
     def __post_init__(self) -> None:
-        if self.kind != "mask" and (self.fill or self.dtype):
-            raise ValueError("fill and dtype are for a field with `kind: mask`")
+        if self.kind != "mask" and self.dtype:
+            raise ValueError("dtype is for a field with `kind: mask`")
+        if self.kind == "image" and self.fill:
+            raise ValueError("fill is for masks and for fields that are padded. Steps that pad an image have their own")
+        if self.kind == "mask" and isinstance(self.fill, float):
+            raise ValueError(f"a mask's fill is a whole number, not {self.fill}")
         for name in () if self.kind == "boxes" else _FOR_BOXES:
             if getattr(self, name) != getattr(FieldOptions, name):
                 raise ValueError(f"{name} is for a field with `kind: boxes`")

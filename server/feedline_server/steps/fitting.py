@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from feedline_server.core.definition import definition
@@ -13,6 +14,7 @@ from feedline_server.core.samples import Slice
 from feedline_server.core.selection import Names, as_list
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.remembered import scanned
 
 
 @definition
@@ -55,7 +57,11 @@ class FittedStep(Step):
         step = self.name
         if repeated := set(names).intersection(builder.fitted.get(step, ())):
             raise PipelineError(f'{step}: "{min(repeated)}" is in two such steps')
-        blocks = builder.scan(names, f"Fitting {step}")  # Nothing is read until the blocks are asked for.
+
+        def own() -> Mapping[str, Any]:
+            found = scanned(builder, names, f"Fitting {step}", partial(self.learn, names))
+            return {name: found[name] for name in names}
+
         if (other := self._origin(builder)) is not None:
             theirs = builder.others.fitted_in(other).get(step, {})
             if absent := [name for name in names if name not in theirs]:
@@ -66,13 +72,13 @@ class FittedStep(Step):
             learned: Mapping[str, Any] = {name: theirs[name] for name in names}
             if self.fit_from is not None:
                 builder.others.named.append(other)
-            elif not builder.from_trainer and not self.agree(self.learn(names, blocks), learned):
+            elif not builder.from_trainer and not self.agree(own(), learned):
                 aspect = f"values after {step}"
                 builder.others.taken[aspect] = digest_of_value([builder.others.taken.get(aspect), learned])
         elif builder.from_trainer:
             raise PipelineError(f"{step}: there are no samples to fit on; name another pipeline under `fit_from`")
         else:
-            learned = self.learn(names, blocks)
+            learned = own()
         builder.fitted.setdefault(step, {}).update(learned)
         return learned
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
+from feedline_server.core.allowance import reserve
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Column, Slice
 from feedline_server.kernels.loading import painter_for
@@ -21,6 +22,7 @@ from feedline_server.steps.stages.pixels import LevelTableStage, PixelStage, wit
 
 Change: TypeAlias = Callable[[Column], Column]
 """Maps values to an array of the same shape. Each result depends only on the value and its channel."""
+_WIDEST_BYTES = 8  # A change may compute in float64.
 
 
 class GeometricStep(Step):
@@ -29,6 +31,8 @@ class GeometricStep(Step):
     needs_rgb = True
     random: ClassVar[bool] = False
     """Whether the step draws at random."""
+    goes_by_bucket: ClassVar[bool] = False
+    """Whether the step gives the images of each batch the size of that batch's bucket."""
 
     def add_to(self, builder: PipelineBuilder) -> None:
         _prepare_to_move(builder, self.name, drawn=self.random)
@@ -77,7 +81,7 @@ class PixelStep(VersionedStep):
             stage = last
             builder.stages.pop()
         else:
-            fills = {name: builder.schema[name].dtype.type(builder.options_of(name).fill) for name in masks}
+            fills = {name: builder.schema[name].dtype.type(builder.options_of(name).fill or 0) for name in masks}
             stage = PixelStage(painter_for(builder.kernel), [], images, fills, BoxMover(), self.resizes())
         boxes = builder.box_mover(drawn=self.draws()) if self.warps else stage.boxes
         transforms = [*stage.transforms, (self, builder.draws.purpose(self.name))]
@@ -165,6 +169,8 @@ def _change_values(name: str, change: Change, samples: Slice) -> None:
         if column is not None and column.dtype == object:
             changed = samples.fields[name] = np.empty(len(samples), object)
             for row in np.flatnonzero(samples.good()).tolist():
+                reserve(column[row].size * _WIDEST_BYTES)
                 changed[row] = change(column[row])
         elif column is not None:
+            reserve(column.size * _WIDEST_BYTES)
             samples.fields[name] = change(column)

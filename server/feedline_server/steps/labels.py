@@ -2,17 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.samples import Field
+from feedline_server.core.samples import Field, Slice
 from feedline_server.sources.base import Source, open_source
 from feedline_server.sources.classes import MAX_CLASSES, NUMBER, as_in_training, given_classes, sort_classes
+from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
+from feedline_server.sources.remembered import Remembered
 from feedline_server.sources.scanning import column_as_text, scan_as_text
+from feedline_server.sources.side_fields.asking import with_side_fields
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.categorical import NumberingStage
+from feedline_server.steps.remembered import scanned
 
 
 def number_classes(name: str, whole: Reader, builder: PipelineBuilder) -> None:
@@ -35,7 +40,7 @@ def number_classes(name: str, whole: Reader, builder: PipelineBuilder) -> None:
     if known is None and (builder.from_trainer or not field.is_text):
         return
 
-    found = set() if builder.from_trainer else _distinct(name, whole, builder)
+    found = set() if builder.from_trainer else _distinct(name, builder.source, whole, builder)
     if not (field.is_text and owners[0][1].schema.get(name, field).missing is False):
         found = {value for value in found if value.strip() or value in (known or ())}  # The others are bad samples.
     # Numbers are the classes' places, unless classes are named by numbers. The values that this data happens to have
@@ -62,17 +67,32 @@ def source_of_classes(name: str, builder: PipelineBuilder) -> Source | None:
 
 def _training_classes(name: str, builder: PipelineBuilder) -> list[str]:
     source = builder.others.training_source
-    if source is None or name not in (reader := open_source(source, builder.context)).schema:
+    if source is None:
         return []
-    return sort_classes({value for value in _distinct(name, reader, builder) if value.strip()})
+    reader = with_side_fields(open_source(source, builder.context), [name], builder.context)
+    if name not in reader.schema or reader.schema[name].classes:
+        return []
+    return sort_classes({value for value in _distinct(name, source, reader, builder) if value.strip()})
 
 
-def _distinct(name: str, reader: Reader, builder: PipelineBuilder) -> set[str]:
-    found: set[str | None] = set()
-    blocks: Iterable[Iterable[str | None]] = scan_as_text(reader, name, builder.context.progress, "labels")
+def stored_labels(name: str, source: Source, reader: Reader, context: Context) -> set[str]:
+    """Find the different values that a field has in a source's reader, as text."""
+    blocks = scan_as_text(reader, name, context.progress, "labels")
+    remembered = Remembered(source, reader, context)
+    return set(remembered.value(f'the values of "{name}"', None, partial(_collect, name, blocks)))
+
+
+def _distinct(name: str, source: Source, reader: Reader, builder: PipelineBuilder) -> set[str]:
+    def collect(slices: Iterable[Slice]) -> list[str]:
+        return _collect(name, (column_as_text(samples.fields[name][samples.good()]) for samples in slices))
+
     if name in builder.computed:
-        slices = builder.scan([name], f"Reading {name}")
-        blocks = (column_as_text(samples.fields[name][samples.good()]) for samples in slices)
+        return set(scanned(builder, [name], f"Reading {name}", collect))
+    return stored_labels(name, source, reader, builder.context)
+
+
+def _collect(name: str, blocks: Iterable[Iterable[str | None]]) -> list[str]:
+    found: set[str | None] = set()
     for block in blocks:
         found.update(block)
         if len(found) > MAX_CLASSES:
@@ -80,7 +100,7 @@ def _distinct(name: str, reader: Reader, builder: PipelineBuilder) -> set[str]:
                 f'labels: "{name}" has more than {MAX_CLASSES:,} different values, too many for classes. '
                 "To serve it as text, set `classes: []` on the source"
             )
-    return {value for value in found if value is not None}
+    return [value for value in found if value is not None]
 
 
 def _refuse_quantities(name: str, classes: Sequence[str]) -> None:

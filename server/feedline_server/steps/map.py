@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from feedline_server.core.samples import Field, Ids, Schema, Slice
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.steps.code import MapStep
+from feedline_server.user_code.faults import CallFailedError, Failure, hung_among, key_at
+from feedline_server.user_code.in_threads import ThreadedCode
 from feedline_server.user_code.tf_function import RecordPipeline, TracedFunction, Values
 from feedline_server.user_code.tf_graphs import is_random
 from feedline_server.user_code.tf_values import decoded, short_summary, tracing_failure
@@ -24,15 +27,20 @@ _PROBES = 16, 64
 class Map(MapStep, name="map"):
     """Replaces each record by `function(record, seed)`, which is traced as TensorFlow code.
 
-    The record is a dict of tensors. `seed` is for TensorFlow's stateless random ops, and may be left out. It depends
-    only on the stream's seed, the epoch and the sample's position.
+    The record is a dict of tensors. Random ops draw by the stream's seed, the epoch and the sample's position. So does
+    `seed`, which is for TensorFlow's stateless random ops and may be left out.
     """
+
+    rounds_like_tf_data: ClassVar[bool] = False
+
+    def failure(self, error: Exception) -> Failure:
+        return Failure.of(error, short_summary(error))
 
     def add_to(self, builder: PipelineBuilder) -> None:
         builder.decode()
-        traced, inputs = self._trace(builder), list(builder.schema)
+        traced, inputs = self.in_time(partial(self._trace, builder), builder.context), list(builder.schema)
         if (draw := traced.stateful_draw()) is not None and builder.deterministic:
-            raise draw.refusal(self.what, "second")
+            raise draw.refusal(self.what)
         copies = traced.copies
         passed = {name for name, source in copies.items() if name == source and name not in (self.shapes or {})}
         drawn = {
@@ -49,7 +57,7 @@ class Map(MapStep, name="map"):
         }
         schema = {name: field if name in passed else replace(field, kind="data") for name, field in schema.items()}
         made = {name: field for name, field in schema.items() if name not in passed}
-        run = _SliceMapper(self, traced, made, builder.draws.purpose(self.name))
+        run = _SliceMapper(self, traced, made, builder.draws.purpose(self.name), self.threaded(builder.context))
         unsure = [name for name in schema if name not in copies and name not in (self.shapes or {})]
         schema = self.declared(schema | self._probed(builder, run, traced, unsure))
         stage = partial(self._apply, run, schema, passed)
@@ -57,9 +65,12 @@ class Map(MapStep, name="map"):
 
     def _trace(self, builder: PipelineBuilder) -> TracedFunction:
         try:
-            return TracedFunction(self.function, builder.tree, dict(builder.schema), self.takes_randomness())
+            schema, takes_seed = dict(builder.schema), self.takes_randomness()
+            return TracedFunction(self.function, builder.tree, schema, takes_seed, keyed=builder.deterministic)
         except MisfitError as error:
             raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
+        except PipelineError as error:
+            raise PipelineError(f"{self.what}: {error}; or give the pipeline deterministic=False") from None
         except Exception as error:
             failure = tracing_failure(self.what, error)
             if isinstance(error, KeyError):
@@ -119,9 +130,10 @@ class Map(MapStep, name="map"):
 class _SliceMapper:
     """Runs the function on the good rows of a slice, and finds the samples on which it fails."""
 
-    def __init__(self, step: Map, traced: TracedFunction, fields: Schema, purpose: str) -> None:
-        self.fields = fields
-        self._pipeline, self._purpose, self._faults = RecordPipeline(traced, list(fields)), purpose, step.faults()
+    def __init__(self, step: Map, traced: TracedFunction, fields: Schema, purpose: str, threads: ThreadedCode) -> None:
+        self.fields, self._what, self._threads = fields, step.what, threads
+        self._pipeline = RecordPipeline(traced, list(fields), like_tf_data=step.rounds_like_tf_data)
+        self._purpose, self._faults, self._failure = purpose, step.faults(), step.failure
         self._errors = (import_tensorflow().errors.OpError, UnicodeError)
 
     def __call__(self, samples: Slice) -> tuple[Ids, dict[str, Values]]:
@@ -137,12 +149,16 @@ class _SliceMapper:
             try:
                 singles.append(self._compute(samples, np.array([row]), seeds))
             except self._errors as error:
-                self._faults.meet(samples, row, error, short_summary(error))
+                self._faults.meet(samples, row, self._failure(error))
         joined = {name: _joined([single[name] for single in singles]) for name in self.fields if singles}
         return np.flatnonzero(samples.good()), joined
 
     def _compute(self, samples: Slice, rows: Ids, seeds: Array) -> dict[str, Values]:
-        results = self._pipeline(samples, rows, seeds)
+        try:
+            compute, first = partial(self._pipeline, samples, rows, seeds), partial(key_at, samples, rows[0])
+            results = self._threads.call(compute, first, samples.ids.tobytes())
+        except CallFailedError as error:
+            raise hung_among(self._what, samples, rows, error) from None
         for name, values in results.items():
             decode = partial(decoded, name, self.fields[name])
             results[name] = list(map(decode, values)) if isinstance(values, list) else decode(values)

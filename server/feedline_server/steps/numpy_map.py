@@ -1,7 +1,8 @@
 """The step that runs a user's Python function on each record."""
 
 import ast
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
@@ -9,25 +10,30 @@ from types import FunctionType
 import numpy as np
 
 from feedline import BadDataError
+from feedline_server.core.allowance import reserve
 from feedline_server.core.columns import copy_at, same
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, UnknownFieldError
-from feedline_server.core.nesting import Array, MisfitError, Nesting, ObservedSchema, as_array, flatten, nested
+from feedline_server.core.nesting import Array, Nesting, ObservedSchema, as_array, dtype_of
 from feedline_server.core.samples import Field, Schema, Slice
 from feedline_server.steps.builder import PipelineBuilder, Record
 from feedline_server.steps.cache import Cache, after_random
 from feedline_server.steps.code import MapStep
+from feedline_server.user_code.calls import Supervision
 from feedline_server.user_code.code_text import definition_of
-from feedline_server.user_code.faults import key_at
+from feedline_server.user_code.faults import CallFailedError, key_at
+from feedline_server.user_code.isolation import IsolatedFunction
+from feedline_server.user_code.records import Columns, Mapped, MapRecords, Results
 
 _PROBES = 8, 64
+_HELD_BYTES = 16 << 20  # Records on their way into a cache are made so many bytes at a time.
 
 
 @definition
 class NumpyMap(MapStep, name="numpy_map"):
     """Replaces each sample with what a Python function returns.
 
-    The function holds the GIL, so put a slow one before the `cache` step.
+    The function runs in worker processes, so it uses every core, and a hang or a crash fails only one stream.
 
     Attributes:
         function: Is called as `function(record, rng)`, with a dict of NumPy values and a `numpy.random.Generator`
@@ -36,13 +42,14 @@ class NumpyMap(MapStep, name="numpy_map"):
 
     def add_to(self, builder: PipelineBuilder) -> None:
         builder.decode()
-        run = _NumpyRunner(self, builder.tree, builder.draws.purpose(self.name))
+        run = _NumpyRunner(self, self.isolated(builder), builder.tree, builder.draws.purpose(self.name))
         if builder.following and isinstance(builder.following[0], Cache) and not builder.from_trainer:
             builder.records_for_cache = run.for_cache
         elif not len(builder.reader):
             raise UnknownFieldError(f"what {self.what} returns depends on them")
         else:
             self._add_as_probed(builder, run)
+        builder.notes += run.function.notes
 
     def _add_as_probed(self, builder: PipelineBuilder, run: "_NumpyRunner") -> None:
         """Adds the stage, with the fields and the draws that the function shows on a few samples."""
@@ -66,64 +73,91 @@ class NumpyMap(MapStep, name="numpy_map"):
         schema = self.declared(schema)
         drawn |= schema.keys() & set_by_chance(self.function) if self.takes_randomness() else set()
         stage = partial(self._apply, run, observed.nesting, schema)
-        decodes = any(field.is_picture for field in builder.schema.values())  # Only then is going round it worthwhile.
+        # Going round the function is worthwhile only if that spares decoding.
+        decodes = builder.sounds or any(field.is_picture for field in builder.schema.values())
         certain = passed_through(self.function, passed & builder.tree.keys()) if decodes else set()
         builder.add_code_stage(stage, observed.nesting, schema, passed=passed, drawn=drawn, certain=certain)
 
     def _apply(self, run: "_NumpyRunner", nesting: Nesting, schema: Schema, samples: Slice) -> None:
-        records = list(run.records(samples))
-        for row, record in enumerate(records):
-            if record is not None and record[0] != nesting:
-                raise BadDataError(
-                    f"{self.what} gave the sample {key_at(samples, row)!r} the fields {', '.join(record[1])}, and the "
-                    f"first samples {', '.join(schema)}"
-                )
-        samples.fields, samples.lengths = {}, {}
-        for name, field in schema.items():
-            self.store(samples, name, field, [record and record[1][name] for record in records])
+        with run.mapped(samples, range(len(samples))) as mapped:
+            for results in mapped.results:
+                if results.nesting != nesting:
+                    raise BadDataError(
+                        f"{self.what} gave the sample {key_at(samples, results.rows[0])!r} the fields "
+                        f"{', '.join(results.values)}, and the first samples {', '.join(schema)}"
+                    )
+            samples.fields, samples.lengths = {}, {}
+            for name, field in schema.items():
+                self._store_results(samples, name, field, mapped.results)
+
+    def _store_results(self, samples: Slice, name: str, field: Field, all_results: Sequence[Results]) -> None:
+        values = all_results[0].values[name] if len(all_results) == 1 and not samples.bad else None
+        if isinstance(values, np.ndarray) and (dtype_of(values), values.shape[1:]) == (field.dtype, field.shape):
+            samples.allocate(name, values.shape[1:], values.dtype)[...] = values
+            return
+        by_row: list[Array | None] = [None] * len(samples)
+        for results in all_results:
+            for index, row in enumerate(results.rows):
+                by_row[row] = results.at(name, index)
+        if field.ragged:  # Such a column holds the arrays themselves.
+            reserve(sum(value.nbytes for value in by_row if value is not None))
+            by_row = [None if value is None else value.copy() for value in by_row]
+        self.store(samples, name, field, by_row)
 
 
 class _NumpyRunner:
     """Calls a step's function on the rows of slices, and notes whether it has ever drawn from its `rng`."""
 
-    def __init__(self, step: NumpyMap, tree: Nesting, purpose: str) -> None:
-        self._step, self._tree, self._purpose = step, tree, purpose
+    def __init__(self, step: NumpyMap, function: IsolatedFunction, tree: Nesting, purpose: str) -> None:
+        self.function, self._tree, self._purpose = function, tree, purpose
         self._takes_rng, self._faults = step.takes_randomness(), step.faults()
         self.has_drawn = False
 
-    def records(self, samples: Slice) -> Iterator[Record | None]:
-        """Yields the new record of each row, or None for a bad row."""
-        for row, seed in enumerate(samples.keys.seeds(self._purpose).tolist()):
-            if row in samples.bad:
-                yield None
-                continue
-            rng = np.random.Generator(np.random.PCG64(seed)) if self._takes_rng else None
-            record, before = nested(self._tree, partial(copy_at, samples, row=row)), rng and rng.bit_generator.state
-            try:
-                result = self._step.function(record, rng) if rng else self._step.function(record)
-            except (Exception, SystemExit) as error:
-                self._faults.meet(samples, row, error)
-                yield None
-                continue
-            try:
-                # Copied, since a function may hand out one buffer again and again.
-                flat = flatten(result, lambda value: as_array(value).copy())
-            except MisfitError as error:
-                key = key_at(samples, row)
-                raise BadDataError(f"what {self._step.what} returned for {key!r} cannot be served: {error}") from None
-            if rng and rng.bit_generator.state != before:
-                self.has_drawn = True
-                if samples.kept_by is not None:
-                    raise after_random(samples.kept_by, self._step.what)
-            yield flat
+    @contextmanager
+    def mapped(self, samples: Slice, among: range, most_bytes: int | None = None) -> Iterator[Mapped]:
+        """Yields what the function makes of the good rows `among` some. Its arrays are valid only within the block."""
+        columns, what = Columns.of(samples), self.function.what
+        seeds = samples.keys.seeds(self._purpose) if self._takes_rng else None
+        with ExitStack() as held:
+            mapped = Mapped()
+            while rows := [row for row in among if row not in samples.bad]:
+                task = MapRecords(self._tree, columns, rows, seeds, self._faults.fills, most_bytes)
+                supervision = Supervision(lambda done: key_at(samples, rows[done]))
+                try:
+                    mapped = held.enter_context(self.function.call(task, supervision, samples.ids.tobytes()))
+                    break
+                except CallFailedError as error:
+                    self._faults.meet_end(samples, rows[error.done], error)
+            self.has_drawn |= mapped.has_drawn
+            if mapped.has_drawn and samples.kept_by is not None:
+                raise after_random(samples.kept_by, what)
+            for row, failure in mapped.failures.items():
+                self._faults.meet(samples, row, failure)
+            if mapped.misfit is not None:
+                row, cause = mapped.misfit
+                raise BadDataError(f"what {what} returned for {key_at(samples, row)!r} cannot be served: {cause}")
+            yield mapped
+
+    def records(self, samples: Slice, count: int | None = None) -> Iterator[Record | None]:
+        """Yields the new record of each row, or of the first `count` rows, and None for a bad one."""
+        made: dict[int, Record] = {}
+        for row in range(end := count or len(samples)):
+            if row not in made and row not in samples.bad:
+                with self.mapped(samples, range(row, end), _HELD_BYTES) as mapped:
+                    made = {
+                        each: (results.nesting, {name: results.at(name, index).copy() for name in results.values})
+                        for results in mapped.results
+                        for index, each in enumerate(results.rows)
+                    }
+            yield made.pop(row, None)
 
     def first_record(self, samples: Slice) -> Record | None:
-        return next(self.records(samples))
+        return next(self.records(samples, 1))
 
     def for_cache(self, samples: Slice) -> Iterator[Record | None]:
         for row, record in enumerate(self.records(samples)):
             if record is not None and samples.ids[row] == 0 and _differing(record[1], self.first_record(samples)):
-                raise after_random("the cache step", self._step.what)
+                raise after_random("the cache step", self.function.what)
             yield record
 
 

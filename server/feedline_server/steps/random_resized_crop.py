@@ -1,7 +1,9 @@
 import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_server.core.definition import definition
 from feedline_server.kernels.interface import Interpolation
@@ -36,16 +38,17 @@ class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
             raise ValueError(f"ratio must be [least, greatest], above 0, not {list(self.ratio)}")
 
     def apply(self, geometry: Geometry, draw: Draw) -> None:
-        whole = geometry.sizes
-        draws = draw(2 * _ATTEMPTS + 2)
-        area = whole.prod(axis=1, keepdims=True) * np.interp(draws[:, :_ATTEMPTS], (0, 1), self.scale)
-        ratio = np.exp(np.interp(draws[:, _ATTEMPTS:-2], (0, 1), [math.log(bound) for bound in self.ratio]))
-        attempts = np.rint(np.sqrt(np.stack([area / ratio, area * ratio], axis=2))).astype(np.int64)
-        fits = ((attempts > 0) & (attempts <= whole[:, None])).all(axis=2)
+        whole, draws = geometry.sizes, draw(2 * _ATTEMPTS + 2)
+        heights, widths = whole[:, :1], whole[:, 1:]
+        area = heights * widths * _between(self.scale, draws[:, :_ATTEMPTS])
+        ratio = np.exp(_between([*map(math.log, self.ratio)], draws[:, _ATTEMPTS:-2]))
+        attempts = np.rint(np.sqrt([area / ratio, area * ratio]))
+        fits = (attempts[0] * attempts[1] > 0) & (attempts[0] <= heights) & (attempts[1] <= widths)
 
-        sizes = attempts[np.arange(len(whole)), fits.argmax(axis=1)]
+        images, first = np.arange(len(whole)), fits.argmax(axis=1)
+        sizes = attempts[:, images, first].T.astype(np.int64)
         corners = random_corners(whole - sizes, draws[:, -2:])
-        if (none_fits := ~fits.any(axis=1)).any():
+        if len(none_fits := (~fits[images, first]).nonzero()[0]):
             sizes[none_fits] = self._largest_window(whole[none_fits])
             corners[none_fits] = (whole - sizes)[none_fits] // 2
         geometry.crop(corners, sizes)
@@ -55,3 +58,7 @@ class RandomResizedCrop(GeometricStep, name="random_resized_crop"):
         """Find the size of the largest window whose aspect ratio is allowed, for images that no attempt has fitted."""
         at_the_limit = np.stack([whole[:, 1] / self.ratio[0], whole[:, 0] * self.ratio[1]], axis=1)
         return np.clip(np.rint(at_the_limit), 1, whole).astype(np.int64)
+
+
+def _between(bounds: Sequence[float], draws: NDArray[np.float64]) -> NDArray[np.float64]:
+    return (bounds[1] - bounds[0]) * draws + bounds[0]

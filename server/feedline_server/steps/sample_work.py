@@ -3,8 +3,7 @@
 import contextlib
 import json
 import re
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -18,10 +17,12 @@ from feedline_server.cache.packs import PACK, DamagedError, PackWriter, PartFile
 from feedline_server.cache.reading import CacheReader
 from feedline_server.cache.stores import PackStore
 from feedline_server.cache.work import CachedWork, Compute, OnSamples, keys_of
+from feedline_server.core.allowance import Allowance, NoRoomError, in_parts
 from feedline_server.core.definition import describe
 from feedline_server.core.errors import unwritable
 from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value, without_pictures
 from feedline_server.core.samples import Ids, Slice
+from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.sources.base import open_source
 from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
@@ -33,6 +34,7 @@ from feedline_server.storage.watch import retrying
 
 _BLOCK = 1 << 16
 _SLICE_BYTES = 16 << 20
+_ALLOWED_BYTES = 32 << 20  # A slice that turns out larger is cut, and a single sample waits for a budget.
 
 
 def source_digest(builder: PipelineBuilder) -> str:
@@ -55,16 +57,21 @@ class SampleWork(CachedWork):
         reader.require_whole()
         self._reader, self._plan = reader, plan
         self.what, self.recipe, self.lanes = f"{what} of {context.pipeline.name}", recipe, context.settings.threads
-        self.claimed_together = self.packed_together = 256 if plan.decodes else 4096
-        self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if plan.decodes else 1024), 1)
+        self.claimed_together = self.packed_together = 256 if plan.decodes_any else 4096
+        self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if plan.decodes_any else 1024), 1)
+        # The kernel's own budget cannot be used, since decoding claims from it while a sample's memory is held.
+        self._large_samples = MemoryBudget(builder.kernel.budget.limit, exempt=_ALLOWED_BYTES)
 
     def open_cache(self, context: Context) -> CacheReader:
         key = digest_of_value([self.recipe, self._reader.fingerprint])
         return context.open_cache((key,), partial(self._prepare, context))
 
-    @abstractmethod
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
-        """Add each sample's result to the pack, and yield after each."""
+        """Add each sample's result to the pack, and yield after each. It reads before it adds any.
+
+        Only work whose inputs are not single samples does without it, and has its own `lane` and `_find_keys`.
+        """
+        raise NotImplementedError
 
     def name(self, index: int) -> str:
         return self._reader.keys(np.array([index]))[0]
@@ -79,19 +86,32 @@ class SampleWork(CachedWork):
         return plan.process(samples)
 
     def _prepare(self, context: Context) -> "SampleWork":
-        """Find each sample's key in the cache. This runs only if no other pipeline has opened the same work."""
+        """This runs only if no other pipeline has opened the same work."""
+        self._find_keys(context)
+        return self
+
+    def _find_keys(self, context: Context) -> None:
         with context.progress(f"Looking at the samples for {self.what}", "samples", len(self._reader)) as advance:
             self.keys = keys_of(self._stamps(advance))
         _remove_misread(self._reader, self._plan, self.recipe, self.keys, self.what, context)
-        return self
 
     def _compute(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
         with PackWriter(pack) as writer:
-            for start in range(0, len(inputs), self._slice_rows):
-                ids = inputs[start : start + self._slice_rows]
-                for key, _ in zip(self.keys[ids], self.write(ids, writer), strict=True):
-                    writer.end_input(key.tobytes())
-                    report(writer.samples, writer.size)
+            done, rows, size = 0, self._slice_rows, _ALLOWED_BYTES
+            while done < len(inputs):
+                ids, allowance = inputs[done : done + rows], Allowance(size)
+                try:
+                    with self._large_samples.claim(size), allowance:
+                        for key, _ in zip(self.keys[ids], self.write(ids, writer), strict=True):
+                            writer.end_input(key.tobytes())
+                            report(writer.samples, writer.size)
+                            done += 1
+                except NoRoomError as error:
+                    rows = max(len(ids) * size // error.needed * 3 // 4, 1)
+                    size = max(error.needed, 2 * size) if len(ids) == 1 else size
+                else:
+                    rows = min(max(len(ids) * _ALLOWED_BYTES * 3 // 4 // max(allowance.used, 1), 1), self._slice_rows)
+                    size = max(allowance.used, _ALLOWED_BYTES)
             self.dependencies.commit(writer)
 
     def _stamps(self, advance: Callable[[int], None]) -> Iterator[tuple[bytes, bytes]]:
@@ -105,13 +125,15 @@ class SampleWork(CachedWork):
 class StepWork(SampleWork):
     """Work on the samples as they are after a builder's steps so far. Steps that are added later do not affect it."""
 
-    def __init__(self, builder: PipelineBuilder, what: str) -> None:
-        plan, self.step = builder.plan(builder.schema), what
+    def __init__(self, builder: PipelineBuilder, what: str, fields: Collection[str] | None = None) -> None:
+        """`fields` are those that the work needs, if it does not need all."""
+        plan = builder.plan(builder.schema) if fields is None else builder.plan(fields, shortest=True)
+        self.step, options = what, builder.options if fields is None or plan.runs_code else {}
         parts = dict.fromkeys(part for step in builder.history for part in step)
         recipe = {part: digest_of_value([step.get(part) for step in builder.history]) for part in parts} | {
             "fitted steps": digest_of_value(builder.fitted),
             "source": source_digest(builder),
-            "field options": digest_of_value(describe(sorted(builder.options.items()))),
+            "field options": digest_of_value(describe(sorted(options.items()))),
             "image kernel": "{} {}".format(*builder.kernel.pixel_version) if plan.decodes else "",
         }
         super().__init__(builder, plan, what, recipe)
@@ -189,9 +211,9 @@ def _may_be_misread(reader: Reader, plan: StagePlan, ids: Ids, were_bad: NDArray
     if len(files) == 1 and masks.isdisjoint(files):  # This spares a large folder of photos from being read through.
         ids = ids[were_bad | ~np.array([key.lower().endswith(_ORDINARY_NAMES) for key in reader.keys(ids)], bool)]
     for start in range(0, len(ids) if files else 0, _READ_TOGETHER):
-        reader.read(samples := reader.slice(ids[start : start + _READ_TOGETHER]), files, retrying)
-        for name in files:
-            misread = _MISREAD_MASKS if name in masks else _MISREAD_IMAGES
-            if any(map(misread.match, samples.fields[name][samples.good()])):
-                return True
+        for samples in in_parts(ids[start : start + _READ_TOGETHER], partial(reader.fetch, fields=files)):
+            for name in files:
+                misread = _MISREAD_MASKS if name in masks else _MISREAD_IMAGES
+                if any(map(misread.match, samples.fields[name][samples.good()])):
+                    return True
     return False

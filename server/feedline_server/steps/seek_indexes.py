@@ -2,18 +2,20 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
+from feedline_server.cache.collecting import CacheCollector
 from feedline_server.cache.fill import CacheFill
 from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import CacheReader
-from feedline_server.core.samples import Ids, Slice
+from feedline_server.core.samples import Ids, SeekIndexes, Slice
 from feedline_server.host.progress import ProgressView
-from feedline_server.kernels.interface import EncodedImage
 from feedline_server.sources.reader import Reader, ReaderWrapper
 from feedline_server.sources.scanning import probes
 from feedline_server.steps.builder import PipelineBuilder
+from feedline_server.steps.fresh_indexes import FreshIndexes, SampleIndexes
 from feedline_server.steps.sample_work import SampleWork, source_digest
 from feedline_server.steps.stages import CodeStage, StagePlan
 from feedline_server.steps.stages.decoding import DecodeStage
@@ -36,7 +38,7 @@ def with_seek_indexes(builder: PipelineBuilder, plan: StagePlan) -> Reader:
 
 
 class SeekIndexedReader(ReaderWrapper):
-    """Adds seek indexes to the JPEGs that it reads, once it has been opened.
+    """Adds seek indexes to the JPEGs that it reads, and keeps those that decoding makes for the others.
 
     Indexes change no pixel. Even a wrong one does no harm, since the kernel checks each against its file.
     """
@@ -47,21 +49,70 @@ class SeekIndexedReader(ReaderWrapper):
         self._context = builder.context
         self._names = names
         self._cache: CacheReader | None = None
+        self._collector: CacheCollector | None = None
+        self._has_jpegs = True  # Opening a large cache takes seconds, and the indexes made meanwhile are kept.
+        self.fresh = FreshIndexes(len(self.inner))
 
     def open(self, progress: ProgressView) -> CacheFill | None:
-        """Begin to use the indexes that exist, and give the fill that makes the rest, or None without JPEGs."""
-        values = (samples.fields[name][0] for samples in probes(self.inner, self._names, 8) for name in self._names)
-        if self._cache is None and any(value and value.startswith(b"\xff\xd8") for value in values):
+        """Begin to use the cache, and give the fill that makes the indexes which it lacks, or None without JPEGs."""
+        if self._cache is None:
+            values = (each.fields[name][0] for each in probes(self.inner, self._names, 8) for name in self._names)
+            self._has_jpegs = any(value and value.startswith(b"\xff\xd8") for value in values)
+            if not self._has_jpegs:
+                self.fresh = FreshIndexes(len(self.inner))
+                return None
             self._cache = self._work.open_cache(replace(self._context, progress=progress))
-        return None if self._cache is None else self._cache.fill
+            self._collector = CacheCollector(self._cache.fill)
+        return self._cache.fill
+
+    def save(self, *, at_once: bool = False) -> None:
+        """Take in other processes' indexes, and store the fresh ones if they are due. Call this from one thread."""
+        if self._cache is not None and self._collector is not None:
+            self._collector.take_in_others()
+            contents = self._cache.fill.contents
+            if at_once or self.fresh.is_due(contents.inputs - contents.done):
+                self.fresh.hand_over(partial(self._store, self._collector))
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         self.inner.read(samples, fields, watch)
-        if self._cache is not None and (names := [name for name in self._names if name in fields]):
-            found = self._cache.look_up(samples.ids, names, watch)
-            note_lookups(watch, "jpeg_index", hits=sum(map(bool, found)), among=len(found))
-            for name in names:
-                samples.seek_indexes[name] = [(sample and sample[name].tobytes()) or None for sample in found]
+        if not self._has_jpegs or not (names := [name for name in self._names if name in fields]):
+            return
+        found = self._look_up(samples.ids, names, watch)
+        first = found[names[0]]
+        note_lookups(watch, "jpeg_index", hits=sum(map(bool, first)), among=len(first))
+        keeper = None
+        if None in first and len(names) == len(self._names) and self.fresh.has_room:
+            keeper = _Keeper(self.fresh, samples.ids, [row for row, index in enumerate(first) if index is None], names)
+        for name in names:
+            samples.seek_indexes[name] = SeekIndexes(found[name], partial(keeper.keep, name) if keeper else None)
+
+    def _look_up(self, ids: Ids, names: Sequence[str], watch: Watch) -> dict[str, list[bytes | None]]:
+        fresh = self.fresh.get(ids)  # These are asked first, since they leave only once the cache has them.
+        found: dict[str, list[bytes | None]]
+        if self._cache is None or not self._cache.fill.contents.done:
+            found = {name: [None] * len(ids) for name in names}
+        else:
+            found = self._cache.look_up(ids, names, watch)
+        for name in names if any(fresh) else ():
+            place = self._names.index(name)
+            found[name] = [new[place] if new else old for new, old in zip(fresh, found[name], strict=True)]
+        return found
+
+    def _store(self, collector: CacheCollector, ids: Ids, indexes: dict[int, SampleIndexes]) -> None:
+        collector.add(ids, lambda number, pack: self._work.add(indexes[number], pack))
+
+
+class _Keeper:
+    """Gathers the indexes that decoding makes for some rows of a slice, one field after another."""
+
+    def __init__(self, fresh: FreshIndexes, ids: Ids, rows: list[int], names: Sequence[str]) -> None:
+        self._fresh, self._ids, self._rows, self._names = fresh, ids[rows].tolist(), rows, names
+        self._made: dict[str, list[bytes]] = {}
+
+    def keep(self, name: str, indexes: list[bytes | None]) -> None:
+        self._made[name] = [indexes[row] or b"" for row in self._rows]
+        if len(self._made) == len(self._names):
+            self._fresh.add(zip(self._ids, zip(*map(self._made.__getitem__, self._names), strict=True), strict=True))
 
 
 class _IndexWork(SampleWork):
@@ -73,16 +124,19 @@ class _IndexWork(SampleWork):
 
     def write(self, ids: Ids, pack: PackWriter) -> Iterator[None]:
         samples = self.read(ids)
-        indexes = {name: self._index(samples, name) for name in self._names}
+        made = [self._index(samples, name) for name in self._names]
         for row in range(len(ids)):
-            if any(row in made for made in indexes.values()):
-                values = {name: np.frombuffer(made.get(row, b""), np.uint8) for name, made in indexes.items()}
-                pack.add({name: name for name in values}, values)
+            self.add(tuple(indexes.get(row, b"") for indexes in made), pack)
             yield
+
+    def add(self, indexes: SampleIndexes, pack: PackWriter) -> None:
+        """Add one sample's indexes to a pack. A sample without any takes no room."""
+        if any(indexes):
+            values = {name: np.frombuffer(index, np.uint8) for name, index in zip(self._names, indexes, strict=True)}
+            pack.add({name: name for name in values}, values)
 
     def _index(self, samples: Slice, name: str) -> dict[int, bytes]:
         rows = np.flatnonzero(samples.good()).tolist()
-        headers = zip(rows, self._kernel.read_headers(samples.fields[name][rows].tolist()), strict=True)
-        images = {row: image for row, image in headers if isinstance(image, EncodedImage)}
-        made = zip(images, self._kernel.index(list(images.values())), strict=True)
+        images, failures = self._kernel.read_headers(samples.fields[name][rows].tolist())
+        made = zip(np.delete(rows, list(failures)).tolist(), self._kernel.index(images), strict=True)
         return {row: index for row, index in made if index is not None}

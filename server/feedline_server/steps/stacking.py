@@ -1,21 +1,26 @@
 """Makes the matrix of a `Stack`, in an order that related pipelines share and without losing values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from feedline import FieldSpec
 from feedline_server.core.errors import PipelineError, UnknownFieldError
 from feedline_server.core.fingerprint import digest_of_value
-from feedline_server.core.samples import Field, Slice
+from feedline_server.core.samples import Column, Field, Schema, Slice
 from feedline_server.core.selection import Stack, as_list, match
 from feedline_server.sources.folders.listing import natural_order
 from feedline_server.sources.tabular.digits import PrecisionCheck, changes_whole_numbers
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.missing_values import refuse_missing
+from feedline_server.steps.remembered import scanned
+
+_WORTH_JOINING = 512  # In fewer rows, finding neighbours takes longer than copying each column.
 
 
 def add_stack(builder: PipelineBuilder, stack: Stack, columns: list[str], role: str) -> FieldSpec:
@@ -83,8 +88,28 @@ def _stack(name: str, places: Mapping[str, slice], width: int, dtype: np.dtype[A
     if samples.fields.keys() >= places.keys():
         matrix = samples.allocate(name, (width,), dtype)
         with np.errstate(over="ignore", invalid="ignore"):  # Bad rows hold anything.
-            for column, place in places.items():
-                matrix[:, place] = samples.fields[column].reshape(len(matrix), -1)
+            for place, values in _joined([(place, samples.fields[column]) for column, place in places.items()]):
+                matrix[:, place] = values.reshape(len(matrix), -1)
+
+
+def _joined(columns: list[tuple[slice, Column]]) -> Iterator[tuple[slice, Column]]:
+    """Make one view of neighbouring columns that lie side by side in memory, as a table's do, to copy them at once."""
+    if len(columns[0][1]) < _WORTH_JOINING:
+        yield from columns
+        return
+
+    def origin(item: tuple[slice, Column]) -> object:
+        place, column = item
+        if column.ndim > 1 or column.base is None:
+            return place.start
+        return id(column.base), column.dtype, column.strides, column.ctypes.data - place.start * column.itemsize
+
+    for _, group in groupby(columns, origin):
+        (place, first), *others = group
+        if others:
+            place = slice(place.start, others[-1][0].stop)
+            first = as_strided(first, (len(first), 1 + len(others)), (*first.strides, first.itemsize))
+        yield place, first
 
 
 def _check_values(builder: PipelineBuilder, columns: Sequence[str], dtype: np.dtype[Any], role: str) -> None:
@@ -94,11 +119,18 @@ def _check_values(builder: PipelineBuilder, columns: Sequence[str], dtype: np.dt
     if not narrowed or builder.reader.live:
         return
     plan = builder.plan(narrowed, shortest=True)
-    if builder.from_trainer or builder.reader.unfilled is not None or plan.runs_code or plan.decodes:
+    if builder.from_trainer or builder.reader.unfilled is not None or plan.runs_code or plan.decodes_any:
         builder.stages.append(partial(_mark_rounded, narrowed, dtype, role))
         return
-    digits = {name: PrecisionCheck(name) for name in narrowed if builder.schema[name].dtype == np.float64 != dtype}
-    for samples in builder.scan(narrowed, f"Checking the stack of {role}"):
+    refuse = partial(_refuse_rounded, builder.schema, narrowed, dtype, role)
+    scanned(builder, narrowed, f"Checking the stack of {role}", refuse, dtype.name)
+
+
+def _refuse_rounded(
+    schema: Schema, narrowed: Sequence[str], dtype: np.dtype[Any], role: str, blocks: Iterable[Slice]
+) -> None:
+    digits = {name: PrecisionCheck(name) for name in narrowed if schema[name].dtype == np.float64 != dtype}
+    for samples in blocks:
         good = samples.good() if samples.bad else slice(None)
         for name in narrowed:
             values = samples.fields[name][good].ravel()

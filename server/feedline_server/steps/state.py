@@ -13,6 +13,8 @@ from feedline_server.storage import Location
 Fitted: TypeAlias = dict[str, dict[str, Any]]
 """What steps have learned from the data, by step and then by field."""
 
+RANDOM_SOURCE = "the source"
+
 
 @dataclass
 class ImageState:
@@ -33,6 +35,8 @@ class ImageState:
     grey: bool = False
     """Whether the images are to end with one channel. Until then they have three equal ones."""
     has_views: bool = False
+    bucketed: bool = False
+    """Whether the pictures have gone through `aspect_buckets`, so that they are of one size only within a batch."""
     uses_kernel: bool = False
     """Whether the image kernel has a part in the output."""
 
@@ -69,7 +73,7 @@ class DrawState:
     """Which steps draw at random, and which fields depend on their draws."""
 
     first_step: str | None = None
-    """The first step that draws."""
+    """The first step that draws, or `RANDOM_SOURCE` if only the source does."""
     fields: set[str] = field(default_factory=set)
     """The boxes, and the fields made by users' code, that depend on a draw."""
     gives_rng: bool = False
@@ -82,7 +86,8 @@ class DrawState:
         return self.first_step is not None or self.gives_rng
 
     def add_step(self, step: str) -> None:
-        self.first_step = self.first_step or step
+        if self.first_step in (None, RANDOM_SOURCE):
+            self.first_step = step
 
     def purpose(self, step: str) -> str:
         """Give the key for a new step's draws. It counts only steps of that kind, so adding another moves no crop."""

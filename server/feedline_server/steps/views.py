@@ -14,10 +14,12 @@ from feedline_server.core.fingerprint import digest
 from feedline_server.core.nesting import nested
 from feedline_server.core.samples import Column, Slice
 from feedline_server.sources.context import Context
+from feedline_server.steps.aspect_buckets import AspectBuckets
 from feedline_server.steps.base import AnyStep, Step
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.cache import Cache
 from feedline_server.steps.declaring import declare_fields
+from feedline_server.steps.decode_audio import DecodeAudio
 from feedline_server.steps.decode_image import DecodeImage
 from feedline_server.steps.filter import Filter
 from feedline_server.steps.fitting import FittedStep
@@ -32,8 +34,8 @@ class View:
     """One entry of `views`.
 
     Attributes:
-        steps: The steps that make the view. They cannot be `decode_image`, `cache`, `filter`, `categorical`,
-            `standardize` or `views`.
+        steps: The steps that make the view. They cannot be `decode_image`, `decode_audio`, `cache`, `filter`,
+            `categorical`, `standardize`, `aspect_buckets` or `views`.
         count: How many such views to make, each with draws of its own.
     """
 
@@ -43,7 +45,7 @@ class View:
 
     def __post_init__(self) -> None:
         for step in self.steps:
-            if isinstance(step, Cache | DecodeImage | Filter | FittedStep | Views):
+            if isinstance(step, AspectBuckets | Cache | DecodeAudio | DecodeImage | Filter | FittedStep | Views):
                 raise ValueError(f"{step.name} cannot be a step of one view. Put it before `views`")
 
 
@@ -210,7 +212,8 @@ def _join_views(builder: PipelineBuilder, views: Sequence[PipelineBuilder], name
         builder.computed |= set(new.values())
         builder.draws.fields |= set(new.values()) if view.draws.first_step else set()
         builder.notes += (note for note in view.notes if note not in builder.notes)
-        builder.draws.first_step = builder.draws.first_step or view.draws.first_step
+        if view.draws.first_step:
+            builder.draws.add_step(view.draws.first_step)
         builder.images.no_longer_pixels = builder.images.no_longer_pixels or view.images.no_longer_pixels
     if builder.boxes.per_box:
         builder.boxes.frozen_because = "Each view has boxes of its own, so put such steps before `views` or within them"

@@ -7,6 +7,7 @@ inflated when they meet damage, and none of them reads zlib.
 import bz2
 import contextlib
 import lzma
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, Literal, TypeAlias
@@ -14,20 +15,29 @@ from typing import BinaryIO, Literal, TypeAlias
 from feedline_server.core.errors import BadSampleError
 from feedline_server.storage.paths import Place
 
-Compression = Literal["gzip", "zlib", "bzip2", "xz"]
-_Inflater: TypeAlias = "zlib._Decompress | bz2.BZ2Decompressor | lzma.LZMADecompressor"
+if sys.version_info >= (3, 14):
+    from compression import zstd as zstd
+else:
+    from backports import zstd as zstd
+
+Compression = Literal["gzip", "zlib", "bzip2", "xz", "zstd"]
+_Inflater: TypeAlias = "zlib._Decompress | bz2.BZ2Decompressor | lzma.LZMADecompressor | zstd.ZstdDecompressor"
+ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+"""Large corpora are often compressed with `zstd --long=31`, whose window the library refuses by default."""
 
 _BLOCK = 1 << 20
 _PACKED_BLOCK = 1 << 16
+_MOST_GROWTH, _ALWAYS_INFLATED = 4, 1 << 20  # Memory for an object is reserved by its stored size.
 _XZ_MEMORY = 1 << 30  # The strongest preset needs 65 MB.
 # For each compression, the library's decompressor, and how many bytes it must see to accept or reject a header.
 _INFLATERS: dict[Compression, tuple[Callable[[], _Inflater], int]] = {
     "gzip": (lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), 4),
     "bzip2": (bz2.BZ2Decompressor, 4),
     "xz": (lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _XZ_MEMORY), 12),
+    "zstd": (lambda: zstd.ZstdDecompressor(options=ZSTD_OPTIONS), 8),
     "zlib": (zlib.decompressobj, 6),
 }
-_INFLATE_ERRORS = (zlib.error, lzma.LZMAError, OSError)  # bz2 raises the last.
+_INFLATE_ERRORS = (zlib.error, lzma.LZMAError, zstd.ZstdError, OSError)  # bz2 raises the last.
 
 
 def compression_of(head: bytes) -> Compression | None:
@@ -38,6 +48,20 @@ def compression_of(head: bytes) -> Compression | None:
                 inflater().decompress(head[:size])
                 return compression
     return None
+
+
+def as_uploaded(stored: bytes) -> bytes | BadSampleError:
+    """Returns the content of an object that may be stored with `Content-Encoding: gzip`, as `gsutil cp -Z` does."""
+    if not stored.startswith(b"\x1f\x8b\x08"):
+        return stored
+    inflater, limit = _INFLATERS["gzip"][0](), max(_MOST_GROWTH * len(stored), _ALWAYS_INFLATED)
+    try:
+        content = inflater.decompress(stored, limit + 1)
+    except zlib.error:
+        return BadSampleError("corrupt", "its gzip encoding is damaged")
+    if len(content) > limit:
+        return BadSampleError("too_large", f"its gzip encoding holds over {limit:,} bytes; store it without one")
+    return content if inflater.eof else BadSampleError("truncated", "its gzip encoding is cut short")
 
 
 class ShardContent:
@@ -97,7 +121,7 @@ def read_head(path: Place, compression: Compression | None, size: int) -> bytes:
 
 def _drain(inflater: _Inflater, packed: bytes) -> Iterator[bytes]:
     """Yields all that `packed` adds to the content, in bounded blocks however well it was compressed."""
-    if isinstance(inflater, bz2.BZ2Decompressor | lzma.LZMADecompressor):
+    if isinstance(inflater, bz2.BZ2Decompressor | lzma.LZMADecompressor | zstd.ZstdDecompressor):
         while not inflater.eof and (block := inflater.decompress(packed, _BLOCK)):
             yield block
             packed = b""

@@ -32,14 +32,14 @@ class Piece(NamedTuple):
 
 
 def runs(pieces: Iterable[Piece]) -> list[list[Piece]]:
-    """Groups pieces into runs of neighbours in one file, each in the order of its offsets and without repeats."""
+    """Groups pieces into runs of neighbours in one file, each in order and without repeats. Neighbours may overlap."""
     found: list[list[Piece]] = []
     for piece in sorted(set(pieces)):
         run = found[-1] if found else None
         if (
             run
             and run[0][:2] == piece[:2]
-            and 0 <= piece.offset - run[-1].end <= _GAP_BYTES
+            and piece.offset - _GAP_BYTES <= run[-1].end <= piece.end
             and piece.end - run[0].offset <= _RUN_BYTES
         ):
             run.append(piece)

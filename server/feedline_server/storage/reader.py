@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -59,6 +59,8 @@ class PrefetchBuffer:
 
     def take(self, pieces: Iterable[Piece]) -> dict[Piece, _Fetch]:
         """Removes those of `pieces` that the buffer has, and returns their requests."""
+        if not self._fetches:
+            return {}
         with self._lock:
             taken = {piece: held[0] for piece in pieces if (held := self._fetches.pop(piece, None))}
             self._size -= sum(piece.size for piece in taken)
@@ -90,10 +92,11 @@ class ObjectReader:
         fetches |= {piece: fetch for run, fetch in own for piece in run}
         fetched = {}
         try:
-            if wanted:  # Waiting for each request in turn would wake this thread again and again.
-                watch(wanted[0].key, partial(wait, set(fetches.values()), _GATHER_SECONDS))
+            # Waiting for each request in turn would wake this thread again and again.
+            have_come = bool(wanted) and watch(wanted[0].key, partial(_gather, [*fetches.values()]))
             for piece in wanted:
-                fetched[piece] = watch(piece.key, fetches[piece].result).pop(piece)
+                result = fetches[piece].result
+                fetched[piece] = (result() if have_come else watch(piece.key, result)).pop(piece)
         except BaseException:
             for _, fetch in own:
                 fetch.cancel()
@@ -122,6 +125,15 @@ def states(urls: Mapping[str, str], watch: Watch) -> dict[str, FileState | None]
     finally:
         for request in requests.values():
             request.cancel()
+
+
+def _gather(fetches: list[_Fetch]) -> bool:
+    """Waits a little for the requests, the latest first. Returns whether all have succeeded."""
+    deadline = time.monotonic() + _GATHER_SECONDS
+    try:
+        return not any(fetch.exception(deadline - time.monotonic()) for fetch in reversed(fetches))
+    except TimeoutError:
+        return False
 
 
 def _look_up(cache: ObjectCache, pieces: Collection[Piece]) -> dict[Piece, bytes]:

@@ -2,9 +2,12 @@
 
 import errno
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from typing import Literal, Protocol, TypeVar
+
+import numpy as np
 
 from feedline_server.core.errors import OutageError, StorageError
 
@@ -19,6 +22,38 @@ class Watch(Protocol):
     """Runs one access to storage for a reader. It retries the access, and can report the `key` of one that hangs."""
 
     def __call__(self, key: str, access: Callable[[], _T]) -> _T: ...
+
+
+class AccessRun:
+    """Numbered accesses that native code makes one after another, without the GIL and without retries.
+
+    Before each access the code writes its number into `cursor[0]`, and it stops early once `cursor[1]` is set. The
+    caller makes those that were left undone, or have failed, through the `Watch`.
+    """
+
+    def __init__(self, count: int, key_of: Callable[[int], str]) -> None:
+        self.count, self.key_of = count, key_of
+        self.cursor = np.zeros(2, np.int64)
+
+    @property
+    def position(self) -> int:
+        """The number of the access that is under way."""
+        return int(self.cursor[0])
+
+    def stop(self) -> None:
+        self.cursor[1] = 1
+
+
+class RunFollower(ABC):
+    """A base for watches that also see the progress of an `AccessRun`."""
+
+    @abstractmethod
+    def follow(self, run: AccessRun, access: Callable[[], _T]) -> _T: ...
+
+
+def follow(watch: Watch, run: AccessRun, access: Callable[[], _T]) -> _T:
+    """Calls `access`, which makes the accesses of `run`, where the watch can see how far it has come."""
+    return watch.follow(run, access) if isinstance(watch, RunFollower) else access()
 
 
 class CacheLookups:

@@ -49,15 +49,17 @@ class UserFunctions:
 
     def watch(self, function: Callable[..., Any], version: str | None, *, is_dataset: bool = False) -> Dependencies:
         """Starts to track what a cached function reads in this process. Call this before the function runs."""
-        for other, watch in self._watches:
-            if is_same(other, function):
-                return watch.dependencies
+        if (known := self.watched(function)) is not None:
+            return known
         survey = DependencySurvey.of(function)
         if is_dataset:  # The dataset's graph already shows the state of TensorFlow's objects.
             survey.objects = [each for each in survey.objects if not type(each[1]).__module__.startswith("tensorflow.")]
         dependencies = dependencies_of(survey, name_of(function), version)
         self._watches.append((function, ReadTracker(survey, dependencies)))
         return dependencies
+
+    def watched(self, function: Callable[..., Any]) -> Dependencies | None:
+        return next((watch.dependencies for other, watch in self._watches if is_same(other, function)), None)
 
     def watch_step(self, function: Callable[..., Any], version: str | None, pipeline: str) -> None:
         if (dependencies := self.watch(function, version)) not in self._steps.setdefault(pipeline, []):

@@ -8,7 +8,7 @@ import inspect
 import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -45,6 +45,11 @@ def identify(function: Callable[..., object]) -> CodeIdentity:
     """Digests a function. Call this before the function has run, since it may change what it has captured."""
     walk = IdentityWalk().over_function(function)
     return CodeIdentity(walk.text.hexdigest(), walk.values.hexdigest(), tuple(sorted(walk.opaque)))
+
+
+def strings_in(function: Callable[..., object]) -> set[str]:
+    """Returns the strings that are written in a function and in the user's code that it calls, or that it captures."""
+    return _StringWalk().over_function(function).strings
 
 
 def name_of(function: Callable[..., object]) -> str:
@@ -203,6 +208,28 @@ class IdentityWalk:
     def _unknown(self, name: str, value: object) -> None:
         """Handles a library's object that cannot be taken apart."""
         self.opaque.add(name)
+
+
+class _StringWalk(IdentityWalk):
+    def __init__(self) -> None:
+        super().__init__()
+        self.strings: set[str] = set()
+
+    def _meet(self, name: str, value: Any) -> None:
+        if isinstance(value, FunctionType) and not is_library_function(value):
+            self._collect(value.__code__)
+        elif _is_flat(value):
+            self._collect(value)
+
+    def _note(self, *words: object) -> None:
+        """Digests nothing."""
+
+    def _collect(self, value: object) -> None:
+        if isinstance(value, str):
+            self.strings.add(value)
+        elif isinstance(value, CodeType | tuple | list | frozenset):
+            for part in value.co_consts if isinstance(value, CodeType) else value:
+                self._collect(part)
 
 
 class _InputWalk(IdentityWalk):

@@ -34,8 +34,6 @@ _RECORDED_MODULES = {
         "sources.*": "Generated ImageFolder Join LiveDataset Mix OnRequest Parquet Rows Zip",
         "sources.coco.source": "Coco",
         "sources.media.*": "AudioFolder VideoFolder",
-        "sources.media.audio": "waveforms_of",
-        "sources.media.video": "clips_of frames_of",
         "sources.numpy_files": "Numpy",
         "sources.records.declared": "Feature",
         "sources.records.tfrecord": "TFRecord",

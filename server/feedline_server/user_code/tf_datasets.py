@@ -2,11 +2,12 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.nesting import MisfitError, Nesting, flatten
+from feedline_server.core.nesting import MisfitError, Nesting, flatten, is_pair, nested
 from feedline_server.host.machine import usable_cores
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.user_code.tf_graphs import CALLS, Graph, GraphBody, draw_of, inputs_of, is_random
@@ -17,6 +18,37 @@ _log = logging.getLogger("feedline")
 _BATCHING = re.compile(r"(Experimental)?(|Padded|Parallel|MapAnd|DenseToSparse)BatchDataset(V\d)?|RebatchDataset.*")
 _NESTING = re.compile(r"FlatMapDataset|(?!Directed).*InterleaveDataset.*|GroupByWindowDataset")
 _COUNTLESS = 2**62
+
+
+@dataclass(frozen=True)
+class Components:
+    """Names the tensors of a dataset's elements, which a graph has as a flat list, as the fields of a record."""
+
+    nesting: Nesting
+    names: Sequence[str]
+
+    @classmethod
+    def flat(cls, count: int) -> "Components":
+        return cls.of({"features": tuple(range(count))})
+
+    @classmethod
+    def of(cls, element: Any) -> "Components":
+        """Reads the features and the labels from an element that has each component's number in its place."""
+        if isinstance(element, tuple) and len(element) == 3:
+            element = element[0], element[1:]
+        elif isinstance(element, Mapping) and "label" in element and len(element) > 1:
+            element = {key: value for key, value in element.items() if key != "label"}, element["label"]
+        elif isinstance(element, Mapping) and not is_pair(element):
+            element = element, None
+        nesting, numbers = flatten(element, int)
+        return cls(nesting, sorted(numbers, key=numbers.__getitem__))
+
+    def pack(self, components: Sequence[Any]) -> Any:
+        return nested(self.nesting, dict(zip(self.names, components, strict=True)).__getitem__)
+
+    def unpack(self, record: Any) -> list[Any]:
+        fields = flatten(record, lambda value: value)[1]
+        return [fields[name] for name in self.names]
 
 
 def make_dataset(what: str, function: Callable[..., Any], *arguments: int) -> Any:
@@ -80,6 +112,9 @@ def randomness(graph: Graph) -> str | None:
             # The top level has no ops of the user's, but it assigns the variables that the dataset only reads.
             if body is not graph.main and is_random(node.op):
                 return str(draw_of(node))
+        elif node.op == "ShuffleDataset" and not _attribute(node, "reshuffle_each_iteration").b:
+            if not any(map(body.number, node.input[2:4])):
+                return f"a shuffle without a seed {op}"
         elif "Shuffle" in node.op:
             listed = (source := body.producer(node.input[0])) is not None and _attribute(source, "is_files").b
             return f"the shuffle that list_files does unless shuffle=False {op}" if listed else f"shuffle {op}"

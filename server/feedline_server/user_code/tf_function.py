@@ -12,7 +12,9 @@ from feedline_server.core.nesting import BYTES, STR, Array, MisfitError, Nesting
 from feedline_server.core.samples import Field, Ids, Schema, Slice
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.host.tf_data import map_rows
-from feedline_server.user_code.tf_graphs import Graph, OriginFinder, RandomOp, draw_of, is_random
+from feedline_server.user_code.tf_calls import GraphFunction, tf_data_config
+from feedline_server.user_code.tf_draws import Streams
+from feedline_server.user_code.tf_graphs import Graph, OriginFinder, RandomOp, draw_of, is_random, split
 from feedline_server.user_code.tf_values import array_of, dense, served_dtype, static_shape, tensor_dtype
 
 _LARGEST_CONSTANT_BYTES = 64 << 10
@@ -34,10 +36,12 @@ class TracedFunction:
         *,
         place: str = "/CPU:0",
         as_pair: bool = False,
+        keyed: bool = True,
     ) -> None:
         """Traces the function, and raises whatever it raises, or `MisfitError` if its result cannot be served.
 
-        With `as_pair`, the function takes features and labels in place of a record, and must return both.
+        With `as_pair`, the function takes features and labels in place of a record, and must return both. With
+        `keyed`, its stateful random ops draw from the seed.
         """
         tf = import_tensorflow()
         self.schema = schema
@@ -69,8 +73,10 @@ class TracedFunction:
         specs = [tf.TensorSpec(field.shape, tensor_dtype(field.dtype)) for field in schema.values()]
         with tf.device(place):
             self.function = tf.function(call).get_concrete_function(*specs, tf.TensorSpec([2], tf.int64))
-        if misfits:
-            raise misfits[0]
+            if misfits:
+                raise misfits[0]
+            if keyed:
+                self.function = _keyed(self.function)
         self.results = dict(zip(names, self.function.structured_outputs, strict=True))
         self.shapes = {name: static_shape(result) for name, result in self.results.items()}
         self.graph = Graph.of_function(self.function)
@@ -93,15 +99,8 @@ class TracedFunction:
 
     def stateful_draw(self) -> RandomOp | None:
         """Returns the first op that draws random numbers without the seed, if there is one."""
-        for body in self.graph.bodies():
-            for node in body.nodes.values():
-                if is_random(node.op):
-                    return draw_of(node, self._callers(node) if body is self.graph.main else ())
-        return None
-
-    def _callers(self, node: Any) -> list[str]:
-        made = (op for op in self.function.graph.get_operations() if op.name == node.name)
-        return [frame.name for op in made for frame in op.traceback or () if "tensorflow" in frame.filename]
+        nodes = (node for body in self.graph.bodies() for node in body.nodes.values())
+        return next((draw_of(node) for node in nodes if is_random(node.op)), None)
 
 
 class RecordPipeline:
@@ -111,9 +110,10 @@ class RecordPipeline:
     its neighbours. Several threads may call one pipeline at once.
     """
 
-    def __init__(self, traced: TracedFunction, names: Sequence[str]) -> None:
+    def __init__(self, traced: TracedFunction, names: Sequence[str], *, like_tf_data: bool = False) -> None:
+        """With `like_tf_data`, the results round as those of `Dataset.map` do."""
         tf = import_tensorflow()
-        self._traced = traced
+        self._traced, self._like_tf_data = traced, like_tf_data
         self._is_fixed = {name: traced.results[name].shape.is_fully_defined() for name in names}
         columns, joined = {}, {}
         for name, field in traced.schema.items():
@@ -148,7 +148,8 @@ class RecordPipeline:
     def _graph(self, seeds: Any, columns: list[Any], joined: list[Any]) -> list[Any]:
         tf, traced = import_tensorflow(), self._traced
         inline = traced.graph.is_straight()
-        function = _optimized(traced.function) if inline else traced.function
+        config = tf_data_config() if self._like_tf_data else tf.compat.v1.ConfigProto()
+        function = _optimized(traced.function, config) if inline else traced.function
 
         def map_record(seed: Any, *row: Any) -> list[Any]:
             sources, fields = iter(joined), zip(row, traced.schema.values(), strict=True)
@@ -163,10 +164,32 @@ class RecordPipeline:
                     outputs += [tf.reshape(value, [-1]), tf.concat([[tf.rank(value)], tf.shape(value)], 0)]
             return outputs
 
-        return map_rows(map_record, [seeds, *columns], "inline" if inline else "loop")
+        return map_rows(
+            map_record, [seeds, *columns], "inline" if inline else "ahead" if self._like_tf_data else "loop"
+        )
 
 
-def _optimized(function: Any) -> Callable[..., list[Any]]:
+def _keyed(traced: Any) -> Any:
+    """Returns a function like `traced` that takes all its draws from its last argument, the seed."""
+    tf, graph = import_tensorflow(), Graph.of_function(traced)
+    functions = {body.definition.signature.name: body.definition for body in graph.bodies()}
+    captured = traced.captured_inputs
+    function = GraphFunction(functions, graph.main.definition.signature.name, captured, captured)
+    if not (function := function.keyed(Streams())).draws:
+        return traced
+
+    def call(*tensors: Any) -> list[Any]:
+        results = function(tensors, tensors[-1])
+        for result, original in zip(results, traced.outputs, strict=True):
+            result.set_shape(original.shape)
+        return results
+
+    keyed = tf.function(call, autograph=False).get_concrete_function(*traced.structured_input_signature[0])
+    keyed.original = traced  # It owns the tables and the Python functions that the graph refers to.
+    return keyed
+
+
+def _optimized(function: Any, config: Any) -> Callable[..., list[Any]]:
     """Runs TensorFlow's graph optimizer on a function. The result adds the optimized ops to the graph being traced.
 
     tf.data folds no constants, so without this `x / 255` would round otherwise than in the samples already cached.
@@ -177,11 +200,13 @@ def _optimized(function: Any) -> Callable[..., list[Any]]:
     inputs, outputs = [each.name for each in function.inputs], [each.name for each in function.outputs]
     whole = tf.compat.v1.train.export_meta_graph(graph=function.graph, collection_list=[])
     whole.collection_def["train_op"].node_list.value.extend([*inputs, *outputs, *effects])  # These nodes are kept.
-    graph = OptimizeGraph(tf.compat.v1.ConfigProto(), whole)
+    graph = OptimizeGraph(config, whole)
     graph.ClearField("library")  # All calls have been inlined.
     # TensorFlow never frees a function that tf.data has run, so large constants become arguments, which a reload frees.
     tables = []
+    after_inputs = {f"^{split(each)[0]}" for each in inputs}  # An import would not replace these uses of an input.
     for node in graph.node:
+        node.input[:] = [each for each in node.input if each not in after_inputs]
         array = tf.make_ndarray(node.attr["value"].tensor) if node.op == "Const" else None
         if array is not None and array.nbytes > _LARGEST_CONSTANT_BYTES:
             with tf.init_scope():

@@ -1,7 +1,7 @@
 """Searches TensorFlow's graphs, for the inputs that each result depends on and for ops that are random."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -27,15 +27,10 @@ _FUNCTIONS = {
     "SampleDistortedBoundingBox": "image.sample_distorted_bounding_box",
     "SampleDistortedBoundingBoxV2": "image.sample_distorted_bounding_box",
 }
-_EXPERIMENTAL = {
-    "random.shuffle": "tf.random.experimental.stateless_shuffle",
-    "nn.dropout": "tf.nn.experimental.stateless_dropout",
-}
 _GENERATOR = re.compile(r"Rng(ReadAnd)?Skip|Stateful(?!PartitionedCall).*|NonDeterministicInts")
 _SAMPLER = re.compile(r"(?!All).*CandidateSampler|(Shuffle|Random|Sampling).*Dataset.*")
 # Keras's layers use the stateless ops, with a seed that they keep in a variable and advance.
 _ASSIGNMENT = re.compile(r"Assign(Add|Sub)?VariableOp|ResourceScatter.*")
-_ANY_STATELESS = "the tf.random.stateless_* and tf.image.stateless_random_* functions"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +41,14 @@ class GraphBody:
     nodes: dict[str, Any]
     arguments: Sequence[str]
     results: Sequence[str]
+    definition: Any = None
+    """The `FunctionDef`, if this is a function."""
 
     @classmethod
     def of(cls, function: Any) -> "GraphBody":
         arguments, results = function.signature.input_arg, function.signature.output_arg
         nodes = {node.name: node for node in function.node_def}
-        return cls(nodes, [argument.name for argument in arguments], [function.ret[result.name] for result in results])
+        return cls(nodes, [each.name for each in arguments], [function.ret[each.name] for each in results], function)
 
     def producer(self, tensor: str) -> Any:
         """Returns the node that makes a tensor, looking through `Identity` ops. Returns None for an argument."""
@@ -80,10 +77,14 @@ class Graph:
     @classmethod
     def of_dataset(cls, dataset: Any) -> "Graph | None":
         """Returns a dataset's graph, or None if TensorFlow cannot serialize it, as when it holds more than 2 GiB."""
+        return cls.of_variant(import_tensorflow().data.experimental.to_variant(dataset))
+
+    @classmethod
+    def of_variant(cls, dataset: Any) -> "Graph | None":
         tf = import_tensorflow()
         try:
             serialized = tf.raw_ops.DatasetToGraphV2(
-                input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=_IGNORE_EXTERNAL_STATE
+                input_dataset=dataset, external_state_policy=_IGNORE_EXTERNAL_STATE
             )
         except tf.errors.OpError:
             return None
@@ -194,15 +195,14 @@ class RandomOp:
     op: str
     function: str
     """The function that the user has called, as far as the graph shows it."""
-    stateless: str
 
     def __str__(self) -> str:
         return f"{self.function} (the op {self.op})"
 
-    def refusal(self, what: str, seed_place: str) -> PipelineError:
+    def refusal(self, what: str) -> PipelineError:
         return PipelineError(
-            f"{what} uses {self}, so equal requests would give different bytes. Use {self.stateless} with "
-            f"the function's {seed_place} argument, `seed`; or give the pipeline deterministic=False"
+            f"{what} uses {self}, so equal requests would give different bytes. Take that out, or give the "
+            "pipeline deterministic=False"
         )
 
 
@@ -210,19 +210,18 @@ def is_random(op: str) -> bool:
     return op in _FUNCTIONS or any(kind.fullmatch(op) for kind in (_GENERATOR, _SAMPLER, _ASSIGNMENT))
 
 
-def draw_of(node: Any, callers: Iterable[str] = ()) -> RandomOp:
-    """Describes a random node. `callers` are the names of the functions that were running when the node was made."""
+def draw_of(node: Any) -> RandomOp:
+    """Describes a random node."""
     if _GENERATOR.fullmatch(node.op):
-        return RandomOp(node.op, "a tf.random.Generator", _ANY_STATELESS)
+        return RandomOp(node.op, "a tf.random.Generator")
     if _ASSIGNMENT.fullmatch(node.op):
-        return RandomOp(node.op, "a variable that changes, as in Keras's random layers", _ANY_STATELESS)
+        return RandomOp(node.op, "a variable that changes, as in Keras's random layers")
     if (function := _FUNCTIONS.get(node.op)) is None:
-        return RandomOp(node.op, "a sampler", _ANY_STATELESS)
+        return RandomOp(node.op, "a sampler")
     # Many functions draw through tf.random.uniform, and some leave their name in the node's.
-    for caller in [*callers, *node.name.split("/")]:
+    for caller in node.name.split("/"):
         name = re.sub(r"_v?\d+$", "", caller)
         if name == "dropout" or hasattr(import_tensorflow().image, f"stateless_{name}"):
             function = f"nn.{name}" if name == "dropout" else f"image.{name}"
             break
-    stateless = _EXPERIMENTAL.get(function, f"tf.{function.replace('.', '.stateless_')}")
-    return RandomOp(node.op, f"tf.{function}", stateless)
+    return RandomOp(node.op, f"tf.{function}")

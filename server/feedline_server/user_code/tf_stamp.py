@@ -27,7 +27,16 @@ _INCIDENTAL = frozenset(
 
 def stamp_of(graph: Graph, cache_dir: Path, advance: Advance) -> bytes:
     """Digests a dataset's ops and constants, and the size and time of each file that a constant names or matches."""
-    tf, hasher = import_tensorflow(), hashlib.blake2b(_digest_of_ops(graph).encode())
+    return _with_files(digest_of_ops(graph), graph, cache_dir, advance)
+
+
+def stamp_of_files(graph: Graph, cache_dir: Path) -> str:
+    """Digests only the files, as `stamp_of` does."""
+    return digest(_with_files("", graph, cache_dir, lambda count, facts="": None))
+
+
+def _with_files(start: str, graph: Graph, cache_dir: Path, advance: Advance) -> bytes:
+    tf, hasher = import_tensorflow(), hashlib.blake2b(start.encode())
     for path in sorted(set(_paths(graph, cache_dir))):
         if _is_remote(path):
             # The text names no file.
@@ -43,7 +52,7 @@ def stamp_of(graph: Graph, cache_dir: Path, advance: Advance) -> bytes:
     return hasher.digest()
 
 
-def _digest_of_ops(graph: Graph) -> str:
+def digest_of_ops(graph: Graph) -> str:
     """Digests each node and function by what it does to which inputs, since their names are generated."""
 
     @cache

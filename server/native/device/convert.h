@@ -5,7 +5,7 @@
 
 namespace feedline::gpu {
 
-// One pixel of what `upsample_row` makes.
+// One pixel of what `PixelLoops::upsample` makes.
 inline int upsample(const Plane& plane, int y, int x) {
   const PlaneShape& shape = plane.shape;
   const auto [across, down, smooth] = shape.stretch;

@@ -8,6 +8,10 @@ namespace feedline {
 struct Stretch {
   int across, down;  // Pixels for each sample.
   bool smooth;       // Blends each sample 3 : 1 with its neighbour, instead of repeating it. Needs factors of 1 or 2.
+
+  // What rounds the left and the right pixel of a smooth stretch across, in sixteenths.
+  int left_half() const { return down == 2 ? 8 : 4; }
+  int right_half() const { return down == 2 ? 7 : 8; }
 };
 
 struct PlaneShape {

@@ -9,6 +9,8 @@ import pytest
 
 import feedline
 import feedline_server as fs
+from feedline._protocol.schema import leaves
+from feedline._protocol.wire import ChunkDecoder
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.rpc import admission
 from feedline_server.api.rpc.delivery import WriteTimeouts
@@ -128,8 +130,10 @@ def test_a_stream_gets_everything_from_a_server_that_takes_one_request_at_a_time
 def test_a_call_for_many_steps_gets_them_in_order(client):
     with grpc.insecure_channel(client.server.target) as channel:
         _, _, chunks = ask(channel, "ReadBatches", pb.ReadBatchesRequest(batch_size=1, steps=40, shuffle=False))
-    data = [pb.Chunk.FromString(chunk).data for chunk in chunks]
-    assert [int.from_bytes(each[:8], "little") for each in data if each] == list(range(40))
+    (info,) = client.pipelines().values()
+    events = map(ChunkDecoder(leaves(info.features, info.labels)).feed, chunks)
+    batches = [batch for event in events if isinstance(event, list) for batch in event]
+    assert [batch.ids.tolist() for batch in batches] == [[number] for number in range(40)]
 
 
 def test_uploads_wait_for_memory_and_a_stalled_one_gives_up_its_place(server, channel, monkeypatch):

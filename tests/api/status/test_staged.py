@@ -12,7 +12,7 @@ from benchmarks.relay import Relay
 from feedline._display import verdict
 from feedline_server.sources.folders import image_files
 from tests.api.status.watching import has_reported, status_once, top, training
-from tests.folders import file_of, hanging, numbered_folder
+from tests.folders import file_of, hanging, intercept_reads, numbered_folder
 
 SLOW = 0.04  # Seconds for a sample.
 NETWORK_RATE = 64 * 64 * 3 / SLOW
@@ -46,7 +46,7 @@ def staged(tmp_path_factory):
             "network": serve(photos),
             "nothing": serve(photos),
         }
-        stack.enter_context(pytest.MonkeyPatch.context()).setattr(image_files, "_read", read_slowly)
+        intercept_reads(stack.enter_context(pytest.MonkeyPatch.context()), read_slowly)
         relay = stack.enter_context(closing(Relay(servers["network"].target, bytes_per_second=NETWORK_RATE)))
         yield {
             "storage": train("storage", 0.01),
@@ -89,6 +89,11 @@ def test_a_slow_network(staged):
 
 
 def test_a_slow_trainer(staged):
+    """On a busy machine, the waits for the first batches take some seconds to stop counting."""
+    server, stream = staged["nothing"]
+    status_once(
+        server, lambda pipeline: pipeline["verdict"].get("bottleneck") == stream.stats().bottleneck == "nothing"
+    )
     assert judged(staged, "nothing")["state"] == "fed"
 
 

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import time
+from collections import defaultdict
 from types import SimpleNamespace
 
 import grpc
@@ -27,7 +28,7 @@ from feedline_server.sources.folders import image_files
 from tests.api.rpc.calls import ask, pipelines
 from tests.api.status.watching import route, status_once, top, training
 from tests.commands.test_commands import feedline_command
-from tests.folders import save
+from tests.folders import intercept_reads, save
 from tests.processes import FEEDLINE, eventually, free_port, get
 
 pytestmark = [pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning"), pytest.mark.usefixtures("quick_clocks")]
@@ -46,17 +47,18 @@ def test_a_trainer_reports_its_recent_past_and_each_wait_once(monkeypatch):
 
 
 def test_a_pause_lowers_the_busy_threads_and_for_a_while_not_their_peak():
-    history, seen = monitor._RateHistory(monitor._Counters(), 0), {}
+    history, seen = monitor._RateHistory(defaultdict(float), 0), {}
     for second in range(1, 61):
-        history.advance(monitor._Counters(decode_seconds=4 * min(second, 10)), second, pb.PipelineStatus.Moment())
-        seen[second] = history.rates().decode_seconds, history.peak_busy_threads()
+        counts = defaultdict(float, {monitor._DECODING: 4 * min(second, 10)})
+        history.advance(counts, second, pb.PipelineStatus.Moment())
+        seen[second] = history.rates()[monitor._DECODING], history.peak_busy_threads()
     assert (seen[10], seen[40], seen[60]) == ((4, 4), (0, 4), (0, 0))
 
 
 def test_reading_that_is_computing_is_not_blamed_on_storage(client, monkeypatch):
     """The clock says that the reading thread computed all the time, which it would not on a busy machine."""
     read = image_files._read
-    monkeypatch.setattr(image_files, "_read", lambda *arguments: time.sleep(0.01) or read(*arguments))
+    intercept_reads(monkeypatch, lambda *arguments: time.sleep(0.01) or read(*arguments))
     monkeypatch.setattr(time, "thread_time", time.perf_counter)
     with client.stream(batch_size=40) as stream:
         next(stream)
@@ -124,7 +126,8 @@ def test_top_covers_a_fleet_with_a_server_down_and_shows_names_as_text(serve, tm
     ]
     ((trainer,),) = (pipeline["trainers"] for pipeline in seen["pipelines"])
     assert (trainer["tag"], trainer["batch_size"], trainer["position"] % 4) == (tag, 4, 0)
-    assert all(words in text for words in ("1 of 3 servers is down", "down: connection refused", "other"))
+    unwrapped = " ".join(text.split())
+    assert all(words in unwrapped for words in ("1 of 3 servers is down", "down: connection refused", "other"))
     assert (text.count(r"[red]\x1b[2J"), "[red]  601 samples" in text, "\x1b" in text) == (2, True, False)
     assert "no server was ready" in feedline_command("top", down, "--timeout", 0.1, status=2).stderr
     assert 'did you mean "other"' in feedline_command("top", target, "otter", status=2).stderr

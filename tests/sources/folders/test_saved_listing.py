@@ -193,12 +193,26 @@ def test_a_damaged_one_or_one_of_another_version_is_rebuilt(make, start, tmp_pat
     before = all_of(start())
     if name:
         (path,) = tmp_path.glob(f"cache/listings/*/{name}")
-        path.write_bytes(b"\xff" + path.read_bytes()[1:])
+        path.write_bytes(bytes([path.read_bytes()[0] ^ 1]) + path.read_bytes()[1:])
     else:
         monkeypatch.setattr(saved_listing, "VERSION", saved_listing.VERSION + 1)
     assert not uses_saved(reader := start())
     assert all_of(reader) == before
     assert uses_saved(start())
+
+
+@pytest.mark.parametrize("name", ["names", "ends", "sizes", "times"])
+def test_one_that_is_cut_while_it_is_served_is_repaired_unless_the_folder_has_changed(make, start, tmp_path, name):
+    root = make()
+    before = all_of(reader := start())
+    (path,) = tmp_path.glob(f"cache/listings/*/{name}")
+    os.truncate(path, 0)
+    assert all_of(reader) == before
+    assert uses_saved(start())
+    os.truncate(path, 0)
+    (root / "1/0.jpg").write_text("new")
+    with pytest.raises(StorageError, match="is damaged, and cannot be rebuilt: the folder has changed"):
+        all_of(reader)
 
 
 def test_a_cache_that_cannot_be_written_stops_nothing(make, start, tmp_path, monkeypatch, caplog):
@@ -223,12 +237,13 @@ def test_servers_that_start_together_share_one(make, start, tmp_path):
 
 
 def test_a_start_takes_no_memory_for_each_file(make, start):
+    """The names alone take 66 bytes a file, and a start takes about 30 kB whatever their number."""
     make([f"{number % 2}/{number:060}.jpg" for number in range(3000)])
     start()
     tracemalloc.start()
     try:
         assert len(start()) == 3000
-        assert tracemalloc.get_traced_memory()[1] < 3000 * 10
+        assert tracemalloc.get_traced_memory()[1] < 3000 * 16
     finally:
         tracemalloc.stop()
 

@@ -1,11 +1,13 @@
+import io
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from feedline_server.core.errors import BadSampleError
-from feedline_server.sources.media import audio
-from feedline_server.sources.media.audio import rate_of, waveforms_of
+from feedline_server.sources.media import waveforms
+from feedline_server.sources.media.sounds import Sound, decode, header_of
+from feedline_server.sources.media.waveforms import Form
 from tests.folders import save
 from tests.sources.media.recordings import ffmpeg, record, record_together, write_wav
 
@@ -31,10 +33,18 @@ def _tones(tmp_path_factory):
     record_together(tmp_path_factory.mktemp("tones"), FORMATS | mp3s, TONE)
 
 
-def waveform(path, rate=8000, channels=None):
-    (sample,) = waveforms_of(str(path), rate, True, channels, None)
-    assert sample["audio"].dtype == np.float32
-    return sample["audio"]
+def sound_at(path, rate=8000, channels=None, resample=True):
+    return Sound(Path(path).read_bytes(), Path(path).name, Form(rate, resample, channels))
+
+
+def waveform(*arguments, **options):
+    values, _ = decode(sound_at(*arguments, **options))
+    assert values.dtype == np.float32
+    return values
+
+
+def rate_of(path):
+    return header_of(sound_at(path)).rate
 
 
 @pytest.mark.parametrize("width", [2, 3, 4])
@@ -48,7 +58,7 @@ def test_whole_numbers_are_scaled_exactly(tmp_path, width):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_gives_the_tone_at_any_rate(tmp_path, name):
     path = record(tmp_path / name, FORMATS[name], TONE)
-    assert rate_of(path) == 48000
+    assert header_of(sound_at(path))[:2] == pytest.approx((48000, 2), abs=0.05)
     for rate in (48000, 16000):
         values = waveform(path, rate)
         assert len(values) == 2 * rate
@@ -97,21 +107,13 @@ def test_channels_are_averaged_kept_repeated_or_mixed(tmp_path):
         waveform(six, channels=4)
 
 
-@pytest.mark.parametrize("length", [7, 5000, 6000, 20_000])
-def test_pieces_add_up_to_the_whole(tmp_path, length):
-    path = write_wav(tmp_path / "a.wav", np.arange(10_000))
-    pieces = [*waveforms_of(path, 8000, False, None, length)]
-    assert np.array_equal(np.concatenate([piece["audio"] for piece in pieces]), waveform(path))
-    assert [piece["time"] for piece in pieces] == [start / 8000 for start in range(0, 10_000, length)]
-
-
 def test_another_rate_is_never_served_unasked(tmp_path):
     with pytest.raises(BadSampleError, match=r"8,000 Hz.*`sample_rate`"):
-        [*waveforms_of(write_wav(tmp_path / "a.wav", [0]), 16000, False, None, None)]
+        waveform(write_wav(tmp_path / "a.wav", [0]), 16000, resample=False)
 
 
 def test_a_very_long_file_needs_a_duration(tmp_path, monkeypatch):
-    monkeypatch.setattr(audio, "MAX_VALUES", 100)
+    monkeypatch.setattr(waveforms, "MAX_VALUES", 100)
     with pytest.raises(BadSampleError, match="`duration`"):
         waveform(write_wav(tmp_path / "a.wav", [0] * 101))
 
@@ -209,3 +211,21 @@ def test_a_flac_file_that_ends_within_any_frame_is_bad(tmp_path):
         Path(path).write_bytes(data[:size])
         with pytest.raises(BadSampleError):
             waveform(path)
+
+
+def test_a_flac_file_with_a_damaged_frame_is_bad(tmp_path):
+    data = bytearray(Path(path := record(tmp_path / "a.flac", "", TONE)).read_bytes())
+    data[len(data) * 2 // 3] ^= 0x55
+    Path(path).write_bytes(data)
+    with pytest.raises(BadSampleError, match="damaged"):
+        waveform(path)
+
+
+@pytest.mark.parametrize("channels", [None, 1, 2])
+@pytest.mark.parametrize("own_channels", [1, 2])
+def test_plain_wav_files_have_the_values_that_ffmpeg_gives(tmp_path, own_channels, channels):
+    values = np.random.default_rng(0).integers(-(2**15), 2**15, (5001, own_channels))
+    content, name, form, _ = sound_at(write_wav(tmp_path / "a.wav", values), channels=channels)
+    theirs = waveforms.joined(waveforms.blocks_of(waveforms.all_frames(io.BytesIO(content), name), form))
+    np.testing.assert_array_equal(waveforms.plain_values(content, form), theirs, strict=True)
+    assert all(waveforms.plain_values(content[:end], form) is None for end in [*range(50), -1])

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -38,3 +39,10 @@ def test_each_frame_has_its_own_sound_or_silence(tmp_path, monkeypatch):
     assert not any(signal.any() for (signal, _), _ in samples_of(silent, 0))
     starts = [signal[0] for (signal, _), _ in samples_of(rising, 0)]
     np.testing.assert_allclose(starts, [0, 0.1, 0.2, 0.3, 0.4, 0, 0, 0, 0, 0], atol=1e-3)
+
+
+@pytest.mark.heavy
+def test_the_classifier_learns_which_way_things_move():
+    output = subprocess.check_output([sys.executable, ROOT / "examples/classify_videos.py"], text=True)
+    right, total = map(int, re.findall(r"(\d+) of (\d+) videos right", output)[-1])
+    assert right >= 0.75 * total  # Chance would get a quarter.

@@ -10,12 +10,13 @@ import pytest
 import feedline
 import feedline_server as fs
 from feedline_server.pipelines.loading.formats import format_of
-from feedline_server.sources.media import audio
+from feedline_server.sources.media import sounds
 from feedline_server.sources.media.audio import AudioFolder
-from feedline_server.sources.media.video import VideoFolder, frames_of
+from feedline_server.sources.media.video import VideoFolder
 from tests.folders import save
 from tests.requirements import shared_data
 from tests.sources.media.recordings import record, write_wav
+from tests.sources.media.videos import from_the_start
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_a_folder_of_videos_is_inferred_with_its_splits_and_classes(serve, tmp_p
 def test_frames_arrive_as_decoded_with_their_times(serve, tmp_path):
     path = record(tmp_path / "a.mp4")
     features, labels = epoch(serve(fs.Pipeline(VideoFolder(tmp_path, frame_step=4), features=["image", "time"])))
-    assert np.array_equal(features["image"], [sample["image"] for sample in frames_of(path, None, 4)])
+    assert np.array_equal(features["image"], from_the_start(path)[::4])
     assert (features["time"].tolist(), labels) == (pytest.approx([0, 0.4, 0.8]), None)
 
 
@@ -98,7 +99,7 @@ def test_sample_rates_are_never_mixed(serve, tmp_path, monkeypatch):
     batch = epoch(serve(fs.Pipeline(AudioFolder(tmp_path, sample_rate=16000, channels=2))))
     assert batch.features.shape == (2, 1600, 2)
     assert (batch.lengths["audio"].tolist(), batch.labels.tolist()) == ([1600, 800], [0, 1])
-    monkeypatch.setattr(audio, "PROBED_FILES", 1)
+    monkeypatch.setattr(sounds, "_RATE_PROBES", 1)
     with pytest.warns(feedline.BadSampleWarning, match="16,000 Hz"):
         assert epoch(serve(tmp_path)).ids.tolist() == [0]
 

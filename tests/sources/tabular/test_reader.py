@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.sources.tabular import writer
 from feedline_server.sources.tabular.chunks import IMAGE, SQUEEZE
-from feedline_server.sources.tabular.leaves import EXTENT
+from feedline_server.sources.tabular.conversion import extent_column, list_column
 from tests.sources.reading import read
 from tests.sources.tabular.scripted import flagged, serve
 
@@ -94,7 +94,8 @@ def test_keys_count_rows_within_their_file(tmp_path):
 
 
 def test_extents_are_read_from_their_file_only_when_asked_for(tmp_path):
-    outside = flagged(IMAGE, v=pa.array([(2, 3), None, (0, 1000)], EXTENT)).append_column("n", pa.array([1, 2, 3]))
+    outside = flagged(IMAGE, v=extent_column([2, 0, 0], [3, 0, 1000], np.array([False, True, False])))
+    outside = outside.append_column("n", pa.array([1, 2, 3]))
     content = bytes(range(250)) * 4
     reader, samples = serve(tmp_path, {"v": [b"\1inline"], "n": [0]}, outside, content=content)
     assert samples.fields["v"].tolist() == [b"\1inline", b"\2\3\4", b"", content]
@@ -110,9 +111,9 @@ def test_extents_are_read_from_their_file_only_when_asked_for(tmp_path):
 
 
 def test_extents_may_lie_in_lists_and_be_text(tmp_path):
-    table = flagged(SQUEEZE, v=pa.array([[(0, 1), (1, 1)], [], [(2, 1)]], pa.list_(EXTENT)))
+    table = flagged(SQUEEZE, v=list_column(extent_column([0, 1, 2], [1, 1, 1]), [2, 0, 1]))
     _, samples = serve(tmp_path, table, content=b"ab\xff", dtypes={"v": "str"})
     assert samples.fields["v"][:2].tolist() == [["a", "b"], ["", ""]]
     assert list(samples.bad) == [2]
     with pytest.raises(PipelineError, match=r"a:1: the row takes .* 256\.0 MiB"):
-        serve(tmp_path, {"v": pa.array([(0, 1), (0, 1 << 28)], EXTENT)})
+        serve(tmp_path, {"v": extent_column([0, 0], [1, 1 << 28])})

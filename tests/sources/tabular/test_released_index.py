@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import feedline_server as fs
+from feedline_server.cache import entries
 from feedline_server.sources.tabular import indexing
-from tests.sources.reading import open_source
+from tests.sources.reading import open_source, read
 from tests.sources.records.shards import write_tar
 
 
@@ -56,3 +57,21 @@ def test_an_index_of_the_release_is_kept_or_rebuilt_once(tmp_path, write, rebuil
         for _ in range(2):
             assert len(open_source(source, tmp_path))
     assert built.call_count == 1 + rebuilt
+
+
+def test_an_index_without_checksums_of_chunks_or_lengths_is_served_without_parsing(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"x": [1]}\n{"x": [2, 3, 4]}\n{"x": []}\n')
+    index_files = indexing.index_files
+
+    def as_released(*arguments):
+        contents = index_files(*arguments)
+        (arguments[-1] / "longest").unlink()
+        return contents
+
+    with mock.patch.object(indexing, "index_files", side_effect=as_released) as built:
+        open_source(fs.Jsonl(path), tmp_path)
+        (checksums,) = tmp_path.glob(f".cache/tables/*/{entries.CHECKSUMS}")
+        checksums.unlink()
+        reader = open_source(fs.Jsonl(path), tmp_path)
+    assert (built.call_count, reader.schema["x"].longest, checksums.exists()) == (1, 3, True)
+    assert read(reader, [1, 0]).fields["x"].tolist() == [[2, 3, 4], [1, 0, 0]]

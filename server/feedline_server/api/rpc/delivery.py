@@ -13,12 +13,14 @@ from feedline._protocol.layout import Cursor
 from feedline._protocol.schema import leaves
 from feedline._protocol.wire import encode
 from feedline.v1 import feedline_pb2 as pb
+from feedline_server.api.lending.lender import CallLender
 from feedline_server.api.rpc.admission import BusyError
 from feedline_server.api.rpc.progress import ProgressPacer, StallDetector
 from feedline_server.engine.gate import Claim
-from feedline_server.engine.job import Job, StreamSpec
+from feedline_server.engine.job import Job
 from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.engine.scheduler import Scheduler
+from feedline_server.engine.stream_spec import StreamSpec
 
 _STUCK_SECONDS, _LONGEST_STUCK_SECONDS = 1.0, 30.0
 _STUCK_FACTOR = 4
@@ -57,11 +59,13 @@ class Delivery:
         start: Cursor,
         steps: int,
         metrics: PipelineMetrics,
+        lender: CallLender | None,
     ) -> None:
         self._write_timeouts = write_timeouts
         self._scheduler = scheduler
         self._stream = stream
         self._metrics = metrics
+        self._lender = lender
         self._start, self._steps, self._steps_begun = start, steps, 0
         self._asked_at = time.perf_counter()
         self._jobs: deque[Job] = deque()
@@ -86,8 +90,11 @@ class Delivery:
         # No local variable refers to a job or a batch during a write, so that dropping the jobs frees their memory.
         while self._jobs:
             if not self._jobs[0].made.done():
+                self._jobs[0].go_first()
                 await pacer.wait(self._jobs[0].made, report)
                 continue
+            if self._lender is not None:
+                await self._lender.lend(self._jobs[0].made.result())
             fault, last = self._begin_job(), False
             while not last:
                 chunk, last = next(self._chunks)
@@ -116,7 +123,7 @@ class Delivery:
 
     def _add_jobs(self) -> None:
         stream = self._stream
-        each = stream.pipeline.steps_per_job(stream.layout.batch_size)
+        each = self._scheduler.portions.steps_per_job(stream)
         while len(self._jobs) < _JOBS_AHEAD and self._steps_begun < self._steps:
             start = stream.layout.advance(self._start, self._steps_begun)
             steps = min(each, self._steps - self._steps_begun, stream.layout.regular_steps_from(start.position))
@@ -143,10 +150,13 @@ class Delivery:
 
     def _end_job(self) -> None:
         job = self._jobs.popleft()
-        for payload in job.made.result():
-            self._metrics.count_sent(payload, time.perf_counter() - self._asked_at)
+        self._metrics.count_sent(job.made.result(), time.perf_counter() - self._asked_at)
+        if job.tally is not None:
+            self._metrics.count_tally(job.tally)
         self._chunks = iter(())
         job.release()
+        if (rest := job.rest()) is not None:
+            self._jobs.appendleft(rest)
         self._add_jobs()
 
     async def _write(self, write: Callable[[bytes], Awaitable[None]], chunk: bytes) -> None:
@@ -163,7 +173,7 @@ class Delivery:
         """Free the memory of a call whose write is stuck."""
         stuck = 0.0 if self._writing_since is None else time.perf_counter() - self._writing_since
         allowed = self._write_timeouts.seconds_for(self._stream.trainer)
-        if stuck > allowed and self._jobs and self._scheduler.batch_memory.others_wait(self._stream.trainer):
+        if stuck > allowed and self._jobs and self._scheduler.others_wait(self._stream.trainer):
             self._evicted = True
             self._drop_jobs()
         if stuck > max(allowed, _ABANDONED_SECONDS):  # The chunks of frozen trainers must not fill the memory.

@@ -7,7 +7,7 @@ import asyncio
 import functools
 import logging
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import grpc
@@ -59,6 +59,11 @@ def run_on_loop(coroutine: Coroutine[Any, Any, _T]) -> _T:
         future.cancel()  # The wait may have been interrupted.
 
 
+def call_on_loop(function: Callable[[], object]) -> None:
+    """Have the servers' event loop call a function, without waiting for that."""
+    _loop().call_soon_threadsafe(function)
+
+
 class GrpcListener:
     def __init__(self, service: Service, address: str, *, shared: bool = False) -> None:
         """Other processes can bind a `shared` port too, and so can another server, without any error."""
@@ -74,12 +79,18 @@ class GrpcListener:
     def set_serving(self) -> None:
         run_on_loop(self._health.set("", health_pb2.HealthCheckResponse.SERVING))
 
+    def set_healthy(self, is_healthy: bool) -> None:
+        """This does not wait, since the event loop may be what is stuck."""
+        status = health_pb2.HealthCheckResponse.SERVING if is_healthy else health_pb2.HealthCheckResponse.NOT_SERVING
+        asyncio.run_coroutine_threadsafe(self._health.set("", status), _loop())
+
     def close(self) -> None:
         """Drain, then stop. The port stays open while draining, so that new calls are told why they are refused."""
         run_on_loop(self._health.enter_graceful_shutdown())
         if left := run_on_loop(self._service.admission.drain()):
             _log.warning("Cutting off %s after --drain-seconds.", counted(left, "call"))
         run_on_loop(self._server.stop(_GRACE_SECONDS))
+        run_on_loop(self._service.lender.close())
 
     async def _start(self, address: str, options: list[tuple[str, int]]) -> int:
         self._health: Any = health.aio.HealthServicer()

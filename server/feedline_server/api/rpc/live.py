@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline import FeedlineError, InvalidRequestError
+from feedline import BadDataError, FeedlineError, InvalidRequestError
 from feedline._protocol.layout import Layout
 from feedline._protocol.wire import Payload, encode
 from feedline.v1 import feedline_pb2 as pb
@@ -18,6 +18,7 @@ from feedline_server.api.rpc.activity import PipelineActivity
 from feedline_server.api.rpc.progress import PROGRESS_SECONDS, StallDetector
 from feedline_server.core.errors import StorageError
 from feedline_server.core.samples import Slice
+from feedline_server.host.deadlines import Deadline, HungError
 from feedline_server.host.limits import Limits
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.sources.live_dataset import LivePass, LiveReader
@@ -55,7 +56,7 @@ class LiveDelivery:
         self._made: deque[_EncodedBatch | BaseException | None] = deque()  # None marks the end.
         self._room = threading.Semaphore(_BATCHES_HELD)
         self._credit, self._more_credit, self._closed = 0, True, False
-        self.stall_detector = StallDetector()
+        self.stall_detector, self._deadline = StallDetector(), Deadline(reader.patience)
         self._hear(first)
 
     def count(self, *, made: bool) -> int:
@@ -110,7 +111,16 @@ class LiveDelivery:
                     await self._changed.wait()
             except TimeoutError:
                 self.stall_detector.note(progress := pb.Progress(work_done=self._pass.work_done, stage="dataset"))
+                self._check_deadline()
                 await write(pb.Chunk(progress=progress).SerializeToString())
+
+    def _check_deadline(self) -> None:
+        if self.stall_detector.stall is None:
+            self._deadline = Deadline(self._reader.patience)
+        try:
+            self._deadline.check()
+        except HungError as error:
+            raise BadDataError(f"at element {self._pass.work_done:,}, {self._reader.what} {error}") from None
 
     async def _send_batch(self, made: _EncodedBatch, write: _Write) -> None:
         self._credit -= 1
@@ -118,7 +128,7 @@ class LiveDelivery:
         began = time.perf_counter()
         for number, chunk in enumerate(made.chunks, 1):
             if number == len(made.chunks):  # Count the batch before its trainer can hold it.
-                self._metrics.count_sent(made.payload, time.perf_counter() - made.began)
+                self._metrics.count_sent([made.payload], time.perf_counter() - made.began)
             await write(chunk)
         self._metrics.send_seconds.inc(time.perf_counter() - began)
         self._room.release()

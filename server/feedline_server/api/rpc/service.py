@@ -7,7 +7,7 @@ Every call enters at `Service._let_in`, which checks its token and the server's 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -19,10 +19,13 @@ from feedline import InvalidRequestError, StateMismatchError
 from feedline._protocol.arguments import pipeline_name
 from feedline._protocol.layout import Cursor, Layout
 from feedline._protocol.rpc import SERVICE
-from feedline._protocol.schema import info_to_message, leaves
+from feedline._protocol.schema import group_size_in, info_to_message, leaves
+from feedline._protocol.shared_memory import MAILBOX_HEADER
+from feedline._protocol.state import without_schedule
 from feedline._protocol.wire import MAX_KEYS_PER_CALL, encode
 from feedline.v1 import feedline_pb2 as pb
 from feedline_server.api.access import AccessControl
+from feedline_server.api.lending.lender import Lender
 from feedline_server.api.reports import ProcessReport
 from feedline_server.api.rpc.activity import PipelineActivity
 from feedline_server.api.rpc.admission import Admission, BusyError, GrpcContext, RequestReceiver, further_requests
@@ -32,15 +35,15 @@ from feedline_server.api.rpc.progress import ProgressPacer
 from feedline_server.api.rpc.statuses import with_statuses
 from feedline_server.api.tokens import OutOfScopeError, Scope
 from feedline_server.core.errors import StorageError
-from feedline_server.core.keyed import RandomKeys
 from feedline_server.core.samples import Ids
-from feedline_server.engine.job import LoadedItems, StreamSpec
 from feedline_server.engine.labels import read_labels
 from feedline_server.engine.metrics import gauge
 from feedline_server.engine.pipeline_set import PipelineSet
+from feedline_server.engine.stream_spec import LoadedItems, StreamSpec
 from feedline_server.host.limits import Limits, ProcessPlan
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.info import has_output
+from feedline_server.pipelines.tally import source_names
 
 MAX_STEPS = 1024
 _STARTING = "the server is still opening its pipelines"
@@ -105,6 +108,7 @@ class Service:
     def __init__(self, plan: ProcessPlan, limits: Limits, guard: AccessControl) -> None:
         self.plan, self.limits, self.guard = plan, limits, guard
         self.admission = Admission(limits)
+        self.lender = Lender(limits.lent_memory)
         self.refusals = Counter(
             "feedline_refused_requests_total",
             "gRPC calls that were turned away, by reason: token, scope, invalid, requests, trainer_requests, slow, "
@@ -124,6 +128,8 @@ class Service:
         """Serve these pipelines to all new calls."""
         names = list(pipeline_set.catalog.definitions)
         self._activity = self._activity | {name: PipelineActivity(name) for name in names if name not in self._activity}
+        for name, definition in pipeline_set.catalog.definitions.items():
+            self._activity[name].metrics.note_sources(len(source_names(definition.source)))
         before, self.pipeline_set = self.pipeline_set, pipeline_set
         if before is not None:
             before.retire()
@@ -159,9 +165,7 @@ class Service:
         """The pipelines that the call's token is for. Raises if the token is missing or wrong."""
         if self.guard.access.token_file is None:
             return self.guard.scope_of(None)
-        metadata: Any = context.invocation_metadata()
-        header = next((value for key, value in metadata or () if key == "authorization"), "")
-        scheme, _, token = str(header).partition(" ")
+        scheme, _, token = str(_header(context, "authorization") or "").partition(" ")
         return self.guard.scope_of(token.strip() if scheme.lower() == "bearer" else None)
 
     def handlers(self) -> dict[str, Any]:
@@ -250,9 +254,13 @@ class Service:
         self.limits.check_batch(rows, max(pipeline.row_bytes, pipeline.batch_step_bytes))
         activity = self._activity[pipeline.name]
         activity.hear(stream.trainer, report, stream.layout)
-        delivery = Delivery(call.pipeline_set.scheduler, self._write_timeouts, stream, start, steps, activity.metrics)
-        with closing(delivery), activity.delivering(stream.trainer, delivery):
-            await delivery.send(call.context.write, call.pacer)
+        scheduler, timeouts = call.pipeline_set.scheduler, self._write_timeouts
+        async with self.lender.call(_header(call.context, MAILBOX_HEADER)) as lender:
+            if lender is not None and _is_sent_as_assembled(pipeline):
+                stream = replace(stream, allocate=lender.allocate)
+            delivery = Delivery(scheduler, timeouts, stream, start, steps, activity.metrics, lender)
+            with closing(delivery), activity.delivering(stream.trainer, delivery):
+                await delivery.send(call.context.write, call.pacer)
 
     async def _read_labels(self, request: pb.ReadLabelsRequest, call: Call) -> None:
         pipeline = await call.await_pipeline(request.pipeline, request.output_fingerprint)
@@ -265,15 +273,19 @@ class Service:
             pipeline = call.find(request.pipeline, request.batch.output_fingerprint)
             keys = pipeline.reader.keys(_first_ids(request.batch, pipeline))
             return pb.GetKeysResponse(keys=keys).SerializeToString()
+        largest, warming = max(request.ids, default=0), call.pipeline_set.warmer.warming(call.name(request.pipeline))
+        if warming is not None and not warming.error and largest >= warming.readable:  # Another server may have it.
+            raise BusyError("starting", f"the sample {largest} is not in the cache yet")
         pipeline = call.find(request.pipeline)
-        if request.order_fingerprint and dict(request.order_fingerprint) != pipeline.info.order_fingerprint:
+        theirs, ours = map(without_schedule, (request.order_fingerprint, pipeline.info.order_fingerprint))
+        if theirs and theirs != ours:
             raise StateMismatchError(f"its pipeline {pipeline.name!r} has other samples than those that the ids are of")
         reader = pipeline.reader
         if len(request.ids) > MAX_KEYS_PER_CALL:
             raise InvalidRequestError(
                 f"{len(request.ids):,} keys were asked for, and the limit is {MAX_KEYS_PER_CALL:,}"
             )
-        if (largest := max(request.ids, default=0)) >= (2**63 if reader.live else len(reader)):
+        if largest >= (2**63 if reader.live else len(reader)):
             raise InvalidRequestError(f"there is no sample {largest}: ids run from 0 to {len(reader) - 1}")
         return pb.GetKeysResponse(keys=reader.keys(np.array(request.ids, np.int64))).SerializeToString()
 
@@ -288,6 +300,16 @@ class Service:
         return self.status(Scope(frozenset(names))).SerializeToString()
 
 
+def _is_sent_as_assembled(pipeline: CompiledPipeline) -> bool:
+    """Whether to make batches right in shared memory. Mixing makes new arrays, and a GPU needs pinned memory."""
+    return not (pipeline.batch_plan and pipeline.batch_plan.mixes_rows) and pipeline.kernel.name != "cuda"
+
+
+def _header(context: GrpcContext, name: str) -> Any:
+    metadata: Any = context.invocation_metadata()
+    return next((value for key, value in metadata or () if key == name), None)
+
+
 def _shuffles(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> bool:
     return request.shuffle if request.HasField("shuffle") else pipeline.info.shuffle
 
@@ -299,9 +321,8 @@ def _first_ids(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Id
         raise InvalidRequestError(f"the epoch has no step from position {request.position}")
     share = layout.share(request.position)[:MAX_KEYS_PER_CALL]
     positions = np.arange(share.start, share.stop)
-    if not _shuffles(request, pipeline) or not share:
-        return positions
-    return pipeline.shuffled(RandomKeys(request.seed, request.epoch, positions), layout.num_samples)
+    stream = StreamSpec(pipeline, layout, request.seed, _shuffles(request, pipeline), trainer="")
+    return stream.ids_at(Cursor(request.epoch, request.position), positions) if share else positions
 
 
 def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layout:
@@ -310,4 +331,10 @@ def _layout(request: pb.ReadBatchesRequest, pipeline: CompiledPipeline) -> Layou
     if pipeline.info.live:
         raise InvalidRequestError(f"the pipeline {pipeline.name!r} is a live dataset; use ReadLive")
     world_size = request.world_size if request.HasField("world_size") else 1
-    return Layout.from_wire(len(pipeline.reader), request.batch_size, request.rank, world_size, request.remainder)
+    if request.group_size != (group_size := group_size_in(pipeline.info, shuffle=_shuffles(request, pipeline))):
+        raise InvalidRequestError(
+            f"the request has the group_size {request.group_size}, and must have {group_size} for the pipeline "
+            f"{pipeline.name!r}. If it comes from Feedline's client, upgrade that"
+        )
+    samples = pipeline.epoch_samples
+    return Layout.from_wire(samples, request.batch_size, request.rank, world_size, request.remainder, group_size)

@@ -91,6 +91,8 @@ class HttpListener(socketserver.ThreadingTCPServer):
         self.address_family = address.family
         self.series, self.guard = series, guard
         self.views: StatusViews | None = None
+        self.fault: Callable[[], str | None] = lambda: None
+        """Says why the server can make no progress, if that is so."""
         super().__init__((str(address.ip), address.port), _RequestHandler)
         self.port: int = self.server_address[1]
         threading.Thread(target=self.serve_forever, args=(0.1,), name="feedline-http", daemon=True).start()
@@ -136,6 +138,8 @@ class _RequestHandler(BaseHTTPRequestHandler):
             case "/metrics":
                 encode, content_type = choose_encoder(self.headers.get("Accept", ""))
                 self._reply(HTTPStatus.OK, encode(_ScopedCollector(self.server.series, scope)), content_type)
+            case "/healthz" | "/readyz" if fault := self.server.fault():
+                self._reply(HTTPStatus.SERVICE_UNAVAILABLE, f"stuck: {fault}\n")
             case "/healthz":
                 self._reply(HTTPStatus.OK, "ok\n")
             case "/":

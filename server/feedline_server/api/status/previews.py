@@ -23,9 +23,10 @@ from feedline._protocol.schema import leaves
 from feedline._protocol.wire import Payload
 from feedline_server.api.rpc.listener import run_on_loop
 from feedline_server.core.errors import StorageError
-from feedline_server.engine.job import Job, StreamSpec
+from feedline_server.engine.job import Job
 from feedline_server.engine.metrics import PipelineMetrics
 from feedline_server.engine.pipeline_set import PipelineSet
+from feedline_server.engine.stream_spec import StreamSpec
 from feedline_server.pipelines.compiled import CompiledPipeline
 
 _ROWS, _BYTES = 12, 32 << 20
@@ -116,9 +117,12 @@ class Previews:
         if pipeline_set.catalog.pipelines.get(pipeline.name) is not pipeline:
             raise StorageError("the server has just reloaded its pipelines")
         rows = min(max(_BYTES // max(pipeline.row_bytes, pipeline.batch_step_bytes, 1), 1), _ROWS)
-        stream = StreamSpec(pipeline, Layout(pipeline.info.num_samples or 1, rows), seed, True, "the status page")
+        group_size = pipeline.info.group_size
+        layout = Layout(pipeline.info.num_samples or 1, min(rows, group_size or rows), group_size=group_size)
+        stream = StreamSpec(pipeline, layout, seed, True, "the status page")
         with pipeline_set.in_use():
             job = Job(pipeline_set.scheduler, stream, Cursor(0, 0), 1, self._uncounted)
+            job.go_first()
             try:
                 if not (await asyncio.wait([job.made], timeout=_TIMEOUT_SECONDS))[0]:
                     raise StorageError(f'they took over {_TIMEOUT_SECONDS:.0f} s, in stage "{job.progress().stage}"')

@@ -7,10 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
-from feedline_server.core.errors import Reason
 from feedline_server.kernels import _native
 from feedline_server.kernels.budget import MemoryBudget
-from feedline_server.kernels.interface import EncodedImage, Passes, Pixels
+from feedline_server.kernels.interface import EncodedImages, Failures, Images, Outputs, Passes, Pixels, take
 from feedline_server.kernels.native import NativeKernel, jpeg_arguments, walk_memory
 
 # Each stream has room for two slices of ImageNet's photos, or for one whole photo of 12 megapixels.
@@ -60,19 +59,15 @@ class CudaKernel(NativeKernel):
     def empty(self, shape: tuple[int, ...]) -> Pixels:
         return self._empty(shape)
 
-    def render_on_gpu(
-        self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
-    ) -> list[int]:
+    def render_on_gpu(self, images: Images, reductions: list[int], passes: Passes, out: Outputs) -> list[int]:
         """Renders plain JPEGs, and returns the indices of those that it leaves to the CPU."""
-        left, start = set(range(len(images))), 0
+        images, left, start = EncodedImages.of(images), set(range(len(images))), 0
         while start < len(images):
             stream = self._streams.get()  # This is the stream that has been idle longest, so GPUs take turns.
             try:
-                plan = stream.plan()
-                with self.budget.claim(max(map(walk_memory, images[start:]))):
-                    taken = plan.add_jpegs(
-                        *jpeg_arguments(images[start:], reductions[start:]), passes[start:], out[start:]
-                    )
+                plan, rest = stream.plan(), images.take(range(start, len(images)))
+                with self.budget.claim(int(walk_memory(rest).max())):
+                    taken = plan.add_jpegs(*jpeg_arguments(rest, reductions[start:]), passes[start:], out[start:])
                 if places := list(itertools.compress(itertools.count(start), taken)):
                     stream.run(plan)
                     left.difference_update(places)
@@ -82,12 +77,8 @@ class CudaKernel(NativeKernel):
             start += len(taken)
         return sorted(left)
 
-    def _render_jpegs(
-        self, images: list[EncodedImage], reductions: list[int], passes: Passes, out: list[Pixels]
-    ) -> dict[int, tuple[Reason, str]]:
+    def _render_jpegs(self, images: EncodedImages, reductions: list[int], passes: Passes, out: Outputs) -> Failures:
         if not (left := self.render_on_gpu(images, reductions, passes, out)):
             return {}
-        faults = super()._render_jpegs(
-            [images[i] for i in left], [reductions[i] for i in left], passes[left], [out[i] for i in left]
-        )
-        return {left[index]: fault for index, fault in faults.items()}
+        failures = super()._render_jpegs(images.take(left), take(reductions, left), passes[left], take(out, left))
+        return {left[index]: error for index, error in failures.items()}

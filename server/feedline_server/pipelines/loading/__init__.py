@@ -3,19 +3,19 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from feedline_server.core.errors import PipelineError, StorageError
 from feedline_server.pipelines.loading.files import read_python, read_yaml, validate
 from feedline_server.pipelines.loading.inference import infer_pipelines
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.storage import ObjectPath, place_of, remembering
-from feedline_server.user_code.functions import is_same
 from feedline_server.user_code.home import FunctionLocation
 
-Pipelines: TypeAlias = Mapping[str, Pipeline] | str | os.PathLike[str]
+Pipelines: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+"""A `Pipeline` or a `tf.data.Dataset` for each name, or a path."""
 _PIPELINE_FILES = (".yaml", ".yml", ".py")
 
 
@@ -28,13 +28,6 @@ class PipelineDefinitions:
     """The folder that relative paths start from."""
     home: FunctionLocation | None = None
     """The Python file that defines the pipelines, if there is one."""
-
-    def locate_function(self, function: object) -> FunctionLocation | None:
-        for name, pipeline in self.definitions.items():
-            for number, part in enumerate(pipeline.source.parts()):
-                if self.home is not None and is_same(getattr(part, "function", None), function):
-                    return replace(self.home, pipeline=name, part=number)
-        return None
 
 
 def load(pipelines: Pipelines, labels: str | None = None) -> PipelineDefinitions:

@@ -57,7 +57,11 @@ class FoundSplits:
 def divide(path: Place, format: DataFormat, labels: str | None) -> FoundSplits:
     if issubclass(format, FileSource):
         return _divide_files(path, format, labels)
-    return FoundSplits(_divide_folder(path, format) if path.is_dir() else {"train": format(path)})
+    sources: dict[str, Source] = _divide_folder(path, format) if path.is_dir() else {"train": format(path)}
+    own_name, beside = split_of_place(path.absolute()) or ("train", [])
+    is_alone = [*sources] == [own_name] != ["train"]
+    training = next((place for place in beside if place.is_dir()), None) if is_alone else None
+    return FoundSplits(sources, training=None if training is None else format(training))
 
 
 def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> FoundSplits:
@@ -89,7 +93,7 @@ def _divide_files(path: Place, format: type[FileSource], labels: str | None) -> 
         arrays = {name: array_names([files[file] for file in group]) for name, group in groups.items()}
         if labels is not None or None in folders.values():
             sources = _with_common_fields(sources, arrays)
-    _warn_left_out(path, strays)
+    warn_left_out(path, strays)
     suspects = [format(files[name]) for name in series.values() if _NOT_TRAINING.isdisjoint(words_of(name))]
     return FoundSplits(sources, suspects)
 
@@ -116,7 +120,7 @@ def _by_arrays(source: Source, files: Sequence[Place], name: str) -> dict[str, S
     splits = named_as_splits(names)
     if len(set(splits.values())) < 2:
         return {name: source}
-    _warn_left_out(files[0], [name for name in names if name not in splits])
+    warn_left_out(files[0], [name for name in names if name not in splits])
     arrays = {split: [name for name in splits if splits[name] == split] for split in in_order(splits.values())}
     return {
         split: replace(source, arrays={without_split(name): name for name in names})  # type: ignore[call-arg]
@@ -192,6 +196,10 @@ class SplitByFileName(Source):
     def parts(self) -> Sequence[Source]:
         return [self, *self.source.parts()]
 
+    @property
+    def drawn_fields(self) -> Sequence[str]:
+        return [self.source.prefix + name for name in self.source.drawn_fields]
+
     def open(self, context: Context) -> Reader:
         (reader := open_source(self.source, context)).require_whole()
         files = [*map(below_class, reader.families(np.arange(len(reader))))]
@@ -214,10 +222,10 @@ def _check_beside(root: Place, splits: Mapping[str, str], wanted: FileFilter) ->
             )
     names = [name for name in names_in(root) if not name.startswith(b".") and not name.endswith(b"/")]
     files = [name for name in names if is_file(root / os.fsdecode(name))]
-    _warn_left_out(root, [*strays, *(os.fsdecode(name) for name in files if wanted(encoded(root) + b"/", name))])
+    warn_left_out(root, [*strays, *(os.fsdecode(name) for name in files if wanted(encoded(root) + b"/", name))])
 
 
-def _warn_left_out(root: Place, strays: Sequence[str]) -> None:
+def warn_left_out(root: Place, strays: Sequence[str]) -> None:
     if strays:
         listed = few(strays)
         _log.warning("%s: not served, since they belong to no split: %s. A pipeline file can name them.", root, listed)

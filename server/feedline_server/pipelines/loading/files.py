@@ -4,6 +4,7 @@ import re
 import traceback
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,6 +14,8 @@ from pydantic import ValidationError
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import build, explain
 from feedline_server.core.errors import PipelineError
+from feedline_server.host.tensorflow import is_dataset
+from feedline_server.pipelines.loading.tf_data import pipeline_of
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.folders.splits import role_of
 from feedline_server.user_code.home import run_file
@@ -26,14 +29,55 @@ _SCALARS = {
     "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)|\.(nan|NaN|NAN)",
     "merge": r"<<",
 }
+_MAX_DEPTH = 100
+_MAX_GROWTH = 1000
+_MAX_ADDED_CHARACTERS = 100_000_000
 
 
 class _StrictYamlLoader(yaml.SafeLoader):
-    """Avoids the surprises of YAML 1.1: `no`, `007` and `2024_01` are text, and a key cannot be given twice."""
+    """Avoids the surprises of YAML 1.1: `no`, `007` and `2024_01` are text, and a key cannot be given twice.
+
+    It measures what aliases stand for as it meets them, since merging and validating go through every copy.
+    """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(_TAG + name, re.compile(rf"({pattern})\Z")) for name, pattern in _SCALARS.items()]
     }
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        self._room = min(_MAX_GROWTH * len(content), _MAX_ADDED_CHARACTERS)
+        self._added = 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # Each finished node's characters and depth, written out.
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        node = super().compose_node(parent, index)
+        assert node is not None
+        problem = None
+        if not isinstance(event, yaml.AliasEvent):
+            self._sizes[node] = self._measure(node)
+            if self._sizes[node][1] > _MAX_DEPTH:
+                problem = f"values are nested more than {_MAX_DEPTH} deep, which is the limit"
+        elif node not in self._sizes:
+            problem = f"the alias *{event.anchor} lies within its own anchor, so it would never end"
+        else:
+            self._added += self._sizes[node][0]
+            if self._added > self._room:
+                problem = (
+                    f"the aliases up to *{event.anchor} stand for more than {self._room:,} characters, which is the "
+                    "limit for a file of this size. Nest fewer aliases within anchors"
+                )
+        if problem:
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        return node
+
+    def _measure(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return 1 + len(node.value), 0
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        sizes = [self._sizes[child] for child in children]
+        return 1 + sum(size for size, _ in sizes), 1 + max((depth for _, depth in sizes), default=0)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -91,6 +135,7 @@ def read_python(file: str, text: bytes) -> object:
 
 def validate(pipelines: object) -> dict[str, Pipeline]:
     """Checks a set of pipelines, whether it was read from a file or passed in."""
+    pipelines = {"train": pipelines} if is_dataset(pipelines) else pipelines
     if not isinstance(pipelines, Mapping) or not pipelines:
         raise PipelineError("`pipelines` must map at least one name, such as train, to a pipeline")
     valid = {}
@@ -101,10 +146,11 @@ def validate(pipelines: object) -> dict[str, Pipeline]:
                 f"{name!r} cannot name a pipeline: use 1 to 200 printable characters, and each name once"
             )
         try:
+            value = pipeline_of(value) if is_dataset(value) else value
             valid[name] = build(Pipeline, _as_meant(value) if isinstance(value, Mapping) else value)
         except ValidationError as error:
             raise PipelineError(explain(error, name)) from None
-        except ValueError as error:
+        except (PipelineError, ValueError) as error:
             raise PipelineError(f"{name}: {error}") from None
     return {name: _with_shuffle(pipeline, name) for name, pipeline in valid.items()}
 

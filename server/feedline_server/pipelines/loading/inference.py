@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from feedline_server.core.definition import definition, describe
 from feedline_server.core.errors import BadSampleError, PipelineError
@@ -14,22 +14,36 @@ from feedline_server.core.samples import Slice
 from feedline_server.kernels.header import read_header
 from feedline_server.pipelines.loading.dividing import divide
 from feedline_server.pipelines.loading.formats import CLASS_FOLDERS, DataFormat, format_of
-from feedline_server.pipelines.pipeline import Pipeline
+from feedline_server.pipelines.loading.hub import (
+    HubGroups,
+    named_groups,
+    refuse_configurations,
+    refuse_lost_splits,
+    stated_groups,
+)
+from feedline_server.pipelines.pipeline import FolderPipeline, Pipeline
+from feedline_server.pipelines.side_fields import has_numbers_beside
 from feedline_server.sources.base import AnySource, Source, open_source
 from feedline_server.sources.coco.source import looks_like_coco
+from feedline_server.sources.columnar.source import ColumnarSource
 from feedline_server.sources.context import Context
-from feedline_server.sources.folders.class_folders import merged_splits
+from feedline_server.sources.folders.class_folders import MASK_NAME, merged_splits
 from feedline_server.sources.folders.image_folder import ImageFolder
 from feedline_server.sources.folders.listing import subfolders
 from feedline_server.sources.folders.splits import role_of, without_split
+from feedline_server.sources.hub.source import HuggingFace
 from feedline_server.sources.media.audio import AudioFolder
 from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.records.webdataset import WebDataset
 from feedline_server.sources.scanning import probes, scan, scan_as_text
+from feedline_server.sources.side_fields.asking import refuse_other_numbers
+from feedline_server.sources.tabular.source import FileSource
 from feedline_server.steps.base import AnyStep, Step
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.center_crop import CenterCrop
+from feedline_server.steps.decode_audio import DecodeAudio
+from feedline_server.steps.image_places import names_of_places
 from feedline_server.steps.random_flip import RandomFlip
 from feedline_server.steps.random_resized_crop import RandomResizedCrop
 from feedline_server.steps.resize import Resize
@@ -44,9 +58,17 @@ _Size = tuple[int, int]
 
 
 def infer_pipelines(path: Place, labels: str | None) -> dict[str, Pipeline]:
+    if groups := stated_groups(path):
+        return _hub_pipelines(groups, labels)
+    refuse_configurations(path)
     format = format_of(path)
+    named = named_groups(path, format) if issubclass(format, ColumnarSource) else None
+    if named:
+        return _hub_pipelines(named, labels)
     division = divide(path, format, labels)
-    sources = division.sources
+    refuse_lost_splits(path, sources := division.sources)
+    if named is not None:
+        sources = {name: HuggingFace(cast(FileSource, source).path) for name, source in sources.items()}
     if isinstance(path, Path):
         _check_for_coco(path, format, [*sources.values()])
     first = next(iter(sources))
@@ -58,10 +80,42 @@ def infer_pipelines(path: Place, labels: str | None) -> dict[str, Pipeline]:
     pipelines = {}
     for name, source in sources.items():
         steps = _steps_for(format, _TRAIN_STEPS if name == "train" else _VALIDATION_STEPS, [*sources.values()])
-        if format not in CLASS_FOLDERS:
+        if format not in CLASS_FOLDERS or division.training:
             steps = [_SingleSplitCheck(division.strays if name == first else (), division.training), *steps]
-        pipelines[name] = Pipeline(source, steps, labels=labels, shuffle=name == "train")
+        kind = FolderPipeline if format in CLASS_FOLDERS else Pipeline
+        pipelines[name] = kind(source, [*steps, *_sound_steps(source)], labels=labels, shuffle=name == "train")
     return pipelines
+
+
+def _hub_pipelines(groups: HubGroups, labels: str | None) -> dict[str, Pipeline]:
+    """Makes the pipelines of a Hugging Face dataset. A split is for training unless it is named as held out."""
+    pipelines = {}
+    for group in groups:
+        first = next(iter(group))  # It names itself, so that it takes no classes from another configuration.
+        sources = {name: replace(source, classes_from=first) for name, (source, _) in group.items()}
+        splits = [source for source, _ in group.values()]
+        for name, (source, split) in group.items():
+            trains = role_of(split) != "held out"
+            steps = [DefaultPhotoSteps(_TRAIN_STEPS if trains else _VALIDATION_STEPS, splits), *_sound_steps(source)]
+            pipelines[name] = Pipeline(sources[name], steps, labels=labels, shuffle=trains)
+    return pipelines
+
+
+def _sound_steps(source: Source) -> list[Step]:
+    return [_DecodeStatedSounds()] if isinstance(source, HuggingFace) else []
+
+
+@definition
+class _DecodeStatedSounds(Step):
+    """Decodes the `Audio` columns of a Hugging Face dataset, at the rates that it states."""
+
+    def add_to(self, builder: PipelineBuilder) -> None:
+        assert isinstance(builder.source, HuggingFace)
+        sounds = builder.source.find(builder.context).features.sounds
+        steps = [DecodeAudio(name, sample_rate=rate) for name, rate in sounds.items() if name in builder.schema]
+        builder.history[-1:] = [step.recipe(builder.context) for step in steps]
+        for step in steps:
+            step.add_to(builder)
 
 
 def _steps_for(format: DataFormat, recipe: Sequence[Step], splits: Sequence[Source]) -> Sequence[Step]:
@@ -80,6 +134,8 @@ class _SingleSplitCheck(Step):
     def add_to(self, builder: PipelineBuilder) -> None:
         builder.history.pop()  # It changes no sample, and so no fingerprint.
         reader, builder.others.training_source = builder.reader, self.training
+        if self.training is not None and has_numbers_beside(open_source(builder.source, builder.context), reader):
+            refuse_other_numbers(open_source(self.training, builder.context), builder.context)
         for stray in self.strays:
             try:
                 other = open_source(stray, builder.context)
@@ -134,12 +190,19 @@ class DefaultPhotoSteps(Step):
 
     def add_to(self, builder: PipelineBuilder) -> None:
         names = [name for name, field in builder.schema.items() if field.kind == "image"]
-        if not names or self._are_small_and_alike(builder):
+        has_mask = isinstance(builder.source, HuggingFace) and len(names) > 1 and any(map(MASK_NAME.fullmatch, names))
+        if not names or (not has_mask and self._are_small_and_alike(builder)):
             return
         if len(names) > 1:
             raise PipelineError(
                 f"each sample has several images ({', '.join(names)}), and a mask must not be resized like a photo. "
                 f"Write a pipeline file, with `fields: {{{names[-1]}: {{kind: mask}}}}` if that is one"
+            )
+        if isinstance(builder.source, HuggingFace) and (places := names_of_places(builder.schema)):
+            raise PipelineError(
+                f'"{places[0]}" marks places in the image, which a crop would move. Write a pipeline file with '
+                f"`type: huggingface` and, for boxes, `fields: {{{places[0]}: {{kind: boxes, format: xywh}}}}` or the "
+                "format that they have"
             )
         if isinstance(builder.source, ImageFolder):  # Its fingerprint is that of a pipeline file with these steps.
             builder.history[-1:] = [step.recipe(builder.context) for step in self.steps]
@@ -168,7 +231,8 @@ def _sizes_of_all(reader: Reader, context: Context) -> list[_Size]:
         return _first_sizes(scan(reader, names, context.progress, "Measuring the images"), names)
 
     key, what = ["image sizes", str(reader.root), reader.files], f"the image sizes of {reader.root}"
-    return [(height, width) for height, width in context.remember(key, reader.fingerprint, what, measure)]
+    stamp = {aspect: value for aspect, value in reader.fingerprint.items() if aspect != "labels"}
+    return [(height, width) for height, width in context.remember(key, stamp, what, measure)]
 
 
 def _first_sizes(slices: Iterable[Slice], names: Sequence[str]) -> list[_Size]:

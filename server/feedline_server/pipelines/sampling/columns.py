@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from feedline import BadDataError
 from feedline_server.core.columns import first_difference
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.samples import Column, Field, Ids, Slice
+from feedline_server.core.samples import Column, Field, Slice
 from feedline_server.core.selection import match
 from feedline_server.host.progress import silent
 from feedline_server.pipelines.pipeline import Pipeline
@@ -25,7 +25,7 @@ from feedline_server.steps.stages import Stage
 
 @dataclass(frozen=True)
 class SampleClasses:
-    numbers: Ids
+    numbers: NDArray[np.int32]
     """Each sample's class. Classes are numbered by first appearance, so the labels' numbering does not matter."""
     names: list[str]
     unseen: list[str]
@@ -41,15 +41,30 @@ class SamplingColumns:
     def __init__(self, definition: Pipeline, whole: Reader, builder: PipelineBuilder) -> None:
         self._builder, self._whole, self._fail = builder, whole, definition.on_error == "fail"
         self._runs_python = any(isinstance(step, NumpyMap) for step in definition.steps)
-        self.readable: NDArray[np.bool_] = np.ones(len(builder.reader), np.bool_)
-        """False for the samples that were bad in a field that has been read."""
         self.checks: dict[str, Stage] = {}
         """By field, what streams run on each slice to see that the field is still as it was read here."""
+        self._classes: dict[str, SampleClasses] = {}  # Each phase of a schedule asks again.
+        self._weights: dict[str, Weights] = {}
+
+    @cached_property
+    def readable(self) -> NDArray[np.bool_]:
+        """False for the samples that were bad in a field that has been read."""
+        return np.ones(len(self._builder.reader), np.bool_)
 
     def classes(self, asked: str) -> SampleClasses:
+        if asked not in self._classes:
+            self._classes[asked] = self._read_classes(asked)
+        return self._classes[asked]
+
+    def weights(self, asked: str) -> Weights:
+        if asked not in self._weights:
+            self._weights[asked] = self._read_weights(asked)
+        return self._weights[asked]
+
+    def _read_classes(self, asked: str) -> SampleClasses:
         name, field, blocks = self._open(asked, "sampling.balance")
         seen: dict[str, int] = {}
-        numbers = np.zeros(len(self.readable), np.int64)
+        numbers = np.zeros(len(self.readable), np.int32)
         for samples, good in blocks:
             values = samples.fields[name][good].ravel()
             if field.dtype.kind == "f" and (odd := np.flatnonzero(values != np.rint(values))).size:
@@ -57,14 +72,17 @@ class SamplingColumns:
                     f'sampling.balance: "{name}" is {values[odd[0]]:g} in {self._key(samples.ids[good][odd[0]])!r}, '
                     "and a class is a whole number or text"
                 )
-            numbers[samples.ids[good]] = [seen.setdefault(value, len(seen)) for value in column_as_text(values)]
+            texts = column_as_text(values)
+            for text in dict.fromkeys(texts):
+                seen.setdefault(text, len(seen))
+            numbers[samples.ids[good]] = np.fromiter(map(seen.__getitem__, texts), np.int32, len(texts))
             if len(seen) > MAX_CLASSES:
                 raise PipelineError(f'sampling.balance: "{name}" has more than {MAX_CLASSES:,} different values')
         named = names_by_value(field, field.classes or self._builder.schema.get(name, field).classes or ())
         names = [named.get(value, value) for value in seen]
         return SampleClasses(numbers, names, [text for value, text in named.items() if value not in seen])
 
-    def weights(self, asked: str) -> Weights:
+    def _read_weights(self, asked: str) -> Weights:
         name, field, blocks = self._open(asked, "sampling.weights")
         if field.is_text or field.classes:
             raise PipelineError(f'sampling.weights: "{name}" holds text or classes. To go by those, use `balance`')

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from feedline_server.cache.entries import obtain
+from feedline_server.cache.entries import load
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.host.progress import Advance
@@ -47,6 +48,8 @@ def indexed(path: Place, shown: str, parser: "AnnotationParser", context: Contex
     def build(folder: Path) -> dict[str, Any]:
         try:
             with path.open("rb") as file:
+                _check_size(path, file.seek(0, os.SEEK_END), context.settings.memory)
+                file.seek(0)
                 data = file.read()
         except OSError as error:
             raise PipelineError(f"{path}: cannot read the file: {error.strerror}") from None
@@ -59,10 +62,19 @@ def indexed(path: Place, shown: str, parser: "AnnotationParser", context: Contex
     what = f"the index of {shown}"
     key = ["coco", PARSER_VERSION, (parser.masks, parser.crowds, parser.skip_empty), canonical(path)]
     folder, stamp = context.settings.cache_dir / "tables" / digest_of_value(key), digest_of_value(list(state_of(path)))
-    entry = obtain(folder, stamp, build, context.progress, what)
+    entry, files = load(folder, stamp, build, context.progress, what)
     if entry.built_because:
         context.note_built(what, entry.built_because)
-    return pa.ipc.open_file(pa.py_buffer(entry.files[_TABLE])).read_all(), entry.contents
+    return pa.ipc.open_file(pa.py_buffer(files[_TABLE])).read_all(), entry.contents
+
+
+def _check_size(path: Place, size: int, memory: int | None) -> None:
+    """Refuses a file that cannot fit, since the parser holds it both as bytes and as text."""
+    if memory is not None and 2 * size > memory:
+        raise PipelineError(
+            f"{path}: parsing it takes over {2 * size >> 20:,} MiB, and there are {memory >> 20:,}. Raise --memory, or "
+            "divide the file and `mix` the parts"
+        )
 
 
 @dataclass

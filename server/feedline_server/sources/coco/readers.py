@@ -1,5 +1,6 @@
 """Reads the rows of an annotation file's table, and checks their annotations against the images themselves."""
 
+import math
 import posixpath
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from feedline_server.core.allowance import reserve
 from feedline_server.core.columns import value_at
 from feedline_server.core.errors import BadSampleError
 from feedline_server.core.nesting import STR
@@ -66,7 +68,9 @@ class AnnotationReader(Reader):
             values = (lists.flatten().flatten() if name == "boxes" else lists.flatten()).to_numpy()
             values = self.labels[values] if name == "labels" else values.reshape(-1, *(4,) * (name == "boxes"))
             lengths = samples.lengths[name] = lists.value_lengths().to_numpy().astype(np.int64)
-            column = samples.fields[name] = np.zeros((len(samples), lengths.max(), *values.shape[1:]), field.dtype)
+            shape = (len(samples), int(lengths.max()), *values.shape[1:])
+            reserve(math.prod(shape) * field.dtype.itemsize)
+            column = samples.fields[name] = np.zeros(shape, field.dtype)
             column[np.arange(column.shape[1]) < lengths[:, None]] = values
         for name, stored in {"image": "file", "image_id": "id"}.items():
             if name in fields:
@@ -137,6 +141,7 @@ class CocoReader(ReaderWrapper):
         packed, categories, areas = (self._listed.column(n, id)[0].as_py() for n in ("segment", "category", "area"))
         order = sorted(range(len(areas)), key=lambda place: -areas[place])
         objects = ((packed[place], int(self._listed.labels[categories[place]])) for place in order)
+        reserve(height * width * self.schema["mask"].dtype.itemsize)
         return segments.draw(objects, height, width, self.schema["mask"].dtype)
 
 

@@ -30,6 +30,10 @@ class Compound(Source):
     def parts(self) -> Sequence[Source]:
         return [self, *(part for source in self.sources for part in source.parts())]
 
+    @property
+    def drawn_fields(self) -> Sequence[str]:
+        return [source.prefix + name for source in self.sources for name in source.drawn_fields]
+
     def open_whole(self, context: Context) -> list[Reader]:
         readers = [open_source(source, context) for source in self.sources]
         for reader in readers:

@@ -10,7 +10,7 @@ import numpy as np
 from feedline._protocol.arguments import unknown
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, few, quoted
-from feedline_server.sources.base import Source, open_source
+from feedline_server.sources.base import Source
 from feedline_server.sources.combined.zip import Zip, ZipReader, as_stem, stems_of
 from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader, RenamedReader, SubsetReader
@@ -23,7 +23,7 @@ class Join(Zip, name="join"):
 
     Attributes:
         key: The field that holds the key. Folders of images, videos or sounds need none, since their key is the file's
-            stem.
+            stem. If the first source cuts a file into clips or pieces, each of them gets the file's match.
     """
 
     _: KW_ONLY
@@ -35,7 +35,7 @@ class Join(Zip, name="join"):
             raise ValueError("`order` is for zip. A join matches by key, in the order of its first source")
 
     def open(self, context: Context) -> Reader:
-        readers = [open_source(source, context) for source in self.sources]
+        readers = self.open_whole(context)
         fields = [self._key_field(source, reader) for source, reader in zip(self.sources, readers, strict=True)]
         keys = [self._keys(number, readers[number], field, context) for number, field in enumerate(fields)]
         paths = None
@@ -43,8 +43,14 @@ class Join(Zip, name="join"):
             # Tables often name files with their extension or folder. Folders count only where stems alone repeat.
             paths = [[*map(as_stem, side)] for side in keys]
             stems = [[posixpath.basename(path) for path in side] for side in paths]
-            keys = stems if all(len(set(side)) == len(side) for side in stems) else paths
-        places = [_places(number, readers[number], side) for number, side in enumerate(keys)]
+            are_distinct = all(len(set(side)) == len(set(full)) for side, full in zip(stems, paths, strict=True))
+            keys = stems if are_distinct else paths
+        # The clips or pieces of one file share its key, and all get the same match.
+        first = _first_of_each_file(readers[0]) if fields[0] is None else range(len(keys[0]))
+        places = [
+            _places(number, readers[number], side, range(len(side)) if number else first)
+            for number, side in enumerate(keys)
+        ]
 
         matched = [readers[0]]
         for number, reader in enumerate(readers[1:], 1):
@@ -68,7 +74,7 @@ class Join(Zip, name="join"):
     def _keys(self, number: int, reader: Reader, field: str | None, context: Context) -> list[str]:
         where = f"join: sources[{number}]"
         if field is None:
-            if stems := stems_of(self.sources[number], reader):
+            if stems := stems_of(reader):
                 return stems
             if self.key is None:
                 raise PipelineError(f"{where} is not a folder of files, so name the column to match under `key:`")
@@ -88,13 +94,22 @@ def _refuse_other_folders(paths: Sequence[str], other_paths: Sequence[str]) -> N
             )
 
 
-def _places(number: int, reader: Reader, keys: Sequence[str]) -> dict[str, int]:
-    places = {key: index for index, key in enumerate(keys)}
-    if len(places) < len(keys):
-        repeated = [key for key, count in Counter(keys).items() if count > 1]
-        one, other = reader.keys(np.array([keys.index(repeated[0]), places[repeated[0]]]))
+def _first_of_each_file(reader: Reader) -> list[int]:
+    files = reader.families(np.arange(len(reader)))
+    return [index for index, file in enumerate(files) if not index or file != files[index - 1]]
+
+
+def _places(number: int, reader: Reader, keys: Sequence[str], ids: Sequence[int]) -> dict[str, int]:
+    """Returns the sample that has each key, among the `ids`."""
+    places = {keys[index]: index for index in ids}
+    if len(places) < len(ids):
+        repeated = [key for key, count in Counter(keys[index] for index in ids).items() if count > 1]
+        pair = np.array([keys.index(repeated[0]), places[repeated[0]]])
+        one, other = reader.keys(pair)
+        is_cut = len(set(reader.families(pair))) == 1 and reader.stems()
         raise PipelineError(
             f"join: sources[{number}] repeats the keys {few(quoted(repeated))}, the first of them in {one} and {other}"
+            + ". A folder whose files have several samples must be the first source" * bool(is_cut)
         )
     return places
 

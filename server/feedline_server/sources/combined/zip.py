@@ -3,6 +3,7 @@
 Equal counts do not show that the sources are in the same order, so their files' names and key columns are compared too.
 """
 
+import contextlib
 import os
 import posixpath
 import re
@@ -14,6 +15,8 @@ from typing import Literal
 
 import numpy as np
 
+from feedline_server.core.allowance import Allowance, NoRoomError
+from feedline_server.core.columns import spread_runs
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import Ids, Slice
@@ -21,9 +24,14 @@ from feedline_server.sources.base import Source
 from feedline_server.sources.combined.compound import Compound, describe_parts
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.listing import natural_order
-from feedline_server.sources.media.audio import AudioFolder
-from feedline_server.sources.media.video import VideoFolder
-from feedline_server.sources.reader import Reader, ReaderWrapper, SubsetReader
+from feedline_server.sources.reader import (
+    ExtendedReader,
+    Reader,
+    ReaderWrapper,
+    RenamedReader,
+    SideOpener,
+    SubsetReader,
+)
 from feedline_server.sources.scanning import column_as_text, scan_as_text
 from feedline_server.sources.tabular.source import FileSource
 from feedline_server.storage import Piece
@@ -35,7 +43,7 @@ _EXTENSION = re.compile(
     re.IGNORECASE,
 )
 _KEY_NAME = re.compile(r"(.*[\W_]|.*[a-z](?=[A-Z]))?(?i:id|uid|uuid|key|index|idx|file|filename|name|path)")
-_ROWS_SAMPLED = 64
+_ROWS_SAMPLED, _KEYS_BYTES = 64, 4 << 20
 
 
 @definition
@@ -79,9 +87,22 @@ class ZipReader(ReaderWrapper):
         parts = (reader for reader in self._readers if reader.has_pieces)
         return [piece for part in parts for piece in part.pieces(ids, part.schema.keys() & set(fields))]
 
+    def lengths(self, ids: Ids, field: str) -> Ids | None:
+        return next(reader for reader in self._readers if field in reader.schema).lengths(ids, field)
+
     def stamps(self, ids: Ids) -> list[str]:
         parts = [part for reader in self._readers for part in (reader.keys(ids), reader.stamps(ids))]
         return ["\0".join(stamp) for stamp in zip(*parts, strict=True)]
+
+    def side_reader(self, open_side: SideOpener, prefix: str = "") -> Reader | None:
+        """Takes each side field from the first folder that has it."""
+        whole = None
+        for side in (reader.side_reader(open_side, prefix) for reader in self._readers):
+            if whole is None:
+                whole = side
+            elif side is not None and (names := {name: name for name in side.schema if name not in whole.schema}):
+                whole = ExtendedReader(whole, RenamedReader(side, names), with_fingerprint=True)
+        return whole
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         for reader in self._readers:
@@ -98,11 +119,8 @@ def as_stem(name: str) -> str:
     return _EXTENSION.sub("", name.replace("\\", "/").removeprefix("./"))
 
 
-def stems_of(source: Source, reader: Reader) -> list[str] | None:
-    """Returns each sample's relative path without its extension, or None unless each has a file of its own."""
-    if isinstance(source, AudioFolder | VideoFolder):
-        reader.require_whole()
-        return [os.path.splitext(name)[0] for name in reader.families(np.arange(len(reader)))]
+def stems_of(reader: Reader) -> list[str] | None:
+    """Returns the relative path of each sample's file without its extension, or None if the files are tables."""
     if len(reader.files) > 1 and all(count == 1 for _, count in reader.files):
         return [posixpath.splitext(name)[0] for name, _ in reader.files]
     return reader.stems()
@@ -113,7 +131,7 @@ class _ZipPart:
 
     def __init__(self, title: str, source: Source, reader: Reader, context: Context) -> None:
         self.title, self.source, self.reader, self._context = title, source, reader, context
-        self.stems = stems_of(source, reader)
+        self.stems = stems_of(reader)
         self.files = [*reader.files] or [(stem, 1) for stem in self.stems or ()]
         """Each file's name and its number of samples."""
         self.names = self.stems or [posixpath.splitext(name)[0] for name, _ in self.files]
@@ -139,8 +157,11 @@ class _ZipPart:
         schema, count, labels = self.reader.schema, len(self.reader), self._context.pipeline.label_names
         names = [name for name, field in schema.items() if field.is_scalar and field.dtype.kind in "iuU"]
         names = [name for name in names if not schema[name].classes and (schema[name].is_text or name not in labels)]
-        samples = self.reader.fetch(np.arange(0, count, max(1, count // _ROWS_SAMPLED)), names)
-        columns = {name: column_as_text(samples.fields[name][samples.good()]) for name in names}
+        ids, columns = np.arange(0, count, max(1, count // _ROWS_SAMPLED)), {}
+        for name in names:
+            with contextlib.suppress(NoRoomError), Allowance(_KEYS_BYTES):  # Such long texts are no keys.
+                samples = self.reader.fetch(ids, [name])
+                columns[name] = column_as_text(samples.fields[name][samples.good()])
         return {name: values for name, values in columns.items() if 2 * len(set(values)) > len(values)}
 
     def in_order(self, order: str | None) -> list[int]:
@@ -155,9 +176,7 @@ class _ZipPart:
     def ids_in(self, places: Sequence[int]) -> Ids:
         """Returns the samples' ids when the files come in the order of these indexes."""
         counts = np.array([count for _, count in self.files], np.int64)
-        starts, counts = (np.cumsum(counts) - counts)[places], counts[places]
-        shifts: Ids = np.repeat(starts - (np.cumsum(counts) - counts), counts)
-        return shifts + np.arange(len(shifts))
+        return spread_runs((np.cumsum(counts) - counts)[places], counts[places])
 
 
 def _line_up(sides: Sequence[_ZipPart], order: str | None) -> list[Reader]:

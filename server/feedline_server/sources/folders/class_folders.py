@@ -15,6 +15,7 @@ from feedline_server.core.samples import Field, Ids
 from feedline_server.sources.base import Source
 from feedline_server.sources.classes import given_classes, normalized, sort_classes
 from feedline_server.sources.context import Context
+from feedline_server.sources.folders.folder_reader import metadata_above, metadata_of
 from feedline_server.sources.folders.listing import FileFilter, IgnoredFiles, Listing, as_text, subfolders, walk
 from feedline_server.sources.folders.splits import (
     any_held_out,
@@ -28,7 +29,7 @@ from feedline_server.storage import Place
 _NO_CLASS = re.compile(r"(jpeg|png)?(image|img|photo|picture|video|clip|audio|sound|wav|file)s?|data", re.IGNORECASE)
 _log = logging.getLogger("feedline")
 _PHOTO_FOLDER = re.compile(r"(.*[\W_]|jpeg|png)?(images?|imgs?|photos?)", re.IGNORECASE)
-_MASK_FOLDER = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
+MASK_NAME = re.compile(r"(.*[\W_])?(masks?|labels?|annotations?|segmentation\w*|gt|ground.?truths?)", re.IGNORECASE)
 _CACHED_FROM = 1000  # The check of this many names or more is cached.
 _DIGITS_AS_ZEROS = str.maketrans("123456789", "0" * 9)
 _LEAST_SHARE = 0.05
@@ -55,7 +56,8 @@ class FolderLabels:
 
 def require_folder(root: Place) -> None:
     if not root.is_dir():
-        raise PipelineError(f"{root}: " + ("this is a file, not a folder" if root.exists() else "no such folder"))
+        is_file = "this is a file, not a folder. To serve it alone, put it or a link to it in a folder"
+        raise PipelineError(f"{root}: {is_file if root.exists() else 'no such folder'}")
 
 
 def refuse_splits(source: Source, root: Place, wanted: FileFilter) -> None:
@@ -84,13 +86,17 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
     # A single folder with a name such as `images` is no class.
     is_wrapped = len(found) == 1 and not listing.inner_folders and loose is None and _NO_CLASS.fullmatch(found[0])
     if not found or (is_wrapped and found[0] not in (source.classes or ())):
-        if source.classes or source.classes_from:
+        if (source.classes or source.classes_from) and not _is_described(listing):
             _log.warning(
                 "%s: these %ss lie in no class folders, so they are served without labels. To attach labels, "
                 "move each %s into a subfolder named after its class.",
                 *(root, noun, noun),
             )
         return None
+    known = source.classes if source.classes_from is None else context.classes_of(source.classes_from)
+    is_unlike_classes = set(found).isdisjoint(known) if known else len(found) == 1 and bool(listing.inner_folders)
+    if (loose is not None or is_unlike_classes or (source.classes_from and known is None)) and _is_described(listing):
+        return None  # The folders only arrange the files, as those of speakers or shards do.
     if loose is not None:
         raise PipelineError(
             f'{root}: "{as_text(listing.name(loose))}" lies beside the class folders, so it has no label. Move it '
@@ -115,6 +121,10 @@ def classes_in(listing: Listing, source: Source, root: Place, noun: str, context
     return sort_classes([*found, *empty])
 
 
+def _is_described(listing: Listing) -> bool:
+    return bool(metadata_of(listing) or metadata_above(listing))
+
+
 def classes_under(root: Place, wanted: FileFilter) -> list[str]:
     """Returns the classes that `classes_in` would find, without listing all files."""
     classes = []
@@ -131,7 +141,7 @@ def _class_name(folder: bytes) -> str:
 def refuse_masks(root: Place, folders: list[str]) -> None:
     """Refuses a folder of photos beside a folder of masks, which would be taken for two classes."""
     photos = next(filter(_PHOTO_FOLDER.fullmatch, folders), None)
-    masks = next(filter(_MASK_FOLDER.fullmatch, folders), None)
+    masks = next(filter(MASK_NAME.fullmatch, folders), None)
     if photos and masks:
         raise PipelineError(
             f'{root}: "{photos}" and "{masks}" look like photos and their masks, not like two classes. '

@@ -2,19 +2,24 @@
 
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline_server.core.allowance import reserve
 from feedline_server.core.errors import BadSampleError, StorageError
 from feedline_server.core.fingerprint import digest
 from feedline_server.host.progress import ProgressView
 from feedline_server.kernels.formats import looks_like_image
 from feedline_server.sources.folders.listing import BROKEN_LINK, extension_of
-from feedline_server.storage import FileState, ObjectReader, Piece, is_url, place_of
+from feedline_server.storage import FileState, ObjectReader, Piece, is_url, native, place_of
+from feedline_server.storage.compression import as_uploaded
 from feedline_server.storage.paths import is_file
 from feedline_server.storage.tfrecord_frames import crc32c
-from feedline_server.storage.watch import Watch, retrying
+from feedline_server.storage.watch import AccessRun, Watch, follow, retrying
 
 ImageFile: TypeAlias = tuple[bytes, str, int, int]
 """A file's path or URL, its sample's key, and its size and version when it was listed."""
@@ -49,6 +54,27 @@ def is_image_file(folder: bytes, name: bytes) -> bool:
 
 def read_image_files(files: Sequence[ImageFile], objects: ObjectReader, watch: Watch) -> list[bytes | BadSampleError]:
     """Reads local files one after another, which is quickest from a local disk, and objects all at once."""
+    sizes = np.array([0 if is_url(path) else size for path, _, size, _ in files], np.int64)
+    contents = read_sound_files(b"", [path for path, *_ in files], sizes, lambda number: files[number][1], watch)
+    left = [file for file, content in zip(files, contents, strict=True) if content is None]
+    others = iter(read_other_files(left, objects, watch))
+    return [content or next(others) for content in contents]
+
+
+def read_sound_files(
+    folder: bytes, names: Sequence[bytes], sizes: NDArray[np.int64], key_of: Callable[[int], str], watch: Watch
+) -> list[bytes | None]:
+    """Reads local files in one call without the GIL, until one is not as listed. Those that it leaves are None."""
+    if not native.built or not names or is_url(folder):
+        return [None] * len(names)
+    run, sizes = AccessRun(len(names), key_of), sizes * (sizes <= MAX_FILE_BYTES)
+    reserve(int(sizes.clip(0).sum()))
+    return follow(watch, run, partial(native.data.read_files, folder, names, sizes, run.cursor))
+
+
+def read_other_files(files: Sequence[ImageFile], objects: ObjectReader, watch: Watch) -> list[bytes | BadSampleError]:
+    """Reads the files that `read_sound_files` has left, with retries, and finds out what is wrong with each."""
+    reserve(sum(size for _, _, size, _ in files if 0 < size <= MAX_FILE_BYTES))
     found: dict[int, bytes | BadSampleError] = {}
     remote: dict[int, Piece] = {}
     for number, (path, key, size, version) in enumerate(files):
@@ -65,7 +91,7 @@ def read_image_files(files: Sequence[ImageFile], objects: ObjectReader, watch: W
             raise StorageError(
                 f"{key!r} has changed since the server listed it with {size:,} bytes; restart the server"
             )
-    found.update(zip(remote, objects.read(list(remote.values()), watch), strict=True))
+    found.update(zip(remote, map(as_uploaded, objects.read(list(remote.values()), watch)), strict=True))
     return [found[number] for number in range(len(files))]
 
 

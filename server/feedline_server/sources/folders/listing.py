@@ -13,13 +13,16 @@ from itertools import chain, islice
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest
+from feedline_server.core.samples import Ids
 from feedline_server.host.progress import Advance, ProgressView
 from feedline_server.storage import Place, is_url
 from feedline_server.storage.folders import Entries, entries, entries_of_each
 from feedline_server.storage.paths import encoded
+from feedline_server.storage.watch import Watch, retrying
 
 BROKEN_LINK = -1  # This stands in place of a size.
 FileFilter: TypeAlias = Callable[[bytes, bytes], bool]
@@ -113,6 +116,17 @@ class Listing:
 
     def name(self, index: int) -> bytes:
         return bytes(self._names[self._ends[index - 1] if index else 0 : self._ends[index] - 1])
+
+    def names(self, ids: Ids, watch: Watch = retrying) -> list[bytes]:
+        ends = np.asarray(self._ends)
+        cuts = map(slice, (ends[ids - 1] * (ids > 0)).tolist(), (ends[ids] - 1).tolist())
+        return [self._names[cut].tobytes() for cut in cuts]
+
+    def sizes_of(self, ids: Ids, watch: Watch = retrying) -> NDArray[np.int64]:
+        return np.asarray(self.sizes)[ids]
+
+    def times_of(self, ids: Ids) -> NDArray[np.int64]:
+        return np.asarray(self.times)[ids]
 
     def fingerprint(self) -> dict[str, str]:
         return {"names": digest(np.asarray(self._names)), "sizes": digest(np.asarray(self.sizes))}

@@ -6,18 +6,23 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline_server.cache import entries
-from feedline_server.cache.entries import CacheEntry, UnusableError
-from feedline_server.core.errors import PipelineError
-from feedline_server.core.fingerprint import digest
+from feedline_server.cache.checked_files import CheckedFile, UnusableError
+from feedline_server.cache.entries import CacheEntry
+from feedline_server.cache.repair import RepairedEntry
+from feedline_server.core.errors import PipelineError, StorageError
+from feedline_server.core.fingerprint import digest, digest_of_blocks
+from feedline_server.core.samples import Ids
+from feedline_server.host.progress import ProgressView
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.image_files import is_image_file, sample_of
 from feedline_server.sources.folders.listing import (
@@ -33,29 +38,48 @@ from feedline_server.sources.folders.listing import (
     size_and_time,
 )
 from feedline_server.sources.folders.splits import named_as_splits
+from feedline_server.storage.watch import Watch, retrying
 
 VERSION = 1  # This covers the format, and the rules for which files are listed.
 LARGE_FILES = 100_000
 WARMED_FILES = 10_000
 SLOW_SECONDS = 10.0
 _FILES_PER_REPORT = 10_000
+_SIZES_AT_ONCE = 1024
 _FOLDER_NAMES, _FOLDER_TIMES, _OUTDATED = "folder-names", "folder-times", "outdated"
 _FIRST_RELEASE_FOLDERS = 2000  # Listings of format 1 may hold the times of up to this many folders in the manifest.
 _log = logging.getLogger("feedline")
+_Files: TypeAlias = Mapping[str, CheckedFile]
 
 
 class SavedListing(Listing):
-    """A listing that is mapped from the cache."""
+    """A listing that is read from the cache, where it is repaired if it is found damaged."""
 
-    def __init__(self, root: Path, folder: Path, entry: CacheEntry, *, is_new: bool) -> None:
-        self._folder, self._contents = folder, entry.contents
-        super().__init__(root, _outline(entry.contents), (entry.files[name] for name in ListingBlock._fields))
+    def __init__(self, root: Path, folder: Path, entry: CacheEntry, what: str, *, is_new: bool) -> None:
+        super().__init__(root, _outline(entry.contents), [b""] * len(ListingBlock._fields))
+        self._folder, self._contents, self._count = folder, entry.contents, len(entry.files["sizes"]) // 8
+        self._files = RepairedEntry(entry.files, what, partial(_repaired, root, folder, what, _checksums(entry)))
         date = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.contents["began"]))
         self.note = (
             f"saved the listing of {len(self):,} files for later starts"
             if is_new
             else f"uses the saved listing of {len(self):,} files from {date}"
         )
+
+    def __len__(self) -> int:
+        return self._count
+
+    def name(self, index: int) -> bytes:
+        return self.names(np.array([index]))[0]
+
+    def names(self, ids: Ids, watch: Watch = retrying) -> list[bytes]:
+        return self._files.read(partial(_names, ids), watch)
+
+    def sizes_of(self, ids: Ids, watch: Watch = retrying) -> NDArray[np.int64]:
+        return self._files.read(lambda files: files["sizes"].take(ids), watch)
+
+    def times_of(self, ids: Ids) -> NDArray[np.int64]:
+        return self._files.read(lambda files: files["times"].take(ids))
 
     def fingerprint(self) -> dict[str, str]:
         return dict(self._contents["fingerprint"])
@@ -95,20 +119,19 @@ class SavedListings:
         if not self._numbers or self._context.settings.rescan:
             return None
         try:
-            entry = entries.use(folder := self._folder(self._numbers[-1]), str(VERSION))
+            entry = entries.use(folder := self._folder(self._numbers[-1]), str(VERSION), self._context.progress)
             if (folder / _OUTDATED).exists():
                 raise UnusableError("a server has found one of its files changed")
             _check_folders(self._root, entry)
-            listing = SavedListing(self._root, folder, entry, is_new=False)
+            listing = SavedListing(self._root, folder, entry, self._what, is_new=False)
+            check = partial(_check_files, listing.root, entry.files)
             if with_each_file:
                 with self._context.progress(self._task, "files", len(listing)) as advance:
                     for start in range(0, len(listing), _FILES_PER_REPORT):
-                        _check_files(listing, block := range(start, min(start + _FILES_PER_REPORT, len(listing))))
-                        advance(len(block))
+                        check(ids := np.arange(start, min(start + _FILES_PER_REPORT, len(listing))))
+                        advance(len(ids))
             else:
-                sizes = np.asarray(listing.sizes)
-                links = np.flatnonzero(sizes == BROKEN_LINK).tolist() if sizes.min() == BROKEN_LINK else []
-                _check_files(listing, [*links, *sample_of(len(listing), listing.mean_size())])
+                check(np.array([*_broken_links(entry.files), *sample_of(len(listing), listing.mean_size())], np.int64))
         except UnusableError as reason:
             _log.info("Renewing %s, because %s.", self._what, reason)
             self._why = str(reason)
@@ -145,7 +168,7 @@ class SavedListings:
         entry = entries.obtain(folder, str(VERSION), write, self._context.progress, self._what)
         self._remove(self._numbers[:-1])
         self._context.note_built(self._what, self._why)
-        return SavedListing(self._root, folder, entry, is_new=entry.contents["began"] == began)
+        return SavedListing(self._root, folder, entry, self._what, is_new=entry.contents["began"] == began)
 
     def _folder(self, number: int) -> Path:
         """Returns a listing's folder, whose name has 24 hex digits like that of every cache entry."""
@@ -164,6 +187,31 @@ class SavedListings:
                 entries.remove(self._folder(number))
 
 
+def _names(ids: Ids, files: _Files) -> list[bytes]:
+    """Reads some files' names. Each ends with a zero byte, and begins where the one before it ends."""
+    starts, ends = files["ends"].take(np.concatenate([np.maximum(ids - 1, 0), ids])).reshape(2, -1)
+    starts[ids == 0] = 0
+    return files["names"].gather(starts, ends - starts).tobytes().split(b"\0")[:-1]
+
+
+def _checksums(entry: CacheEntry) -> list[bytes]:
+    return [entry.files[name].block_checksums.tobytes() for name in ListingBlock._fields]
+
+
+def _repaired(root: Path, folder: Path, what: str, checksums: list[bytes], progress: ProgressView) -> _Files:
+    """Lists the folder again in place of a damaged listing, which had these checksums."""
+
+    def write(into: Path) -> dict[str, Any]:
+        with progress(f"Listing {root}", "files") as advance:
+            began, scan = time.time(), FolderScan(root, is_image_file, advance)
+            return _write(scan, scan.blocks, began, into)
+
+    entry = entries.obtain(folder, str(VERSION), write, progress, what, suspect=True)
+    if _checksums(entry) != checksums:
+        raise StorageError("the folder has changed since the server listed it; restart the server")
+    return entry.files
+
+
 def _check_folders(root: Path, entry: CacheEntry) -> None:
     start = os.fsencode(root) + b"/"
     for name, expected in _folder_times(entry):
@@ -177,37 +225,56 @@ def _check_folders(root: Path, entry: CacheEntry) -> None:
 
 def _folder_times(entry: CacheEntry) -> Iterator[tuple[bytes, int]]:
     if _FOLDER_NAMES in entry.files:
-        names = (found[1] for found in re.finditer(rb"([^\0]*)\0", entry.files[_FOLDER_NAMES]))
-        return zip(names, entry.files[_FOLDER_TIMES].cast("q"), strict=True)
+        times = chain.from_iterable(block.tolist() for block in entry.files[_FOLDER_TIMES].blocks(np.int64))
+        return zip(_folder_names(entry.files[_FOLDER_NAMES]), times, strict=True)
     if len(kept := entry.contents["folder_times"]) >= _FIRST_RELEASE_FOLDERS:
         raise UnusableError("it does not have the times of all folders")
     return ((_bytes(name), modified) for name, modified in kept)
 
 
-def _check_files(listing: Listing, indexes: Iterable[int]) -> None:
-    for index in indexes:
+def _folder_names(file: CheckedFile) -> Iterator[bytes]:
+    rest = b""
+    for block in file.blocks():
+        *names, rest = (rest + block.tobytes()).split(b"\0")
+        yield from names
+
+
+def _broken_links(files: _Files) -> Iterator[int]:
+    for number, sizes in enumerate(files["sizes"].blocks(np.int64, _SIZES_AT_ONCE)):
+        yield from (number * _SIZES_AT_ONCE + np.flatnonzero(sizes == BROKEN_LINK)).tolist()
+
+
+def _check_files(root: bytes, files: _Files, ids: Ids) -> None:
+    listed = zip(files["sizes"].take(ids).tolist(), files["times"].take(ids).tolist(), strict=True)
+    for name, expected in zip(_names(ids, files), listed, strict=True):
         try:
-            state = size_and_time(listing.root + listing.name(index))
+            state = size_and_time(root + name)
         except PipelineError:
             state = None
-        if state != (listing.sizes[index], listing.times[index]):
-            raise UnusableError(f'its file "{as_text(listing.name(index))}" has changed')
+        if state != expected:
+            raise UnusableError(f'its file "{as_text(name)}" has changed')
+
+
+def _digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return digest_of_blocks(path.stat().st_size, iter(partial(file.read, 1 << 20), b""))
 
 
 def _write(scan: FolderScan, blocks: Iterable[ListingBlock], began: float, folder: Path) -> dict[str, Any]:
+    total_size = 0
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context((folder / name).open("wb")) for name in ListingBlock._fields]
         for block in blocks:
+            total_size += int(np.frombuffer(block.sizes, np.int64).sum())
             for file, part in zip(files, block, strict=True):
                 file.write(part)
     (folder / _FOLDER_NAMES).write_bytes(scan.folder_names)
     (folder / _FOLDER_TIMES).write_bytes(scan.folder_times)
     outline = scan.outline
-    listing = Listing(scan.root, outline, (np.memmap(folder / name, mode="r").data for name in ListingBlock._fields))
     return {
         "began": began,
-        "fingerprint": listing.fingerprint(),
-        "mean_size": listing.mean_size(),
+        "fingerprint": {name: _digest_of(folder / name) for name in ("names", "sizes")},
+        "mean_size": int(total_size / max(scan.count, 1)),
         "ignored": outline.ignored.kinds,
         "folders_with_other_files": [*map(_text, outline.ignored.folders_with_other_files)],
         "runs": [(_text(name), start) for name, start in outline.runs],

@@ -1,1 +1,1 @@
-"""Videos and sounds, which PyAV decodes once into the cache."""
+"""Videos and sounds, which PyAV decodes in worker processes when they are asked for."""

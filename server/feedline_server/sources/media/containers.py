@@ -9,6 +9,7 @@ _LONGEST_OGG_PAGE = 65307
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free")
 _DATA_BOXES = (b"moov", b"mdat", b"moof")
 _PACKET, _SYNC = 188, 0x47
+_PACKETS_AT_ONCE = 1 << 14
 _PROGRAM_TABLE = 0
 
 
@@ -81,18 +82,21 @@ def _of_ogg(file: BinaryIO, size: int) -> int:
     return start + page + 27 + segments + sum(tail[page + 27 : page + 27 + segments])
 
 
-def is_joined(path: str, stream_id: int) -> bool:
+def is_joined(file: BinaryIO, stream_id: int) -> bool:
     """Tells MPEG transport streams that were appended to each other from a stream that has lost packets.
 
     FFmpeg calls both corrupt. In joined streams the packet counter breaks only where a new file begins: after a table
     of programs, with a key frame that is counted as 0.
     """
-    data = np.memmap(path, np.uint8, "r")
-    lead = 0 if data[0] == _SYNC else 4  # Camcorders put a time before each packet.
-    size = lead + _PACKET
-    packets = data[: len(data) // size * size].reshape(-1, size)
-    sync, high, low, flags, extra_size, extra_flags = np.array(packets[:, lead : lead + 6]).T
-    if len(data) % size or (sync != _SYNC).any():
+    lead = 0 if _at(file, 0, 1) == bytes([_SYNC]) else 4  # Camcorders put a time before each packet.
+    size, headers = lead + _PACKET, bytearray()
+    file.seek(0)
+    while block := file.read(size * _PACKETS_AT_ONCE):
+        if len(block) % size:
+            return False
+        headers += np.frombuffer(block, np.uint8).reshape(-1, size)[:, lead : lead + 6].tobytes()
+    sync, high, low, flags, extra_size, extra_flags = np.frombuffer(headers, np.uint8).reshape(-1, 6).T
+    if (sync != _SYNC).any():
         return False
     ids, counts = (high & 0x1F).astype(np.int32) << 8 | low, flags & 0xF
     own, tables = np.flatnonzero((ids == stream_id) & (flags & 0x10 != 0)), np.flatnonzero(ids == _PROGRAM_TABLE)

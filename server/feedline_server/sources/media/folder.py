@@ -1,21 +1,23 @@
-"""Lists the files in a folder of videos or sounds, and adds their labels to the decoded samples."""
+"""Lists the files in a folder of videos or sounds, and numbers and labels their samples."""
 
 import os
-import re
-from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
+from abc import abstractmethod
+from collections.abc import Collection
 
-from feedline_server.core.samples import Field, Ids, Slice
+import numpy as np
+
+from feedline_server.core.fingerprint import RECORDINGS, digest, digest_of_value
+from feedline_server.core.samples import Ids, Schema, Slice
 from feedline_server.sources.base import Source
-from feedline_server.sources.cached_source import CachedSourceReader
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.class_folders import FolderLabels, classes_in, refuse_splits, require_folder
+from feedline_server.sources.folders.folder_reader import FolderReader
 from feedline_server.sources.folders.listing import FileFilter, as_text, extension_of, list_folder
-from feedline_server.sources.generated import open_generated
-from feedline_server.sources.reader import Reader, ReaderWrapper
+from feedline_server.sources.media.files import MediaFile
+from feedline_server.storage import FileState, Place, place_of
+from feedline_server.storage.paths import is_file
 from feedline_server.storage.watch import Watch
 
-_REVISION = 1
 _VIDEOS = frozenset(b"mp4 m4v mov mkv webm avi mpg mpeg mts m2ts wmv flv ogv 3gp 3g2 mxf y4m".split())
 _SOUNDS = frozenset(b"wav wave w64 flac mp3 ogg oga opus m4a aac aif aiff aifc au caf wma amr sph wv mka".split())
 _TRANSPORT_PACKET = 188
@@ -24,61 +26,79 @@ _TRANSPORT_PACKET = 188
 class MediaFiles:
     """The listed files of a folder of videos or sounds, and their labels."""
 
-    def __init__(self, source: Source, root: Path, wanted: FileFilter, noun: str, context: Context) -> None:
+    def __init__(self, source: Source, root: Place, wanted: FileFilter, noun: str, context: Context) -> None:
         require_folder(root)
         refuse_splits(source, root, wanted)
-        listing = list_folder(root, wanted, context.progress, f"Listing {root}")
+        self.listing = listing = list_folder(root, wanted, context.progress, f"Listing {root}")
         classes = classes_in(listing, source, root, noun, context)
-        self._context, self._root = context, root.absolute()
-        self._labels = None if classes is None else FolderLabels(listing, classes)
-        self._notes = listing.notes
-        names = [*map(listing.name, range(len(listing)))]
-        self.names = [*map(as_text, names)]
-        self.paths = [os.fsdecode(listing.root + name) for name in names]
+        self.root, self.objects = root.absolute(), context.object_reader()
+        self.labels = None if classes is None else FolderLabels(listing, classes)
+        self.names = [as_text(listing.name(number)) for number in range(len(listing))]
 
-    def open(
-        self,
-        generator: Callable[..., object],
-        options: tuple[object, ...],
-        version: str,
-        revised: re.Pattern[bytes],
-        main: Mapping[str, Field],
-    ) -> Reader:
-        """Returns a reader of what `generator(path, *options)` yields for each file.
+    def __len__(self) -> int:
+        return len(self.listing)
 
-        `main` has the one field that holds the media. A file whose first bytes match `revised` gets one more argument,
-        which only gives it another key in the cache.
-        """
-        inputs = [(path, *options, *[_REVISION] * bool(revised.match(_first_bytes(path)))) for path in self.paths]
-        reader = open_generated(
-            self._context, generator, inputs, names=self.names, root=self._root, version=version, declared=main
-        )
-        wrapper = ReaderWrapper(reader) if self._labels is None else _Labelled(reader, self._labels)
-        (wrapper.main_field,), wrapper.notes = main, [*self._notes, *wrapper.notes]
-        return wrapper
+    def file(self, number: int) -> MediaFile:
+        listing = self.listing
+        state = FileState(listing.sizes[number], listing.times[number])
+        return MediaFile(os.fsdecode(listing.root + listing.name(number)), state, self.names[number])
 
 
-class _Labelled(ReaderWrapper):
-    """Adds the labels to the cached samples. They are not cached, so that a new class costs no decoding."""
+class MediaReader(FolderReader):
+    """Numbers the samples file by file, and serves their labels.
 
-    def __init__(self, inner: CachedSourceReader, labels: FolderLabels) -> None:
-        super().__init__(inner)
-        self._labels, self._files_of = labels, inner.inputs_of
-        self.schema = {**inner.schema, "label": labels.field}
-        self.fingerprint = {**inner.fingerprint, "labels": labels.digest}
-        self.notes = [*inner.notes, *labels.notes]
+    Args:
+        fields: The other fields. The first is the main one.
+        counts: How many samples each file has, if not one.
+        cutting: The options that decide the samples' values, as plain data.
+        content: Checksums of the files, if they have been read.
+    """
+
+    main_field: str
+
+    def __init__(
+        self, files: MediaFiles, fields: Schema, counts: Ids | None = None, cutting: object = None, content: bytes = b""
+    ) -> None:
+        self.media_files, self.listing = files, files.listing
+        self.root, self.notes = files.root, [*files.listing.notes]
+        self._starts = np.append(0, np.cumsum(np.ones(len(files), np.int64) if counts is None else counts))
+        self.schema, self.main_field, self.options = dict(fields), next(iter(fields)), digest_of_value(cutting)
+        listed = digest_of_value([files.listing.fingerprint(), cutting]).encode()
+        self.fingerprint = {RECORDINGS: digest(listed, self._starts, content)}
+        if files.labels is not None:
+            self.schema["label"] = files.labels.field
+            self.fingerprint = {**self.fingerprint, "labels": files.labels.digest}
+            self.notes = [*self.notes, *files.labels.notes]
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def locate(self, ids: Ids) -> tuple[Ids, Ids]:
+        """Returns the number of each sample's file, and the sample's number within that file."""
+        numbers = self._starts.searchsorted(ids, "right") - 1
+        return numbers, ids - self._starts[numbers]
+
+    def keys(self, ids: Ids) -> list[str]:
+        return [*map("{}:{}".format, self.families(ids), self.locate(ids)[1].tolist())]
+
+    def families(self, ids: Ids) -> list[str]:
+        return [self.media_files.names[number] for number in self.locate(ids)[0].tolist()]
+
+    def stamps(self, ids: Ids) -> list[str]:
+        files, (numbers, _) = self.media_files, self.locate(ids)
+        labels = [None] * len(ids) if files.labels is None else files.labels.of(numbers).tolist()
+        sizes, times = files.listing.sizes_of(numbers).tolist(), files.listing.times_of(numbers).tolist()
+        return [*map("{} {} {} {}".format, self.keys(ids), sizes, times, labels)]
 
     def read(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
         if others := [name for name in fields if name != "label"]:
-            self.inner.read(samples, others, watch)
-        if "label" in fields:
-            samples.fields["label"] = self._labels_of(samples.ids)
+            self.read_media(samples, others, watch)
+        if "label" in fields and self.media_files.labels is not None:
+            samples.fields["label"] = self.media_files.labels.of(self.locate(samples.ids)[0])
 
-    def stamps(self, ids: Ids) -> list[str]:
-        return [f"{stamp} {label}" for stamp, label in zip(self.inner.stamps(ids), self._labels_of(ids), strict=True)]
-
-    def _labels_of(self, ids: Ids) -> Ids:
-        return self._labels.of(self._files_of(ids))
+    @abstractmethod
+    def read_media(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        """Does the work of `read` for the reader's own fields."""
 
 
 def is_video_file(folder: bytes, name: bytes) -> bool:
@@ -92,13 +112,10 @@ def is_sound_file(folder: bytes, name: bytes) -> bool:
 
 def _is_transport_stream(path: bytes) -> bool:
     """Checks the content of a `.ts` file, since TypeScript and time series have the same extension."""
-    return os.path.isfile(path) and _first_bytes(path, 3 * _TRANSPORT_PACKET)[::_TRANSPORT_PACKET] == b"GGG"
-
-
-def _first_bytes(path: str | bytes, count: int = 32) -> bytes:
-    """Returns no bytes for a file that cannot be read, and leaves it to the decoder to report the fault."""
+    if not is_file(place := place_of(path)):
+        return False
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(count)
+        with place.open("rb") as file:
+            return file.read(3 * _TRANSPORT_PACKET)[::_TRANSPORT_PACKET] == b"GGG"
     except OSError:
-        return b""
+        return False

@@ -27,10 +27,10 @@ _HEADING = re.compile(rb"\xff.{12,37}?(?:Xing|Info)\0\0\0(?:[\x03\x07\x0b\x0f](.
 _CONVINCING_FRAMES = 3
 
 
-def recordings_in(data: bytes) -> Iterator[bytes]:
-    """Yields the frames of each file that was joined into this one. Raises if some frames are lost."""
+def recordings_in(data: bytes) -> Iterator[slice]:
+    """Yields where the frames of each file lie that was joined into this one. Raises if some frames are lost."""
     if (start := _next_frames(data, 0)) is None:
-        yield data
+        yield slice(0, len(data))
     while start is not None:
         heading = _HEADING.match(data, start)
         frames, size = (int.from_bytes(heading[1] or b""), int.from_bytes(heading[2] or b"")) if heading else (0, 0)
@@ -44,7 +44,7 @@ def recordings_in(data: bytes) -> Iterator[bytes]:
         if following is not None and not (size or _HEADING.match(data, following) or _is_joint(data[end:following])):
             raise BadSampleError("corrupt", f"it is damaged from byte {end:,} to byte {following:,}")
         if count > bool(heading):
-            yield data[start:end]
+            yield slice(start, end)
         start = following
 
 

@@ -13,7 +13,15 @@ from numpy.typing import NDArray
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.sources.records.features import Feature, FeatureKey, FeatureParser, FeatureValues
 from feedline_server.sources.records.framing import Record, bad_record
-from feedline_server.sources.tabular.chunks import SQUEEZE, VARYING, DataFile, TableChunk
+from feedline_server.sources.records.wire_sizes import int64_bytes
+from feedline_server.sources.tabular.chunks import (
+    MAX_RECORD_BYTES,
+    MAX_RECORD_SIZE,
+    SQUEEZE,
+    VARYING,
+    DataFile,
+    TableChunk,
+)
 from feedline_server.sources.tabular.conversion import extent_column, list_column
 from feedline_server.sources.tabular.layout import sum_runs
 from feedline_server.storage.tfrecord_frames import HEADER_BYTES
@@ -45,6 +53,10 @@ class ExampleRows:
         bad = {row: data for row, (_, data) in enumerate(batch) if isinstance(data, BadSampleError)}
         records = [data if isinstance(data, bytes) else b"" for _, data in batch]
         offsets = [offset for offset, _ in batch]
+        for row, record in enumerate(records):
+            if 8 * len(record) > MAX_RECORD_BYTES and (size := int64_bytes(record)) > MAX_RECORD_BYTES:
+                cause = f"the record's whole numbers take {size:,} bytes, and the limit is {MAX_RECORD_SIZE}"
+                bad[row], records[row] = bad_record("too_large", offsets[row], cause), b""
         features, unparsed = self._parser.parse(records, lambda row: f"{file.name} at offset {offsets[row]}")
         for row in unparsed:
             bad[row] = bad_record("corrupt", offsets[row], "the record is not a tf.Example or tf.SequenceExample")

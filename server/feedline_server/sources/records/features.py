@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from feedline_server.core.definition import Count, build, definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.tensorflow import import_tensorflow
-from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING
+from feedline_server.sources.tabular.chunks import CHUNK_BYTES, MAX_COLUMNS, MAX_NESTING
 from feedline_server.sources.tabular.layout import sum_runs
 
 Dtype = Literal[
@@ -25,6 +25,7 @@ Dtype = Literal[
     "float16", "float32", "float64", "bytes", "str",
 ]  # fmt: skip
 _DTYPES: dict[str | None, Any] = {"int64_list": np.int64, "float_list": np.float32, "bytes_list": object, None: object}
+_MANY_VALUES = 1 << 12
 _MAX_CELLS = 1 << 25  # Limits features times records. A batch reaches it only if nearly all values are missing.
 
 
@@ -98,7 +99,8 @@ class FeatureParser:
     ) -> tuple[dict[FeatureKey, FeatureValues], list[int]]:
         """Returns the values of each feature, and the rows that are not Examples and so lack every feature."""
         try:
-            if (columns := self._together(records)) is not None:
+            # TensorFlow would make three more copies of a huge record.
+            if sum(map(len, records)) <= CHUNK_BYTES and (columns := self._together(records)) is not None:
                 return columns, []
         except (DecodeError, self._tf.errors.InvalidArgumentError):
             pass
@@ -187,9 +189,7 @@ class FeatureParser:
                     kind = feature.WhichOneof("kind")
                     if kind and kind != self.kinds[key]:
                         self._learn(key, kind, place(row))
-                    values = getattr(feature, kind).value[:] if kind else []
-                    gathered.flat += values
-                    gathered.counts.append(len(values))
+                    gathered.add(getattr(feature, kind).value if kind else [], _DTYPES[kind])
                 gathered.records.append((row, len(features), key.is_list or kind is not None))
             if len(found) > MAX_COLUMNS or len(found) * len(records) > _MAX_CELLS:
                 raise PipelineError(
@@ -211,14 +211,26 @@ class FeatureParser:
 class _GatheredFeature:
     """Collects one feature's values, record by record."""
 
+    arrays: list[NDArray[Any]] = field(default_factory=list)
     flat: list[Any] = field(default_factory=list)
+    """The values that follow those in `arrays`."""
     counts: list[int] = field(default_factory=list)
     records: list[tuple[int, int, bool]] = field(default_factory=list)
     """The row and the number of steps of each record that names the feature, and whether it counts as present."""
 
+    def add(self, values: Sequence[Any], dtype: Any) -> None:
+        self.counts.append(len(values))
+        if len(values) < _MANY_VALUES:
+            self.flat += values[:]
+        else:  # As Python objects, numbers would take up to eight times the memory.
+            self.arrays += [np.array(self.flat, dtype)] if self.flat else []
+            self.arrays.append(np.fromiter(values, dtype, len(values)))
+            self.flat = []
+
     def finish(self, key: FeatureKey, kind: str | None, size: int) -> FeatureValues:
         rows, steps, present = np.array(self.records, np.int64).T
-        flat, counts = np.array(self.flat, _DTYPES[kind]), np.array(self.counts, np.int64)
+        arrays = self.arrays + ([np.array(self.flat, _DTYPES[kind])] if self.flat or not self.arrays else [])
+        flat, counts = arrays[0] if len(arrays) == 1 else np.concatenate(arrays), np.array(self.counts, np.int64)
         lengths, missing = np.zeros(size, np.int64), np.ones(size, bool)
         lengths[rows], missing[rows] = steps if key.is_list else counts, present == 0
         if key.is_list:

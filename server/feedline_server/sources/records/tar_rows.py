@@ -150,8 +150,11 @@ def _stack_arrays(arrays: Sequence[NDArray[Any] | None]) -> pa.Array:
     present = [array for array in arrays if array is not None]
     column = pa.array(np.concatenate([array.ravel() for array in present]))
     for axis in reversed(range(present[0].ndim)):
-        counts = [math.prod(array.shape[:axis]) for array in present]
-        column = list_column(column, np.repeat([array.shape[axis] for array in present], counts))
+        sizes = [array.shape[axis] for array in present]
+        if min(sizes) == max(sizes) > 0:  # Then a large array's many short lists need no offsets.
+            column = pa.FixedSizeListArray.from_arrays(column, sizes[0])
+        else:
+            column = list_column(column, np.repeat(sizes, [math.prod(array.shape[:axis]) for array in present]))
     has_array = np.array([array is not None for array in arrays])
     return column if has_array.all() else column.take(pa.array(np.cumsum(has_array) - 1, mask=~has_array))
 

@@ -23,7 +23,7 @@ from feedline_server.storage.tfrecord_frames import HEADER_BYTES
 _BATCH_RECORDS = 4096
 _BATCH_BYTES = 8 << 20
 _SEARCH_BYTES = 1 << 20
-_NAMED = re.compile(r"\.tfrec(ords?)?(-\d+-of-\d+)?(\.(gz|gzip|z|zz|zlib))?\Z", re.IGNORECASE)
+_NAMED = re.compile(r"\.tfrec(ords?)?(-\d+-of-\d+)?(\.(gz|gzip|z|zz|zlib|zst))?\Z", re.IGNORECASE)
 _NUMBERED = re.compile(r"-\d+-of-\d+(\.gz)?\Z")
 _SIDE_FILES = (".json", ".idx", ".index", ".tfindex", ".txt")
 
@@ -74,7 +74,7 @@ class TFRecord(ShardSource, name="tfrecord"):
                 continue
             compression = _compression(file.path)
             with file.path.open("rb") as stream:
-                for batch in _batches(RecordReader(ShardContent(stream, compression, scan.advance))):
+                for batch in in_batches(RecordReader(ShardContent(stream, compression, scan.advance))):
                     chunk = rows.chunk(file, batch, in_place=compression is None)
                     any_good |= len(chunk.bad) < chunk.rows
                     if chunk.bad and first_fault is None:
@@ -108,7 +108,7 @@ def _compression(path: Place) -> Compression | None:
     return None if _has_record(path, None) else compression
 
 
-def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+def in_batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     batch: list[Record] = []
     for record in records:
         if len(batch) == _BATCH_RECORDS or (batch and record[0] - batch[0][0] >= _BATCH_BYTES):

@@ -29,7 +29,7 @@ from feedline_server.sources.tabular.chunks import Chunks, DataFile, TableScan
 from feedline_server.storage import Place
 from feedline_server.storage.compression import Compression, ShardContent, compression_of, read_head
 
-_EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz")
+_EXTENSIONS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst", ".tzst")
 _MAX_SUFFIXES = 1000
 
 

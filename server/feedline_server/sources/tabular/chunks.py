@@ -11,6 +11,8 @@ chunks together:
 - A bad row keeps its place, with nulls.
 """
 
+import errno
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +30,12 @@ MAX_RECORD_BYTES = 256 << 20
 MAX_RECORD_SIZE = ByteSize(MAX_RECORD_BYTES).human_readable(separator=" ")
 MAX_COLUMNS = 100_000
 MAX_NESTING = 32
+CHUNK_BYTES = 32 << 20
+# A row has a place for every field, so keys that are really data, such as ids, would make the index quadratic.
+MAX_EMPTY_PLACES = 100_000_000
+MAX_PLACES_PER_VALUE = 1000
+WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
+"""These errors come from the cache, and not from the file that is being parsed."""
 # Flags in an Arrow field's metadata, with any value.
 IMAGE = b"feedline.image"
 """Marks bytes as encoded images, which pipelines decode without being told."""
@@ -88,6 +96,12 @@ class TableScan:
     def note(self, text: str, file: DataFile) -> None:
         """Notes something about one file. The summary says it once, however many files it holds for."""
         self._files_by_note.setdefault(text, {})[file.name] = None
+
+    def warn(self, text: str, file: DataFile) -> None:
+        """Makes a note, and logs it at once, since the user may rather act on it than wait for the index."""
+        if text not in self._files_by_note:
+            logging.getLogger("feedline").warning("%s: %s.", file.name, text)
+        self.note(text, file)
 
     def summary(self) -> list[str]:
         return [f"{few(files, shown=1)}: {text}" for text, files in self._files_by_note.items()] + self.notes

@@ -48,6 +48,10 @@ class ColumnPlan:
     """The value that replaces a missing one."""
     missing: int
     """The number of missing values."""
+    values: int
+    """The number of innermost values in the files, with the nulls among them."""
+    outer: int
+    """The sum of all good rows' sizes along the first axis, or the number of those rows if there is no axis."""
     extents: bool
     time: tuple[str, str] | None
     chosen: bool
@@ -126,6 +130,8 @@ def plan_column(profile: FieldProfile, rows: int, settings: FieldSettings) -> Co
         tuple(axes),
         fill,
         nulls.total() + profile.nans,
+        profile.values,
+        profile.items if axes and axes[0].varies else rows * (axes[0].size if axes else 1),
         profile.extents,
         time,
         chosen is not None,
@@ -142,6 +148,8 @@ def plan_column(profile: FieldProfile, rows: int, settings: FieldSettings) -> Co
 
 
 def _loses_digits(profile: FieldProfile, fill: Any) -> bool:
+    if not fill or math.isnan(fill):
+        return bool(profile.digits.lost)
     (filled := PrecisionCheck(profile.name)).add(np.array([fill]))
     return bool(profile.digits.lost or filled.lost)
 

@@ -159,9 +159,15 @@ def _lists(values: list[Any], name: str, locate: Locate, depth: int) -> pa.Array
     return pa.LargeListArray.from_arrays(ends, items, mask=pa.array([value is None for value in values]))
 
 
-def extent_column(offsets: ArrayLike, sizes: ArrayLike, missing: NDArray[np.bool_] | None = None) -> pa.Array:
+def extent_column(
+    offsets: ArrayLike,
+    sizes: ArrayLike,
+    missing: NDArray[np.bool_] | None = None,
+    fragments: Sequence[bytes | None] | None = None,
+) -> pa.Array:
     """Returns a column of references to bytes that stay in the source file."""
     parts = [pa.array(offsets, pa.int64()), pa.array(sizes, pa.int64())]
+    parts.append(pa.array(fragments, pa.large_binary()) if fragments else pa.nulls(len(parts[0]), pa.large_binary()))
     return pa.StructArray.from_arrays(parts, fields=list(EXTENT), mask=_mask(missing))
 
 

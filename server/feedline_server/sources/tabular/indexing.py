@@ -16,21 +16,35 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
+from feedline_server.cache.checked_files import MemoryFile
+from feedline_server.cache.repair import RepairedEntry
 from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.fingerprint import digest
 from feedline_server.host.progress import ProgressView
-from feedline_server.sources.tabular.chunks import MAX_COLUMNS, Chunks, DataFile, TableChunk, TableScan
+from feedline_server.sources.tabular.chunks import (
+    MAX_COLUMNS,
+    MAX_EMPTY_PLACES,
+    MAX_PLACES_PER_VALUE,
+    MAX_RECORD_BYTES,
+    MAX_RECORD_SIZE,
+    WRITE_FAULTS,
+    Chunks,
+    DataFile,
+    TableChunk,
+    TableScan,
+)
 from feedline_server.sources.tabular.columns import ColumnPlan, plan_column, summarize
-from feedline_server.sources.tabular.layout import PARTS
+from feedline_server.sources.tabular.expansion import decoded_bytes, spans
+from feedline_server.sources.tabular.layout import PARTS, IndexLayout
 from feedline_server.sources.tabular.leaves import flatten
 from feedline_server.sources.tabular.profile import FieldProfile
 from feedline_server.sources.tabular.reader import TableReader
 from feedline_server.sources.tabular.settings import FieldSettings
+from feedline_server.sources.tabular.stored import StoredIndex
 from feedline_server.sources.tabular.writer import IndexWriter, TableRun
 from feedline_server.storage.paths import open_raw, state_of
 
 _BLOCK_BYTES = 4 << 20
-_WRITE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG)
 
 
 def index_files(
@@ -57,10 +71,11 @@ def index_files(
                 scan = TableScan(advance, Path(scratch))
                 for chunk in parse(files, scan):
                     survey.add(chunk)
+                    del chunk  # It may be one huge row, and so may the next.
                 content.result()
         except (PipelineError, OSError) as error:
             _refuse_changed(files)  # A file that has changed is the likelier cause.
-            if isinstance(error, OSError) and error.errno not in _WRITE_FAULTS:
+            if isinstance(error, OSError) and error.errno not in WRITE_FAULTS:
                 raise PipelineError(f"{where}: cannot be read: {error}") from None
             raise
         _refuse_changed(files)
@@ -85,14 +100,29 @@ def index_files(
 def index_in_memory(name: str, chunks: Chunks, settings: FieldSettings) -> TableReader:
     """Indexes chunks that come from no file. `name` stands for the file in keys and messages."""
     parts = {part: io.BytesIO() for part in PARTS}
-    survey = _TableSurvey(settings, io.BytesIO(), parts)
+    layout, notes = _index_chunks(name, chunks, _TableSurvey(settings, io.BytesIO(), parts), parts)
+    stored = StoredIndex(layout, {part: MemoryFile(data.getvalue()) for part, data in parts.items()})
+    reader = TableReader(RepairedEntry(stored))
+    reader.notes = notes
+    return reader
+
+
+def index_in_folder(name: str, chunks: Chunks, settings: FieldSettings, folder: Path) -> dict[str, Any]:
+    """Writes the index of chunks that come from no one file to `folder`, and returns its layout and its notes."""
+    with ExitStack() as stack:
+        parts = {part: stack.enter_context((folder / part).open("wb")) for part in PARTS}
+        survey = _TableSurvey(settings, stack.enter_context(tempfile.TemporaryFile(dir=folder)), parts)
+        layout, notes = _index_chunks(name, chunks, survey, parts)
+    return {"layout": layout.to_plain(), "notes": notes}
+
+
+def _index_chunks(
+    name: str, chunks: Chunks, survey: "_TableSurvey", parts: Mapping[str, IO[bytes]]
+) -> tuple[IndexLayout, list[str]]:
     for chunk in chunks:
         survey.add(chunk)
     columns = survey.columns(name)
-    layout = IndexWriter(columns, parts).write(survey.runs(), survey.rows, lambda count: None)
-    reader = TableReader(layout, {part: memoryview(data.getvalue()) for part, data in parts.items()})
-    reader.notes = summarize(columns)
-    return reader
+    return IndexWriter(columns, parts).write(survey.runs(), survey.rows, lambda count: None), summarize(columns)
 
 
 def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:
@@ -134,7 +164,7 @@ class _TableSurvey:
         self._profiles: dict[str, FieldProfile] = {}
         self._spooled: list[tuple[str, int, int, int]] = []
         self._first_columns: tuple[str, list[str]] | None = None
-        self._bad = 0
+        self._bad = self._values = 0
         self._first_cause = ""
         parts["cause_ends"].write(bytes(8))
 
@@ -150,11 +180,14 @@ class _TableSurvey:
         if not self._settings.sparse and good.any():
             self._compare_columns(file, table.column_names)
         self._check_width(table.num_columns, file)
-        for name, leaves in flatten(table, file).items():
-            if name not in self._profiles:
-                self._profiles[name] = FieldProfile(name)
-            self._profiles[name].add(leaves, table.num_rows, file, self._settings.typed)
+        for run in _decodable(TableRun(file, self.rows[file], good, table)):
+            for name, leaves in flatten(run.table, file).items():
+                if name not in self._profiles:
+                    self._profiles[name] = FieldProfile(name)
+                self._profiles[name].add(leaves, run.table.num_rows, file, self._settings.typed)
+                self._values += len(leaves.values) - leaves.values.null_count
         self._check_width(len(self._profiles), file)
+        self._check_density(self.total + chunk.rows - self._bad, file)
 
         self._spool.write(np.packbits(good).data)
         start = self._spool.tell()
@@ -180,7 +213,8 @@ class _TableSurvey:
         self._spool.seek(0)
         for file, first_row, rows, size in self._spooled:
             good = np.unpackbits(np.frombuffer(self._spool.read((rows + 7) // 8), np.uint8), count=rows).view(bool)
-            yield TableRun(file, first_row, good, pa.ipc.open_stream(self._spool.read(size)).read_all())
+            table = pa.ipc.open_stream(self._spool.read(size)).read_all()
+            yield from _decodable(TableRun(file, first_row, good, table))
 
     def _list_bad(self, chunk: TableChunk) -> None:
         rows = sorted(chunk.bad)
@@ -206,3 +240,30 @@ class _TableSurvey:
     def _check_width(self, fields: int, file: str) -> None:
         if fields > MAX_COLUMNS:
             raise PipelineError(f"{file}: there are {fields:,} fields, and the limit is {MAX_COLUMNS:,}")
+
+    def _check_density(self, rows: int, file: str) -> None:
+        places = rows * len(self._profiles)
+        if self._settings.sparse and places > max(MAX_EMPTY_PLACES, MAX_PLACES_PER_VALUE * self._values):
+            raise PipelineError(
+                f"{file}: the first {rows:,} rows have {len(self._profiles):,} different fields, such as "
+                f'"{next(reversed(self._profiles))}", and fill less than 1 in {MAX_PLACES_PER_VALUE:,} of them, which '
+                "is the limit. If the names are data, store them as values, as in a list of names and a list of numbers"
+            )
+
+
+def _decodable(run: TableRun) -> Iterator[TableRun]:
+    """Cuts a run whose rows share long values into runs that fit in memory with a copy for each row."""
+    sizes = decoded_bytes(run.table)
+    if not sizes.any():
+        yield run
+        return
+    if sizes.max() > MAX_RECORD_BYTES:
+        raise PipelineError(
+            f"{run.key(int(sizes.argmax()))}: the row takes {sizes.max():,} bytes, and the limit is "
+            f"{MAX_RECORD_SIZE}. Divide it into several rows"
+        )
+    edges = [0, *np.flatnonzero(run.good)[1:].tolist(), len(run.good)]
+    for start, stop in spans(sizes):
+        yield TableRun(
+            run.file, run.first_row + edges[start], run.good[edges[start] : edges[stop]], run.table[start:stop]
+        )

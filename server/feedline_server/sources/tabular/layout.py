@@ -3,15 +3,21 @@
 - `records` has one record for each row, with its small numbers and where its other fields begin in `cells`.
 - `arrays` has the row's large arrays of a fixed shape. They lie apart so that a scan of labels need not page them in.
 - `cells` has one cell for each text and for each array whose length varies. `cell_ends` has their bounds, as in Arrow.
+  Rows with equal text may share a cell.
 - `bad_ids`, `causes` and `cause_ends` list the bad rows, whose records are zeros.
+- `longest` has the greatest length of each field whose length varies, as JSON. An index may lack it.
+
+A field that is mostly padding is stored as three others, as `packing` describes.
 
 An extent is an offset and a size that stand for bytes which stay in the source file. In a field that has extents, each
-cell is either `INLINE` followed by the bytes themselves, or an `EXTENT_CELL`.
+cell is either `INLINE` followed by the bytes themselves, or an `EXTENT_CELL`. If the bytes are compressed in their
+file, a packed `Fragment` follows that.
 """
 
+import dataclasses
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +30,7 @@ from feedline_server.core.samples import Field, Schema
 LAYOUT_VERSION = 1
 """All indexes are rebuilt when this changes."""
 BLOCKS = ("records", "arrays")
-PARTS = (*BLOCKS, "cells", "cell_ends", "bad_ids", "causes", "cause_ends")
+PARTS = (*BLOCKS, "cells", "cell_ends", "bad_ids", "causes", "cause_ends", "longest")
 REFERENCE = Field(np.dtype(np.int64), (2,))
 """What a record holds for a field in `cells`: the number of its first cell, and its length along the first axis."""
 _LARGE_BYTES = 512
@@ -61,15 +67,19 @@ class IndexLayout:
     schema: Schema
     with_extents: list[str]
     extent_bytes: int
+    """The bytes that the rows gain when they are read: extents, shared text and the padding of packed fields."""
     rows: Mapping[str, int]
     """The number of rows in each file, by name and in order."""
+    packed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The fields that are packed, each with the bytes that stand for a missing value, in hex."""
 
     def to_plain(self) -> dict[str, Any]:
         fields = [
             [name, DTYPE_NAMES[field.dtype], field.shape, field.kind, field.missing, field.whole and field.whole.name]
             for name, field in self.schema.items()
         ]
-        return {**vars(self), "schema": fields}
+        # An earlier version that shares the cache refuses a key that it does not know.
+        return {key: value for key, value in vars(self).items() if key != "packed" or value} | {"schema": fields}
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "IndexLayout":
@@ -80,6 +90,20 @@ def _field(dtype: str, shape: list[int | None], kind: Any, missing: bool | None 
     if missing is None:  # An index that does not say may have NaN or blank text.
         missing = DTYPES[dtype].kind in "fUS"
     return Field(DTYPES[dtype], tuple(shape), kind, missing=missing, whole=DTYPES.get(whole))
+
+
+def packed_names(name: str) -> tuple[str, str]:
+    """Returns the names of the stored fields that hold a packed field's runs and its length."""
+    return f"{name}\0runs", f"{name}\0length"
+
+
+def stored_schema(schema: Schema, packed: Collection[str]) -> Schema:
+    """Returns the fields as they are stored."""
+    stored, number = dict(schema), np.dtype(np.int64)
+    for name in packed:
+        runs, length = packed_names(name)
+        stored |= {name: Field(schema[name].dtype, (None,)), runs: Field(number, (None, 2)), length: Field(number)}
+    return stored
 
 
 def in_cells(field: Field) -> bool:

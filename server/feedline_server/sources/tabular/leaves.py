@@ -5,7 +5,7 @@ A cast never changes a value, except that a float may be rounded to a narrower f
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,8 +20,10 @@ from feedline_server.core.nesting import STR
 from feedline_server.sources.tabular.chunks import IMAGE, MAX_NESTING, NANOSECONDS, SQUEEZE, VARYING
 from feedline_server.sources.tabular.digits import misfits
 
-EXTENT = pa.struct([("feedline.offset", pa.int64()), ("feedline.size", pa.int64())])
+EXTENT = pa.struct({"feedline.offset": pa.int64(), "feedline.size": pa.int64(), "feedline.fragment": pa.large_binary()})
 """Stands for `binary` that stays in the chunk's file. A column may be an extent in some chunks and `binary` in others.
+
+The last member is null, unless the bytes at the offset are compressed. It then holds a packed `Fragment`.
 """
 NULL = -1  # The length that a null list is given.
 CONVERTED = b"converted"
@@ -53,6 +55,8 @@ class Leaves:
     flags: frozenset[bytes] = frozenset()
     time: tuple[str, str] | None = None
     """If the numbers stand for times: "timestamps" or "durations", and NumPy's name for their unit."""
+    codes: NDArray[np.int64] | None = None
+    """For text outside lists that came from a dictionary: each value's place in it, or -1 for a null."""
 
     def row_of(self, index: int) -> int:
         for level in reversed(self.levels):
@@ -92,7 +96,11 @@ def _walk(
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == EXTENT:
         yield name, Leaves(levels, array, flags)
     elif pa.types.is_dictionary(kind):
-        yield from _walk(name, array.dictionary_decode(), levels, flags, file, depth)
+        for part, leaves in _walk(name, array.dictionary_decode(), levels, flags, file, depth):
+            if not leaves.levels and leaves.values.type in (pa.large_string(), pa.large_binary()):
+                yield part, replace(leaves, codes=array.indices.cast(pa.int64()).fill_null(NULL).to_numpy())
+            else:
+                yield part, leaves
     elif isinstance(kind, pa.FixedShapeTensorType) and len(array) > array.null_count:
         axes = kind.permutation or list(range(len(kind.shape)))
         outer, *inner = (kind.shape[axis] for axis in axes)

@@ -31,6 +31,9 @@ class FieldProfile:
 
     name: str
     rows: int = 0
+    values: int = 0
+    items: int = 0
+    """The sum of the outermost lists' lengths."""
     levels: list[ListLengths] = field(default_factory=list)
     nulls: Counter[int] = field(default_factory=Counter)
     """The number of nulls at each depth of nesting."""
@@ -59,6 +62,9 @@ class FieldProfile:
 
     def add(self, leaves: Leaves, rows: int, file: str, typed: bool) -> None:
         self.rows += rows
+        self.values += len(leaves.values)
+        if leaves.levels:
+            self.items += leaves.levels[1].lists if len(leaves.levels) > 1 else len(leaves.values)
         self.flags |= leaves.flags
         self._add_levels(leaves, file)
         values, depth = leaves.values, len(leaves.levels)
@@ -108,6 +114,7 @@ class FieldProfile:
         self.dtypes.setdefault(dtype, file)
         if leaves.values.type == EXTENT:
             self.extents = True
+            self.blanks = self.blanks or pc.min(leaves.values.flatten()[1]).as_py() == 0
         elif dtype in (STR, BYTES):
             self.blanks = self.blanks or _has_blanks(leaves.values)
         elif dtype.kind != "b":

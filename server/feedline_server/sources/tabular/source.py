@@ -4,20 +4,23 @@ import contextlib
 import dataclasses
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from feedline._protocol.schema import DTYPE_NAMES
 from feedline_server.cache.entries import CacheEntry, obtain
+from feedline_server.cache.repair import RepairedEntry
 from feedline_server.core.definition import definition
-from feedline_server.core.errors import PipelineError, elided, few
+from feedline_server.core.errors import PipelineError, StorageError, elided, few
 from feedline_server.core.fingerprint import digest_of_value
 from feedline_server.core.nesting import STR
 from feedline_server.core.samples import Field
+from feedline_server.host.progress import ProgressView
 from feedline_server.sources.base import Source
 from feedline_server.sources.context import Context
 from feedline_server.sources.reader import Reader
@@ -26,6 +29,10 @@ from feedline_server.sources.tabular.finding import find_files
 from feedline_server.sources.tabular.layout import LAYOUT_VERSION, IndexLayout
 from feedline_server.sources.tabular.settings import DtypeNames, FieldSettings, digest_of_options
 from feedline_server.storage import Locations, ObjectPath, Place, place_of
+from feedline_server.storage.paths import state_of
+
+if TYPE_CHECKING:
+    from feedline_server.sources.tabular.stored import StoredIndex
 
 _NOT_IN_INDEX = {"path", *(field.name for field in dataclasses.fields(Source))}
 
@@ -48,6 +55,31 @@ class _OpenIndex(NamedTuple):
     entry: CacheEntry
     files: Sequence[DataFile]
     notes: Sequence[str]
+    what: str
+    obtain: Callable[..., CacheEntry]
+    """Obtains the entry again, given a view of the progress."""
+
+    def stored(self) -> "StoredIndex":
+        from feedline_server.sources.tabular.stored import StoredIndex
+
+        return StoredIndex(IndexLayout.from_plain(self.entry.contents["layout"]), self.entry.files)
+
+    def repaired(self, progress: ProgressView) -> "StoredIndex":
+        """Opens a sound index of the same samples, in place of one that is damaged."""
+        for file in self.files:
+            if isinstance(file.path, Path) and state_of(file.path) != file.state:
+                raise StorageError(f"{file.name!r} has changed since the server indexed it; restart the server")
+        entry = self.obtain(progress, suspect=True)
+        if _samples_in(entry) != _samples_in(self.entry):
+            raise StorageError("its files no longer give the same samples; restart the server")
+        return self._replace(entry=entry).stored()
+
+
+def _samples_in(entry: CacheEntry) -> object:
+    """Returns what decides an index's samples. Two versions of Feedline may store the same samples differently."""
+    layout = IndexLayout.from_plain(entry.contents["layout"])
+    corrected = entry.contents.get("corrected") or []
+    return entry.contents["digest"], corrected, layout.schema, [*layout.rows.items()]
 
 
 @definition
@@ -101,9 +133,9 @@ class FileSource(Source):
         if agreed:
             index = dataclasses.replace(self, dtypes={**dtypes, **(self.dtypes or {})})._index(context, units)
         contents, files = index.entry.contents, index.files
-        reader = TableReader(
-            IndexLayout.from_plain(contents["layout"]), index.entry.files, files, context.object_reader()
-        )
+        # The repair keeps no file of the entry, so that a damaged one frees its space once it has been replaced.
+        repaired = index._replace(entry=replace(index.entry, files={})).repaired
+        reader = TableReader(RepairedEntry(index.stored(), index.what, repaired), files, context.object_reader())
         for name in dtypes:
             reader.schema[name] = dataclasses.replace(reader.schema[name], whole=agreed[name].field.whole)
         reader.notes = [*index.notes, *contents["notes"]]
@@ -127,23 +159,21 @@ class FileSource(Source):
         files, notes = find_files(paths, kind, self.recognizes, context)
         places = [(str(file.path), file.name) for file in files]
         key = [kind, self.parser_version, LAYOUT_VERSION, digest_of_options(self, _NOT_IN_INDEX), places]
-        settings = dataclasses.replace(self._settings, units=units or {})
+        settings, cache_dir = dataclasses.replace(self._settings, units=units or {}), context.settings.cache_dir
+        what, stamp = f"the index of {where}", digest_of_value([(file.size, file.modified) for file in files])
 
-        def entry_for(*more: object) -> CacheEntry:
-            return obtain(
-                context.settings.cache_dir / "tables" / digest_of_value([*key, *more]),
-                digest_of_value([(file.size, file.modified) for file in files]),
-                partial(index_files, files, self.parse, settings, where, context.progress),
-                context.progress,
-                f"the index of {where}",
-            )
+        def entry_for(more: Sequence[object], progress: ProgressView, *, suspect: bool = False) -> CacheEntry:
+            build = partial(index_files, files, self.parse, settings, where, progress)
+            folder = cache_dir / "tables" / digest_of_value([*key, *more])
+            return obtain(folder, stamp, build, progress, what, suspect=suspect)
 
-        entry = entry_for(units) if units else entry_for()
+        variant: list[object] = [units] if units else []
+        entry = entry_for(variant, context.progress)
         if "corrected" not in entry.contents and self._is_outdated(entry):
-            entry = entry_for("typed anew")
+            entry = entry_for(variant := ["typed anew"], context.progress)
         if entry.built_because:
-            context.note_built(f"the index of {where}", entry.built_because)
-        return _OpenIndex(entry, files, notes)
+            context.note_built(what, entry.built_because)
+        return _OpenIndex(entry, files, notes, what, partial(entry_for, variant))
 
     def _is_outdated(self, released: CacheEntry) -> bool:
         """Returns whether an index of release 0.1.0, which lacks "corrected", may hold other samples than a new one."""

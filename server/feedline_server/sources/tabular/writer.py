@@ -1,5 +1,7 @@
 """Writes surveyed rows into the parts of an index: casts each field, fills what is missing and pads what is short."""
 
+import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.samples import Field, Schema
+from feedline_server.sources.tabular.cells import CellWriter, FieldCells
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, MAX_RECORD_SIZE
 from feedline_server.sources.tabular.columns import ColumnPlan
 from feedline_server.sources.tabular.layout import (
@@ -21,6 +24,8 @@ from feedline_server.sources.tabular.layout import (
     fixed_bytes,
     fixed_size,
     in_cells,
+    packed_names,
+    stored_schema,
     sum_runs,
 )
 from feedline_server.sources.tabular.leaves import (
@@ -33,6 +38,7 @@ from feedline_server.sources.tabular.leaves import (
     as_numbers,
     flatten,
 )
+from feedline_server.sources.tabular.packing import is_worth_packing, runs_of
 
 _RUN_BYTES = 32 << 20
 # The padding and the fill value are appended to the values, so these numbers index them from the end.
@@ -69,6 +75,8 @@ class _ShapedField:
     """The values, flat, and padded along all axes but the first. Text is `large_binary`."""
     lengths: NDArray[np.int64] | None
     """The lengths along the first axis, if they vary."""
+    codes: NDArray[np.int64] | None = None
+    """Numbers that are equal only in rows with equal text, if they are known."""
 
 
 class IndexWriter:
@@ -76,12 +84,14 @@ class IndexWriter:
 
     def __init__(self, columns: Sequence[ColumnPlan], parts: Mapping[str, IO[bytes]]) -> None:
         self._columns, self._parts = columns, parts
-        self._schema = _schema(columns)
+        self._served = _schema(columns)
+        self._packed = {name: fill for c in columns if is_worth_packing(c) for name, fill in _fills(c).items()}
+        self._schema = stored_schema(self._served, self._packed)
         self._slots, self._widths = arrange(self._schema)
-        self._cells = self._extent_bytes = 0
+        self._cells = CellWriter(parts["cells"], parts["cell_ends"])
+        self._gained_bytes = 0
         self.row_bytes = sum(self._widths.values())
         """The fewest bytes that a row takes in the index."""
-        parts["cell_ends"].write(bytes(8))
 
     def write(
         self, runs: Iterable[TableRun], rows_by_file: Mapping[str, int], advance: Callable[[int], None]
@@ -91,6 +101,7 @@ class IndexWriter:
             column
             for column in self._columns
             if in_cells(column.field)
+            and column.name not in self._packed
             and (column.inner_lengths() or (column.missing and None not in column.field.shape))
         ]
         rows = _RUN_BYTES // (1 + self.row_bytes + sum(column.largest_bytes for column in growing))
@@ -98,8 +109,18 @@ class IndexWriter:
             for run in chunk.split(max(1, rows)):
                 self._write_run(run)
                 advance(len(run.good))
+        varying = (column for column in self._columns if column.field.varies)
+        longest = {name: c.axes[0].size for c in varying for name in (c.name, *c.inner_lengths().values())}
+        self._parts["longest"].write(json.dumps(longest).encode())
         with_extents = [column.name for column in self._columns if column.extents]
-        return IndexLayout(self._schema, with_extents, self._extent_bytes, rows_by_file)
+        gained = self._gained_bytes + self._cells.shared_bytes + sum(map(self._padding_bytes, self._columns))
+        return IndexLayout(self._served, with_extents, gained, rows_by_file, self._packed)
+
+    def _padding_bytes(self, column: ColumnPlan) -> int:
+        if column.name not in self._packed:
+            return 0
+        places = column.outer * math.prod(axis.size for axis in column.axes[1:])
+        return (places - column.values) * (column.field.dtype.itemsize or 8)
 
     def _write_run(self, run: TableRun) -> None:
         rows = int(run.good.sum())
@@ -113,8 +134,8 @@ class IndexWriter:
             if column.extents and leaves.values.type == EXTENT:
                 outside = _extent_bytes_by_row(leaves)
                 sizes += outside
-                self._extent_bytes += int(outside.sum())
-            for name, shaped in _shape_or_refuse(column, leaves, run).items():
+                self._gained_bytes += int(outside.sum())
+            for name, shaped in _shape_or_refuse(column, leaves, run, packs=column.name in self._packed).items():
                 if in_cells(self._schema[name]):
                     varying[name] = shaped
                 else:
@@ -130,25 +151,14 @@ class IndexWriter:
             self._parts[name].write(block.reshape(-1).data)
 
     def _write_cells(self, fields: Mapping[str, _ShapedField], records: NDArray[np.uint8]) -> NDArray[np.int64]:
-        """Interleaves the fields' cells row by row and refers to them in `records`. Returns each row's bytes."""
-        arrays, counts = zip(
-            *(_cells(self._schema[n], shaped, len(records)) for n, shaped in fields.items()), strict=True
+        """Writes the fields' cells and refers to them in `records`. Returns each row's bytes."""
+        firsts, sizes = self._cells.write(
+            [_cells(self._schema[n], shaped, len(records)) for n, shaped in fields.items()]
         )
-        by_field = np.stack(counts)
-        by_row = by_field.T.ravel()
-        sources = (by_field.cumsum() - by_field.ravel()).reshape(by_field.shape).T.ravel()
-        targets = by_row.cumsum() - by_row
-        cells = pa.concat_arrays(arrays).take(np.repeat(sources - targets, by_row) + np.arange(by_row.sum()))
-        for number, (name, shaped) in enumerate(fields.items()):
+        for (name, shaped), first in zip(fields.items(), firsts, strict=True):
             references = self._slots[name].view(records)
-            references[:, 0] = self._cells + targets[number :: len(fields)]
-            references[:, 1] = 1 if shaped.lengths is None else shaped.lengths
-        sizes = pc.binary_length(cells).to_numpy()
-        self._parts["cell_ends"].write((self._parts["cells"].tell() + sizes.cumsum()).data)
-        if total := int(sizes.sum()):
-            self._parts["cells"].write(cells.buffers()[2][:total])
-        self._cells += len(cells)
-        return sum_runs(sizes, by_field.sum(axis=0))
+            references[:, 0], references[:, 1] = first, 1 if shaped.lengths is None else shaped.lengths
+        return sizes
 
     def _check_sizes(self, run: TableRun, sizes: NDArray[np.int64]) -> None:
         if sizes.max(initial=0) > MAX_RECORD_BYTES:
@@ -172,9 +182,11 @@ def _schema(columns: Sequence[ColumnPlan]) -> Schema:
     return schema
 
 
-def _shape_or_refuse(column: ColumnPlan, leaves: Leaves, run: TableRun) -> dict[str, _ShapedField]:
+def _shape_or_refuse(column: ColumnPlan, leaves: Leaves, run: TableRun, *, packs: bool) -> dict[str, _ShapedField]:
+    while len(leaves.levels) < len(column.axes):
+        leaves = Leaves((*leaves.levels, ListLevel(len(leaves.values), NULL)), pa.nulls(0))
     try:
-        return _shape(column, leaves)
+        return _pack(column, leaves) if packs else _shape(column, leaves)
     except CastError as error:
         advice = ""
         if str(error).endswith("exactly"):
@@ -184,38 +196,60 @@ def _shape_or_refuse(column: ColumnPlan, leaves: Leaves, run: TableRun) -> dict[
         raise PipelineError(f'{run.key(leaves.row_of(error.index))}: "{column.name}" {error}{advice}') from None
 
 
-def _cells(field: Field, shaped: _ShapedField, rows: int) -> tuple[pa.Array, NDArray[np.int64]]:
-    """Returns a field's cells, and how many of them each row has."""
+def _cells(field: Field, shaped: _ShapedField, rows: int) -> FieldCells:
     ones = np.ones(rows, np.int64)
     lengths = ones if shaped.lengths is None else shaped.lengths
     if field.dtype.kind in "US":
-        return shaped.values, lengths * fixed_size(field)
+        return FieldCells(shaped.values, lengths * fixed_size(field), shaped.codes)
     ends = np.append(0, lengths.cumsum() * fixed_bytes(field))
-    buffers = [None, pa.py_buffer(ends), pa.py_buffer(shaped.values.view(np.uint8))]
-    return pa.Array.from_buffers(pa.large_binary(), rows, buffers), ones
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(shaped.values.reshape(-1).view(np.uint8))]
+    return FieldCells(pa.Array.from_buffers(pa.large_binary(), rows, buffers), ones)
 
 
 def _shape(column: ColumnPlan, leaves: Leaves) -> dict[str, _ShapedField]:
     """Returns a column's own field, and any fields that hold its inner lengths."""
-    while len(leaves.levels) < len(column.axes):
-        leaves = Leaves((*leaves.levels, ListLevel(len(leaves.values), NULL)), pa.nulls(0))
     picks, outer, inner = _picks(column, leaves.levels)
-    dtype = column.field.dtype
-    if dtype.kind in "US":
-        text = _tagged_cells(leaves, dtype) if column.extents else as_bytes(leaves, dtype)
+    values = _converted(column, leaves)
+    if picks is not None and column.field.is_text:
         fillers = pa.array([INLINE * column.extents + fill for fill in (b"", column.fill)], pa.large_binary())
-        values = text.fill_null(fillers[_MISSING]) if text.null_count else text
-        if picks is not None:
-            values = pa.concat_arrays([values, fillers]).take(picks % (len(values) + len(fillers)))
-    else:
-        if column.fills_nan and pa.types.is_floating(leaves.values.type):
-            numbers = leaves.values.to_numpy(zero_copy_only=False)
-            leaves = replace(leaves, values=pa.array(numbers, mask=np.isnan(numbers)))
-        values = as_numbers(leaves, dtype, column.fill, column.time and column.time[1])
-        if picks is not None:
-            values = np.concatenate([values, np.array([0, column.fill], dtype)])[picks]
-    fields = {column.name: values} | {name: inner[axis] for axis, name in column.inner_lengths().items()}
-    return {name: _ShapedField(values, outer) for name, values in fields.items()}
+        values = pa.concat_arrays([values, fillers]).take(picks % (len(values) + len(fillers)))
+    elif picks is not None:
+        values = np.concatenate([values, np.array([0, column.fill], column.field.dtype)])[picks]
+    own = _ShapedField(values, outer, leaves.codes if column.field.is_text and not column.axes else None)
+    lengths = {name: _ShapedField(inner[axis], outer) for axis, name in column.inner_lengths().items()}
+    return {column.name: own, **lengths}
+
+
+def _pack(column: ColumnPlan, leaves: Leaves) -> dict[str, _ShapedField]:
+    """Returns the stored fields of a column that is packed, and of the fields that hold its inner lengths."""
+    levels, fields = leaves.levels, {}
+    contents = {column.name: (len(levels), _converted(column, leaves))}
+    contents |= {name: (axis, np.maximum(levels[axis].lengths(), 0)) for axis, name in column.inner_lengths().items()}
+    for name, (depth, values) in contents.items():
+        runs, (runs_name, length_name) = runs_of(column.axes[:depth], levels[:depth]), packed_names(name)
+        fields[name] = _ShapedField(values, sum_runs(np.maximum(runs.pairs[:, 1], 0), runs.counts))
+        fields[runs_name] = _ShapedField(runs.pairs, runs.counts)
+        fields[length_name] = _ShapedField(np.maximum(levels[0].lengths(), 0), None)
+    return fields
+
+
+def _fills(column: ColumnPlan) -> dict[str, str]:
+    """Returns a column's entries in `IndexLayout.packed`."""
+    fill = column.fill if column.field.is_text else np.array(column.fill, column.field.dtype).tobytes()
+    return {column.name: fill.hex()} | dict.fromkeys(column.inner_lengths().values(), bytes(8).hex())
+
+
+def _converted(column: ColumnPlan, leaves: Leaves) -> NDArray[Any] | pa.Array:
+    """Returns a column's innermost values in its final type, with the missing ones filled."""
+    dtype = column.field.dtype
+    if column.field.is_text:
+        text = _tagged_cells(leaves, dtype) if column.extents else as_bytes(leaves, dtype)
+        fill = pa.scalar(INLINE * column.extents + column.fill, pa.large_binary())
+        return text.fill_null(fill) if text.null_count else text
+    if column.fills_nan and pa.types.is_floating(leaves.values.type):
+        numbers = leaves.values.to_numpy(zero_copy_only=False)
+        leaves = replace(leaves, values=pa.array(numbers, mask=np.isnan(numbers)))
+    return as_numbers(leaves, dtype, column.fill, column.time and column.time[1])
 
 
 def _picks(
@@ -243,9 +277,11 @@ def _tagged_cells(leaves: Leaves, dtype: np.dtype[Any]) -> pa.Array:
     if values.type != EXTENT:
         return pc.binary_join_element_wise(pa.scalar(INLINE, binary), as_bytes(leaves, dtype), pa.scalar(b"", binary))
     cells = np.ones(len(values), EXTENT_CELLS)
-    cells["offset"], cells["size"] = (member.fill_null(0).to_numpy() for member in values.flatten())
+    offsets, sizes, fragments = values.flatten()
+    cells["offset"], cells["size"] = offsets.fill_null(0).to_numpy(), sizes.fill_null(0).to_numpy()
     packed = pa.Array.from_buffers(pa.binary(EXTENT_CELLS.itemsize), len(cells), [None, pa.py_buffer(cells.tobytes())])
-    return pc.if_else(values.is_valid(), packed.cast(binary), pa.scalar(None, binary))
+    whole = pc.binary_join_element_wise(packed.cast(binary), fragments.fill_null(b""), pa.scalar(b"", binary))
+    return pc.if_else(values.is_valid(), whole, pa.scalar(None, binary))
 
 
 def _extent_bytes_by_row(leaves: Leaves) -> NDArray[np.int64]:

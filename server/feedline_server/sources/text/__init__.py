@@ -1,5 +1,5 @@
-"""The sources for tables that are kept as text: CSV and JSON.
+"""The sources whose files are text: CSV, JSON and plain text.
 
-`files` decodes a file of either format. For CSV, `layout` finds the delimiter (`dialect`) and the names (`header`),
+`files` decodes a file of any format. For CSV, `layout` finds the delimiter (`dialect`) and the names (`header`),
 `tokenizer` and `cells` split the rows, `columns` types them, and `csv_rows` runs those steps in order.
 """

@@ -63,6 +63,7 @@ def read_cells(
             cause = f"line {line}: {width} cell{'s' * int(width > 1)} where {expected[at]} are expected"
             bad[row] = BadSampleError("corrupt", cause)
         yield CellBlock(dict(zip(layout.names, columns, strict=False)), records.lines[kept], bad)
+        del records, columns  # A block may be one huge row, and so may the next.
 
 
 def _parse(data: Bytes, layout: CsvLayout, options: CsvOptions) -> list[pa.Array]:

@@ -35,6 +35,7 @@ _QUALIFIED_NUMBER = r"^\d+ \pL{3,}ed$"  # This takes over a millisecond to compi
 _TRUTH_VALUES = ["true", "True", "TRUE", "false", "False", "FALSE"]
 Convert = Callable[[pa.Array], pa.Array]
 _FEW = 5
+_LONGEST_NUMBER = 1 << 16
 _NAMES_OF_CODES = {"id", "no", "nr", "code", "sku", "zip", "zipcode", "postcode", "isbn", "invoice", "ticket", "serial"}
 _CODE = re.compile(r"(?=.*\d)[A-Za-z\d]+([./ -]+\d+)*")
 
@@ -124,7 +125,7 @@ class ColumnSurvey:
 
     def add(self, cells: pa.Array, file: str, lines: Positions) -> None:
         self.empty = self.empty and cells.null_count == len(cells)
-        block = _ColumnBlock(without_missing(cells), file, lines)
+        block = _ColumnBlock(without_missing(_abridged(cells)), file, lines)
         if count := len(cells) - block.cells.null_count:
             self.values += count
             if not (self.plain and self._add_plain(block, count)):
@@ -184,6 +185,18 @@ class ColumnSurvey:
             for unit in UNITS:
                 if unit not in self.units and (cell := block.first(either & matches(cells, f"[{unit}]"))):
                     self.units[unit] = cell
+
+
+def _abridged(cells: pa.Array) -> pa.Array:
+    """Shortens the cells that are too long to be anything but text, since the survey makes many copies of each."""
+    if cells.get_total_buffer_size() <= _LONGEST_NUMBER:
+        return cells
+    offsets = np.frombuffer(cells.buffers()[1], np.int32, len(cells) + 1, 4 * cells.offset)
+    if not (long := np.diff(offsets) > _LONGEST_NUMBER).any():
+        return cells
+    data = cells.buffers()[2]
+    starts = [data[at : at + 256].to_pybytes().decode(errors="ignore") + " ..." for at in offsets[:-1][long].tolist()]
+    return pc.replace_with_mask(cells.take(pa.array(np.arange(len(cells)), mask=long)), long, pa.array(starts))
 
 
 def notations(options: CsvOptions) -> list[Notation]:

@@ -17,7 +17,7 @@ from feedline_server.storage import Place
 
 @definition
 class Csv(CsvOptions, name="csv"):
-    """Serves the rows of CSV or TSV files, plain or gzipped, with a field for each column.
+    """Serves the rows of CSV or TSV files, plain or compressed with gzip or zstd, with a field for each column.
 
     In a folder, it takes the `.csv`, `.tsv` and `.tab` files. Options that are not set are detected, and types come
     from all the data. An ambiguous file is refused with the line and the option to set.

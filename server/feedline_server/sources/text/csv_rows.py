@@ -34,6 +34,7 @@ def parse_csv(files: Sequence[DataFile], options: CsvOptions, scan: TableScan) -
         for layout, below in zip(layouts, totals, strict=True):
             for cells in below.left_out(read_cells(layout, options, scan, advance)):
                 yield layout, cells
+                del cells
             if below.top:
                 scan.note("the totals in the first row left out", layout.text.file)
                 scan.corrected.add("first totals")
@@ -46,6 +47,7 @@ def parse_csv(files: Sequence[DataFile], options: CsvOptions, scan: TableScan) -
     for layout, cells in read(lambda size: scan.advance(size // 2)):
         for name, column in cells.columns.items():
             surveys[name].add(column, layout.text.file.name, cells.lines)
+        del cells, column  # A block may be one huge row.
     unused = {layout.dangling for layout in layouts if layout.dangling and surveys[layout.dangling].empty}
     if unused:
         scan.notes.append("the delimiter at the end of each line begins no column")
@@ -56,3 +58,4 @@ def parse_csv(files: Sequence[DataFile], options: CsvOptions, scan: TableScan) -
     for layout, cells in read(lambda size: scan.advance(size - size // 2)):
         table = pa.table({name: convert[name](cells.columns[name]) for name in layout.names if name not in unused})
         yield TableChunk(layout.text.file, len(cells.lines), table, cells.bad)
+        del cells, table

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS
-from feedline_server.sources.text.files import TextFile, check_text, shown, suffix_of
+from feedline_server.sources.text.files import LONG_BYTES, TextFile, check_text, shown, suffix_of
 from feedline_server.sources.text.options import CsvOptions
 from feedline_server.sources.text.tokenizer import Dialect, SampledRow
 from feedline_server.sources.text.values import MISSING, is_value
@@ -26,7 +26,10 @@ _ENOUGH_PROOFS = 100
 
 def take_sample(text: TextFile, options: CsvOptions, quote: str) -> tuple[Dialect, list[SampledRow]]:
     """Returns a file's dialect and first rows. The list is empty only if the file has no rows."""
+    head = b""
     for size in _HEAD_SIZES:
+        if len(head) >= size:  # A long line has given all that this size would.
+            continue
         head = text.head(size)
         dialect, rows = _sample(text, head, options, quote)
         cut_in_cell = quote and head.count(quote.encode()) % 2 and any(quote in "".join(r.cells) for r in rows)
@@ -202,24 +205,29 @@ class _RowShape:
         )
 
 
+def _may_open_cell(block: bytes, dialect: Dialect) -> bool:
+    bare = block.translate(None, dialect.blanks.encode())
+    return bare.startswith(b'"') or any(f'{edge}"'.encode() in bare for edge in dialect.delimiter + "\r\n")
+
+
 def _evidence(text: TextFile, table: _RowShape, first_line: int) -> Iterator[tuple[int, _Evidence]]:
     """Yields the line and the evidence of each record with quotes, unless it is faulty however they are read."""
     dialect, tabs = table.dialect, table.dialect.delimiter == "\t"
-    blanks, edges = dialect.blanks.encode(), (dialect.delimiter.encode(), b"\r", b"\n")
     start = lines = rows = 0  # Of a record that spans lines: its first line, its lines, and those that look like rows.
     for block_line, block in text.blocks():
         if not start and b'"' not in block:
             continue
-        if not start and not any(edge + b'"' in b"\n" + block.translate(None, blanks) for edge in edges):
+        if not start and not _may_open_cell(block, dialect):
             yield block_line, _Evidence.BARE
             continue
         for number, data in enumerate(block.splitlines(), block_line):
             if number < first_line or not (data.strip() if start else b'"' in data):
                 continue
-            line = data.decode(errors="replace")
+            is_long = len(data) > LONG_BYTES  # Such a line only opens or closes a cell, and is not split.
+            line = "" if is_long else data.decode(errors="replace")
             quotes, faulty = dialect.find_quotes(b'"' + data if start else data)
             is_open, is_closed = faulty is None and len(quotes) % 2 == 1, faulty is None and len(quotes) % 2 == 0
-            if not start and faulty is not None and dialect.is_escaped_row(line):
+            if not start and faulty is not None and dialect.is_escaped_row(line or data.decode("latin-1")):
                 yield number, _Evidence.ESCAPED
             if not start and is_closed:
                 cells = dialect.split_ignoring_quotes(line)

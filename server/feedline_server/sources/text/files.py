@@ -1,7 +1,8 @@
-"""Reads a text file, gzipped or not and in any encoding, as blocks of whole lines in UTF-8."""
+"""Reads a text file, compressed or not and in any encoding, as blocks of whole lines in UTF-8."""
 
 import codecs
 import gzip
+import io
 import json
 import re
 import zlib
@@ -16,9 +17,15 @@ from pydantic import AfterValidator
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.chunks import MAX_RECORD_BYTES, DataFile, TableScan
 from feedline_server.storage import Place
-from feedline_server.storage.compression import compression_of
+from feedline_server.storage.compression import ZSTD_OPTIONS, compression_of, zstd
 
 BLOCK_BYTES = 8 << 20
+LONG_BYTES = 32 << 20
+"""A block that is longer than this is a single line, of which few copies fit in memory."""
+_BLOCK_LINES = 1 << 18  # A line costs some hundred bytes if it is bad, however short it is.
+_LINE_END = re.compile(rb"\r\n?|\n")
+_COMPRESSED = re.compile(r"\.(gz|zstd?)\Z")
+_AS_ASCII = bytes(range(128)) + b"x" * 128
 # These are in order of preference, since a short file is often valid UTF-16 by chance.
 _ENCODINGS = ["utf_8", "cp1252", "utf_32", "utf_32_le", "utf_32_be", "utf_16", "utf_16_le", "utf_16_be"]
 # charset-normalizer measures how unlike prose a text is, as "chaos". Bytes are not valid UTF-8 by chance, so its limit
@@ -29,7 +36,7 @@ _SCAN_BYTES = 64 << 10
 # Matches 64 bytes or a few more, up to a place where a character ends in every one of the encodings.
 _PIECE = re.compile(rb"(?:.{4}){15,}?..[^\xd8-\xdb][\0-\x7f]|.+", re.DOTALL)
 _MOST_PIECES = 16
-_NOT_TEXT = "A workbook must be saved as CSV first, and an archive other than gzip unpacked"
+_NOT_TEXT = "A workbook must be saved as CSV first, and an archive other than gzip or zstd unpacked"
 
 
 def _codec(name: str) -> str:
@@ -44,7 +51,7 @@ Encoding = Annotated[str, AfterValidator(_codec)]
 
 
 def suffix_of(path: Place) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(_COMPRESSED.sub("", path.name.lower())).suffix
 
 
 def shown(value: str) -> str:
@@ -54,6 +61,23 @@ def shown(value: str) -> str:
 
 def count_lines(data: bytes) -> int:
     return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+
+
+def _end_of_line(data: bytes, start: int) -> int:
+    found = _LINE_END.search(data, start)
+    return found.end() if found else len(data)
+
+
+def _few_lines(block: bytes) -> Iterator[tuple[bytes, int]]:
+    """Halves a block until each part has few enough lines. Yields the parts with their numbers of lines."""
+    if (count := count_lines(block)) <= _BLOCK_LINES:
+        yield block, count
+        return
+    middle = _end_of_line(block, len(block) // 2)
+    if middle == len(block):  # The last line is longer than all the others.
+        middle = max(block.rfind(end, 0, len(block) // 2) for end in (b"\r", b"\n")) + 1
+    yield from _few_lines(block[:middle])
+    yield from _few_lines(block[middle:])
 
 
 @dataclass(frozen=True)
@@ -69,43 +93,53 @@ class TextFile:
     def blocks(
         self, advance: Callable[[int], None] | None = None, size: int | None = None
     ) -> Iterator[tuple[int, bytes]]:
-        """Yields blocks of whole lines, each with its first line's number. A UTF-8 file's bytes are not validated."""
-        pending: list[bytes] = []
-        line, pending_bytes = 1, 0
+        """Yields blocks of whole lines, each with its first line's number. A UTF-8 file's bytes are not validated.
+
+        A line that is much longer than a block has a block to itself.
+        """
+        line, pending = 1, io.BytesIO()  # One buffer grows in place, whereas joining parts would double a long line.
         try:
             for data in self._utf8(advance, size):
                 # A CR at the very end may be half of a CRLF.
                 if end := max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1:
-                    block = b"".join([*pending, memoryview(data)[:end]])
-                    yield line, block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
-                    line, pending, pending_bytes = line + count_lines(block), [], 0
-                pending.append(data[end:])
-                pending_bytes += len(data) - end
-                if pending_bytes > MAX_RECORD_BYTES:
+                    first = _end_of_line(data, 0) if pending.tell() > BLOCK_BYTES else end
+                    for part in filter(None, [memoryview(data)[:first], memoryview(data)[first:end]]):
+                        pending.write(part)
+                        block, pending = pending.getvalue(), io.BytesIO()
+                        block = block.removeprefix(codecs.BOM_UTF8) if line == 1 else block
+                        for lines, count in _few_lines(block):
+                            yield line, lines
+                            line += count
+                        del block, lines
+                pending.write(memoryview(data)[end:])
+                if pending.tell() > MAX_RECORD_BYTES:
                     raise self.error(line, f"this line is longer than the limit of {MAX_RECORD_BYTES:,} bytes")
         except UnicodeError as error:
             if isinstance(error, UnicodeDecodeError):
-                pending.append(error.object[: error.start].decode(self.encoding, "replace").encode())
-            line += count_lines(b"".join(pending))
-            raise self.error(line, self._wrong_encoding) from None
-        # DOS programs end a file with Ctrl-Z.
-        rest = b"".join(pending).removesuffix(b"\x1a")
-        if rest := rest.removeprefix(codecs.BOM_UTF8) if line == 1 else rest:
-            yield line, rest + b"\n"
+                pending.write(error.object[: error.start].decode(self.encoding, "replace").encode())
+            raise self.error(line + count_lines(pending.getvalue()), self._wrong_encoding) from None
+        if pending.getvalue().endswith(b"\x1a"):  # DOS programs end a file with Ctrl-Z.
+            pending.truncate(pending.seek(-1, io.SEEK_END))
+        pending.write(b"\n")
+        if (rest := pending.getvalue().removeprefix(codecs.BOM_UTF8 if line == 1 else b"")) != b"\n":
+            yield line, rest
 
     def head(self, size: int) -> bytes:
-        """Returns whole lines from the start: at least `size` bytes of them, unless the file is shorter."""
+        """Returns whole lines from the start: at least `size` bytes of them, unless the file is shorter.
+
+        In a long line, letters stand for all that is not ASCII, since one emoji makes a `str` four times as large.
+        """
         parts, total = [], 0
         for _, block in self.blocks(size=size):
-            parts.append(block)
+            parts.append(block.translate(_AS_ASCII) if len(block) > LONG_BYTES else block)
             if (total := total + len(block)) >= size:
                 break
         return b"".join(parts)
 
-    def characters(self, advance: Callable[[int], None]) -> Iterator[str]:
-        """Yields the text in parts that may end anywhere. Bytes that are not UTF-8 become surrogates."""
+    def parts(self, advance: Callable[[int], None]) -> Iterator[bytes]:
+        """Yields the text as UTF-8, in parts that may end anywhere. A UTF-8 file's bytes are not validated."""
         try:
-            yield from codecs.iterdecode(self._utf8(advance, None), "utf-8", "surrogateescape")
+            yield from self._utf8(advance, None)
         except UnicodeError:
             raise PipelineError(f"{self.file.name}: {self._wrong_encoding}") from None
 
@@ -126,22 +160,27 @@ class TextFile:
 def read_bytes(
     file: DataFile, advance: Callable[[int], None] | None = None, size: int | None = None
 ) -> Iterator[bytes]:
-    """Yields a file's bytes in parts of `size`, and inflates them if the file is gzipped."""
-    done = 0
+    """Yields a file's bytes in parts of `size`, and inflates them if the file is compressed with gzip or zstd."""
+    done, compression = 0, None
     try:
-        with file.path.open("rb") as raw, gzip.GzipFile(fileobj=raw) as unzipped:
-            stream = unzipped if compression_of(raw.peek()) == "gzip" else raw
+        with file.path.open("rb") as raw, _inflated(raw, compression := compression_of(raw.peek())) as stream:
             while data := stream.read(size or BLOCK_BYTES):
                 if advance:
                     advance(raw.tell() - done)
                     done = raw.tell()
                 yield data
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise PipelineError(f"{file.name}: this gzip file is damaged or cut short ({error})") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error, zstd.ZstdError) as error:
+        raise PipelineError(f"{file.name}: this {compression} file is damaged or cut short ({error})") from None
     except OSError as error:
         raise PipelineError(f"{file.name}: cannot be read: {error.strerror or error}") from None
     if advance:
         advance(max(file.size - done, 0))
+
+
+def _inflated(raw: io.BufferedReader, compression: str | None) -> io.BufferedIOBase:
+    if compression == "zstd":
+        return zstd.ZstdFile(raw, options=ZSTD_OPTIONS)
+    return gzip.GzipFile(fileobj=raw) if compression == "gzip" else raw
 
 
 def open_text(file: DataFile, encoding: str | None, scan: TableScan) -> TextFile:
@@ -183,13 +222,15 @@ def check_text(text: TextFile, line: int, block: bytes) -> None:
     if (at := block.find(b"\0")) >= 0:
         cause = f"there is a NUL byte, so the file is damaged, is not text, or needs `encoding:`. {_NOT_TEXT}"
         raise text.error(line + count_lines(block[:at]), cause)
+    at = len(block) if block.isascii() else 0
     try:
-        if not block.isascii():
-            block.decode()
+        while at < len(block):
+            at += codecs.utf_8_decode(block[at : at + _SCAN_BYTES], "strict", at + _SCAN_BYTES >= len(block))[1]
     except UnicodeDecodeError as error:
-        line += count_lines(block[: error.start])
+        at += error.start
+        line += count_lines(block[:at])
         raise text.error(
             line,
-            f"the byte 0x{block[error.start]:02X} is not UTF-8. Set `encoding:` to the file's own, such as cp1252, "
+            f"the byte 0x{block[at]:02X} is not UTF-8. Set `encoding:` to the file's own, such as cp1252, "
             "cp1250, cp1251 or shift_jis; or repair the line, if the rest is UTF-8",
         ) from None

@@ -17,8 +17,16 @@ import pyarrow.json
 
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS, MAX_NESTING, Chunks, DataFile, TableChunk
-from feedline_server.sources.text.files import count_lines, shown
-from feedline_server.sources.text.json_syntax import TOO_DEEP, count_objects, parse_line
+from feedline_server.sources.text.files import LONG_BYTES, count_lines, shown
+from feedline_server.sources.text.json_syntax import (
+    MAX_VALUES,
+    TOO_DEEP,
+    TOO_MANY,
+    LongStrings,
+    count_objects,
+    has_too_many_values,
+    parse_line,
+)
 from feedline_server.sources.text.values import EXACT_IN_FLOAT, WantedKind, text_advice, wanted_kind
 
 _NUMBER, _TEXT, _TRUTH, _LIST, _OBJECT = "a number", "text", "a truth value", "a list", "an object"
@@ -28,6 +36,11 @@ _PIECE_LINES = 512
 _PIECE_BYTES = 256 << 10
 _MAX_CELLS = 8_000_000
 """The limit on rows times fields in a block. Arrow takes memory for every known field, also in rows that lack it."""
+_MAX_PIECE_CELLS = 50_000_000
+
+
+class _TooSparseError(Exception):
+    """The objects in a field's lists have so many different keys that a place for each would not fit in memory."""
 
 
 @dataclass
@@ -55,6 +68,11 @@ class _JsonField:
             for value in filter(None, values):
                 for key, inner in value.items():
                     found.setdefault(key, []).append(inner)
+            if len(found) * len(values) > _MAX_PIECE_CELLS:
+                raise _TooSparseError(
+                    f"{len(values):,} objects in {shown(self.name)} have {len(found):,} different keys, and the limit "
+                    f"is {_MAX_PIECE_CELLS:,} objects times keys. If the keys are data, store them as values"
+                )
             return pa.struct({key: self.fields[key].arrow_type(inner) for key, inner in found.items()})
         if self.items is not None:
             items = None if values is None else [item for value in filter(None, values) for item in value]
@@ -71,6 +89,8 @@ class JsonTypes:
         self.root = _JsonField("", kind=_OBJECT)
         self.size = 0
         """The number of fields, at all levels."""
+        self.widest_inner = 0
+        """The most keys that an object below the outermost has had in all."""
         self._dtype_of, self.missing = dtype_of, missing
 
     def admit(self, value: Any, node: _JsonField, where: str, depth: int = 1) -> Any:
@@ -99,12 +119,21 @@ class JsonTypes:
             for key, inner in value.items()
         }
 
+    def table_of(self, records: list[dict[str, Any]], where: str) -> pa.Table:
+        """Makes a table of records that have been admitted."""
+        try:
+            return pa.Table.from_struct_array(pa.array(records, self.root.arrow_type(records)))
+        except _TooSparseError as error:
+            raise PipelineError(f"{where}, {error}") from None
+
     def _add(self, parent: _JsonField, key: str, where: str) -> _JsonField:
         self.size += 1
         if self.size > MAX_COLUMNS:
             raise PipelineError(f"{where}: there are more than {MAX_COLUMNS:,} different keys, which is the limit")
         name = key if parent is self.root else f"{parent.name}.{key}"
         node = parent.fields[key] = _JsonField(name, wanted_kind(self._dtype_of(name)))
+        if parent is not self.root:
+            self.widest_inner = max(self.widest_inner, len(parent.fields))
         return node
 
     def _conflict(self, value: Any, kind: str, node: _JsonField, where: str) -> PipelineError:
@@ -164,15 +193,20 @@ def _number(value: float, node: _JsonField, where: str) -> float:
 def json_chunks(file: DataFile, blocks: Iterator[tuple[int, bytes]], unit: str, types: JsonTypes) -> Chunks:
     """Yields the rows in blocks of lines. `unit` is what messages call a line."""
     for number, block in blocks:
-        if (table := _with_arrow(block, types)) is not None:
+        if len(block) > MAX_VALUES and count_lines(block) == 1 and has_too_many_values(block):
+            raise PipelineError(f"{file.name}: {unit} {number}: {TOO_MANY}. Divide it into several rows")
+        if len(block) > LONG_BYTES:
+            yield _with_python(file, unit, number, block, types)
+        elif (table := _with_arrow(block, types)) is not None:
             yield TableChunk(file, table.num_rows, table)
-            continue
-        for piece in _pieces(block):
-            if (table := _with_arrow(piece, types)) is not None:
-                yield TableChunk(file, table.num_rows, table)
-            else:
-                yield _with_python(file, unit, number, piece, types)
-            number += count_lines(piece)
+        else:
+            for piece in _pieces(block):
+                if (table := _with_arrow(piece, types)) is not None:
+                    yield TableChunk(file, table.num_rows, table)
+                else:
+                    yield _with_python(file, unit, number, piece, types)
+                number += count_lines(piece)
+        del block
 
 
 def _with_arrow(block: bytes, types: JsonTypes) -> pa.Table | None:
@@ -181,7 +215,8 @@ def _with_arrow(block: bytes, types: JsonTypes) -> pa.Table | None:
         return None
     if block.startswith("\ufeff".encode()) or (b"\r" in block and block.count(b"\r") != block.count(b"\r\n")):
         return None
-    if not (rows := count_objects(block)):
+    rows, objects = count_objects(block) or (0, 0)
+    if not rows or types.widest_inner * (objects - rows) > _MAX_PIECE_CELLS:
         return None
     try:
         table = pyarrow.json.read_json(
@@ -195,7 +230,7 @@ def _with_arrow(block: bytes, types: JsonTypes) -> pa.Table | None:
     except pa.ArrowException:
         return None
     nodes, missing = types.root.fields.values(), pa.array(sorted(types.missing), pa.string())
-    columns = (column.combine_chunks() for column in table.columns)
+    columns = (column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns)
     plain = all(_is_plain(column, node, missing) for column, node in zip(columns, nodes, strict=True))
     return table if plain and table.num_rows == rows else None
 
@@ -218,25 +253,28 @@ def _is_plain(values: pa.Array, node: _JsonField, missing: pa.Array) -> bool:
 
 def _pieces(block: bytes) -> Iterator[bytes]:
     lines = block.splitlines(keepends=True)
-    step = min(_PIECE_LINES, max(1, _PIECE_BYTES * len(lines) // len(block)))
-    for start in range(0, len(lines), step):
-        yield b"".join(lines[start : start + step])
+    start = size = 0
+    for stop, line in enumerate(lines, 1):
+        size += len(line)
+        if stop - start == _PIECE_LINES or size >= _PIECE_BYTES or stop == len(lines):
+            yield b"".join(lines[start:stop])
+            start, size = stop, 0
 
 
 def _with_python(file: DataFile, unit: str, first: int, piece: bytes, types: JsonTypes) -> TableChunk:
     records: list[dict[str, Any]] = []
-    bad = {}
-    for number, line in enumerate(piece.splitlines(), first):
+    bad, long = {}, LongStrings()
+    for number, line in enumerate([piece] if count_lines(piece) == 1 else piece.splitlines(), first):
         # Files that were joined end to end keep their byte-order marks.
-        if not (line := line.removeprefix("\ufeff".encode())).strip():
+        if not (line := line.removeprefix("\ufeff".encode())) or line.isspace():
             continue
         where = f"{unit} {number}"
         try:
-            records.append(types.admit(parse_line(line, where), types.root, f"{file.name}: {where}"))
+            record = parse_line(long.taken_out(line, where).rstrip(b"\r\n"), where)
+            records.append(long.put_back(types.admit(record, types.root, f"{file.name}: {where}")))
         except BadSampleError as error:
             bad[len(records)] = error
             records.append({})
         except RecursionError:
             raise PipelineError(f"{file.name}: {where}: {TOO_DEEP}") from None
-    table = pa.Table.from_struct_array(pa.array(records, types.root.arrow_type(records)))
-    return TableChunk(file, len(records), table, bad)
+    return TableChunk(file, len(records), types.table_of(records, f"{file.name}: from {unit} {first} on"), bad)

@@ -32,8 +32,8 @@ _ARRAY = re.compile(r"(?!\s*\[[^\r\n]*\]\s*[\r\n]\s*\{)\s*\[\s*(\{?)")
 class Jsonl(FileSource, name="jsonl"):
     """Serves one sample for each line of JSON Lines, or each item of a JSON array, with a field for each key.
 
-    In a folder, it takes the `.jsonl`, `.ndjson` and `.json` files, plain or gzipped. A nested object gives a field for
-    each key, as `a.b`. An absent key is a missing value.
+    In a folder, it takes the `.jsonl`, `.ndjson` and `.json` files, plain or compressed with gzip or zstd. A nested
+    object gives a field for each key, as `a.b`. An absent key is a missing value.
 
     Attributes:
         encoding: Any encoding that Python knows. Only Unicode and Windows-1252 are read without it.
@@ -83,6 +83,7 @@ class Jsonl(FileSource, name="jsonl"):
                 if filled := {name for name, column in columns if column.null_count < len(column)}:
                     keys.setdefault(file, set()).update(filled)
                 yield chunk
+                del chunk, columns
         _refuse_unrelated(keys, arrays)
 
 

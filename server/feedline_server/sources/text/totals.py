@@ -13,11 +13,12 @@ import pyarrow.compute as pc
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.text.cells import CellBlock
-from feedline_server.sources.text.files import TextFile, shown
+from feedline_server.sources.text.files import LONG_BYTES, TextFile, shown
 from feedline_server.sources.text.values import Notation, matches
 
 _LAST_ROWS = 30
 _JUDGED_COLUMNS = 50
+_JUDGED_BYTES = 1 << 16
 _LONG_FILE = 10_000
 _EXACT = 1e-6
 _TOTAL = re.compile(
@@ -51,7 +52,8 @@ class TotalsFilter:
             if unseen and len(cells.lines):
                 self.top, unseen = self._find_top(_last_rows([_between(cells, 0, cells.lines[0] + 1)])[0]), False
             held.append(_between(cells, self.top, None) if self.top else cells)
-            while sum(len(one.lines) for one in held) - len(held[0].lines) >= _LAST_ROWS:
+            del cells
+            while held and _is_above_last_rows(held):
                 yield held.popleft()
         if not self._judged:
             self.line, self._judged = self._find(_last_rows(held)), True
@@ -250,12 +252,26 @@ def _readings(cell: str) -> dict[Notation, float]:
     }
 
 
+def _is_above_last_rows(held: Sequence[CellBlock]) -> bool:
+    """Returns whether the first block can hold no totals, since many rows or a huge one lie below it."""
+    first, *below = held
+    if not len(first.lines) or sum(len(cells.lines) for cells in below) >= _LAST_ROWS:
+        return True
+    sizes = (column.get_total_buffer_size() for cells in below for column in cells.columns.values())
+    return sum(sizes) > LONG_BYTES
+
+
+def _beginnings(cells: pa.Array) -> list[str | None]:
+    starts = (cell.as_buffer()[:_JUDGED_BYTES] if cell.is_valid else None for cell in cells)
+    return [None if start is None else start.to_pybytes().decode(errors="ignore") for start in starts]
+
+
 def _last_rows(blocks: Sequence[CellBlock]) -> list[_EdgeRow]:
     """Returns the last rows of some blocks. Bad rows are among them, with no cells filled."""
     rows = []
     for cells in blocks:
         names = list(cells.columns)[:_JUDGED_COLUMNS]
-        columns = [cells.columns[name][-_LAST_ROWS:].to_pylist() for name in names]
+        columns = [_beginnings(cells.columns[name][-_LAST_ROWS:]) for name in names]
         for line, *values in zip(cells.lines[-_LAST_ROWS:].tolist(), *columns, strict=True):
             rows.append((line, dict(zip(names, values, strict=True))))
     return [_EdgeRow(line, row) for line, row in rows[-_LAST_ROWS:]]

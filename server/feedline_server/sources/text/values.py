@@ -16,6 +16,7 @@ MISSING = frozenset(
     ["", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N"]
 )
 """The spellings that are missing values in a column of numbers or truth values, and text elsewhere."""
+_MISSING_CELLS = pa.array(sorted(MISSING))
 UNITS = "$€£¥₹%"
 EXACT_IN_FLOAT = 2**53
 _SPACES = " \u00a0\u202f"
@@ -33,7 +34,7 @@ def is_placeholder(cell: str) -> bool:
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
-    missing = pc.is_in(cells, pa.array(sorted(MISSING)))
+    missing = pc.is_in(cells, _MISSING_CELLS)
     return pc.if_else(missing, None, cells) if missing.true_count else cells
 
 

@@ -9,11 +9,13 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from feedline import BadDataError, FieldSpec, InvalidRequestError
+from feedline_server.cache.work import StoppedError
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError, elided
 from feedline_server.core.nesting import MisfitError, Nesting, flatten, nested
@@ -21,7 +23,8 @@ from feedline_server.core.samples import Column, Field, Slice
 from feedline_server.host.tensorflow import import_tensorflow, places_on
 from feedline_server.steps.batch.base import KEEP_ROWS, BatchBuilder, BatchStage, BatchStep
 from feedline_server.steps.code import Code
-from feedline_server.user_code.faults import key_at
+from feedline_server.user_code.faults import CallFailedError, hung_among, key_at
+from feedline_server.user_code.in_threads import ThreadedCode
 from feedline_server.user_code.tf_function import TracedFunction
 from feedline_server.user_code.tf_values import array_of, decoded, short_summary, tensor_dtype, tracing_failure
 
@@ -33,27 +36,33 @@ class BatchMap(Code, BatchStep, name="batch_map"):
     """Replaces each batch by `function(features, labels, seed)`, which is traced as TensorFlow code and runs on the
     server's device.
 
-    The function returns `(features, labels)` with as many rows as it was given, which may be any number. `seed` is for
-    TensorFlow's stateless random ops, and may be left out. It depends only on the stream's seed, the epoch and the
-    batch's first position.
+    The function returns `(features, labels)` with as many rows as it was given, which may be any number. Random ops
+    draw by the stream's seed, the epoch and the batch's first position. So does `seed`, which is for TensorFlow's
+    stateless random ops and may be left out.
     """
 
     runs_on_device: ClassVar[bool] = True
+
+    def fixed_rows(self) -> int | None:
+        """The number of rows that the function must be given, if it cannot take any number."""
+        return None
 
     def add_to(self, builder: BatchBuilder) -> None:
         places = places_on(builder.context.settings.device)
         # The function's arguments and results go by their paths, such as `features.tokens`, and fields by their names.
         tree, specs = flatten((builder.features, builder.labels), lambda spec: spec)
         inputs = {path: spec.name for path, spec in specs.items()}
-        traced = self._trace(builder, tree, specs, places[0])
+        traced = self.in_time(partial(self._trace, builder, tree, specs, places[0]), builder.context)
         if (draw := traced.stateful_draw()) is not None and builder.deterministic:
-            raise draw.refusal(self.what, "third")
+            raise draw.refusal(self.what)
 
         passed = {path: inputs[source] for path, source in traced.copies.items()}
         made = _names((path for path in traced.results if path not in passed), inputs, taken=passed.values())
         fields = {name: self._field(traced, path) for path, name in made.items()}
-        purpose = builder.purpose(self.name)
-        run = _BatchMapper(self.what, traced, list(inputs.values()), made, fields, itertools.cycle(places), purpose)
+        purpose, threads, turns = builder.purpose(self.name), self.threaded(builder.context), itertools.cycle(places)
+        run = _BatchMapper(
+            self.what, traced, list(inputs.values()), made, fields, turns, purpose, threads, self.fixed_rows()
+        )
         names, schema = passed | made, builder.schema | fields
         results = nested(traced.nesting, lambda path: schema[names[path]].spec(names[path]))
         stage = BatchStage(self.what, run, fields, frozenset(passed.values()))
@@ -64,9 +73,10 @@ class BatchMap(Code, BatchStep, name="batch_map"):
     ) -> TracedFunction:
         schema = {path: Field(spec.dtype, (None, *spec.shape)) for path, spec in specs.items()}
         try:
-            return TracedFunction(
-                self.function, tree, schema, self.takes_randomness(after=2), place=place, as_pair=True
-            )
+            takes_seed, keyed = self.takes_randomness(after=2), builder.deterministic
+            return TracedFunction(self.function, tree, schema, takes_seed, place=place, as_pair=True, keyed=keyed)
+        except PipelineError as error:
+            raise PipelineError(f"{self.what}: {error}; or give the pipeline deterministic=False") from None
         except MisfitError as error:
             raise PipelineError(f"what {self.what} returns cannot be served: {error}") from None
         except Exception as error:
@@ -107,11 +117,18 @@ class _BatchMapper:
     fields: Mapping[str, Field]
     places: Iterator[str]
     purpose: str
+    threads: ThreadedCode
+    rows: int | None
 
     def __call__(self, batch: Slice) -> dict[str, Column]:
         place = next(self.places)
         try:
-            return self._compute(batch, place)
+            compute, first = partial(self._compute, batch, place), partial(key_at, batch, 0)
+            return self.threads.call(compute, first, batch.ids.tobytes())
+        except CallFailedError as error:
+            raise hung_among(self.what, batch, np.arange(len(batch)), error) from None
+        except StoppedError:
+            raise
         except Exception as error:
             named = f"the batch that begins with {key_at(batch, 0)!r}"
             _log.error("%s failed on %s.", self.what, named, exc_info=error)
@@ -123,6 +140,18 @@ class _BatchMapper:
             raise BadDataError(f"{named} failed: {self.what} raised {short_summary(error)}") from None
 
     def _compute(self, batch: Slice, place: str) -> dict[str, Column]:
+        if self.rows is None or self.rows == len(batch):
+            return self._call(batch, place)
+        parts = []
+        for start in range(0, len(batch), self.rows):  # The batch's first rows fill up its last part.
+            rows = np.arange(start, start + self.rows) % len(batch)
+            fields = {name: batch.fields[name][rows] for name in self.inputs}
+            parts.append(self._call(Slice(batch.ids[rows], batch.keys[rows], fields), place))
+            if any(len(column) != self.rows for column in parts[-1].values()):
+                raise ValueError(KEEP_ROWS)
+        return {name: np.concatenate([part[name] for part in parts])[: len(batch)] for name in self.fields}
+
+    def _call(self, batch: Slice, place: str) -> dict[str, Column]:
         tf, traced = import_tensorflow(), self.traced
         # The call copies its arguments to the device, except text, which only the CPU can hold.
         with tf.device("/CPU:0"):

@@ -5,17 +5,29 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline import BadDataError
+from feedline_server.core.allowance import reserve
 from feedline_server.core.columns import value_at
 from feedline_server.core.errors import BadSampleError
 from feedline_server.core.keyed import RandomKeys
-from feedline_server.core.samples import Column, Slice
-from feedline_server.kernels.interface import FLIP, KEPT, MAX_PIXELS, RESIZED, EncodedImage, reductions
+from feedline_server.core.samples import Column, SeekIndexes, Slice
+from feedline_server.kernels.interface import (
+    FLIP,
+    KEPT,
+    MAX_PIXELS,
+    RESIZED,
+    EncodedImages,
+    Failures,
+    Kernel,
+    reductions,
+    take,
+)
 from feedline_server.steps.stages.boxes import BoxMover
 from feedline_server.steps.stages.geometry import GeometricTransform, Geometry
 from feedline_server.steps.stages.pictures import ImageDecoder, MaskDecoder, PictureDecoder
@@ -23,6 +35,14 @@ from feedline_server.steps.stages.pictures import ImageDecoder, MaskDecoder, Pic
 _Passes = NDArray[np.int64]
 _MAX_RESIZED_SIDE = 1 << 24
 _MASKS_PROBED = 8
+
+
+class _Prepared(NamedTuple):
+    """The good rows of one picture in a slice, with their opened inputs and their passes."""
+
+    rows: list[int]
+    inputs: EncodedImages
+    passes: _Passes
 
 
 def sizes_differ(name: str, first: str, size: Sequence[int], second: str, other_size: Sequence[int]) -> BadDataError:
@@ -45,6 +65,7 @@ class DecodeStage:
         uniform: Whether all results must be of one size. Otherwise they may come out as a column of arrays.
         boxes: Moves the boxes with the first picture.
         border: The colour of the padding that the last crop adds round an image, if it is not black.
+        bucketed: Whether sizes differ between buckets. Only a slice that has a bucket can then be `uniform`.
     """
 
     def __init__(
@@ -54,18 +75,29 @@ class DecodeStage:
         uniform: bool,
         boxes: BoxMover | None = None,
         border: int | Sequence[int] | None = None,
+        *,
+        bucketed: bool = False,
     ) -> None:
         self.pictures = sorted(pictures, key=lambda picture: picture.kind == "mask")
         self.names = [picture.name for picture in self.pictures]
-        self._transforms, self._uniform, self._boxes, self._border = transforms, uniform, boxes or BoxMover(), border
+        self._transforms, self._boxes, self._border = transforms, boxes or BoxMover(), border
+        self._uniform, self._uniform_in_bucket = uniform and not bucketed, uniform and bucketed
+        self._before_buckets = list(takewhile(lambda each: not each[0].goes_by_bucket, transforms))
+        self.moves_into_buckets = len(self._before_buckets) < len(transforms)
+        sizing = transforms[len(self._before_buckets) :] if self.moves_into_buckets else transforms
         for picture in pictures:
-            if picture.stored_size or any(transform.evens_sizes() for transform, _ in transforms):
+            if (picture.stored_size and not self.moves_into_buckets) or any(each.evens_sizes() for each, _ in sizing):
                 any_size, any_key = np.array([picture.stored_size or (1, 1)]), RandomKeys(0, 0, np.zeros(1, np.int64))
-                picture.size = _final_sizes(self._plan(any_size.clip(1), any_key))[0]
+                picture.size = _final_sizes(_moved(any_size.clip(1), any_key, transforms).passes())[0]
 
     def needs(self, wanted: set[str]) -> set[str]:
         wanted = self._boxes.needs(wanted, self.names[0])
         return wanted if wanted.isdisjoint(self.names) else wanted | {self.names[0]}  # Masks need the photo's size.
+
+    @property
+    def deferrable(self) -> set[str]:
+        """The images that may come as `DeferredPixels`."""
+        return {each.name for each in self.pictures if isinstance(each, ImageDecoder) and each.kernel.reads_deferred}
 
     def learn_from(self, probes: Iterable[Slice]) -> None:
         """Take the sizes and dtypes that the steps leave open from some samples, so that misfits show at start-up."""
@@ -106,86 +138,117 @@ class DecodeStage:
         ]
         return sum(totals) // max(len(totals) - totals.count(0), 1)
 
+    def sizes_before_buckets(self, samples: Slice) -> tuple[list[int], NDArray[np.int64]]:
+        """Give the good rows, and the size with which each one's first picture comes to `aspect_buckets`."""
+        rows, inputs = self._open(self.pictures[0], samples)
+        return rows, _moved(inputs.sizes, samples.keys[np.array(rows, np.int64)], self._before_buckets).sizes
+
     def __call__(self, samples: Slice) -> None:
         for picture, (rows, inputs, passes) in self._prepare(samples).items():
             out = self._allocate(picture, samples, rows, passes)
-            for index, error in (picture.render(inputs, passes, [out[row] for row in rows]) if rows else {}).items():
-                self._mark(samples, rows[index], picture, error)
+            if rows:
+                self._mark(samples, picture, rows, picture.render(inputs, passes, take(out, rows)))
             if self._border is not None and picture.kind == "image":
                 for row, numbers in zip(rows, passes[:, -1], strict=True):
                     _colour_border(out[row], numbers, self._border)
             if self._boxes and picture is self.pictures[0]:
-                self._boxes.follow(samples, rows, _sizes(inputs), passes)
+                self._boxes.follow(samples, rows, inputs.sizes, passes)
 
     def _allocate(self, picture: PictureDecoder, samples: Slice, rows: list[int], passes: _Passes) -> Column:
         samples.lengths.pop(picture.name, None)
-        if self._uniform or picture.size:
+        if self._uniform or picture.size or (self._uniform_in_bucket and samples.bucket and rows):
             size = _common_size(picture, samples, rows, passes)
             return samples.allocate(picture.name, picture.shape(size), picture.dtype, picture.empty)
+        shapes = [*map(picture.shape, _final_sizes(passes))]
+        reserve(sum(map(math.prod, shapes)) * picture.dtype.itemsize)
         column = samples.fields[picture.name] = np.empty(len(samples), object)
-        for row, size in zip(rows, _final_sizes(passes), strict=True):
-            column[row] = np.empty(picture.shape(size), picture.dtype)
+        for row, shape in zip(rows, shapes, strict=True):
+            column[row] = np.empty(shape, picture.dtype)
         return column
 
-    def _prepare(self, samples: Slice) -> dict[PictureDecoder, tuple[list[int], list[EncodedImage], _Passes]]:
-        """Give the good rows, their opened inputs and their passes, for each picture that the slice has."""
-        prepared = {}
-        photos: dict[int, EncodedImage] = {}
+    def _prepare(self, samples: Slice) -> dict[PictureDecoder, _Prepared]:
+        """Open and plan each picture that the slice has."""
+        prepared: dict[PictureDecoder, _Prepared] = {}
         for picture in self.pictures:
             if picture.name not in samples.fields:
                 continue
-            inputs = self._open(picture, samples, photos)
-            rows = np.array(list(inputs), np.int64)
-            passes = self._plan(_sizes(inputs.values()), samples.keys[rows])
-
-            too_large = (passes[:, :, RESIZED] > _MAX_RESIZED_SIDE).any(axis=(1, 2))
-            too_large |= (passes[:, :, KEPT][:, :, 2:].prod(axis=2) > MAX_PIXELS).any(axis=1)
-            for row in rows[too_large].tolist():
-                image = inputs.pop(row)
-                cause = f"the steps would enlarge its {image.height} × {image.width} pixels beyond the limit"
-                self._mark(samples, row, picture, BadSampleError("too_large", cause))
-            prepared[picture] = list(inputs), list(inputs.values()), passes[~too_large]
-            if picture is self.pictures[0] and picture.kind == "image":
-                photos = inputs
+            rows, inputs = self._open(picture, samples)
+            keys = samples.keys[np.array(rows, np.int64)]
+            passes = _moved(inputs.sizes, keys, self._transforms, samples.bucket).passes()
+            failures = _too_large(inputs, passes)
+            if picture.kind == "mask" and self.pictures[0].kind == "image" and self.pictures[0] in prepared:
+                failures |= _unlike_photos(rows, inputs, prepared[self.pictures[0]])
+            if failures:
+                rows, passes = self._mark(samples, picture, rows, failures), np.delete(passes, list(failures), axis=0)
+            prepared[picture] = _Prepared(rows, inputs.without(failures), passes)
         return prepared
 
-    def _open(
-        self, picture: PictureDecoder, samples: Slice, photos: dict[int, EncodedImage]
-    ) -> dict[int, EncodedImage]:
-        name, inputs = picture.name, {}
-        rows = [row for row in range(len(samples)) if row not in samples.bad]
+    def _open(self, picture: PictureDecoder, samples: Slice) -> tuple[list[int], EncodedImages]:
+        name, rows = picture.name, np.flatnonzero(samples.good()).tolist()
         indexes = samples.seek_indexes.pop(name, None)
-        values = [value_at(samples, name, row) for row in rows]
-        opened = picture.open(values, indexes and [indexes[row] for row in rows])
-        for row, image in zip(rows, opened, strict=True):
-            photo = photos.get(row) if picture.kind == "mask" else None
-            if isinstance(image, BadSampleError):
-                self._mark(samples, row, picture, image)
-            elif photo is not None and (image.height, image.width) != (photo.height, photo.width):
-                sizes = f"{image.height} × {image.width}, and its photo {photo.height} × {photo.width}"
-                self._mark(samples, row, picture, BadSampleError("corrupt", f"the mask is {sizes}"))
-            else:
-                inputs[row] = image
-        return inputs
+        if (pixels := samples.deferred.pop(name, None)) is not None:
+            return rows, EncodedImages.of_deferred(pixels, rows)
+        if name in samples.lengths:
+            values = [value_at(samples, name, row) for row in rows]
+        else:
+            values = [*take(samples.fields[name], rows)]
+        inputs, failures = picture.open(values, indexes and take(indexes.found, rows))
+        rows = self._mark(samples, picture, rows, failures)
+        if indexes is not None and isinstance(picture, ImageDecoder):
+            _complete(indexes, rows, inputs, picture.kernel)
+        return rows, inputs
 
-    def _mark(self, samples: Slice, row: int, picture: PictureDecoder, error: BadSampleError) -> None:
+    def _mark(self, samples: Slice, picture: PictureDecoder, rows: list[int], failures: Failures) -> list[int]:
+        """Mark the `rows` that have failed, which are given by their index in that list, and give the others."""
         which = f'"{picture.name}": ' if len(self.pictures) > 1 else ""
-        samples.mark_bad(row, error.reason, which + error.cause)
+        for index, error in failures.items():
+            samples.mark_bad(rows[index], error.reason, which + error.cause)
+        return [row for index, row in enumerate(rows) if index not in failures] if failures else rows
 
-    def _plan(self, sizes: NDArray[np.int64], keys: RandomKeys) -> _Passes:
-        geometry = Geometry(sizes)
-        for transform, purpose in self._transforms:
-            transform.apply(geometry, partial(keys.uniform, purpose))
-        return geometry.passes()
+
+def _moved(
+    sizes: NDArray[np.int64],
+    keys: RandomKeys,
+    transforms: Sequence[tuple[GeometricTransform, str]],
+    bucket: tuple[int, int] | None = None,
+) -> Geometry:
+    geometry = Geometry(sizes, bucket)
+    for transform, purpose in transforms:
+        transform.apply(geometry, partial(keys.uniform, purpose))
+    return geometry
+
+
+def _complete(indexes: SeekIndexes, rows: list[int], inputs: EncodedImages, kernel: Kernel) -> None:
+    """Make the seek indexes that are wanted. That walks each file to its end, which decoding then need not do."""
+    if indexes.keep is not None:
+        unknown = [index for index, found in enumerate(inputs.seek_indexes) if found is None]
+        for index, made in zip(unknown, kernel.index(inputs.take(unknown)), strict=True):
+            inputs.seek_indexes[index] = indexes.found[rows[index]] = made
+        indexes.keep(indexes.found)
+
+
+def _too_large(inputs: EncodedImages, passes: _Passes) -> Failures:
+    if int(passes.max(initial=0)) ** 2 <= MAX_PIXELS:
+        return {}
+    too_large = (passes[:, :, RESIZED] > _MAX_RESIZED_SIDE).any(axis=(1, 2))
+    too_large |= (passes[:, :, KEPT][:, :, 2:].prod(axis=2) > MAX_PIXELS).any(axis=1)
+    cause = "the steps would enlarge its {} × {} pixels beyond the limit"
+    return {i: BadSampleError("too_large", cause.format(*inputs.sizes[i])) for i in np.flatnonzero(too_large).tolist()}
+
+
+def _unlike_photos(rows: list[int], masks: EncodedImages, photos: _Prepared) -> Failures:
+    """Find the masks whose size is not their photo's. Each of their `rows` has a good photo."""
+    sizes, wanted = masks.sizes, photos.inputs.sizes[np.searchsorted(photos.rows, rows)]
+    cause, unlike = "the mask is {} × {}, and its photo {} × {}", np.flatnonzero((sizes != wanted).any(axis=1))
+    return {i: BadSampleError("corrupt", cause.format(*sizes[i], *wanted[i])) for i in unlike.tolist()}
 
 
 def _common_size(picture: PictureDecoder, samples: Slice, rows: list[int], passes: _Passes) -> tuple[int, int]:
-    sizes = _final_sizes(passes)
-    size = picture.size or (sizes[0] if sizes else (0, 0))
-    for row, other in zip(rows, sizes, strict=True):
-        if other != size:
-            first, second = samples.locate(samples.ids[[rows[0], row]])
-            raise sizes_differ(picture.name, picture.witness or first, size, second, other)
+    size = picture.size or (_final_sizes(passes[:1])[0] if rows else (0, 0))
+    if (differs := passes[:, -1, KEPT][:, 2:] != size).any():
+        index = int(differs.any(axis=1).argmax())
+        first, second = samples.locate(samples.ids[[rows[0], rows[index]]])
+        raise sizes_differ(picture.name, picture.witness or first, size, second, _final_sizes(passes)[index])
     return size
 
 
@@ -197,10 +260,6 @@ def _colour_border(pixels: Column, numbers: NDArray[np.int64], colour: int | Seq
     line = np.full((size[1], 3), colour, np.uint8)  # Whole lines are copied far more quickly than single pixels.
     pixels[..., :top, :, :] = pixels[..., bottom:, :, :] = line
     pixels[..., :left, :], pixels[..., right:, :] = line[:left], line[right:]
-
-
-def _sizes(images: Iterable[EncodedImage]) -> NDArray[np.int64]:
-    return np.array([(image.height, image.width) for image in images], np.int64).reshape(-1, 2)
 
 
 def _final_sizes(passes: _Passes) -> list[tuple[int, int]]:

@@ -3,22 +3,25 @@
 import contextlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_server.core.allowance import reserve
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.core.samples import Column, Field
-from feedline_server.kernels.header import header_or_error, read_header
-from feedline_server.kernels.interface import RAW, EncodedImage, Kernel
+from feedline_server.kernels.header import read_header, read_headers
+from feedline_server.kernels.interface import RAW, EncodedImage, EncodedImages, Failures, Kernel, Outputs, take
+from feedline_server.kernels.lazy import LazyPixels
 from feedline_server.kernels.masks import decode_mask, mask_memory, render_mask
 from feedline_server.kernels.pillow_guard import opened
 from feedline_server.steps.field_options import FieldOptions
 
-Opened: TypeAlias = EncodedImage | BadSampleError
-_Failures: TypeAlias = dict[int, BadSampleError]
+Opened: TypeAlias = tuple[EncodedImages, Failures]
 
 _MASK_WORD = re.compile(r"masks?$|^seg(s|m|maps?|mentations?)?$|^trimaps?$")
 _MOST_COLOURS = 32
@@ -59,11 +62,11 @@ class PictureDecoder(ABC):
         """The sample that `size` was taken from, if the steps left it open."""
 
     @abstractmethod
-    def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
-        """Read the size of each value, without decoding it."""
+    def open(self, values: list[Any], seek_indexes: Sequence[bytes | None] | None) -> Opened:
+        """Read the size of each value, without decoding it. Give the good ones, and the others' errors by index."""
 
     @abstractmethod
-    def render(self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]) -> _Failures:
+    def render(self, inputs: EncodedImages, passes: NDArray[np.int64], out: Outputs) -> Failures:
         """Put each input through its passes into its array of `out`, and give the failures by index."""
 
     def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
@@ -79,14 +82,14 @@ class PictureDecoder(ABC):
 
 def decoder_for(name: str, field: Field, options: FieldOptions, kernel: Kernel, scaled: bool) -> PictureDecoder:
     if field.kind == "mask":
-        return MaskDecoder(name, field, kernel, options.fill, options.dtype)
+        return MaskDecoder(name, field, kernel, int(options.fill or 0), options.dtype)
     return ClipDecoder(name, field, kernel) if len(field.shape) == 4 else ImageDecoder(name, field, kernel, scaled)
 
 
 class ImageDecoder(PictureDecoder):
     def __init__(self, name: str, source: Field, kernel: Kernel, scaled: bool = False) -> None:
         super().__init__(name, source.shape[:2])
-        self._kernel, self._encoded, self.scaled = kernel, source.is_text, scaled
+        self.kernel, self._encoded, self._grey, self.scaled = kernel, source.is_text, source.shape[2:] != (3,), scaled
         fits = source.dtype == np.uint8 and len(source.shape) > 1 and source.shape[2:] in ((), (1,), (3,))
         if not source.is_text and not fits:
             raise PipelineError(
@@ -94,16 +97,24 @@ class ImageDecoder(PictureDecoder):
                 "height × width, with 1 or 3 channels last"
             )
 
-    def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
+    def open(self, values: list[Any], seek_indexes: Sequence[bytes | None] | None) -> Opened:
         if self._encoded:
-            return self._kernel.read_headers(values, seek_indexes)
-        return [_raw(v if v.shape[2:] == (3,) else np.atleast_3d(v).repeat(3, axis=2), v.shape) for v in values]
+            return self.kernel.read_headers(values, seek_indexes)
+        if self._grey:
+            reserve(3 * sum(value.size for value in values))
+            values = [np.atleast_3d(value).repeat(3, axis=2) for value in values]
+        return _raw(values, 0)
 
-    def render(self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]) -> _Failures:
-        return self._kernel.render(inputs, passes.astype(np.int32), out, scaled=self.scaled)
+    def render(self, inputs: EncodedImages, passes: NDArray[np.int64], out: Outputs) -> Failures:
+        if self._encoded:
+            return self._by_kernel(inputs, passes, out)
+        return _with_lazy(inputs, passes, out, self.kernel, self._by_kernel)
+
+    def _by_kernel(self, inputs: EncodedImages, passes: NDArray[np.int64], out: Outputs) -> Failures:
+        return self.kernel.render(inputs, passes.astype(np.int32), out, scaled=self.scaled)
 
     def empty(self, shape: tuple[int, ...]) -> Column:
-        return self._kernel.empty(shape)
+        return self.kernel.empty(shape)
 
 
 class ClipDecoder(PictureDecoder):
@@ -115,16 +126,16 @@ class ClipDecoder(PictureDecoder):
             raise PipelineError(f'"{name}" is {source.spec(name)}. Clips must all have the same number of frames')
         self._frames, self._frame = frames, ImageDecoder(name, Field(source.dtype, source.shape[1:]), kernel)
 
-    def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
-        return [_raw(value, value.shape[1:]) for value in values]
+    def open(self, values: list[Any], seek_indexes: Sequence[bytes | None] | None) -> Opened:
+        return _raw(values, 1)
 
-    def render(self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]) -> _Failures:
-        failures = {}
-        for index, clip in enumerate(inputs):
-            frames = [frame for frame in self._frame.open(list(clip.data), None) if isinstance(frame, EncodedImage)]
-            for error in self._frame.render(frames, passes[[index] * self._frames], list(out[index])).values():
-                failures[index] = error
-        return failures
+    def render(self, inputs: EncodedImages, passes: NDArray[np.int64], out: Outputs) -> Failures:
+        return _with_lazy(inputs, passes, out, self._frame.kernel, self._by_frame)
+
+    def _by_frame(self, inputs: EncodedImages, passes: NDArray[np.int64], out: Outputs) -> Failures:
+        frames, _ = self._frame.open([*chain.from_iterable(inputs.data)], None)
+        failures = self._frame.render(frames, passes.repeat(self._frames, axis=0), [*chain.from_iterable(out)])
+        return {index // self._frames: error for index, error in failures.items()}
 
     def shape(self, size: tuple[int | None, int | None]) -> tuple[Any, ...]:
         return (self._frames, *size, 3)
@@ -141,6 +152,7 @@ class MaskDecoder(PictureDecoder):
                 "height × width"
             )
         self._budget, self._fill, self._is_dtype_given = kernel.budget, fill, dtype is not None
+        self._encoded = source.is_text
         self.dtype = np.dtype(dtype or ("uint8" if source.is_text or source.dtype.kind == "b" else source.dtype))
         if not self._holds(fill, fill):
             if self._is_dtype_given:
@@ -152,10 +164,10 @@ class MaskDecoder(PictureDecoder):
         if not self._is_dtype_given and self._values(image).dtype.itemsize > self.dtype.itemsize:
             self.dtype = np.dtype(np.int32)
 
-    def open(self, values: Sequence[Any], seek_indexes: Sequence[bytes | None] | None) -> Sequence[Opened]:
-        return [header_or_error(v, None) if isinstance(v, bytes) else _raw(v, v.shape) for v in values]
+    def open(self, values: list[Any], seek_indexes: Sequence[bytes | None] | None) -> Opened:
+        return read_headers(values) if self._encoded else _raw(values, 0)
 
-    def render(self, inputs: Sequence[EncodedImage], passes: NDArray[np.int64], out: Sequence[Column]) -> _Failures:
+    def render(self, inputs: EncodedImages, passes: NDArray[np.int64], out: Outputs) -> Failures:
         failures = {}
         for index, image in enumerate(inputs):
             try:
@@ -177,5 +189,31 @@ class MaskDecoder(PictureDecoder):
         return np.iinfo(self.dtype).min <= least and greatest <= np.iinfo(self.dtype).max
 
 
-def _raw(pixels: NDArray[Any], size: Sequence[int]) -> Opened:
-    return EncodedImage(pixels, size[0], size[1], RAW) if pixels.size else BadSampleError("empty", "it has no pixels")
+def _with_lazy(
+    inputs: EncodedImages,
+    passes: NDArray[np.int64],
+    out: Outputs,
+    kernel: Kernel,
+    render: Callable[[EncodedImages, NDArray[np.int64], Outputs], Failures],
+) -> Failures:
+    """Have lazy pixels render themselves, and give the arrays that a mix may have among them to `render`."""
+    if not (kinds := [kind for kind in set(map(type, inputs.data)) if issubclass(kind, LazyPixels)]):
+        return render(inputs, passes, out)
+    failures: Failures = {}
+    rest = set(range(len(inputs)))
+    for kind in kinds:
+        rest -= {*(rows := [row for row, value in enumerate(inputs.data) if type(value) is kind])}
+        found = kind.render(take(inputs.data, rows), passes[rows], take(out, rows), kernel)
+        failures |= {rows[index]: error for index, error in found.items()}
+    if rows := sorted(rest):
+        found = render(inputs.take(rows), passes[rows], take(out, rows))
+        failures |= {rows[index]: error for index, error in found.items()}
+    return failures
+
+
+def _raw(arrays: list[NDArray[Any]], axis: int) -> Opened:
+    """Open arrays of pixels, whose height is their size on `axis`."""
+    sizes = np.array([*map(itemgetter(axis, axis + 1), map(attrgetter("shape"), arrays))], np.int64).reshape(-1, 2)
+    empty = np.flatnonzero(np.fromiter(map(attrgetter("size"), arrays), np.int64, len(arrays)) == 0).tolist()
+    failures = {index: BadSampleError("empty", "it has no pixels") for index in empty}
+    return EncodedImages.of_pixels(arrays, sizes).without(failures), failures

@@ -1,5 +1,6 @@
 """The stages that recolour, warp and convert decoded pixels."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline_server.core.allowance import reserve
 from feedline_server.core.samples import Column, Slice
 from feedline_server.kernels.interface import MAX_PIXELS
 from feedline_server.kernels.operations import MATRIX, SIZE, Kind, Operations, Painter
@@ -69,9 +71,11 @@ class PixelStage:
         pictures = [column[row] for row in rows]
         if not self.resizes:
             return pictures, operations[rows], pictures
+        shapes = [with_size(picture.shape, sizes[row]) for row, picture in zip(rows, pictures, strict=True)]
+        reserve(sum(math.prod(shape) * picture.itemsize for shape, picture in zip(shapes, pictures, strict=True)))
         resized = samples.fields[name] = np.empty(len(samples), object)
-        for row, picture in zip(rows, pictures, strict=True):
-            resized[row] = np.empty(with_size(picture.shape, sizes[row]), picture.dtype)
+        for row, shape, picture in zip(rows, shapes, pictures, strict=True):
+            resized[row] = np.empty(shape, picture.dtype)
         return pictures, operations[rows], [resized[row] for row in rows]
 
     def _plan(
@@ -125,12 +129,21 @@ class LevelTableStage:
         for name in self.tables.keys() & samples.fields.keys():
             images, table, rows = samples.fields[name], self.tables[name], np.flatnonzero(samples.good()).tolist()
             if images.dtype == object:
+                reserve(sum(math.prod(images[row].shape[:-1]) for row in rows) * table[0].nbytes)
                 out = samples.fields[name] = np.empty(len(samples), object)
                 for row in rows:
                     out[row] = np.empty((*images[row].shape[:-1], table.shape[1]), table.dtype)
             else:
                 out = samples.allocate(name, (*images.shape[1:-1], table.shape[1]), table.dtype)
-            self.painter.look_up(frames_of(images[row] for row in rows), table, frames_of(out[row] for row in rows))
+            if images.dtype != object and images.size and images.flags.c_contiguous and out.flags.c_contiguous:
+                self.painter.look_up([_as_one_image(images)], table, [_as_one_image(out)])
+            else:
+                self.painter.look_up(frames_of(images[row] for row in rows), table, frames_of(out[row] for row in rows))
+
+
+def _as_one_image(column: Column) -> Column:
+    """View all images of a column as one tall one. Bad rows hold any levels, which a table has too."""
+    return column.reshape(-1, *column.shape[-2:])
 
 
 def forward_matrices(operations: NDArray[np.float64]) -> Matrices:

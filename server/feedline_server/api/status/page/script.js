@@ -134,15 +134,19 @@ function showChart(id, title, aside, lines, format, least) {
   );
 }
 
-function showCharts({ history }) {
+function showCharts({ history, tokens_per_second }) {
   const gigabits = `${number(8e-9 * (smooth(history.bytes_per_second).at(-1) ?? 0))} Gbit/s`;
   const queues = ["pending", "ready"].map((name) => ({ tone: name, name, values: history[name] }));
-  showChart("throughput", "Throughput", gigabits, [{ tone: "sent", name: "samples/s", values: smooth(history.samples_per_second) }], number, 10);
+  const samples = smooth(history.samples_per_second);
+  const [name, values, aside] = tokens_per_second === null
+    ? ["samples/s", samples, gigabits]
+    : ["tokens/s", smooth(history.tokens_per_second), `${number(samples.at(-1) ?? 0)} samples/s · ${gigabits}`];
+  showChart("throughput", "Throughput", aside, [{ tone: "sent", name, values }], number, 10);
   showChart("queues", "Queue depth", "batches", queues, number, 4);
   showChart("waiting", "Waiting for data", "trainers' mean", [{ tone: "wait", name: "of the time", values: history.wait_fraction }], percent, 1);
 }
 
-// ---- A pipeline's cache, trainers, schema and bad samples
+// ---- A pipeline's cache, trainers, sources, schema and bad samples
 
 function showWarming({ warming }) {
   if (!warming) return fill("warming");
@@ -179,6 +183,17 @@ function showTrainers({ trainers, num_samples }) {
     rows.length ? table(["Run", "Position", "Samples/s", "Waits"], rows) : node("p.quiet", "None is reading this pipeline."),
     more && node("p.quiet", `And ${number(more)} more, which wait no longer than these.`),
   );
+}
+
+function showSources({ sources, tokens_per_second }) {
+  if (!sources.length) return fill("sources");
+  const unit = tokens_per_second === null ? "Samples" : "Tokens";
+  const rows = sources.map((each) => row("tr", "td", [
+    each.name,
+    each.share === null ? "–" : [node("small", `${(100 * each.share).toFixed(1)}%`), bar(["span", each.share])],
+    number(each[`${unit.toLowerCase()}_per_second`]),
+  ]));
+  fill("sources", node("h2", "Sources", node("small", "over the last 10 s")), table(["Source", "Share", `${unit}/s`], rows));
 }
 
 function showSchema({ outputs, more_outputs, notes }) {
@@ -253,7 +268,7 @@ function showAll() {
   const own = pipeline.name !== verdict.pipeline && pipeline.verdict.state !== "idle" && !pipeline.warming && pipeline.verdict;
   fill("tabs", pipelines.map(tab));
   fill("summary", pipeline.summary, own && ` · ${own.headline} ${own.advice}`);
-  for (const show of [showWarming, showCharts, showTrainers, showSchema, showBad]) show(pipeline);
+  for (const show of [showWarming, showCharts, showTrainers, showSources, showSchema, showBad]) show(pipeline);
   if (identity(pipeline) !== samplesOf) showSamples(pipeline, false);
 }
 

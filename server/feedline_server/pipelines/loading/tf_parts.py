@@ -1,0 +1,145 @@
+"""The parts of a tf.data dataset, and the pipeline that they make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from feedline._protocol.schema import DTYPES
+from feedline_server.core.nesting import names_in
+from feedline_server.pipelines.pipeline import DatasetPipeline
+from feedline_server.sources.tf_listings import Cached, DatasetSource, Listing, Selection
+from feedline_server.steps.base import Step
+from feedline_server.steps.batch.base import BatchStep
+from feedline_server.steps.cache import Cache
+from feedline_server.steps.dataset_ops import (
+    DatasetBatchMaps,
+    DatasetFilter,
+    DatasetMaps,
+    DatasetPadding,
+    DatasetSubset,
+    MapCall,
+    MapChain,
+    Padding,
+)
+from feedline_server.user_code.tf_datasets import Components
+from feedline_server.user_code.tf_graphs import Graph
+
+AS_IT_IS = "serve the dataset as it is with fs.LiveDataset, which has no length, resuming or failover"
+
+
+class WholeError(Exception):
+    """An op cannot be taken apart. The message completes a sentence about the op."""
+
+
+def are_plain(specs: Sequence[Any]) -> bool:
+    """Tells whether fields can hold some components. A graph has ragged and sparse tensors as variants."""
+    return all(spec.dtype.name in (*DTYPES, "string") for spec in specs)
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int
+    drops: bool
+    is_full: bool
+    """Whether all of the dataset's own batches are full, which the maps after them may rely on."""
+    paddings: Sequence[Padding]
+
+
+@dataclass(frozen=True)
+class Stop:
+    """An op that needs a pass over all samples, or that chooses among those that such a pass has left."""
+
+    kind: Literal["filter", "cache", "subset"]
+    calls: Sequence[MapCall] = ()
+    specs: Sequence[Any] = ()
+    selection: Selection = range
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A dataset up to some op, in Feedline's terms."""
+
+    listing: Listing
+    specs: Sequence[Any]
+    """The components of a sample after `maps`."""
+    listed: int = 0
+    """The number of components that the listing has."""
+    stops: tuple[Stop, ...] = ()
+    maps: tuple[MapCall, ...] = ()
+    """The maps of single samples since the last cache."""
+    batching: Batching | None = None
+    batch_maps: tuple[MapCall, ...] = ()
+    draws: bool = False
+    shuffled: bool = False
+    passes: int | None = 1
+    """How often the samples repeat, or None if they do for ever."""
+    limit: tuple[int, int | None] | None = None
+    """The count of a `take` that limits the epoch, and the `passes` before it."""
+    cached_because: str = ""
+    problem: str | None = None
+    """Why the listing cannot be cached, though it would have to be."""
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "listed", self.listed or len(self.specs))
+
+    def noting(self, *notes: str) -> "Parts":
+        return replace(self, notes=tuple(dict.fromkeys(filter(None, [*self.notes, *notes]))))
+
+    def selecting(self, selection: Selection) -> "Parts":
+        """Keeps some samples. A map gives one sample for each, so this can come before the maps."""
+        if self.stops:
+            return replace(self, stops=(*self.stops, Stop("subset", selection=selection)))
+        return replace(self, listing=self.listing.selected(selection))
+
+    def taking(self, count: int) -> "Parts":
+        if isinstance(self.listing, Cached) and not self.stops:  # A generator may be endless.
+            return replace(self, listing=replace(self.listing, dataset=self.listing.dataset.take(count)))
+        return self.selecting(lambda total: range(total)[:count])
+
+    def _has_labels_of(self, served: Components) -> bool:
+        """Tells whether a sample has the labels' types in their places before the batch maps, too."""
+        after = self.batch_maps[-1].specs if self.batch_maps else self.specs
+        labels = map(served.names.index, names_in(served.nesting.get("labels", ())))
+        return len(after) == len(self.specs) and all(after[n].dtype == self.specs[n].dtype for n in labels)
+
+    def pipeline(self, served: Components, graph: Graph, dataset: Any) -> DatasetPipeline:
+        """Puts the parts together. `served` names the components of the dataset's own elements."""
+        paddings = self.batching.paddings if self.batching else ()
+        has_last_map = bool(self.maps) or any(size is not None for each in paddings for size in each.shape)
+        sample = served if self._has_labels_of(served) else Components.flat(len(self.specs))
+        # Whatever makes the sample's fields last gives them their names.
+        makers = sum(stop.kind == "cache" for stop in self.stops) + has_last_map
+        listed = current = Components.flat(self.listed) if makers else sample
+        steps: list[Step] = []
+        for stop in self.stops:
+            if stop.kind == "subset":
+                steps.append(DatasetSubset(stop.selection))
+            elif stop.kind == "filter":
+                steps.append(DatasetFilter(MapChain.keyed(stop.calls, current, Components.flat(1))))
+            else:
+                made = Components.flat(len(stop.specs)) if (makers := makers - 1) else sample
+                steps += [
+                    DatasetMaps(MapChain.keyed(stop.calls, current, made), stop.specs if makers else None),
+                    Cache(),
+                ]
+                current = made
+        if has_last_map:
+            steps.append(DatasetMaps(MapChain.keyed(self.maps, current, sample), paddings=paddings))
+
+        batch_steps: list[BatchStep] = [DatasetPadding(sample, paddings)] if paddings else []
+        if self.batching and self.batch_maps:
+            rows = self.batching.size if self.batching.is_full else None
+            batch_steps.append(DatasetBatchMaps(MapChain.keyed(self.batch_maps, sample, served), rows))
+        is_any_order = self.shuffled and all(stop.kind != "subset" for stop in self.stops)
+        listing = self.listing.in_any_order() if is_any_order else self.listing
+        return DatasetPipeline(
+            # Without `classes`, labels that are text would become numbers.
+            DatasetSource(listing, listed, graph, dataset, self.notes, classes=()),
+            steps,
+            batch_steps=batch_steps,
+            shuffle=self.shuffled,
+            batch_size=self.batching.size if self.batching else None,
+            drop_remainder=bool(self.batching and self.batching.drops),
+            take=self.limit,
+        )
