@@ -26,6 +26,7 @@ from feedline_server.api.lending import blocks, lender, pool
 from feedline_server.api.lending.blocks import Block, block_of
 from feedline_server.api.lending.pool import BlockPool
 from feedline_server.api.rpc import service
+from feedline_server.host import memory_files
 from tests.folders import file_of
 from tests.processes import eventually, run_python, running, server_process
 
@@ -170,7 +171,8 @@ def test_the_loans_of_a_stream_that_is_left_early_come_back(client):
 @pytest.mark.parametrize(
     ("owner", "name", "replacement"),
     [
-        (blocks._LIBC, "memfd_create", lambda name, flags: -1),
+        (memory_files, "_memfd_create", lambda name, flags: -1),
+        (memory_files, "_memfd_create", None),
         (os, "posix_fallocate", failing(errno.ENOSPC)),
         (Block, "loan", failing(errno.EMFILE)),
         (lender, "loans_hold", lambda: False),

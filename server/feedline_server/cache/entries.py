@@ -12,7 +12,6 @@ import os
 import random
 import secrets
 import shutil
-import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -36,6 +35,7 @@ from feedline_server.cache.turns import LOCK, UNFINISHED, sweep, turn_to_build
 from feedline_server.core.errors import PipelineError, unwritable
 from feedline_server.core.fingerprint import digest
 from feedline_server.host.locks import file_lock
+from feedline_server.host.memory_files import create_memory_file
 from feedline_server.host.progress import Advance, ProgressView, silent
 
 _log = logging.getLogger("feedline")
@@ -237,7 +237,7 @@ def _derived_checksums(
             raise damaged(name)
     total = sum(expected["size"] for expected in files.values())
     checking = _shown(progress, f"Checking {manifest.get('what', 'an index')}", total)
-    with _scratch_file() as chunks:
+    with open(create_memory_file("checksums"), "w+b") as chunks:  # A container may have no folder to write to.
         with checking as advance:
             for name, expected in files.items():
                 found = _checksum_blocks(streams[name], chunks, advance)
@@ -260,13 +260,6 @@ def _derived_checksums(
 
 def _shown(progress: ProgressView, task: str, size: int) -> contextlib.AbstractContextManager[Advance]:
     return (progress if size > BLOCK_BYTES else silent)(task, "bytes", size)
-
-
-def _scratch_file() -> IO[bytes]:
-    """Opens a file without a name. It is in memory where possible, since a container may have no folder to write to."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("feedline-checksums"), "w+b")
-    return tempfile.TemporaryFile()
 
 
 def _checksum_blocks(file: BinaryIO, chunks: IO[bytes], advance: Callable[[int], None]) -> Iterator[int]:

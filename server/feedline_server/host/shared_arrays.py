@@ -6,13 +6,14 @@ import mmap
 import os
 import pickle
 import resource
-import tempfile
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from feedline_server.host.memory_files import create_memory_file
 
 LEAST_SHARED_BYTES = 16 << 10  # A smaller array is cheaper to send within a message.
 _CAPACITY = 512 << 20  # Only the pages that are touched take memory. What does not fit goes within the message.
@@ -39,13 +40,8 @@ class MemoryFile:
     """A file without a name, which is closed once nothing refers to it."""
 
     def __init__(self, handle: int | None = None) -> None:
-        if handle is None and hasattr(os, "memfd_create"):
-            handle = os.memfd_create("feedline-worker")
-        elif handle is None:
-            with tempfile.TemporaryFile() as file:
-                handle = os.dup(file.fileno())
-        self.handle = handle
-        weakref.finalize(self, os.close, handle)
+        self.handle = create_memory_file("worker") if handle is None else handle
+        weakref.finalize(self, os.close, self.handle)
 
     @property
     def held_bytes(self) -> int:

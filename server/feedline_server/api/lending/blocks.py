@@ -4,7 +4,6 @@ A block is a memfd, so it has no name, needs no /dev/shm, and goes with the last
 """
 
 import contextlib
-import ctypes
 import fcntl
 import functools
 import mmap
@@ -17,21 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._protocol.shared_memory import Mapping
+from feedline_server.host.memory_files import create_memory_file
 
-# Python lacks these and `os.memfd_create` if it was built for an old glibc, as conda's is.
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+# Python lacks these if it was built for an old glibc, as conda's is.
 _F_ADD_SEALS, _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1033, 1, 2, 4
 _F_SEAL_FUTURE_WRITE = 0x10  # Forbids all writes but those through mappings that exist already.
-_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 class Block:
     def __init__(self, size: int) -> None:
         self.size = size
         self.is_lent = False  # Whether a trainer had the block when that was last looked at.
-        self._descriptor: int = _LIBC.memfd_create(b"feedline-batch", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
-        if self._descriptor < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._descriptor = create_memory_file("batch")
         self.close = weakref.finalize(self, os.close, self._descriptor)
         """Closes the descriptor, after which the block cannot be lent. Its arrays and loans stay as they are."""
         self.close.atexit = False
