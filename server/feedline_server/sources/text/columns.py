@@ -15,12 +15,12 @@ from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.digits import words_of
 from feedline_server.sources.text.files import shown
 from feedline_server.sources.text.options import CsvOptions
+from feedline_server.sources.text.spellings import is_placeholder
 from feedline_server.sources.text.tokenizer import Positions
 from feedline_server.sources.text.values import (
     EXACT_IN_FLOAT,
     UNITS,
     Notation,
-    is_placeholder,
     matches,
     text_advice,
     wanted_kind,

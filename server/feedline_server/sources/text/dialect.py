@@ -10,8 +10,8 @@ from typing import Literal
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS
 from feedline_server.sources.text.files import LONG_BYTES, TextFile, check_text, shown, suffix_of
 from feedline_server.sources.text.options import CsvOptions
+from feedline_server.sources.text.spellings import MISSING, is_value
 from feedline_server.sources.text.tokenizer import Dialect, SampledRow
-from feedline_server.sources.text.values import MISSING, is_value
 
 _HEAD_SIZES = [128 << 10, 1 << 20, 16 << 20]
 _DELIMITERS = "\t;|,"  # Commas are the likeliest to be part of a cell, so they lose a tie.

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from feedline_server.sources.text.spellings import MISSING, is_placeholder, is_value
 from feedline_server.sources.text.tokenizer import SampledRow
-from feedline_server.sources.text.values import MISSING, is_placeholder, is_value
 
 _JUDGED_COLUMNS = 2_000
 _NAME = re.compile(r"[^\W\d][\w.-]*( [\w()/%-]+){0,3}")

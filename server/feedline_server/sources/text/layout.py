@@ -17,8 +17,8 @@ from feedline_server.sources.text.header import (
     unique_names,
 )
 from feedline_server.sources.text.options import CsvOptions
+from feedline_server.sources.text.spellings import is_value
 from feedline_server.sources.text.tokenizer import Dialect, EscapedTextFile, SampledRow, blank_line_within
-from feedline_server.sources.text.values import is_value
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from feedline_server.sources.text.files import (
     read_bytes,
     suffix_of,
 )
+from feedline_server.sources.text.spellings import is_value
 from feedline_server.storage import Place
 
 _BLANK_LINES = re.compile(rb"\n(?:[ \t\f\v]*+\n)++")
@@ -110,8 +111,6 @@ def _passages(text: TextFile, blocks: Iterator[bytes], by_paragraph: bool) -> It
 
 def is_prose(path: Place) -> bool:
     """Tells whether a file of text is something other than a table, going by its first lines."""
-    from feedline_server.sources.text.values import is_value
-
     file = DataFile(path, path.name, 0)
     text = TextFile(file, detect_encoding(islice(read_bytes(file, size=_HEAD_BYTES), 3)) or "utf-8")
     head = text.head(_HEAD_BYTES).decode(errors="replace").replace("\r", "\n").split("\n")
@@ -123,8 +122,6 @@ def is_prose(path: Place) -> bool:
 
 
 def _are_rows(lines: list[str], delimiter: str) -> bool:
-    from feedline_server.sources.text.values import is_value
-
     try:
         rows = list(csv.reader((f"{line}\n" for line in lines), delimiter=delimiter))
     except csv.Error:  # A quote is not closed.

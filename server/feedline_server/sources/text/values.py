@@ -1,4 +1,4 @@
-"""Recognizes how numbers and missing values are spelled in text."""
+"""Recognizes how numbers and missing values are spelled in whole columns of text."""
 
 import re
 from dataclasses import dataclass
@@ -11,26 +11,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from feedline_server.sources.text.files import shown
+from feedline_server.sources.text.spellings import MISSING
 
-MISSING = frozenset(
-    ["", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NAN", "-nan", "NULL", "null", "None", "\\N"]
-)
-"""The spellings that are missing values in a column of numbers or truth values, and text elsewhere."""
 _MISSING_CELLS = pa.array(sorted(MISSING))
 UNITS = "$€£¥₹%"
 EXACT_IN_FLOAT = 2**53
 _SPACES = " \u00a0\u202f"
 _APOSTROPHES = "'\u2019"
-_PLACEHOLDER = re.compile(r"[\W_]+|#[A-Z/0]+[!?]|n\.?[ad]\.?|missing|unknown|none|null|nil", re.IGNORECASE)
-_VALUE = re.compile(
-    r"[-+\u2212(]?[$€£¥]? ?[.,]?\d([\d.,:/'T\s+-]*\d)?\.?(e[-+]?\d+)? ?[Z%$€£¥)]?|[-+]?inf|true|false", re.I
-)
 WantedKind = Literal["text", "integer", "uint64", "float"]
-
-
-def is_placeholder(cell: str) -> bool:
-    """Returns whether a cell looks like someone's own way to write a missing value."""
-    return _PLACEHOLDER.fullmatch(cell) is not None
 
 
 def without_missing(cells: pa.Array) -> pa.Array:
@@ -76,11 +64,6 @@ class Notation:
         """Respells numbers in this notation so that Arrow can parse them."""
         cells = pc.replace_substring_regex(cells, f"[{self._separators}{_SPACES}{UNITS}+]", "")
         return pc.replace_substring(pc.replace_substring(cells, "\u2212", "-"), self.decimal, ".")
-
-
-def is_value(cell: str) -> bool:
-    """Returns whether a cell looks like a number, a date or a truth value, as column names seldom do."""
-    return _VALUE.fullmatch(cell) is not None
 
 
 def wanted_kind(dtype: np.dtype[Any] | None) -> WantedKind | None:
