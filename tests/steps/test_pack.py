@@ -81,6 +81,19 @@ def test_joined_rows_have_positions_segments_and_labels(serve, packed):
     assert "pack puts 12 tokens of 3 documents into 3 rows, which are 80.0% full" in client.server.summary
 
 
+@pytest.mark.parametrize("steps", [[], [fs.Pack(32)], [fs.Pack(32), fs.Cache()]])
+def test_a_filler_has_tokens_and_no_loss(serve, packed, steps):
+    client = serve(packed(*steps, labels={"targets": "labels"}))
+    batches = [
+        batch for rank in range(2) for batch in client.stream(batch_size=13, rank=rank, world_size=2, remainder="pad")
+    ]
+    fillers = [row for batch in batches for row in batch.features["input_ids"][~batch.valid]]
+    assert min(row[0] for row in fillers) != PAD
+    targets = np.concatenate([batch.labels["targets"].ravel() for batch in batches])
+    once = everything(client).labels["targets"]
+    assert sorted(targets[targets != -100]) == sorted(once[once != -100])
+
+
 @pytest.mark.parametrize("split", [True, False])
 def test_rows_hold_what_their_keys_name_with_no_loss_on_prompts(serve, tmp_path, tokenize, split):
     documents = write_documents(tmp_path / "a.jsonl", [size + 2 for size in SIZES])

@@ -21,7 +21,8 @@ def test_each_field_is_padded_with_its_fill_however_the_rows_are_cut(serve, monk
     client = serve(fs.Pipeline(ROWS, fields=FILLS))
     for batch in client.stream(batch_size=32, remainder="pad"):
         lists = [LISTS[number] for number in batch.ids]
-        assert (batch.features["x"].tolist(), batch.labels.tolist()) == (padded(lists, 9), padded(lists, -100))
+        labels = [each if is_valid else [-100] * len(each) for each, is_valid in zip(lists, batch.valid, strict=True)]
+        assert (batch.features["x"].tolist(), batch.labels.tolist()) == (padded(lists, 9), padded(labels, -100))
         assert batch.features["y"][..., 1].tolist() == [[1.0] * len(x) + [-11.5] * (6 - len(x)) for x in lists]
         assert batch.lengths["x"].tolist() == batch.lengths["y"].tolist() == [*map(len, lists)]
     assert client.labels().tolist() == padded(LISTS, -100)

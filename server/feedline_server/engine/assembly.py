@@ -11,6 +11,7 @@ from feedline._protocol.wire import Payload
 from feedline_server.core.samples import Column, Ids, Slice
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.pipelines.tally import RowCounter, Tally
+from feedline_server.sources.tokens import IGNORED
 from feedline_server.steps.stages.decoding import sizes_differ
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Column | None]
@@ -74,6 +75,12 @@ class Assembly:
                 column[place, :width], column[place, width:] = values, spec.blank
             else:
                 self._column_for(spec, values[0], samples.ids[samples.good()][:1], samples)[place] = values
+
+    def take_loss_from_fillers(self) -> None:
+        """Fill the fillers' rows of each field that is padded with -100, which losses pass over."""
+        for spec in self._outputs:
+            if spec.fill == IGNORED:
+                self._columns[spec.name][~self.valid] = IGNORED
 
     def discard(self) -> None:
         self._columns.clear()

@@ -6,6 +6,7 @@ with bad samples, and runs the pipeline's batch steps.
 
 import asyncio
 import time
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -25,6 +26,7 @@ from feedline_server.engine.rows import BadRows, RowMaker
 from feedline_server.engine.scheduler import Scheduler
 from feedline_server.engine.slice_task import Trace
 from feedline_server.engine.stream_spec import StreamSpec
+from feedline_server.pipelines.sampling.groups import Group
 from feedline_server.pipelines.tally import Tally
 from feedline_server.steps.batch.base import BatchPlan
 
@@ -150,7 +152,7 @@ class Job:
         elif bad_rows or len(ids) < self._rows:
             assembly.valid[len(ids) :] = False
             assembly.valid[list(bad_rows)] = False
-            await self._add_fillers(assembly, maker)
+            await self._add_fillers(assembly, maker, group)
         await self._cut_into_batches(assembly, errors)
         self.tally = assembly.tally(self._pipeline.counter, len(self._payloads) * self._layout.batch_size)
         self._pipeline.sizes.row.note(assembly.nbytes // self._rows)
@@ -180,7 +182,7 @@ class Job:
             errors[step].append(BadSample(row_in_batch, int(ids[row]), key, error.reason, error.cause))
         return errors
 
-    async def _add_fillers(self, assembly: Assembly, maker: RowMaker) -> None:
+    async def _add_fillers(self, assembly: Assembly, maker: RowMaker, group: Group | None) -> None:
         """Put readable samples into the rows that are not valid and will yet be sent."""
         pipeline, layout = self._pipeline, self._layout
         if layout.is_exact:  # Only a batch without any valid row gets a filler, in its first row.
@@ -188,28 +190,29 @@ class Job:
             rows = first_rows[~np.logical_or.reduceat(assembly.valid, first_rows)]
         else:
             rows = np.flatnonzero(~assembly.valid)
-        if (group := self._stream.group_at(self._start)) is not None:  # A like sample adds no padding to the batch.
-            for probe in range(min(len(group.ids), _PROBES_IN_GROUP)):
-                if not len(rows):
-                    return
-                bad_rows = await maker.make(rows, group.ids[self._keys[rows].filler(len(group.ids), probe)])
-                rows = np.array(list(bad_rows), np.int64)
-        weighted = pipeline.weighted if self._stream.shuffle else None  # A sample of weight 0 is no filler either.
-        samples = len(pipeline.reader) if pipeline.is_limited else layout.num_samples
-        probes = min(samples if weighted is None else weighted.candidates, MAX_FILLER_PROBES)
-        for probe in range(probes):
-            if not len(rows):
-                return
-            keys = self._keys[rows]
-            ids = keys.filler(samples, probe) if weighted is None else weighted.fillers(keys, samples, probe)
-            bad_rows = await maker.make(rows, ids)
-            rows = np.array(list(bad_rows), np.int64)
+        tried, attempts = 0, self._filler_attempts(group)
+        while len(rows) and (choose := next(attempts, None)):
+            bad_rows = await maker.make(rows, choose(self._keys[rows]))
+            rows, tried = np.array(list(bad_rows), np.int64), tried + 1
         if len(rows):
             (key,) = pipeline.reader.keys(assembly.ids[rows[:1]])
             raise BadDataError(
-                f"{pipeline.name}: no readable sample was found among {probes} tried. One of them is {key!r}: "
+                f"{pipeline.name}: no readable sample was found among {tried} tried. One of them is {key!r}: "
                 f"{bad_rows[int(rows[0])].cause}. `feedline check` lists them all"
             )
+        assembly.take_loss_from_fillers()
+
+    def _filler_attempts(self, group: Group | None) -> Iterator[Callable[[RandomKeys], Ids]]:
+        """Yield a function for each attempt, which chooses the samples to try in the rows that have some keys."""
+        pipeline = self._pipeline
+        if group is not None:  # A like sample adds no padding to the batch.
+            for probe in range(min(len(group.ids), _PROBES_IN_GROUP)):
+                yield partial(group.fillers, probe=probe)
+        weighted = pipeline.weighted if self._stream.shuffle else None  # A sample of weight 0 is no filler either.
+        samples = len(pipeline.reader) if pipeline.is_limited else self._layout.num_samples
+        choose = RandomKeys.filler if weighted is None else weighted.fillers
+        for probe in range(min(samples if weighted is None else weighted.candidates, MAX_FILLER_PROBES)):
+            yield partial(choose, num_samples=samples, probe=probe)
 
     async def _cut_into_batches(self, assembly: Assembly, errors_by_step: list[list[BadSample]]) -> None:
         stream, size, info = self._stream, self._layout.batch_size, self._pipeline.info

@@ -21,7 +21,8 @@ class FieldOptions:
         kind: An `image` is decoded as by `decode_image`. A `mask` keeps its raw values, and is resized by nearest.
             `boxes` follow the sample's first image, and are clipped to it.
         fill: The number that the field is padded with, or a mask's value where a step reaches beyond it. By default
-            it is 0, but for tokens the tokenizer's padding token, and for their labels -100.
+            it is 0, but for tokens the tokenizer's padding token, and for their labels -100. In a filler row, a field
+            with the fill -100 holds nothing else.
         dtype: A mask's type. By default it is `uint8`, or `int32` if `fill` or the first masks need more.
         pad_to: Pad the field to this length, and not to the longest in its batch. A longer value makes a bad sample.
             For boxes, it also pads the `per_box` fields.

@@ -1,6 +1,6 @@
 """The step that puts documents together into rows of one length."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -15,7 +15,7 @@ from feedline_server.core.packing import PackingPlan, plan_rows
 from feedline_server.core.samples import Ids
 from feedline_server.sources.packed import SEGMENT_IDS, PackedReader
 from feedline_server.sources.remembered import Findings, Remembered
-from feedline_server.sources.tokens import LABELS, Tokens
+from feedline_server.sources.tokens import IGNORED, LABELS, Tokens
 from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.tokenize import tokens_of
@@ -60,7 +60,7 @@ class Pack(Step, name="pack"):
         # Later steps take every value of a field with a fixed shape for real, so they must not see lengths.
         rows = PackedReader(builder.reader, tokens, plan, plan_digest, self.length, gives_lengths=not builder.following)
         builder.continue_from(rows, set())
-        builder.computed = set()
+        builder.computed, builder.schema[LABELS] = set(), replace(builder.schema[LABELS], fill=IGNORED)
         builder.packed, builder.unasked, builder.default_label = rows, {SEGMENT_IDS}, LABELS
         total, documents = int(rows.source_tokens.sum()), int(np.count_nonzero(lengths))
         builder.notes.append(

@@ -30,6 +30,10 @@ class Group(NamedTuple):
     bucket: tuple[int, int] | None
     """The height and width that all their pictures get, if the groups go by aspect ratio."""
 
+    def fillers(self, keys: RandomKeys, probe: int) -> Ids:
+        """Give the sample of this group to try as each row's filler at attempt `probe`."""
+        return self.ids[keys.filler(len(self.ids), probe)]
+
 
 class _Window(NamedTuple):
     ids: Ids
