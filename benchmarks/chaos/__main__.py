@@ -1,8 +1,8 @@
 """Real servers and ranks under seeded faults. Every byte is compared with an undisturbed run.
 
 The ranks read a healthy pipeline over both transports, while the faults hit servers, other pipelines and the cache.
-It passes if every batch is equal, every reload succeeds, each server that returns is used again, and no rank waits
-longer than --slack allows.
+It passes if every batch is equal, every reload succeeds, each server that returns is used again, the error of each hang
+and crash names the step and the sample, and no rank waits longer than --slack allows.
 """
 
 import sys
@@ -29,7 +29,7 @@ _LONGEST_WAITS = {"kill": 2.0, "freeze": 10.0}
 @click.option("--of-servers", type=click.FloatRange(0, 1), default=0.3, help="The share that hit a whole server.")
 @click.option("--servers", type=click.IntRange(2), default=3, help="The first has two processes.")
 @click.option("--seed", default=0)
-@click.option("--slack", default=1.0, help="Multiplies the waits allowed: 2 s after a kill, 10 s after a freeze.")
+@click.option("--slack", default=1.0, help="Multiplies the waits: 1 s on a hang, 2 s on a kill, 10 s on a freeze.")
 def main(faults: int, of_servers: float, servers: int, seed: int, slack: float) -> None:
     cap_memory()
     with tempfile.TemporaryDirectory() as scratch:
@@ -44,7 +44,7 @@ def main(faults: int, of_servers: float, servers: int, seed: int, slack: float) 
             hurry = file.with_name("hurry")
             commands = ([*command, str(rank), str(_RANKS), _TRANSPORTS[rank], str(hurry)] for rank in range(_RANKS))
             ranks = [Rank(stack.enter_context(running(each))) for each in commands]
-            (chaos := Chaos(members, ranks, seed, file.parent)).run(faults, of_servers)
+            (chaos := Chaos(members, ranks, seed, file.parent, slack)).run(faults, of_servers)
             received = [rank.digests[:] for rank in ranks]
 
         with feedline_server(file, "--cache-dir", str(file.with_name("other cache"))) as (target, _):
@@ -65,12 +65,9 @@ def main(faults: int, of_servers: float, servers: int, seed: int, slack: float) 
     print(f"So do {len(chaos.others):,} epochs of each pipeline whose cache or workers the faults were aimed at.")
     for number, rank_process in enumerate(ranks):
         print(f"Rank {number} has used {' and '.join(sorted(rank_process.transports))}.")
-    for name, named in chaos.named.items():
-        print(f"Of {len(named)} errors of {name!r}, {sum(named)} have named the sample.")
+    print("The error of each hang and each crash has named the step and the sample.")
     if sys.platform == "linux" and len({each for rank in ranks for each in rank.transports}) < 2:
         raise click.ClickException("only one transport was used")
-    if not all(chaos.named["crashes"]):
-        raise click.ClickException("the error of a crash did not name its sample")
     for kind, allowed in _LONGEST_WAITS.items():
         if (longest := max(chaos.delays[kind], default=0.0)) > allowed * slack:
             raise click.ClickException(f"a rank waited {longest:.2f} s after a {kind}, over {allowed * slack:g} s")

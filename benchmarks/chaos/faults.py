@@ -32,13 +32,12 @@ def epochs_of_others(target: str) -> dict[str, list[str]]:
 
 
 class Chaos:
-    def __init__(self, members: list[Member], ranks: list[Rank], seed: int, folder: Path) -> None:
+    def __init__(self, members: list[Member], ranks: list[Rank], seed: int, folder: Path, slack: float) -> None:
+        self._slack = slack
         self._hurry, self._cache = folder / "hurry", folder / "cache"
         self.others: list[dict[str, list[str]]] = []
         """What the other pipelines have served after each fault that was aimed at one of them."""
         self._members, self._ranks, self._random = members, ranks, random.Random(seed)
-        self.named: dict[str, list[bool]] = defaultdict(list)
-        """For each error that a hang or a crash has caused, whether it named the sample."""
         self.delays: dict[str, list[float]] = defaultdict(list)
         """For each fault of a kind, the longest that any rank then waited for a batch."""
 
@@ -95,11 +94,11 @@ class Chaos:
 
     def hang(self, member: Member) -> None:
         """A user's function hangs on one sample, until its trainer gives up"""
-        self._fail(member, "hangs", timeout=1)
+        self._fail(member, "hangs", "hang", timeout=self._slack)
 
     def crash(self, member: Member) -> None:
         """A user's function has a segmentation fault on one sample"""
-        self._fail(member, "crashes", timeout=HANG_SECONDS)
+        self._fail(member, "crashes", "crash", timeout=HANG_SECONDS)
 
     def damage(self, member: Member) -> None:
         """64 bytes of a file in the cache are overwritten"""
@@ -121,15 +120,16 @@ class Chaos:
             member.limit_files(resource.RLIM_INFINITY)
             reading.result()
 
-    def _fail(self, member: Member, name: str, timeout: float) -> None:
-        """The stream must end with an error, and the other pipelines of the same server must go on."""
+    def _fail(self, member: Member, name: str, function: str, timeout: float) -> None:
+        """The stream must end with an error that names the step and the sample, and other pipelines must go on."""
         with feedline.connect(member.relay.address, timeout=HANG_SECONDS) as patient:
             patient.stream(name, batch_size=1).close()
         try:
             with feedline.connect(member.relay.address, timeout=timeout) as client:
                 batches = list(client.stream(name, batch_size=16, shuffle=False))
         except feedline.FeedlineError as error:
-            self.named[name].append(f"steps.csv:{FATAL_ROW}" in str(error))
+            if f"NumpyMap({function})" not in str(error) or f"'steps.csv:{FATAL_ROW}'" not in str(error):
+                raise click.ClickException(f"an error of {name!r} lacks the step or the sample: {error}") from None
         else:
             raise click.ClickException(f"{name!r} gave {len(batches)} batches and no error")
         self._read_others(member)

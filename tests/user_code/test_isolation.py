@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -178,6 +179,42 @@ def test_a_function_that_no_worker_can_get_runs_in_threads_with_a_deadline(serve
     with pytest.raises(feedline.BadDataError, match=r"'rows:13' failed: NumpyMap\(spinning\) did not return"):
         rows_of(client)
     assert ended.wait(30)
+
+
+@pytest.mark.heavy
+def test_a_trainer_that_gives_up_first_is_told_the_step_and_the_sample_each_time(serve, tmp_path):
+    """A hang costs a worker, whose successor loads for longer than the timeout. Several hangs take all the turns."""
+    (file := tmp_path / "pipelines.py").write_text(
+        "import os, time, feedline_server as fs\n"
+        "def stuck(record):\n    time.sleep(1000 * (record['x'] == 13))\n    return record\n"
+        f"parts = 120 * os.path.exists({str(tmp_path / 'slow')!r})\n"
+        "model = [time.sleep(0.02) or os.urandom(100_000) for _ in range(parts)]\n"
+        "pipelines = {'train': fs.Pipeline(fs.Rows([{'x': x} for x in range(30)]), [fs.NumpyMap(stuck)])}"
+    )
+    server = serve(file, threads=1).server
+    (tmp_path / "slow").touch()
+
+    def give_up(_=None):
+        with (
+            feedline.connect(server.target, timeout=2) as client,
+            pytest.raises(feedline.StalledError, match=r"on 'rows:13': NumpyMap\(stuck\) has not returned"),
+        ):
+            rows_of(client)
+
+    give_up()
+    give_up()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(give_up, range(4)))
+
+
+@pytest.mark.heavy
+def test_a_retry_of_a_call_that_hangs_in_a_thread_names_the_same_sample(serve, impatient):
+    (lock := threading.Lock()).acquire()
+    client = serve(fs.Pipeline(ROWS, [fs.NumpyMap(lambda row: (row["x"] == 13 and lock.acquire() and row) or row)]))
+    for _ in range(2):
+        with pytest.raises(feedline.BadDataError, match=r"'rows:13' failed: NumpyMap.* did not return"):
+            rows_of(client)
+    lock.release()
 
 
 @pytest.mark.heavy

@@ -88,8 +88,10 @@ class Attempt:
         stuck = f"{self.server.address} made no progress for {timeout:g} s"
         if (progress := self.progress) is None or self.silence > max(timeout / 2, 1):
             return StalledError(f'{stuck} in stage "network": nothing arrives, so it is frozen or cut off')
-        file = f" on {progress.key!r}" if progress.key else ""
-        return StalledError(f'{stuck} in stage "{progress.stage}"{explanation or file}')
+        where = f" on {progress.key!r}" if progress.key else ""
+        if progress.step:
+            where += f": {progress.step} " + ("has not returned" if progress.key else "is waiting for a worker process")
+        return StalledError(f'{stuck} in stage "{progress.stage}"{explanation or where}')
 
 
 class RequestFailures:

@@ -379,14 +379,16 @@ class Timing(_message.Message):
     def __init__(self, storage_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., network_seconds: _Optional[float] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("work_done", "stage", "key")
+    __slots__ = ("work_done", "stage", "key", "step")
     WORK_DONE_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     work_done: int
     stage: str
     key: str
-    def __init__(self, work_done: _Optional[int] = ..., stage: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+    step: str
+    def __init__(self, work_done: _Optional[int] = ..., stage: _Optional[str] = ..., key: _Optional[str] = ..., step: _Optional[str] = ...) -> None: ...
 
 class LoadBatchRequest(_message.Message):
     __slots__ = ("pipeline", "output_fingerprint", "seed", "position", "rows", "columns", "trainer")

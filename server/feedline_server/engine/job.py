@@ -73,10 +73,9 @@ class Job:
 
     def progress(self) -> pb.Progress:
         done = self._memory.moved_up() + self._work_before + self._work_done()
-        for stage in ("read", "decode"):
-            if trace := next((trace for trace in self._traces if trace.stage == stage), None):
-                return pb.Progress(work_done=done, stage=stage, key=trace.read.key)
-        return pb.Progress(work_done=done, stage="queue")
+        if (trace := self._scheduler.awaited(self._pipeline, self._traces)) is None:
+            return pb.Progress(work_done=done, stage="queue")
+        return pb.Progress(work_done=done, stage=trace.stage, key=trace.read.key, step=trace.read.step)
 
     def go_first(self) -> None:
         """Note that no earlier job of the call is left, so this one will be sent as soon as it is made."""
@@ -95,7 +94,7 @@ class Job:
         self.made.add_done_callback(self._give_back)
 
     def _work_done(self) -> int:
-        return sum(trace.read.accesses + (trace.stage == "done") for trace in self._traces)
+        return sum(trace.read.accesses + trace.read.loading + (trace.stage == "done") for trace in self._traces)
 
     def _give_back(self, made: asyncio.Future[list[Payload]]) -> None:
         self._memory.release()

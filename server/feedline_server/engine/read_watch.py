@@ -19,6 +19,7 @@ class ReadWatch(CacheLookups, RunFollower):
     def __init__(self, hung: "dict[str, list[ReadWatch]]") -> None:
         super().__init__()
         self._key = ""
+        self.step, self.loading = "", 0  # As in `StageWatch`.
         self._progress: tuple[int, AccessRun | None] = 0, None  # The accesses that have ended, and the run under way.
         self.abandoned_at: float | None = None
         self.blocked_seconds = 0.0

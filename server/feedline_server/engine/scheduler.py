@@ -86,6 +86,18 @@ class Scheduler:
     def trace(self, trainer: str, due: tuple[int, ...] = (), *, gives_up: bool = False) -> Trace:
         return Trace(ReadWatch(self._hung_reads), trainer, due, gives_up)
 
+    def awaited(self, pipeline: CompiledPipeline, traces: list[Trace]) -> Trace | None:
+        """The slice that a job with these `traces` is waiting for, unless it only waits in a queue.
+
+        That is another job's if the pipeline's turns or workers are all taken by slices that hang in users' code.
+        """
+        active = (trace for trace in traces if trace.stage in ("read", "decode"))
+        own = min(active, key=lambda trace: (trace.stage != "read", not trace.read.key), default=None)
+        if (own.read.step and not own.read.key) if own else self._turns.is_jammed(pipeline.sizes):
+            others = (task for task in self._tasks if task.pipeline is pipeline.sizes and self._turns.is_hung(task))
+            return next((task.trace for task in others if task.trace.read.key), own)
+        return own
+
     async def run(self, pipeline: CompiledPipeline, blank: Slice, trace: Trace) -> Slice:
         """Read and process the samples of an empty slice, and return them in a new one.
 

@@ -36,7 +36,7 @@ class Trace:
     @property
     def may_hang(self) -> bool:
         """Whether the slice is with storage or with users' code, whose progress `read.accesses` counts."""
-        return self.stage == "read" or (self.stage == "decode" and bool(self.read.key))
+        return self.stage == "read" or (self.stage == "decode" and bool(self.read.step))
 
     async def hangs_before(self, result: asyncio.Future[Any], seconds: float) -> bool:
         """Wait for the slice's result, or return True once storage or users' code has stood still for `seconds`."""

@@ -66,6 +66,9 @@ class Turns:
     def note_progress(self) -> None:
         self._moved_at = time.monotonic()
 
+    def is_hung(self, task: Task) -> bool:
+        return task in self._hung
+
     def is_jammed(self, pipeline: Hashable) -> bool:
         """Whether so many of a pipeline's tasks hang that it gets no further turns."""
         return [task.pipeline for task in self._hung].count(pipeline) >= _HUNG_PER_THREAD * self._limit

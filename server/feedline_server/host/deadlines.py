@@ -19,11 +19,15 @@ _COMPUTING_SHARE = 0.02  # A loop that only polls uses less of a core than this.
 
 
 class StageWatch(Protocol):
-    """What the engine knows about a slice in users' code. The slice stands still while it has a `key` and `accesses`
+    """What the engine knows about a slice in users' code. The slice stands still while it has a `step` and `accesses`
     does not grow."""
 
+    step: str
     key: str
+    """The sample in hand, or "" while the slice waits for a worker."""
     accesses: int
+    loading: int
+    """Grows while a worker loads the step's code. That is progress for a trainer, though not for the slice."""
     abandoned_at: float | None
 
 
@@ -33,8 +37,10 @@ STAGE_WATCH: ContextVar[StageWatch | None] = ContextVar("stage_watch", default=N
 
 @dataclass
 class _PlainWatch:
+    step: str = ""
     key: str = ""
     accesses: int = 0
+    loading: int = 0
     abandoned_at: float | None = None
 
 

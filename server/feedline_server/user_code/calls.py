@@ -69,11 +69,17 @@ class Supervision:
     def is_abandoned(self) -> bool:
         return self._watch is not None and self._watch.abandoned_at is not None
 
-    def wait_in_line(self, *, moves: bool) -> None:
-        """Call this regularly until the call can begin. `moves` says whether the calls ahead of it have advanced."""
+    def wait_in_line(self, what: str, *, moves: bool, loads: bool) -> None:
+        """Call this regularly until the call can begin. `moves` says whether the calls ahead of it have advanced, and
+        `loads` whether a worker has come further in loading the function."""
         if self._stopped() or self.is_abandoned:
             raise StoppedError
-        self._show(0, 0, advanced=moves)
+        if (watch := self._watch) is not None:
+            watch.step = what
+            watch.accesses += moves
+            watch.loading += loads
+        if moves:
+            self._on_advance(0, 0)
 
     def follow(self, what: str, counters: Counters, deadline: Deadline) -> Callable[[], bool]:
         """Resets the counters, and returns what to call regularly while the call runs. That says whether it has
@@ -86,7 +92,7 @@ class Supervision:
             if advanced := (done := counters[DONE]) != seen:
                 seen = done
                 deadline.note_return()
-            self._show(done, counters[BYTES], advanced=advanced)
+            self._show(what, done, counters[BYTES], advanced=advanced)
             if self._stopped():
                 raise StoppedError
             usual = 2 * (deadline.patience.slowest or 0.0)
@@ -107,10 +113,11 @@ class Supervision:
 
     def end(self) -> None:
         if self._watch is not None:
-            self._watch.key = ""
+            self._watch.step = self._watch.key = ""
 
-    def _show(self, done: int, stored_bytes: int, *, advanced: bool) -> None:
+    def _show(self, what: str, done: int, stored_bytes: int, *, advanced: bool) -> None:
         if self._watch is not None:
+            self._watch.step = what
             self._watch.accesses += advanced
             if advanced or not self._watch.key:
                 self._watch.key = self._key_of(done)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.deadlines import Deadline, HungError, Patience
 from feedline_server.host.threads import DaemonThreadPool
-from feedline_server.user_code.calls import STOP, Call, Supervision, Task
+from feedline_server.user_code.calls import DONE, STOP, Call, Supervision, Task
 from feedline_server.user_code.faults import CallFailedError
 
 _T = TypeVar("_T")
@@ -74,7 +74,7 @@ class ThreadedCode:
 
     def __init__(self, what: str, patience: Patience) -> None:
         self._what, self._patience = what, patience
-        self._left_behind: dict[_Run[Any], Hashable] = {}
+        self._left_behind: dict[_Run[Any], tuple[Hashable, Call]] = {}
 
     def run(self, task: Task[_T], call: Call, supervision: Supervision, same: Hashable = None) -> _T:
         """Returns the task's result, or raises `CallFailedError`.
@@ -84,19 +84,21 @@ class ThreadedCode:
         deadline = Deadline(self._patience)
         look, run = supervision.follow(self._what, call.counters, deadline), _Run(lambda: task(call))
         try:
-            for earlier, theirs in self._left_behind.copy().items():
+            for earlier, (theirs, their_call) in self._left_behind.copy().items():
                 while theirs == same and not earlier.ended.wait(_TICK_SECONDS):
+                    call.counters[DONE] = their_call.counters[DONE]  # So that the sample that hangs is named.
                     look()
                 if earlier.ended.is_set():
                     self._left_behind.pop(earlier, None)
             if len(self._left_behind) >= _MOST_LEFT_BEHIND:
                 raise CallFailedError(f"still hangs in {_MOST_LEFT_BEHIND} earlier calls. Mend it, and reload", 0)
+            call.counters[DONE] = 0
             _THREADS.start(run)
             try:
                 while not run.ended.wait(_TICK_SECONDS):
                     look()
             except BaseException:
-                call.counters[STOP], self._left_behind[run] = 1, same
+                call.counters[STOP], self._left_behind[run] = 1, (same, call)
                 run.interrupt()
                 raise
         finally:

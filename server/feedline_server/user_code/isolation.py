@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from feedline_server.cache.dependencies import Dependencies, DependencyLog
 from feedline_server.cache.work import StoppedError
 from feedline_server.core.errors import StorageError
-from feedline_server.host.children import ChildEndedError
+from feedline_server.host.children import ChildEndedError, private_bytes
 from feedline_server.host.deadlines import Deadline, HungError, Patience
 from feedline_server.host.machine import granted_memory
 from feedline_server.user_code.calls import DONE, Call, Supervision, Task
@@ -101,7 +101,7 @@ class IsolatedFunction:
         self._number, self._patience = next(_NUMBERS), Patience(timeout or isolation.timeout)
         self._is_alone, self._writes_packs = role != "step", role == "generator"
         self._lock = threading.Lock()
-        self._sessions = self._advances = 0
+        self._sessions = self._advances = self._loading = 0
         self._has_loaded = False
         self._start_faults: list[str] = []
         self._unreachable: str | None = None
@@ -176,17 +176,18 @@ class IsolatedFunction:
 
     def _take(self, supervision: Supervision, affinity: Hashable) -> Worker | None:
         """Returns a worker that has loaded the function, or None if none can."""
-        faults, advances = len(self._start_faults), self._advances
+        faults, advances, loading = len(self._start_faults), self._advances, self._loading
 
-        def while_waiting(is_loading: bool = False) -> None:
-            nonlocal advances
+        def while_waiting() -> None:
+            nonlocal advances, loading
             if self._unreachable is not None:
                 raise _NotLoadedError
             if len(self._start_faults) > faults + 1:
                 raise StorageError(f"a worker process could not load {self.what}: {self._start_faults[-1]}")
             # A fill's other servers must see that this one is alive. A trainer's slice should rather step aside.
             moves, advances = self._advances != advances or self._writes_packs, self._advances
-            supervision.wait_in_line(moves=moves)
+            loads, loading = self._loading != loading, self._loading
+            supervision.wait_in_line(self.what, moves=moves, loads=loads)
 
         while self._unreachable is None:
             with contextlib.suppress(_NotLoadedError):
@@ -211,8 +212,13 @@ class IsolatedFunction:
     def _load(self, worker: Worker, while_waiting: Callable[[], None]) -> None:
         """Has a worker load the function, in the first way that works."""
         deadline = Deadline(Patience.for_loading(self._timeout), worker.child.pid)
+        largest = 0
 
         def look() -> None:
+            nonlocal largest
+            # Imports take ever more memory, which code that only waits or spins does not.
+            if (size := private_bytes(worker.child.pid)) > largest:
+                largest, self._loading = size, self._loading + 1
             if self._pool.is_closed or worker.killed_for:
                 worker.kill()
             while_waiting()
