@@ -9,6 +9,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 
+from feedline_server.core import git_lfs
 from feedline_server.core.errors import BadSampleError
 
 _PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
@@ -34,7 +35,6 @@ _UNSUPPORTED = {
     "OpenEXR": rb"v/1\x01",
 }
 _MISTAKEN_FOR_IMAGES = {
-    "a Git LFS pointer; fetch the image with `git lfs pull`": rb"version https://git-lfs",
     "an SVG drawing": rb"(?i)(?:\xef\xbb\xbf)?\s*(?:<[?!].*)?<svg",
     "HTML, as a failed download leaves": rb"(?i)(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html|head|body)",
     "XML": rb"\s*<\?xml",
@@ -67,6 +67,8 @@ def identify(data: bytes) -> str:
         return name
     if name := _match(_UNSUPPORTED, start):
         raise BadSampleError("unsupported", f"{name} images are not supported; convert it to JPEG or PNG")
+    if git_lfs.is_pointer(start):
+        raise BadSampleError("unsupported", git_lfs.IS_A_POINTER)
     if guess := _match(_MISTAKEN_FOR_IMAGES, start):
         raise BadSampleError("unsupported", f"not an image: it looks like {guess}")
     raise BadSampleError("unsupported", f"not an image in a known format: it starts with {start[:12]!r}")

@@ -135,3 +135,9 @@ def test_mistakes_are_explained(serve, tmp_path):
         write_wav(tmp_path / name, [0])
     with pytest.raises(fs.PipelineError, match="look like splits"):
         serve(fs.Pipeline(AudioFolder(tmp_path)))
+
+
+def test_sounds_that_git_lfs_has_not_fetched_are_explained(serve, tmp_path):
+    (tmp_path / "a.flac").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(fs.PipelineError, match=r'"a\.flac": this is a Git LFS pointer'):
+        serve(tmp_path)

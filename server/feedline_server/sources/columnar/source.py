@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, ClassVar
 from urllib.parse import unquote
 
+from feedline_server.core import git_lfs
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.chunks import WRITE_FAULTS, Chunks, DataFile, TableChunk, TableScan
 from feedline_server.sources.tabular.source import FileSource
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
-_LFS_POINTER = b"version https://git-lfs"
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -59,18 +59,13 @@ class ColumnarSource(FileSource):
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             if isinstance(error, OSError) and error.errno in WRITE_FAULTS:
                 raise
-            if _is_lfs_pointer(path):
-                raise PipelineError(f"{name}: this is a Git LFS pointer, not the data. Run `git lfs pull`") from None
+            with suppress(OSError), path.open("rb") as file:
+                if git_lfs.is_pointer(file.read(64)):
+                    raise PipelineError(f"{name}: {git_lfs.IS_A_POINTER}") from None
             raise PipelineError(
                 f"{name}: cannot be read as {cls.format_name}: {str(error).strip().rstrip('.')}. Replace the file, or "
                 "leave it out of `path`"
             ) from None
-
-
-def _is_lfs_pointer(path: Place) -> bool:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
-    return False
 
 
 def _partitions(files: Sequence[DataFile]) -> list[dict[str, str | int | None]]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal
 
+from feedline_server.core import git_lfs
 from feedline_server.core.errors import BadSampleError
 from feedline_server.sources.media.containers import declared_size, is_joined
 from feedline_server.sources.media.workers import tick
@@ -40,6 +41,9 @@ def open_stream(
 
     if not (size := file.seek(0, io.SEEK_END)):
         raise BadSampleError("empty", "the file is empty")
+    file.seek(0)
+    if git_lfs.is_pointer(file.read(64)):
+        raise BadSampleError("unsupported", git_lfs.IS_A_POINTER)
     file.seek(0)
     if (declared := declared_size(file, size)) > size:
         raise BadSampleError("truncated", f"it is cut short: it has {size:,} bytes of at least {declared:,}")

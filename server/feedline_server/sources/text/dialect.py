@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
 
+from feedline_server.core import git_lfs
 from feedline_server.sources.tabular.chunks import MAX_COLUMNS
 from feedline_server.sources.text.files import LONG_BYTES, TextFile, check_text, shown, suffix_of
 from feedline_server.sources.text.options import CsvOptions
@@ -45,9 +46,9 @@ def _sample(text: TextFile, data: bytes, options: CsvOptions, quote: str) -> tup
     if options.skip_rows:
         data = b"".join(data.splitlines(keepends=True)[options.skip_rows :])
     check_text(text, line, data)
+    if git_lfs.is_pointer(data):
+        raise text.error(line, git_lfs.IS_A_POINTER)
     head = data.decode()
-    if head.startswith("version https://git-lfs"):
-        raise text.error(line, "this is a Git LFS pointer, not the data. Run `git lfs pull`")
     if hint := _EXCEL_HINT.match(head):
         head, line, delimiter = head[hint.end() :], line + 1, delimiter or hint[1]
     if options.comment:

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY
 from itertools import islice
 from typing import Literal
 
+from feedline_server.core import git_lfs
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.tabular.chunks import (
@@ -73,8 +74,8 @@ class Text(FileSource, name="text"):
 def _checked_blocks(text: TextFile, scan: TableScan) -> Iterator[bytes]:
     for line, block in text.blocks(scan.advance):
         check_text(text, line, block)
-        if line == 1 and block.startswith(b"version https://git-lfs"):
-            raise text.error(line, "this is a Git LFS pointer, not the data. Run `git lfs pull`")
+        if line == 1 and git_lfs.is_pointer(block):
+            raise text.error(line, git_lfs.IS_A_POINTER)
         yield block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
 
 

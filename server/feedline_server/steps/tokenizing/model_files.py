@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from feedline_server.core import git_lfs
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.context import Context
 from feedline_server.storage import Location, Place, place_of
@@ -51,8 +52,8 @@ class ModelFiles:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise PipelineError(f"{self.given}: {path.name} is larger than the limit of {_MOST_BYTES >> 20} MiB")
-        if data.startswith(b"version https://git-lfs"):
-            raise PipelineError(f"{self.given}: {path.name} is a Git LFS pointer. Run `git lfs pull`")
+        if git_lfs.is_pointer(data):
+            raise PipelineError(f"{self.given}: {path.name}: {git_lfs.IS_A_POINTER}")
         try:
             return data.decode("utf-8-sig").replace("\r\n", "\n")
         except UnicodeDecodeError:
