@@ -59,6 +59,11 @@ def rows(count=10):
     return Dataset.range(count).map(plain(lambda n: (tf.range(n % 4 + 1), n)))
 
 
+def pictures():
+    """Only one is wider than the others, and the few that are tried at the start do not show that."""
+    return Dataset.range(200).map(plain(lambda n: (tf.ones([n % 3, tf.where(n == 101, 3, 2), 3], tf.uint8), n)))
+
+
 def with_table(_):
     table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(["a", "b"], [1, 2]), 0)
     scale = tf.Variable(3)
@@ -111,6 +116,16 @@ MORE_IN_ORDER = {
         rows().padded_batch(3, padding_values=(np.int64(-1), np.int64(0))).map(plain(lambda x, n: (x + 1, n)))
     ),
     "padded shapes": lambda _: rows().padded_batch(3, ([6], []), (np.int64(7), np.int64(0))),
+    "padded pictures": lambda _: pictures().padded_batch(3, padding_values=(np.uint8(7), np.int64(0))),
+    "padded cached pictures": lambda _: (
+        pictures().cache().padded_batch(3, ([5, None, 3], [])).map(plain(lambda x, n: ({"x": x + 1}, n)))
+    ),
+    "padded words": lambda _: (
+        rows()
+        .map(plain(lambda x, n: ({"words": tf.fill([n % 2, n % 3], "a"), "x": x}, n)))
+        .padded_batch(2, padding_values=({"words": "-", "x": np.int64(-1)}, np.int64(0)))
+    ),
+    "pictures one by one": lambda _: pictures().batch(1),
     "ragged between maps": lambda _: (
         Dataset.from_tensor_slices(["a b\nc", "d"])
         .map(plain(lambda text: tf.strings.split(tf.strings.split(text, "\n"))))

@@ -1,19 +1,19 @@
 """The steps that a tf.data dataset's own ops become. They run as `Map`, `Filter` and `BatchMap` do."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from feedline._protocol.schema import leaves
 from feedline_server.cache.packs import PackWriter
 from feedline_server.core.definition import definition
 from feedline_server.core.errors import PipelineError
 from feedline_server.core.fingerprint import digest_of_value
-from feedline_server.core.nesting import Array
-from feedline_server.core.samples import Column, Ids, Slice
+from feedline_server.core.nesting import Array, nested
+from feedline_server.core.samples import Column, Field, Ids, Slice
 from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.sources.context import Context
 from feedline_server.sources.tf_listings import Selection, subset_of
@@ -110,6 +110,11 @@ class Padding:
     shape: Shape
     value: Array
 
+    @property
+    def flattens(self) -> bool:
+        """Slices are padded along their first axis alone. Any other value reaches its batch flat, with its shape."""
+        return None in self.shape[1:]
+
 
 @definition
 class _DatasetMap(Map):
@@ -141,13 +146,18 @@ class DatasetMaps(Step):
         _DatasetMap(self.chain.function(finish=self._padded), shapes=shapes, on_error="fill").add_to(builder)
 
     def _padded(self, components: list[Any]) -> list[Any]:
+        """Pads to the sizes that are given, and appends the shapes of the components that it flattens."""
         tf = import_tensorflow()
         for number, padding in enumerate(self.paddings):
+            if (value := components[number]).shape.rank is None:
+                value = tf.ensure_shape(value, [None] * len(padding.shape))
             if any(size is not None for size in padding.shape):
-                value = tf.ensure_shape(components[number], [None] * len(padding.shape))
                 gaps = [[0, 0 if size is None else size - tf.shape(value)[n]] for n, size in enumerate(padding.shape)]
                 filler = tf.constant(padding.value.item(), value.dtype)
-                components[number] = tf.ensure_shape(tf.pad(value, gaps, constant_values=filler), padding.shape)
+                value = tf.ensure_shape(tf.pad(value, gaps, constant_values=filler), padding.shape)
+            if padding.flattens:
+                components.append(tf.shape(value))
+            components[number] = tf.reshape(value, [-1]) if padding.flattens else value
         return components
 
 
@@ -213,33 +223,58 @@ class DatasetSubset(Step):
 
 @dataclass(frozen=True)
 class DatasetPadding(BatchStep):
-    """Gives the padding of a batch the values that `padded_batch` was given."""
+    """Finishes the padding of a batch as `padded_batch` does: with its values, and along all axes."""
 
-    components: Components
+    inputs: Components
+    """The components, followed by the shapes of those that have been flattened."""
+    outputs: Components
     paddings: Sequence[Padding]
 
     def recipe(self, context: Context) -> dict[str, Any]:
         return {"steps": ["dataset padding", [repr(each.value.item()) for each in self.paddings]]}
 
     def add_to(self, builder: BatchBuilder) -> None:
-        names = [spec.name for spec in leaves(builder.features, builder.labels)]
-        if ragged := [name for name in names if builder.schema[name].ragged]:
-            raise PipelineError(
-                f'padded_batch (the op PaddedBatchDatasetV2) would pad "{ragged[0]}" along more than its first axis. '
-                "Give it padded_shapes for the others, or serve the dataset as it is with fs.LiveDataset"
-            )
-        values = {name: each.value for name, each in zip(self.components.names, self.paddings, strict=True)}
-        if made := {name: builder.schema[name] for name in names if builder.schema[name].varies and values[name]}:
-            fill = partial(_filled, {name: values[name] for name in made})
-            stage = BatchStage("padded_batch", fill, made, frozenset(names))
-            builder.add(stage, builder.features, builder.labels)
+        shapes, passed = iter(self.inputs.names[len(self.paddings) :]), set[str]()
+        fields, makers = dict[str, Field](), dict[str, Callable[[Slice], Column]]()
+        for source, name, padding in zip(self.inputs.names, self.outputs.names, self.paddings, strict=False):
+            field = fields[name] = builder.schema[source]
+            if padding.flattens:
+                fields[name] = Field(field.dtype, padding.shape)
+                makers[name] = partial(_unflattened, source, next(shapes), padding.value)
+                continue
+            if field.varies and padding.value:
+                makers[name] = partial(_filled, source, padding.value)
+            elif source != name:
+                makers[name] = partial(_unchanged, source)
+            if source == name:
+                passed.add(name)
+        if makers:
+            made = {name: fields[name] for name in makers}
+            stage = BatchStage("padded_batch", partial(_made_by, makers), made, frozenset(passed))
+            results = nested(self.outputs.nesting, lambda name: fields[name].spec(name))
+            builder.add(stage, results["features"], results.get("labels"))
 
 
-def _filled(values: dict[str, Array], batch: Slice) -> dict[str, Column]:
-    columns = {name: batch.fields[name].copy() for name in values}
-    for name, column in columns.items():
-        column[np.arange(column.shape[1]) >= batch.lengths[name][:, None]] = values[name]
-    return columns
+def _made_by(makers: Mapping[str, Callable[[Slice], Column]], batch: Slice) -> dict[str, Column]:
+    return {name: make(batch) for name, make in makers.items()}
+
+
+def _unchanged(name: str, batch: Slice) -> Column:
+    return batch.fields[name]
+
+
+def _filled(name: str, value: Array, batch: Slice) -> Column:
+    column = batch.fields[name].copy()
+    column[np.arange(column.shape[1]) >= batch.lengths[name][:, None]] = value
+    return column
+
+
+def _unflattened(name: str, name_of_shapes: str, value: Array, batch: Slice) -> Column:
+    flat, shapes = batch.fields[name], batch.fields[name_of_shapes]
+    column = np.full((len(flat), *shapes.max(0)), value, flat.dtype)
+    for row, shape in enumerate(shapes.tolist()):
+        column[row, *map(slice, shape)] = flat[row, : math.prod(shape)].reshape(shape)
+    return column
 
 
 @definition

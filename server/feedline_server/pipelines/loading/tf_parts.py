@@ -106,8 +106,12 @@ class Parts:
     def pipeline(self, served: Components, graph: Graph, dataset: Any) -> DatasetPipeline:
         """Puts the parts together. `served` names the components of the dataset's own elements."""
         paddings = self.batching.paddings if self.batching else ()
-        has_last_map = bool(self.maps) or any(size is not None for each in paddings for size in each.shape)
-        sample = served if self._has_labels_of(served) else Components.flat(len(self.specs))
+        flattened = sum(padding.flattens for padding in paddings)
+        has_last_map = bool(self.maps or flattened) or any(size is not None for each in paddings for size in each.shape)
+        padded = served if self._has_labels_of(served) else Components.flat(len(self.specs))
+        sample = Components.flat(len(self.specs) + flattened) if flattened else padded
+        # Samples that share a batch have one shape, which a few of them show. Batches of one need not be alike.
+        is_alone = self.batching is not None and self.batching.size == 1 and not paddings
         # Whatever makes the sample's fields last gives them their names.
         makers = sum(stop.kind == "cache" for stop in self.stops) + has_last_map
         listed = current = Components.flat(self.listed) if makers else sample
@@ -120,17 +124,18 @@ class Parts:
             else:
                 made = Components.flat(len(stop.specs)) if (makers := makers - 1) else sample
                 steps += [
-                    DatasetMaps(MapChain.keyed(stop.calls, current, made), stop.specs if makers else None),
+                    DatasetMaps(MapChain.keyed(stop.calls, current, made), stop.specs if makers or is_alone else None),
                     Cache(),
                 ]
                 current = made
         if has_last_map:
-            steps.append(DatasetMaps(MapChain.keyed(self.maps, current, sample), paddings=paddings))
+            chain = MapChain.keyed(self.maps, current, sample)
+            steps.append(DatasetMaps(chain, self.specs if is_alone else None, paddings))
 
-        batch_steps: list[BatchStep] = [DatasetPadding(sample, paddings)] if paddings else []
+        batch_steps: list[BatchStep] = [DatasetPadding(sample, padded, paddings)] if paddings else []
         if self.batching and self.batch_maps:
             rows = self.batching.size if self.batching.is_full else None
-            batch_steps.append(DatasetBatchMaps(MapChain.keyed(self.batch_maps, sample, served), rows))
+            batch_steps.append(DatasetBatchMaps(MapChain.keyed(self.batch_maps, padded, served), rows))
         is_any_order = self.shuffled and all(stop.kind != "subset" for stop in self.stops)
         listing = self.listing.in_any_order() if is_any_order else self.listing
         return DatasetPipeline(
