@@ -11,6 +11,7 @@
 #include <cstring>
 #include <map>
 #include <random>
+#include <stdexcept>
 #include <thread>
 
 #include "checked_file.h"
@@ -19,6 +20,9 @@
 #include "heads.h"
 #include "mapping.h"
 #include "packs.h"
+#include "sample_requests.h"
+#include "snappy.h"
+#include "span.h"
 #include "streaming_copy.h"
 
 #define CHECK(condition) ((condition) ? void() : (std::fprintf(stderr, "%d: %s\n", __LINE__, #condition), std::abort()))
@@ -28,6 +32,7 @@ using namespace feedline;
 namespace {
 
 using Data = std::vector<uint8_t>;
+using Numbers = std::vector<int64_t>;
 
 std::mt19937_64 random_bits;
 std::map<std::string, std::pair<int, int>> verdicts;
@@ -42,6 +47,35 @@ size_t or_wild(size_t usual) { return !one_in(16) ? usual : one_in(2) ? random_b
 bool counted(const char* kind, bool accepted) {
   ++(accepted ? verdicts[kind].first : verdicts[kind].second);
   return accepted;
+}
+
+// Returns whether `work` has accepted its arguments.
+template <class Work>
+bool accepts(Work work) {
+  try {
+    work();
+    return true;
+  } catch (const std::logic_error&) {
+    return false;
+  }
+}
+
+template <class Item>
+Span<const Item> view(const std::vector<Item>& items) {
+  return span_of(items);
+}
+
+// Now and then spoils a number of one of the lists, or drops its last. Returns whether it has.
+bool maybe_spoil(std::initializer_list<Numbers*> lists) {
+  Numbers& numbers = *lists.begin()[below(lists.size())];
+  if (one_in(2) || numbers.empty()) return false;
+  if (one_in(8)) {
+    numbers = Numbers(numbers.begin(), numbers.end() - 1);
+  } else {
+    int64_t& number = numbers[below(numbers.size())];
+    number = one_in(2) ? size_t(number) + 1 + any_size(4) : one_in(2) ? random_bits() : -any_size(16);
+  }
+  return true;
 }
 
 Data noise(size_t size) {
@@ -192,6 +226,67 @@ void fuzz_packs(const std::string& folder) {
   }
 }
 
+void fuzz_requests(const std::string& folder) {
+  const auto files = std::make_shared<PackFiles>(SIZE_MAX);
+  const bool with_body = one_in(2);
+  Data content;
+  std::vector<SamplePlace> places;
+  Numbers order, packs, starts, sizes, offsets, bodies;
+  size_t total = 0, body_bytes = 0;
+  for (size_t row = 0, rows = 1 + below(3); row < rows; ++row) {
+    const SamplePlace& place = places.emplace_back(add_sample(content));
+    order.push_back(row), packs.push_back(0), starts.push_back(total), sizes.push_back(place.span(with_body));
+    offsets.push_back(place.body_offset()), bodies.push_back(place.body);
+    total += sizes.back(), body_bytes += place.body;
+  }
+  std::shuffle(order.begin(), order.end(), random_bits);
+  Victim file(folder + "/requested", content);
+  files->add(folder + "/requested");
+  file.maybe_damage();
+
+  const size_t rows = places.size(), width = *std::max_element(sizes.begin(), sizes.end()) + below(3);
+  const bool wild = maybe_spoil({&order, &packs, &starts, &sizes, &offsets, &bodies});
+  Data buffer(total + !total), laid_out(rows * width, 1), values(body_bytes);
+  int64_t cursor[2] = {};
+  const Span<const uint8_t> place_bytes{reinterpret_cast<uint8_t*>(places.data()), rows * sizeof(SamplePlace)};
+  const SampleRequest request{view(order), view(packs), place_bytes, span_of(buffer), view(starts), cursor};
+  bool read = false, copied = false;
+  accepts([&] { read = read_samples(*files, request, with_body, one_in(2)) == rows; });
+  const bool filled = accepts([&] { fill_rows(span_of(buffer), view(starts), view(sizes), span_of(laid_out)); });
+  accepts([&] {
+    const auto slice = map_samples(files, request);
+    copied = slice && copy_values(slice, view(offsets), view(bodies), span_of(values));
+  });
+  counted("request", read), counted("row", filled), counted("value", copied);
+  if (wild) return;
+  CHECK(filled && ((read && copied) || file.damaged));
+  for (size_t row = 0, at = 0; row < rows; at += places[row++].body) {
+    const SamplePlace& place = places[row];
+    const uint8_t *const written = content.data() + place.start(), *const body = written + place.body_offset();
+    const uint8_t* const found = laid_out.data() + row * width;
+    CHECK(!read || std::equal(written, written + place.head, found));
+    CHECK(!read || !with_body || std::equal(body, body + place.body, found + place.body_offset()));
+    CHECK(std::all_of(found + sizes[row], found + width, [](uint8_t byte) { return !byte; }));
+    CHECK(!copied || std::equal(body, body + place.body, values.data() + at));
+  }
+}
+
+void fuzz_joining() {
+  const Data buffer = noise(any_size(12));
+  Numbers starts, stops;
+  Data expected;
+  for (size_t count = any_size(4); count--;) {
+    starts.push_back(below(buffer.size() + 1));
+    stops.push_back(starts.back() + below(buffer.size() - starts.back() + 1));
+    expected.insert(expected.end(), buffer.begin() + starts.back(), buffer.begin() + stops.back());
+  }
+  const bool wild = maybe_spoil({&starts, &stops});
+  Data out(expected.size());
+  const bool joined = accepts([&] { join_ranges(view(buffer), view(starts), view(stops), span_of(out)); });
+  counted("join", joined);
+  CHECK(wild || (joined && out == expected));
+}
+
 void fuzz_heads() {
   const size_t fields = 1 + below(4), most_axes = below(4);
   std::vector<Slot> form;
@@ -208,7 +303,15 @@ void fuzz_heads() {
 
   std::vector<int64_t> table(fields * (kShape + most_axes) * 2);
   const Facts facts{table.data(), fields, kShape + most_axes, 2};
-  if (!counted("head", read_head(head.data(), head.size(), form.data(), facts, 1))) return;
+  Numbers starts{0, 0}, sizes{0, int64_t(head.size())}, packs{-1, 1}, lists{0, 1}, listed{1, 0};
+  const bool wild = one_in(2) && maybe_spoil({&starts, &sizes, &packs, &lists, &listed});
+  std::vector<size_t> others;
+  const auto read = [&] {
+    const Heads heads{span_of(head), view(starts), view(sizes), view(packs)};
+    others = read_heads(heads, {view(lists), view(listed), view(form), 1}, facts);
+  };
+  if (!counted("head", accepts(read)) || wild) return;
+  CHECK(others == std::vector<size_t>{0});
   std::map<int64_t, Slot> last_slots;  // A wild form may name a field twice.
   for (const Slot& slot : form) last_slots[slot.field] = slot;
   for (const auto& [field, slot] : last_slots) {
@@ -224,7 +327,14 @@ void fuzz_checked_file(const std::string& folder) {
   crc32c_of_chunks(content.data(), content.size(), kChunkBytes, checksums.data());
   for (size_t chunk = 0; chunk < checksums.size(); ++chunk) checksums[chunk] += seed + chunk;
   Victim file(folder + "/checked", content);
-  const MappedFile mapping(file.descriptor);
+  const size_t first = below(3);
+  Data stored(4 * first);
+  for (const uint32_t checksum : checksums) {
+    for (int shift = 0; shift < 32; shift += 8) stored.push_back(checksum >> shift);
+  }
+  Victim sums(folder + "/checksums", stored);
+  if (one_in(4)) sums.maybe_damage();
+  const MappedFile mapping(file.descriptor), mapped_sums(sums.descriptor);
 
   std::vector<int64_t> offsets, sizes;
   const int64_t width = one_in(2) ? std::min(any_size(9), content.size()) : -1;
@@ -236,18 +346,62 @@ void fuzz_checked_file(const std::string& folder) {
     expected.insert(expected.end(), content.begin() + offset, content.begin() + end);
   }
   const ByteRanges ranges{offsets.data(), width >= 0 ? nullptr : sizes.data(), width, offsets.size()};
-  CHECK(ranges_fit(ranges, content.size(), expected.size()));
 
   Data out(expected.size());
-  const auto copies = [&] {
-    const CheckedFile checked{mapping.data(), mapping.size(), checksums.data(), &seed};
-    bool sound = false;
-    return FaultGuard().survives([&] { sound = copy_checked(checked, ranges, out.data()); }) && sound;
+  const auto copies = [&](size_t first_checksum, size_t seeds) {
+    return copy_checked({mapping, mapped_sums, first_checksum, {&seed, seeds}}, ranges, span_of(out));
   };
   file.maybe_damage();
-  CHECK(counted("chunks", copies()) ? out == expected : file.damaged);
+  CHECK(counted("chunks", copies(first, 1)) ? out == expected : file.damaged || sums.damaged);
+  CHECK(!copies(first, 0) || content.empty());
+  CHECK(!copies(or_wild(first + 1), 1) || out == expected);
   for (size_t i = 0; i < offsets.size(); ++i) offsets[i] = or_wild(offsets[i]), sizes[i] = or_wild(sizes[i]);
-  if (ranges_fit(ranges, content.size(), out.size())) copies();
+  counted("range", accepts([&] { copies(first, 1); }));
+}
+
+// Returns a Snappy stream with every kind of tag. `reaches` gets the place and the source of each of its copies.
+Data snappy_stream(Data& output, std::vector<std::pair<int64_t, int64_t>>& reaches) {
+  Data stream{0x80, 0x01};  // The size of the output is skipped.
+  const auto add = [&](size_t tag, size_t number, int width) {
+    stream.push_back(tag);
+    for (int i = 0; i < width; ++i) stream.push_back(number >> 8 * i);
+  };
+  for (size_t parts = any_size(6); parts--;) {
+    const size_t kind = output.empty() ? 0 : below(4);
+    if (kind == 0) {
+      const Data literal = noise(1 + any_size(10));
+      const int width = literal.size() <= 60 ? below(5) : 2 + below(3);
+      add((width ? 59 + width : literal.size() - 1) << 2, literal.size() - 1, width);
+      for (Data* to : {&stream, &output}) to->insert(to->end(), literal.begin(), literal.end());
+      continue;
+    }
+    const size_t distance = 1 + any_size(10) % output.size(), length = kind == 1 ? 4 + below(8) : 1 + below(64);
+    add(kind | (kind == 1 ? (length - 4) << 2 | distance >> 8 << 5 : (length - 1) << 2), distance, 1 << (kind - 1));
+    reaches.emplace_back(output.size(), output.size() - distance);
+    for (size_t i = 0; i < length; ++i) output.push_back(uint8_t{output[output.size() - distance]});
+  }
+  return stream;
+}
+
+void fuzz_snappy() {
+  Data output;
+  std::vector<std::pair<int64_t, int64_t>> reaches;
+  const Data stream = snappy_stream(output, reaches);
+  const auto found = snappy_restarts(stream.data(), stream.size());
+  CHECK(found.front().start == 0 && found.back().start == int64_t(output.size()));
+  for (const SnappyLiteral& literal : found) {
+    CHECK(std::equal(output.begin() + literal.start, output.begin() + literal.end, stream.begin() + literal.offset));
+    CHECK(literal.latest_restart >= literal.start);
+    for (const auto& [at, source] : reaches) CHECK(at < literal.end || source >= literal.latest_restart);
+  }
+
+  Data damaged(stream.begin(), stream.end() - (one_in(2) ? below(stream.size()) : 0));
+  for (size_t flips = any_size(4); flips--;) damaged[below(damaged.size())] = random_bits();
+  counted("snappy", accepts([&] {
+            for (const SnappyLiteral& literal : snappy_restarts(damaged.data(), damaged.size())) {
+              CHECK(span_of(damaged).has(literal.offset, literal.end - literal.start));
+            }
+          }));
 }
 
 void fuzz_whole_file(const std::string& folder) {
@@ -270,7 +424,10 @@ int main(int count, char** arguments) {
     fuzz_checksums();
     fuzz_streaming_copy();
     fuzz_packs(arguments[3]);
+    fuzz_requests(arguments[3]);
+    fuzz_joining();
     fuzz_heads();
+    fuzz_snappy();
     fuzz_checked_file(arguments[3]);
     fuzz_whole_file(arguments[3]);
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 
 #include "crc32c.h"
 
@@ -11,10 +12,18 @@ namespace {
 // Shuffled ranges each miss the processor's caches, so this many are asked for before they are needed.
 constexpr size_t kRangesAhead = 24;
 
+// A file that has a checksum for each of its chunks, and a seed for each of its blocks.
+struct Chunks {
+  const uint8_t* data;
+  size_t size;
+  const uint32_t* checksums;
+  const uint32_t* seeds;
+};
+
 // Works in rounds: it notes some chunks, copies them, checks the copies together, and hands out what is wanted of them.
 class ChunkCopier {
  public:
-  ChunkCopier(const CheckedFile& file, uint8_t* out) : file_(file), out_(out) {}
+  ChunkCopier(const Chunks& file, uint8_t* out) : file_(file), out_(out) {}
 
   bool add(size_t offset, size_t size) {
     while (size) {
@@ -58,15 +67,13 @@ class ChunkCopier {
     size_t offset, size;
   };
 
-  const CheckedFile file_;
+  const Chunks file_;
   uint8_t* out_;
   size_t chunks_[kRound], chunk_count_ = 0;
   Part parts_[kRound];  // What is wanted of `copies_`.
   size_t part_count_ = 0;
   alignas(64) uint8_t copies_[kRound * kChunkBytes] = {};
 };
-
-}  // namespace
 
 bool ranges_fit(const ByteRanges& ranges, size_t size, size_t total) {
   for (size_t i = 0; i < ranges.count; ++i) {
@@ -77,7 +84,7 @@ bool ranges_fit(const ByteRanges& ranges, size_t size, size_t total) {
   return total == 0;
 }
 
-bool copy_checked(const CheckedFile& file, const ByteRanges& ranges, uint8_t* out) {
+bool copy_ranges(const Chunks& file, const ByteRanges& ranges, uint8_t* out) {
   ChunkCopier copier(file, out);
   for (size_t i = 0; i < ranges.count;) {
     // This stays here because GCC drops the calls of a function that only prefetches.
@@ -96,6 +103,21 @@ bool copy_checked(const CheckedFile& file, const ByteRanges& ranges, uint8_t* ou
     if (!copier.add(offset, size)) return false;
   }
   return copier.finish_round();
+}
+
+}  // namespace
+
+bool copy_checked(const CheckedFile& file, const ByteRanges& ranges, Span<uint8_t> out) {
+  if (!ranges_fit(ranges, file.content.size(), out.size)) throw std::out_of_range("a range lies outside the file");
+
+  // Files that were cut or extended just before they were mapped do not have the sizes that their manifest gives.
+  const size_t count = chunks_in(file.content.size());
+  const Span<const uint32_t> sums{reinterpret_cast<const uint32_t*>(file.checksums.data()),
+                                  file.checksums.size() / sizeof(uint32_t)};
+  if (!sums.has(file.first_checksum, count) || count > file.seeds.size * kChunksPerBlock) return false;
+  const Chunks chunks{file.content.data(), file.content.size(), sums.data + file.first_checksum, file.seeds.data};
+  bool sound = false;
+  return FaultGuard().survives([&] { sound = copy_ranges(chunks, ranges, out.data); }) && sound;
 }
 
 }  // namespace feedline

@@ -4,6 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "mapping.h"
+#include "span.h"
+
 namespace feedline {
 
 // Two cache lines, so that checking a table's row fetches little memory that copying it would not.
@@ -13,10 +16,10 @@ constexpr size_t kChunksPerBlock = (4 << 20) / kChunkBytes;
 constexpr size_t chunks_in(size_t bytes) { return (bytes + kChunkBytes - 1) / kChunkBytes; }
 
 struct CheckedFile {
-  const uint8_t* data;
-  size_t size;
-  const uint32_t* checksums;  // One for each chunk.
-  const uint32_t* seeds;      // One for each block.
+  const MappedFile& content;
+  const MappedFile& checksums;  // It has one for each chunk, from the `first_checksum` on.
+  size_t first_checksum;
+  Span<const uint32_t> seeds;  // One for each block.
 };
 
 struct ByteRanges {
@@ -28,11 +31,9 @@ struct ByteRanges {
   int64_t size(size_t index) const { return sizes ? sizes[index] : width; }
 };
 
-// Returns whether all ranges lie within a file of `size` bytes, and have `total` bytes together.
-bool ranges_fit(const ByteRanges& ranges, size_t size, size_t total);
-
-// Copies ranges that fit to `out`, end to end. Returns false if a chunk that they touch is damaged. It checks its own
-// copy of each chunk, so the file may change at any moment. Call it under a `FaultGuard`.
-bool copy_checked(const CheckedFile& file, const ByteRanges& ranges, uint8_t* out);
+// Copies ranges to `out`, end to end. Returns false if a chunk that they touch is damaged. It checks its own copy of
+// each chunk, so the file may change at any moment. Throws std::out_of_range unless the ranges lie within the file and
+// fill `out`.
+bool copy_checked(const CheckedFile& file, const ByteRanges& ranges, Span<uint8_t> out);
 
 }  // namespace feedline

@@ -3,6 +3,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
+
+#include "span.h"
 
 namespace feedline {
 
@@ -24,5 +27,21 @@ struct Facts {
 
 // Fills in one row. The form has a slot for each field. Returns false if the head or the table does not fit the form.
 bool read_head(const uint8_t* head, size_t size, const Slot* form, const Facts& facts, size_t row);
+
+// The heads of a slice's samples, which lie in one buffer. A row without a sample has a negative pack.
+struct Heads {
+  Span<uint8_t> buffer;
+  Span<const int64_t> starts, sizes, packs;
+};
+
+// The forms that heads refer to. A head begins with a number, which counts from its pack's place in `listed`.
+struct Forms {
+  Span<const int64_t> lists, listed;
+  Span<const Slot> slots;  // Those of one form after another.
+  size_t count;
+};
+
+// Fills in the rows whose heads name a form, and returns the others. Throws std::invalid_argument if one does not fit.
+std::vector<size_t> read_heads(const Heads& heads, const Forms& forms, const Facts& facts);
 
 }  // namespace feedline

@@ -19,18 +19,8 @@ bool gather(const MappedFile& file, const MappedFile& checksums, size_t first_ch
     if (each.size() != ranges.count) throw nb::value_error("each offset needs a size");
     ranges.sizes = each.data();
   }
-  if (!ranges_fit(ranges, file.size(), out.size())) throw nb::index_error("a range lies outside the file");
-
-  // Files that were cut or extended just before they were mapped do not have the sizes that their manifest gives.
-  const size_t chunks = chunks_in(file.size()), stored = checksums.size() / sizeof(uint32_t);
-  if (first_checksum > stored || chunks > stored - first_checksum || chunks > seeds.size() * kChunksPerBlock) {
-    return false;
-  }
-  const auto* sums = reinterpret_cast<const uint32_t*>(checksums.data()) + first_checksum;
-  const CheckedFile checked{file.data(), file.size(), sums, seeds.data()};
   const WithoutGil released;
-  bool sound = false;
-  return FaultGuard().survives([&] { sound = copy_checked(checked, ranges, out.data()); }) && sound;
+  return copy_checked({file, checksums, first_checksum, span_of(seeds)}, ranges, span_of(out));
 }
 
 void chunk_checksums(nb::bytes data, Array<uint32_t, -1> out) {

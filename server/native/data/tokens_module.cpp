@@ -9,6 +9,7 @@
 
 #include "../without_gil.h"
 #include "module.h"
+#include "sample_requests.h"
 #include "streaming_copy.h"
 
 using namespace nb::literals;
@@ -25,17 +26,9 @@ void require(bool holds) {
   if (!holds) throw std::invalid_argument("the pieces do not fit the arrays");
 }
 
-void join_ranges(Array<const uint8_t, -1> buffer, Numbers starts, Numbers stops, Array<uint8_t, -1> out) {
-  require(starts.size() == stops.size());
+void join(Array<const uint8_t, -1> buffer, Numbers starts, Numbers stops, Array<uint8_t, -1> out) {
   const WithoutGil unlocked;
-  size_t done = 0;
-  for (size_t i = 0; i < starts.size(); ++i) {
-    const size_t start = starts(i), stop = stops(i);  // Negative numbers become too large.
-    require(start <= stop && stop <= buffer.size() && stop - start <= out.size() - done);
-    std::copy(buffer.data() + start, buffer.data() + stop, out.data() + done);
-    done += stop - start;
-  }
-  require(done == out.size());
+  join_ranges(span_of(buffer), span_of(starts), span_of(stops), span_of(out));
 }
 
 template <class Token>
@@ -101,7 +94,7 @@ void add_filling(nb::module_& module) {
 }  // namespace
 
 void add_tokens(nb::module_& module) {
-  module.def("join_ranges", join_ranges, "buffer"_a, "starts"_a, "stops"_a, "out"_a.noconvert());
+  module.def("join_ranges", join, "buffer"_a, "starts"_a, "stops"_a, "out"_a.noconvert());
   add_filling<uint16_t>(module);
   add_filling<uint32_t>(module);
 }
