@@ -19,6 +19,7 @@
 #include "files.h"
 #include "heads.h"
 #include "mapping.h"
+#include "packed_rows.h"
 #include "packs.h"
 #include "sample_requests.h"
 #include "snappy.h"
@@ -287,6 +288,34 @@ void fuzz_joining() {
   CHECK(wild || (joined && out == expected));
 }
 
+void fuzz_packed_rows() {
+  const size_t width = 1 + any_size(7);
+  Numbers counts, sizes(1 + any_size(3)), ids, positions;
+  std::vector<uint16_t> tokens;
+  for (int64_t& size : sizes) {
+    size_t left = width;
+    for (; left && !one_in(4); ++size, left -= counts.back()) {
+      counts.push_back(1 + below(left));
+      for (int64_t at = 0; at < counts.back(); ++at) {
+        ids.push_back(tokens.emplace_back(random_bits()));
+        positions.push_back(at);
+      }
+    }
+    ids.resize(ids.size() + left, 7);
+    for (size_t at = 0; at < left; ++at) positions.push_back(at);
+  }
+  const auto has_loss = std::make_unique<bool[]>(tokens.size());
+  const bool wild = maybe_spoil({&counts, &sizes});
+  Numbers out_ids(ids.size()), labels(ids.size()), out_positions(ids.size()), segments(ids.size());
+  const bool filled = accepts([&] {
+    fill_packed_rows<uint16_t>(
+        {view(tokens), {has_loss.get(), tokens.size()}, view(counts), view(sizes)},
+        {width, 7, span_of(out_ids), span_of(labels), span_of(out_positions), span_of(segments)});
+  });
+  counted("tokens", filled);
+  CHECK(wild || (filled && out_ids == ids && out_positions == positions && labels == Numbers(ids.size(), -100)));
+}
+
 void fuzz_heads() {
   const size_t fields = 1 + below(4), most_axes = below(4);
   std::vector<Slot> form;
@@ -426,6 +455,7 @@ int main(int count, char** arguments) {
     fuzz_packs(arguments[3]);
     fuzz_requests(arguments[3]);
     fuzz_joining();
+    fuzz_packed_rows();
     fuzz_heads();
     fuzz_snappy();
     fuzz_checked_file(arguments[3]);

@@ -56,7 +56,7 @@ def test_damaged_cut_and_changing_files_under_sanitizers(tmp_path):
     result = subprocess.run([tmp_path / "fuzz", "1", str(ROUNDS), tmp_path], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     verdicts = {kind: min(map(int, counts)) for kind, *counts in map(str.split, result.stdout.splitlines())}
-    assert " ".join(verdicts) == "chunks file head join pack range request row snappy strip value"
+    assert " ".join(verdicts) == "chunks file head join pack range request row snappy strip tokens value"
     assert min(verdicts.values()) > ROUNDS / 50  # Both verdicts were put to the test.
 
 

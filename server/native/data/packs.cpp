@@ -14,6 +14,7 @@ namespace feedline {
 namespace {
 
 constexpr size_t kPageBytes = 4096;  // No system has smaller ones.
+constexpr size_t kLineBytes = 64;
 
 size_t blocks_in(size_t size, size_t block) { return (size + block - 1) / block; }
 
@@ -84,6 +85,15 @@ void PackFiles::unmap(size_t pack) {
   std::shared_ptr<const MappedFile> mapping;
   const std::lock_guard lock(mutex_);
   if (pack < packs_.size()) mapping = std::move(packs_[pack].mapping);
+}
+
+void PackFiles::prefetch(size_t pack, const SamplePlace& place, bool with_body) const {
+  const size_t size = std::min(place.span(with_body), kPageBytes);
+  std::unique_lock lock(mutex_);
+  if (pack >= packs_.size() || !packs_[pack].mapping || !packs_[pack].mapping->holds(place.start(), size)) return;
+  const uint8_t* const bytes = packs_[pack].mapping->data() + place.start();
+  lock.unlock();  // A prefetch does no harm if the pack is unmapped meanwhile.
+  for (size_t at = 0; at < size; at += kLineBytes) __builtin_prefetch(bytes + at);
 }
 
 SampleReader::~SampleReader() {

@@ -37,6 +37,8 @@ class PackFiles {
   int open(size_t pack) const;                            // Negative on failure.
   std::shared_ptr<const MappedFile> mapped(size_t pack);  // Null on failure.
   void unmap(size_t pack);
+  // Begins to bring a sample's first bytes into the processor's cache, if its pack is mapped. It reads no file.
+  void prefetch(size_t pack, const SamplePlace& place, bool with_body) const;
 
  private:
   struct Pack {

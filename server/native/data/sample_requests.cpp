@@ -15,7 +15,7 @@ SamplePlace place_of(const SampleRequest& request, size_t row) {
 
 // Calls `read(row, pack, place, to)` as the accesses of an `AccessRun`, and returns how many succeeded in a row.
 template <class Read>
-size_t run(const SampleRequest& request, bool with_body, Read read) {
+size_t run(const PackFiles& files, const SampleRequest& request, bool with_body, Read read) {
   const auto& [order, packs, places, buffer, starts, cursor] = request;
   if (starts.size != packs.size || places.size != packs.size * sizeof(SamplePlace)) {
     throw std::invalid_argument("each sample must have a pack, a place and a start");
@@ -29,7 +29,8 @@ size_t run(const SampleRequest& request, bool with_body, Read read) {
   size_t done = 0;
   for (; done < order.size && !__atomic_load_n(cursor + 1, __ATOMIC_RELAXED); ++done) {
     __atomic_store_n(cursor, static_cast<int64_t>(done), __ATOMIC_RELAXED);
-    const size_t row = order[done];
+    const size_t row = order[done], next = order[std::min(done + 1, order.size - 1)];
+    files.prefetch(packs[next], place_of(request, next), with_body);  // Small samples mostly wait for memory.
     if (!read(row, packs[row], place_of(request, row), buffer.data + starts[row])) break;
   }
   return done;
@@ -39,7 +40,7 @@ size_t run(const SampleRequest& request, bool with_body, Read read) {
 
 size_t read_samples(PackFiles& files, const SampleRequest& request, bool with_body, bool mapped) {
   SampleReader reader(files, mapped);
-  return run(request, with_body, [&](size_t, size_t pack, const SamplePlace& place, uint8_t* to) {
+  return run(files, request, with_body, [&](size_t, size_t pack, const SamplePlace& place, uint8_t* to) {
     return reader.read(pack, place, with_body, to);
   });
 }
@@ -48,13 +49,13 @@ std::shared_ptr<MappedSamples> map_samples(std::shared_ptr<PackFiles> files, con
   const auto slice =
       std::make_shared<MappedSamples>(MappedSamples{files, std::vector<MappedSample>(request.packs.size)});
   const FaultGuard guard;
-  const size_t done = run(request, false, [&](size_t row, size_t pack, const SamplePlace& place, uint8_t* to) {
+  const auto load = [&](size_t row, size_t pack, const SamplePlace& place, uint8_t* to) {
     MappedSample& sample = slice->samples[row];
     if (!sample.load(*files, pack, place, guard)) return false;
     std::copy(sample.head.begin(), sample.head.end(), to);
     return true;
-  });
-  return done == request.order.size ? slice : nullptr;
+  };
+  return run(*files, request, false, load) == request.order.size ? slice : nullptr;
 }
 
 bool copy_values(std::shared_ptr<const MappedSamples> slice, Span<const int64_t> offsets, Span<const int64_t> sizes,
