@@ -26,9 +26,10 @@ from feedline_server.api.lending import blocks, lender, pool
 from feedline_server.api.lending.blocks import Block, block_of
 from feedline_server.api.lending.pool import BlockPool
 from feedline_server.api.rpc import service
+from feedline_server.engine.portions import Portions
 from feedline_server.host import memory_files
 from tests.folders import file_of
-from tests.processes import eventually, run_python, running, server_process
+from tests.processes import eventually, metric, run_python, running, server_process
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
@@ -120,6 +121,29 @@ def test_both_transports_give_the_same_photos(serve, folder, lenders, monkeypatc
             one.features[:] = 0  # The other stream copies its rows from this batch's memory on the server.
     assert (ours.stats().transport, theirs.stats().transport) == ("shared_memory", "grpc")
     assert ours.stats().bytes == theirs.stats().bytes
+
+
+@pytest.mark.parametrize("kept_bytes", [512 << 20, 0], ids=["views", "copies"])
+@pytest.mark.parametrize("remainder", ["keep", "pad"])
+def test_batches_that_travel_as_one_run_arrive_as_they_would_alone(client, monkeypatch, remainder, kept_bytes):
+    monkeypatch.setattr(pool, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(Portions, "steps_per_job", lambda *arguments: 8)
+    runs, lend = [], lender.CallLender.lend
+    monkeypatch.setattr(lender.CallLender, "lend", lambda self, sent: runs.extend(sent) or lend(self, sent))
+
+    def contents(stream):
+        for batch in stream:
+            yield batch.ids.tolist(), batch.valid.tolist(), batch.features.tobytes(), batch.step, batch.state
+            batch.features[:], batch.ids[:] = 0, 0  # This must not reach the other batches of its run.
+
+    options = {"batch_size": 5, "rank": 1, "world_size": 2, "epochs": 3, "remainder": remainder}
+    found = list(contents(ours := client.stream(**options)))
+    assert max(run.batches for run in runs) > 1
+    assert metric(client.server, "batches_total") == len(found) == 21
+    monkeypatch.setenv("FEEDLINE_TRANSPORT", "grpc")
+    with feedline.connect(client.server.target) as plain:
+        assert found == list(contents(theirs := plain.stream(**options)))
+    assert (ours.stats().transport, ours.stats().bytes) == ("shared_memory", theirs.stats().bytes)
 
 
 def test_loaded_items_come_in_shared_memory(serve, folder, lenders):

@@ -109,7 +109,7 @@ class Layout:
         It does the same before a group's last step that would be less than half full.
         """
         left = self._stop(position) - position
-        if self._spreads_from(position) and self._steps_in(left) == 2:
+        if self._steps_in(left) == 2 and self._spreads_from(position):
             return -(-self.batch_size // 2) * self.world_size
         return min(left, self.step_size)
 
@@ -138,6 +138,9 @@ class Layout:
 
     def advance(self, cursor: Cursor, steps: int) -> Cursor:
         """The cursor after some steps. It stands at the start of the next epoch if this one has no step left."""
+        plain = cursor.position + steps * self.step_size
+        if not self.group_size and plain + self.step_size <= self.num_samples:  # Every batch pays for this call.
+            return Cursor(cursor.epoch, plain)
         if steps >= self.steps_from(cursor.position):
             return Cursor(cursor.epoch + 1, 0)
         position = cursor.position

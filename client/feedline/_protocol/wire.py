@@ -41,13 +41,18 @@ _MAX_DIMENSIONS = 32  # The limit of NumPy 1.
 _HEADER_TAG = pb.Chunk.HEADERS_FIELD_NUMBER << 3 | 2
 _DATA_TAG = pb.Chunk.DATA_FIELD_NUMBER << 3 | 2
 _INT64 = np.dtype("<i8")
+_Empty: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 Borrow: TypeAlias = Callable[[pb.Loan, int], NDArray[np.uint8]]
-"""Gives so many bytes of a loan of shared memory."""
+"""Maps so many bytes of a loan of shared memory."""
 
 
 @dataclass
 class Payload:
-    """A batch in its flat form, with one array for each leaf of the features and labels."""
+    """A batch in its flat form, with one array for each leaf of the features and labels.
+
+    A server may also make a *run* of several batches one payload, which the decoder cuts up again. Python's cost is
+    for each payload, and in shared memory that would be most of what a quick batch costs.
+    """
 
     ids: NDArray[np.int64]
     valid: NDArray[np.bool_]
@@ -61,6 +66,7 @@ class Payload:
     nbytes: int = 0  # The size of `arrays` on the wire. Encoding and decoding both set it.
     rows_left_out: int = 0  # By how many rows bad samples have shortened the batch.
     loans: dict[int, pb.Loan] = field(default_factory=dict)  # By their index, the arrays that go in shared memory.
+    batches: int = 1
 
     @property
     def rows_asked(self) -> int:
@@ -119,6 +125,7 @@ class ChunkDecoder:
     """Puts the chunks of one call together again, and checks them against the declared fields before it allocates.
 
     The call has asked for `rows` rows. With a `batch_size`, each batch must account for that many, or for all the rest.
+    A call that can `borrow` also takes runs of batches.
     """
 
     def __init__(
@@ -130,7 +137,8 @@ class ChunkDecoder:
         borrow: Borrow | None = None,
     ) -> None:
         self._specs = specs
-        self._recycler, self._borrow = recycler, borrow
+        self._empty_array: _Empty = np.empty if recycler is None else recycler.empty
+        self._borrow = borrow
         self._rows_left, self._batch_size = rows, batch_size
         self._begun: list[tuple[Payload, pb.BatchHeader, Sequence[FieldSpec]]] = []
         self._unfilled: deque[memoryview] = deque()
@@ -153,7 +161,7 @@ class ChunkDecoder:
         if self._unfilled:
             return []
         begun, self._begun = self._begun, []
-        return [self._finish(*each) for each in begun]
+        return [batch for each in begun for batch in self._batches_in(self._finish(*each))]
 
     def _begin(self, headers: Sequence[pb.BatchHeader]) -> None:
         if self._begun:
@@ -166,6 +174,8 @@ class ChunkDecoder:
         for header in headers:
             due = min(self._rows_left, self._batch_size or math.inf)
             rows = header.rows + header.rows_left_out
+            if self._borrow and self._batch_size and rows > due and not header.errors:
+                due = min(self._rows_left, -(-rows // self._batch_size) * self._batch_size)
             if rows > due or (self._batch_size and rows < due):
                 raise _malformed(f"it has {rows:,} rows where {due:,} were asked for")
             if header.rows_left_out > len(header.errors) or (header.rows_left_out and not header.rows):
@@ -194,7 +204,7 @@ class ChunkDecoder:
             ids=np.empty(rows, np.int64),
             valid=np.empty(rows, np.bool_),
             arrays=[
-                _allocate(array, spec, rows, self._recycler, self._borrow)
+                _allocate(array, spec, rows, self._empty_array, self._borrow)
                 for array, spec in zip(header.arrays, self._specs, strict=True)
             ],
             lengths={array.name: _allocate(array, FieldSpec(array.name, _INT64, ()), rows) for array in header.lengths},
@@ -224,9 +234,46 @@ class ChunkDecoder:
         payload.network_seconds += time.monotonic() - self._started
         return payload
 
+    def _batches_in(self, payload: Payload) -> list[Payload]:
+        """Cut a run into batches. Only a loan that may be kept is shared, so one batch holds no other memory."""
+        rows, loans = len(payload.ids), payload.loans
+        if rows <= (size := self._batch_size or rows):
+            for index in (index for index, loan in loans.items() if loan.short_term):
+                payload.arrays[index] = self._copied(payload.arrays[index])
+            return [payload]
+
+        def cut(array: NDArray[Any], *, is_kept: bool = False) -> list[NDArray[Any]]:
+            parts = [array[start : start + size] for start in range(0, rows, size)]
+            return parts if is_kept else list(map(self._copied, parts))
+
+        kept = {index for index, loan in loans.items() if not loan.short_term}
+        arrays = [cut(array, is_kept=index in kept) for index, array in enumerate(payload.arrays)]
+        lengths = {name: cut(column) for name, column in payload.lengths.items()}
+        return [
+            Payload(
+                ids,
+                valid,
+                [parts[number] for parts in arrays],
+                {name: parts[number] for name, parts in lengths.items()},
+                structure=payload.structure,
+                storage_seconds=payload.storage_seconds,
+                decode_seconds=payload.decode_seconds,
+                network_seconds=payload.network_seconds,
+                nbytes=payload.nbytes * (number * size + len(ids)) // rows - payload.nbytes * number * size // rows,
+                loans=loans,
+            )
+            for number, (ids, valid) in enumerate(zip(cut(payload.ids), cut(payload.valid), strict=True))
+        ]
+
+    def _copied(self, array: NDArray[Any]) -> NDArray[Any]:
+        if array.nbytes < _UNLOCKED_BYTES or array.dtype.hasobject:
+            return array.copy()
+        np.copyto(copy := self._empty_array(array.shape, array.dtype), array)
+        return copy
+
 
 def _allocate(
-    array: pb.Array, spec: FieldSpec, rows: int, recycler: Recycler | None = None, borrow: Borrow | None = None
+    array: pb.Array, spec: FieldSpec, rows: int, empty: _Empty = np.empty, borrow: Borrow | None = None
 ) -> NDArray[Any]:
     shape, declared = tuple(array.shape), (rows, *spec.shape)
     fits = len(shape) == len(declared) and all(want in (None, size) for size, want in zip(shape, declared, strict=True))
@@ -243,7 +290,7 @@ def _allocate(
     if not spec.is_text and array.byte_size == count * spec.dtype.itemsize:
         if is_lent and borrow is not None:
             return borrow(array.loan, array.byte_size).view(spec.dtype).reshape(shape)
-        return np.empty(shape, spec.dtype) if recycler is None else recycler.empty(shape, spec.dtype)
+        return empty(shape, spec.dtype)
     raise _malformed(f"{spec.name!r} has {array.byte_size} bytes for the shape {list(shape)}")
 
 

@@ -20,7 +20,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._protocol import shared_memory
-from feedline._protocol.recycling import Recycler
 from feedline._protocol.shared_memory import LOAN_MESSAGE, Mapping
 from feedline._protocol.wire import Borrow
 from feedline.v1 import feedline_pb2 as pb
@@ -64,14 +63,14 @@ class Mailbox:
         self._thread.start()
 
     @contextlib.contextmanager
-    def call(self, recycler: Recycler) -> Iterator[Borrower]:
+    def call(self) -> Iterator[Borrower]:
         """Accept loans for one call. Those that it does not take go back to their server."""
         number = next(self._numbers)
         header = self._naming(call=number, least_bytes=LEAST_BYTES).SerializeToString()
         with self._lock:
             self._loans[number] = {}
         try:
-            yield Borrower(((shared_memory.MAILBOX_HEADER, header),), partial(self._borrow, number, recycler))
+            yield Borrower(((shared_memory.MAILBOX_HEADER, header),), partial(self._borrow, number))
         finally:
             with self._lock:
                 for descriptor in self._loans.pop(number).values():
@@ -89,7 +88,7 @@ class Mailbox:
         if self._thread is not threading.current_thread():
             self._thread.join(_TIDY_SECONDS)
 
-    def _borrow(self, call: int, recycler: Recycler, loan: pb.Loan, size: int) -> NDArray[np.uint8]:
+    def _borrow(self, call: int, loan: pb.Loan, size: int) -> NDArray[np.uint8]:
         with self._lock:
             self._sort_mail(until=(call, loan.id))
             descriptor = self._loans[call].pop(loan.id, None)
@@ -98,12 +97,7 @@ class Mailbox:
         try:
             if os.fstat(descriptor).st_size < loan.offset + size:
                 raise LostLoanError
-            if not loan.short_term:
-                return np.asarray(Mapping(descriptor, loan.offset, size, mmap.MAP_PRIVATE))
-            copy, done = recycler.empty((size,), np.dtype(np.uint8)), 0
-            while done < size:  # One read gives less than 2 GiB.
-                done += os.preadv(descriptor, [copy[done:].data], loan.offset + done)
-            return copy
+            return np.asarray(Mapping(descriptor, loan.offset, size, mmap.MAP_PRIVATE))
         except OSError:
             raise LostLoanError from None
         finally:

@@ -52,7 +52,7 @@ class Route:
     def borrower(self) -> contextlib.AbstractContextManager[Borrower]:
         """Let one call get its arrays in shared memory, if it can."""
         mailbox = self.servers.mailbox() if self.uses_shared_memory else None
-        return contextlib.nullcontext(Borrower()) if mailbox is None else mailbox.call(self.recycler)
+        return contextlib.nullcontext(Borrower()) if mailbox is None else mailbox.call()
 
     def left_out(self) -> dict[str, str]:
         """The servers with other output, and what differs."""

@@ -97,6 +97,11 @@ class Assembly:
             arrays.append(array)
         return Payload(self.ids[rows], self.valid[rows], arrays, lengths)
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether a batch's arrays are as wide as the columns, whichever rows it has."""
+        return self._lengths.keys() <= self._fixed.keys()
+
     def tally(self, counter: RowCounter, rows: int) -> Tally | None:
         """Count what the first rows hold."""
         lengths = {name: column[:rows] for name, column in self._lengths.items()}

@@ -153,15 +153,18 @@ class Job:
             assembly.valid[list(bad_rows)] = False
             await self._add_fillers(assembly, maker, group)
         await self._cut_into_batches(assembly, errors)
-        self.tally = assembly.tally(self._pipeline.counter, len(self._payloads) * self._layout.batch_size)
+        batches = sum(payload.batches for payload in self._payloads)
+        self.tally = assembly.tally(self._pipeline.counter, batches * self._layout.batch_size)
         self._pipeline.sizes.row.note(assembly.nbytes // self._rows)
         self._note_timing()
 
     def _deal(self) -> Ids:
         """Set the keys of all rows, and return the samples that the order has for them."""
         stream, layout, first = self._stream, self._layout, self._start.position
-        shares = map(layout.share, range(first, first + self._steps_made * layout.step_size, layout.step_size))
-        dealt = np.concatenate([np.arange(share.start, share.stop) for share in shares])
+        starts = first + np.arange(self._steps_made) * layout.step_size
+        whole = starts[:-1, None] + layout.rank * layout.batch_size + np.arange(layout.batch_size)
+        last = layout.share(int(starts[-1]))
+        dealt = np.append(whole, np.arange(last.start, last.stop))
         # Rows beyond the last step's share are fillers. Their draws are keyed by positions past the end of the order.
         positions = np.arange(self._rows) % layout.batch_size + layout.num_samples + layout.rank * layout.batch_size
         positions[: len(dealt)] = dealt
@@ -214,9 +217,12 @@ class Job:
             yield partial(choose, num_samples=samples, probe=probe)
 
     async def _cut_into_batches(self, assembly: Assembly, errors_by_step: list[list[BadSample]]) -> None:
+        """A trainer that takes shared memory gets plain batches as one run."""
         stream, size, info = self._stream, self._layout.batch_size, self._pipeline.info
-        for step, errors in enumerate(errors_by_step):
-            rows = slice(step * size, (step + 1) * size)
+        is_plain = self._pipeline.batch_plan is None and assembly.is_uniform and assembly.valid.all()
+        each = self._steps_made if stream.allocate is not None and is_plain and self.fault is None else 1
+        for step in range(0, len(errors_by_step), each):
+            rows, errors = slice(step * size, (step + each) * size), errors_by_step[step]
             is_shortened = errors and self._layout.is_exact
             payload = assembly.batch_without_bad_rows(rows) if is_shortened else assembly.batch(rows)
             self._payloads.append(payload)
@@ -228,7 +234,7 @@ class Job:
                     self.fault = f"{info.name}: {error}"
                     self._payloads.pop()
                     return
-            payload.errors = errors
+            payload.errors, payload.batches = errors, each
             if stream.items:
                 payload.ids = stream.items.ids
             if stream.items or stream.reads_along:

@@ -105,10 +105,11 @@ class PipelineMetrics:
 
     def count_sent(self, payloads: Sequence[Payload], latency: float) -> None:
         self._samples.inc(sum(len(payload.ids) for payload in payloads))
-        self._batches.inc(len(payloads))
+        self._batches.inc(sum(payload.batches for payload in payloads))
         self._sent_bytes.inc(sum(payload.nbytes for payload in payloads))
         for payload in payloads:
-            self._latency.observe(latency)
+            for _ in range(payload.batches):
+                self._latency.observe(latency)
             self.count_bad(payload.errors)
 
     def count_bad(self, errors: Iterable[BadSample]) -> None:

@@ -13,7 +13,8 @@ from feedline_server.engine.stream_spec import StreamSpec
 from feedline_server.pipelines.compiled import CompiledPipeline
 
 _JOB_SECONDS, _SLICE_SECONDS = 0.4, 0.06  # The work of one thread.
-_JOB_BYTES, _LENT_JOB_BYTES = 30 << 20, 80 << 20  # glibc reuses no freed array of 32 MiB or more.
+_SHORTEST_SLICE_SECONDS = 0.008  # A slice costs Python about a tenth of this, whatever its size.
+_JOB_BYTES, _LENT_JOB_BYTES = 30 << 20, 64 << 20  # glibc reuses no freed array of 32 MiB or more.
 _SLICE_BYTES = 32 << 20
 _EARLIER_SLICES_WEIGHT = 0.75
 
@@ -68,7 +69,8 @@ class Portions:
         size = pipeline.slice_rows
         if (pace := self._paces.get(pipeline)) is not None:
             fitting = _SLICE_BYTES // max(self.sample_bytes(pipeline), pipeline.decoded_bytes, 1)
-            size = max(min(pace.rows_in(_SLICE_SECONDS), fitting, -(-rows // slices_wanted)), min(size, batch_size))
+            even = max(-(-rows // slices_wanted), pace.rows_in(_SHORTEST_SLICE_SECONDS))
+            size = max(min(pace.rows_in(_SLICE_SECONDS), fitting, even), min(size, batch_size))
         return _evenly(rows, min(size, self.rows_that_fit(pipeline)))
 
     def cut_again(self, pipeline: CompiledPipeline, rows: int) -> list[slice]:

@@ -131,7 +131,7 @@ class CallLender:
         placed: dict[Block, list[_Placed]] = {}
         for payload in payloads:
             for index, array in enumerate(payload.arrays):
-                if array.nbytes < self._least_bytes or array.dtype.kind not in "biuf":
+                if array.nbytes < self._least_bytes * payload.batches or array.dtype.kind not in "biuf":
                     continue
                 is_placed = (block := block_of(array)) is not None and self._pool.owns(self._client, block)
                 if not is_placed:
