@@ -5,15 +5,15 @@ import threading
 
 import pytest
 
-from feedline_server.engine.turns import Turns
+from feedline_server.engine.turns import Lead, Turns
 
 
 class Held:
     """A task that runs until it is let go."""
 
-    def __init__(self, begun, trainer, pipeline, due, is_copy):
+    def __init__(self, begun, trainer, pipeline, due, is_copy, lead):
         self.trainer, self.pipeline, self.due, self.is_copy = trainer, pipeline, (due,), is_copy
-        self.go, self._begun = threading.Event(), begun
+        self.lead, self.go, self._begun = lead, threading.Event(), begun
 
     def process(self):
         self._begun.put(self)
@@ -24,12 +24,12 @@ class Held:
 
 
 @pytest.fixture
-def turns():
-    """Turns for one thread. `add` submits a task, and `begun` waits for the next that begins."""
-    turns, begun, tasks = Turns(1), queue.SimpleQueue(), []
+def turns(request):
+    """Turns for one thread by default. `add` submits a task, and `begun` waits for the next that begins."""
+    turns, begun, tasks = Turns(getattr(request, "param", 1)), queue.SimpleQueue(), []
 
-    def add(trainer, pipeline="train", due=0, is_copy=False):
-        tasks.append(Held(begun, trainer, pipeline, due, is_copy))
+    def add(trainer, pipeline="train", due=0, is_copy=False, lead=None):
+        tasks.append(Held(begun, trainer, pipeline, due, is_copy, lead))
         turns.submit(tasks[-1])
         return tasks[-1]
 
@@ -57,6 +57,47 @@ def test_copies_of_shared_rows_go_first_and_cost_their_trainer_no_turn(turns):
     for task in (running, *copies, behind, ahead):
         assert turns.begun() is task
         task.go.set()
+
+
+@pytest.mark.parametrize(
+    ("lead", "patience", "expected"),
+    [
+        (Lead("rows", 0, 9), 1000, "bbobboaoaoaa"),
+        (Lead("rows", 0, 9), 0, "abo" * 4),
+        (Lead("rows", 5, 9), 1000, "abo" * 4),
+        (Lead("other rows", 0, 9), 1000, "abo" * 4),
+    ],
+)
+def test_a_trainer_gives_way_briefly_to_one_that_is_just_behind_in_the_same_rows(
+    turns, monkeypatch, lead, patience, expected
+):
+    monkeypatch.setattr("feedline_server.engine.turns._GIVE_WAY_SECONDS", patience)
+    turns.add("first")
+    running, order = turns.begun(), ""
+    for due in range(4):
+        turns.add("ahead", due=due, lead=lead)
+        turns.add("behind", due=due, lead=Lead("rows", 0, due))
+        turns.add("other", due=due)
+    for _ in range(12):
+        running.go.set()
+        order += (running := turns.begun()).trainer[0]
+    assert order == expected
+
+
+@pytest.mark.parametrize("turns", [3], indirect=True)
+def test_giving_way_takes_no_turn_from_a_third_trainer(turns, monkeypatch):
+    monkeypatch.setattr("feedline_server.engine.turns._GIVE_WAY_SECONDS", 1000)
+    firsts = [turns.add(name) for name in ("x", "y", "other")]
+    assert {turns.begun() for _ in firsts} == {*firsts}
+    for due in range(3):
+        turns.add("ahead", due=due, lead=Lead("rows", 0, 9))
+        turns.add("behind", due=due, lead=Lead("rows", 0, due))
+        turns.add("other", due=due)
+    order = ""
+    for task in firsts:
+        task.go.set()
+        order += turns.begun().trainer[0]
+    assert order == "bbo"
 
 
 def test_a_slow_pipeline_leaves_a_turn_to_another(turns):

@@ -104,6 +104,7 @@ class RowMaker:
                 tasks += [self._copy_shared(rows[each], ids[each], run, places) for each, places, run in parts]
                 continue
             runs, trace = [part.run for part in parts], self._new_trace()
+            trace.lead = self._stream.shared_rows.lead(self._stream.trainer, runs[0])
             for run in runs:
                 run.maker = trace
             own_runs += runs

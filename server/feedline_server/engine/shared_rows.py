@@ -5,6 +5,7 @@ import bisect
 import math
 import time
 import weakref
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,10 +14,12 @@ import numpy as np
 
 from feedline_server.core.samples import Column, Slice
 from feedline_server.engine.slice_task import Trace
+from feedline_server.engine.turns import Lead
 from feedline_server.storage import native
 
 _MOST_RUNS = 512
 _FORGET_SECONDS = 30.0
+_LEAD_SECONDS = 10.0  # A stream that is further ahead would lose too much by letting another catch up.
 
 
 class SharingKey(NamedTuple):
@@ -62,6 +65,8 @@ class _StreamPace:
     rows: int = 0
     reached: int = 0
     seen: float = 0.0  # This is a reading of `time.monotonic`.
+    trail: deque[tuple[float, int]] = field(default_factory=deque)
+    """When it asked for which place, in the last `_LEAD_SECONDS`."""
 
     def time_until(self, place: int, now: int) -> float:
         """When the stream will reach a place at its pace so far. A pause is expected to last as long again."""
@@ -97,6 +102,10 @@ class SharedRows:
             index, places = index + 1, places[len(part) :]
         return parts
 
+    def lead(self, stream: Hashable, run: RowRun) -> Lead:
+        """Where a run lies that `cover` has just given to a stream."""
+        return Lead(run.key, self._streams[stream].trail[0][1], run.places.start)
+
     def settle(self, run: RowRun, samples: Slice | None, size: int = 0, batch: BatchMemory | None = None) -> None:
         """Publish a run's rows, or None if they failed. `size` is their bytes outside `batch`. Only one call counts."""
         if run.made.done():
@@ -118,6 +127,9 @@ class SharedRows:
         self._streams[name], self._clock = stream, self._clock + len(places)
         stream.asked_at, stream.seen = self._clock, time.monotonic()
         stream.rows, stream.reached = stream.rows + len(places), max(stream.reached, places.stop)
+        stream.trail.append((stream.seen, places.start))
+        while stream.seen - stream.trail[0][0] > _LEAD_SECONDS:
+            stream.trail.popleft()
         while stream.seen - next(iter(self._streams.values())).seen > _FORGET_SECONDS:
             del self._streams[next(iter(self._streams))]
         if self._timer is not None:

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from feedline_server.core.allowance import Allowance, NoRoomError
 from feedline_server.engine.gate import Claim
 from feedline_server.engine.read_watch import ReadWatch
-from feedline_server.engine.turns import Turns
+from feedline_server.engine.turns import Lead, Turns
 from feedline_server.host.deadlines import STAGE_WATCH
 
 
@@ -28,6 +28,8 @@ class Trace:
     """Orders the slices of one trainer: the lowest goes first."""
     gives_up: bool = False
     """Whether a read that hangs is to fail, rather than be waited for."""
+    lead: Lead | None = None
+    """It is set for a slice that makes rows which other trainers may share."""
     stage: Literal["queue", "read", "decode", "done"] = "queue"
     read_seconds: float = 0.0
     queue_seconds: float = 0.0  # Between the end of reading and the start of decoding.
@@ -60,6 +62,7 @@ class SliceTask:
         on_end: "Callable[[SliceTask], None]",
     ) -> None:
         self.trace, self.trainer, self.due, self.pipeline = trace, trace.trainer, trace.due, pipeline
+        self.lead = trace.lead
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.error: Exception | NoRoomError | None = None
         self.memory: Claim | None = None

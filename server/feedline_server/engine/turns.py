@@ -13,6 +13,18 @@ from typing import NamedTuple, Protocol
 from feedline_server.host.threads import DaemonThreadPool
 
 _HUNG_PER_THREAD = 2
+_GIVE_WAY_SECONDS = 0.5
+
+
+class Lead(NamedTuple):
+    """Where a task lies among the rows that trainers share, and from where its trainer has lately come."""
+
+    rows: Hashable
+    since: int
+    place: int
+
+    def is_just_ahead_of(self, other: "Lead | None") -> bool:
+        return other is not None and self.since <= other.place < self.place and self.rows == other.rows
 
 
 class Task(Protocol):
@@ -22,6 +34,7 @@ class Task(Protocol):
     due: tuple[int, ...]
     pipeline: Hashable
     is_copy: bool
+    lead: Lead | None
 
     def process(self) -> None: ...
 
@@ -44,6 +57,9 @@ class Turns:
 
     Copies of shared rows go before all else. If each cost a turn, a trainer that is behind would never catch up.
 
+    A trainer that is just ahead of another in the same rows gives its turns to that one, since each row is made only
+    once from when they meet. It gives way only to tasks that are waiting, and each of its own does so only briefly.
+
     One pipeline has at most `threads` turns. There is one more, so that its slow stages cannot shut out the others.
     """
 
@@ -52,7 +68,8 @@ class Turns:
         self._threads = DaemonThreadPool("feedline-decode")
         self._lock = threading.Lock()
         self._waiting: dict[_Line, list[Task]] = {}
-        self._running: list[Task] = []
+        self._running: dict[Task, str] = {}  # Each with the trainer whose turn it has.
+        self._giving_way: dict[_Line, float] = {}  # Since when each line has given away all its turns.
         self._hung: list[Task] = []
         self._moved_at = 0.0
 
@@ -81,17 +98,15 @@ class Turns:
     def withdraw(self, task: Task) -> bool:
         """Take a task out of the line. Return False if it is not waiting."""
         with self._lock:
-            if waits := task in (line := self._waiting.get(_Line.of(task), [])):
-                line.remove(task)
-                if not line:
-                    del self._waiting[_Line.of(task)]
+            if waits := task in self._waiting.get(_Line.of(task), []):
+                self._leave_line(task)
         return waits
 
     def set_aside(self, task: Task) -> None:
         """Give the turn of a task that hangs to the next, which gets another thread."""
         with self._lock:
             if task in self._running:
-                self._running.remove(task)
+                del self._running[task]
                 self._hung.append(task)
                 self._start_all()
 
@@ -107,7 +122,8 @@ class Turns:
         while task is not None:
             task.process()
             with self._lock:
-                (self._running if task in self._running else self._hung).remove(task)
+                if self._running.pop(task, None) is None:
+                    self._hung.remove(task)
                 following = self._next()
                 self._start_all()
             task.end()
@@ -117,13 +133,27 @@ class Turns:
         """Give a turn to the task that is next, if there is one for it."""
         if not self._waiting or len(self._running) > self._limit:
             return None
-        trainers, pipelines = [task.trainer for task in self._running], [task.pipeline for task in self._running]
+        trainers, pipelines = [*self._running.values()], [task.pipeline for task in self._running]
         for line in sorted(self._waiting, key=lambda line: (not line.is_copy, trainers.count(line.trainer))):
             if pipelines.count(line.pipeline) < self._limit and not self.is_jammed(line.pipeline):
-                task, *others = self._waiting.pop(line)
-                if others:  # Lines whose trainers have equally many turns take turns.
-                    self._waiting[line] = others
-                self._running.append(task)
+                self._waiting[line] = self._waiting.pop(line)  # Lines with equally many turns take turns.
+                self._leave_line(task := self._task_for(line))
+                self._running[task] = line.trainer
                 self.note_progress()
                 return task
         return None
+
+    def _task_for(self, line: _Line) -> Task:
+        """The task that gets a line's turn: its own first, or the one furthest back that this gives way to."""
+        task, now = self._waiting[line][0], time.monotonic()
+        if task.lead is not None and now - self._giving_way.setdefault(line, now) < _GIVE_WAY_SECONDS:
+            for other, *_ in self._waiting.values():
+                if other.pipeline == line.pipeline and task.lead and task.lead.is_just_ahead_of(other.lead):
+                    task = other
+        return task
+
+    def _leave_line(self, task: Task) -> None:
+        self._waiting[line := _Line.of(task)].remove(task)
+        self._giving_way.pop(line, None)
+        if not self._waiting[line]:
+            del self._waiting[line]
