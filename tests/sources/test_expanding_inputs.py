@@ -20,7 +20,7 @@ from feedline_server.sources.records import example_rows
 from feedline_server.sources.records.tfrecord import TFRecord
 from feedline_server.sources.records.webdataset import WebDataset
 from feedline_server.sources.tabular import expansion, indexing
-from feedline_server.sources.tabular.chunks import DataFile
+from feedline_server.sources.tabular.chunks import DataFile, TableScan
 from feedline_server.sources.text import files, json_rows, json_syntax, tokenizer
 from feedline_server.sources.text.csv import Csv
 from feedline_server.sources.text.jsonl import Jsonl
@@ -41,8 +41,9 @@ def first_batch(path, batch_size=2, **caps):
         return next(iter(client.stream(batch_size=batch_size, shuffle=False)))[0]
 
 
-def refused(path):
-    result = run_capped("serve", path, "--port", 0, "--http-port", 0, "--cache-dir", path.parent / "cache", mib=400)
+def refused(path, *flags):
+    flags += ("--port", 0, "--http-port", 0, "--cache-dir", path.parent / "cache")
+    result = run_capped("serve", path, *flags, mib=400)
     assert result.returncode
     return " ".join(result.stderr.split())
 
@@ -125,7 +126,7 @@ def test_parquet_is_read_in_chunks_of_bounded_size_with_the_same_values(tmp_path
         "kind": shared(TEXTS, 200),
     }
     pq.write_table(pa.table(columns), path := tmp_path / "a.parquet", **options)
-    chunks = row_groups.ParquetChunks(DataFile(path, path.name, path.stat().st_size))
+    chunks = row_groups.ParquetChunks(DataFile(path, path.name, path.stat().st_size), TableScan(print, tmp_path))
     sizes = [table.nbytes for table in chunks.read("ns")]
     assert max(sizes) < 100_000
     fields = read_all(Parquet(path), tmp_path)[1].fields

@@ -168,6 +168,7 @@ def open_catalog(
         object_cache_bytes=cache.object_cache << 20,
         device=device,
         memory=total,
+        processes=processes,
     )
     shared = SharedState(
         loaded.folder,

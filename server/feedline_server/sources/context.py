@@ -11,6 +11,8 @@ from feedline_server.cache.fill import CacheFill
 from feedline_server.cache.reading import CacheReader, OpenCaches
 from feedline_server.cache.work import CachedWork
 from feedline_server.core.fingerprint import digest_of_value
+from feedline_server.host.allocator import give_back_freed_memory
+from feedline_server.host.children import private_bytes
 from feedline_server.host.devices.device import CPU, Device
 from feedline_server.host.progress import ProgressView
 from feedline_server.sources.reader import Reader
@@ -19,6 +21,7 @@ from feedline_server.storage.object_cache import ObjectCache
 from feedline_server.storage.reader import PrefetchBuffer
 from feedline_server.user_code.functions import UserFunctions
 from feedline_server.user_code.isolation import Isolation
+from feedline_server.user_code.workers import workers_bytes
 
 _T = TypeVar("_T")
 
@@ -39,7 +42,15 @@ class OpeningSettings:
     """How much of the cache folder may hold copies of what is read from object storage."""
     device: Device = CPU
     memory: int | None = None
-    """The bytes of --memory, for files that have to be parsed whole."""
+    """The bytes of --memory, for files, pages and batches that have to be parsed whole."""
+    processes: int = 1
+
+    def free_memory(self) -> int | None:
+        """Returns what is left of --memory now, if the server's other processes hold as much as this one."""
+        if self.memory is None:
+            return None
+        give_back_freed_memory()
+        return self.memory - self.processes * (private_bytes(os.getpid()) + workers_bytes())
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,9 @@ class Parquet(ColumnarSource, name="parquet"):
         from feedline_server.sources.columnar.row_groups import ParquetChunks
 
         done = rows = 0
-        chunks = ParquetChunks(file)
+        chunks = ParquetChunks(file, scan)
         far = _far_timestamps(chunks)
-        with closing(chunks.read("ns", scan=scan)) as tables, closing(chunks.read("us")) as coarse:
+        with closing(chunks.read("ns", in_place=True)) as tables, closing(chunks.read("us")) as coarse:
             for table in tables:
                 if far:
                     scan.corrected.add("INT96")

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from feedline_server.sources.columnar.batches import LARGE_BYTES, is_binary
+from feedline_server.sources.columnar.page_headers import PageHeader, page_headers
 from feedline_server.sources.columnar.snappy import SnappyStream
-from feedline_server.sources.columnar.thrift import read_struct
 from feedline_server.sources.tabular.conversion import extent_column
 from feedline_server.sources.tabular.fragments import CODECS, Fragment
 from feedline_server.storage.tfrecord_frames import crc32c
@@ -25,9 +25,6 @@ from feedline_server.storage.tfrecord_frames import crc32c
 _MOST_WASTE, _BLOCK_BYTES = 4, 64 << 10
 _PREFIX_BYTES = 64
 _LENGTH = struct.Struct("<I")
-# These are the ids of fields in PageHeader and DataPageHeaderV2 of parquet.thrift.
-_EXPANDED, _STORED, _DICTIONARY, _VERSION_2 = 2, 3, 7, 8
-_DEFINITION_BYTES, _REPETITION_BYTES, _IS_COMPRESSED = 5, 6, 7
 
 
 class _NotInPlaceError(Exception):
@@ -88,11 +85,10 @@ class LargeColumns:
 class _Page:
     """The decompressed bytes of a page, and where they come from."""
 
-    def __init__(self, stored: bytes, offset: int, codec: str, expanded: int, *, is_dictionary: bool) -> None:
-        self.is_dictionary, self._offset, self._stored, self._codec = is_dictionary, offset, len(stored), codec
-        is_plain = codec == "uncompressed" or not expanded
-        self.data: bytes = stored if is_plain else pa.decompress(stored, expanded, codec, asbytes=True)
-        self._snappy = SnappyStream(stored) if codec == "snappy" and expanded else None
+    def __init__(self, header: PageHeader, stored: bytes) -> None:
+        self.is_dictionary, self._offset, self._codec = header.is_dictionary, header.offset, header.codec
+        self.data, self._stored = header.expand(stored), len(stored)
+        self._snappy = SnappyStream(stored) if header.codec == "snappy" and header.expanded else None
 
     def locate(self, start: int, size: int) -> _Location:
         if self._codec == "uncompressed":
@@ -159,23 +155,5 @@ def _pages(stream: BinaryIO, metadata: pq.FileMetaData, leaf: int) -> Iterator[_
             raise _NotInPlaceError("its encoding is DELTA_BYTE_ARRAY")
         if column.physical_type != "BYTE_ARRAY" and column.has_dictionary_page:
             raise _NotInPlaceError("it is a dictionary of values with a fixed size")
-        position = min(column.data_page_offset, column.dictionary_page_offset or column.data_page_offset)
-        end = position + column.total_compressed_size
-        while position < end:
-            stream.seek(position)
-            try:
-                header = read_struct(stream)
-            except ValueError as error:
-                raise _NotInPlaceError(error) from None
-            position = stream.tell() + header[_STORED]
-            # In the second version of data pages, the levels come first and are never compressed.
-            second = header.get(_VERSION_2, {})
-            levels = second.get(_DEFINITION_BYTES, 0) + second.get(_REPETITION_BYTES, 0)
-            offset = stream.seek(levels, 1)
-            yield _Page(
-                stream.read(position - offset),
-                offset,
-                codec if second.get(_IS_COMPRESSED, True) else "uncompressed",
-                header[_EXPANDED] - levels,
-                is_dictionary=_DICTIONARY in header,
-            )
+        for header in page_headers(stream, column):
+            yield _Page(header, header.read(stream))

@@ -4,7 +4,9 @@ Arrow's arrays are views of the bytes that it has read. So a value's address tel
 """
 
 import mmap
+import struct
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -14,6 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from feedline_server.sources.columnar.batches import CHUNK_ROWS, LARGE_BYTES, is_binary, leaf_types, replace_leaves
+from feedline_server.sources.columnar.messages import Message, listed_messages, message_at
 from feedline_server.sources.tabular.chunks import CHUNK_BYTES, DataFile, TableScan
 from feedline_server.sources.tabular.conversion import extent_column
 
@@ -21,6 +24,9 @@ _FILE_MARK = b"ARROW1"
 _HELD_BYTES = 4 * CHUNK_BYTES  # A larger batch is set aside on disk while it is indexed.
 _VIEW = np.dtype([("size", "<i4"), ("prefix", "<i4"), ("buffer", "<i4"), ("offset", "<i4")])
 _IN_VIEW_BYTES = 12
+_EXPANDED = struct.Struct("<q")
+_COPIES = 3  # The batch before is still in memory, and so are the compressed bytes.
+_TEXT_BYTES = 40  # What the index needs to write one text, beside the text itself.
 
 
 class ArrowChunks:
@@ -33,6 +39,8 @@ class ArrowChunks:
         self.seek, self.tell = stream.seek, stream.tell
         self._reads: list[tuple[pa.Buffer, int]] = []  # Those for the present batch, each with its offset.
         self._has_run_out, self._reported = False, 0
+        self._coming: dict[int, int | None] = {}  # Where compressed buffers begin, each with its dictionary if any.
+        self._expanded = Counter[int | None]()  # The bytes of each dictionary, and under None those of the batch.
 
     def __iter__(self) -> Iterator[pa.Table]:
         held: list[pa.Table] = []
@@ -53,7 +61,23 @@ class ArrowChunks:
             size, self._has_run_out = left, True
         data = pa.py_buffer(self._stream.read(size) if size <= _HELD_BYTES else self._set_aside(size))
         self._reads.append((data, offset))
+        self._count_expanded(data, offset)
         return data
+
+    def _expect(self, message: Message | None) -> None:
+        if message is not None:
+            if not message.is_delta:
+                self._expanded[message.dictionary] = 0
+            self._coming |= dict.fromkeys(message.buffers, message.dictionary)
+
+    def _count_expanded(self, data: pa.Buffer, offset: int) -> None:
+        """Refuses bytes that Arrow has no room to expand."""
+        if starts := [start for start in self._coming if 0 <= start - offset <= data.size - _EXPANDED.size]:
+            for start in starts:
+                self._expanded[self._coming.pop(start)] += max(_EXPANDED.unpack_from(data, start - offset)[0], 0)
+            cause = f"the batch at byte {offset:,} expands to {self._expanded.total():,} bytes"
+            size = _COPIES * self._expanded.total()
+            self._scan.require_room(size, self._file, cause, "write the file in smaller batches")
 
     def _set_aside(self, size: int) -> mmap.mmap:
         """Maps a copy of the next bytes. A mapping of the file itself would crash the server if that were cut."""
@@ -71,6 +95,8 @@ class ArrowChunks:
             step = max(1, min(CHUNK_ROWS, CHUNK_BYTES * len(table) // max(size, 1)))
             for start in range(0, len(table), step):
                 part = table.slice(start, step)
+                if not self._scan.has_room(_TEXT_BYTES * size):
+                    self._check_texts(batch.slice(start, step))
                 yield replace_leaves(part, self._leaf), size * len(part) // len(table)
             self._reads.clear()
             self._scan.advance(max(self.tell() - self._reported, 0))
@@ -80,14 +106,35 @@ class ArrowChunks:
         source, options = pa.PythonFile(self, "r"), pa.ipc.IpcReadOptions(use_threads=False)
         if is_ipc_file(self._stream):
             reader = pa.ipc.open_file(source, options=options)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
+            dictionaries, batches = listed_messages(self._stream, self._file.size)
+            for offset in dictionaries:
+                self._expect(message_at(self._stream, offset))
+            for number, offset in enumerate(batches):
+                self._expect(message_at(self._stream, offset))
+                yield reader.get_batch(number)
             return
         while True:  # A program that appends to a file writes one stream after another.
-            yield from pa.ipc.open_stream(source, options=options)
+            reader = pa.ipc.open_stream(source, options=options)
+            self._expect_next_batch()
+            for batch in reader:
+                yield batch
+                self._expect_next_batch()
             if self._has_run_out:
                 raise pa.ArrowInvalid("it lacks the mark at a stream's end, so it was cut off or never closed")
             if self.tell() >= self._file.size:
                 return
+
+    def _expect_next_batch(self) -> None:
+        start = offset = self.tell()
+        while offset < self._file.size and (message := message_at(self._stream, offset)) is not None:
+            self._expect(message)
+            offset = self._file.size if message.is_batch else message.end
+        self.seek(start)
+
+    def _check_texts(self, part: pa.RecordBatch) -> None:
+        texts = sum(map(_count_texts, part.columns))
+        size = self._expanded.total() + _TEXT_BYTES * texts
+        self._scan.require_room(size, self._file, f"a few rows hold {texts:,} texts", "divide their lists")
 
     def _leaf(self, number: int, name: str, array: pa.Array) -> pa.Array:
         kind = array.type
@@ -139,6 +186,19 @@ def _addresses(array: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     width = np.dtype(np.int32 if array.type == pa.binary() else np.int64)
     bounds = np.frombuffer(first, width, len(array) + 1, array.offset * width.itemsize).astype(np.int64)
     return starts[0] + bounds[:-1], np.diff(bounds) * is_valid
+
+
+def _count_texts(array: pa.Array) -> int:
+    kind = array.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _count_texts(array.storage)
+    if pa.types.is_struct(kind):
+        return sum(map(_count_texts, array.flatten()))
+    if pa.types.is_map(kind):
+        array = array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+    if hasattr(array, "value_lengths"):
+        return _count_texts(array.flatten())
+    return 0 if pa.types.is_primitive(kind) else len(array)
 
 
 def _without_views(array: pa.Array) -> pa.Array:

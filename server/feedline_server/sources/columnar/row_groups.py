@@ -1,14 +1,15 @@
 """Reads a Parquet file in chunks of bounded size.
 
 Arrow reads a given number of rows, whatever they take. A file's own figures say little about that: a value in a
-dictionary is stored once, and the long rows of a group may all lie together. So each group gets a plan of its own.
+dictionary is stored once, and the long rows of a group may all lie together. So each group gets a plan of its own,
+for which a large group's pages are measured.
 """
 
 import io
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -17,12 +18,13 @@ import pyarrow.parquet as pq
 
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.columnar.batches import CHUNK_ROWS, gathered, replace_leaves
+from feedline_server.sources.columnar.column_sizes import ColumnSizes, rows_within, value_bytes
 from feedline_server.sources.columnar.pages import LargeColumns
 from feedline_server.sources.tabular.chunks import CHUNK_BYTES, MAX_RECORD_BYTES, MAX_RECORD_SIZE, DataFile, TableScan
 
 _SAFE_BYTES = 4 * CHUNK_BYTES  # One read may take this much if the rows are as uneven as they can be.
-_STEP_BYTES = 16 << 10  # Reading this much of a column takes longer than the call does.
-_STEP_ROWS = 256
+# Indexing holds so many times a column's page or longest row, and twice as many of the largest column's.
+_COPIES = 3
 _FEWEST_ROWS = 1024  # With fewer rows in a chunk, the work for each chunk would outweigh that for its rows.
 _SHARED_BYTES = 64  # Shorter values are not worth sharing.
 _SHARED_USES = 4
@@ -46,31 +48,32 @@ class _ReadPlan:
 class ParquetChunks:
     """The chunks of one file. Each reading of the same columns cuts them at the same rows."""
 
-    def __init__(self, file: DataFile) -> None:
-        self.file = file
+    def __init__(self, file: DataFile, scan: TableScan) -> None:
+        self.file, self._scan = file, scan
         with file.path.open("rb") as stream:
             parquet = pq.ParquetFile(stream)
             self._metadata, self._leaves = parquet.metadata, list(parquet.schema)
+            self._value_bytes = [max(8, value_bytes(leaf)) for leaf in self._leaves]
             _check_footer(self._metadata, file.size)
             self.rows: int = parquet.metadata.num_rows
             paths = zip(parquet.reader.column_paths, self._leaves, strict=True)
             self.int96_columns = list(dict.fromkeys(path[0] for path, leaf in paths if leaf.physical_type == "INT96"))
             texts = [number for number, leaf in enumerate(self._leaves) if leaf.physical_type == "BYTE_ARRAY"]
-            self._plans = list(self._plan_all(self._open(stream, "ns", texts)))
+            self._plans = list(self._plan_all(stream, self._open(stream, "ns", texts)))
 
     def read(
-        self, int96_unit: str, columns: list[str] | None = None, scan: TableScan | None = None
+        self, int96_unit: str, columns: list[str] | None = None, *, in_place: bool = False
     ) -> Generator[pa.Table, None, None]:
-        """Yields the chunks. A reading of all columns for a `scan` has extents in the place of large values."""
+        """Yields the chunks. A reading of all columns `in_place` has extents in the place of large values."""
         with self.file.path.open("rb") as stream:
-            large = scan and LargeColumns(stream, self._metadata, partial(scan.warn, file=self.file))
+            large = LargeColumns(stream, self._metadata, partial(self._scan.warn, file=self.file))
             parquet, encoded = self._open(stream, int96_unit, []), list[int]()
             for plan in self._plans:
                 if plan.encoded != encoded:
                     parquet, encoded = self._open(stream, int96_unit, plan.encoded), plan.encoded
                 batches = parquet.iter_batches(plan.rows, plan.groups, columns, use_threads=False)
                 for table in gathered(batches) if plan.stepwise else (pa.Table.from_batches([one]) for one in batches):
-                    if large:
+                    if in_place:
                         table = replace_leaves(table, large.in_place)
                     yield table
 
@@ -85,13 +88,13 @@ class ParquetChunks:
             page_checksum_verification=True,
         )
 
-    def _plan_all(self, probe: pq.ParquetFile) -> Iterator[_ReadPlan]:
+    def _plan_all(self, stream: BinaryIO, probe: pq.ParquetFile) -> Iterator[_ReadPlan]:
         """Plans each group, and joins small ones so that their rows share a chunk."""
         last = None
         for number in range(self._metadata.num_row_groups):
             if not self._metadata.row_group(number).num_rows:
                 continue
-            plan = self._plan(number, probe)
+            plan = self._plan(number, stream, probe)
             if last and not (last.encoded or plan.encoded) and last.most_bytes + plan.most_bytes <= CHUNK_BYTES:
                 last.groups.append(number)
                 last.rows, last.most_bytes = CHUNK_ROWS, last.most_bytes + plan.most_bytes
@@ -102,48 +105,85 @@ class ParquetChunks:
         if last:
             yield last
 
-    def _plan(self, number: int, probe: pq.ParquetFile) -> _ReadPlan:
-        group = self._metadata.row_group(number)
-        rows = group.num_rows
-        stored = uneven = least = 0
+    def _plan(self, number: int, stream: BinaryIO, probe: pq.ParquetFile) -> _ReadPlan:
+        group, leaves = self._metadata.row_group(number), self._leaves
+        rows, columns = group.num_rows, [group.column(index) for index in range(len(leaves))]
+        measured = cache(lambda index: ColumnSizes(stream, columns[index], leaves[index], rows))
+        # Repeated values take next to nothing in the file, so they are counted too.
+        pairs = zip(columns, self._value_bytes, strict=True)
+        sizes = [max(column.total_uncompressed_size, each * column.num_values) for column, each in pairs]
+        self._check_sizes(number, columns, sizes, measured)
+
+        step = even_step = max(1, min(CHUNK_ROWS, CHUNK_BYTES * rows // max(1, sum(sizes))))
+        uneven = [n for n, leaf in enumerate(leaves) if leaf.physical_type == "BYTE_ARRAY" or leaf.max_repetition_level]
+        if sum(sizes[index] for index in uneven) > _SAFE_BYTES:
+            for index in uneven:
+                measured(index).measure_rows()
+            step = min(step, rows_within([*map(measured, uneven)], 2 * CHUNK_BYTES) or step)
+        stepwise = step < even_step
+
         copies: dict[int, int] = {}  # For each column with a dictionary, the most that copies of its values may take.
         encoded = []
-        for index, leaf in enumerate(self._leaves):
-            column = group.column(index)
-            values, is_text = column.num_values, leaf.physical_type == "BYTE_ARRAY"
-            # Repeated values take next to nothing in the file, so they are counted too.
-            size = max(column.total_uncompressed_size, max(8, leaf.length) * values)
-            stored += size
-            least += max(1, leaf.length) * values if leaf.max_repetition_level else 0
-            uneven += size if is_text or leaf.max_repetition_level else 0
+        for index in uneven:
+            column, size, is_list = columns[index], sizes[index], leaves[index].max_repetition_level > 0
+            values, is_text = column.num_values, column.physical_type == "BYTE_ARRAY"
             has_dictionary = is_text and any(encoding.endswith("DICTIONARY") for encoding in column.encodings)
             has_prefixes = "DELTA_BYTE_ARRAY" in column.encodings  # Each value may repeat all of the one before.
             if not (has_dictionary or has_prefixes):
                 continue
-            if size * values <= CHUNK_BYTES // len(self._leaves):
+            if size * values <= CHUNK_BYTES // len(leaves):
                 copies[index] = size * values
-            elif has_prefixes or (lengths := _dictionary_lengths(probe, number, index)) is None:
-                uneven += size * values
+            elif has_prefixes or (lengths := _dictionary_lengths(probe, number, index, step)) is None:
+                copies[index], stepwise = measured(index).page_bytes * values, True
             else:
                 mean, longest = lengths
                 copies[index] = longest * values
                 is_shared = mean >= _SHARED_BYTES and mean * values > _SHARED_USES * size
-                at_once = values if leaf.max_repetition_level else min(values, _FEWEST_ROWS)
+                at_once = values if is_list else min(values, _FEWEST_ROWS)
+                if step < even_step:  # Each step brings its own copy of a dictionary, so only a long list is worth it.
+                    is_shared, at_once = False, is_list and min(values, step * measured(index).most_values)
                 if is_shared or longest * at_once > _SAFE_BYTES:
                     encoded.append(index)
-        if least > MAX_RECORD_BYTES * rows:
+        copied = sum(size for index, size in copies.items() if index not in encoded)
+        step = max(1, min(step, _SAFE_BYTES * rows // max(1, copied)))
+        return _ReadPlan([number], step, sum(sizes) + copied, encoded, stepwise)
+
+    def _check_sizes(
+        self,
+        number: int,
+        columns: list[pq.ColumnChunkMetaData],
+        sizes: list[int],
+        measured: Callable[[int], ColumnSizes],
+    ) -> None:
+        """Refuses a group whose pages or rows are too large. If all of the group would fit, none of it is read."""
+        lists = [index for index, leaf in enumerate(self._leaves) if leaf.max_repetition_level]
+        least = sum(max(1, self._leaves[index].length) * columns[index].num_values for index in lists)
+        if least > MAX_RECORD_BYTES * (rows := self._metadata.row_group(number).num_rows):
             raise PipelineError(
                 f"{self.file.name}: the rows of group {number} take at least {least // rows:,} bytes each, and the "
                 f"limit is {MAX_RECORD_SIZE}. Divide them into several rows"
             )
-        stepwise = uneven > _SAFE_BYTES
-        if stepwise:  # Each step would bring its own copy of a dictionary.
-            step, encoded = min(_STEP_ROWS, _STEP_BYTES * len(self._leaves) * rows // stored), []
-        else:
-            step = min(CHUNK_ROWS, CHUNK_BYTES * rows // max(1, stored))
-        copied = sum(size for index, size in copies.items() if index not in encoded)
-        step = max(1, min(step, _SAFE_BYTES * rows // max(1, copied)))
-        return _ReadPlan([number], step, max(stored, uneven) + copied, encoded, stepwise)
+        if self._scan.has_room(_working_bytes(sizes)):
+            return
+        held = [measured(index).page_bytes for index in range(len(columns))]
+        largest = held.index(max(held))
+        cause = f'a page of "{columns[largest].path_in_schema}" in group {number} expands to {max(held):,} bytes'
+        if len(held) > 1:
+            cause += f", and a page of each column to {sum(held):,}"
+        self._scan.require_room(_working_bytes(held), self.file, cause, "write the file with smaller pages")
+        for index in lists:
+            (column := measured(index)).measure_rows()
+            held[index] = max(held[index], column.row_bytes)
+        if lists:
+            longest = max(lists, key=lambda index: measured(index).row_bytes)
+            name, row = columns[longest].path_in_schema, measured(longest)
+            cause = f'a row of "{name}" in group {number} has about {row.most_values:,} values'
+            cause += f" and {row.most_text:,} bytes of text" if row.most_text else ""
+            self._scan.require_room(_working_bytes(held), self.file, cause, "divide that row")
+
+
+def _working_bytes(columns: list[int]) -> int:
+    return _COPIES * (sum(columns) + max(columns, default=0))
 
 
 class _ReadingBeganError(Exception):
@@ -176,12 +216,12 @@ def _check_footer(metadata: pq.FileMetaData, size: int) -> None:
         next(parquet.iter_batches(1, use_threads=False), None)
 
 
-def _dictionary_lengths(probe: pq.ParquetFile, group: int, column: int) -> tuple[float, int] | None:
+def _dictionary_lengths(probe: pq.ParquetFile, group: int, column: int, step: int) -> tuple[float, int] | None:
     """Returns the mean and the greatest length in a column's dictionary, or None if Arrow does not show it.
 
-    The whole dictionary comes with the first value, which empty lists may precede.
+    The whole dictionary comes with the first value, which empty lists may precede. It is safe to read `step` rows.
     """
-    for rows in 1, _STEP_ROWS, CHUNK_ROWS:
+    for rows in 1, min(step, _FEWEST_ROWS), step:
         array = next(probe.reader.iter_batches(rows, [group], column_indices=[column], use_threads=False)).column(0)
         while array.type.num_fields:
             array = array.field(0) if pa.types.is_struct(array.type) else array.values

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ByteSize
 
-from feedline_server.core.errors import BadSampleError, few
+from feedline_server.core.errors import BadSampleError, PipelineError, few
 from feedline_server.storage import FileState, Place
 
 if TYPE_CHECKING:
@@ -91,6 +91,8 @@ class TableScan:
     corrected: set[str] = field(default_factory=set)
     """A fixed word for each rule that makes the samples differ from what release 0.1.0 gave for the same bytes. The
     words go into the fingerprints, so that a state or cache of those other samples does not fit."""
+    room: int | None = None
+    """The bytes that --memory leaves for a page or a batch that has to be read whole."""
     _files_by_note: dict[str, dict[str, None]] = field(default_factory=dict)
 
     def note(self, text: str, file: DataFile) -> None:
@@ -102,6 +104,17 @@ class TableScan:
         if text not in self._files_by_note:
             logging.getLogger("feedline").warning("%s: %s.", file.name, text)
         self.note(text, file)
+
+    def has_room(self, size: int) -> bool:
+        return self.room is None or size <= self.room
+
+    def require_room(self, size: int, file: DataFile, cause: str, remedy: str) -> None:
+        """Refuses a file of which so many bytes would have to be in memory at once, before they are allocated."""
+        if not self.has_room(size):
+            raise PipelineError(
+                f"{file.name}: {cause}. Indexing that takes up to {size >> 20:,} MiB, and --memory has room for "
+                f"{(self.room or 0) >> 20:,}. Raise it, or {remedy}"
+            )
 
     def summary(self) -> list[str]:
         return [f"{few(files, shown=1)}: {text}" for text, files in self._files_by_note.items()] + self.notes

@@ -22,6 +22,7 @@ from feedline_server.core.errors import PipelineError, few
 from feedline_server.core.fingerprint import digest
 from feedline_server.host.progress import ProgressView
 from feedline_server.sources.tabular.chunks import (
+    CHUNK_BYTES,
     MAX_COLUMNS,
     MAX_EMPTY_PLACES,
     MAX_PLACES_PER_VALUE,
@@ -45,6 +46,7 @@ from feedline_server.sources.tabular.writer import IndexWriter, TableRun
 from feedline_server.storage.paths import open_raw, state_of
 
 _BLOCK_BYTES = 4 << 20
+_USUAL_BYTES = 6 * CHUNK_BYTES  # What it takes to index chunks of the usual size.
 
 
 def index_files(
@@ -52,6 +54,7 @@ def index_files(
     parse: Callable[[Sequence[DataFile], TableScan], Chunks],
     settings: FieldSettings,
     where: str,
+    free_memory: Callable[[], int | None],
     progress: ProgressView,
     folder: Path,
 ) -> dict[str, Any]:
@@ -68,10 +71,11 @@ def index_files(
                 tempfile.TemporaryDirectory(dir=folder) as scratch,
                 progress(f"Reading {where}", "bytes", sum(file.size for file in files)) as advance,
             ):
-                scan = TableScan(advance, Path(scratch))
+                scan = TableScan(advance, Path(scratch), room=_room(free_memory()))
                 for chunk in parse(files, scan):
                     survey.add(chunk)
                     del chunk  # It may be one huge row, and so may the next.
+                pa.default_memory_pool().release_unused()  # The second pass takes its memory from another allocator.
                 content.result()
         except (PipelineError, OSError) as error:
             _refuse_changed(files)  # A file that has changed is the likelier cause.
@@ -123,6 +127,11 @@ def _index_chunks(
         survey.add(chunk)
     columns = survey.columns(name)
     return IndexWriter(columns, parts).write(survey.runs(), survey.rows, lambda count: None), summarize(columns)
+
+
+def _room(free: int | None) -> int | None:
+    """Returns the memory for large pages and batches. Those that are no larger than a chunk are never refused."""
+    return None if free is None else max(free - _USUAL_BYTES, _USUAL_BYTES)
 
 
 def _digest(files: Sequence[DataFile], stopped: threading.Event) -> str:

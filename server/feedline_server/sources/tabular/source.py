@@ -163,7 +163,7 @@ class FileSource(Source):
         what, stamp = f"the index of {where}", digest_of_value([(file.size, file.modified) for file in files])
 
         def entry_for(more: Sequence[object], progress: ProgressView, *, suspect: bool = False) -> CacheEntry:
-            build = partial(index_files, files, self.parse, settings, where, progress)
+            build = partial(index_files, files, self.parse, settings, where, context.settings.free_memory, progress)
             folder = cache_dir / "tables" / digest_of_value([*key, *more])
             return obtain(folder, stamp, build, progress, what, suspect=suspect)
 
