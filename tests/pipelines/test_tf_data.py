@@ -55,6 +55,10 @@ def counting():
     yield from itertools.count()
 
 
+def endless():
+    return Dataset.from_generator(counting, tf.int64, [])
+
+
 def rows(count=10):
     return Dataset.range(count).map(plain(lambda n: (tf.range(n % 4 + 1), n)))
 
@@ -135,7 +139,11 @@ MORE_IN_ORDER = {
     "table and variable": with_table,
     "unbatch": lambda _: Dataset.range(9).batch(4).unbatch().batch(2),
     "windows": lambda _: Dataset.range(20).batch(3, drop_remainder=True).map(plain(lambda x: (x[:2], x[2]))).batch(4),
-    "endless generator": lambda _: Dataset.from_generator(counting, tf.int64, []).map(third).take(7).batch(2),
+    "endless generator": lambda _: endless().map(third).take(7).batch(2),
+    "endless generator in parts": lambda _: endless().skip(3).map(third).cache().batch(3).shard(4, 3).skip(2).take(5),
+    "endless generator filtered": lambda _: endless().skip(3).filter(odd).map(third).batch(2).take(7),
+    "endless generator in one order": lambda _: endless().shuffle(30, 7, False).skip(4).take(40).batch(8),
+    "endless generator numbered": lambda _: endless().enumerate(3).take(7).batch(2),
     "flat_map": lambda _: Dataset.range(5).flat_map(Dataset.range).batch(4),
     "python": lambda _: Dataset.range(5).map(square).batch(4),
     "python in a split": lambda _: Dataset.range(20).shuffle(9, 3, False).take(8).map(square).batch(4),
@@ -188,6 +196,22 @@ def test_a_final_take_limits_each_epoch(serve):
     assert long[:20] != long[20:40]
 
 
+@heavy
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: endless().shuffle(4).map(plain(noisy)).batch(2).take(3),
+        lambda: endless().batch(2).shuffle(2).unbatch().shuffle(2).take(6),
+        lambda: endless().shuffle(4).filter(plain(lambda n: n >= 0)).take(6),
+    ],
+)
+def test_a_shuffled_generator_is_read_as_far_as_tensorflow_would_for_a_take(serve, make):
+    client = serve(make())
+    epochs = [[*map(int, values(client, batch_size=6, first_epoch=epoch))] for epoch in range(20)]
+    assert {len(set(epoch)) for epoch in epochs} == {6}
+    assert set().union(*epochs) == set(range(9))
+
+
 def test_a_stream_needs_a_batch_size_unless_the_dataset_has_one(serve):
     live = fs.Pipeline(fs.LiveDataset(lambda rank, world_size: Dataset.range(5).batch(3)))
     client = serve({"single": Dataset.range(5), "live": live})
@@ -232,6 +256,10 @@ REFUSED = {
     "keeps state in the op AssignAddVariableOp.*LiveDataset": counter,
     "ScanDataset.* never ends.*LiveDataset": lambda: Dataset.counter().batch(2),
     "DirectedInterleaveDataset.*sample_from_datasets": lambda: Dataset.sample_from_datasets([Dataset.range(2)] * 2),
+    "filter .* between a generator and a take.* random": lambda: (
+        endless().map(plain(lambda n: (noisy(n), n))).filter(plain(lambda x, n: odd(n))).take(3)
+    ),
+    "take .* how much of a generator": lambda: endless().shuffle(3).flat_map(Dataset.range).take(3),
     "filter .* after batch.* batches cannot become": lambda: (
         Dataset.range(9).batch(2).filter(plain(lambda x: x[0] > 0))
     ),

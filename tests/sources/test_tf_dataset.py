@@ -1,6 +1,10 @@
+import functools
+import itertools
 import runpy
+import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,6 +64,41 @@ def test_a_changed_file_is_read_again(serve, tmp_path):
 def test_a_random_or_endless_dataset_is_refused(serve, make, cause):
     with pytest.raises(fs.PipelineError, match=f"because of .*{cause}.*fs.LiveDataset"):
         serve(fs.Pipeline(fs.TFDataset(make)))
+
+
+def looping(end=None):
+    while True:
+        yield from range(3)
+
+
+def breaking():
+    while True:
+        yield 1
+        break
+
+
+def test_a_generator_that_cannot_return_needs_a_take(serve):
+    for function in (looping, functools.partial(looping, 3)):
+        endless = Dataset.from_generator(function, output_signature=tf.TensorSpec([], tf.int64))
+        with pytest.raises(fs.PipelineError, match="never ends, because of the endless loop in the generator looping"):
+            serve(endless.shuffle(5).batch(2))
+    both = endless.take(4).concatenate(Dataset.from_generator(breaking, tf.int64, []))
+    assert sorted(everything(serve(both)).features) == [0, 0, 1, 1, 2]
+
+
+def test_a_generator_that_shows_no_end_leaves_room_on_the_disk(serve, tmp_path, monkeypatch):
+    def usage(folder):
+        used = sum(pack.stat().st_size for pack in tmp_path.rglob("*.pack"))
+        return SimpleNamespace(free=100_000 - used)
+
+    def texts():
+        return Dataset.from_generator(lambda: itertools.repeat("a" * 3000), tf.string, [])
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    with pytest.raises(feedline.FeedlineError, match=r"has not ended after \d+ elements.* End its generator with take"):
+        everything(serve(fs.Pipeline(fs.TFDataset(texts)), cache_dir=tmp_path))
+    assert 10_000 < usage(tmp_path).free < 50_000
+    assert len(everything(serve(texts().take(3), cache_dir=tmp_path)).ids) == 3
 
 
 def test_a_batched_dataset_is_refused_until_it_says_what_a_sample_is(serve):

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import shutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import KW_ONLY
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from feedline._display.terminal import size_text
 from feedline_server.cache.dependencies import Dependencies, DependencyLog
 from feedline_server.cache.encoding import SampleEncoder
 from feedline_server.cache.packs import PACK, DamagedError, Pack, PackWriter, load_pack
@@ -28,6 +30,7 @@ from feedline_server.user_code.calls import Call, Supervision
 from feedline_server.user_code.faults import CallFailedError
 from feedline_server.user_code.identity import name_of
 from feedline_server.user_code.in_threads import ThreadedCode, within_deadline
+from feedline_server.user_code.tf_dataset_graph import endless_loop_in
 from feedline_server.user_code.tf_datasets import (
     Components,
     endlessness,
@@ -35,6 +38,7 @@ from feedline_server.user_code.tf_datasets import (
     is_batched,
     iterate,
     make_dataset,
+    may_be_endless,
     randomness,
 )
 from feedline_server.user_code.tf_graphs import Graph
@@ -44,6 +48,7 @@ from feedline_server.user_code.tf_values import array_of, dense, served_dtype, s
 _MOST_ELEMENTS = 2**40
 _REPORTS_PER_SKIP = 4096
 _FIRST_COMPARED = 32  # This counts pieces, each of which has one element so early on.
+_PIECES_KEPT_FREE = 8  # These are an eighth of all that has been cached.
 _AS_IT_IS = "or serve the dataset as it is with fs.LiveDataset"
 _log = logging.getLogger("feedline")
 
@@ -151,6 +156,7 @@ class _DatasetWork(SourceWork):
                 f"batched=True; set batched=False if each batch is meant as one sample; {_AS_IT_IS}"
             )
         self.runs_python = any("PyFunc" in op for op in graph.ops())
+        self._may_be_endless = may_be_endless(graph)
         self._total = count if (count := int(dataset.cardinality())) >= 0 else None
         with context.progress(f"Looking at the files of {self.what}", "files") as advance:
             try:
@@ -166,6 +172,16 @@ class _DatasetWork(SourceWork):
         except (FileNotFoundError, DamagedError):
             return None
         return pack if pack.keys.tobytes() == self.keys[index].tobytes() else None
+
+    def refuse_to_fill_disk(self, folder: Path, index: int) -> None:
+        """Stops a generator that shows no end before it writes a piece, while the disk still has some room."""
+        if not self._may_be_endless or not index or (last := self.stored(folder, index - 1)) is None:
+            return
+        if (free := shutil.disk_usage(folder).free) < _PIECES_KEPT_FREE * last.size:
+            raise PipelineError(
+                f"{self.what} has not ended after {_BOUNDS[index]:,} elements, and its cache at {folder} leaves only "
+                f"{size_text(free)} free. End its generator with take, or choose another --cache-dir; {_AS_IT_IS}"
+            )
 
     def name(self, index: int) -> str:
         first, last = _BOUNDS[index], _BOUNDS[index + 1] - 1
@@ -214,6 +230,8 @@ class _PieceWriter:
                 f"{work.what} is random: its Python code gives other first elements from pass to pass, and the cache "
                 f"would keep one outcome for ever. Draw in an fs.Map, or seed the code in each pass; {_AS_IT_IS}"
             )
+        if (following := stored(index + 1)) is None:
+            work.refuse_to_fill_disk(pack.parent, index)
         if self._next != _BOUNDS[index]:
             self._skip_to(index, stored, report)
         self._next = None
@@ -225,7 +243,7 @@ class _PieceWriter:
                     raise PipelineError(f"element {number} of {work.what} cannot be cached: {error}") from None
                 report(writer.samples, writer.size)
             # A piece that is computed again must also fit the cached piece that follows it.
-            if (following := stored(index + 1)) is not None:
+            if following is not None:
                 self._compare(index + 1, following, lambda: report(writer.samples, writer.size))
             writer.end_input(work.keys[index].tobytes())
             work.dependencies.commit(writer)
@@ -318,7 +336,7 @@ def _checked_graph(what: str, dataset: Any) -> Graph:
             f"since Feedline shuffles and fs.Map draws anew in each epoch; {_AS_IT_IS}"
         )
     infinite = dataset.cardinality() == import_tensorflow().data.INFINITE_CARDINALITY
-    if cause := endlessness(graph) or ("an endless input" if infinite else None):
+    if cause := endlessness(graph, partial(endless_loop_in, graph)) or ("an endless input" if infinite else None):
         raise PipelineError(
             f"{what} never ends, because of {cause}. Take that out, since trainers choose their epochs; {_AS_IT_IS}"
         )

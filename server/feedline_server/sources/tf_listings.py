@@ -37,6 +37,15 @@ _COUNTLESS = 2**61
 class Listing(ABC):
     """Samples in the order in which a dataset gives them."""
 
+    @property
+    def may_be_endless(self) -> bool:
+        """Whether they come from a Python generator that nothing in the dataset has ended so far."""
+        return False
+
+    def cut(self, count: int) -> "Listing":
+        """Has no more than `count` elements read into the cache, if that is where the samples are."""
+        return self
+
     @abstractmethod
     def open(self, context: Context, components: Components) -> Reader: ...
 
@@ -175,6 +184,13 @@ class Selected(Listing):
     inner: Listing
     selection: Selection
 
+    @property
+    def may_be_endless(self) -> bool:
+        return self.inner.may_be_endless
+
+    def cut(self, count: int) -> "Selected":
+        return replace(self, inner=self.inner.cut(count))
+
     def open(self, context: Context, components: Components) -> Reader:
         return subset_of(self.inner.open(context, components), self.selection)
 
@@ -226,6 +242,10 @@ class Cached(Listing):
     what: str
     dataset: Any
     python_functions: Sequence[Callable[..., Any]]
+    may_be_endless: bool = False
+
+    def cut(self, count: int) -> "Cached":
+        return replace(self, dataset=self.dataset.take(min(count, _COUNTLESS)), may_be_endless=False)
 
     def open(self, context: Context, components: Components) -> Reader:
         return cached_dataset(context, self.what, self.dataset, components, self.python_functions)

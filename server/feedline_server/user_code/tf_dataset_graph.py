@@ -4,9 +4,12 @@ All of this goes through the graph that TensorFlow writes for tf.data service, a
 `python_functions`, since a graph has only a token for Python code.
 """
 
+import dis
+import inspect
 import re
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from feedline_server.core.nesting import Array
@@ -17,6 +20,7 @@ from feedline_server.user_code.tf_stamp import digest_of_ops
 from feedline_server.user_code.tf_values import array_of
 
 _KIND = re.compile(r"(?:Experimental)?(?:Parallel)?(\w+?)Dataset(?:V\d)?")
+_ENDINGS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS"}  # Python compiles these only where they can be reached.
 _IDLE = ("OptionsDataset", "CacheDataset")  # These change no element of a dataset that is not random.
 
 
@@ -145,12 +149,25 @@ def name_of_op(node: Any) -> str:
     return f"{method} (the op {node.op})"
 
 
-def python_functions(graph: Graph) -> list[Callable[..., Any]] | None:
-    """Returns the user's Python functions that a graph calls, or None if one of them cannot be found."""
+def endless_loop_in(graph: Graph, generator: Any) -> str | None:
+    """Names the function of a `from_generator` if it has no way to end, as when `while True` has no `break`."""
+    for function in python_functions(graph, graph.within(generator)) or ():
+        while isinstance(function, partial):
+            function = function.func
+        function = getattr(function, "__func__", function)
+        is_known = isinstance(function, types.FunctionType) and inspect.isgeneratorfunction(function)
+        if is_known and _ENDINGS.isdisjoint(each.opname for each in dis.get_instructions(function)):
+            return f"the endless loop in the generator {function.__name__} (the op {generator.op})"
+    return None
+
+
+def python_functions(graph: Graph, nodes: Iterable[Any] | None = None) -> list[Callable[..., Any]] | None:
+    """Returns the user's Python functions that a graph, or some of its nodes, call. Returns None if none is found."""
     from tensorflow.python.ops.script_ops import _py_funcs
 
-    nodes = (node for body in graph.bodies() for node in body.nodes.values() if "PyFunc" in node.op)
-    tokens = sorted({node.attr["token"].s.decode() for node in nodes}, key=lambda token: (len(token), token))
+    nodes = (node for body in graph.bodies() for node in body.nodes.values()) if nodes is None else nodes
+    called = {node.attr["token"].s.decode() for node in nodes if "PyFunc" in node.op}
+    tokens = sorted(called, key=lambda token: (len(token), token))
     found = [list(_wrapped_by(_py_funcs.get(token), set())) for token in tokens]
     if tokens and not any(found):
         return None

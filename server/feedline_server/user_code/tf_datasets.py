@@ -126,18 +126,28 @@ def randomness(graph: Graph) -> str | None:
     return None
 
 
-def endlessness(graph: Graph) -> str | None:
-    """Names what keeps a dataset from ending, if anything does. Unlike the cardinality, this sees through filters."""
-    return _endless(graph, graph.main, graph.main.producer(graph.main.results[0]))
+def endlessness(graph: Graph, of_generator: Callable[[Any], str | None] = lambda node: None) -> str | None:
+    """Names what keeps a dataset from ending, if anything does. Unlike the cardinality, this sees through filters.
+
+    The graph does not show whether a Python generator ends, so `of_generator` answers for the node of each.
+    """
+    return _endless(graph, of_generator, graph.main, graph.main.producer(graph.main.results[0]))
+
+
+def may_be_endless(graph: Graph) -> bool:
+    """Tells whether a dataset would be endless if its Python generators were."""
+    return endlessness(graph, lambda node: "a generator") is not None
 
 
 def is_batched(graph: Graph) -> bool:
     return _batched(graph, graph.main, graph.main.producer(graph.main.results[0]))
 
 
-def _endless(graph: Graph, body: GraphBody, node: Any) -> str | None:
+def _endless(graph: Graph, of_generator: Callable[[Any], str | None], body: GraphBody, node: Any) -> str | None:
     if node is None or node.op == "TakeWhileDataset":
         return None
+    if node.op == "GeneratorDataset":
+        return of_generator(node)
     if node.op in ("TakeDataset", "RepeatDataset"):
         unlimited = (count := body.number(node.input[1])) is not None and count < 0
         if node.op == "RepeatDataset" and unlimited:
@@ -146,8 +156,8 @@ def _endless(graph: Graph, body: GraphBody, node: Any) -> str | None:
             return None
     if node.op == "RangeDataset":
         return "counter (the op RangeDataset)" if abs(body.number(node.input[1]) or 0) >= _COUNTLESS else None
-    causes = [_endless(graph, body, source) for source in _sources(body, node)]
-    causes += [_endless(graph, *made) for made in _made_inside(graph, node)]
+    causes = [_endless(graph, of_generator, body, source) for source in _sources(body, node)]
+    causes += [_endless(graph, of_generator, *made) for made in _made_inside(graph, node)]
     if node.op == "ScanDataset" and any(causes) and _repeats_one_element(body, body.producer(node.input[0])):
         return "counter (the ops RepeatDataset and ScanDataset)"
     if node.op == "ZipDataset" and not all(causes):

@@ -25,7 +25,7 @@ from feedline_server.user_code.tf_dataset_graph import (
     python_functions,
     specs_of,
 )
-from feedline_server.user_code.tf_datasets import endlessness, randomness
+from feedline_server.user_code.tf_datasets import endlessness, may_be_endless, randomness
 from feedline_server.user_code.tf_draws import Streams
 from feedline_server.user_code.tf_draws_state import state_in
 from feedline_server.user_code.tf_graphs import Graph, inputs_of, is_random
@@ -37,17 +37,9 @@ _WITHOUT_EFFECT = {
     "IgnoreErrors": "ignore_errors: a sample that fails is reported, and left out of its batch",
     **dict.fromkeys(("Options", "AssertCardinality", "MaxIntraOpParallelism", "PrivateThreadPool"), ""),
 }
+_EXPANDING = {"FlatMap", "Interleave", "LegacyParallelInterleave", "Unbatch"}
 # The elements of these ops do not depend on the order of their input, or on how often it repeats.
-_ELEMENTWISE = {
-    "Map",
-    "Filter",
-    "FlatMap",
-    "Interleave",
-    "LegacyParallelInterleave",
-    "Unbatch",
-    "Cache",
-    *_WITHOUT_EFFECT,
-}
+_ELEMENTWISE = {"Map", "Filter", "Cache", *_EXPANDING, *_WITHOUT_EFFECT}
 _LISTS = "lists the samples or their files"
 
 
@@ -60,6 +52,8 @@ class OpReader(OrderRules):
     """Traced calls of the functions that make a dataset of a file's name."""
     keyed: dict[str, tuple[GraphFunction, str | None]] = field(default_factory=dict)
     """Each function with its draws keyed, and an op by which it keeps other state."""
+    is_taken: bool = False
+    """Whether a `take` follows the nodes that this reader is given."""
 
     def parts(self, node: Any, *, may_batch: bool = True) -> Parts:
         """Takes apart the dataset that ends in a node. Only its last `batch` can be the stream's."""
@@ -70,7 +64,8 @@ class OpReader(OrderRules):
             if kind not in (*_RULES, *_WITHOUT_EFFECT) or (kind in ("Batch", "PaddedBatch") and not may_batch):
                 raise WholeError("cannot be taken apart")
             may_batch = kind == "Unbatch" or (may_batch and kind not in ("Batch", "PaddedBatch"))
-            before = self.parts(self.graph.input(node.input[0]), may_batch=may_batch)
+            reader = replace(self, is_taken=True) if kind == "Take" else self
+            before = reader.parts(self.graph.input(node.input[0]), may_batch=may_batch)
             if before.problem:  # This op may yet mend it, as `take` does for an endless input.
                 cached = self._cached(node, before.cached_because)
                 return before if cached.problem and are_plain(before.specs) else cached
@@ -111,6 +106,8 @@ class OpReader(OrderRules):
             )
         if any(branch.problem or branch.stops or branch.passes != 1 or branch.limit for branch in branches):
             raise WholeError("joins a dataset that is filtered, cached or repeated")
+        if any(branch.listing.may_be_endless for branch in branches):
+            raise WholeError("joins a generator")
         listings, maps, first = [branch.listing for branch in branches], list[MapCall](), 0
         for branch in branches:
             maps += [replace(call, first=first + call.first) for call in branch.maps]
@@ -169,10 +166,14 @@ class OpReader(OrderRules):
     def _cached(self, node: Any, because: str) -> Parts:
         """Has the cache read the dataset that ends in a node. Shuffling and repeating are left to the order."""
         lifted, at, is_reshuffled = dict[str, str](), node, False
+        held, expands, is_bounded = 0, False, True
         while (kind := kind_of(at)) in (*_ELEMENTWISE, "Shuffle", "Repeat"):
             if kind == "Shuffle" or (kind == "Repeat" and self.graph.number(at.input[1]) < 0):
                 lifted[at.name] = kind
-                is_reshuffled |= kind == "Shuffle" and not has_one_order(at)
+            if kind == "Shuffle":
+                is_reshuffled |= not has_one_order(at)
+                held, is_bounded = held + self._held_by(at), not expands
+            expands |= kind in _EXPANDING
             at = self.graph.input(at.input[0])
         if not is_reshuffled:  # A later `take` may be one part of a split, which needs that one order.
             lifted = {name: kind for name, kind in lifted.items() if kind != "Shuffle"}
@@ -188,9 +189,13 @@ class OpReader(OrderRules):
             problem = "its elements are not plain tensors"
         elif python is None:
             problem = "its Python code cannot be found, as fs.TFDataset(function) would find it"
-        cached = Cached(f"the dataset up to {name_of_op(node).split()[0]}", dataset, python or ())
+        cached = Cached(
+            f"the dataset up to {name_of_op(node).split()[0]}", dataset, python or (), may_be_endless(graph)
+        )
         shuffled, repeated = "Shuffle" in lifted.values(), "Repeat" in lifted.values()
         parts = Parts(cached, specs, shuffled=shuffled, passes=None if repeated else 1, cached_because=because)
+        if shuffled:
+            parts = parts.reaching(lambda count: count + held) if is_bounded else replace(parts, reach=None)
         note = f"{because}, so the dataset up to there is read once, into the cache"
         return replace(parts, problem=problem).noting(note, SHUFFLED * shuffled, REPEATED * repeated)
 
@@ -229,6 +234,8 @@ class OpReader(OrderRules):
     def _filter(self, node: Any, before: Parts) -> Parts:
         if before.batching or before.limit:
             raise WholeError(f"comes after {'batch' if before.batching else 'a take that limits the epoch'}")
+        if self.is_taken and before.listing.may_be_endless:  # Only the filter can tell how much of it is needed.
+            raise WholeError("comes between a generator and a take")
         tf = import_tensorflow()
         predicate, _ = self._call(node, [tf.TensorSpec([], tf.bool)])
         stop = Stop("filter", (*before.maps, predicate))

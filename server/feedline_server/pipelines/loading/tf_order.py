@@ -1,5 +1,6 @@
 """The rules for the ops of a tf.data dataset that order, choose and batch its samples."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +31,8 @@ class OrderRules:
     def _shuffle(self, node: Any, before: Parts) -> Parts:
         if (buffer := self.graph.number(node.input[1])) == 1:
             return before
+        held = self._held_by(node) * (before.batching.size if before.batching else 1)
+        before = before.reaching(lambda count: count + held)
         if not has_one_order(node) or before.shuffled or before.passes != 1:
             return replace(before, shuffled=True).noting(SHUFFLED)
         if before.batching:
@@ -40,6 +43,10 @@ class OrderRules:
             generator = self.graph.input(node.input[-1]).attr["value"].SerializeToString()
             seeds = [0, self.unseeded.setdefault(generator, len(self.unseeded) + 1)]
         return before.selecting(partial(_permutation, buffer, seeds)).noting(note)
+
+    def _held_by(self, shuffle: Any) -> int:
+        """Returns how many elements a shuffle holds back. With a negative buffer size, it reads all there are."""
+        return buffer - 1 if (buffer := self.graph.number(shuffle.input[1])) > 0 else sys.maxsize
 
     def _repeat(self, node: Any, before: Parts) -> Parts:
         if (count := self.graph.number(node.input[1])) == 0:
@@ -61,9 +68,18 @@ class OrderRules:
             raise WholeError("comes after a repeat, or after a take that limits the epoch")
         rows = before.batching.size if before.batching else 1
         if kind == "Shard":
-            return before.selecting(partial(_shard, count, index[0], rows)).noting("shard: keeps its samples")
+            sharded = before.selecting(partial(_shard, count, index[0], rows))
+            return sharded.reaching(lambda wanted: (wanted + rows) * count).noting("shard: keeps its samples")
         if kind == "Skip":
-            return before.selecting(lambda total: range(total)[count * rows :]).noting("skip: leaves its samples out")
+            rest = before.selecting(lambda total: range(total)[count * rows :])
+            return rest.reaching(lambda wanted: wanted + count * rows).noting("skip: leaves its samples out")
+        if before.listing.may_be_endless:
+            if before.reach is None:
+                raise PipelineError(
+                    f"{name_of_op(node)} does not tell how much of a generator to read, since a shuffle comes before "
+                    f"a flat_map, an interleave or an unbatch. End the generator itself with take, or {AS_IT_IS}"
+                )
+            before = replace(before, listing=before.listing.cut(before.reach(count * rows)))
         if not before.shuffled:
             before = before.taking(count * rows)
         if not before.shuffled and before.passes == 1:

@@ -1,6 +1,6 @@
 """The parts of a tf.data dataset, and the pipeline that they make."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -75,6 +75,8 @@ class Parts:
     """How often the samples repeat, or None if they do for ever."""
     limit: tuple[int, int | None] | None = None
     """The count of a `take` that limits the epoch, and the `passes` before it."""
+    reach: Callable[[int], int] | None = int
+    """Gives how many of a cache's first elements TensorFlow reads for so many samples, if there is a bound to that."""
     cached_because: str = ""
     problem: str | None = None
     """Why the listing cannot be cached, though it would have to be."""
@@ -92,9 +94,14 @@ class Parts:
             return replace(self, stops=(*self.stops, Stop("subset", selection=selection)))
         return replace(self, listing=self.listing.selected(selection))
 
+    def reaching(self, needed: Callable[[int], int]) -> "Parts":
+        """Notes an op that reads `needed(count)` samples to give its first `count`."""
+        before = self.reach
+        return self if before is None else replace(self, reach=lambda count: before(needed(count)))
+
     def taking(self, count: int) -> "Parts":
-        if isinstance(self.listing, Cached) and not self.stops:  # A generator may be endless.
-            return replace(self, listing=replace(self.listing, dataset=self.listing.dataset.take(count)))
+        if isinstance(self.listing, Cached) and not self.stops:
+            return replace(self, listing=self.listing.cut(count))
         return self.selecting(lambda total: range(total)[:count])
 
     def _has_labels_of(self, served: Components) -> bool:
