@@ -76,6 +76,8 @@ def with_table(_):
 
 number, third = plain(lambda text: tf.strings.to_number(text)), plain(lambda n: tf.cast(n, tf.float32) / 255)
 odd, square = plain(lambda n: n % 2 == 1), plain(lambda n: tf.numpy_function(np.square, [n], tf.int64))
+parse = plain(lambda text: tf.numpy_function(lambda each: np.int64(each), [text], tf.int64))
+RAGGED = tf.ragged.constant([[1, 2], [3], []])
 IN_ORDER = {
     "slices": lambda _: Dataset.from_tensor_slices(({"b": [1, 2, 3], "a": np.eye(3)}, ["x", "y", "x"])).batch(2),
     "subsets": lambda _: Dataset.range(3, 90, 2).skip(2).shard(3, 1).take(9).batch(4, drop_remainder=True),
@@ -94,6 +96,24 @@ MORE_IN_ORDER = {
     "fixed shuffle": lambda _: Dataset.range(50).shuffle(20, 7, reshuffle_each_iteration=False).skip(30).batch(8),
     "repeat and take": lambda _: Dataset.range(5).repeat().batch(4).take(3),
     "finite repeat and take": lambda _: Dataset.range(5).repeat(2).take(99).batch(4),
+    "two takes": lambda _: Dataset.range(5).repeat().take(12).take(9).batch(4, drop_remainder=True).take(7),
+    "repeat of whole batches": lambda _: Dataset.range(10).batch(4, drop_remainder=True).repeat().take(5),
+    "one pass of a repeat": lambda _: Dataset.range(10).batch(4).repeat().take(3),
+    "zip of batches": lambda _: Dataset.zip(
+        Dataset.range(10).map(third).batch(4).map(plain(lambda x: {"x": x, "y": x + 1})),
+        rows().map(plain(lambda x, n: (n, x[-1]))).batch(4).map(plain(lambda n, last: 10 * n + last)),
+    ),
+    "zip of padded batches": lambda _: Dataset.zip(
+        rows().padded_batch(3), pictures().padded_batch(3, drop_remainder=True).take(3)
+    ).map(plain(lambda first, second: (first[0], second[0]))),
+    "from_tensors with a count": lambda _: Dataset.from_tensors(([1, 2], 3)).repeat(10).batch(4),
+    "from_tensors without end": lambda _: Dataset.from_tensors(7).repeat().map(third).batch(4).take(3),
+    "python with errors": lambda _: (
+        Dataset.from_tensor_slices(["1", "x", "3", "4"]).map(parse).map(third).ignore_errors().batch(2)
+    ),
+    "from_tensor_slices of ragged rows": lambda _: (
+        Dataset.from_tensor_slices(RAGGED).batch(2).map(plain(lambda x: x.row_lengths())).unbatch().batch(2)
+    ),
     "branch": lambda _: (
         Dataset.range(256).map(plain(lambda n: tf.cond(n > 9, lambda: third(n), lambda: 0.0))).batch(99)
     ),
@@ -155,7 +175,7 @@ MORE_IN_ORDER = {
 def test_a_dataset_without_shuffle_gives_its_own_batches(serve, tmp_path, name):
     dataset = (IN_ORDER | MORE_IN_ORDER)[name](tmp_path)
     client = serve({"train": dataset})
-    is_cached = name.startswith(("labels by file", "windows", "endless generator", "flat_map", "python"))
+    is_cached = name.startswith(("labels by file", "windows", "endless generator", "flat_map", "python", "from_"))
     len(client.stream(shuffle=True))  # This waits for any cache.
     assert served(client) == direct(dataset)
     assert ("read once, into the cache" in client.server.summary) == is_cached
@@ -172,6 +192,26 @@ def test_interleave_has_tensorflows_order(cycle, block):
 
 def test_an_unshuffled_repeat_loses_no_samples_to_drop_remainder(serve):
     assert values(serve(Dataset.range(10).repeat().batch(4, drop_remainder=True))) == [*range(10)]
+
+
+@heavy
+def test_a_take_of_repeated_batches_counts_the_short_ones(serve):
+    batches = Dataset.range(10).batch(4)
+    client = serve({"long": batches.repeat().take(7), "shuffled": batches.shuffle(3).repeat().take(3)})
+    assert values(client, "long") == [*range(10), *range(10), *range(4)]
+    assert sorted(values(client, "shuffled")) == [*range(10)]
+
+
+@heavy
+def test_an_element_that_repeats_without_end_fills_a_batch_with_draws_of_its_own(serve):
+    assert len(set(values(serve(Dataset.from_tensors(0).repeat().map(plain(noisy)).batch(4))))) == 4
+
+
+@heavy
+def test_a_take_may_follow_another(serve):
+    some = Dataset.range(20).shuffle(20).take(6)
+    client = serve({"few": some.batch(2).take(2), "all": some.take(9).batch(2), "more": some.repeat().batch(2).take(5)})
+    assert [len(values(client, name)) for name in ("few", "all", "more")] == [4, 6, 10]
 
 
 def test_shuffle_repeat_and_batch_pass_to_the_order_and_the_stream(serve):
@@ -251,11 +291,28 @@ REFUSED = {
     "PyFunc.* a shuffle without a seed": lambda: Dataset.range(9).shuffle(9, None, False).map(square).take(2),
     "zip .*ZipDataset.* shuffled": lambda: Dataset.zip(SHUFFLED, Dataset.range(9)),
     "cache .* after a random map": lambda: SHUFFLED.map(plain(noisy)).cache(),
+    "zip .* shuffled.* MixUp": lambda: Dataset.zip(SHUFFLED.batch(2), SHUFFLED.batch(2)),
+    "zip .* differ in size": lambda: Dataset.zip(Dataset.range(9).batch(2), Dataset.range(9).batch(3)),
+    "zip .* that is repeated,": lambda: Dataset.zip(Dataset.range(9).repeat(), Dataset.range(9).repeat()),
+    "cache .* comes after a random map": lambda: Dataset.zip(Dataset.range(9).map(plain(noisy)), rows()).cache(),
+    "runs Python .* Map before batch": lambda: SHUFFLED.batch(2).map(square),
+    "bucket_by_sequence_length .* Use padded_batch": lambda: (
+        rows().shuffle(9).bucket_by_sequence_length(plain(lambda x, n: tf.size(x)), [2], [2, 2])
+    ),
+    "rebatch .* Give the stream": lambda: SHUFFLED.batch(4).rebatch(2),
+    "batch .* gets ragged .* Make them plain": lambda: (
+        Dataset.from_tensor_slices(RAGGED).batch(2).map(plain(lambda x: x.to_tensor()))
+    ),
+    "after prefetch_to_device": lambda: SHUFFLED.apply(tf.data.experimental.prefetch_to_device("/CPU:0")),
+    "served: a part of it is a NoneType": lambda: SHUFFLED.map(plain(lambda n: (n, None))),
+    'served: "labels" is empty': lambda: SHUFFLED.map(plain(lambda n: (n, {}))),
     "cache .* after a random take": lambda: SHUFFLED.take(3).cache(),
     "WindowDataset.* random, because of shuffle.*LiveDataset": lambda: SHUFFLED.window(2).flat_map(plain(lambda w: w)),
     "keeps state in the op AssignAddVariableOp.*LiveDataset": counter,
     "ScanDataset.* never ends.*LiveDataset": lambda: Dataset.counter().batch(2),
-    "DirectedInterleaveDataset.*sample_from_datasets": lambda: Dataset.sample_from_datasets([Dataset.range(2)] * 2),
+    "sample_from_datasets .*DirectedInterleaveDataset.* fs.Mix": lambda: Dataset.sample_from_datasets(
+        [Dataset.range(2)] * 2
+    ),
     "filter .* between a generator and a take.* random": lambda: (
         endless().map(plain(lambda n: (noisy(n), n))).filter(plain(lambda x, n: odd(n))).take(3)
     ),

@@ -78,12 +78,14 @@ def breaking():
 
 
 def test_a_generator_that_cannot_return_needs_a_take(serve):
-    for function in (looping, functools.partial(looping, 3)):
+    for function in (looping, functools.partial(looping, 3), lambda: looping(end=3)):
         endless = Dataset.from_generator(function, output_signature=tf.TensorSpec([], tf.int64))
-        with pytest.raises(fs.PipelineError, match="never ends, because of the endless loop in the generator looping"):
+        with pytest.raises(fs.PipelineError, match=r"from_generator never ends, because of .* generator looping"):
             serve(endless.shuffle(5).batch(2))
-    both = endless.take(4).concatenate(Dataset.from_generator(breaking, tf.int64, []))
-    assert sorted(everything(serve(both)).features) == [0, 0, 1, 1, 2]
+    joined = endless.take(4)
+    for function in (breaking, lambda: itertools.islice(looping(), 1)):
+        joined = joined.concatenate(Dataset.from_generator(function, tf.int64, []))
+    assert sorted(everything(serve(joined)).features) == [0, 0, 0, 1, 1, 2]
 
 
 def test_a_generator_that_shows_no_end_leaves_room_on_the_disk(serve, tmp_path, monkeypatch):

@@ -121,8 +121,7 @@ def with_stream_settings(info: PipelineInfo, definition: Pipeline, reader: Reade
     if definition.take is None:
         return info
     reader.require_whole()
-    count, passes = definition.take
-    if (count := count if passes is None else min(count, passes * len(reader))) == len(reader):
+    if (count := definition.take(len(reader))) == len(reader):
         return info
     if not count:
         raise PipelineError("the dataset has no elements")

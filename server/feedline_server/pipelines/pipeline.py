@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import PlainValidator
 
-from feedline_server.core.definition import Fraction, GroupSize, build, definition
+from feedline_server.core.definition import Fraction, Function, GroupSize, build, definition
 from feedline_server.core.selection import Selection
 from feedline_server.sources.base import AnySource
 from feedline_server.sources.block_shuffle import BlockShuffle
@@ -146,10 +146,10 @@ class DatasetPipeline(Pipeline):
 
     Attributes:
         batch_size, drop_remainder: What streams have unless they say otherwise.
-        take: The most samples in an epoch, and the most passes over the samples, if there is a limit to those.
+        take: Gives the length of an epoch for a number of samples, if the two may differ.
     """
 
     _: KW_ONLY
     batch_size: int | None = None
     drop_remainder: bool = False
-    take: tuple[int, int | None] | None = None
+    take: Function | None = None

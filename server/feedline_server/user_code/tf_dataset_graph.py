@@ -21,6 +21,14 @@ from feedline_server.user_code.tf_values import array_of
 
 _KIND = re.compile(r"(?:Experimental)?(?:Parallel)?(\w+?)Dataset(?:V\d)?")
 _ENDINGS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS"}  # Python compiles these only where they can be reached.
+_TELLING = ("LOAD", "CALL", "RETURN", "STORE", "JUMP", "POP")
+_METHODS = {
+    "directed_interleave": "sample_from_datasets or choose_from_datasets",
+    "group_by_window": "bucket_by_sequence_length or group_by_window",
+    "list": "from_list",
+    "tensor": "from_tensors",
+    "tensor_slice": "from_tensor_slices",
+}
 _IDLE = ("OptionsDataset", "CacheDataset")  # These change no element of a dataset that is not random.
 
 
@@ -145,8 +153,7 @@ def name_of_op(node: Any) -> str:
     """Names a dataset's op for its author, as in `flat_map (the op FlatMapDataset)`."""
     words = re.sub(r"^(Experimental|Legacy)?(Parallel)?|Dataset(V\d)?$", "", node.op)
     method = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", words).lower()
-    method = {"tensor": "from_tensors", "tensor_slice": "from_tensor_slices"}.get(method, method)
-    return f"{method} (the op {node.op})"
+    return f"{_METHODS.get(method, method)} (the op {node.op})"
 
 
 def endless_loop_in(graph: Graph, generator: Any) -> str | None:
@@ -154,11 +161,26 @@ def endless_loop_in(graph: Graph, generator: Any) -> str | None:
     for function in python_functions(graph, graph.within(generator)) or ():
         while isinstance(function, partial):
             function = function.func
+        function = _called_by(function) or function
         function = getattr(function, "__func__", function)
         is_known = isinstance(function, types.FunctionType) and inspect.isgeneratorfunction(function)
         if is_known and _ENDINGS.isdisjoint(each.opname for each in dis.get_instructions(function)):
             return f"the endless loop in the generator {function.__name__} (the op {generator.op})"
     return None
+
+
+def _called_by(function: Any) -> Any:
+    """Returns `f` if a function is as plain as `lambda: f(x, y)`."""
+    if not isinstance(function, types.FunctionType):
+        return None
+    steps = [each for each in dis.get_instructions(function) if each.opname.startswith(_TELLING)]
+    if [each.opname[:4] for each in steps if not each.opname.startswith("LOAD")] != ["CALL", "RETU"]:
+        return None
+    is_returned = steps[-2].opname.startswith("CALL") and not inspect.isgeneratorfunction(function)
+    if not is_returned or steps[0].opname not in ("LOAD_GLOBAL", "LOAD_DEREF"):
+        return None
+    names = inspect.getclosurevars(function)
+    return {**names.globals, **names.nonlocals}.get(steps[0].argval)
 
 
 def python_functions(graph: Graph, nodes: Iterable[Any] | None = None) -> list[Callable[..., Any]] | None:

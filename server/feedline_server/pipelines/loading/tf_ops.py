@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from feedline_server.core.errors import PipelineError
@@ -41,6 +42,19 @@ _EXPANDING = {"FlatMap", "Interleave", "LegacyParallelInterleave", "Unbatch"}
 # The elements of these ops do not depend on the order of their input, or on how often it repeats.
 _ELEMENTWISE = {"Map", "Filter", "Cache", *_EXPANDING, *_WITHOUT_EFFECT}
 _LISTS = "lists the samples or their files"
+_ADVICE = {
+    "DirectedInterleave": "Mix sources with fs.Mix, or weight classes with a pipeline's `sampling`",
+    "GroupByWindow": "Use padded_batch, or an fs.TFDataset in a pipeline whose shuffle groups by length",
+    "MapAndBatch": "Use map and batch",
+    "ParseExample": "Use a map with tf.io.parse_example",
+    "Rebatch": "Give the stream that batch_size",
+    "ShuffleAndRepeat": "Use shuffle and repeat",
+}
+_ADVICE_AFTER_BATCH = {
+    "Filter": "Filter before batch, and use drop_remainder=True for short batches",
+    "Map": "Map before batch",
+    "Unbatch": "Map before batch, and leave out its padding and drop_remainder",
+}
 
 
 @dataclass(frozen=True)
@@ -54,31 +68,38 @@ class OpReader(OrderRules):
     """Each function with its draws keyed, and an op by which it keeps other state."""
     is_taken: bool = False
     """Whether a `take` follows the nodes that this reader is given."""
+    ignores_errors: bool = False
+    """Whether an `ignore_errors` follows them."""
 
     def parts(self, node: Any, *, may_batch: bool = True) -> Parts:
         """Takes apart the dataset that ends in a node. Only its last `batch` can be the stream's."""
-        kind = kind_of(node)
+        advice = _ADVICE.get(kind := kind_of(node), "")
         try:
-            if kind in ("TensorSlice", "Range", "Zip", *_READERS):
+            if kind == "Zip":
+                return replace(self, ignores_errors=False)._zip(node, may_batch)  # A gap would shift the pairs.
+            if kind in ("TensorSlice", "Range", *_READERS):
                 return self._listing(kind, node)
             if kind not in (*_RULES, *_WITHOUT_EFFECT) or (kind in ("Batch", "PaddedBatch") and not may_batch):
                 raise WholeError("cannot be taken apart")
             may_batch = kind == "Unbatch" or (may_batch and kind not in ("Batch", "PaddedBatch"))
             reader = replace(self, is_taken=True) if kind == "Take" else self
+            reader = replace(self, ignores_errors=True) if kind == "IgnoreErrors" else reader
             before = reader.parts(self.graph.input(node.input[0]), may_batch=may_batch)
+            advice = _ADVICE_AFTER_BATCH.get(kind, "") if before.batching else ""
+            if kind in ("Batch", "PaddedBatch") and not are_plain(before.specs):
+                advice = "Make them plain tensors in a map before the batch"
+                raise WholeError("gets ragged or sparse tensors, or a type that cannot be served")
             if before.problem:  # This op may yet mend it, as `take` does for an endless input.
-                cached = self._cached(node, before.cached_because)
+                cached = replace(self._cached(node, before.cached_because), advice=before.advice)
                 return before if cached.problem and are_plain(before.specs) else cached
             return before.noting(_WITHOUT_EFFECT[kind]) if kind in _WITHOUT_EFFECT else _RULES[kind](self, node, before)
         except WholeError as error:
-            return self._cached(node, f"{name_of_op(node)} {error}")
+            return replace(self._cached(node, f"{name_of_op(node)} {error}"), advice=advice)
 
     # What lists the samples
 
     def _listing(self, kind: str, node: Any) -> Parts:
         graph, specs = self.graph, specs_of(node)
-        if kind == "Zip":
-            return self._zip(node)
         if kind == "Range":
             if specs[0].dtype.name != "int64":
                 raise WholeError("has another output_type than int64")
@@ -97,32 +118,49 @@ class OpReader(OrderRules):
         records = Records.of_files(RecordFormat(kind == "TextLine", compression), paths)
         return Parts(records, specs).noting(f"{kind}Dataset: the records {how}")
 
-    def _zip(self, node: Any) -> Parts:
-        branches = [self.parts(self.graph.input(each), may_batch=False) for each in inputs_of(node)]
+    def _zip(self, node: Any, may_batch: bool) -> Parts:
+        branches = [self.parts(self.graph.input(each), may_batch=may_batch) for each in inputs_of(node)]
         if any(branch.shuffled for branch in branches):
             raise PipelineError(
                 f"{name_of_op(node)} joins a dataset that is shuffled, so its pairs depend on TensorFlow's order. "
-                f"Shuffle after the zip or the enumerate, and give list_files shuffle=False; or {AS_IT_IS}"
+                f"Shuffle after the zip or the enumerate, and give list_files shuffle=False. For MixUp, pair the "
+                f"rows of one batch in a map; or {AS_IT_IS}"
             )
-        if any(branch.problem or branch.stops or branch.passes != 1 or branch.limit for branch in branches):
-            raise WholeError("joins a dataset that is filtered, cached or repeated")
+        if len({each.batching and (each.batching.size, bool(each.batching.paddings)) for each in branches}) > 1:
+            return self._zip(node, may_batch=False)
+        if any(branch.passes != 1 or branch.limit for branch in branches):
+            raise WholeError("joins a dataset that is repeated")
+        if any(branch.stops for branch in branches):
+            raise WholeError("joins a dataset that is filtered or cached")
+        if any(branch.problem for branch in branches):
+            raise WholeError("joins a dataset that cannot be taken apart")
         if any(branch.listing.may_be_endless for branch in branches):
             raise WholeError("joins a generator")
-        listings, maps, first = [branch.listing for branch in branches], list[MapCall](), 0
-        for branch in branches:
-            maps += [replace(call, first=first + call.first) for call in branch.maps]
-            first += len(branch.specs)
+        listings, specs = [branch.listing for branch in branches], list[Any]()
+        maps, batch_maps, batched = list[MapCall](), list[MapCall](), 0
+        for branch, tensor in zip(branches, inputs_of(node), strict=True):
+            maps += [replace(call, first=len(specs) + call.first) for call in branch.maps]
+            batch_maps += [replace(call, first=batched + call.first) for call in branch.batch_maps]
+            specs += branch.specs
+            batched += len(specs_of(self.graph.input(tensor)))
         slices = [listing for listing in listings if isinstance(listing, Slices)]
         merged = Slices([column for listing in slices for column in listing.columns])
         widths = [branch.listed for branch in branches]
         notes = [note for branch in branches for note in branch.notes]
-        zipped = Parts(merged if slices == listings else Zipped(listings, widths), specs_of(node), sum(widths))
-        return replace(zipped, maps=tuple(maps)).noting(*notes, "zip: joins the samples that have the same number")
+        zipped = Parts(merged if slices == listings else Zipped(listings, widths), specs, sum(widths))
+        if batchings := [branch.batching for branch in branches if branch.batching]:
+            paddings = [padding for each in batchings for padding in each.paddings]
+            zipped = replace(zipped, batching=replace(max(batchings, key=attrgetter("drops")), paddings=paddings))
+        zipped = replace(zipped, maps=(*maps,), batch_maps=(*batch_maps,), draws=any(each.draws for each in branches))
+        return zipped.noting(*notes, "zip: joins the samples that have the same number")
 
     def _files(self, node: Any, before: Parts) -> Parts:
         """Takes apart the dataset of each file, for `interleave` and `flat_map`."""
         graph, tf, files = self.graph, import_tensorflow(), before.listing
-        if not any(kind_of(inner) in _READERS for inner in graph.graph.within(node)):
+        kinds = {kind_of(inner) for inner in graph.graph.within(node)}
+        if "Generator" in kinds:
+            return self._cached(node, "from_generator (the op GeneratorDataset) runs Python")
+        if kinds.isdisjoint(_READERS):
             raise WholeError("cannot be taken apart, since it reads no TFRecords or lines of text")
         function = graph.function(node)
         if not isinstance(files, Slices) or files.is_endless or not len(files) or before.stops or before.batching:
@@ -178,6 +216,7 @@ class OpReader(OrderRules):
         if not is_reshuffled:  # A later `take` may be one part of a split, which needs that one order.
             lifted = {name: kind for name, kind in lifted.items() if kind != "Shuffle"}
         dataset, specs = self.graph.dataset(node, lifted), specs_of(node)
+        dataset = dataset.ignore_errors(log_warning=True) if self.ignores_errors else dataset
         graph = Graph.of_dataset(dataset)
         assert graph is not None
         python, problem = python_functions(graph), None
@@ -189,14 +228,13 @@ class OpReader(OrderRules):
             problem = "its elements are not plain tensors"
         elif python is None:
             problem = "its Python code cannot be found, as fs.TFDataset(function) would find it"
-        cached = Cached(
-            f"the dataset up to {name_of_op(node).split()[0]}", dataset, python or (), may_be_endless(graph)
-        )
+        cached = Cached(f"the dataset up to {because.split(' (')[0]}", dataset, python or (), may_be_endless(graph))
         shuffled, repeated = "Shuffle" in lifted.values(), "Repeat" in lifted.values()
         parts = Parts(cached, specs, shuffled=shuffled, passes=None if repeated else 1, cached_because=because)
         if shuffled:
             parts = parts.reaching(lambda count: count + held) if is_bounded else replace(parts, reach=None)
         note = f"{because}, so the dataset up to there is read once, into the cache"
+        note += ", without the elements that fail" * self.ignores_errors
         return replace(parts, problem=problem).noting(note, SHUFFLED * shuffled, REPEATED * repeated)
 
     # Functions

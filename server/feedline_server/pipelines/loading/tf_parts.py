@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
+
 from feedline._protocol.schema import DTYPES
 from feedline_server.core.nesting import names_in
+from feedline_server.host.tensorflow import import_tensorflow
 from feedline_server.pipelines.pipeline import DatasetPipeline
 from feedline_server.sources.tf_listings import Cached, DatasetSource, Listing, Selection
 from feedline_server.steps.base import Step
@@ -43,6 +46,8 @@ class Batching:
     is_full: bool
     """Whether all of the dataset's own batches are full, which the maps after them may rely on."""
     paddings: Sequence[Padding]
+    spans_passes: bool
+    """Whether a `repeat` comes before the batch, so that a pass need not end with a batch of its own."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +77,14 @@ class Parts:
     draws: bool = False
     shuffled: bool = False
     passes: int | None = 1
-    """How often the samples repeat, or None if they do for ever."""
-    limit: tuple[int, int | None] | None = None
-    """The count of a `take` that limits the epoch, and the `passes` before it."""
+    """How often the samples repeat after any `limit`, or None if they do for ever."""
+    limit: Callable[[int], int] | None = None
+    """Gives the length of an epoch for a number of samples, after a `take` that sets it."""
     reach: Callable[[int], int] | None = int
     """Gives how many of a cache's first elements TensorFlow reads for so many samples, if there is a bound to that."""
     cached_because: str = ""
+    advice: str = ""
+    """What to write in place of the op that is cached, should the dataset be refused for it."""
     problem: str | None = None
     """Why the listing cannot be cached, though it would have to be."""
     notes: tuple[str, ...] = ()
@@ -104,9 +111,15 @@ class Parts:
             return replace(self, listing=self.listing.cut(count))
         return self.selecting(lambda total: range(total)[:count])
 
-    def _has_labels_of(self, served: Components) -> bool:
+    def copying(self, count: int) -> "Parts | None":
+        """Makes several samples of a dataset's only element, as of `from_tensors`. Returns None for other datasets."""
+        if self.batching or self.limit or not isinstance(self.listing, Cached) or self.stops:
+            return None
+        return self.selecting(lambda _: np.zeros(count, np.int64)) if self.listing.dataset.cardinality() == 1 else None
+
+    def _has_labels_of(self, served: Components, dataset: Any) -> bool:
         """Tells whether a sample has the labels' types in their places before the batch maps, too."""
-        after = self.batch_maps[-1].specs if self.batch_maps else self.specs
+        after = import_tensorflow().nest.flatten(dataset.element_spec)
         labels = map(served.names.index, names_in(served.nesting.get("labels", ())))
         return len(after) == len(self.specs) and all(after[n].dtype == self.specs[n].dtype for n in labels)
 
@@ -115,7 +128,7 @@ class Parts:
         paddings = self.batching.paddings if self.batching else ()
         flattened = sum(padding.flattens for padding in paddings)
         has_last_map = bool(self.maps or flattened) or any(size is not None for each in paddings for size in each.shape)
-        padded = served if self._has_labels_of(served) else Components.flat(len(self.specs))
+        padded = served if self._has_labels_of(served, dataset) else Components.flat(len(self.specs))
         sample = Components.flat(len(self.specs) + flattened) if flattened else padded
         # Samples that share a batch have one shape, which a few of them show. Batches of one need not be alike.
         is_alone = self.batching is not None and self.batching.size == 1 and not paddings
