@@ -1,5 +1,6 @@
 import functools
 import itertools
+import random
 import runpy
 import shutil
 import subprocess
@@ -64,6 +65,20 @@ def test_a_changed_file_is_read_again(serve, tmp_path):
 def test_a_random_or_endless_dataset_is_refused(serve, make, cause):
     with pytest.raises(fs.PipelineError, match=f"because of .*{cause}.*fs.LiveDataset"):
         serve(fs.Pipeline(fs.TFDataset(make)))
+
+
+def test_python_code_that_changes_only_a_few_elements_at_random_is_refused(serve):
+    def rarely(draw):
+        for number in range(200):
+            drawn = draw()
+            yield drawn if number == 150 else 0.0
+
+    def dataset(make_draw):
+        return Dataset.from_generator(lambda: rarely(make_draw()), tf.float64, [])
+
+    with pytest.raises(feedline.FeedlineError, match="is random: its Python code"):
+        everything(serve(dataset(lambda: random.random)))
+    assert len(everything(serve(dataset(lambda: random.Random(1).random))).ids) == 200
 
 
 def looping(end=None):

@@ -1,7 +1,10 @@
 """The source that reads a finite tf.data dataset once, into the cache."""
 
+import bisect
 import itertools
 import logging
+import pickle
+import random
 import shutil
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
@@ -9,6 +12,8 @@ from dataclasses import KW_ONLY
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from feedline._display.terminal import size_text
 from feedline_server.cache.dependencies import Dependencies, DependencyLog
@@ -63,6 +68,7 @@ def _piece_bounds() -> list[int]:
 
 
 _BOUNDS = _piece_bounds()
+_MOST_COMPARED = bisect.bisect(_BOUNDS, 1000)
 
 
 @definition
@@ -225,7 +231,7 @@ class _PieceWriter:
     def _write(self, inputs: Ids, pack: Path, report: OnSamples) -> None:
         (index,), work = inputs.tolist(), self._work
         stored = partial(work.stored, pack.parent)
-        if index == 0 and work.runs_python and self._first_checks(report) != self._first_checks(report):
+        if index == 0 and work.runs_python and self._is_random(report):
             raise PipelineError(
                 f"{work.what} is random: its Python code gives other first elements from pass to pass, and the cache "
                 f"would keep one outcome for ever. Draw in an fs.Map, or seed the code in each pass; {_AS_IT_IS}"
@@ -289,11 +295,19 @@ class _PieceWriter:
                 f"that out and give it a new `version`, {_AS_IT_IS}"
             )
 
-    def _first_checks(self, report: OnSamples) -> list[list[tuple[int, ...]]]:
-        """Returns the checksums of the first elements of a new pass. A graph does not show whether Python code is
-        random."""
+    def _is_random(self, report: OnSamples) -> bool:
+        """Compares the first elements of two passes, since a graph does not show whether Python code is random."""
+        first, state = self._first_checks(_FIRST_COMPARED, report), _random_state()
+        if first != self._first_checks(_FIRST_COMPARED, report):
+            return True
+        # Something has drawn, perhaps for a change that is rare. It may also have been another thread.
+        has_drawn = state != _random_state()
+        return has_drawn and self._first_checks(_MOST_COMPARED, report) != self._first_checks(_MOST_COMPARED, report)
+
+    def _first_checks(self, pieces: int, report: OnSamples) -> list[list[tuple[int, ...]]]:
+        """Returns the checksums of the first elements of a new pass."""
         self._elements, self._next = self._guarded("at its start", lambda: iterate(self._work.dataset)), None
-        return [self._checks(piece, lambda: report(0, 0)) for piece in range(_FIRST_COMPARED)]
+        return [self._checks(piece, lambda: report(0, 0)) for piece in range(pieces)]
 
     def _checks(self, index: int, on_element: Callable[[], None]) -> list[tuple[int, ...]]:
         encoder, checks = SampleEncoder(), []
@@ -320,6 +334,11 @@ class _PieceWriter:
         except Exception as error:
             _log.error("%s failed %s.", self._work.what, where, exc_info=error)
             raise PipelineError(f"{self._work.what} failed {where}: {short_summary(error)}") from None
+
+
+def _random_state() -> bytes:
+    """Returns the state of Python's and NumPy's global generators."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _checked_graph(what: str, dataset: Any) -> Graph:
