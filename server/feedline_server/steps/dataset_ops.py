@@ -273,7 +273,7 @@ def _unflattened(name: str, name_of_shapes: str, value: Array, batch: Slice) -> 
     flat, shapes = batch.fields[name], batch.fields[name_of_shapes]
     column = np.full((len(flat), *shapes.max(0)), value, flat.dtype)
     for row, shape in enumerate(shapes.tolist()):
-        column[row, *map(slice, shape)] = flat[row, : math.prod(shape)].reshape(shape)
+        column[row][tuple(slice(size) for size in shape)] = flat[row, : math.prod(shape)].reshape(shape)
     return column
 
 
