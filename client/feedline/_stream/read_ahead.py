@@ -20,7 +20,7 @@ from feedline.v1 import feedline_pb2 as pb
 _REQUEST_BYTES = 20 << 20  # A call costs each side about a millisecond, so several batches share one.
 _LENT_REQUEST_BYTES = 40 << 20  # In shared memory, the call is most of what a batch costs.
 _FAST_REQUEST_BYTES, _FAST_BYTES_PER_SECOND = 64 << 20, 1e9  # Only a fast stream repays setting up so much memory.
-_REQUEST_STEPS = 32  # The most in a request of `_REQUEST_BYTES`.
+_REQUEST_STEPS = 32  # Twice as many go in shared memory. A stream hears of an edited schedule only with a request.
 _FEWEST_REQUESTS, _MOST_REQUESTS = 4, 128
 _WINDOW_BYTES, _LARGEST_WINDOW_BYTES = 256 << 20, 1 << 30  # The first is for each server process.
 _PLACE_ROWS = 256  # A *place* is a run of at least this many positions, which all trainers ask of the same process.
@@ -109,7 +109,8 @@ class ReadAhead:
         return _FAST_REQUEST_BYTES if is_fast else _LENT_REQUEST_BYTES
 
     def _steps_in(self, request_bytes: int) -> int:
-        return min(max(request_bytes // self._batch_bytes, 1), _REQUEST_STEPS * request_bytes // _REQUEST_BYTES)
+        most = 2 * _REQUEST_STEPS if request_bytes > _REQUEST_BYTES else _REQUEST_STEPS
+        return min(max(request_bytes // self._batch_bytes, 1), most)
 
     def _top_up(self) -> Transfer:
         with self._lock:
