@@ -114,10 +114,12 @@ def test_a_state_from_the_plain_table_of_the_same_files_resumes(serve, tmp_path,
     assert [batch.labels.item() for batch in serve(tmp_path).stream("train", batch_size=1, state=state)] == rest
 
 
-def test_a_state_from_a_plain_table_resumes_on_a_split_whose_labels_are_all_minus_one(serve, tmp_path):
-    write_pets(tmp_path, {"train": [1, 0], "test": [-1, -1]})
+@pytest.mark.filterwarnings("ignore::feedline.BadSampleWarning")
+@pytest.mark.parametrize("labels", [[-1, -1], [None, None], [1, None]])
+def test_a_state_from_a_plain_table_resumes_on_a_split_with_missing_labels(serve, tmp_path, labels):
+    write_pets(tmp_path, {"train": [1, 0], "test": labels})
     state = serve(fs.Pipeline(fs.Parquet([tmp_path / "data/test-00000-of-00001.parquet"]))).peek("train", 1).state
-    assert len(list(serve(tmp_path).stream("test", batch_size=1, state=state))) == 1
+    assert len(list(serve(tmp_path).stream("test", batch_size=1, state=state, remainder="pad"))) == 1
 
 
 @pytest.mark.heavy

@@ -31,6 +31,7 @@ from feedline_server.sources.hub.layout import (
 )
 from feedline_server.sources.hub.reader import ClassReader, with_files
 from feedline_server.sources.reader import Reader
+from feedline_server.sources.scanning import scan
 from feedline_server.sources.tabular.finding import files_under
 from feedline_server.sources.tabular.settings import DtypeNames, FieldSettings
 from feedline_server.sources.tabular.source import FileSource
@@ -86,11 +87,10 @@ class HuggingFace(Source, name="huggingface"):
         if stand_in:
             reader.aliases = {**reader.aliases, "label": stand_in}
         if label in classes:
-            # A plain table of these files has this digest for its numbers, so a state of one fits the other.
             numbering = [] if reader.schema[label].classes == classes[label] else [reader.schema[label].classes]
             if stored.schema[label].is_text:
                 numbering = [reader.schema[label].classes]
-            reader.fingerprint = {**reader.fingerprint, "labels": digest_of_value([None, [label], numbering])}
+            reader.fingerprint = {**reader.fingerprint, "labels": _labels_digest(stored, label, numbering, context)}
         others = [name for name in reader.schema if name != label]
         if len(others) == 1 and others[0] in (*features.images, *features.sounds):
             reader.main_field = others[0]
@@ -172,6 +172,20 @@ class HuggingFace(Source, name="huggingface"):
                 one, other = (each.find(context).table if isinstance(each, HuggingFace) else each for each in pair)
                 pairs.append((one, other))
         return dataclasses.replace(context, shared=dataclasses.replace(context.shared, held_out=pairs))
+
+
+def _labels_digest(table: Reader, label: str, numbering: Sequence[object], context: Context) -> str:
+    """Returns the digest of the labels in a plain table of these files, so that a state of one fits the other."""
+    gaps = None
+    if (field := table.schema[label]).dtype.kind == "f" and field.is_scalar and (field.missing or field.whole):
+        nulls = good = 0
+        for samples in scan(table, [label], context.progress, "Looking for empty labels"):
+            values = samples.fields[label][samples.good()]
+            nulls, good = nulls + int(np.isnan(values).sum()), good + len(values)
+        gaps = digest_of_value([None, {label: nulls}, [label]])
+        if nulls == good:  # It is served without labels.
+            return gaps
+    return digest_of_value([gaps, [label], numbering])
 
 
 def _common_features(format: type[ColumnarSource], files: Sequence[Place]) -> Features | None:
