@@ -6,6 +6,7 @@ from typing import Any
 
 from feedline._protocol.errors import InvalidRequestError, StateMismatchError
 from feedline._protocol.layout import Cursor
+from feedline._protocol.releases import without_releases
 from feedline._protocol.schema import PipelineInfo
 
 # The version also stands for the shuffle and the keyed draws, which give a cursor its meaning.
@@ -68,17 +69,6 @@ def differs_only_in_schedule(ours: PipelineInfo, theirs: PipelineInfo) -> bool:
     return one == other and is_nested_alike and "weights" in ours.order_fingerprint
 
 
-def _migrated(saved: dict[str, str], current: Mapping[str, str]) -> dict[str, str]:
-    """The order of a state from a release that knew videos and sounds by a digest of all their decoded samples.
-
-    Those are no longer all decoded, so such a state is held to its other aspects and to its number of samples.
-    """
-    if "recordings" in saved or "recordings" not in current or "content" not in saved:
-        return saved
-    kept = {aspect: value for aspect, value in saved.items() if aspect != "content"}
-    return kept | {aspect: current[aspect] for aspect in ("content", "recordings") if aspect in current}
-
-
 def pictures_differ(content_fingerprint: object, info: PipelineInfo) -> bool:
     """Whether the image files have other content. States and servers without this fingerprint never differ."""
     return bool(content_fingerprint) and info.content_fingerprint not in ("", content_fingerprint)
@@ -130,7 +120,7 @@ def restore(state: object, info: PipelineInfo, seed: int | None, shuffle: bool |
         raise InvalidRequestError(f"the state is damaged: {what}") from None
 
     current = without_schedule(_order(info, early))
-    order = _migrated(order, current)
+    order, current = without_releases(order), without_releases(current)
     if "labels" not in order:  # Samples that had no labels, and now have some, are in the same places.
         current.pop("labels", None)
     changed = sorted(aspect for aspect in {*order, *current} if order.get(aspect) != current.get(aspect))

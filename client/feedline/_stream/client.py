@@ -12,6 +12,7 @@ from feedline._protocol.arguments import rank_and_world_size, whole_number
 from feedline._protocol.batch import Batch, concatenate_padded
 from feedline._protocol.errors import InvalidRequestError, StateMismatchError
 from feedline._protocol.layout import Cursor, Layout, Remainder
+from feedline._protocol.releases import split_name
 from feedline._protocol.schema import PACKED_ROWS, PipelineInfo, Structure, group_size_in, leaves, nest
 from feedline._protocol.state import Ordering, is_early, restore
 from feedline._protocol.wire import MAX_KEYS_PER_CALL
@@ -19,6 +20,7 @@ from feedline._stream.finder import PipelineFinder
 from feedline._stream.live import LiveFeed
 from feedline._stream.load import ItemLoader
 from feedline._stream.ordered_feed import OrderedFeed
+from feedline._stream.resuming import resume_as_released
 from feedline._stream.stream import Feed, Stream
 from feedline._transport.channels import Credentials, PemPath
 from feedline._transport.pool import ServerPool
@@ -139,10 +141,20 @@ class Client:
             if state is not None:
                 restore(state, info, seed, shuffle)
 
-        info, start = self._finder.find(name, check), Cursor(first_epoch, 0)
-        if info.warming is not None:
-            in_order = is_early(state) or (state is None and not (info.shuffle if shuffle is None else shuffle))
-            info = self._finder.await_samples(info.name, 1 if in_order and world_size == 1 else None, check)
+        try:
+            info = self._finder.find(name, check)
+            if info.warming is not None:
+                in_order = is_early(state) or (state is None and not (info.shuffle if shuffle is None else shuffle))
+                info = self._finder.await_samples(info.name, 1 if in_order and world_size == 1 else None, check)
+            ordering = Ordering(info, seed or 0, info.shuffle if shuffle is None else bool(shuffle))
+            start = Cursor(first_epoch, 0)
+            if state is not None:
+                ordering, start = restore(state, info, seed, shuffle)
+        except StateMismatchError as refusal:
+            if state is None:
+                raise
+            ordering, start = resume_as_released(self._finder, name, state, seed, shuffle, refusal)
+            info = ordering.info
         if (batch_size := batch_size or info.batch_size or (1 if info.batched else _usual_batch_size)) is None:
             raise InvalidRequestError(f"give a batch_size, since the pipeline {info.name!r} has none of its own")
         remainder = remainder or ("drop" if info.drop_remainder else "keep")
@@ -152,13 +164,8 @@ class Client:
         if info.live:
             feed = LiveFeed(self._servers, info, endless, tag)
         else:
-            ordering = Ordering(info, seed or 0, info.shuffle if shuffle is None else bool(shuffle))
-            if state is not None:
-                ordering, start = restore(state, info, seed, shuffle)
-                if start.epoch < first_epoch:
-                    raise StateMismatchError(
-                        f"the state stands in epoch {start.epoch}, before first_epoch={first_epoch}"
-                    )
+            if start.epoch < first_epoch:
+                raise StateMismatchError(f"the state stands in epoch {start.epoch}, before first_epoch={first_epoch}")
             layout_of = partial(layout_of, group_size=group_size_in(info, shuffle=ordering.shuffle))
             if state is not None:
                 start = layout_of(info.num_samples or endless.num_samples).advance(start, 0)
@@ -168,7 +175,7 @@ class Client:
             feed = OrderedFeed(self._finder, ordering, layout_of, end_epoch=end_epoch, tag=tag, warned=self._warned)
         stream = Stream(self._servers, feed, endless, first_epoch=first_epoch, epochs=epochs, start=start)
         self._streams.add(stream)
-        self._streamed[name] = self._streamed[info.name] = info
+        self._streamed[name] = self._streamed[split_name(info.name)[0]] = info
         return stream
 
     def peek(self, name: str | None = None, batch_size: int = 8) -> Batch:
@@ -180,7 +187,7 @@ class Client:
 
     def labels(self, name: str | None = None) -> Any:
         """The label of every sample, by id and before any batch steps, or None without labels. No image is decoded."""
-        info = self._finder.await_samples(name, None, _check_has_samples)
+        info = self._finder.await_samples(self._as_streamed(name), None, _check_has_samples)
         if info.labels is None:
             return None
         if (num_samples := info.num_samples) is None:
@@ -246,9 +253,15 @@ class Client:
             info = self._finder.await_samples(name, max(numbers) + 1)
         is_packed = info is not None and PACKED_ROWS in info.order_fingerprint
         for start in range(0, len(numbers), step := _PACKED_KEYS_PER_CALL if is_packed else MAX_KEYS_PER_CALL):
-            request = pb.GetKeysRequest(pipeline=name, ids=numbers[start : start + step], order_fingerprint=order)
+            request = pb.GetKeysRequest(
+                pipeline=self._as_streamed(name), ids=numbers[start : start + step], order_fingerprint=order
+            )
             keys += pb.GetKeysResponse.FromString(self._servers.call("GetKeys", request)).keys
         return keys
+
+    def _as_streamed(self, name: str | None) -> str | None:
+        """The name to ask for ids by. A stream that an earlier release began may have that release's ids."""
+        return info.name if (info := self._streamed.get(name)) and split_name(info.name)[1] else name
 
     def close(self) -> None:
         """Close the connection and all of its streams."""

@@ -27,7 +27,7 @@ class PipelineFinder:
         self._printed_at = -_LINE_SECONDS
 
     def fetch(self) -> dict[str, PipelineInfo]:
-        self.latest = latest = next(self._listings(hurry=True))
+        self.latest = latest = next(self._listings(None, hurry=True))
         return dict(latest)
 
     def find(self, name: str | None, check: _Check = lambda info: None) -> PipelineInfo:
@@ -63,7 +63,7 @@ class PipelineFinder:
         """The first usable pipeline, or else those whose caches are filling. With neither, raise the first error."""
         unfinished: list[tuple[PipelineInfo, Warming]] = []
         errors: list[FeedlineError] = []
-        for pipelines in self._listings(hurry=hurry):
+        for pipelines in self._listings(name, hurry=hurry):
             try:
                 info = pipelines[pipeline_name(name, pipelines)]
                 if (warming := info.warming) is not None and warming.error:
@@ -79,8 +79,9 @@ class PipelineFinder:
             raise errors[0]
         return unfinished
 
-    def _listings(self, *, hurry: bool) -> Iterator[dict[str, PipelineInfo]]:
-        answers = self.servers.answers("ListPipelines", pb.ListPipelinesRequest(), hurry=hurry)
+    def _listings(self, name: str | None, *, hurry: bool) -> Iterator[dict[str, PipelineInfo]]:
+        request = pb.ListPipelinesRequest(pipeline=name if isinstance(name, str) else None)
+        answers = self.servers.answers("ListPipelines", request, hurry=hurry)
         for number, (server, answer) in enumerate(answers):
             server.note_size(response := pb.ListPipelinesResponse.FromString(answer))
             if not number and server.process_count > 1:  # Other servers' processes are found on first use.

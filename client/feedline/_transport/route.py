@@ -141,7 +141,8 @@ class Route:
 
     def _info_at(self, server: RemoteServer) -> PipelineInfo | None:
         try:
-            answer = server.channel.call("ListPipelines", pb.ListPipelinesRequest(), ANSWER_SECONDS).result()
+            question = pb.ListPipelinesRequest(pipeline=self.info.name)
+            answer = server.channel.call("ListPipelines", question, ANSWER_SECONDS).result()
         except (grpc.RpcError, ValueError):
             return None
         listed = pb.ListPipelinesResponse.FromString(answer).pipelines

@@ -7,10 +7,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ListPipelinesRequest(_message.Message):
-    __slots__ = ("omit_pipelines",)
+    __slots__ = ("omit_pipelines", "pipeline")
     OMIT_PIPELINES_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
     omit_pipelines: bool
-    def __init__(self, omit_pipelines: bool = ...) -> None: ...
+    pipeline: str
+    def __init__(self, omit_pipelines: bool = ..., pipeline: _Optional[str] = ...) -> None: ...
 
 class ListPipelinesResponse(_message.Message):
     __slots__ = ("pipelines", "threads", "processes", "process")

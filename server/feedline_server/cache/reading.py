@@ -248,6 +248,10 @@ class OpenCaches:
         self.used: dict[str, list[CacheReader]] = {}
         """The caches that each pipeline uses, by the pipeline's name."""
 
+    def without_caches(self) -> "OpenCaches":
+        """Returns the record for another set of the same pipelines."""
+        return OpenCaches(self._kept)
+
     def keeps(self, part: object) -> bool:
         """Tells whether the results of a source or step are stored. Equal sources count as one, since they share a
         reader. Users' functions are compared only by identity, since `==` on them may fail."""

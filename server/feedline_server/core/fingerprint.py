@@ -11,8 +11,6 @@ from numpy.typing import NDArray
 PICTURES = "pictures"
 """The part of a reader's fingerprint that covers the bytes of image files. Trainers get it separately, as the content
 fingerprint, because some saved states do not have it."""
-RECORDINGS = "recordings"
-"""The part of a reader's fingerprint that covers the files of videos or sounds, and how they are cut into samples."""
 
 
 def digest(*parts: bytes | bytearray | NDArray[Any]) -> str:

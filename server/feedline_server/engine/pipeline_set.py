@@ -5,7 +5,9 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 from feedline_server.engine.jpeg_indexer import JpegIndexer
 from feedline_server.engine.scheduler import Scheduler
@@ -21,7 +23,10 @@ _COLLECTION_PAUSES = 0.05, 1.0, 10.0  # The last call, or a read that hangs, may
 class PipelineSet:
     """The pipelines from one reading of their definitions, with the background work that fills their caches."""
 
-    def __init__(self, opening: AbstractContextManager[Catalog]) -> None:
+    def __init__(self, opening: AbstractContextManager[Catalog], release: str = "") -> None:
+        self.release = release
+        """The earlier release whose form of one pipeline this set has, if it comes from `as_released`."""
+        self._released: dict[tuple[str, str], tuple[PipelineSet, Future[None]]] = {}
         self._parts = ExitStack()
         self._closing = threading.Lock()
         self._calls = 0
@@ -33,13 +38,40 @@ class PipelineSet:
 
     def start(self, scheduler: Scheduler, shared_memory: int, progress: CountedProgress) -> None:
         """Begin the work in the background, once the catalog is open."""
-        catalog, self.scheduler = self.catalog, scheduler
+        catalog, self.scheduler, self._progress = self.catalog, scheduler, progress
         # A pipeline may keep its name and even its fingerprint through a reload, and still have other files.
         self.shared_rows = SharedRows(shared_memory)
         self.warmer = Warmer(catalog, progress)
         self._parts.callback(self.warmer.close)
         self._parts.callback(JpegIndexer(catalog).close)
         self.warmer.linger()
+
+    def as_released(self, name: str, release: str) -> "PipelineSet | None":
+        """The set that has a pipeline in an earlier release's form, or None while it opens. Use this on the loop."""
+        if (name, release) not in self._released:
+            other, opened = PipelineSet(nullcontext(self.catalog.as_released(release)), release), Future[None]()
+            self._released[name, release] = other, opened
+            self._parts.callback(other.close)
+            opening = partial(other._open_beside, self, name, opened)
+            threading.Thread(target=opening, name="feedline-released", daemon=True).start()
+        other, opened = self._released[name, release]
+        if not opened.done():
+            return None
+        if error := opened.exception():
+            del self._released[name, release]  # The fault may pass.
+            raise error
+        return other
+
+    def _open_beside(self, main: "PipelineSet", name: str, opened: Future[None]) -> None:
+        try:
+            self.catalog.open(name)
+        except Exception as error:
+            opened.set_exception(error)
+            return
+        self.scheduler, self.shared_rows = main.scheduler, SharedRows(0)
+        self.warmer = Warmer(self.catalog, main._progress)
+        self._parts.callback(self.warmer.close)
+        opened.set_result(None)
 
     def fingerprints(self) -> dict[str, str]:
         """The output fingerprints of the pipelines that wait for no cache, by name."""
@@ -59,6 +91,8 @@ class PipelineSet:
     def retire(self) -> None:
         """Close the set after its last call. Call this on the event loop, once no new call can reach the set."""
         self.is_retired = True
+        for other, _ in self._released.values():
+            other.is_retired = True
         self.shared_rows.close()
         self._close_if_done()
 

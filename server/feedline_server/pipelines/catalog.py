@@ -24,6 +24,8 @@ from feedline_server.pipelines.split_overlap import PipelineSplit, data_of, refu
 from feedline_server.sources.base import open_source
 from feedline_server.sources.context import Context, CurrentPipeline
 from feedline_server.sources.live_dataset import LiveDataset
+from feedline_server.sources.media.audio import AudioFolder
+from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.on_request import OnRequest
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.side_fields.asking import refuse_other_numbers
@@ -95,6 +97,16 @@ class Catalog:
     def compile(self, name: str, definition: Pipeline, reader: Reader) -> CompiledPipeline:
         training = self._training.get(name)
         return compile_pipeline(definition, reader, self._context_of(name), self.kernel, self._fitted_in, training)
+
+    def has_recordings(self, name: str) -> bool:
+        parts = self.definitions[name].source.parts() if name in self.definitions else ()
+        return any(isinstance(part, AudioFolder | VideoFolder) for part in parts)
+
+    def as_released(self, release: str) -> "Catalog":
+        """Returns the same definitions, none of them open, with videos and sounds as an earlier release had them."""
+        settings, shared = replace(self._context.settings, release=release), self._context.shared
+        shared = replace(shared, readers=[], caches=shared.caches.without_caches(), rebuilt={})
+        return Catalog(self.definitions, replace(self._context, settings=settings, shared=shared), self.kernel)
 
     def close(self) -> None:
         self._context.shared.caches.close()
@@ -176,7 +188,7 @@ class Catalog:
             return replace(bare, definition=definition, info=info, notes=notes)
 
     def _check_split(self, name: str, definition: Pipeline, reader: Reader, context: Context) -> None:
-        is_split = any(each.split for each in self.definitions.values())
+        is_split = any(each.split for each in self.definitions.values()) and not context.settings.release
         if not is_split or name in self._splits or reader.unfilled or reader.live or not len(reader):
             return
         training = self._training[name].name if name in self._training else None

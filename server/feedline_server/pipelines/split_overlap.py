@@ -7,8 +7,8 @@ from itertools import product
 
 import numpy as np
 
+from feedline._protocol.releases import RECORDINGS
 from feedline_server.core.errors import PipelineError
-from feedline_server.core.fingerprint import RECORDINGS
 from feedline_server.pipelines.held_out import role
 from feedline_server.pipelines.pipeline import Pipeline
 from feedline_server.sources.base import Source, open_source

@@ -44,6 +44,8 @@ class OpeningSettings:
     memory: int | None = None
     """The bytes of --memory, for files, pages and batches that have to be parsed whole."""
     processes: int = 1
+    release: str = ""
+    """The earlier release whose ids and fingerprints videos and sounds are to have, for the sake of its states."""
 
     def free_memory(self) -> int | None:
         """Returns what is left of --memory now, if the server's other processes hold as much as this one."""

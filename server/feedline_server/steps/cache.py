@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from feedline._display.terminal import size_text
+from feedline._protocol.releases import without_releases
 from feedline_server.cache.packs import PackWriter
 from feedline_server.cache.reading import CacheReader, ReadableSamples
 from feedline_server.core.columns import value_at
@@ -47,9 +48,12 @@ class Cache(Step, name="cache"):
             builder.reader.cached and not (builder.stages or builder.images.pending or builder.records_for_cache)
         ):
             return
+        # In earlier releases, videos and sounds came from a cache of their own, and a step like this one did nothing.
+        origin = builder.reader.origin if builder.context.settings.release and len(builder.history) <= 1 else ""
         if builder.records_for_cache is None:
             builder.decode()
         reader = _CachedReader(builder.reader, _CacheWork(builder).open_cache(builder.context))
+        reader.origin = origin or reader.origin
         if builder.records_for_cache is None:
             for name, field in builder.schema.items():  # Only the size of pictures may have been open.
                 found = reader.schema[name]
@@ -115,7 +119,7 @@ class _CachedReader(ReaderWrapper):
         self._readable = readable = ReadableSamples(cache.fill, "cache: no sample is readable")
         self.schema, self.nesting, self.sample_bytes = dict(readable.schema), readable.nesting, readable.sample_bytes
         self.cached, self.unfilled, self.has_pieces, self.tokens = True, readable.unfilled, False, None
-        self.origin = digest_of_value(without_pictures(inner.fingerprint))
+        self.origin = digest_of_value(without_releases(without_pictures(inner.fingerprint)))
         self.options = digest_of_value([inner.options, cache.fill.contents.digest(however_packed=True)])
 
     def __len__(self) -> int:

@@ -18,6 +18,7 @@ from prometheus_client import Counter
 from feedline import InvalidRequestError, StateMismatchError
 from feedline._protocol.arguments import pipeline_name
 from feedline._protocol.layout import Cursor, Layout
+from feedline._protocol.releases import name_in, split_name
 from feedline._protocol.rpc import SERVICE
 from feedline._protocol.schema import group_size_in, info_to_message, leaves
 from feedline._protocol.shared_memory import MAILBOX_HEADER
@@ -198,11 +199,16 @@ class Service:
                     self.admission.trainer(trainer) if for_batches else nullcontext(),
                     self.current().in_use() as used,
                 ):
-                    return await answer(request, Call(context, trainer, scope, used, self.admission, self._pacer))
+                    asked = _set_for(request, scope, used)
+                    return await answer(request, Call(context, trainer, scope, asked, self.admission, self._pacer))
 
     async def _list_pipelines(self, request: pb.ListPipelinesRequest, call: Call) -> bytes:
         plan, names, listed = self.plan, call.names(), call.pipeline_set.listed
         who = pb.ListPipelinesResponse(threads=plan.threads, processes=plan.processes, process=plan.process)
+        if release := call.pipeline_set.release:
+            info = call.pipeline_set.warmer.info(request.pipeline)
+            who.pipelines.append(info_to_message(replace(info, name=name_in(release, info.name))))
+            return who.SerializeToString()
         parts = [who.SerializeToString()]
         for name in () if request.omit_pipelines else names:  # Messages merge when they are joined.
             if (part := listed.get(name)) is None:
@@ -298,6 +304,17 @@ class Service:
     async def _get_status(self, request: pb.GetStatusRequest, call: Call) -> bytes:
         names = [call.name(request.pipeline)] if request.pipeline else call.names()
         return self.status(Scope(frozenset(names))).SerializeToString()
+
+
+def _set_for(request: Any, scope: Scope, current: PipelineSet) -> PipelineSet:
+    """The set that has a request's pipeline. If an earlier release's form is meant, the request gets the plain name."""
+    name, release = split_name(request.pipeline)
+    if not (release and scope.allows(name) and current.catalog.has_recordings(name)):
+        return current
+    if (released := current.as_released(name, release)) is None:
+        raise BusyError("starting", _STARTING)
+    request.pipeline = name
+    return released
 
 
 def _is_sent_as_assembled(pipeline: CompiledPipeline) -> bool:

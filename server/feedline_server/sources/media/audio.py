@@ -19,6 +19,7 @@ from feedline_server.sources.folders.listing import holds
 from feedline_server.sources.media.files import MediaFile, read_spans
 from feedline_server.sources.media.folder import MediaFiles, MediaReader, is_sound_file, is_video_file
 from feedline_server.sources.media.index import FileIndex
+from feedline_server.sources.media.released import as_released
 from feedline_server.sources.media.sound_seeking import INDEX_VERSION, index_of
 from feedline_server.sources.media.sounds import Piece, Sound, probes_for, survey
 from feedline_server.sources.media.waveforms import MAX_VALUES, Form
@@ -64,13 +65,14 @@ class AudioFolder(Source, name="audio_folder"):
         tried = _spread_sounds(files, probes_for(self.sample_rate), form)
         rate, longest, rounding = survey(tried, self.sample_rate, Decoders(context), str(root), example)
         form = form._replace(rate=rate)
-        if self.duration is None:
+        piece = None if self.duration is None else max(round(self.duration * rate), 1)
+        if piece is None:
             reader = _SoundReader(files, form, longest)
         else:
             index = FileIndex(files, index_of, INDEX_VERSION, context, (form,))
-            reader = _PieceReader(files, form, index, max(round(self.duration * rate), 1))
+            reader = _PieceReader(files, form, index, piece)
         reader.rounding = rounding
-        return reader
+        return as_released(reader, (*form, piece), context)
 
 
 class _SoundReader(MediaReader):
@@ -113,9 +115,16 @@ class _PieceReader(_SoundReader):
     def __init__(self, files: MediaFiles, form: Form, index: FileIndex, piece: int) -> None:
         indexed = index.columns(["length"])
         self._index, self._totals = index, indexed.fields["length"] * indexed.good()
+        self._failures = indexed.bad
         counts = np.maximum(-(-self._totals // piece), 1)
         super().__init__(files, form, min(piece, int(self._totals.max())), counts, piece)
         self.notes = [*self.notes, *index.notes]
+
+    def read_media(self, samples: Slice, fields: Collection[str], watch: Watch) -> None:
+        super().read_media(samples, fields, watch)
+        for row, number in enumerate(self.locate(samples.ids)[0].tolist()):
+            if failure := self._failures.get(number):
+                samples.bad.setdefault(row, failure)
 
     def lengths(self, ids: Ids, field: str) -> Ids:
         return self._lengths(*self.locate(ids))

@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from feedline_server.core.fingerprint import RECORDINGS, digest, digest_of_value
+from feedline._protocol.releases import RECORDINGS
+from feedline_server.core.fingerprint import digest, digest_of_value
 from feedline_server.core.samples import Ids, Schema, Slice
 from feedline_server.sources.base import Source
 from feedline_server.sources.context import Context
@@ -61,22 +62,22 @@ class MediaReader(FolderReader):
     ) -> None:
         self.media_files, self.listing = files, files.listing
         self.root, self.notes = files.root, [*files.listing.notes]
-        self._starts = np.append(0, np.cumsum(np.ones(len(files), np.int64) if counts is None else counts))
+        self.starts = np.append(0, np.cumsum(np.ones(len(files), np.int64) if counts is None else counts))
         self.schema, self.main_field, self.options = dict(fields), next(iter(fields)), digest_of_value(cutting)
         listed = digest_of_value([files.listing.fingerprint(), cutting]).encode()
-        self.fingerprint = {RECORDINGS: digest(listed, self._starts, content)}
+        self.fingerprint = {RECORDINGS: digest(listed, self.starts, content)}
         if files.labels is not None:
             self.schema["label"] = files.labels.field
             self.fingerprint = {**self.fingerprint, "labels": files.labels.digest}
             self.notes = [*self.notes, *files.labels.notes]
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return int(self.starts[-1])
 
     def locate(self, ids: Ids) -> tuple[Ids, Ids]:
         """Returns the number of each sample's file, and the sample's number within that file."""
-        numbers = self._starts.searchsorted(ids, "right") - 1
-        return numbers, ids - self._starts[numbers]
+        numbers = self.starts.searchsorted(ids, "right") - 1
+        return numbers, ids - self.starts[numbers]
 
     def keys(self, ids: Ids) -> list[str]:
         return [*map("{}:{}".format, self.families(ids), self.locate(ids)[1].tolist())]

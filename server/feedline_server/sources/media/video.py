@@ -11,6 +11,7 @@ from feedline_server.sources.base import Source
 from feedline_server.sources.context import Context
 from feedline_server.sources.media.clips import Cutting
 from feedline_server.sources.media.folder import MediaFiles, is_video_file
+from feedline_server.sources.media.released import as_released
 from feedline_server.sources.media.video_reader import VideoReader
 from feedline_server.sources.reader import Reader
 from feedline_server.storage import Location
@@ -64,7 +65,11 @@ class VideoFolder(Source, name="video_folder"):
         length = self.clip_length or 1
         stride = self.clip_stride or length * self.frame_step
         cutting = Cutting(length, self.frame_step, stride, self.fps, self._per_video, self.clips == "random")
-        return VideoReader(files, self._field, cutting, self.short_side, context)
+        reader = VideoReader(files, self._field, cutting, self.short_side, context)
+        if self._per_video or self.fps:  # No earlier release had these options.
+            return reader
+        clips = () if self.clip_length is None else (length, stride)
+        return as_released(reader, (self.short_side, self.frame_step, *clips), context)
 
     @property
     def _field(self) -> str:

@@ -51,8 +51,6 @@ class VideoReader(MediaReader):
         fields = {field: pixels, "frame": Field(np.dtype(np.int64)), "time": Field(np.dtype(np.float64))}
         super().__init__(files, fields, counts, astuple(cutting), of["checksum"].tobytes())
         self.options = digest_of_value([self.options, short_side, _PIXEL_VERSION])
-        if cutting.per_video or cutting.fps:  # No state that knows the samples by their pixels can be of these.
-            self.fingerprint = {**self.fingerprint, "clips": digest_of_value(astuple(cutting))}
         frames_read = cutting.span + of["frames"].sum() / of["keys"].sum() / 2
         self.sample_bytes = max(int(min(frames_read / of["frames"].sum(), 1 / good.sum()) * of["bytes"].sum()), 1)
         if field == "image" and not cutting.per_video:

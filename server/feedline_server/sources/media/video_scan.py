@@ -7,6 +7,7 @@ import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -22,7 +23,7 @@ from feedline_server.storage.tfrecord_frames import crc32c
 
 VERSION = "1"  # Change this whenever the index of any file changes.
 _NO_TIME = -(1 << 63)
-_ASSUMED_RATE = 25  # FFmpeg assumes this rate for a stream without times.
+ASSUMED_RATE = 25  # FFmpeg assumes this rate for a stream without times.
 _LONGEST_HEADING = 64  # A packet's position may be that of its block's heading.
 _ONE_FRAME_A_PACKET = ("h264", "hevc", "av1", "vp9", "mpeg4", "mpeg2video", "mpeg1video")
 _PLACEHOLDER_BYTES = 20  # In MPEG-4, a packet so small may stand for a dropped frame, or one packed with another.
@@ -58,11 +59,11 @@ class _Scan:
         self._attributes = {name: getattr(decoder, name) for name in ("width", "height", "bits_per_coded_sample")}
         self._attributes |= {"codec_tag": decoder.codec_tag, "pix_fmt": decoder.pix_fmt}
         self._options: dict[str, str] = {}
-        self.time_base, self.interval = stream.time_base, 1 / float(stream.guessed_rate or _ASSUMED_RATE)
+        self.time_base, self.interval = stream.time_base, 1 / float(stream.guessed_rate or ASSUMED_RATE)
         self.demuxer = stream.container.format.name
 
         packets = map(self._note, packets_in(stream, file))
-        self._first = next(_labelled_frames(decoder, packets), None)
+        self._first = next(shown_frames(decoder, packets, labelled=True), None)
         if self._first is None:
             raise BadSampleError("empty", "its video stream is empty or has no key frame")
         self._is_interlaced = decoder.field_order in _INTERLACED or self._first.interlaced_frame
@@ -172,8 +173,8 @@ def _is_intra(packet: bytes, extradata: bytes) -> bool:
     return len(start) == 2 and (start[0] & 31 == 5 or start[1] >> 4 == 0b1011 or start[1] == 0b1000_1000)
 
 
-def _labelled_frames(decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
-    """Decodes a stream from its start. Each frame's `pts` is the number of its packet."""
+def shown_frames(decoder: Any, packets: Iterable[Any], *, labelled: bool = False) -> Iterator[Any]:
+    """Decodes a stream from its start. If frames are `labelled`, each one's `pts` is the number of its packet."""
     import av
 
     make_strict(decoder)
@@ -182,7 +183,8 @@ def _labelled_frames(decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
         time = packet.pts
         if packet.is_keyframe and not has_key:
             key_time, has_key = time, True
-        packet.pts = number if packet.size else None
+        if labelled:
+            packet.pts = number if packet.size else None
         try:
             frames = decoder.decode(packet)
         except av.InvalidDataError:
@@ -190,30 +192,39 @@ def _labelled_frames(decoder: Any, packets: Iterable[Any]) -> Iterator[Any]:
                 continue  # It depends on frames that were cut off, so no player shows it.
             raise
         for frame in frames:
-            if frame.is_corrupt or frame.pts is None:
+            if frame.is_corrupt or (labelled and frame.pts is None):
                 raise BadSampleError("corrupt", f"its frame {count:,} is damaged")
             count += 1
             yield frame
 
 
 def _order_by_decoding(stream: Any, file: BinaryIO, scan: _Scan) -> tuple[Ids, Ids]:
-    found = [(frame.pts, frame.dts) for frame in _labelled_frames(stream.codec_context, packets_in(stream, file))]
+    frames = shown_frames(stream.codec_context, packets_in(stream, file), labelled=True)
+    found = [(frame.pts, frame.dts) for frame in frames]
     packets = np.array([packet for packet, _ in found])
     if len(np.unique(packets)) < len(packets):
         raise BadSampleError("unsupported", "a packet of its video stream holds several frames; encode it again")
-    stamps = _best_stamps((None if scan.pts[packet] == _NO_TIME else scan.pts[packet], dts) for packet, dts in found)
-    times, tick, start = [0.0], float(scan.time_base), next(stamps) or 0
-    for stamp in stamps:
-        if stamp is None:
-            times.append(times[-1] + scan.interval)
-            continue
-        if scan.demuxer in ("mpeg", "mpegts") and (stamp - start) * tick <= times[-1]:  # Another file was appended.
-            start = stamp - round((times[-1] + scan.interval) / tick)
-        times.append((stamp - start) * tick)
+    stamps = best_stamps((None if scan.pts[packet] == _NO_TIME else scan.pts[packet], dts) for packet, dts in found)
+    times = [*seconds_of(stamps, scan.time_base, scan.interval, scan.demuxer)]
     return packets, np.maximum.accumulate(np.rint(np.array(times) * SECOND).astype(np.int64))
 
 
-def _best_stamps(pairs: Iterable[tuple[int | None, int | None]]) -> Iterator[int | None]:
+def seconds_of(stamps: Iterable[int | None], tick: Fraction, interval: float, demuxer: str) -> Iterator[float]:
+    """Yields each frame's time from the first. A frame without a stamp comes one `interval` after the one before."""
+    start, time = 0, 0.0
+    for number, stamp in enumerate(stamps):
+        if not number:
+            start = stamp or 0
+        elif stamp is None:
+            time += interval
+        else:
+            if demuxer in ("mpeg", "mpegts") and float((stamp - start) * tick) <= time:  # Another file was appended.
+                start = stamp - round((time + interval) / float(tick))
+            time = float((stamp - start) * tick)
+        yield time
+
+
+def best_stamps(pairs: Iterable[tuple[int | None, int | None]]) -> Iterator[int | None]:
     """Yields each frame's presentation time, or its decoding time if those have been out of order less often.
 
     This is FFmpeg's "best effort" timestamp, which only some releases of PyAV give.

@@ -40,11 +40,11 @@ class Form(NamedTuple):
         return (None, self.channels) if self.channels else (None,)
 
 
-def all_frames(file: BinaryIO, name: str) -> Iterator[Any]:
+def all_frames(file: BinaryIO, name: str, *, allow_gaps: bool = False) -> Iterator[Any]:
     """Yields the frames of a file's sound, from its start."""
     with open_stream(file, "audio", name=name) as stream:
         if stream.container.format.name != "mp3":
-            yield from declared_frames(stream, frames_in(stream, file))
+            yield from declared_frames(stream, frames_in(stream, file), allow_gaps=allow_gaps)
             return
     file.seek(0)
     yield from mp3_frames(file.read())
@@ -178,16 +178,19 @@ def _layout(own: Any, channels: int | None) -> str | None:
 def _with_channels(block: NDArray[Any], channels: int | None) -> Waveform:
     if block.shape[1] == channels:
         return block
-    mono: Waveform = block[:, 0]
-    if block.shape[1] > 1:
-        mono = sum(block.T[1:], mono) / np.float32(block.shape[1])  # `mean` is slow along a short axis.
+    # `mean` is slow along a short axis. Saved states digest its bits, which a sum from 0 has too for so few channels.
+    if (count := block.shape[1]) < 8:
+        mono: Waveform = sum(block.T[1:], block[:, 0] + np.float32(0))
+        mono = mono / np.float32(count) if count > 1 else mono
+    else:
+        mono = np.ascontiguousarray(block).mean(axis=1, dtype=np.float32)
     return mono if channels is None else mono[:, None].repeat(channels, axis=1)
 
 
-def declared_frames(stream: Any, frames: Iterable[Any], count: int = 0) -> Iterator[Any]:
+def declared_frames(stream: Any, frames: Iterable[Any], count: int = 0, *, allow_gaps: bool = False) -> Iterator[Any]:
     """Yields the frames that follow `count` samples, without a lossy codec's padding. Raises if some are missing."""
     last: deque[Any] = deque()
-    for frame in _without_gaps(frames) if stream.container.format.name == "flac" else frames:
+    for frame in _without_gaps(frames) if stream.container.format.name == "flac" and not allow_gaps else frames:
         count += frame.samples
         last.append(frame)
         if len(last) > _PADDED_FRAMES:
