@@ -23,6 +23,7 @@ _LEFT_OUT = re.compile(r"(av|imagecodecs|numpy|pi.heif|tensorflow|tifffile)\b|.*
 _TOOLS = ["hypothesis", "nanobind", "psutil", "pytest", "pytest-timeout"]
 # PyArrow alone would fill the pack, and it loads these parts only when they are used.
 _UNUSED = [f"pyarrow/{part}" for part in ["*flight*", "*azure*", "*gcs*", "*s3*", "include", "src", "tests"]]
+_UNUSED += ["hf_xet*"]  # It only downloads.
 
 
 def _add_python_packages(site: Path, python: str, cuda: str) -> None:

@@ -6,7 +6,6 @@ import tarfile
 from dataclasses import replace
 from itertools import pairwise
 
-import av
 import hypothesis
 import numpy as np
 import pyarrow as pa
@@ -180,6 +179,8 @@ def numbers_in_tint(images):
 
 def random_clips(root, count):
     """A lossless video for each sample, whose frames differ in their noise."""
+    import av  # The machines of `make gpu-check` lack it.
+
     for number in range(count):
         (path := root / f"class{label_of(number, count)}" / f"{number:04}.mkv").parent.mkdir(exist_ok=True)
         with av.open(path, "w") as video:
