@@ -155,3 +155,33 @@ def test_the_pieces_of_flac_files_that_ffmpeg_has_joined_add_up(tmp_path):
     ffmpeg("-f", "concat", "-safe", 0, "-i", tmp_path / "list", "-c", "copy", path := tmp_path / "both.flac")
     found = np.concatenate([decode(piece)[0] for piece in pieces_of(listed(path), 100_000)])
     assert np.array_equal(found, np.tile(decode(listed(tmp_path / "a.flac"))[0], 2))
+
+
+def in_memory(path, rate=24000):
+    return Sound(Path(path).read_bytes(), "a.flac", Form(rate, True, None))
+
+
+@pytest.mark.parametrize(
+    ("options", "rate"), [("", 24000), ("", 16000), ("-ac 2 -sample_fmt s32 -frame_size 999", 44100)]
+)
+def test_a_short_flac_file_gives_the_same_values_without_ffmpegs_parser(tmp_path, monkeypatch, options, rate):
+    whole = decode(listed(path := record(tmp_path / "a.flac", options, SWEEP), rate))[0]
+    monkeypatch.setattr(sounds, "all_frames", None)
+    sound = in_memory(path, rate)
+    assert np.array_equal(decode(sound)[0], whole)
+    for window in Window(9000, 0), Window(9000, 0.37), Window(9000, 1 - 1e-9), Window(10**6, 0.5):
+        np.testing.assert_equal(decode(sound, window), window.cut(whole))
+    assert np.array_equal(decode(sound._replace(piece=Piece(5000, 777, b"")))[0], whole[5000:5777])
+
+
+def test_crops_of_short_flac_files_that_were_cut_joined_or_damaged(tmp_path):
+    path, window = Path(record(tmp_path / "a.flac", "", SWEEP)), Window(9000, 0.9)
+    (tmp_path / "list").write_text(f"file {path}\n" * 2)
+    ffmpeg("-f", "concat", "-safe", 0, "-i", tmp_path / "list", "-c", "copy", both := tmp_path / "both.flac")
+    ffmpeg("-ss", 1, "-i", path, "-t", 3, "-c", "copy", cut := tmp_path / "cut.flac")
+    for each in both, cut:
+        np.testing.assert_equal(decode(in_memory(each), window), window.cut(decode(listed(each))[0]))
+    data = Path(record(path, FORMATS["unsigned.flac"], SWEEP)).read_bytes()
+    for damaged, draw in (data[:-50], 0), (data[:-1000] + bytes(9) + data[-991:], 1 - 1e-9):
+        with pytest.raises(BadSampleError):
+            decode(in_memory(path)._replace(content=damaged), Window(9000, draw))

@@ -18,6 +18,7 @@ from feedline_server.core.errors import BadSampleError
 from feedline_server.core.samples import Ids
 from feedline_server.sources.media.decoding import frames_in, open_stream, packets_in
 from feedline_server.sources.media.files import MediaFile
+from feedline_server.sources.media.flac import FlacFile
 from feedline_server.sources.media.mp3 import recordings_in
 from feedline_server.sources.media.waveforms import (
     BLOCK,
@@ -109,6 +110,31 @@ def _use_offsets(marks: list[list[int]], file: BinaryIO) -> None:
                 by_time[packet.pts][0] = part.start + packet.pos
 
 
+def flac_length(file: FlacFile, form: Form) -> int:
+    """Returns the number of values. It decodes the last frame, so a file that is cut short is noticed."""
+    start = max(file.samples * form.rate // file.rate - 1, 0)
+    return start + len(flac_part(file, form, start, None))
+
+
+def flac_part(file: FlacFile, form: Form, start: int, length: int | None) -> Waveform:
+    wanted, early, needed = _stretch(file.rate, form.rate, start, length)
+    position, frames = file.frames_from(wanted)
+    return joined(blocks_of(frames, form, wanted - position, min(needed, BLOCK)), early, length)
+
+
+def _stretch(own_rate: int, rate: int, start: int, length: int | None) -> tuple[int, int, int]:
+    """Returns the sample to convert from, how many values that gives before `start`, and how many samples are needed.
+
+    The resampler gives the same values as from the start if it begins early, where both rates have a sample.
+    """
+    common = math.gcd(own_rate, rate)
+    margin = 0 if rate == own_rate else _FILTER_SAMPLES * -(-rate // own_rate)
+    periods = max(start - margin, 0) // (rate // common)
+    early = start - periods * (rate // common)
+    needed = BLOCK if length is None else (early + length + margin) * own_rate // rate + (margin > 0)
+    return periods * (own_rate // common), early, needed
+
+
 class _Seeker:
     """Seeks in an open stream. Positions count the stream's own samples, and starts count the values of `form`."""
 
@@ -130,14 +156,9 @@ class _Seeker:
         return start + rest
 
     def values(self, start: int, length: int | None, marks: Marks | None) -> Waveform:
-        # The resampler gives the same values as from the start if it begins early, where both rates have a sample.
-        rate, common = self._form.rate, math.gcd(self._rate, self._form.rate)
-        margin = 0 if rate == self._rate else _FILTER_SAMPLES * -(-rate // self._rate)
-        periods = (start - margin) // (rate // common)
-        wanted, early = periods * (self._rate // common), start - periods * (rate // common)
+        wanted, early, needed = _stretch(self._rate, self._form.rate, start, length)
         if (target := wanted - self._settling) <= 0:
             raise _LostError
-        needed = BLOCK if length is None else (early + length + margin) * self._rate // rate + 1
         position, frames = self._at_time(target) if marks is None else self._at_mark(marks, target, wanted + needed)
         if position > wanted:
             raise _LostError

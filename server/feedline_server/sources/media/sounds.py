@@ -1,5 +1,6 @@
 """Encoded sounds, from folders and tables alike, and what worker processes do with them."""
 
+import contextlib
 import io
 import re
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,15 @@ from typing import BinaryIO, NamedTuple
 from feedline_server.core.errors import BadSampleError, PipelineError
 from feedline_server.sources.media.decoding import frames_in, open_stream
 from feedline_server.sources.media.files import MediaFile
-from feedline_server.sources.media.sound_seeking import declared_seconds, length_of, marks_in, part_of
+from feedline_server.sources.media.flac import FlacFile
+from feedline_server.sources.media.sound_seeking import (
+    declared_seconds,
+    flac_length,
+    flac_part,
+    length_of,
+    marks_in,
+    part_of,
+)
 from feedline_server.sources.media.waveforms import (
     Form,
     Waveform,
@@ -85,6 +94,9 @@ def looks_like_sound(start: bytes) -> bool:
 def decode(sound: Sound, window: Window | None = None) -> tuple[Waveform, int]:
     """Returns a sound's values, and where the window has begun."""
     name, form, piece, start = sound.name, sound.form, sound.piece, 0
+    if isinstance(sound.content, bytes) and (flac := FlacFile.of(sound.content)):
+        with contextlib.suppress(BadSampleError):  # FFmpeg's parser has the last word on a file that seems damaged.
+            return _decode_flac(flac, form, piece, window)
     if isinstance(sound.content, bytes) and (values := plain_values(sound.content, form)) is not None:
         values = values if piece is None else values[piece.start : piece.start + piece.length]
     else:
@@ -101,6 +113,17 @@ def decode(sound: Sound, window: Window | None = None) -> tuple[Waveform, int]:
         raise BadSampleError("truncated", "it ends before the length that it had when it was indexed")
     if not len(values):
         raise BadSampleError("empty", "its audio stream is empty")
+    return (values, start) if window is None else window.cut(values)
+
+
+def _decode_flac(file: FlacFile, form: Form, piece: Piece | None, window: Window | None) -> tuple[Waveform, int]:
+    if piece is None and window is not None:
+        start = window.start_in(flac_length(file, form))
+        values, window = flac_part(file, form, start, window.length), None
+    else:
+        values, start = flac_part(file, form, *(piece[:2] if piece else (0, None))), 0
+    if len(values) < (piece.length if piece else 1):
+        raise BadSampleError("truncated", "it ends early")
     return (values, start) if window is None else window.cut(values)
 
 
