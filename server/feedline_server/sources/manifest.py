@@ -62,9 +62,10 @@ class Manifest(ReaderWrapper):
         found = self._sizes[self._sizes != _ABSENT]
         if not len(found):
             example = next(filter(None, next(scan_as_text(inner, name, progress, step))), "")
+            stems = ". If the names lack their extension, `join` the folder with this table instead"
             raise PipelineError(
                 f'{step}: none of the files under "{name}" exists, such as {self._root / example}. '
-                "Set `root:` to the folder that their names start from"
+                f"Set `root:` to the folder that their names start from{'' if os.path.splitext(example)[1] else stems}"
             )
         self.cached, self.schema = False, inner.schema | {name: field}
         self.sample_bytes += int(found.mean())

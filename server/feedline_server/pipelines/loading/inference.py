@@ -29,16 +29,19 @@ from feedline_server.sources.columnar.source import ColumnarSource
 from feedline_server.sources.context import Context
 from feedline_server.sources.folders.class_folders import MASK_NAME, merged_splits
 from feedline_server.sources.folders.image_folder import ImageFolder
-from feedline_server.sources.folders.listing import subfolders
+from feedline_server.sources.folders.listing import holds, subfolders
 from feedline_server.sources.folders.splits import role_of, without_split
 from feedline_server.sources.hub.source import HuggingFace
 from feedline_server.sources.media.audio import AudioFolder
+from feedline_server.sources.media.folder import is_sound_file
 from feedline_server.sources.media.video import VideoFolder
 from feedline_server.sources.reader import Reader
 from feedline_server.sources.records.webdataset import WebDataset
 from feedline_server.sources.scanning import probes, scan, scan_as_text
 from feedline_server.sources.side_fields.asking import refuse_other_numbers
 from feedline_server.sources.tabular.source import FileSource
+from feedline_server.sources.text.csv import Csv
+from feedline_server.sources.text.jsonl import Jsonl
 from feedline_server.steps.base import AnyStep, Step
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.center_crop import CenterCrop
@@ -53,6 +56,10 @@ PHOTO_SIZE = 224
 _JSON_FILES_TRIED = 8  # Only this many are tried in each folder, since some data has a JSON file for every image.
 _TRAIN_STEPS = (RandomResizedCrop(PHOTO_SIZE), RandomFlip())
 _VALIDATION_STEPS = (Resize(short_side=256), CenterCrop(PHOTO_SIZE))
+_TO_PAIR_SOUNDS = (
+    "To serve both, write a pipeline file that has the step `decode_audio` for a column of file names, or that has a "
+    "`join` of an `audio_folder` and the table"
+)
 _log = logging.getLogger("feedline")
 _Size = tuple[int, int]
 
@@ -65,6 +72,8 @@ def infer_pipelines(path: Place, labels: str | None) -> dict[str, Pipeline]:
     named = named_groups(path, format) if issubclass(format, ColumnarSource) else None
     if named:
         return _hub_pipelines(named, labels)
+    if format in (Csv, Jsonl) and path.is_dir() and holds(path, is_sound_file):
+        _log.warning("%s: only its tables are served, and not its sound files. %s.", path, _TO_PAIR_SOUNDS)
     division = divide(path, format, labels)
     refuse_lost_splits(path, sources := division.sources)
     if named is not None:

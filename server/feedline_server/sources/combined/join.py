@@ -54,7 +54,7 @@ class Join(Zip, name="join"):
 
         matched = [readers[0]]
         for number, reader in enumerate(readers[1:], 1):
-            _refuse_unmatched(places, number)
+            _refuse_unmatched(places, number, fields)
             ids = [places[number][key] for key in keys[0]]
             if paths is not None:
                 _refuse_other_folders(paths[0], [paths[number][index] for index in ids])
@@ -114,7 +114,7 @@ def _places(number: int, reader: Reader, keys: Sequence[str], ids: Sequence[int]
     return places
 
 
-def _refuse_unmatched(places: Sequence[dict[str, int]], number: int) -> None:
+def _refuse_unmatched(places: Sequence[dict[str, int]], number: int, fields: Sequence[str | None]) -> None:
     faults = [
         f"sources[{lacks}] lacks the keys {few(quoted(absent))}, which sources[{has}] has"
         for has, lacks in ((0, number), (number, 0))
@@ -122,4 +122,10 @@ def _refuse_unmatched(places: Sequence[dict[str, int]], number: int) -> None:
     ]
     if faults:
         hint = ". If one side's names have an ending such as _mask, set `strip_suffix:` there" * (len(faults) == 2)
+        folder, table = (0, number) if fields[0] is None else (number, 0)
+        if fields[folder] is None and fields[table] is not None and places[table].keys() < places[folder].keys():
+            hint = (
+                ". For only the files that the table names, make it the source, with the step `decode_audio` or "
+                f"`decode_image` and its options `field: {fields[table]}` and `root`"
+            )
         raise PipelineError(f"join: {'; and '.join(faults)}{hint}")
