@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import feedline
 from tests.capped import capped_server, run_capped
@@ -116,3 +117,46 @@ def test_trainers_with_the_largest_batches_share_the_memory_with_large_workers(s
     names, sizes = ["volumes"] * 3 + ["photos"] * 2, [16, 8, 2, 8, 2]
     with capped_server(path, "--threads", 2, seconds=120) as server, ThreadPoolExecutor(5) as trainers:
         assert list(trainers.map(train, names, sizes, range(5))) == [[*range(2 * size)] for size in sizes]
+
+
+LEAST_MIB = 928  # With two threads.
+
+
+@pytest.mark.parametrize("steps", ["center_crop: {size: 8}", "cache, center_crop: {size: 8}"])
+def test_a_picture_that_memory_has_no_room_to_decode_is_refused_by_its_name(tmp_path, steps):
+    copies(save(tmp_path / "photos" / "000.jpg"), (f"{number:03}.jpg" for number in range(1, 200)))
+    Image.new("RGB", (12_000, 12_000)).save(tmp_path / "photos" / "101.png", compress_level=1)
+    path = pipeline_file(tmp_path, f"  source: {{type: image_folder, path: photos}}\n  steps: [{steps}]")
+    with (
+        capped_server(path, "--threads", 2, "--cache-dir", tmp_path / "cache", mib=LEAST_MIB) as server,
+        feedline.connect(server.target, timeout=30) as client,
+        pytest.raises(feedline.FeedlineError, match=r"'101\.png' would take up to \S+ MiB .* raise its --memory"),
+    ):
+        list(client.stream(batch_size=32, shuffle=False))
+
+
+LOADED = """
+import numpy as np, feedline_server as fs
+table = np.ones(320 << 20, np.uint8)  # The server holds as much as TensorFlow would take.
+pipelines = {
+    "large": fs.Pipeline(fs.ImageFolder("large"), [fs.Cache(), fs.CenterCrop(8)]),
+    "small": fs.Pipeline(fs.ImageFolder("small"), [fs.Resize(1024)]),
+    "uploads": fs.Pipeline(fs.OnRequest("small"), [fs.CenterCrop(8)]),
+}
+"""
+
+
+def test_a_fill_of_large_pictures_the_largest_batches_and_uploads_share_the_least_memory(tmp_path):
+    def rows(name):
+        with feedline.connect(server.target, timeout=60) as client:
+            if name == "uploads":
+                return sum(len(batch.ids) for batch in client.load(name, [[upload]] * 28))
+            return sum(len(batch.ids) for batch in client.stream(name, batch_size=14 if name == "small" else 2))
+
+    copies(save(tmp_path / "large" / "0.png", np.zeros((HEIGHT, WIDTH, 3), np.uint8)), ["1.png", "2.png", "3.png"])
+    copies(save(tmp_path / "small" / "0.jpg", np.zeros((64, 64, 3), np.uint8)), (f"{n}.jpg" for n in range(1, 28)))
+    upload = save(tmp_path / "upload.bmp", np.zeros((1000, 1000, 3), np.uint8)).read_bytes()
+    (path := tmp_path / "pipelines.py").write_text(LOADED)
+    flags = "--threads", 2, "--cache-dir", tmp_path / "cache"
+    with capped_server(path, *flags, mib=LEAST_MIB, seconds=120) as server, ThreadPoolExecutor(7) as trainers:
+        assert list(trainers.map(rows, ["large", *["small", "uploads"] * 3])) == [4, *[28] * 6]

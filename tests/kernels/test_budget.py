@@ -72,7 +72,7 @@ def test_cpu_kernels_claim_at_least_the_decoded_picture(name, file, monkeypatch,
 
 
 def test_each_kernel_has_a_budget_of_its_own_which_its_painter_shares():
-    small, large = load_kernel(decode_bytes=100), load_kernel(decode_bytes=200)
+    small, large = load_kernel(budget=MemoryBudget(100)), load_kernel(budget=MemoryBudget(200))
     assert (small.budget.limit, large.budget.limit) == (100, 200)
     assert painter_for(small).budget is small.budget
 

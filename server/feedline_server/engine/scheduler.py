@@ -19,6 +19,7 @@ from feedline_server.engine.slice_task import SliceTask, Trace
 from feedline_server.engine.turns import Turns
 from feedline_server.host.ceiling import MemoryCeiling
 from feedline_server.host.limits import Limits
+from feedline_server.host.spare_memory import TooLargeError, claimed_bytes
 from feedline_server.host.threads import DaemonThreadPool
 from feedline_server.pipelines.compiled import CompiledPipeline
 from feedline_server.user_code.workers import workers_bytes
@@ -52,6 +53,8 @@ class Scheduler:
             growth = min(growth, limits.read_memory)
         self.limits = limits
         self._ceiling = ceiling = None if limits is None else MemoryCeiling(limits.memory, workers_bytes)
+        if ceiling is not None:
+            ceiling.claims.append(claimed_bytes)
         self.batch_memory = FairGate(batch_memory, batch_memory // 2, batch_memory // 4, ceiling)
         self.large_batch_memory = FairGate(batch_memory, ceiling=ceiling)
         """For batches that have outgrown `batch_memory`. Only a call's first job may wait for it, since a later one
@@ -124,6 +127,11 @@ class Scheduler:
                     assert self.limits is not None
                     raise self.limits.sample_too_large(blank.locate(blank.ids)[0], error.needed) from None
                 size = min(max(error.needed, 2 * size), self._most_bytes(len(blank), error.needed))
+            except TooLargeError as error:
+                if len(blank) == 1:
+                    raise error.of(blank.locate(blank.ids)[0]) from None
+                trace.stage = "done"
+                raise NoRoomError(error.needed) from None  # Smaller slices show which sample it is.
             except RereadError:
                 if not deferrable:
                     raise

@@ -13,7 +13,7 @@ from feedline_server.host.machine import words_in
 
 _LOOK_SECONDS = 0.1
 _GROWTH_BYTES = 16 << 20
-_NEAR = 7 / 8  # Of the limit. The rest is for what is allocated without a claim between two looks.
+NEAR = 7 / 8  # Of the limit. The rest is for what is allocated without a claim between two looks.
 
 
 class MemoryCeiling:
@@ -23,7 +23,7 @@ class MemoryCeiling:
         """`elsewhere` gives the bytes that other processes hold on behalf of this one."""
         self.claims: list[Callable[[], int]] = []
         """Each gives the bytes that one budget has granted. They may not have been allocated yet."""
-        self._near, self._elsewhere = int(limit * _NEAR), elsewhere
+        self._near, self._elsewhere = int(limit * NEAR), elsewhere
         self._held = self._least = 0  # The least since the last trim, which another trim cannot go below.
         self._look_at = 0.0
 
@@ -34,17 +34,17 @@ class MemoryCeiling:
     def look(self) -> None:
         """Measure, and give freed memory back if memory is short. Until then, keeping it is cheaper."""
         if (now := time.monotonic()) > self._look_at:
-            self._look_at, self._held = now + _LOOK_SECONDS, _held_bytes()
+            self._look_at, self._held = now + _LOOK_SECONDS, held_bytes()
             self._least = min(self._least, self._held)
             if self._expected() > self._near and self._held > self._least + _GROWTH_BYTES:
                 give_back_freed_memory()
-                self._least = self._held = _held_bytes()
+                self._least = self._held = held_bytes()
 
     def _expected(self) -> int:
         return self._held + self._elsewhere() + sum(granted() for granted in self.claims)
 
 
-def _held_bytes() -> int:
+def held_bytes() -> int:
     """This process's private and shared memory, without the pages of files, which the system can take back."""
     words = words_in(Path("/proc/self/status"))
     return sum(int(words[words.index(name) + 1]) << 10 for name in ("RssAnon:", "RssShmem:") if name in words)

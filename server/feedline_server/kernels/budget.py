@@ -3,21 +3,27 @@
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+
+from feedline_server.host.spare_memory import SpareMemory
 
 DECODE_BYTES = 1 << 30
 _EXEMPT_BYTES = 16 << 20
 
 
 class MemoryBudget:
-    """Grants claims in order of arrival, so a large one is not starved. A claim above the limit runs alone.
+    """Grants claims in order of arrival, so a large one is not starved.
+
+    A claim above the limit runs alone, and only once `spare` has found room for it.
 
     Claims up to `exempt` neither wait nor count: the number of threads bounds them, and ordinary photos should not
     queue behind a giant.
     """
 
-    def __init__(self, limit: int = DECODE_BYTES, exempt: int = _EXEMPT_BYTES) -> None:
-        self.limit = limit
+    def __init__(
+        self, limit: int = DECODE_BYTES, exempt: int = _EXEMPT_BYTES, spare: SpareMemory | None = None
+    ) -> None:
+        self.limit, self.spare = limit, spare
         self._exempt = exempt
         self._held = 0
         self._waiting: deque[object] = deque()
@@ -30,7 +36,8 @@ class MemoryBudget:
             return
         self._acquire(size)
         try:
-            yield
+            with self.spare.claim(size) if self.spare and size > self.limit else nullcontext():
+                yield
         finally:
             with self._changed:
                 self._held -= size

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias, get_args
 from feedline._protocol.arguments import unknown
 from feedline_server.core.errors import PipelineError
 from feedline_server.host.devices.device import CPU, Device
-from feedline_server.kernels.budget import DECODE_BYTES, MemoryBudget
+from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.interface import Kernel
 from feedline_server.kernels.operations import Painter
 from feedline_server.kernels.reference_painter import ReferencePainter
@@ -26,9 +26,9 @@ Then reinstall Feedline from where you got it. In a checkout:
 
 
 def load_kernel(
-    name: KernelName | None = None, device: Device = CPU, threads: int = 1, decode_bytes: int = DECODE_BYTES
+    name: KernelName | None = None, device: Device = CPU, threads: int = 1, budget: MemoryBudget | None = None
 ) -> Kernel:
-    """Loads a kernel whose threads together hold at most `decode_bytes` for large images.
+    """Loads a kernel whose threads claim the memory for large images from one budget.
 
     The default is the CUDA kernel on GPUs, and the native kernel on the CPU. If the native kernel has not been built,
     the default is the reference kernel, with a warning.
@@ -37,7 +37,7 @@ def load_kernel(
         raise PipelineError(unknown("image kernel", name, get_args(KernelName)))
     if device.gpus and name not in (None, "cuda"):
         raise PipelineError(f"the {name} kernel runs only on the CPU; leave out --kernel or --device gpu")
-    name, budget = "cuda" if device.gpus else name, MemoryBudget(decode_bytes)
+    name = "cuda" if device.gpus else name
     if name != "reference":
         reason = _why_native_is_missing()
         if reason is None and name == "cuda":

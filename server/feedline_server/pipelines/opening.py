@@ -22,8 +22,9 @@ from feedline_server.host.limits import HELD_BYTES, SHARED_CACHE_MIB, Limits, Li
 from feedline_server.host.machine import usable_cores
 from feedline_server.host.progress import ProgressView, silent
 from feedline_server.host.settings import SettingGroup, setting
+from feedline_server.host.spare_memory import SpareMemory
 from feedline_server.host.tensorflow import confine
-from feedline_server.kernels.budget import DECODE_BYTES
+from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.kernels.loading import KernelName, load_kernel
 from feedline_server.pipelines.catalog import Catalog
 from feedline_server.pipelines.loading import Pipelines, load
@@ -37,7 +38,7 @@ from feedline_server.storage.reader import PrefetchBuffer
 from feedline_server.user_code.home import IN_WORKER
 from feedline_server.user_code.in_threads import within_deadline
 from feedline_server.user_code.isolation import Isolation
-from feedline_server.user_code.workers import WorkerLimits
+from feedline_server.user_code.workers import WorkerLimits, end_idle_worker, workers_bytes
 
 
 @dataclass(frozen=True)
@@ -155,10 +156,17 @@ def open_catalog(
     is_code = isinstance(pipelines, str | os.PathLike) and Path(pipelines).suffix.lower() == ".py"
     loaded = within_deadline(f"{pipelines}: the file", read, timeout) if is_code else read()
     total = LimitSettings().total_mib << 20 if limits is None else limits.memory * processes
+    if beside is not None:
+        budget = beside.kernel.budget
+    elif limits is None:
+        budget = MemoryBudget()
+    else:
+        budget = MemoryBudget(limits.decode_memory, spare=SpareMemory(limits.memory, workers_bytes, end_idle_worker))
     if limits is None:
         for_workers = WorkerLimits(threads, budget=total // 2, ceiling=total)
     else:
-        for_workers = WorkerLimits(threads, limits.worker_memory, total, limits.first_process if is_code else None)
+        server = limits.first_process if is_code else None
+        for_workers = WorkerLimits(threads, limits.worker_memory, total, server, budget.spare)
     opening = OpeningSettings(
         cache.folder,
         threads=threads,
@@ -176,8 +184,7 @@ def open_catalog(
         caches=OpenCaches([part for each in loaded.definitions.values() for part in _cached_parts(each)]),
         prefetch=PrefetchBuffer(HELD_BYTES if limits is None else limits.held_memory),
     )
-    decode_bytes = DECODE_BYTES if limits is None else limits.decode_memory
-    kernel = load_kernel(compute.kernel, device, threads, decode_bytes) if beside is None else beside.kernel
+    kernel = load_kernel(compute.kernel, device, threads, budget) if beside is None else beside.kernel
     del beside  # This frame would otherwise keep the old catalog alive.
     with closing(Catalog(loaded.definitions, Context(opening, shared, progress), kernel)) as catalog:
         yield catalog

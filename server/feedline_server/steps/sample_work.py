@@ -19,9 +19,10 @@ from feedline_server.cache.stores import PackStore
 from feedline_server.cache.work import CachedWork, Compute, OnSamples, keys_of
 from feedline_server.core.allowance import Allowance, NoRoomError, in_parts
 from feedline_server.core.definition import describe
-from feedline_server.core.errors import unwritable
+from feedline_server.core.errors import PipelineError, unwritable
 from feedline_server.core.fingerprint import PICTURES, digest, digest_of_value, without_pictures
 from feedline_server.core.samples import Ids, Slice
+from feedline_server.host.spare_memory import TooLargeError
 from feedline_server.kernels.budget import MemoryBudget
 from feedline_server.sources.base import open_source
 from feedline_server.sources.context import Context
@@ -60,7 +61,7 @@ class SampleWork(CachedWork):
         self.claimed_together = self.packed_together = 256 if plan.decodes_any else 4096
         self._slice_rows = max(min(_SLICE_BYTES // max(reader.sample_bytes, 1), 16 if plan.decodes_any else 1024), 1)
         # The kernel's own budget cannot be used, since decoding claims from it while a sample's memory is held.
-        self._large_samples = MemoryBudget(builder.kernel.budget.limit, exempt=_ALLOWED_BYTES)
+        self._large_samples = MemoryBudget(builder.kernel.budget.limit, _ALLOWED_BYTES, builder.kernel.budget.spare)
 
     def open_cache(self, context: Context) -> CacheReader:
         key = digest_of_value([self.recipe, self._reader.fingerprint])
@@ -108,7 +109,11 @@ class SampleWork(CachedWork):
                             done += 1
                 except NoRoomError as error:
                     rows = max(len(ids) * size // error.needed * 3 // 4, 1)
-                    size = max(error.needed, 2 * size) if len(ids) == 1 else size
+                    size = error.needed + min(size, _ALLOWED_BYTES) if len(ids) == 1 else size
+                except TooLargeError as error:
+                    if len(ids) == 1:
+                        raise PipelineError(str(error.of(self.name(ids[0])))) from None
+                    rows = 1
                 else:
                     rows = min(max(len(ids) * _ALLOWED_BYTES * 3 // 4 // max(allowance.used, 1), 1), self._slice_rows)
                     size = max(allowance.used, _ALLOWED_BYTES)

@@ -16,6 +16,7 @@ from feedline_server.cache.work import StoppedError
 from feedline_server.host.allocator import give_back_freed_memory
 from feedline_server.host.children import ChildProcess, family_bytes, private_bytes
 from feedline_server.host.shared_arrays import SharedArrays
+from feedline_server.host.spare_memory import SpareMemory
 from feedline_server.user_code.home import IN_WORKER
 
 # There is already a worker for each core, so libraries should start no threads of their own.
@@ -46,6 +47,8 @@ class WorkerLimits:
     server: int | None = None
     """The server's first process, if it and all its children count towards the ceiling. A user's program does not,
     since its memory cannot be told from the server's."""
+    spare: SpareMemory | None = None
+    """Keeps a worker that starts and a huge sample from counting on the same memory."""
 
 
 class Worker:
@@ -163,7 +166,7 @@ class WorkerPool:
         if self._limits.server and worker is max(_workers.copy(), key=lambda each: each.size, default=None):
             give_back_freed_memory()
         with _changed:
-            while self._is_near_ceiling() and self._end_one_idle(spared=worker):
+            while self._is_near_ceiling() and end_idle_worker(spared=worker):
                 pass
             if self._is_near_ceiling() and worker is max(_workers, key=lambda each: each.size, default=None):
                 worker.killed_for = f"took {worker.size >> 20:,} MiB, for which --memory has no room"
@@ -199,10 +202,10 @@ class WorkerPool:
         size = self._loaded_bytes or max(private_bytes(os.getpid()), _LEAST_BYTES)
         size = max([size, *(worker.size for worker in own if worker.owner == owner and not worker.is_stuck)])
         if not held and all(worker.is_stuck for worker in own if worker.owner == owner):
-            while workers_bytes() + size > self._limits.budget and self._end_one_idle():
+            while workers_bytes() + size > self._limits.budget and end_idle_worker():
                 pass
         elif workers_bytes() + size > self._limits.budget:
-            self._end_one_idle(after=_STUCK_SECONDS)
+            end_idle_worker(after=_STUCK_SECONDS)
             return
         _workers.append(worker := Worker(self, owner, size if self._loaded_bytes else min(size, self._limits.budget)))
         worker.taken_by = user
@@ -210,22 +213,16 @@ class WorkerPool:
         keeper.start()
         self._keepers = [*filter(threading.Thread.is_alive, self._keepers), keeper]
 
-    def _end_one_idle(self, spared: Worker | None = None, after: float = 0.0) -> bool:
-        since = time.monotonic() - after
-        idle = (each for each in _workers if each.taken_by is None and each is not spared and each.advanced_at <= since)
-        if (oldest := min(idle, key=lambda worker: worker.advanced_at, default=None)) is not None:
-            self.end(oldest)
-        return oldest is not None
-
     def _keep(self, worker: Worker, handed_over: list[Callable[[Worker], None]]) -> None:
         """Starts a worker, and watches over it to its end. Linux kills a process when the thread that started it ends.
 
         The preparation comes in a list, so that this thread does not keep a function alive.
         """
-        began = time.monotonic()
+        began, spare = time.monotonic(), self._limits.spare
         try:
             with contextlib.suppress(Exception):  # The preparation tells those who wait what has gone wrong.
-                handed_over.pop()(worker)
+                with spare.starting_worker(worker.size) if spare else contextlib.nullcontext():
+                    handed_over.pop()(worker)
                 self._loaded_bytes = worker.size
                 self.give_back(worker)
             most_idle = max(_IDLE_SECONDS, _IDLE_FACTOR * (time.monotonic() - began))
@@ -251,6 +248,16 @@ def start_process(worker: Worker) -> None:
     environment = {**_ONE_THREAD, **os.environ, IN_WORKER: "1"}
     worker.child = ChildProcess("feedline_server.user_code.worker_main", env=environment, stdout=2)
     worker.child.send_file(worker.shared.file.handle)
+
+
+def end_idle_worker(spared: Worker | None = None, after: float = 0.0) -> bool:
+    """Ends the worker that has been idle longest, and at least `after` seconds. Returns whether there was one."""
+    since = time.monotonic() - after
+    with _changed:
+        idle = (each for each in _workers if each.taken_by is None and each is not spared and each.advanced_at <= since)
+        if (oldest := min(idle, key=lambda worker: worker.advanced_at, default=None)) is not None:
+            oldest.pool.end(oldest)
+    return oldest is not None
 
 
 def workers_bytes() -> int:
