@@ -45,9 +45,10 @@ class ReadAhead:
         self._layout = layout
         self._end_epoch = end_epoch
 
-        self._batch_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
-        self._steps = self._steps_in(_REQUEST_BYTES)
-        self._place_rows = max(_PLACE_ROWS, self._steps * layout.batch_size)
+        self._declared_bytes = max(layout.batch_size * sum(spec.typical_bytes for spec in route.specs), 1)
+        self._is_guess = any(spec.is_text or None in spec.shape for spec in route.specs)
+        self._largest_bytes = 0  # Of the batches that have been taken, with less weight for earlier requests.
+        self._size_requests(_REQUEST_BYTES)
 
         self._transfers: deque[Transfer] = deque()
         self._next: Cursor | None = None  # The cursor of the batch that the first transfer gives next.
@@ -67,8 +68,10 @@ class ReadAhead:
                 self._asked_to = cursor
             transfer = self._top_up()
             payload = transfer.take()
+            self._largest_bytes = max(self._largest_bytes, payload.nbytes)
             if transfer.exhausted:
-                self._steps = self._steps_in(self._request_bytes_after(payload))
+                self._size_requests(self._request_bytes_after(payload))
+                self._largest_bytes, self._is_guess = self._largest_bytes * 7 // 8, False
                 with self._lock:
                     if not self._closed:
                         self._transfers.popleft()
@@ -108,6 +111,13 @@ class ReadAhead:
         is_fast = self._route.servers.processes == 1 and self._meter.bytes_per_second > _FAST_BYTES_PER_SECOND
         return _FAST_REQUEST_BYTES if is_fast else _LENT_REQUEST_BYTES
 
+    def _size_requests(self, request_bytes: int) -> None:
+        """A guessed size is doubled until the batches fit. Trainers on one seed then mostly agree on the places."""
+        doublings = (max(self._largest_bytes - 1, 0) // self._declared_bytes).bit_length()
+        self._batch_bytes = self._declared_bytes << doublings
+        self._steps = self._steps_in(request_bytes)
+        self._place_rows = max(_PLACE_ROWS, self._steps_in(_REQUEST_BYTES) * self._layout.batch_size)
+
     def _steps_in(self, request_bytes: int) -> int:
         most = 2 * _REQUEST_STEPS if request_bytes > _REQUEST_BYTES else _REQUEST_STEPS
         return min(max(request_bytes // self._batch_bytes, 1), most)
@@ -120,6 +130,8 @@ class ReadAhead:
 
     def _window(self, processes: int) -> int:
         """The number of requests to keep open, if all servers together have this many processes."""
+        if self._is_guess:  # The first batch will show how many fit.
+            return 2
         layout, servers = self._layout, self._route.servers
         request_rows = self._steps * layout.batch_size
         if processes > 1:  # A request ends where its place does, which takes fewer steps with many ranks.
