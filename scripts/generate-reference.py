@@ -32,7 +32,7 @@ ROOT = Path(__file__).resolve().parent.parent
 MARK = "<!-- scripts/generate-reference.py writes the rest of this page. -->\n"
 LOADERS = ("torch", "transformers", "keras", "tensorflow", "jax")
 # A release promises whatever its manual shows, so the reference leaves out these members, which are not for users.
-INTERNAL = {"blank", "is_text", "num_batches", "progress", "readable", "typical_bytes", "work_done"}
+INTERNAL = {"blank", "is_text", "items", "num_batches", "progress", "readable", "typical_bytes", "work_done"}
 
 
 @dataclasses.dataclass

@@ -129,6 +129,14 @@ def test_a_dropped_loader_is_freed_without_the_garbage_collector(client):
     assert reading_ahead() is None
 
 
+def test_a_batch_is_no_dict(client):
+    batch = next(iter(DataLoader(client, "rows", batch_size=4)))
+    with pytest.raises(TypeError, match=r"fields are in batch\.features"):
+        batch["input_ids"]
+    with pytest.raises(AttributeError, match=r"fields are in batch\.features"):
+        batch.items()
+
+
 def test_a_loader_is_no_dataset(client):
     loader = DataLoader(client, "rows", batch_size=4)
     for dataset in (loader, loader.dataset):

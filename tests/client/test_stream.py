@@ -118,3 +118,8 @@ def test_under_a_launcher_the_rank_must_be_given(client, monkeypatch):
         client.stream(batch_size=4)
     assert len(client.stream(batch_size=4, rank=0, world_size=1)) == 10
     assert len(client.peek().ids) == 8
+
+
+def test_a_batch_says_that_it_is_no_dict(client):
+    with pytest.raises(TypeError, match=r"fields are in batch\.features"):
+        client.peek()["image"]

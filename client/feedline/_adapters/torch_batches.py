@@ -4,14 +4,14 @@ import copy
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from feedline._protocol.arguments import unknown
-from feedline._protocol.batch import BadSample, Batch, flatten, map_nested
+from feedline._protocol.batch import NO_DICT, BadSample, Batch, flatten, map_nested
 from feedline._protocol.errors import InvalidRequestError
 from feedline._protocol.schema import FieldSpec, PipelineInfo, leaves, nest
 
@@ -54,7 +54,14 @@ class TensorBatch:
         return iter((self.features, self.labels))
 
     def __getitem__(self, index: int) -> Any:
+        if isinstance(index, str):
+            raise TypeError(NO_DICT)
         return (self.features, self.labels)[index]
+
+    @property
+    def items(self) -> NoReturn:
+        # Loops that are written for the collators of Hugging Face call this.
+        raise AttributeError(NO_DICT)
 
     def __len__(self) -> int:
         return 2

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+NO_DICT = "a batch is not a dict, but the pair (features, labels). Its fields are in batch.features and batch.labels"
+
 
 @dataclass(frozen=True)
 class BadSample:
@@ -54,6 +56,8 @@ class Batch:
         return iter((self.features, self.labels))
 
     def __getitem__(self, index: int) -> Any:
+        if isinstance(index, str):
+            raise TypeError(NO_DICT)
         return (self.features, self.labels)[index]
 
     def __repr__(self) -> str:
