@@ -146,6 +146,14 @@ def test_batches_that_travel_as_one_run_arrive_as_they_would_alone(client, monke
     assert (ours.stats().transport, ours.stats().bytes) == ("shared_memory", theirs.stats().bytes)
 
 
+def test_a_short_last_batch_does_not_keep_its_run_out_of_shared_memory(client, monkeypatch):
+    monkeypatch.setattr(mailbox, "LEAST_BYTES", ROWS[:15].nbytes)
+    monkeypatch.setattr(Portions, "steps_per_job", lambda *arguments: 8)
+    batches = list(client.stream(batch_size=15, epochs=3))
+    assert are_right(batches)
+    assert all(isinstance(batch.features.base.base, shared_memory.Mapping) for batch in batches if len(batch.ids) == 15)
+
+
 def test_loaded_items_come_in_shared_memory(serve, folder, lenders):
     client = serve(fs.Pipeline(fs.ImageFolder(folder), [fs.Resize((256, 256))], shuffle=False))
     expected = next(client.stream(batch_size=1)).features.copy()

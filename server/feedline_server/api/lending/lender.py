@@ -130,8 +130,9 @@ class CallLender:
         """Post the large arrays of these batches, and note their loans there. Those made elsewhere are copied."""
         placed: dict[Block, list[_Placed]] = {}
         for payload in payloads:
+            least_bytes = self._least_bytes * max(payload.batches - 1, 1)  # A run's last batch may be short.
             for index, array in enumerate(payload.arrays):
-                if array.nbytes < self._least_bytes * payload.batches or array.dtype.kind not in "biuf":
+                if array.nbytes < least_bytes or array.dtype.kind not in "biuf":
                     continue
                 is_placed = (block := block_of(array)) is not None and self._pool.owns(self._client, block)
                 if not is_placed:
