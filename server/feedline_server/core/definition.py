@@ -89,10 +89,8 @@ def build(cls: type[_T], options: object) -> _T:
         raise ValueError(f"expected options such as {{{names[0]}: ...}}, not {options!r}")
     for name in options:
         if name not in names:
-            meant = getattr(cls, "foreign_names", {}).get(name)  # Other libraries call the option so.
-            raise ValueError(
-                f'unknown option "{name}"; did you mean "{meant}"?' if meant else unknown("option", name, names)
-            )
+            advice = getattr(cls, "foreign_options", {}).get(name)  # What to do in place of another library's option.
+            raise ValueError(f'unknown option "{name}"; {advice}' if advice else unknown("option", name, names))
     return cls(**options)
 
 

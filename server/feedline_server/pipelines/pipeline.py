@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 from pydantic import PlainValidator
@@ -133,6 +133,14 @@ class Pipeline:
     on_error: Literal["fill", "fail"] = "fill"
     max_bad_fraction: Fraction = 0.05
     deterministic: bool = True
+
+    foreign_options: ClassVar[Mapping[str, str]] = {
+        **{
+            name: f"each trainer chooses that, as in `client.stream({name}=...)`"
+            for name in ("batch_size", "seed", "epochs")
+        },
+        **dict.fromkeys(("group_by", "group_by_length"), "write `shuffle: {group_by: length}`"),
+    }
 
 
 @definition

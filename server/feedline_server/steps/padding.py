@@ -39,6 +39,11 @@ def add_padding(builder: PipelineBuilder) -> None:
         fill = None if options.kind == "mask" else options.fill
         if length is not None and (field.is_picture or not field.shape or field.ragged):
             raise PipelineError(f'fields: "{name}" has no length, so it cannot have a pad_to')
+        is_packed = builder.packed is not None and name not in builder.computed
+        if is_packed and length is not None and field.shape[0] not in (None, length):
+            raise PipelineError(
+                f'fields: "{name}" cannot have a pad_to, since packed rows have one length. Set it in pack'
+            )
         if fill is not None:
             if field.is_text or field.is_picture or not field.shape or field.ragged:
                 raise PipelineError(

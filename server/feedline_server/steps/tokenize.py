@@ -1,8 +1,8 @@
 """The step that turns text into tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -28,8 +28,7 @@ from feedline_server.steps.base import Step
 from feedline_server.steps.builder import PipelineBuilder
 from feedline_server.steps.cache import after_random
 from feedline_server.steps.stages import CodeStage
-from feedline_server.steps.tokenizing.model_files import ModelFiles
-from feedline_server.storage import Location
+from feedline_server.steps.tokenizing.model_files import ModelFiles, ModelLocation
 
 if TYPE_CHECKING:
     from feedline_server.steps.tokenizing.documents import DocumentEncoder
@@ -52,19 +51,26 @@ class Tokenize(Step, name="tokenize"):
         eos: A token that ends each text. With `messages` it is not added, and is the template's `eos_token`.
     """
 
-    tokenizer: Location
+    tokenizer: ModelLocation
     _: KW_ONLY
     field: str = "text"
     prompt: str | None = None
     messages: str | None = None
-    chat_template: Location | None = None
+    chat_template: ModelLocation | None = None
     eos: str | None = None
+
+    foreign_options: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("max_length", "truncation"), "put a step such as `truncate: 512` after this one"),
+        "padding": "each batch is padded to its longest row. For one width, set `fields: {input_ids: {pad_to: 512}}`",
+    }
 
     def __post_init__(self) -> None:
         if self.messages is not None and (self.field, self.prompt) != ("text", None):
             raise ValueError("messages takes the place of field and prompt, so give only one or the other")
         if self.messages is None and self.chat_template is not None:
             raise ValueError("chat_template needs `messages`, the field with the conversations")
+        if any(mark in str(self.chat_template) for mark in ("{%", "{{")):
+            raise ValueError("chat_template names a file or a model. Save this template in a file, such as chat.jinja")
         if self.prompt == self.field:
             raise ValueError(f'"{self.field}" cannot be both the prompt and the field. Name the answer as `field`')
 
@@ -114,13 +120,24 @@ class Tokenize(Step, name="tokenize"):
             if given is None:
                 continue
             if (name := given if given in builder.schema else builder.reader.aliases.get(given)) not in builder.schema:
-                is_chat = not builder.schema.keys().isdisjoint((f"{given}.role", f"{given}.from"))
-                fault = f'"{given}" holds conversations, so write `messages: {given}`' if is_chat else None
-                raise UnknownFieldError(f"tokenize: {option}: {fault or unknown('field', given, builder.schema)}")
+                raise UnknownFieldError(f"tokenize: {option}: {self._why_missing(given, builder.schema.keys())}")
             if not (field := builder.schema[name]).is_text or not field.is_scalar:
                 raise PipelineError(f'tokenize: {option}: "{name}" is {field.spec(name)}, not one text for each sample')
             fields.append(name)
         return fields
+
+    def _why_missing(self, given: str, names: Collection[str]) -> str:
+        chats = [name.rpartition(".")[0] for name in names if name.endswith((".role", ".from"))]
+        if self.prompt in chats:  # `messages` alone would lose the prompts or the answers.
+            return (
+                f'"{self.prompt}" holds conversations, and a prompt must be text. Join each prompt and its answer in '
+                "one list of messages, and name that field as `messages`"
+            )
+        if given in chats:
+            return f'"{given}" holds conversations, so write `messages: {given}`'
+        if "{" in given:
+            return f'"{given}" must be the name of a field. To fill in a template, put a NumpyMap before tokenize'
+        return unknown("field", given, names) + (f". For conversations, write `messages: {chats[0]}`" if chats else "")
 
     def _loaded(self, context: Context) -> "tuple[DocumentEncoder, str]":
         """Returns the encoder, and a digest of all that it has taken from files. Equal steps load them only once."""

@@ -221,6 +221,8 @@ def test_the_tokenizers_content_counts_and_not_its_place_or_layout(serve, corpus
         ({"field": "n"}, '"n" is int64.*not one text'),
         ({"eos": "<|endoftext>"}, r'eos: unknown token .*did you mean "<\|endoftext\|>"'),
         ({"tokenizer": "absent.json"}, "absent.json: there is no file or folder at"),
+        ({"tokenizer": "./absent"}, r"there is no file or folder at \S*absent$"),  # The Hub is not asked for it.
+        ({"prompt": "Q: {other}"}, "must be the name of a field. To fill in a template, put a NumpyMap"),
         ({"tokenizer": "model/tokenizer_config.json"}, "there is no tokenizer of the `tokenizers` library"),
         ({"tokenizer": "cut.json"}, "is not JSON"),
         ({"tokenizer": "odd.json"}, "cannot be loaded"),
@@ -236,6 +238,29 @@ def test_mistakes_are_explained(serve, tokenizer, tmp_path, monkeypatch, options
     rows = fs.Rows([{"text": "a", "other": "b", "n": 1, "labels": 2}])
     with pytest.raises(fs.PipelineError, match=message):
         serve(fs.Pipeline(rows, [fs.Tokenize(**{"tokenizer": tokenizer, **options})]))
+
+
+@pytest.mark.parametrize(
+    ("options", "more", "rest", "message"),
+    [
+        ({"max_length": 8}, [], {}, 'unknown option "max_length"; put a step such as `truncate: 512`'),
+        ({}, [], {"batch_size": 8}, r"each trainer chooses that, as in `client.stream\(batch_size="),
+        ({}, [], {"group_by": "length"}, "write `shuffle: {group_by: length}`"),
+        ({"field": "body"}, [], {}, "For conversations, write `messages: ask`"),
+        ({"prompt": "ask", "field": "reply"}, [], {}, "Join each prompt and its answer in one list"),
+        ({"messages": "ask", "chat_template": "{{ messages }}"}, [], {}, "Save this template in a file"),
+        ({}, [{"pack": 8}], {"fields": {"input_ids": {"pad_to": 16}}}, "packed rows have one length"),
+        ({}, [{"pack": 8}], {"fields": {"labels": {"pad_to": 4}}}, "packed rows have one length"),
+    ],
+)
+def test_habits_from_other_libraries_are_explained(serve, tokenizer, tmp_path, options, more, rest, message):
+    turns = [{"role": "user", "content": "a"}]
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"text": "a dog", "ask": turns, "reply": turns}])
+    steps = [{"tokenize": {"tokenizer": str(tokenizer), **options}}, *more]
+    pipeline = {"source": {"type": "jsonl", "path": str(path)}, "steps": steps, **rest}
+    (file := tmp_path / "pipelines.yaml").write_text(json.dumps({"pipelines": {"train": pipeline}}))
+    with pytest.raises((fs.PipelineError, feedline.UnavailableError), match=message):
+        serve(file).peek()
 
 
 def test_a_text_beyond_the_limit_is_refused_by_name_unless_its_words_are_within_it(serve, tokenizer, monkeypatch):

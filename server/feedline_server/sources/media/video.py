@@ -46,7 +46,9 @@ class VideoFolder(Source, name="video_folder"):
     fps: Annotated[float, pydantic.Field(ge=0.001, le=1000, strict=True)] | None = None
     short_side: _Positive | None = None
 
-    foreign_names: ClassVar[Mapping[str, str]] = {"num_frames": "clip_length", "frames_per_clip": "clip_length"}
+    foreign_options: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("num_frames", "frames_per_clip"), 'did you mean "clip_length"?'
+    )
 
     def __post_init__(self) -> None:
         if self.clip_stride is not None and self.clip_length is None:

@@ -2,9 +2,12 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PosixPath
+from typing import Annotated, Any
+
+import pydantic
 
 from feedline_server.core import git_lfs
 from feedline_server.core.errors import PipelineError
@@ -17,6 +20,18 @@ MODEL, TEMPLATE, TEMPLATE_IN_JSON = "config.json", "chat_template.jinja", "chat_
 _MODEL_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".jinja", ".jinja2", ".j2", ".txt", ".model", ".tiktoken")
 _MOST_BYTES = 256 << 20
+
+
+class _DottedPath(PosixPath):
+    """A path that was written as `./name`. A plain one forgets the dot, and would pass for a model's name."""
+
+
+def _keep_dot(value: object, validate: Callable[[object], Place]) -> Place:
+    place = validate(value)
+    return _DottedPath(str(place)) if isinstance(value, _DottedPath) or str(value).startswith("./") else place
+
+
+ModelLocation = Annotated[Location, pydantic.WrapValidator(_keep_dot)]
 
 
 @dataclass(frozen=True)
@@ -37,7 +52,11 @@ class ModelFiles:
         if exists(place):
             return cls(given, place.parent if place.name == TOKENIZER else None, place)
         name = str(place_of(location))
-        if not _MODEL_NAME.fullmatch(name) or name.lower().endswith(_FILE_SUFFIXES):
+        if (
+            isinstance(location, _DottedPath)
+            or not _MODEL_NAME.fullmatch(name)
+            or name.lower().endswith(_FILE_SUFFIXES)
+        ):
             raise PipelineError(f"{given}: there is no file or folder at {place}")
         return cls(given, _download(name, f"{given}: there is no file or folder at {place}"))
 
