@@ -11,6 +11,7 @@ import feedline
 import feedline_server as fs
 from feedline_server.core.samples import Slice
 from feedline_server.engine.shared_rows import BatchMemory, SharedRows, SharingKey, copy_into
+from feedline_server.engine.slice_task import Trace
 from tests.folders import file_of, hanging, numbered_folder, save
 from tests.processes import metric
 
@@ -104,6 +105,19 @@ def test_a_stream_that_starts_too_far_behind_catches_up_and_a_paused_one_hinders
                         break
         assert made < 1.05 * max(reached.values())
         assert np.ptp([reached["first"], reached["late"]]) < 20
+
+    asyncio.run(on_a_loop())
+
+
+@pytest.mark.parametrize(("seconds", "gives_way"), [(0.1, True), (20.0, False)])
+def test_a_stream_gives_way_only_if_slices_are_too_quick_to_use_up_its_timeout(seconds, gives_way):
+    async def on_a_loop():
+        shared, leads = SharedRows(0), {}
+        for stream, place in [("ahead", 0), ("ahead", 9), ("behind", 0)]:
+            ((_, run),) = shared.cover(KEY, range(place, place + 1), stream)
+            leads[stream], run.maker = shared.lead(stream, run), Trace(None, stream, decode_seconds=seconds)
+            shared.settle(run, "rows", 1)
+        assert leads["ahead"].is_just_ahead_of(leads["behind"]) == gives_way
 
     asyncio.run(on_a_loop())
 

@@ -20,6 +20,7 @@ from feedline_server.storage import native
 _MOST_RUNS = 512
 _FORGET_SECONDS = 30.0
 _LEAD_SECONDS = 10.0  # A stream that is further ahead would lose too much by letting another catch up.
+_QUICK_SECONDS = 1.0  # A trainer that gave way to longer slices could wait past its timeout.
 
 
 class SharingKey(NamedTuple):
@@ -65,6 +66,7 @@ class _StreamPace:
     rows: int = 0
     reached: int = 0
     seen: float = 0.0  # This is a reading of `time.monotonic`.
+    is_quick: bool = False  # Whether its latest slice was.
     trail: deque[tuple[float, int]] = field(default_factory=deque)
     """When it asked for which place, in the last `_LEAD_SECONDS`."""
 
@@ -103,14 +105,17 @@ class SharedRows:
         return parts
 
     def lead(self, stream: Hashable, run: RowRun) -> Lead:
-        """Where a run lies that `cover` has just given to a stream."""
-        return Lead(run.key, self._streams[stream].trail[0][1], run.places.start)
+        """Where a run lies that `cover` has just given to a stream. One with slow slices is just ahead of nobody."""
+        pace, place = self._streams[stream], run.places.start
+        return Lead(run.key, pace.trail[0][1] if pace.is_quick else place, place)
 
     def settle(self, run: RowRun, samples: Slice | None, size: int = 0, batch: BatchMemory | None = None) -> None:
         """Publish a run's rows, or None if they failed. `size` is their bytes outside `batch`. Only one call counts."""
         if run.made.done():
             return
         run.made.set_result(samples)
+        if samples is not None and run.maker is not None and (pace := self._streams.get(run.maker.trainer)):
+            pace.is_quick = run.maker.decode_seconds < _QUICK_SECONDS
         run.made_at, run.size, run.batch, self._kept[run] = time.monotonic(), size, batch, None
         self.used += size
         if batch is not None:
