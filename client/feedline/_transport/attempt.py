@@ -29,6 +29,7 @@ class Attempt:
         self.chunks = 0  # How many chunks of the next batch have arrived.
         self.began_at = self.heard_at = self._moved_at = time.monotonic()
         self.progress: pb.Progress | None = None  # What the latest chunk reported, unless it held data.
+        self._in_code: pb.Progress | None = None  # The latest report since any data that named a step and a sample.
         self.cancelled = False
         self._process: int | None = None
         self._call: Any = None
@@ -58,6 +59,8 @@ class Attempt:
                 if not (isinstance(event, pb.Progress) and event == self.progress):
                     self._moved_at = self.heard_at
                 self.progress, payloads = (event, []) if isinstance(event, pb.Progress) else (None, event)
+                if self.progress is None or (self.progress.step and self.progress.key):
+                    self._in_code = self.progress
                 self.chunks = 0 if payloads else self.chunks + (self.progress is None)
                 yield payloads
                 self.next_row += sum(payload.rows_asked for payload in payloads)
@@ -88,6 +91,9 @@ class Attempt:
         stuck = f"{self.server.address} made no progress for {timeout:g} s"
         if (progress := self.progress) is None or self.silence > max(timeout / 2, 1):
             return StalledError(f'{stuck} in stage "network": nothing arrives, so it is frozen or cut off')
+        # A server that begins hung work again is at no sample for a moment.
+        if not progress.key and self._in_code is not None and progress.work_done <= self._in_code.work_done:
+            progress = self._in_code
         where = f" on {progress.key!r}" if progress.key else ""
         if progress.step:
             where += f": {progress.step} " + ("has not returned" if progress.key else "is waiting for a worker process")
