@@ -13,7 +13,7 @@ import pytest
 import feedline
 from feedline_server.core.errors import PipelineError
 from feedline_server.sources.arrow import Arrow
-from feedline_server.sources.columnar import column_sizes
+from feedline_server.sources.columnar import column_sizes, record_batches
 from feedline_server.sources.columnar.column_sizes import ColumnSizes, rows_within
 from feedline_server.sources.columnar.page_headers import PageHeader
 from feedline_server.sources.parquet import Parquet
@@ -125,6 +125,22 @@ def test_a_batch_is_indexed_only_if_memory_has_room_for_it(tmp_path, new, option
     assert pa.concat_tables(tables(Arrow(path), (3 * held + 1) * MIB)).to_pydict() == table.to_pydict()
     with pytest.raises(PipelineError, match=rf"a\.arrow: the batch at byte \S+ expands to {held},0\d\d,\d+ bytes"):
         tables(Arrow(path), (3 * held - 1) * MIB)
+
+
+def test_views_that_share_their_bytes_count_with_a_copy_each(tmp_path, monkeypatch):
+    monkeypatch.setattr(record_batches, "CHUNK_BYTES", 100_000)
+    one = pa.array(["x" * 5000], pa.string_view())
+    views = pa.Array.from_buffers(
+        one.type, 1000, [None, pa.py_buffer(one.buffers()[1].to_pybytes()[:16] * 1000), one.buffers()[2]]
+    )
+    write_arrow(path := tmp_path / "a.arrow", pa.table({"x": views}))
+    found = tables(Arrow(path), MIB)
+    assert max(table.nbytes for table in found) < 250_000
+    assert pa.concat_tables(found)["x"].to_pylist() == ["x" * 5000] * 1000
+
+    write_arrow(path, pa.table({"x": pa.ListArray.from_arrays([0, 1000], views)}))
+    with pytest.raises(PipelineError, match=r"a\.arrow: a few rows hold 1,000 texts\. .* up to 14 MiB"):
+        tables(Arrow(path), MIB)
 
 
 def huge_page(path):

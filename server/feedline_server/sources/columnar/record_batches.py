@@ -7,7 +7,7 @@ import mmap
 import struct
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -23,6 +23,7 @@ from feedline_server.sources.tabular.conversion import extent_column
 _FILE_MARK = b"ARROW1"
 _HELD_BYTES = 4 * CHUNK_BYTES  # A larger batch is set aside on disk while it is indexed.
 _VIEW = np.dtype([("size", "<i4"), ("prefix", "<i4"), ("buffer", "<i4"), ("offset", "<i4")])
+_VIEWS = pa.binary_view(), pa.string_view()
 _IN_VIEW_BYTES = 12
 _EXPANDED = struct.Struct("<q")
 _COPIES = 3  # The batch before is still in memory, and so are the compressed bytes.
@@ -91,7 +92,7 @@ class ArrowChunks:
         """Yields each batch in parts that are no larger than a chunk, with the bytes that each has taken to read."""
         for batch in self._batches():
             batch.validate(full=True)  # Arrow's readers trust the offsets in a file.
-            size, table = batch.get_total_buffer_size(), pa.Table.from_batches([batch])
+            size, table = max(batch.get_total_buffer_size(), _viewed_bytes(batch)), pa.Table.from_batches([batch])
             step = max(1, min(CHUNK_ROWS, CHUNK_BYTES * len(table) // max(size, 1)))
             for start in range(0, len(table), step):
                 part = table.slice(start, step)
@@ -132,9 +133,9 @@ class ArrowChunks:
         self.seek(start)
 
     def _check_texts(self, part: pa.RecordBatch) -> None:
-        texts = sum(map(_count_texts, part.columns))
-        size = self._expanded.total() + _TEXT_BYTES * texts
-        self._scan.require_room(size, self._file, f"a few rows hold {texts:,} texts", "divide their lists")
+        texts = sum(len(leaf) for leaf in _leaves(part.columns) if not pa.types.is_primitive(leaf.type))
+        size = self._expanded.total() + _TEXT_BYTES * texts + _COPIES * _viewed_bytes(part)
+        self._scan.require_room(size, self._file, f"a few rows hold {texts:,} texts", "divide those rows")
 
     def _leaf(self, number: int, name: str, array: pa.Array) -> pa.Array:
         kind = array.type
@@ -188,17 +189,26 @@ def _addresses(array: pa.Array) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return starts[0] + bounds[:-1], np.diff(bounds) * is_valid
 
 
-def _count_texts(array: pa.Array) -> int:
-    kind = array.type
-    if isinstance(kind, pa.BaseExtensionType):
-        return _count_texts(array.storage)
-    if pa.types.is_struct(kind):
-        return sum(map(_count_texts, array.flatten()))
-    if pa.types.is_map(kind):
-        array = array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
-    if hasattr(array, "value_lengths"):
-        return _count_texts(array.flatten())
-    return 0 if pa.types.is_primitive(kind) else len(array)
+def _leaves(arrays: Iterable[pa.Array]) -> Iterator[pa.Array]:
+    for array in arrays:
+        kind = array.type
+        if isinstance(kind, pa.BaseExtensionType):
+            yield from _leaves([array.storage])
+        elif pa.types.is_struct(kind):
+            yield from _leaves(array.flatten())
+        elif pa.types.is_map(kind):
+            yield from _leaves([array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))])
+        elif hasattr(array, "value_lengths"):
+            yield from _leaves([array.flatten()])
+        else:
+            yield array
+
+
+def _viewed_bytes(batch: pa.RecordBatch) -> int:
+    """Returns what the values of views take once each has its own copy. Any number of views may share their bytes."""
+    columns = [column for column in batch.columns if any(leaf in _VIEWS for leaf in leaf_types(column.type))]
+    views = (leaf for leaf in _leaves(columns) if leaf.type in _VIEWS and len(leaf))
+    return sum(int(_addresses(leaf.view(pa.binary_view()))[1].sum()) for leaf in views)
 
 
 def _without_views(array: pa.Array) -> pa.Array:
