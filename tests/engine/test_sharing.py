@@ -1,6 +1,10 @@
 """Trainers that want the same rows."""
 
 import asyncio
+import os
+import threading
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +14,10 @@ from hypothesis import strategies as st
 import feedline
 import feedline_server as fs
 from feedline_server.core.samples import Slice
+from feedline_server.engine.job import Job
 from feedline_server.engine.shared_rows import BatchMemory, SharedRows, SharingKey, copy_into
 from feedline_server.engine.slice_task import Trace
-from tests.folders import file_of, hanging, numbered_folder, save
+from tests.folders import file_of, hanging, intercept_reads, numbered_folder, save
 from tests.processes import metric
 
 KEY = SharingKey("", "", 0, True)
@@ -72,6 +77,34 @@ def test_a_stream_does_not_hang_on_a_file_that_only_another_needs(serve, tmp_pat
         stuck = impatient.stream(batch_size=8, shuffle=False)
         stuck._feed._read_ahead._top_up()
         assert next(client.stream(batch_size=2, shuffle=False)).ids.tolist() == [0, 1]
+
+
+def test_a_streams_progress_never_falls_when_it_takes_over_shared_rows(serve, tmp_path, monkeypatch):
+    """A trainer counts only work beyond the most that it has been told of, and would time out meanwhile."""
+    monkeypatch.setattr("feedline_server.engine.rows.HUNG_SECONDS", 0.1)
+    monkeypatch.setattr("feedline_server.api.rpc.progress.PROGRESS_SECONDS", 0.01)
+    client = serve(fs.Pipeline(fs.ImageFolder(numbered_folder(tmp_path / "photos", 8)), [fs.CenterCrop(8)]))
+    is_stuck, go_on, reported, progress = threading.Event(), threading.Event(), {}, Job.progress
+
+    def read(path, size):
+        time.sleep(0.03)
+        if (path := Path(os.fsdecode(path))).stem == "0005" and not is_stuck.is_set():
+            is_stuck.set()
+            go_on.wait(30)
+        return path.read_bytes()
+
+    def noting(job):
+        reported.setdefault(job, []).append((report := progress(job)).work_done)
+        return report
+
+    intercept_reads(monkeypatch, read)
+    monkeypatch.setattr(Job, "progress", noting)
+    (stuck := client.stream(batch_size=8, shuffle=False))._feed._read_ahead._top_up()
+    assert is_stuck.wait(30)
+    assert len(next(client.stream(batch_size=8, shuffle=False)).ids) == 8
+    go_on.set()
+    stuck.close()
+    assert [counts == sorted(counts) for counts in reported.values()] == [True, True]
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 60), st.integers(1, 20), st.booleans()), max_size=30))

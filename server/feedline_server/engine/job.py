@@ -61,7 +61,8 @@ class Job:
         self._pipeline, self._layout = stream.pipeline, stream.layout
         self._start, self.steps = start, steps
         self._traces: list[Trace] = []
-        self._work_before = 0  # What earlier attempts have done.
+        self._work_before = 0  # What slices have done that the job no longer waits for.
+        self._work_reported = 0
         self._payloads: list[Payload] = []
         self._memory = JobMemory(scheduler, stream.pipeline, stream.trainer, start)
         self._ask_for_memory(singly=singly)
@@ -73,6 +74,8 @@ class Job:
 
     def progress(self) -> pb.Progress:
         done = self._memory.moved_up() + self._work_before + self._work_done()
+        self._work_before += max(self._work_reported - done, 0)  # Another job's slice may have been given up.
+        self._work_reported = done = max(self._work_reported, done)
         if (trace := self._scheduler.awaited(self._pipeline, self._traces)) is None:
             return pb.Progress(work_done=done, stage="queue")
         return pb.Progress(work_done=done, stage=trace.stage, key=trace.read.key, step=trace.read.step)
