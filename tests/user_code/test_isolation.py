@@ -343,7 +343,7 @@ def test_the_work_of_a_program_that_the_code_has_started_counts_as_its_own():
 
 
 FAULTY = """
-import ctypes, time
+import ctypes, os, time
 import numpy as np
 import feedline_server as fs
 
@@ -431,16 +431,20 @@ def test_a_worker_that_outgrows_the_servers_memory_is_killed(tmp_path):
 
 @pytest.mark.heavy
 def test_the_workers_of_all_processes_count_towards_the_memory(tmp_path):
-    fault = "hasattr(np, 'kept') or setattr(np, 'kept', [time.sleep(0.02) or np.ones(1 << 20) for _ in range(130)])"
-    with faulty_server(tmp_path, fault, "--processes", 2, mib=2048) as server:
-        for _ in range(30):  # Each connection reaches either process. One has room for what its worker keeps.
+    """There is room for what one worker keeps. Either the idle worker or the growing one may be the one to give way."""
+    (parents := tmp_path / "parents").mkdir()
+    note = f"open('{parents}/%d' % os.getppid(), 'w').close()"
+    keep = "setattr(np, 'kept', [time.sleep(0.02) or np.ones(1 << 20) for _ in range(130)])"
+    with faulty_server(tmp_path, f"{note}; hasattr(np, 'kept') or {keep}", "--processes", 2, mib=2048) as server:
+        refusals = []
+        while len(os.listdir(parents)) < 2:  # Each connection reaches either process.
             with feedline.connect(server.target, timeout=60) as client:
                 try:
                     rows_of(client, "broken")
                 except feedline.BadDataError as error:
-                    refusal = str(error)
-                    break
-        assert "--memory has no room" in refusal
+                    refusals.append(str(error))
+        assert all("--memory has no room" in refusal for refusal in refusals)
+        assert 1040 < server.peak_mib <= 2048
 
 
 @pytest.mark.heavy
