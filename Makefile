@@ -3,10 +3,11 @@
 PYTHON ?= python3
 PEERS ?= .venv-peers
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --dist loadfile
+# Many tests wait for a time-out, so it takes three processes to keep two cores busy.
+PYTEST := $(BIN)/pytest --dist loadfile --numprocesses 3
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*.* server/native/data/* server/native/device/*)
 # Most modules of TensorFlow and PyTorch are never imported, so each is compiled when it first is, and then kept.
-INSTALL := $(BIN)/pip install --quiet --no-compile --editable
+INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo stack test test-all test-gpu gpu-pack gpu-check cuda-report chaos bench bench-agreement bench-augment bench-video bench-gpu bench-fleet bench-crowd bench-storage bench-scale bench-groups bench-tables bench-text bench-hub bench-load bench-warm bench-cached bench-code bench-tf-data bench-startup bench-wire bench-kernel lint format reference proto clean
@@ -17,11 +18,11 @@ demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses 
 stack: .venv/installed  ## A server, a trainer and Prometheus, without Docker. DATA=folder uses your own; ARGS=--help.
 	$(BIN)/python docker/stack.py $(if $(DATA),"$(DATA)") $(ARGS)
 
-test: .venv/installed  ## The quick tests. Many wait for a time-out, so three processes and the files' own order keep two cores busy.
-	$(PYTEST) --numprocesses 3 --no-loadscope-reorder -m "not heavy and not gpu"
+test: .venv/installed  ## The quick tests.
+	$(PYTEST) --no-loadscope-reorder -m "not heavy and not gpu"
 
 test-all: .venv/with-test-all  ## The rest: installs, frameworks, a browser, sanitizers, Ray, S3 and other slow tests.
-	$(PYTEST) --numprocesses 2 -m "heavy and not gpu"
+	$(PYTEST) -m "heavy and not gpu"
 
 test-gpu: .venv/with-gpu  ## On a machine with an NVIDIA GPU.
 	$(BIN)/pytest -m gpu
@@ -126,11 +127,12 @@ clean:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Feedline needs Python 3.11 or later: run make PYTHON=python3.11")'
 	@PYTHON=$(PYTHON) scripts/install-build-tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(INSTALL) '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	@touch $@
 
 .venv/with-%: .venv/installed
-	$(INSTALL) '.[dev,$*]'
+	$(BIN)/python scripts/list-extra.py $* > $@.txt
+	$(INSTALL) --requirement $@.txt
 	@touch $@
 
 # Several GB. A peer that fails to install is listed as absent; remove this file to try it again.
