@@ -3,8 +3,7 @@
 PYTHON ?= python3
 PEERS ?= .venv-peers
 BIN := .venv/bin
-# Many tests wait for a time-out, so it takes three processes to keep two cores busy.
-PYTEST := $(BIN)/pytest --dist loadfile --numprocesses 3
+PYTEST := $(BIN)/pytest --dist loadfile
 BUILD_INPUTS := pyproject.toml $(wildcard CMakeLists.txt server/native/*.* server/native/data/* server/native/device/*)
 # Most modules of TensorFlow and PyTorch are never imported, so each is compiled when it first is, and then kept.
 INSTALL := $(BIN)/pip install --quiet --no-compile
@@ -18,11 +17,11 @@ demo: .venv/installed  ## Serve some images and train on them. DATA=folder uses 
 stack: .venv/installed  ## A server, a trainer and Prometheus, without Docker. DATA=folder uses your own; ARGS=--help.
 	$(BIN)/python docker/stack.py $(if $(DATA),"$(DATA)") $(ARGS)
 
-test: .venv/installed  ## The quick tests.
-	$(PYTEST) --no-loadscope-reorder -m "not heavy and not gpu"
+test: .venv/installed  ## The quick tests. Many wait for a time-out, so three processes and the files' own order keep two cores busy.
+	$(PYTEST) --numprocesses 3 --no-loadscope-reorder -m "not heavy and not gpu"
 
 test-all: .venv/with-test-all  ## The rest: installs, frameworks, a browser, sanitizers, Ray, S3 and other slow tests.
-	$(PYTEST) -m "heavy and not gpu"
+	$(PYTEST) --numprocesses 2 -m "heavy and not gpu"
 
 test-gpu: .venv/with-gpu  ## On a machine with an NVIDIA GPU.
 	$(BIN)/pytest -m gpu

@@ -24,6 +24,7 @@ _FOR_TESTS = {
     "RAY_health_check_period_ms": "200",
     "RAY_memory_monitor_refresh_ms": "0",  # Other programs' memory must not end a process here.
     "RAY_enable_worker_prestart": "0",
+    "RAY_worker_niceness": "0",  # At the default of 15, the tests that run beside these would starve the workers.
     "RAY_AUTH_MODE": "token",
 }
 
