@@ -129,8 +129,9 @@ clean:
 	$(INSTALL) --editable '.[dev]'
 	@touch $@
 
+# Installs only the requirements, since pip would otherwise build the native modules again.
 .venv/with-%: .venv/installed
-	$(BIN)/python scripts/list-extra.py $* > $@.txt
+	$(BIN)/python docker/image/requirements.py pyproject.toml $* > $@.txt
 	$(INSTALL) --requirement $@.txt
 	@touch $@
 
